@@ -1,0 +1,1 @@
+"""Bucketed batch samplers and padding."""

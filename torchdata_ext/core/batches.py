@@ -1,0 +1,94 @@
+"""How our datasets hand a batch to a collate function without splitting and restacking it.
+
+The shortcuts here go only to collate functions known to understand them. Everyone else gets a
+plain list of plain samples.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from torchdata_ext.core import torch_private
+from torchdata_ext.core.memory import Array
+
+OnSample = Callable[[int], None]
+"""Told the position in the batch of the sample being worked on, or `NO_SAMPLE`."""
+
+NO_SAMPLE = -1
+
+
+def ignore_position(position: int) -> None:
+    pass
+
+
+class Collated:
+    """A finished batch, which `default_collate` unwraps. It dispatches on the type of item 0."""
+
+    __slots__ = ("batch",)
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def __getitem__(self, position: int) -> "Collated":
+        return self
+
+
+def _unwrap(collated: Collated, *, collate_fn_map: object = None) -> Any:
+    return collated.batch
+
+
+torch_private.collate_fn_map[Collated] = _unwrap
+
+
+class Pending(NamedTuple):
+    """An array that has not been read yet: `fill(out)` writes all of it into `out`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: Callable[[Array], None]
+
+    def read(self) -> torch.Tensor:
+        out = np.empty(self.shape, self.dtype)
+        self.fill(out)
+        return torch.from_numpy(out)
+
+
+def takes_pending(collate_fn: object) -> bool:
+    # The flag is on the method, so a subclass that overrides __call__ doesn't inherit it.
+    return getattr(type(collate_fn).__call__, "takes_pending", False)
+
+
+class BatchDataset(Dataset[Any]):
+    """A map-style dataset that reads a batch at a time."""
+
+    def _samples(self, indices: Sequence[int], collate_fn: object, on_sample: OnSample) -> Any:
+        """The samples, in a form that `collate_fn` understands; a plain list if that is None."""
+        raise NotImplementedError
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        if overrides(self, "__getitem__"):
+            return [self[index] for index in indices]
+        return self._samples(indices, torch_private.calling_collate_fn(), ignore_position)
+
+
+def overrides(dataset: BatchDataset, method: str) -> bool:
+    """Whether a user's subclass replaced `method`, which a fast path must then not bypass."""
+    ours = next(kind for kind in type(dataset).__mro__ if "_samples" in vars(kind))
+    return getattr(type(dataset), method) is not getattr(ours, method)
+
+
+def checked_indices(indices: Any, length: int) -> Array:
+    """Indices as int64 in `range(length)`. Negative ones count from the end."""
+    array = np.asarray(indices)
+    if array.size == 0:
+        return array.astype(np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"Indices must be integers, not {array.dtype.name}.")
+    low, high = int(array.min()), int(array.max())
+    if low < -length or high >= length:
+        raise IndexError(f"Index {high if high >= length else low} is out of range for {length} samples.")
+    array = array.astype(np.int64, copy=False)
+    return np.where(array < 0, array + length, array) if low < 0 else array

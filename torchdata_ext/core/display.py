@@ -1,0 +1,30 @@
+"""Turning values into text for people."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name or a log line can't drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listing(items: Iterable[object], total: int, limit: int = 12) -> str:
+    """The first few of `total` items, and how many more there are."""
+    shown = ", ".join(shorten(repr(item)) for item in islice(items, limit))
+    return shown if total <= limit else f"{shown} and {total - limit:,} more"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.0f} {unit}" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"

@@ -1,0 +1,61 @@
+"""The fetch context: where a dataset allocates its batch and says what it is reading.
+
+Outside our loader that is plain allocation and a no-op. In our workers it is a shared slab and a
+crash breadcrumb. The context belongs to one thread, so a dataset's own threads never see it.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchdata_ext.core.memory import Array, aligned_bytes
+
+SMALL = 32 * 1024
+"""Arrays under this many bytes travel by value, so that keeping labels holds no slab."""
+
+NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    getattr(torch, name): np.dtype(name)
+    for name in [
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    ]
+}
+TORCH_DTYPES = {numpy: tensor for tensor, numpy in NUMPY_DTYPES.items()}
+
+
+class Context(NamedTuple):
+    allocate: Callable[[int], Array]
+    mark: Callable[[str, str, int], None]
+
+
+PLAIN = Context(aligned_bytes, lambda path, unit, number: None)
+
+
+class _Current(threading.local):
+    context = PLAIN
+
+
+current = _Current()
+
+
+def mark(path: str, unit: str, number: int) -> None:
+    """Note the place being read, such as `(path, "row", 17)`, in case the process dies there."""
+    current.context.mark(path, unit, number)
+
+
+def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised array for a batch. The caller owns it like any other."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < SMALL:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, current.context.allocate(nbytes))
+
+
+def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if dtype in NUMPY_DTYPES:
+        return torch.from_numpy(empty(shape, NUMPY_DTYPES[dtype]))
+    return torch.from_numpy(empty(shape, np.dtype(f"i{dtype.itemsize}"))).view(dtype)

@@ -1,0 +1,59 @@
+"""Every private torch name we use. A test checks each against the installed torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import fetch as _fetch
+from torch.utils.data._utils import pin_memory as _pin
+from torch.utils.data._utils import worker as _worker
+
+collate = _collate.collate
+collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+collate_tensors = _collate.collate_tensor_fn
+collate_arrays = _collate.collate_numpy_array_fn
+pin_memory = _pin.pin_memory
+profiler_enabled = torch._C._autograd._profiler_enabled
+
+_FETCH = _fetch._MapDatasetFetcher.fetch.__code__
+_SUBSET = Subset.__getitems__.__code__
+_OWN_PACKAGES = ("torch.", "torchdata_ext.")
+
+
+def is_stock_collate(collate_fn: object) -> bool:
+    """Whether this is `default_collate` with no user's rule for tensors, numbers or containers."""
+    if collate_fn is not default_collate:
+        return False
+    for kinds, rule in collate_fn_map.items():
+        if not getattr(rule, "__module__", "").startswith(_OWN_PACKAGES):
+            for kind in kinds if isinstance(kinds, tuple) else (kinds,):
+                if kind.__module__ in ("builtins", "numpy", "torch", "collections.abc"):
+                    return False
+    return True
+
+
+def calling_collate_fn() -> Callable[..., Any] | None:
+    """From `__getitems__`: the function to which torch's loader is about to pass the result.
+
+    None unless torch's fetcher made the call, directly or through `Subset`. Any other caller may
+    look at the samples.
+    """
+    frame = sys._getframe(1).f_back
+    while frame is not None and frame.f_code is _SUBSET:
+        frame = frame.f_back
+    if frame is None or frame.f_code is not _FETCH:
+        return None
+    return frame.f_locals["self"].collate_fn
+
+
+def publish_worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Feed `torch.utils.data.get_worker_info`."""
+    _worker._worker_info = _worker.WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def reported_length(loader: DataLoader[Any]) -> int | None:
+    """The length that an iterable dataset gave, if `len(loader)` was ever asked."""
+    return loader._IterableDataset_len_called

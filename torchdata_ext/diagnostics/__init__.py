@@ -1,0 +1,1 @@
+"""Evidence from failing workers, and the reports made from it."""

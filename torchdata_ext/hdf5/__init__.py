@@ -1,0 +1,1 @@
+"""Datasets over HDF5 files."""

@@ -1,0 +1,1 @@
+"""The DataLoader and its worker engine."""

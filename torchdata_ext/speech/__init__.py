@@ -1,0 +1,1 @@
+"""Seqbin containers, manifests and audio datasets."""
