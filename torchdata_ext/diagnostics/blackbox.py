@@ -1,0 +1,109 @@
+"""A worker's flight recorder: its breadcrumb, its stack dumps and its stderr."""
+
+import contextlib
+import ctypes
+import faulthandler
+import mmap
+import os
+import re
+import signal
+import time
+import traceback
+
+from torchdata_ext.core.memory import libc
+from torchdata_ext.diagnostics import breadcrumb
+from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
+from torchdata_ext.diagnostics.scratch import ScratchFile
+
+# Schedulers use SIGUSR1 and SIGUSR2, so we prefer a real-time signal. Windows has neither.
+_DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+_TAIL = 4096
+_PUNCH_HOLE = 3  # With FALLOC_FL_KEEP_SIZE.
+_ENGINE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "loader", "")
+
+
+class Blackbox:
+    def __init__(self, *, portable: bool) -> None:
+        # The breadcrumb fills the start of the log, and stack dumps follow it.
+        self._log = ScratchFile.create(portable=portable)
+        self._stderr = ScratchFile.create(portable=portable)
+        self._log.write(bytes(breadcrumb.SIZE))
+        self._log_read = breadcrumb.SIZE
+        self._forwarded = 0
+
+    def start_recording(self) -> Breadcrumb:
+        """In the worker."""
+        crumb = Breadcrumb(mmap.mmap(self._log.fd, breadcrumb.SIZE))
+        os.dup2(self._stderr.fd, 2)
+        faulthandler.disable()  # If the parent enabled it, enabling it again changes nothing.
+        faulthandler.enable(self._log.fd)
+        if _DUMP_SIGNAL is not None:
+            faulthandler.register(_DUMP_SIGNAL, self._log.fd)
+            crumb.cells[breadcrumb.DUMPS_STACKS] = 1
+        return crumb
+
+    def record_exit(self, error: BaseException) -> None:
+        """In the worker: faulthandler doesn't see `sys.exit`. This writes in its format."""
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        lines = [f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames]
+        self._log.write(
+            f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace")
+        )
+
+    def breadcrumb(self) -> Breadcrumb:
+        return Breadcrumb(self._log.read(0, breadcrumb.SIZE))
+
+    def read_stack(self) -> str:
+        """What was dumped since the last call, oldest frame first."""
+        dump = self._log.read(self._log_read)
+        self._log_read += len(dump)
+        return tidy_stack(dump.decode(errors="replace"))
+
+    def request_stack(self, pid: int) -> str:
+        """A live worker's stack. The signal handler is C, so it needs no GIL."""
+        if _DUMP_SIGNAL is None or not self.breadcrumb().cells[breadcrumb.DUMPS_STACKS]:
+            return ""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, _DUMP_SIGNAL)
+        size, deadline = self._log_read, time.monotonic() + 0.3
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            before, size = size, self._log.size()
+            if self._log_read < before == size:
+                break
+        return self.read_stack()
+
+    def forward_stderr(self) -> None:
+        """Pass on what the worker has written since the last call."""
+        size = self._stderr.size()
+        if size == self._forwarded:
+            return
+        with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
+            for start in range(self._forwarded, size, 1 << 20):
+                stderr.write(self._stderr.read(start, min(size, start + (1 << 20))))
+        self._forwarded = size
+        if self._stderr.path is None and size > 2 * _TAIL:
+            # A chatty worker must not fill memory.
+            libc().fallocate(self._stderr.fd, _PUNCH_HOLE, ctypes.c_int64(0), ctypes.c_int64(size - _TAIL))
+
+    def stderr_tail(self) -> str:
+        text = self._stderr.read(max(0, self._stderr.size() - _TAIL)).decode(errors="replace")
+        return "\n".join([line for line in text.splitlines() if line.strip()][-20:])
+
+    def close(self, *, delete: bool = True) -> None:
+        self._log.close(delete=delete)
+        self._stderr.close(delete=delete)
+
+
+def tidy_stack(dump: str) -> str:
+    """The loading thread's frames, then the crashing thread's if it is another."""
+    threads = []
+    for block in re.split(r"^(?=Thread 0x|Current thread|Stack \()", dump, flags=re.MULTILINE):
+        frames = [line.strip() for line in block.splitlines() if line.startswith('  File "')]
+        ours = [position for position, frame in enumerate(frames) if _ENGINE in frame]
+        if ours:
+            # Below the engine's frames lie those that the parent had when it forked.
+            threads.insert(0, frames[: ours[0] or 1][::-1])
+        elif frames and block.startswith("Current thread"):
+            threads.append(["In another thread:", *frames[::-1]])
+    return "\n".join(frame for frames in threads for frame in frames)

@@ -1,0 +1,154 @@
+"""From evidence to a cause. Each text says what was seen, and marks an inference as one."""
+
+import re
+import signal
+from typing import NamedTuple
+
+from torchdata_ext.core.display import size
+from torchdata_ext.diagnostics import system
+from torchdata_ext.diagnostics.evidence import Evidence
+
+
+class Cause(NamedTuple):
+    kind: str
+    text: str
+    advice: str
+
+
+ENVIRONMENT = frozenset({"cuda_after_fork", "openmp_after_fork", "threads_at_fork", "descriptor_limit"})
+"""Kinds for which no sample is to blame, so that skipping one would only hide the fault."""
+
+_SPAWN = 'Pass multiprocessing_context="spawn" or "forkserver".'
+_DIAGNOSE = "diagnose(loader, error.report) tells whether the sample or the environment is at fault."
+_LESS_MEMORY = "Use fewer workers or smaller batches. If memory grows over time, set worker_memory_limit."
+_NATIVE = {
+    "SIGSEGV": "Native code touched memory that isn't its own.",
+    "SIGABRT": "Native code called abort(), as it does on a failed assertion or a damaged heap.",
+    "SIGFPE": "Native code made an arithmetic fault, such as an integer division by zero.",
+    "SIGILL": "Native code ran an illegal instruction. It may have been built for another CPU.",
+    "SIGTRAP": "Native code hit a trap.",
+}
+_CUDA = re.compile(
+    r"re-initialize CUDA in forked|CUDA error: initialization error|cudaErrorInitializationError"
+)
+_NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(?i:can(no|')t allocate memory|memory allocation .*failed)")
+
+
+def signal_name(exit_code: int) -> str:
+    try:
+        return signal.Signals(-exit_code).name
+    except ValueError:
+        return f"signal {-exit_code}"
+
+
+def describe_exit(exit_code: int) -> str:
+    return f"was killed by {signal_name(exit_code)}" if exit_code < 0 else f"exited with status {exit_code}"
+
+
+def _from_text(text: str, start_method: str | None) -> Cause | None:
+    """Causes that an error message gives away."""
+    if start_method == "fork" and _CUDA.search(text):
+        advice = f"Keep the dataset on the CPU, and move batches with device=. Otherwise: {_SPAWN}"
+        return Cause(
+            "cuda_after_fork", "CUDA reported an error that it gives when used after a fork.", advice
+        )
+    if "Too many open files" in text:
+        advice = "Close files after use, or raise `ulimit -n`."
+        return Cause("descriptor_limit", "The process reported that it had run out of descriptors.", advice)
+    if _NO_MEMORY.search(text):
+        advice = f"Check the sample's size and `ulimit -v`. {_LESS_MEMORY}"
+        return Cause("memory_limit", "The process reported that it could not allocate memory.", advice)
+    return None
+
+
+def explain_exception(error: str, detail: str | None, start_method: str | None) -> Cause:
+    if known := _from_text(error, start_method):
+        return known._replace(text=f"{error} {known.text}")
+    if detail:
+        return Cause(
+            "exception", f"{error} {detail}", "Give samples one shape, or use collate_fn=PadCollate()."
+        )
+    return Cause("exception", error, "")
+
+
+def explain_death(exit_code: int, evidence: Evidence, stderr: str, *, starting: bool) -> Cause:
+    name = signal_name(exit_code) if exit_code < 0 else None
+    if name == "SIGKILL":
+        return _explain_kill(evidence)
+    if name == "SIGBUS":
+        return _explain_bus_error(evidence)
+    if name and name not in _NATIVE:
+        text = f"{name} is not a fault, so it probably came from another process or a scheduler."
+        return Cause("killed", text, 'Check the job\'s logs and limits. on_error="retry" survives this.')
+    # Only the last lines, since an old warning is no evidence for this death.
+    if known := _from_text("\n".join(stderr.splitlines()[-3:]), evidence.start_method) or _near_limit(
+        evidence
+    ):
+        return known
+    if name is None:
+        if starting and evidence.start_method != "fork":
+            advice = 'Its error is above. A script must start its loop under `if __name__ == "__main__":`.'
+            return Cause("exit", "The worker ended while it imported the main script.", advice)
+        text = "Code in the worker ended the process, as sys.exit(), os._exit() or C's exit() do."
+        return Cause("exit", text, f"Raise an exception instead. {_DIAGNOSE}")
+    text = _NATIVE[name]
+    if evidence.cuda_at_fork:
+        text += " CUDA was in use when the worker was forked, which matters only if the worker touches it."
+    return Cause("native_crash", text, _DIAGNOSE)
+
+
+def _near_limit(evidence: Evidence) -> Cause | None:
+    used, limit = evidence.descriptors, evidence.descriptor_limit
+    if used and limit and used >= 0.95 * limit:
+        text = f"Probably out of descriptors: {used} of {limit} were open when last seen."
+        return Cause("descriptor_limit", text, "Close files after use, or raise `ulimit -n`.")
+    used, limit = evidence.memory and evidence.memory.virtual, evidence.address_limit
+    if used and limit and used >= 0.95 * limit:
+        text = f"Probably out of address space: {size(used)} of {size(limit)} were in use when last seen."
+        return Cause("memory_limit", text, f"Raise `ulimit -v`. {_LESS_MEMORY}")
+    return None
+
+
+def _explain_kill(evidence: Evidence) -> Cause:
+    rose = evidence.oom_kills_rose()
+    if rose:
+        text = "Probably out of memory: the kernel's count of OOM kills rose, though it doesn't say for whom."
+        return Cause("out_of_memory", text, _LESS_MEMORY)
+    seen = "OOM kills can't be counted here" if rose is None else "The kernel counted no OOM kill"
+    text = f"Probably killed from outside, by a user, a scheduler or a memory watchdog. {seen}."
+    return Cause("killed", text, 'Check the job\'s logs and limits. on_error="retry" survives this.')
+
+
+def _explain_bus_error(evidence: Evidence) -> Cause:
+    advice = "Don't rewrite files while they are being read."
+    if path := evidence.truncated_file():
+        text = f"Probably a read past the end of {path}: it is mapped, and now shorter than its mapping."
+        return Cause("truncated_mapping", text, advice)
+    free = system.shared_memory_free()
+    if free is not None and free < 1 << 20:
+        text = "Probably a write to shared memory with no room behind it: /dev/shm is full."
+        return Cause("memory_limit", text, "Enlarge /dev/shm (Docker: --shm-size).")
+    text = "A mapped page could not be read. Most often a memory-mapped file was truncated or its disk lost."
+    return Cause("truncated_mapping", text, f"{advice} {_DIAGNOSE}")
+
+
+def explain_hang(pid: int, evidence: Evidence, native: str) -> Cause:
+    if evidence.start_method == "fork":
+        library = system.blocked_in(pid) or ""
+        alone = system.count(pid, "task") == 1
+        if alone and re.search(r"lib[gi]?omp|GOMP_|gomp_|__kmp", library + native):
+            text = (
+                "The worker is waiting in an OpenMP runtime and has no other thread. Probably the runtime "
+                "was used before the fork, and waits for threads that a fork doesn't copy."
+            )
+            return Cause(
+                "openmp_after_fork", text, f"{_SPAWN} Or set OMP_NUM_THREADS=1 before starting Python."
+            )
+        if alone and evidence.threads_at_fork and system.waiting_on_lock(pid):
+            text = (
+                "The worker is waiting for a lock and has no other thread. Probably one of the threads alive "
+                f"at the fork held it: {', '.join(evidence.threads_at_fork[:5])}."
+            )
+            return Cause("threads_at_fork", text, _SPAWN)
+    text = "The worker is alive but has not answered. It may be slow, waiting on I/O, or stuck."
+    return Cause("hang", text, f"The stack shows where it is. {_DIAGNOSE}")

@@ -1,0 +1,63 @@
+"""What we learn about a worker while it lives, since a dead process tells nothing."""
+
+import os
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+
+from torchdata_ext.diagnostics import system
+
+_INTERVAL = 0.25
+
+
+@dataclass
+class Evidence:
+    start_method: str
+    threads_at_fork: list[str] = field(default_factory=list)
+    cuda_at_fork: bool = False
+    oom_kills_before: int | None = None
+    memory: system.Memory | None = None
+    descriptors: int | None = None
+    descriptor_limit: int | None = None
+    address_limit: int | None = None
+    mapped: list[system.Region] = field(default_factory=list)
+    _looks: int = 0
+    _next_look: float = 0.0
+
+    @classmethod
+    def before_start(cls, start_method: str) -> "Evidence":
+        evidence = cls(start_method, oom_kills_before=system.oom_kills())
+        if start_method == "fork":
+            others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+            evidence.threads_at_fork = [thread.name for thread in others]
+            evidence.cuda_at_fork = sys.modules["torch"].cuda.is_initialized()
+        return evidence
+
+    def observe(self, pid: int) -> None:
+        """Call often; it looks four times a second."""
+        now = time.monotonic()
+        if now < self._next_look:
+            return
+        self._next_look = now + _INTERVAL
+        # Read before the worker is seen alive, so that its own kill can't be in the count.
+        kills = system.oom_kills()
+        memory = system.memory(pid)
+        if memory is None:
+            return
+        self.memory, self.descriptors = memory, system.count(pid, "fd")
+        self.descriptor_limit, self.address_limit = system.limits(pid)
+        self._looks += 1
+        if self._looks % 40 == 0:
+            self.oom_kills_before = kills
+        # Mappings take a millisecond to read, so we look ever more rarely.
+        if self._looks > 1 and self._looks.bit_count() == 1:
+            self.mapped = [region for region in system.mapped_files(pid) if ".so" not in region.path]
+
+    def truncated_file(self) -> str | None:
+        inherited = system.mapped_files(os.getpid()) if self.start_method == "fork" else []
+        return system.truncated(self.mapped + inherited)
+
+    def oom_kills_rose(self) -> bool | None:
+        now = system.oom_kills()
+        return None if now is None or self.oom_kills_before is None else now > self.oom_kills_before

@@ -1,0 +1,83 @@
+"""Carrying an exception out of a worker with its type and attributes, even if it won't pickle."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+class _Message(str):
+    """KeyError shows the repr of its argument, which would put a traceback on one line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass
+class PackedError:
+    lineage: list[tuple[int, str, str, bytes | None]]  # Address, module, name and pickle of each base.
+    args: bytes | None
+    attributes: dict[str, bytes | None]
+
+    @classmethod
+    def pack(cls, error: BaseException, dumps: Callable[[Any], bytes]) -> "PackedError":
+        def attempt(value: Any) -> bytes | None:
+            with contextlib.suppress(Exception):
+                return dumps(value)
+            return None
+
+        kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+        args = _builtin_base(type(error)).__reduce__(error)[1]
+        return cls(
+            [(id(kind), kind.__module__, kind.__qualname__, attempt(kind)) for kind in kinds],
+            attempt(args),
+            {name: attempt(value) for name, value in vars(error).items() if name != "__notes__"},
+        )
+
+    def unpack(self, message: str, loads: Callable[[bytes], Any]) -> BaseException:
+        def attempt(data: bytes | None, default: Any) -> Any:
+            with contextlib.suppress(Exception):
+                return loads(data or b"")
+            return default
+
+        kind: Any = None
+        for address, module, name, data in reversed(self.lineage):
+            found = attempt(data, None) or _inherited(address, name)
+            # A class made inside the worker has no twin here, so we make one of that name.
+            kind = found or type(name.rpartition(".")[2], (kind,), {"__module__": module})
+        args, base = attempt(self.args, ()), _builtin_base(kind)
+        try:
+            # The class's own constructor may want arguments that we don't have.
+            error = base.__new__(kind, *args)
+            base.__init__(error, *args)
+        except Exception:
+            return RuntimeError(message)
+        vars(error).update({name: attempt(data, None) for name, data in self.attributes.items()})
+        original, error.args = error.args, (_Message(message),)
+        with contextlib.suppress(Exception):
+            if message in str(error):
+                return error
+        # This type builds its text from attributes, as OSError does.
+        error.args = original
+        error.add_note(message)
+        return error
+
+
+def _builtin_base(kind: type) -> Any:
+    return next(
+        base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException)
+    )
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for child in type.__subclasses__(kind):
+        yield child
+        yield from _subclasses(child)
+
+
+def _inherited(address: int, name: str) -> type | None:
+    """After a fork, a local class lives at the same address in both processes."""
+    return next(
+        (kind for kind in _subclasses(BaseException) if (id(kind), kind.__qualname__) == (address, name)),
+        None,
+    )

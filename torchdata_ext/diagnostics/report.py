@@ -1,0 +1,148 @@
+"""The report of one failure, as an object, as text and as JSON."""
+
+import dataclasses
+import json
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchdata_ext.core import display
+
+_FORMAT = "torchdata_ext.failure"
+_VERSION = 1
+_STACK_LINES = 12
+_STDERR_LINES = 5
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class FailureReport:
+    """What failed, where, and probably why. docs/failures.md describes each field."""
+
+    __module__ = "torchdata_ext"
+
+    kind: str
+    event: str
+    cause: str
+    advice: str = ""
+    action: str = "raised"
+    index: Any = None
+    indices: list[Any] | None = None
+    source: str | None = None
+    phase: str = ""
+    stack: str = ""
+    stderr: str = ""
+    batch: int | None = None
+    epoch: int | None = None
+    worker: int | None = None
+    pid: int | None = None
+    exit_code: int | None = None
+    memory: int | None = None
+    start_method: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    replay: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        values["index"], values["indices"] = _encode_index(self.index), _encode_index(self.indices)
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **values})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "FailureReport":
+        values = json.loads(text)
+        if not isinstance(values, dict) or values.pop("format", None) != _FORMAT:
+            raise ValueError("This JSON is not a failure report. Pass what FailureReport.to_json() gave.")
+        if (version := values.pop("version", None)) != _VERSION:
+            raise ValueError(f"This report has format version {version!r}. Upgrade torchdata_ext to read it.")
+        try:
+            values["index"], values["indices"] = map(_decode_index, (values["index"], values["indices"]))
+            return cls(**values)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"This failure report is damaged: {error}") from None
+
+    @property
+    def _subject(self) -> str:
+        """Such as "sample 17 (a.h5, row 3)"."""
+        if self.index is None:
+            return "a batch" if self.batch is None else f"batch {self.batch}"
+        source = f" ({self.source})" if self.source else ""
+        return f"sample {display.shorten(repr(self.index))}{source}"
+
+    @property
+    def _headline(self) -> str:
+        who = "DataLoader" if self.worker is None else f"DataLoader worker {self.worker} (pid {self.pid})"
+        what = f" {self._subject}" if self.batch is not None else ""
+        return f"{who} {self.event} while {self.phase}{what}."
+
+    def _rows(self) -> list[tuple[str, str]]:
+        batch = None
+        if self.batch is not None:
+            batch = f"{self.batch} of epoch {self.epoch}"
+            if self.indices:
+                batch += f", samples {display.listing(self.indices, len(self.indices))}"
+        setup = [f"{name} {version}" for name, version in self.versions.items()]
+        rows = [
+            ("Cause", self.cause),
+            ("Try", self.advice),
+            ("Batch", batch),
+            ("Memory", self.memory and f"{display.size(self.memory)} when last seen"),
+            ("Setup", ", ".join([self.start_method or "no workers", *setup])),
+        ]
+        return [(label, text) for label, text in rows if text]
+
+    def __str__(self) -> str:
+        lines = [self._headline]
+        for label, text in self._rows():
+            wrapped = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False, max_lines=5)
+            lines += [f"  {'' if n else label + ':':<8}{line}" for n, line in enumerate(wrapped)]
+        for title, text, count in (
+            ("Stack", self.stack, _STACK_LINES),
+            ("Stderr", self.stderr, _STDERR_LINES),
+        ):
+            if text:
+                lines.append(f"  {title}, most recent last:")
+                lines += [f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]]
+        return display.printable("\n".join(lines))
+
+    def __repr__(self) -> str:
+        return display.printable(f"<FailureReport: {self._subject}, {self.kind}, {self.action}>")
+
+
+def _encode_index(index: Any) -> Any:
+    """JSON has no tuples, and an index of any other type is kept as its repr."""
+    if hasattr(index, "tolist"):
+        index = index.tolist()
+    if isinstance(index, list):
+        return [_encode_index(item) for item in index]
+    if isinstance(index, tuple):
+        return {"tuple": [_encode_index(item) for item in index]}
+    plain = index is None or (isinstance(index, int | float | str) and not isinstance(index, Opaque))
+    return index if plain else {"repr": repr(index)}
+
+
+class Opaque(str):
+    """An index of which only the repr was stored."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _decode_index(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode_index(item) for item in value]
+    if isinstance(value, dict):
+        return tuple(_decode_index(value["tuple"])) if "tuple" in value else Opaque(value["repr"])
+    return value
+
+
+class WorkerCrashError(RuntimeError):
+    """A worker died or timed out, or failures ran over their budget. `report` has the details."""
+
+    __module__ = "torchdata_ext"
+
+    def __init__(self, report: FailureReport, preface: str | None = None) -> None:
+        super().__init__(f"{preface}\n{report}" if preface else str(report))
+        self.report = report
+        self._preface = preface
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report, self._preface), self.__dict__

@@ -1,0 +1,119 @@
+"""What the operating system can tell about a process. Without /proc, every answer is "unknown"."""
+
+import contextlib
+import mmap
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+class Memory(NamedTuple):
+    virtual: int
+    resident: int
+    private: int
+
+
+def memory(pid: int) -> Memory | None:
+    pages = [int(word) * mmap.PAGESIZE for word in _read(f"/proc/{pid}/statm").split()[:3]]
+    return Memory(pages[0], pages[1], pages[1] - pages[2]) if pages and pages[0] else None
+
+
+def proportional_memory(pid: int) -> int:
+    """Anonymous memory, with pages shared after a fork divided among their sharers. Slow to read."""
+    match = re.search(r"^Pss_Anon:\s+(\d+)", _read(f"/proc/{pid}/smaps_rollup"), re.MULTILINE)
+    return int(match[1]) * 1024 if match else 0
+
+
+def count(pid: int, what: str) -> int | None:
+    """Of "fd" or "task"."""
+    try:
+        return len(os.listdir(f"/proc/{pid}/{what}"))
+    except OSError:
+        return None
+
+
+def limits(pid: int) -> tuple[int | None, int | None]:
+    """On descriptors and on address space."""
+    text = _read(f"/proc/{pid}/limits")
+    files, space = (re.search(rf"Max {name}\s+(\d+)", text) for name in ("open files", "address space"))
+    return int(files[1]) if files else None, int(space[1]) if space else None
+
+
+def oom_kills() -> int | None:
+    """A count for our cgroup, or else the machine. Neither says which process was killed."""
+    group = re.search(r"^0::(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
+    for path in (f"/sys/fs/cgroup{group[1] if group else ''}/memory.events", "/proc/vmstat"):
+        if match := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
+            return int(match[1])
+    return None
+
+
+class Region(NamedTuple):
+    start: int
+    stop: int
+    offset: int
+    path: str
+
+
+def mapped_files(pid: int) -> list[Region]:
+    pattern = r"^(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)"
+    found = re.findall(pattern, _read(f"/proc/{pid}/maps"), re.MULTILINE)
+    return [
+        Region(int(start, 16), int(stop, 16), int(offset, 16), path) for start, stop, offset, path in found
+    ]
+
+
+def truncated(regions: list[Region]) -> str | None:
+    """A mapped data file that is now shorter than its mapping."""
+    for region in regions:
+        if ".so" not in os.path.basename(region.path) and os.path.isfile(region.path):
+            with contextlib.suppress(OSError):
+                if os.path.getsize(region.path) <= region.offset + region.stop - region.start - mmap.PAGESIZE:
+                    return region.path
+    return None
+
+
+def waiting_on_lock(pid: int) -> bool:
+    return "futex" in _read(f"/proc/{pid}/wchan")
+
+
+def blocked_in(pid: int) -> str | None:
+    """The library from which the main thread made the system call that it is blocked in."""
+    words = _read(f"/proc/{pid}/syscall").split()
+    if len(words) < 3:
+        return None
+    counter = int(words[-1], 16)
+    return next((Path(r.path).name for r in mapped_files(pid) if r.start <= counter < r.stop), None)
+
+
+def shared_memory_free() -> int | None:
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+
+
+def native_stack(pid: int) -> str:
+    """The native frames above the innermost Python frame, oldest first, if py-spy can get them."""
+    program = shutil.which("py-spy")
+    if program is None:
+        return ""
+    try:
+        command = [program, "dump", "--native", "--pid", str(pid)]
+        dump = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    frames = []
+    for line in dump.decode(errors="replace").partition("\nThread ")[2].splitlines()[1:]:
+        if not line.startswith(" ") or re.search(r"(\.py|>):\d+\)$", line):
+            break
+        frames.append(f"native: {line.strip()}")
+    return "\n".join(frames[:6][::-1])

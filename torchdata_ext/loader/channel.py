@@ -1,0 +1,89 @@
+"""Framed messages over one socket. Each worker has its own, so a death can't hold a shared lock."""
+
+import contextlib
+import errno
+import socket
+import struct
+from array import array
+from collections import deque
+
+_LENGTH = struct.Struct("<Q")
+_READ_SIZE = 1 << 18
+_MAX_FDS = 253  # The kernel's limit for one message.
+_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.
+        with contextlib.suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+    return pair
+
+
+class Channel:
+    def __init__(self, end: socket.socket, *, takes_fds: bool = False) -> None:
+        self.socket = end
+        self.fds: deque[int] = deque()
+        self.outbox = bytearray()
+        self._takes_fds = takes_fds
+        self._inbox = bytearray()
+        self._scratch = memoryview(bytearray(_READ_SIZE))
+
+    def send(self, message: bytes, fds: list[int] | None = None) -> None:
+        """Blocks until all is written. For the worker's end."""
+        data = _LENGTH.pack(len(message)) + message
+        if fds:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))]
+            data = data[self.socket.sendmsg([data], rights, _QUIET) :]
+        if data:
+            self.socket.sendall(data, _QUIET)
+
+    def post(self, message: bytes) -> None:
+        """Never blocks, since the worker may be hung. What doesn't fit waits in `outbox`."""
+        self.outbox += _LENGTH.pack(len(message))
+        self.outbox += message
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            del self.outbox[: self.socket.send(self.outbox, _QUIET)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.outbox.clear()  # Reading will find that the worker is dead.
+
+    def receive(self) -> list[bytearray]:
+        """Read once, and return the messages now complete. `EOFError` means that no more will come."""
+        try:
+            count = self._read()
+        except ConnectionError:
+            count = 0
+        if not count:
+            raise EOFError
+        inbox, messages = self._inbox, []
+        inbox += self._scratch[:count]
+        while len(inbox) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(inbox)[0]
+            if len(inbox) < end:
+                break
+            messages.append(inbox[_LENGTH.size : end])
+            del inbox[:end]
+        return messages
+
+    def _read(self) -> int:
+        if not self._takes_fds:
+            return self.socket.recv_into(self._scratch)
+        room = socket.CMSG_SPACE(4 * _MAX_FDS)
+        count, rights, flags, _ = self.socket.recvmsg_into([self._scratch], room, socket.MSG_CMSG_CLOEXEC)
+        for _, _, data in rights:
+            self.fds += array("i", data)
+        if flags & socket.MSG_CTRUNC.value:
+            raise OSError(errno.EMFILE, "Too many open files to receive a batch. Raise `ulimit -n`.")
+        return count
+
+    def close(self) -> None:
+        self.socket.close()
+        while self.fds:
+            socket.close(self.fds.pop())

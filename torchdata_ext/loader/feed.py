@@ -1,0 +1,300 @@
+"""Pulling index batches from the sampler, and knowing how to get back to the same place."""
+
+import contextlib
+import itertools
+import pickle
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+
+from torchdata_ext.core.tree import map_leaves
+from torchdata_ext.loader import streams
+from torchdata_ext.loader.plain import is_plain
+from torchdata_ext.loader.runner import describe_error, is_stateful
+from torchdata_ext.loader.streams import Streams
+
+# These draw from the global streams at their first pull, if at all.
+_DRAW_ONCE = (
+    *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
+    *(data.WeightedRandomSampler, data.SubsetRandomSampler, list, range, itertools.repeat),
+)
+
+
+class Moment(NamedTuple):
+    """The samplers' state at one time, pickled so that they can't change it afterwards."""
+
+    samplers: tuple[bytes | None, ...] = ()
+    iterators: tuple[bytes | None, ...] = ()
+    streams: Streams | None = None
+    generators: tuple[bytes, ...] = ()
+
+
+@dataclass
+class Bookmark:
+    """A place in an epoch."""
+
+    origin: Moment  # Before the epoch began.
+    epochs: list[int | None]  # What `set_epoch` had set.
+    fresh: bool  # Whether the epoch began by starting workers.
+    cursor: int = 0  # The first batch not delivered.
+    moment: Moment | None = None  # At the cursor, if the samplers' own state says where that is.
+    pulled: int = 0
+    ended: bool = False
+    pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
+    check: tuple[int, int] | None = None  # A delivered batch's number and checksum.
+
+
+def sampler_chain(sampler: Any) -> list[Any]:
+    """A batch sampler, the sampler inside it, and so on."""
+    chain: list[Any] = []
+    while sampler is not None and len(chain) < 8 and all(sampler is not link for link in chain):
+        chain.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return chain
+
+
+def _checksum(indices: Any) -> int | None:
+    indices = map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, indices)
+    return zlib.crc32(repr(indices).encode()) if is_plain(indices) else None
+
+
+class _Tap:
+    """Shows us the iterator that `BatchSampler` makes of its sampler."""
+
+    def __init__(self, sampler: Iterable[Any]) -> None:
+        self.sampler = sampler
+        self.iterator: Iterator[Any] | None = None
+        self.state: bytes | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self.iterator = iter(self.sampler)
+        if self.state is not None:
+            self.iterator.load_state_dict(pickle.loads(self.state))  # type: ignore[attr-defined]
+        return self.iterator
+
+
+class Samplers:
+    """Everything that decides the order: the chain of samplers and their generators."""
+
+    def __init__(self, index_sampler: Any, generator: torch.Generator | None) -> None:
+        self.chain = sampler_chain(index_sampler)
+        found = [generator, *(getattr(link, "generator", None) for link in self.chain)]
+        self.generators = list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
+        self.problem: str | None = None
+
+    def states(self, holders: Iterable[Any]) -> tuple[bytes | None, ...]:
+        try:
+            return tuple(pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders)
+        except Exception as error:
+            # Whoever never asks for state must not be stopped by it.
+            self.problem = describe_error(error)
+            return ()
+
+    def now(self) -> Moment:
+        generators = tuple(map(streams.generator_state, self.generators))
+        return Moment(self.states(self.chain), (), streams.capture(), generators)
+
+    def load(self, moment: Moment) -> None:
+        """Leaves the global streams alone."""
+        for link, state in zip(self.chain, moment.samplers, strict=False):
+            if state is not None:
+                link.load_state_dict(pickle.loads(state))
+        for generator, state in zip(self.generators, moment.generators, strict=False):
+            streams.set_generator_state(generator, state)
+
+    def epochs(self) -> list[int | None]:
+        """Of samplers like `DistributedSampler`, whose epoch is all their state."""
+        found = [getattr(link, "epoch", None) if hasattr(link, "set_epoch") else None for link in self.chain]
+        pairs = zip(found, self.chain, strict=True)
+        return [epoch if type(epoch) is int and not is_stateful(link) else None for epoch, link in pairs]
+
+
+class Feed:
+    """One epoch's indices. With `key`, the sampler draws from streams of its own."""
+
+    def __init__(
+        self,
+        index_sampler: Any,
+        generator: torch.Generator | None = None,
+        *,
+        batched: bool = False,
+        key: tuple[int, int] | None = None,
+    ) -> None:
+        self.samplers = Samplers(index_sampler, generator)
+        self._source, self._generator, self._batched, self._key = index_sampler, generator, batched, key
+        self._tap: _Tap | None = None
+        if type(index_sampler) is data.BatchSampler and type(index_sampler.sampler) not in _DRAW_ONCE:
+            self._tap = _Tap(index_sampler.sampler)
+            self._source = data.BatchSampler(self._tap, index_sampler.batch_size, index_sampler.drop_last)
+        self._draws_once = all(type(link) in _DRAW_ONCE for link in self.samplers.chain)
+        self._iterator: Iterator[Any] = iter(())
+        self._private: Streams | None = None
+        self._pulled = self._errors = 0
+        self._ended = False
+        self._stateful = True  # Until the first pull shows what the iterators are.
+        self._moment: Moment | None = None
+        self._moves = False
+        self._undelivered: dict[int, tuple[Any, Moment | None]] = {}
+        self._backlog: deque[int] = deque()
+        self._last: tuple[int, Any] | None = None
+
+    def open(self, *, fresh: bool, workers: bool) -> int | None:
+        """Make torch's calls, in torch's order. Returns the seed that this draws for new workers."""
+        self._mark = Bookmark(self.samplers.now(), self.samplers.epochs(), fresh)
+        if self._key is not None:
+            with streams.preserved():
+                streams.seed_from(*self._key, "sampler")
+                self._iterator = iter(self._source)
+                self._private = streams.capture()
+            return None
+        self._iterator = iter(self._source)
+        if not fresh:
+            return None
+        seed = streams.draw_seed(self._generator)
+        if workers:
+            self._iterator = iter(self._source)
+        return seed
+
+    def _next(self) -> Any:
+        if self._private is None or (self._draws_once and self._pulled):
+            return next(self._iterator)
+        with streams.preserved():
+            streams.restore(self._private)
+            try:
+                return next(self._iterator)
+            finally:
+                self._private = streams.capture()
+
+    def pull(self) -> tuple[int, Any, int]:
+        """A batch's number, indices and size."""
+        if self._backlog:
+            number = self._backlog.popleft()
+            indices = self._undelivered[number][0]
+        else:
+            try:
+                indices = self._next()
+            except StopIteration:
+                self._ended = True
+                raise
+            if self._batched and (type(indices) is list or not hasattr(indices, "__len__")):
+                indices = list(indices)  # The sampler may reuse its list.
+            number = self._pulled
+            self._pulled += 1
+            self._undelivered[number] = indices, self._moment
+            if self._stateful:
+                self._note_state()
+        return number, indices, len(indices) if self._batched else 1
+
+    def _note_state(self) -> None:
+        iterators = [self._iterator, self._tap and self._tap.iterator]
+        chain = self.samplers.chain
+        apart = [None if any(one is link for link in chain) else one for one in iterators]
+        moment = Moment(self.samplers.states(chain), self.samplers.states(apart), self._private)
+        self._stateful = any(moment.samplers + moment.iterators)
+        # Some states hold only an epoch. We can tell once we have seen two.
+        if self._pulled <= 2 or not self._moves:
+            earlier = self._moment or self._mark.origin
+            self._moves = any(moment.iterators) or (self._stateful and moment.samplers != earlier.samplers)
+        self._moment = moment
+
+    def failed(self) -> int:
+        """A number for an error of the sampler's. These are negative, since they are no batch."""
+        self._errors += 1
+        return -self._errors
+
+    def delivered(self, number: int) -> None:
+        if entry := self._undelivered.pop(number, None):
+            self._last = number, entry[0]
+
+    def close(self) -> None:
+        self._iterator, self._tap = iter(()), None
+
+    def bookmark(self) -> Bookmark:
+        cursor = next(iter(self._undelivered), self._pulled)
+        moment = self._undelivered[cursor][1] if self._undelivered else self._moment
+        checksum = self._last and _checksum(self._last[1])
+        return Bookmark(
+            self._mark.origin,
+            self._mark.epochs,
+            self._mark.fresh,
+            cursor,
+            moment if self._moves else None,
+            self._pulled,
+            self._ended,
+            {
+                number: indices if is_plain(indices) else None
+                for number, (indices, _) in self._undelivered.items()
+            },
+            (self._last[0], checksum) if self._last and checksum is not None else None,
+        )
+
+    def seek(self, mark: Bookmark, *, workers: bool, same_rank: bool) -> None:
+        """Instead of `open`. This moves the global streams, and the caller must set them afterwards."""
+        for link, epoch in zip(self.samplers.chain, mark.epochs, strict=True):
+            if epoch is not None:
+                link.set_epoch(epoch)
+        if mark.moment is None:
+            self.samplers.load(mark.origin)
+            assert mark.origin.streams is not None
+            streams.restore(mark.origin.streams)
+            self.open(fresh=mark.fresh, workers=workers)
+        else:
+            self._jump(mark, mark.moment)
+        self._mark = mark
+        if type(self._source) is itertools.repeat:
+            self._pulled = mark.cursor  # An iterable dataset's batches are all alike to us.
+        differs, draws = self._catch_up(mark, same_rank)
+        if differs and not draws:
+            raise ValueError(
+                "The state doesn't fit this loader: the sampler now gives other indices than it gave then. "
+                "Build it with the same arguments, or give it state_dict() and load_state_dict()."
+            )
+        if differs and mark.moment is None:
+            warnings.warn(
+                "The sampler draws from the global random streams all through the epoch and has no "
+                "state_dict(), so it resumes exactly only if its draws don't depend on earlier ones.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _jump(self, mark: Bookmark, moment: Moment) -> None:
+        self.samplers.load(moment)
+        outer, inner = moment.iterators
+        if self._tap is not None:
+            self._tap.state = inner
+        self._iterator = iter(self._source)
+        if outer is not None:
+            self._iterator.load_state_dict(pickle.loads(outer))  # type: ignore[attr-defined]
+        self._pulled, self._moment, self._moves, self._private = mark.cursor, moment, True, moment.streams
+
+    def _catch_up(self, mark: Bookmark, same_rank: bool) -> tuple[bool, bool]:
+        """Pull as far as the saved run had. Returns whether indices differed, and whether we drew."""
+        differs = False
+        early = streams.capture()
+        while self._pulled < mark.pulled:
+            try:
+                number, indices, _ = self.pull()
+            except StopIteration:
+                return True, False
+            if number == 0:
+                early = streams.capture()
+            if number not in mark.pending:
+                self.delivered(number)
+                if same_rank and mark.check and mark.check[0] == number:
+                    differs |= mark.check[1] != _checksum(indices)
+            elif same_rank and mark.pending[number] is not None:
+                differs |= _checksum(mark.pending[number]) != _checksum(indices)
+                self._undelivered[number] = mark.pending[number], self._undelivered[number][1]
+        if mark.ended:
+            with contextlib.suppress(StopIteration):
+                self.pull()  # Some samplers draw or reset as they end.
+        self._backlog = deque(self._undelivered)
+        if mark.ended and self._ended:
+            self._iterator = iter(())
+        return differs, early != streams.capture()

@@ -1,0 +1,122 @@
+"""Reading and collating one batch as torch does, leaving a breadcrumb at each step."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import Subset
+
+from torchdata_ext.core import torch_private
+from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, overrides
+from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
+from torchdata_ext.loader.collate import EarlyCopy
+from torchdata_ext.loader.messages import Job
+
+_LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
+
+
+class Exhausted(Exception):
+    """The iterable dataset has no more batches."""
+
+
+def _is_stock_subset(dataset: Any) -> bool:
+    kind = type(dataset)
+    return (
+        isinstance(dataset, Subset)
+        and kind.__getitems__ is Subset.__getitems__
+        and kind.__getitem__ is Subset.__getitem__
+    )
+
+
+class Fetcher:
+    def __init__(self, job: Job, crumb: Breadcrumb, *, in_worker: bool) -> None:
+        self._job = job
+        self._cells = crumb.cells
+        early = in_worker and torch_private.is_stock_collate(job.collate_fn)
+        self._early = EarlyCopy() if early else None
+        self.iterator: Iterator[Any] = iter(())
+        self.ended = False
+        self.may_be_spent = False
+        """The dataset was given its state from an epoch's end, and may take that to mean "stay there"."""
+        self.count = 0
+        """Samples in the last batch."""
+        self.uncollated: Any = None
+        """The samples, while they are being collated."""
+
+    def fetch(self, indices: Any, positions: Sequence[int] | None = None) -> Any:
+        """`positions` gives each index's place in the sampler's batch, if some were left out."""
+        job, cells = self._job, self._cells
+        cells[PHASE], cells[POSITION] = _LOAD, NO_SAMPLE
+        if job.iterable:
+            samples = self._next_samples(indices)
+        elif job.batched:
+            samples = self._read_samples(indices, positions)
+        else:
+            cells[POSITION] = 0
+            self.count = 1
+            samples = job.dataset[indices]
+        cells[PHASE] = _COLLATE
+        if job.batched:
+            cells[POSITION] = NO_SAMPLE
+        self.uncollated = samples
+        batch = job.collate_fn(samples)
+        self.uncollated = None
+        return batch
+
+    def _next_samples(self, size: int) -> Any:
+        if self.ended:
+            raise Exhausted
+        some = itertools.islice(self.iterator, size)
+        samples = self._early.gather(some, size) if self._early else list(some)
+        if self.may_be_spent:
+            self.may_be_spent = False
+            if not samples:
+                self.iterator = iter(self._job.dataset)
+                return self._next_samples(size)
+        self.count = len(samples)
+        self.ended = len(samples) < size
+        if not samples or (self.ended and self._job.drop_last):
+            raise Exhausted
+        return samples if self._job.batched else samples[0]
+
+    def _read_samples(self, indices: Any, positions: Sequence[int] | None) -> Any:
+        dataset = self._job.dataset
+        # We look through Subset, whose own loop would leave no breadcrumbs.
+        while _is_stock_subset(dataset):
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        if not hasattr(indices, "__len__"):
+            indices = list(indices)
+        self.count = len(indices)
+        if isinstance(dataset, BatchDataset) and not overrides(dataset, "__getitems__"):
+            if not overrides(dataset, "__getitem__"):
+                on_sample = functools.partial(self._on_sample, positions)
+                return dataset._samples(indices, self._job.collate_fn, on_sample)
+        elif getattr(dataset, "__getitems__", None):
+            if self.count == 1:
+                self._on_sample(positions, 0)
+            return dataset.__getitems__(indices)
+        pairs = enumerate(indices) if positions is None else zip(positions, indices, strict=True)
+        if self._early:
+            return self._early.gather(self._each(dataset, pairs), self.count)
+        return list(self._each(dataset, pairs))
+
+    def _each(self, dataset: Any, pairs: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+        cells = self._cells
+        try:
+            for cells[POSITION], index in pairs:
+                yield dataset[index]
+        except StopIteration as error:
+            raise stopped_early() from error
+
+    def _on_sample(self, positions: Sequence[int] | None, position: int) -> None:
+        self._cells[POSITION] = (
+            position if positions is None or position == NO_SAMPLE else positions[position]
+        )
+
+
+def stopped_early() -> RuntimeError:
+    return RuntimeError(
+        "A map-style dataset or its collate function raised StopIteration, which would have ended the "
+        "epoch early. Look for a next() on an exhausted iterator."
+    )

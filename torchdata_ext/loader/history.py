@@ -1,0 +1,204 @@
+"""What a loader remembers from epoch to epoch: saving it, loading it, and planning the next from it."""
+
+import contextlib
+import itertools
+import pickle
+import weakref
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset
+
+from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.loader import streams
+from torchdata_ext.loader.engine import Engine
+from torchdata_ext.loader.feed import Feed, Samplers
+from torchdata_ext.loader.messages import Snapshot, Start
+from torchdata_ext.loader.runner import describe_error, is_stateful
+from torchdata_ext.loader.state import State
+
+if TYPE_CHECKING:
+    from torchdata_ext.loader.dataloader import DataLoader
+
+_waiting: "weakref.WeakSet[History]" = weakref.WeakSet()  # Those with a state loaded and not yet applied.
+
+
+@dataclass
+class Epoch:
+    """One pass, from its plan to its end. It outlives its iterator, so that state survives a `break`."""
+
+    feed: Feed
+    start: Start
+    base_seed: int
+    snapshots: list[Snapshot | None]
+    turn: int = 0
+    engine: Engine | None = None
+    finished: bool = False
+
+
+def _index_sampler(loader: "DataLoader[Any]") -> Any:
+    if isinstance(loader.dataset, IterableDataset):
+        return itertools.repeat(loader.batch_size or 1)
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _fit(loader: "DataLoader[Any]", samplers: Samplers) -> dict[str, Any]:
+    iterable = isinstance(loader.dataset, IterableDataset)
+    length = None
+    if not iterable:
+        with contextlib.suppress(TypeError, NotImplementedError):
+            length = len(loader.dataset)  # type: ignore[arg-type]
+    shuffles = [type(link).__name__ for link in samplers.chain if type(link).__module__.startswith("torch.")]
+    return {
+        "dataset kind": "iterable" if iterable else "map-style",
+        "dataset length": length,
+        "batch_size": loader.batch_size,
+        "drop_last": loader.drop_last,
+        "seeding": loader.seeding,
+        "torch samplers": shuffles,
+        "samplers with state": [is_stateful(link) for link in samplers.chain],
+        "number of generators": len(samplers.generators),
+        "num_workers": loader.num_workers,
+        "persistent_workers": loader.persistent_workers,
+    }
+
+
+class History:
+    def __init__(self) -> None:
+        self.next_epoch = 0
+        self.pinned = False
+        """Whether `set_epoch` is in charge of the count."""
+        self.seed: int | None = None
+        self.current: Epoch | None = None
+        self.loaded: State | None = None
+        self._streams_due = False
+
+    def save(self, loader: "DataLoader[Any]") -> State:
+        if self.loaded is not None:
+            return self.loaded
+        epoch = self.current
+        under_way = epoch is not None and not epoch.finished
+        samplers = Samplers(_index_sampler(loader), loader.generator)
+        now, rank = samplers.now(), rank_and_world_size()[0]
+        state = State(_fit(loader, samplers), self.next_epoch, self.seed, rank, now, None, None, [], 0, None)
+        if epoch and epoch.engine and (under_way or loader.persistent_workers):
+            state.base_seed, state.snapshots = epoch.base_seed, epoch.engine.delivered_snapshots()
+            if under_way:
+                state.epoch, state.turn, state.bookmark = (
+                    epoch.start.epoch,
+                    epoch.engine.turn,
+                    epoch.feed.bookmark(),
+                )
+                state.now = now._replace(samplers=())
+            else:
+                state.snapshots = between_epochs(state.snapshots)
+        problems = [samplers.problem, epoch and under_way and epoch.feed.samplers.problem]
+        problems += [snapshot.problem for snapshot in state.snapshots if snapshot]
+        if is_stateful(loader.dataset) and (loader.num_workers or not under_way):
+            try:
+                own = pickle.dumps(loader.dataset.state_dict())  # type: ignore[attr-defined]
+            except Exception as error:
+                # A dataset may have no state until it is iterated, which only its workers' copies are.
+                problems.append(None if loader.num_workers or epoch is None else describe_error(error))
+            else:
+                if loader.num_workers:
+                    state.dataset = own
+                else:
+                    state.snapshots = [Snapshot(dataset=own)]
+        if problem := next(filter(None, problems), None):
+            raise RuntimeError(
+                f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}"
+            )
+        return state
+
+    def load(self, loader: "DataLoader[Any]", state: State | None) -> None:
+        if state is not None:
+            ours = _fit(loader, Samplers(_index_sampler(loader), loader.generator))
+            per_worker = any(one and (one.dataset or one.iterator) for one in state.snapshots)
+            if loader.seeding == "batch":
+                free = state.base_seed is None or not (per_worker or ours["dataset kind"] == "iterable")
+            else:
+                free = state.base_seed is None
+            for name, value in ours.items():
+                if state.fit.get(name) != value and not (
+                    free and name in ("num_workers", "persistent_workers")
+                ):
+                    hint = ' Only seeding="batch", on a map-style dataset without state, lets it change.'
+                    raise ValueError(
+                        f"The state doesn't fit this loader: {name} was {state.fit.get(name)!r} and is now "
+                        f"{value!r}.{hint if name == 'num_workers' else ''}"
+                    )
+            self.next_epoch, self.seed = state.epoch, state.seed
+            _waiting.add(self)
+        self.loaded, self.current, self._streams_due = state, None, state is not None
+
+    def plan(self, loader: "DataLoader[Any]", running: Epoch | None) -> Epoch:
+        """The next epoch. `running` is the last one, if its workers go on."""
+        state, rank = self.loaded, rank_and_world_size()[0]
+        if state is None:
+            epoch = self._plan_afresh(loader, rank, running and running.base_seed)
+        else:
+            before = streams.capture()
+            try:
+                epoch = self._plan_from(state, loader, rank)
+            except BaseException:
+                streams.restore(before)
+                raise
+        self.loaded, self.current = None, epoch
+        if not self.pinned:
+            self.next_epoch = epoch.start.epoch + 1
+        return epoch
+
+    def _new_epoch(self, loader: "DataLoader[Any]", rank: int) -> Epoch:
+        key = None
+        if loader.seeding == "batch":
+            if self.seed is None:
+                self.seed = streams.draw_seed(loader.generator) if loader.seed is None else loader.seed
+            key = self.seed, self.next_epoch, rank
+        batched = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+        feed = Feed(_index_sampler(loader), loader.generator, batched=batched, key=key and key[:2])
+        base_seed = streams.derive_seed(*key, "workers") if key else 0
+        return Epoch(feed, Start(self.next_epoch, key, None), base_seed, [None] * max(loader.num_workers, 1))
+
+    def _plan_afresh(self, loader: "DataLoader[Any]", rank: int, base_seed: int | None) -> Epoch:
+        epoch = self._new_epoch(loader, rank)
+        drawn = epoch.feed.open(fresh=base_seed is None, workers=loader.num_workers > 0)
+        epoch.base_seed = next(seed for seed in (base_seed, drawn, epoch.base_seed) if seed is not None)
+        return epoch
+
+    def _plan_from(self, state: State, loader: "DataLoader[Any]", rank: int) -> Epoch:
+        same_rank = rank == state.rank
+        base_seed, snapshots, mark = state.base_seed, state.snapshots, state.bookmark
+        if not same_rank:
+            # Frameworks hand every rank the state of rank 0, and ranks must not share a stream.
+            base_seed = base_seed and streams.derive_seed(base_seed, rank)
+            snapshots = [one and one._replace(streams=None, origin=None) for one in snapshots]
+        if mark is not None and self.next_epoch != state.epoch:
+            # set_epoch asked for another epoch, which starts from its top.
+            mark, snapshots = None, between_epochs(snapshots) if loader.persistent_workers else []
+        if state.dataset is not None:
+            loader.dataset.load_state_dict(pickle.loads(state.dataset))  # type: ignore[attr-defined]
+        target = state.now.streams if same_rank and self._streams_due else streams.capture()
+        assert target is not None
+        if mark is None:
+            Samplers(_index_sampler(loader), loader.generator).load(state.now)
+            streams.restore(target)
+            epoch = self._plan_afresh(loader, rank, base_seed if loader.persistent_workers else None)
+        else:
+            epoch = self._new_epoch(loader, rank)
+            epoch.feed.seek(mark, workers=loader.num_workers > 0, same_rank=same_rank)
+            epoch.feed.samplers.load(state.now)
+            streams.restore(target)
+            assert base_seed is not None
+            epoch.base_seed, epoch.turn = base_seed, state.turn % len(epoch.snapshots)
+        if len(snapshots) == len(epoch.snapshots):
+            epoch.snapshots = list(snapshots)
+        # A validation loader from the same checkpoint must not rewind the streams again later.
+        for other in list(_waiting):
+            if other.loaded is not None and other.loaded.now.streams == state.now.streams:
+                other._streams_due = False
+        return epoch
+
+
+def between_epochs(snapshots: list[Snapshot | None]) -> list[Snapshot | None]:
+    return [snapshot and snapshot.between_epochs() for snapshot in snapshots]

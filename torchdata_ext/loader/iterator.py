@@ -1,0 +1,220 @@
+"""What `iter(loader)` gives: torch's iterator protocol over our engine."""
+
+import functools
+import itertools
+import logging
+import time
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch.utils.data import IterableDataset
+
+from torchdata_ext.core import torch_private
+from torchdata_ext.device.transfer import Transfer, plan_transfer
+from torchdata_ext.diagnostics.report import WorkerCrashError
+from torchdata_ext.loader.codec import Encoded
+from torchdata_ext.loader.engine import Engine, Patience
+from torchdata_ext.loader.history import Epoch, between_epochs
+from torchdata_ext.loader.messages import Job, Status
+from torchdata_ext.loader.stats import Meter
+from torchdata_ext.loader.supervisor import Policy, Task
+
+if TYPE_CHECKING:
+    from torchdata_ext.loader.dataloader import DataLoader
+
+log = logging.getLogger("torchdata_ext.loader")
+
+_STAGED = 2  # Batches on their way to the device while the step runs.
+
+
+def job_for(loader: "DataLoader[Any]", base_seed: int) -> Job:
+    return Job(
+        loader.dataset,
+        loader.collate_fn,
+        loader.worker_init_fn,
+        batched=loader.batch_sampler is not None,
+        batch_size=loader.batch_size or 1,
+        iterable=isinstance(loader.dataset, IterableDataset),
+        drop_last=loader.drop_last,
+        num_workers=loader.num_workers,
+        base_seed=base_seed,
+        on_error=loader.on_error,
+        memory_limit=loader.worker_memory_limit,
+    )
+
+
+def _policy_for(loader: "DataLoader[Any]") -> Policy:
+    any_worker = loader.seeding == "batch" and not isinstance(loader.dataset, IterableDataset)
+    return Policy(
+        workers=max(loader.num_workers, 1),
+        depth=(loader.prefetch_factor or 0) if loader.num_workers else 0,
+        in_order=loader.in_order,
+        turns=loader.in_order and not any_worker,
+        elastic=any_worker and loader.num_workers > 0,
+        on_error=loader.on_error,
+        max_restarts=loader.max_restarts,
+        max_skipped=loader.max_skipped,
+    )
+
+
+def decoded(task: Task) -> Any:
+    assert task.outcome is not None
+    value = task.outcome.value
+    return value.decode() if type(value) is Encoded else value
+
+
+def _shut_down(engine: Engine, epochs: list[Epoch], transfers: list[Transfer]) -> None:
+    for transfer in transfers:
+        transfer.close()
+    engine.close()
+    epochs[0].feed.close()
+
+
+class LoaderIterator:
+    """Holds no reference to its loader, so that dropping either of them stops the workers."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        if not loader.num_workers and loader.timeout:
+            raise AssertionError("A DataLoader without workers requires timeout == 0")
+        if loader.num_workers and not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 for a DataLoader with workers")
+        meter = Meter(loader.num_workers)
+        began = time.perf_counter()
+        epoch = loader._history.plan(loader, None)
+        self._policy, self._patience = _policy_for(loader), Patience(loader.timeout, loader.stall_warning)
+        self._persistent = loader.persistent_workers
+        self._sized = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._dataset = loader.dataset
+        self._engine = Engine(
+            job_for(loader, epoch.base_seed), loader.multiprocessing_context, loader.failures
+        )
+        self._workers = self._engine.pool.processes if self._engine.pool else []
+        self._epochs: list[Epoch] = [epoch]
+        self._transfers: list[Transfer] = []
+        self._close = weakref.finalize(self, _shut_down, self._engine, self._epochs, self._transfers)
+        kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
+        self._profile_name = f"enumerate(DataLoader)#{kind}DataLoaderIter.__next__"
+        try:
+            self._begin(loader, epoch, meter)
+            # After the fork, since looking for an accelerator can spoil it for the children.
+            if transfer := plan_transfer(loader.device, loader.pin_memory, loader.pin_memory_device):
+                self._transfers.append(transfer)
+        except BaseException:
+            self._engine.close(0)
+            raise
+        meter.add_wait(began)
+
+    def _begin(self, loader: "DataLoader[Any]", epoch: Epoch, meter: Meter) -> None:
+        self._epochs[0], epoch.engine = epoch, self._engine
+        self._meter = loader._meter = meter
+        self._num_yielded = 0
+        self._reported_length = torch_private.reported_length(loader)
+        self._fatal: BaseException | None = None
+        self._engine.begin(epoch.feed, epoch.start, epoch.snapshots, epoch.turn, self._policy, self._patience)
+
+    def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
+        """The next epoch on the same workers."""
+        meter = Meter(loader.num_workers)
+        began = time.perf_counter()
+        try:
+            self._engine.drain()
+            epoch = loader._history.plan(loader, self._epochs[0])
+            epoch.snapshots = between_epochs(self._engine.snapshots)
+            self._begin(loader, epoch, meter)
+        except BaseException:
+            self._engine.close(0)
+            raise
+        meter.add_wait(began)
+
+    @property
+    def _closed(self) -> bool:
+        return self._engine.closed
+
+    def _shutdown_workers(self) -> None:
+        self._close()
+
+    def __iter__(self) -> "LoaderIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sized)  # type: ignore[arg-type]
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError("A DataLoader's iterator can't be pickled. Save loader.state_dict().")
+
+    def __next__(self) -> Any:
+        if torch_private.profiler_enabled():
+            with torch.autograd.profiler.record_function(self._profile_name):
+                return self._next()
+        return self._next()
+
+    def _next(self) -> Any:
+        began = time.perf_counter()
+        task = self._next_task()
+        outcome = task.outcome
+        assert outcome is not None
+        if outcome.status is Status.ERROR:
+            self._meter.add_wait(began)
+            try:
+                raise outcome.value
+            finally:
+                outcome.value = None  # A cycle through this frame would keep the workers alive.
+        if self._transfers:
+            batch = self._transferred(task)
+        else:
+            batch = decoded(task)
+        self._meter.add_wait(began)
+        self._meter.add_batch(outcome)
+        self._num_yielded += 1
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug(
+                "batch %d: %d samples, %d bytes, loaded in %.2f ms, waited for %.2f ms",
+                *(task.number, outcome.samples, outcome.nbytes, outcome.seconds * 1e3),
+                (time.perf_counter() - began) * 1e3,
+            )
+        if self._reported_length is not None and self._num_yielded > self._reported_length:
+            warnings.warn(
+                f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
+                f"(when accessing len(dataloader)), but {self._num_yielded} samples have been fetched. "
+                "With workers, check that each replica yields only its own share.",
+                stacklevel=3,
+            )
+        return batch
+
+    def _next_task(self) -> Task:
+        engine = self._engine
+        if self._fatal is not None:
+            # Carrying on must not look like the end of the epoch.
+            raise self._fatal.__class__(*self._fatal.__reduce__()[1])
+        try:
+            if self._transfers:
+                engine.poll(0)  # So that finished batches can start for the device early.
+            task = engine.next_task()
+        except WorkerCrashError as error:
+            if engine.closed:
+                self._fatal = WorkerCrashError(*error.__reduce__()[1])
+            raise
+        except BaseException as error:
+            # A traceback keeps us alive in a notebook, so we can't leave this to the collector.
+            engine.close(0)
+            self._fatal = RuntimeError(
+                f"This iterator was stopped by {type(error).__name__}. Start a new one."
+            )
+            raise
+        if task is None:
+            if not engine.closed:
+                self._epochs[0].finished = True
+                if not self._persistent:
+                    self._close()
+            raise StopIteration
+        return task
+
+    def _transferred(self, task: Task) -> Any:
+        transfer = self._transfers[0]
+        staged = task.staged or transfer.start(functools.partial(decoded, task))
+        for ahead in itertools.islice(self._engine.supervisor.tasks.values(), _STAGED):
+            if ahead.staged is None and ahead.outcome and ahead.outcome.status is Status.BATCH:
+                ahead.staged = transfer.start(functools.partial(decoded, ahead))
+        return transfer.finish(staged)

@@ -1,0 +1,134 @@
+"""Where orders are carried out: in worker processes, or in the caller. Pools decide nothing."""
+
+import multiprocessing
+import os
+import selectors
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchdata_ext.core import fetch
+from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
+from torchdata_ext.loader.messages import Job, Order, Outcome, Start
+from torchdata_ext.loader.process import WorkerProcess
+from torchdata_ext.loader.runner import Runner
+
+TICK = 0.1
+"""Seconds between looks at the workers' health."""
+
+GRACE = 5.0
+"""Seconds that workers get to finish their batch at shutdown, as in torch."""
+
+# Not epoll, whose descriptor a forked child would share.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+
+
+class Event(NamedTuple):
+    worker: int
+    number: int = -1
+    outcome: Outcome | None = None
+    """None if the worker has died."""
+
+
+class ProcessPool:
+    def __init__(self, job: Job, context: Any) -> None:
+        self._job, self._context = job, context or multiprocessing.get_context()
+        self.workers: dict[int, WorkerProcess] = {}
+        self.processes: list[Any] = []
+        self.next_tick = time.monotonic() + TICK
+        self._selector = _Selector()
+        self._owner = os.getpid()
+
+    def begin(self, worker: int, start: Start) -> None:
+        if worker not in self.workers:
+            handle = self.workers[worker] = WorkerProcess(worker, self._job, self._context)
+            self.processes[worker : worker + 1] = [handle.process]
+            self._selector.register(handle.channel.socket, _READ, handle)
+        self.workers[worker].begin(start)
+        self._watch_outbox(self.workers[worker])
+
+    def assign(self, worker: int, order: Order) -> None:
+        handle = self.workers[worker]
+        handle.assign(order)
+        if handle.channel.outbox:
+            self._watch_outbox(handle)
+
+    def _watch_outbox(self, handle: WorkerProcess) -> None:
+        self._selector.modify(handle.channel.socket, _READ | (_WRITE if handle.channel.outbox else 0), handle)
+
+    def stop(self, worker: int, grace: float) -> None:
+        handle = self.workers.pop(worker)
+        self._selector.unregister(handle.channel.socket)
+        handle.ask_to_stop()
+        handle.finish(time.monotonic() + grace)
+
+    def wait(self, timeout: float) -> Iterator[Event]:
+        """The caller may stop a worker between events. Nothing more is then heard from it."""
+        for key, ready in self._selector.select(timeout):
+            handle = key.data
+            if ready & _WRITE:
+                handle.channel.flush()
+                self._watch_outbox(handle)
+            if ready & _READ:
+                yield from self._read(handle, dead=False)
+        now = time.monotonic()
+        if now >= self.next_tick:
+            self.next_tick = now + TICK
+            for handle in list(self.workers.values()):
+                handle.blackbox.forward_stderr()
+                if handle.process.exitcode is None:
+                    handle.evidence.observe(handle.pid)
+                else:
+                    # Its own children can keep its socket open.
+                    yield from self._read(handle, dead=True)
+
+    def _read(self, handle: WorkerProcess, *, dead: bool) -> Iterator[Event]:
+        while self.workers.get(handle.number) is handle:
+            try:
+                answers = handle.receive()
+            except BlockingIOError:
+                if dead:
+                    yield Event(handle.number)
+                return
+            except EOFError:
+                yield Event(handle.number)
+                return
+            for number, outcome in answers:
+                yield Event(handle.number, number, outcome)
+            if not dead:
+                return
+
+    def close(self, grace: float) -> None:
+        workers, self.workers, self.processes = list(self.workers.values()), {}, []
+        if os.getpid() != self._owner:
+            return
+        self._selector = _Selector()
+        for handle in workers:
+            handle.ask_to_stop()
+        deadline = time.monotonic() + grace
+        try:
+            while workers:
+                workers[-1].finish(deadline)
+                workers.pop()
+        finally:
+            for handle in workers:  # Ctrl-C ended the wait.
+                handle.finish(0)
+
+
+class InlinePool:
+    """For `num_workers=0`."""
+
+    def __init__(self, job: Job) -> None:
+        crumb = Breadcrumb()
+        self.runner = Runner(job, 0, crumb, in_worker=False)
+        self._mark = crumb.mark
+
+    def run(self, order: Order) -> Outcome:
+        # We may ourselves be in a worker, inside a dataset.
+        outer = fetch.current.context
+        fetch.current.context = fetch.Context(outer.allocate, self._mark)
+        try:
+            return self.runner.run(order)
+        finally:
+            fetch.current.context = outer

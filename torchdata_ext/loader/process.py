@@ -1,0 +1,210 @@
+"""The training process's handle on one worker process."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext.diagnostics.blackbox import Blackbox
+from torchdata_ext.diagnostics.evidence import Evidence
+from torchdata_ext.diagnostics.scratch import ScratchFile
+from torchdata_ext.loader import worker
+from torchdata_ext.loader.channel import Channel, socket_pair
+from torchdata_ext.loader.codec import Codec, Encoded
+from torchdata_ext.loader.messages import Job, Order, Outcome, Snapshot, Start, Status
+from torchdata_ext.loader.shipping import Shipment, Unpicklable, dumps_by_value
+from torchdata_ext.loader.slabs import SlabReader
+
+_STATUSES = list(Status)
+_running: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
+_starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
+
+
+def is_portable() -> bool:
+    """Whether to do without what only Linux has."""
+    forced = os.environ.get("TORCHDATA_EXT_PORTABLE") == "1"
+    return forced or sys.platform != "linux" or not hasattr(os, "memfd_create")
+
+
+def _after_fork() -> None:
+    """A child that kept our ends open would keep workers alive after we die."""
+    global _starting
+    _starting = threading.RLock()
+    for handle in list(_running):
+        handle.release(delete=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred(start_method: str) -> Iterator[None]:
+    """The child inherits the mask, so Ctrl-C can't reach it before it has its own handler."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    if start_method != "fork":
+        # These helpers must not inherit the mask, and starting them resets it.
+        from multiprocessing import forkserver, resource_tracker
+
+        (forkserver if start_method == "forkserver" else resource_tracker).ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _raise(message: str) -> None:
+    raise TypeError(message)
+
+
+class _Poison:
+    """Stands for indices that won't pickle, and raises in the worker, in that batch's turn."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _raise, (self._message,)
+
+
+class WorkerProcess:
+    def __init__(self, number: int, job: Job, context: Any) -> None:
+        self.number = number
+        self.start_method: str = context.get_start_method()
+        self.recoverable: bool | None = None
+        """None until the worker has begun the epoch."""
+        self.started_at = time.monotonic()
+        self.portable = is_portable()
+        self.codec = Codec()
+        self._slabs = SlabReader()
+        self._snapshot = Snapshot()
+        self._lifeline = None
+        with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
+            self.blackbox = Blackbox(portable=self.portable)
+            on_failure.callback(self.blackbox.close)
+            ours, theirs = socket_pair()
+            childs.enter_context(theirs)
+            on_failure.enter_context(ours).setblocking(False)
+            self.channel = Channel(ours, takes_fds=not self.portable)
+            boot = worker.Boot(number, theirs, self.blackbox, None, job, [])
+            if not self.portable:
+                boot.lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+                childs.enter_context(boot.lifeline)
+                on_failure.enter_context(self._lifeline)
+            self.evidence = Evidence.before_start(self.start_method)
+            self._job_file: ScratchFile | None = None
+            if self.start_method == "fork":
+                boot.inherited = [end for end in (ours, self._lifeline) if end is not None]
+                self._launch(context, boot)
+            else:
+                self._ship(context, boot, job)
+            on_failure.pop_all()
+            _running.add(self)
+
+    def _launch(self, context: Any, boot: worker.Boot) -> None:
+        self.process = context.Process(target=worker.main, args=(boot,), daemon=True)
+        with _ctrl_c_deferred(self.start_method):
+            self.process.start()
+        self.pid: int = self.process.pid
+
+    def _ship(self, context: Any, boot: worker.Boot, job: Job) -> None:
+        file = ScratchFile.create(portable=self.portable)
+        try:
+            try:
+                boot.job = Shipment(job, file, main_by_name=False)
+                self._launch(context, boot)
+            except Unpicklable:
+                # A script's classes may use globals that don't pickle. The worker imports its own.
+                if not hasattr(sys.modules["__main__"], "__file__"):
+                    raise
+                boot.job = Shipment(job, file, main_by_name=True)
+                self._launch(context, boot)
+        except BaseException:
+            file.close()
+            raise
+        self.codec = Codec(boot.job.known)
+        file.close(delete=False)
+        self._job_file = file
+
+    def begin(self, start: Start) -> None:
+        self.recoverable = None
+        self._post(start)
+
+    def assign(self, order: Order) -> None:
+        try:
+            if self.start_method == "fork":
+                data = pickle.dumps(order.indices, 4)
+            else:
+                data = dumps_by_value(order.indices, self.codec.positions)
+        except Exception as error:
+            data = pickle.dumps(_Poison(f"The indices can't be pickled, so no worker can get them: {error}"))
+        self._post((order.number, data, *order[2:]))
+
+    def _post(self, content: Any) -> None:
+        self.channel.post(pickle.dumps((self._slabs.returned(), content), 5))
+
+    def receive(self) -> list[tuple[int, Outcome]]:
+        """Raises `EOFError` once a dead worker's answers have all been read."""
+        answers = []
+        for message in self.channel.receive():
+            content = pickle.loads(message)
+            if type(content) is bool:
+                self.recoverable = content
+            else:
+                answers.append(self._unpack(*content))
+        return answers
+
+    def _unpack(
+        self, number: int, result: Any, slabs: Any, changes: Any, retiring: bool
+    ) -> tuple[int, Outcome]:
+        status, payload, samples, nbytes, seconds, faults = result
+        places, created, dropped = slabs
+        for slab, size in created:
+            self._slabs.add(slab, size, self.channel.fds.popleft())
+        for slab in dropped:
+            self._slabs.drop(slab)
+        large = self._slabs.borrow(places) if places else []
+        value = Encoded(self.codec, large.pop() if payload is None else payload, large)
+        if changes:
+            self._snapshot = Snapshot._make([changes.get(n, old) for n, old in enumerate(self._snapshot)])
+        return number, Outcome(
+            _STATUSES[status], value, samples, nbytes, seconds, faults, self._snapshot, retiring
+        )
+
+    def ask_to_stop(self) -> None:
+        """The worker leaves when it next reads or writes."""
+        self.channel.close()
+
+    def finish(self, deadline: float) -> None:
+        """Wait until `deadline` for the worker to end, and then kill it."""
+        self.wait_for_exit(deadline)
+        if self.process.exitcode is None:
+            self.process.kill()
+            self.wait_for_exit(time.monotonic() + 5)
+        self.blackbox.forward_stderr()
+        self.release(delete=True)
+
+    def wait_for_exit(self, deadline: float) -> None:
+        # In steps, because join() also waits for any children of the worker.
+        while self.process.exitcode is None and (left := deadline - time.monotonic()) > 0:
+            self.process.join(min(left, 0.05))
+
+    def release(self, *, delete: bool) -> None:
+        _running.discard(self)
+        self.channel.close()
+        self.blackbox.close(delete=delete)
+        if self._lifeline is not None:
+            self._lifeline.close()
+        if self._job_file is not None:
+            self._job_file.close(delete=delete)
+        self._slabs = SlabReader()

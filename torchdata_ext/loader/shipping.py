@@ -1,0 +1,142 @@
+"""Getting the user's objects into a worker that was not forked."""
+
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+
+from torchdata_ext.diagnostics.scratch import ScratchFile
+from torchdata_ext.loader.codec import known_reference
+from torchdata_ext.loader.messages import Job
+
+
+class Unpicklable(pickle.PicklingError, TypeError):
+    """Pickling fails with either type, so callers may be catching either."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends lambdas and classes from `__main__` by value, and shared tensors still as handles."""
+
+    def __init__(
+        self, file: io.BytesIO, *, main_by_name: bool = False, known: Mapping[int, int] = {}
+    ) -> None:
+        self.dispatch_table = {
+            **cloudpickle.Pickler.dispatch_table,
+            **ForkingPickler(io.BytesIO()).dispatch_table,
+        }
+        # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader.
+        super().__init__(file, protocol=4)
+        self._main_by_name, self._known = main_by_name, known
+        self.by_value: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | types.FunctionType):
+            return NotImplemented
+        if id(value) in self._known:
+            return known_reference(self._known[id(value)])
+        if self._main_by_name and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.by_value.append(value)
+        return reduced
+
+
+def dumps_by_value(value: Any, known: Mapping[int, int] = {}) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, known=known).dump(value)
+    return file.getvalue()
+
+
+class Shipment:
+    """A job that pickles itself into a file when its process starts.
+
+    Locks and shared tensors may be pickled only then. The file keeps a large dataset out of
+    multiprocessing's pipe, which blocks until the child has imported torch, or for ever if it dies.
+    """
+
+    def __init__(self, job: Job, file: ScratchFile, *, main_by_name: bool) -> None:
+        self._job, self._file, self._main_by_name = job, file, main_by_name
+        self.known: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffer = io.BytesIO()
+        pickler = _Pickler(buffer, main_by_name=self._main_by_name)
+        try:
+            pickler.dump(self._job)
+        except Exception as error:
+            roots = {name: getattr(self._job, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+            raise Unpicklable(
+                f"{name_unpicklable(roots, dumps_by_value)} can't be pickled ({error}), and workers that "
+                "aren't forked need that. Create it on first use in the worker, or drop it in __getstate__."
+            ) from error
+        self.known = list(pickler.by_value)
+        pickler.dump(self.known)
+        self._file.write(buffer.getbuffer())
+        return Delivery, (self._file,)
+
+
+class Delivery:
+    def __init__(self, file: ScratchFile) -> None:
+        self._file = file
+
+    def open(self) -> tuple[Job, list[Any]]:
+        unpickler = pickle.Unpickler(io.BytesIO(self._file.read(0)))
+        self._file.close()
+        return unpickler.load(), unpickler.load()
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((f"[{position}]", item) for position, item in enumerate(value))
+    elif isinstance(value, types.FunctionType):
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield f" -> {name}", cell.cell_contents
+        used = [name for name in value.__code__.co_names if name in value.__globals__]
+        yield from ((f" -> {name}", value.__globals__[name]) for name in used)
+    elif isinstance(value, types.MethodType):
+        yield ".__self__", value.__self__
+    elif isinstance(value, type):
+        yield from (
+            (f".{name}", item) for name, item in vars(value).items() if name[:1] != "_" or callable(item)
+        )
+    elif hasattr(value, "func") and hasattr(value, "keywords"):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    else:
+        state = value.__getstate__()
+        for attributes in state if isinstance(state, tuple) else (state,):
+            if isinstance(attributes, dict):
+                yield from ((f".{name}", item) for name, item in attributes.items())
+        if type(value).__module__ == "__main__":
+            yield ".__class__", type(value)
+
+
+def name_unpicklable(roots: Mapping[str, Any], dumps: Callable[[Any], bytes]) -> str:
+    """The attribute path to the innermost object that fails, such as `dataset.reader.lock`."""
+    seen: dict[int, Any] = {}
+
+    def fails(value: Any) -> bool:
+        # multiprocessing's own objects pickle only while a process starts.
+        if id(value) in seen or type(value).__module__.startswith("multiprocessing."):
+            return False
+        try:
+            dumps(value)
+        except Exception:
+            seen[id(value)] = value
+            return True
+        return False
+
+    path, parts = "", iter(roots.items())
+    while True:
+        try:
+            step, value = next((step, value) for step, value in parts if fails(value))
+        except Exception:  # No part fails, or this object refuses to show its parts.
+            return path or " or ".join(roots)
+        path, parts = path + step, _parts(value)

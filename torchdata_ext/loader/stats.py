@@ -1,0 +1,103 @@
+"""How fast an epoch loaded, and whether the loop had to wait."""
+
+import os
+import statistics
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from torchdata_ext.core.display import size
+from torchdata_ext.loader.messages import Outcome
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class LoaderStats:
+    """The current or last epoch. Times are in seconds, and shares run from 0 to 1."""
+
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    samples_per_second: float = 0.0
+    bytes_per_second: float = 0.0
+    batch_bytes: float = 0.0
+    latency: float = 0.0
+    latency_p95: float = 0.0
+    first_batch: float = 0.0
+    wait_share: float = 0.0
+    worker_use: float = 0.0
+    num_workers: int = 0
+
+    def _verdict(self) -> str:
+        waited = f"the loop waited for data {self.wait_share:.0%} of the time"
+        if self.wait_share < 0.1:
+            return f"Loading is not the bottleneck: {waited}, so there is nothing to change."
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if not self.num_workers:
+            change = "set num_workers to load while the step runs"
+        elif self.first_batch > self.wait_share * self.seconds / 2:
+            change = "most of that was for the first batch, which persistent_workers=True shortens"
+        elif self.worker_use > 0.8 and self.num_workers < cores:
+            change = f"the workers are busy, so raise num_workers towards {cores}"
+        elif self.worker_use > 0.8:
+            change = (
+                "every core has a busy worker, so make samples cheaper (or add workers if they wait on I/O)"
+            )
+        elif self.latency_p95 > 3 * self.latency:
+            change = 'slow batches hold up the rest, so raise prefetch_factor or use seeding="batch"'
+        else:
+            change = "the workers have time to spare, so use larger batches or a higher prefetch_factor"
+        return f"Loading is the bottleneck: {waited}; {change}."
+
+    def __repr__(self) -> str:
+        if not self.batches:
+            return "No batch has been loaded yet."
+        workers = (
+            f"{self.num_workers} workers, {self.worker_use:.0%} busy" if self.num_workers else "no workers"
+        )
+        return (
+            f"{self.batches:,} batches of {size(self.batch_bytes)} in {self.seconds:.2f} s: "
+            f"{self.samples_per_second:,.0f} samples/s, {size(self.bytes_per_second)}/s\n"
+            f"{self.latency * 1e3:.3g} ms to load a batch (95%: {self.latency_p95 * 1e3:.3g} ms); {workers}\n"
+            f"{self._verdict()}"
+        )
+
+
+class Meter:
+    def __init__(self, num_workers: int) -> None:
+        self._workers = num_workers
+        self._began = self._latest = time.perf_counter()
+        self._batches = self._samples = self._bytes = 0
+        self._waited = self._busy = self._first = 0.0
+        self._latencies: deque[float] = deque(maxlen=1024)
+
+    def add_wait(self, since: float) -> None:
+        self._latest = time.perf_counter()
+        self._waited += self._latest - since
+
+    def add_batch(self, outcome: Outcome) -> None:
+        if not self._batches:
+            self._first = self._waited
+        self._batches += 1
+        self._samples += outcome.samples
+        self._bytes += outcome.nbytes
+        self._busy += outcome.seconds
+        self._latencies.append(outcome.seconds)
+
+    def read(self) -> LoaderStats:
+        if not self._batches:
+            return LoaderStats(num_workers=self._workers)
+        seconds, latencies = self._latest - self._began, sorted(self._latencies.copy())
+        return LoaderStats(
+            batches=self._batches,
+            samples=self._samples,
+            seconds=seconds,
+            samples_per_second=self._samples / seconds,
+            bytes_per_second=self._bytes / seconds,
+            batch_bytes=self._bytes / self._batches,
+            latency=statistics.median(latencies),
+            latency_p95=latencies[int(0.95 * len(latencies))],
+            first_batch=self._first,
+            wait_share=min(1.0, self._waited / seconds),
+            worker_use=min(1.0, self._busy / seconds / self._workers) if self._workers else 0.0,
+            num_workers=self._workers,
+        )
