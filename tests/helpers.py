@@ -32,9 +32,7 @@ def assert_same(got, expected, path="batch"):
     """Equal in type, structure, dtype and every value."""
     assert type(got) is type(expected), path
     if isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(
-            got, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{path}: {m}"
-        )
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{path}: {m}")
     elif isinstance(expected, np.ndarray):
         np.testing.assert_array_equal(got, expected, err_msg=path, strict=True)
     elif isinstance(expected, Mapping):

@@ -1,8 +1,13 @@
 """Turning values into text for people."""
 
 import re
+import sys
+import threading
 from collections.abc import Iterable
 from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -28,3 +33,13 @@ def size(nbytes: float) -> str:
             return f"{nbytes:.0f} {unit}" if unit == "B" else f"{nbytes:.1f} {unit}"
         nbytes /= 1000
     return f"{nbytes:.1f} TB"
+
+
+def progress(items: Iterable[T], what: str, unit: str, total: int | None = None) -> Iterable[T]:
+    """A bar that appears once the work has taken a second, on a terminal or in a notebook."""
+    from tqdm import tqdm
+
+    hide = False if "ipykernel" in sys.modules else None
+    # The monitor is a thread that would live on, into every later fork.
+    quiet_tqdm = type("tqdm", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
+    return quiet_tqdm(items, what, total, unit=unit, delay=1, leave=False, disable=hide)

@@ -47,6 +47,10 @@ def mark(path: str, unit: str, number: int) -> None:
     current.context.mark(path, unit, number)
 
 
+def unmark() -> None:
+    current.context.mark("", "", 0)
+
+
 def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array for a batch. The caller owns it like any other."""
     nbytes = math.prod(shape) * dtype.itemsize

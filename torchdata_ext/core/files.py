@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -20,21 +21,30 @@ class Stamp(NamedTuple):
     size: int
     modified_ns: int
     inode: int
+    digest: int
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
-        status = os.stat(path)
-        return cls(path, status.st_size, status.st_mtime_ns, status.st_ino)
+        file = OpenFile(path)
+        status = os.fstat(file.fd)
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ino, _digest(file, status.st_size))
 
-    def check(self, fd: int | None = None) -> None:
-        status = os.stat(self.path if fd is None else fd)
+    def check(self, file: "OpenFile | None" = None) -> None:
+        status = os.stat(self.path if file is None else file.fd)
         if status.st_size < self.size:
             change = f"was truncated from {self.size:,} to {status.st_size:,} bytes"
-        elif (status.st_size, status.st_mtime_ns, status.st_ino) != self[1:]:
+        elif (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             change = "was changed or replaced"
+        # Network mounts may renumber a file, so a new inode alone proves nothing.
+        elif status.st_ino != self.inode and _digest(file or OpenFile(self.path), self.size) != self.digest:
+            change = "was replaced"
         else:
             return
         raise DataError(f"{self.path} {change} after it was opened. Open it again once it is complete.")
+
+
+def _digest(file: "OpenFile", size: int) -> int:
+    return zlib.crc32(file.read_some(0, 4096) + file.read_some(max(0, size - 1024), 1024))
 
 
 class Cache(Generic[T]):
@@ -131,7 +141,7 @@ class OpenFiles:
     def get(self, stamp: Stamp) -> OpenFile:
         def open_checked() -> OpenFile:
             file = OpenFile(stamp.path)
-            stamp.check(file.fd)
+            stamp.check(file)
             return file
 
         return self._cache.get(stamp, open_checked)

@@ -38,12 +38,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
     chosen = accelerator if device == "auto" else torch.device(device)
     count = torch.accelerator.device_count()
     if chosen.type != accelerator.type or (chosen.index or 0) >= count:
-        raise RuntimeError(
-            f"device={device!r} isn't there: torch finds {count} {accelerator.type} device(s)."
-        )
-    return torch.device(
-        chosen.type, torch.accelerator.current_device_index() if chosen.index is None else chosen.index
-    )
+        raise RuntimeError(f"device={device!r} isn't there: torch finds {count} {accelerator.type} device(s).")
+    return torch.device(chosen.type, torch.accelerator.current_device_index() if chosen.index is None else chosen.index)
 
 
 class Transfer:
@@ -115,7 +111,5 @@ def plan_transfer(device: DeviceLike | None, pin_memory: bool, pin_memory_device
     if kind not in _NO_STREAMS:
         return Transfer(None)
     why = "not supported on MPS now," if kind == "mps" else "no accelerator is found, then"
-    warnings.warn(
-        f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.", stacklevel=2
-    )
+    warnings.warn(f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.", stacklevel=2)
     return None

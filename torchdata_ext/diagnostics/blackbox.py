@@ -46,9 +46,7 @@ class Blackbox:
         """In the worker: faulthandler doesn't see `sys.exit`. This writes in its format."""
         frames = reversed(traceback.extract_tb(error.__traceback__))
         lines = [f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames]
-        self._log.write(
-            f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace")
-        )
+        self._log.write(f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace"))
 
     def breadcrumb(self) -> Breadcrumb:
         return Breadcrumb(self._log.read(0, breadcrumb.SIZE))
@@ -97,7 +95,7 @@ class Blackbox:
 
 def tidy_stack(dump: str) -> str:
     """The loading thread's frames, then the crashing thread's if it is another."""
-    threads = []
+    threads: list[list[str]] = []
     for block in re.split(r"^(?=Thread 0x|Current thread|Stack \()", dump, flags=re.MULTILINE):
         frames = [line.strip() for line in block.splitlines() if line.startswith('  File "')]
         ours = [position for position, frame in enumerate(frames) if _ENGINE in frame]

@@ -3,8 +3,6 @@
 import enum
 from typing import Any
 
-from torchdata_ext.core.batches import NO_SAMPLE
-
 SIZE = 8192
 
 PHASE, NUMBER, POSITION, DUMPS_STACKS, _MARK_NUMBER, _MARK_POSITION, _ROW, _TEXT_LENGTH = range(8)
@@ -34,7 +32,7 @@ class Breadcrumb:
     def mark(self, path: str, unit: str, number: int) -> None:
         cells = self.cells
         if (path, unit) != self._place:
-            text = f"{path}, {unit}".encode(errors="surrogateescape")[_TEXT - SIZE :]
+            text = f"{path}, {unit}".encode(errors="surrogateescape")[_TEXT - SIZE :] if path else b""
             cells[_TEXT_LENGTH] = 0
             self._bytes[_TEXT : _TEXT + len(text)] = text
             cells[_TEXT_LENGTH] = len(text)
@@ -44,7 +42,7 @@ class Breadcrumb:
     def source(self) -> str | None:
         """The last mark, if it was made for the current sample."""
         cells = self.cells
-        if not cells[_TEXT_LENGTH] or cells[POSITION] == NO_SAMPLE:
+        if not cells[_TEXT_LENGTH] or cells[PHASE] not in (Phase.LOAD, Phase.COLLATE):
             return None
         if (cells[_MARK_NUMBER], cells[_MARK_POSITION]) != (cells[NUMBER], cells[POSITION]):
             return None

@@ -28,9 +28,7 @@ _NATIVE = {
     "SIGILL": "Native code ran an illegal instruction. It may have been built for another CPU.",
     "SIGTRAP": "Native code hit a trap.",
 }
-_CUDA = re.compile(
-    r"re-initialize CUDA in forked|CUDA error: initialization error|cudaErrorInitializationError"
-)
+_CUDA = re.compile(r"re-initialize CUDA in forked|CUDA error: initialization error|cudaErrorInitializationError")
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(?i:can(no|')t allocate memory|memory allocation .*failed)")
 
 
@@ -49,9 +47,7 @@ def _from_text(text: str, start_method: str | None) -> Cause | None:
     """Causes that an error message gives away."""
     if start_method == "fork" and _CUDA.search(text):
         advice = f"Keep the dataset on the CPU, and move batches with device=. Otherwise: {_SPAWN}"
-        return Cause(
-            "cuda_after_fork", "CUDA reported an error that it gives when used after a fork.", advice
-        )
+        return Cause("cuda_after_fork", "CUDA reported an error that it gives when used after a fork.", advice)
     if "Too many open files" in text:
         advice = "Close files after use, or raise `ulimit -n`."
         return Cause("descriptor_limit", "The process reported that it had run out of descriptors.", advice)
@@ -65,9 +61,7 @@ def explain_exception(error: str, detail: str | None, start_method: str | None) 
     if known := _from_text(error, start_method):
         return known._replace(text=f"{error} {known.text}")
     if detail:
-        return Cause(
-            "exception", f"{error} {detail}", "Give samples one shape, or use collate_fn=PadCollate()."
-        )
+        return Cause("exception", f"{error} {detail}", "Give samples one shape, or use collate_fn=PadCollate().")
     return Cause("exception", error, "")
 
 
@@ -81,9 +75,7 @@ def explain_death(exit_code: int, evidence: Evidence, stderr: str, *, starting: 
         text = f"{name} is not a fault, so it probably came from another process or a scheduler."
         return Cause("killed", text, 'Check the job\'s logs and limits. on_error="retry" survives this.')
     # Only the last lines, since an old warning is no evidence for this death.
-    if known := _from_text("\n".join(stderr.splitlines()[-3:]), evidence.start_method) or _near_limit(
-        evidence
-    ):
+    if known := _from_text("\n".join(stderr.splitlines()[-3:]), evidence.start_method) or _near_limit(evidence):
         return known
     if name is None:
         if starting and evidence.start_method != "fork":
@@ -141,9 +133,7 @@ def explain_hang(pid: int, evidence: Evidence, native: str) -> Cause:
                 "The worker is waiting in an OpenMP runtime and has no other thread. Probably the runtime "
                 "was used before the fork, and waits for threads that a fork doesn't copy."
             )
-            return Cause(
-                "openmp_after_fork", text, f"{_SPAWN} Or set OMP_NUM_THREADS=1 before starting Python."
-            )
+            return Cause("openmp_after_fork", text, f"{_SPAWN} Or set OMP_NUM_THREADS=1 before starting Python.")
         if alone and evidence.threads_at_fork and system.waiting_on_lock(pid):
             text = (
                 "The worker is waiting for a lock and has no other thread. Probably one of the threads alive "

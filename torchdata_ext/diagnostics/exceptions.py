@@ -64,20 +64,15 @@ class PackedError:
 
 
 def _builtin_base(kind: type) -> Any:
-    return next(
-        base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException)
-    )
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException))
 
 
-def _subclasses(kind: type) -> Iterator[type]:
-    for child in type.__subclasses__(kind):
+def _subclasses(kind: type[BaseException]) -> Iterator[type]:
+    for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)
 
 
 def _inherited(address: int, name: str) -> type | None:
     """After a fork, a local class lives at the same address in both processes."""
-    return next(
-        (kind for kind in _subclasses(BaseException) if (id(kind), kind.__qualname__) == (address, name)),
-        None,
-    )
+    return next((kind for kind in _subclasses(BaseException) if (id(kind), kind.__qualname__) == (address, name)), None)

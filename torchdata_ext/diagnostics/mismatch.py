@@ -18,11 +18,7 @@ def describe_mismatch(samples: Sequence[Any], indices: Sequence[Any] | None) -> 
     """Names the first sample that differs from most, by index or else by its place in the batch."""
 
     def name(position: int) -> str:
-        return (
-            f"item {position} of the batch"
-            if indices is None
-            else f"sample {shorten(str(indices[position]))}"
-        )
+        return f"item {position} of the batch" if indices is None else f"sample {shorten(str(indices[position]))}"
 
     forms = [{path: _form(leaf) for path, leaf in named_leaves(sample)} for sample in samples]
     for path in dict.fromkeys(path for form in forms for path in form):

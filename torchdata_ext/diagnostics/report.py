@@ -62,9 +62,9 @@ class FailureReport:
     @property
     def _subject(self) -> str:
         """Such as "sample 17 (a.h5, row 3)"."""
-        if self.index is None:
-            return "a batch" if self.batch is None else f"batch {self.batch}"
         source = f" ({self.source})" if self.source else ""
+        if self.index is None:
+            return "no batch" if self.batch is None else f"batch {self.batch}{source}"
         return f"sample {display.shorten(repr(self.index))}{source}"
 
     @property
@@ -94,10 +94,7 @@ class FailureReport:
         for label, text in self._rows():
             wrapped = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False, max_lines=5)
             lines += [f"  {'' if n else label + ':':<8}{line}" for n, line in enumerate(wrapped)]
-        for title, text, count in (
-            ("Stack", self.stack, _STACK_LINES),
-            ("Stderr", self.stderr, _STDERR_LINES),
-        ):
+        for title, text, count in (("Stack", self.stack, _STACK_LINES), ("Stderr", self.stderr, _STDERR_LINES)):
             if text:
                 lines.append(f"  {title}, most recent last:")
                 lines += [f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]]

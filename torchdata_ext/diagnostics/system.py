@@ -69,9 +69,7 @@ class Region(NamedTuple):
 def mapped_files(pid: int) -> list[Region]:
     pattern = r"^(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)"
     found = re.findall(pattern, _read(f"/proc/{pid}/maps"), re.MULTILINE)
-    return [
-        Region(int(start, 16), int(stop, 16), int(offset, 16), path) for start, stop, offset, path in found
-    ]
+    return [Region(int(start, 16), int(stop, 16), int(offset, 16), path) for start, stop, offset, path in found]
 
 
 def truncated(regions: list[Region]) -> str | None:

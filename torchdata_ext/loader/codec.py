@@ -37,14 +37,14 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     code = _CODES.get(tensor.dtype)
     if code is None:
         return _reinterpret, (tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")), tensor.dtype)
-    array = tensor.numpy()
+    array: Any = tensor.numpy()
     if array.flags.c_contiguous:
         return _tensor, (pickle.PickleBuffer(array), code, array.shape, None)
     # A permuted layout, such as channels_last, keeps its strides.
     dense = array.transpose(np.argsort(array.strides, kind="stable")[::-1])
     if dense.flags.c_contiguous:
         return _tensor, (pickle.PickleBuffer(dense), code, array.shape, array.strides)
-    return _tensor, (pickle.PickleBuffer(tensor.contiguous().numpy()), code, array.shape, None)
+    return _tensor, (pickle.PickleBuffer(array.copy()), code, array.shape, None)
 
 
 def _reduce_array(array: Array) -> Any:

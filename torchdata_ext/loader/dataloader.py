@@ -102,14 +102,11 @@ class DataLoader(data.DataLoader[T_co]):
         check_count("worker_memory_limit", self.worker_memory_limit, optional=True, least=1)
         check_device_name(self.device)
         if self.seed is not None and self.seeding != "batch":
-            raise ValueError(
-                'seed needs seeding="batch". For torch\'s streams, use torch.manual_seed or generator.'
-            )
+            raise ValueError('seed needs seeding="batch". For torch\'s streams, use torch.manual_seed or generator.')
         ours = (self.on_error, self.seeding, self.device, self.worker_memory_limit)
         if self._is_datapipe and ours != ("raise", "worker", None, None):
             raise ValueError(
-                "DataPipes run on torch's own iterator, which has no on_error, seeding, device or "
-                "worker_memory_limit."
+                "DataPipes run on torch's own iterator, which has no on_error, seeding, device or worker_memory_limit."
             )
 
     @property

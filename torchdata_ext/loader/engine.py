@@ -33,13 +33,7 @@ class Engine:
         self._last_skipped: FailureReport | None = None
 
     def begin(
-        self,
-        feed: Feed,
-        start: Start,
-        snapshots: list[Snapshot | None],
-        turn: int,
-        policy: Policy,
-        patience: Patience,
+        self, feed: Feed, start: Start, snapshots: list[Snapshot | None], turn: int, policy: Policy, patience: Patience
     ) -> None:
         """Start an epoch. `snapshots` tell where each worker stands, and new workers restore them."""
         self._feed, self._start, self._patience = feed, start, patience
@@ -52,9 +46,7 @@ class Engine:
             self.inline.runner.begin(start._replace(snapshot=snapshots[0]))
         elif self.pool:
             for worker, snapshot in enumerate(snapshots):
-                self.pool.begin(
-                    worker, start if worker in self.pool.workers else start._replace(snapshot=snapshot)
-                )
+                self.pool.begin(worker, start if worker in self.pool.workers else start._replace(snapshot=snapshot))
             self._fill(waiting=False)
 
     def next_task(self) -> Task | None:
@@ -157,11 +149,7 @@ class Engine:
         timeout, worker = self._patience.timeout, self._busy_workers()[0]
         handle, task, before = self._situation(worker)
         retrying = self.job.on_error != "raise"
-        if (
-            retrying
-            and handle.recoverable is None
-            and time.monotonic() < handle.started_at + _START_ALLOWANCE
-        ):
+        if retrying and handle.recoverable is None and time.monotonic() < handle.started_at + _START_ALLOWANCE:
             return True
         finding = self._reporter.hang(handle, task, before, timeout)
         if not retrying:
@@ -172,14 +160,10 @@ class Engine:
         return True
 
     def _warn_of_stall(self, seconds: float) -> None:
-        reports = [
-            self._reporter.hang(*self._situation(worker), seconds).report for worker in self._busy_workers()
-        ]
+        reports = [self._reporter.hang(*self._situation(worker), seconds).report for worker in self._busy_workers()]
         # Workers stuck at the same line get one line each.
         first_at = {report.stack: report for report in reversed(reports)}
-        texts = [
-            str(r) if first_at[r.stack] is r else printable(f"{r._headline} Same stack.") for r in reports
-        ]
+        texts = [str(r) if first_at[r.stack] is r else printable(f"{r._headline} Same stack.") for r in reports]
         warnings.warn("\n".join(["DataLoader is still waiting.", *texts]), RuntimeWarning, stacklevel=2)
 
     def _taken(self, task: Task) -> None:
@@ -209,9 +193,7 @@ class Engine:
             else:
                 name = fault.error.partition(":")[0]
                 message = f"Caught {name} in DataLoader worker process {task.worker}. {context}\n"
-                outcome.value = outcome.value.decode().unpack(
-                    f"{message}Original {fault.stack}", handle.codec.loads
-                )
+                outcome.value = outcome.value.decode().unpack(f"{message}Original {fault.stack}", handle.codec.loads)
         outcome.faults = [fault for fault in outcome.faults if fault.action == "skipped"]
 
     def _record_undelivered(self) -> FailureReport:

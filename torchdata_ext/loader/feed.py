@@ -227,10 +227,7 @@ class Feed:
             moment if self._moves else None,
             self._pulled,
             self._ended,
-            {
-                number: indices if is_plain(indices) else None
-                for number, (indices, _) in self._undelivered.items()
-            },
+            {number: indices if is_plain(indices) else None for number, (indices, _) in self._undelivered.items()},
             (self._last[0], checksum) if self._last and checksum is not None else None,
         )
 
@@ -270,7 +267,7 @@ class Feed:
             self._tap.state = inner
         self._iterator = iter(self._source)
         if outer is not None:
-            self._iterator.load_state_dict(pickle.loads(outer))  # type: ignore[attr-defined]
+            self._iterator.load_state_dict(pickle.loads(outer))
         self._pulled, self._moment, self._moves, self._private = mark.cursor, moment, True, moment.streams
 
     def _catch_up(self, mark: Bookmark, same_rank: bool) -> tuple[bool, bool]:

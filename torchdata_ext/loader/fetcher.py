@@ -110,9 +110,7 @@ class Fetcher:
             raise stopped_early() from error
 
     def _on_sample(self, positions: Sequence[int] | None, position: int) -> None:
-        self._cells[POSITION] = (
-            position if positions is None or position == NO_SAMPLE else positions[position]
-        )
+        self._cells[POSITION] = position if positions is None or position == NO_SAMPLE else positions[position]
 
 
 def stopped_early() -> RuntimeError:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import pickle
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
@@ -84,11 +84,7 @@ class History:
         if epoch and epoch.engine and (under_way or loader.persistent_workers):
             state.base_seed, state.snapshots = epoch.base_seed, epoch.engine.delivered_snapshots()
             if under_way:
-                state.epoch, state.turn, state.bookmark = (
-                    epoch.start.epoch,
-                    epoch.engine.turn,
-                    epoch.feed.bookmark(),
-                )
+                state.epoch, state.turn, state.bookmark = (epoch.start.epoch, epoch.engine.turn, epoch.feed.bookmark())
                 state.now = now._replace(samplers=())
             else:
                 state.snapshots = between_epochs(state.snapshots)
@@ -106,9 +102,7 @@ class History:
                 else:
                     state.snapshots = [Snapshot(dataset=own)]
         if problem := next(filter(None, problems), None):
-            raise RuntimeError(
-                f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}"
-            )
+            raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
         return state
 
     def load(self, loader: "DataLoader[Any]", state: State | None) -> None:
@@ -120,9 +114,7 @@ class History:
             else:
                 free = state.base_seed is None
             for name, value in ours.items():
-                if state.fit.get(name) != value and not (
-                    free and name in ("num_workers", "persistent_workers")
-                ):
+                if state.fit.get(name) != value and not (free and name in ("num_workers", "persistent_workers")):
                     hint = ' Only seeding="batch", on a map-style dataset without state, lets it change.'
                     raise ValueError(
                         f"The state doesn't fit this loader: {name} was {state.fit.get(name)!r} and is now "
@@ -136,7 +128,7 @@ class History:
         """The next epoch. `running` is the last one, if its workers go on."""
         state, rank = self.loaded, rank_and_world_size()[0]
         if state is None:
-            epoch = self._plan_afresh(loader, rank, running and running.base_seed)
+            epoch = self._plan_afresh(loader, rank, running.base_seed if running else None)
         else:
             before = streams.capture()
             try:

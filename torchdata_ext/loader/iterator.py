@@ -87,9 +87,7 @@ class LoaderIterator:
         self._persistent = loader.persistent_workers
         self._sized = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._dataset = loader.dataset
-        self._engine = Engine(
-            job_for(loader, epoch.base_seed), loader.multiprocessing_context, loader.failures
-        )
+        self._engine = Engine(job_for(loader, epoch.base_seed), loader.multiprocessing_context, loader.failures)
         self._workers = self._engine.pool.processes if self._engine.pool else []
         self._epochs: list[Epoch] = [epoch]
         self._transfers: list[Transfer] = []
@@ -161,10 +159,7 @@ class LoaderIterator:
                 raise outcome.value
             finally:
                 outcome.value = None  # A cycle through this frame would keep the workers alive.
-        if self._transfers:
-            batch = self._transferred(task)
-        else:
-            batch = decoded(task)
+        batch = self._transferred(task) if self._transfers else decoded(task)
         self._meter.add_wait(began)
         self._meter.add_batch(outcome)
         self._num_yielded += 1
@@ -199,9 +194,7 @@ class LoaderIterator:
         except BaseException as error:
             # A traceback keeps us alive in a notebook, so we can't leave this to the collector.
             engine.close(0)
-            self._fatal = RuntimeError(
-                f"This iterator was stopped by {type(error).__name__}. Start a new one."
-            )
+            self._fatal = RuntimeError(f"This iterator was stopped by {type(error).__name__}. Start a new one.")
             raise
         if task is None:
             if not engine.closed:

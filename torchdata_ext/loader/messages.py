@@ -36,7 +36,7 @@ class Snapshot(NamedTuple):
     streams: Streams | None = None
     dataset: bytes | None = None  # Its pickled state_dict(), if it has one.
     iterator: bytes | None = None
-    count: int = NOT_BEGUN  # Batches asked of an iterable dataset in this epoch.
+    asked: int = NOT_BEGUN  # Batches asked of an iterable dataset in this epoch.
     ended: bool = False
     origin: Streams | None = None  # The streams at iter(dataset), for replaying one without state.
     problem: str | None = None  # Why state_dict() failed.

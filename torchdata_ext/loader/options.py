@@ -19,6 +19,4 @@ def check_recovery(on_error: Any, stall_warning: Any, max_restarts: Any, max_ski
     check_count("max_restarts", max_restarts)
     check_count("max_skipped", max_skipped, optional=True)
     if stall_warning is not None and not (isinstance(stall_warning, Real) and float(stall_warning) > 0):
-        raise ValueError(
-            f"stall_warning must be a positive number of seconds or None, not {stall_warning!r}."
-        )
+        raise ValueError(f"stall_warning must be a positive number of seconds or None, not {stall_warning!r}.")

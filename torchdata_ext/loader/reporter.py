@@ -41,26 +41,22 @@ class Reporter:
     def __init__(self, job: Job, start: Start) -> None:
         self._job, self._start = job, start
 
-    def _base(
-        self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None
-    ) -> FailureReport:
-        return FailureReport(
+    def _base(self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None) -> FailureReport:
+        report = FailureReport(
             kind=cause.kind,
             event=event,
             cause=cause.text,
             advice=cause.advice,
             phase=Phase(phase).text,
             epoch=self._start.epoch,
-            worker=handle and handle.number,
-            pid=handle and handle.pid,
-            start_method=handle and handle.start_method,
-            memory=handle and handle.evidence.memory and handle.evidence.memory.resident,
             versions=dict(versions()),
         )
+        if handle is None:
+            return report
+        memory = handle.evidence.memory.resident if handle.evidence.memory else None
+        return replace(report, worker=handle.number, pid=handle.pid, start_method=handle.start_method, memory=memory)
 
-    def _with_task(
-        self, report: FailureReport, task: Task, position: int, before: Snapshot | None
-    ) -> FailureReport:
+    def _with_task(self, report: FailureReport, task: Task, position: int, before: Snapshot | None) -> FailureReport:
         job, key = self._job, self._start.key
         indices = None
         if not job.iterable:
@@ -74,10 +70,8 @@ class Reporter:
         index = indices[position] if indices and position != NO_SAMPLE else None
         return replace(report, batch=task.number, indices=indices, index=index, replay=replay)
 
-    def fault(
-        self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Snapshot | None
-    ) -> FailureReport:
-        cause = causes.explain_exception(fault.error, fault.detail, handle and handle.start_method)
+    def fault(self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Snapshot | None) -> FailureReport:
+        cause = causes.explain_exception(fault.error, fault.detail, handle.start_method if handle else None)
         report = self._base(cause, f"raised {fault.error.partition(':')[0]}", fault.phase, handle)
         report = replace(report, action=fault.action, source=fault.source, stack=fault.stack.rstrip())
         return report if fault.phase < Phase.LOAD else self._with_task(report, task, fault.position, before)
@@ -87,20 +81,14 @@ class Reporter:
         code = handle.process.exitcode
         if code is None:
             event = "closed its connection"
-            cause = causes.Cause(
-                "exit", "Code in the worker probably closed descriptors that weren't its own.", ""
-            )
+            cause = causes.Cause("exit", "Code in the worker probably closed descriptors that weren't its own.", "")
         else:
             starting = handle.blackbox.breadcrumb().cells[PHASE] == Phase.START
             event = causes.describe_exit(code)
-            cause = causes.explain_death(
-                code, handle.evidence, handle.blackbox.stderr_tail(), starting=starting
-            )
+            cause = causes.explain_death(code, handle.evidence, handle.blackbox.stderr_tail(), starting=starting)
         return self._finding(handle, task, before, cause, event, handle.blackbox.read_stack())
 
-    def hang(
-        self, handle: WorkerProcess, task: Task | None, before: Snapshot | None, seconds: float
-    ) -> Finding:
+    def hang(self, handle: WorkerProcess, task: Task | None, before: Snapshot | None, seconds: float) -> Finding:
         native = system.native_stack(handle.pid)
         # Before the signal, which wakes the worker from the call that it is blocked in.
         cause = causes.explain_hang(handle.pid, handle.evidence, native)
@@ -119,9 +107,7 @@ class Reporter:
         crumb = handle.blackbox.breadcrumb()
         phase, position = crumb.cells[PHASE], crumb.cells[POSITION]
         report = self._base(cause, event, phase, handle)
-        report = replace(
-            report, stack=stack, stderr=handle.blackbox.stderr_tail(), exit_code=handle.process.exitcode
-        )
+        report = replace(report, stack=stack, stderr=handle.blackbox.stderr_tail(), exit_code=handle.process.exitcode)
         if task is None or phase < Phase.LOAD or crumb.cells[NUMBER] != task.number:
             return Finding(report, None, phase < Phase.IDLE)
         report = self._with_task(replace(report, source=crumb.source()), task, position, before)

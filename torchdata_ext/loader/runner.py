@@ -58,7 +58,7 @@ class Runner:
         job, fetcher = self._job, self._fetcher
         if snapshot.dataset is not None:
             job.dataset.load_state_dict(pickle.loads(snapshot.dataset))
-        begun = snapshot.count != NOT_BEGUN
+        begun = snapshot.asked != NOT_BEGUN
         if job.iterable and not snapshot.ended:
             if before := (snapshot.origin if begun else snapshot.streams):
                 streams.restore(before)
@@ -69,10 +69,10 @@ class Runner:
             if snapshot.iterator is not None:
                 fetcher.iterator.load_state_dict(pickle.loads(snapshot.iterator))  # type: ignore[attr-defined]
             elif snapshot.dataset is None:
-                self._replay(snapshot.count)
+                self._replay(snapshot.asked)
         if snapshot.streams and (begun or not job.iterable):
             streams.restore(snapshot.streams)
-        self._count = max(snapshot.count, 0)
+        self._count = max(snapshot.asked, 0)
         fetcher.ended = snapshot.ended
         self._loaded = snapshot if begun else None
 

@@ -22,13 +22,8 @@ class Unpicklable(pickle.PicklingError, TypeError):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends lambdas and classes from `__main__` by value, and shared tensors still as handles."""
 
-    def __init__(
-        self, file: io.BytesIO, *, main_by_name: bool = False, known: Mapping[int, int] = {}
-    ) -> None:
-        self.dispatch_table = {
-            **cloudpickle.Pickler.dispatch_table,
-            **ForkingPickler(io.BytesIO()).dispatch_table,
-        }
+    def __init__(self, file: io.BytesIO, *, main_by_name: bool = False, known: Mapping[int, int] = {}) -> None:
+        self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **ForkingPickler(io.BytesIO()).dispatch_table}
         # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader.
         super().__init__(file, protocol=4)
         self._main_by_name, self._known = main_by_name, known
@@ -104,9 +99,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, type):
-        yield from (
-            (f".{name}", item) for name, item in vars(value).items() if name[:1] != "_" or callable(item)
-        )
+        yield from ((f".{name}", item) for name, item in vars(value).items() if name[:1] != "_" or callable(item))
     elif hasattr(value, "func") and hasattr(value, "keywords"):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     else:

@@ -6,14 +6,7 @@ from typing import Any
 
 from torchdata_ext.loader.feed import Bookmark, Moment
 from torchdata_ext.loader.messages import Snapshot
-from torchdata_ext.loader.plain import (
-    decode_bytes,
-    decode_streams,
-    encode_bytes,
-    encode_streams,
-    from_plain,
-    to_plain,
-)
+from torchdata_ext.loader.plain import decode_bytes, decode_streams, encode_bytes, encode_streams, from_plain, to_plain
 
 _FORMAT = "torchdata_ext.loader"
 _VERSION = 1
@@ -51,9 +44,7 @@ class State:
     @classmethod
     def decode(cls, data: Any) -> "State":
         if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise ValueError(
-                "This is not the state of a torchdata_ext DataLoader. Pass what state_dict() gave."
-            )
+            raise ValueError("This is not the state of a torchdata_ext DataLoader. Pass what state_dict() gave.")
         if data.get("version") != _VERSION:
             raise ValueError(f"This state has format version {data.get('version')!r}. Upgrade torchdata_ext.")
         try:
@@ -105,7 +96,7 @@ def _encode_snapshot(snapshot: Snapshot) -> dict[str, Any]:
         "streams": snapshot.streams and encode_streams(snapshot.streams),
         "dataset": _encode_user(snapshot.dataset),
         "iterator": _encode_user(snapshot.iterator),
-        "count": snapshot.count,
+        "asked": snapshot.asked,
         "ended": snapshot.ended,
         "origin": snapshot.origin and encode_streams(snapshot.origin),
     }
@@ -116,7 +107,7 @@ def _decode_snapshot(data: dict[str, Any]) -> Snapshot:
         data["streams"] and decode_streams(data["streams"]),
         _decode_user(data["dataset"]),
         _decode_user(data["iterator"]),
-        int(data["count"]),
+        int(data["asked"]),
         bool(data["ended"]),
         data["origin"] and decode_streams(data["origin"]),
     )

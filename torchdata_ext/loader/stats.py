@@ -1,12 +1,12 @@
 """How fast an epoch loaded, and whether the loop had to wait."""
 
-import os
 import statistics
 import time
 from collections import deque
 from dataclasses import dataclass
 
 from torchdata_ext.core.display import size
+from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.loader.messages import Outcome
 
 
@@ -31,7 +31,7 @@ class LoaderStats:
         waited = f"the loop waited for data {self.wait_share:.0%} of the time"
         if self.wait_share < 0.1:
             return f"Loading is not the bottleneck: {waited}, so there is nothing to change."
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         if not self.num_workers:
             change = "set num_workers to load while the step runs"
         elif self.first_batch > self.wait_share * self.seconds / 2:
@@ -39,9 +39,7 @@ class LoaderStats:
         elif self.worker_use > 0.8 and self.num_workers < cores:
             change = f"the workers are busy, so raise num_workers towards {cores}"
         elif self.worker_use > 0.8:
-            change = (
-                "every core has a busy worker, so make samples cheaper (or add workers if they wait on I/O)"
-            )
+            change = "every core has a busy worker, so make samples cheaper (or add workers if they wait on I/O)"
         elif self.latency_p95 > 3 * self.latency:
             change = 'slow batches hold up the rest, so raise prefetch_factor or use seeding="batch"'
         else:
@@ -51,9 +49,7 @@ class LoaderStats:
     def __repr__(self) -> str:
         if not self.batches:
             return "No batch has been loaded yet."
-        workers = (
-            f"{self.num_workers} workers, {self.worker_use:.0%} busy" if self.num_workers else "no workers"
-        )
+        workers = f"{self.num_workers} workers, {self.worker_use:.0%} busy" if self.num_workers else "no workers"
         return (
             f"{self.batches:,} batches of {size(self.batch_bytes)} in {self.seconds:.2f} s: "
             f"{self.samples_per_second:,.0f} samples/s, {size(self.bytes_per_second)}/s\n"

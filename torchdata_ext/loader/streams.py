@@ -36,7 +36,7 @@ def _python() -> bytes:
 
 
 def _numpy() -> bytes:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return b"J" + json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
     raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)

@@ -185,9 +185,7 @@ class Supervisor:
                 action = "skipped"
                 self._restarts -= ATTEMPTS  # These count against the budget for skips.
         if self._restarts > policy.max_restarts:
-            return self._fail(
-                report, f"Workers failed over max_restarts={policy.max_restarts} times this epoch."
-            )
+            return self._fail(report, f"Workers failed over max_restarts={policy.max_restarts} times this epoch.")
         self.commands.append(Record(report, action))
         self._replace(worker, gently=False)
 
@@ -207,8 +205,7 @@ class Supervisor:
 
     def abandon(self) -> None:
         self.input_open = False
-        for holder in (self.tasks, self.commands, self._arrived, *(slot.queue for slot in self.slots)):
-            holder.clear()
+        self.tasks, self.commands, self._arrived, self.slots = {}, deque(), deque(), []
 
     def head(self) -> Task | None:
         if self.policy.in_order:

@@ -144,9 +144,7 @@ class _Worker:
         job, known = boot.job.open() if isinstance(boot.job, Delivery) else (boot.job, [])
         self._codec = Codec(known)
         streams.seed_worker(job.base_seed, boot.worker)
-        torch_private.publish_worker_info(
-            boot.worker, job.num_workers, job.base_seed + boot.worker, job.dataset
-        )
+        torch_private.publish_worker_info(boot.worker, job.num_workers, job.base_seed + boot.worker, job.dataset)
         collate.install()
         if job.worker_init_fn is not None:
             job.worker_init_fn(boot.worker)
@@ -204,19 +202,10 @@ class _Worker:
         snapshot = self._runner.snapshot() if self._broken is None else self._sent
         changes = None
         if snapshot != self._sent:
-            changes = {
-                n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old
-            }
+            changes = {n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old}
             self._sent = snapshot
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
-        result = (
-            outcome.status.value,
-            payload,
-            outcome.samples,
-            outcome.nbytes,
-            outcome.seconds,
-            outcome.faults,
-        )
+        result = (outcome.status.value, payload, outcome.samples, outcome.nbytes, outcome.seconds, outcome.faults)
         slabs = handover.places, handover.created, handover.dropped
         sent = self._send(pickle.dumps((number, result, slabs, changes, retiring), 5), handover.fds)
         if sent and retiring:
