@@ -1,0 +1,154 @@
+"""Batches of samples with similar lengths."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from torchdata_ext.batching.edges import best_edges, default_bucket_count
+from torchdata_ext.core.memory import Array
+from torchdata_ext.core.plans import Plan, PlannedSampler, split_to_multiple
+
+_MAX_BUCKETS = 1000
+
+
+class BucketBatchSampler(PlannedSampler):
+    """A batch sampler that groups similar lengths, so that little is padding.
+
+    Each sample comes once an epoch, and `len()` is the same in every epoch.
+
+    Args:
+        lengths: One for each sample, in any unit.
+        batch_size: The most samples in a batch.
+        max_batch_length: The most that count × longest may be, in the unit of `lengths`.
+        num_buckets: By default it grows with the number of batches.
+        boundaries: Upper edges of buckets, inclusive, instead of the ones that pad least.
+        shuffle: If false, batches run from the shortest samples to the longest.
+        drop_last: Leave out each bucket's partial batch.
+        sortagrad: Epoch 0 is not shuffled.
+        distributed: Take only this rank's share, asking torch.distributed when first needed.
+        num_replicas, rank: The same, by number.
+    """
+
+    __module__ = "torchdata_ext"
+
+    # There is no `batch_size` attribute: Accelerate would drop every batch of another size.
+    def __init__(
+        self,
+        lengths: Any,
+        *,
+        batch_size: int | None = None,
+        max_batch_length: float | None = None,
+        num_buckets: int | None = None,
+        boundaries: Sequence[float] | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        sortagrad: bool = False,
+        distributed: bool = False,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__(seed, distributed, num_replicas, rank)
+        _check_options(batch_size, max_batch_length, num_buckets, boundaries)
+        self._lengths = lengths = _checked_lengths(lengths, max_batch_length)
+        self._shuffle, self._sortagrad = shuffle, sortagrad
+        if boundaries is not None:
+            given, longest = np.asarray(boundaries, np.float64), lengths.max(initial=0)
+            edges = np.append(given[given < longest], longest)
+        elif len(lengths):
+            by_count = len(lengths) / batch_size if batch_size else 0
+            by_length = lengths.sum(dtype=np.float64) / max_batch_length if max_batch_length else 0
+            edges = best_edges(lengths, num_buckets or default_bucket_count(max(by_count, by_length)))
+        else:
+            edges = np.zeros(1)
+        self._edges = edges
+        self._members, counts = _group(lengths, edges)
+        self._bounds = np.concatenate([[0], np.cumsum(counts)])
+        self._sizes = [_batch_size(edge, len(lengths), batch_size, max_batch_length) for edge in edges.tolist()]
+        starts, stops = [], []
+        for low, high, size in zip(self._bounds[:-1], self._bounds[1:], self._sizes, strict=True):
+            starts.append(np.arange(low, high - (size - 1 if drop_last else 0), size))
+            stops.append(np.minimum(starts[-1] + size, high))
+        self._starts, self._stops = np.concatenate(starts), np.concatenate(stops)
+        self._samples = int((self._stops - self._starts).sum())
+
+    def _counts(self) -> tuple[int, int]:
+        return len(self._starts), self._samples
+
+    def _plan(self, epoch: int, random: np.random.RandomState, ranks: int) -> Plan:
+        shuffle = self._shuffle and not (self._sortagrad and epoch == 0)
+        order = self._members.copy()
+        for low, high in zip(self._bounds[:-1], self._bounds[1:], strict=True):
+            bucket = order[low:high]
+            if shuffle:
+                random.shuffle(bucket)
+            else:
+                bucket[:] = bucket[np.argsort(self._lengths[bucket], kind="stable")]
+        # Neighbours form a step, so that no rank waits for another's longer batch.
+        starts, stops = split_to_multiple(self._starts, self._stops, ranks)
+        steps = np.arange(len(starts)).reshape(-1, ranks)
+        if shuffle:
+            steps = steps[random.permutation(len(steps))]
+        return Plan(order, starts[steps.ravel()], stops[steps.ravel()])
+
+
+def _check_options(batch_size: Any, max_batch_length: Any, num_buckets: Any, boundaries: Any) -> None:
+    if batch_size is None and max_batch_length is None:
+        raise ValueError("Give batch_size, max_batch_length or both.")
+    for name, value in (("batch_size", batch_size), ("num_buckets", num_buckets)):
+        if value is not None and not (isinstance(value, Integral) and int(value) > 0):
+            raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+    if max_batch_length is not None and not 0 < max_batch_length < np.inf:
+        raise ValueError(f"max_batch_length must be a positive number, not {max_batch_length!r}.")
+    if boundaries is not None:
+        if num_buckets is not None:
+            raise ValueError("Give num_buckets or boundaries, not both.")
+        if not (np.diff(np.asarray(boundaries, np.float64), prepend=0) > 0).all():
+            raise ValueError(f"boundaries must be positive and rising, not {boundaries!r}.")
+    if (num_buckets or (0 if boundaries is None else len(boundaries))) > _MAX_BUCKETS:
+        raise ValueError(f"There can be at most {_MAX_BUCKETS} buckets.")
+
+
+def _checked_lengths(lengths: Any, budget: float | None) -> Array:
+    array = np.asarray(lengths)
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        raise ValueError("lengths must be one number for each sample, such as dataset.durations.")
+    if not len(array):
+        return array
+    if not (array.min() >= 0 and np.isfinite(array.max())):
+        index = np.flatnonzero(~((array >= 0) & np.isfinite(array)))[0]
+        raise ValueError(f"lengths[{index}] is {array[index]}. Correct that length, or leave the sample out.")
+    if budget is not None and float(array.max()) > budget:
+        index = np.flatnonzero(array.astype(np.float64) > budget)[0]
+        raise ValueError(
+            f"lengths[{index}] is {array[index]}, over max_batch_length={budget}. Raise that to at least "
+            f"{array.max()}, or leave long samples out (for speech, with max_duration)."
+        )
+    return array
+
+
+def _group(lengths: Array, edges: Array) -> tuple[Array, Array]:
+    """Sample numbers, bucket after bucket, and each bucket's count. In pieces, to bound memory."""
+    pieces = range(0, len(lengths), 1 << 18)
+    buckets = np.empty(len(lengths), np.uint8 if len(edges) <= 256 else np.uint16)
+    counts = np.zeros(len(edges), np.int64)
+    for start in pieces:
+        found = np.searchsorted(edges, lengths[start : start + pieces.step])
+        buckets[start : start + pieces.step] = found
+        counts += np.bincount(found, minlength=len(edges))
+    members = np.empty(len(lengths), np.int32 if len(lengths) < 2**31 else np.int64)
+    free = np.cumsum(counts) - counts
+    for start in pieces:
+        piece = buckets[start : start + pieces.step]
+        sizes = np.bincount(piece, minlength=len(edges))
+        shifts = np.repeat(free - (np.cumsum(sizes) - sizes), sizes)
+        members[shifts + np.arange(len(piece))] = start + np.argsort(piece, kind="stable")
+        free += sizes
+    return members, counts
+
+
+def _batch_size(edge: float, samples: int, batch_size: int | None, budget: float | None) -> int:
+    size = batch_size or max(samples, 1)
+    return size if budget is None or size * edge <= budget else int(budget // edge)

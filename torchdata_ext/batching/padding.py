@@ -1,0 +1,175 @@
+"""Collating samples of different lengths."""
+
+import copy
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from torchdata_ext.core import fetch
+from torchdata_ext.core.batches import Pending
+from torchdata_ext.core.display import listing
+
+Field = str | int
+
+
+class PadCollate:
+    """A collate function that pads arrays to the longest in the batch, and gives their lengths.
+
+    A dict gains `<name>_lengths`. In a tuple or a bare sample, a padded field becomes a
+    `(padded, lengths)` pair. Other fields collate as in torch.
+
+    Args:
+        fields: The keys or tuple positions to pad. By default, every array with at least one axis.
+        pad_value: One value, or a mapping from field to value, with 0 for the rest.
+        axis: The sample's axis to pad, or a mapping from field to axis. By default the first, and
+            for multi-channel `audio` the longer one, which is time.
+    """
+
+    __module__ = "torchdata_ext"
+
+    def __init__(
+        self,
+        *,
+        fields: Field | Iterable[Field] | None = None,
+        pad_value: float | Mapping[Field, float] = 0,
+        axis: int | Mapping[Field, int] | None = None,
+    ) -> None:
+        self._fields = fields if fields is None else {fields} if isinstance(fields, Field) else set(fields)
+        self._pad_value, self._axis = pad_value, axis
+        named = [option for option in (self._fields, pad_value, axis) if isinstance(option, set | Mapping)]
+        self._named = set().union(*named)
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        seen: set[Field | None] = set()
+        batch = self._collate(samples, None, seen)
+        if missing := self._named - seen:
+            there = [name for name in seen if name is not None]
+            raise ValueError(
+                f"PadCollate was given the field {missing.pop()!r}, but samples have "
+                f"{listing(sorted(there, key=str), len(there)) or 'no fields'}."
+            )
+        return batch
+
+    __call__.takes_pending = True  # type: ignore[attr-defined]
+
+    def _pads(self, value: Any, name: Field | None) -> bool:
+        if self._fields is not None:
+            return name in self._fields
+        if isinstance(value, np.ndarray):
+            return value.ndim > 0 and value.dtype.kind in "biufc"
+        return isinstance(value, Pending) or (isinstance(value, torch.Tensor) and value.ndim > 0)
+
+    def _collate(self, values: Sequence[Any], name: Field | None, seen: set[Field | None]) -> Any:
+        seen.add(name)
+        first = values[0]
+        if self._pads(first, name):
+            return self._pad(values, name)
+        if isinstance(first, Pending):
+            return default_collate([value.read() if isinstance(value, Pending) else value for value in values])
+        if isinstance(first, Mapping):
+            return self._collate_mapping(values, seen)
+        if isinstance(first, tuple | list):
+            if any(len(value) != len(first) for value in values):
+                hint = "" if name is None else f" To pad them, pass fields=[{name!r}, ...]."
+                raise RuntimeError(f"Samples hold lists of different lengths.{hint}")
+            names = getattr(first, "_fields", None)
+            if name is None or names:
+                labels = [n if names and n in self._named else k for k, n in enumerate(names or first)]
+            else:
+                labels = [f"{name}[{k}]" for k in range(len(first))]  # Positions name only the top level.
+            columns = zip(zip(*values, strict=True), labels, strict=True)
+            parts = [self._collate(column, label, seen) for column, label in columns]
+            return type(first)(*parts) if names else parts
+        return default_collate(values)  # type: ignore[arg-type]
+
+    def _collate_mapping(self, values: Sequence[Any], seen: set[Field | None]) -> Any:
+        first = values[0]
+        if "audio" in first and "sample_rate" in first:
+            _check_one_rate(values)
+        batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
+        for key in first:
+            collated = self._collate([value[key] for value in values], key, seen)
+            if not self._pads(first[key], key):
+                batch[key] = collated
+            elif f"{key}_lengths" in first:
+                raise ValueError(f"Samples already have a field '{key}_lengths', which padding would overwrite.")
+            else:
+                batch[key], batch[f"{key}_lengths"] = collated
+        return batch
+
+    def _pad(self, values: Sequence[Any], name: Field | None) -> tuple[torch.Tensor, torch.Tensor]:
+        items = _as_arrays(values)
+        shapes = [tuple(item.shape) for item in items]
+        axis = _for_field(self._axis, name, None)
+        if axis is None:
+            multichannel = name == "audio" and all(len(shape) == 2 for shape in shapes)
+            axis = int(multichannel and max(s[1] for s in shapes) >= max(s[0] for s in shapes))
+        what = "samples" if name is None else f"field {name!r}"
+        if not -len(shapes[0]) <= axis < len(shapes[0]):
+            raise ValueError(f"Can't pad {what} on axis {axis}: the shape is {shapes[0]}.")
+        axis %= len(shapes[0])
+        before, after = shapes[0][:axis], shapes[0][axis + 1 :]
+        for shape in shapes:
+            if len(shape) != len(shapes[0]) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+                raise RuntimeError(
+                    f"Can't pad {what} on axis {axis} alone: shapes {shapes[0]} and {shape} differ elsewhere. "
+                    "Pass axis= if another one varies."
+                )
+        lengths = [shape[axis] for shape in shapes]
+        shape = (len(items), *before, max(lengths), *after)
+        first, lead = items[0], (slice(None),) * axis
+        out: Any = first.new_empty(shape) if isinstance(first, torch.Tensor) else fetch.empty(shape, first.dtype)
+        value = _fitted(_for_field(self._pad_value, name, 0), first.dtype, what)
+        for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
+            if isinstance(item, Pending):
+                item.fill(out[(row, *lead, slice(length))])
+            else:
+                out[(row, *lead, slice(length))] = item
+            out[(row, *lead, slice(length, None))] = value
+        return torch.as_tensor(out), torch.from_numpy(np.array(lengths, np.int64))
+
+
+def _for_field(option: Any, name: Field | None, default: Any) -> Any:
+    return option.get(name, default) if isinstance(option, Mapping) else option
+
+
+def _check_one_rate(samples: Sequence[Any]) -> None:
+    rates = sorted({int(sample["sample_rate"]) for sample in samples})
+    if len(rates) > 1:
+        raise ValueError(f"This batch mixes the sample rates {rates}. Give the dataset sample_rate= to resample.")
+
+
+def _as_arrays(values: Sequence[Any]) -> list[Any]:
+    """All of one dtype: NumPy arrays and `Pending` ones where possible, and otherwise tensors."""
+    first = values[0]
+    alike = all(isinstance(value, Pending | np.ndarray) and value.dtype == first.dtype for value in values)
+    if alike and first.dtype in fetch.TORCH_DTYPES:
+        return list(values)
+    tensors = [value.read() if isinstance(value, Pending) else _as_tensor(value) for value in values]
+    # An empty list has no dtype of its own.
+    typed = [t for t, value in zip(tensors, values, strict=True) if t.numel() or hasattr(value, "dtype")]
+    dtype = typed[0].dtype if typed else torch.int64
+    for tensor in typed:
+        if tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    tensors = [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+    if dtype in fetch.NUMPY_DTYPES and all(tensor.is_cpu and not tensor.requires_grad for tensor in tensors):
+        return [tensor.numpy(force=True) for tensor in tensors]
+    return tensors
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        value = np.array(value, value.dtype.newbyteorder("="))
+    return torch.as_tensor(value)
+
+
+def _fitted(value: Any, dtype: Any, what: str) -> Any:
+    if isinstance(dtype, np.dtype) and dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not (low <= value <= high and value == int(value)):
+            raise ValueError(f"pad_value {value} doesn't fit {what}, which is {dtype}. Give one for each field.")
+    return value
