@@ -1,0 +1,24 @@
+"""Making HDF5 files for tests."""
+
+import h5py
+import numpy as np
+import torch
+
+
+def write(path, options=None, **columns):
+    with h5py.File(path, "w") as file:
+        for name, values in columns.items():
+            file.create_dataset(name, data=values, **(options or {}))
+    return path
+
+
+def shards(folder, row_shape=(4,), mixed=False):
+    """Three files of ten rows. If `mixed`, each takes another read path."""
+    x, y = np.random.default_rng(0).random((30, *row_shape), np.float32), np.arange(30)
+    options = [None, {"compression": "gzip"}, {"fletcher32": True}] if mixed else [None] * 3
+    paths = [write(folder / f"{k}.h5", options[k], x=x[10 * k :][:10], y=y[10 * k :][:10]) for k in range(3)]
+    return paths, torch.from_numpy(x), torch.from_numpy(y)
+
+
+def readers(dataset):
+    return {type(reader).__name__ for table in dataset._tables for reader in table.readers.values()}
