@@ -1,7 +1,23 @@
 """A faster drop-in DataLoader for PyTorch, with HDF5 and speech datasets and crash reports."""
 
+from torchdata_ext.batching.buckets import BucketBatchSampler
+from torchdata_ext.batching.padding import PadCollate
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
+from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.speech.dataset import SeqbinAudioDataset
+from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
 
-__all__ = ["DataError", "DataLoader", "FailureReport", "WorkerCrashError"]
+__all__ = [
+    "BucketBatchSampler",
+    "ConcatHDF5Dataset",
+    "DataError",
+    "DataLoader",
+    "FailureReport",
+    "PadCollate",
+    "SeqbinAudioDataset",
+    "SeqbinReader",
+    "SeqbinWriter",
+    "WorkerCrashError",
+]
