@@ -1,0 +1,165 @@
+"""The one way we measure: equal outputs, each side at its best setting, interleaved runs, medians."""
+
+import argparse
+import gc
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+WORKER_COUNTS = tuple(sorted({0, 1, 2, len(os.sched_getaffinity(0))}))
+
+
+@dataclass
+class Contender:
+    """`make(setting)` gives a fresh iterable of batches. The setting is usually a worker count."""
+
+    name: str
+    make: Callable[[int], Iterable[Any]]
+    settings: Sequence[int] = WORKER_COUNTS
+    checked: bool = True  # False for a limit, which delivers no batches.
+    normalise: Callable[[Any], Any] = lambda batch: batch  # Applied for the check alone.
+
+
+@dataclass
+class Result:
+    setting: int
+    rates: list[float] = field(default_factory=list)
+    cpu_per_batch: list[float] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+
+def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Namespace:
+    names = list(workloads)
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(names)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
+    parser.add_argument("--seconds", type=float, default=1.0, help="length of each run")
+    parser.add_argument("--no-peers", action="store_true", help="only torchdata_ext and its baselines")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(names):
+        parser.error(f"no workload {unknown.pop()!r}")
+    arguments.workloads = arguments.workloads or names
+    cores = len(os.sched_getaffinity(0))
+    print(f"{platform.machine()}, {cores} cores, Python {platform.python_version()}, torch {torch.__version__}")
+    return arguments
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping):
+        for key in sorted(batch):
+            yield from _leaves(batch[key])
+    elif isinstance(batch, list | tuple):
+        for item in batch:
+            yield from _leaves(item)
+    else:
+        yield np.array(batch)
+
+
+def _stop(batches: Any) -> None:
+    if hasattr(batches, "close"):
+        batches.close()
+
+
+def first_batches(contender: Contender, setting: int, count: int) -> list[Any]:
+    torch.manual_seed(0)
+    batches = iter(contender.make(setting))
+    found = list(_leaves([contender.normalise(next(batches)) for _ in range(count)]))
+    _stop(batches)
+    return found
+
+
+def measure(contender: Contender, setting: int, seconds: float, size: Callable[[Any], float]) -> tuple[float, float]:
+    """Units per second, and the consumer's CPU time per batch, once the pipeline is running.
+
+    The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count.
+    """
+    gc.collect()
+    torch.manual_seed(0)
+    batches = iter(contender.make(setting))
+    next(batches)
+    until = time.perf_counter() + seconds / 4
+    while time.perf_counter() < until:
+        next(batches)
+    done = count = 0
+    began, cpu = time.perf_counter(), time.process_time()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        done += size(next(batches))
+        count += 1
+    cpu = time.process_time() - cpu
+    _stop(batches)
+    return done / elapsed, cpu / count
+
+
+def compare(
+    title: str,
+    contenders: Sequence[Contender],
+    arguments: argparse.Namespace,
+    *,
+    unit: str,
+    size: Callable[[Any], float],
+    check: int = 2,
+) -> dict[str, Result]:
+    """The first contender is ours. All must give the same first `check` batches at their best setting."""
+    results, expected = {}, None
+    for contender in contenders:
+        best = contender.settings[0]
+        if len(contender.settings) > 1:
+            best = max(contender.settings, key=lambda n: measure(contender, n, arguments.seconds / 2, size)[0])
+        results[contender.name] = Result(best)
+        if contender.checked and check:
+            found = first_batches(contender, best, check)
+            expected = expected or found
+            if len(found) != len(expected) or not all(map(np.array_equal, found, expected)):
+                raise SystemExit(f"{title}: {contender.name} and {contenders[0].name} give different batches")
+    for _ in range(arguments.rounds):
+        for contender in contenders:
+            result = results[contender.name]
+            rate, cpu = measure(contender, result.setting, arguments.seconds, size)
+            result.rates.append(rate)
+            result.cpu_per_batch.append(cpu)
+    ours = results[contenders[0].name].rate
+    print(f"\n{title}\n  {'':<34}{'workers':>8}{unit:>14}{'range':>22}{'ours/this':>11}{'CPU/batch':>12}")
+    for name, result in results.items():
+        spread = f"{number(min(result.rates))}–{number(max(result.rates))}"
+        cpu = f"{statistics.median(result.cpu_per_batch) * 1e6:,.0f} µs"
+        print(
+            f"  {name:<34}{result.setting:>8}{number(result.rate):>14}{spread:>22}{ours / result.rate:>10.2f}×{cpu:>12}"
+        )
+    return results
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def target(what: str, ratio: float, least: float) -> None:
+    print(f"  {what}: {ratio:.2f}×, target {least:g}×: {'met' if ratio >= least else 'MISSED'}", flush=True)
+
+
+def against(results: Mapping[str, Result], least: float, *names: str) -> None:
+    """Ours, which is first, against the best of those `names` that ran."""
+    ran = [name for name in names if name in results]
+    if ran:
+        best = max(ran, key=lambda name: results[name].rate)
+        target(f"against {best}", next(iter(results.values())).rate / results[best].rate, least)
+
+
+class Endless:
+    """A batch sampler that starts again when it ends, so that a run can last as long as it needs."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield from self.batches

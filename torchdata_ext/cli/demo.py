@@ -1,0 +1,152 @@
+"""A tour on generated data: HDF5, speech, and a crash."""
+
+import ctypes
+import io
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from torch.utils import data
+from tqdm import tqdm
+
+from torchdata_ext.batching.buckets import BucketBatchSampler
+from torchdata_ext.batching.padding import PadCollate
+from torchdata_ext.cli.recipes import LooseAudio, OneHDF5File, pad_audio
+from torchdata_ext.diagnostics.report import WorkerCrashError
+from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
+from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.speech.dataset import SeqbinAudioDataset
+from torchdata_ext.speech.seqbin import SeqbinWriter
+
+_NOTES = {"do": 262, "mi": 330, "sol": 392, "ti": 494}
+_RATE = 16_000
+_EPOCHS = 3
+_WORKERS: dict[str, Any] = {"num_workers": 2, "persistent_workers": True}
+
+Prepare = Callable[[Any], tuple[torch.Tensor, torch.Tensor]]
+
+
+def _write_shards(folder: Path, random: np.random.Generator) -> list[str]:
+    """Noisy pictures with one bright quarter, which is the label."""
+    paths = [str(folder / f"shard{number}.h5") for number in range(4)]
+    for path in paths:
+        labels = random.integers(4, size=2000)
+        images = random.integers(200, size=(len(labels), 3, 32, 32), dtype=np.uint8)
+        for label in range(4):
+            images[labels == label, :, 8 * label : 8 * label + 8] += 50
+        with h5py.File(path, "w") as file:
+            file["images"], file["labels"] = images, labels
+    return paths
+
+
+def _write_speech(folder: Path, random: np.random.Generator) -> tuple[list[str], list[str]]:
+    """Noisy sung notes, both as loose wav files and as a seqbin file with its manifest."""
+    import soundfile
+
+    seconds = np.arange(12 * _RATE) / _RATE
+    tones = {name: (8000 * np.sin(2 * np.pi * pitch * seconds)).astype(np.int16) for name, pitch in _NOTES.items()}
+    paths, texts = [], random.choice(list(_NOTES), 600).tolist()
+    with SeqbinWriter(folder / "notes.seqbin") as writer, open(folder / "notes.jsonl", "w") as manifest:
+        for text in texts:
+            frames = int(random.integers(2 * _RATE, len(seconds)))
+            wav = io.BytesIO()
+            noise = random.integers(-4000, 4000, frames, np.int16)
+            soundfile.write(wav, tones[text][:frames] + noise, _RATE, format="WAV")
+            number = writer.add(wav.getbuffer())
+            paths.append(str(folder / f"{number}.wav"))
+            Path(paths[-1]).write_bytes(wav.getbuffer())
+            line = {"audio_filepath": f"notes.seqbin_{number}", "duration": frames / _RATE, "text": text}
+            print(json.dumps(line), file=manifest)
+    return paths, texts
+
+
+def _prepare_images(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = batch
+    return images[:, 0, ::4, ::4].flatten(1) / 64 - 2, labels
+
+
+def _prepare_speech(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    spectrum = torch.fft.rfft(batch["audio"][:, :1024]).abs()[:, :64] / 50
+    return spectrum, torch.tensor([list(_NOTES).index(text) for text in batch["text"]])
+
+
+def _train(name: str, loader: Any, prepare: Prepare) -> float:
+    """Fits a linear classifier, and returns samples per second."""
+    torch.manual_seed(0)
+    weights = torch.zeros(64, 4, requires_grad=True)
+    samples = correct = 0
+    began = time.perf_counter()
+    with tqdm(total=_EPOCHS * len(loader), desc=f"  {name}", unit="batch", leave=False) as bar:
+        for _ in range(_EPOCHS):
+            for batch in loader:
+                inputs, labels = prepare(batch)
+                scores = inputs @ weights
+                (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(scores, labels), weights)
+                weights.data -= 0.1 * gradient
+                samples, correct = samples + len(labels), correct + int((scores.argmax(1) == labels).sum())
+                bar.update()
+    rate = samples / (time.perf_counter() - began)
+    print(f"  {name:<36}{rate:>10,.0f} samples/s, {correct / samples:.0%} right")
+    return rate
+
+
+def _compare(title: str, recipe: str, usual: Any, ours: Any, prepare: Prepare) -> None:
+    print(title)
+    slow = _train(f"{recipe} with torch's DataLoader", usual, prepare)
+    with ours:
+        fast = _train("torchdata_ext", ours, prepare)
+    print(f"  That is {fast / slow:.1f} times as fast, training included.\n")
+
+
+class _Fragile(ConcatHDF5Dataset):
+    def __getitem__(self, index: Any) -> Any:
+        sample = super().__getitem__(index)
+        if index == 4321:
+            ctypes.string_at(1)
+        return sample
+
+
+def _no_core_file(worker: int) -> None:
+    if os.name == "posix":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def run() -> None:
+    torch.set_num_threads(1)  # The models are too small for more.
+    random, keys = np.random.default_rng(0), ("images", "labels")
+    with tempfile.TemporaryDirectory(prefix="torchdata_ext-demo-") as name:
+        folder = Path(name)
+        shards = _write_shards(folder, random)
+        options = {"batch_size": 256, "shuffle": True, **_WORKERS}
+        _compare(
+            "HDF5: 8,000 images in 4 files, shuffled, with 2 workers",
+            "h5py",
+            data.DataLoader(data.ConcatDataset([OneHDF5File(path, keys) for path in shards]), **options),
+            DataLoader(ConcatHDF5Dataset(shards, keys), **options),
+            _prepare_images,
+        )
+        loose = LooseAudio(*_write_speech(folder, random))
+        speech = SeqbinAudioDataset(folder / "notes.jsonl")
+        options = {"batch_sampler": BucketBatchSampler(speech.durations, max_batch_length=200), **_WORKERS}
+        _compare(
+            "Speech: 600 recordings of 2 to 12 s, in padded batches of 200 s, with 2 workers",
+            "soundfile",
+            data.DataLoader(loose, collate_fn=pad_audio, **options),
+            DataLoader(speech, collate_fn=PadCollate(), **options),
+            _prepare_speech,
+        )
+        print("A crash, on purpose: sample 4321 reads from a bad address.")
+        try:
+            for _ in DataLoader(_Fragile(shards, keys), 64, num_workers=2, worker_init_fn=_no_core_file):
+                pass
+        except WorkerCrashError as error:
+            print(f"WorkerCrashError: {error}")
