@@ -24,7 +24,7 @@ def test_missing_key_lists_the_keys(tmp_path):
     write(tmp_path / "3.h5", **{"group/images": [1], "y": [1]})
     with pytest.raises(DataError, match=r"3\.h5 has no dataset 'x'. It has 'group/images', 'y'"):
         ConcatHDF5Dataset(tmp_path, "x")
-    with pytest.raises(DataError, match="'group' is not a dataset. It holds 'images'"):
+    with pytest.raises(DataError, match=r"'group' is not a dataset\. It holds 'images'"):
         ConcatHDF5Dataset(tmp_path / "3.h5", "group")
 
 
