@@ -94,3 +94,131 @@ def noisy_collate(samples):
 def reseed(worker):
     np.random.seed(get_worker_info().seed % 1000 + worker)
     random.random()
+
+
+class Counting(Augmented):
+    """A map-style dataset with a private generator and a count."""
+
+    def __init__(self, length=23, form="tuple"):
+        super().__init__(length, form)
+        self.random, self.calls = np.random.RandomState(random.randrange(1000)), 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return super().__getitem__(index), self.calls, self.random.rand()
+
+    def state_dict(self):
+        return {"random": self.random.get_state(), "calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.random.set_state(state["random"])
+        self.calls = state["calls"]
+
+
+class StatefulStream(IterableDataset):
+    """Keeps its place in the dataset, and starts again after the end."""
+
+    def __init__(self, length=23, form="tuple"):
+        self.length, self.form, self.place = length, form, 0
+
+    def __iter__(self):
+        info = get_worker_info()
+        while self.place < self.length // (1 + (info.id if info else 0)):
+            self.place += 1
+            yield self.sample(self.place)
+        self.place = 0
+
+    def sample(self, place):
+        return augmented(place, self.form)
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+class ResumingStream(StatefulStream):
+    """Starts from the top unless a state was just loaded, as Hugging Face's datasets do."""
+
+    resume_at = 0
+
+    def __iter__(self):
+        self.place, self.resume_at = self.resume_at, 0
+        return self.rest()
+
+    def rest(self):
+        while self.place < self.length:
+            self.place += 1
+            yield self.sample(self.place)
+
+    def load_state_dict(self, state):
+        self.resume_at = state["place"]
+
+
+class Cursor:
+    """An iterator with state."""
+
+    def __init__(self, length, function):
+        self.order, self.function = np.random.permutation(length), function
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not len(self.order):
+            raise StopIteration
+        index, self.order = int(self.order[0]), self.order[1:]
+        return self.function(index)
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+
+class CursorStream(Stream):
+    def __iter__(self):
+        return Cursor(self.length, lambda index: augmented(index, self.form))
+
+
+class CursorSampler(EagerSampler):
+    def __iter__(self):
+        return Cursor(self.length, int)
+
+
+class StatefulSampler(EagerSampler):
+    def __init__(self, length):
+        super().__init__(length)
+        self.random, self.left = random.Random(random.random()), None
+
+    def __iter__(self):
+        if self.left is None:
+            self.left = self.random.sample(range(self.length), self.length)
+        while self.left:
+            yield self.left.pop()
+        self.left = None
+
+    def state_dict(self):
+        return {"random": self.random.getstate(), "left": self.left}
+
+    def load_state_dict(self, state):
+        self.random.setstate(state["random"])
+        self.left = state["left"]
+
+
+class EpochSampler(EagerSampler):
+    """Its state holds the epoch, and no place in it."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        yield from random.Random(self.epoch).sample(range(self.length), self.length)
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]

@@ -43,7 +43,7 @@ class Engine:
         self.turn = turn
         self._reporter = Reporter(self.job, start)
         if self.inline:
-            self.inline.runner.begin(start._replace(snapshot=snapshots[0]))
+            self.inline.begin(start._replace(snapshot=snapshots[0]))
         elif self.pool:
             for worker, snapshot in enumerate(snapshots):
                 self.pool.begin(worker, start if worker in self.pool.workers else start._replace(snapshot=snapshot))

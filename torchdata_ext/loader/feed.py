@@ -70,12 +70,10 @@ class _Tap:
     def __init__(self, sampler: Iterable[Any]) -> None:
         self.sampler = sampler
         self.iterator: Iterator[Any] | None = None
-        self.state: bytes | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        self.iterator = iter(self.sampler)
-        if self.state is not None:
-            self.iterator.load_state_dict(pickle.loads(self.state))  # type: ignore[attr-defined]
+        if self.iterator is None:
+            self.iterator = iter(self.sampler)
         return self.iterator
 
 
@@ -143,6 +141,13 @@ class Feed:
         self._undelivered: dict[int, tuple[Any, Moment | None]] = {}
         self._backlog: deque[int] = deque()
         self._last: tuple[int, Any] | None = None
+
+    @classmethod
+    def of_items(cls, items: Iterable[Any]) -> "Feed":
+        """Already open. It draws nothing and keeps no state."""
+        feed = cls(())
+        feed._iterator, feed._stateful = iter(items), False
+        return feed
 
     def open(self, *, fresh: bool, workers: bool) -> int | None:
         """Make torch's calls, in torch's order. Returns the seed that this draws for new workers."""
@@ -262,12 +267,11 @@ class Feed:
 
     def _jump(self, mark: Bookmark, moment: Moment) -> None:
         self.samplers.load(moment)
-        outer, inner = moment.iterators
-        if self._tap is not None:
-            self._tap.state = inner
         self._iterator = iter(self._source)
-        if outer is not None:
-            self._iterator.load_state_dict(pickle.loads(outer))
+        iterators: list[Any] = [self._iterator, self._tap and iter(self._tap)]
+        for iterator, state in zip(iterators, moment.iterators, strict=True):
+            if state is not None:
+                iterator.load_state_dict(pickle.loads(state))
         self._pulled, self._moment, self._moves, self._private = mark.cursor, moment, True, moment.streams
 
     def _catch_up(self, mark: Bookmark, same_rank: bool) -> tuple[bool, bool]:

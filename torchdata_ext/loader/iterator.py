@@ -18,6 +18,7 @@ from torchdata_ext.loader.codec import Encoded
 from torchdata_ext.loader.engine import Engine, Patience
 from torchdata_ext.loader.history import Epoch, between_epochs
 from torchdata_ext.loader.messages import Job, Status
+from torchdata_ext.loader.runner import is_stateful
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.supervisor import Policy, Task
 
@@ -46,7 +47,9 @@ def job_for(loader: "DataLoader[Any]", base_seed: int) -> Job:
 
 
 def _policy_for(loader: "DataLoader[Any]") -> Policy:
-    any_worker = loader.seeding == "batch" and not isinstance(loader.dataset, IterableDataset)
+    # State inside a worker would make results depend on which worker got which batch.
+    has_state = isinstance(loader.dataset, IterableDataset) or is_stateful(loader.dataset)
+    any_worker = loader.seeding == "batch" and not has_state
     return Policy(
         workers=max(loader.num_workers, 1),
         depth=(loader.prefetch_factor or 0) if loader.num_workers else 0,

@@ -1,5 +1,6 @@
 """Where orders are carried out: in worker processes, or in the caller. Pools decide nothing."""
 
+import contextlib
 import multiprocessing
 import os
 import selectors
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.core import fetch
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
-from torchdata_ext.loader.messages import Job, Order, Outcome, Start
+from torchdata_ext.loader import streams
+from torchdata_ext.loader.messages import NOT_BEGUN, Job, Order, Outcome, Start
 from torchdata_ext.loader.process import WorkerProcess
 from torchdata_ext.loader.runner import Runner
 
@@ -103,7 +105,7 @@ class ProcessPool:
         workers, self.workers, self.processes = list(self.workers.values()), {}, []
         if os.getpid() != self._owner:
             return
-        self._selector = _Selector()
+        self._selector.close()
         for handle in workers:
             handle.ask_to_stop()
         deadline = time.monotonic() + grace
@@ -123,6 +125,12 @@ class InlinePool:
         crumb = Breadcrumb()
         self.runner = Runner(job, 0, crumb, in_worker=False)
         self._mark = crumb.mark
+
+    def begin(self, start: Start) -> None:
+        # Getting back into an epoch draws again what the loop's streams have long since drawn.
+        midway = start.snapshot is not None and start.snapshot.asked != NOT_BEGUN
+        with streams.preserved() if midway else contextlib.nullcontext():
+            self.runner.begin(start)
 
     def run(self, order: Order) -> Outcome:
         # We may ourselves be in a worker, inside a dataset.

@@ -16,7 +16,7 @@ import torch
 Streams = tuple[bytes, bytes, bytes]
 
 _PYTHON = random.getstate.__self__  # type: ignore[attr-defined]
-_HEADER = object.__basicsize__
+_NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
 _GAUSS = struct.Struct("<?d")  # Normal draws come in pairs, and the second is cached.
 
@@ -25,8 +25,12 @@ _GAUSS = struct.Struct("<?d")  # Normal draws come in pairs, and the second is c
 _seen: dict[str, tuple[bytes, bytes]] = {"python": (b"", b""), "numpy": (b"", b"")}
 
 
+def _fields(instance: object, kind: type) -> bytes:
+    return ctypes.string_at(id(instance) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
+
+
 def _python() -> bytes:
-    raw = ctypes.string_at(id(_PYTHON) + _HEADER, random.Random.__base__.__basicsize__ - _HEADER)  # type: ignore[union-attr]
+    raw = _fields(_PYTHON, random.Random.__mro__[1])
     known, words = _seen["python"]
     if raw != known:
         words = array("I", random.getstate()[1]).tobytes()
@@ -39,14 +43,13 @@ def _numpy() -> bytes:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return b"J" + json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) + _fields(_NUMPY, np.random.RandomState)
     known, packed = _seen["numpy"]
     if raw != known:
         state: Any = np.random.get_state(legacy=False)
         words = state["state"]["key"].tobytes() + struct.pack("<I", state["state"]["pos"])
         packed = b"M" + words + _GAUSS.pack(state["has_gauss"], state["gauss"])
-        # Using a cached normal leaves the raw memory as it is, so then we can't trust it.
-        _seen["numpy"] = (b"" if state["has_gauss"] else raw), packed
+        _seen["numpy"] = raw, packed
     return packed
 
 
@@ -72,8 +75,6 @@ def restore(streams: Streams) -> None:
         *key, position = array("I", numpy[1 : 1 + _TWISTER_BYTES])
         has_gauss, gauss = _GAUSS.unpack(numpy[1 + _TWISTER_BYTES :])
         np.random.set_state(("MT19937", key, position, int(has_gauss), gauss))  # type: ignore[arg-type]
-        if has_gauss:
-            _seen["numpy"] = b"", b""
     set_generator_state(torch.default_generator, tensor)
 
 

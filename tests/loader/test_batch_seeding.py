@@ -1,0 +1,60 @@
+import multiprocessing
+
+import pytest
+import torch
+
+from tests.helpers import assert_same, draw, seed_everything
+from tests.loader.datasets import Augmented, Batched, EagerSampler, LazySampler, Numbers
+from torchdata_ext import DataLoader
+
+
+def run(loader, global_seed):
+    seed_everything(global_seed)
+    return [(batch, draw())[0] for _ in range(2) for batch in loader]
+
+
+@pytest.mark.parametrize("kind", [Augmented, Batched])
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": EagerSampler(23)}, {"sampler": LazySampler(23)}])
+def test_results_depend_on_the_seed_alone(kind, order):
+    def make(seed=7, **options):
+        return DataLoader(kind(), 3, seeding="batch", seed=seed, **order, **options)
+
+    expected = run(make(), 0)
+    for options in ({"num_workers": 1}, {"num_workers": 3, "persistent_workers": True}):
+        assert_same(run(make(**options), 1), expected)
+    others = expected + run(make(seed=8), 0)
+    assert len({float(batch[0][0, 0]) for batch in others}) == len(others)
+
+
+def test_the_loops_own_streams_are_left_alone():
+    seed_everything(0)
+    expected = [draw() for _ in range(23)]
+    seed_everything(0)
+    assert [draw() for _ in DataLoader(Augmented(), shuffle=True, seeding="batch", seed=0)] == expected
+
+
+def test_without_a_seed_torchs_generator_gives_one():
+    first, again, other = (run(DataLoader(Augmented(), 23, seeding="batch"), seed) for seed in (0, 0, 1))
+    assert_same(again, first)
+    assert not torch.equal(other[0][0], first[0][0])
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 3), (3, 0), (2, 1)])
+def test_resume_on_another_worker_count(before, after):
+    loader = DataLoader(Augmented(), 2, shuffle=True, seeding="batch", num_workers=before)
+    batches = iter(loader)
+    next(batches), next(batches)
+    resumed = DataLoader(Augmented(), 2, shuffle=True, seeding="batch", num_workers=after)
+    resumed.load_state_dict(loader.state_dict())
+    assert_same([*resumed, *resumed], [*batches, *loader])
+
+
+def test_other_workers_go_on_past_a_slow_sample():
+    reached = multiprocessing.Event()
+
+    def load(index):
+        if index == 12:
+            reached.set()
+        return index if index or reached.wait(30) else None
+
+    assert list(DataLoader(Numbers(30, load), None, num_workers=2, seeding="batch")) == list(range(30))

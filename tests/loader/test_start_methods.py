@@ -1,0 +1,111 @@
+"""Workers that are not forked, and the engine for systems other than Linux."""
+
+import ctypes
+import multiprocessing
+import pickle
+import tempfile
+import threading
+import types
+
+import pytest
+import torch
+from torch.utils import data
+
+from tests.helpers import assert_same, run_python
+from tests.loader.datasets import Numbers
+from tests.loader.test_same_as_torch import random_options, train
+from torchdata_ext import DataLoader, WorkerCrashError
+
+NOTEBOOK = """
+    import dataclasses, torch
+    from torchdata_ext import DataLoader
+
+    SCALE = 3
+
+    @dataclasses.dataclass
+    class Sample:
+        value: torch.Tensor
+
+    class Oops(Exception):
+        pass
+
+    class Squares(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            if index == 3:
+                raise Oops
+            return Sample(torch.full((9000,), index * SCALE))
+
+    loader = DataLoader(Squares(), 2, sampler=range(4), collate_fn=lambda b: b[-1], num_workers=1,
+                        multiprocessing_context="METHOD")
+    batches = iter(loader)
+    batch = next(batches)
+    assert type(batch) is Sample and batch.value[-1] == 3
+    try:
+        next(batches)
+    except Oops:
+        print("caught")
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_classes_and_lambdas_from_a_notebook(method):
+    done = run_python(NOTEBOOK.replace("METHOD", method))
+    assert (done.stdout, done.stderr) == ("caught\n", "")
+
+
+def test_a_script_whose_globals_do_not_pickle(tmp_path):
+    script = """
+        import threading
+        from torchdata_ext import DataLoader
+
+        LOCK = threading.Lock()
+
+        class Guarded:
+            def __getitem__(self, index):
+                with LOCK:
+                    return index
+
+        if __name__ == "__main__":
+            print(list(DataLoader(Guarded(), None, sampler=[4, 5], num_workers=1, multiprocessing_context="spawn")))
+    """
+    assert run_python(script, tmp_path).stdout == "[4, 5]\n"
+
+
+def test_shared_tensors_and_locks_stay_shared():
+    counter, lock = torch.zeros(1_000_000).share_memory_(), multiprocessing.get_context("spawn").Lock()
+
+    def count(index):
+        with lock:
+            return int(counter[:1].add_(1))
+
+    assert list(DataLoader(Numbers(3, count), None, num_workers=1, multiprocessing_context="spawn")) == [1, 2, 3]
+    assert counter[0] == 3
+
+
+def test_what_cannot_be_pickled_is_named():
+    dataset = Numbers(3)
+    dataset.readers = [None, types.SimpleNamespace(parts={"lock": threading.Lock()})]
+    with pytest.raises(pickle.PicklingError, match=r"dataset\.readers\[1\]\.parts\['lock'\] can't be pickled"):
+        iter(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="collate_fn -> lock can't be pickled"):
+        iter(DataLoader(range(3), collate_fn=lambda _: lock, num_workers=1, multiprocessing_context="spawn"))
+
+
+@pytest.mark.parametrize("seed", range(200, 215))
+def test_portable_engine_gives_torchs_run(portable, seed):
+    assert_same(train(DataLoader(**random_options(seed))), train(data.DataLoader(**random_options(seed))))
+
+
+def test_portable_engine_takes_a_notebooks_classes(portable):
+    forced = f"\n    import os; os.environ['TORCHDATA_EXT_PORTABLE'] = '1'; del os.memfd_create{NOTEBOOK}"
+    assert run_python(forced.replace("METHOD", "spawn")).stdout == "caught\n"
+
+
+def test_portable_engine_names_the_sample_in_a_crash(portable, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    dataset = Numbers(9, lambda index: len(ctypes.string_at(1)) if index == 5 else index)
+    with pytest.raises(WorkerCrashError, match="SIGSEGV while loading sample 5") as caught:
+        list(DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn"))
+    assert "in string_at" in caught.value.report.stack
+    assert not list(tmp_path.glob("torchdata_ext*"))

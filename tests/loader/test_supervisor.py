@@ -1,0 +1,90 @@
+"""Seeded random schedules against the state machine, with no process involved."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from torchdata_ext.loader.messages import Outcome, Status
+from torchdata_ext.loader.supervisor import ATTEMPTS, Assign, Fail, Kill, Policy, Spawn, Supervisor
+
+BATCHES = 40
+
+
+def simulate(rng, policy, deadly, kill_rate):
+    """Returns what was delivered, and the failure that ended it, if any."""
+    supervisor = Supervisor(policy, [None] * policy.workers)
+    queues = [deque() for _ in range(policy.workers)]
+    finished = [None] * policy.workers  # Stands for each worker's state.
+    submitted, delivered, orders = 0, [], Counter()
+    for _ in range(100_000):
+        task = supervisor.take() if (asked := rng.random() < 0.5) else None
+        if task:
+            delivered.append((task.number, task.outcome.value))
+        while supervisor.wants(waiting=asked and not task):
+            if submitted == BATCHES:
+                supervisor.input_open = False
+            else:
+                supervisor.submit(submitted, [2 * submitted, 2 * submitted + 1], 2)
+                submitted += 1
+        assert len(supervisor.tasks) <= 4 * max(1, policy.depth) * policy.workers + len(deadly)
+        while supervisor.commands:
+            match supervisor.commands.popleft():
+                case Assign(worker, order):
+                    assert all(other.number != order.number for queue in queues for other in queue)
+                    queues[worker].append(order)
+                case Kill(worker):
+                    queues[worker].clear()
+                case Spawn(worker, snapshot):
+                    assert snapshot == finished[worker]
+                case Fail() as failure:
+                    return delivered, failure
+        if not supervisor.tasks and not supervisor.input_open:
+            return delivered, None
+        worker = rng.randrange(policy.workers)
+        if rng.random() < kill_rate:
+            supervisor.died(worker, "killed", None, False, True)
+        elif queues[worker]:
+            order = queues[worker].popleft()
+            kept = [(k, index) for k, index in enumerate(order.indices) if k not in order.skipped]
+            if fatal := [k for k, index in kept if index in deadly]:
+                orders[order.number] += 1
+                assert orders[order.number] <= 2 * ATTEMPTS
+                supervisor.died(worker, "crashed", fatal[0], False, True)
+            else:
+                finished[worker] = order.number
+                status = Status.BATCH if kept else Status.EMPTY
+                outcome = Outcome(status, [index for _, index in kept], snapshot=order.number)
+                outcome.retiring = rng.random() < 0.05
+                supervisor.done(worker, order.number, outcome)
+    raise AssertionError("The schedule never ended.")
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_each_batch_is_delivered_once_or_the_epoch_fails(seed):
+    rng = random.Random(seed)
+    turns, on_error = rng.random() < 0.5, rng.choice(["raise", "retry", "skip", "skip"])
+    policy = Policy(rng.randint(1, 4), rng.randint(0, 3), rng.random() < 0.7, turns, not turns, on_error)
+    deadly = rng.choice([set(), set(), {7}, {0, 1, 2, 3, 20, 21, 78}, set(range(30, 60))])
+    kill_rate = 0 if on_error == "raise" else 0.02
+    delivered, failure = simulate(rng, policy, deadly, kill_rate)
+    assert (failure is not None) == (len(deadly) > (10 if on_error == "skip" else 0))
+    numbers = [number for number, _ in delivered]
+    assert len(set(numbers)) == len(numbers)
+    assert numbers == sorted(numbers) or not policy.in_order
+    assert len(numbers) == BATCHES or failure
+    for number, indices in delivered:
+        good = [index for index in (2 * number, 2 * number + 1) if index not in deadly]
+        assert indices == good if good else indices and not deadly.intersection(indices)
+
+
+def test_restarts_have_a_budget():
+    _, failure = simulate(random.Random(0), Policy(2, 2, on_error="retry", max_restarts=5), set(), 0.5)
+    assert "max_restarts=5" in failure.reason
+
+
+def test_an_answer_out_of_turn_is_illegal():
+    supervisor = Supervisor(Policy(1, 2), [None])
+    supervisor.submit(0, [0], 1)
+    with pytest.raises(AssertionError, match="out of turn"):
+        supervisor.done(0, 1, Outcome(Status.BATCH))
