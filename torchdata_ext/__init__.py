@@ -6,6 +6,7 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.loader.diagnose import diagnose
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.dataset import SeqbinAudioDataset
 from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
@@ -21,5 +22,6 @@ __all__ = [
     "SeqbinReader",
     "SeqbinWriter",
     "WorkerCrashError",
+    "diagnose",
     "parallel_map",
 ]

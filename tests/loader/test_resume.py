@@ -64,10 +64,9 @@ def train(loader, first_epoch=0):
 def test_from_any_moment(seed):
     seed_everything(0)
     run, states = train(random_loader(seed))
-    last_batch, next_epoch = next(pair for pair in zip(states, states[1:], strict=False) if pair[1][1] == 1)
-    for done, epoch, state in random.Random(seed).sample([states[0], last_batch, next_epoch], 1) + [
-        random.Random(seed).choice(states[1:-3])
-    ]:
+    boundary = [epoch for _, epoch, _ in states].index(1)
+    rng = random.Random(seed)
+    for done, epoch, state in (states[rng.choice([0, boundary - 1, boundary])], rng.choice(states[1:-3])):
         seed_everything(99)
         loader = random_loader(seed)
         loader.load_state_dict(state)

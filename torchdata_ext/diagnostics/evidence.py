@@ -1,10 +1,11 @@
 """What we learn about a worker while it lives, since a dead process tells nothing."""
 
 import os
-import sys
 import threading
 import time
 from dataclasses import dataclass, field
+
+import torch
 
 from torchdata_ext.diagnostics import system
 
@@ -31,7 +32,7 @@ class Evidence:
         if start_method == "fork":
             others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
             evidence.threads_at_fork = [thread.name for thread in others]
-            evidence.cuda_at_fork = sys.modules["torch"].cuda.is_initialized()
+            evidence.cuda_at_fork = torch.cuda.is_initialized()
         return evidence
 
     def observe(self, pid: int) -> None:
@@ -40,16 +41,15 @@ class Evidence:
         if now < self._next_look:
             return
         self._next_look = now + _INTERVAL
-        # Read before the worker is seen alive, so that its own kill can't be in the count.
-        kills = system.oom_kills()
+        # Renewed now and then, and before the worker is seen alive, so that its own kill can't be in it.
+        kills = system.oom_kills() if self._looks % 40 == 39 else self.oom_kills_before
         memory = system.memory(pid)
         if memory is None:
             return
         self.memory, self.descriptors = memory, system.count(pid, "fd")
         self.descriptor_limit, self.address_limit = system.limits(pid)
         self._looks += 1
-        if self._looks % 40 == 0:
-            self.oom_kills_before = kills
+        self.oom_kills_before = kills
         # Mappings take a millisecond to read, so we look ever more rarely.
         if self._looks > 1 and self._looks.bit_count() == 1:
             self.mapped = [region for region in system.mapped_files(pid) if ".so" not in region.path]

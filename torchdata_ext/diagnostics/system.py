@@ -51,7 +51,7 @@ def limits(pid: int) -> tuple[int | None, int | None]:
 
 
 def oom_kills() -> int | None:
-    """A count for our cgroup, or else the machine. Neither says which process was killed."""
+    """The count for our cgroup, or else the machine. It doesn't say who was killed."""
     group = re.search(r"^0::(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     for path in (f"/sys/fs/cgroup{group[1] if group else ''}/memory.events", "/proc/vmstat"):
         if match := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):

@@ -1,5 +1,6 @@
 """The public DataLoader: torch's arguments, our options, and what outlives an epoch."""
 
+import multiprocessing
 import operator
 import warnings
 import weakref
@@ -9,7 +10,9 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils import data
 
+from torchdata_ext.core.display import printable
 from torchdata_ext.device.transfer import check_device_name
+from torchdata_ext.diagnostics.hazards import find_hazards
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.feed import sampler_chain
 from torchdata_ext.loader.history import History
@@ -86,6 +89,7 @@ class DataLoader(data.DataLoader[T_co]):
         self.max_skipped = max_skipped
         self.worker_memory_limit = worker_memory_limit
         self._check_options()
+        self._warned = False
         self._forget()
 
     def _forget(self) -> None:
@@ -124,9 +128,19 @@ class DataLoader(data.DataLoader[T_co]):
         if self._is_datapipe:
             return super()._get_iterator()
         self.check_worker_number_rationality()
+        if self.num_workers and not self._warned:
+            self._warn_of_hazards()
         iterator = LoaderIterator(self)
         self._iterators.add(iterator)
         return iterator
+
+    def _warn_of_hazards(self) -> None:
+        forks = (self.multiprocessing_context or multiprocessing).get_start_method() == "fork"
+        one_copy = self.num_workers == 1 and self.persistent_workers
+        roots = {"dataset": self.dataset, "collate_fn": self.collate_fn}
+        for text in find_hazards(roots, self.worker_init_fn, files=forks, generators=not one_copy):
+            self._warned = True
+            warnings.warn(printable(text), RuntimeWarning, stacklevel=5)
 
     @property
     def stats(self) -> LoaderStats:

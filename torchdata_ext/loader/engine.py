@@ -13,13 +13,17 @@ from torchdata_ext.loader.pools import GRACE, TICK, InlinePool, ProcessPool
 from torchdata_ext.loader.reporter import Finding, Reporter, exception_context
 from torchdata_ext.loader.supervisor import Assign, Fail, Kill, Policy, Record, Spawn, Supervisor, Task
 
-_START_ALLOWANCE = 60.0  # Replacing a worker for being slow to start would never end.
-
 
 @dataclass(frozen=True)
 class Patience:
     timeout: float = 0
     stall_warning: float | None = 60.0
+    start_allowance: float = 0  # Seconds in which a worker that is still starting doesn't time out.
+
+    @classmethod
+    def of(cls, timeout: float, stall_warning: float | None, on_error: str) -> "Patience":
+        # Replacing a worker for being slow to start would never end.
+        return cls(timeout, stall_warning, 0 if on_error == "raise" else 60.0)
 
 
 class Engine:
@@ -148,11 +152,10 @@ class Engine:
     def _time_out(self) -> bool:
         timeout, worker = self._patience.timeout, self._busy_workers()[0]
         handle, task, before = self._situation(worker)
-        retrying = self.job.on_error != "raise"
-        if retrying and handle.recoverable is None and time.monotonic() < handle.started_at + _START_ALLOWANCE:
+        if handle.recoverable is None and time.monotonic() < handle.started_at + self._patience.start_allowance:
             return True
         finding = self._reporter.hang(handle, task, before, timeout)
-        if not retrying:
+        if self.job.on_error == "raise":
             self._stuck = True
             raise WorkerCrashError(finding.report, f"DataLoader timed out after {timeout} seconds.")
         self._lost(worker, finding)

@@ -36,7 +36,7 @@ class Epoch:
     finished: bool = False
 
 
-def _index_sampler(loader: "DataLoader[Any]") -> Any:
+def index_sampler(loader: "DataLoader[Any]") -> Any:
     if isinstance(loader.dataset, IterableDataset):
         return itertools.repeat(loader.batch_size or 1)
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -78,7 +78,7 @@ class History:
             return self.loaded
         epoch = self.current
         under_way = epoch is not None and not epoch.finished
-        samplers = Samplers(_index_sampler(loader), loader.generator)
+        samplers = Samplers(index_sampler(loader), loader.generator)
         now, rank = samplers.now(), rank_and_world_size()[0]
         state = State(_fit(loader, samplers), self.next_epoch, self.seed, rank, now, None, None, [], 0, None)
         if epoch and epoch.engine and (under_way or loader.persistent_workers):
@@ -107,7 +107,7 @@ class History:
 
     def load(self, loader: "DataLoader[Any]", state: State | None) -> None:
         if state is not None:
-            ours = _fit(loader, Samplers(_index_sampler(loader), loader.generator))
+            ours = _fit(loader, Samplers(index_sampler(loader), loader.generator))
             per_worker = any(one and (one.dataset or one.iterator) for one in state.snapshots)
             if loader.seeding == "batch":
                 free = state.base_seed is None or not (per_worker or ours["dataset kind"] == "iterable")
@@ -148,7 +148,7 @@ class History:
                 self.seed = streams.draw_seed(loader.generator) if loader.seed is None else loader.seed
             key = self.seed, self.next_epoch, rank
         batched = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
-        feed = Feed(_index_sampler(loader), loader.generator, batched=batched, key=key and key[:2])
+        feed = Feed(index_sampler(loader), loader.generator, batched=batched, key=key and key[:2])
         base_seed = streams.derive_seed(*key, "workers") if key else 0
         return Epoch(feed, Start(self.next_epoch, key, None), base_seed, [None] * max(loader.num_workers, 1))
 
@@ -173,7 +173,7 @@ class History:
         target = state.now.streams if same_rank and self._streams_due else streams.capture()
         assert target is not None
         if mark is None:
-            Samplers(_index_sampler(loader), loader.generator).load(state.now)
+            Samplers(index_sampler(loader), loader.generator).load(state.now)
             streams.restore(target)
             epoch = self._plan_afresh(loader, rank, base_seed if loader.persistent_workers else None)
         else:

@@ -86,7 +86,8 @@ class LoaderIterator:
         meter = Meter(loader.num_workers)
         began = time.perf_counter()
         epoch = loader._history.plan(loader, None)
-        self._policy, self._patience = _policy_for(loader), Patience(loader.timeout, loader.stall_warning)
+        self._policy = _policy_for(loader)
+        self._patience = Patience.of(loader.timeout, loader.stall_warning, loader.on_error)
         self._persistent = loader.persistent_workers
         self._sized = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._dataset = loader.dataset

@@ -96,15 +96,14 @@ def parallel_map(
         max_restarts=max_restarts,
         max_skipped=max_skipped,
     )
+    patience = Patience.of(timeout, stall_warning, on_error)
     failures: list[FailureReport] = []
     feed = Feed.of_items(iterable)
 
     def results() -> Generator[R, None, None]:
         engine = Engine(job, multiprocessing_context, failures)
         try:
-            engine.begin(
-                feed, Start(0, key, None), [None] * policy.workers, 0, policy, Patience(timeout, stall_warning)
-            )
+            engine.begin(feed, Start(0, key, None), [None] * policy.workers, 0, policy, patience)
             while task := engine.next_task():
                 assert task.outcome is not None
                 if task.outcome.status is Status.ERROR:

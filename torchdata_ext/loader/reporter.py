@@ -65,6 +65,7 @@ class Reporter:
             "base_seed": job.base_seed,
             "key": key and list(key),
             "streams": before and before.streams and encode_streams(before.streams),
+            "asked": max(before.asked, 0) if before else 0,
             "skipped": list(task.skipped),
         }
         index = indices[position] if indices and position != NO_SAMPLE else None
