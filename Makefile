@@ -23,5 +23,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 bench: .venv/ready
+	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[bench]"
+	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.hdf5
 	$(BIN)/python -m benchmarks.speech

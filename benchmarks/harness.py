@@ -1,7 +1,10 @@
 """The one way we measure: equal outputs, each side at its best setting, interleaved runs, medians."""
 
 import argparse
+import contextlib
+import ctypes
 import gc
+import importlib.util
 import os
 import platform
 import statistics
@@ -11,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 WORKER_COUNTS = tuple(sorted({0, 1, 2, len(os.sched_getaffinity(0))}))
@@ -21,15 +25,15 @@ class Contender:
     """`make(setting)` gives a fresh iterable of batches. The setting is usually a worker count."""
 
     name: str
-    make: Callable[[int], Iterable[Any]]
-    settings: Sequence[int] = WORKER_COUNTS
+    make: Callable[[Any], Iterable[Any]]
+    settings: Sequence[Any] = WORKER_COUNTS
     checked: bool = True  # False for a limit, which delivers no batches.
     normalise: Callable[[Any], Any] = lambda batch: batch  # Applied for the check alone.
 
 
 @dataclass
 class Result:
-    setting: int
+    setting: Any
     rates: list[float] = field(default_factory=list)
     cpu_per_batch: list[float] = field(default_factory=list)
 
@@ -43,7 +47,7 @@ def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Name
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(names)}; by default all")
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of each run")
+    parser.add_argument("--stretch", type=float, default=1.0, help="make each run this many times as long")
     parser.add_argument("--no-peers", action="store_true", help="only torchdata_ext and its baselines")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(names):
@@ -70,7 +74,7 @@ def _stop(batches: Any) -> None:
         batches.close()
 
 
-def first_batches(contender: Contender, setting: int, count: int) -> list[Any]:
+def first_batches(contender: Contender, setting: Any, count: int) -> list[Any]:
     torch.manual_seed(0)
     batches = iter(contender.make(setting))
     found = list(_leaves([contender.normalise(next(batches)) for _ in range(count)]))
@@ -78,7 +82,7 @@ def first_batches(contender: Contender, setting: int, count: int) -> list[Any]:
     return found
 
 
-def measure(contender: Contender, setting: int, seconds: float, size: Callable[[Any], float]) -> tuple[float, float]:
+def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]) -> tuple[float, float]:
     """Units per second, and the consumer's CPU time per batch, once the pipeline is running.
 
     The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count.
@@ -100,6 +104,38 @@ def measure(contender: Contender, setting: int, seconds: float, size: Callable[[
     return done / elapsed, cpu / count
 
 
+def peak_memory(contender: Contender, setting: Any, seconds: float) -> int:
+    """The most that the process and its children grow, with shared pages counted once."""
+
+    def used() -> int:
+        total, me = 0, psutil.Process()
+        for process in [me, *me.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+        return total
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    before = peak = used()
+    batches = iter(contender.make(setting))
+    next(batches)
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        for _ in range(3):
+            next(batches)
+        peak = max(peak, used())
+    _stop(batches)
+    return peak - before
+
+
+def installed(arguments: argparse.Namespace, module: str) -> bool:
+    """Whether to run a peer."""
+    found = importlib.util.find_spec(module) is not None
+    if not found and not arguments.no_peers:
+        print(f"({module} is not installed; the `bench` extra has it)")
+    return found and not arguments.no_peers
+
+
 def compare(
     title: str,
     contenders: Sequence[Contender],
@@ -108,13 +144,14 @@ def compare(
     unit: str,
     size: Callable[[Any], float],
     check: int = 2,
+    seconds: float = 1.0,
 ) -> dict[str, Result]:
     """The first contender is ours. All must give the same first `check` batches at their best setting."""
-    results, expected = {}, None
+    results, expected, seconds = {}, None, seconds * arguments.stretch
     for contender in contenders:
         best = contender.settings[0]
         if len(contender.settings) > 1:
-            best = max(contender.settings, key=lambda n: measure(contender, n, arguments.seconds / 2, size)[0])
+            best = max(contender.settings, key=lambda n: measure(contender, n, seconds / 2, size)[0])
         results[contender.name] = Result(best)
         if contender.checked and check:
             found = first_batches(contender, best, check)
@@ -124,17 +161,16 @@ def compare(
     for _ in range(arguments.rounds):
         for contender in contenders:
             result = results[contender.name]
-            rate, cpu = measure(contender, result.setting, arguments.seconds, size)
+            rate, cpu = measure(contender, result.setting, seconds, size)
             result.rates.append(rate)
             result.cpu_per_batch.append(cpu)
     ours = results[contenders[0].name].rate
-    print(f"\n{title}\n  {'':<34}{'workers':>8}{unit:>14}{'range':>22}{'ours/this':>11}{'CPU/batch':>12}")
+    print(f"\n{title}\n  {'':<34}{'setting':>10}{unit:>14}{'range':>22}{'ours/this':>11}{'CPU/batch':>12}")
     for name, result in results.items():
         spread = f"{number(min(result.rates))}–{number(max(result.rates))}"
         cpu = f"{statistics.median(result.cpu_per_batch) * 1e6:,.0f} µs"
-        print(
-            f"  {name:<34}{result.setting:>8}{number(result.rate):>14}{spread:>22}{ours / result.rate:>10.2f}×{cpu:>12}"
-        )
+        ratio = f"{ours / result.rate:.2f}×"
+        print(f"  {name:<34}{result.setting:>10}{number(result.rate):>14}{spread:>22}{ratio:>11}{cpu:>12}")
     return results
 
 

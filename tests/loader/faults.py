@@ -28,7 +28,7 @@ def hang_holding_the_gil(*_):
 
 def raising(error):
     def fault():
-        raise error
+        raise error.with_traceback(None)
 
     return fault
 

@@ -14,7 +14,7 @@ from tests.loader.test_resume import random_loader
 from tests.loader.test_same_as_torch import seed_everything, train
 from torchdata_ext import DataLoader, WorkerCrashError
 
-pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")
+pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
 
 bad_value = raising(ValueError("bad value"))
 
@@ -40,7 +40,8 @@ def test_a_retried_run_equals_one_without_faults(seed, monkeypatch):
 
     loader, expected = run()
     fault = random.Random(seed).choice([sigkill, segfault, bad_value]) if loader.num_workers else bad_value
-    inject(monkeypatch, Sometimes({2, 12}, fault))
+    # A second exception could land in the retry of the first, and so be a failure that repeats.
+    inject(monkeypatch, Sometimes({2 + seed % 5} if fault is bad_value else {2, 12}, fault))
     if type(loader.dataset) is datasets.Stream:
         with pytest.raises((ValueError, WorkerCrashError), match=r"bad value|only if it has a state_dict"):
             run()
@@ -146,6 +147,7 @@ def test_a_leaking_worker_is_recycled_and_nothing_changes(kind, monkeypatch):
         def collate(samples):
             return samples, os.getpid()
 
+        seed_everything(0)
         batches = train(DataLoader(kind(), 2, num_workers=2, collate_fn=collate, **options), stops=(None,))[:-1]
         return [batch[0] for batch, _ in batches], len({batch[1] for batch, _ in batches})
 

@@ -47,7 +47,7 @@ class Fetcher:
     def fetch(self, indices: Any, positions: Sequence[int] | None = None) -> Any:
         """`positions` gives each index's place in the sampler's batch, if some were left out."""
         job, cells = self._job, self._cells
-        cells[PHASE], cells[POSITION] = _LOAD, NO_SAMPLE
+        cells[PHASE], cells[POSITION], self.uncollated = _LOAD, NO_SAMPLE, None
         if job.iterable:
             samples = self._next_samples(indices)
         elif job.batched:

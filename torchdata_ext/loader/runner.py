@@ -60,7 +60,8 @@ class Runner:
             job.dataset.load_state_dict(pickle.loads(snapshot.dataset))
         begun = snapshot.asked != NOT_BEGUN
         if job.iterable and not snapshot.ended:
-            if before := (snapshot.origin if begun else snapshot.streams):
+            before = snapshot.origin if begun else snapshot.streams
+            if before and self._start.key is None:
                 streams.restore(before)
             self._origin = streams.capture()
             self._count, fetcher.ended = 0, False
@@ -220,7 +221,7 @@ class Runner:
 
     def _fault(self, error: BaseException, order: Order | None, action: str) -> Fault:
         cells = self._crumb.cells
-        samples, self._fetcher.uncollated = self._fetcher.uncollated, None
+        samples = self._fetcher.uncollated
         detail = None
         if order is not None and cells[POSITION] == NO_SAMPLE and type(samples) is list and self._job.batched:
             indices = None if self._job.iterable else list(order.indices)
@@ -232,6 +233,7 @@ class Runner:
     def record_error(self, outcome: Outcome, error: Exception, order: Order | None) -> None:
         outcome.status, outcome.value = Status.ERROR, error
         outcome.faults.append(self._fault(error, order, "raised"))
+        self._fetcher.uncollated = None
 
 
 def describe_error(error: BaseException) -> str:

@@ -228,10 +228,9 @@ class Supervisor:
         """Whether a task that may have lost samples can be delivered as it is."""
         assert task.outcome is not None
         empty = task.outcome.status is Status.EMPTY
-        seen, skipped = self._seen + task.size, self._skipped + len(task.left_out())
-        budget = max(10, seen // 100) if self.policy.max_skipped is None else self.policy.max_skipped
-        if skipped > budget:
-            self._fail(None, f"{skipped} of {seen} samples failed this epoch, over max_skipped={budget}.")
+        seen = self._seen + (0 if task.replaces else task.size)
+        skipped = self._skipped + len(task.left_out())
+        if not self._within_budget(seen, skipped):
             return False
         if empty and self.policy.stand_ins and not self._find_stand_in(task):
             return False
@@ -240,17 +239,27 @@ class Supervisor:
             self._last_good = Task(task.number, task.indices, task.size, skipped=tuple(task.left_out()))
         return not (empty and self.policy.stand_ins)
 
+    def _within_budget(self, seen: int, skipped: int) -> bool:
+        budget = max(10, seen // 100) if self.policy.max_skipped is None else self.policy.max_skipped
+        if skipped > budget:
+            self._fail(None, f"{skipped} of {seen} samples failed this epoch, over max_skipped={budget}.")
+        return skipped <= budget
+
     def _find_stand_in(self, task: Task) -> bool:
         """Load the previous batch's good samples again, or failing that the next batch's."""
         donor = self._last_good
         if donor is None:
             # In number order, so that the choice doesn't depend on timing.
+            seen, skipped = self._seen, self._skipped
             for other in self.tasks.values():
                 if other.outcome is None:
                     return False
                 if other.outcome.status is Status.BATCH:
                     donor = other
                     break
+                seen, skipped = seen + other.size, skipped + len(other.left_out())
+                if not self._within_budget(seen, skipped):
+                    return False
         if task.replaces is not None or (donor is None and not self.input_open):
             self._fail(None, "Every sample of a batch failed, and no other batch could stand in for it.")
         elif donor is not None:
