@@ -41,6 +41,10 @@ class Result:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
+    def over(self, other: "Result") -> float:
+        """Round by round, so that a slow spell of the machine cancels out."""
+        return statistics.median(ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True))
+
 
 def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Namespace:
     names = list(workloads)
@@ -164,12 +168,12 @@ def compare(
             rate, cpu = measure(contender, result.setting, seconds, size)
             result.rates.append(rate)
             result.cpu_per_batch.append(cpu)
-    ours = results[contenders[0].name].rate
+    ours = results[contenders[0].name]
     print(f"\n{title}\n  {'':<34}{'setting':>10}{unit:>14}{'range':>22}{'ours/this':>11}{'CPU/batch':>12}")
     for name, result in results.items():
         spread = f"{number(min(result.rates))}–{number(max(result.rates))}"
         cpu = f"{statistics.median(result.cpu_per_batch) * 1e6:,.0f} µs"
-        ratio = f"{ours / result.rate:.2f}×"
+        ratio = f"{ours.over(result):.2f}×"
         print(f"  {name:<34}{result.setting:>10}{number(result.rate):>14}{spread:>22}{ratio:>11}{cpu:>12}")
     return results
 
@@ -187,7 +191,7 @@ def against(results: Mapping[str, Result], least: float, *names: str) -> None:
     ran = [name for name in names if name in results]
     if ran:
         best = max(ran, key=lambda name: results[name].rate)
-        target(f"against {best}", next(iter(results.values())).rate / results[best].rate, least)
+        target(f"against {best}", next(iter(results.values())).over(results[best]), least)
 
 
 class Endless:
