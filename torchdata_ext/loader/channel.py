@@ -10,7 +10,9 @@ from collections import deque
 _LENGTH = struct.Struct("<Q")
 _READ_SIZE = 1 << 18
 _MAX_FDS = 253  # The kernel's limit for one message.
-_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
+_QUIET, _TRUNCATED, _CLOSE_ON_EXEC = (
+    int(getattr(socket, f"MSG_{n}", 0)) for n in ("NOSIGNAL", "CTRUNC", "CMSG_CLOEXEC")
+)
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -76,10 +78,10 @@ class Channel:
         if not self._takes_fds:
             return self.socket.recv_into(self._scratch)
         room = socket.CMSG_SPACE(4 * _MAX_FDS)
-        count, rights, flags, _ = self.socket.recvmsg_into([self._scratch], room, socket.MSG_CMSG_CLOEXEC)
+        count, rights, flags, _ = self.socket.recvmsg_into([self._scratch], room, _CLOSE_ON_EXEC)
         for _, _, data in rights:
             self.fds += array("i", data)
-        if flags & socket.MSG_CTRUNC.value:
+        if flags & _TRUNCATED:
             raise OSError(errno.EMFILE, "Too many open files to receive a batch. Raise `ulimit -n`.")
         return count
 

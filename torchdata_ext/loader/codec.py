@@ -13,12 +13,24 @@ import torch
 from torchdata_ext.core.fetch import NUMPY_DTYPES, SMALL
 from torchdata_ext.core.memory import Array
 
-_CODES = {tensor: numpy.char for tensor, numpy in NUMPY_DTYPES.items()}
+CODES = {tensor: numpy.char for tensor, numpy in NUMPY_DTYPES.items()}
 
 
 def _tensor(buffer: Any, code: str, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> torch.Tensor:
     # from_numpy gives a storage of exactly this size, so torch.save won't write the whole slab.
     return torch.from_numpy(np.ndarray(shape, code, buffer, strides=strides))
+
+
+class Unsent:
+    """A small tensor's bytes, which unpickle as the tensor."""
+
+    __slots__ = ("_code", "_shape", "data")
+
+    def __init__(self, data: bytearray, code: str, shape: tuple[int, ...]) -> None:
+        self.data, self._code, self._shape = data, code, shape
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _tensor, (self.data, self._code, self._shape, None)
 
 
 def _reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -34,7 +46,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return tensor.__reduce_ex__(5)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    code = _CODES.get(tensor.dtype)
+    code = CODES.get(tensor.dtype)
     if code is None:
         return _reinterpret, (tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")), tensor.dtype)
     array: Any = tensor.numpy()

@@ -102,11 +102,15 @@ class Engine:
     def _carry_out(self) -> None:
         supervisor, pool = self.supervisor, self.pool
         while supervisor.commands:
-            match supervisor.commands.popleft():
-                case Assign(worker, order) if pool:
+            command = supervisor.commands.popleft()
+            if type(command) is Assign:  # Once a batch, and `match` is slow.
+                worker, order = command
+                if pool:
                     pool.assign(worker, order)
-                case Assign(worker, order) if self.inline:
+                elif self.inline:
                     supervisor.done(worker, order.number, self.inline.run(order))
+                continue
+            match command:
                 case Kill(worker, gently) if pool:
                     pool.stop(worker, GRACE if gently else 0)
                 case Spawn(worker, snapshot) if pool:

@@ -12,6 +12,7 @@ from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, overrides
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.collate import EarlyCopy
 from torchdata_ext.loader.messages import Job
+from torchdata_ext.loader.quick import quick_collate
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
 
@@ -33,8 +34,9 @@ class Fetcher:
     def __init__(self, job: Job, crumb: Breadcrumb, *, in_worker: bool) -> None:
         self._job = job
         self._cells = crumb.cells
-        early = in_worker and torch_private.is_stock_collate(job.collate_fn)
-        self._early = EarlyCopy() if early else None
+        stock = torch_private.is_stock_collate(job.collate_fn)
+        self._early = EarlyCopy() if stock and in_worker else None
+        self._collate = functools.partial(quick_collate, sending=in_worker) if stock else job.collate_fn
         self.iterator: Iterator[Any] = iter(())
         self.ended = False
         self.may_be_spent = False
@@ -60,7 +62,7 @@ class Fetcher:
         if job.batched:
             cells[POSITION] = NO_SAMPLE
         self.uncollated = samples
-        batch = job.collate_fn(samples)
+        batch = self._collate(samples)
         self.uncollated = None
         return batch
 

@@ -177,7 +177,7 @@ class LoaderIterator:
             warnings.warn(
                 f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
                 f"(when accessing len(dataloader)), but {self._num_yielded} samples have been fetched. "
-                "With workers, check that each replica yields only its own share.",
+                "For multiprocessing data-loading, this usually means that each worker yields the whole dataset.",
                 stacklevel=3,
             )
         return batch

@@ -14,6 +14,7 @@ from torchdata_ext.core.batches import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import streams
+from torchdata_ext.loader.codec import Unsent
 from torchdata_ext.loader.fetcher import Exhausted, Fetcher, stopped_early
 from torchdata_ext.loader.messages import NOT_BEGUN, Fault, Job, Order, Outcome, Snapshot, Start, Status
 
@@ -25,9 +26,11 @@ def is_stateful(value: object) -> bool:
 
 def batch_bytes(node: Any) -> int:
     kind = type(node)
+    if kind is Unsent:
+        return len(node.data)
     if kind is torch.Tensor:
         return node.numel() * node.element_size()
-    if isinstance(node, list | tuple):
+    if isinstance(node, (list, tuple)):
         return sum(map(batch_bytes, node))
     if isinstance(node, dict):
         return sum(map(batch_bytes, node.values()))

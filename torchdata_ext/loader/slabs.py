@@ -45,6 +45,9 @@ class Handover:
     fds: list[int]
 
 
+NO_SLABS = Handover([], [], [], [])
+
+
 class SlabWriter:
     """A worker's slabs."""
 
@@ -122,6 +125,8 @@ class SlabWriter:
 
     def finish(self, places: list[Place]) -> Handover:
         """End the batch. The caller has dropped its own references to it."""
+        if not self._writing and not self._free and not self._dropped:
+            return NO_SLABS
         slabs = self._close()
         kept = {slab.number: slab for slab in slabs if slab.view is not None and slab.view() is not None}
         if kept:
@@ -224,4 +229,5 @@ class SlabReader:
         return buffers if len(_Lease.alive) <= _MAX_LEASES else [buffer.copy() for buffer in buffers]
 
     def returned(self) -> list[int]:
-        return [self._returned.popleft() for _ in range(len(self._returned))]
+        returned = self._returned
+        return [returned.popleft() for _ in range(len(returned))] if returned else []

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import json
 import random
@@ -25,12 +26,26 @@ _GAUSS = struct.Struct("<?d")  # Normal draws come in pairs, and the second is c
 _seen: dict[str, tuple[bytes, bytes]] = {"python": (b"", b""), "numpy": (b"", b"")}
 
 
-def _fields(instance: object, kind: type) -> bytes:
-    return ctypes.string_at(id(instance) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
+def _fields(instance: object, kind: type) -> Any:
+    return _memory(id(instance) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
+
+
+_PYTHON_FIELDS = _fields(_PYTHON, random.Random.__mro__[1])
+_NUMPY_FIELDS = _fields(_NUMPY, np.random.RandomState)
+
+
+@functools.lru_cache(1)
+def _twister(generator: np.random.MT19937) -> Any:
+    """The cache keeps the generator, and so this memory, alive."""
+    return _memory(generator.ctypes.state_address, _TWISTER_BYTES)
 
 
 def _python() -> bytes:
-    raw = _fields(_PYTHON, random.Random.__mro__[1])
+    raw = _PYTHON_FIELDS.raw
     known, words = _seen["python"]
     if raw != known:
         words = array("I", random.getstate()[1]).tobytes()
@@ -43,7 +58,7 @@ def _numpy() -> bytes:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return b"J" + json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) + _fields(_NUMPY, np.random.RandomState)
+    raw = _twister(generator).raw + _NUMPY_FIELDS.raw
     known, packed = _seen["numpy"]
     if raw != known:
         state: Any = np.random.get_state(legacy=False)

@@ -31,7 +31,7 @@ from torchdata_ext.loader.codec import Codec
 from torchdata_ext.loader.messages import Job, Order, Outcome, Snapshot, Start, Status
 from torchdata_ext.loader.runner import Runner
 from torchdata_ext.loader.shipping import Delivery, name_unpicklable
-from torchdata_ext.loader.slabs import Handover, SlabWriter
+from torchdata_ext.loader.slabs import NO_SLABS, Handover, SlabWriter
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _IDLE, _SEND = Phase.IDLE.value, Phase.SEND.value
@@ -205,7 +205,7 @@ class _Worker:
             changes = {n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old}
             self._sent = snapshot
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
-        result = (outcome.status.value, payload, outcome.samples, outcome.nbytes, outcome.seconds, outcome.faults)
+        result = (int(outcome.status), payload, outcome.samples, outcome.nbytes, outcome.seconds, outcome.faults)
         slabs = handover.places, handover.created, handover.dropped
         sent = self._send(pickle.dumps((number, result, slabs, changes, retiring), 5), handover.fds)
         if sent and retiring:
@@ -227,7 +227,7 @@ class _Worker:
             self._runner.record_error(outcome, error, None)
             payload = self._pickle(outcome, None)
         outcome.value = large = None
-        return payload, self._slabs.finish(places) if self._slabs else Handover([], [], [], [])
+        return payload, self._slabs.finish(places) if self._slabs else NO_SLABS
 
     def _pickle(self, outcome: Outcome, large: list[Array] | None) -> bytes:
         if outcome.status is Status.ERROR:
