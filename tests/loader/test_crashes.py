@@ -87,7 +87,7 @@ def test_a_death_is_raised_only_by_next_and_then_every_time():
     batches._workers[1].kill()
     batches._workers[1].join()  # The training step, which nothing interrupts.
     for _ in range(2):
-        with pytest.raises(WorkerCrashError, match=r"worker 1 .* SIGKILL"):
+        with pytest.raises(WorkerCrashError, match=r"worker \(pid \d+, id 1\) .* SIGKILL"):
             list(batches)
     assert not multiprocessing.active_children()
 

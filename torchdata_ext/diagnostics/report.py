@@ -69,7 +69,7 @@ class FailureReport:
 
     @property
     def _headline(self) -> str:
-        who = "DataLoader" if self.worker is None else f"DataLoader worker {self.worker} (pid {self.pid})"
+        who = "DataLoader" if self.worker is None else f"DataLoader worker (pid {self.pid}, id {self.worker})"
         what = f" {self._subject}" if self.batch is not None else ""
         return f"{who} {self.event} while {self.phase}{what}."
 

@@ -10,9 +10,9 @@ from collections import deque
 _LENGTH = struct.Struct("<Q")
 _READ_SIZE = 1 << 18
 _MAX_FDS = 253  # The kernel's limit for one message.
-_QUIET, _TRUNCATED, _CLOSE_ON_EXEC = (
-    int(getattr(socket, f"MSG_{n}", 0)) for n in ("NOSIGNAL", "CTRUNC", "CMSG_CLOEXEC")
-)
+_QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_TRUNCATED = int(getattr(socket, "MSG_CTRUNC", 0))
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -1,0 +1,25 @@
+"""Each page's Python runs, top to bottom, as one script in an empty folder."""
+
+import re
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    """Blocks marked `py` instead of `python` are fragments that need a cluster or a model."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if snippets(page)], ids=lambda page: page.name)
+def test_snippets(page, tmp_path):
+    run_python("\n".join(snippets(page)), tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
+        assert (page.parent / target).exists(), target
