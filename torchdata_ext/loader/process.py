@@ -187,6 +187,7 @@ class WorkerProcess:
         if self.process.exitcode is None:
             self.process.kill()
             self.wait_for_exit(time.monotonic() + 5)
+        self.process.join(0)  # Only this makes multiprocessing forget it, and close its pipes.
         self.blackbox.forward_stderr()
         self.release(delete=True)
 
