@@ -86,6 +86,15 @@ def first_batches(contender: Contender, setting: Any, count: int) -> list[Any]:
     return found
 
 
+def check_equal(title: str, contenders: Sequence[Contender], count: int, settings: Mapping[str, Any] = {}) -> None:
+    expected = None
+    for contender in contenders:
+        found = first_batches(contender, settings.get(contender.name, contender.settings[0]), count)
+        expected = expected or found
+        if len(found) != len(expected) or not all(map(np.array_equal, found, expected)):
+            raise SystemExit(f"{title}: {contender.name} and {contenders[0].name} give different batches")
+
+
 def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]) -> tuple[float, float]:
     """Units per second, and the consumer's CPU time per batch, once the pipeline is running.
 
@@ -151,17 +160,14 @@ def compare(
     seconds: float = 1.0,
 ) -> dict[str, Result]:
     """The first contender is ours. All must give the same first `check` batches at their best setting."""
-    results, expected, seconds = {}, None, seconds * arguments.stretch
+    results, seconds = {}, seconds * arguments.stretch
     for contender in contenders:
         best = contender.settings[0]
         if len(contender.settings) > 1:
             best = max(contender.settings, key=lambda n: measure(contender, n, seconds / 2, size)[0])
         results[contender.name] = Result(best)
-        if contender.checked and check:
-            found = first_batches(contender, best, check)
-            expected = expected or found
-            if len(found) != len(expected) or not all(map(np.array_equal, found, expected)):
-                raise SystemExit(f"{title}: {contender.name} and {contenders[0].name} give different batches")
+    settings = {name: result.setting for name, result in results.items()}
+    check_equal(title, [one for one in contenders if one.checked and check], check, settings)
     for _ in range(arguments.rounds):
         for contender in contenders:
             result = results[contender.name]

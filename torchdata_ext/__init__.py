@@ -4,6 +4,8 @@ from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.padding import PadCollate
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
+from torchdata_ext.hdf5.blocks import BlockShuffleSampler
+from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.diagnose import diagnose
@@ -12,7 +14,9 @@ from torchdata_ext.speech.dataset import SeqbinAudioDataset
 from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
 
 __all__ = [
+    "BlockShuffleSampler",
     "BucketBatchSampler",
+    "Column",
     "ConcatHDF5Dataset",
     "DataError",
     "DataLoader",

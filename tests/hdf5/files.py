@@ -21,4 +21,4 @@ def shards(folder, row_shape=(4,), mixed=False):
 
 
 def readers(dataset):
-    return {type(reader).__name__ for table in dataset._tables for reader in table.readers.values()}
+    return {type(reader).__name__ for field in dataset._frame.fields for reader in field.table.readers.values()}

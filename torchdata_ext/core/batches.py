@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from torchdata_ext.core import torch_private
 from torchdata_ext.core.memory import Array
@@ -68,10 +68,21 @@ class BatchDataset(Dataset[Any]):
         """The samples, in a form that `collate_fn` understands; a plain list if that is None."""
         raise NotImplementedError
 
+    def _before_workers(self) -> None:
+        """Our loader is about to copy this dataset into new workers."""
+
     def __getitems__(self, indices: Sequence[int]) -> Any:
         if overrides(self, "__getitem__"):
             return [self[index] for index in indices]
         return self._samples(indices, torch_private.calling_collate_fn(), ignore_position)
+
+
+def prepare_for_workers(dataset: Any) -> None:
+    if isinstance(dataset, BatchDataset):
+        dataset._before_workers()
+    elif isinstance(dataset, Subset | ConcatDataset):
+        for inner in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            prepare_for_workers(inner)
 
 
 def overrides(dataset: BatchDataset, method: str) -> bool:

@@ -30,7 +30,10 @@ class Stamp(NamedTuple):
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ino, _digest(file, status.st_size))
 
     def check(self, file: "OpenFile | None" = None) -> None:
-        status = os.stat(self.path if file is None else file.fd)
+        try:
+            status = os.stat(self.path if file is None else file.fd)
+        except FileNotFoundError:
+            raise DataError(f"{self.path} was deleted or moved after it was opened. Restore it.") from None
         if status.st_size < self.size:
             change = f"was truncated from {self.size:,} to {status.st_size:,} bytes"
         elif (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):

@@ -44,6 +44,9 @@ def split_to_multiple(starts: Array, stops: Array, ranks: int) -> tuple[Array, A
 
 
 class PlannedSampler(Sampler[list[int]]):
+    _keeps_to_workers = False
+    """Whether it counts on workers taking batches in turn."""
+
     def __init__(self, seed: int, distributed: bool, num_replicas: int | None, rank: int | None) -> None:
         if (num_replicas is None) != (rank is None):
             raise ValueError("Give both num_replicas and rank, or distributed=True to read them from torch.")

@@ -1,14 +1,16 @@
 """Where the chunks of each source lie in its file."""
 
+import contextlib
 import math
 from array import array
 from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.display import progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
-from torchdata_ext.hdf5.layout import Layout
+from torchdata_ext.hdf5.layout import Layout, front_first
 from torchdata_ext.hdf5.opening import open_dataset, open_file, reading
 from torchdata_ext.hdf5.parts import Parts
 from torchdata_ext.hdf5.storage import distinct
@@ -31,8 +33,8 @@ class ChunkIndex:
         self._first_band = np.cumsum(bands) - bands
         shape = int(bands.sum()), math.prod(layout.grid)
         self.offsets = np.zeros(shape, np.int64)
-        self.sizes = np.zeros(shape if layout.filters else 0, np.int64)
-        self.masks = np.zeros(shape if layout.filters else 0, np.uint8)
+        self.sizes = np.zeros(shape if layout.is_decoded else 0, np.int64)
+        self.masks = np.zeros(shape if layout.is_decoded else 0, np.uint8)
         self.has_gaps = False
         self._unlisted = set(self._sources.tolist())
         self._is_everything = len(self._sources) == len(parts.rows)
@@ -49,8 +51,10 @@ class ChunkIndex:
         return bands + self._first(sources), within
 
     def list_all(self) -> None:
-        for source in sorted(self._unlisted):
-            self._list(source)
+        """Once here, rather than in every worker in every epoch. A bad file fails when it is read."""
+        for source in progress(sorted(self._unlisted), "Indexing chunks", "source") if self._unlisted else ():
+            with contextlib.suppress(DataError, OSError):
+                self._list(source)
 
     def _list(self, source: int) -> None:
         parts, layout = self._parts, self._layout
@@ -68,7 +72,7 @@ class ChunkIndex:
             open_dataset(open_file(path, parts.storage.locking), name, path).chunk_iter(note)
         table = np.array(found, np.int64).reshape(-1, len(self._chunks) + 3)
         grid = (-(-int(parts.rows[source]) // self.band_rows), *layout.grid)
-        cells = table[:, :-3] // self._chunks
+        cells = table[:, front_first(tuple(range(len(self._chunks))), layout.axis)] // self._chunks
         inside = (cells < grid).all(axis=1)
         masks, offsets, sizes = table[inside, -3:].T
         full = math.prod(self._chunks) * layout.element.dtype.itemsize
@@ -76,7 +80,7 @@ class ChunkIndex:
             raise DataError(f"{path}: {name!r} has a chunk beyond the end of the file. Copy it again.")
         flat = np.ravel_multi_index(tuple(cells[inside].T), grid) + self._first(source) * self.offsets.shape[1]
         self.offsets.flat[flat] = offsets
-        if layout.filters:
+        if layout.is_decoded:
             self.sizes.flat[flat], self.masks.flat[flat] = sizes, masks
         self.has_gaps |= len(flat) < math.prod(grid)
         self._unlisted.discard(source)

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-import os
-import threading
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.display import printable
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.threads import run_all
 from torchdata_ext.hdf5 import filters
+from torchdata_ext.hdf5.band_cache import BandCache
 from torchdata_ext.hdf5.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.layout import Layout
 from torchdata_ext.hdf5.opening import reading
@@ -27,29 +28,8 @@ class _Band(NamedTuple):
     out: Array
 
 
-class _BandCache:
-    """Decoded bands in one array, so that a single `take` makes a batch of them."""
-
-    def __init__(self, layout: Layout, band_rows: int, bands: int, limit: int) -> None:
-        count = max(1, min(bands, limit // (band_rows * layout.row_bytes)))
-        self.slots = np.empty((count, band_rows, *layout.row_shape), layout.element.dtype)
-        self.rows = self.slots.reshape(count * band_rows, *layout.row_shape)
-        self.slot_of = np.full(bands, -1, np.int64)
-        self.band_in = np.full(count, -1, np.int64)
-        self.used_at = np.zeros(count, np.int64)
-        self.clock = 0
-        self.lock = threading.Lock()
-        self.pid = os.getpid()
-
-    def evict(self, count: int) -> Array:
-        slots = np.argsort(self.used_at, kind="stable")[:count]
-        old = self.band_in[slots]
-        self.slot_of[old[old >= 0]] = self.band_in[slots] = -1
-        return slots
-
-
 class CompressedReader(Reader):
-    def __init__(self, parts: Parts, layout: Layout, cache_bytes: int) -> None:
+    def __init__(self, parts: Parts, layout: Layout, cache: BandCache) -> None:
         super().__init__(parts, layout)
         assert layout.chunks is not None
         self.index = ChunkIndex(parts, layout)
@@ -59,48 +39,26 @@ class CompressedReader(Reader):
         self._cells = list(
             itertools.product(*([slice(k, k + step) for k in range(0, size, step)] for size, step in steps))
         )
-        self._cache_bytes = cache_bytes
-        self._cache: _BandCache | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": None}
+        self._cache, self._first = cache, cache.reserve(len(self.index.offsets) if layout.band_rows > 1 else 0)
 
     def read(self, sources: Array, rows: Array, touched: list[int], out: Array) -> None:
         bands, within = self.index.locate(sources, rows)
-        if self.index.band_rows == 1:
-            places = enumerate(zip(bands.tolist(), sources.tolist(), rows.tolist(), strict=True))
-            self._decode([_Band(*place, out[position : position + 1]) for position, place in places])
-            return
-        cache = self._cache
-        if cache is None or cache.pid != os.getpid():
-            cache = _BandCache(self.layout, self.index.band_rows, len(self.index.offsets), self._cache_bytes)
-            self._cache = cache
-        with cache.lock:
-            cache.clock += 1
-            slots = cache.slot_of[bands]
-            if slots.min() >= 0:
-                cache.used_at[slots] = cache.clock
-                np.take(cache.rows, slots * self.index.band_rows + within, axis=0, out=out, mode="clip")
-            else:
-                self._read_with_misses(cache, sources, rows, bands, within, out)
+        band_rows = self.index.band_rows
 
-    def _read_with_misses(
-        self, cache: _BandCache, sources: Array, rows: Array, bands: Array, within: Array, out: Array
-    ) -> None:
-        """In waves, since a batch may need more bands than the cache holds."""
-        waiting = np.arange(len(bands))
-        while True:
-            slots = cache.slot_of[bands[waiting]]
-            ready, slots, waiting = waiting[slots >= 0], slots[slots >= 0], waiting[slots < 0]
-            cache.used_at[slots] = cache.clock
-            out[ready] = cache.slots[slots, within[ready]]
-            if not len(waiting):
-                return
-            numbers, firsts = (found[: len(cache.slots)] for found in np.unique(bands[waiting], return_index=True))
-            examples, slots = waiting[firsts], cache.evict(len(numbers))
-            places = zip(numbers.tolist(), sources[examples].tolist(), (rows - within)[examples].tolist(), strict=True)
-            self._decode([_Band(*place, cache.slots[slot]) for place, slot in zip(places, slots, strict=True)])
-            cache.slot_of[numbers], cache.band_in[slots] = slots, numbers
+        def decode(positions: Any, targets: list[Array]) -> None:
+            places = (found[positions].tolist() for found in (bands, sources, rows - within))
+            self._decode(list(map(_Band, *places, [target[:band_rows] for target in targets])))
+
+        if band_rows == 1:
+            return decode(slice(None), list(out[:, None]))
+        self._cache.read(bands + self._first, within, out, decode)
+        if self._cache.is_thrashing and self.parts.storage.once.take():
+            text = (
+                f"{self.parts.where(sources[0])} is in chunks of {band_rows:,} rows, each decoded whole for a few "
+                "of them, which is slow. Pass batch_sampler=BlockShuffleSampler(dataset, batch_size), or give the "
+                "dataset a cache_bytes that holds the column."
+            )
+            warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
 
     def _decode(self, bands: list[_Band]) -> None:
         index, storage = self.index, self.parts.storage
@@ -127,14 +85,16 @@ class CompressedReader(Reader):
             target[...] = self.fill_value()
             return
         rows = min(index.band_rows, int(parts.rows[source]) - first_row)
-        if size == self._chunk_bytes and (rows, *target.shape[1:]) != self._chunks:
+        if self.layout.filters and size == self._chunk_bytes and (rows, *target.shape[1:]) != self._chunks:
             # An edge chunk may be stored unfiltered with nothing to say so. HDF5 knows.
             with reading(*parts.place(source)):
-                target[:rows] = parts.h5_dataset(source)[(slice(first_row, first_row + rows), *self._cells[cell])]
+                region = self.layout.stored_order((slice(first_row, first_row + rows), *self._cells[cell]))
+                target[:rows] = np.moveaxis(parts.h5_dataset(source)[region], self.layout.axis, 0)
             return
         data = parts.storage.descriptor(int(parts.file[source])).read(offset, size)
-        in_place = target.shape == self._chunks and target.flags.c_contiguous
-        chunk = target if in_place else np.empty(self._chunks, out.dtype)
+        axis = self.layout.axis
+        in_place = target.shape == self._chunks and target.flags.c_contiguous and not axis
+        chunk = target if in_place else np.empty(self.layout.stored_order(self._chunks), out.dtype)
         try:
             mask = int(index.masks[band, cell])
             filters.decode(data, self.layout.filters, mask, out.itemsize, chunk.reshape(-1).view(np.uint8))
@@ -144,4 +104,12 @@ class CompressedReader(Reader):
                 f"{path}: {name!r} has a damaged chunk at row {first_row}. Copy it again ({error})."
             ) from None
         if not in_place:
-            target[...] = chunk[tuple(map(slice, target.shape))]
+            _copy(target, (np.moveaxis(chunk, axis, 0) if axis else chunk)[tuple(map(slice, target.shape))])
+
+
+def _copy(target: Array, source: Array) -> None:
+    if source.ndim > 1 and source.strides[-1] == target.strides[-1] == source.itemsize:
+        # Chunks are often a few values wide, and NumPy is slow on so short an inner loop.
+        run = np.dtype((np.void, source.shape[-1] * source.itemsize))
+        target, source = target.view(run), source.view(run)
+    target[...] = source

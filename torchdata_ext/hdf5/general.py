@@ -14,6 +14,7 @@ _SPAN_WASTE = 64 * 1024  # Reading this many unwanted bytes costs less than anot
 
 class GeneralReader(Reader):
     def read(self, sources: Array, rows: Array, touched: list[int], out: Array) -> None:
+        axis = self.layout.axis
         for code in self.layout.filters:
             load_plugin(code)  # This may be a new process.
         for source in distinct(sources):
@@ -25,7 +26,8 @@ class GeneralReader(Reader):
                 for run in self._runs(positions, rows[positions]):
                     first, last = int(rows[run[0]]), int(rows[run[-1]])
                     fetch.mark(path, "row" if first == last else "rows from", first)
-                    out[run] = dataset[first : last + 1][rows[run] - first]
+                    span = dataset[(*[slice(None)] * axis, slice(first, last + 1))]
+                    out[run] = np.moveaxis(span, axis, 0)[rows[run] - first]
         fetch.unmark()
 
     def _runs(self, positions: Array, rows: Array) -> list[Array]:

@@ -1,13 +1,15 @@
 """How one dataset is stored, and whether we can read its bytes ourselves."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import h5py
 import numpy as np
 
 from torchdata_ext.core.fetch import TORCH_DTYPES
 from torchdata_ext.hdf5 import filters as hdf5_filters
+
+T = TypeVar("T")
 
 _MAX_CHUNKS = 1 << 26  # An index has a cell even for each chunk never written.
 _MAX_BAND = 1 << 30
@@ -23,8 +25,16 @@ class Element(NamedTuple):
     ragged: np.dtype[Any] | None
     is_plain: bool  # Its bytes are just those of `dtype`.
 
+    @classmethod
+    def of(cls, whole: np.dtype[Any], is_plain: bool = False) -> "Element":
+        dtype, kind = whole.base, kind_of(whole.base)
+        ragged = np.dtype(h5py.check_vlen_dtype(dtype)) if kind == "ragged" else None
+        return cls(dtype, whole.shape, kind, ragged, is_plain)
+
 
 class Layout(NamedTuple):
+    """Shapes are given with the sample axis moved to the front."""
+
     element: Element
     row_shape: tuple[int, ...]
     storage: str
@@ -32,6 +42,19 @@ class Layout(NamedTuple):
     filters: tuple[int, ...]
     fill: bytes  # Of chunks never written.
     declined: str | None  # Why h5py has to read it.
+    axis: int = 0
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether we read whole chunks, rather than picking a row's bytes out of them."""
+        return self.chunks is not None and not self.declined and bool(self.filters or self.axis)
+
+    @property
+    def band_rows(self) -> int:
+        return self.chunks[0] if self.chunks else 1
+
+    def stored_order(self, items: tuple[T, ...]) -> tuple[T, ...]:
+        return (*items[1 : self.axis + 1], items[0], *items[self.axis + 1 :])
 
     @property
     def row_bytes(self) -> int:
@@ -70,34 +93,60 @@ def element_of(dataset: h5py.h5d.DatasetID) -> Element:
             and dtype.newbyteorder("=") in TORCH_DTYPES
             and stored.equal(h5py.h5t.py_create(dtype, logical=True))
         )
-        ragged = np.dtype(h5py.check_vlen_dtype(dtype)) if kind == "ragged" else None
-        _elements[key] = Element(dtype, whole.shape, kind, ragged, is_plain)
+        _elements[key] = Element.of(whole, is_plain)
     return _elements[key]
 
 
-def describe(dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], user_block: int) -> tuple[Layout, int]:
-    """The layout, and the offset in the file of contiguous data."""
-    element = element_of(dataset)
-    row_shape = (*shape[1:], *element.shape)
+def front_first(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    return (items[axis], *items[:axis], *items[axis + 1 :])
+
+
+def _direct_offset(dataset: h5py.h5d.DatasetID, element: Element, shape: tuple[int, ...]) -> int | None:
     nbytes = math.prod(shape) * element.dtype.itemsize
-    offset = dataset.get_offset()
+    offset = dataset.get_offset() if element.is_plain and nbytes else None
     # With a user block, even data never written reports an offset.
-    if element.is_plain and offset is not None and nbytes and dataset.get_storage_size() == nbytes:
-        return Layout(element, row_shape, "contiguous", None, (), b"", None), offset
-    plist = dataset.get_create_plist()
-    storage = "external" if plist.get_external_count() else _STORAGE.get(plist.get_layout(), "virtual")
-    chunks = plist.get_chunk() if storage == "chunked" else None
-    pipeline = [plist.get_filter(k) for k in range(plist.get_nfilters())]
-    layout = Layout(element, row_shape, storage, chunks, tuple(step[0] for step in pipeline), b"", None)
-    declined: str | None
+    return offset if offset is not None and dataset.get_storage_size() == nbytes else None
+
+
+def _storage(plist: h5py.h5p.PropDCID) -> str:
+    return "external" if plist.get_external_count() else _STORAGE.get(plist.get_layout(), "virtual")
+
+
+def _decline(element: Element, shape: tuple[int, ...], storage: str) -> str | None:
     if not element.is_plain:
-        declined = "its type needs converting" if element.kind == "number" else f"it holds {element.kind} data"
-    elif not nbytes:
-        declined = "it is empty"
-    elif chunks is None:
-        declined = "it was never written" if storage == "contiguous" else f"its storage is {storage}"
-    else:
-        declined = _decline_chunks(dataset, layout, shape, pipeline, user_block)
+        return "its type needs converting" if element.kind == "number" else f"it holds {element.kind} data"
+    if not math.prod(shape):
+        return "it is empty"
+    if storage == "chunked":
+        return None
+    return "it was never written" if storage == "contiguous" else f"its storage is {storage}"
+
+
+def describe_whole(dataset: h5py.h5d.DatasetID, shape: tuple[int, ...]) -> tuple[Layout, int]:
+    """Without shapes, so that datasets of many sizes share a layout."""
+    element = element_of(dataset)
+    if (offset := _direct_offset(dataset, element, shape)) is not None:
+        return Layout(element, (), "contiguous", None, (), b"", None), offset
+    plist = dataset.get_create_plist()
+    storage, codes = _storage(plist), tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
+    declined = _decline(element, shape, storage) or "it is chunked and read whole"
+    return Layout(element, (), storage, None, codes, b"", declined), 0
+
+
+def describe(
+    dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], axis: int, file: h5py.h5f.FileID
+) -> tuple[Layout, int]:
+    """The layout, and the offset in the file of contiguous data."""
+    element, shape = element_of(dataset), front_first(shape, axis)
+    row_shape = (*shape[1:], *element.shape)
+    if (offset := _direct_offset(dataset, element, shape)) is not None:
+        return Layout(element, row_shape, "contiguous", None, (), b"", None, axis), offset
+    plist = dataset.get_create_plist()
+    storage = _storage(plist)
+    chunks = front_first(plist.get_chunk(), axis) if storage == "chunked" else None
+    pipeline = [plist.get_filter(k) for k in range(plist.get_nfilters())]
+    layout = Layout(element, row_shape, storage, chunks, tuple(step[0] for step in pipeline), b"", None, axis)
+    declined = _decline(element, shape, storage) or _decline_chunks(dataset, layout, shape, pipeline, file)
     if declined is None and plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
         fill = np.zeros(1, element.dtype)
         if plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
@@ -107,10 +156,11 @@ def describe(dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], user_block: in
 
 
 def _decline_chunks(
-    dataset: h5py.h5d.DatasetID, layout: Layout, shape: tuple[int, ...], pipeline: list[Any], user_block: int
+    dataset: h5py.h5d.DatasetID, layout: Layout, shape: tuple[int, ...], pipeline: list[Any], file: h5py.h5f.FileID
 ) -> str | None:
     assert layout.chunks is not None
-    if not hasattr(dataset, "chunk_iter") or (user_block and h5py.version.hdf5_version_tuple < (2, 0)):
+    old = h5py.version.hdf5_version_tuple < (2, 0)
+    if not hasattr(dataset, "chunk_iter") or (old and file.get_create_plist().get_userblock()):
         return "this version of HDF5 can't list its chunks"
     if not hdf5_filters.can_decode(layout.filters):
         return f"it is filtered by {' and '.join(map(hdf5_filters.filter_name, layout.filters))}"
@@ -121,6 +171,6 @@ def _decline_chunks(
         return "HDF5 lists chunks wrongly when only a later axis can grow"
     if -(-shape[0] // layout.chunks[0]) * math.prod(layout.grid) > _MAX_CHUNKS:
         return "it has too many chunks to index"
-    if layout.filters and layout.chunks[0] * layout.row_bytes > _MAX_BAND:
+    if layout.is_decoded and layout.chunks[0] * layout.row_bytes > _MAX_BAND:
         return "its chunks span too many rows to cache"
     return None

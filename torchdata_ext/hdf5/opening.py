@@ -73,6 +73,17 @@ def open_dataset(file: h5py.File, name: str, path: str) -> h5py.h5d.DatasetID:
     return found
 
 
+def read_attribute(file: h5py.File, name: str, attribute: str, path: str) -> Any:
+    try:
+        attributes = file[name].attrs
+    except H5PY_ERRORS as error:
+        raise _missing(file, name, path, error) from None
+    if attribute not in attributes:
+        there = listing(attributes, len(attributes)) or "none"
+        raise DataError(f"{path}: {name!r} has no attribute {attribute!r}. It has {there}.")
+    return attributes[attribute]
+
+
 def _missing(file: h5py.File, name: str, path: str, error: Exception) -> DataError:
     place = "/"
     with contextlib.suppress(*H5PY_ERRORS):

@@ -6,28 +6,26 @@ from typing import Any
 import h5py
 import numpy as np
 
-from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.layout import Layout
+from torchdata_ext.hdf5.sources import Source
 from torchdata_ext.hdf5.storage import Storage
 
 
 class Parts:
     """Parallel arrays with an entry for each source."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, sources: list[Source], key: str) -> None:
+        self.storage, self.sources, self.key = storage, sources, key
         self.layouts: dict[Layout, int] = {}
-        self.names: list[str] = []
+        self.linked: dict[int, str] = {}
+        """The dataset's name in another file, for sources behind an external link."""
+        self.shapes: list[tuple[int, ...]] = []
+        """Of datasets that are read whole."""
         self._entries = array("q")
         self.layout = self.file = self.offset = self.rows = np.zeros(0, np.int64)
 
-    def append(self, layout: Layout, file: int, name: str, offset: int, rows: int) -> None:
-        if layout.chunks is None and not layout.declined:
-            stamp = self.storage.stamps[file]
-            if offset + rows * layout.row_bytes > stamp.size:
-                raise DataError(f"{stamp.path} is truncated: {name!r} runs past its end. Copy it again.")
-        self.names.append(self.names[-1] if self.names and self.names[-1] == name else name)
+    def append(self, layout: Layout, file: int, offset: int, rows: int) -> None:
         self._entries.extend((self.layouts.setdefault(layout, len(self.layouts)), file, offset, rows))
 
     def freeze(self) -> None:
@@ -37,13 +35,22 @@ class Parts:
 
     def place(self, source: int) -> tuple[str, str]:
         """The file's path and the dataset's name."""
-        return self.storage.stamps[self.file[source]].path, self.names[source]
+        name = self.linked.get(source) or self.sources[source].name_of(self.key)
+        return self.storage.stamps[self.file[source]].path, name
+
+    def where(self, source: int) -> str:
+        return "{1!r} in {0}".format(*self.place(source))
 
     def h5_dataset(self, source: int) -> h5py.Dataset:
-        return self.storage.h5_dataset(int(self.file[source]), self.names[source])
+        return self.storage.h5_dataset(int(self.file[source]), self.place(source)[1])
 
     def sources_with(self, layout: Layout) -> Array:
         return np.flatnonzero(self.layout == self.layouts[layout])
+
+    def used_layouts(self) -> list[Layout]:
+        """Empty files often have placeholder types and shapes, so theirs don't count."""
+        layouts = list(self.layouts)
+        return [layouts[number] for number in sorted(set(self.layout[self.rows > 0].tolist()) or {0})]
 
 
 class Reader:
@@ -55,6 +62,12 @@ class Reader:
     def read(self, sources: Array, rows: Array, touched: list[int], out: Array) -> None:
         """Fill `out`, which is contiguous and has the stored dtype. `touched` lists the files involved."""
         raise NotImplementedError
+
+    def read_spans(self, sources: Array, firsts: Array, touched: list[int], out: Array) -> None:
+        """The same for `out.shape[1]` consecutive rows from each of `firsts`."""
+        count = out.shape[1]
+        rows = (firsts[:, None] + np.arange(count)).ravel()
+        self.read(np.repeat(sources, count), rows, touched, out.reshape(len(rows), *out.shape[2:]))
 
     def fill_value(self) -> Any:
         dtype = self.layout.element.dtype

@@ -13,9 +13,26 @@ _PIECES = 1 << 18  # At a time, to bound the index arrays.
 
 
 class ContiguousReader(Reader):
+    def __init__(self, parts: Parts, layout: Layout) -> None:
+        super().__init__(parts, layout)
+        self._row_bytes = layout.row_bytes
+
     def read(self, sources: Array, rows: Array, touched: list[int], out: Array) -> None:
-        parts, target = self.parts, as_bytes(out)
-        parts.storage.gather(parts.file[sources], touched, parts.offset[sources] + rows * target.shape[1], target)
+        parts, layout = self.parts, self.layout
+        if not layout.axis:
+            offsets = parts.offset[sources] + rows * self._row_bytes
+            return parts.storage.gather(parts.file[sources], touched, offsets, as_bytes(out))
+        # A row is one piece for each place on the axes before the sample axis.
+        count = math.prod(layout.row_shape[: layout.axis])
+        size, step = self._row_bytes // count, max(1, _PIECES // count)
+        for first in range(0, len(rows), step):
+            some, target = sources[first : first + step], as_bytes(out[first : first + step]).reshape(-1, size)
+            pieces = rows[first : first + step, None] + parts.rows[some, None] * np.arange(count)
+            offsets = parts.offset[some, None] + pieces * size
+            parts.storage.gather(np.repeat(parts.file[some], count), touched, offsets.ravel(), target)
+
+    def read_spans(self, sources: Array, firsts: Array, touched: list[int], out: Array) -> None:
+        (super().read_spans if self.layout.axis else self.read)(sources, firsts, touched, out)
 
 
 class PlainChunkReader(Reader):

@@ -11,6 +11,7 @@ import numpy as np
 
 from torchdata_ext.core.files import Cache, OpenFile, OpenFiles, Stamp
 from torchdata_ext.core.memory import Array, Mapping, View, round_up
+from torchdata_ext.core.once import Once
 from torchdata_ext.hdf5.opening import open_dataset, open_file
 
 _MAPPED_BELOW = 16 * 1024  # Larger pieces are read, which adds no resident memory and can't raise SIGBUS.
@@ -62,11 +63,16 @@ class Storage:
         self._numbers: dict[str, int] = {}
         self._use_mmap = use_mmap and sys.platform == "linux"
         self._descriptors = OpenFiles()
-        self._h5_files: Cache[h5py.File] = Cache(16)
-        self._h5_datasets: Cache[h5py.Dataset] = Cache(32)
+        self.once = Once()
+        self.let_go()
         self._space: _AddressSpace | None = None
         self._cold = _COLD_BATCHES
         self._blocks = threading.local()
+
+    def let_go(self) -> None:
+        """Of h5py's handles, which lock their files."""
+        self._h5_files: Cache[h5py.File] = Cache(16)
+        self._h5_datasets: Cache[h5py.Dataset] = Cache(32)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_space": None, "_blocks": None}

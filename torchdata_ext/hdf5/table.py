@@ -1,102 +1,92 @@
-"""One column over all sources: its common type, and a reader for each layout in it."""
+"""One column's rows over all sources, with a reader for each layout in it."""
 
 from typing import Any
 
-import h5py
 import numpy as np
 
-from torchdata_ext.core import fetch
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5 import values
+from torchdata_ext.hdf5.band_cache import BandCache
 from torchdata_ext.hdf5.compressed import CompressedReader
 from torchdata_ext.hdf5.general import GeneralReader
 from torchdata_ext.hdf5.layout import Layout
 from torchdata_ext.hdf5.parts import Parts, Reader
 from torchdata_ext.hdf5.plain import ContiguousReader, PlainChunkReader
 from torchdata_ext.hdf5.storage import distinct
+from torchdata_ext.hdf5.types import common_dtype
 
 
 class Table:
-    def __init__(self, parts: Parts, cache_bytes: int) -> None:
-        parts.freeze()
-        self.parts = parts
-        layouts = list(parts.layouts)
-        # Empty files often have placeholder types and shapes.
-        used = set(parts.layout[parts.rows > 0].tolist()) or {0}
-        self.layouts = [layouts[number] for number in sorted(used)]
-        self.row_shape = self.layouts[0].row_shape
-        self.dtype = self._common_dtype()
-        cached = sum(bool(layout.filters and not layout.declined) for layout in self.layouts)
-        self.readers = {parts.layouts[one]: _reader(parts, one, cache_bytes // max(cached, 1)) for one in self.layouts}
+    def __init__(self, parts: Parts, dtype: np.dtype[Any] | None, ragged: bool, cache_bytes: int) -> None:
+        self.parts, self.ragged, self.cache_bytes = parts, ragged, cache_bytes
+        self.layouts = layouts = parts.used_layouts()
 
-    def _where(self, layout: Layout) -> str:
-        return "{1!r} in {0}".format(*self.parts.place(self.parts.sources_with(layout)[0]))
+        def where(number: int) -> str:
+            return parts.where(parts.sources_with(layouts[number])[0])
 
-    def _common_dtype(self) -> np.dtype[Any]:
-        first = self.layouts[0]
-        for layout in self.layouts:
-            if not values.has_tensor_form(layout.element.dtype):
-                raise DataError(f"{self._where(layout)} holds {layout.element.dtype}, which has no tensor form.")
-            if layout.row_shape != first.row_shape:
+        self.dtype = common_dtype([layout.element for layout in layouts], dtype, where)
+        self.row_shape = layouts[0].row_shape
+        for number, layout in enumerate(layouts):
+            if layout.row_shape != self.row_shape and not ragged:
                 raise DataError(
-                    f"{self._where(first)} has rows of shape {first.row_shape}, but {self._where(layout)} has "
-                    f"{layout.row_shape}."
+                    f"{where(0)} has rows of shape {self.row_shape}, but {where(number)} has {layout.row_shape}. "
+                    "If they differ on purpose, use Column(ragged=True)."
                 )
-            if _common([first, layout]) is None:
-                raise DataError(
-                    f"{self._where(first)} holds {first.element.dtype}, but {self._where(layout)} holds "
-                    f"{layout.element.dtype}, and no type has every value of both."
-                )
-        common = _common(self.layouts)
-        if common is None:
-            raise DataError(f"No type has every value of {self._where(first)} and of the other files.")
-        return common
+        alike: dict[Any, list[Layout]] = {}
+        for layout in layouts:
+            alike.setdefault((layout.row_shape, layout.element.dtype), []).append(layout)
+        self.readers: dict[int, Reader] = {}
+        total = max(self.bytes_in_bands(), 1)
+        for group in alike.values():
+            cache = BandCache(
+                [one for one in group if one.is_decoded] or group, cache_bytes * self.bytes_in_bands(group) // total
+            )
+            self.readers.update({parts.layouts[one]: _reader(parts, one, cache) for one in group})
 
-    def read(self, sources: Array, rows: Array) -> Array:
-        shape = (len(rows), *self.row_shape)
-        out = fetch.empty(shape, self.dtype) if self.dtype.kind in "biufc" else np.empty(shape, self.dtype)
-        if not out.size:
-            return out
-        touched = distinct(self.parts.file[sources])
-        self.parts.storage.check(touched)
+    def bytes_in_bands(self, layouts: list[Layout] | None = None) -> int:
+        """How much of the data is in chunks that must be decoded whole for the sake of one row."""
+        rows = np.bincount(self.parts.layout, self.parts.rows)
+        banded = [one for one in layouts or self.layouts if (one.filters or one.is_decoded) and one.band_rows > 1]
+        return sum(int(rows[self.parts.layouts[one]]) * one.row_bytes for one in banded)
+
+    def read(self, sources: Array, rows: Array, touched: list[int], span: int | None = None) -> values.Rows:
+        """Those rows, or with `span`, that many consecutive rows from each."""
+        lead = () if span is None else (span,)
         if len(self.readers) == 1:
-            _read(next(iter(self.readers.values())), sources, rows, touched, out)
-            return out
+            some = self._read(next(iter(self.readers.values())), sources, rows, touched, lead, values.new_batch)
+            return values.as_list(some) if self.ragged else some
+        out: Any = [None] * len(rows)
+        if not self.ragged:
+            out = values.new_batch((len(rows), *lead, *self.row_shape), self.dtype)
         layouts = self.parts.layout[sources]
         for number in distinct(layouts):
             chosen = np.flatnonzero(layouts == number)
-            some = np.empty((len(chosen), *self.row_shape), self.dtype)
-            _read(self.readers[number], sources[chosen], rows[chosen], touched, some)
-            out[chosen] = some
+            some = self._read(self.readers[number], sources[chosen], rows[chosen], touched, lead, np.empty)
+            if self.ragged:
+                for position, row in zip(chosen.tolist(), values.as_list(some), strict=True):
+                    out[position] = row
+            else:
+                out[chosen] = some
+        return out
+
+    def _read(
+        self, reader: Reader, sources: Array, rows: Array, touched: list[int], lead: tuple[int, ...], allocate: Any
+    ) -> Array:
+        layout = reader.layout
+        out = allocate((len(rows), *lead, *layout.row_shape), self.dtype)
+        if out.size:
+            stored = layout.element.dtype
+            raw = out if stored == out.dtype or layout.declined else np.empty(out.shape, stored)
+            (reader.read_spans if lead else reader.read)(sources, rows, touched, raw)
+            if raw is not out:
+                out[...] = raw
         return out
 
 
-def _read(reader: Reader, sources: Array, rows: Array, touched: list[int], out: Array) -> None:
-    stored = reader.layout.element.dtype
-    if stored == out.dtype or reader.layout.declined:
-        reader.read(sources, rows, touched, out)
-    else:
-        raw = np.empty(out.shape, stored)
-        reader.read(sources, rows, touched, raw)
-        out[...] = raw
-
-
-def _reader(parts: Parts, layout: Layout, cache_bytes: int) -> Reader:
+def _reader(parts: Parts, layout: Layout, cache: BandCache) -> Reader:
     if layout.declined:
         return GeneralReader(parts, layout)
-    if layout.chunks is None:
-        return ContiguousReader(parts, layout)
-    return CompressedReader(parts, layout, cache_bytes) if layout.filters else PlainChunkReader(parts, layout)
-
-
-def _common(layouts: list[Layout]) -> np.dtype[Any] | None:
-    first = layouts[0].element
-    if any(layout.element.kind != first.kind for layout in layouts):
-        return None
-    if first.kind == "number":
-        return values.common_number([layout.element.dtype for layout in layouts])
-    if first.kind == "text":
-        return h5py.string_dtype()
-    same = all((layout.element.dtype, layout.element.ragged) == (first.dtype, first.ragged) for layout in layouts)
-    return first.dtype if same else None
+    if layout.is_decoded:
+        return CompressedReader(parts, layout, cache)
+    return ContiguousReader(parts, layout) if layout.chunks is None else PlainChunkReader(parts, layout)

@@ -3,30 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 
-from torchdata_ext.core.fetch import TORCH_DTYPES
+from torchdata_ext.core import fetch
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.layout import kind_of
 
-
-def has_tensor_form(dtype: np.dtype[Any]) -> bool:
-    dtype = dtype.base
-    kind = kind_of(dtype)
-    if kind == "compound":
-        return all(has_tensor_form(dtype[name]) for name in dtype.names or ())
-    if kind == "ragged":
-        return np.dtype(h5py.check_vlen_dtype(dtype)).newbyteorder("=") in TORCH_DTYPES
-    return kind == "text" or (kind == "number" and dtype.newbyteorder("=") in TORCH_DTYPES)
+Rows = Array | list[Array]
+"""One field of a batch: an array, or a list of them if their shapes may differ."""
 
 
-def common_number(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
-    """A native dtype that holds every value of each, if there is one."""
-    common = np.dtype(np.result_type(*dtypes).newbyteorder("=").str)
-    rounds = common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
-    return None if rounds else common
+def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return fetch.empty(shape, dtype) if dtype.kind in "biufc" else np.empty(shape, dtype)
+
+
+def as_list(rows: Array) -> list[Array]:
+    return [rows[position, ...] for position in range(len(rows))]
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -44,11 +37,17 @@ def _ragged(value: Array) -> Any:
     return [_ragged(item) for item in value] if value.dtype.hasobject else _tensor(value)
 
 
-def to_samples(rows: Array) -> Sequence[Any]:
+def _numbers(rows: Array) -> torch.Tensor:
+    ready = rows.dtype.isnative and rows.flags.c_contiguous and rows.flags.aligned
+    return torch.from_numpy(rows) if ready else _tensor(rows)
+
+
+def to_samples(rows: Rows) -> Sequence[Any]:
+    if isinstance(rows, list):
+        return [_numbers(row) if row.dtype.kind in "biufc" else to_samples(row[None])[0] for row in rows]
     kind = kind_of(rows.dtype)
     if kind == "number":
-        ready = rows.dtype.isnative and rows.flags.c_contiguous and rows.flags.aligned
-        return (torch.from_numpy(rows) if ready else _tensor(rows)).unbind()
+        return _numbers(rows).unbind()
     if kind == "compound":
         names = rows.dtype.names or ()
         fields = [to_samples(rows[name]) for name in names]
@@ -57,11 +56,24 @@ def to_samples(rows: Array) -> Sequence[Any]:
     return [convert(row) for row in rows]
 
 
-def to_batch(rows: Array) -> Any:
+def to_batch(rows: Rows) -> Any:
     """Numbers are stacked, compound fields each make a batch, and the rest stays a list."""
-    kind = kind_of(rows.dtype)
-    if kind == "compound":
-        return {name: to_batch(rows[name]) for name in rows.dtype.names or ()}
-    if kind != "number":
-        return list(to_samples(rows))
-    return torch.from_numpy(rows) if rows.dtype.isnative and rows.flags.c_contiguous else _tensor(rows)
+    if not isinstance(rows, list):
+        kind = kind_of(rows.dtype)
+        if kind == "compound":
+            return {name: to_batch(rows[name]) for name in rows.dtype.names or ()}
+        if kind == "number":
+            return _numbers(rows)
+    return list(to_samples(rows))
+
+
+def to_numpy(rows: Rows) -> Array:
+    """Text becomes `str`, and a list an array of arrays."""
+    if isinstance(rows, list):
+        out = np.empty(len(rows), object)
+        for position, row in enumerate(rows):
+            out[position] = to_numpy(row)
+        return out
+    if kind_of(rows.dtype) == "text":
+        return np.array([_text(item) for item in rows.flat], object).reshape(rows.shape)
+    return rows

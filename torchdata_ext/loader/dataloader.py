@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils import data
 
+from torchdata_ext.core.batches import prepare_for_workers
 from torchdata_ext.core.display import printable
 from torchdata_ext.device.transfer import check_device_name
 from torchdata_ext.diagnostics.hazards import find_hazards
@@ -130,6 +131,8 @@ class DataLoader(data.DataLoader[T_co]):
         self.check_worker_number_rationality()
         if self.num_workers and not self._warned:
             self._warn_of_hazards()
+        if self.num_workers:
+            prepare_for_workers(self.dataset)
         iterator = LoaderIterator(self)
         self._iterators.add(iterator)
         return iterator

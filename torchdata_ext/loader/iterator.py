@@ -49,7 +49,8 @@ def job_for(loader: "DataLoader[Any]", base_seed: int) -> Job:
 def _policy_for(loader: "DataLoader[Any]") -> Policy:
     # State inside a worker would make results depend on which worker got which batch.
     has_state = isinstance(loader.dataset, IterableDataset) or is_stateful(loader.dataset)
-    any_worker = loader.seeding == "batch" and not has_state
+    in_turn = has_state or getattr(loader.batch_sampler, "_keeps_to_workers", False)
+    any_worker = loader.seeding == "batch" and not in_turn
     return Policy(
         workers=max(loader.num_workers, 1),
         depth=(loader.prefetch_factor or 0) if loader.num_workers else 0,

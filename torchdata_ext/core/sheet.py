@@ -1,0 +1,62 @@
+"""How our objects display themselves: a title, a table and a note, as text or as HTML."""
+
+import html
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchdata_ext.core.display import printable, shorten
+
+_MAX_ROWS = 40
+# No colours, so that it reads in any theme.
+_CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0"
+
+
+class Sheet(NamedTuple):
+    title: str
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    note: str = ""
+    blocks: Sequence[tuple[str, str]] = ()
+    """Captions and preformatted text."""
+
+    def _shown_rows(self) -> list[Sequence[str]]:
+        more = [[f"and {len(self.rows) - _MAX_ROWS:,} more"]] if len(self.rows) > _MAX_ROWS else []
+        return [*self.rows[:_MAX_ROWS], *more]
+
+    def text(self) -> str:
+        table = [[shorten(_line(cell), 120) for cell in row] for row in (self.header, *self._shown_rows()) if row]
+        widths = [max(len(row[k]) for row in table if len(row) > k) for k in range(len(table[0]) if table else 0)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        blocks = [f"{caption}\n{printable(text)}" for caption, text in self.blocks]
+        return "\n".join(filter(None, [_line(self.title), *lines, printable(self.note), *blocks]))
+
+    def html(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            return "<tr>" + "".join(f'<{tag} style="{_CELL}">{escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+        rows = [row("th", self.header)] * bool(self.header) + [row("td", cells) for cells in self._shown_rows()]
+        parts = [f"<p><strong>{escaped(self.title)}</strong></p>"]
+        parts += [f'<table style="margin-left:0">{"".join(rows)}</table>'] * bool(rows)
+        parts += [f"<p>{escaped(self.note)}</p>"] * bool(self.note)
+        parts += [f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>" for caption, text in self.blocks]
+        # Those classes keep MathJax from reading a name's dollar signs as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def escaped(text: str) -> str:
+    return html.escape(printable(text))
+
+
+class Displayed:
+    def _sheet(self) -> Sheet:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._sheet().text()
+
+    def _repr_html_(self) -> str:
+        return self._sheet().html()

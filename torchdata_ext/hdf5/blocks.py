@@ -1,0 +1,126 @@
+"""Shuffling that keeps to a few compressed chunks at a time."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from torchdata_ext.core.memory import Array
+from torchdata_ext.core.plans import Plan, PlannedSampler, split_to_multiple
+from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
+from torchdata_ext.hdf5.fields import RowField
+
+_LANES = 8  # A multiple of the commonest worker counts.
+_CACHE_SHARE = 0.6  # The rest keeps one lane's next pool from evicting another's current one.
+
+
+class BlockShuffleSampler(PlannedSampler, Displayed):
+    """A batch sampler for compressed chunks of many rows, each of which it has decoded about once an epoch.
+
+    A block is the samples that begin in one chunk. Blocks are shuffled and gathered into pools that fit the
+    dataset's cache, and samples are shuffled within a pool. Batches come from several pools in turn, so that
+    each worker has its own. Data that isn't compressed, or that fits the cache, is shuffled fully.
+
+    Args:
+        dataset: A `ConcatHDF5Dataset`, or a `Subset` of one.
+        num_workers: The loader's. The default suits 0, 1, 2, 4 and 8, with smaller pools than need be.
+        drop_last: Leave out the partial batch.
+        distributed: Take only this rank's share, asking torch.distributed when first needed.
+        num_replicas, rank: The same, by number.
+    """
+
+    __module__ = "torchdata_ext"
+
+    _keeps_to_workers = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        num_workers: int | None = None,
+        drop_last: bool = False,
+        distributed: bool = False,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__(seed, distributed, num_replicas, rank)
+        if operator.index(batch_size) < 1 or operator.index(num_workers or 0) < 0:
+            raise ValueError("batch_size must be at least 1, and num_workers at least 0.")
+        self._size, self._length = batch_size, len(dataset)
+        self._samples = self._length - (self._length % batch_size if drop_last else 0)
+        self._lanes = _LANES if num_workers is None else max(num_workers, 1)
+        indices = None
+        while isinstance(dataset, Subset):
+            chosen = np.asarray(dataset.indices, np.int64) % max(len(dataset.dataset), 1)  # type: ignore[arg-type]
+            indices, dataset = chosen if indices is None else chosen[indices], dataset.dataset
+        if not isinstance(dataset, ConcatHDF5Dataset):
+            raise TypeError(f"BlockShuffleSampler needs a ConcatHDF5Dataset, not {type(dataset).__name__}.")
+        edges, capacity = _blocks(dataset)
+        self._members = None if indices is None else np.argsort(indices, kind="stable")
+        if indices is not None:
+            edges = np.searchsorted(indices[self._members], edges)
+        self._edges = np.unique(edges)
+        self._pool = max(1, int(capacity * _CACHE_SHARE) // (_LANES if num_workers is None else 1))
+        self._is_full = len(self._edges) - 1 <= max(capacity, 1)
+
+    def _counts(self) -> tuple[int, int]:
+        return -(-self._samples // self._size), self._samples
+
+    def _plan(self, epoch: int, random: np.random.RandomState, ranks: int) -> Plan:
+        lanes, count = 1 if self._is_full else self._lanes * ranks, self._counts()[0]
+        sizes = np.minimum(self._size, self._samples - self._size * np.arange(count))
+        # Batch k belongs to lane k % lanes, and a lane is one stretch of the order.
+        by_lane = np.argsort(np.arange(count) % lanes, kind="stable")
+        stops = np.empty(count, np.int64)
+        stops[by_lane] = np.cumsum(sizes[by_lane])
+        starts = stops - sizes
+        order = random.permutation(self._length) if self._is_full else self._pooled(random, starts[:lanes])
+        return Plan(order if self._members is None else self._members[order], *split_to_multiple(starts, stops, ranks))
+
+    def _pooled(self, random: np.random.RandomState, lane_starts: Array) -> Array:
+        blocks = random.permutation(len(self._edges) - 1)
+        sizes = np.diff(self._edges)[blocks]
+        ends = np.cumsum(sizes)
+        order = np.repeat(self._edges[blocks] - (ends - sizes), sizes)
+        order += np.arange(self._length)
+        lane_ends = [*lane_starts[1:].tolist(), self._length]
+        for start, stop in zip(lane_starts.tolist(), lane_ends, strict=False):
+            inner = ends[ends.searchsorted(start, "right") : ends.searchsorted(stop)]
+            for pool in np.split(order[start:stop], inner[self._pool - 1 :: self._pool] - start):
+                random.shuffle(pool)
+        return order
+
+    def _sheet(self) -> Sheet:
+        title = f"BlockShuffleSampler: {self._counts()[0]:,} batches of {self._size}"
+        if self._is_full:
+            return Sheet(title, note="It shuffles fully, since the data isn't in many-row chunks or fits the cache.")
+        blocks = len(self._edges) - 1
+        note = (
+            f"A batch is drawn from {self._pool:,} of {blocks:,} blocks, of about {self._length // blocks:,} samples "
+            f"each. {self._lanes} such pools take turns. A larger cache_bytes in the dataset mixes more."
+        )
+        return Sheet(title, note=note)
+
+
+def _blocks(dataset: ConcatHDF5Dataset) -> tuple[Array, int]:
+    """The samples at which blocks begin and end, and how many blocks the cache holds."""
+    frame = dataset._frame
+    tables = [field.table for field in frame.fields if isinstance(field, RowField)]
+    table = max(tables, key=lambda table: table.bytes_in_bands(), default=None)
+    if table is None or not table.bytes_in_bands():
+        return np.array([0, len(dataset)]), 1
+    # In main rows, which an aligned column has fewer or more of.
+    rows = np.array([layout.band_rows for layout in table.parts.layouts])[table.parts.layout]
+    rows = np.maximum(1, rows * frame.lengths // np.maximum(table.parts.rows, 1))
+    counts = -(-frame.lengths // rows)
+    sources = np.repeat(np.arange(len(counts)), counts)
+    firsts = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * rows[sources]
+    edges = np.append(frame.selection.first_at_or_after(sources, firsts), len(dataset))
+    band = max(layout.band_rows * layout.row_bytes for layout in table.layouts if layout.filters or layout.is_decoded)
+    # A window reaches into the chunks after its own.
+    reach = max([0, *(field.window[-1] - field.window[0] for field in frame.fields if field.window)])
+    return edges, table.cache_bytes // (band * (1 + -(-reach // int(rows.max()))))
