@@ -60,6 +60,11 @@ def shuffled(dataset, size):
     return Endless(data.BatchSampler(data.RandomSampler(dataset), size, True))
 
 
+def epochs(loader):
+    while True:
+        yield from loader
+
+
 def loading(name, kind, dataset, batches, settings=WORKER_COUNTS, normalise=lambda batch: batch, **options):
     def make(workers):
         return kind(dataset, batch_sampler=batches, num_workers=workers, **options)
@@ -67,8 +72,8 @@ def loading(name, kind, dataset, batches, settings=WORKER_COUNTS, normalise=lamb
     return Contender(name, make, settings, normalise=normalise)
 
 
-def tuned(paths, batches, window=None):
-    for method in ("direct",) if window else ("direct", "fancy"):
+def tuned(paths, batches, methods, window=None):
+    for method in methods:
         dataset = peers.Tuned(paths, KEYS, method, window)
         yield loading(f"tuned h5py, {method}", data.DataLoader, dataset, batches, collate_fn=peers.unchanged)
 
@@ -138,22 +143,22 @@ def rows(folder, arguments):
     ours = ConcatHDF5Dataset(paths, KEYS)
     batches = shuffled(ours, 256)
     contenders = [
-        loading("torchdata_ext", DataLoader, ours, batches),
+        Contender("torchdata_ext", lambda n: epochs(DataLoader(ours, 256, True, drop_last=True, num_workers=n))),
         loading("ours, torch's loader", data.DataLoader, ours, batches),
-        *tuned(paths, batches),
+        *tuned(paths, batches, ("index", "fancy")),
         *others(paths, batches, arguments),
         gather_from_ram(paths, 256),
     ]
     results = run("float32[64] rows with labels, batch 256", contenders, arguments, 15)
     del results["torchdata_ext"]
-    against(results, 10, "tuned h5py, direct", "tuned h5py, fancy")
+    against(results, 10, "tuned h5py, index", "tuned h5py, fancy")
 
 
 def frames(folder, arguments, window=None):
     paths = files(folder, "frames")
     ours = ConcatHDF5Dataset(paths, KEYS, window=window)
     batches = shuffled(ours, 64)
-    contenders = [loading("torchdata_ext", DataLoader, ours, batches), *tuned(paths, batches, window)]
+    contenders = [loading("torchdata_ext", DataLoader, ours, batches), *tuned(paths, batches, ["direct"], window)]
     contenders += [*others(paths, batches, arguments, window), gather_from_ram(paths, 64, window or 1)]
     title = f"windows of {window} frames" if window else "uint8[3,160,320] frames"
     against(run(f"{title}, batch 64", contenders, arguments, 5, check=1), 10, "usual")
@@ -163,7 +168,7 @@ def gzip_frames(folder, arguments):
     paths = files(folder, "gzip-frames")
     ours = ConcatHDF5Dataset(paths, KEYS)
     batches = shuffled(ours, 64)
-    contenders = [loading("torchdata_ext", DataLoader, ours, batches), *tuned(paths, batches)]
+    contenders = [loading("torchdata_ext", DataLoader, ours, batches), *tuned(paths, batches, ("index", "direct"))]
     run(
         "gzip frames, one a chunk",
         [*contenders, *others(paths, batches, arguments), bare_decompression(paths)],
@@ -177,14 +182,16 @@ def gzip_rows(folder, arguments):
     ours = ConcatHDF5Dataset(paths, KEYS, cache_bytes=64 << 20)  # A third of the data.
     blocks = Endless(BlockShuffleSampler(ours, 256, drop_last=True))
     first = list(itertools.islice(blocks, 2))
-    checked = [loading("torchdata_ext", DataLoader, ours, first, [0]), next(tuned(paths, first))]
+    checked = [loading("torchdata_ext", DataLoader, ours, first, [0]), next(tuned(paths, first, ["fancy"]))]
     check_equal("gzip rows", checked, 2)
     contenders = [loading("torchdata_ext, block shuffle", DataLoader, ours, blocks)]
+    contenders += [loading("the same at batch 4096", DataLoader, ours, Endless(BlockShuffleSampler(ours, 4096)))]
     contenders += [loading("torchdata_ext, plain shuffle", DataLoader, ours, shuffled(ours, 256))]
-    contenders += [*tuned(paths, shuffled(ours, 256)), bare_decompression(paths)]
+    contenders += [*tuned(paths, shuffled(ours, 256), ("index", "fancy")), bare_decompression(paths)]
     with warnings.catch_warnings(action="ignore"):
         results = run("rows in chunks=True gzip, batch 256", contenders, arguments, 300, check=0, seconds=0.8)
     against(results, 0.5, "limit: bare decompression")
+    target("the same at batch 4096", results["the same at batch 4096"].over(results["limit: bare decompression"]), 0.5)
 
 
 def groups(folder, arguments):
@@ -207,12 +214,12 @@ def groups(folder, arguments):
 
 def cold(folder, arguments):
     """The first batches after the files have left the page cache, and the start of any workers."""
-    for kind, size, count in (("rows", 256, 8), ("frames", 64, 16)):
+    for kind, size, count, method in (("rows", 256, 8, "index"), ("frames", 64, 16, "direct")):
         paths = files(folder, kind)
         length = 8 * FILES[kind][0]
         batches = [batch.tolist() for batch in torch.randperm(length)[: size * count].split(size)]
         sides = {"torchdata_ext": (DataLoader, lambda paths=paths: ConcatHDF5Dataset(paths, KEYS), None)}
-        sides["tuned h5py"] = data.DataLoader, functools.partial(peers.Tuned, paths, KEYS, "direct"), peers.unchanged
+        sides["tuned h5py"] = data.DataLoader, functools.partial(peers.Tuned, paths, KEYS, method), peers.unchanged
         rates = {(name, workers): [] for name in sides for workers in WORKER_COUNTS}
         for _, (name, workers) in itertools.product(range(arguments.rounds), rates):
             loader, make, collate = sides[name]

@@ -22,7 +22,7 @@ class Handles:
 class Tuned(Handles):
     """Kept dataset handles and a batch at a time, read straight into the batch. Use with `collate_fn=unchanged`.
 
-    `method` is "fancy", one sorted index list for each file, or "direct", one low-level read for each sample.
+    `method` is "index", plain indexing; "fancy", a sorted index list for each file; or "direct", low-level reads.
     """
 
     def __init__(self, paths, keys, method, window=None):
@@ -48,11 +48,16 @@ class Tuned(Handles):
                 unique, inverse = np.unique(rows[chosen], return_inverse=True)
                 out[chosen] = datasets[file][unique][inverse]
             return out
+        if self.method == "index":
+            for position, (file, row) in enumerate(zip(files.tolist(), rows.tolist(), strict=True)):
+                out[position] = datasets[file][row]
+            return out
+        stored = first.id.get_type()
         count, zeros = (self.window or 1, *first.shape[1:]), (0,) * (first.ndim - 1)
         memory, spaces = h5py.h5s.create_simple(count), [dataset.id.get_space() for dataset in datasets]
         for position, (file, row) in enumerate(zip(files.tolist(), rows.tolist(), strict=True)):
             spaces[file].select_hyperslab((row, *zeros), count)
-            datasets[file].id.read(memory, spaces[file], out[position : position + 1])
+            datasets[file].id.read(memory, spaces[file], out[position : position + 1], stored)
         return out
 
 

@@ -4,6 +4,8 @@ The shortcuts here go only to collate functions known to understand them. Everyo
 plain list of plain samples.
 """
 
+import contextlib
+from array import array as packed
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -87,13 +89,26 @@ def prepare_for_workers(dataset: Any) -> None:
 
 def overrides(dataset: BatchDataset, method: str) -> bool:
     """Whether a user's subclass replaced `method`, which a fast path must then not bypass."""
-    ours = next(kind for kind in type(dataset).__mro__ if "_samples" in vars(kind))
-    return getattr(type(dataset), method) is not getattr(ours, method)
+    kind = type(dataset)
+    if "_samples" in kind.__dict__:
+        return False
+    ours = next(base for base in kind.__mro__ if "_samples" in vars(base))
+    return getattr(kind, method) is not getattr(ours, method)
+
+
+def reads_batches(dataset: Any) -> bool:
+    """Whether no user's code sees the indices on their way to `_samples`."""
+    return isinstance(dataset, BatchDataset) and not any(overrides(dataset, m) for m in ("__getitem__", "__getitems__"))
 
 
 def checked_indices(indices: Any, length: int) -> Array:
     """Indices as int64 in `range(length)`. Negative ones count from the end."""
+    if type(indices) is list:
+        with contextlib.suppress(TypeError, OverflowError):
+            indices = np.frombuffer(packed("q", indices), np.int64)  # Three times as fast as asarray.
     array = np.asarray(indices)
+    if array.dtype == np.int64 and array.size and np.maximum.reduce(array.view(np.uint64), None) < length:
+        return array
     if array.size == 0:
         return array.astype(np.int64)
     if array.dtype.kind not in "iu":

@@ -34,6 +34,8 @@ class Stamp(NamedTuple):
             status = os.stat(self.path if file is None else file.fd)
         except FileNotFoundError:
             raise DataError(f"{self.path} was deleted or moved after it was opened. Restore it.") from None
+        if (status.st_size, status.st_mtime_ns, status.st_ino) == self[1:4]:
+            return
         if status.st_size < self.size:
             change = f"was truncated from {self.size:,} to {status.st_size:,} bytes"
         elif (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):

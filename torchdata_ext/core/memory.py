@@ -7,6 +7,7 @@ import ctypes
 import functools
 import mmap
 import os
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 Array = np.ndarray[Any, np.dtype[Any]]
 
 ALIGNMENT = 64
+_LARGE = 1 << 19
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -27,10 +29,42 @@ def address_of(array: Array) -> int:
 
 
 def aligned_bytes(nbytes: int) -> Array:
-    """Uninitialised bytes that start on a cache line, where large copies run fastest."""
+    """Uninitialised bytes. Many start on a cache line, where large copies run fastest."""
+    if nbytes < _LARGE:
+        return np.empty(nbytes, np.uint8)
     padded = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -address_of(padded) % ALIGNMENT
     return padded[start : start + nbytes]
+
+
+class _Loan:
+    """The root of every array over a block. It hands the block back when the last of them goes."""
+
+    def __init__(self, block: Array, free: deque[Array]) -> None:
+        self._block, self._free = block, free
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self._free.append(self._block)
+
+
+class Recycler:
+    """Large buffers for one thread. Fresh ones cost more to fault in than to fill."""
+
+    def __init__(self) -> None:
+        self._free: deque[Array] = deque(maxlen=4)
+
+    def allocate(self, nbytes: int) -> Array:
+        if nbytes < _LARGE:
+            return np.empty(nbytes, np.uint8)
+        for _ in range(len(self._free)):
+            block = self._free.pop()
+            if nbytes <= len(block) <= 2 * nbytes:
+                break
+            self._free.appendleft(block)
+        else:
+            block = aligned_bytes(nbytes + nbytes // 4)  # Room for the next batch to be a little larger.
+        return np.asarray(_Loan(block, self._free))[:nbytes]
 
 
 @functools.cache

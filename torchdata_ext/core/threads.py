@@ -18,6 +18,8 @@ def usable_cores() -> int:
 
 def run_all(function: Callable[[T], None], items: Sequence[T]) -> None:
     """The threads end with the call, so that none is alive at a later fork."""
+    if len(items) == 1:
+        return function(items[0])
     info = get_worker_info()
     sharers = (info.num_workers if info else 1) * int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     waiting = iter(items)

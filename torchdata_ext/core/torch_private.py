@@ -21,17 +21,24 @@ profiler_enabled = torch._C._autograd._profiler_enabled
 _FETCH = _fetch._MapDatasetFetcher.fetch.__code__
 _SUBSET = Subset.__getitems__.__code__
 _OWN_PACKAGES = ("torch.", "torchdata_ext.")
+_last_stock: tuple[Any, ...] = ()  # Datasets ask for every batch.
 
 
 def is_stock_collate(collate_fn: object) -> bool:
     """Whether this is `default_collate` with no user's rule for tensors, numbers or containers."""
-    if collate_fn is not default_collate:
-        return False
-    for kinds, rule in collate_fn_map.items():
+    return collate_fn is default_collate and _are_stock(tuple(collate_fn_map), tuple(collate_fn_map.values()))
+
+
+def _are_stock(all_kinds: tuple[Any, ...], rules: tuple[Any, ...]) -> bool:
+    global _last_stock
+    if (all_kinds, rules) == _last_stock:
+        return True
+    for kinds, rule in zip(all_kinds, rules, strict=True):
         if not getattr(rule, "__module__", "").startswith(_OWN_PACKAGES):
             for kind in kinds if isinstance(kinds, tuple) else (kinds,):
                 if kind.__module__ in ("builtins", "numpy", "torch", "collections.abc"):
                     return False
+    _last_stock = all_kinds, rules
     return True
 
 

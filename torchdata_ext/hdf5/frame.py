@@ -53,7 +53,10 @@ class Frame:
 
     def checked_files(self, sources: Array) -> list[int]:
         """The files of these sources, which are as they were."""
-        touched = [file for files in self._files for file in distinct(files[sources])]
+        if len(self.storage.stamps) <= 64:
+            touched = [file for files in self._files for file in np.bincount(files[sources]).nonzero()[0].tolist()]
+        else:
+            touched = [file for files in self._files for file in distinct(files[sources])]
         self.storage.check(touched)
         return touched
 

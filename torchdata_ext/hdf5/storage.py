@@ -3,7 +3,6 @@
 import mmap
 import os
 import sys
-import threading
 from typing import Any
 
 import h5py
@@ -12,11 +11,16 @@ import numpy as np
 from torchdata_ext.core.files import Cache, OpenFile, OpenFiles, Stamp
 from torchdata_ext.core.memory import Array, Mapping, View, round_up
 from torchdata_ext.core.once import Once
+from torchdata_ext.core.threads import run_all
 from torchdata_ext.hdf5.opening import open_dataset, open_file
+
+if sys.platform == "linux":
+    import resource
 
 _MAPPED_BELOW = 16 * 1024  # Larger pieces are read, which adds no resident memory and can't raise SIGBUS.
 _MAX_MAPPED = 10_000
 _COLD_BATCHES = 4
+_THREADED_BATCH, _THREADED_READ = 4 << 20, 64 << 10
 
 
 def distinct(numbers: Array) -> list[int]:
@@ -66,8 +70,7 @@ class Storage:
         self.once = Once()
         self.let_go()
         self._space: _AddressSpace | None = None
-        self._cold = _COLD_BATCHES
-        self._blocks = threading.local()
+        self._cold, self._blocks = 0, -1
 
     def let_go(self) -> None:
         """Of h5py's handles, which lock their files."""
@@ -75,10 +78,7 @@ class Storage:
         self._h5_datasets: Cache[h5py.Dataset] = Cache(32)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_space": None, "_blocks": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _blocks=threading.local())
+        return {**vars(self), "_space": None}
 
     def add(self, path: str) -> int:
         if path not in self._numbers:
@@ -87,7 +87,9 @@ class Storage:
         return self._numbers[path]
 
     def check(self, files: list[int]) -> None:
-        """Offsets hold only in a file that hasn't changed, and h5py reads zeros from a truncated one."""
+        """Begins a batch. Offsets hold only in an unchanged file, and h5py reads zeros from a truncated one."""
+        if sys.platform == "linux":
+            self._note_disk_reads()
         for file in files:
             self.stamps[file].check()
             for other in self.needs.get(file, ()):
@@ -105,19 +107,14 @@ class Storage:
 
         return self._h5_datasets.get((file, name), open_it)
 
-    def is_cold(self) -> bool:
-        """Whether recent reads have gone to the disk, so that asking ahead is worth its system calls."""
-        if sys.platform != "linux":
-            return False
-        import resource
-
-        usage = resource.getrusage(resource.RUSAGE_THREAD)
+    def _note_disk_reads(self) -> None:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
         blocks = usage.ru_inblock + usage.ru_majflt
-        if blocks != getattr(self._blocks, "count", blocks):
-            self._cold = _COLD_BATCHES
-        elif self._cold:
-            self._cold -= 1
-        self._blocks.count = blocks
+        self._cold = _COLD_BATCHES if blocks != self._blocks else max(self._cold - 1, 0)
+        self._blocks = blocks
+
+    def is_cold(self) -> bool:
+        """Whether recent batches went to the disk, so that asking ahead is worth its system calls."""
         return self._cold > 0
 
     def prefetch(self, files: list[int], offsets: list[int], sizes: list[int]) -> None:
@@ -136,16 +133,27 @@ class Storage:
             pieces = space.pieces(size)
             out.view(pieces.dtype)[:, 0] = pieces[addresses]
             return
-        # File by file, since there may be more files than descriptors.
-        order = np.argsort(files, kind="stable")
-        numbers, starts = files[order].tolist(), offsets[order].tolist()
-        if len(order) > 1 and self.is_cold():
-            self.prefetch(numbers, starts, [size] * len(order))
-        current, handle = -1, None
-        for row, file, offset in zip(order.tolist(), numbers, starts, strict=True):
-            if handle is None or file != current:
-                current, handle = file, self.descriptor(file)
-            handle.read_into(out[row], offset)
+        # File by file, since there may be more files than descriptors, and neighbours in one read.
+        joined = (np.diff(offsets) == size) & (np.diff(files) == 0)
+        firsts = np.flatnonzero(np.concatenate([[True], ~joined]))
+        order = np.argsort(files[firsts], kind="stable")
+        sizes = (np.diff(firsts, append=len(files)) * size)[order].tolist()
+        firsts = firsts[order]
+        numbers, starts = files[firsts].tolist(), offsets[firsts].tolist()
+        if len(numbers) > 1 and self.is_cold():
+            self.prefetch(numbers, starts, sizes)
+        flat, reads = out.reshape(-1), list(zip(numbers, starts, (firsts * size).tolist(), sizes, strict=True))
+
+        def read(first: int) -> None:
+            current, handle = -1, None
+            for file, offset, place, count in reads[first : first + step]:
+                if handle is None or file != current:
+                    current, handle = file, self.descriptor(file)
+                handle.read_into(flat[place : place + count], offset)
+
+        threaded = out.nbytes >= _THREADED_BATCH and out.nbytes // len(reads) >= _THREADED_READ
+        step = max(1, len(reads) // 16) if threaded else len(reads)
+        run_all(read, range(0, len(reads), step))
 
     def _mapped(self, files: list[int]) -> _AddressSpace | None:
         if not self._use_mmap:

@@ -17,6 +17,7 @@ from torchdata_ext.core.tree import map_leaves
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.plain import is_plain
 from torchdata_ext.loader.runner import describe_error, is_stateful
+from torchdata_ext.loader.stock import as_array_batches
 from torchdata_ext.loader.streams import Streams
 
 # These draw from the global streams at their first pull, if at all.
@@ -123,6 +124,7 @@ class Feed:
         *,
         batched: bool = False,
         key: tuple[int, int] | None = None,
+        arrays: bool = False,
     ) -> None:
         self.samplers = Samplers(index_sampler, generator)
         self._source, self._generator, self._batched, self._key = index_sampler, generator, batched, key
@@ -130,6 +132,8 @@ class Feed:
         if type(index_sampler) is data.BatchSampler and type(index_sampler.sampler) not in _DRAW_ONCE:
             self._tap = _Tap(index_sampler.sampler)
             self._source = data.BatchSampler(self._tap, index_sampler.batch_size, index_sampler.drop_last)
+        elif arrays:
+            self._source = as_array_batches(index_sampler) or index_sampler
         self._draws_once = all(type(link) in _DRAW_ONCE for link in self.samplers.chain)
         self._iterator: Iterator[Any] = iter(())
         self._private: Streams | None = None

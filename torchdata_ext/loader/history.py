@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
+from torchdata_ext.core.batches import reads_batches
 from torchdata_ext.core.ranks import rank_and_world_size
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.engine import Engine
@@ -148,7 +149,8 @@ class History:
                 self.seed = streams.draw_seed(loader.generator) if loader.seed is None else loader.seed
             key = self.seed, self.next_epoch, rank
         batched = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
-        feed = Feed(index_sampler(loader), loader.generator, batched=batched, key=key and key[:2])
+        arrays = reads_batches(loader.dataset)
+        feed = Feed(index_sampler(loader), loader.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = streams.derive_seed(*key, "workers") if key else 0
         return Epoch(feed, Start(self.next_epoch, key, None), base_seed, [None] * max(loader.num_workers, 1))
 

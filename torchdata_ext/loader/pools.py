@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext.core import fetch
+from torchdata_ext.core.memory import Recycler
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.messages import NOT_BEGUN, Job, Order, Outcome, Start
@@ -124,7 +125,7 @@ class InlinePool:
     def __init__(self, job: Job) -> None:
         crumb = Breadcrumb()
         self.runner = Runner(job, 0, crumb, in_worker=False)
-        self._mark = crumb.mark
+        self._context = fetch.Context(Recycler().allocate, crumb.mark)
 
     def begin(self, start: Start) -> None:
         # Getting back into an epoch draws again what the loop's streams have long since drawn.
@@ -135,7 +136,7 @@ class InlinePool:
     def run(self, order: Order) -> Outcome:
         # We may ourselves be in a worker, inside a dataset.
         outer = fetch.current.context
-        fetch.current.context = fetch.Context(outer.allocate, self._mark)
+        fetch.current.context = self._context
         try:
             return self.runner.run(order)
         finally:
