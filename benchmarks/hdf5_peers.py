@@ -110,13 +110,21 @@ class Windowed(Handles):
 
 
 class Dask(Windowed):
+    @staticmethod
+    def chunk(dataset):
+        """dask reads whole chunks, and slows with their number. About 4 MB does best."""
+        return max(1, (4 << 20) // dataset[0].nbytes)
+
     def open(self):
         import dask
         import dask.array
 
         dask.config.set(scheduler="synchronous")
         columns = [[h5py.File(path)[key] for path in self.paths] for key in self.keys]
-        return [dask.array.concatenate([dask.array.from_array(one) for one in column]) for column in columns]
+        return [
+            dask.array.concatenate([dask.array.from_array(one, {0: self.chunk(one)}, name=False) for one in column])
+            for column in columns
+        ]
 
 
 class Virtual(Windowed):

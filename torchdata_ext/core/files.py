@@ -13,6 +13,8 @@ from torchdata_ext.core.memory import Array
 
 T = TypeVar("T")
 
+_HAS_PREADV = hasattr(os, "preadv")
+
 
 class Stamp(NamedTuple):
     """A file as it was when we indexed it. Offsets into it hold only while it stays that way."""
@@ -117,12 +119,14 @@ class OpenFile:
         self.read_into(buffer, offset)
         return bytes(buffer)
 
-    def read_into(self, out: Array | bytearray, offset: int) -> None:
+    def read_into(self, out: Array | bytearray | memoryview, offset: int) -> None:
         """Fill `out`, a flat buffer of bytes."""
         rest = memoryview(out)  # type: ignore[arg-type]
         while rest:
-            if hasattr(os, "preadv"):
+            if _HAS_PREADV:
                 count = os.preadv(self.fd, [rest], offset)
+                if count == len(rest):
+                    return
             else:
                 data = self.read_some(offset, len(rest))
                 count = len(data)

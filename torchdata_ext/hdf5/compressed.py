@@ -69,7 +69,7 @@ class CompressedReader(Reader):
             written = index.offsets[numbers].ravel() != UNWRITTEN
             files = np.repeat(self.parts.file[[band.source for band in bands]], len(self._cells))
             ranges = files, index.offsets[numbers].ravel(), index.sizes[numbers].ravel()
-            storage.prefetch(*(values[written].tolist() for values in ranges))
+            storage.prefetch(zip(*(values[written].tolist() for values in ranges), strict=True))
         if self._chunk_bytes >= _THREADED_CHUNK:
             run_all(self._decode_chunk, work)
         else:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import h5py
@@ -117,9 +118,9 @@ class Storage:
         """Whether recent batches went to the disk, so that asking ahead is worth its system calls."""
         return self._cold > 0
 
-    def prefetch(self, files: list[int], offsets: list[int], sizes: list[int]) -> None:
-        """Have the disk work on all of these at once."""
-        for file, offset, size in zip(files, offsets, sizes, strict=True):
+    def prefetch(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+        """Have the disk work on all of these at once. Each is a file, an offset and a size."""
+        for file, offset, size in ranges:
             os.posix_fadvise(self.descriptor(file).fd, offset, size, os.POSIX_FADV_WILLNEED)
 
     def gather(self, files: Array, touched: list[int], offsets: Array, out: Array) -> None:
@@ -133,26 +134,28 @@ class Storage:
             pieces = space.pieces(size)
             out.view(pieces.dtype)[:, 0] = pieces[addresses]
             return
-        # File by file, since there may be more files than descriptors, and neighbours in one read.
-        joined = (np.diff(offsets) == size) & (np.diff(files) == 0)
-        firsts = np.flatnonzero(np.concatenate([[True], ~joined]))
-        order = np.argsort(files[firsts], kind="stable")
-        sizes = (np.diff(firsts, append=len(files)) * size)[order].tolist()
-        firsts = firsts[order]
-        numbers, starts = files[firsts].tolist(), offsets[firsts].tolist()
-        if len(numbers) > 1 and self.is_cold():
-            self.prefetch(numbers, starts, sizes)
-        flat, reads = out.reshape(-1), list(zip(numbers, starts, (firsts * size).tolist(), sizes, strict=True))
+        self._read_pieces(files, offsets, out)
+
+    def _read_pieces(self, files: Array, offsets: Array, out: Array) -> None:
+        size, flat = out.shape[1], out.reshape(-1).data
+        places: Sequence[int] = range(0, out.nbytes + 1, size)
+        if size < _MAPPED_BELOW:  # Neighbours in one read.
+            firsts = np.flatnonzero(np.append(True, (np.diff(offsets) != size) | (np.diff(files) != 0)))
+            files, offsets, places = files[firsts], offsets[firsts], [*(firsts * size).tolist(), out.nbytes]
+        # File by file, since there may be more files than descriptors.
+        reads = sorted(zip(files.tolist(), offsets.tolist(), places, places[1:], strict=False))
+        if len(reads) > 1 and self.is_cold():
+            self.prefetch((file, offset, stop - start) for file, offset, start, stop in reads)
 
         def read(first: int) -> None:
             current, handle = -1, None
-            for file, offset, place, count in reads[first : first + step]:
+            for file, offset, start, stop in reads[first : first + step]:
                 if handle is None or file != current:
                     current, handle = file, self.descriptor(file)
-                handle.read_into(flat[place : place + count], offset)
+                handle.read_into(flat[start:stop], offset)
 
         threaded = out.nbytes >= _THREADED_BATCH and out.nbytes // len(reads) >= _THREADED_READ
-        step = max(1, len(reads) // 16) if threaded else len(reads)
+        step = max(1, len(reads) // 8) if threaded else len(reads)
         run_all(read, range(0, len(reads), step))
 
     def _mapped(self, files: list[int]) -> _AddressSpace | None:
