@@ -11,6 +11,7 @@ from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.diagnose import diagnose
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.dataset import SeqbinAudioDataset
+from torchdata_ext.speech.features import LogMel, LogSpectrogram
 from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "DataError",
     "DataLoader",
     "FailureReport",
+    "LogMel",
+    "LogSpectrogram",
     "PadCollate",
     "SeqbinAudioDataset",
     "SeqbinReader",

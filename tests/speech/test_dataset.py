@@ -10,10 +10,11 @@ from benchmarks.fsdd import pack
 from tests.helpers import SHARED, assert_same, needs_shared
 from tests.speech.corpus import corpus, decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import BucketBatchSampler, DataError, DataLoader, PadCollate, SeqbinAudioDataset
-from torchdata_ext.speech.clips import Pcm
+from torchdata_ext.speech import clips
 
 DIRECT = [("WAV", "PCM_16"), ("WAV", "PCM_32"), ("WAV", "FLOAT"), ("WAVEX", "PCM_16"), ("RF64", "PCM_16")]
-DECODED = [("WAV", "PCM_24"), ("WAV", "ULAW"), ("FLAC", "PCM_16"), ("FLAC", "PCM_24"), ("OGG", "VORBIS")]
+DIRECT += [("FLAC", "PCM_16"), ("FLAC", "PCM_24"), ("FLAC", "PCM_S8")]
+DECODED = [("WAV", "PCM_24"), ("WAV", "ULAW"), ("OGG", "VORBIS"), ("OGG", "OPUS"), ("AIFF", "PCM_16")]
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -22,8 +23,8 @@ def test_equals_soundfile(tmp_path, seed, monkeypatch):
     kind, channels = rng.choice(DIRECT + DECODED), rng.choice([1, 1, 2, 3])
     endian = rng.choice(["FILE", "BIG"]) if kind[0] == "WAV" else None
     entry = encode(noise(rng.choice([1, 100, 70_001]), channels, seed), 8000, *kind, endian)
-    calls, read_into = [], Pcm.read_into
-    monkeypatch.setattr(Pcm, "read_into", lambda *args: calls.append(read_into(*args)))
+    calls, read = [], clips.read
+    monkeypatch.setattr(clips, "read", lambda clip: calls.append(clip) or read(clip))
     path, expected = write_seqbin(tmp_path / "a.seqbin", [entry]), decode(entry)
     assert_same(SeqbinAudioDataset(path, mono=False)[0], {"audio": expected, "sample_rate": 8000})
     assert bool(calls) == (kind in DIRECT)
@@ -64,7 +65,7 @@ def test_pcm_goes_straight_into_the_batch_only_for_pad_collate(tmp_path, loader,
     manifest, audio = corpus(tmp_path)
     dataset = SeqbinAudioDataset(manifest)
     assert_same(next(iter(loader(dataset, batch_size=2, collate_fn=Own()))), audio[:2])
-    monkeypatch.setattr(Pcm, "read", None)
+    monkeypatch.setattr(clips, "read", None)
     assert_same(next(iter(loader(dataset, collate_fn=PadCollate())))["audio"][0], audio[0])
 
 

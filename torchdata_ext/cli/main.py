@@ -1,24 +1,99 @@
 """`torchdata-ext`: arguments, errors and exit codes."""
 
 import argparse
+import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from torchdata_ext.cli import demo
+from torchdata_ext.cli import demo, pack
 from torchdata_ext.core.display import printable
-from torchdata_ext.core.errors import DataError
+from torchdata_ext.core.threads import usable_cores
+from torchdata_ext.diagnostics.report import WorkerCrashError
+
+_EXIT_CODES = "Exit codes: 0 for success, 1 for bad or missing data, 2 for wrong arguments, 130 for an interrupt."
+
+
+def _at_least(least: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) < 1e12:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return kind(text)
+
+    return number
+
+
+def _role_and_name(text: str) -> tuple[str, str | None]:
+    role, equals, name = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("must be ROLE=NAME, such as text=sentence")
+    return role, name or None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("torchdata-ext", description="Fast data loading for PyTorch.", epilog=_EXIT_CODES)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int | None], about: str) -> Callable[..., Any]:
+        one = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
+        one.set_defaults(run=run)
+        return one.add_argument
+
+    def reads_data(add: Callable[..., Any], *, workers: bool = True) -> None:
+        add("--root", help="where a manifest's relative paths start")
+        add(
+            "--column",
+            type=_role_and_name,
+            action="append",
+            default=[],
+            metavar="ROLE=NAME",
+            help="a manifest's own name for audio, text, duration, offset, end, first_sample or end_sample",
+        )
+        add("--raw-sample-rate", type=_at_least(1), default=8000, metavar="HZ", help="of seqbin entries with no header")
+        if workers:
+            add("--workers", type=_at_least(1), default=min(usable_cores(), 16), metavar="N", help="worker processes")
+        add("--json", action="store_true", help="print the result as JSON")
+
+    add = command("pack", pack.run, "turn a manifest or a folder of audio into seqbin shards and a new manifest")
+    add("sources", nargs="+", metavar="SOURCE")
+    add("output", metavar="OUTPUT", help="a new folder, which appears only when it is complete")
+    add("--flac", action="store_true", help="store as FLAC: half the size of wav, and slower to load")
+    add("--sample-rate", type=_at_least(1), metavar="HZ", help="resample, to 16 bits")
+    add("--shard-mb", type=_at_least(0.001, float), default=2000, metavar="MB", help="the size of a shard (2000)")
+    add(
+        "--offset-bytes",
+        type=int,
+        choices=(4, 8),
+        default=4,
+        help="8 allows larger shards, but not the original reader",
+    )
+    add("--skip-bad", action="store_true", help="leave out and list damaged audio, instead of stopping")
+    add("--overwrite", action="store_true", help="replace the output of an earlier run")
+    reads_data(add)
+    command("demo", lambda _: demo.run(), "train on generated data beside torch's loader, and show a crash report")
+    return parser
+
+
+def _say(message: object, *_: object, **__: object) -> None:
+    print(printable(f"torchdata-ext: {message}"), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="torchdata-ext", description="Fast data loading for PyTorch.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    about = "train on generated HDF5 and speech beside torch's loader, and show a crash report"
-    commands.add_parser("demo", help=about, description=about).set_defaults(run=lambda _: demo.run())
-    arguments = parser.parse_args(argv)
+    arguments = _parser().parse_args(argv)
+    # So that a scheduler's stop cleans up as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return arguments.run(arguments) or 0
-    except (DataError, OSError) as error:
-        print(printable(f"torchdata-ext: {error}"), file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = _say
+            return arguments.run(arguments) or 0
+    except BrokenPipeError:
+        return 1
+    except (ValueError, OSError, WorkerCrashError) as error:
+        # From a worker, the message ends with the original one.
+        _say(str(error).strip().splitlines()[-1] if "Traceback (most" in str(error) else error)
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)

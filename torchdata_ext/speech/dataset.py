@@ -1,15 +1,15 @@
 """Utterances from manifests, seqbin files and audio files."""
 
-import contextlib
 import functools
 import json
-import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from torchdata_ext.core import fetch
 from torchdata_ext.core.batches import (
@@ -21,14 +21,17 @@ from torchdata_ext.core.batches import (
     ignore_position,
     takes_pending,
 )
-from torchdata_ext.core.display import progress
-from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.files import OpenFile, OpenFiles
+from torchdata_ext.core.display import printable
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.paths import PathLike, find_files
-from torchdata_ext.speech.clips import Compressed, Pcm, Span, open_clip
-from torchdata_ext.speech.index import LOOSE, Index
-from torchdata_ext.speech.manifest import read_manifest
+from torchdata_ext.core.once import Once
+from torchdata_ext.core.paths import PathLike
+from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.speech.clips import Direct
+from torchdata_ext.speech.containers import Folder
+from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.general import Encoded
+from torchdata_ext.speech.roles import Roles
+from torchdata_ext.speech.sources import build_index
 from torchdata_ext.speech.wav import Damaged
 
 Sample = dict[str, Any]
@@ -36,13 +39,13 @@ Sample = dict[str, Any]
 _FLOAT32 = np.dtype(np.float32)
 
 
-class SeqbinAudioDataset(BatchDataset):
-    """Speech from a manifest or from seqbin files.
+class SeqbinAudioDataset(BatchDataset, Displayed):
+    """Speech from manifests, seqbin files or audio files.
 
     A sample is a dict of `audio` (float32), `sample_rate`, and `text` if the corpus has any.
 
     Args:
-        source: A manifest, a `.seqbin` file, a folder or glob of these, or a list.
+        source: A manifest, a `.seqbin` file, a folder or glob of these or of audio files, or a list.
         root: Where a manifest's relative paths start. By default its folder, then the working folder.
         sample_rate: Resample to this rate.
         mono: Average the channels, for `[time]`. Otherwise audio is `[channels, time]`.
@@ -51,6 +54,8 @@ class SeqbinAudioDataset(BatchDataset):
         raw_sample_rate: The rate of seqbin entries that have no header.
         transform: Maps a sample to a sample.
         fields: More of the manifest's fields to put in each sample.
+        columns: The manifest's names for any of `audio`, `text`, `duration`, `offset` and `end` (seconds),
+            `first_sample` and `end_sample`, where they aren't the usual ones.
     """
 
     __module__ = "torchdata_ext"
@@ -68,122 +73,133 @@ class SeqbinAudioDataset(BatchDataset):
         raw_sample_rate: int = 8000,
         transform: Callable[[Sample], Any] | None = None,
         fields: Sequence[str] = (),
+        columns: Mapping[str, str | None] | None = None,
     ) -> None:
-        self._rate, self._raw_rate = sample_rate, raw_sample_rate
-        self._mono, self._channels_first = mono, channels_first
-        self.transform = transform
-        self._files = OpenFiles()
-        self._index = index = Index([fields] if isinstance(fields, str) else fields)
-        for path in find_files(source, lambda name: name.endswith(".seqbin"), "seqbin files"):
-            if path.lower().endswith(".seqbin"):
-                index.add_seqbin(path)
-            else:
-                folders = [os.path.dirname(path), os.getcwd()] if root is None else [os.path.abspath(root)]
-                index.add_rows(read_manifest(path, index.field_names), path, folders)
-        durations = np.array(index.durations)
-        for row in progress(np.flatnonzero(np.isnan(durations)).tolist(), "Reading durations", "utterance"):
-            durations[row] = self._measure(row)
-        self._rows = np.flatnonzero((durations >= (min_duration or 0)) & (durations <= (max_duration or np.inf)))
-        self.durations: Array = durations[self._rows]
+        for rate in (raw_sample_rate, 1 if sample_rate is None else sample_rate):
+            if not isinstance(rate, Integral) or rate < 1:
+                raise ValueError(f"A sample rate must be a positive integer, not {rate!r}.")
+        self._field_names = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
+        if taken := {"audio", "sample_rate"} & set(self._field_names):
+            raise ValueError(f"fields has {taken.pop()!r}, which every sample has already.")
+        self._rate, self._mono, self._channels_first = sample_rate, mono, channels_first
+        self.transform, self._once = transform, Once()
+        index = build_index(source, root, Roles(columns, self._field_names))
+        self._corpus = Corpus(index, raw_sample_rate)
+        durations, errors = self._corpus.durations()
+        if errors:
+            _warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
+        if 0 < index.with_text < len(index):
+            _warn(f"{len(index) - index.with_text:,} of {len(index):,} utterances have no text, and get an empty one.")
+        self._rows = _kept(durations, min_duration, max_duration)
+        self.durations: Array = durations if self._rows is None else durations[self._rows]
         """Seconds for each sample. They guide batching; the decoded length may differ a little."""
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.durations)
 
     def __getitem__(self, index: int) -> Any:
         return self._samples([index], None, ignore_position)[0]
 
     def _samples(self, indices: Sequence[int], collate_fn: object, on_sample: OnSample) -> list[Any]:
-        rows = self._rows[checked_indices(indices, len(self))].tolist()
-        for number in {self._index.container[row] for row in rows} - {LOOSE}:
-            self._index.containers[number].stamp.check()
-        defer = self.transform is None and takes_pending(collate_fn)
-        samples = []
+        corpus, chosen = self._corpus, checked_indices(indices, len(self))
+        rows = (chosen if self._rows is None else self._rows[chosen]).tolist()
+        corpus.check(rows)
+        defer = self.transform is None and self._mono and takes_pending(collate_fn)
+        samples, rates = [], {}
         for position, row in enumerate(rows):
             on_sample(position)
-            with self._reading(row):
-                clip = self._clip(row)
-                if defer and isinstance(clip, Pcm) and self._is_ready(clip):
+            corpus.mark(row)
+            try:
+                clip = corpus.clip(row)
+                if defer and not isinstance(clip, Encoded) and clip.channels == 1 and self._rate in (None, clip.rate):
                     fill = functools.partial(self._fill, clip, row, on_sample, position)
                     audio, rate = Pending((clip.frames,), _FLOAT32, fill), clip.rate
                 else:
-                    audio, rate = self._decode(clip, row)
+                    audio, rate = self._converted(*corpus.decode(row, clip))
+            except Damaged as problem:
+                raise corpus.error(row, problem) from None
             sample = self._sample(row, audio, rate)
-            samples.append(sample if self.transform is None else self.transform(sample))
+            if self.transform is not None:
+                sample = self.transform(sample)
+                rate = int(sample.get("sample_rate", rate)) if isinstance(sample, Mapping) else rate
+            samples.append(sample)
+            rates[rate] = row
+        if len(rates) > 1:
+            on_sample(NO_SAMPLE)
+            fetch.unmark()
+            self._mixed_rates(rates, collate_fn)
         return samples
 
-    def _is_ready(self, clip: Pcm) -> bool:
-        """Whether the samples need nothing but converting."""
-        return self._mono and clip.channels == 1 and self._rate in (None, clip.rate)
+    def _mixed_rates(self, rows: dict[int, int], collate_fn: object) -> None:
+        examples = [f"{rate} Hz in " + "{}, {} {}".format(*self._corpus.place(row)) for rate, row in rows.items()]
+        text = f"This batch mixes sample rates: {' and '.join(examples[:2])}. Set sample_rate= to resample."
+        if collate_fn is default_collate or takes_pending(collate_fn):
+            raise ValueError(text)
+        if self._once.take():  # A collate function of the user's may know what to do.
+            _warn(text)
 
-    def _fill(self, clip: Pcm, row: int, on_sample: OnSample, position: int, out: Array) -> None:
+    def _fill(self, clip: Direct, row: int, on_sample: OnSample, position: int, out: Array) -> None:
         on_sample(position)
-        with self._reading(row):
+        self._corpus.mark(row)
+        try:
             clip.read_into(out)
+        except Damaged as problem:
+            raise self._corpus.error(row, problem) from None
         on_sample(NO_SAMPLE)
 
     def _sample(self, row: int, audio: Any, rate: int) -> Sample:
-        index = self._index
+        index = self._corpus.index
         sample = {"audio": audio, "sample_rate": rate}
-        if index.has_text:
+        if index.with_text:
             sample["text"] = index.texts[row]
-        if index.field_names:
-            sample.update(zip(index.field_names, json.loads(index.fields[row]), strict=True))
+        if self._field_names:
+            sample.update(zip(self._field_names, json.loads(index.fields[row]), strict=True))
         return sample
 
-    @contextlib.contextmanager
-    def _reading(self, row: int) -> Iterator[None]:
-        index = self._index
-        if index.container[row] == LOOSE:
-            place = index.paths[row], "utterance", row + 1
-        else:
-            place = index.containers[index.container[row]].stamp.path, "utterance", index.entry[row]
-        fetch.mark(*place)
-        try:
-            yield
-        except Damaged as error:
-            raise DataError("{}, {} {}: {}. Replace it, or leave it out.".format(*place, error)) from None
-
-    def _clip(self, row: int) -> Pcm | Compressed:
-        index = self._index
-        if index.container[row] == LOOSE:
-            path = index.paths[row]
-            span = Span(functools.partial(OpenFile, path), 0, os.path.getsize(path), False)
-        else:
-            stamp, offsets = index.containers[index.container[row]]
-            start, stop = offsets[index.entry[row] - 1 : index.entry[row] + 1].tolist()
-            span = Span(functools.partial(self._files.get, stamp), start, stop - start, True)
-        clip = open_clip(span, self._raw_rate)
-        return clip.part(*self._segment(row, clip.frames, clip.rate)) if isinstance(clip, Pcm) else clip
-
-    def _segment(self, row: int, frames: int, rate: int) -> tuple[int, int]:
-        """The first frame and the count. Only a line with an offset is cut."""
-        offset, duration = self._index.offsets[row], self._index.durations[row]
-        if math.isnan(offset):
-            return 0, frames
-        first = round(offset * rate)
-        if first > frames:
-            raise Damaged(f"the segment starts at {offset} s, but the audio ends at {frames / rate:.3f} s")
-        return first, frames - first if math.isnan(duration) else min(frames - first, round(duration * rate))
-
-    def _measure(self, row: int) -> float:
-        with self._reading(row):
-            clip = self._clip(row)
-            if isinstance(clip, Pcm):
-                return clip.frames / clip.rate
-            return max(0, clip.seconds() - np.nan_to_num(self._index.offsets[row]))
-
-    def _decode(self, clip: Pcm | Compressed, row: int) -> tuple[Any, int]:
-        if isinstance(clip, Pcm):
-            audio, rate = clip.read(), clip.rate
-        else:
-            audio, rate = clip.decode()
-            first, count = self._segment(row, len(audio), rate)
-            audio = audio[first : first + count]
+    def _converted(self, audio: Array, rate: int) -> tuple[Any, int]:
         if self._mono:
             audio = audio[:, 0] if audio.shape[1] == 1 else audio.mean(axis=1)
         if self._rate not in (None, rate):
-            import soxr
-
-            audio, rate = soxr.resample(audio, rate, self._rate), self._rate
+            audio, rate = resample(audio, rate, self._rate), self._rate
         return torch.from_numpy(np.ascontiguousarray(audio.T if self._channels_first else audio)), rate
+
+    def _sheet(self) -> Sheet:
+        index, durations = self._corpus.index, self.durations
+        packed = [place for place in index.places if not isinstance(place, Folder)]
+        seqbins, loose = sum(place.is_seqbin for place in packed), index.entry.count(0)
+        counts = {"seqbin files": seqbins, "tar archives": len(packed) - seqbins, "loose files": loose}
+        rows = [("stored in", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count))]
+        if len(durations):
+            rows += [("seconds", f"{durations.min():.2f} to {durations.max():.2f}, median {np.median(durations):.2f}")]
+            rows += [
+                ("first", "{}, {} {}".format(*self._corpus.place(row := 0 if self._rows is None else self._rows[0])))
+            ]
+            rows += [("its text", index.texts[row])] * bool(index.with_text)
+        rows += [("sample rate", f"{self._rate:,} Hz" if self._rate else "as stored")]
+        rows += [("left out", f"{len(index) - len(self):,} by duration")] * (len(index) > len(self))
+        return Sheet(f"{type(self).__name__}: {len(self):,} utterances, {durations.sum() / 3600:,.2f} hours", (), rows)
+
+
+def resample(audio: Array, rate: int, new_rate: int) -> Array:
+    import soxr
+
+    if rate * 100 < new_rate:  # One wrong byte in a header must not ask for gigabytes.
+        raise Damaged(f"its header gives a rate of {rate} Hz")
+    return soxr.resample(audio, rate, new_rate)
+
+
+def _warn(text: str, stacklevel: int = 3) -> None:
+    warnings.warn(printable(text), stacklevel=stacklevel)
+
+
+def _kept(durations: Array, least: float | None, most: float | None) -> Array | None:
+    short, long = durations < (least or 0), durations > (np.inf if most is None else most)
+    out = short | long
+    if not out.any():
+        return None
+    _warn(
+        f"Left out {out.sum():,} of {len(out):,} utterances ({durations[out].sum() / 3600:.2f} of "
+        f"{durations.sum() / 3600:.2f} hours): {short.sum():,} too short and {long.sum():,} too long.",
+        stacklevel=4,
+    )
+    return np.flatnonzero(~out)

@@ -10,6 +10,7 @@ _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _DTYPES = {(_PCM, 16): "i2", (_PCM, 32): "i4", (_FLOAT, 32): "f4"}
 _STREAMED = 0x7FFFF000  # Writers that can't seek leave this size or more, or else 0.
 _MAX_CHUNKS = 1000
+_STRAY = 64  # Bytes after the audio that are no chunk, beyond which its size is in doubt.
 
 
 class Damaged(Exception):
@@ -55,12 +56,20 @@ def find_samples(head: bytes, read: Read, size: int) -> Samples:
                 raise Damaged(f"it is cut short: the header gives {length:,} bytes of audio, and {there:,} are there")
             if length == 0 and there and not _is_chunk(fetch(position, 8), there, order):
                 return Samples(position, there, *form, position - 4)
+            inside = min(struct.unpack_from(f"{order}I", head, 4)[0] + 8, size) - position - length
+            if inside >= _STRAY and not _is_metadata(fetch(position + length, 9)):
+                raise Damaged(f"its header gives {length:,} bytes of audio, but {inside:,} more follow them")
             return Samples(position, length, *form)
         position += length
         # Some writers leave out the pad byte after a chunk of odd length.
         if length % 2 and fetch(position, 4) not in (b"data", b"fmt ", b"LIST"):
             position += 1
     raise Damaged("its wav header has no format or no data")
+
+
+def _is_metadata(start: bytes) -> bool:
+    """A chunk's name, perhaps after a pad byte, or else filler."""
+    return not any(start) or any(start[k : k + 3].replace(b"_", b"").isalnum() for k in (0, 1))
 
 
 def _is_chunk(header: bytes, room: int, order: str) -> bool:

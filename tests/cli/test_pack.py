@@ -1,0 +1,82 @@
+import json
+import os
+import struct
+import subprocess
+
+import pytest
+
+from tests.helpers import ENVIRONMENT, assert_same, python_command
+from tests.speech.corpus import encode, noise, write_manifest
+from torchdata_ext import SeqbinAudioDataset, SeqbinReader
+from torchdata_ext.cli.main import main
+
+KINDS = [("WAV", "PCM_16"), ("FLAC", "PCM_16"), ("WAV", "PCM_24"), ("AIFF", "PCM_16")]
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    rows = []
+    for k in range(20):
+        (tmp_path / f"{k}.snd").write_bytes(encode(noise(4000 + k, 1 + k % 2, k), 8000, *KINDS[k % 4]))
+        rows.append({"audio_filepath": f"{k}.snd", "duration": 0.25, "text": f"é{k}", "speaker": k})
+        rows[-1] |= {"offset": 0.125} if k % 3 == 0 else {}
+    return str(write_manifest(tmp_path / "in.jsonl", rows))
+
+
+def everything(source, **options):
+    return list(SeqbinAudioDataset(source, mono=False, fields=["speaker"], **options))
+
+
+@pytest.mark.parametrize("flags", [[], ["--flac"], ["--offset-bytes", "8"]])
+def test_the_packed_corpus_is_the_same(manifest, tmp_path, flags, capsys):
+    assert main(["pack", manifest, f"{tmp_path}/out", "--shard-mb", "0.05", "--json", *flags]) == 0
+    summary, shards = json.loads(capsys.readouterr().out), sorted((tmp_path / "out").glob("*.seqbin"))
+    assert (summary["utterances"], summary["shards"]) == (20, len(shards))
+    assert len(shards) > 2 and all(shard.stat().st_size <= 50_000 for shard in shards)
+    assert_same(everything(tmp_path / "out"), everything(manifest))
+    assert SeqbinAudioDataset(tmp_path / "out").durations[:2].tolist() == [0.25, 4001 / 8000]
+    assert all(entry[:4] == b"fLaC" for entry in SeqbinReader(shards[0])) == ("--flac" in flags)
+    assert struct.unpack("<iii", shards[0].read_bytes()[:12])[2] == (8 if "8" in flags else 4)
+
+
+def test_resampling(manifest, tmp_path):
+    assert main(["pack", manifest, f"{tmp_path}/out", "--sample-rate", "4000"]) == 0
+    for got, expected in zip(everything(tmp_path / "out"), everything(manifest, sample_rate=4000), strict=True):
+        assert got["sample_rate"] == 4000 and (got["audio"] - expected["audio"]).abs().max() <= 2**-16
+
+
+def test_damage_stops_it_unless_asked(manifest, tmp_path, capsys):
+    os.truncate(tmp_path / "5.snd", 3000)
+    before = sorted(os.listdir(tmp_path))
+    assert main(["pack", manifest, f"{tmp_path}/out"]) == 1
+    assert "5.snd, utterance 6" in capsys.readouterr().err
+    assert sorted(os.listdir(tmp_path)) == before
+    assert main(["pack", manifest, f"{tmp_path}/out", "--skip-bad"]) == 0
+    assert [sample["speaker"] for sample in everything(tmp_path / "out")] == [k for k in range(20) if k != 5]
+
+
+def test_nothing_is_overwritten_unasked(manifest, tmp_path, capsys):
+    out = f"{tmp_path}/out"
+    assert [main(["pack", manifest, out, *flags]) for flags in ([], [], ["--overwrite"])] == [0, 1, 0]
+    assert main(["pack", out, out, "--overwrite", "--flac"]) == 0
+    assert_same(everything(out), everything(manifest))
+    (tmp_path / "out/notes.txt").write_text("mine")
+    assert main(["pack", manifest, out, "--overwrite"]) == 1
+    assert "holds 'notes.txt'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))",
+        "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)",
+    ],
+)
+def test_a_full_disk_or_a_kill_leaves_no_output(manifest, tmp_path, fault):
+    arguments = ["pack", manifest, f"{tmp_path}/out"]
+    script = f"import os, resource, signal; from torchdata_ext.cli.main import main; {fault}; exit(main({arguments}))"
+    done = subprocess.run(python_command(script), capture_output=True, text=True, env=ENVIRONMENT)
+    assert done.returncode and "Traceback" not in done.stderr
+    assert not (tmp_path / "out").exists()
+    assert main(arguments) == 0
+    assert not list(tmp_path.glob(".*"))

@@ -1,0 +1,168 @@
+"""Transforms that replace a sample's `audio` with `features`, `[time, bins]`."""
+
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from torchdata_ext.core.display import progress
+
+_BLOCK = 256  # Frames at a time, so that they stay in cache.
+
+
+class _Features:
+    def __init__(self, window: float, hop: float, level: float | None, mean: Any, std: Any) -> None:
+        if not (0 < window <= 1 and 0 < hop <= 1):
+            raise ValueError(f"window and hop are in seconds, up to 1, but they are {window!r} and {hop!r}.")
+        self._window, self._hop, self._level = window, hop, level
+        self.mean, self.std = (None if v is None else torch.as_tensor(v, dtype=torch.float32) for v in (mean, std))
+
+    def _weights(self, size: int) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _logs(self, power: torch.Tensor, size: int, rate: int) -> torch.Tensor:
+        raise NotImplementedError
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        features = self._unscaled(sample)
+        if self.mean is not None:
+            features -= self.mean
+        if self.std is not None:
+            features /= self.std
+        return {("features" if key == "audio" else key): features if key == "audio" else sample[key] for key in sample}
+
+    def _unscaled(self, sample: Mapping[str, Any]) -> torch.Tensor:
+        audio, rate = torch.as_tensor(sample["audio"], dtype=torch.float32), int(sample["sample_rate"])
+        if audio.ndim != 1:
+            raise ValueError(f"{type(self).__name__} needs mono audio, [time], but got the shape {list(audio.shape)}.")
+        size, hop = (max(1, int(seconds * rate + 1e-6)) for seconds in (self._window, self._hop))
+        weights = self._weights(size)
+        if self._level is not None and (power := float(audio.dot(audio)) / max(len(audio), 1)):
+            weights = weights * min(math.sqrt(10 ** (self._level / 10) / power), 1e15)
+        if len(audio) < size:
+            audio = torch.nn.functional.pad(audio, (0, size - len(audio)))
+        pieces = []
+        for frames in audio.unfold(0, size, hop).split(_BLOCK):
+            squares = torch.view_as_real(torch.fft.rfft(frames * weights)).square_()
+            pieces.append(self._logs(squares[..., 0] + squares[..., 1], size, rate))
+        return torch.cat(pieces)
+
+    def fitted(self, dataset: Any, *, max_samples: int | None = 2000) -> Self:
+        """A copy with the `mean` and `std` of each bin over a dataset of audio, or over a fixed choice from it."""
+        count, sums, squares = 0, torch.zeros(()).double(), torch.zeros(()).double()
+        chosen = np.sort(np.random.RandomState(0).permutation(len(dataset))[:max_samples]).tolist()
+        for index in progress(chosen, "Measuring features", "utterance"):
+            sample = dataset[index]
+            if "audio" not in sample:
+                raise ValueError("fitted() needs a dataset whose samples still have audio. Set its transform after.")
+            features = self._unscaled(sample).double()
+            count, sums, squares = count + len(features), sums + features.sum(0), squares + features.square().sum(0)
+        if not count:
+            raise ValueError("fitted() needs at least one utterance.")
+        fitted, mean = copy.copy(self), sums / count
+        fitted.mean, fitted.std = mean.float(), (squares / count - mean.square()).clamp(min=1e-10).sqrt().float()
+        return fitted
+
+
+class LogSpectrogram(_Features):
+    """DeepSpeech2's features: the log of the power spectral density, in symmetric Hann windows.
+
+    Args:
+        window, hop: In seconds. Frames start at the first sample, and a partial one at the end is left out.
+        max_frequency: Leave out the bins above this many Hz.
+        level: First scale the audio to this RMS level, in dB. None leaves it.
+        mean, std: For each bin, to subtract and divide by. `fitted` measures them.
+    """
+
+    __module__ = "torchdata_ext"
+
+    def __init__(
+        self,
+        *,
+        window: float = 0.02,
+        hop: float = 0.01,
+        max_frequency: float | None = None,
+        level: float | None = -20.0,
+        mean: Any = None,
+        std: Any = None,
+    ) -> None:
+        super().__init__(window, hop, level, mean, std)
+        self._max_frequency = max_frequency
+
+    def _weights(self, size: int) -> torch.Tensor:
+        return _hann(size, False)
+
+    def _logs(self, power: torch.Tensor, size: int, rate: int) -> torch.Tensor:
+        bins = int(_highest(self._max_frequency, rate) * size / rate) + 1
+        return (power * _density(size, rate))[:, :bins].add_(1e-14).log_()
+
+
+class LogMel(_Features):
+    """The natural log of mel power, with librosa's filters (Slaney's) in periodic Hann windows.
+
+    Args:
+        bins: How many mel filters.
+        min_frequency, max_frequency: Their range in Hz, by default up to half the sample rate.
+
+    The other options are those of `LogSpectrogram`.
+    """
+
+    __module__ = "torchdata_ext"
+
+    def __init__(
+        self,
+        *,
+        bins: int = 80,
+        window: float = 0.025,
+        hop: float = 0.01,
+        min_frequency: float = 0.0,
+        max_frequency: float | None = None,
+        level: float | None = None,
+        mean: Any = None,
+        std: Any = None,
+    ) -> None:
+        super().__init__(window, hop, level, mean, std)
+        if bins < 1 or not 0 <= min_frequency < (max_frequency or math.inf):
+            raise ValueError("bins must be at least 1, and min_frequency from 0 to below max_frequency.")
+        self._bins, self._low, self._high = bins, min_frequency, max_frequency
+
+    def _weights(self, size: int) -> torch.Tensor:
+        return _hann(size, True)
+
+    def _logs(self, power: torch.Tensor, size: int, rate: int) -> torch.Tensor:
+        filters = _mel_filters(size, rate, self._bins, self._low, _highest(self._high, rate))
+        return (power @ filters).clamp_(min=1e-10).log_()
+
+
+def _highest(frequency: float | None, rate: int) -> float:
+    if frequency is not None and frequency > rate / 2:
+        raise ValueError(f"max_frequency={frequency} is over half of this audio's sample rate, {rate} Hz.")
+    return rate / 2 if frequency is None else frequency
+
+
+@functools.lru_cache(16)
+def _hann(size: int, periodic: bool) -> torch.Tensor:
+    return torch.hann_window(size, periodic, dtype=torch.float64, device="cpu").float()
+
+
+@functools.lru_cache(16)
+def _density(size: int, rate: int) -> torch.Tensor:
+    """Each bin also stands for its negative frequency, except the first and an even window's last."""
+    scale = torch.full((size // 2 + 1,), 2.0, dtype=torch.float32, device="cpu")
+    scale[0], scale[-1] = 1, 1 + size % 2
+    return scale / (_hann(size, False).square().sum() * rate)
+
+
+@functools.lru_cache(16)
+def _mel_filters(size: int, rate: int, bins: int, low: float, high: float) -> torch.Tensor:
+    step = math.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz, which is 15 mel.
+    ends = [hertz * 0.015 if hertz < 1000 else 15 + math.log(hertz / 1000) / step for hertz in (low, high)]
+    mels = np.linspace(ends[0], ends[1], bins + 2)
+    edges = np.where(mels < 15, mels / 0.015, 1000 * np.exp(step * (mels - 15)))
+    hertz = np.fft.rfftfreq(size, 1 / rate)[:, None]
+    rising, falling = (hertz - edges[:-2]) / np.diff(edges)[:-1], (edges[2:] - hertz) / np.diff(edges)[1:]
+    return torch.from_numpy(np.minimum(rising, falling).clip(0) * 2 / (edges[2:] - edges[:-2])).float()

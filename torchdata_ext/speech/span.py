@@ -1,0 +1,28 @@
+"""The bytes of one recording."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torchdata_ext.core.files import OpenFile
+from torchdata_ext.speech.sniff import Read
+
+
+class Span(NamedTuple):
+    """The file is opened on demand, since a batch may have more files than we may hold open."""
+
+    open: Callable[[], OpenFile]
+    start: int
+    size: int
+    may_be_raw: bool
+
+    def reader(self) -> Read:
+        file, start, length = self.open(), self.start, self.size
+
+        def read(offset: int, size: int) -> bytes:
+            size = min(size, length - offset)
+            return file.read(start + offset, size) if size > 0 else b""
+
+        return read
+
+    def read_all(self) -> bytes:
+        return self.open().read(self.start, self.size)
