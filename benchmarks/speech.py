@@ -27,6 +27,7 @@ from torchdata_ext import (
     SeqbinWriter,
 )
 from torchdata_ext.cli.recipes import LooseAudio, pad_audio
+from torchdata_ext.core.threads import run_all
 
 RATE = 16_000
 BASELINES = ("original-style reader", "loose files", "lhotse")
@@ -65,6 +66,19 @@ def hours(batch):
     return int(batch["features_lengths"].sum()) / 100 / 3600
 
 
+def conversion_limit():
+    """16-bit samples that are already in memory, made float32 on every core."""
+    threads, count = range(WORKER_COUNTS[-1]), 2000 * RATE
+    arrays = [(np.ones(count, np.float32), np.ones(count, np.int16)) for _ in threads]
+
+    def batches(_):
+        while True:
+            run_all(lambda pair: np.copyto(*pair), arrays)
+            yield {"audio": None, "audio_lengths": np.full(len(threads), count)}
+
+    return Contender("limit: conversion in RAM", batches, [len(threads)], checked=False)
+
+
 def decoding(format, least, least_spdl, folder, arguments):
     manifest, paths, entries, batches = corpus(folder, format)
     makers = {"torchdata_ext": ours(manifest, batches)}
@@ -80,6 +94,8 @@ def decoding(format, least, least_spdl, folder, arguments):
         Contender(name, make, WORKER_COUNTS[name == "spdl" :], normalise=lambda b: (b["audio"], b["audio_lengths"]))
         for name, make in makers.items()
     ]
+    if format == "wav":
+        contenders.append(conversion_limit())
     results = compare(format, contenders, arguments, unit="hours/s", size=hours, seconds=0.8)
     against(results, least, *BASELINES)
     against(results, least_spdl, "spdl")

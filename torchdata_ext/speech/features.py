@@ -11,7 +11,7 @@ import torch
 
 from torchdata_ext.core.display import progress
 
-_BLOCK = 256  # Frames at a time, so that they stay in cache.
+_BLOCK = 512  # Frames at a time, so that they stay in cache.
 
 
 class _Features:
@@ -21,35 +21,42 @@ class _Features:
         self._window, self._hop, self._level = window, hop, level
         self.mean, self.std = (None if v is None else torch.as_tensor(v, dtype=torch.float32) for v in (mean, std))
 
-    def _weights(self, size: int) -> torch.Tensor:
+    def _weights(self, size: int, rate: int) -> torch.Tensor:
         raise NotImplementedError
 
-    def _logs(self, power: torch.Tensor, size: int, rate: int) -> torch.Tensor:
+    def _count_bins(self, size: int, rate: int) -> int:
+        raise NotImplementedError
+
+    def _power(self, squares: torch.Tensor, size: int, rate: int, out: torch.Tensor) -> None:
+        """From the squared real and imaginary parts of each frame's spectrum, to what the log is taken of."""
         raise NotImplementedError
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        features = self._unscaled(sample)
-        if self.mean is not None:
-            features -= self.mean
-        if self.std is not None:
-            features /= self.std
+        features = self._features(sample, self.mean, self.std)
         return {("features" if key == "audio" else key): features if key == "audio" else sample[key] for key in sample}
 
-    def _unscaled(self, sample: Mapping[str, Any]) -> torch.Tensor:
-        audio, rate = torch.as_tensor(sample["audio"], dtype=torch.float32), int(sample["sample_rate"])
+    def _features(self, sample: Mapping[str, Any], mean: torch.Tensor | None, std: torch.Tensor | None) -> torch.Tensor:
+        audio, rate = torch.as_tensor(sample["audio"], dtype=torch.float32).detach(), int(sample["sample_rate"])
         if audio.ndim != 1:
             raise ValueError(f"{type(self).__name__} needs mono audio, [time], but got the shape {list(audio.shape)}.")
         size, hop = (max(1, int(seconds * rate + 1e-6)) for seconds in (self._window, self._hop))
-        weights = self._weights(size)
+        weights = self._weights(size, rate)
         if self._level is not None and (power := float(audio.dot(audio)) / max(len(audio), 1)):
             weights = weights * min(math.sqrt(10 ** (self._level / 10) / power), 1e15)
         if len(audio) < size:
             audio = torch.nn.functional.pad(audio, (0, size - len(audio)))
-        pieces = []
-        for frames in audio.unfold(0, size, hop).split(_BLOCK):
-            squares = torch.view_as_real(torch.fft.rfft(frames * weights)).square_()
-            pieces.append(self._logs(squares[..., 0] + squares[..., 1], size, rate))
-        return torch.cat(pieces)
+        frames = audio.unfold(0, size, hop)
+        features = audio.new_empty((len(frames), self._count_bins(size, rate)))
+        scale = None if std is None else 1 / std
+        for some, out in zip(frames.split(_BLOCK), features.split(_BLOCK), strict=True):
+            spectrum = torch.view_as_real(torch.fft.rfft(some * weights))
+            self._power(spectrum.mul_(spectrum), size, rate, out)
+            out.log_()
+            if mean is not None:
+                out -= mean
+            if scale is not None:
+                out *= scale
+        return features
 
     def fitted(self, dataset: Any, *, max_samples: int | None = 2000) -> Self:
         """A copy with the `mean` and `std` of each bin over a dataset of audio, or over a fixed choice from it."""
@@ -59,7 +66,7 @@ class _Features:
             sample = dataset[index]
             if "audio" not in sample:
                 raise ValueError("fitted() needs a dataset whose samples still have audio. Set its transform after.")
-            features = self._unscaled(sample).double()
+            features = self._features(sample, None, None).double()
             count, sums, squares = count + len(features), sums + features.sum(0), squares + features.square().sum(0)
         if not count:
             raise ValueError("fitted() needs at least one utterance.")
@@ -93,12 +100,18 @@ class LogSpectrogram(_Features):
         super().__init__(window, hop, level, mean, std)
         self._max_frequency = max_frequency
 
-    def _weights(self, size: int) -> torch.Tensor:
-        return _hann(size, False)
+    def _weights(self, size: int, rate: int) -> torch.Tensor:
+        return _density_window(size, rate)
 
-    def _logs(self, power: torch.Tensor, size: int, rate: int) -> torch.Tensor:
-        bins = int(_highest(self._max_frequency, rate) * size / rate) + 1
-        return (power * _density(size, rate))[:, :bins].add_(1e-14).log_()
+    def _count_bins(self, size: int, rate: int) -> int:
+        return int(_highest(self._max_frequency, rate) * size / rate) + 1
+
+    def _power(self, squares: torch.Tensor, size: int, rate: int, out: torch.Tensor) -> None:
+        bins = out.shape[1]
+        torch.add(squares[:, :bins, 0], squares[:, :bins, 1], out=out)
+        # The window counts each bin twice, but the first, and an even window's last, have no negative twin.
+        out[:, :: (size + 1) // 2] *= 0.5
+        out += 1e-14
 
 
 class LogMel(_Features):
@@ -130,12 +143,15 @@ class LogMel(_Features):
             raise ValueError("bins must be at least 1, and min_frequency from 0 to below max_frequency.")
         self._bins, self._low, self._high = bins, min_frequency, max_frequency
 
-    def _weights(self, size: int) -> torch.Tensor:
+    def _weights(self, size: int, rate: int) -> torch.Tensor:
         return _hann(size, True)
 
-    def _logs(self, power: torch.Tensor, size: int, rate: int) -> torch.Tensor:
+    def _count_bins(self, size: int, rate: int) -> int:
+        return self._bins
+
+    def _power(self, squares: torch.Tensor, size: int, rate: int, out: torch.Tensor) -> None:
         filters = _mel_filters(size, rate, self._bins, self._low, _highest(self._high, rate))
-        return (power @ filters).clamp_(min=1e-10).log_()
+        torch.mm(squares[..., 0] + squares[..., 1], filters, out=out).clamp_(min=1e-10)
 
 
 def _highest(frequency: float | None, rate: int) -> float:
@@ -150,11 +166,9 @@ def _hann(size: int, periodic: bool) -> torch.Tensor:
 
 
 @functools.lru_cache(16)
-def _density(size: int, rate: int) -> torch.Tensor:
-    """Each bin also stands for its negative frequency, except the first and an even window's last."""
-    scale = torch.full((size // 2 + 1,), 2.0, dtype=torch.float32, device="cpu")
-    scale[0], scale[-1] = 1, 1 + size % 2
-    return scale / (_hann(size, False).square().sum() * rate)
+def _density_window(size: int, rate: int) -> torch.Tensor:
+    window = _hann(size, False)
+    return window * (2 / (window.square().sum() * rate)).sqrt()
 
 
 @functools.lru_cache(16)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchdata_ext.core.errors import DataError
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 MAX_LINE = 64 << 20
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}

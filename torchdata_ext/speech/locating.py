@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import posixpath
 import re
@@ -54,7 +55,9 @@ class Locator:
             self._add_each(block)
 
     def _add_entries(self, block: Block) -> None:
-        heads, _, tails = zip(*[path.rpartition("_") for path in block.paths], strict=True)
+        # Not a list of tuples, which would keep the garbage collector busy.
+        parts = list(itertools.chain.from_iterable(map(str.rpartition, block.paths, itertools.repeat("_"))))
+        heads, tails = parts[::3], parts[2::3]
         digits = "".join(tails)
         if not (all(tails) and digits.isascii() and digits.isdigit() and max(map(len, tails)) <= 9):
             return self._add_each(block)

@@ -1,5 +1,6 @@
 """Which of a manifest's columns mean what, in every dialect."""
 
+import itertools
 import json
 import math
 import re
@@ -29,7 +30,7 @@ NAMES = {
 _TIMES = ("duration", "offset", "end", "first_sample", "end_sample")
 _AMBIGUOUS_NUMBER = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 
-Record = Mapping[str, Any]
+Record = dict[str, Any]
 
 
 class Records(NamedTuple):
@@ -116,7 +117,7 @@ class Roles:
 
 
 def _values(records: Sequence[Record], keys: list[str]) -> list[Any]:
-    values = [record.get(keys[0]) for record in records] if keys else [None] * len(records)
+    values = list(map(dict.get, records, itertools.repeat(keys[0]))) if keys else [None] * len(records)
     for key in keys[1:]:
         if None in values:
             values = [

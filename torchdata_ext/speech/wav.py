@@ -10,6 +10,7 @@ _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _DTYPES = {(_PCM, 16): "i2", (_PCM, 32): "i4", (_FLOAT, 32): "f4"}
 _STREAMED = 0x7FFFF000  # Writers that can't seek leave this size or more, or else 0.
 _MAX_CHUNKS = 1000
+_PLAIN_START = b"WAVEfmt " + struct.pack("<IHH", 16, _PCM, 1)
 _STRAY = 64  # Bytes after the audio that are no chunk, beyond which its size is in doubt.
 
 
@@ -24,6 +25,15 @@ class Samples(NamedTuple):
     channels: int
     dtype: str | None  # None if libsndfile has to decode them.
     size_field: int | None = None  # Where the header has a placeholder for `size`.
+
+
+def rate_if_plain(head: bytes, size: int) -> int | None:
+    """For the commonest file: mono 16-bit PCM, whose 44 bytes of header are followed by its samples alone."""
+    if head[:4] == b"RIFF" and head[8:24] == _PLAIN_START and head[32:40] == b"\2\0\x10\0data" and size >= 44:
+        rate, bytes_per_second, length = struct.unpack_from("<II8xI", head, 24)
+        if rate and bytes_per_second == 2 * rate and length == size - 44:
+            return rate
+    return None
 
 
 def find_samples(head: bytes, read: Read, size: int) -> Samples:
