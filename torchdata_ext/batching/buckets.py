@@ -9,11 +9,12 @@ import numpy as np
 from torchdata_ext.batching.edges import best_edges, default_bucket_count
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.plans import Plan, PlannedSampler, split_to_multiple
+from torchdata_ext.core.sheet import Displayed, Sheet
 
 _MAX_BUCKETS = 1000
 
 
-class BucketBatchSampler(PlannedSampler):
+class BucketBatchSampler(PlannedSampler, Displayed):
     """A batch sampler that groups similar lengths, so that little is padding.
 
     Each sample comes once an epoch, and `len()` is the same in every epoch.
@@ -27,6 +28,7 @@ class BucketBatchSampler(PlannedSampler):
         shuffle: If false, batches run from the shortest samples to the longest.
         drop_last: Leave out each bucket's partial batch.
         sortagrad: Epoch 0 is not shuffled.
+        largest_first: Begin each epoch with the largest batch, so that running out of memory happens at once.
         distributed: Take only this rank's share, asking torch.distributed when first needed.
         num_replicas, rank: The same, by number.
     """
@@ -46,6 +48,7 @@ class BucketBatchSampler(PlannedSampler):
         seed: int = 0,
         drop_last: bool = False,
         sortagrad: bool = False,
+        largest_first: bool = False,
         distributed: bool = False,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -53,7 +56,7 @@ class BucketBatchSampler(PlannedSampler):
         super().__init__(seed, distributed, num_replicas, rank)
         _check_options(batch_size, max_batch_length, num_buckets, boundaries)
         self._lengths = lengths = _checked_lengths(lengths, max_batch_length)
-        self._shuffle, self._sortagrad = shuffle, sortagrad
+        self._shuffle, self._sortagrad, self._largest_first = shuffle, sortagrad, largest_first
         if boundaries is not None:
             given, longest = np.asarray(boundaries, np.float64), lengths.max(initial=0)
             edges = np.append(given[given < longest], longest)
@@ -74,6 +77,40 @@ class BucketBatchSampler(PlannedSampler):
         self._starts, self._stops = np.concatenate(starts), np.concatenate(stops)
         self._samples = int((self._stops - self._starts).sum())
 
+    @property
+    def boundaries(self) -> list[float]:
+        """Each bucket's upper edge."""
+        return self._edges.tolist()
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Each bucket's full batch."""
+        return list(self._sizes)
+
+    @property
+    def padding(self) -> float:
+        """The share of epoch 1 that is padding, when each batch is padded to its longest."""
+        if not self._samples:
+            return 0.0
+        plan = self._whole_plan(1, 1)
+        padded = ((plan.stops - plan.starts) * self._per_batch(np.maximum, plan)).sum()
+        return float(1 - self._per_batch(np.add, plan).sum() / padded) if padded else 0.0
+
+    def _per_batch(self, reduction: np.ufunc, plan: Plan) -> Array:
+        by_start = np.argsort(plan.starts)
+        cuts = np.stack([plan.starts[by_start], plan.stops[by_start]], axis=1).ravel()
+        found = np.empty(len(by_start))
+        found[by_start] = reduction.reduceat(np.append(self._lengths[plan.order], 0.0), cuts)[::2]
+        return found
+
+    def _sheet(self) -> Sheet:
+        counts, batches = np.diff(self._bounds), np.diff(np.searchsorted(self._starts, self._bounds))
+        columns = zip(self.boundaries, counts, self._sizes, batches, strict=True)
+        rows = [(f"{edge:g}", *(f"{number:,}" for number in numbers)) for edge, *numbers in columns]
+        title = f"{self._samples:,} samples in {len(self._starts):,} batches, {self.padding:.1%} padding"
+        note = "The ranks share these batches." if self._is_sharded else ""
+        return Sheet(f"BucketBatchSampler: {title}", ("lengths up to", "samples", "batch size", "batches"), rows, note)
+
     def _counts(self) -> tuple[int, int]:
         return len(self._starts), self._samples
 
@@ -86,12 +123,25 @@ class BucketBatchSampler(PlannedSampler):
                 random.shuffle(bucket)
             else:
                 bucket[:] = bucket[np.argsort(self._lengths[bucket], kind="stable")]
-        # Neighbours form a step, so that no rank waits for another's longer batch.
-        starts, stops = split_to_multiple(self._starts, self._stops, ranks)
+        return self._in_steps(Plan(order, self._starts, self._stops), random if shuffle else None, ranks)
+
+    def _deal(self, rest: Plan, random: np.random.RandomState, ranks: int) -> Plan:
+        by_length = np.argsort(rest.starts)
+        was_sorted = not self._shuffle or (self._sortagrad and (np.diff(rest.starts) > 0).all())
+        rest = Plan(rest.order, rest.starts[by_length], rest.stops[by_length])
+        return self._in_steps(rest, None if was_sorted else random, ranks)
+
+    def _in_steps(self, rising: Plan, random: np.random.RandomState | None, ranks: int) -> Plan:
+        """Neighbours form a step, so that no rank waits for another's longer batch."""
+        starts, stops = split_to_multiple(rising.starts, rising.stops, ranks)
         steps = np.arange(len(starts)).reshape(-1, ranks)
-        if shuffle:
+        if random is not None:
             steps = steps[random.permutation(len(steps))]
-        return Plan(order, starts[steps.ravel()], stops[steps.ravel()])
+        if self._largest_first and len(steps):
+            sizes = (stops - starts) * self._per_batch(np.maximum, Plan(rising.order, starts, stops))
+            largest = int(sizes[steps].max(axis=1).argmax())
+            steps[: largest + 1] = np.roll(steps[: largest + 1], 1, axis=0)
+        return Plan(rising.order, starts[steps.ravel()], stops[steps.ravel()])
 
 
 def _check_options(batch_size: Any, max_batch_length: Any, num_buckets: Any, boundaries: Any) -> None:

@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from torchdata_ext.batching.buckets import BucketBatchSampler
+from torchdata_ext.batching.shapes import Shape, Shapes
 from torchdata_ext.core import fetch
 from torchdata_ext.core.batches import Pending
 from torchdata_ext.core.display import listing
+from torchdata_ext.core.memory import round_up
 
 Field = str | int
 
@@ -26,6 +30,11 @@ class PadCollate:
         pad_value: One value, or a mapping from field to value, with 0 for the rest.
         axis: The sample's axis to pad, or a mapping from field to axis. By default the first, and
             for multi-channel `audio` the longer one, which is time.
+        multiple: Round the padded length up to a multiple of this, or a mapping from field to that.
+        buckets: The loader's sampler, for fixed shapes. Each batch is then padded to its bucket's edge, filled
+            up to the bucket's size with rows of length 0, and gains `bucket`, a number that stands for its shape.
+        scale: For fixed shapes, a field's items for each unit of the sampler's lengths, such as the sample
+            rate, or a mapping from field to that. The edge times this is rounded up.
     """
 
     __module__ = "torchdata_ext"
@@ -36,15 +45,44 @@ class PadCollate:
         fields: Field | Iterable[Field] | None = None,
         pad_value: float | Mapping[Field, float] = 0,
         axis: int | Mapping[Field, int] | None = None,
+        multiple: int | Mapping[Field, int] = 1,
+        buckets: BucketBatchSampler | None = None,
+        scale: float | Mapping[Field, float] = 1,
     ) -> None:
+        for name, option, kind in (("multiple", multiple, Integral), ("scale", scale, Real)):
+            values: Any = list(option.values()) if isinstance(option, Mapping) else [option]
+            if not (values and all(isinstance(value, kind) and float(value) > 0 for value in values)):
+                raise ValueError(f"{name} must be positive{', and an integer' * (kind is Integral)}, not {option!r}.")
+        if buckets is None and scale != 1:
+            raise ValueError("scale is for fixed shapes, which need buckets=.")
+        self._multiple, self._scale, self._shapes = multiple, scale, None if buckets is None else Shapes(buckets)
         self._fields = fields if fields is None else {fields} if isinstance(fields, Field) else set(fields)
         self._pad_value, self._axis = pad_value, axis
-        named = [option for option in (self._fields, pad_value, axis) if isinstance(option, set | Mapping)]
+        named = [
+            option for option in (self._fields, pad_value, axis, multiple, scale) if isinstance(option, set | Mapping)
+        ]
         self._named = set().union(*named)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        seen: set[Field | None] = set()
-        batch = self._collate(samples, None, seen)
+        if self._shapes is None:
+            return self._checked(samples, _Job(set()))
+        lengths: dict[Field | None, list[int]] = {}
+        self._checked(samples, _Job(set(), None, lengths))
+        scales: Any = self._scale if isinstance(self._scale, Mapping) else dict.fromkeys(lengths, self._scale)
+        if not scales or set(scales) - set(lengths):
+            raise ValueError(f"Fixed shapes need scale's fields to be padded, but those padded are {list(lengths)}.")
+        shape = self._shapes.choose(lengths, scales, len(samples))
+        batch = self._checked(samples, _Job(set(), shape))
+        if not isinstance(batch, MutableMapping):
+            return (batch, shape.key) if hasattr(batch, "_fields") else type(batch)([*batch, shape.key])
+        if batch.setdefault("bucket", shape.key) is not shape.key:
+            raise ValueError("Samples already have a field 'bucket', which fixed shapes would overwrite.")
+        return batch
+
+    __call__.takes_pending = True  # type: ignore[attr-defined]
+
+    def _checked(self, samples: Sequence[Any], job: "_Job") -> Any:
+        batch, seen = self._collate(samples, None, job), job.seen
         if missing := self._named - seen:
             there = [name for name in seen if name is not None]
             raise ValueError(
@@ -53,8 +91,6 @@ class PadCollate:
             )
         return batch
 
-    __call__.takes_pending = True  # type: ignore[attr-defined]
-
     def _pads(self, value: Any, name: Field | None) -> bool:
         if self._fields is not None:
             return name in self._fields
@@ -62,16 +98,19 @@ class PadCollate:
             return value.ndim > 0 and value.dtype.kind in "biufc"
         return isinstance(value, Pending) or (isinstance(value, torch.Tensor) and value.ndim > 0)
 
-    def _collate(self, values: Sequence[Any], name: Field | None, seen: set[Field | None]) -> Any:
-        seen.add(name)
+    def _collate(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
+        job.seen.add(name)
         first = values[0]
         if self._pads(first, name):
-            return self._pad(values, name)
-        if isinstance(first, Pending):
-            return default_collate([value.read() if isinstance(value, Pending) else value for value in values])
+            if job.lengths is None:
+                return self._pad(values, name, job)
+            lengths = self._measure(values, name).lengths
+            # Fields at several depths may have one name.
+            job.lengths[name] = list(map(max, lengths, job.lengths.get(name, lengths)))
+            return None, None
         if isinstance(first, Mapping):
-            return self._collate_mapping(values, seen)
-        if isinstance(first, tuple | list):
+            return self._collate_mapping(values, job)
+        if isinstance(first, tuple | list) and not isinstance(first, Pending):
             if any(len(value) != len(first) for value in values):
                 hint = "" if name is None else f" To pad them, pass fields=[{name!r}, ...]."
                 raise RuntimeError(f"Samples hold lists of different lengths.{hint}")
@@ -81,17 +120,17 @@ class PadCollate:
             else:
                 labels = [f"{name}[{k}]" for k in range(len(first))]  # Positions name only the top level.
             columns = zip(zip(*values, strict=True), labels, strict=True)
-            parts = [self._collate(column, label, seen) for column, label in columns]
+            parts = [self._collate(column, label, job) for column, label in columns]
             return type(first)(*parts) if names else parts
-        return default_collate(values)  # type: ignore[arg-type]
+        return self._stack(values, name, job) if job.lengths is None else None
 
-    def _collate_mapping(self, values: Sequence[Any], seen: set[Field | None]) -> Any:
+    def _collate_mapping(self, values: Sequence[Any], job: "_Job") -> Any:
         first = values[0]
         if "audio" in first and "sample_rate" in first:
             _check_one_rate(values)
         batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
-            collated = self._collate([value[key] for value in values], key, seen)
+            collated = self._collate([value[key] for value in values], key, job)
             if not self._pads(first[key], key):
                 batch[key] = collated
             elif f"{key}_lengths" in first:
@@ -100,36 +139,65 @@ class PadCollate:
                 batch[key], batch[f"{key}_lengths"] = collated
         return batch
 
-    def _pad(self, values: Sequence[Any], name: Field | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def _measure(self, values: Sequence[Any], name: Field | None) -> "_Ragged":
         items = _as_arrays(values)
         shapes = [tuple(item.shape) for item in items]
         axis = _for_field(self._axis, name, None)
         if axis is None:
             multichannel = name == "audio" and all(len(shape) == 2 for shape in shapes)
             axis = int(multichannel and max(s[1] for s in shapes) >= max(s[0] for s in shapes))
-        what = "samples" if name is None else f"field {name!r}"
         if not -len(shapes[0]) <= axis < len(shapes[0]):
-            raise ValueError(f"Can't pad {what} on axis {axis}: the shape is {shapes[0]}.")
+            raise ValueError(f"Can't pad {_what(name)} on axis {axis}: the shape is {shapes[0]}.")
         axis %= len(shapes[0])
-        before, after = shapes[0][:axis], shapes[0][axis + 1 :]
+        others = shapes[0][:axis], shapes[0][axis + 1 :]
         for shape in shapes:
-            if len(shape) != len(shapes[0]) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+            if len(shape) != len(shapes[0]) or (shape[:axis], shape[axis + 1 :]) != others:
                 raise RuntimeError(
-                    f"Can't pad {what} on axis {axis} alone: shapes {shapes[0]} and {shape} differ elsewhere. "
+                    f"Can't pad {_what(name)} on axis {axis} alone: shapes {shapes[0]} and {shape} differ elsewhere. "
                     "Pass axis= if another one varies."
                 )
-        lengths = [shape[axis] for shape in shapes]
-        shape = (len(items), *before, max(lengths), *after)
+        return _Ragged(items, axis, [shape[axis] for shape in shapes])
+
+    def _pad(self, values: Sequence[Any], name: Field | None, job: "_Job") -> tuple[torch.Tensor, torch.Tensor]:
+        items, axis, lengths = self._measure(values, name)
+        rows, width = (job.shape.rows, job.shape.lengths.get(name)) if job.shape else (len(items), None)
+        width = round_up(max(lengths) if width is None else width, _for_field(self._multiple, name, 1))
         first, lead = items[0], (slice(None),) * axis
+        shape = (rows, *first.shape[:axis], width, *first.shape[axis + 1 :])
         out: Any = first.new_empty(shape) if isinstance(first, torch.Tensor) else fetch.empty(shape, first.dtype)
-        value = _fitted(_for_field(self._pad_value, name, 0), first.dtype, what)
+        value = _fitted(_for_field(self._pad_value, name, 0), first.dtype, _what(name))
         for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
             if isinstance(item, Pending):
                 item.fill(out[(row, *lead, slice(length))])
             else:
                 out[(row, *lead, slice(length))] = item
             out[(row, *lead, slice(length, None))] = value
-        return torch.as_tensor(out), torch.from_numpy(np.array(lengths, np.int64))
+        out[len(items) :] = value
+        return torch.as_tensor(out), torch.from_numpy(np.array(lengths + [0] * (rows - len(items)), np.int64))
+
+    def _stack(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
+        values = [value.read() if isinstance(value, Pending) else value for value in values]
+        batch = default_collate(values + values[:1] * (job.shape.rows - len(values) if job.shape else 0))
+        if isinstance(self._pad_value, Mapping) and name in self._pad_value and isinstance(batch, torch.Tensor):
+            batch[len(values) :] = _for_field(self._pad_value, name, 0)
+        return batch
+
+
+class _Ragged(NamedTuple):
+    items: list[Any]
+    axis: int
+    lengths: list[int]
+
+
+class _Job(NamedTuple):
+    seen: set[Field | None]
+    shape: Shape | None = None
+    lengths: dict[Field | None, list[int]] | None = None
+    """If given, this pass only fills it."""
+
+
+def _what(name: Field | None) -> str:
+    return "samples" if name is None else f"field {name!r}"
 
 
 def _for_field(option: Any, name: Field | None, default: Any) -> Any:

@@ -12,13 +12,15 @@ from torch.utils import data
 
 from torchdata_ext.core.batches import prepare_for_workers
 from torchdata_ext.core.display import printable
+from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.device.transfer import check_device_name
 from torchdata_ext.diagnostics.hazards import find_hazards
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.feed import sampler_chain
-from torchdata_ext.loader.history import History
+from torchdata_ext.loader.history import History, index_sampler
 from torchdata_ext.loader.iterator import LoaderIterator
 from torchdata_ext.loader.options import check_choice, check_count, check_recovery
+from torchdata_ext.loader.sharding import EpochNote, gives_every_rank_all
 from torchdata_ext.loader.state import State
 from torchdata_ext.loader.stats import LoaderStats, Meter
 
@@ -80,6 +82,14 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        if isinstance(batch_sampler, PlannedSampler) and batch_sampler._is_sharded:
+            vars(self)["sampler"] = batch_sampler.sampler  # torch's is unused, and Lightning looks here.
+        if (
+            seeding == "batch"
+            and type(self.sampler) in (data.RandomSampler, data.SequentialSampler)
+            and sampler is None
+        ):
+            vars(self.sampler)["set_epoch"] = EpochNote()
         # Plain attributes under their parameters' names: Lightning rebuilds a loader from them.
         self.on_error = on_error
         self.seeding = seeding
@@ -90,7 +100,7 @@ class DataLoader(data.DataLoader[T_co]):
         self.max_skipped = max_skipped
         self.worker_memory_limit = worker_memory_limit
         self._check_options()
-        self._warned = False
+        self._warned = self._warned_of_ranks = False
         self._forget()
 
     def _forget(self) -> None:
@@ -131,6 +141,10 @@ class DataLoader(data.DataLoader[T_co]):
         self.check_worker_number_rationality()
         if self.num_workers and not self._warned:
             self._warn_of_hazards()
+        if not self._warned_of_ranks and gives_every_rank_all(sampler_chain(index_sampler(self))):
+            self._warned_of_ranks = True
+            text = "This loader's sampler isn't sharded, so each rank gets all of its dataset. Use DistributedSampler."
+            warnings.warn(text, stacklevel=4)
         if self.num_workers:
             prepare_for_workers(self.dataset)
         iterator = LoaderIterator(self)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.core.tree import map_leaves
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.plain import is_plain
@@ -56,7 +57,10 @@ def sampler_chain(sampler: Any) -> list[Any]:
     chain: list[Any] = []
     while sampler is not None and len(chain) < 8 and all(sampler is not link for link in chain):
         chain.append(sampler)
-        sampler = getattr(sampler, "sampler", None)
+        if isinstance(sampler, PlannedSampler):
+            break
+        # Accelerate's wrappers have the second name.
+        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
     return chain
 
 
@@ -211,6 +215,16 @@ class Feed:
             earlier = self._moment or self._mark.origin
             self._moves = any(moment.iterators) or (self._stateful and moment.samplers != earlier.samplers)
         self._moment = moment
+
+    def skip(self, count: int) -> None:
+        with contextlib.suppress(StopIteration):
+            for _ in range(count):
+                self.delivered(self.pull()[0])
+
+    @property
+    def planned_epoch(self) -> int | None:
+        """Of one of our samplers, once it has begun."""
+        return getattr(self._iterator, "epoch", None) if isinstance(self._source, PlannedSampler) else None
 
     def failed(self) -> int:
         """A number for an error of the sampler's. These are negative, since they are no batch."""

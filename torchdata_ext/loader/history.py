@@ -4,18 +4,19 @@ import contextlib
 import itertools
 import pickle
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from torchdata_ext.core.batches import reads_batches
-from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.engine import Engine
-from torchdata_ext.loader.feed import Feed, Samplers
+from torchdata_ext.loader.feed import Bookmark, Feed, Samplers, sampler_chain
 from torchdata_ext.loader.messages import Snapshot, Start
 from torchdata_ext.loader.runner import describe_error, is_stateful
+from torchdata_ext.loader.sharding import Place, place_of, sampler_epoch
 from torchdata_ext.loader.state import State
 
 if TYPE_CHECKING:
@@ -72,7 +73,9 @@ class History:
         self.seed: int | None = None
         self.current: Epoch | None = None
         self.loaded: State | None = None
-        self._streams_due = False
+        self.streams_due = False
+        self.to_skip = 0
+        """Batches of a map-style dataset that the next epoch passes over."""
 
     def save(self, loader: "DataLoader[Any]") -> State:
         if self.loaded is not None:
@@ -80,8 +83,8 @@ class History:
         epoch = self.current
         under_way = epoch is not None and not epoch.finished
         samplers = Samplers(index_sampler(loader), loader.generator)
-        now, rank = samplers.now(), rank_and_world_size()[0]
-        state = State(_fit(loader, samplers), self.next_epoch, self.seed, rank, now, None, None, [], 0, None)
+        now, (rank, ranks, _) = samplers.now(), place_of(samplers.chain)
+        state = State(_fit(loader, samplers), self.next_epoch, self.seed, rank, ranks, now, None, None, [], 0, None)
         if epoch and epoch.engine and (under_way or loader.persistent_workers):
             state.base_seed, state.snapshots = epoch.base_seed, epoch.engine.delivered_snapshots()
             if under_way:
@@ -123,45 +126,53 @@ class History:
                     )
             self.next_epoch, self.seed = state.epoch, state.seed
             _waiting.add(self)
-        self.loaded, self.current, self._streams_due = state, None, state is not None
+        self.loaded, self.current, self.streams_due = state, None, state is not None
 
     def plan(self, loader: "DataLoader[Any]", running: Epoch | None) -> Epoch:
         """The next epoch. `running` is the last one, if its workers go on."""
-        state, rank = self.loaded, rank_and_world_size()[0]
+        chain = sampler_chain(index_sampler(loader))
+        state, place, told = self.loaded, place_of(chain), sampler_epoch(chain)
+        if told is not None and not self.pinned:
+            # Frameworks tell only the sampler. A DistributedSampler that nobody tells stays at 0.
+            self.next_epoch = max(told, self.next_epoch) if isinstance(chain[-1], DistributedSampler) else told
         if state is None:
-            epoch = self._plan_afresh(loader, rank, running.base_seed if running else None)
+            epoch = self._plan_afresh(loader, place, running.base_seed if running else None)
+            epoch.feed.skip(self.to_skip)
         else:
             before = streams.capture()
             try:
-                epoch = self._plan_from(state, loader, rank)
+                epoch = self._plan_from(state, loader, place)
             except BaseException:
                 streams.restore(before)
                 raise
-        self.loaded, self.current = None, epoch
+        self.loaded, self.current, self.to_skip = None, epoch, 0
         if not self.pinned:
             self.next_epoch = epoch.start.epoch + 1
         return epoch
 
-    def _new_epoch(self, loader: "DataLoader[Any]", rank: int) -> Epoch:
+    def _new_epoch(self, loader: "DataLoader[Any]", place: Place) -> Epoch:
         key = None
         if loader.seeding == "batch":
             if self.seed is None:
-                self.seed = streams.draw_seed(loader.generator) if loader.seed is None else loader.seed
-            key = self.seed, self.next_epoch, rank
+                # Ranks must agree on it, or rank 0's state would not resume the others.
+                given = place.shared_seed if loader.seed is None else loader.seed
+                self.seed = streams.draw_seed(loader.generator) if given is None else given
+            key = self.seed, self.next_epoch, place.rank
         batched = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
         arrays = reads_batches(loader.dataset)
         feed = Feed(index_sampler(loader), loader.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = streams.derive_seed(*key, "workers") if key else 0
         return Epoch(feed, Start(self.next_epoch, key, None), base_seed, [None] * max(loader.num_workers, 1))
 
-    def _plan_afresh(self, loader: "DataLoader[Any]", rank: int, base_seed: int | None) -> Epoch:
-        epoch = self._new_epoch(loader, rank)
+    def _plan_afresh(self, loader: "DataLoader[Any]", place: Place, base_seed: int | None) -> Epoch:
+        epoch = self._new_epoch(loader, place)
         drawn = epoch.feed.open(fresh=base_seed is None, workers=loader.num_workers > 0)
         epoch.base_seed = next(seed for seed in (base_seed, drawn, epoch.base_seed) if seed is not None)
         return epoch
 
-    def _plan_from(self, state: State, loader: "DataLoader[Any]", rank: int) -> Epoch:
-        same_rank = rank == state.rank
+    def _plan_from(self, state: State, loader: "DataLoader[Any]", place: Place) -> Epoch:
+        rank, same_rank = place.rank, place.rank == state.rank
+        samplers = Samplers(index_sampler(loader), loader.generator)
         base_seed, snapshots, mark = state.base_seed, state.snapshots, state.bookmark
         if not same_rank:
             # Frameworks hand every rank the state of rank 0, and ranks must not share a stream.
@@ -170,18 +181,28 @@ class History:
         if mark is not None and self.next_epoch != state.epoch:
             # set_epoch asked for another epoch, which starts from its top.
             mark, snapshots = None, between_epochs(snapshots) if loader.persistent_workers else []
+        if mark is not None and place.ranks != state.ranks:
+            mark = _on_other_ranks(mark, samplers.chain, loader, state.ranks, place.ranks)
+        now, generator = state.now, loader.generator
+        if (
+            not same_rank
+            and generator
+            and all(getattr(link, "generator", None) is not generator for link in samplers.chain)
+        ):
+            # It only seeds workers, and must go on giving this rank other seeds than the rest.
+            now = now._replace(generators=(streams.generator_state(generator), *now.generators[1:]))
         if state.dataset is not None:
             loader.dataset.load_state_dict(pickle.loads(state.dataset))  # type: ignore[attr-defined]
-        target = state.now.streams if same_rank and self._streams_due else streams.capture()
+        target = state.now.streams if same_rank and self.streams_due else streams.capture()
         assert target is not None
         if mark is None:
-            Samplers(index_sampler(loader), loader.generator).load(state.now)
+            samplers.load(now)
             streams.restore(target)
-            epoch = self._plan_afresh(loader, rank, base_seed if loader.persistent_workers else None)
+            epoch = self._plan_afresh(loader, place, base_seed if loader.persistent_workers else None)
         else:
-            epoch = self._new_epoch(loader, rank)
+            epoch = self._new_epoch(loader, place)
             epoch.feed.seek(mark, workers=loader.num_workers > 0, same_rank=same_rank)
-            epoch.feed.samplers.load(state.now)
+            samplers.load(now)
             streams.restore(target)
             assert base_seed is not None
             epoch.base_seed, epoch.turn = base_seed, state.turn % len(epoch.snapshots)
@@ -190,8 +211,20 @@ class History:
         # A validation loader from the same checkpoint must not rewind the streams again later.
         for other in list(_waiting):
             if other.loaded is not None and other.loaded.now.streams == state.now.streams:
-                other._streams_due = False
+                other.streams_due = False
         return epoch
+
+
+def _on_other_ranks(mark: Bookmark, chain: list[Any], loader: "DataLoader[Any]", before: int, ranks: int) -> Bookmark:
+    if isinstance(chain[0], PlannedSampler):
+        # What was pulled ahead belongs to the old plan.
+        return replace(mark, pulled=mark.cursor, ended=False, pending={}, check=None)
+    if isinstance(loader.dataset, IterableDataset) or any(isinstance(link, DistributedSampler) for link in chain):
+        raise ValueError(
+            f"The state doesn't fit this loader: it is from the middle of an epoch on {before} ranks, and there are "
+            f"now {ranks}. Only BucketBatchSampler and BlockShuffleSampler can share out the rest again."
+        )
+    return mark
 
 
 def between_epochs(snapshots: list[Snapshot | None]) -> list[Snapshot | None]:

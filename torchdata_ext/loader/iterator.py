@@ -16,9 +16,11 @@ from torchdata_ext.device.transfer import Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.codec import Encoded
 from torchdata_ext.loader.engine import Engine, Patience
-from torchdata_ext.loader.history import Epoch, between_epochs
+from torchdata_ext.loader.feed import sampler_chain
+from torchdata_ext.loader.history import Epoch, between_epochs, index_sampler
 from torchdata_ext.loader.messages import Job, Status
 from torchdata_ext.loader.runner import is_stateful
+from torchdata_ext.loader.sharding import sampler_epoch
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.supervisor import Policy, Task
 
@@ -63,6 +65,12 @@ def _policy_for(loader: "DataLoader[Any]") -> Policy:
     )
 
 
+def _told_epochs(loader: "DataLoader[Any]") -> tuple[int | None, int | None]:
+    """What `set_epoch` has set, in the loader and in its sampler."""
+    history = loader._history
+    return history.next_epoch if history.pinned else None, sampler_epoch(sampler_chain(index_sampler(loader)))
+
+
 def decoded(task: Task) -> Any:
     assert task.outcome is not None
     value = task.outcome.value
@@ -77,13 +85,17 @@ def _shut_down(engine: Engine, epochs: list[Epoch], transfers: list[Transfer]) -
 
 
 class LoaderIterator:
-    """Holds no reference to its loader, so that dropping either of them stops the workers."""
+    """Holds no strong reference to its loader, so that dropping either of them stops the workers."""
 
     def __init__(self, loader: "DataLoader[Any]") -> None:
         if not loader.num_workers and loader.timeout:
             raise AssertionError("A DataLoader without workers requires timeout == 0")
         if loader.num_workers and not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 for a DataLoader with workers")
+        self._loader = weakref.ref(loader)
+        self._start(loader)
+
+    def _start(self, loader: "DataLoader[Any]") -> None:
         meter = Meter(loader.num_workers)
         began = time.perf_counter()
         epoch = loader._history.plan(loader, None)
@@ -115,7 +127,24 @@ class LoaderIterator:
         self._num_yielded = 0
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
+        self._told: tuple[int | None, int | None] | None = _told_epochs(loader)
         self._engine.begin(epoch.feed, epoch.start, epoch.snapshots, epoch.turn, self._policy, self._patience)
+
+    def _follow_set_epoch(self) -> None:
+        """Lightning calls `iter()` first and `set_epoch` after it, when we have begun on another epoch."""
+        loader, before, self._told, epoch = self._loader(), self._told, None, self._epochs[0]
+        if loader is None or before is None or self._engine.closed or loader._history.current is not epoch:
+            return
+        ours, samplers = _told_epochs(loader)
+        planned = epoch.start.epoch if epoch.feed.planned_epoch is None else epoch.feed.planned_epoch
+        moved = ours not in (before[0], epoch.start.epoch) or samplers not in (before[1], planned)
+        if moved:
+            self._engine.close(0)
+            self._close()
+            if not loader._history.pinned:
+                loader._history.next_epoch = epoch.start.epoch
+            self._start(loader)
+            self._told = None
 
     def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
         """The next epoch on the same workers."""
@@ -154,6 +183,8 @@ class LoaderIterator:
         return self._next()
 
     def _next(self) -> Any:
+        if self._told is not None:
+            self._follow_set_epoch()
         began = time.perf_counter()
         task = self._next_task()
         outcome = task.outcome

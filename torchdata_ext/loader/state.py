@@ -18,6 +18,7 @@ class State:
     epoch: int  # The one under way, or else the next.
     seed: int | None
     rank: int
+    ranks: int
     now: Moment
     dataset: bytes | None  # The training process's copy, when workers have their own.
     base_seed: int | None  # None if the next epoch starts new workers.
@@ -33,6 +34,7 @@ class State:
             "epoch": self.epoch,
             "seed": self.seed,
             "rank": self.rank,
+            "ranks": self.ranks,
             "now": _encode_moment(self.now),
             "dataset": _encode_user(self.dataset),
             "base_seed": self.base_seed,
@@ -53,6 +55,7 @@ class State:
                 int(data["epoch"]),
                 data["seed"],
                 int(data["rank"]),
+                int(data["ranks"]),
                 _decode_moment(data["now"]),
                 _decode_user(data["dataset"]),
                 data["base_seed"],

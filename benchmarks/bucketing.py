@@ -1,0 +1,121 @@
+"""Padding, randomness and planning time of BucketBatchSampler, beside lhotse, at 200 s a batch."""
+
+import itertools
+import os
+import statistics
+import time
+import tracemalloc
+import warnings
+
+import numpy as np
+
+from benchmarks.harness import installed, parse_arguments, target
+from torchdata_ext import BucketBatchSampler
+
+BUDGET = 200
+
+
+def ours(lengths):
+    def plan(epoch):
+        sampler = BucketBatchSampler(lengths, max_batch_length=BUDGET)
+        sampler.set_epoch(epoch)
+        return list(sampler)
+
+    return plan
+
+
+def lhotse(lengths):
+    from lhotse import CutSet, MonoCut
+    from lhotse.dataset import DynamicBucketingSampler
+
+    cuts = CutSet([MonoCut(str(k), 0, length, 0) for k, length in enumerate(lengths.tolist())])
+
+    def plan(epoch):
+        with warnings.catch_warnings(action="ignore"):
+            sampler = DynamicBucketingSampler(cuts, max_duration=BUDGET, num_buckets=30, shuffle=True)
+            sampler.set_epoch(epoch)
+            return [[int(cut.id) for cut in batch] for batch in sampler]
+
+    return plan
+
+
+def mates(batches):
+    return {pair for batch in batches for pair in itertools.combinations(sorted(batch), 2)}
+
+
+def judge(title, lengths, arguments):
+    planners = {"torchdata_ext": ours(lengths)} | (
+        {"lhotse": lhotse(lengths)} if installed(arguments, "lhotse") else {}
+    )
+    epochs, seconds, padding = {name: [] for name in planners}, {name: [] for name in planners}, {}
+    for epoch, name in itertools.product(range(3), planners):
+        began = time.perf_counter()
+        epochs[name].append(planners[name](epoch))
+        seconds[name].append(time.perf_counter() - began)
+    print(f"\n{title}\n  {'':<16}{'padding':>9}{'meet again':>12}{'batches':>9}{'largest':>9}{'planning':>11}")
+    for name, (first, second, _) in epochs.items():
+        assert sorted(itertools.chain(*first)) == list(range(len(lengths)))
+        sizes = [len(batch) * lengths[batch].max() for batch in first]
+        padding[name], again = 1 - lengths.sum() / sum(sizes), len(mates(first) & mates(second)) / len(mates(first))
+        seconds[name] = statistics.median(seconds[name])
+        print(
+            f"  {name:<16}{padding[name]:>9.2%}{again:>12.2%}{len(first):>9,}{max(sizes):>7.0f} s{seconds[name]:>9.3f} s"
+        )
+    if "lhotse" in planners:
+        target("less padding than lhotse", padding["lhotse"] / padding["torchdata_ext"], 1.5)
+        target("planning against lhotse", seconds["lhotse"] / seconds["torchdata_ext"], 50)
+
+
+def librispeech(arguments):
+    folder = os.environ.get("LIBRISPEECH_DURATIONS")
+    if folder is None:
+        return print("(set LIBRISPEECH_DURATIONS to a folder of text files with one duration a line)")
+    lengths = np.concatenate([np.loadtxt(os.path.join(folder, name)) for name in sorted(os.listdir(folder))])
+    judge("LibriSpeech, repeated ten times", np.tile(lengths, 10), arguments)
+
+
+def others(arguments):
+    random, count = np.random.default_rng(0), 80_000
+    judge("uniform, 1-20 s", random.uniform(1, 20, count), arguments)
+    judge("log-normal, to 60 s", random.lognormal(1.5, 0.7, count).clip(0.3, 60), arguments)
+    judge("two peaks", np.abs(random.normal(random.choice([3, 15], count), 1)) + 0.1, arguments)
+
+
+def scale(arguments):
+    lengths = np.random.default_rng(0).uniform(1, 20, 10**7)
+    times = []
+    for _ in range(arguments.rounds):
+        began = time.perf_counter()
+        sampler = BucketBatchSampler(lengths, max_batch_length=BUDGET)
+        built = time.perf_counter()
+        next(iter(sampler))
+        times.append((built - began, time.perf_counter() - built))
+    tracemalloc.start()
+    next(iter(BucketBatchSampler(lengths, max_batch_length=BUDGET)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    building, planning = np.median(times, axis=0)
+    print(
+        f"\n10 million items: {building:.2f} s to build, {planning:.2f} s for each epoch, {peak / 1e6:.0f} MB at most"
+    )
+    # Every rank makes the whole plan, so one rank's time is each rank's.
+    sampler, began = (
+        BucketBatchSampler(lengths, max_batch_length=BUDGET, num_replicas=1024, rank=0),
+        time.perf_counter(),
+    )
+    order, starts, stops = sampler._whole_plan(0, 1024)
+    seconds = time.perf_counter() - began
+    assert (stops > starts).all() and (stops - starts).sum() == len(np.unique(order)) == len(lengths)
+    work = ((stops - starts) * sampler._per_batch(np.maximum, sampler._whole_plan(0, 1024))).reshape(-1, 1024)
+    print(
+        f"1,024 ranks: {len(work)} steps each, planned in {seconds:.2f} s. A rank's padded batch is on average "
+        f"{work.mean() / work.max(axis=1).mean():.1%} of its step's largest; the ranks' totals differ by at most "
+        f"{1 - work.sum(axis=0).min() / work.sum(axis=0).max():.1%}."
+    )
+
+
+if __name__ == "__main__":
+    workloads = {"librispeech": librispeech, "others": others, "scale": scale}
+    parsed = parse_arguments(__doc__, workloads)
+    for workload in parsed.workloads:
+        workloads[workload](parsed)

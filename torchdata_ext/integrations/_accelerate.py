@@ -1,0 +1,76 @@
+"""Accelerate's `prepare` builds a stock loader, and shards a sampler that has sharded itself."""
+
+import copy
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.loader.feed import sampler_chain
+from torchdata_ext.loader.history import index_sampler
+
+
+def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    """Like `accelerator.prepare(loader)`, but the result keeps our engine, options and state.
+
+    Our samplers give each process its share, whether or not they were made with `distributed=True`.
+    """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
+    ours = copy.copy(loader)
+    sampler = loader.batch_sampler
+    if isinstance(sampler, PlannedSampler) or any(
+        isinstance(link, DistributedSampler) for link in sampler_chain(index_sampler(loader))
+    ):
+        if isinstance(sampler, PlannedSampler) and not sampler._is_sharded:
+            vars(ours)["batch_sampler"] = _sharded(sampler, accelerator)
+        prepared = _wrapped_as_it_is(accelerator, ours)
+    else:
+        prepared = accelerator.prepare_data_loader(ours)
+        stock = _base_of(prepared)
+        vars(ours).update(
+            {n: getattr(stock, n) for n in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
+        )
+    _base_of(prepared)
+    prepared.base_dataloader, prepared.dl_state_dict = ours, ours.state_dict()
+    set_their_epoch = prepared.set_epoch
+
+    def set_epoch(epoch: int) -> None:
+        set_their_epoch(epoch)
+        ours.set_epoch(epoch)
+
+    def load_state_dict(state: dict[str, Any]) -> None:
+        ours.load_state_dict(state)
+        ours._history.streams_due = False  # Accelerate restores each rank's own.
+        # The wrapper sets the epoch from this count whenever it is iterated.
+        prepared.iteration = state.get("epoch", 0) + bool(state.get("_iterator_finished"))
+        prepared.dl_state_dict = state
+
+    prepared.set_epoch, prepared.load_state_dict = set_epoch, load_state_dict
+    return prepared
+
+
+def _base_of(prepared: Any) -> Any:
+    if "base_dataloader" not in vars(prepared):
+        raise RuntimeError("prepare_loader needs Accelerate 1.0 or later, on a device other than XLA.")
+    return prepared.base_dataloader
+
+
+def _sharded(sampler: PlannedSampler, accelerator: Any) -> PlannedSampler:
+    if getattr(accelerator, "torch_device_mesh", None) is not None:
+        raise ValueError("With a device mesh, give the sampler the num_replicas and rank of the data-parallel group.")
+    sharded = copy.copy(sampler)
+    sharded._place = accelerator.process_index, accelerator.num_processes
+    return sharded
+
+
+def _wrapped_as_it_is(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    from accelerate.data_loader import prepare_data_loader
+
+    options = {"put_on_device": accelerator.device_placement, "non_blocking": accelerator.non_blocking}
+    prepared = prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options)
+    prepared._is_accelerate_prepared = True
+    # No sample is repeated to even out ranks, so gather_for_metrics must not trim the last batch.
+    prepared._drop_last = isinstance(loader.batch_sampler, PlannedSampler) or loader.drop_last
+    return accelerator.prepare_data_loader(prepared)

@@ -1,0 +1,53 @@
+"""What a loader's samplers say about ranks and epochs."""
+
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.core.ranks import rank_and_world_size
+
+_UNSHARDED = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
+
+
+class Place(NamedTuple):
+    rank: int
+    ranks: int
+    shared_seed: int | None = None
+    """One that every rank has, if a sampler shards the data between several."""
+
+
+def place_of(chain: list[Any]) -> Place:
+    for link in chain:
+        if isinstance(link, PlannedSampler) and (place := link._rank_and_count())[1] > 1:
+            return Place(*place, link._seed)
+        if isinstance(link, data.DistributedSampler) and getattr(link, "num_replicas", 1) > 1:
+            return Place(link.rank, link.num_replicas, getattr(link, "seed", 0))
+    return Place(*rank_and_world_size())
+
+
+def gives_every_rank_all(chain: list[Any]) -> bool:
+    """Only for torch's samplers. Ours warn for themselves, and another's may shard in its own way."""
+    inner = [type(link) for link in chain if type(link) is not data.BatchSampler]
+    return len(inner) == 1 and inner[0] in _UNSHARDED and rank_and_world_size()[1] > 1
+
+
+class EpochNote:
+    """A `set_epoch` for torch's stock samplers, so that a framework's call reaches `seeding="batch"`."""
+
+    epoch: int | None = None
+
+    def __call__(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+def sampler_epoch(chain: list[Any]) -> int | None:
+    """What a sampler's `set_epoch` has set."""
+    for link in chain:
+        if isinstance(link, PlannedSampler):
+            return link._epoch if link._pinned else None
+        if isinstance(link, data.DistributedSampler):
+            return getattr(link, "epoch", None)
+        if isinstance(note := getattr(link, "set_epoch", None), EpochNote):
+            return note.epoch
+    return None
