@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -27,3 +27,10 @@ bench: .venv/ready
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.hdf5
 	$(BIN)/python -m benchmarks.speech
+	$(BIN)/python -m benchmarks.bucketing
+	$(BIN)/python -m benchmarks.soak
+
+# In the Python that you have, which needs only torch, numpy, h5py and pytest.
+gpu:
+	$(PYTHON) -m pytest -q tests/device
+	$(PYTHON) -m benchmarks.device

@@ -57,10 +57,8 @@ def judge(title, lengths, arguments):
         assert sorted(itertools.chain(*first)) == list(range(len(lengths)))
         sizes = [len(batch) * lengths[batch].max() for batch in first]
         padding[name], again = 1 - lengths.sum() / sum(sizes), len(mates(first) & mates(second)) / len(mates(first))
-        seconds[name] = statistics.median(seconds[name])
-        print(
-            f"  {name:<16}{padding[name]:>9.2%}{again:>12.2%}{len(first):>9,}{max(sizes):>7.0f} s{seconds[name]:>9.3f} s"
-        )
+        seconds[name], shares = statistics.median(seconds[name]), f"{padding[name]:>9.2%}{again:>12.2%}"
+        print(f"  {name:<16}{shares}{len(first):>9,}{max(sizes):>7.0f} s{seconds[name]:>9.3f} s")
     if "lhotse" in planners:
         target("less padding than lhotse", padding["lhotse"] / padding["torchdata_ext"], 1.5)
         target("planning against lhotse", seconds["lhotse"] / seconds["torchdata_ext"], 50)

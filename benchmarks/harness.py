@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 WORKER_COUNTS = tuple(sorted({0, 1, 2, len(os.sched_getaffinity(0))}))
@@ -119,6 +118,8 @@ def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[
 
 def peak_memory(contender: Contender, setting: Any, seconds: float) -> int:
     """The most that the process and its children grow, with shared pages counted once."""
+
+    import psutil
 
     def used() -> int:
         total, me = 0, psutil.Process()

@@ -3,6 +3,8 @@
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.padding import PadCollate
 from torchdata_ext.core.errors import DataError
+from torchdata_ext.device.dataset import DeviceDataset
+from torchdata_ext.device.prefetcher import DevicePrefetcher
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.hdf5.blocks import BlockShuffleSampler
 from torchdata_ext.hdf5.column import Column
@@ -10,6 +12,7 @@ from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.diagnose import diagnose
 from torchdata_ext.loader.parallel_map import parallel_map
+from torchdata_ext.plots import plot
 from torchdata_ext.speech.dataset import SeqbinAudioDataset
 from torchdata_ext.speech.features import LogMel, LogSpectrogram
 from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
@@ -21,6 +24,8 @@ __all__ = [
     "ConcatHDF5Dataset",
     "DataError",
     "DataLoader",
+    "DeviceDataset",
+    "DevicePrefetcher",
     "FailureReport",
     "LogMel",
     "LogSpectrogram",
@@ -31,4 +36,5 @@ __all__ = [
     "WorkerCrashError",
     "diagnose",
     "parallel_map",
+    "plot",
 ]

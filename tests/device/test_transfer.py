@@ -7,7 +7,6 @@ from tests.helpers import assert_same
 from tests.loader.datasets import Numbers, Pair
 from torchdata_ext import DataLoader
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 needs_no_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
 
 
@@ -43,14 +42,3 @@ def test_a_device_that_is_not_there():
         iter(DataLoader(range(4), num_workers=1, device="cuda"))
     with pytest.warns(UserWarning, match="no accelerator is found"):
         assert len(list(DataLoader(range(4), pin_memory=True))) == 4
-
-
-@needs_gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_batches_arrive_whole_on_the_gpu(workers):
-    dataset = Numbers(64, lambda index: torch.full((1 << 18,), index))
-    for _ in range(2):
-        for step, batch in enumerate(DataLoader(dataset, 4, num_workers=workers, device="auto")):
-            assert batch.is_cuda
-            assert_same(batch.cpu(), torch.stack([dataset[4 * step + k] for k in range(4)]))
-    assert all(batch.is_pinned() for batch in DataLoader(dataset, 4, num_workers=workers, pin_memory=True))

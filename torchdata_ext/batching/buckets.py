@@ -12,6 +12,7 @@ from torchdata_ext.core.plans import Plan, PlannedSampler, split_to_multiple
 from torchdata_ext.core.sheet import Displayed, Sheet
 
 _MAX_BUCKETS = 1000
+_CELLS = 1 << 14
 
 
 class BucketBatchSampler(PlannedSampler, Displayed):
@@ -184,8 +185,16 @@ def _group(lengths: Array, edges: Array) -> tuple[Array, Array]:
     pieces = range(0, len(lengths), 1 << 18)
     buckets = np.empty(len(lengths), np.uint8 if len(edges) <= 256 else np.uint16)
     counts = np.zeros(len(edges), np.int64)
+    # A table is five times as fast as a search, and is right in every cell that has no edge.
+    scale = _CELLS / max(float(edges[-1]), 1e-9)
+    cells = (edges * scale).astype(np.intp)
+    table = np.searchsorted(cells, np.arange(_CELLS + 1)).astype(np.int16)
+    table[cells] = -1
     for start in pieces:
-        found = np.searchsorted(edges, lengths[start : start + pieces.step])
+        some = lengths[start : start + pieces.step].astype(np.float64, copy=False)
+        found = table[(some * scale).astype(np.intp)]
+        unsure = np.flatnonzero(found < 0)
+        found[unsure] = np.searchsorted(edges, some[unsure])
         buckets[start : start + pieces.step] = found
         counts += np.bincount(found, minlength=len(edges))
     members = np.empty(len(lengths), np.int32 if len(lengths) < 2**31 else np.int64)

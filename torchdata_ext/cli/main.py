@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchdata_ext.cli import demo, pack
+from torchdata_ext.cli import demo, inspect, pack, verify
 from torchdata_ext.core.display import printable
 from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.diagnostics.report import WorkerCrashError
@@ -55,6 +55,12 @@ def _parser() -> argparse.ArgumentParser:
             add("--workers", type=_at_least(1), default=min(usable_cores(), 16), metavar="N", help="worker processes")
         add("--json", action="store_true", help="print the result as JSON")
 
+    add = command("inspect", inspect.run, "show what is in HDF5 files or a speech corpus, and the Python that loads it")
+    add("paths", nargs="+", metavar="PATH")
+    reads_data(add, workers=False)
+    add = command("verify", verify.run, "read every sample in crash-proof workers, and list each bad one")
+    add("paths", nargs="+", metavar="PATH")
+    reads_data(add)
     add = command("pack", pack.run, "turn a manifest or a folder of audio into seqbin shards and a new manifest")
     add("sources", nargs="+", metavar="SOURCE")
     add("output", metavar="OUTPUT", help="a new folder, which appears only when it is complete")

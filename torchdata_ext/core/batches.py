@@ -118,3 +118,15 @@ def checked_indices(indices: Any, length: int) -> Array:
         raise IndexError(f"Index {high if high >= length else low} is out of range for {length} samples.")
     array = array.astype(np.int64, copy=False)
     return np.where(array < 0, array + length, array) if low < 0 else array
+
+
+def row_numbers(index: Any, length: int) -> Array:
+    """From a slice, a mask, a number or an array of them."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(length))
+    index = np.asarray(index)
+    if index.dtype != bool:
+        return checked_indices(index, length)
+    if index.shape != (length,):
+        raise IndexError(f"A mask of shape {index.shape} doesn't fit {length} samples.")
+    return np.flatnonzero(index)

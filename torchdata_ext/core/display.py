@@ -37,8 +37,10 @@ def size(nbytes: float) -> str:
 
 def progress(items: Iterable[T], what: str, unit: str, total: int | None = None) -> Iterable[T]:
     """A bar that appears once the work has taken a second, on a terminal or in a notebook."""
-    from tqdm import tqdm
-
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        return items
     hide = False if "ipykernel" in sys.modules else None
     # The monitor is a thread that would live on, into every later fork.
     quiet_tqdm = type("tqdm", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})

@@ -8,6 +8,7 @@ import functools
 import mmap
 import os
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,8 +52,8 @@ class _Loan:
 class Recycler:
     """Large buffers for one thread. Fresh ones cost more to fault in than to fill."""
 
-    def __init__(self) -> None:
-        self._free: deque[Array] = deque(maxlen=4)
+    def __init__(self, make: Callable[[int], Array] = aligned_bytes, keep: int = 4) -> None:
+        self._make, self._free = make, deque[Array](maxlen=keep)
 
     def allocate(self, nbytes: int) -> Array:
         if nbytes < _LARGE:
@@ -63,7 +64,7 @@ class Recycler:
                 break
             self._free.appendleft(block)
         else:
-            block = aligned_bytes(nbytes + nbytes // 4)  # Room for the next batch to be a little larger.
+            block = self._make(nbytes + nbytes // 4)  # Room for the next batch to be a little larger.
         return np.asarray(_Loan(block, self._free))[:nbytes]
 
 

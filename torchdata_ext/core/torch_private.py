@@ -6,27 +6,38 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Subset, default_collate
-from torch.utils.data._utils import collate as _collate
-from torch.utils.data._utils import fetch as _fetch
-from torch.utils.data._utils import pin_memory as _pin
-from torch.utils.data._utils import worker as _worker
 
-collate = _collate.collate
-collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
-collate_tensors = _collate.collate_tensor_fn
-collate_arrays = _collate.collate_numpy_array_fn
-pin_memory = _pin.pin_memory
-profiler_enabled = torch._C._autograd._profiler_enabled
+missing: str | None = None
+"""What this torch lacks. Our loader then hands over to torch's, and our datasets take no shortcuts."""
 
-_FETCH = _fetch._MapDatasetFetcher.fetch.__code__
-_SUBSET = Subset.__getitems__.__code__
+try:
+    from torch.utils.data._utils import collate as _collate
+    from torch.utils.data._utils import fetch as _fetch
+    from torch.utils.data._utils import pin_memory as _pin
+    from torch.utils.data._utils import worker as _worker
+
+    collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+    collate_tensors = _collate.collate_tensor_fn
+    collate_arrays = _collate.collate_numpy_array_fn
+    pin_memory = _pin.pin_memory
+    profiler_enabled = torch._C._autograd._profiler_enabled
+    _FETCH = _fetch._MapDatasetFetcher.fetch.__code__
+    _SUBSET = Subset.__getitems__.__code__
+    _worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=_worker._worker_info)  # type: ignore[arg-type]
+except (ImportError, AttributeError, TypeError) as error:
+    missing, collate_fn_map = str(error), {}
+
 _OWN_PACKAGES = ("torch.", "torchdata_ext.")
 _last_stock: tuple[Any, ...] = ()  # Datasets ask for every batch.
 
 
 def is_stock_collate(collate_fn: object) -> bool:
     """Whether this is `default_collate` with no user's rule for tensors, numbers or containers."""
-    return collate_fn is default_collate and _are_stock(tuple(collate_fn_map), tuple(collate_fn_map.values()))
+    return (
+        collate_fn is default_collate
+        and not missing
+        and _are_stock(tuple(collate_fn_map), tuple(collate_fn_map.values()))
+    )
 
 
 def _are_stock(all_kinds: tuple[Any, ...], rules: tuple[Any, ...]) -> bool:
@@ -48,12 +59,14 @@ def calling_collate_fn() -> Callable[..., Any] | None:
     None unless torch's fetcher made the call, directly or through `Subset`. Any other caller may
     look at the samples.
     """
+    if missing:
+        return None
     frame = sys._getframe(1).f_back
     while frame is not None and frame.f_code is _SUBSET:
         frame = frame.f_back
     if frame is None or frame.f_code is not _FETCH:
         return None
-    return frame.f_locals["self"].collate_fn
+    return getattr(frame.f_locals["self"], "collate_fn", None)
 
 
 def publish_worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> None:
@@ -63,4 +76,4 @@ def publish_worker_info(worker: int, num_workers: int, seed: int, dataset: Any) 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """The length that an iterable dataset gave, if `len(loader)` was ever asked."""
-    return loader._IterableDataset_len_called
+    return getattr(loader, "_IterableDataset_len_called", None)

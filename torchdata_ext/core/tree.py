@@ -5,15 +5,20 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+Stop = Callable[[Any], bool] | None
+"""Picks containers to treat as leaves."""
+
 
 def _is_dataclass(node: object) -> bool:
     return dataclasses.is_dataclass(node) and not isinstance(node, type)
 
 
-def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], node: Any, stop: Stop = None) -> Any:
     """Apply `function` to what mappings, lists, tuples and dataclasses hold, keeping their types."""
+    if stop is not None and stop(node):
+        return function(node)
     if isinstance(node, Mapping):
-        items = {key: map_leaves(function, value) for key, value in node.items()}
+        items = {key: map_leaves(function, value, stop) for key, value in node.items()}
         if not isinstance(node, MutableMapping):
             return items
         mapping = copy.copy(node)
@@ -22,30 +27,45 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
         return mapping
     if isinstance(node, list):
         sequence = copy.copy(node)
-        sequence[:] = [map_leaves(function, value) for value in node]
+        sequence[:] = [map_leaves(function, value, stop) for value in node]
         return sequence
     if isinstance(node, tuple):
-        values = [map_leaves(function, value) for value in node]
+        values = [map_leaves(function, value, stop) for value in node]
         # `_make` skips a named tuple's own __new__, which may check or convert.
         return getattr(type(node), "_make", type(node))(values)
     if _is_dataclass(node):
         instance = copy.copy(node)
         for field in dataclasses.fields(node):
-            object.__setattr__(instance, field.name, map_leaves(function, getattr(node, field.name)))
+            object.__setattr__(instance, field.name, map_leaves(function, getattr(node, field.name), stop))
         return instance
     return function(node)
 
 
-def named_leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with the Python that reaches it, such as `['audio'][0]`."""
+def _steps(node: Any) -> Iterator[tuple[str, Any]] | None:
     if isinstance(node, Mapping):
-        for key, value in node.items():
-            yield from named_leaves(value, f"{path}[{key!r}]")
-    elif isinstance(node, list | tuple):
-        for position, value in enumerate(node):
-            yield from named_leaves(value, f"{path}[{position}]")
-    elif _is_dataclass(node):
-        for field in dataclasses.fields(node):
-            yield from named_leaves(getattr(node, field.name), f"{path}.{field.name}")
-    else:
+        return ((f"[{key!r}]", value) for key, value in node.items())
+    if isinstance(node, list | tuple):
+        return ((f"[{position}]", value) for position, value in enumerate(node))
+    if _is_dataclass(node):
+        return ((f".{field.name}", getattr(node, field.name)) for field in dataclasses.fields(node))
+    return None
+
+
+def children(node: Any) -> list[Any]:
+    return [value for _, value in _steps(node) or ()]
+
+
+def named_leaves(node: Any, path: str = "", stop: Stop = None) -> Iterator[tuple[str, Any]]:
+    """Each leaf with the Python that reaches it, such as `['audio'][0]`."""
+    steps = None if stop is not None and stop(node) else _steps(node)
+    if steps is None:
         yield path, node
+    for step, value in steps or ():
+        yield from named_leaves(value, path + step, stop)
+
+
+def as_collated(batch: Any) -> Any:
+    """`default_collate` gives lists for plain tuples."""
+    if type(batch) is dict:
+        return {key: as_collated(value) for key, value in batch.items()}
+    return [as_collated(value) for value in batch] if type(batch) is tuple else batch

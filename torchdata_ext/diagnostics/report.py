@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchdata_ext.core import display
+from torchdata_ext.core.sheet import Sheet
 
 _FORMAT = "torchdata_ext.failure"
 _VERSION = 1
@@ -99,6 +100,14 @@ class FailureReport:
                 lines.append(f"  {title}, most recent last:")
                 lines += [f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]]
         return display.printable("\n".join(lines))
+
+    def _repr_html_(self) -> str:
+        blocks = [
+            (f"{title}, most recent last:", text)
+            for title, text in (("Stack", self.stack), ("Stderr", self.stderr))
+            if text
+        ]
+        return Sheet(self._headline, (), self._rows(), blocks=blocks).html()
 
     def __repr__(self) -> str:
         return display.printable(f"<FailureReport: {self._subject}, {self.kind}, {self.action}>")

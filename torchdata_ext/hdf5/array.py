@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.batches import checked_indices
+from torchdata_ext.core.batches import row_numbers
 from torchdata_ext.core.display import printable
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5 import values
@@ -16,18 +16,6 @@ from torchdata_ext.hdf5.summary import read_path
 
 _PIECE_BYTES = 32 << 20
 _PIECE_ROWS = 1 << 18
-
-
-def row_numbers(index: Any, length: int) -> Array:
-    """From a slice, a mask, a number or an array of them."""
-    if isinstance(index, slice):
-        return np.arange(*index.indices(length))
-    index = np.asarray(index)
-    if index.dtype != bool:
-        return checked_indices(index, length)
-    if index.shape != (length,):
-        raise IndexError(f"A mask of shape {index.shape} doesn't fit {length} samples.")
-    return np.flatnonzero(index)
 
 
 class ColumnArray:

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from torchdata_ext.core import fetch, torch_private
-from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, Collated, OnSample, ignore_position
+from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, Collated, OnSample, ignore_position, row_numbers
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.paths import PathLike, find_files
 from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.tree import as_collated
 from torchdata_ext.hdf5 import stacking, summary, values
-from torchdata_ext.hdf5.array import ColumnArray, row_numbers
+from torchdata_ext.hdf5.array import ColumnArray
 from torchdata_ext.hdf5.column import Column, as_window
 from torchdata_ext.hdf5.fields import Field, MaskField, RowField
 from torchdata_ext.hdf5.frame import Frame, Where
@@ -161,7 +162,7 @@ class ConcatHDF5Dataset(BatchDataset, Displayed):
         is_stock = torch_private.is_stock_collate(collate_fn)
         if self.batch_transform is not None:
             batch = self._batch(indices, on_sample)
-            return Collated(stacking.as_collated(batch)) if is_stock else stacking.split(batch, len(indices))
+            return Collated(as_collated(batch)) if is_stock else stacking.split(batch, len(indices))
         if is_stock and self._stackable and self.transform is None:
             columns = self._frame.read(self._to_read, indices, on_sample)
             return Collated(self._shaped([torch.from_numpy(rows) for rows in columns], list))

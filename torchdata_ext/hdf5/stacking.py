@@ -43,8 +43,3 @@ def split(batch: Any, count: int) -> list[Any]:
             "samples. Keep the batch's size, and return several fields as a tuple or a dict."
         )
     return list(batch)
-
-
-def as_collated(batch: Any) -> Any:
-    """`default_collate` gives lists for plain tuples."""
-    return [as_collated(value) for value in batch] if type(batch) is tuple else batch

@@ -10,10 +10,11 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils import data
 
+from torchdata_ext.core import torch_private
 from torchdata_ext.core.batches import prepare_for_workers
 from torchdata_ext.core.display import printable
 from torchdata_ext.core.plans import PlannedSampler
-from torchdata_ext.device.transfer import check_device_name
+from torchdata_ext.device.backend import check_device_name
 from torchdata_ext.diagnostics.hazards import find_hazards
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.feed import sampler_chain
@@ -119,14 +120,17 @@ class DataLoader(data.DataLoader[T_co]):
         if self.seed is not None and self.seeding != "batch":
             raise ValueError('seed needs seeding="batch". For torch\'s streams, use torch.manual_seed or generator.')
         ours = (self.on_error, self.seeding, self.device, self.worker_memory_limit)
-        if self._is_datapipe and ours != ("raise", "worker", None, None):
-            raise ValueError(
-                "DataPipes run on torch's own iterator, which has no on_error, seeding, device or worker_memory_limit."
-            )
+        if self._left_to_torch and ours != ("raise", "worker", None, None):
+            raise ValueError(f"{self._left_to_torch} That has no on_error, seeding, device or worker_memory_limit.")
 
     @property
-    def _is_datapipe(self) -> bool:
-        return isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
+    def _left_to_torch(self) -> str | None:
+        """Why, if so."""
+        if torch_private.missing:
+            problem = f"torchdata_ext doesn't know torch {torch.__version__} ({torch_private.missing})"
+            return f"{problem}, so until you upgrade it, loaders run on torch's own iterator."
+        is_datapipe = isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
+        return "DataPipes run on torch's own iterator." if is_datapipe else None
 
     def __iter__(self) -> Any:
         if isinstance(self._iterator, LoaderIterator) and self._iterator._closed:
@@ -136,7 +140,9 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _get_iterator(self) -> Any:
         self._check_options()  # They may have been reassigned.
-        if self._is_datapipe:
+        if reason := self._left_to_torch:
+            if torch_private.missing:
+                warnings.warn(reason, stacklevel=4)
             return super()._get_iterator()
         self.check_worker_number_rationality()
         if self.num_workers and not self._warned:
@@ -174,8 +180,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, counting the batches that it has delivered."""
-        if self._is_datapipe:
-            warnings.warn("A loader over a DataPipe has no state, and will start afresh.", stacklevel=2)
+        if reason := self._left_to_torch:
+            warnings.warn(f"{reason} That has no state, and will start afresh.", stacklevel=2)
             return {}
         return self._history.save(self).encode()
 

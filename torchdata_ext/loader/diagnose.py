@@ -59,7 +59,7 @@ def diagnose(
         seconds: How long to keep loading, if the batch alone doesn't fail.
         quiet: Print nothing.
     """
-    if not isinstance(loader, DataLoader) or loader._is_datapipe:
+    if not isinstance(loader, DataLoader) or loader._left_to_torch:
         raise TypeError("diagnose needs a torchdata_ext DataLoader, over a dataset that is no DataPipe.")
     check_count("trials", trials, least=1)
     timeout = timeout or loader.timeout or 60.0

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import os
 import time
 import warnings
 import weakref
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from torchdata_ext.core import torch_private
-from torchdata_ext.device.transfer import Transfer, plan_transfer
+from torchdata_ext.device.transfer import Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.codec import Encoded
 from torchdata_ext.loader.engine import Engine, Patience
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
     from torchdata_ext.loader.dataloader import DataLoader
 
 log = logging.getLogger("torchdata_ext.loader")
-
-_STAGED = 2  # Batches on their way to the device while the step runs.
 
 
 def job_for(loader: "DataLoader[Any]", base_seed: int) -> Job:
@@ -77,9 +76,9 @@ def decoded(task: Task) -> Any:
     return value.decode() if type(value) is Encoded else value
 
 
-def _shut_down(engine: Engine, epochs: list[Epoch], transfers: list[Transfer]) -> None:
-    for transfer in transfers:
-        transfer.close()
+def _shut_down(engine: Engine, epochs: list[Epoch], transfers: list[Transfer | Pinning], owner: int) -> None:
+    while transfers and os.getpid() == owner:
+        transfers.pop().close()
     engine.close()
     epochs[0].feed.close()
 
@@ -92,7 +91,7 @@ class LoaderIterator:
             raise AssertionError("A DataLoader without workers requires timeout == 0")
         if loader.num_workers and not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 for a DataLoader with workers")
-        self._loader = weakref.ref(loader)
+        self._loader, self._pid = weakref.ref(loader), os.getpid()
         self._start(loader)
 
     def _start(self, loader: "DataLoader[Any]") -> None:
@@ -107,8 +106,9 @@ class LoaderIterator:
         self._engine = Engine(job_for(loader, epoch.base_seed), loader.multiprocessing_context, loader.failures)
         self._workers = self._engine.pool.processes if self._engine.pool else []
         self._epochs: list[Epoch] = [epoch]
-        self._transfers: list[Transfer] = []
-        self._close = weakref.finalize(self, _shut_down, self._engine, self._epochs, self._transfers)
+        self._transfers: list[Transfer | Pinning] = []
+        self._borrowed = False
+        self._close = weakref.finalize(self, _shut_down, self._engine, self._epochs, self._transfers, self._pid)
         kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
         self._profile_name = f"enumerate(DataLoader)#{kind}DataLoaderIter.__next__"
         try:
@@ -139,18 +139,22 @@ class LoaderIterator:
         planned = epoch.start.epoch if epoch.feed.planned_epoch is None else epoch.feed.planned_epoch
         moved = ours not in (before[0], epoch.start.epoch) or samplers not in (before[1], planned)
         if moved:
+            borrowed = self._transfers.pop() if self._borrowed else None
             self._engine.close(0)
             self._close()
             if not loader._history.pinned:
                 loader._history.next_epoch = epoch.start.epoch
             self._start(loader)
             self._told = None
+            if isinstance(borrowed, Transfer):
+                self._deliver_through(borrowed)
 
     def _reset(self, loader: "DataLoader[Any]", first_iter: bool = False) -> None:
         """The next epoch on the same workers."""
         meter = Meter(loader.num_workers)
         began = time.perf_counter()
         try:
+            self._give_back()
             self._engine.drain()
             epoch = loader._history.plan(loader, self._epochs[0])
             epoch.snapshots = between_epochs(self._engine.snapshots)
@@ -159,6 +163,24 @@ class LoaderIterator:
             self._engine.close(0)
             raise
         meter.add_wait(began)
+
+    def _deliver_through(self, transfer: Transfer) -> bool:
+        """For a `DevicePrefetcher` around the loader, until the epoch ends. False if we transfer already."""
+        if self._transfers or self._num_yielded:
+            return False
+        self._transfers.append(transfer)
+        self._borrowed = True
+        if self._engine.inline and (allocate := transfer.pinned_allocator()):
+            self._engine.inline.allocate_with(allocate)
+        return True
+
+    def _give_back(self, transfer: Transfer | None = None) -> None:
+        """That transfer, if we still have it, or else any that we borrowed."""
+        if self._borrowed and self._transfers and transfer in (None, self._transfers[0]) and os.getpid() == self._pid:
+            self._transfers.pop().close()
+            self._borrowed = False
+            for task in self._engine.supervisor.tasks.values():
+                task.staged = None
 
     @property
     def _closed(self) -> bool:
@@ -197,7 +219,7 @@ class LoaderIterator:
                 outcome.value = None  # A cycle through this frame would keep the workers alive.
         batch = self._transferred(task) if self._transfers else decoded(task)
         self._meter.add_wait(began)
-        self._meter.add_batch(outcome)
+        self._meter.add_batch(outcome, task.worker or 0, began)
         self._num_yielded += 1
         if log.isEnabledFor(logging.DEBUG):
             log.debug(
@@ -235,6 +257,7 @@ class LoaderIterator:
         if task is None:
             if not engine.closed:
                 self._epochs[0].finished = True
+                self._give_back()
                 if not self._persistent:
                     self._close()
             raise StopIteration
@@ -243,7 +266,8 @@ class LoaderIterator:
     def _transferred(self, task: Task) -> Any:
         transfer = self._transfers[0]
         staged = task.staged or transfer.start(functools.partial(decoded, task))
-        for ahead in itertools.islice(self._engine.supervisor.tasks.values(), _STAGED):
+        for ahead in itertools.islice(self._engine.supervisor.tasks.values(), transfer.depth):
             if ahead.staged is None and ahead.outcome and ahead.outcome.status is Status.BATCH:
                 ahead.staged = transfer.start(functools.partial(decoded, ahead))
+        task.staged = None
         return transfer.finish(staged)

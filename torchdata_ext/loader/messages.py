@@ -91,6 +91,7 @@ class Outcome:
     samples: int = 0
     nbytes: int = 0
     seconds: float = 0.0
+    began: float = 0.0  # By perf_counter, which all processes share.
     faults: list[Fault] = field(default_factory=list)
     snapshot: Snapshot | None = None
     retiring: bool = False  # The worker is over its memory limit and has stopped.

@@ -5,11 +5,11 @@ import multiprocessing
 import os
 import selectors
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext.core import fetch
-from torchdata_ext.core.memory import Recycler
+from torchdata_ext.core.memory import Array, Recycler
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.messages import NOT_BEGUN, Job, Order, Outcome, Start
@@ -126,6 +126,9 @@ class InlinePool:
         crumb = Breadcrumb()
         self.runner = Runner(job, 0, crumb, in_worker=False)
         self._context = fetch.Context(Recycler().allocate, crumb.mark)
+
+    def allocate_with(self, allocate: Callable[[int], Array]) -> None:
+        self._context = self._context._replace(allocate=allocate)
 
     def begin(self, start: Start) -> None:
         # Getting back into an epoch draws again what the loop's streams have long since drawn.

@@ -165,7 +165,7 @@ class WorkerProcess:
         return answers
 
     def _unpack(self, number: int, result: Any, slabs: Any, changes: Any, retiring: bool) -> tuple[int, Outcome]:
-        status, payload, samples, nbytes, seconds, faults = result
+        status, payload, (samples, nbytes, seconds, began), faults = result
         places, created, dropped = slabs
         for slab, size in created:
             self._slabs.add(slab, size, self.channel.fds.popleft())
@@ -175,7 +175,8 @@ class WorkerProcess:
         value = Encoded(self.codec, large.pop() if payload is None else payload, large)
         if changes:
             self._snapshot = Snapshot._make([changes.get(n, old) for n, old in enumerate(self._snapshot)])
-        return number, Outcome(_STATUSES[status], value, samples, nbytes, seconds, faults, self._snapshot, retiring)
+        outcome = Outcome(_STATUSES[status], value, samples, nbytes, seconds, began, faults, self._snapshot, retiring)
+        return number, outcome
 
     def ask_to_stop(self) -> None:
         """The worker leaves when it next reads or writes."""

@@ -135,7 +135,7 @@ class Runner:
             self.record_error(outcome, error, order)
         self._count += 1
         self._loaded = None
-        outcome.seconds = time.perf_counter() - began
+        outcome.began, outcome.seconds = began, time.perf_counter() - began
         return outcome
 
     def _fetch(self, order: Order, positions: list[int] | None) -> Any:

@@ -2,16 +2,11 @@
 
 import io
 import pickle
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import cloudpickle
-
 from torchdata_ext.diagnostics.scratch import ScratchFile
-from torchdata_ext.loader.codec import known_reference
 from torchdata_ext.loader.messages import Job
 
 
@@ -19,32 +14,15 @@ class Unpicklable(pickle.PicklingError, TypeError):
     """Pickling fails with either type, so callers may be catching either."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends lambdas and classes from `__main__` by value, and shared tensors still as handles."""
+def _pickler(file: io.BytesIO, **options: Any) -> Any:
+    from torchdata_ext.loader.by_value import ByValuePickler
 
-    def __init__(self, file: io.BytesIO, *, main_by_name: bool = False, known: Mapping[int, int] = {}) -> None:
-        self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **ForkingPickler(io.BytesIO()).dispatch_table}
-        # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader.
-        super().__init__(file, protocol=4)
-        self._main_by_name, self._known = main_by_name, known
-        self.by_value: list[Any] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, type | types.FunctionType):
-            return NotImplemented
-        if id(value) in self._known:
-            return known_reference(self._known[id(value)])
-        if self._main_by_name and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
-            return NotImplemented
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented:
-            self.by_value.append(value)
-        return reduced
+    return ByValuePickler(file, **options)
 
 
 def dumps_by_value(value: Any, known: Mapping[int, int] = {}) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, known=known).dump(value)
+    _pickler(file, known=known).dump(value)
     return file.getvalue()
 
 
@@ -61,7 +39,7 @@ class Shipment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         buffer = io.BytesIO()
-        pickler = _Pickler(buffer, main_by_name=self._main_by_name)
+        pickler = _pickler(buffer, main_by_name=self._main_by_name)
         try:
             pickler.dump(self._job)
         except Exception as error:

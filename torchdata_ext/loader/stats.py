@@ -6,12 +6,13 @@ from collections import deque
 from dataclasses import dataclass
 
 from torchdata_ext.core.display import size
+from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.loader.messages import Outcome
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class LoaderStats:
+class LoaderStats(Displayed):
     """The current or last epoch. Times are in seconds, and shares run from 0 to 1."""
 
     batches: int = 0
@@ -46,15 +47,16 @@ class LoaderStats:
             change = "the workers have time to spare, so use larger batches or a higher prefetch_factor"
         return f"Loading is the bottleneck: {waited}; {change}."
 
-    def __repr__(self) -> str:
+    def _sheet(self) -> Sheet:
         if not self.batches:
-            return "No batch has been loaded yet."
-        workers = f"{self.num_workers} workers, {self.worker_use:.0%} busy" if self.num_workers else "no workers"
-        return (
-            f"{self.batches:,} batches of {size(self.batch_bytes)} in {self.seconds:.2f} s: "
-            f"{self.samples_per_second:,.0f} samples/s, {size(self.bytes_per_second)}/s\n"
-            f"{self.latency * 1e3:.3g} ms to load a batch (95%: {self.latency_p95 * 1e3:.3g} ms); {workers}\n"
-            f"{self._verdict()}"
+            return Sheet("No batch has been loaded yet.")
+        rows = [
+            ("rate", f"{self.samples_per_second:,.0f} samples/s, {size(self.bytes_per_second)}/s"),
+            ("to load a batch", f"{self.latency * 1e3:.3g} ms (95%: {self.latency_p95 * 1e3:.3g} ms)"),
+            ("workers", f"{self.num_workers}, {self.worker_use:.0%} busy" if self.num_workers else "none"),
+        ]
+        return Sheet(
+            f"{self.batches:,} batches of {size(self.batch_bytes)} in {self.seconds:.2f} s", (), rows, self._verdict()
         )
 
 
@@ -64,25 +66,26 @@ class Meter:
         self._began = self._latest = time.perf_counter()
         self._batches = self._samples = self._bytes = 0
         self._waited = self._busy = self._first = 0.0
-        self._latencies: deque[float] = deque(maxlen=1024)
+        self.timeline: deque[tuple[int, float, float, float, float]] = deque(maxlen=512)
+        """For each batch: its worker, and when loading and the loop's wait began and ended."""
 
     def add_wait(self, since: float) -> None:
         self._latest = time.perf_counter()
         self._waited += self._latest - since
 
-    def add_batch(self, outcome: Outcome) -> None:
+    def add_batch(self, outcome: Outcome, worker: int, asked: float) -> None:
         if not self._batches:
             self._first = self._waited
         self._batches += 1
         self._samples += outcome.samples
         self._bytes += outcome.nbytes
         self._busy += outcome.seconds
-        self._latencies.append(outcome.seconds)
+        self.timeline.append((worker, outcome.began, outcome.began + outcome.seconds, asked, self._latest))
 
     def read(self) -> LoaderStats:
         if not self._batches:
             return LoaderStats(num_workers=self._workers)
-        seconds, latencies = self._latest - self._began, sorted(self._latencies.copy())
+        seconds, latencies = self._latest - self._began, sorted(one[2] - one[1] for one in self.timeline.copy())
         return LoaderStats(
             batches=self._batches,
             samples=self._samples,

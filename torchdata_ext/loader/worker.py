@@ -205,7 +205,8 @@ class _Worker:
             changes = {n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old}
             self._sent = snapshot
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
-        result = (int(outcome.status), payload, outcome.samples, outcome.nbytes, outcome.seconds, outcome.faults)
+        measures = outcome.samples, outcome.nbytes, outcome.seconds, outcome.began
+        result = int(outcome.status), payload, measures, outcome.faults
         slabs = handover.places, handover.created, handover.dropped
         sent = self._send(pickle.dumps((number, result, slabs, changes, retiring), 5), handover.fds)
         if sent and retiring:

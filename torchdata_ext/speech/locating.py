@@ -135,7 +135,7 @@ class Locator:
                     names, cut = os.listdir(folder.prefix + inner), -len(folder.suffix) or None
                     yield from [hash(inner + name[:cut]) for name in names if name.endswith(folder.suffix)]
 
-    def finish(self) -> None:
+    def finish(self, missing_ok: bool) -> None:
         index = self._index
         folders = {folder for folder, _ in self._folders}
         there = {folder: np.sort(np.fromiter(self._listed(folder), np.int64)) for folder in folders}
@@ -146,5 +146,6 @@ class Locator:
                 row = first + position
                 if not os.path.isfile(path := index.path(row)):
                     name = path[len(folder.prefix) : len(path) - len(folder.suffix)]
-                    found = self._find(name, lines[position], _GUESSES)
-                    index.place[row] = index.number_of(found._replace(prefix=found.prefix + name[:common]))
+                    with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+                        found = self._find(name, lines[position], _GUESSES)
+                        index.place[row] = index.number_of(found._replace(prefix=found.prefix + name[:common]))

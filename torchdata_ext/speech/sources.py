@@ -57,7 +57,9 @@ def _add_audio(index: Index, paths: list[str]) -> None:
     index.add_loose(Block(range(len(paths)), paths, found))
 
 
-def build_index(source: PathLike | Iterable[PathLike], root: PathLike | None, roles: Roles) -> Index:
+def build_index(
+    source: PathLike | Iterable[PathLike], root: PathLike | None, roles: Roles, *, missing_ok: bool = False
+) -> Index:
     index = Index()
     audio: list[str] = []
     for path in [*_files(source), None]:
@@ -76,6 +78,6 @@ def build_index(source: PathLike | Iterable[PathLike], root: PathLike | None, ro
             locator = Locator(index, listing, root)
             for records in blocks:
                 locator.add(roles.block(listing, records))
-            locator.finish()
+            locator.finish(missing_ok)
     index.freeze()
     return index

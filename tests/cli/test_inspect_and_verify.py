@@ -1,0 +1,88 @@
+import ctypes
+import json
+import os
+import shlex
+import shutil
+import subprocess
+
+import h5py
+import numpy as np
+import pytest
+
+import torchdata_ext
+from tests.hdf5.files import shards, write
+from tests.speech.corpus import corpus, encode, noise
+from torchdata_ext.cli.main import main
+from torchdata_ext.speech.corpus import Corpus
+
+
+def result(capsys, *arguments, code=0):
+    assert main([*map(str, arguments), "--json"]) == code
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("columns", "length"),
+    [
+        ({"x": np.ones((9, 2)), "y": np.ones(9), "mean": np.ones(2), "title": "text"}, 9),
+        ({f"data/demo_{k}/{name}": np.ones(3) for k in range(6) for name in ("obs/a", "b")}, 18),
+        ({f"u{k}": np.ones(k + 1) for k in range(6)}, 6),
+    ],
+)
+def test_inspect_gives_python_that_works(tmp_path, capsys, columns, length):
+    (found,) = result(capsys, "inspect", write(tmp_path / "it's.h5", **columns).parent)
+    assert len(eval(found["python"], vars(torchdata_ext).copy())) == length
+
+
+@pytest.mark.parametrize("shape", [(9000, 40), (60, 3, 90, 90)])
+def test_inspect_advises_a_repack_that_works(tmp_path, capsys, shape):
+    path = write(tmp_path / "a b.h5", {"compression": "gzip", "chunks": True}, x=np.zeros(shape, "f4"))
+    assert main(["inspect", str(path)]) == 0
+    text = capsys.readouterr().out
+    assert "direct, decoded and cached" in text and "BlockShuffleSampler" in text
+    if shutil.which("h5repack"):
+        subprocess.run(shlex.split(text.splitlines()[-1]), check=True)
+        assert result(capsys, "inspect", f"{path}.repacked")[0]["advice"] == []
+
+
+def test_speech(tmp_path, capsys):
+    manifest, _ = corpus(tmp_path)
+    for path in (manifest, tmp_path / "a.seqbin"):
+        (found,) = result(capsys, "inspect", path)
+        assert (found["read_paths"], len(eval(found["python"], vars(torchdata_ext).copy()))) == ({"direct PCM": 20}, 20)
+    assert result(capsys, "verify", manifest) == {"samples": 20, "problems": [], "unread": []}
+
+
+def test_verify_lists_each_bad_utterance_even_one_that_crashes(tmp_path, capsys, monkeypatch):
+    for k in range(6):
+        (tmp_path / f"{k}.flac").write_bytes(encode(noise(9000), format="FLAC")[: -99 if k == 1 else None])
+    (tmp_path / "list.csv").write_text("path\n" + "\n".join(f"{k}.flac" for k in range(7)))
+    clip = Corpus.clip
+    monkeypatch.setattr(Corpus, "clip", lambda self, row: ctypes.string_at(1) if row == 3 else clip(self, row))
+    problems = {
+        os.path.basename(p["file"]): p["reason"]
+        for p in result(capsys, "verify", tmp_path / "list.csv", code=1)["problems"]
+    }
+    assert sorted(problems) == ["1.flac", "3.flac", "6.flac"]
+    assert "frames decode" in problems["1.flac"] and "SIGSEGV" in problems["3.flac"] and "No such" in problems["6.flac"]
+
+
+def test_verify_hdf5(tmp_path, capsys):
+    shards(tmp_path)
+    path = write(tmp_path / "3.h5", {"chunks": (10,), "fletcher32": True}, x=np.arange(95))
+    with h5py.File(path) as file:
+        offset = file["x"].id.get_chunk_info(4).byte_offset
+    with open(path, "r+b") as file:
+        file.seek(offset), file.write(b"\x55")
+    (tmp_path / "4.h5").write_text("not HDF5")
+    found = result(capsys, "verify", tmp_path, code=1)
+    assert (found["samples"], [p["place"] for p in found["problems"]]) == (155, ["the file", "'x', rows 40 to 49"])
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_a_mistake_gets_one_line(tmp_path, capsys, command):
+    (tmp_path / "\x1b[2Jnotes.txt").write_text("hello")
+    for path in ("absent", "\x1b[2Jnotes.txt", ""):
+        assert main([command, str(tmp_path / path)]) == 1
+        error = capsys.readouterr().err
+        assert error.count("\n") == 1 and "\x1b" not in error

@@ -1,0 +1,144 @@
+"""`inspect`: what is in some files, how it would be read, and the Python that loads it."""
+
+import argparse
+import json
+import shlex
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from torchdata_ext.cli.targets import sort_paths
+from torchdata_ext.core.display import printable
+from torchdata_ext.core.errors import DataError
+from torchdata_ext.core.sheet import Sheet
+from torchdata_ext.hdf5 import summary
+from torchdata_ext.hdf5.column import Column
+from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
+from torchdata_ext.hdf5.layout import Layout
+from torchdata_ext.hdf5.opening import dataset_names, open_dataset, open_file, reading
+from torchdata_ext.speech.clips import Flac, Pcm
+from torchdata_ext.speech.dataset import SeqbinAudioDataset
+from torchdata_ext.speech.wav import Damaged
+
+_LOOKED_AT = 200  # Datasets of a file, or utterances of a corpus.
+_LARGE_ROW = 16 * 1024
+_WORTH_REPACKING = 1 << 20
+
+
+def _advice(path: str, name: str, layout: Layout, rows: int) -> str | None:
+    if layout.element.kind != "number" or rows * layout.row_bytes < _WORTH_REPACKING or layout.chunks is None:
+        return None
+    if layout.filters and layout.band_rows > 1:
+        problem = f"is compressed in chunks of {layout.band_rows:,} rows, so plain shuffling is slow. Use BlockShuffleSampler, or"
+    elif layout.declined:
+        problem = f"goes through h5py, because {layout.declined}. For the direct path,"
+    else:
+        return None
+    # A small row is too little to compress on its own.
+    shape = "x".join(map(str, (1, *layout.row_shape)))
+    filters, chunks = ("GZIP=4", f"CHUNK={shape}") if layout.row_bytes >= _LARGE_ROW else ("NONE", "CONTI")
+    path = f"./{path}" if path.startswith("-") else path
+    command = ["h5repack", "-f", f"{name}:{filters}", "-l", f"{name}:{chunks}", path, f"{path}.repacked"]
+    return f"{name!r} {problem} repack each file:\n    {shlex.join(command)}"
+
+
+def _describe(path: str, name: str, shape: tuple[int, ...] | None) -> dict[str, Any]:
+    found = {"name": name, "shape": shape, "dtype": "", "storage": "", "advice": None, "readable": False}
+    try:
+        field = ConcatHDF5Dataset(path, Column(name, whole=not shape))._frame.fields[0]
+    except DataError as error:
+        return {**found, "read_path": f"none: {str(error).replace(path, 'this file')}"}
+    advice = _advice(path, name, field.layouts[0], shape[0]) if shape else None
+    found.update(dtype=field.describe().partition("[")[0], storage=summary.storage(field), advice=advice, readable=True)
+    return {**found, "read_path": summary.read_path(field)}
+
+
+def _python(files: Any, datasets: list[dict[str, Any]]) -> str | None:
+    shapes = {one["name"]: one["shape"] for one in datasets if one["readable"]}
+    # Many groups that hold the same names are sources.
+    for depth in (1, 2, 3):
+        split = [(name.split("/"), shape) for name, shape in shapes.items() if name.count("/") >= depth - 1]
+        numbered = [(parts, shape) for parts, shape in split if any(map(str.isdigit, parts[depth - 1]))]
+        if (
+            len({tuple(parts[:depth]) for parts, _ in numbered}) >= 5
+            and len({tuple(p[: depth - 1]) for p, _ in numbered}) == 1
+        ):
+            first, pattern = numbered[0][0][:depth], "/".join([*numbered[0][0][: depth - 1], "*"])
+            inner = {"/".join(parts[depth:]) or ".": shape for parts, shape in numbered if parts[:depth] == first}
+            if all(inner.values()) and len({shape[0] for shape in inner.values()}) == 1 and "." not in inner:
+                return f"ConcatHDF5Dataset({files!r}, {list(inner)!r}, groups={pattern!r})"
+            keys = ", ".join(
+                f"Column({name!r}, whole=True{', ragged=True' * bool(shape)})" for name, shape in inner.items()
+            )
+            return f"ConcatHDF5Dataset({files!r}, [{keys}], groups={pattern!r})"
+    lengths = Counter(shape[0] for shape in shapes.values() if shape)
+    if not lengths:
+        return None
+    rows = max(lengths, key=lambda length: (lengths[length], length))
+    return f"ConcatHDF5Dataset({files!r}, {[name for name, shape in shapes.items() if shape and shape[0] == rows]!r})"
+
+
+def _hdf5(files: list[str], given: Any) -> tuple[dict[str, Any], Sheet]:
+    path, shapes = files[0], dict[str, Any]()
+    file = open_file(path, None)
+    with reading(path, "/"):
+        for name in dataset_names(file, _LOOKED_AT):
+            try:
+                shapes[name] = open_dataset(file, name, path).shape
+            except DataError:
+                shapes[name] = None
+    datasets = [_describe(path, name, shape) for name, shape in shapes.items()]
+    python, advice = _python(given, datasets), [one["advice"] for one in datasets if one["advice"]][:5]
+    rows = [(d["name"], str(list(d["shape"] or ())), d["dtype"], d["storage"], d["read_path"]) for d in datasets]
+    title = path if len(files) == 1 else f"{len(files):,} HDF5 files, of which the first is {path}"
+    title += f" (its first {_LOOKED_AT} datasets)" * (len(datasets) == _LOOKED_AT)
+    found = {"kind": "hdf5", "files": files, "datasets": datasets, "python": python, "advice": advice}
+    return found, Sheet(title, ("dataset", "shape", "type", "storage", "read path"), rows)
+
+
+def _speech(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Sheet]:
+    options = {"root": arguments.root, "columns": dict(arguments.column), "raw_sample_rate": arguments.raw_sample_rate}
+    options = {name: value for name, value in options.items() if value and value != 8000}
+    dataset = SeqbinAudioDataset(sources, **options)
+    corpus, paths, rates = dataset._corpus, Counter[str](), set[int]()
+    for row in np.linspace(0, len(dataset) - 1, min(len(dataset), _LOOKED_AT)).astype(int).tolist():
+        try:
+            clip = corpus.clip(row)
+            rates.add(clip.rate if isinstance(clip, Pcm | Flac) else clip.size()[1])
+            paths[{Pcm: "direct PCM", Flac: "direct FLAC"}.get(type(clip), "libsndfile")] += 1
+        except Damaged:
+            paths["damaged"] += 1
+    advice = []
+    if len(rates) > 1:
+        options["sample_rate"] = min(rates)
+        advice.append("Sample rates differ, so it needs sample_rate=.")
+    if corpus.index.entry.count(0) >= 1000:
+        flags = ["--root", arguments.root] * bool(arguments.root) + [
+            f"--column={r}={n or ''}" for r, n in arguments.column
+        ]
+        advice.append(
+            f"Loose files are slow to open. Pack them:\n    {shlex.join(['torchdata-ext', 'pack', *flags, '--', *sources, 'packed'])}"
+        )
+    written = "".join(f", {name}={value!r}" for name, value in options.items())
+    python = f"SeqbinAudioDataset({sources[0] if len(sources) == 1 else sources!r}{written})"
+    found = {"kind": "speech", "utterances": len(dataset), "hours": float(dataset.durations.sum()) / 3600}
+    found |= {"sample_rates": sorted(rates), "read_paths": dict(paths), "python": python, "advice": advice}
+    sheet, seen = dataset._sheet(), f"of {paths.total()} looked at"
+    rows = [row for row in sheet.rows if row[0] != "sample rate"]
+    rows += [("sample rate", f"{', '.join(map(str, sorted(rates)))} Hz, {seen}")]
+    rows += [("read path", ", ".join(f"{count} {name}" for name, count in paths.items()) + f", {seen}")]
+    return found, sheet._replace(rows=rows)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    hdf5, speech = sort_paths(arguments.paths)
+    given = arguments.paths[0] if len(arguments.paths) == 1 and not speech else hdf5
+    results = ([_hdf5(hdf5, given)] if hdf5 else []) + ([_speech(speech, arguments)] if speech else [])
+    if arguments.json:
+        print(json.dumps([found for found, _ in results]))
+        return 0
+    for found, sheet in results:
+        loading = [f"Load it with:\n    {found['python']}"] if found["python"] else []
+        print(sheet.text(), *map(printable, loading + found["advice"]), sep="\n")
+    return 0

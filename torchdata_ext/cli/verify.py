@@ -1,0 +1,144 @@
+"""`verify`: read every sample in workers that may crash, and list the bad ones."""
+
+import argparse
+import functools
+import json
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torchdata_ext.cli.targets import sort_paths
+from torchdata_ext.core.display import printable, progress
+from torchdata_ext.core.errors import DataError
+from torchdata_ext.hdf5.column import Column
+from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
+from torchdata_ext.hdf5.opening import dataset_names, open_dataset, open_file, reading
+from torchdata_ext.loader.parallel_map import parallel_map
+from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.roles import Roles
+from torchdata_ext.speech.sources import build_index
+from torchdata_ext.speech.wav import Damaged
+
+_TASK_BYTES = 32 << 20
+_UTTERANCES = 32
+_TIMEOUT = 600
+
+
+class Problem(NamedTuple):
+    file: str
+    place: str
+    reason: str
+
+
+class Task(NamedTuple):
+    """Rows of one HDF5 dataset, or with no path, of the speech corpus."""
+
+    rows: range
+    path: str = ""
+    name: str = ""
+    whole: bool = False
+    chunk: int = 1
+
+
+def _list_tasks(path: str) -> tuple[list[Task], list[Problem], list[str]]:
+    """Also what is wrong already, and the datasets that have no tensor form."""
+    tasks, problems, unread = list[Task](), list[Problem](), list[str]()
+    try:
+        file = open_file(path, None)
+        with reading(path, "/"):
+            names = dataset_names(file)
+    except (DataError, OSError) as error:
+        return [], [Problem(path, "the file", str(error))], []
+    for name in names:
+        try:
+            shape = open_dataset(file, name, path).shape
+            field = _dataset(path, name, not shape)._frame.fields[0]
+        except (DataError, OSError) as error:
+            if "no tensor form" in str(error) or "no values at all" in str(error):
+                unread.append(f"{path}:{name}")
+            else:
+                problems.append(Problem(path, repr(name), str(error)))
+            continue
+        length, layout = shape[0] if shape else 1, field.layouts[0]
+        chunk = layout.band_rows if layout.filters else 1
+        step = chunk * math.ceil(min(_TASK_BYTES / max(field.sample_bytes, 1), 1 << 16) / chunk)
+        tasks += [Task(range(length)[k : k + step], path, name, not shape, chunk) for k in range(0, length, step)]
+    return tasks, problems, unread
+
+
+@functools.lru_cache(1)
+def _dataset(path: str, name: str, whole: bool) -> ConcatHDF5Dataset:
+    return ConcatHDF5Dataset(path, Column(name, whole=whole))
+
+
+def _place(corpus: Corpus | None, task: Task) -> tuple[str, str]:
+    if not task.path and corpus is not None:
+        path, unit, number = corpus.place(task.rows[0])
+        return path, f"{unit} {number}"
+    rows = f"row {task.rows[0]}" if len(task.rows) == 1 else f"rows {task.rows[0]} to {task.rows[-1]}"
+    return task.path, repr(task.name) if task.whole else f"{task.name!r}, {rows}"
+
+
+def _halves(task: Task) -> list[Task]:
+    """None if it is one sample, or one chunk, whose rows fail together."""
+    middle = len(task.rows) // task.chunk // 2 * task.chunk or task.chunk
+    return [task._replace(rows=task.rows[:middle]), task._replace(rows=task.rows[middle:])] * (middle < len(task.rows))
+
+
+def _check(corpus: Corpus | None, task: Task) -> list[Problem]:
+    try:
+        if task.path:
+            _dataset(task.path, task.name, task.whole)[task.rows.start : task.rows.stop]
+        elif corpus is not None:
+            for row in task.rows:
+                corpus.decode(row, corpus.clip(row))
+    except (Damaged, DataError, OSError, MemoryError) as error:
+        if halves := _halves(task):
+            return [problem for half in halves for problem in _check(corpus, half)]
+        return [Problem(*_place(corpus, task), str(error) or type(error).__name__)]
+    return []
+
+
+def _safely(function: Callable[[Any], Any], items: Iterable[Any], workers: int, crashed: list[Any]) -> Iterator[Any]:
+    """Items that kill a worker have no result. Their reports go to `crashed`."""
+    options: dict[str, Any] = {"on_error": "skip", "max_skipped": sys.maxsize, "timeout": _TIMEOUT}
+    with parallel_map(function, items, num_workers=workers, stall_warning=None, **options) as results:
+        yield from results
+        crashed += [report for report in results.failures if report.action == "skipped"]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    warnings.filterwarnings("ignore", "(?s).*(loader.failures has the report|BlockShuffleSampler)")
+    hdf5, speech = sort_paths(arguments.paths)
+    tasks, problems, unread, corpus = list[Task](), list[Problem](), list[str](), None
+    crashed: list[Any] = []
+    for found in (
+        progress(_safely(_list_tasks, hdf5, arguments.workers, crashed), "Opening", "file", len(hdf5)) if hdf5 else ()
+    ):
+        tasks, problems, unread = tasks + found[0], problems + found[1], unread + found[2]
+    problems += [Problem(report.index, "the file", f"The worker {report.event}. {report.cause}") for report in crashed]
+    if speech:
+        index = build_index(speech, arguments.root, Roles(dict(arguments.column), ()), missing_ok=True)
+        corpus = Corpus(index, arguments.raw_sample_rate)
+        tasks += [Task(range(len(index))[k : k + _UTTERANCES]) for k in range(0, len(index), _UTTERANCES)]
+    samples = sum(len(task.rows) for task in tasks)
+    while tasks:
+        crashed, check = [], functools.partial(_check, corpus)
+        for found in progress(_safely(check, tasks, arguments.workers, crashed), "Reading", "piece", len(tasks)):
+            problems += found
+        tasks = [half for report in crashed for half in _halves(report.index)]
+        for report in crashed:
+            if not _halves(report.index):
+                problems.append(Problem(*_place(corpus, report.index), f"The worker {report.event}. {report.cause}"))
+    if arguments.json:
+        print(json.dumps({"samples": samples, "problems": [one._asdict() for one in problems], "unread": unread}))
+    else:
+        for problem in problems:
+            print(printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " "))
+        left = f" {len(unread):,} datasets have no tensor form, and were not read." * bool(unread)
+        print(
+            f"Checked {samples:,} rows and utterances: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}.{left}"
+        )
+    return 1 if problems else 0

@@ -1,0 +1,132 @@
+"""A dataset that is kept on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+
+from torchdata_ext.core import torch_private
+from torchdata_ext.core.batches import BatchDataset, Collated, OnSample, checked_indices, row_numbers
+from torchdata_ext.core.display import progress, size
+from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.tree import as_collated, children, map_leaves, named_leaves
+from torchdata_ext.device.backend import DeviceLike, check_device_name, resolve_device
+
+_TOGETHER = 1024
+_NO_WORKERS = "A DeviceDataset gathers its batches on the device. Use num_workers=0."
+
+
+class DeviceDataset(BatchDataset, Displayed):
+    """Data that is uploaded once, and gathered into batches on the device. Use it with `num_workers=0`.
+
+    `dataset[i]` is a sample, a slice is a view, and a list of indices or a mask gives a batch.
+
+    Args:
+        data: Tensors of one length, alone or in tuples and dicts, or a dataset whose samples have one shape.
+        device: Or `"auto"`.
+    """
+
+    __module__ = "torchdata_ext"
+
+    def __init__(self, data: Any, device: DeviceLike) -> None:
+        check_device_name(device)
+        self.device = resolve_device(device)
+        self._structure, columns = _columns(data)
+        # Copies even on the CPU, or `replace` would write over the caller's tensors.
+        self._stores = {path: column.to(self.device, copy=True) for path, column in columns.items()}
+        self._length = self._capacity = len(next(iter(columns.values())))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _shaped(self, values: Any) -> Any:
+        each = iter(values)
+        return map_leaves(lambda _: next(each), self._structure)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, torch.Tensor) and not index.is_cpu:
+            pass  # Checking it would wait for the device, which checks it too.
+        elif not isinstance(index, slice):
+            rows = row_numbers(index, self._length)
+            index = int(rows) if rows.ndim == 0 else torch.tensor(rows).to(self.device, non_blocking=True)
+        return self._shaped(store[: self._length][index] for store in self._stores.values())
+
+    def _samples(self, indices: Sequence[int], collate_fn: object, on_sample: OnSample) -> Any:
+        if get_worker_info() is not None:
+            raise ValueError(_NO_WORKERS)
+        rows = torch.tensor(checked_indices(indices, self._length)).to(self.device, non_blocking=True)
+        columns = [store.index_select(0, rows) for store in self._stores.values()]
+        if torch_private.is_stock_collate(collate_fn):
+            return Collated(as_collated(self._shaped(columns)))
+        return [self._shaped(values) for values in zip(*columns, strict=True)]
+
+    def _before_workers(self) -> None:
+        raise ValueError(_NO_WORKERS)
+
+    def replace(self, data: Any) -> None:
+        """Swap the contents, at the same addresses. There may be fewer samples than at first, but not more."""
+        _, columns = _columns(data)
+        if columns.keys() != self._stores.keys():
+            raise ValueError(f"The new data has the parts {list(columns)}, not {list(self._stores)}. The old stays.")
+        for path, column in columns.items():
+            store = self._stores[path]
+            if (column.dtype, column.shape[1:]) != (store.dtype, store.shape[1:]) or len(column) > self._capacity:
+                raise ValueError(f"data{path} is {_kind(column)}, which doesn't fit {_kind(store)}. The old stays.")
+        own = {store.untyped_storage().data_ptr() for store in self._stores.values()}
+        columns = {p: one.clone() if one.untyped_storage().data_ptr() in own else one for p, one in columns.items()}
+        for path, column in columns.items():
+            self._stores[path][: len(column)].copy_(column)
+            self._length = len(column)
+
+    def _sheet(self) -> Sheet:
+        total = size(sum(store.nbytes for store in self._stores.values()))
+        rows = [(f"data{path}", _kind(store[: self._length])) for path, store in self._stores.items()]
+        return Sheet(f"{type(self).__name__}: {self._length:,} samples, {total} on {self.device}", (), rows)
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _columns(data: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """A sample's structure, and a tensor for each of its leaves."""
+    if isinstance(data, IterableDataset):
+        raise TypeError("DeviceDataset needs tensors or a map-style dataset, not an iterable one.")
+    is_dataset = isinstance(data, Dataset) or not (isinstance(data, torch.Tensor | np.ndarray) or children(data))
+    sample, named = _read(data) if is_dataset else (data, dict(named_leaves(data)))
+    columns = {}
+    for path, leaf in named.items():
+        if not isinstance(leaf, torch.Tensor | np.ndarray) or not leaf.ndim:
+            raise TypeError(f"data{path} must be a tensor with a row for each sample, not {type(leaf).__name__}.")
+        columns[path] = torch.as_tensor(
+            np.require(leaf, requirements=["C", "W"]) if isinstance(leaf, np.ndarray) else leaf
+        ).detach()
+    if len({len(column) for column in columns.values()}) != 1:
+        raise ValueError(f"The tensors must have one length, but they are {', '.join(map(_kind, columns.values()))}.")
+    return map_leaves(lambda _: None, sample), columns
+
+
+def _read(dataset: Any) -> tuple[Any, dict[str, Any]]:
+    length, columns, first = len(dataset), dict[str, Any](), None
+    if not length:
+        raise ValueError("DeviceDataset needs at least one sample.")
+    for start in progress(range(0, length, _TOGETHER), "Reading", "batch"):
+        indices = list(range(start, min(start + _TOGETHER, length)))
+        samples = (
+            dataset.__getitems__(indices) if getattr(dataset, "__getitems__", None) else [dataset[k] for k in indices]
+        )
+        first = first if start else samples[0]
+        leaves = [dict(named_leaves(sample)) for sample in samples]
+        for path, piece in default_collate(leaves).items():
+            if not isinstance(piece, torch.Tensor):
+                raise TypeError(
+                    f"sample{path} is {type(leaves[0][path]).__name__}, which a device can't hold. Leave it out."
+                )
+            if not start:
+                columns[path] = piece.new_empty((length, *piece.shape[1:]))
+            if (piece.dtype, piece.shape[1:]) != (columns[path].dtype, columns[path].shape[1:]):
+                raise ValueError(f"sample{path} changes its shape or type at sample {start}.")
+            columns[path][start : start + len(piece)] = piece
+    return first, columns

@@ -1,0 +1,150 @@
+"""Batches that are on the device before the step needs them."""
+
+import concurrent.futures
+import copy
+import operator
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from torchdata_ext.device import backend
+from torchdata_ext.device.backend import DeviceLike
+from torchdata_ext.device.static import StaticTensors
+from torchdata_ext.device.transfer import Route, Transfer
+
+
+class DevicePrefetcher:
+    """Any iterable's batches, copied to a device through reused pinned buffers while the last step runs.
+
+    Tensors in dicts, lists, tuples and dataclasses are moved, and other values pass through.
+
+    Args:
+        device: A device, `"auto"`, or a list of devices, which gives a list with one slice of the batch for each.
+        depth: How many batches may be on their way.
+        static: Refill one set of tensors for each batch shape. A batch is then valid until the next is asked for.
+        transform: Maps a batch that is on the device to the batch that you get.
+        max_shapes: The most shapes that `static` accepts.
+        staging: False copies pinned tensors from where they are, so the iterable must not write to them again.
+            Our datasets then fill pinned memory directly, under our loader with no workers.
+    """
+
+    __module__ = "torchdata_ext"
+
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        device: DeviceLike | Sequence[DeviceLike],
+        *,
+        depth: int = 2,
+        static: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        max_shapes: int = 128,
+        staging: bool = True,
+    ) -> None:
+        sliced = isinstance(device, list | tuple)
+        self._devices: list[Any] = list(device) if sliced else [device]  # type: ignore[arg-type]
+        if operator.index(depth) < 1 or operator.index(max_shapes) < 1 or not self._devices or None in self._devices:
+            raise ValueError("depth and max_shapes must be at least 1, and there must be a device.")
+        for one in self._devices:
+            backend.check_device_name(one)
+        self.iterable = iterable
+        self._route = Route((), sliced, depth, transform, StaticTensors(max_shapes) if static else None, staging)
+        self._received: list[Any] = []  # The state after the last batch handed over, while we read ahead of it.
+
+    def __iter__(self) -> Iterator[Any]:
+        self._received = []
+        has_state = hasattr(self.iterable, "state_dict")
+        batches = iter(self.iterable)
+        # After any workers have forked, since looking for an accelerator can spoil it for them.
+        transfer = Transfer(self._route._replace(devices=[backend.resolve_device(one) for one in self._devices]))
+        # Our loader can show us finished batches without counting them as delivered.
+        if getattr(batches, "_deliver_through", lambda _: False)(transfer):
+            return _Borrowing(batches, transfer)
+        state = self.iterable.state_dict if has_state and transfer.depth else None  # type: ignore[attr-defined]
+        return _ReadAhead(batches, transfer, state, self._received)
+
+    def __len__(self) -> int:
+        return len(self.iterable)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        """These exist only if the iterable has them, since frameworks look for them."""
+        if name not in ("set_epoch", "stats", "failures", "dataset", "close", "state_dict", "load_state_dict"):
+            raise AttributeError(f"'DevicePrefetcher' object has no attribute {name!r}")
+        found = getattr(self.iterable, name)
+        return {"state_dict": self._state_dict, "load_state_dict": self._load_state_dict}.get(name, found)
+
+    def _state_dict(self) -> Any:
+        if not self._received:
+            return copy.deepcopy(self.iterable.state_dict())  # type: ignore[attr-defined]
+        if isinstance(self._received[0], Exception):
+            raise self._received[0]
+        return copy.deepcopy(self._received[0])
+
+    def _load_state_dict(self, state_dict: Any) -> None:
+        self._received = []
+        self.iterable.load_state_dict(state_dict)  # type: ignore[attr-defined]
+
+
+def _close(transfer: Transfer, owner: int) -> None:
+    if os.getpid() == owner:
+        transfer.close()
+
+
+class _Borrowing(Iterator[Any]):
+    """A loader with persistent workers keeps its iterator, so it is this that a `break` drops."""
+
+    def __init__(self, batches: Any, transfer: Transfer) -> None:
+        self._batches = batches
+        weakref.finalize(self, batches._give_back, transfer)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+
+class _ReadAhead(Iterator[Any]):
+    """The iterable runs on the caller's thread, where it may share the random streams."""
+
+    def __init__(self, batches: Iterator[Any], transfer: Transfer, state: Any, received: list[Any]) -> None:
+        self._batches: Iterator[Any] | None = batches
+        self._transfer, self._state, self._received = transfer, state, received
+        self._ahead: deque[tuple[Future[Any], list[Any]]] = deque()
+        self._close = weakref.finalize(self, _close, transfer, os.getpid())
+
+    def _state_now(self) -> list[Any]:
+        try:
+            return [copy.deepcopy(self._state())] if self._state else []
+        except Exception as error:
+            return [error]  # Whoever never asks for state must not be stopped by it.
+
+    def _pull(self) -> None:
+        assert self._batches is not None
+        if self._ahead:
+            # The iterable may write its next batch over the last one.
+            concurrent.futures.wait([self._ahead[-1][0]])
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._batches = None
+            return
+        except Exception as error:
+            started: Future[Any] = Future()
+            started.set_exception(error)
+        else:
+            started = self._transfer.start(lambda: batch)
+        self._ahead.append((started, self._state_now()))
+
+    def __next__(self) -> Any:
+        while self._batches is not None and len(self._ahead) <= self._transfer.depth:
+            self._pull()
+        if not self._ahead:
+            self._received.clear()
+            self._close()
+            raise StopIteration
+        started, self._received[:] = self._ahead.popleft()
+        try:
+            return self._transfer.finish(started)
+        finally:
+            del started  # A cycle through an error's traceback would keep the thread alive.

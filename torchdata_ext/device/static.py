@@ -1,0 +1,38 @@
+"""One set of device tensors for each batch shape, refilled in place, as CUDA graphs need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchdata_ext.core.tree import map_leaves, named_leaves
+
+
+class StaticTensors:
+    def __init__(self, max_shapes: int) -> None:
+        self._max_shapes = max_shapes
+        self._sets: dict[int, dict[Any, list[torch.Tensor]]] = {}
+
+    def refill(self, lane: int, batch: Any, copy: Callable[[torch.Tensor, torch.Tensor], Any]) -> Any:
+        """The batch, in the tensors for its shape. Each of several devices has a lane."""
+        named = [(path, leaf) for path, leaf in named_leaves(batch) if isinstance(leaf, torch.Tensor)]
+        key = tuple((path, leaf.shape, leaf.dtype, leaf.device) for path, leaf in named)
+        sets = self._sets.setdefault(lane, {})
+        if key not in sets:
+            if len(sets) == self._max_shapes:
+                raise RuntimeError(
+                    f"static=True has met more than max_shapes={self._max_shapes} batch shapes, each of which keeps "
+                    "its own memory. Give batches fixed shapes, as PadCollate(buckets=...) does, or raise max_shapes."
+                )
+            with torch.inference_mode(False):  # They may outlive it.
+                sets[key] = [torch.empty_like(leaf) for _, leaf in named]
+        targets = iter(sets[key])
+
+        def refilled(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            with torch.no_grad():
+                copy(target := next(targets), leaf)
+            return target
+
+        return map_leaves(refilled, batch)

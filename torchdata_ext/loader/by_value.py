@@ -1,0 +1,35 @@
+"""Pickling for workers that aren't forked. Only they need cloudpickle, so this is imported late."""
+
+import io
+import sys
+import types
+from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+
+from torchdata_ext.loader.codec import known_reference
+
+
+class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends lambdas and classes from `__main__` by value, and shared tensors still as handles."""
+
+    def __init__(self, file: io.BytesIO, *, main_by_name: bool = False, known: Mapping[int, int] = {}) -> None:
+        self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **ForkingPickler(io.BytesIO()).dispatch_table}
+        # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader.
+        super().__init__(file, protocol=4)
+        self._main_by_name, self._known = main_by_name, known
+        self.by_value: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | types.FunctionType):
+            return NotImplemented
+        if id(value) in self._known:
+            return known_reference(self._known[id(value)])
+        if self._main_by_name and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.by_value.append(value)
+        return reduced
