@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from tests.hdf5.files import write
 from tests.helpers import ROOT, run_python
+from tests.speech.corpus import corpus
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -14,8 +16,12 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if snippets(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets(page, tmp_path):
+    if page.name == "README.md":  # It speaks of the reader's own files.
+        (tmp_path / "shards").mkdir()
+        write(tmp_path / "shards/0.h5", images=[[1.0]] * 9, labels=range(9))
+        corpus(tmp_path)[0].rename(tmp_path / "train.jsonl")
     run_python("\n".join(snippets(page)), tmp_path)
 
 

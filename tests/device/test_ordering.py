@@ -146,7 +146,7 @@ def test_errors_and_state_belong_to_the_batch_received(machine):
     prefetcher = DevicePrefetcher(Counter(), "cpu", depth=3)
     batches = iter(prefetcher)
     assert (prefetcher.state_dict(), next(batches), prefetcher.state_dict()) == ({"next": 0}, 1, {"next": 1})
-    assert (prefetcher.iterable.state, next(batches)) == ({"next": 4}, 2)
+    assert (prefetcher.iterable.state["next"], next(batches)) == (4, 2)
     with pytest.raises(KeyError, match="third"):
         next(batches)
     assert next(batches) == 4

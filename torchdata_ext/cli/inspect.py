@@ -30,7 +30,7 @@ def _advice(path: str, name: str, layout: Layout, rows: int) -> str | None:
     if layout.element.kind != "number" or rows * layout.row_bytes < _WORTH_REPACKING or layout.chunks is None:
         return None
     if layout.filters and layout.band_rows > 1:
-        problem = f"is compressed in chunks of {layout.band_rows:,} rows, so plain shuffling is slow. Use BlockShuffleSampler, or"
+        problem = f"has {layout.band_rows:,} rows in a chunk, so plain shuffling is slow. Use BlockShuffleSampler, or"
     elif layout.declined:
         problem = f"goes through h5py, because {layout.declined}. For the direct path,"
     else:
@@ -117,9 +117,8 @@ def _speech(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str
         flags = ["--root", arguments.root] * bool(arguments.root) + [
             f"--column={r}={n or ''}" for r, n in arguments.column
         ]
-        advice.append(
-            f"Loose files are slow to open. Pack them:\n    {shlex.join(['torchdata-ext', 'pack', *flags, '--', *sources, 'packed'])}"
-        )
+        command = shlex.join(["torchdata-ext", "pack", *flags, "--", *sources, "packed"])
+        advice.append(f"Loose files are slow to open. Pack them:\n    {command}")
     written = "".join(f", {name}={value!r}" for name, value in options.items())
     python = f"SeqbinAudioDataset({sources[0] if len(sources) == 1 else sources!r}{written})"
     found = {"kind": "speech", "utterances": len(dataset), "hours": float(dataset.durations.sum()) / 3600}

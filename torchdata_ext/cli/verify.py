@@ -138,7 +138,5 @@ def run(arguments: argparse.Namespace) -> int:
         for problem in problems:
             print(printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " "))
         left = f" {len(unread):,} datasets have no tensor form, and were not read." * bool(unread)
-        print(
-            f"Checked {samples:,} rows and utterances: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}.{left}"
-        )
+        print(f"Checked {samples:,} rows and utterances. Problems: {len(problems) or 'none'}.{left}")
     return 1 if problems else 0

@@ -39,7 +39,7 @@ def _kind(value: Any) -> str | None:
     if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
         harmless = isinstance(value, random.SystemRandom) or any(value is one for one in _GLOBAL)
         return None if harmless else "generator"
-    if "soundfile" in sys.modules and isinstance(value, sys.modules["soundfile"].SoundFile):
+    if sys.modules.get("soundfile") and isinstance(value, sys.modules["soundfile"].SoundFile):
         return None if value.closed or isinstance(value.name, io.BytesIO) else "file"
     if isinstance(value, io.IOBase):
         try:

@@ -31,6 +31,8 @@ def _files(source: PathLike | Iterable[PathLike]) -> Iterator[str]:
         try:
             yield from find_files(entry, lambda name: name.endswith((".seqbin", *AUDIO)), "audio", deep=True)
         except FileNotFoundError:
+            if not os.path.isdir(folder):
+                raise
             yield from find_files(
                 entry, lambda name: name.removesuffix(".gz").endswith(_MANIFESTS), "audio or manifest"
             )
