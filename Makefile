@@ -2,6 +2,9 @@ PYTHON ?= python3
 # The release we develop on. The package itself accepts a range.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Real data for two benchmarks, which are left out without it. See docs/benchmarks.md.
+DURATIONS ?=
+FSDD ?=
 
 .PHONY: demo test lint bench gpu
 
@@ -24,11 +27,12 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[bench]"
-	$(BIN)/python -m benchmarks.loader
+	$(BIN)/python -m benchmarks.loader --rounds 5
 	$(BIN)/python -m benchmarks.hdf5
 	$(BIN)/python -m benchmarks.speech
-	$(BIN)/python -m benchmarks.bucketing
+	LIBRISPEECH_DURATIONS=$(DURATIONS) $(BIN)/python -m benchmarks.bucketing
 	$(BIN)/python -m benchmarks.soak
+	$(if $(FSDD),$(BIN)/python -m benchmarks.fsdd $(FSDD))
 
 # In the Python that you have, which needs only torch, numpy, h5py and pytest.
 gpu:

@@ -66,7 +66,7 @@ def judge(title, lengths, arguments):
 
 def librispeech(arguments):
     folder = os.environ.get("LIBRISPEECH_DURATIONS")
-    if folder is None:
+    if not folder:
         return print("(set LIBRISPEECH_DURATIONS to a folder of text files with one duration a line)")
     lengths = np.concatenate([np.loadtxt(os.path.join(folder, name)) for name in sorted(os.listdir(folder))])
     judge("LibriSpeech, repeated ten times", np.tile(lengths, 10), arguments)

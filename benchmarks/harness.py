@@ -49,7 +49,7 @@ def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Name
     names = list(workloads)
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(names)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each contender")
     parser.add_argument("--stretch", type=float, default=1.0, help="make each run this many times as long")
     parser.add_argument("--no-peers", action="store_true", help="only torchdata_ext and its baselines")
     arguments = parser.parse_args()

@@ -38,7 +38,7 @@ from torchdata_ext.speech.clips import Pcm
         (lambda: os.kill(os.getpid(), signal.SIGTERM), "killed", -signal.SIGTERM, False),
         (lambda: os._exit(0), "exit", 0, False),
         (lambda: sys.exit(0), "exit", 0, True),
-        (lambda: ctypes.CDLL(None).exit(7), "exit", 7, False),
+        (lambda: ctypes.CDLL(None).quick_exit(7), "exit", 7, False),
     ],
 )
 def test_every_death_names_the_sample(fault, kind, exit_code, has_stack):

@@ -1,5 +1,6 @@
 """Retrying loses nothing, and skipping loses only the bad samples."""
 
+import mmap
 import os
 import random
 
@@ -153,7 +154,8 @@ def test_a_leaking_worker_is_recycled_and_nothing_changes(kind, monkeypatch):
 
     expected, _ = run()
     leak = []
-    inject(monkeypatch, lambda: leak.append(np.ones(8 << 20, "u1")))
+    # Not from the heap, which may have that much to spare after other tests.
+    inject(monkeypatch, lambda: leak.append(mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)))
     got, workers = run(worker_memory_limit=28 << 20)
     assert_same(got, expected)
     assert workers > 4

@@ -47,6 +47,8 @@ def random_options(seed):
 def train(loader, stops=(None, 2, None)):
     """Every batch, with the draws of a training step between them. One epoch is cut short."""
     seed_everything(5)
+    if isinstance(loader.dataset, data.IterableDataset) and loader.persistent_workers and loader.num_workers > 1:
+        stops = [None] * len(stops)  # How far torch has read ahead at a break then depends on timing.
     run = []
     for stop in stops:
         for step, batch in enumerate(loader):

@@ -92,15 +92,14 @@ class Mapping:
 
     address = 0
 
-    def __init__(self, size: int, fd: int | None = None, *, populate: bool = False) -> None:
+    def __init__(self, size: int, fd: int | None = None) -> None:
         """Map `fd` shared and writable, or with no `fd` only reserve the addresses."""
         self.size = size
         self._unmap = libc().munmap  # Module globals may be gone when __del__ runs.
         if fd is None:
             self.address = _map(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         else:
-            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-            self.address = _map(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd)
+            self.address = _map(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd)
 
     def place_file(self, offset: int, size: int, fd: int) -> None:
         """Show a file, read-only, in a reserved range."""
