@@ -165,7 +165,9 @@ def compare(
     for contender in contenders:
         best = contender.settings[0]
         if len(contender.settings) > 1:
-            best = max(contender.settings, key=lambda n: measure(contender, n, seconds / 2, size)[0])
+            # Twice each, since one slow spell must not hand a baseline a worse setting.
+            trials = [(measure(contender, n, seconds / 3, size)[0], n) for n in [*contender.settings] * 2]
+            best = max(trials, key=lambda trial: trial[0])[1]
         results[contender.name] = Result(best)
     settings = {name: result.setting for name, result in results.items()}
     check_equal(title, [one for one in contenders if one.checked and check], check, settings)
