@@ -174,7 +174,7 @@ def test_keeping_400_mb_with_64_mb_of_dev_shm():
 
 def test_memory_stays_flat_with_varying_shapes_and_nothing_is_left():
     run_python("""
-        import os, psutil, torch
+        import gc, os, psutil, torch
         from tests.loader.datasets import Numbers
         from torchdata_ext import DataLoader
 
@@ -182,7 +182,10 @@ def test_memory_stays_flat_with_varying_shapes_and_nothing_is_left():
         dataset = Numbers(100_000, lambda n: torch.ones(n * 7919 % (400_000 if n % 50 == 0 else 12_000)))
 
         def used():
-            return sum(one.memory_full_info().pss for one in [me, *me.children()])
+            gc.collect()  # The first one after a fork copies the pages that we share with workers.
+            # Without libraries, of which our share moves as other programs come and go.
+            lines = [line for one in [me, *me.children()] for line in open(f"/proc/{one.pid}/smaps_rollup")]
+            return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
 
         def held():
             slabs = [region for region in me.memory_maps() if "torchdata_ext." in region.path]
