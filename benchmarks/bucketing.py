@@ -101,10 +101,10 @@ def scale(arguments):
         BucketBatchSampler(lengths, max_batch_length=BUDGET, num_replicas=1024, rank=0),
         time.perf_counter(),
     )
-    order, starts, stops = sampler._whole_plan(0, 1024)
+    order, starts, stops = plan = sampler._whole_plan(0, 1024)
     seconds = time.perf_counter() - began
     assert (stops > starts).all() and (stops - starts).sum() == len(np.unique(order)) == len(lengths)
-    work = ((stops - starts) * sampler._per_batch(np.maximum, sampler._whole_plan(0, 1024))).reshape(-1, 1024)
+    work = ((stops - starts) * sampler._per_batch(np.maximum, plan)).reshape(-1, 1024)
     print(
         f"1,024 ranks: {len(work)} steps each, planned in {seconds:.2f} s. A rank's padded batch is on average "
         f"{work.mean() / work.max(axis=1).mean():.1%} of its step's largest; the ranks' totals differ by at most "

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.batching.edges import best_edges, default_bucket_count
+from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.plans import Plan, PlannedSampler, split_to_multiple
 from torchdata_ext.core.sheet import Displayed, Sheet
@@ -108,7 +109,9 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         counts, batches = np.diff(self._bounds), np.diff(np.searchsorted(self._starts, self._bounds))
         columns = zip(self.boundaries, counts, self._sizes, batches, strict=True)
         rows = [(f"{edge:g}", *(f"{number:,}" for number in numbers)) for edge, *numbers in columns]
-        title = f"{self._samples:,} samples in {len(self._starts):,} batches, {self.padding:.1%} padding"
+        title = (
+            f"{counted(self._samples, 'sample')} in {counted(len(self._starts), 'batch')}, {self.padding:.1%} padding"
+        )
         note = "The ranks share these batches." if self._is_sharded else ""
         return Sheet(f"BucketBatchSampler: {title}", ("lengths up to", "samples", "batch size", "batches"), rows, note)
 

@@ -19,7 +19,7 @@ from torchdata_ext.hdf5.layout import Layout
 from torchdata_ext.hdf5.opening import dataset_names, open_dataset, open_file, reading
 from torchdata_ext.speech.clips import Flac, Pcm
 from torchdata_ext.speech.dataset import SeqbinAudioDataset
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged
 
 _LOOKED_AT = 200  # Datasets of a file, or utterances of a corpus.
 _LARGE_ROW = 16 * 1024

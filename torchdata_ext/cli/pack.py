@@ -16,18 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.cli.staging import staged_folder
-from torchdata_ext.core.display import printable, progress, size
+from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech import sniff
-from torchdata_ext.speech.clips import Flac
+from torchdata_ext.speech.clips import Flac, resample
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.dataset import resample
 from torchdata_ext.speech.roles import NAMES, Roles, plain
 from torchdata_ext.speech.seqbin import SeqbinWriter
 from torchdata_ext.speech.sources import build_index
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged
 
 _OURS = re.compile(r"manifest\.jsonl|shard-[0-9]+\.seqbin")
 _SEGMENT_NAMES = {"start", "stop", *NAMES["offset"], *NAMES["end"]}
@@ -88,7 +87,7 @@ def _line(corpus: Corpus, entry: Entry, name: str) -> str:
     line: dict[str, Any] = {"audio_filepath": name, "duration": entry.seconds}
     if index.with_text:
         line["text"] = index.texts[entry.row]
-    origin = "{}, {} {}".format(*corpus.place(entry.row)) if index.entry[entry.row] else index.path(entry.row)
+    origin = corpus.where(entry.row) if index.entry[entry.row] else index.path(entry.row)
     kept = {key: value for key, value in fields.items() if key not in line and plain(key) not in _SEGMENT_NAMES}
     return json.dumps({**line, "origin": origin, **kept}) + "\n"
 
@@ -141,6 +140,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     for error in skipped:
         print(printable(f"Left out: {error}"), file=sys.stderr)
-    amounts = "{utterances:,} utterances, {hours:,.2f} hours, in {shards:,} shards".format(**summary)
+    utterances, shards = counted(summary["utterances"], "utterance"), counted(summary["shards"], "shard")
+    amounts = f"{utterances}, {summary['hours']:,.2f} hours, in {shards}"
     print(f"Packed {amounts} of {size(summary['bytes'])} in all. Load them with:\n    SeqbinAudioDataset({manifest!r})")
     return 0

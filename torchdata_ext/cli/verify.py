@@ -19,7 +19,7 @@ from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.roles import Roles
 from torchdata_ext.speech.sources import build_index
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged
 
 _TASK_BYTES = 32 << 20
 _UTTERANCES = 32

@@ -74,7 +74,7 @@ class BatchDataset(Dataset[Any]):
         """Our loader is about to copy this dataset into new workers."""
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        if overrides(self, "__getitem__"):
+        if _overrides(self, "__getitem__"):
             return [self[index] for index in indices]
         return self._samples(indices, torch_private.calling_collate_fn(), ignore_position)
 
@@ -87,7 +87,7 @@ def prepare_for_workers(dataset: Any) -> None:
             prepare_for_workers(inner)
 
 
-def overrides(dataset: BatchDataset, method: str) -> bool:
+def _overrides(dataset: BatchDataset, method: str) -> bool:
     """Whether a user's subclass replaced `method`, which a fast path must then not bypass."""
     kind = type(dataset)
     if "_samples" in kind.__dict__:
@@ -98,7 +98,9 @@ def overrides(dataset: BatchDataset, method: str) -> bool:
 
 def reads_batches(dataset: Any) -> bool:
     """Whether no user's code sees the indices on their way to `_samples`."""
-    return isinstance(dataset, BatchDataset) and not any(overrides(dataset, m) for m in ("__getitem__", "__getitems__"))
+    return isinstance(dataset, BatchDataset) and not any(
+        _overrides(dataset, m) for m in ("__getitem__", "__getitems__")
+    )
 
 
 def checked_indices(indices: Any, length: int) -> Array:

@@ -21,6 +21,10 @@ def shorten(text: str, limit: int = 80) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
 def listing(items: Iterable[object], total: int, limit: int = 12) -> str:
     """The first few of `total` items, and how many more there are."""
     shown = ", ".join(shorten(repr(item)) for item in islice(items, limit))

@@ -51,6 +51,16 @@ def unmark() -> None:
     current.context.mark("", "", 0)
 
 
+def is_ordinary(tensor: Any) -> bool:
+    """Whether this is a dense CPU tensor that is nothing more than its bytes."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
+    )
+
+
 def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array for a batch. The caller owns it like any other."""
     nbytes = math.prod(shape) * dtype.itemsize

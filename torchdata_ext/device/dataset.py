@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate, get_work
 
 from torchdata_ext.core import torch_private
 from torchdata_ext.core.batches import BatchDataset, Collated, OnSample, checked_indices, row_numbers
-from torchdata_ext.core.display import progress, size
+from torchdata_ext.core.display import counted, progress, size
 from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.tree import as_collated, children, map_leaves, named_leaves
 from torchdata_ext.device.backend import DeviceLike, check_device_name, resolve_device
@@ -83,7 +83,7 @@ class DeviceDataset(BatchDataset, Displayed):
     def _sheet(self) -> Sheet:
         total = size(sum(store.nbytes for store in self._stores.values()))
         rows = [(f"data{path}", _kind(store[: self._length])) for path, store in self._stores.items()]
-        return Sheet(f"{type(self).__name__}: {self._length:,} samples, {total} on {self.device}", (), rows)
+        return Sheet(f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}", (), rows)
 
 
 def _kind(tensor: torch.Tensor) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from torchdata_ext.core import torch_private
+from torchdata_ext.core.fetch import is_ordinary
 from torchdata_ext.core.memory import Array, Recycler
 from torchdata_ext.core.tree import map_leaves, named_leaves
 from torchdata_ext.device import backend
@@ -39,13 +40,7 @@ def _is_packed(node: Any) -> bool:
 
 
 def _can_stage(leaf: Any) -> bool:
-    return (
-        type(leaf) is torch.Tensor
-        and leaf.is_cpu
-        and leaf.layout == torch.strided
-        and not (leaf.is_nested or leaf.is_quantized or leaf.requires_grad)
-        and leaf.numel() > 0
-    )
+    return is_ordinary(leaf) and leaf.numel() > 0
 
 
 class Transfer:

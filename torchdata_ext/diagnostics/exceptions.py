@@ -76,3 +76,9 @@ def _subclasses(kind: type[BaseException]) -> Iterator[type]:
 def _inherited(address: int, name: str) -> type | None:
     """After a fork, a local class lives at the same address in both processes."""
     return next((kind for kind in _subclasses(BaseException) if (id(kind), kind.__qualname__) == (address, name)), None)
+
+
+def describe_error(error: BaseException) -> str:
+    with contextlib.suppress(Exception):
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__

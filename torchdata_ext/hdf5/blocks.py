@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.plans import Plan, PlannedSampler, split_to_multiple
 from torchdata_ext.core.sheet import Displayed, Sheet
@@ -95,7 +96,7 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         return order
 
     def _sheet(self) -> Sheet:
-        title = f"BlockShuffleSampler: {self._counts()[0]:,} batches of {self._size}"
+        title = f"BlockShuffleSampler: {counted(self._counts()[0], 'batch')} of {self._size}"
         if self._is_full:
             return Sheet(title, note="It shuffles fully, since the data isn't in many-row chunks or fits the cache.")
         blocks = len(self._edges) - 1

@@ -9,7 +9,7 @@ import torch
 
 from torchdata_ext.core import fetch, torch_private
 from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, Collated, OnSample, ignore_position, row_numbers
-from torchdata_ext.core.display import listing
+from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.paths import PathLike, find_files
 from torchdata_ext.core.sheet import Displayed, Sheet
@@ -173,10 +173,10 @@ class ConcatHDF5Dataset(BatchDataset, Displayed):
 
     def _sheet(self) -> Sheet:
         files = list(dict.fromkeys(source.file for source in self.sources))
-        groups = f"{len(self.sources):,} groups of " if self.sources[0].group else ""
+        groups = f"{counted(len(self.sources), 'group')} of " if self.sources[0].group else ""
         names = files[0] if len(files) == 1 else f"{len(files):,} files, {files[0]} to {files[-1]}"
         rows = [(name, f.describe(), summary.storage(f), summary.read_path(f)) for name, f in self._fields]
-        title = f"{type(self).__name__}: {len(self):,} samples from {groups}{names}"
+        title = f"{type(self).__name__}: {counted(len(self), 'sample')} from {groups}{names}"
         return Sheet(title, ("key", "sample", "storage", "read path"), rows)
 
 

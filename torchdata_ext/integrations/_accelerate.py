@@ -7,8 +7,7 @@ from torch.utils.data import DistributedSampler
 
 from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.feed import sampler_chain
-from torchdata_ext.loader.history import index_sampler
+from torchdata_ext.loader.samplers import chain_of
 
 
 def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
@@ -20,19 +19,16 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
         raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
     ours = copy.copy(loader)
     sampler = loader.batch_sampler
-    if isinstance(sampler, PlannedSampler) or any(
-        isinstance(link, DistributedSampler) for link in sampler_chain(index_sampler(loader))
-    ):
+    if isinstance(sampler, PlannedSampler) or any(isinstance(link, DistributedSampler) for link in chain_of(loader)):
         if isinstance(sampler, PlannedSampler) and not sampler._is_sharded:
             vars(ours)["batch_sampler"] = _sharded(sampler, accelerator)
-        prepared = _wrapped_as_it_is(accelerator, ours)
+        prepared = _checked(_wrapped_as_it_is(accelerator, ours))
     else:
-        prepared = accelerator.prepare_data_loader(ours)
-        stock = _base_of(prepared)
+        prepared = _checked(accelerator.prepare_data_loader(ours))
+        stock = prepared.base_dataloader
         vars(ours).update(
             {n: getattr(stock, n) for n in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
         )
-    _base_of(prepared)
     prepared.base_dataloader, prepared.dl_state_dict = ours, ours.state_dict()
     set_their_epoch = prepared.set_epoch
 
@@ -51,10 +47,10 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     return prepared
 
 
-def _base_of(prepared: Any) -> Any:
+def _checked(prepared: Any) -> Any:
     if "base_dataloader" not in vars(prepared):
         raise RuntimeError("prepare_loader needs Accelerate 1.0 or later, on a device other than XLA.")
-    return prepared.base_dataloader
+    return prepared
 
 
 def _sharded(sampler: PlannedSampler, accelerator: Any) -> PlannedSampler:

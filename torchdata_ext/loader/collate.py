@@ -12,18 +12,9 @@ from torchdata_ext.core.memory import Array
 _EARLY = 16 * 1024  # Leaves this big are copied as soon as they are made.
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
-    )
-
-
 def _stack_tensors(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = batch[0]
-    if _is_plain(first):
+    if fetch.is_ordinary(first):
         # As in torch's workers, the first sample sets the dtype.
         return torch.stack(batch, out=fetch.empty_tensor((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
     if first.is_nested or first.layout != torch.strided:
@@ -82,7 +73,7 @@ def install() -> None:
 def _as_array(leaf: Any) -> Array | None:
     if type(leaf) is np.ndarray:
         return leaf if leaf.dtype in fetch.TORCH_DTYPES else None
-    if isinstance(leaf, torch.Tensor) and _is_plain(leaf) and leaf.dtype in fetch.NUMPY_DTYPES:
+    if fetch.is_ordinary(leaf) and leaf.dtype in fetch.NUMPY_DTYPES:
         return leaf.numpy(force=True)
     return None
 

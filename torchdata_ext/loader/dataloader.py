@@ -17,11 +17,10 @@ from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.device.backend import check_device_name
 from torchdata_ext.diagnostics.hazards import find_hazards
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.feed import sampler_chain
-from torchdata_ext.loader.history import History, index_sampler
+from torchdata_ext.loader.history import History
 from torchdata_ext.loader.iterator import LoaderIterator
 from torchdata_ext.loader.options import check_choice, check_count, check_recovery
-from torchdata_ext.loader.sharding import EpochNote, gives_every_rank_all
+from torchdata_ext.loader.samplers import EpochNote, chain_of, gives_every_rank_all, sampler_chain
 from torchdata_ext.loader.state import State
 from torchdata_ext.loader.stats import LoaderStats, Meter
 
@@ -36,7 +35,8 @@ class DataLoader(data.DataLoader[T_co]):
             or `"skip"`, which also leaves out a sample that keeps failing.
         seeding: `"worker"` for torch's random streams. `"batch"` derives them from `seed`, epoch,
             rank and batch number, so that results don't depend on `num_workers`.
-        seed: For `seeding="batch"`. By default one is drawn from torch's generator.
+        seed: For `seeding="batch"`. By default a sharded sampler's own, which every rank has, or else one
+            drawn from torch's generator.
         device: Where batches arrive. `"auto"` is the current accelerator, or else the CPU.
         stall_warning: Seconds without a batch before a warning shows where the workers are.
         max_restarts: Worker deaths and timeouts that an epoch may survive.
@@ -145,9 +145,9 @@ class DataLoader(data.DataLoader[T_co]):
                 warnings.warn(reason, stacklevel=4)
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        if self.num_workers and not self._warned:
+        if self.num_workers and not self._warned:  # Each epoch, since a look at a sample may have opened a file.
             self._warn_of_hazards()
-        if not self._warned_of_ranks and gives_every_rank_all(sampler_chain(index_sampler(self))):
+        if not self._warned_of_ranks and gives_every_rank_all(chain_of(self)):
             self._warned_of_ranks = True
             text = "This loader's sampler isn't sharded, so each rank gets all of its dataset. Use DistributedSampler."
             warnings.warn(text, stacklevel=4)

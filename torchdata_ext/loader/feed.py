@@ -15,9 +15,10 @@ from torch.utils import data
 
 from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.core.tree import map_leaves
+from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import streams
-from torchdata_ext.loader.plain import is_plain
-from torchdata_ext.loader.runner import describe_error, is_stateful
+from torchdata_ext.loader.plain import is_plain, is_stateful
+from torchdata_ext.loader.samplers import sampler_chain
 from torchdata_ext.loader.stock import as_array_batches
 from torchdata_ext.loader.streams import Streams
 
@@ -50,18 +51,6 @@ class Bookmark:
     ended: bool = False
     pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
     check: tuple[int, int] | None = None  # A delivered batch's number and checksum.
-
-
-def sampler_chain(sampler: Any) -> list[Any]:
-    """A batch sampler, the sampler inside it, and so on."""
-    chain: list[Any] = []
-    while sampler is not None and len(chain) < 8 and all(sampler is not link for link in chain):
-        chain.append(sampler)
-        if isinstance(sampler, PlannedSampler):
-            break
-        # Accelerate's wrappers have the second name.
-        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
-    return chain
 
 
 def _checksum(indices: Any) -> int | None:

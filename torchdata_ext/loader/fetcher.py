@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from torchdata_ext.core import torch_private
-from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, overrides
+from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, reads_batches
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.collate import EarlyCopy
 from torchdata_ext.loader.messages import Job
@@ -28,6 +28,10 @@ def _is_stock_subset(dataset: Any) -> bool:
         and kind.__getitems__ is Subset.__getitems__
         and kind.__getitem__ is Subset.__getitem__
     )
+
+
+def _has_our_getitems(dataset: Any) -> bool:
+    return isinstance(dataset, BatchDataset) and type(dataset).__getitems__ is BatchDataset.__getitems__
 
 
 class Fetcher:
@@ -90,11 +94,10 @@ class Fetcher:
         if not hasattr(indices, "__len__"):
             indices = list(indices)
         self.count = len(indices)
-        if isinstance(dataset, BatchDataset) and not overrides(dataset, "__getitems__"):
-            if not overrides(dataset, "__getitem__"):
-                on_sample = functools.partial(self._on_sample, positions)
-                return dataset._samples(indices, self._job.collate_fn, on_sample)
-        elif getattr(dataset, "__getitems__", None):
+        if reads_batches(dataset):
+            return dataset._samples(indices, self._job.collate_fn, functools.partial(self._on_sample, positions))
+        # Our own __getitems__ would loop over a subclass's __getitem__, and leave no breadcrumbs.
+        if getattr(dataset, "__getitems__", None) and not _has_our_getitems(dataset):
             if self.count == 1:
                 self._on_sample(positions, 0)
             return dataset.__getitems__(indices)

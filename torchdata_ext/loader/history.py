@@ -1,7 +1,6 @@
 """What a loader remembers from epoch to epoch: saving it, loading it, and planning the next from it."""
 
 import contextlib
-import itertools
 import pickle
 import weakref
 from dataclasses import dataclass, replace
@@ -11,12 +10,13 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from torchdata_ext.core.batches import reads_batches
 from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.engine import Engine
-from torchdata_ext.loader.feed import Bookmark, Feed, Samplers, sampler_chain
+from torchdata_ext.loader.feed import Bookmark, Feed, Samplers
 from torchdata_ext.loader.messages import Snapshot, Start
-from torchdata_ext.loader.runner import describe_error, is_stateful
-from torchdata_ext.loader.sharding import Place, place_of, sampler_epoch
+from torchdata_ext.loader.plain import is_stateful
+from torchdata_ext.loader.samplers import Place, chain_of, index_sampler, place_of, sampler_epoch
 from torchdata_ext.loader.state import State
 
 if TYPE_CHECKING:
@@ -36,12 +36,6 @@ class Epoch:
     turn: int = 0
     engine: Engine | None = None
     finished: bool = False
-
-
-def index_sampler(loader: "DataLoader[Any]") -> Any:
-    if isinstance(loader.dataset, IterableDataset):
-        return itertools.repeat(loader.batch_size or 1)
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def _fit(loader: "DataLoader[Any]", samplers: Samplers) -> dict[str, Any]:
@@ -130,7 +124,7 @@ class History:
 
     def plan(self, loader: "DataLoader[Any]", running: Epoch | None) -> Epoch:
         """The next epoch. `running` is the last one, if its workers go on."""
-        chain = sampler_chain(index_sampler(loader))
+        chain = chain_of(loader)
         state, place, told = self.loaded, place_of(chain), sampler_epoch(chain)
         if told is not None and not self.pinned:
             # Frameworks tell only the sampler. A DistributedSampler that nobody tells stays at 0.

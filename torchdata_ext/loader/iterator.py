@@ -17,11 +17,10 @@ from torchdata_ext.device.transfer import Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.codec import Encoded
 from torchdata_ext.loader.engine import Engine, Patience
-from torchdata_ext.loader.feed import sampler_chain
-from torchdata_ext.loader.history import Epoch, between_epochs, index_sampler
+from torchdata_ext.loader.history import Epoch, between_epochs
 from torchdata_ext.loader.messages import Job, Status
-from torchdata_ext.loader.runner import is_stateful
-from torchdata_ext.loader.sharding import sampler_epoch
+from torchdata_ext.loader.plain import is_stateful
+from torchdata_ext.loader.samplers import chain_of, sampler_epoch
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.supervisor import Policy, Task
 
@@ -67,7 +66,7 @@ def _policy_for(loader: "DataLoader[Any]") -> Policy:
 def _told_epochs(loader: "DataLoader[Any]") -> tuple[int | None, int | None]:
     """What `set_epoch` has set, in the loader and in its sampler."""
     history = loader._history
-    return history.next_epoch if history.pinned else None, sampler_epoch(sampler_chain(index_sampler(loader)))
+    return history.next_epoch if history.pinned else None, sampler_epoch(chain_of(loader))
 
 
 def decoded(task: Task) -> Any:

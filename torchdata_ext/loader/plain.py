@@ -1,4 +1,4 @@
-"""Converting to and from data that `torch.load(weights_only=True)` accepts."""
+"""Users' state, and converting to and from data that `torch.load(weights_only=True)` accepts."""
 
 import base64
 from collections.abc import Callable
@@ -9,6 +9,11 @@ import numpy as np
 from torchdata_ext.loader.streams import Streams
 
 _NUMPY = "torchdata_ext.numpy"
+
+
+def is_stateful(value: object) -> bool:
+    """torchdata's protocol. Asking the class keeps a forwarding `__getattr__` out of it."""
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
 def encode_bytes(data: bytes) -> str:

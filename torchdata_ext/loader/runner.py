@@ -12,16 +12,13 @@ import torch
 
 from torchdata_ext.core.batches import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
+from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.codec import Unsent
 from torchdata_ext.loader.fetcher import Exhausted, Fetcher, stopped_early
 from torchdata_ext.loader.messages import NOT_BEGUN, Fault, Job, Order, Outcome, Snapshot, Start, Status
-
-
-def is_stateful(value: object) -> bool:
-    """torchdata's protocol. Asking the class keeps a forwarding `__getattr__` out of it."""
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+from torchdata_ext.loader.plain import is_stateful
 
 
 def batch_bytes(node: Any) -> int:
@@ -237,9 +234,3 @@ class Runner:
         outcome.status, outcome.value = Status.ERROR, error
         outcome.faults.append(self._fault(error, order, "raised"))
         self._fetcher.uncollated = None
-
-
-def describe_error(error: BaseException) -> str:
-    with contextlib.suppress(Exception):
-        return f"{type(error).__name__}: {error}"
-    return type(error).__name__

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from torchdata_ext.core.display import size
+from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.loader.messages import Outcome
@@ -55,9 +55,8 @@ class LoaderStats(Displayed):
             ("to load a batch", f"{self.latency * 1e3:.3g} ms (95%: {self.latency_p95 * 1e3:.3g} ms)"),
             ("workers", f"{self.num_workers}, {self.worker_use:.0%} busy" if self.num_workers else "none"),
         ]
-        return Sheet(
-            f"{self.batches:,} batches of {size(self.batch_bytes)} in {self.seconds:.2f} s", (), rows, self._verdict()
-        )
+        title = f"{counted(self.batches, 'batch')} of {size(self.batch_bytes)} in {self.seconds:.2f} s"
+        return Sheet(title, (), rows, self._verdict())
 
 
 class Meter:

@@ -17,12 +17,13 @@ from torchdata_ext.loader import streams
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.engine import Engine, Patience
 from torchdata_ext.loader.feed import Feed, Samplers
-from torchdata_ext.loader.history import History, index_sampler
+from torchdata_ext.loader.history import History
 from torchdata_ext.loader.iterator import job_for
 from torchdata_ext.loader.messages import Job, Order, Snapshot, Start, Status
 from torchdata_ext.loader.plain import decode_streams
 from torchdata_ext.loader.pools import TICK, ProcessPool
 from torchdata_ext.loader.reporter import Reporter
+from torchdata_ext.loader.samplers import index_sampler
 from torchdata_ext.loader.supervisor import Policy, Task
 
 _IMPORT_SECONDS = 60.0  # What a worker that isn't forked may take to start.

@@ -8,8 +8,7 @@ import numpy as np
 from torchdata_ext.core.memory import Array, aligned_bytes
 from torchdata_ext.speech import flac, sniff, wav
 from torchdata_ext.speech.general import Encoded
-from torchdata_ext.speech.span import Span
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged, Span
 
 _BLOCK = 1 << 17  # Bytes of PCM converted at a time, so that they stay in cache.
 _SCALES = {"i2": np.float32(2**-15), "i4": np.float32(2**-31)}
@@ -87,3 +86,11 @@ def open_clip(span: Span, raw_rate: int) -> Direct | Encoded:
     if span.size % 2:
         raise Damaged("it is no known audio format, and its odd length rules out 16-bit PCM")
     return Pcm(span, 0, "<i2", span.size // 2, 1, raw_rate)
+
+
+def resample(audio: Array, rate: int, new_rate: int) -> Array:
+    import soxr
+
+    if rate * 100 < new_rate:  # One wrong byte in a header must not ask for gigabytes.
+        raise Damaged(f"its header gives a rate of {rate} Hz")
+    return soxr.resample(audio, rate, new_rate)

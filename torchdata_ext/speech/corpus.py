@@ -17,8 +17,7 @@ from torchdata_ext.speech.clips import Direct, Flac, Pcm
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.general import Cut, Encoded
 from torchdata_ext.speech.index import Index
-from torchdata_ext.speech.span import Span
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged, Span
 
 _OVERSHOOT = 0.5  # Seconds by which a segment may pass the end of its recording, as in Kaldi.
 
@@ -43,11 +42,14 @@ class Corpus:
         member = index.names[row] if entry else ""
         return f"{path}#{member}" if member else path, "utterance", row + 1 if member or not entry else entry
 
+    def where(self, row: int) -> str:
+        return "{}, {} {}".format(*self.place(row))
+
     def mark(self, row: int) -> None:
         fetch.mark(*self.place(row))
 
     def error(self, row: int, problem: Damaged) -> DataError:
-        return DataError("{}, {} {}: {}. Replace it, or leave it out.".format(*self.place(row), problem))
+        return DataError(f"{self.where(row)}: {problem}. Replace it, or leave it out.")
 
     def span(self, row: int) -> Span:
         index = self.index

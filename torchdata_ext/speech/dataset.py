@@ -21,18 +21,18 @@ from torchdata_ext.core.batches import (
     ignore_position,
     takes_pending,
 )
-from torchdata_ext.core.display import printable
+from torchdata_ext.core.display import counted, printable
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.paths import PathLike
 from torchdata_ext.core.sheet import Displayed, Sheet
-from torchdata_ext.speech.clips import Direct
+from torchdata_ext.speech.clips import Direct, resample
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.general import Encoded
 from torchdata_ext.speech.roles import Roles
 from torchdata_ext.speech.sources import build_index
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged
 
 Sample = dict[str, Any]
 
@@ -131,7 +131,7 @@ class SeqbinAudioDataset(BatchDataset, Displayed):
         return samples
 
     def _mixed_rates(self, rows: dict[int, int], collate_fn: object) -> None:
-        examples = [f"{rate} Hz in " + "{}, {} {}".format(*self._corpus.place(row)) for rate, row in rows.items()]
+        examples = [f"{rate} Hz in {self._corpus.where(row)}" for rate, row in rows.items()]
         text = f"This batch mixes sample rates: {' and '.join(examples[:2])}. Set sample_rate= to resample."
         if collate_fn is default_collate or takes_pending(collate_fn):
             raise ValueError(text)
@@ -167,25 +167,18 @@ class SeqbinAudioDataset(BatchDataset, Displayed):
         index, durations = self._corpus.index, self.durations
         packed = [place for place in index.places if not isinstance(place, Folder)]
         seqbins, loose = sum(place.is_seqbin for place in packed), index.entry.count(0)
-        counts = {"seqbin files": seqbins, "tar archives": len(packed) - seqbins, "loose files": loose}
-        rows = [("stored in", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count))]
+        counts = {"seqbin file": seqbins, "tar archive": len(packed) - seqbins, "loose file": loose}
+        rows = [("stored in", ", ".join(counted(count, what) for what, count in counts.items() if count))]
         if len(durations):
             rows += [("seconds", f"{durations.min():.2f} to {durations.max():.2f}, median {np.median(durations):.2f}")]
-            rows += [
-                ("first", "{}, {} {}".format(*self._corpus.place(row := 0 if self._rows is None else self._rows[0])))
-            ]
+            row = 0 if self._rows is None else self._rows[0]
+            rows += [("first", self._corpus.where(row))]
             rows += [("its text", index.texts[row])] * bool(index.with_text)
         rows += [("sample rate", f"{self._rate:,} Hz" if self._rate else "as stored")]
         rows += [("left out", f"{len(index) - len(self):,} by duration")] * (len(index) > len(self))
-        return Sheet(f"{type(self).__name__}: {len(self):,} utterances, {durations.sum() / 3600:,.2f} hours", (), rows)
-
-
-def resample(audio: Array, rate: int, new_rate: int) -> Array:
-    import soxr
-
-    if rate * 100 < new_rate:  # One wrong byte in a header must not ask for gigabytes.
-        raise Damaged(f"its header gives a rate of {rate} Hz")
-    return soxr.resample(audio, rate, new_rate)
+        return Sheet(
+            f"{type(self).__name__}: {counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours", (), rows
+        )
 
 
 def _warn(text: str, stacklevel: int = 3) -> None:

@@ -4,7 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 from torchdata_ext.core.memory import Array
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged
 
 
 class Info(NamedTuple):

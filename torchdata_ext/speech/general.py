@@ -11,8 +11,7 @@ import numpy as np
 from torchdata_ext.core.files import Cache
 from torchdata_ext.core.memory import Array
 from torchdata_ext.speech import ogg, wav
-from torchdata_ext.speech.span import Span
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged, Span
 
 Cut = Callable[[int, int], tuple[int, int]]
 """From a recording's frames and rate to a segment's first frame and count."""

@@ -3,8 +3,7 @@
 import struct
 import zlib
 
-from torchdata_ext.speech.sniff import Read
-from torchdata_ext.speech.wav import Damaged
+from torchdata_ext.speech.span import Damaged, Read
 
 _HEADER = struct.Struct("<4sBBqIIIB")
 _FIRST, _LAST = 2, 4

@@ -4,10 +4,8 @@ We can't ask libsndfile: it takes some PCM for MP3, and what it refuses may be a
 """
 
 import re
-from collections.abc import Callable
 
-Read = Callable[[int, int], bytes]
-"""Up to `size` bytes from `offset` in the entry."""
+from torchdata_ext.speech.span import Read
 
 HEAD = 256
 

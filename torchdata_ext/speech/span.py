@@ -1,10 +1,16 @@
-"""The bytes of one recording."""
+"""The bytes of one recording, and the error for wrong ones."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torchdata_ext.core.files import OpenFile
-from torchdata_ext.speech.sniff import Read
+
+Read = Callable[[int, int], bytes]
+"""Up to `size` bytes from `offset` in the recording."""
+
+
+class Damaged(Exception):
+    """What is wrong with some audio. The caller knows where it is."""
 
 
 class Span(NamedTuple):

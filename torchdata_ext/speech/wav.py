@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from torchdata_ext.speech.sniff import Read
+from torchdata_ext.speech.span import Damaged, Read
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
@@ -12,10 +12,6 @@ _STREAMED = 0x7FFFF000  # Writers that can't seek leave this size or more, or el
 _MAX_CHUNKS = 1000
 _PLAIN_START = b"WAVEfmt " + struct.pack("<IHH", 16, _PCM, 1)
 _STRAY = 64  # Bytes after the audio that are no chunk, beyond which its size is in doubt.
-
-
-class Damaged(Exception):
-    """What is wrong with some audio. The caller knows where it is."""
 
 
 class Samples(NamedTuple):

@@ -1,5 +1,6 @@
-"""What a loader's samplers say about ranks and epochs."""
+"""A loader's chain of samplers, and what it says about ranks and epochs."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from torch.utils import data
@@ -8,6 +9,28 @@ from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.core.ranks import rank_and_world_size
 
 _UNSHARDED = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
+
+
+def index_sampler(loader: data.DataLoader[Any]) -> Any:
+    if isinstance(loader.dataset, data.IterableDataset):
+        return itertools.repeat(loader.batch_size or 1)
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def sampler_chain(sampler: Any) -> list[Any]:
+    """A batch sampler, the sampler inside it, and so on."""
+    chain: list[Any] = []
+    while sampler is not None and len(chain) < 8 and all(sampler is not link for link in chain):
+        chain.append(sampler)
+        if isinstance(sampler, PlannedSampler):
+            break
+        # Accelerate's wrappers have the second name.
+        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+    return chain
+
+
+def chain_of(loader: data.DataLoader[Any]) -> list[Any]:
+    return sampler_chain(index_sampler(loader))
 
 
 class Place(NamedTuple):
