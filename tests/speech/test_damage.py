@@ -10,9 +10,9 @@ import torch
 from torch.utils import data
 
 from tests.helpers import SHARED, assert_same, needs_shared, run_python
-from tests.speech.corpus import decode, encode, noise, write_seqbin
+from tests.speech.corpus import decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import DataError, DataLoader, PadCollate, SeqbinAudioDataset
-from torchdata_ext.speech import flac
+from torchdata_ext.speech import flac, mp3
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will fail when read")
 
@@ -59,6 +59,42 @@ def test_cut_or_corrupted(tmp_path, monkeypatch, format, subtype, fast_flac):
     for one in damaged:
         with pytest.raises(DataError, match=r"\.seqbin, utterance 2: "):
             read_packed(tmp_path, one)
+
+
+@pytest.mark.parametrize("format", ["AIFF", "AU", "CAF", "W64", "NIST", "MP3"])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_other_formats_cut_short(tmp_path, format, channels):
+    entry = encode(noise(40_001, channels), format=format)
+    tags = [b"", b"ID3\4\0\0\0\0\2\0" + bytes(256)] if format == "MP3" else [b""]
+    for tag in tags:
+        assert read_packed(tmp_path, tag + entry).shape == (channels, 40_001)
+        for size in (len(entry) // 3, len(entry) - 1500):
+            with pytest.raises(DataError, match=r"utterance 2: .*(cut short|frames decode|malformed)"):
+                read_packed(tmp_path, tag + entry[:size])
+
+
+def test_other_formats_whose_header_gives_no_true_length(tmp_path):
+    au, sphere = (encode(noise(9000, 2), format=format) for format in ("AU", "NIST"))
+    assert_same(read_packed(tmp_path, au[:8] + b"\xff" * 4 + au[12:]), decode(au))
+    both_channels = sphere.replace(b"-i 9000\nend_head\n\0", b"-i 18000\nend_head\n")
+    assert both_channels != sphere
+    assert_same(read_packed(tmp_path, both_channels), decode(sphere))
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16_000, 1), (22_050, 2), (44_100, 1), (48_000, 2)])
+def test_an_mp3_of_varying_bitrate_with_no_xing_header_is_read_to_its_end(tmp_path, monkeypatch, rate, channels):
+    monkeypatch.setattr(mp3, "_PIECE", 5000)
+    tone = np.sin(np.arange(4 * rate) / 9)[:, None].repeat(channels, 1) / 4
+    entry = encode(np.concatenate([noise(rate // 4, channels), tone]), rate, format="MP3")
+    whole, bare = decode(entry), entry[mp3.frame_length(entry) :]
+    assert decode(bare).shape[1] < 0.9 * whole.shape[1]
+    # The header also said how much of the start is the encoder's delay.
+    got = read_packed(tmp_path, bare)[:, 576:]
+    torch.testing.assert_close(got[:, : whole.shape[1]], whole, atol=1e-6, rtol=0)
+    (tmp_path / "a.mp3").write_bytes(bare)
+    manifest = write_manifest(tmp_path / "a.jsonl", [{"path": "a.mp3", "offset": 3.5, "duration": 0.5}])
+    start, segment = int(3.5 * rate) - 576, SeqbinAudioDataset(manifest, mono=False)[0]["audio"]
+    torch.testing.assert_close(segment, whole[:, start : start + rate // 2], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])

@@ -2,22 +2,24 @@
 
 import contextlib
 import io
+import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from torchdata_ext.core.files import Cache
 from torchdata_ext.core.memory import Array
-from torchdata_ext.speech import ogg, wav
-from torchdata_ext.speech.span import Damaged, Span
+from torchdata_ext.speech import endings, mp3, ogg, wav
+from torchdata_ext.speech.span import Damaged, Read, Span
 
+T = TypeVar("T")
 Cut = Callable[[int, int], tuple[int, int]]
 """From a recording's frames and rate to a segment's first frame and count."""
 
 _UNKNOWN = 2**62  # libsndfile gives more frames than this for a stream of unknown length.
-_checked_oggs: Cache[None] = Cache(256)  # Long recordings are opened for each of their segments.
+_surveys: Cache[Any] = Cache(256)  # Long recordings are opened for each of their segments.
 
 
 class _Window(io.RawIOBase):
@@ -47,6 +49,7 @@ class Encoded(NamedTuple):
     span: Span
     kind: str
     samples: wav.Samples | None = None
+    counted: mp3.Count | None = None
 
     def _bytes(self) -> bytes:
         data = self.span.read_all()
@@ -54,7 +57,16 @@ class Encoded(NamedTuple):
             # libsndfile takes a size of 0 at its word.
             size = min(self.samples.size, 0xFFFFFFFF).to_bytes(4, "big" if data[:4] == b"RIFX" else "little")
             data = data[:field] + size + data[field + 4 :]
+        if self.counted is not None:
+            data = data[: self.counted.offset] + self.counted.header + data[self.counted.offset :]
         return data
+
+    def _survey(self, walk: Callable[[Read], T], *, keep: bool) -> T:
+        if not keep:
+            return walk(self.span.reader())
+        file = self.span.open()
+        key = file.path, os.fstat(file.fd).st_mtime_ns, self.span.start
+        return _surveys.get(key, lambda: walk(self.span.reader()))
 
     @contextlib.contextmanager
     def _opened(self, *, whole: bool) -> Iterator[Any]:
@@ -62,7 +74,7 @@ class Encoded(NamedTuple):
 
         with contextlib.ExitStack() as stack:
             source: Any
-            if not whole and (self.samples is None or self.samples.size_field is None):
+            if not whole and self.counted is None and (self.samples is None or self.samples.size_field is None):
                 source = _Window(self.span)
             elif hasattr(os, "memfd_create"):
                 # From a Python file, libsndfile would take the GIL again for every read.
@@ -87,13 +99,15 @@ class Encoded(NamedTuple):
 
     def decode(self, cut: Cut | None) -> tuple[Array, int]:
         """Float32 `[frames, channels]`, and the rate."""
-        if self.kind == "ogg" and cut is None:
-            ogg.check_pages(self.span.reader())
-        elif self.kind == "ogg":
-            file = self.span.open()
-            key = file.path, os.fstat(file.fd).st_mtime_ns, self.span.start
-            _checked_oggs.get(key, lambda: ogg.check_pages(self.span.reader()))
+        if self.kind == "ogg":
+            self._survey(ogg.check_pages, keep=cut is not None)
+        elif self.kind == "other":
+            endings.check_size(self.span.reader(), self.span.size)
         with self._opened(whole=cut is None) as file:
+            if file.format == "MP3" and self.counted is None and not mp3.gives_its_length(self.span.reader()):
+                counted = self._survey(mp3.count, keep=cut is not None)
+                if counted.samples > file.frames + mp3.SLACK:
+                    return self._replace(counted=counted).decode(cut)
             first, count = (0, file.frames) if cut is None else cut(file.frames, file.samplerate)
             # Lossy decoders give other samples just after a seek, so they start earlier.
             lead = min(first, file.samplerate) if self.kind == "ogg" or file.format == "MP3" else 0
@@ -101,9 +115,15 @@ class Encoded(NamedTuple):
             if first > lead:
                 file.seek(first - lead)
             audio = self._read(file, lead + count)[lead:]
-            if len(audio) != count and file.format != "MP3" and file.frames < _UNKNOWN:
+            if count - len(audio) > self._slack(file):
                 raise Damaged(f"only {len(audio):,} of its {count:,} frames decode")
             return audio, file.samplerate
+
+    def _slack(self, file: Any) -> float:
+        """By how many frames a whole recording may fall short of its declared length."""
+        if file.format == "MP3":
+            return mp3.SLACK if mp3.gives_its_length(self.span.reader()) else math.inf
+        return 0 if file.frames < _UNKNOWN else math.inf
 
     def _read(self, file: Any, count: int) -> Array:
         """In pieces, since a damaged header may claim any length."""

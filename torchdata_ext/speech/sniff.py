@@ -5,6 +5,7 @@ We can't ask libsndfile: it takes some PCM for MP3, and what it refuses may be a
 
 import re
 
+from torchdata_ext.speech.mp3 import frame_length
 from torchdata_ext.speech.span import Read
 
 HEAD = 256
@@ -25,36 +26,17 @@ _MARKS = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-_KBITS = {
-    (3, 1): (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
-    (3, 2): (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
-}
-_LOW_KBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-
-
-def _mpeg_frame(header: bytes) -> int:
-    """The length of the layer II or III frame that starts here, or 0."""
-    if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:
-        return 0
-    version, layer = header[1] >> 3 & 3, header[1] >> 1 & 3
-    bitrate, rate, padding = header[2] >> 4, header[2] >> 2 & 3, header[2] >> 1 & 1
-    if version == 1 or layer not in (1, 2) or bitrate in (0, 15) or rate == 3:
-        return 0
-    hertz = (44100, 48000, 32000)[rate] >> {3: 0, 2: 1, 0: 2}[version]
-    samples = 576 if layer == 1 and version != 3 else 1152
-    return samples // 8 * 1000 * _KBITS.get((version, layer), _LOW_KBITS)[bitrate - 1] // hertz + padding
-
 
 def _is_mpeg(head: bytes, read: Read, size: int) -> bool:
     """One frame header is chance. A chain of them is not, unless the signal is constant."""
-    if not _mpeg_frame(head) or head[:32] == head[2:34]:
+    if not frame_length(head) or head[:32] == head[2:34]:
         return False
     position = 0
     for frames in range(5):
         if position == size:
             return frames > 1
         header = read(position, 4)
-        length = _mpeg_frame(header)
+        length = frame_length(header)
         if not length or header[1] != head[1] or (header[2] ^ head[2]) & 0x0C:
             return False
         position += length
