@@ -11,7 +11,7 @@ import pytest
 
 import torchdata_ext
 from tests.hdf5.files import shards, write
-from tests.speech.corpus import corpus, encode, noise
+from tests.speech.corpus import corpus, encode, noise, write_manifest
 from torchdata_ext.cli.main import main
 from torchdata_ext.speech.corpus import Corpus
 
@@ -65,6 +65,28 @@ def test_verify_lists_each_bad_utterance_even_one_that_crashes(tmp_path, capsys,
     }
     assert sorted(problems) == ["1.flac", "3.flac", "6.flac"]
     assert "frames decode" in problems["1.flac"] and "SIGSEGV" in problems["3.flac"] and "No such" in problems["6.flac"]
+
+
+def test_verify_goes_on_past_bad_lines_and_files(tmp_path, capsys):
+    manifest, _ = corpus(tmp_path)
+    (tmp_path / "cut.seqbin").write_bytes((tmp_path / "a.seqbin").read_bytes()[:-9])
+    lines = manifest.read_text().splitlines()
+    lines[0], lines[3], lines[7] = '{"path": "absent.wav"}', '{"path": ', '{"path": "a.seqbin_99"}'
+    lines[11:14] = '{"path": "cut.seqbin_1"}', '{"path": "cut.seqbin_2"}', '{"path": "a.seqbin_1", "duration": "x"}'
+    manifest.write_text("\n".join(lines))
+    (tmp_path / "b.csv").write_text("path,text\na.seqbin_1,one,two\na.seqbin_2,three\n")
+    found = result(capsys, "verify", manifest, tmp_path / "cut.seqbin", tmp_path / "b.csv", code=1)
+    assert found["samples"] == 14 + 1
+    assert sorted((os.path.basename(p["file"]), p["place"]) for p in found["problems"]) == [
+        *(("a.jsonl", f"line {number}") for number in (1, 12, 14, 4, 8)),
+        ("b.csv", "line 2"),
+    ]
+
+
+def test_verify_gives_up_on_a_manifest_that_is_all_wrong(tmp_path, capsys):
+    manifest = write_manifest(tmp_path / "a.jsonl", [{"path": f"{k}.wav"} for k in range(5000)])
+    problems = result(capsys, "verify", manifest, code=1)["problems"]
+    assert len(problems) == 1001 and "the rest were not read" in problems[-1]["reason"]
 
 
 def test_verify_hdf5(tmp_path, capsys):

@@ -17,6 +17,7 @@ from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.hdf5.opening import dataset_names, open_dataset, open_file, reading
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.rejects import Rejects
 from torchdata_ext.speech.roles import Roles
 from torchdata_ext.speech.sources import build_index
 from torchdata_ext.speech.span import Damaged
@@ -120,7 +121,11 @@ def run(arguments: argparse.Namespace) -> int:
         tasks, problems, unread = tasks + found[0], problems + found[1], unread + found[2]
     problems += [Problem(report.index, "the file", f"The worker {report.event}. {report.cause}") for report in crashed]
     if speech:
-        index = build_index(speech, arguments.root, Roles(dict(arguments.column), ()), missing_ok=True)
+        rejects = Rejects(tolerant=True)
+        index = build_index(speech, arguments.root, Roles(dict(arguments.column), ()), rejects)
+        if len(rejects.found) == 1 and not (len(index) or hdf5):
+            raise DataError(*rejects.found)  # Most likely the wrong path.
+        problems += [Problem(*at, text.replace("{}, {}: ".format(*at), "", 1)) for text, at in rejects.found.items()]
         corpus = Corpus(index, arguments.raw_sample_rate)
         tasks += [Task(range(len(index))[k : k + _UTTERANCES]) for k in range(0, len(index), _UTTERANCES)]
     samples = sum(len(task.rows) for task in tasks)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.lines import Lines, bad_line
 from torchdata_ext.speech.roles import Record, Records
 
@@ -37,18 +38,21 @@ def _is_one_document(texts: list[str]) -> bool:
 
 
 def _parse(path: str, numbers: list[int], text: str) -> Any:
+    """The value, or else the `DataError`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise bad_line(path, numbers[error.lineno - 1], f"not JSON ({error.msg})") from None
+        return bad_line(path, numbers[error.lineno - 1], f"not JSON ({error.msg})")
     except (ValueError, RecursionError):
-        raise bad_line(path, numbers[0], "this JSON is too deep, or a number in it too long") from None
+        return bad_line(path, numbers[0], "this JSON is too deep, or a number in it too long")
 
 
 def _document(path: str, blocks: Iterable[Lines]) -> Iterator[Records]:
     every = list(blocks)
     numbers = [number for block in every for number in block.numbers]
     document = _parse(path, numbers, "\n".join(text for block in every for text in block.texts))
+    if isinstance(document, DataError):
+        raise document
     if isinstance(document, dict):
         entries = [(f"entry {key!r}", {"id": key, **v} if type(v) is dict else v) for key, v in document.items()]
     else:
@@ -58,13 +62,18 @@ def _document(path: str, blocks: Iterable[Lines]) -> Iterator[Records]:
 
 
 def _records(path: str, numbers: Any, values: Any) -> Records:
+    unparsed = []
     if set(map(type, values)) != {dict}:
-        raise bad_line(
-            path, next(n for n, v in zip(numbers, values, strict=True) if type(v) is not dict), "not a JSON object"
-        )
-    if any(type(values[0].get(key)) in (list, dict) for key in ("input", "wav", "audio")):
+        pairs = list(zip(numbers, values, strict=True))
+        for number, value in pairs:
+            if type(value) is not dict:
+                unparsed.append(
+                    (number, value if type(value) is DataError else bad_line(path, number, "not a JSON object"))
+                )
+        numbers, values = ([pair[k] for pair in pairs if type(pair[1]) is dict] for k in (0, 1))
+    if values and any(type(values[0].get(key)) in (list, dict) for key in ("input", "wav", "audio")):
         values = list(map(_flattened, values))
-    return Records(numbers, values)
+    return Records(numbers, values, unparsed=unparsed)
 
 
 def _flattened(record: dict[str, Any]) -> Record:

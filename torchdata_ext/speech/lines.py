@@ -22,10 +22,13 @@ class Lines(NamedTuple):
     texts: list[str]
 
 
-def bad_line(path: str, number: int | str, problem: object, remedy: str = "Correct or remove it.") -> DataError:
+def place_of(number: int | str) -> str:
     """`number` may be the key of an entry instead."""
-    place = f"line {number}" if isinstance(number, int) else number
-    return DataError(f"{path}, {place}: {problem}. {remedy}")
+    return f"line {number}" if isinstance(number, int) else number
+
+
+def bad_line(path: str, number: int | str, problem: object, remedy: str = "Correct or remove it.") -> DataError:
+    return DataError(f"{path}, {place_of(number)}: {problem}. {remedy}")
 
 
 def _encoding(head: bytes) -> str:

@@ -17,7 +17,7 @@ from torchdata_ext.core.paths import PathLike
 from torchdata_ext.speech.containers import Container, Folder, open_seqbin, open_tar
 from torchdata_ext.speech.index import Index
 from torchdata_ext.speech.kaldi import refuse_command
-from torchdata_ext.speech.lines import bad_line
+from torchdata_ext.speech.lines import bad_line, place_of
 from torchdata_ext.speech.roles import Block
 
 _ENTRY = re.compile(r"(.*\.seqbin)_([0-9]{1,9})", re.DOTALL | re.IGNORECASE)
@@ -115,9 +115,8 @@ class Locator:
                 folder = Folder("" if absolute else os.path.join(base, inner), suffix)
                 if os.path.isfile(folder.prefix + name + suffix):
                     return folder
-        place = f"line {line}" if isinstance(line, int) else line
         where = "" if absolute else f" in {' or '.join(self._bases)}; set root= to its folder"
-        raise FileNotFoundError(errno.ENOENT, f"{self._manifest}, {place}: no such file{where}", name)
+        raise FileNotFoundError(errno.ENOENT, f"{self._manifest}, {place_of(line)}: no such file{where}", name)
 
     def _add_loose(self, block: Block) -> None:
         """As if all were where the first is. `finish` checks that."""

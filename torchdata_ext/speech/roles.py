@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.core.display import listing, shorten
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.lines import bad_line
 
@@ -37,6 +38,8 @@ class Records(NamedTuple):
     numbers: Sequence[int | str]
     records: Sequence[Record]
     decimal_comma: bool = False
+    unparsed: Sequence[tuple[int | str, DataError]] = ()
+    """Lines among these that gave no record."""
 
 
 class Block(NamedTuple):

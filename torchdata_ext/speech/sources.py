@@ -11,6 +11,7 @@ from torchdata_ext.speech.json_manifest import json_records
 from torchdata_ext.speech.kaldi import kaldi_records, pairs
 from torchdata_ext.speech.lines import read_lines
 from torchdata_ext.speech.locating import Locator
+from torchdata_ext.speech.rejects import Rejects
 from torchdata_ext.speech.roles import Block, Records, Roles
 from torchdata_ext.speech.table_manifest import table_records
 
@@ -59,10 +60,37 @@ def _add_audio(index: Index, paths: list[str]) -> None:
     index.add_loose(Block(range(len(paths)), paths, found))
 
 
+def _add_records(locator: Locator, path: str, some: Records, roles: Roles, rejects: Rejects) -> None:
+    try:
+        locator.add(roles.block(path, some))
+    except (DataError, OSError) as error:
+        if not (rejects.tolerant and (middle := len(some.records) // 2)):
+            return rejects.add(path, some.numbers[0], error)
+        for half in (slice(middle), slice(middle, None)):
+            _add_records(
+                locator, path, some._replace(numbers=some.numbers[half], records=some.records[half]), roles, rejects
+            )
+
+
+def _add_manifest(index: Index, path: str, root: PathLike | None, roles: Roles, rejects: Rejects) -> None:
+    listing, blocks = _records(path, roles)
+    locator = Locator(index, listing, root)
+    try:
+        for some in blocks:
+            for number, error in some.unparsed:
+                rejects.add(listing, number, error)
+            if some.records:
+                _add_records(locator, listing, some, roles, rejects)
+    except DataError as error:
+        rejects.add(listing, "the file", error)
+    locator.finish(missing_ok=rejects.tolerant)
+
+
 def build_index(
-    source: PathLike | Iterable[PathLike], root: PathLike | None, roles: Roles, *, missing_ok: bool = False
+    source: PathLike | Iterable[PathLike], root: PathLike | None, roles: Roles, rejects: Rejects | None = None
 ) -> Index:
-    index = Index()
+    """With `rejects`, bad lines and files go there instead of raising, and missing audio fails only when read."""
+    index, rejects = Index(), rejects or Rejects(tolerant=False)
     audio: list[str] = []
     for path in [*_files(source), None]:
         if path is not None and path.lower().endswith((".seqbin", *AUDIO)) and roles.fields:
@@ -73,13 +101,14 @@ def build_index(
         if audio:
             _add_audio(index, audio)
             audio = []
-        if path is not None and path.lower().endswith(".seqbin"):
-            index.add_seqbin(path)
-        elif path is not None:
-            listing, blocks = _records(path, roles)
-            locator = Locator(index, listing, root)
-            for records in blocks:
-                locator.add(roles.block(listing, records))
-            locator.finish(missing_ok)
+        if path is None:
+            break
+        try:
+            if path.lower().endswith(".seqbin"):
+                index.add_seqbin(path)
+            else:
+                _add_manifest(index, path, root, roles, rejects)
+        except (DataError, OSError) as error:
+            rejects.add(path, "the file", error)
     index.freeze()
     return index

@@ -62,7 +62,7 @@ class _Table:
     def records(self, lines: Iterator[tuple[int, str]]) -> Iterator[Records]:
         header, delimiter, ahead = self._header, self._delimiter, self._ahead
         numbers: list[int] = []
-        records = []
+        records, unparsed = [], []
         while line := ahead.popleft() if ahead else next(lines, None):
             number, text = line
             cells = self._with_quotes(text, lines) if '"' in text else list(map(str.strip, text.split(delimiter)))
@@ -70,14 +70,16 @@ class _Table:
                 continue
             if len(cells) != len(header) and not self._fits(cells):
                 problem = f"it has {len(cells)} columns, and the header {len(header)}"
-                raise bad_line(self._path, number, problem, f"Correct it; text with a {delimiter!r} needs quotes.")
-            numbers.append(number)
-            records.append(dict(zip(header, cells, strict=False)))
-            if len(records) == _BLOCK:
-                yield Records(numbers, records, delimiter == ";")
-                numbers, records = [], []
-        if records:
-            yield Records(numbers, records, delimiter == ";")
+                remedy = f"Correct it; text with a {delimiter!r} needs quotes."
+                unparsed.append((number, bad_line(self._path, number, problem, remedy)))
+            else:
+                numbers.append(number)
+                records.append(dict(zip(header, cells, strict=False)))
+            if len(records) + len(unparsed) == _BLOCK:
+                yield Records(numbers, records, delimiter == ";", unparsed)
+                numbers, records, unparsed = [], [], []
+        if records or unparsed:
+            yield Records(numbers, records, delimiter == ";", unparsed)
 
     def _fits(self, cells: list[str] | None) -> bool:
         return cells is not None and len(cells) >= len(self._header) and not any(cells[len(self._header) :])
@@ -105,7 +107,7 @@ def _ljspeech(path: str, columns: int, lines: Iterator[tuple[int, str]]) -> Iter
     """A name and its text, and perhaps the text with numbers spelled out, which we then prefer."""
     header = ["path", "raw_text", "text"] if columns == 3 else ["path", "text"]
     for some in _Table(path, header, "|", False).records(lines):
-        yield Records(some.numbers, [{**row, "text": row["text"] or row.get("raw_text", "")} for row in some.records])
+        yield some._replace(records=[{**row, "text": row["text"] or row.get("raw_text", "")} for row in some.records])
 
 
 def _fairseq(path: str, root: str, lines: Iterator[tuple[int, str]]) -> Iterator[Records]:
@@ -120,7 +122,7 @@ def _fairseq(path: str, root: str, lines: Iterator[tuple[int, str]]) -> Iterator
         records = [{**record, "path": os.path.join(folder, record["path"])} for record in some.records]
         if texts is not None:
             records = [{**record, "text": texts.get(count + k)} for k, record in enumerate(records, 1)]
-        count += len(records)
-        yield Records(some.numbers, records)
+        count += len(records) + len(some.unparsed)
+        yield some._replace(records=records)
     if texts is not None and max(texts, default=0) != count:
         raise DataError(f"{words} has {max(texts, default=0):,} lines, but {path} has {count:,} paths. Make it again.")
