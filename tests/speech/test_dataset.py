@@ -33,6 +33,12 @@ def test_equals_soundfile(tmp_path, seed, monkeypatch):
     assert SeqbinAudioDataset(path).durations.tolist() == [expected.shape[1] / 8000]
 
 
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_32", "FLOAT"])
+def test_pcm_longer_than_a_block(tmp_path, subtype):
+    entry = encode(noise(clips._BLOCK // 2 + 7, 3), 8000, "WAV", subtype)
+    assert_same(SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [entry]), mono=False)[0]["audio"], decode(entry))
+
+
 def test_raw_pcm(tmp_path):
     samples = np.array([-1, 0, 32767, -32768], "<i2")
     dataset = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [samples]))

@@ -14,7 +14,7 @@ def sample(frames, rate):
 
 @pytest.mark.parametrize("rate", [8000, 16_000, 22_050])
 def test_log_spectrogram_is_scipys(rate):
-    one, size, hop = sample(50_000, rate), int(rate * 0.02), int(rate * 0.01)
+    one, size, hop = sample(250_000, rate), int(rate * 0.02), int(rate * 0.01)
     audio = one["audio"].double().numpy()
     audio *= 0.1 / np.sqrt(np.mean(audio**2))
     hertz, _, power = scipy.signal.spectrogram(audio, rate, np.hanning(size), size, size - hop, detrend=False)
@@ -26,7 +26,7 @@ def test_log_spectrogram_is_scipys(rate):
 
 @pytest.mark.parametrize(("rate", "bins", "low", "high"), [(16_000, 80, 0, None), (22_050, 40, 1200, 7600)])
 def test_log_mel_is_librosas(rate, bins, low, high):
-    one, size = sample(50_000, rate), int(rate * 0.025)
+    one, size = sample(250_000, rate), int(rate * 0.025)
     spectrum = np.abs(librosa.stft(one["audio"].numpy(), n_fft=size, hop_length=rate // 100, center=False)) ** 2
     expected = librosa.filters.mel(sr=rate, n_fft=size, n_mels=bins, fmin=low, fmax=high) @ spectrum
     got = LogMel(bins=bins, min_frequency=low, max_frequency=high)(one)["features"]

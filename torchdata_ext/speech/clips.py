@@ -10,7 +10,7 @@ from torchdata_ext.speech import flac, sniff, wav
 from torchdata_ext.speech.general import Encoded
 from torchdata_ext.speech.span import Damaged, Span
 
-_BLOCK = 1 << 17  # Bytes of PCM converted at a time, so that they stay in cache.
+_BLOCK = 1 << 20  # Bytes of PCM converted at a time: most utterances whole, and still in cache.
 _SCALES = {"i2": np.float32(2**-15), "i4": np.float32(2**-31)}
 _MAX_RATIO = 64  # FLAC samples to a byte. Beyond it we don't allocate on the header's word.
 _scratch = threading.local()

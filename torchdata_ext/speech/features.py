@@ -11,7 +11,7 @@ import torch
 
 from torchdata_ext.core.display import progress
 
-_BLOCK = 512  # Frames at a time, so that they stay in cache.
+_BLOCK = 1024  # Frames at a time, so that they stay in cache.
 
 
 class _Features:
