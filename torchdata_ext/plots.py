@@ -117,12 +117,12 @@ def _speech(samples: list[tuple[int, Any]]) -> Picture:
     figure, grid = _figure(1.5 * len(samples) + 0.3, len(samples), 2)
     players = []
     for (left, right), (index, sample) in zip(grid, samples, strict=True):
-        audio, rate = torch.as_tensor(sample["audio"]).float().cpu(), int(sample["sample_rate"])
+        audio, rate = torch.as_tensor(sample["audio"]).detach().float().cpu(), int(sample["sample_rate"])
         audio = (audio.mean(int(np.argmin(audio.shape))) if audio.ndim == 2 else audio)[: _MAX_SECONDS * rate]
         caption = f"{index}: {sample.get('text', '')}"
-        left.plot(np.arange(len(audio)) / rate, audio, color=_BLUE, linewidth=0.4)
+        left.plot(np.arange(len(audio)) / rate, audio.numpy(), color=_BLUE, linewidth=0.4)
         _title(left, shorten(caption, 60))
-        spectrum = LogSpectrogram()({"audio": audio, "sample_rate": rate})["features"].T
+        spectrum = LogSpectrogram()({"audio": audio, "sample_rate": rate})["features"].numpy().T
         extent = (0, max(len(audio), 1) / rate, 0, rate / 2000)
         right.imshow(spectrum, origin="lower", aspect="auto", extent=extent, vmin=spectrum.max() - 16, cmap="magma")
         right.set_ylabel("kHz")
