@@ -17,7 +17,7 @@ demo: .venv/ready
 	$(BIN)/python -m torchdata_ext demo
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -180,7 +180,7 @@ def test_folders(folder):
         (b"path,duration\na.wav,nan", "line 2: duration is 'nan'"),
         (b'{\n"a": {"wav": "a.wav"},\n\n"b" {}}', "line 4: not JSON"),
         (b'{\n"a": {"wav": "a.wav"},\n"b": {}}', "entry 'b': no audio path"),
-        (gzip.compress(b"path\na.wav\n" * 9)[:-9], "damaged"),
+        (gzip.compress(b"path\na.wav\n" * 9, mtime=0)[:-9], "damaged"),
     ],
 )
 def test_bad_manifests(folder, content, message):
