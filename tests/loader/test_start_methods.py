@@ -13,6 +13,7 @@ from torch.utils import data
 
 from tests.helpers import assert_same, run_python
 from tests.loader.datasets import Numbers
+from tests.loader.faults import segfault
 from tests.loader.test_same_as_torch import random_options, train
 from torchdata_ext import DataLoader, WorkerCrashError
 
@@ -109,3 +110,20 @@ def test_portable_engine_names_the_sample_in_a_crash(portable, tmp_path, monkeyp
         list(DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn"))
     assert "in string_at" in caught.value.report.stack
     assert not list(tmp_path.glob("torchdata_ext*"))
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")
+def test_portable_engine_names_the_sample_when_earlier_batches_die_unsent(portable, on_error):
+    dataset = Numbers(9, lambda index: segfault() if index == 5 else torch.full((1 << 21,), index))
+    loader = DataLoader(dataset, 2, num_workers=1, prefetch_factor=4, on_error=on_error)
+    batches = iter(loader)
+    batches._workers[0].join()  # Nothing is read until then, and no batch fits the socket.
+    if on_error == "skip":
+        assert [batch[:, 0].tolist() for batch in batches] == [[0, 1], [2, 3], [4], [6, 7], [8]]
+        assert [(report.index, report.action) for report in loader.failures] == [(5, "retried")] * 2 + [(5, "skipped")]
+    else:
+        with pytest.raises(WorkerCrashError, match="SIGSEGV while loading sample 5") as caught:
+            list(batches)
+        assert caught.value.report.batch == 2
+        assert "in __getitem__" in caught.value.report.stack and "multiprocessing" not in caught.value.report.stack

@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from torchdata_ext.loader.messages import Outcome, Status
-from torchdata_ext.loader.supervisor import ATTEMPTS, Assign, Fail, Kill, Policy, Spawn, Supervisor
+from torchdata_ext.loader.supervisor import ATTEMPTS, Assign, Fail, Kill, Place, Policy, Spawn, Supervisor
 
 BATCHES = 40
 
@@ -50,7 +50,7 @@ def simulate(rng, policy, deadly, kill_rate):
             if fatal := [k for k, index in kept if index in deadly]:
                 orders[order.number] += 1
                 assert orders[order.number] <= 2 * ATTEMPTS
-                supervisor.died(worker, "crashed", fatal[0], False, True)
+                supervisor.died(worker, "crashed", Place(order.number, fatal[0]), False, True)
             else:
                 finished[worker] = order.number
                 status = Status.BATCH if kept else Status.EMPTY

@@ -95,13 +95,15 @@ class Blackbox:
 
 def tidy_stack(dump: str) -> str:
     """The loading thread's frames, then the crashing thread's if it is another."""
-    threads: list[list[str]] = []
+    loading: list[str] = []
+    crashing: list[str] = []
     for block in re.split(r"^(?=Thread 0x|Current thread|Stack \()", dump, flags=re.MULTILINE):
         frames = [line.strip() for line in block.splitlines() if line.startswith('  File "')]
         ours = [position for position, frame in enumerate(frames) if _ENGINE in frame]
         if ours:
-            # Below the engine's frames lie those that the parent had when it forked.
-            threads.insert(0, frames[: ours[0] or 1][::-1])
+            # The oldest thread comes last, after the engine's helpers. Below the engine's frames
+            # lie those that the parent had when it forked.
+            loading = frames[: ours[0] or 1][::-1]
         elif frames and block.startswith("Current thread"):
-            threads.append(["In another thread:", *frames[::-1]])
-    return "\n".join(frame for frames in threads for frame in frames)
+            crashing = ["In another thread:", *frames[::-1]]
+    return "\n".join(loading + crashing)

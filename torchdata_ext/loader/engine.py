@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchdata_ext.core.display import printable
+from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader.feed import Feed
 from torchdata_ext.loader.messages import Job, Snapshot, Start, Status
@@ -140,13 +141,20 @@ class Engine:
 
     def _situation(self, worker: int) -> tuple[Any, Task | None, Snapshot | None]:
         assert self.pool is not None
-        slot = self.supervisor.slots[worker]
-        return self.pool.workers[worker], slot.queue[0] if slot.queue else None, slot.snapshot
+        handle, slot = self.pool.workers[worker], self.supervisor.slots[worker]
+        if handle.portable:
+            # A thread sends its answers, so it may be past batches that never reached us.
+            number = handle.blackbox.breadcrumb().cells[NUMBER]
+            for unsent, task in enumerate(slot.queue):
+                if unsent and task.number == number:
+                    asked = max(slot.snapshot.asked, 0) if slot.snapshot else 0
+                    return handle, task, Snapshot(asked=asked + unsent)
+        return handle, slot.queue[0] if slot.queue else None, slot.snapshot
 
     def _lost(self, worker: int, finding: Finding) -> None:
         assert self.pool is not None
         recoverable = self.pool.workers[worker].recoverable is not False
-        self.supervisor.died(worker, finding.report, finding.position, finding.starting, recoverable)
+        self.supervisor.died(worker, finding.report, finding.place, finding.starting, recoverable)
 
     def _busy_workers(self) -> list[int]:
         """The one that holds up the loop comes first."""

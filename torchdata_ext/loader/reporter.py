@@ -18,7 +18,7 @@ from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.messages import Fault, Job, Snapshot, Start
 from torchdata_ext.loader.plain import encode_streams
 from torchdata_ext.loader.process import WorkerProcess
-from torchdata_ext.loader.supervisor import Task
+from torchdata_ext.loader.supervisor import Place, Task
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def versions() -> dict[str, str]:
 
 class Finding(NamedTuple):
     report: FailureReport
-    position: int | None  # None if the worker wasn't on a batch.
+    place: Place | None  # None if the worker wasn't on a batch.
     starting: bool
 
 
@@ -112,7 +112,7 @@ class Reporter:
         if task is None or phase < Phase.LOAD or crumb.cells[NUMBER] != task.number:
             return Finding(report, None, phase < Phase.IDLE)
         report = self._with_task(replace(report, source=crumb.source()), task, position, before)
-        return Finding(report, NO_SAMPLE if cause.kind in causes.ENVIRONMENT else position, False)
+        return Finding(report, Place(task.number, NO_SAMPLE if cause.kind in causes.ENVIRONMENT else position), False)
 
 
 def _plain(index: Any) -> Any:

@@ -53,6 +53,11 @@ class Task:
         return [*self.skipped, *(fault.position for fault in faults if fault.action == "skipped")]
 
 
+class Place(NamedTuple):
+    number: int  # Of a batch.
+    position: int  # Of a sample in it, or NO_SAMPLE.
+
+
 class Spawn(NamedTuple):
     worker: int
     snapshot: Snapshot | None
@@ -161,8 +166,8 @@ class Supervisor:
         if outcome.retiring:
             self._replace(worker, gently=True)
 
-    def died(self, worker: int, report: Any, position: int | None, starting: bool, recoverable: bool) -> None:
-        """A worker died or timed out. `position` is None unless it was on its first queued batch."""
+    def died(self, worker: int, report: Any, place: Place | None, starting: bool, recoverable: bool) -> None:
+        """A worker died or timed out. `place` is None unless it was on one of its queued batches."""
         slot, policy = self.slots[worker], self.policy
         if policy.on_error == "raise":
             return self._fail(report, None)
@@ -174,8 +179,8 @@ class Supervisor:
             slot.failed_starts += 1
             if slot.failed_starts == ATTEMPTS:
                 return self._fail(report, f"The worker failed to start {ATTEMPTS} times in a row.")
-        elif position is not None:
-            task = slot.queue[0]
+        elif place is not None:
+            task, position = self.tasks[place.number], place.position
             task.strikes = strikes = task.strikes or Counter()
             strikes[position] += 1
             if strikes[position] == ATTEMPTS:
