@@ -97,7 +97,9 @@ def test_skip_without_batching():
     assert list(DataLoader(failing_at({2}, bad_value, 4), None, on_error="skip")) == [0, 1, 1, 3]
 
 
-def test_skip_leaves_out_a_sample_that_hangs():
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_skip_leaves_out_a_sample_that_hangs(portable, monkeypatch):
+    monkeypatch.setenv("TORCHDATA_EXT_PORTABLE", portable)
     loader = DataLoader(failing_at({1}, hang_holding_the_gil, 3), 3, num_workers=1, on_error="skip", timeout=0.5)
     assert values(loader) == [[0, 2]]
 

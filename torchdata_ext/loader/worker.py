@@ -124,7 +124,7 @@ class _Worker:
     def __init__(self, boot: Boot, crumb: Breadcrumb) -> None:
         self._crumb, self._channel = crumb, Channel(boot.socket)
         self._slabs = None if boot.lifeline is None else SlabWriter()
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.Queue[bytes] = queue.Queue()
         self._codec = Codec()
         self._sent = Snapshot()
         self._broken: Outcome | None = None  # If start-up failed, the answer to every order.
@@ -184,7 +184,9 @@ class _Worker:
     def _answer(self, content: tuple[Any, ...] | None) -> bool:
         """Returns whether the parent is still listening. None acknowledges a `Start`."""
         if content is None:
-            return self._send(pickle.dumps(self._runner.recoverable), [])
+            sent = self._send(pickle.dumps(self._runner.recoverable), [])
+            self._outbox.join()  # Or a first sample that keeps the GIL would look like a slow start.
+            return sent
         number, data, *flags = content
         order = Order(number, None, *flags)
         if self._broken is not None:
@@ -253,9 +255,10 @@ class _Worker:
         return True
 
     def _send_queued(self) -> None:
-        with contextlib.suppress(OSError):
-            while message := self._outbox.get():
-                self._channel.send(message)
+        while True:
+            with contextlib.suppress(OSError):  # The main thread notices that the parent has gone.
+                self._channel.send(self._outbox.get())
+            self._outbox.task_done()
 
     def _wait_for_close(self) -> None:
         """Leaving with orders unread would reset the socket, and could lose our last answer."""
