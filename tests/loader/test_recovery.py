@@ -64,6 +64,12 @@ def test_a_hung_worker_is_replaced(monkeypatch):
     assert "gave no batch for 1 s" in str(failures[0])
 
 
+def test_a_warning_points_at_the_users_loop():
+    with pytest.warns(RuntimeWarning, match="left out") as caught:
+        list(DataLoader(failing_at({7}, bad_value), 3, on_error="skip"))
+    assert {warning.filename for warning in caught} == {__file__}
+
+
 def test_under_retry_a_failure_that_repeats_raises():
     with pytest.raises(WorkerCrashError, match=r"3 times at the same place\.\n.*sample 7"):
         list(DataLoader(failing_at({7}, segfault), 3, num_workers=2, on_error="retry"))

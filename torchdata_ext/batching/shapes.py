@@ -2,12 +2,12 @@
 
 import bisect
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.core.once import Once
+from torchdata_ext.core.warning import warn
 
 _GROWTH = 1.25  # From one shape to the next, past the last bucket.
 _ODD_KEYS = 10_000  # More than there can be buckets, and shapes past them.
@@ -44,10 +44,9 @@ class Shapes:
         home = max(k for k in range(min(level, last) + 1) if sizes[k] >= count)
         if (level > usual or level > home) and self._once.take():
             longest = {name: max(lengths[name]) for name in scales}
-            warnings.warn(
+            warn(
                 f"A sample is longer than its bucket allows (lengths {longest}), so its batch gets a larger shape, "
-                "which may exceed the budget. Check the sampler's lengths and PadCollate's scale.",
-                stacklevel=3,
+                "which may exceed the budget. Check the sampler's lengths and PadCollate's scale."
             )
         key = level if home == min(level, last) else _ODD_KEYS * (home + 1) + level
         return Shape(key, sizes[home], {name: self._length(level, scale) for name, scale in scales.items()})

@@ -3,7 +3,6 @@
 import heapq
 import operator
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.core.warning import warn
 
 _FORMAT = "torchdata_ext.sampler"
 _VERSION = 1
@@ -88,10 +88,9 @@ class PlannedSampler(Sampler[list[int]]):
     def _warn_if_unsharded(self) -> None:
         if not (self._is_sharded or self._warned) and (ranks := rank_and_world_size()[1]) > 1:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"{type(self).__name__} isn't sharded, so each of the {ranks} ranks gets all the data. Pass "
-                "distributed=True, or num_replicas=1 and rank=0 if that is what you want.",
-                stacklevel=3,
+                "distributed=True, or num_replicas=1 and rank=0 if that is what you want."
             )
 
     def _counts(self) -> tuple[int, int]:

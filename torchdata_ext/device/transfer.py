@@ -1,7 +1,6 @@
 """Moving batches to devices, on a thread and a stream beside the training step."""
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torchdata_ext.core import torch_private
 from torchdata_ext.core.fetch import is_ordinary
 from torchdata_ext.core.memory import Array, Recycler
 from torchdata_ext.core.tree import map_leaves, named_leaves
+from torchdata_ext.core.warning import warn
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import Accelerator, DeviceLike
 from torchdata_ext.device.slicing import slices
@@ -168,14 +168,13 @@ def plan_transfer(device: DeviceLike | None, pin_memory: bool, pin_memory_device
     if not pin_memory:
         return None
     if pin_memory_device:
-        warnings.warn(
+        warn(
             "pin_memory_device is deprecated, the current accelerator will be used as the device,"
-            f"ignore pin_memory_device='{pin_memory_device}'.",
-            stacklevel=2,
+            f"ignore pin_memory_device='{pin_memory_device}'."
         )
     current = backend.resolve_device("auto")
     if accelerator := backend.accelerator_for(current):
         return Pinning(accelerator)
     why = "not supported on MPS now," if current.type == "mps" else "no accelerator is found, then"
-    warnings.warn(f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.", stacklevel=2)
+    warn(f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.")
     return None

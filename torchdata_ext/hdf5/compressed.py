@@ -2,15 +2,14 @@
 
 import itertools
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.display import printable
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.threads import run_all
+from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5 import filters
 from torchdata_ext.hdf5.band_cache import BandCache
 from torchdata_ext.hdf5.chunk_index import UNWRITTEN, ChunkIndex
@@ -58,7 +57,7 @@ class CompressedReader(Reader):
                 "of them, which is slow. Pass batch_sampler=BlockShuffleSampler(dataset, batch_size), or give the "
                 "dataset a cache_bytes that holds the column."
             )
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
+            warn(text, RuntimeWarning)
 
     def _decode(self, bands: list[_Band]) -> None:
         index, storage = self.index, self.parts.storage

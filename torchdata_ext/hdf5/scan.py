@@ -1,15 +1,15 @@
 """Opening every file once, to learn where its columns are."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
 
-from torchdata_ext.core.display import listing, printable, progress
+from torchdata_ext.core.display import listing, progress
 from torchdata_ext.core.errors import DataError
+from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.column import Column, Identity, has_rows
 from torchdata_ext.hdf5.elsewhere import other_files
 from torchdata_ext.hdf5.layout import describe, describe_whole
@@ -70,7 +70,7 @@ class Scan:
             raise _no_match(paths, groups, self._storage.locking)
         if unmatched:
             text = f"Nothing matches groups= in {len(unmatched)} of {len(paths)} files, such as {unmatched[0]}."
-            warnings.warn(printable(text), stacklevel=3)
+            warn(text)
         for parts in self.parts:
             parts.freeze()
 

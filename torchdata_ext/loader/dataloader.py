@@ -2,7 +2,6 @@
 
 import multiprocessing
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self, TypeVar
@@ -12,8 +11,8 @@ from torch.utils import data
 
 from torchdata_ext.core import torch_private
 from torchdata_ext.core.batches import prepare_for_workers
-from torchdata_ext.core.display import printable
 from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.core.warning import warn
 from torchdata_ext.device.backend import check_device_name
 from torchdata_ext.diagnostics.hazards import find_hazards
 from torchdata_ext.diagnostics.report import FailureReport
@@ -142,7 +141,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._check_options()  # They may have been reassigned.
         if reason := self._left_to_torch:
             if torch_private.missing:
-                warnings.warn(reason, stacklevel=4)
+                warn(reason)
             return super()._get_iterator()
         self.check_worker_number_rationality()
         if self.num_workers and not self._warned:  # Each epoch, since a look at a sample may have opened a file.
@@ -150,7 +149,7 @@ class DataLoader(data.DataLoader[T_co]):
         if not self._warned_of_ranks and gives_every_rank_all(chain_of(self)):
             self._warned_of_ranks = True
             text = "This loader's sampler isn't sharded, so each rank gets all of its dataset. Use DistributedSampler."
-            warnings.warn(text, stacklevel=4)
+            warn(text)
         if self.num_workers:
             prepare_for_workers(self.dataset)
         iterator = LoaderIterator(self)
@@ -163,7 +162,7 @@ class DataLoader(data.DataLoader[T_co]):
         roots = {"dataset": self.dataset, "collate_fn": self.collate_fn}
         for text in find_hazards(roots, self.worker_init_fn, files=forks, generators=not one_copy):
             self._warned = True
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=5)
+            warn(text, RuntimeWarning)
 
     @property
     def stats(self) -> LoaderStats:
@@ -181,7 +180,7 @@ class DataLoader(data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, counting the batches that it has delivered."""
         if reason := self._left_to_torch:
-            warnings.warn(f"{reason} That has no state, and will start afresh.", stacklevel=2)
+            warn(f"{reason} That has no state, and will start afresh.")
             return {}
         return self._history.save(self).encode()
 

@@ -1,11 +1,10 @@
 """The driver: it feeds the supervisor events, and carries out its commands on a pool."""
 
 import time
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchdata_ext.core.display import printable
+from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader.feed import Feed
@@ -178,8 +177,8 @@ class Engine:
         reports = [self._reporter.hang(*self._situation(worker), seconds).report for worker in self._busy_workers()]
         # Workers stuck at the same line get one line each.
         first_at = {report.stack: report for report in reversed(reports)}
-        texts = [str(r) if first_at[r.stack] is r else printable(f"{r._headline} Same stack.") for r in reports]
-        warnings.warn("\n".join(["DataLoader is still waiting.", *texts]), RuntimeWarning, stacklevel=2)
+        texts = [str(r) if first_at[r.stack] is r else f"{r._headline} Same stack." for r in reports]
+        warn("\n".join(["DataLoader is still waiting.", *texts]), RuntimeWarning)
 
     def _taken(self, task: Task) -> None:
         original = task.replaces or task
@@ -225,7 +224,7 @@ class Engine:
             self._last_skipped = report
         verb = "The sample is left out" if report.action == "skipped" else "The work is done again"
         text = f"{report._headline} {report.cause} {verb}; loader.failures has the report."
-        warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
+        warn(text, RuntimeWarning)
 
     def drain(self) -> None:
         """Let the workers finish what they were given, as torch's do: it moves their random streams."""

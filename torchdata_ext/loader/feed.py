@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import pickle
-import warnings
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from torch.utils import data
 
 from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.core.tree import map_leaves
+from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import streams
 from torchdata_ext.loader.plain import is_plain, is_stateful
@@ -265,11 +265,10 @@ class Feed:
                 "Build it with the same arguments, or give it state_dict() and load_state_dict()."
             )
         if differs and mark.moment is None:
-            warnings.warn(
+            warn(
                 "The sampler draws from the global random streams all through the epoch and has no "
                 "state_dict(), so it resumes exactly only if its draws don't depend on earlier ones.",
                 RuntimeWarning,
-                stacklevel=2,
             )
 
     def _jump(self, mark: Bookmark, moment: Moment) -> None:

@@ -5,7 +5,6 @@ import itertools
 import logging
 import os
 import time
-import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from torchdata_ext.core import torch_private
+from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.codec import Encoded
@@ -227,11 +227,10 @@ class LoaderIterator:
                 (time.perf_counter() - began) * 1e3,
             )
         if self._reported_length is not None and self._num_yielded > self._reported_length:
-            warnings.warn(
+            warn(
                 f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
                 f"(when accessing len(dataloader)), but {self._num_yielded} samples have been fetched. "
-                "For multiprocessing data-loading, this usually means that each worker yields the whole dataset.",
-                stacklevel=3,
+                "For multiprocessing data-loading, this usually means that each worker yields the whole dataset."
             )
         return batch
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -21,11 +20,12 @@ from torchdata_ext.core.batches import (
     ignore_position,
     takes_pending,
 )
-from torchdata_ext.core.display import counted, printable
+from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.paths import PathLike
 from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.warning import warn
 from torchdata_ext.speech.clips import Direct, resample
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.corpus import Corpus
@@ -87,9 +87,9 @@ class SeqbinAudioDataset(BatchDataset, Displayed):
         self._corpus = Corpus(index, raw_sample_rate)
         durations, errors = self._corpus.durations()
         if errors:
-            _warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
+            warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
         if 0 < index.with_text < len(index):
-            _warn(f"{len(index) - index.with_text:,} of {len(index):,} utterances have no text, and get an empty one.")
+            warn(f"{len(index) - index.with_text:,} of {len(index):,} utterances have no text, and get an empty one.")
         self._rows = _kept(durations, min_duration, max_duration)
         self.durations: Array = durations if self._rows is None else durations[self._rows]
         """Seconds for each sample. They guide batching; the decoded length may differ a little."""
@@ -136,7 +136,7 @@ class SeqbinAudioDataset(BatchDataset, Displayed):
         if collate_fn is default_collate or takes_pending(collate_fn):
             raise ValueError(text)
         if self._once.take():  # A collate function of the user's may know what to do.
-            _warn(text)
+            warn(text)
 
     def _fill(self, clip: Direct, row: int, on_sample: OnSample, position: int, out: Array) -> None:
         on_sample(position)
@@ -181,18 +181,13 @@ class SeqbinAudioDataset(BatchDataset, Displayed):
         )
 
 
-def _warn(text: str, stacklevel: int = 3) -> None:
-    warnings.warn(printable(text), stacklevel=stacklevel)
-
-
 def _kept(durations: Array, least: float | None, most: float | None) -> Array | None:
     short, long = durations < (least or 0), durations > (np.inf if most is None else most)
     out = short | long
     if not out.any():
         return None
-    _warn(
+    warn(
         f"Left out {out.sum():,} of {len(out):,} utterances ({durations[out].sum() / 3600:.2f} of "
-        f"{durations.sum() / 3600:.2f} hours): {short.sum():,} too short and {long.sum():,} too long.",
-        stacklevel=4,
+        f"{durations.sum() / 3600:.2f} hours): {short.sum():,} too short and {long.sum():,} too long."
     )
     return np.flatnonzero(~out)
