@@ -97,7 +97,8 @@ def check_equal(title: str, contenders: Sequence[Contender], count: int, setting
 def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]) -> tuple[float, float]:
     """Units per second, and the consumer's CPU time per batch, once the pipeline is running.
 
-    The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count.
+    The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count. Workers
+    finish at about the same time, so each must give as many, or a slow contender would get credit for one worker only.
     """
     gc.collect()
     torch.manual_seed(0)
@@ -107,13 +108,29 @@ def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[
     while time.perf_counter() < until:
         next(batches)
     done = count = 0
+    workers = max(setting, 1) if isinstance(setting, int) else 2
     began, cpu = time.perf_counter(), time.process_time()
-    while (elapsed := time.perf_counter() - began) < seconds:
+    while (elapsed := time.perf_counter() - began) < seconds or count % workers:
         done += size(next(batches))
         count += 1
     cpu = time.process_time() - cpu
+    if type(batches).__module__.startswith("torch."):
+        # It would wait for each worker's batch, and a slow peer's takes seconds.
+        for worker in getattr(batches, "_workers", ()):
+            worker.terminate()
     _stop(batches)
     return done / elapsed, cpu / count
+
+
+def best_setting(contender: Contender, seconds: float, size: Callable[[Any], float]) -> Any:
+    """A slow spell can halve a rate, so any setting that one could have put behind is tried again."""
+    rates, close = dict.fromkeys(contender.settings, 0.0), contender.settings
+    for _ in range(2):
+        if len(close) > 1:
+            for setting in close:
+                rates[setting] = max(rates[setting], measure(contender, setting, seconds, size)[0])
+            close = [setting for setting, rate in rates.items() if rate > 0.4 * max(rates.values())]
+    return max(rates, key=rates.get)
 
 
 def peak_memory(contender: Contender, setting: Any, seconds: float) -> int:
@@ -161,14 +178,10 @@ def compare(
     seconds: float = 1.0,
 ) -> dict[str, Result]:
     """The first contender is ours. All must give the same first `check` batches at their best setting."""
-    results, seconds = {}, seconds * arguments.stretch
-    for contender in contenders:
-        best = contender.settings[0]
-        if len(contender.settings) > 1:
-            # Twice each, since one slow spell must not hand a baseline a worse setting.
-            trials = [(measure(contender, n, seconds / 3, size)[0], n) for n in [*contender.settings] * 2]
-            best = max(trials, key=lambda trial: trial[0])[1]
-        results[contender.name] = Result(best)
+    seconds *= arguments.stretch
+    gc.collect()
+    gc.freeze()  # Or the collection before each run takes about as long as the run.
+    results = {one.name: Result(best_setting(one, seconds / 3, size)) for one in contenders}
     settings = {name: result.setting for name, result in results.items()}
     check_equal(title, [one for one in contenders if one.checked and check], check, settings)
     for _ in range(arguments.rounds):
@@ -177,6 +190,7 @@ def compare(
             rate, cpu = measure(contender, result.setting, seconds, size)
             result.rates.append(rate)
             result.cpu_per_batch.append(cpu)
+    gc.unfreeze()
     ours = results[contenders[0].name]
     print(f"\n{title}\n  {'':<34}{'setting':>10}{unit:>14}{'range':>22}{'ours/this':>11}{'CPU/batch':>12}")
     for name, result in results.items():
