@@ -10,6 +10,7 @@ def test_demo_trains_compares_crashes_and_cleans_up(tmp_path):
     environment = {**ENVIRONMENT, "TMPDIR": str(tmp_path)}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    assert "batch/s" not in done.stderr  # Bars are for terminals.
     accuracies = re.findall(r"[\d,]+ samples/s, (\d+)% right", done.stdout)
     assert len(accuracies) == 4
     assert min(map(int, accuracies)) > 80

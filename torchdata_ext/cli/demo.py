@@ -83,7 +83,7 @@ def _train(name: str, loader: Any, prepare: Prepare) -> float:
     weights = torch.zeros(64, 4, requires_grad=True)
     samples = correct = 0
     began = time.perf_counter()
-    with tqdm(total=_EPOCHS * len(loader), desc=f"  {name}", unit="batch", leave=False) as bar:
+    with tqdm(total=_EPOCHS * len(loader), desc=f"  {name}", unit="batch", leave=False, disable=None) as bar:
         for _ in range(_EPOCHS):
             for batch in loader:
                 inputs, labels = prepare(batch)
