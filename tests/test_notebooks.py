@@ -24,7 +24,9 @@ class Data:
     def __init__(self, fault): self.fault = fault
     def __len__(self): return 99
     def __getitem__(self, index): return self.fault() if index == 9 else index
-def interrupt(): os.kill(os.getppid(), signal.SIGINT), threading.Event().wait()
+def interrupt():
+    while "poll" not in open(f"/proc/{os.getppid()}/wchan").read(): os.sched_yield()
+    os.kill(os.getppid(), signal.SIGINT), threading.Event().wait()
 """
 
 
@@ -43,7 +45,8 @@ def test_no_worker_outlives_a_rerun_an_interrupt_or_a_crash():
         for _ in range(2):
             run("loader = DataLoader(range(9), num_workers=2, persistent_workers=True); list(loader);")
             assert workers(2)
-        assert run("del loader; list(DataLoader(Data(interrupt), num_workers=2))")[0] == "KeyboardInterrupt"
+        run("del loader")
+        assert run("list(DataLoader(Data(interrupt), sampler=[9], num_workers=2))")[0] == "KeyboardInterrupt"
         assert workers(0)
         assert run("for _ in DataLoader(range(99), num_workers=2): raise KeyboardInterrupt")[0] == "KeyboardInterrupt"
         assert workers(0)

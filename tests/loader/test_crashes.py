@@ -269,6 +269,19 @@ def test_hung_workers_die_with_their_parent(methods):
         assert parent.communicate(timeout=30)[0] == ""
 
 
+def test_ctrl_c_while_a_batch_is_unpacked_stops_the_workers_and_skips_nothing(monkeypatch):
+    def interrupt(task):
+        raise KeyboardInterrupt
+
+    batches = iter(DataLoader(range(9), num_workers=2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("torchdata_ext.loader.iterator.decoded", interrupt)
+        next(batches)
+    assert not any(worker.is_alive() for worker in batches._workers)
+    with pytest.raises(RuntimeError, match="stopped by KeyboardInterrupt"):
+        next(batches)
+
+
 def test_ctrl_c_gives_one_interrupt_and_stops_the_workers():
     with hung_job(("fork", "fork")) as (parent, _):
         while "poll" not in Path(f"/proc/{parent.pid}/wchan").read_text():

@@ -198,10 +198,20 @@ class LoaderIterator:
         raise NotImplementedError("A DataLoader's iterator can't be pickled. Save loader.state_dict().")
 
     def __next__(self) -> Any:
-        if torch_private.profiler_enabled():
-            with torch.autograd.profiler.record_function(self._profile_name):
-                return self._next()
-        return self._next()
+        try:
+            if torch_private.profiler_enabled():
+                with torch.autograd.profiler.record_function(self._profile_name):
+                    return self._next()
+            return self._next()
+        except KeyboardInterrupt as error:
+            self._abandon(error)  # It may have cost a batch that was taken and not yet returned.
+            raise
+
+    def _abandon(self, error: BaseException) -> None:
+        """A traceback keeps us alive in a notebook, so we can't leave the workers to the collector."""
+        if self._fatal is None:
+            self._fatal = RuntimeError(f"This iterator was stopped by {type(error).__name__}. Start a new one.")
+            self._engine.close(0)
 
     def _next(self) -> Any:
         if self._told is not None:
@@ -248,9 +258,7 @@ class LoaderIterator:
                 self._fatal = WorkerCrashError(*error.__reduce__()[1])
             raise
         except BaseException as error:
-            # A traceback keeps us alive in a notebook, so we can't leave this to the collector.
-            engine.close(0)
-            self._fatal = RuntimeError(f"This iterator was stopped by {type(error).__name__}. Start a new one.")
+            self._abandon(error)
             raise
         if task is None:
             if not engine.closed:
