@@ -26,6 +26,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.log = []  # The path and the bytes sent, for each answer with content.
         self.faults = []  # What the next requests get: a status, "reset", "stall", "cut", "short" or "shifted".
         self.ignores = set()  # Any of "range", "if-match" and "etag".
+        self.refusals = {}  # The status for each path that ends in one of these ways.
         self.secret = None  # A text that each request must have, in its query or headers.
         self.gate = None  # A barrier that requests wait at, to show that they are in flight together.
         self.stopped = threading.Event()
@@ -77,6 +78,9 @@ class Handler(socketserver.StreamRequestHandler):
             return self.head(fault, Retry_After=0)
         if server.secret is not None and server.secret not in f"{target} {headers}":
             return self.head(403)
+        for ending, status in server.refusals.items():
+            if name.endswith(ending):
+                return self.head(status)
         if name.startswith("/moved/"):
             return self.head(302, Location=target.removeprefix("/moved"))
         path = server.folder / name.lstrip("/")

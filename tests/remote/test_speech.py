@@ -12,6 +12,7 @@ import torch
 from tests.hdf5.files import write
 from tests.helpers import assert_same
 from tests.speech.corpus import corpus, encode, noise, write_manifest, write_seqbin
+from tests.speech.test_shards import SHARDS
 from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, LogMel, PadCollate, SeqbinAudioDataset, SeqbinReader
 from torchdata_ext.cli.main import main
 from torchdata_ext.storage import indexing
@@ -69,6 +70,21 @@ def test_a_local_manifest_may_name_urls_or_have_a_remote_root(server, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"line 2.*absent\.wav"):
         SeqbinAudioDataset(write_manifest(tmp_path / "b.jsonl", [lines[2], {"audio": f"{server.url}/absent.wav"}]))
     assert SeqbinReader(f"{server.url}/a.seqbin")[2] == SeqbinReader(server.folder / "a.seqbin")[2]
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_folder_that_cant_be_listed_loses_nothing_in_silence(server, status):
+    (chapter := server.folder / "7/8").mkdir(parents=True)
+    (chapter / "7-8-0001.flac").write_bytes(encode(noise(400), format="FLAC"))
+    (chapter / "7-8.trans.txt").write_text("7-8-0001 SAID\n")
+    shutil.copytree(SHARDS / "shar", server.folder / "shar")
+    server.refusals["/"] = status
+    assert SeqbinAudioDataset(f"{server.url}/7/8/7-8-0001.flac")[0]["text"] == "SAID"
+    with pytest.warns(UserWarning, match="can't be listed, so any fields"):
+        SeqbinAudioDataset(f"{server.url}/shar/cuts.000000.jsonl.gz")
+    server.refusals[".txt"] = 403
+    with pytest.warns(UserWarning, match="access to .*7-8.trans.txt is denied"):
+        assert "text" not in SeqbinAudioDataset(f"{server.url}/7/8/7-8-0001.flac")[0]
 
 
 @pytest.mark.parametrize("source", ["a.jsonl", "lists/a.csv", "shard-0.tar"])

@@ -99,6 +99,12 @@ class Checker:
     def holds(self, facts: list[Fact]) -> bool:
         if any(answer == UNSETTLED for _, _, answer in facts):  # First, since its URLs may need secrets to be asked.
             return False
+        try:
+            return self._agree(facts)
+        except PermissionError:  # Doing the work again shows whether that matters.
+            return False
+
+    def _agree(self, facts: list[Fact]) -> bool:
         anywhere.look_up(about for kind, about, _ in facts if kind in ("signature", "is file"))
         for kind, about, answer in facts:
             if (now := self._answers.get((kind, about))) is None:

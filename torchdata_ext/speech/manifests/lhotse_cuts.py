@@ -49,13 +49,19 @@ class Cuts:
         match = SHAR_CUTS.fullmatch(name)
         self._shard = match[1] or "" if match else None
         self._members: dict[str, tuple[Archive, dict[str, deque[int]]]] = {}
-        self._side_fields = self._read_side_fields() if self._shard else {}
         self._notes: dict[str, str] = {}
+        self._side_fields = self._read_side_fields() if self._shard else {}
 
     def _read_side_fields(self) -> dict[str, Record]:
         """Return, by cut, the fields that a Shar folder keeps in JSON files of their own."""
         fields: dict[str, Record] = {}
-        for path in facts.matches(self._folder, f"*{self._shard}.jsonl*"):
+        paths = facts.matches(self._folder, f"*{self._shard}.jsonl*")
+        if not paths:  # A listing would have the cuts themselves.
+            self._notes["unlisted"] = (
+                f"The folder of {self._path} can't be listed, so any fields that Shar keeps in JSON files of their own "
+                "are left out. Allow listing, or download the folder."
+            )
+        for path in paths:
             name, pieces = os.path.basename(path).partition(".")[0], read_text(path)
             if name != "cuts" and (first := next(pieces, None)):
                 for some in json_records(path, first, pieces):

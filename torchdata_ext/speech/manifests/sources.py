@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torchdata_ext.core.errors import DataError
@@ -24,14 +25,31 @@ Unit = str | list[str] | Iterator[Any]
 """What can be indexed by itself: a manifest or a shard, a run of audio files, or a run of dicts."""
 
 _DICTS = "the source's dicts"  # Errors name them so, in place of a manifest's path.
+_CHAPTER = re.compile(r"([0-9]+-[0-9]+)-[0-9]+")
 
 
-def _transcripts(paths: list[str]) -> list[str | None] | None:
+def _chapter_texts(folder: str, audio: str, note: Callable[[str, str], None]) -> list[str]:
+    """Return the paths of LibriSpeech's transcripts in the folder of some audio."""
+    if found := facts.matches(folder, "*.trans.txt"):
+        return found
+    # A folder that can't be listed looks empty, so the usual name is tried too.
+    if (chapter := _CHAPTER.fullmatch(stem(audio))) is None:
+        return []
+    listing = anywhere.join(folder, f"{chapter[1]}.trans.txt")
+    try:
+        return [listing] if facts.isfile(listing) else []
+    except PermissionError:
+        facts.never_holds()
+        note("transcripts", f"{audio} has no text, since access to {listing} is denied.")
+        return []
+
+
+def _transcripts(paths: list[str], note: Callable[[str, str], None]) -> list[str | None] | None:
     """Return the texts that LibriSpeech keeps beside its audio, and MLS beside the folder `audio`."""
     texts: dict[str, str] = {}
     corpora = set()
-    for folder in dict.fromkeys(map(os.path.dirname, paths)):
-        for listing in facts.matches(folder, "*.trans.txt"):
+    for folder, audio in {os.path.dirname(path): path for path in paths}.items():
+        for listing in _chapter_texts(folder, audio, note):
             texts.update({anywhere.join(folder, key): text for _, key, text in pairs(listing)})
         corpora.add(os.path.dirname(os.path.dirname(folder)))
     for audio in corpora:
@@ -125,7 +143,7 @@ class Builder:
         if isinstance(unit, str):
             self._add_file(unit)
         elif isinstance(unit, list):
-            self.index.add_loose(Block(range(len(unit)), unit, _transcripts(unit)))
+            self.index.add_loose(Block(range(len(unit)), unit, _transcripts(unit, self.index.note)))
             self.without_manifest = self.without_manifest or unit[0]
         else:
             bases = bases_of(_DICTS, self._root)
