@@ -35,3 +35,13 @@ def test_identity_follows_the_contents(path):
     assert local.LocalFile(path).identity != before
     with pytest.raises(DataError, match="truncated from 100 to 10"):
         stamp.open()
+
+
+def test_no_read_is_larger_than_macos_allows(path, monkeypatch):
+    sizes, preadv, pread = [], os.preadv, os.pread
+    monkeypatch.setattr(local, "_MOST_AT_ONCE", 30)
+    monkeypatch.setattr(os, "preadv", lambda fd, out, offset: sizes.append(len(out[0])) or preadv(fd, out, offset))
+    monkeypatch.setattr(os, "pread", lambda fd, size, offset: sizes.append(size) or pread(fd, size, offset))
+    source, out = local.LocalFile(path), memoryview(bytearray(99))
+    source.read_ranges([(1, out)])
+    assert out == source.read(1, 99) == bytes(range(1, 100)) and max(sizes) == 30

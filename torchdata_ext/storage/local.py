@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchdata_ext.core.errors import DataError
 
 _HAS_PREADV = hasattr(os, "preadv")
+_MOST_AT_ONCE = 1 << 30  # macOS refuses a read of 2 GiB.
 
 
 class Stamp(NamedTuple):
@@ -98,8 +99,7 @@ class LocalFile:
             return os.read(self.fd, size)
 
     def read(self, offset: int, size: int) -> bytes:
-        data = self.read_some(offset, size)
-        if len(data) == size:
+        if size <= _MOST_AT_ONCE and len(data := self.read_some(offset, size)) == size:
             return data
         buffer = bytearray(size)
         self._fill(memoryview(buffer), offset)
@@ -107,17 +107,21 @@ class LocalFile:
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in ranges:
-            count = os.preadv(self.fd, [buffer], offset) if _HAS_PREADV else 0
+            count = os.preadv(self.fd, [buffer], offset) if _HAS_PREADV and len(buffer) <= _MOST_AT_ONCE else 0
             if count < len(buffer):
                 self._fill(buffer[count:], offset + count)
 
     def _fill(self, rest: memoryview, offset: int) -> None:
         while rest:
-            data = self.read_some(offset, len(rest))
-            if not data:
+            piece = rest[:_MOST_AT_ONCE]
+            if _HAS_PREADV:
+                count = os.preadv(self.fd, [piece], offset)
+            else:
+                count = len(data := self.read_some(offset, len(piece)))
+                piece[:count] = data
+            if not count:
                 raise DataError(f"{self.path} is truncated: it has no byte {offset:,}. Copy it again.")
-            rest[: len(data)] = data
-            rest, offset = rest[len(data) :], offset + len(data)
+            rest, offset = rest[count:], offset + count
 
     def expect(self, offset: int, size: int) -> None:
         if hasattr(os, "posix_fadvise"):
