@@ -92,19 +92,20 @@ def check_gathers(kernels, level):
     runs, indices = np.stack([ends, (counts - ends) * stride, numbers]), rng.integers(ends[-1], size=count)
     out, (sources, rows) = misaligned(np.zeros((count, size), np.uint8)), np.empty((2, count), np.int64)
     column = (memory, extents, numbers, np.full(len(counts), 3), size, rng.random() < 0.5)
-    touched = kernels.rows(level, indices, runs, stride, [column], [out], sources, rows)
+    threads = int(rng.choice([1, 1, 3]))
+    touched = kernels.rows(level, indices, runs, stride, [column], [out], sources, rows, threads)
     assert np.array_equal(sources, ends.searchsorted(indices, "right")) and touched == sorted(set(sources.tolist()))
     expected = memory[(extents[sources, 0] + 3 + rows * size)[:, None] + np.arange(size)]
     assert np.array_equal(rows, (indices - (ends - counts)[sources]) * stride) and np.array_equal(out, expected)
     out[:], offsets = 0, 3 + rows * size
-    assert kernels.pieces(level, (memory, extents, sources, offsets, 0, column[-1]), out) == touched
+    assert kernels.pieces(level, (memory, extents, sources, offsets, 0, column[-1]), out, threads) == touched
     assert np.array_equal(out, expected)
     for wrong in (-1, lengths[sources[-1]] - size + 1, 2**63 - 1):
         offsets[-1] = wrong
-        assert kernels.pieces(level, (memory, extents, sources, offsets, 0, False), out) is None
+        assert kernels.pieces(level, (memory, extents, sources, offsets, 0, False), out, threads) is None
     for wrong in (-1, ends[-1], 2**63 - 1):
         indices[-1] = wrong
-        assert kernels.rows(level, indices, runs, stride, [column], [out], sources, rows) is None
+        assert kernels.rows(level, indices, runs, stride, [column], [out], sources, rows, threads) is None
 
 
 def strided(shape, dtype, lead=()):
@@ -126,6 +127,36 @@ def check_place(kernels, level):
     planes = strided(shape, "u1", (item,))
     kernels.place(level, planes, target)
     assert np.array_equal(target, np.moveaxis(planes, 0, -1).copy().view(f"u{item}")[..., 0])
+
+
+def check_boxes(kernels, level):
+    axes, item = int(rng.integers(1, 5)), int(rng.choice([1, 2, 4, 6, 16]))
+    data = misaligned(rng.integers(256, size=(*[7] * axes, item), dtype=np.uint8))
+    step, records = rng.integers(1, 3, axes), []
+    expected = np.zeros((12, *[3] * axes, item), np.uint8)
+    for number, slot in enumerate(expected):
+        start, count = rng.integers(3, size=axes), rng.choice([1, 2, 3, 3], axes)
+        slot[tuple(map(slice, count))] = data[tuple(map(slice, start, start + count * step, step))]
+        records.append([start @ data.strides[:-1], number * slot.nbytes, *count])
+    records, steps = np.array(records), np.array([step * data.strides[:-1], expected.strides[1:-1]])
+    kernels.boxes(level, data, records, steps, item, out := misaligned(np.zeros_like(expected)))
+    assert np.array_equal(out, expected)
+    records[-1, rng.integers(2 + axes)] = rng.choice([-1, data.nbytes + out.nbytes, 2**63 - 1])
+    assert raises(ValueError, kernels.boxes, level, data, records, steps, item, out)
+
+
+def check_densify(kernels, level):
+    counts, width = rng.integers(1, 9, int(rng.integers(1, 12))), int(rng.integers(1, 30))
+    values = misaligned(rng.normal(size=counts.sum()).astype(rng.choice(["f4", "f8"])), 8)
+    indices = misaligned(rng.integers(width, size=len(values)).astype(rng.choice(["i4", "i8"])), 8)
+    expected, kept = np.zeros((len(counts), width), values.dtype), rng.random(width) < rng.choice([0.5, 1])
+    np.add.at(expected, (np.repeat(np.arange(len(counts)), counts), indices), values)
+    places = None if kept.all() else np.where(kept, kept.cumsum() - 1, -1)
+    out = misaligned(np.ones((len(counts), kept.sum()), values.dtype), 8)
+    arguments = values, values.itemsize, indices, indices.itemsize, counts, width, places, out
+    assert kernels.densify(*arguments) is None and np.array_equal(out, expected[:, kept])
+    indices[-1] = rng.choice([-1, width])
+    assert kernels.densify(*arguments) == len(counts) - 1
 
 
 def raises(error, function, *arguments):
@@ -154,8 +185,9 @@ def check_refusals(kernels, level):
         (kernels.features, level, plan, bytes_, 0, 0, 0, None, None, floats[:7]),
         (kernels.features, level, plan, bytes_, 0, -1, 0, None, None, floats),
         (kernels.features, level, plan, bytes_, 0, 0, 0, floats[:1], None, floats),
-        (kernels.pieces, level, (bytes_, np.array([0, 16]), np.zeros(2, int), np.zeros(1, int), 0, False), bytes_),
-        (kernels.pieces, level, (bytes_, np.array([0, 16]), np.zeros(3, int), np.zeros(3, int), 0, False), bytes_),
+        (kernels.pieces, level, (bytes_, np.array([0, 16]), np.zeros(2, int), np.zeros(1, int), 0, False), bytes_, 1),
+        (kernels.pieces, level, (bytes_, np.array([0, 16]), np.zeros(3, int), np.zeros(3, int), 0, False), bytes_, 1),
+        (kernels.unchanged, bytes_, 0.0),
         (kernels.place, level, floats, floats[:7]),
         (kernels.place, level, bytes_.reshape(2, 8), floats),
     ]:
@@ -169,14 +201,29 @@ def check_truncation(kernels, level):
         kernels.pcm(level, mapped, 0, 1, 0, out, False)
         os.truncate(file.fileno(), 10)
         assert raises(EOFError, kernels.pcm, level, mapped, 0, 1, 0, out, False)
+        column = (mapped, np.array([0, 1 << 18]), np.zeros(64, int), np.zeros(64, int), 0, False)
+        assert raises(EOFError, kernels.pieces, level, column, np.empty((64, 1 << 18), np.uint8), 3)
+
+
+def check_unchanged(kernels):
+    with tempfile.TemporaryFile() as file:
+        status = os.fstat(file.fileno())
+        times = *divmod(status.st_mtime_ns, 10**9), *divmod(status.st_ctime_ns, 10**9)
+        record = misaligned(np.array([file.fileno(), 0, *times, status.st_nlink, np.float64(5).view(np.int64)] * 2))
+        assert kernels.unchanged(record, 5.0) and not kernels.unchanged(record, 5.1)
+        for field in range(8, 15):
+            wrong = record.copy()
+            wrong[field] -= 1000
+            assert not kernels.unchanged(wrong, 0.0)
 
 
 def main():
     installed = None if sys.argv[1:] else importlib.util.find_spec("torchdata_ext").origin
     kernels = load(sys.argv[1] if installed is None else Path(installed).parent / "kernels/_compiled.abi3.so")
+    check_unchanged(kernels)
     for level in range(kernels.BEST_LEVEL + 1):
         for _ in range(150):
-            for check in (check_pcm, check_features, check_gathers, check_place):
+            for check in (check_pcm, check_features, check_gathers, check_place, check_boxes, check_densify):
                 check(kernels, level)
         check_refusals(kernels, level)
         check_truncation(kernels, level)

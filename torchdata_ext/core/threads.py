@@ -1,6 +1,5 @@
 """Threads for work that releases the GIL: spread over this process's cores, or done in the background."""
 
-import _thread
 import os
 import queue
 import threading
@@ -26,13 +25,8 @@ def threads_to_spare() -> int:
     return max(1, min(usable_cores() // sharers, _MAX_THREADS))
 
 
-def run_all(function: Callable[[T], None], items: Sequence[T], *, bare: bool = False) -> None:
-    """Call a function on each item, on threads that end with the call, so that none is alive at a later fork.
-
-    Args:
-        bare: The function never asks which thread it is on. We then needn't wait for each to start, which can take a
-            sixth as long as copying a large batch.
-    """
+def run_all(function: Callable[[T], None], items: Sequence[T]) -> None:
+    """Call a function on each item, on threads that end with the call, so that none is alive at a later fork."""
     if len(items) == 1:
         return function(items[0])
     waiting = iter(items)
@@ -48,33 +42,17 @@ def run_all(function: Callable[[T], None], items: Sequence[T], *, bare: bool = F
             errors.append(error)
 
     count = min(len(items), threads_to_spare())
-    joins = [_start_bare(work) if bare else _start(work) for _ in range(count - 1)]
+    others = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
+    for thread in others:
+        thread.start()
     work()
-    for join in joins:
-        join()
+    for thread in others:
+        thread.join()
     if errors:
         try:
             raise errors[0]
         finally:
             errors.clear()
-
-
-def _start(work: Callable[[], None]) -> Callable[[], object]:
-    (thread := threading.Thread(target=work, daemon=True)).start()
-    return thread.join
-
-
-def _start_bare(work: Callable[[], None]) -> Callable[[], object]:
-    (running := threading.Lock()).acquire()
-
-    def run() -> None:
-        try:
-            work()
-        finally:
-            running.release()
-
-    _thread.start_new_thread(run, ())
-    return running.acquire
 
 
 class Background:

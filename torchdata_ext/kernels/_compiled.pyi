@@ -1,4 +1,4 @@
-"""The compiled loops. Each releases the GIL, and takes the instruction set to use as `level`.
+"""The compiled loops. Each releases the GIL, and most take the instruction set to use as `level`.
 
 Each raises ValueError if its buffers don't fit one another, and EOFError if it reads a mapped page that the file has
 lost. A `format` is 0 to 3, for little-endian int16, int24, int32 and float32.
@@ -13,6 +13,9 @@ _Column: TypeAlias = tuple[_Buffer, _Buffer, _Buffer, _Buffer, int, bool]
 BEST_LEVEL: int
 MAX_WINDOW: int
 MAX_ITEM: int
+
+def unchanged(records: _Buffer, now: float, /) -> bool:
+    """Tell whether every open file is as its record says, and none is overdue. `storage.open_files` packs them."""
 
 def plan(
     window: _Buffer, size: int, hop: int, emphasis: float, filters: _Buffer, offset: float, floor: float, /
@@ -43,7 +46,7 @@ def features(
 def pcm(level: int, samples: _Buffer, format: int, channels: int, channel: int, out: _Buffer, stream: bool, /) -> None:
     """Write one channel as float32, or with `channel` -1 the mean of all."""
 
-def pieces(level: int, column: _Column, out: _Buffer, /) -> list[int] | None:
+def pieces(level: int, column: _Column, out: _Buffer, threads: int, /) -> list[int] | None:
     """Fill row k of `out` from source k. Return the files that were read, or None if a piece isn't mapped."""
 
 def rows(
@@ -55,6 +58,7 @@ def rows(
     outs: list[_Buffer],
     sources: _Buffer,
     rows: _Buffer,
+    threads: int,
     /,
 ) -> list[int] | None:
     """Write each index's source and row, and fill each column's `out`. Return as `pieces` does for the first column.

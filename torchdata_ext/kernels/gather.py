@@ -1,12 +1,11 @@
 """Copying scattered pieces of mapped files into the rows of a batch."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.threads import run_all, threads_to_spare
+from torchdata_ext.core.threads import threads_to_spare
 from torchdata_ext.kernels import extension
 
 _STREAMED_PIECE = 4096  # Smaller pieces are copied at half the rate if they go past the cache.
@@ -41,12 +40,8 @@ def pieces(mapped: Mapped, files: Array, offsets: Array, out: Array) -> None:
         return
     files, offsets = np.ascontiguousarray(files, np.int64), np.ascontiguousarray(offsets, np.int64)
     stream = out.nbytes >= extension.STREAM_FROM and size >= _STREAMED_PIECE
-
-    def copy(some: slice) -> None:
-        if extension.compiled.pieces(level, (*mapped, files[some], offsets[some], 0, stream), out[some]) is None:
-            raise EOFError("A piece lies beyond the end of its file.")
-
-    _in_slices(copy, len(out), out.nbytes)
+    if extension.compiled.pieces(level, (*mapped, files, offsets, 0, stream), out, _threads_for(out.nbytes)) is None:
+        raise EOFError("A piece lies beyond the end of its file.")
 
 
 class Gather:
@@ -77,23 +72,11 @@ class Gather:
 
         Return None if an index is out of range or a file is not mapped yet, and raise `EOFError` if one has shrunk.
         """
-        call, nbytes = extension.compiled.rows, len(indices) * self._bytes
-        if nbytes < extension.STREAM_FROM:
-            return call(level, indices, self._runs, self._stride, self._cached, outs, sources, rows)
-        found: list[list[int] | None] = []
-
-        def copy(some: slice) -> None:
-            parts = [out[some] for out in outs]
-            found.append(
-                call(level, indices[some], self._runs, self._stride, self._streamed, parts, sources[some], rows[some])
-            )
-
-        _in_slices(copy, len(indices), nbytes)
-        return None if None in found else list({file for files in found for file in files or ()})
+        nbytes = len(indices) * self._bytes
+        columns, threads = self._cached if nbytes < extension.STREAM_FROM else self._streamed, _threads_for(nbytes)
+        return extension.compiled.rows(level, indices, self._runs, self._stride, columns, outs, sources, rows, threads)
 
 
-def _in_slices(copy: Callable[[slice], None], count: int, nbytes: int) -> None:
-    """Share a large copy among the cores that this process may use, since one core can't fill the memory bus."""
-    threads = threads_to_spare() if nbytes >= extension.STREAM_FROM else 1
-    step = count if threads == 1 else -(-count // (4 * threads))
-    run_all(copy, [slice(first, first + step) for first in range(0, count, step)], bare=True)
+def _threads_for(nbytes: int) -> int:
+    """A large copy is shared among the cores that this process may use, since one core can't fill the memory bus."""
+    return threads_to_spare() if nbytes >= extension.STREAM_FROM else 1

@@ -88,9 +88,9 @@ class FileSet:
         """Raise `DataError` if one of these files has changed. Only a check after reading vouches for what was read."""
         if self.needs:
             files = [*files, *{other for file in files for other in self.needs.get(file, ())}]
-        stamps: Iterable[Stamp] = map(self.stamps.__getitem__, files)
+        stamps = list(map(self.stamps.__getitem__, files))
         if self.is_remote:  # Every read of a remote object checks its version.
-            stamps = (stamp for stamp in stamps if not isinstance(stamp, RemoteStamp))
+            stamps = [stamp for stamp in stamps if not isinstance(stamp, RemoteStamp)]
         self._open.check(stamps)
 
     def distinct(self, files: Array) -> list[int]:

@@ -5,12 +5,13 @@ On a network file system, looking up a path is a round trip to a server, while a
 
 import contextlib
 import os
+import struct
 import sys
 import time
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
+from torchdata_ext.kernels import extension
 from torchdata_ext.storage.local import LocalFile, Stamp
 from torchdata_ext.storage.source import ByteSource
 
@@ -21,6 +22,7 @@ if sys.platform != "win32":
 _PATH_SECONDS = 5.0  # Another machine can replace a file without our descriptor showing it.
 _ALWAYS, _MOST = 8, 8192
 _SELECT_LIMIT = 1024  # select() fails on descriptors from this number on, so the lower ones are left to others.
+_RECORD = struct.Struct("7qd")  # What the kernel compares, as kernels/c/call_files.c lays it out.
 
 _kept_in_process: "weakref.WeakSet[_Kept]" = weakref.WeakSet()
 
@@ -42,12 +44,20 @@ class _Kept:
     """This is an open file, with what its descriptor showed when its path was last found in order."""
 
     def __init__(self, file: LocalFile) -> None:
-        self.file, self.signs, self.due = file, (0, 0, 0, 0), 0.0
+        self.file = file
         if sys.platform != "win32" and file.fd < _SELECT_LIMIT and descriptor_limit() >= 4 * _SELECT_LIMIT:
             with contextlib.suppress(OSError):
                 low, file.fd = file.fd, fcntl.fcntl(file.fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
                 os.close(low)
+        self.signs = _signs(file.fd)
+        self.renew(time.monotonic())
         _kept_in_process.add(self)
+
+    def renew(self, now: float) -> None:
+        """Note that the file's path is in order at this time."""
+        (size, modified, changed, links), self.due = self.signs, now + _PATH_SECONDS
+        times = *divmod(modified, 10**9), *divmod(changed, 10**9)
+        self.record = _RECORD.pack(self.file.fd, size, *times, links, self.due)
 
 
 class OpenFiles:
@@ -85,9 +95,7 @@ class OpenFiles:
 
     def _open(self, stamp: Stamp) -> _Kept:
         kept = _Kept(stamp.unchecked())
-        signs = _signs(kept.file.fd)
         self._accept(stamp, kept.file)
-        kept.signs, kept.due = signs, time.monotonic() + _PATH_SECONDS
         self._kept[stamp] = kept
         return kept
 
@@ -97,9 +105,13 @@ class OpenFiles:
         if (inode := known.check(file)) != known.inode:
             self._renumbered[stamp] = stamp._replace(inode=inode)
 
-    def check(self, stamps: Iterable[Stamp]) -> None:
+    def check(self, stamps: list[Stamp]) -> None:
         """Raise `DataError` if any of these files is no longer as it was."""
         own, now = self._own(), time.monotonic()
+        if extension.level is not None:
+            held: list[Any] = list(map(own.get, stamps))  # So that no other thread closes one during the call.
+            if all(held) and extension.compiled.unchanged(b"".join([kept.record for kept in held]), now):
+                return
         for stamp in stamps:
             kept = own.get(stamp)
             if kept is None:
@@ -114,4 +126,4 @@ class OpenFiles:
                 self._open(stamp)
             elif now > kept.due:
                 self._accept(stamp, None)
-                kept.due = now + _PATH_SECONDS
+                kept.renew(now)

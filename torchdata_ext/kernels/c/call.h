@@ -21,12 +21,17 @@ static inline int holds(const Py_buffer *buffer, size_t count, size_t size, size
            (!total || (uintptr_t)buffer->buf % alignment == 0);
 }
 
-/* Run a loop, and return None. Raise EOFError if its source is a mapped file that has lost its end. */
-static inline PyObject *run(void (*work)(void *), void *argument) {
-    if (run_guarded(work, argument)) Py_RETURN_NONE;
+/* Run a loop that shares its work among however many threads enter it, and return None. Raise EOFError if its source is
+ * a mapped file that has lost its end. */
+static inline PyObject *run_shared(void (*work)(void *), void *argument, int threads) {
+    if (run_guarded(work, argument, threads)) Py_RETURN_NONE;
     return PyErr_Format(PyExc_EOFError, "A mapped file was truncated, or its disk failed.");
 }
 
+/* Do the same on this thread alone. */
+static inline PyObject *run(void (*work)(void *), void *argument) { return run_shared(work, argument, 1); }
+
+PyObject *call_unchanged(PyObject *, PyObject *);
 PyObject *call_plan(PyObject *, PyObject *), *call_features(PyObject *, PyObject *), *call_pcm(PyObject *, PyObject *);
 PyObject *call_pieces(PyObject *, PyObject *), *call_rows(PyObject *, PyObject *), *call_place(PyObject *, PyObject *);
 PyObject *call_boxes(PyObject *, PyObject *), *call_densify(PyObject *, PyObject *);

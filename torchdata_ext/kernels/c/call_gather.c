@@ -1,9 +1,11 @@
 /* Finding and checking the place of each piece of a batch, for the loop that copies them. */
 #include "call.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { GROUP = 512 }; /* Places are worked out on the stack, this many at a time. */
+enum { SHARE = 256 << 10 }; /* Threads take about this many bytes at a time, so that they end together. */
 
 /* Mapped files side by side. File k has `extents[2k + 1]` bytes from `extents[2k]` on, and none until it is mapped. */
 typedef struct { Py_buffer memory, extents; } Space;
@@ -57,13 +59,16 @@ typedef struct {
     size_t run_count;
     uint64_t stride;
     int64_t *sources, *rows; /* NULL if piece k is simply source k. */
-    uint8_t *touched; /* A flag for each file of the first column. */
-    int complete;
+    atomic_uchar *touched; /* A flag for each file of the first column. */
+    int threads;
+    size_t step;
+    atomic_size_t next; /* The first of the `step` samples that a thread will take next. */
+    atomic_int incomplete;
 } Gather;
 
-static int locate(Gather *call) {
+static int locate(const Gather *call, size_t first, size_t count) {
     const int64_t *ends = call->runs, *bases = ends + call->run_count, *sources = bases + call->run_count;
-    for (size_t k = 0; k < call->count; k++) {
+    for (size_t k = first; k < first + count; k++) {
         int64_t index = call->indices[k];
         if (index < 0 || index >= ends[call->run_count - 1]) return 0;
         size_t run = 0;
@@ -75,41 +80,46 @@ static int locate(Gather *call) {
     return 1;
 }
 
-static int copy_column(const Gather *call, const Column *column, uint8_t *touched) {
+static int copy_column(const Gather *call, const Column *column, size_t first, size_t count) {
     const uint64_t *files = column->files.buf, *offsets = column->offsets.buf;
     size_t size = column->out.len / call->count;
-    for (size_t first = 0; first < call->count; first += GROUP) {
-        int64_t places[GROUP];
-        size_t count = call->count - first < GROUP ? call->count - first : GROUP;
-        for (size_t k = 0; k < count; k++) {
-            uint64_t source = call->sources ? (uint64_t)call->sources[first + k] : first + k;
-            if (source >= (size_t)column->files.len / 8) return 0;
-            uint64_t file = files[source], row = call->rows ? call->rows[first + k] : 0;
-            places[k] = place_of(&column->space, file, offsets[source] + row * column->row_bytes, size);
-            if (places[k] < 0) return 0;
-            if (touched) touched[file] = 1;
-        }
-        uint8_t *out = (uint8_t *)column->out.buf + first * size;
-        call->loops->pieces(column->space.memory.buf, places, count, size, out, column->stream);
+    int64_t places[GROUP];
+    for (size_t k = 0; k < count; k++) {
+        uint64_t source = call->sources ? (uint64_t)call->sources[first + k] : first + k;
+        if (source >= (size_t)column->files.len / 8) return 0;
+        uint64_t file = files[source], row = call->rows ? call->rows[first + k] : 0;
+        places[k] = place_of(&column->space, file, offsets[source] + row * column->row_bytes, size);
+        if (places[k] < 0) return 0;
+        if (column == call->columns) atomic_store_explicit(call->touched + file, 1, memory_order_relaxed);
     }
+    uint8_t *out = (uint8_t *)column->out.buf + first * size;
+    call->loops->pieces(column->space.memory.buf, places, count, size, out, column->stream);
     return 1;
 }
 
 static void do_gather(void *argument) {
     Gather *call = argument;
-    call->complete = !call->indices || locate(call);
-    for (size_t k = 0; call->complete && k < call->column_count; k++)
-        call->complete = copy_column(call, call->columns + k, k ? NULL : call->touched);
+    for (size_t first; !call->incomplete && (first = atomic_fetch_add(&call->next, call->step)) < call->count;) {
+        size_t count = call->count - first < call->step ? call->count - first : call->step;
+        int complete = !call->indices || locate(call, first, count);
+        for (size_t k = 0; complete && k < call->column_count; k++)
+            complete = copy_column(call, call->columns + k, first, count);
+        if (!complete) call->incomplete = 1;
+    }
 }
 
 /* Gather, and return a list of the files that the first column read, or None if anything lay out of bounds. */
 static PyObject *gather(Gather *call) {
-    for (size_t k = 0; k < call->column_count; k++)
+    size_t sample_bytes = 0;
+    for (size_t k = 0; k < call->column_count; k++) {
         if (!check_column(call->columns + k, call->count)) return NULL;
+        sample_bytes += call->columns[k].out.len / call->count;
+    }
+    call->step = sample_bytes > SHARE / GROUP ? SHARE / (sample_bytes + 1) + 1 : GROUP;
     size_t files = call->columns[0].space.extents.len / 16;
     if (!(call->touched = calloc(files + 1, 1))) return PyErr_NoMemory();
-    PyObject *result = run(do_gather, call);
-    if (result && call->complete) {
+    PyObject *result = run_shared(do_gather, call, call->threads);
+    if (result && !call->incomplete) {
         Py_DECREF(result);
         result = PyList_New(0);
         for (size_t file = 0; result && file < files; file++) {
@@ -128,8 +138,8 @@ PyObject *call_pieces(PyObject *self, PyObject *args) {
     Gather call = {.columns = &column, .column_count = 1};
     PyObject *description, *out;
     int level;
-    if (!PyArg_ParseTuple(args, "iOO", &level, &description, &out) || !(call.loops = loops_for(level)) ||
-        !parse_column(description, out, &column))
+    if (!PyArg_ParseTuple(args, "iOOi", &level, &description, &out, &call.threads) ||
+        !(call.loops = loops_for(level)) || !parse_column(description, out, &column))
         return NULL;
     call.count = column.files.len / 8;
     PyObject *result = gather(&call);
@@ -157,12 +167,13 @@ PyObject *call_rows(PyObject *self, PyObject *args) {
     Py_buffer indices, runs, sources, rows;
     PyObject *descriptions, *outs;
     Py_ssize_t stride;
-    int level;
-    if (!PyArg_ParseTuple(args, "iy*y*nO!O!w*w*", &level, &indices, &runs, &stride, &PyList_Type, &descriptions,
-                          &PyList_Type, &outs, &sources, &rows))
+    int level, threads;
+    if (!PyArg_ParseTuple(args, "iy*y*nO!O!w*w*i", &level, &indices, &runs, &stride, &PyList_Type, &descriptions,
+                          &PyList_Type, &outs, &sources, &rows, &threads))
         return NULL;
     Gather call = {.loops = loops_for(level), .count = indices.len / 8, .indices = indices.buf, .runs = runs.buf,
-                   .run_count = runs.len / 24, .stride = stride, .sources = sources.buf, .rows = rows.buf};
+                   .run_count = runs.len / 24, .stride = stride, .sources = sources.buf, .rows = rows.buf,
+                   .threads = threads};
     int valid = call.loops && require(call.run_count && is_int64(&runs, 3 * call.run_count) &&
                                           is_int64(&indices, call.count) && is_int64(&sources, call.count) &&
                                           is_int64(&rows, call.count),

@@ -27,20 +27,36 @@ static void hand_back(void) {
     if (current.sa_sigaction != on_bus_error) sigaction(SIGBUS, &current, NULL);
 }
 
-static int attempt(void (*work)(void *), void *argument) {
+typedef struct {
+    void (*work)(void *), *argument;
+} Job;
+
+/* Return the job if it was finished, and otherwise NULL. */
+static void *attempt(void *argument) {
+    Job *job = argument;
     sigjmp_buf here;
-    if (sigsetjmp(here, 0)) return way_out = NULL, 0;
+    if (sigsetjmp(here, 0)) return way_out = NULL, NULL;
     way_out = &here;
-    work(argument);
-    return way_out = NULL, 1;
+    job->work(job->argument);
+    return way_out = NULL, job;
 }
 
-int run_guarded(void (*work)(void *), void *argument) {
+static int attempt_together(Job *job, int threads) {
+    enum { MOST_OTHERS = 15 };
+    pthread_t others[MOST_OTHERS];
+    int count = 0;
+    while (count < threads - 1 && count < MOST_OTHERS && !pthread_create(others + count, NULL, attempt, job)) count++;
+    int finished = attempt(job) != NULL;
+    for (void *result; count--; finished &= result != NULL) pthread_join(others[count], &result);
+    return finished;
+}
+
+int run_guarded(void (*work)(void *), void *argument, int threads) {
     /* With SA_NODEFER the signal isn't blocked in the handler, so jumping out needs no mask restored. */
     struct sigaction ours = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER};
     if (!guarded_threads++) sigaction(SIGBUS, &ours, &displaced);
     PyThreadState *state = PyEval_SaveThread();
-    int finished = attempt(work, argument);
+    int finished = attempt_together(&(Job){work, argument}, threads);
     PyEval_RestoreThread(state);
     if (!--guarded_threads) hand_back();
     return finished;

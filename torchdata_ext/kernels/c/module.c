@@ -20,6 +20,7 @@ const Loops *loops_for(int level) {
 }
 
 static PyMethodDef functions[] = {
+    {"unchanged", call_unchanged, METH_VARARGS, NULL},
     {"plan", call_plan, METH_VARARGS, NULL},
     {"features", call_features, METH_VARARGS, NULL},
     {"pcm", call_pcm, METH_VARARGS, NULL},
