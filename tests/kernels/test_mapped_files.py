@@ -13,8 +13,18 @@ import torch
 from tests.hdf5.files import write
 from tests.helpers import assert_same, run_python
 from tests.speech.corpus import corpus, encode, noise, write_seqbin
-from torchdata_ext import Column, ConcatHDF5Dataset, DataError, DataLoader, LogMel, PadCollate, SeqbinAudioDataset
+from torchdata_ext import (
+    Column,
+    ConcatHDF5Dataset,
+    DataError,
+    DataLoader,
+    LogMel,
+    PadCollate,
+    SeqbinAudioDataset,
+    SpecAugment,
+)
 from torchdata_ext.kernels import extension
+from torchdata_ext.speech.plain_wavs import PlainWavs
 from torchdata_ext.storage import fileset
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
@@ -81,20 +91,42 @@ def test_features_straight_into_the_batch(tmp_path, both, calls, kind, channels,
     assert calls.count("features") == 12
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_plain_wavs_found_together_equal_those_read_alone(tmp_path, calls, monkeypatch, seed):
+    rng, found, find = random.Random(seed), [], PlainWavs.find
+    monkeypatch.setattr(PlainWavs, "find", lambda *arguments: found.append(find(*arguments)) or found[-1])
+    odd = [encode(noise(900), format="FLAC"), encode(noise(900, 2)), encode(noise(900)) + b"LIST\0\0\0\0", b"\1\0"]
+    for name in "ab":
+        entries = [encode(noise(rng.choice([1, 399, 5000, 70_001]), seed=k)) for k in range(11)]
+        write_seqbin(tmp_path / f"{name}.seqbin", [*entries, odd[seed % 4]])
+    transform = [None, [LogMel(), SpecAugment()], LogMel.whisper(layout="model")][seed % 3]
+    part = SeqbinAudioDataset(tmp_path, raw_sample_rate=16_000, transform=transform, fields="id")
+    dataset = part + SeqbinAudioDataset(tmp_path, raw_sample_rate=16_000, transform=transform, fields="id", speed=1)
+    plain = [k for k in range(48) if k % 12 != 11]
+    batches = [rng.choices(plain, k=9) for _ in range(3)] + [[0, 11, 1]]
+    torch.manual_seed(seed)
+    got = list(DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate(), generator=torch.Generator()))
+    torch.manual_seed(seed)
+    assert_same(got, [PadCollate()([dataset[k] for k in batch]) for batch in batches])
+    assert all(found[:-1]) and len(found) > 3 and found[-1] is None
+
+
 def readers(folder, **options):
     """For small rows, large rows, audio and features: a file, and a call that reads up to its end."""
     for name, shape in (("small", (9000, 4)), ("large", (9, 9000))):
         path = write(folder / f"{name}.h5", x=np.ones(shape, "f4"))
         dataset = ConcatHDF5Dataset(path, "x", **options)
         yield path, lambda dataset=dataset: dataset[:]
-    for name, transform in (("audio", None), ("features", LogMel())):
+    for name, transform in (("audio", None), ("features", LogMel()), ("plain", None), ("plain features", LogMel())):
         (folder / name).mkdir()
-        dataset = SeqbinAudioDataset(corpus(folder / name)[0], transform=transform, **options)
+        entries = [encode(noise(9000, seed=k)) for k in range(5)]
+        source = write_seqbin(folder / name / "a.seqbin", entries) if "plain" in name else corpus(folder / name)[0]
+        dataset = SeqbinAudioDataset(source, transform=transform, **options)
         yield folder / name / "a.seqbin", lambda dataset=dataset: batch_of(dataset)
 
 
 @pytest.mark.parametrize("lost", [6, 50_000], ids=["within the last page", "whole pages"])
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(6))
 def test_a_file_truncated_in_mid_read_is_named(tmp_path, calls, monkeypatch, number, lost):
     path, read = list(readers(tmp_path))[number]
     read()

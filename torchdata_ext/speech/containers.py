@@ -47,6 +47,11 @@ class Container(NamedTuple):
         """The path by which the user knows this container."""
         return self.original or self.stamp.path
 
+    def extent(self, entry: int) -> tuple[int, int]:
+        """Return an entry's offset and size."""
+        start = self.starts.item(entry - 1)
+        return start, self.stops.item(entry - 1) - start
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Container, tuple(map(shared, self))
 

@@ -24,14 +24,13 @@ from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.loose_objects import LooseObjects, has_loose_objects
 from torchdata_ext.speech.manifests.index import NOWHERE, Index
 from torchdata_ext.speech.manifests.records import MIX
+from torchdata_ext.speech.plain_wavs import PlainWavs
+from torchdata_ext.speech.remote_audio import RemoteAudio
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.local import LocalFile
 from torchdata_ext.storage.open_files import descriptor_limit
-from torchdata_ext.storage.remote.objects import RemoteStamp
-from torchdata_ext.storage.remote.urls import is_url
 
 _OVERSHOOT = 0.5  # Seconds by which a segment may pass the end of its recording, as in Kaldi.
-_FETCHED_WHOLE = 512 << 10  # A smaller recording comes sooner whole than by a request for its header and another.
 _MOST_KEPT = 512
 _BOUNDS = ("offset", "end", "first_sample", "end_sample", "may_be_cut")
 
@@ -76,41 +75,26 @@ class Corpus:
         self.audio_fields = {name: Corpus(one, raw_rate, use_mmap, self) for name, one in index.audio_fields.items()}
         self._files = files = FileSet(use_mmap=use_mmap)
         self._file_of = {k: files.add(one.stamp) for k, one in enumerate(index.places) if not isinstance(one, Folder)}
-        containers = ((k, one) for k, one in enumerate(index.places) if not isinstance(one, Folder))
-        self._seqbin_paths = {k: one.path for k, one in containers if one.is_seqbin}
         self._bytes = sum(stamp.size for stamp in files.stamps)
-        self._loose = LooseObjects(index) if has_loose_objects(index) else None
-        if self._loose is not None:
-            files.add_remote_bytes(self._loose.nbytes)
+        if loose := LooseObjects(index) if has_loose_objects(index) else None:
+            files.add_remote_bytes(loose.nbytes)
         self.is_remote = files.is_remote
+        self._remote = RemoteAudio(index, files.remote, loose) if files.is_remote else None
+        is_plain = not (self._bounds or self._changes or self.audio_fields or self._remote)
+        self.plain_wavs = PlainWavs(index, files, self._file_of) if is_plain and files.use_mmap else None
         self._kept_descriptors = min(descriptor_limit() // 4, _MOST_KEPT)
 
     def check(self, rows: Sequence[int], is_cropped: bool = False) -> None:
         """Begin a batch. Raise `DataError` if the container of any of its rows has changed since it was indexed."""
-        if (file_of := self._file_of) or self._loose:
+        if (file_of := self._file_of) or self._remote:
             places = set(map(self.index.place.__getitem__, rows))
             self._files.note_batch()
             self._files.check([file_of[place] for place in places if place in file_of])
-        if self.is_remote:
-            self._fetch_ahead(rows, is_cropped)
+        if self._remote:
+            rehearse = functools.partial(self._rehearse, is_cropped)
+            self._remote.fetch_ahead(filter(self.has, rows), lambda row: is_cropped or bool(self.cut(row)), rehearse)
         for other in self.audio_fields.values():
             other.check(rows, is_cropped)
-
-    def _fetch_ahead(self, rows: Sequence[int], is_cropped: bool) -> None:
-        """Start on all the remote audio of a batch. Of a long recording, only what a segment needs is fetched."""
-        whole, segments = dict[RemoteStamp, list[tuple[int, int]]](), []
-        for row in filter(self.has, rows):
-            with contextlib.suppress(FileNotFoundError):  # Reading the row raises it again, and names the sample.
-                if (found := self._remote_range(row)) is None:
-                    continue
-                stamp, start, size = found
-                if size > _FETCHED_WHOLE and (is_cropped or self.cut(row) is not None):
-                    segments.append(row)
-                else:
-                    whole.setdefault(stamp, []).append((start, size))
-        for stamp, ranges in whole.items():
-            self._files.remote.source(stamp).expect_all(ranges)
-        self._files.remote.rehearse(functools.partial(self._rehearse, is_cropped), segments)
 
     def _rehearse(self, is_cropped: bool, row: int) -> None:
         """Make the reads that a row's segment will make. Where a crop lies isn't known yet, but its header is."""
@@ -122,20 +106,8 @@ class Corpus:
 
     def expect(self, clip: Sized | Encoded) -> None:
         """Start fetching a clip's samples if they are remote and uncompressed. They are then read in small blocks."""
-        if self.is_remote and isinstance(pcm := clip.whole if isinstance(clip, OneChannel) else clip, Pcm):
-            pcm.span.open().expect(pcm.span.start + pcm.offset, pcm.frames * pcm.channels * int(pcm.dtype[2]))
-
-    def _remote_range(self, row: int) -> tuple[RemoteStamp, int, int] | None:
-        """Return the object that holds a row's recording and its offset and size there, or None if it is local."""
-        index = self.index
-        place, entry = index.places[index.place[row]], index.entry[row]
-        if isinstance(place, Folder):
-            if self._loose is None or not is_url(path := index.path(row)):
-                return None
-            stamp = self._loose.stamp(row, path)
-            return stamp, 0, stamp.size
-        start, stop = place.starts.item(entry - 1), place.stops.item(entry - 1)
-        return (place.stamp, start, stop - start) if isinstance(place.stamp, RemoteStamp) else None
+        if self._remote and isinstance(pcm := clip.whole if isinstance(clip, OneChannel) else clip, Pcm):
+            pcm.span.open().expect(*pcm.extent)
 
     def has(self, row: int) -> bool:
         """Return whether a row has audio, which a row of an audio field may lack."""
@@ -143,8 +115,6 @@ class Corpus:
 
     def place(self, row: int) -> Place:
         index = self.index
-        if path := self._seqbin_paths.get(index.place[row]):  # This runs twice for each sample of a batch.
-            return path, "utterance", index.entry[row]
         path, entry = index.path(row), index.entry[row]
         member = index.names[row] if entry else ""
         return f"{path}#{member}" if member else path, "utterance", row + 1 if member or not entry else entry
@@ -160,19 +130,17 @@ class Corpus:
 
     def span(self, row: int) -> Span:
         index = self.index
+        if self._remote and (span := self._remote.span(row)):
+            return span
         place = index.places[index.place[row]]
-        if self.is_remote and (found := self._remote_range(row)) is not None:
-            source, may_be_raw = self._files.remote.source(found[0]), not isinstance(place, Folder) and place.is_seqbin
-            return Span(lambda: source, *found[1:], may_be_raw, source.lend)
         if isinstance(place, Folder):
             loose = LocalFile(path := index.path(row))
             # It stays open until its samples are read, unless its number shows that a large batch holds many already.
             is_kept = loose.fd < self._kept_descriptors
             return Span((lambda: loose) if is_kept else functools.partial(LocalFile, path), 0, loose.size, False)
-        start, stop = place.starts.item(index.entry[row] - 1), place.stops.item(index.entry[row] - 1)
         files, file = self._files, self._file_of[index.place[row]]
         lend = functools.partial(files.lend, self._bytes, file)
-        return Span(functools.partial(files.source, file), start, stop - start, place.is_seqbin, lend)
+        return Span(functools.partial(files.source, file), *place.extent(index.entry[row]), place.is_seqbin, lend)
 
     def cut(self, row: int) -> Cut | None:
         """Return how to find a row's segment, or None unless its line says where to start or end."""

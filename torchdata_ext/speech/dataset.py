@@ -164,18 +164,17 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         corpus, form, crop = self._corpus, self._form, self._selection.choices.crop
         steps = fused(steps_of(self.transform))
         direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
+        is_whole = crop is None and self._selection.choices.speeds == (1,)
+        plain = direct.all_pending(rows) if direct and is_whole else None
         longest, longest_at, rates = 0.0, 0, {}
         for position, row in enumerate(rows):
             on_sample(position)
-            fetch.mark(*(place := corpus.place(row)))
-            draw = 0.0 if crop is None else torch.rand((), dtype=torch.float64, device="cpu").item()
-            take = Take(form.rate or corpus.rate(row), speeds[position], crop, draw)
-            try:
-                audio, rate, frames = (
-                    direct.pending(row, take, position, place) if direct else as_tensor(corpus, form, row, take)
-                )
-            except Damaged as problem:
-                raise corpus.error(row, problem) from None
+            if plain:
+                audio, rate, frames = next(plain)
+            else:
+                draw = 0.0 if crop is None else torch.rand((), dtype=torch.float64, device="cpu").item()
+                take = Take(form.rate or corpus.rate(row), speeds[position], crop, draw)
+                audio, rate, frames = self._audio(direct, row, take, position)
             if frames > longest * rate:
                 longest, longest_at = frames / rate, position
             sample: Any = {direct.key if direct else "audio": audio, "sample_rate": rate}
@@ -195,6 +194,15 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
                     fetch.unmark()
                     self._mixed_rates(rates, collate_fn)
             yield sample
+
+    def _audio(self, direct: DirectBatch | None, row: int, take: Take, position: int) -> tuple[Any, int, int]:
+        """Return a row's audio or features, its rate and its frames."""
+        corpus = self._corpus
+        fetch.mark(*(place := corpus.place(row)))
+        try:
+            return direct.pending(row, take, position, place) if direct else as_tensor(corpus, self._form, row, take)
+        except Damaged as problem:
+            raise corpus.error(row, problem) from None
 
     def _other_audio(self, other: Corpus, row: int, take: Take) -> Any:
         """Return a row of an audio field at the sample's rate, since a sample has only one."""

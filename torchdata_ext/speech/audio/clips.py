@@ -55,7 +55,7 @@ def open_clip(span: Span, raw_rate: int) -> Direct | Encoded:
     read = span.reader()
     head = read(0, sniff.HEAD)
     if (rate := wav.rate_if_plain(head, span.size)) is not None:
-        return Pcm(span, 44, "<i2", (span.size - 44) // 2, 1, rate)
+        return Pcm(span, wav.PLAIN_HEADER, "<i2", (span.size - wav.PLAIN_HEADER) // 2, 1, rate)
     kind = sniff.sniff(head, read, span.size)
     if kind == "wav":
         found = wav.find_samples(head, read, span.size)

@@ -42,6 +42,11 @@ class Pcm(NamedTuple):
     channels: int
     rate: int
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The offset of the samples in their file, and their size."""
+        return self.span.start + self.offset, self.frames * self.channels * int(self.dtype[2])
+
     def part(self, first: int, frames: int) -> "Pcm":
         """Return the segment of so many frames that starts at frame `first`."""
         span, offset, dtype, _, channels, rate = self
@@ -83,12 +88,11 @@ class Pcm(NamedTuple):
                 pcm.convert(samples, self.dtype, channels, channel, out[first : first + step], stream)
 
     def _lend(self, kernel: Callable[[memoryview], None]) -> bool:
-        lend, size = self.span.lend, self.frames * self.channels * int(self.dtype[2])
-        return lend is not None and lend(self.span.start + self.offset, size, kernel)
+        return self.span.lend is not None and self.span.lend(*self.extent, kernel)
 
     def run(self, kernel: Callable[[memoryview], None]) -> None:
         """Run a compiled loop on all the samples, as they are stored."""
         if not self._lend(kernel):
-            samples = _stored.take(self.frames * self.channels * int(self.dtype[2])).data
-            self.span.open().read_ranges([(self.span.start + self.offset, samples)])
+            start, size = self.extent
+            self.span.open().read_ranges([(start, samples := _stored.take(size).data)])
             kernel(samples)

@@ -15,6 +15,7 @@ _DTYPES = {(_PCM, 16): "i2", (_PCM, 24): "i3", (_PCM, 32): "i4", (_FLOAT, 32): "
 # Writers that can't seek leave this size or more, or else 0. sox rounds 0x7FFFF000 down to whole frames.
 _STREAMED = 0x7FFF0000
 _MAX_CHUNKS = 1000
+PLAIN_HEADER = 44
 _PLAIN_START = b"WAVEfmt " + struct.pack("<IHH", 16, _PCM, 1)
 _STRAY = 64  # Bytes after the audio that are no chunk, beyond which its size is in doubt.
 
@@ -48,9 +49,9 @@ def rate_if_plain(head: bytes, size: int) -> int | None:
 
     That kind is mono 16-bit PCM, whose 44 bytes of header are followed by its samples alone.
     """
-    if head[:4] == b"RIFF" and head[8:24] == _PLAIN_START and head[32:40] == b"\2\0\x10\0data" and size >= 44:
+    if head[:4] == b"RIFF" and head[8:24] == _PLAIN_START and head[32:40] == b"\2\0\x10\0data" and size >= PLAIN_HEADER:
         rate, bytes_per_second, length = struct.unpack_from("<II8xI", head, 24)
-        if rate and bytes_per_second == 2 * rate and length == size - 44:
+        if rate and bytes_per_second == 2 * rate and length == size - PLAIN_HEADER:
             return rate
     return None
 

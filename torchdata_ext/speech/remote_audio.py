@@ -1,0 +1,56 @@
+"""Where the remote recordings of a corpus lie, and fetching those of a batch together."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+
+from torchdata_ext.speech.audio.span import Span
+from torchdata_ext.speech.containers import Folder
+from torchdata_ext.speech.loose_objects import LooseObjects
+from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.storage.remote.batches import RemoteFiles
+from torchdata_ext.storage.remote.objects import RemoteStamp
+from torchdata_ext.storage.remote.urls import is_url
+
+_FETCHED_WHOLE = 512 << 10  # A smaller recording comes sooner whole than by a request for its header and another.
+
+
+class RemoteAudio:
+    """This reaches those rows of an index whose recordings are remote objects, or lie in one."""
+
+    def __init__(self, index: Index, files: RemoteFiles, loose: LooseObjects | None) -> None:
+        self._index, self._files, self._loose = index, files, loose
+
+    def _locate(self, row: int) -> tuple[RemoteStamp, int, int, bool] | None:
+        """Return the object that holds a recording, its offset and size there, and whether it may lack a header."""
+        index = self._index
+        place = index.places[index.place[row]]
+        if not isinstance(place, Folder):
+            stamp = place.stamp
+            return (stamp, *place.extent(index.entry[row]), place.is_seqbin) if isinstance(stamp, RemoteStamp) else None
+        if self._loose is None or not is_url(path := index.path(row)):
+            return None
+        stamp = self._loose.stamp(row, path)
+        return stamp, 0, stamp.size, False
+
+    def span(self, row: int) -> Span | None:
+        """Return a row's recording, or None if it is local."""
+        if (found := self._locate(row)) is None:
+            return None
+        source = self._files.source(found[0])
+        return Span(lambda: source, *found[1:], source.lend)
+
+    def fetch_ahead(self, rows: Iterable[int], is_cut: Callable[[int], bool], rehearse: Callable[[int], None]) -> None:
+        """Start on these rows' audio. Of a long recording that is cut, only what `rehearse` reads is fetched."""
+        whole, segments = dict[RemoteStamp, list[tuple[int, int]]](), []
+        for row in rows:
+            with contextlib.suppress(FileNotFoundError):  # Reading the row raises it again, and names the sample.
+                if (found := self._locate(row)) is None:
+                    continue
+                stamp, start, size, _ = found
+                if size > _FETCHED_WHOLE and is_cut(row):
+                    segments.append(row)
+                else:
+                    whole.setdefault(stamp, []).append((start, size))
+        for stamp, ranges in whole.items():
+            self._files.source(stamp).expect_all(ranges)
+        self._files.rehearse(rehearse, segments)
