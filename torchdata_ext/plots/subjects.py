@@ -90,7 +90,8 @@ def _timeline(loader: DataLoader[Any]) -> Picture:
     if not len(moments):
         raise ValueError("This loader has delivered no batch yet. Iterate it first.")
     workers, times = moments[:, 0], (moments[:, 1:] - moments[:, 1:].min()) * 1e3
-    names = [f"worker {k}" for k in range(loader.num_workers)] or ["loading"]
+    count = max(meter.read().num_workers, int(workers.max()) + 1) if loader.num_workers else 0  # A pool may shrink.
+    names = [f"worker {k}" for k in range(count)] or ["loading"]
     figure, ((axes,),) = new_figure(1.4 + 0.3 * len(names))
     for lane in range(len(names)):
         spans = [(start, stop - start) for start, stop in times[workers == lane, :2]]
