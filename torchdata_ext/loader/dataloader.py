@@ -42,6 +42,8 @@ class DataLoader(data.DataLoader[T_co]):
         max_restarts: Worker deaths and timeouts that an epoch may survive.
         max_skipped: Samples that an epoch may skip. By default 10, or 1% of those seen if that is more.
         worker_memory_limit: Bytes by which a worker may grow before it is replaced, between batches.
+        concurrency: Samples that each worker loads at once, for a dataset that waits on a network or a slow disk.
+            They run on threads, or as tasks if `__getitem__` is `async`.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class DataLoader(data.DataLoader[T_co]):
         max_restarts: int = 100,
         max_skipped: int | None = None,
         worker_memory_limit: int | None = None,
+        concurrency: int | None = None,
     ) -> None:
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory),
@@ -92,7 +95,7 @@ class DataLoader(data.DataLoader[T_co]):
             vars(self.sampler)["set_epoch"] = EpochNote()
         options = Options(
             *(on_error, seeding, seed if seed is None else operator.index(seed), device),
-            *(stall_warning, max_restarts, max_skipped, worker_memory_limit),
+            *(stall_warning, max_restarts, max_skipped, worker_memory_limit, concurrency),
         )
         # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from __getattr__, so that a
         # loader without our options has torch's attributes and no others.
@@ -203,7 +206,7 @@ class DataLoader(data.DataLoader[T_co]):
         if ATTRIBUTE in state:
             _open_books(self, state[ATTRIBUTE].given)
         else:  # Release 0.1 kept every option as an attribute.
-            _open_books(self, Options(**{name: state[name] for name in Options._fields}).changed())
+            _open_books(self, Options(**{name: state[name] for name in Options._fields & state.keys()}).changed())
 
 
 def _open_books(loader: DataLoader[Any], given: dict[str, Any]) -> None:
@@ -220,9 +223,9 @@ def why_left_to_torch(loader: DataLoader[Any]) -> str | None:
 
 
 def _check_options(loader: DataLoader[Any]) -> None:
-    ours = settings_of(loader).options.changed().keys() & {"on_error", "seeding", "device", "worker_memory_limit"}
-    if ours and (reason := why_left_to_torch(loader)):
-        raise ValueError(f"{reason} That has no on_error, seeding, device or worker_memory_limit.")
+    ours = {"on_error", "seeding", "device", "worker_memory_limit", "concurrency"}
+    if ours & settings_of(loader).options.changed().keys() and (reason := why_left_to_torch(loader)):
+        raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")
 
 
 def _warn_of_hazards(loader: DataLoader[Any]) -> bool:

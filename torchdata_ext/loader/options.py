@@ -18,11 +18,13 @@ class Options(NamedTuple):
     max_restarts: int = 100
     max_skipped: int | None = None
     worker_memory_limit: int | None = None
+    concurrency: int | None = None
 
     def check(self) -> None:
         check_recovery(self.on_error, self.stall_warning, self.max_restarts, self.max_skipped)
         check_choice("seeding", self.seeding, ("worker", "batch"))
         check_count("worker_memory_limit", self.worker_memory_limit, optional=True, least=1)
+        check_count("concurrency", self.concurrency, optional=True, least=1)
         check_device_name(self.device)
         if self.seed is not None and self.seeding != "batch":
             raise ValueError('seed needs seeding="batch". For torch\'s streams, use torch.manual_seed or generator.')
@@ -45,9 +47,9 @@ def read_options(attributes: dict[str, Any], given: dict[str, Any], *, subclass:
         if name not in attributes:
             continue
         assigned = options._replace(**{name: attributes[name]})
-        if name in given or (not subclass and name != "seed"):
+        if name in given or (not subclass and name not in ("seed", "concurrency")):
             options = assigned
-        elif name != "device":
+        elif name not in ("device", "concurrency"):
             with contextlib.suppress(ValueError):
                 assigned.check()
                 options = assigned

@@ -51,6 +51,7 @@ class Settings:
             base_seed=base_seed,
             on_error=self.options.on_error,
             memory_limit=self.options.worker_memory_limit,
+            concurrency=self.options.concurrency,
             persistent=loader.persistent_workers,
             loads=loads,
         )

@@ -41,6 +41,7 @@ class Job:
     base_seed: int = 0
     on_error: str = "raise"
     memory_limit: int | None = None
+    concurrency: int | None = None
     persistent: bool = False
     loads: Loads = field(default_factory=Loads)
 
