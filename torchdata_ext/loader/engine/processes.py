@@ -87,7 +87,8 @@ class ProcessPool:
     def poll(self, timeout: float) -> Iterator[Event]:
         if self._unheard:
             self.listen()
-        for key, ready in self._selector.select(timeout):
+        # Windows refuses to wait on no sockets.
+        for key, ready in self._selector.select(timeout) if self._workers else ():
             handle = key.data
             if ready & _WRITE:
                 handle.channel.flush()
