@@ -9,9 +9,11 @@ from torch.utils import data
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.options import read_options
 from torchdata_ext.loader.order.epoch import EpochCounter
+from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
+from torchdata_ext.loader.tuning.tuner import Tuner
 
 ATTRIBUTE = "_torchdata_ext"
 
@@ -24,6 +26,9 @@ class Books:
     """Those of our options that the constructor was given, and that differ from their defaults."""
     subclass: bool
     meter: Meter
+    default_depth: bool = False
+    """Whether the user left `prefetch_factor` to us."""
+    tuner: Tuner | None = None
     failures: list[FailureReport] = field(default_factory=list)
     epochs: EpochCounter = field(default_factory=EpochCounter)
     checkpointer: Checkpointer = field(init=False)
@@ -35,11 +40,16 @@ class Books:
         self.checkpointer = Checkpointer(self.epochs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Books, (self.given, self.subclass, Meter(0))  # A copy starts with blank books.
+        return Books, (self.given, self.subclass, Meter(0), self.default_depth)  # A copy starts with blank books.
 
 
 def books_of(loader: data.DataLoader[Any]) -> Books:
     return vars(loader)[ATTRIBUTE]
+
+
+def fixed_depth(loader: data.DataLoader[Any]) -> int | None:
+    """Return the `prefetch_factor` that the user chose, or None if we may choose."""
+    return None if books_of(loader).default_depth and loader.prefetch_factor == USUAL else loader.prefetch_factor
 
 
 def settings_of(loader: data.DataLoader[Any]) -> Settings:

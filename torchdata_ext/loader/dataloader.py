@@ -17,9 +17,10 @@ from torchdata_ext.diagnostics.hazards import find_hazards
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.books import ATTRIBUTE, Books, books_of, settings_of
 from torchdata_ext.loader.iterator import LoaderIterator
-from torchdata_ext.loader.options import Options
+from torchdata_ext.loader.options import AutoWorkers, Options, why_not_auto, worker_count
 from torchdata_ext.loader.order.epoch import EpochNote
 from torchdata_ext.loader.order.samplers import gives_every_rank_all, sampler_chain
+from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.stats import LoaderStats, Meter
 from torchdata_ext.loader.user_state import tell_epoch
@@ -31,6 +32,8 @@ class DataLoader(data.DataLoader[T_co]):
     """torch's `DataLoader` on our own workers. It takes the same arguments and gives the same batches.
 
     Args:
+        num_workers: As in torch, or `"auto"` for a pool that grows and shrinks as the loop needs. That implies
+            `seeding="batch"`, and needs a map-style dataset without `state_dict()`.
         on_error: `"raise"`; `"retry"`, which replaces a dead or timed-out worker and redoes its work;
             or `"skip"`, which also leaves out a sample that keeps failing.
         seeding: `"worker"` for torch's random streams. `"batch"` derives them from `seed`, epoch,
@@ -53,7 +56,7 @@ class DataLoader(data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: data.Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -76,8 +79,12 @@ class DataLoader(data.DataLoader[T_co]):
         worker_memory_limit: int | None = None,
         concurrency: int | None = None,
     ) -> None:
+        # A framework that rebuilds an automatic loader passes on the prefetch_factor that torch filled in.
+        default_depth = prefetch_factor is None or (isinstance(num_workers, AutoWorkers) and prefetch_factor == USUAL)
+        workers = worker_count(num_workers)
+        seeding = "batch" if isinstance(workers, AutoWorkers) and seeding == "worker" else seeding
         super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory),
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, workers, collate_fn, pin_memory),
             *(drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
@@ -100,8 +107,13 @@ class DataLoader(data.DataLoader[T_co]):
         # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from __getattr__, so that a
         # loader without our options has torch's attributes and no others.
         vars(self).update(options.changed())
-        _open_books(self, options.changed())
+        _open_books(self, options.changed(), default_depth)
         _check_options(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "num_workers" and isinstance(value := worker_count(value), AutoWorkers) and ATTRIBUTE in vars(self):
+            vars(self)["seeding"] = "batch"
+        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         """Give the default of an option that wasn't set. Anything of a subclass's or a mixin's comes first."""
@@ -113,7 +125,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __iter__(self) -> Any:
         books, running = books_of(self), getattr(self, "_iterator", None)
-        if isinstance(running, LoaderIterator) and running.closed:
+        if isinstance(running, LoaderIterator) and not running.can_go_on(self):
             running._shutdown_workers()
             self._iterator = None
         batches = super().__iter__()
@@ -204,13 +216,15 @@ class DataLoader(data.DataLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterator=None)
         if ATTRIBUTE in state:
-            _open_books(self, state[ATTRIBUTE].given)
+            _open_books(self, state[ATTRIBUTE].given, state[ATTRIBUTE].default_depth)
         else:  # Release 0.1 kept every option as an attribute.
             _open_books(self, Options(**{name: state[name] for name in Options._fields & state.keys()}).changed())
 
 
-def _open_books(loader: DataLoader[Any], given: dict[str, Any]) -> None:
-    vars(loader)[ATTRIBUTE] = Books(given, type(loader) is not DataLoader, Meter(loader.num_workers))
+def _open_books(loader: DataLoader[Any], given: dict[str, Any], default_depth: bool = False) -> None:
+    vars(loader)[ATTRIBUTE] = Books(
+        given, type(loader) is not DataLoader, Meter(int(loader.num_workers)), default_depth
+    )
 
 
 def why_left_to_torch(loader: DataLoader[Any]) -> str | None:
@@ -223,15 +237,23 @@ def why_left_to_torch(loader: DataLoader[Any]) -> str | None:
 
 
 def _check_options(loader: DataLoader[Any]) -> None:
+    settings = settings_of(loader)
+    if settings.auto and (reason := why_not_auto(loader.dataset)):
+        raise ValueError(
+            f'num_workers="auto" would change this dataset\'s batches as the pool grows and shrinks, since {reason}. '
+            "Give a fixed number of workers."
+        )
+    if settings.auto and settings.options.seeding != "batch":
+        raise ValueError('num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.')
     ours = {"on_error", "seeding", "device", "worker_memory_limit", "concurrency"}
-    if ours & settings_of(loader).options.changed().keys() and (reason := why_left_to_torch(loader)):
+    if ours & settings.options.changed().keys() and (reason := why_left_to_torch(loader)):
         raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")
 
 
 def _warn_of_hazards(loader: DataLoader[Any]) -> bool:
     """Return whether there were any."""
     forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
-    one_copy = loader.num_workers == 1 and loader.persistent_workers
+    one_copy = loader.num_workers == 1 and loader.persistent_workers and not settings_of(loader).auto
     roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
     hazards = find_hazards(roots, loader.worker_init_fn, files=forks, generators=not one_copy)
     for text in hazards:

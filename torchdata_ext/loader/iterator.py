@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import statistics
 import time
 import weakref
 from concurrent.futures import Future
@@ -16,18 +17,23 @@ from torchdata_ext.core import plans, torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
-from torchdata_ext.loader.books import books_of, settings_of
+from torchdata_ext.loader.books import books_of, fixed_depth, settings_of
 from torchdata_ext.loader.engine.driver import Engine, Patience
 from torchdata_ext.loader.engine.handle import why_portable
 from torchdata_ext.loader.engine.supervisor import Policy, Task
+from torchdata_ext.loader.foresight import Foresight
+from torchdata_ext.loader.read_ahead import DEEP, is_cheap
 from torchdata_ext.loader.resume.checkpoint import Pass
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.transport.codec import Encoded
 from torchdata_ext.loader.transport.records import Loads, Status
+from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.loader.user_state import is_stateful
 
 log = logging.getLogger("torchdata_ext.loader")
+
+_BATCHES_TO_JUDGE = 16  # Before we decide whether they are cheap.
 
 
 def _policy_for(settings: Settings) -> Policy:
@@ -36,7 +42,7 @@ def _policy_for(settings: Settings) -> Policy:
     in_turn = settings.iterable or is_stateful(loader.dataset) or plans.keeps_to_workers(loader.batch_sampler)
     any_worker = options.seeding == "batch" and not in_turn
     return Policy(
-        workers=max(loader.num_workers, 1),
+        workers=1 if settings.auto else max(loader.num_workers, 1),
         depth=(loader.prefetch_factor or 0) if loader.num_workers else 0,
         in_order=loader.in_order,
         turns=loader.in_order and not any_worker,
@@ -50,8 +56,8 @@ def _policy_for(settings: Settings) -> Policy:
 def _meter_for(loader: data.DataLoader[Any]) -> Meter:
     reason = why_portable() if loader.num_workers else None
     if reason is None:
-        return Meter(loader.num_workers)
-    return Meter(loader.num_workers, "portable", f"Workers run on the portable engine, since {reason}.")
+        return Meter(int(loader.num_workers))
+    return Meter(int(loader.num_workers), "portable", f"Workers run on the portable engine, since {reason}.")
 
 
 def decoded(task: Task) -> Any:
@@ -95,7 +101,11 @@ class LoaderIterator(Carrier):
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         if not loader.num_workers and loader.timeout:
             raise AssertionError("A DataLoader without workers requires timeout == 0")
-        if loader.num_workers and not loader.prefetch_factor:
+        if (
+            loader.num_workers
+            and not loader.prefetch_factor
+            and not (settings_of(loader).auto and loader.prefetch_factor is None)
+        ):
             raise AssertionError("prefetch_factor must be greater than 0 for a DataLoader with workers")
         self._loader = weakref.ref(loader)
         self._start(loader)
@@ -109,8 +119,14 @@ class LoaderIterator(Carrier):
         self._persistent = loader.persistent_workers
         self._sized, self._dataset = torch_private.index_sampler(loader), loader.dataset
         job = settings.job(planned.base_seed, Loads() if loader.num_workers else books.checkpointer.loads)
-        self._engine = Engine(job, loader.multiprocessing_context, books.failures)
+        self._foresight, self._tuner = Foresight(job), None
+        if settings.auto:
+            self._tuner = books.tuner = Tuner(settings, job, books.failures, books.tuner)
+        self._engine = (
+            self._tuner.engine if self._tuner else Engine(job, loader.multiprocessing_context, books.failures)
+        )
         self._workers = self._engine.processes
+        self._lanes = self._engine.job.num_workers or 1  # A pool that resizes has the training process after its last.
         self._running, self._borrowed = _Running(self._engine, planned), False
         self._close = weakref.finalize(self, self._running.close)
         kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
@@ -130,7 +146,24 @@ class LoaderIterator(Carrier):
         self._num_yielded, self._untouched = 0, True
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
+        depth, meter.depth = fixed_depth(loader), self._policy.depth
+        # Out of order, more read-ahead would let batches stray further from their places.
+        may_deepen = depth is None and loader.num_workers and loader.in_order
+        self._deepen_at = _BATCHES_TO_JUDGE if may_deepen and not self._tuner else -1
+        if self._tuner:
+            self._tuner.begin_epoch(meter, depth)
         self._engine.begin(planned.feed, planned.start, planned.position, self._policy, self._patience)
+        self._engine.look_ahead(self._foresight.guesser(planned.feed, planned.start))
+
+    def _deepen(self) -> None:
+        """Read further ahead if the batches have turned out cheap, and nobody could tell."""
+        current, recent = self._running.current, list(self._meter.timeline)[-_BATCHES_TO_JUDGE:]
+        seconds = statistics.median(ended - began for _, began, ended, _, _ in recent)
+        if not is_cheap(seconds, self._meter.totals().nbytes / self._num_yielded):
+            self._deepen_at *= 4  # A cold cache may have slowed the first ones.
+        elif self._foresight.may_read_deeper(current.feed, current.start):
+            self._meter.depth = DEEP
+            self._engine.read_ahead(DEEP)
 
     def _follow_set_epoch(self) -> None:
         """Start again if the epoch has changed. Lightning calls `iter()` first, and `set_epoch` after it."""
@@ -161,6 +194,8 @@ class LoaderIterator(Carrier):
             self.give_back()
             self._running.started.clear()
             self._engine.drain()
+            if self._foresight.guesses_are_stale():
+                self._engine.drop_guesses()
             planned = books_of(loader).checkpointer.plan(settings_of(loader), self._running.current)
             planned.position = self._engine.position().between_epochs()
             self._begin(loader, planned, meter)
@@ -184,9 +219,9 @@ class LoaderIterator(Carrier):
             self._borrowed = False
             self._running.end_transfer()
 
-    @property
-    def closed(self) -> bool:
-        return self._engine.closed
+    def can_go_on(self, loader: data.DataLoader[Any]) -> bool:
+        """Whether its workers can serve the loader's next epoch."""
+        return not self._engine.closed and settings_of(loader).auto == (self._tuner is not None)
 
     def invalidate(self, reason: str) -> None:
         """Stop the workers. If the epoch isn't over, going on with it raises, so that it doesn't look finished."""
@@ -226,7 +261,7 @@ class LoaderIterator(Carrier):
         if self._untouched:
             self._follow_set_epoch()
         began = time.perf_counter()
-        task = self._next_task()
+        task = self._next_task(began)
         outcome = task.outcome
         assert outcome is not None
         if outcome.status is Status.ERROR:
@@ -237,8 +272,10 @@ class LoaderIterator(Carrier):
                 outcome.value = None  # A cycle through this frame would keep the workers alive.
         batch = self._transferred(task) if self._running.transfer else decoded(task)
         self._meter.add_wait(began)
-        self._meter.add_batch(outcome, task.worker or 0, began)
+        self._meter.add_batch(outcome, (task.worker or 0) % self._lanes, began)
         self._num_yielded += 1
+        if self._num_yielded == self._deepen_at:
+            self._deepen()
         if log.isEnabledFor(logging.DEBUG):
             log.debug(
                 "batch %d: %d samples, %d bytes, loaded in %.2f ms, waited for %.2f ms",
@@ -253,12 +290,14 @@ class LoaderIterator(Carrier):
             )
         return batch
 
-    def _next_task(self) -> Task:
+    def _next_task(self, now: float) -> Task:
         engine = self._engine
         if self._fatal is not None:
             # Carrying on must not look like the end of the epoch.
             raise self._fatal.__class__(*self._fatal.__reduce__()[1])
         try:
+            if self._tuner and not engine.closed:
+                self._tuner.before_batch(now)
             if self._running.transfer:
                 engine.poll(0)  # So that finished batches can start for the device early.
             task = engine.next_task()
@@ -275,6 +314,8 @@ class LoaderIterator(Carrier):
                 self.give_back()
                 if not self._persistent:
                     self._close()
+                if self._tuner:
+                    self._tuner.end_epoch(now)
             raise StopIteration
         return task
 

@@ -4,7 +4,39 @@ import contextlib
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
+
+from torchdata_ext.core.machine import core_share
 from torchdata_ext.device.backend import check_device_name
+from torchdata_ext.loader.user_state import is_stateful
+
+
+class AutoWorkers(int):
+    """What `num_workers` reads after it was given as "auto".
+
+    Frameworks compare it with numbers, and pass it to the loaders that they build. Ours then stay automatic, and
+    torch's get a fair fixed count for this machine.
+    """
+
+    def __new__(cls) -> "AutoWorkers":
+        return super().__new__(cls, max(1, min(int(core_share()), 8)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AutoWorkers, ()
+
+
+def worker_count(value: Any) -> Any:
+    """Return the value to keep for a `num_workers` that the user gave."""
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f'num_workers must be an integer or "auto", not {value!r}.')
+    return AutoWorkers() if isinstance(value, str) else value
+
+
+def why_not_auto(dataset: Any) -> str | None:
+    """Return the reason that this dataset's batches depend on the number of workers, or None if they don't."""
+    if isinstance(dataset, IterableDataset):
+        return "each worker iterates its own copy of an iterable dataset"
+    return "each worker's copy of a dataset with state_dict() has its own state" if is_stateful(dataset) else None
 
 
 class Options(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 from torchdata_ext.core import torch_private
-from torchdata_ext.loader.options import Options
+from torchdata_ext.loader.options import AutoWorkers, Options
 from torchdata_ext.loader.transport.records import Job, Loads
 
 
@@ -22,6 +22,10 @@ class Settings:
     @property
     def iterable(self) -> bool:
         return isinstance(self.loader.dataset, data.IterableDataset)
+
+    @property
+    def auto(self) -> bool:
+        return isinstance(self.loader.num_workers, AutoWorkers)
 
     @property
     def batched(self) -> bool:
@@ -47,7 +51,7 @@ class Settings:
             batch_size=loader.batch_size or 1,
             iterable=self.iterable,
             drop_last=loader.drop_last,
-            num_workers=loader.num_workers,
+            num_workers=int(loader.num_workers),
             base_seed=base_seed,
             on_error=self.options.on_error,
             memory_limit=self.options.worker_memory_limit,

@@ -3,7 +3,8 @@
 import statistics
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.sheet import Displayed, Sheet
@@ -32,7 +33,9 @@ class LoaderStats(Displayed):
         requests: The number of requests to remote storage that our datasets made for those batches.
         remote_bytes: The bytes of data that they brought.
         retries: How many of the requests were repeats after a fault.
-        num_workers: The number of workers.
+        num_workers: The number of workers, which under `num_workers="auto"` is the latest.
+        prefetch_factor: The number of batches that each is given ahead.
+        tuning: Under `num_workers="auto"`, why it chose those two.
         engine: Which engine ran: "full", "portable" or "torch". torch's gives no other figures.
         engine_reason: Why it wasn't the full one.
     """
@@ -52,6 +55,8 @@ class LoaderStats(Displayed):
     remote_bytes: int = 0
     retries: int = 0
     num_workers: int = 0
+    prefetch_factor: int = 0
+    tuning: str | None = None
     engine: str = "full"
     engine_reason: str | None = None
 
@@ -60,7 +65,9 @@ class LoaderStats(Displayed):
         if self.wait_share < 0.1:
             return f"Loading is not the bottleneck: {waited}, so there is nothing to change."
         cores = usable_cores()
-        if not self.num_workers:
+        if self.tuning and self.first_batch <= self.wait_share * self.seconds / 2:
+            change = "the workers are tuned as it runs, so make samples cheaper or give it more cores"
+        elif not self.num_workers:
             change = "set num_workers to load while the step runs"
         elif self.first_batch > self.wait_share * self.seconds / 2:
             change = "most of that was for the first batch, which persistent_workers=True shortens"
@@ -85,6 +92,9 @@ class LoaderStats(Displayed):
             ("workers", f"{self.num_workers}, {self.worker_use:.0%} busy" if self.num_workers else "none"),
             ("kernels", extension.describe()),
         ]
+        if self.tuning:
+            ahead = f"{counted(self.prefetch_factor, 'batch')} ahead for each; " if self.num_workers else ""
+            rows.insert(3, ("auto", f"{ahead}{self.tuning}"))
         if self.requests:
             fetched = (
                 f"{counted(self.requests, 'request')} for {size(self.remote_bytes)}, {self.retries:,} of them retries"
@@ -96,38 +106,75 @@ class LoaderStats(Displayed):
         return Sheet(title, (), rows, self._verdict())
 
 
+class Totals(NamedTuple):
+    """Sums over a stretch of batches. Times are in seconds."""
+
+    batches: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    busy: float = 0.0
+    nbytes: int = 0
+
+    def plus(self, other: "Totals", sign: int = 1) -> "Totals":
+        return Totals._make(ours + sign * theirs for ours, theirs in zip(self, other, strict=True))
+
+
 class Meter:
     """This adds up one epoch's batches and waits, and makes `LoaderStats` of them."""
 
     def __init__(self, num_workers: int, engine: str = "full", engine_reason: str | None = None) -> None:
         self._workers, self._engine, self._reason = num_workers, engine, engine_reason
-        self._began = self._latest = time.perf_counter()
+        self._began = self.latest = time.perf_counter()
         self._batches = self._samples = self._bytes = 0
-        self._waited = self._busy = self._first = 0.0
+        self._waited = self._busy = self.first = 0.0
         self._traffic = Traffic()
+        self.depth = 0
+        self.tuning: str | None = None
+        self._resized, self._worker_seconds = self._began, 0.0  # The second is the workers' time up to the first.
         self.timeline: deque[tuple[int, float, float, float, float]] = deque(maxlen=512)
         """For each batch: its worker, and when loading and the loop's wait began and ended."""
 
+    def resize(self, workers: int) -> None:
+        if workers != self._workers:
+            self._worker_seconds, self._resized = self._capacity(), self.latest
+            self._workers = workers
+
+    def _capacity(self) -> float:
+        """Return the seconds that the workers have had between them."""
+        return self._worker_seconds + max(self._workers, 1) * (self.latest - self._resized)
+
+    def totals(self, now: float | None = None) -> Totals:
+        """Return the epoch's sums up to `now`, or else to the end of the loop's latest wait."""
+        return Totals(self._batches, (now or self.latest) - self._began, self._waited, self._busy, self._bytes)
+
     def add_wait(self, since: float) -> None:
-        self._latest = time.perf_counter()
-        self._waited += self._latest - since
+        self.latest = time.perf_counter()
+        self._waited += self.latest - since
 
     def add_batch(self, outcome: Outcome, worker: int, asked: float) -> None:
         if not self._batches:
-            self._first = self._waited
+            self.first = self._waited
         self._batches += 1
         self._samples += outcome.samples
         self._bytes += outcome.nbytes
         self._busy += outcome.seconds
         if outcome.traffic:
             self._traffic = self._traffic.plus(Traffic(*outcome.traffic))
-        self.timeline.append((worker, outcome.began, outcome.began + outcome.seconds, asked, self._latest))
+        self.timeline.append((worker, outcome.began, outcome.began + outcome.seconds, asked, self.latest))
 
     def read(self) -> LoaderStats:
+        setup = LoaderStats(
+            num_workers=self._workers,
+            prefetch_factor=self.depth if self._workers else 0,
+            tuning=self.tuning,
+            engine=self._engine,
+            engine_reason=self._reason,
+        )
         if not self._batches:
-            return LoaderStats(num_workers=self._workers, engine=self._engine, engine_reason=self._reason)
-        seconds, latencies = self._latest - self._began, sorted(one[2] - one[1] for one in self.timeline.copy())
-        return LoaderStats(
+            return setup
+        seconds, latencies = self.latest - self._began, sorted(one[2] - one[1] for one in self.timeline.copy())
+        return replace(
+            setup,
             batches=self._batches,
             samples=self._samples,
             seconds=seconds,
@@ -136,13 +183,10 @@ class Meter:
             batch_bytes=self._bytes / self._batches,
             latency=statistics.median(latencies),
             latency_p95=latencies[int(0.95 * len(latencies))],
-            first_batch=self._first,
+            first_batch=self.first,
             wait_share=min(1.0, self._waited / seconds),
-            worker_use=min(1.0, self._busy / seconds / self._workers) if self._workers else 0.0,
+            worker_use=min(1.0, self._busy / self._capacity()) if self._workers else 0.0,
             requests=self._traffic.requests,
             remote_bytes=self._traffic.nbytes,
             retries=self._traffic.retries,
-            num_workers=self._workers,
-            engine=self._engine,
-            engine_reason=self._reason,
         )

@@ -66,6 +66,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def starting_lock() -> contextlib.AbstractContextManager[Any]:
+    """Return the lock to hold while forking."""
+    return _starting
+
+
 def _raise(message: str) -> None:
     raise TypeError(message)
 
@@ -207,7 +212,8 @@ class WorkerProcess:
         """The worker's exit code, or None while it lives."""
         code: int | None = self.process.exitcode
         # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports as dead.
-        orphaned = code == 255 and self.start_method == "forkserver" and system.memory(self.pid) is not None
+        # So it does with those of a template that was killed.
+        orphaned = code == 255 and system.memory(self.pid) is not None
         return None if orphaned else code
 
     def finish(self, deadline: float) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.loader.engine.handle import WorkerProcess
 from torchdata_ext.loader.engine.pool import Event
-from torchdata_ext.loader.transport.records import Job, Order, Start
+from torchdata_ext.loader.transport.records import Job, Order, Outcome, Start
 
 TICK = 0.1
 """Seconds between looks at the workers' health."""
@@ -51,7 +51,7 @@ class ProcessPool:
         else:
             with _advice_on_limits():
                 handle = self._workers[worker] = WorkerProcess(worker, self._job, self._context)
-            self.processes[worker : worker + 1] = [handle.process]
+            self.processes[:] = [self._workers[number].process for number in sorted(self._workers)]
             self._selector.register(handle.channel.socket, _READ, handle)
             self._unheard.append(handle)
         self._workers[worker].begin(start)
@@ -63,11 +63,12 @@ class ProcessPool:
             while self._unheard:
                 self._unheard.pop().stderr.start()
 
-    def assign(self, worker: int, order: Order) -> None:
+    def assign(self, worker: int, order: Order) -> Outcome | None:
         handle = self._workers[worker]
         handle.assign(order)
         if handle.channel.outbox:
             self._watch_outbox(handle)
+        return None
 
     def process(self, worker: int) -> WorkerProcess:
         return self._workers[worker]
@@ -79,10 +80,13 @@ class ProcessPool:
         self._selector.modify(handle.channel.socket, _READ | (_WRITE if handle.channel.outbox else 0), handle)
 
     def stop(self, worker: int, grace: float) -> None:
+        self._remove(worker).finish(time.monotonic() + grace)
+
+    def _remove(self, worker: int) -> WorkerProcess:
         handle = self._workers.pop(worker)
         self._selector.unregister(handle.channel.socket)
         handle.ask_to_stop()
-        handle.finish(time.monotonic() + grace)
+        return handle
 
     def poll(self, timeout: float) -> Iterator[Event]:
         if self._unheard:

@@ -123,6 +123,7 @@ Command = Spawn | Assign | Kill | Record | Fail
 class _Slot:
     """What we know of one worker, whichever process is that worker now."""
 
+    worker: int
     snapshot: Snapshot | None  # After the last batch received, which may be ahead of delivery.
     queue: deque[Task] = field(default_factory=deque)
     exhausted: bool = False
@@ -138,8 +139,9 @@ class Supervisor:
         self._policy = policy
         self._commands: deque[Command] = deque()
         self._tasks: dict[int, Task] = {}  # Submitted and not yet taken, by rising number.
-        self._slots = [_Slot(snapshot) for snapshot in snapshots]
-        self._input_open = True
+        self._slots = [_Slot(*pair) for pair in enumerate(snapshots)]
+        self._active = list(self._slots)  # Those that get new batches.
+        self._input_open, self._unanswered = True, 0
         self._window = policy.depth * policy.workers
         self._turn = turn
         self._arrived: deque[Task] = deque()
@@ -148,6 +150,30 @@ class Supervisor:
     @property
     def tally(self) -> Tally:
         return self._tally
+
+    @property
+    def has_all_input(self) -> bool:
+        return not self._input_open
+
+    def add_slots(self, count: int) -> None:
+        """Make room for workers with numbers below `count`, which get batches once `use` names them."""
+        self._slots += [_Slot(worker, None) for worker in range(len(self._slots), count)]
+
+    def use(self, workers: Iterable[int], depth: int) -> None:
+        """Give new batches to these workers, `depth` ahead for each. The others finish what they have."""
+        self._active = [self._slots[worker] for worker in workers]
+        self._window, self._turn = depth * len(self._active), self._turn % len(self._active)
+
+    def active(self) -> list[int]:
+        return [slot.worker for slot in self._active]
+
+    def room(self) -> int:
+        """Return how many more batches may be under way or waiting."""
+        return self._window - len(self._tasks)
+
+    def needs(self, worker: int) -> bool:
+        """Whether a batch that hasn't been taken is that worker's. It may yet have to load a stand-in."""
+        return any(task.worker == worker for task in self._tasks.values())
 
     def tasks(self) -> Iterable[Task]:
         """Return the tasks that have not been taken, by rising number."""
@@ -174,11 +200,11 @@ class Supervisor:
             return True
         if not waiting:
             return False
-        if not any(slot.queue for slot in self._slots):
+        if not self._unanswered:
             return True
         if not self._policy.elastic or len(self._tasks) >= self._window * _STRETCH:
             return False
-        return any(not slot.queue for slot in self._slots)
+        return any(not slot.queue for slot in self._active)
 
     def submit(self, number: int, indices: Any, size: int) -> None:
         task = self._tasks[number] = Task(number, indices, size)
@@ -191,19 +217,20 @@ class Supervisor:
             self._arrived.append(task)
 
     def _choose(self) -> int:
-        slots, count = self._slots, len(self._slots)
-        worker = self._turn
-        while slots[worker].exhausted:
-            worker = (worker + 1) % count
-        if not self._policy.turns:
+        slots, count = self._active, len(self._active)
+        place = self._turn
+        while slots[place].exhausted:
+            place = (place + 1) % count
+        if not self._policy.turns and (least := len(slots[place].queue)):
             for other, slot in enumerate(slots):
-                if len(slot.queue) < len(slots[worker].queue) and not slot.exhausted:
-                    worker = other
-        self._turn = (worker + 1) % count
-        return worker
+                if len(slot.queue) < least and not slot.exhausted:
+                    place, least = other, len(slot.queue)
+        self._turn = (place + 1) % count
+        return slots[place].worker
 
     def _assign(self, task: Task, worker: int) -> None:
         task.worker = worker
+        self._unanswered += 1
         self._slots[worker].queue.append(task)
         self._commands.append(Assign(worker, task.order()))
 
@@ -212,6 +239,7 @@ class Supervisor:
         if not slot.queue or slot.queue[0].number != number:
             raise AssertionError(f"Worker {worker} answered batch {number} out of turn.")
         task = slot.queue.popleft()
+        self._unanswered -= 1
         task.outcome = outcome
         slot.snapshot = outcome.snapshot
         slot.failed_starts = 0
@@ -267,7 +295,7 @@ class Supervisor:
 
     def abandon(self) -> None:
         self._input_open = False
-        self._tasks, self._commands, self._arrived, self._slots = {}, deque(), deque(), []
+        self._tasks, self._commands, self._arrived, self._slots, self._active = {}, deque(), deque(), [], []
 
     def head(self) -> Task | None:
         if self._policy.in_order:

@@ -19,7 +19,7 @@ from torchdata_ext.core.plans import PlannedSampler, epoch_of
 from torchdata_ext.core.tree import map_leaves
 from torchdata_ext.core.warning import warn
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.order.array_batches import as_array_batches
+from torchdata_ext.loader.order.array_batches import ArrayBatches, as_array_batches
 from torchdata_ext.loader.order.samplers import Moment, Samplers
 from torchdata_ext.loader.random_state import Streams
 from torchdata_ext.loader.transport.records import count_of
@@ -28,7 +28,7 @@ from torchdata_ext.loader.user_state import Pace, is_plain
 # These draw from the global streams at their first pull, if at all.
 _DRAW_ONCE = (
     *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
-    *(data.WeightedRandomSampler, data.SubsetRandomSampler, list, range, itertools.repeat),
+    *(data.WeightedRandomSampler, data.SubsetRandomSampler, list, range, itertools.repeat, ArrayBatches),
 )
 
 
@@ -194,6 +194,11 @@ class Feed:
         with contextlib.suppress(StopIteration):
             for _ in range(count):
                 self.delivered(self.pull()[0])
+
+    @property
+    def gives_arrays(self) -> bool:
+        """Whether we turn a stock sampler's batches into arrays."""
+        return isinstance(self._source, ArrayBatches)
 
     @property
     def planned_epoch(self) -> int | None:

@@ -126,7 +126,7 @@ class Checkpointer:
         feed = Feed(settings.index_sampler(), settings.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
         start = Start(number, key, None, self.epochs.is_fixed)
-        return Pass(feed, start, base_seed, Position([None] * max(loader.num_workers, 1)))
+        return Pass(feed, start, base_seed, Position([None] * (1 if settings.auto else max(loader.num_workers, 1))))
 
     def _afresh(self, settings: Settings, number: int, place: Place, base_seed: int | None) -> Pass:
         planned = self._new_pass(settings, number, place)
@@ -186,7 +186,7 @@ def _fit(settings: Settings, samplers: Samplers) -> dict[str, Any]:
         "torch samplers": [type(one).__name__ for one in samplers.chain if type(one).__module__.startswith("torch.")],
         "samplers with state": [is_stateful(link) for link in samplers.chain],
         "number of generators": len(samplers.generators),
-        "num_workers": loader.num_workers,
+        "num_workers": int(loader.num_workers),
         "persistent_workers": loader.persistent_workers,
     }
 

@@ -1,0 +1,207 @@
+"""Forking workers in mid-run without forking the training process.
+
+By then that process may have started CUDA or threads, whose locks a child would inherit, and it may have changed the
+dataset. So we fork it once, when torch would fork its workers. That copy is the template. It has one thread, runs none
+of the user's code, and forks a worker whenever it is asked to.
+"""
+
+import contextlib
+import gc
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import threading
+import weakref
+from collections import deque
+from dataclasses import replace
+from multiprocessing import connection, context, forkserver, popen_forkserver, reduction, util
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+import torch
+
+from torchdata_ext.diagnostics import stderr, system
+from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
+from torchdata_ext.loader.engine import handle
+from torchdata_ext.loader.transport.channel import Channel, socket_pair
+from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.worker import main, signals
+
+_open_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_received: list[int] = []  # In a new worker, the descriptors that came with its request.
+
+
+def _close_our_ends() -> None:
+    """A child that kept them would keep templates alive after we die."""
+    for end in list(_open_ends):
+        end.close()
+
+
+os.register_at_fork(after_in_child=_close_our_ends)
+
+
+class _Hazards(NamedTuple):
+    """What this process has started that a forked child would inherit in a broken state."""
+
+    threads: frozenset[int | None]
+    native_threads: int
+    cuda: bool
+
+    @classmethod
+    def now(cls) -> "_Hazards":
+        threads = threading.enumerate()
+        native = (system.count(os.getpid(), "task") or len(threads)) - len(threads)
+        harmful = frozenset(thread.ident for thread in threads if thread.name != stderr.THREAD_NAME)
+        return cls(harmful, native, torch.cuda.is_initialized())
+
+    def exceed(self, before: "_Hazards") -> bool:
+        return (
+            bool(self.threads - before.threads)
+            or self.native_threads > before.native_threads
+            or self.cuda > before.cuda
+        )
+
+
+class Template:
+    """This stands in for multiprocessing's fork context, and starts each worker from the template."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._hazards = job, _Hazards.now()
+        self._process: BaseProcess | None = None
+
+    def get_start_method(self) -> str:
+        return "fork"
+
+    def prepare(self) -> bool:
+        """Return whether workers can be started. Without a template, fork one if that is as safe as it was at first."""
+        if self._process is None or not self._process.is_alive():
+            self.close()
+            if _Hazards.now().exceed(self._hazards):
+                return False
+            self.start()
+        return True
+
+    def start(self) -> None:
+        with handle.starting_lock():
+            fill_standard_descriptors()
+            ours, theirs = socket_pair()
+            _open_ends.add(ours)
+            process = multiprocessing.get_context("fork").Process(
+                target=_serve, args=(theirs, self._job), name="torchdata_ext.template", daemon=True
+            )
+            with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
+                process.start()
+        signals.make_terminate_final(process)
+        self._process, self._channel = process, Channel(ours)
+
+    def Process(self, *, target: Any, args: tuple[main.Boot], daemon: bool) -> BaseProcess:
+        process = _Offspring(daemon=daemon)
+        process.request = self._channel, replace(args[0], job=None, inherited=[])
+        return process
+
+    def close(self) -> None:
+        """End the template. Workers that it has started go on, but their exit codes are lost."""
+        process, self._process = self._process, None
+        if process is not None:
+            self._channel.close()
+            process.kill()
+            while process.is_alive():  # join() would also wait for its workers.
+                process.join(0.005)
+
+
+class _Received(NamedTuple):
+    """A descriptor in a pickle, as its position among those that were sent beside it."""
+
+    position: int
+
+    def detach(self) -> int:
+        return _received[self.position]
+
+
+class _Popen(popen_forkserver.Popen):
+    """multiprocessing's handle on a child of its fork server suits ours too: a pipe brings the pid and the exit code."""
+
+    DupFd = _Received  # type: ignore[assignment]
+    _fds: list[int]
+
+    def _launch(self, process: "_Offspring") -> None:
+        (channel, boot), pickled = vars(process).pop("request"), io.BytesIO()
+        context.set_spawning_popen(self)
+        try:
+            reduction.dump(boot, pickled)
+        finally:
+            context.set_spawning_popen(None)
+        self.sentinel, status = os.pipe()
+        self.finalizer = util.Finalize(self, os.close, (self.sentinel,))
+        try:
+            channel.send(pickled.getvalue(), [*self._fds, status])
+        finally:
+            os.close(status)
+        try:
+            self.pid = forkserver.read_signed(self.sentinel)
+        except EOFError:
+            raise ChildProcessError("The process that starts this loader's workers has died.") from None
+        if self.pid < 0:
+            raise OSError(-self.pid, os.strerror(-self.pid))
+
+
+class _Offspring(BaseProcess):
+    """A child of the template, which the training process can join and kill as if it were its own."""
+
+    request: tuple[Channel, main.Boot]
+    _Popen = staticmethod(_Popen)
+
+
+def _serve(end: socket.socket, job: Job) -> None:
+    gc.freeze()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The training process's handler might reap our children.
+    multiprocessing.current_process().daemon = False  # A daemon may have no children.
+    fds: deque[int] = deque()
+    channel = Channel(end, fds)
+    children: dict[BaseProcess, int] = {}  # With the pipe on which each one's exit code is awaited.
+    try:
+        while True:
+            # A child's own children can keep its sentinel open, so we also look now and then.
+            ready = connection.wait([end, *(child.sentinel for child in children)], 0.25 if children else None)
+            for child in list(children):
+                child.join(0.05 if child.sentinel in ready else 0)
+                if child.exitcode is not None:
+                    _tell(children[child], child.exitcode)
+                    os.close(children.pop(child))
+                    child.close()
+            for request in channel.receive() if end in ready else ():
+                _fork(request, [fds.popleft() for _ in range(len(fds))], job, end, children)
+    finally:
+        os._exit(0)  # multiprocessing would wait for the workers, which watch the training process for themselves.
+
+
+def _fork(request: bytearray, fds: list[int], job: Job, end: socket.socket, children: dict[BaseProcess, int]) -> None:
+    status = fds.pop()
+    arguments = request, fds, job, end, [status, *children.values()]
+    child = multiprocessing.get_context("fork").Process(target=_become_worker, args=arguments, daemon=True)
+    try:
+        child.start()
+    except OSError as error:
+        _tell(status, -(error.errno or 1))
+        fds.append(status)
+    else:
+        children[child] = status
+        _tell(status, child.pid or 0)
+    util.close_fds(*fds)  # type: ignore[attr-defined]
+
+
+def _tell(pipe: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        forkserver.write_signed(pipe, number)
+
+
+def _become_worker(request: bytearray, fds: list[int], job: Job, end: socket.socket, pipes: list[int]) -> None:
+    util.close_fds(*pipes)  # type: ignore[attr-defined]
+    _received[:] = fds
+    boot = pickle.loads(request)
+    boot.socket.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.
+    main.main(replace(boot, job=job, inherited=[end]))

@@ -1,0 +1,265 @@
+"""How many workers to run and how far to read ahead: a pure function of what was measured.
+
+A simple model proposes each move, and the move is then a trial: the next reading keeps it or takes it back. A move from
+one setting is tried again only after eight times as long as before, so the pool comes to rest while the work stays the
+same, however noisy the readings are.
+"""
+
+import enum
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torchdata_ext.core.display import counted
+from torchdata_ext.loader.read_ahead import DEEP, USUAL, is_cheap
+
+_WAITING = 0.05  # The share of its time that the loop may wait before loading counts as too slow.
+_HEADROOM = 1.3  # Workers kept for each that is busy.
+_LEAP = 4  # The most by which one move multiplies the workers.
+_FIRST_PAUSE, _PAUSE_GROWTH = 2.0, 8
+_SURE = 2  # Readings in a row that it takes to believe in idle workers or in new work.
+
+
+class Setting(NamedTuple):
+    """The number of workers, and the batches that each is given ahead."""
+
+    workers: int
+    depth: int
+
+
+class Limits(NamedTuple):
+    """What the machine and the loader's options allow."""
+
+    counts: Sequence[int]
+    """The numbers of workers to choose from, in rising order."""
+    cores: float
+    fixed_depth: int | None = None
+    spare_bytes: float = math.inf
+    """The memory that may still be taken, which is negative if some must be given back."""
+    worker_bytes: float = 0
+
+
+class Reading(NamedTuple):
+    """What was measured under one setting. All but `seconds` are means for one batch."""
+
+    seconds: float
+    period: float
+    waited: float
+    """The part of the period that the loop spent in the loader."""
+    load: float
+    cpu_share: float | None = 1.0
+    """The share of the load that needs a core, or None if the system doesn't say."""
+    batch_bytes: float = 0
+
+    @property
+    def step(self) -> float:
+        return self.period - self.waited
+
+    @property
+    def wait_share(self) -> float:
+        return self.waited / self.period
+
+    @property
+    def busy_workers(self) -> float:
+        return self.load / self.period
+
+
+class Move(enum.Enum):
+    """A kind of change. Its value is what `stats` calls it."""
+
+    MORE = "more workers"
+    FEWER = "fewer workers"
+    NONE = "no workers"
+    DEEPER = "more read-ahead"
+    SHALLOWER = "less read-ahead"
+
+
+class Trial(NamedTuple):
+    """A move that awaits its verdict, with the setting and the reading that came before it."""
+
+    move: Move
+    setting: Setting
+    reading: Reading
+
+
+class Tried(NamedTuple):
+    """How often a move has been tried from one setting, and the time before which it isn't tried again."""
+
+    count: int = 0
+    until: float = 0.0
+
+
+class Plan(NamedTuple):
+    """The setting to run, the reason for it, and all that the policy remembers."""
+
+    setting: Setting
+    reason: str = "it starts small, and has measured nothing yet"
+    trial: Trial | None = None
+    clock: float = 0.0
+    tried: Mapping[tuple[Setting, Move], Tried] = {}
+    usual: Reading | None = None
+    """The first reading under this setting, from which we tell that the work has changed."""
+    unusual: int = 0
+    idle: int = 0
+    """Readings in a row in which workers were to spare."""
+
+
+def first_plan(limits: Limits) -> Plan:
+    return Plan(Setting(1, limits.fixed_depth or USUAL))
+
+
+def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
+    """Return the plan that follows from a reading, which was taken under `plan.setting`."""
+    plan = plan._replace(clock=plan.clock + reading.seconds)
+    if (forced := _forced(plan.setting, limits)) is not None:
+        return Plan(*forced, None, plan.clock, plan.tried)
+    trial, enough = plan.trial, None
+    if trial is not None:
+        if not _succeeded(trial, reading) and trial.setting.workers in limits.counts:
+            return _taken_back(plan, trial, reading)
+        plan = plan._replace(trial=None, reason=_why_kept(trial, reading))
+        if trial.move is Move.MORE and reading.wait_share > _WAITING:
+            # Behind a full disk or network, workers look busy while they only wait for one another.
+            enough = _HEADROOM * max(trial.setting.workers, 1) * trial.reading.period / reading.period
+    plan = _with_workload(plan, reading)
+    for move, setting, reason in _proposals(plan, reading, limits, enough):
+        if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
+            trial = Trial(move, plan.setting, reading)
+            return Plan(setting, f"it is trying {move.value}, since {reason}", trial, plan.clock, _paused(plan, trial))
+    if plan.reason == Plan._field_defaults["reason"]:
+        return plan._replace(reason=_why_unchanged(plan.setting, reading, limits))
+    return plan
+
+
+def within(plan: Plan, limits: Limits) -> Plan:
+    """Return the plan, or a new one if the limits no longer allow its setting."""
+    forced = _forced(plan.setting, limits._replace(spare_bytes=math.inf))
+    return plan if forced is None else Plan(*forced, None, plan.clock, plan.tried)
+
+
+def _forced(setting: Setting, limits: Limits) -> tuple[Setting, str] | None:
+    allowed = Setting(_at_most(setting.workers, limits), limits.fixed_depth or setting.depth)
+    if allowed != setting:
+        return allowed, "the loader's options or the machine's limits have changed"
+    if limits.spare_bytes < 0 and setting.workers:
+        least = Setting(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL)
+        return None if least == setting else (least, "memory is nearly full")
+    return None
+
+
+def _at_most(workers: float, limits: Limits) -> int:
+    return max((count for count in limits.counts if count <= workers), default=limits.counts[0])
+
+
+def _at_least(workers: float, limits: Limits) -> int:
+    return min((count for count in limits.counts if count >= workers), default=limits.counts[-1])
+
+
+def _succeeded(trial: Trial, now: Reading) -> bool:
+    before = trial.reading
+    gain = before.period / now.period
+    if trial.move in (Move.MORE, Move.DEEPER):
+        return gain > 1 + min(0.06, before.wait_share / 2)
+    if trial.move is Move.NONE:  # Beside a long step, the period's own noise would hide the difference.
+        return gain > 1.02 if before.wait_share > _WAITING else now.waited < before.waited
+    return gain > 0.97 or now.wait_share < _WAITING / 2
+
+
+def _paused(plan: Plan, trial: Trial) -> dict[tuple[Setting, Move], Tried]:
+    count = plan.tried.get((trial.setting, trial.move), Tried()).count
+    return {
+        **plan.tried,
+        (trial.setting, trial.move): Tried(count + 1, plan.clock + _FIRST_PAUSE * _PAUSE_GROWTH**count),
+    }
+
+
+def _taken_back(plan: Plan, trial: Trial, reading: Reading) -> Plan:
+    gain = trial.reading.period / reading.period
+    # A clear loss needs no early second look, unless it would leave the loop short of workers.
+    tried = _paused(plan, trial) if gain < 0.85 and trial.move is not Move.MORE else plan.tried
+    what = counted(plan.setting.workers, "worker") if trial.move in (Move.MORE, Move.FEWER) else trial.move.value
+    return Plan(trial.setting, f"{what} ran at {gain:.2f} times this speed", None, plan.clock, tried)
+
+
+def _with_workload(plan: Plan, reading: Reading) -> Plan:
+    """Forget what was tried once the load or the step has clearly changed, and count the readings with idle workers."""
+    usual = plan.usual or reading
+    pairs = (usual.load, reading.load), (usual.step + usual.period / 10, reading.step + usual.period / 10)
+    unusual = plan.unusual + 1 if any(max(pair) > 2 * min(pair) for pair in pairs) else 0
+    idle = plan.idle + 1 if _HEADROOM * reading.busy_workers <= 0.8 * plan.setting.workers else 0
+    if unusual >= _SURE:
+        return plan._replace(tried={}, usual=reading, unusual=0, idle=idle)
+    return plan._replace(usual=usual, unusual=unusual, idle=idle)
+
+
+def _proposals(
+    plan: Plan, reading: Reading, limits: Limits, enough: float | None
+) -> Iterator[tuple[Move, Setting, str]]:
+    """Yield the moves that the reading speaks for, the most promising first."""
+    workers, depth = plan.setting
+    waiting, waited = reading.wait_share > _WAITING, f"the loop waited {reading.wait_share:.0%} of the time"
+    cheap = is_cheap(reading.load, reading.batch_bytes)
+    if enough is not None and (fewer := _at_least(enough, limits)) <= 0.8 * workers:
+        yield Move.FEWER, Setting(fewer, depth), "the last ones added little"
+    elif waiting and reading.busy_workers > workers / 2 and (more := _more(plan, reading, limits)) > workers:
+        yield Move.MORE, Setting(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
+    if not workers:
+        return
+    deepens = limits.fixed_depth is None and waiting and depth < DEEP
+    if deepens and 2 * workers * (DEEP - depth) * reading.batch_bytes < limits.spare_bytes:
+        if cheap or reading.busy_workers < 0.8 * workers:  # Otherwise the workers have no time to get ahead.
+            yield Move.DEEPER, Setting(workers, DEEP), waited
+    if plan.idle >= _SURE and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers:
+        yield (
+            Move.FEWER,
+            Setting(fewer, depth),
+            f"the workers were busy {reading.busy_workers / workers:.0%} of the time",
+        )
+    if limits.counts[0] == 0 and reading.load < min(1.5 * reading.waited, 0.1):
+        yield Move.NONE, Setting(0, depth), "getting a batch from a worker takes about as long as loading it"
+    if limits.fixed_depth is None and depth > USUAL and not cheap and reading.wait_share < _WAITING / 2:
+        yield Move.SHALLOWER, Setting(workers, USUAL), "the loop hardly waited"
+
+
+def _by_cores(workers: int, reading: Reading, limits: Limits) -> float:
+    """Return how many workers the cores can serve. Those that wait for a disk or a network can share one."""
+    if reading.cpu_share is None:
+        return max(round(limits.cores), 2 * workers)
+    return max(1, round(limits.cores / (1 if reading.cpu_share > 0.75 else max(reading.cpu_share, 1e-3))))
+
+
+def _by_memory(setting: Setting, reading: Reading, limits: Limits) -> float:
+    each = limits.worker_bytes + (setting.depth + 1) * reading.batch_bytes
+    return setting.workers + limits.spare_bytes / 2 / max(each, 1)  # Half, since workers grow as they run.
+
+
+def _more(plan: Plan, reading: Reading, limits: Limits) -> int:
+    workers = plan.setting.workers
+    to_keep_up = _HEADROOM * reading.load / max(reading.step, 1e-9)
+    wanted = min(to_keep_up, _LEAP * max(workers, 1))
+    most = min(_by_cores(workers, reading, limits), _by_memory(plan.setting, reading, limits))
+    # A leap that failed may have passed the best number, so each later one is half as long.
+    leap = (min(wanted, most) - workers) / 2 ** plan.tried.get((plan.setting, Move.MORE), Tried()).count
+    return min(_at_least(workers + max(leap, 1), limits), _at_most(most, limits))
+
+
+def _why_kept(trial: Trial, reading: Reading) -> str:
+    gain = trial.reading.period / reading.period
+    before = counted(trial.setting.workers, "worker") if trial.setting.workers else "no workers"
+    if trial.move is Move.FEWER:
+        return f"{before} were more than the loop needs"
+    if trial.move is Move.SHALLOWER:
+        return "the loop doesn't wait, so it needs no more"
+    if trial.move is Move.NONE:
+        return f"loading in the training process is faster than with {before}"
+    return f"that is {gain:.2f} times as fast as {'less read-ahead' if trial.move is Move.DEEPER else before}"
+
+
+def _why_unchanged(setting: Setting, reading: Reading, limits: Limits) -> str:
+    if reading.wait_share <= _WAITING:
+        return "the loop hardly waits"
+    if _by_memory(setting, reading, limits) < setting.workers + 1:
+        return "there is no memory for another worker"
+    if _by_cores(setting.workers, reading, limits) <= setting.workers:
+        return f"this process has {limits.cores:.3g} of the machine's cores"
+    return "more workers would have nothing to do"

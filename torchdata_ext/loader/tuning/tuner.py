@@ -1,0 +1,187 @@
+"""Measuring a running loader for the policy, and resizing its engine as the policy says."""
+
+import logging
+import time
+from dataclasses import replace
+
+from torchdata_ext.core import machine
+from torchdata_ext.diagnostics import system
+from torchdata_ext.diagnostics.report import FailureReport
+from torchdata_ext.loader.engine.resizing import ResizingEngine
+from torchdata_ext.loader.settings import Settings
+from torchdata_ext.loader.stats import Meter, Totals
+from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.tuning import limits, policy
+from torchdata_ext.loader.tuning.policy import Limits, Plan, Reading
+from torchdata_ext.loader.user_state import Pace
+
+log = logging.getLogger("torchdata_ext.loader")
+
+_QUICK, _STEADY = 0.25, 1.0  # The least seconds in a reading, after a change and otherwise.
+_SHORT_EPOCH = 1.0
+_LOOK = 0.01  # Seconds between looks at the pool and the meter, so that cheap batches don't pay for each.
+
+
+class _Gauge:
+    """This follows what the loading processes need of the cores and of memory. A few of them stand for all."""
+
+    def __init__(self) -> None:
+        self.cpu_share: float | None = 1.0
+        self.worker_bytes = 0
+        self._last: tuple[list[int], float, float] = [], 0.0, 0.0
+        self._pace = Pace()
+
+    def look(self, pids: list[int], busy: float, *, workers: bool) -> None:
+        """`busy` is the sum of the seconds that the epoch's batches took to load."""
+        known, demand_before, busy_before = self._last
+        follows = pids == known and busy >= busy_before
+        if follows and busy - busy_before < 0.1 * len(pids):
+            return
+        demands = [demand for pid in pids[:4] if (demand := machine.cpu_demand(pid)) is not None]
+        if not demands:
+            self.cpu_share = None
+            return
+        demand = sum(demands) / len(demands) * len(pids)
+        if follows:
+            self.cpu_share = (demand - demand_before) / (busy - busy_before)
+        self._last = pids, demand, busy
+        if workers and self._pace.is_due():
+            with self._pace.timing():
+                self.worker_bytes = system.proportional_memory(pids[0])
+
+
+class Tuner:
+    """This runs one pool. It takes over what the tuner of the loader's last pool had learnt.
+
+    A reading is normally a stretch in mid-epoch, after the batches from before a change have gone. Where epochs are
+    short, what counts is their whole time with the workers' start and stop, so a reading is then whole epochs.
+    """
+
+    def __init__(self, settings: Settings, job: Job, failures: list[FailureReport], last: "Tuner | None") -> None:
+        cores = machine.core_share()
+        most = limits.most_workers(cores)
+        self.engine = ResizingEngine(replace(job, num_workers=most), settings.loader.multiprocessing_context, failures)
+        self._limits = Limits(limits.worker_counts(settings, most), cores)
+        self._plan: Plan = last._plan if last else policy.first_plan(self._limits)
+        self._gauge: _Gauge = last._gauge if last else _Gauge()
+        self._meter: Meter | None = last._meter if last else None
+        self._by_epochs: bool = last._by_epochs if last else False
+        self._epochs: Totals = last._epochs if last else Totals()  # Those of the reading that is under way.
+        self._is_whole: bool = last._is_whole if last else False  # Whether one setting has held all this epoch.
+        self._ended: Totals | None = last._ended if last else None
+        self._is_new, self._seconds = True, _QUICK
+
+    def begin_epoch(self, meter: Meter, fixed_depth: int | None) -> None:
+        """Choose the setting that an epoch begins with. Call this before the engine's `begin`."""
+        self._limits = self._limits._replace(fixed_depth=fixed_depth)
+        if self._meter is not None:
+            self._close_epoch(self._meter)
+        self._plan = policy.within(self._plan, self._limits)
+        setting, engine = self._plan.setting, self.engine
+        engine.resize(*setting)
+        # Short epochs without workers shouldn't pay for a fork that the next one can make if it needs to.
+        if self._is_new and (setting.workers or engine.job.persistent or not self._by_epochs):
+            engine.keep_able_to_grow()
+        self._is_whole = self._is_new or setting.workers <= engine.workers
+        self._meter, self._ended = meter, None
+        self._publish(setting.workers if self._is_whole else engine.workers)
+        self._is_new = self._is_settled = False
+        self._opened: Totals | None = None
+        self._skip, self._next_look, self._pause = 0, 0.0, 0.0
+
+    def end_epoch(self, since: float) -> None:
+        """Note that the loop has waited for the epoch's end since then."""
+        if self._meter is not None and self._ended is None:
+            now = time.perf_counter()
+            self._ended = self._meter.totals(now).plus(Totals(waited=now - since))
+
+    def _close_epoch(self, meter: Meter) -> None:
+        epoch = self._ended or meter.totals()
+        if not epoch.batches:
+            return
+        if self._is_short(epoch, meter.first, 1) != self._by_epochs:
+            self._switch()
+        if self._by_epochs and self._is_whole:
+            self._epochs = self._epochs.plus(epoch)
+            if self._epochs.seconds >= _QUICK:
+                self._decide(self._epochs)
+
+    def _is_short(self, epoch: Totals, first: float, slack: float) -> bool:
+        too_few = epoch.batches < slack * 4 * max(self._plan.setting.workers, 1)
+        return too_few or epoch.seconds < slack * max(_SHORT_EPOCH, 5 * first)
+
+    def _switch(self) -> None:
+        """Change to the other kind of reading. One can't be compared with the other, so a trial ends undecided."""
+        self._by_epochs, self._epochs = not self._by_epochs, Totals()
+        self._plan = self._plan._replace(trial=None, usual=None, tried={})
+
+    def before_batch(self, now: float) -> None:
+        meter, engine = self._meter, self.engine
+        assert meter is not None
+        if now - meter.latest > self._pause:
+            self._pause = now - meter.latest
+        if now < self._next_look:
+            return
+        totals, workers = meter.totals(now), max(self._plan.setting.workers, 1)
+        self._next_look = now + _LOOK
+        if not self._is_settled:
+            self._is_settled = engine.settle()
+            self._skip = totals.batches + workers + (engine.backlog() if totals.batches else 0)
+            self._publish(engine.workers)
+        if not totals.batches or not self._is_settled:
+            return
+        if self._by_epochs and not self._is_short(totals, meter.first, 2):
+            self._switch()
+        if self._opened is None and totals.batches >= self._skip:
+            self._opened, self._pause = totals, 0.0
+        if self._opened is not None or self._by_epochs:
+            self._gauge.look(engine.pids(), totals.busy, workers=engine.workers > 0)
+        if self._opened is not None and not self._by_epochs:
+            self._read(totals, self._opened, workers)
+
+    def _read(self, totals: Totals, opened: Totals, workers: int) -> None:
+        stretch = totals.plus(opened, -1)
+        if stretch.batches > 2 and self._pause > stretch.seconds / 2:  # A validation or a checkpoint is no step.
+            stretch = stretch.plus(Totals(seconds=self._pause), -1)
+        if stretch.seconds < self._seconds or not stretch.batches:
+            return
+        # Workers that start together finish together, so a stretch must have as many batches of each.
+        if stretch.batches % workers and stretch.batches < 8 * workers:
+            self._next_look = 0.0
+            return
+        before = self._plan.setting
+        self._decide(stretch)
+        self._opened, self._pause = totals, 0.0
+        if self._plan.setting != before:
+            self.engine.resize(*self._plan.setting)
+            self._is_whole, self._opened = False, None
+            self._skip = totals.batches + max(self._plan.setting.workers, 1) + self.engine.backlog()
+            self._is_settled = self.engine.settle()
+        self._publish(self.engine.workers)
+
+    def _decide(self, stretch: Totals) -> None:
+        count, gauge, before = stretch.batches, self._gauge, self._plan
+        means = stretch.seconds / count, min(stretch.waited, stretch.seconds) / count, stretch.busy / count
+        reading = Reading(stretch.seconds, *means, gauge.cpu_share, stretch.nbytes / count)
+        allowed = self._limits._replace(spare_bytes=limits.spare_memory(), worker_bytes=gauge.worker_bytes)
+        plan = policy.decide(before, reading, allowed)
+        if (path := self._drift(before.setting.workers, plan.setting.workers)) is not None:
+            reason = f"{path} has changed since the workers started, so another process would load other batches"
+            plan = Plan(before.setting, reason, None, plan.clock, plan.tried)
+        self._plan, self._epochs = plan, Totals()
+        self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK
+        if plan.setting != before.setting:
+            log.debug("auto: %d workers, %d batches ahead: %s", *plan.setting, plan.reason)
+
+    def _drift(self, workers: int, wanted: int) -> str | None:
+        """Return a changed part of the dataset, if going from one count to the other would bring in another copy."""
+        moves_in_or_out = (workers == 0) != (wanted == 0)
+        if self._is_new or not (moves_in_or_out or (wanted > workers and not self.engine.keeps_first_copy)):
+            return None
+        return self.engine.drift()
+
+    def _publish(self, workers: int) -> None:
+        assert self._meter is not None
+        self._meter.resize(workers)
+        self._meter.depth, obstacle = self._plan.setting.depth, self.engine.obstacle
+        self._meter.tuning = f"it can't grow in this epoch, since {obstacle}" if obstacle else self._plan.reason
