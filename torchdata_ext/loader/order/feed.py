@@ -46,6 +46,14 @@ class Bookmark:
     ended: bool = False
     pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
     check: tuple[int, int] | None = None  # A delivered batch's number and checksum.
+    last: tuple[int, Any] | None = None  # That batch's number and indices, until `storable` makes `check` of them.
+
+    def storable(self) -> "Bookmark":
+        """Do the work that looks at every index. Most bookmarks that a framework takes are never stored."""
+        checksum = self.last and _checksum(self.last[1])
+        pending = {number: indices if is_plain(indices) else None for number, indices in self.pending.items()}
+        check = (self.last[0], checksum) if self.last and checksum is not None else self.check
+        return replace(self, pending=pending, check=check, last=None)
 
     def without_read_ahead(self) -> "Bookmark":
         return replace(self, pulled=self.cursor, ended=False, pending={}, check=None)
@@ -221,7 +229,6 @@ class Feed:
         cursor = next(iter(self._undelivered), self._pulled)
         latest = self._undelivered[cursor][1] if self._undelivered else self._moment
         moment_at, moment = latest if latest and self._moves else (0, None)
-        checksum = self._last and _checksum(self._last[1])
         return Bookmark(
             self._mark.origin,
             self._mark.epochs,
@@ -231,8 +238,8 @@ class Feed:
             moment_at,
             self._pulled,
             self._ended,
-            {number: indices if is_plain(indices) else None for number, (indices, _) in self._undelivered.items()},
-            (self._last[0], checksum) if self._last and checksum is not None else None,
+            {number: indices for number, (indices, _) in self._undelivered.items()},
+            last=self._last,
         )
 
     def seek(self, mark: Bookmark, *, workers: bool, same_rank: bool) -> None:

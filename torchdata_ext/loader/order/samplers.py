@@ -87,9 +87,9 @@ class Samplers:
             self.problem = describe_error(error)
             return ()
 
-    def now(self) -> Moment:
+    def now(self, *, states: bool = True) -> Moment:
         generators = tuple(map(random_state.generator_state, self.generators))
-        return Moment(self.states(self.chain), (), random_state.capture(), generators)
+        return Moment(self.states(self.chain) if states else (), (), random_state.capture(), generators)
 
     def load(self, moment: Moment) -> None:
         """Put the samplers and their generators back to `moment`, but not the global random state."""

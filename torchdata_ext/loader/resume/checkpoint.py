@@ -45,26 +45,30 @@ class Checkpointer:
     current: Pass | None = None
     loads: Loads = field(default_factory=Loads)
     """What has been loaded into the training process's copy of the dataset."""
+    place: Place | None = None
+    """This process's place among the ranks, if a framework knows it better than the samplers do."""
     _loaded: State | None = None
     _loaded_at: float | None = None  # None if the global random state isn't ours to restore.
     _to_skip: int = 0
 
-    def save(self, settings: Settings) -> State:
+    def save(self, settings: Settings, *, idle_copy: bool = True) -> State:
+        """Return where the loader stands. `idle_copy` is whether to ask a dataset whose workers have their own."""
         if self._loaded is not None:
             return self._loaded
         last, samplers = self.current, Samplers(settings.index_sampler(), settings.generator)
-        now, (rank, ranks, _) = samplers.now(), place_of(samplers.chain)
+        midway = bool(last and last.engine and not last.finished)  # The bookmark then has the samplers' state.
+        now, (rank, ranks, _) = samplers.now(states=not midway), self.place or place_of(samplers.chain)
         state = State(_fit(settings, samplers), self.epochs.next, self.seed, rank, ranks, now)
         problems = [samplers.problem]
-        if last and last.engine and not last.finished:
-            state.epoch, state.now, state.bookmark = last.start.epoch, now._replace(samplers=()), last.feed.bookmark()
+        if last and last.engine and midway:
+            state.epoch, state.bookmark = last.start.epoch, last.feed.bookmark()
             state.base_seed, state.position = last.base_seed, last.engine.position()
             problems.append(last.feed.samplers.problem)
         elif last and last.engine and settings.loader.persistent_workers:
             state.base_seed, state.position = last.base_seed, last.engine.position().between_epochs()
         problems += [snapshot.problem for snapshot in state.position.snapshots if snapshot]
         dataset, workers = settings.loader.dataset, settings.loader.num_workers
-        if is_stateful(dataset) and (workers or state.bookmark is None):
+        if is_stateful(dataset) and (idle_copy if workers else state.bookmark is None):
             try:
                 own = pickle.dumps(dataset.state_dict())  # type: ignore[attr-defined]
             except Exception as error:
@@ -99,7 +103,7 @@ class Checkpointer:
     def plan(self, settings: Settings, running: Pass | None) -> Pass:
         """Return the next pass. `running` is the last one, if its workers go on."""
         samplers = Samplers(settings.index_sampler(), settings.generator)
-        number, place = self.epochs.upcoming(samplers.chain), place_of(samplers.chain)
+        number, place = self.epochs.upcoming(samplers.chain), self.place or place_of(samplers.chain)
         if self._loaded is None:
             planned = self._afresh(settings, number, place, running.base_seed if running else None)
             planned.feed.skip(self._to_skip)

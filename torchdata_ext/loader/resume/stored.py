@@ -53,7 +53,7 @@ class State:
             "workers": [snapshot and _encode_snapshot(snapshot) for snapshot in self.position.snapshots],
             "turn": self.position.turn,
             "skipping": _encode_tally(self.position.tally),
-            "position": self.bookmark and _encode_bookmark(self.bookmark),
+            "position": self.bookmark and _encode_bookmark(self.bookmark.storable()),
         }
 
     @classmethod
