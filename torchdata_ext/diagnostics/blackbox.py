@@ -8,13 +8,23 @@ import re
 import signal
 import time
 import traceback
+from typing import NamedTuple
 
-from torchdata_ext.diagnostics import breadcrumb
-from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
+from torchdata_ext.diagnostics import breadcrumb, suspects, system
+from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
+from torchdata_ext.diagnostics.causes import Cause, explain_hang
+from torchdata_ext.diagnostics.evidence import Evidence
 from torchdata_ext.diagnostics.scratch import ScratchFile
 
 # Schedulers use SIGUSR1 and SIGUSR2, so we prefer a real-time signal. Windows has neither.
 _DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+
+
+class Scene(NamedTuple):
+    """A scene is where a dead or hung worker was: its breadcrumb, and the stack of the sample that it names."""
+
+    crumb: Breadcrumb
+    stack: str
 
 
 class Blackbox:
@@ -49,16 +59,36 @@ class Blackbox:
         self._log.write(f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace"))
 
     def breadcrumb(self) -> Breadcrumb:
-        return Breadcrumb(self._log.read(0, breadcrumb.SIZE))
+        return Breadcrumb(bytearray(self._log.read(0, breadcrumb.SIZE)))
 
-    def read_stack(self) -> str:
-        """What was dumped since the last call, oldest frame first."""
+    def after_death(self) -> Scene:
+        """Return where the worker died."""
+        crumb, dump = self.breadcrumb(), self._read_dump()
+        return self._scene(crumb, dump, suspects.of_death(crumb, dump))
+
+    def during_hang(self, pid: int, evidence: Evidence) -> tuple[Cause, Scene]:
+        """Return why a living worker is silent, and where it is."""
+        crumb = self.breadcrumb()
+        suspect = suspects.of_hang(crumb, pid)
+        thread = suspect.lane.native_id if suspect.lane else pid
+        native = "" if suspect.stack else system.native_stack(pid, thread)
+        # Before the signal, which wakes the worker from the call that it is blocked in.
+        cause = explain_hang(pid, evidence, native, thread, len(crumb.lanes()))
+        _, stack = self._scene(crumb, self._request_dump(pid), suspect)
+        return cause, Scene(crumb, "\n".join(filter(None, [stack, native])))
+
+    def _scene(self, crumb: Breadcrumb, dump: str, suspect: suspects.Suspect) -> Scene:
+        crumb.cells[POSITION] = suspect.position
+        return Scene(crumb, suspect.stack or tidy_stack(dump, self._engine_folder, suspect.lane and suspect.lane.ident))
+
+    def _read_dump(self) -> str:
+        """Return what was dumped since the last call."""
         dump = self._log.read(self._log_read)
         self._log_read += len(dump)
-        return tidy_stack(dump.decode(errors="replace"), self._engine_folder)
+        return dump.decode(errors="replace")
 
-    def request_stack(self, pid: int) -> str:
-        """A live worker's stack. The signal handler is C, so it needs no GIL."""
+    def _request_dump(self, pid: int) -> str:
+        """Return a live worker's stacks. The signal handler is C, so it needs no GIL."""
         if _DUMP_SIGNAL is None or not self.breadcrumb().cells[breadcrumb.DUMPS_STACKS]:
             return ""
         with contextlib.suppress(ProcessLookupError):
@@ -69,23 +99,23 @@ class Blackbox:
             before, size = size, self._log.size()
             if self._log_read < before == size:
                 break
-        return self.read_stack()
+        return self._read_dump()
 
     def close(self, *, delete: bool = True) -> None:
         self._log.close(delete=delete)
 
 
-def tidy_stack(dump: str, engine_folder: str) -> str:
-    """The loading thread's frames, then the crashing thread's if it is another."""
+def tidy_stack(dump: str, engine_folder: str, ident: int | None = None) -> str:
+    """Return the loading thread's frames, then the crashing thread's if it is another. `ident` picks among lanes."""
     loading: list[str] = []
     crashing: list[str] = []
     for block in re.split(r"^(?=Thread 0x|Current thread|Stack \()", dump, flags=re.MULTILINE):
         frames = [line.strip() for line in block.splitlines() if line.startswith('  File "')]
         ours = [position for position, frame in enumerate(frames) if engine_folder in frame]
-        if ours:
+        if ours and ident in (None, suspects.thread_of(block)):
             # The oldest thread comes last, after the engine's helpers. Below the engine's frames
             # lie those that the parent had when it forked.
             loading = frames[: ours[0] or 1][::-1]
-        elif frames and block.startswith("Current thread"):
+        elif frames and not ours and block.startswith("Current thread"):
             crashing = ["In another thread:", *frames[::-1]]
     return "\n".join(loading + crashing)

@@ -1,12 +1,23 @@
 """A few words of shared memory in which a worker notes what it is doing. They survive any death."""
 
 import enum
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
-SIZE = 8192
+MAX_LANES = 512
+"""The most threads on which one worker loads samples."""
 
 PHASE, NUMBER, POSITION, DUMPS_STACKS, _MARK_NUMBER, _MARK_POSITION, _ROW, _TEXT_LENGTH = range(8)
-_TEXT = 8 * 8
+HEARTBEAT, _AWAITED, _AWAITED_LENGTH, _FIRST_LANE = range(8, 12)
+
+# The cells come first, then the stack of an awaited sample, and then the text of a mark.
+_AWAITED_STACK = 8 * (_FIRST_LANE + 3 * MAX_LANES)
+_TEXT = _AWAITED_STACK + 4096
+SIZE = 6 * 4096
+
+IDLE_LANE = -1
+BEAT = 0.05
+"""Seconds between the signs of life of a worker whose samples overlap."""
 
 
 class Phase(enum.IntEnum):
@@ -24,6 +35,14 @@ class Phase(enum.IntEnum):
         return ("starting", "initialising", "idle", "loading", "collating", "sending")[self]
 
 
+class Lane(NamedTuple):
+    """A lane is one of the threads on which a worker loads samples at once."""
+
+    position: int  # Of its sample in the batch, or IDLE_LANE.
+    ident: int  # The thread's name in Python's stack dumps.
+    native_id: int  # Its name in /proc.
+
+
 class Breadcrumb:
     """A breadcrumb is the shared memory in which a worker notes its phase, batch, sample and file as it goes.
 
@@ -32,7 +51,7 @@ class Breadcrumb:
 
     def __init__(self, buffer: Any = None) -> None:
         self._bytes = memoryview(bytearray(SIZE) if buffer is None else buffer)
-        self.cells = self._bytes[:_TEXT].cast("q")
+        self.cells = self._bytes[:_AWAITED_STACK].cast("q")
         """Written directly, since a method call would cost more than the store."""
         self._place: tuple[str, str] | None = None
 
@@ -56,3 +75,25 @@ class Breadcrumb:
             return None
         text = bytes(self._bytes[_TEXT : _TEXT + cells[_TEXT_LENGTH]]).decode(errors="replace")
         return f"{text} {cells[_ROW]}"
+
+    def join_lane(self, lane: int) -> int:
+        """Register the calling thread as a lane, and return the cell in which it notes its sample's position."""
+        cells, cell = self.cells, _FIRST_LANE + 3 * lane
+        cells[cell], cells[cell + 1], cells[cell + 2] = IDLE_LANE, threading.get_ident(), threading.get_native_id()
+        return cell
+
+    def lanes(self) -> list[Lane]:
+        cells = self.cells[_FIRST_LANE:].tolist()
+        return [Lane(*cells[start : start + 3]) for start in range(0, len(cells), 3) if cells[start + 1]]
+
+    def note_awaited(self, position: int, stack: str) -> None:
+        """Note the async sample that has waited longest, which no dump of threads shows. No stack means no sample."""
+        text = stack.encode(errors="replace")[_AWAITED_STACK - _TEXT :]
+        self.cells[_AWAITED_LENGTH] = 0
+        self._bytes[_AWAITED_STACK : _AWAITED_STACK + len(text)] = text
+        self.cells[_AWAITED], self.cells[_AWAITED_LENGTH] = position, len(text)
+
+    def awaited(self) -> tuple[int, str] | None:
+        """Return what `note_awaited` was last told, if that was a sample."""
+        text = bytes(self._bytes[_AWAITED_STACK : _AWAITED_STACK + self.cells[_AWAITED_LENGTH]])
+        return (self.cells[_AWAITED], text.decode(errors="replace")) if text else None

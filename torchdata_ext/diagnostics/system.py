@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,15 @@ def proportional_memory(pid: int) -> int:
     """Return a process's anonymous memory, with pages shared after a fork divided among their sharers. It is slow."""
     match = re.search(r"^Pss_Anon:\s+(\d+)", _read(f"/proc/{pid}/smaps_rollup"), re.MULTILINE)
     return int(match[1]) * 1024 if match else 0
+
+
+def page_faults() -> int:
+    """Return how many pages this thread has had mapped or copied so far, or 0 where that isn't counted."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_minflt
 
 
 def count(pid: int, what: str) -> int | None:
@@ -92,13 +102,19 @@ def truncated(regions: list[Region]) -> str | None:
     return None
 
 
-def waiting_on_lock(pid: int) -> bool:
-    return "futex" in _read(f"/proc/{pid}/wchan")
+def waiting_on_lock(pid: int, thread: int) -> bool:
+    return "futex" in _read(f"/proc/{pid}/task/{thread}/wchan")
 
 
-def blocked_in(pid: int) -> str | None:
-    """Return the library from which the main thread made the system call that it is blocked in."""
-    words = _read(f"/proc/{pid}/syscall").split()
+def wakeups(pid: int, thread: int) -> int | None:
+    """Return how often a thread has gone to sleep of its own accord."""
+    match = re.search(r"^voluntary_ctxt_switches:\s+(\d+)", _read(f"/proc/{pid}/task/{thread}/status"), re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def blocked_in(pid: int, thread: int) -> str | None:
+    """Return the library from which a thread made the system call that it is blocked in."""
+    words = _read(f"/proc/{pid}/task/{thread}/syscall").split()
     if len(words) < 3:
         return None
     counter = int(words[-1], 16)
@@ -109,8 +125,8 @@ def shared_memory_free() -> int | None:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
-def native_stack(pid: int) -> str:
-    """Return the native frames above the innermost Python frame, oldest first, if py-spy can get them."""
+def native_stack(pid: int, thread: int) -> str:
+    """Return a thread's native frames above its innermost Python frame, oldest first, if py-spy can get them."""
     program = shutil.which("py-spy")
     if program is None:
         return ""
@@ -120,7 +136,7 @@ def native_stack(pid: int) -> str:
     except (OSError, subprocess.SubprocessError):
         return ""
     frames = []
-    for line in dump.decode(errors="replace").partition("\nThread ")[2].splitlines()[1:]:
+    for line in dump.decode(errors="replace").partition(f"\nThread {thread} ")[2].splitlines()[1:]:
         if not line.startswith(" ") or re.search(r"(\.py|>):\d+\)$", line):
             break
         frames.append(f"native: {line.strip()}")

@@ -146,6 +146,13 @@ class Ready(NamedTuple):
     warning: str | None
 
 
+class Notice(NamedTuple):
+    """A warning from a worker. Every worker may send it in every epoch, and the user hears of each `kind` once."""
+
+    kind: str
+    text: str
+
+
 class Answer(NamedTuple):
     """A worker's answer to an `Order`, as it travels. The training process makes an `Outcome` of it."""
 
@@ -165,6 +172,7 @@ class Answer(NamedTuple):
     changes: dict[int, Any] | None
     """The fields of the worker's `Snapshot` that differ from those of its last answer, by position."""
     retiring: bool
+    notices: tuple[Notice, ...]
 
 
 Record = Start | Order | Ready | Answer
@@ -222,3 +230,4 @@ class Outcome:
     snapshot: Snapshot | None = None
     retiring: bool = False  # The worker is over its memory limit and has stopped.
     report: Any = None  # The `FailureReport` of an exception, which the training process adds.
+    notices: tuple[Notice, ...] = ()

@@ -3,36 +3,24 @@
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from types import CoroutineType
 from typing import Any
 
-from torch.utils.data import Subset
-
 from torchdata_ext.core import torch_private
-from torchdata_ext.core.batches import NO_SAMPLE, BatchDataset, reader_for
+from torchdata_ext.core.batches import NO_SAMPLE, BatchReader, reader_for
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
-from torchdata_ext.loader.transport.records import Job, count_of
+from torchdata_ext.loader.transport.records import Job, Notice, count_of
 from torchdata_ext.loader.worker.collation import quick_collate
 from torchdata_ext.loader.worker.digest import digest
+from torchdata_ext.loader.worker.overlap import Overlap
 from torchdata_ext.loader.worker.slab_collation import EarlyCopy
+from torchdata_ext.loader.worker.wrappers import has_users_getitems, holder, is_stock_subset
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
 
 
 class Exhausted(Exception):
     """The iterable dataset has no more batches."""
-
-
-def _is_stock_subset(dataset: Any) -> bool:
-    kind = type(dataset)
-    return (
-        isinstance(dataset, Subset)
-        and kind.__getitems__ is Subset.__getitems__
-        and kind.__getitem__ is Subset.__getitem__
-    )
-
-
-def _has_our_getitems(dataset: Any) -> bool:
-    return isinstance(dataset, BatchDataset) and type(dataset).__getitems__ is BatchDataset.__getitems__
 
 
 class Fetcher:
@@ -45,6 +33,9 @@ class Fetcher:
         stock = torch_private.is_stock_collate(job.collate_fn)
         self._early = EarlyCopy() if stock and in_worker and job.batched else None
         self._collate = functools.partial(quick_collate, sending=in_worker) if stock else job.collate_fn
+        self.notices: list[Notice] = []
+        """Warnings that the training process has yet to hear."""
+        self._overlap = Overlap(job, crumb, self.notices)
         self.iterator: Iterator[Any] = iter(())
         self.ended = False
         self.digesting = False
@@ -63,10 +54,16 @@ class Fetcher:
             samples = self._next_samples(indices)
         elif job.batched:
             samples = self._read_samples(indices, positions)
+            if type(samples) is CoroutineType:  # From an async __getitems__.
+                (samples,) = self._overlap.awaited([samples], [cells[POSITION]])
+            elif type(samples) is list and (self._overlap.has_async_parts or CoroutineType in map(type, samples)):
+                samples = self._overlap.awaited(samples, positions)
         else:
             cells[POSITION] = 0
             self.count = 1
             samples = job.dataset[indices]
+            if self._overlap.has_async_parts or type(samples) is CoroutineType:
+                (samples,) = self._overlap.awaited([samples], None)
         cells[PHASE] = _COLLATE
         if job.batched:
             cells[POSITION] = NO_SAMPLE
@@ -121,25 +118,40 @@ class Fetcher:
         if self._reader is not None:
             indices = indices if hasattr(indices, "__len__") else list(indices)
             self.count = count_of(indices)
+            if self._overlap.has_threads:
+                return self._read_mixed(self._reader, list(indices), positions or range(self.count))
             return self._reader.read_batch(indices, self._job.collate_fn, functools.partial(self._on_sample, positions))
         dataset = self._job.dataset
         # We look through Subset, whose own loop would leave no breadcrumbs.
-        while _is_stock_subset(dataset):
+        while is_stock_subset(dataset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         self.count = count_of(indices)
-        # Our own __getitems__ would loop over a subclass's __getitem__, and leave no breadcrumbs.
-        if getattr(dataset, "__getitems__", None) and not _has_our_getitems(dataset):
+        if has_users_getitems(dataset) and not self._overlap.has_threads:
             if self.count == 1:
                 self._on_sample(positions, 0)
             return dataset.__getitems__(indices)
         indices = indices if type(indices) is list else list(iter(indices))
         self.count = len(indices)
+        if self._overlap.has_threads:
+            return self._overlap.on_threads(dataset, indices, positions or range(self.count))
         if self._inline and positions is None:
             return self._read_inline(dataset, indices)
         pairs = enumerate(indices) if positions is None else zip(positions, indices, strict=True)
         if self._early:
             return self._early.gather(self._each(dataset, pairs), self.count)
         return list(self._each(dataset, pairs))
+
+    def _read_mixed(self, reader: BatchReader, indices: list[Any], positions: Sequence[int]) -> list[Any]:
+        """Read a sum of our datasets and others. Ours still get their share whole, which a `batch_transform` needs."""
+        dataset, found = self._job.dataset, dict[int, Any]()
+        ours = [k for k, index in enumerate(indices) if reader_for(holder(dataset, index)) is not None]
+        if ours:
+            on_sample = functools.partial(self._on_sample, [positions[k] for k in ours])
+            found.update(zip(ours, reader.read_batch([indices[k] for k in ours], None, on_sample), strict=True))
+        rest = [k for k in range(len(indices)) if k not in found]
+        samples = self._overlap.on_threads(dataset, [indices[k] for k in rest], [positions[k] for k in rest])
+        found.update(zip(rest, samples, strict=True))
+        return [found[k] for k in range(len(indices))]
 
     def _read_inline(self, dataset: Any, indices: list[Any]) -> list[Any]:
         """Read at torch's own speed. No breadcrumb need outlive this process, so we find the place only when asked."""

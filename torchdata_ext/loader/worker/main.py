@@ -22,6 +22,7 @@ from torchdata_ext.core.memory import Array, libc
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
+from torchdata_ext.diagnostics.copying import CopyWatch
 from torchdata_ext.diagnostics.exceptions import PackedError
 from torchdata_ext.diagnostics.stderr import WriteEnd
 from torchdata_ext.loader import random_state
@@ -30,6 +31,7 @@ from torchdata_ext.loader.transport.codec import Codec
 from torchdata_ext.loader.transport.records import (
     Answer,
     Job,
+    Notice,
     Order,
     Outcome,
     Ready,
@@ -145,6 +147,7 @@ class _Worker:
         self._broken: Outcome | None = None  # If start-up failed, the answer to every order.
         self._runner = Runner(Job(None, list), boot.worker, crumb, in_worker=True)
         self._memory: _MemoryWatch | None = None
+        self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
         self._guarded(self._initialise, boot)
 
@@ -165,6 +168,7 @@ class _Worker:
         if job.worker_init_fn is not None:
             job.worker_init_fn(boot.worker)
         self._runner = Runner(job, boot.worker, self._crumb, in_worker=True)
+        self._copying = CopyWatch(job.dataset, job.num_workers)
         if job.memory_limit is not None:
             self._memory = _MemoryWatch(job.memory_limit)
         fetch.current.context = fetch.Context(self._slabs.allocate, self._crumb.mark)
@@ -208,10 +212,13 @@ class _Worker:
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
         measures = outcome.samples, outcome.nbytes, outcome.seconds, outcome.began, outcome.traffic
         slabs = handover.places, handover.created, handover.dropped
-        answer = Answer(
-            order.number, int(outcome.status), payload, *measures, outcome.faults, *slabs, changes, retiring
-        )
+        news = changes, retiring, outcome.notices
+        answer = Answer(order.number, int(outcome.status), payload, *measures, outcome.faults, *slabs, *news)
         sent = self._send(pack(answer))
+        self._samples += outcome.samples
+        # After sending, so that the first batch doesn't wait for it.
+        if self._samples >= self._copying.due and (warning := self._copying.look(self._samples)):
+            self._runner.notices.append(Notice("copied container", warning))
         if sent and retiring:
             self._wait_for_close()
         return sent and not retiring

@@ -29,6 +29,7 @@ class Runner:
         )
         self.mark, self.snapshot, self._restore = self._fetcher.mark, self._progress.snapshot, self._progress.go_back
         self._start = Start(0, None, None)
+        self.notices = self._fetcher.notices
 
     def begin(self, start: Start) -> Ready:
         self._start = start._replace(snapshot=None)
@@ -57,6 +58,9 @@ class Runner:
         self._progress.after_batch(
             order, clean=not (outcome.faults or order.skipped or order.careful or order.stand_in)
         )
+        if self.notices:
+            outcome.notices = tuple(self.notices)
+            self.notices.clear()
         outcome.began, outcome.seconds = began, time.perf_counter() - began
         if traffic.total is not before:
             outcome.traffic = tuple(traffic.total.plus(before, -1))

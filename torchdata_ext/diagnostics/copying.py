@@ -1,0 +1,140 @@
+"""Noticing that a forked worker is copying a dataset's big container of Python objects.
+
+Reading an object writes its reference count, and the first write to an inherited page copies that page. We see how far
+that has gone by reading a few items ourselves: one whose page is still shared costs a page fault, and one whose page
+has been copied costs none. That ties the growth to one attribute, whatever else the worker's memory is doing.
+"""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchdata_ext.core.display import size
+from torchdata_ext.diagnostics import system
+from torchdata_ext.diagnostics.hazards import parts
+
+_WORTH_A_WARNING = 64_000_000  # Bytes copied, in all workers together.
+_MIN_ITEMS = 32_768
+_SPACING = 256  # Items between two that we read, so that our own reading copies few of the pages that we ask about.
+_FIRST_LOOK = 1024  # Samples. Each later look comes after twice as many.
+_LOOKS = 16
+_MAX_OBJECTS = 500
+_MAX_DEPTH = 8
+
+
+def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the long containers of Python objects among a dataset's nearest parts, with their attribute paths."""
+    waiting, seen = deque([("dataset", dataset, 0)]), set[int]()
+    pandas = sys.modules.get("pandas")
+    while waiting and len(seen) < _MAX_OBJECTS:
+        path, value, depth = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        kind = type(value)
+        if pandas and kind in (pandas.DataFrame, pandas.Series):
+            for name, column in itertools.islice(value.items(), 64) if kind is pandas.DataFrame else [(None, value)]:
+                is_python = column.dtype == object or getattr(column.dtype, "storage", None) == "python"
+                if is_python and len(column) >= _MIN_ITEMS:
+                    yield (path if name is None else f"{path}[{name!r}]"), np.asarray(column.array)
+        elif kind is np.ndarray:
+            if value.dtype == object and value.ndim == 1 and len(value) >= _MIN_ITEMS:
+                yield path, value
+        elif (kind in (list, tuple) or issubclass(kind, dict)) and len(value) >= _MIN_ITEMS:
+            yield path, value
+        elif depth < _MAX_DEPTH and not issubclass(kind, type | type(sys)):
+            waiting += [(path + step, part, depth + 1) for _, step, part in parts(value)]
+
+
+def _own_bytes(value: Any, depth: int = 4) -> float:
+    """Estimate the memory that reading an item copies: the first page of each object that nothing else shares."""
+    kind, inside = type(value), list[Any]()
+    if kind in (list, tuple, dict):
+        inside = list(itertools.islice(value.values() if kind is dict else value, 16))
+    elif kind.__module__ != "builtins":
+        inside = [part for _, _, part in itertools.islice(parts(value), 16)]
+    # An object that many items share, such as a label's name, counts for next to nothing.
+    total = sum(_own_bytes(part, depth - 1) for part in inside if sys.getrefcount(part) < 8) if depth else 0
+    if inside and kind in (list, tuple, dict):
+        total *= len(value) / len(inside)
+    return total + min(sys.getsizeof(value) if kind.__module__ == "builtins" else kind.__basicsize__ + 64, 4096)
+
+
+class _Container:
+    """One long container, of which each look reads items that we haven't read before."""
+
+    def __init__(self, path: str, items: Any) -> None:
+        self.path, self._items, self._length = path, items, len(items)
+        self._count = min(max(self._length // (_SPACING * _LOOKS), 16), 256)
+        self._looks_left = min(self._length // (_SPACING * self._count), _LOOKS)
+        self._step = self._length // (self._count * self._looks_left)
+        self._values = iter(dict.values(items)) if isinstance(items, dict) else None
+        self._faults_at_first, read = self._read()
+        some = read[:: len(read) // 16 or 1]
+        del read
+        self.nbytes = self._length * sum(_own_bytes(one) for one in some if sys.getrefcount(one) < 8) / len(some)
+        # Without faults it was never shared: the worker wasn't forked, or made the container itself.
+        self.is_shared = self._faults_at_first >= (8 if self._values else self._count / 2)
+
+    def _read(self) -> tuple[int, list[Any]]:
+        """Return the page faults that it takes to read the next items, and those items."""
+        self._looks_left -= 1
+        if self._values is not None:  # A dict can be read only in order.
+            reading: Iterator[Any] = itertools.islice(self._values, 2048)
+        else:
+            places = range(self._looks_left * self._step, self._length, self._length // self._count)
+            reading = map(self._items.__getitem__, places[: self._count])
+        before = system.page_faults()
+        read = list(reading)
+        return system.page_faults() - before, read
+
+    def share_copied(self) -> float:
+        """Return a share of the container that has surely been copied by now, allowing for chance."""
+        if not self._looks_left or len(self._items) != self._length:
+            return 0.0
+        share = 1 - self._read()[0] / self._faults_at_first
+        return share if share > (0.75 if self._values else 2.5 / math.sqrt(self._count)) else 0.0
+
+
+class CopyWatch:
+    """This looks ever more rarely, and never again if the dataset holds no long container.
+
+    Attributes:
+        due: The number of samples loaded after which `look` should be called next.
+    """
+
+    def __init__(self, dataset: Any, workers: int) -> None:
+        self._dataset, self._workers = dataset, workers
+        self._containers: list[_Container] | None = None
+        self.due = 0.0
+
+    def look(self, samples: int) -> str | None:
+        """Return the warning, if it is time for it."""
+        self.due = math.inf
+        with contextlib.suppress(Exception):  # A proxy may refuse any question, and a warning must never fail a load.
+            if self._containers is None:
+                found = (_Container(*one) for one in itertools.islice(_containers(self._dataset), 16))
+                large = [one for one in found if one.is_shared and one.nbytes * self._workers >= _WORTH_A_WARNING]
+                self._containers = sorted(large, key=lambda one: -one.nbytes)
+            else:
+                for one in self._containers:
+                    if one.share_copied() * one.nbytes * self._workers >= _WORTH_A_WARNING:
+                        return _warning(one, self._workers)
+            if self._containers:
+                self.due = max(_FIRST_LOOK, 2 * samples)
+        return None
+
+
+def _warning(container: _Container, workers: int) -> str:
+    return (
+        f"The workers' memory is growing, because each is copying {container.path}. It holds about "
+        f"{size(container.nbytes)} of Python objects, and reading an object copies its page, so this can reach "
+        f"{size(container.nbytes * workers)}. Store it without a Python object for each item: as NumPy arrays of "
+        "numbers or fixed-width strings, as tensors, or as a pyarrow table."
+    )

@@ -1,0 +1,62 @@
+"""Which sample to name for a death or a hang, when a worker was loading several at once.
+
+A wrong name could get a good sample skipped, so in doubt we name none. `diagnose` and `on_error="skip"` then find the
+sample by loading them one at a time.
+"""
+
+import re
+import time
+from typing import NamedTuple
+
+from torchdata_ext.core.batches import NO_SAMPLE
+from torchdata_ext.diagnostics import system
+from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_LANE, POSITION, Breadcrumb, Lane
+
+
+class Suspect(NamedTuple):
+    """A suspect is a sample's position, with its thread if it has one of its own, or its stack if it is awaiting."""
+
+    position: int
+    lane: Lane | None = None
+    stack: str = ""
+
+
+def thread_of(block: str) -> int | None:
+    """Return the thread that one block of faulthandler's dump describes."""
+    match = re.match(r"(?:Current t|T)hread (0x\w+)", block)
+    return int(match[1], 16) if match else None
+
+
+def _busy(crumb: Breadcrumb) -> list[Lane]:
+    """Return the lanes that are on a sample. Samples start in order, so the first has been at it longest."""
+    return sorted(lane for lane in crumb.lanes() if lane.position != IDLE_LANE)
+
+
+def _only(lanes: list[Lane]) -> Suspect:
+    return Suspect(lanes[0].position, lanes[0]) if len(lanes) == 1 else Suspect(NO_SAMPLE)
+
+
+def of_death(crumb: Breadcrumb, dump: str) -> Suspect:
+    """Return the sample whose thread crashed, or else the only one that was being loaded."""
+    if not (busy := _busy(crumb)):
+        return Suspect(crumb.cells[POSITION])
+    crashed = {thread_of(line) for line in dump.splitlines() if line.startswith("Current thread")}
+    return _only([lane for lane in busy if lane.ident in crashed] or busy)
+
+
+def of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
+    """Return the sample that has waited longest, or the one that keeps all others from running."""
+    position, busy = crumb.cells[POSITION], _busy(crumb)
+    beating = time.monotonic_ns() - crumb.cells[HEARTBEAT] < 3e9 * BEAT
+    if not busy:
+        awaited = crumb.awaited()
+        # An async sample that is running in a frozen worker is what blocks the event loop.
+        is_awaiting = awaited and (beating or position == NO_SAMPLE)
+        return Suspect(awaited[0], None, awaited[1]) if awaited and is_awaiting else Suspect(position)
+    if beating or len(busy) == 1:
+        return _only(busy[:1])
+    # One thread holds the GIL. Those that wait for it wake every 5 ms to ask again, and the holder never does.
+    before = [system.wakeups(pid, lane.native_id) for lane in busy]
+    time.sleep(2 * BEAT)
+    still = [lane for lane, count in zip(busy, before, strict=True) if system.wakeups(pid, lane.native_id) == count]
+    return _only(still)
