@@ -111,7 +111,8 @@ class _Fragile(ConcatHDF5Dataset):
     def __getitem__(self, index: Any) -> Any:
         sample = super().__getitem__(index)
         if index == 4321:
-            ctypes.string_at(1)
+            # Not a call such as string_at, in which ctypes on Windows turns the fault into an OSError.
+            return ctypes.c_char.from_address(1).value
         return sample
 
 

@@ -1,6 +1,7 @@
 """`torchdata-ext`: arguments, errors and exit codes."""
 
 import argparse
+import io
 import signal
 import sys
 import warnings
@@ -109,6 +110,8 @@ def _local(path: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does. Windows' cp1252 lacks most characters.
     arguments = _parser().parse_args(argv)
     # So that a scheduler's stop cleans up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

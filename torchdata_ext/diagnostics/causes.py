@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import signal
+import sys
 from typing import NamedTuple
 
 from torchdata_ext.core.display import size
@@ -32,6 +33,18 @@ _NATIVE = {
     "SIGILL": "Native code ran an illegal instruction. It may have been built for another CPU.",
     "SIGTRAP": "Native code hit a trap.",
 }
+# Windows has no signals for these faults, and gives the exception's code as the exit status.
+_IN_PAGE_ERROR = 0xC0000006
+_WINDOWS = {
+    0xC0000005: ("an access violation", _NATIVE["SIGSEGV"]),
+    _IN_PAGE_ERROR: ("an in-page error", "A mapped page could not be read. Most often the file's disk was lost."),
+    0xC000001D: ("an illegal instruction", _NATIVE["SIGILL"]),
+    0xC0000094: ("a division by zero", _NATIVE["SIGFPE"]),
+    0xC00000FD: ("a stack overflow", "Native code ran out of stack, as it does in endless recursion."),
+    0xC0000374: ("heap corruption", "Native code damaged the heap."),
+    0xC0000409: ("a fail-fast exception", _NATIVE["SIGABRT"]),
+    0x80000003: ("a breakpoint", _NATIVE["SIGTRAP"]),
+}
 _CUDA = re.compile(r"re-initialize CUDA in forked|CUDA error: initialization error|cudaErrorInitializationError")
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|(?i:can(no|')t allocate memory|memory allocation .*failed)")
 _FILE_SIZE = "Shared memory counts as a file. Raise `ulimit -f` above the size of a batch."
@@ -58,7 +71,15 @@ def signal_name(exit_code: int) -> str:
         return f"signal {-exit_code}"
 
 
+def _windows_fault(exit_code: int) -> tuple[str, str] | None:
+    """Return the name and meaning of the Windows exception that has this code. No other system has such a status."""
+    unknown = ("an exception", "Windows ended the process with an error of its own.")
+    return _WINDOWS.get(exit_code, unknown if exit_code >> 28 == 0xC else None)
+
+
 def describe_exit(exit_code: int) -> str:
+    if fault := _windows_fault(exit_code):
+        return f"was killed by {fault[0]} (0x{exit_code:08X})"
     return f"was killed by {signal_name(exit_code)}" if exit_code < 0 else f"exited with status {exit_code}"
 
 
@@ -102,11 +123,15 @@ def explain_death(exit_code: int, evidence: Evidence, stderr: str, *, starting: 
     # Only the last lines, since an old warning is no evidence for this death.
     if known := _from_text("\n".join(stderr.splitlines()[-3:]), evidence.start_method) or _near_limit(evidence):
         return known
+    if fault := _windows_fault(exit_code):
+        return Cause("truncated_mapping" if exit_code == _IN_PAGE_ERROR else "native_crash", fault[1], _DIAGNOSE)
     if name is None:
         if starting and evidence.start_method != "fork":
             advice = 'Its error is above. A script must start its loop under `if __name__ == "__main__":`.'
             return Cause("exit", "The worker ended while it imported the main script.", advice)
         text = "Code in the worker ended the process, as sys.exit(), os._exit() or C's exit() do."
+        if exit_code == 3 and sys.platform == "win32":
+            text += " On Windows, native code that calls abort() gives this status too."
         return Cause("exit", text, f"Raise an exception instead. {_DIAGNOSE}")
     text = _NATIVE[name]
     if evidence.cuda_at_fork:

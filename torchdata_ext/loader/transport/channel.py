@@ -19,6 +19,9 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for end in pair:
         end.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.
+        if end.family in (socket.AF_INET, socket.AF_INET6):
+            # Windows pairs sockets over TCP, which would hold a small message back until the last is acknowledged.
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
     return pair
