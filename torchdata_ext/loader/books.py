@@ -35,6 +35,10 @@ class Books:
     iterators: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     warned_of_hazards: bool = False
     warned_of_ranks: bool = False
+    said: set[str] = field(default_factory=set)
+    """The kinds of the workers' notices that the user has had."""
+    follows_set_epoch: bool = True
+    """Whether a `set_epoch` between `iter()` and the first `next()` plans the epoch again, as torch's doesn't."""
 
     def __post_init__(self) -> None:
         self.checkpointer = Checkpointer(self.epochs)

@@ -24,6 +24,7 @@ from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.stats import LoaderStats, Meter
 from torchdata_ext.loader.user_state import tell_epoch
+from torchdata_ext.loader.worker.overlap import why_no_concurrency
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,8 +46,8 @@ class DataLoader(data.DataLoader[T_co]):
         max_restarts: Worker deaths and timeouts that an epoch may survive.
         max_skipped: Samples that an epoch may skip. By default 10, or 1% of those seen if that is more.
         worker_memory_limit: Bytes by which a worker may grow before it is replaced, between batches.
-        concurrency: Samples that each worker loads at once, for a dataset that waits on a network or a slow disk.
-            They run on threads, or as tasks if `__getitem__` is `async`.
+        concurrency: Samples of a batch that each worker loads at once, for a dataset that waits on a network or a slow
+            disk. They run on threads, or as tasks if `__getitem__` is `async`. By default 1, or 64 for tasks.
     """
 
     def __init__(
@@ -101,8 +102,11 @@ class DataLoader(data.DataLoader[T_co]):
         ):
             vars(self.sampler)["set_epoch"] = EpochNote()
         options = Options(
-            *(on_error, seeding, seed if seed is None else operator.index(seed), device),
-            *(stall_warning, max_restarts, max_skipped, worker_memory_limit, concurrency),
+            *(on_error, seeding, seed if seed is None else operator.index(seed), device, stall_warning),
+            max_restarts=max_restarts,
+            max_skipped=max_skipped,
+            worker_memory_limit=worker_memory_limit,
+            concurrency=concurrency,
         )
         # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from __getattr__, so that a
         # loader without our options has torch's attributes and no others.
@@ -245,6 +249,8 @@ def _check_options(loader: DataLoader[Any]) -> None:
         )
     if settings.auto and settings.options.seeding != "batch":
         raise ValueError('num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.')
+    if (settings.options.concurrency or 1) > 1 and (reason := why_no_concurrency(loader.dataset)):
+        raise ValueError(reason)
     ours = {"on_error", "seeding", "device", "worker_memory_limit", "concurrency"}
     if ours & settings.options.changed().keys() and (reason := why_left_to_torch(loader)):
         raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")

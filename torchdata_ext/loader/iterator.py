@@ -125,7 +125,7 @@ class LoaderIterator(Carrier):
         self._engine = (
             self._tuner.engine if self._tuner else Engine(job, loader.multiprocessing_context, books.failures)
         )
-        self._workers = self._engine.processes
+        self._workers, self._engine.said = self._engine.processes, books.said
         self._lanes = self._engine.job.num_workers or 1  # A pool that resizes has the training process after its last.
         self._running, self._borrowed = _Running(self._engine, planned), False
         self._close = weakref.finalize(self, self._running.close)
@@ -173,7 +173,8 @@ class LoaderIterator(Carrier):
         epochs, feed = books_of(loader).epochs, current.feed
         told = epochs.told(feed.samplers.chain)
         is_ours = told == current.start.epoch and (epochs.is_fixed or feed.planned_epoch in (None, told))
-        if told is None or is_ours or (told in feed.resumed_epochs and not epochs.is_fixed):
+        is_resumed = told in feed.resumed_epochs and not epochs.is_fixed
+        if told is None or is_ours or is_resumed or not books_of(loader).follows_set_epoch:
             epochs.begun(current.start.epoch, feed.samplers.chain)
             return
         borrowed = self._running.transfer if self._borrowed else None

@@ -80,7 +80,7 @@ class Survey:
         """Whether loading seems to leave something behind: an open file, a cache, a count or a generator's state."""
         self._shared: list[Any] = []
         self._names = set(_ENTRIES)  # Those that the loading code uses.
-        waiting, seen = deque(roots), set()
+        waiting, seen = deque(roots), set[int]()
         while waiting and len(seen) < _MAX_OBJECTS:
             value = waiting.popleft()
             if not issubclass(type(value), _ATOMS) and id(value) not in seen:

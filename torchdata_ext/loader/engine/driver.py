@@ -69,6 +69,8 @@ class Engine:
         self._turn = 0
         self.closed = self._stuck = False
         self._last_skipped: FailureReport | None = None
+        self.said: set[str] = set()
+        """The kinds of the workers' notices that the user has had."""
 
     def begin(self, feed: Feed, start: Start, position: Position, policy: Policy, patience: Patience) -> None:
         """Start an epoch from `position`."""
@@ -268,6 +270,10 @@ class Engine:
                 self._record_faults(original)
             if task is not original:
                 self._record_faults(task)
+            for kind, text in outcome.notices:
+                if kind not in self.said:
+                    self.said.add(kind)
+                    warn(text, RuntimeWarning)
             self._snapshots[worker] = outcome.snapshot
             self._turn = (worker + 1) % len(self._snapshots)
         self._feed.delivered(task.number)

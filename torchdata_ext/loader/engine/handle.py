@@ -26,6 +26,7 @@ from torchdata_ext.loader.transport.records import (
     NOT_BEGUN,
     Answer,
     Job,
+    Notice,
     Order,
     Outcome,
     Ready,
@@ -96,6 +97,8 @@ class WorkerProcess:
         self.started_at = time.monotonic()
         self.portable = why_portable() is not None
         self.codec = Codec()
+        self.unheard: tuple[Notice, ...] = ()
+        """Notices that came with a batch that was thrown away. The next one brings them."""
         self._snapshot = Snapshot()
         self._unanswered: deque[Order] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
@@ -201,7 +204,10 @@ class WorkerProcess:
             self._since_anchor.append((order.number, order.indices))
             snapshot = snapshot._replace(orders=self._since_anchor)
         measures = answer.samples, answer.nbytes, answer.seconds, answer.began, answer.traffic
-        return Outcome(_STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring)
+        notices, self.unheard = self.unheard + answer.notices, ()
+        return Outcome(
+            _STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring, None, notices
+        )
 
     def ask_to_stop(self) -> None:
         """The worker leaves when it next reads or writes."""

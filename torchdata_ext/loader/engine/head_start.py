@@ -1,7 +1,8 @@
 """A pool whose idle workers can each begin one batch of the next epoch.
 
 Such a batch is a guess, of which the supervisor knows nothing. If the worker's next real order is the same, the guess
-answers it. Otherwise the guess is dropped, with any error or crash that it met, and the worker's random state goes back.
+answers it. Otherwise the guess is dropped, with any error or crash that it met, and the worker's random state
+goes back.
 """
 
 import time
@@ -101,6 +102,7 @@ class HeadStartPool(ProcessPool):
             self._replace(worker, guess)
         else:
             del self._guesses[worker]
+            handle.unheard = guess.outcome.notices
             handle.begin(guess.undo)
             self._watch_outbox(handle)
 

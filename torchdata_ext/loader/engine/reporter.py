@@ -13,7 +13,8 @@ import torch
 
 from torchdata_ext.core.batches import NO_SAMPLE
 from torchdata_ext.core.display import listing, printable
-from torchdata_ext.diagnostics import causes, system
+from torchdata_ext.diagnostics import causes
+from torchdata_ext.diagnostics.blackbox import Scene
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Phase
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.engine.handle import WorkerProcess
@@ -95,14 +96,11 @@ class Reporter:
             starting = handle.blackbox.breadcrumb().cells[PHASE] == Phase.START
             event = causes.describe_exit(code)
             cause = causes.explain_death(code, handle.evidence, handle.stderr.tail(), starting=starting)
-        return self._finding(handle, task, before, cause, event, handle.blackbox.read_stack())
+        return self._finding(handle, task, before, cause, event, handle.blackbox.after_death())
 
     def hang(self, handle: WorkerProcess, task: Task | None, before: Snapshot | None, seconds: float) -> Finding:
-        native = system.native_stack(handle.pid)
-        # Before the signal, which wakes the worker from the call that it is blocked in.
-        cause = causes.explain_hang(handle.pid, handle.evidence, native)
-        stack = "\n".join(filter(None, [handle.blackbox.request_stack(handle.pid), native]))
-        return self._finding(handle, task, before, cause, f"gave no batch for {seconds:g} s", stack)
+        cause, scene = handle.blackbox.during_hang(handle.pid, handle.evidence)
+        return self._finding(handle, task, before, cause, f"gave no batch for {seconds:g} s", scene)
 
     def _finding(
         self,
@@ -111,9 +109,9 @@ class Reporter:
         before: Snapshot | None,
         cause: causes.Cause,
         event: str,
-        stack: str,
+        scene: Scene,
     ) -> Finding:
-        crumb = handle.blackbox.breadcrumb()
+        crumb, stack = scene
         phase, position = crumb.cells[PHASE], crumb.cells[POSITION]
         report = self._base(cause, event, phase, handle)
         report = replace(report, stack=stack, stderr=handle.stderr.tail(), exit_code=handle.exit_code)

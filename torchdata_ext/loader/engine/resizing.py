@@ -1,7 +1,7 @@
 """An engine whose number of workers changes during an epoch, down to none.
 
-Its batches depend only on their numbers, so any worker, or the training process, can load any of them. A new worker gets
-orders only once it is ready, and one that is no longer needed first finishes those that it has.
+Its batches depend only on their numbers, so any worker, or the training process, can load any of them. A new worker
+gets orders only once it is ready, and one that is no longer needed first finishes those that it has.
 """
 
 import multiprocessing
@@ -113,6 +113,8 @@ class ResizingEngine(Engine):
         """How many take orders now."""
         self.obstacle: str | None = None
         """Why it has fewer than were asked for, if it can't get them in this epoch."""
+        self.refusal: str | None = None
+        """Why it gave up growing, if starting a worker failed."""
         self._wanted, self._depth = 1, 2
         self._has_begun = False
 
@@ -142,9 +144,9 @@ class ResizingEngine(Engine):
 
     def settle(self) -> bool:
         """Take the next step towards the size that was asked for, and return whether the pool has it."""
-        pool, wanted = self._processes, self._wanted
-        if wanted > self.workers and self.obstacle is None:
+        if self._wanted > self.workers and self.obstacle is None:
             self._grow()
+        pool, wanted = self._processes, self._wanted
         if all(worker in pool.running() and self._is_ready(worker) for worker in range(self.workers, wanted)):
             self._use(wanted)
         for worker in pool.running():
@@ -169,7 +171,8 @@ class ResizingEngine(Engine):
                 pool.listen()
                 self._copies.workers_started(anew=not self.keeps_first_copy)
         except (OSError, RuntimeError) as error:  # The system's limits on processes, threads or descriptors.
-            self.obstacle = f"another worker couldn't be started ({error})"
+            self.refusal = f"the system refused another worker ({error})"
+            self._wanted = self.workers
         self.poll(0)
 
     def drift(self) -> str | None:

@@ -122,7 +122,7 @@ class _Received(NamedTuple):
 
 
 class _Popen(popen_forkserver.Popen):
-    """multiprocessing's handle on a child of its fork server suits ours too: a pipe brings the pid and the exit code."""
+    """multiprocessing's handle on its fork server's children suits ours: a pipe brings the pid and the exit code."""
 
     DupFd = _Received  # type: ignore[assignment]
     _fds: list[int]

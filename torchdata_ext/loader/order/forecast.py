@@ -31,7 +31,7 @@ def is_silent(chain: list[Any]) -> bool:
 
 
 def is_foreseeable(chain: list[Any], *, keyed: bool) -> bool:
-    """Whether the next epoch's order is known before it begins. `keyed` means that it doesn't use the global streams."""
+    """Whether the next epoch's order is known before it begins. `keyed` means `seeding="batch"`."""
     return all(
         type(link) in _FIXED or _is_ours(link) or (type(link) in _DRAWING and (keyed or link.generator is not None))
         for link in chain

@@ -29,6 +29,8 @@ def _needs_a_worker(settings: Settings) -> bool:
     loader, options = settings.loader, settings.options
     if loader.worker_init_fn or loader.timeout or options.on_error != "raise" or options.worker_memory_limit:
         return True
+    if (options.concurrency or 1) > 1:  # Its threads would be in the way of a later fork.
+        return True
     # A file that the dataset opened on first use here would be shared by all the workers that are forked later.
     forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
     return forks and Survey(loader.dataset, loader.collate_fn).remembers

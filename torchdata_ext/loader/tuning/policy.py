@@ -15,9 +15,10 @@ from torchdata_ext.loader.read_ahead import DEEP, USUAL, is_cheap
 
 _WAITING = 0.05  # The share of its time that the loop may wait before loading counts as too slow.
 _HEADROOM = 1.3  # Workers kept for each that is busy.
-_LEAP = 4  # The most by which one move multiplies the workers.
+_LEAP, _LEAP_IF_WAITING = 4, 16  # The most by which one move multiplies workers that compute, and those that wait.
 _FIRST_PAUSE, _PAUSE_GROWTH = 2.0, 8
 _SURE = 2  # Readings in a row that it takes to believe in idle workers or in new work.
+_UNMEASURED = "it starts small, and has measured nothing yet"
 
 
 class Setting(NamedTuple):
@@ -85,7 +86,7 @@ class Trial(NamedTuple):
 class Tried(NamedTuple):
     """How often a move has been tried from one setting, and the time before which it isn't tried again."""
 
-    count: int = 0
+    times: int = 0
     until: float = 0.0
 
 
@@ -93,7 +94,7 @@ class Plan(NamedTuple):
     """The setting to run, the reason for it, and all that the policy remembers."""
 
     setting: Setting
-    reason: str = "it starts small, and has measured nothing yet"
+    reason: str = _UNMEASURED
     trial: Trial | None = None
     clock: float = 0.0
     tried: Mapping[tuple[Setting, Move], Tried] = {}
@@ -126,7 +127,7 @@ def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
         if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
             trial = Trial(move, plan.setting, reading)
             return Plan(setting, f"it is trying {move.value}, since {reason}", trial, plan.clock, _paused(plan, trial))
-    if plan.reason == Plan._field_defaults["reason"]:
+    if plan.reason == _UNMEASURED:
         return plan._replace(reason=_why_unchanged(plan.setting, reading, limits))
     return plan
 
@@ -166,7 +167,7 @@ def _succeeded(trial: Trial, now: Reading) -> bool:
 
 
 def _paused(plan: Plan, trial: Trial) -> dict[tuple[Setting, Move], Tried]:
-    count = plan.tried.get((trial.setting, trial.move), Tried()).count
+    count = plan.tried.get((trial.setting, trial.move), Tried()).times
     return {
         **plan.tried,
         (trial.setting, trial.move): Tried(count + 1, plan.clock + _FIRST_PAUSE * _PAUSE_GROWTH**count),
@@ -188,7 +189,7 @@ def _with_workload(plan: Plan, reading: Reading) -> Plan:
     unusual = plan.unusual + 1 if any(max(pair) > 2 * min(pair) for pair in pairs) else 0
     idle = plan.idle + 1 if _HEADROOM * reading.busy_workers <= 0.8 * plan.setting.workers else 0
     if unusual >= _SURE:
-        return plan._replace(tried={}, usual=reading, unusual=0, idle=idle)
+        return plan._replace(reason=_UNMEASURED, tried={}, usual=reading, unusual=0, idle=idle)
     return plan._replace(usual=usual, unusual=unusual, idle=idle)
 
 
@@ -206,9 +207,9 @@ def _proposals(
     if not workers:
         return
     deepens = limits.fixed_depth is None and waiting and depth < DEEP
-    if deepens and 2 * workers * (DEEP - depth) * reading.batch_bytes < limits.spare_bytes:
-        if cheap or reading.busy_workers < 0.8 * workers:  # Otherwise the workers have no time to get ahead.
-            yield Move.DEEPER, Setting(workers, DEEP), waited
+    can_get_ahead = cheap or reading.busy_workers < 0.8 * workers
+    if deepens and can_get_ahead and 2 * workers * (DEEP - depth) * reading.batch_bytes < limits.spare_bytes:
+        yield Move.DEEPER, Setting(workers, DEEP), waited
     if plan.idle >= _SURE and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers:
         yield (
             Move.FEWER,
@@ -236,10 +237,11 @@ def _by_memory(setting: Setting, reading: Reading, limits: Limits) -> float:
 def _more(plan: Plan, reading: Reading, limits: Limits) -> int:
     workers = plan.setting.workers
     to_keep_up = _HEADROOM * reading.load / max(reading.step, 1e-9)
-    wanted = min(to_keep_up, _LEAP * max(workers, 1))
+    waits = reading.cpu_share is not None and reading.cpu_share < 0.25
+    wanted = min(to_keep_up, (_LEAP_IF_WAITING if waits else _LEAP) * max(workers, 1))
     most = min(_by_cores(workers, reading, limits), _by_memory(plan.setting, reading, limits))
     # A leap that failed may have passed the best number, so each later one is half as long.
-    leap = (min(wanted, most) - workers) / 2 ** plan.tried.get((plan.setting, Move.MORE), Tried()).count
+    leap = (min(wanted, most) - workers) / 2 ** plan.tried.get((plan.setting, Move.MORE), Tried()).times
     return min(_at_least(workers + max(leap, 1), limits), _at_most(most, limits))
 
 

@@ -60,8 +60,9 @@ class Tuner:
     def __init__(self, settings: Settings, job: Job, failures: list[FailureReport], last: "Tuner | None") -> None:
         cores = machine.core_share()
         most = limits.most_workers(cores)
+        self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
         self.engine = ResizingEngine(replace(job, num_workers=most), settings.loader.multiprocessing_context, failures)
-        self._limits = Limits(limits.worker_counts(settings, most), cores)
+        self._limits = Limits(limits.worker_counts(settings, self._most), cores)
         self._plan: Plan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
         self._meter: Meter | None = last._meter if last else None
@@ -125,9 +126,7 @@ class Tuner:
         totals, workers = meter.totals(now), max(self._plan.setting.workers, 1)
         self._next_look = now + _LOOK
         if not self._is_settled:
-            self._is_settled = engine.settle()
-            self._skip = totals.batches + workers + (engine.backlog() if totals.batches else 0)
-            self._publish(engine.workers)
+            self._settle(totals)
         if not totals.batches or not self._is_settled:
             return
         if self._by_epochs and not self._is_short(totals, meter.first, 2):
@@ -138,6 +137,18 @@ class Tuner:
             self._gauge.look(engine.pids(), totals.busy, workers=engine.workers > 0)
         if self._opened is not None and not self._by_epochs:
             self._read(totals, self._opened, workers)
+
+    def _settle(self, totals: Totals) -> None:
+        engine = self.engine
+        self._is_settled = engine.settle()
+        if engine.refusal:
+            self._most = max(engine.workers, 1)
+            self._limits = self._limits._replace(counts=[n for n in self._limits.counts if n <= self._most])
+            setting = self._plan.setting._replace(workers=engine.workers)
+            self._plan, engine.refusal = self._plan._replace(setting=setting, reason=engine.refusal, trial=None), None
+        # The batches that were ordered before a change, and each new worker's first, say nothing about the new pace.
+        self._skip = totals.batches + max(engine.workers, 1) + (engine.backlog() if totals.batches else 0)
+        self._publish(engine.workers)
 
     def _read(self, totals: Totals, opened: Totals, workers: int) -> None:
         stretch = totals.plus(opened, -1)
@@ -155,8 +166,7 @@ class Tuner:
         if self._plan.setting != before:
             self.engine.resize(*self._plan.setting)
             self._is_whole, self._opened = False, None
-            self._skip = totals.batches + max(self._plan.setting.workers, 1) + self.engine.backlog()
-            self._is_settled = self.engine.settle()
+            self._settle(totals)
         self._publish(self.engine.workers)
 
     def _decide(self, stretch: Totals) -> None:
