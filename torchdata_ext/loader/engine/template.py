@@ -14,6 +14,7 @@ import pickle
 import signal
 import socket
 import threading
+import time
 import weakref
 from collections import deque
 from dataclasses import replace
@@ -108,8 +109,9 @@ class Template:
         if process is not None:
             self._channel.close()
             process.kill()
-            while process.is_alive():  # join() would also wait for its workers.
-                process.join(0.005)
+            deadline = time.monotonic() + 5
+            while process.is_alive() and time.monotonic() < deadline:  # join() would also wait for its workers.
+                process.join(0.002)
 
 
 class _Received(NamedTuple):

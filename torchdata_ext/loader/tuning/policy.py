@@ -5,6 +5,7 @@ one setting is tried again only after eight times as long as before, so the pool
 same, however noisy the readings are.
 """
 
+import bisect
 import enum
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -98,6 +99,8 @@ class Plan(NamedTuple):
     trial: Trial | None = None
     clock: float = 0.0
     tried: Mapping[tuple[Setting, Move], Tried] = {}
+    too_many: float = math.inf
+    """A number of workers that did little good. The next leap goes only halfway there."""
     usual: Reading | None = None
     """The first reading under this setting, from which we tell that the work has changed."""
     unusual: int = 0
@@ -122,11 +125,13 @@ def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
         if trial.move is Move.MORE and reading.wait_share > _WAITING:
             # Behind a full disk or network, workers look busy while they only wait for one another.
             enough = _HEADROOM * max(trial.setting.workers, 1) * trial.reading.period / reading.period
+            plan = plan._replace(too_many=plan.setting.workers if enough < plan.setting.workers else math.inf)
     plan = _with_workload(plan, reading)
     for move, setting, reason in _proposals(plan, reading, limits, enough):
         if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
             trial = Trial(move, plan.setting, reading)
-            return Plan(setting, f"it is trying {move.value}, since {reason}", trial, plan.clock, _paused(plan, trial))
+            text = f"it is trying {move.value}, since {reason}"
+            return Plan(setting, text, trial, plan.clock, _paused(plan, trial), plan.too_many)
     if plan.reason == _UNMEASURED:
         return plan._replace(reason=_why_unchanged(plan.setting, reading, limits))
     return plan
@@ -149,11 +154,11 @@ def _forced(setting: Setting, limits: Limits) -> tuple[Setting, str] | None:
 
 
 def _at_most(workers: float, limits: Limits) -> int:
-    return max((count for count in limits.counts if count <= workers), default=limits.counts[0])
+    return limits.counts[max(bisect.bisect_right(limits.counts, workers) - 1, 0)]
 
 
 def _at_least(workers: float, limits: Limits) -> int:
-    return min((count for count in limits.counts if count >= workers), default=limits.counts[-1])
+    return limits.counts[min(bisect.bisect_left(limits.counts, workers), len(limits.counts) - 1)]
 
 
 def _succeeded(trial: Trial, now: Reading) -> bool:
@@ -179,7 +184,8 @@ def _taken_back(plan: Plan, trial: Trial, reading: Reading) -> Plan:
     # A clear loss needs no early second look, unless it would leave the loop short of workers.
     tried = _paused(plan, trial) if gain < 0.85 and trial.move is not Move.MORE else plan.tried
     what = counted(plan.setting.workers, "worker") if trial.move in (Move.MORE, Move.FEWER) else trial.move.value
-    return Plan(trial.setting, f"{what} ran at {gain:.2f} times this speed", None, plan.clock, tried)
+    too_many = plan.setting.workers if trial.move is Move.MORE else plan.too_many
+    return Plan(trial.setting, f"{what} ran at {gain:.2f} times this speed", None, plan.clock, tried, too_many)
 
 
 def _with_workload(plan: Plan, reading: Reading) -> Plan:
@@ -189,7 +195,7 @@ def _with_workload(plan: Plan, reading: Reading) -> Plan:
     unusual = plan.unusual + 1 if any(max(pair) > 2 * min(pair) for pair in pairs) else 0
     idle = plan.idle + 1 if _HEADROOM * reading.busy_workers <= 0.8 * plan.setting.workers else 0
     if unusual >= _SURE:
-        return plan._replace(reason=_UNMEASURED, tried={}, usual=reading, unusual=0, idle=idle)
+        return plan._replace(reason=_UNMEASURED, tried={}, too_many=math.inf, usual=reading, unusual=0, idle=idle)
     return plan._replace(usual=usual, unusual=unusual, idle=idle)
 
 
@@ -240,9 +246,9 @@ def _more(plan: Plan, reading: Reading, limits: Limits) -> int:
     waits = reading.cpu_share is not None and reading.cpu_share < 0.25
     wanted = min(to_keep_up, (_LEAP_IF_WAITING if waits else _LEAP) * max(workers, 1))
     most = min(_by_cores(workers, reading, limits), _by_memory(plan.setting, reading, limits))
-    # A leap that failed may have passed the best number, so each later one is half as long.
-    leap = (min(wanted, most) - workers) / 2 ** plan.tried.get((plan.setting, Move.MORE), Tried()).times
-    return min(_at_least(workers + max(leap, 1), limits), _at_most(most, limits))
+    halfway = math.sqrt(max(workers, 1) * plan.too_many)
+    least = max(workers + 1, 1.25 * workers)  # The gain from a smaller step would be lost in the noise.
+    return min(_at_least(max(min(wanted, halfway), least), limits), _at_most(most, limits))
 
 
 def _why_kept(trial: Trial, reading: Reading) -> str:

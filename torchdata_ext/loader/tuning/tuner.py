@@ -1,6 +1,7 @@
 """Measuring a running loader for the policy, and resizing its engine as the policy says."""
 
 import logging
+import math
 import time
 from dataclasses import replace
 
@@ -114,7 +115,7 @@ class Tuner:
     def _switch(self) -> None:
         """Change to the other kind of reading. One can't be compared with the other, so a trial ends undecided."""
         self._by_epochs, self._epochs = not self._by_epochs, Totals()
-        self._plan = self._plan._replace(trial=None, usual=None, tried={})
+        self._plan = self._plan._replace(trial=None, usual=None, tried={}, too_many=math.inf)
 
     def before_batch(self, now: float) -> None:
         meter, engine = self._meter, self.engine
@@ -156,8 +157,9 @@ class Tuner:
             stretch = stretch.plus(Totals(seconds=self._pause), -1)
         if stretch.seconds < self._seconds or not stretch.batches:
             return
-        # Workers that start together finish together, so a stretch must have as many batches of each.
-        if stretch.batches % workers and stretch.batches < 8 * workers:
+        # Workers that start together finish together, so a stretch that waits for them must have as many of each's.
+        is_calm = self._plan.trial is None and stretch.batches >= 4 and stretch.waited < stretch.seconds / 50
+        if stretch.batches % workers and stretch.batches < 8 * workers and not is_calm:
             self._next_look = 0.0
             return
         before = self._plan.setting
