@@ -18,7 +18,7 @@ from torchdata_ext import DataLoader
 
 # The dataset, our options, the least ratio to torch, and the seconds that a run needs.
 WORKLOADS = {
-    "tiny": (workloads.Tiny, {}, 6, 0.5),
+    "tiny": (workloads.Tiny, {}, 9, 0.5),
     "dict": (workloads.Dict, {}, 5, 0.5),
     "large": (workloads.Large, {}, 5, 0.8),
     "cpu": (workloads.CpuBound, {}, 1, 1),

@@ -11,11 +11,12 @@ LENGTH = 100_000
 class Tiny:
     batch_size = 32
 
-    def __init__(self):
+    def __init__(self, length=LENGTH):
+        self.length = length
         self.rows = torch.rand(1000, 64, generator=torch.Generator().manual_seed(0))
 
     def __len__(self):
-        return LENGTH
+        return self.length
 
     def __getitem__(self, index):
         return self.rows[index % 1000], index
@@ -51,6 +52,14 @@ class Stragglers(Tiny):
     def __getitem__(self, index):
         if index in self.slow:
             time.sleep(0.1)
+        return super().__getitem__(index)
+
+
+class Sleeping(Tiny):
+    """Each sample waits as a request to a network would."""
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
         return super().__getitem__(index)
 
 
