@@ -1,4 +1,6 @@
 import errno
+import gc
+import multiprocessing
 import selectors
 
 import pytest
@@ -26,3 +28,19 @@ def test_a_finished_iterator_goes_on_raising_stop_iteration_on_windows(monkeypat
         loader.close()
     assert len(list(batches)) == (0 if closed_early else 4)
     assert next(batches, "over") == "over"
+
+
+class CollatesItself(DataLoader):
+    def __init__(self, workers):
+        super().__init__(range(8), 4, num_workers=workers, persistent_workers=True, collate_fn=self.collate)
+
+    def collate(self, samples):
+        return samples
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("workers", [1, "auto"])
+def test_workers_go_with_a_loader_that_its_collate_function_refers_to(workers):
+    assert len(list(CollatesItself(workers))) == 2
+    gc.collect()
+    assert not multiprocessing.active_children()

@@ -117,11 +117,11 @@ def test_a_loop_cannot_tell(seed, monkeypatch):
 
 def failing_in_epoch_1(fault, **options):
     """Return a loader of which only epoch 1 has the bad sample, and has it first."""
-    sampler = data.DistributedSampler(range(40), 8, 0)
+    sampler = data.DistributedSampler(range(400), 80, 0)
     epochs = [sampler.set_epoch(epoch) or list(sampler) for epoch in (2, 1, 0)]
     bad = epochs[1][0]
     assert bad not in epochs[0] + epochs[2]
-    dataset = Numbers(40, lambda index: (fault() if index == bad else index, draw()))
+    dataset = Numbers(400, lambda index: (fault() if index == bad else index, draw()))
     return DataLoader(dataset, sampler=sampler, num_workers=1, persistent_workers=True, **options), bad
 
 

@@ -1,5 +1,6 @@
 """What `iter(loader)` gives: torch's iterator protocol over our engine."""
 
+import atexit
 import itertools
 import logging
 import os
@@ -70,9 +71,9 @@ def _start_transfer(transfer: Transfer | Pinning, task: Task) -> Future[Any]:
     return transfer.start(lambda: decoded(task))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Running:
-    """What must be stopped when an iterator goes. Its finalizer holds this, since it can't hold the iterator."""
+    """What must be stopped when an iterator goes, or else when Python exits."""
 
     engine: Engine
     current: Pass
@@ -87,9 +88,19 @@ class _Running:
             transfer.close()
 
     def close(self) -> None:
+        _unstopped.discard(self)
         self.end_transfer()
         self.engine.close()
         self.current.feed.close()
+
+
+_unstopped: "weakref.WeakSet[_Running]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    for running in list(_unstopped):
+        running.close()
 
 
 class LoaderIterator(Carrier):
@@ -128,7 +139,7 @@ class LoaderIterator(Carrier):
         self._workers, self._engine.said = self._engine.processes, books.said
         self._lanes = self._engine.job.num_workers or 1  # A pool that resizes has the training process after its last.
         self._running, self._borrowed = _Running(self._engine, planned), False
-        self._close = weakref.finalize(self, self._running.close)
+        _unstopped.add(self._running)
         kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
         self._profile_name = f"enumerate(DataLoader)#{kind}DataLoaderIter.__next__"
         try:
@@ -181,7 +192,7 @@ class LoaderIterator(Carrier):
         if borrowed:
             self._running.transfer = None
         self._engine.close(0)
-        self._close()
+        self._running.close()
         self._start(loader)
         self._untouched = False
         if isinstance(borrowed, Transfer):
@@ -228,10 +239,15 @@ class LoaderIterator(Carrier):
         """Stop the workers. If the epoch isn't over, going on with it raises, so that it doesn't look finished."""
         if not self._running.current.finished:
             self._fatal = self._fatal or RuntimeError(f"{reason} Start a new one.")
-        self._close()
+        self._running.close()
 
     def _shutdown_workers(self) -> None:
-        self._close()
+        self._running.close()
+
+    def __del__(self) -> None:
+        # A `weakref.finalize` would hold the dataset, and so for ever a loader that the dataset refers to.
+        if "_running" in vars(self):
+            self._running.close()
 
     def __iter__(self) -> "LoaderIterator":
         return self
@@ -314,7 +330,7 @@ class LoaderIterator(Carrier):
                 self._running.current.finished = True
                 self.give_back()
                 if not self._persistent:
-                    self._close()
+                    self._running.close()
                 if self._tuner:
                     self._tuner.end_epoch(now)
             raise StopIteration

@@ -9,4 +9,4 @@ DEEP = 8
 
 def is_cheap(seconds: float, nbytes: float) -> bool:
     """Whether batches that take this long to load, and are this large, should be read further ahead."""
-    return seconds < 2e-3 and nbytes < 1 << 20
+    return seconds < 2e-3 and nbytes < 1 << 17

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import weakref
 from collections import deque
 from typing import Any
 
@@ -43,7 +42,7 @@ from torchdata_ext.loader.worker import main, signals
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
-_running: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
+_running: set["WorkerProcess"] = set()  # Held, so that the collector doesn't close their sockets before we stop them.
 _starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
 
 

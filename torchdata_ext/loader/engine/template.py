@@ -15,7 +15,6 @@ import signal
 import socket
 import threading
 import time
-import weakref
 from collections import deque
 from dataclasses import replace
 from multiprocessing import connection, context, forkserver, popen_forkserver, reduction, util
@@ -31,14 +30,14 @@ from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.records import Job
 from torchdata_ext.loader.worker import main, signals
 
-_open_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_open_ends: set[socket.socket] = set()
 _received: list[int] = []  # In a new worker, the descriptors that came with its request.
 
 
 def _close_our_ends() -> None:
     """A child that kept them would keep templates alive after we die."""
-    for end in list(_open_ends):
-        end.close()
+    while _open_ends:
+        _open_ends.pop().close()
 
 
 os.register_at_fork(after_in_child=_close_our_ends)
@@ -94,7 +93,12 @@ class Template:
                 target=_serve, args=(theirs, self._job), name="torchdata_ext.template", daemon=True
             )
             with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
-                process.start()
+                try:
+                    process.start()
+                except BaseException:
+                    _open_ends.discard(ours)
+                    ours.close()
+                    raise
         signals.make_terminate_final(process)
         self._process, self._channel = process, Channel(ours)
 
@@ -107,6 +111,7 @@ class Template:
         """End the template. Workers that it has started go on, but their exit codes are lost."""
         process, self._process = self._process, None
         if process is not None:
+            _open_ends.discard(self._channel.socket)
             self._channel.close()
             process.kill()
             deadline = time.monotonic() + 5
