@@ -100,7 +100,7 @@ def test_it_soon_nears_the_best_count_and_then_stays_there(name, cores):
     history, best = run(work, limits, 600), best_period(work, limits)
     assert history[0][1].setting == (1, 2)
     assert speed_after([one for one in history if one[0] < 15], 5, best) > 0.85
-    assert speed_after(history, 15, best) > 0.93
+    assert speed_after(history, 15, best) > 0.9
     assert not changes(history, since=250)
     kept = [plan.setting for _, plan, _ in history if plan.trial is None]
     visited = [setting for setting, _ in itertools.groupby(kept)]

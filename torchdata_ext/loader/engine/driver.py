@@ -58,7 +58,7 @@ class Engine:
     def __init__(self, job: Job, context: Any, failures: list[FailureReport], *, resizes: bool = False) -> None:
         self.job, self._failures = job, failures
         self._processes = self._pool_kind(job, context) if job.num_workers else None
-        self._inline = not job.num_workers
+        self._inline, self._own_number = not job.num_workers, job.num_workers  # This process follows the last worker.
         self._pool: Pool = self._processes or InlinePool(job)
         self.processes = self._processes.processes if self._processes else []
         self._copies = DatasetCopies(job, resizes=resizes)
@@ -80,6 +80,8 @@ class Engine:
         self._reporter = Reporter(self.job, start)
         self._copies.begin_epoch(told=start.told)
         self._guesser = self._guesses = None
+        self._is_plain = policy.on_error == "raise" and not self.job.iterable
+        self.gather_orders(False)
         self._begin_workers(position)
         self._fill(waiting=False)
         self._copies.workers_started()
@@ -91,8 +93,13 @@ class Engine:
             self._pool.begin(worker, self._start._replace(snapshot=snapshot))
 
     def read_ahead(self, depth: int) -> None:
-        """Keep this many batches ahead for each worker, for the rest of the epoch."""
+        """Keep this many cheap batches ahead for each worker, for the rest of the epoch."""
         self._supervisor.use(self._supervisor.active(), depth)
+        self.gather_orders(True)
+
+    def gather_orders(self, wanted: bool) -> None:
+        if self._processes:
+            self._processes.gathers = wanted
 
     def look_ahead(self, guesser: Guesser | None) -> None:
         """Have each worker begin a batch of the next epoch once it has finished its part of this one."""
@@ -135,6 +142,8 @@ class Engine:
             self.poll(0)
         if self._guesser and supervisor.has_all_input:
             self.poll(0)  # To learn which workers have finished.
+        if self._inline and self._is_plain and supervisor.awaits_input() and (task := self._load_here()):
+            return task
         while not self.closed:
             task = supervisor.take()
             if task is not None:
@@ -160,6 +169,24 @@ class Engine:
                     self._warn_of_stall(stall)
         return None
 
+    def _load_here(self) -> Task | None:
+        """Make the next batch in this process. With no worker to choose and no retry, the supervisor has no say."""
+        try:
+            number, indices, size = self._feed.pull()
+        except Exception as error:
+            self._input_ended(error)
+            return None
+        worker = self._own_number
+        task = Task(number, indices, size, worker, self._pool.assign(worker, Order(number, indices)))
+        self._taken(task)
+        return task
+
+    def _input_ended(self, error: Exception) -> None:
+        if isinstance(error, StopIteration):
+            self._supervisor.end_input()
+        else:
+            self._supervisor.submit_failure(self._feed.failed(), error)
+
     def _fill(self, *, waiting: bool) -> bool:
         """Submit what the supervisor wants. Return whether anything changed."""
         supervisor, feed = self._supervisor, self._feed
@@ -170,10 +197,8 @@ class Engine:
             changed = True
             try:
                 supervisor.submit(*feed.pull())
-            except StopIteration:
-                supervisor.end_input()
             except Exception as error:
-                supervisor.submit_failure(feed.failed(), error)
+                self._input_ended(error)
                 break
             self._carry_out()  # Before the next pull, which may change the object that this one gave.
             if self._inline:
@@ -217,7 +242,8 @@ class Engine:
                 self._lost(worker, self._reporter.death(*self._situation(worker)))
             else:
                 self._supervisor.done(worker, number, outcome)
-            self._carry_out()
+            if outcome is None or outcome.retiring:  # No other event leads to a command.
+                self._carry_out()
         return heard
 
     def _situation(self, worker: int) -> tuple[WorkerProcess, Task | None, Snapshot | None]:

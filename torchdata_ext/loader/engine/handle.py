@@ -42,6 +42,7 @@ from torchdata_ext.loader.worker import main, signals
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
+_PLENTY = 4  # Orders for cheap batches.
 _running: set["WorkerProcess"] = set()  # Held, so that the collector doesn't close their sockets before we stop them.
 _starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
 
@@ -85,6 +86,16 @@ class _Poison:
         return _raise, (self._message,)
 
 
+class _GatheringChannel(Channel):
+    """A channel that can keep messages back, to write several at once."""
+
+    is_gathering = False
+
+    def flush(self) -> None:
+        if not self.is_gathering:
+            super().flush()
+
+
 class WorkerProcess:
     """One worker process, with its socket, its slabs and the evidence that a report on it would need."""
 
@@ -102,6 +113,8 @@ class WorkerProcess:
         self._unanswered: deque[Order] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
+        self.gathered = 0
+        """The orders that have been kept back."""
         with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
             fill_standard_descriptors()
             segments = NamedSegments() if self.portable else MemfdSegments()
@@ -114,7 +127,7 @@ class WorkerProcess:
             ours, theirs = socket_pair()
             childs.enter_context(theirs)
             on_failure.enter_context(ours).setblocking(False)
-            self.channel = Channel(ours, None if self.portable else segments.fds)
+            self.channel = _GatheringChannel(ours, None if self.portable else segments.fds)
             boot = main.Boot(
                 *(number, theirs, self.blackbox, self.stderr.write_end, segments),
                 *(os.getpid(), signals.handles_sigterm(), None, job, []),
@@ -161,18 +174,27 @@ class WorkerProcess:
 
     def begin(self, start: Start) -> None:
         self.recoverable = None
-        self._post(start)
+        self.send_gathered()
+        self.channel.post(pack(start, self._slabs.returned()))
 
-    def assign(self, order: Order) -> None:
+    def assign(self, order: Order, *, gather: bool = False) -> None:
+        """With `gather`, keep the order back while the worker has plenty. Each write costs both sides a system call."""
         try:
             data = self.codec.dumps_indices(order.indices, forked=self.start_method == "fork")
         except Exception as error:
             data = pickle.dumps(_Poison(f"The indices can't be pickled, so no worker can get them: {error}"))
+        self.channel.is_gathering = gather and len(self._unanswered) - self.gathered >= _PLENTY
+        self.gathered = self.gathered + 1 if self.channel.is_gathering else 0
         self._unanswered.append(order)
-        self._post(Order(order.number, data, *order[2:]))
+        self.channel.post(pack(Order(order.number, data, *order[2:]), self._slabs.returned()))
 
-    def _post(self, record: Start | Order) -> None:
-        self.channel.post(pack(record, self._slabs.returned()))
+    def is_running_low(self) -> bool:
+        return len(self._unanswered) - self.gathered < _PLENTY
+
+    def send_gathered(self) -> None:
+        self.channel.is_gathering, self.gathered = False, 0
+        if self.channel.outbox:
+            self.channel.flush()
 
     def receive(self) -> list[tuple[int, Outcome]]:
         """Return each new answer's batch number and outcome. `EOFError` means that a dead worker has no more."""

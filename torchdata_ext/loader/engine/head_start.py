@@ -67,7 +67,7 @@ class HeadStartPool(ProcessPool):
         super().begin(worker, start)
 
     def assign(self, worker: int, order: Order) -> Outcome | None:
-        if guess := self._guesses.get(worker):
+        if self._guesses and (guess := self._guesses.get(worker)):
             if guess.is_due and _same(guess.order, order):
                 return self._guesses.pop(worker).outcome  # Without one, `poll` will bring it as it does any other.
             self._drop(worker)
@@ -92,7 +92,7 @@ class HeadStartPool(ProcessPool):
             return
         handle, deadline = self.process(worker), time.monotonic() + GRACE
         while guess.outcome is None and time.monotonic() < deadline:
-            handle.channel.flush()
+            handle.send_gathered()
             connection.wait([handle.channel.socket], TICK)
             for event in self._read(handle, dead=handle.exit_code is not None):
                 self._keep(event)

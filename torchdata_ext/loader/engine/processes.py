@@ -44,6 +44,8 @@ class ProcessPool:
         self.next_tick = time.monotonic() + TICK
         self._selector, self._unheard = _Selector(), list[WorkerProcess]()
         self._owner = os.getpid()
+        self.gathers = False
+        """Whether batches are so cheap that orders should be written several at a time."""
 
     def begin(self, worker: int, start: Start) -> None:
         if worker in self._workers:
@@ -65,8 +67,8 @@ class ProcessPool:
 
     def assign(self, worker: int, order: Order) -> Outcome | None:
         handle = self._workers[worker]
-        handle.assign(order)
-        if handle.channel.outbox:
+        handle.assign(order, gather=self.gathers)
+        if handle.channel.outbox and not handle.gathered:
             self._watch_outbox(handle)
         return None
 
@@ -95,7 +97,7 @@ class ProcessPool:
         for key, ready in self._selector.select(timeout) if self._workers else ():
             handle = key.data
             if ready & _WRITE:
-                handle.channel.flush()
+                handle.send_gathered()
                 self._watch_outbox(handle)
             if ready & _READ:
                 yield from self._read(handle, dead=False)
@@ -120,6 +122,10 @@ class ProcessPool:
             except EOFError:
                 yield Event(handle.number)
                 return
+            if handle.gathered and handle.is_running_low():
+                handle.send_gathered()
+                if handle.channel.outbox:
+                    self._watch_outbox(handle)
             for number, outcome in answers:
                 yield Event(handle.number, number, outcome)
             if not dead:

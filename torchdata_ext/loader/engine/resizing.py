@@ -136,11 +136,10 @@ class ResizingEngine(Engine):
         self._has_begun = True
 
     def _use(self, workers: int, *, anew: bool = False) -> None:
-        own = self.job.num_workers
         if not workers and (anew or not self._inline):
-            self._processes.begin(own, self._start)
+            self._processes.begin(self._own_number, self._start)
         self.workers, self._inline = workers, not workers
-        self._supervisor.use(range(workers) or [own], self._depth if workers else 0)
+        self._supervisor.use(range(workers) or [self._own_number], self._depth if workers else 0)
 
     def settle(self) -> bool:
         """Take the next step towards the size that was asked for, and return whether the pool has it."""
@@ -152,7 +151,7 @@ class ResizingEngine(Engine):
         for worker in pool.running():
             if worker >= max(wanted, self.workers) and not self._supervisor.needs(worker):
                 pool.dismiss(worker)
-        if self.workers and not self._supervisor.needs(self.job.num_workers):
+        if self.workers and not self._supervisor.needs(self._own_number):
             pool.end_inline()
         return pool.reap() and len(pool.running()) == self.workers == wanted
 

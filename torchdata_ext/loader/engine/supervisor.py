@@ -189,6 +189,10 @@ class Supervisor:
     def is_idle(self) -> bool:
         return not self._tasks and not self._commands
 
+    def awaits_input(self) -> bool:
+        """Whether all that was submitted has been taken, and more may come."""
+        return self._input_open and not self._tasks and not self._commands
+
     def end_input(self) -> None:
         self._input_open = False
 

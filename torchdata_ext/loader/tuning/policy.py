@@ -122,6 +122,8 @@ def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
         if not _succeeded(trial, reading) and trial.setting.workers in limits.counts:
             return _taken_back(plan, trial, reading)
         plan = plan._replace(trial=None, reason=_why_kept(trial, reading))
+        if trial.move is Move.NONE:  # Workers have only just lost.
+            plan = plan._replace(tried=_paused(plan, Trial(Move.MORE, plan.setting, reading)))
         if trial.move is Move.MORE and reading.wait_share > _WAITING:
             # Behind a full disk or network, workers look busy while they only wait for one another.
             enough = _HEADROOM * max(trial.setting.workers, 1) * trial.reading.period / reading.period

@@ -9,6 +9,7 @@ from torchdata_ext.core import machine
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.engine.resizing import ResizingEngine
+from torchdata_ext.loader.read_ahead import is_cheap
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter, Totals
 from torchdata_ext.loader.transport.records import Job
@@ -181,6 +182,7 @@ class Tuner:
             reason = f"{path} has changed since the workers started, so another process would load other batches"
             plan = Plan(before.setting, reason, None, plan.clock, plan.tried)
         self._plan, self._epochs = plan, Totals()
+        self.engine.gather_orders(allowed.fixed_depth is None and is_cheap(reading.load, reading.batch_bytes))
         self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK
         if plan.setting != before.setting:
             log.debug("auto: %d workers, %d batches ahead: %s", *plan.setting, plan.reason)
