@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import weakref
 from collections import deque
 from typing import Any
 
@@ -26,6 +25,7 @@ from torchdata_ext.loader.transport.records import (
     NOT_BEGUN,
     Answer,
     Job,
+    Notice,
     Order,
     Outcome,
     Ready,
@@ -42,7 +42,8 @@ from torchdata_ext.loader.worker import main, signals
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
-_running: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
+_PLENTY = 4  # Orders for cheap batches.
+_running: set["WorkerProcess"] = set()  # Held, so that the collector doesn't close their sockets before we stop them.
 _starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
 
 
@@ -66,6 +67,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def starting_lock() -> contextlib.AbstractContextManager[Any]:
+    """Return the lock to hold while forking."""
+    return _starting
+
+
 def _raise(message: str) -> None:
     raise TypeError(message)
 
@@ -80,6 +86,16 @@ class _Poison:
         return _raise, (self._message,)
 
 
+class _GatheringChannel(Channel):
+    """A channel that can keep messages back, to write several at once."""
+
+    is_gathering = False
+
+    def flush(self) -> None:
+        if not self.is_gathering:
+            super().flush()
+
+
 class WorkerProcess:
     """One worker process, with its socket, its slabs and the evidence that a report on it would need."""
 
@@ -91,10 +107,14 @@ class WorkerProcess:
         self.started_at = time.monotonic()
         self.portable = why_portable() is not None
         self.codec = Codec()
+        self.unheard: tuple[Notice, ...] = ()
+        """Notices that came with a batch that was thrown away. The next one brings them."""
         self._snapshot = Snapshot()
         self._unanswered: deque[Order] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
+        self.gathered = 0
+        """The orders that have been kept back."""
         with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
             fill_standard_descriptors()
             segments = NamedSegments() if self.portable else MemfdSegments()
@@ -107,7 +127,7 @@ class WorkerProcess:
             ours, theirs = socket_pair()
             childs.enter_context(theirs)
             on_failure.enter_context(ours).setblocking(False)
-            self.channel = Channel(ours, None if self.portable else segments.fds)
+            self.channel = _GatheringChannel(ours, None if self.portable else segments.fds)
             boot = main.Boot(
                 *(number, theirs, self.blackbox, self.stderr.write_end, segments),
                 *(os.getpid(), signals.handles_sigterm(), None, job, []),
@@ -154,18 +174,27 @@ class WorkerProcess:
 
     def begin(self, start: Start) -> None:
         self.recoverable = None
-        self._post(start)
+        self.send_gathered()
+        self.channel.post(pack(start, self._slabs.returned()))
 
-    def assign(self, order: Order) -> None:
+    def assign(self, order: Order, *, gather: bool = False) -> None:
+        """With `gather`, keep the order back while the worker has plenty. Each write costs both sides a system call."""
         try:
             data = self.codec.dumps_indices(order.indices, forked=self.start_method == "fork")
         except Exception as error:
             data = pickle.dumps(_Poison(f"The indices can't be pickled, so no worker can get them: {error}"))
+        self.channel.is_gathering = gather and len(self._unanswered) - self.gathered >= _PLENTY
+        self.gathered = self.gathered + 1 if self.channel.is_gathering else 0
         self._unanswered.append(order)
-        self._post(Order(order.number, data, *order[2:]))
+        self.channel.post(pack(Order(order.number, data, *order[2:]), self._slabs.returned()))
 
-    def _post(self, record: Start | Order) -> None:
-        self.channel.post(pack(record, self._slabs.returned()))
+    def is_running_low(self) -> bool:
+        return len(self._unanswered) - self.gathered < _PLENTY
+
+    def send_gathered(self) -> None:
+        self.channel.is_gathering, self.gathered = False, 0
+        if self.channel.outbox:
+            self.channel.flush()
 
     def receive(self) -> list[tuple[int, Outcome]]:
         """Return each new answer's batch number and outcome. `EOFError` means that a dead worker has no more."""
@@ -196,7 +225,10 @@ class WorkerProcess:
             self._since_anchor.append((order.number, order.indices))
             snapshot = snapshot._replace(orders=self._since_anchor)
         measures = answer.samples, answer.nbytes, answer.seconds, answer.began, answer.traffic
-        return Outcome(_STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring)
+        notices, self.unheard = self.unheard + answer.notices, ()
+        return Outcome(
+            _STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring, None, notices
+        )
 
     def ask_to_stop(self) -> None:
         """The worker leaves when it next reads or writes."""
@@ -207,7 +239,8 @@ class WorkerProcess:
         """The worker's exit code, or None while it lives."""
         code: int | None = self.process.exitcode
         # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports as dead.
-        orphaned = code == 255 and self.start_method == "forkserver" and system.memory(self.pid) is not None
+        # So it does with those of a template that was killed.
+        orphaned = code == 255 and system.memory(self.pid) is not None
         return None if orphaned else code
 
     def finish(self, deadline: float) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.loader.engine.handle import WorkerProcess
 from torchdata_ext.loader.engine.pool import Event
-from torchdata_ext.loader.transport.records import Job, Order, Start
+from torchdata_ext.loader.transport.records import Job, Order, Outcome, Start
 
 TICK = 0.1
 """Seconds between looks at the workers' health."""
@@ -44,6 +44,8 @@ class ProcessPool:
         self.next_tick = time.monotonic() + TICK
         self._selector, self._unheard = _Selector(), list[WorkerProcess]()
         self._owner = os.getpid()
+        self.gathers = False
+        """Whether batches are so cheap that orders should be written several at a time."""
 
     def begin(self, worker: int, start: Start) -> None:
         if worker in self._workers:
@@ -51,7 +53,7 @@ class ProcessPool:
         else:
             with _advice_on_limits():
                 handle = self._workers[worker] = WorkerProcess(worker, self._job, self._context)
-            self.processes[worker : worker + 1] = [handle.process]
+            self.processes[:] = [self._workers[number].process for number in sorted(self._workers)]
             self._selector.register(handle.channel.socket, _READ, handle)
             self._unheard.append(handle)
         self._workers[worker].begin(start)
@@ -63,11 +65,12 @@ class ProcessPool:
             while self._unheard:
                 self._unheard.pop().stderr.start()
 
-    def assign(self, worker: int, order: Order) -> None:
+    def assign(self, worker: int, order: Order) -> Outcome | None:
         handle = self._workers[worker]
-        handle.assign(order)
-        if handle.channel.outbox:
+        handle.assign(order, gather=self.gathers)
+        if handle.channel.outbox and not handle.gathered:
             self._watch_outbox(handle)
+        return None
 
     def process(self, worker: int) -> WorkerProcess:
         return self._workers[worker]
@@ -79,18 +82,22 @@ class ProcessPool:
         self._selector.modify(handle.channel.socket, _READ | (_WRITE if handle.channel.outbox else 0), handle)
 
     def stop(self, worker: int, grace: float) -> None:
+        self._remove(worker).finish(time.monotonic() + grace)
+
+    def _remove(self, worker: int) -> WorkerProcess:
         handle = self._workers.pop(worker)
         self._selector.unregister(handle.channel.socket)
         handle.ask_to_stop()
-        handle.finish(time.monotonic() + grace)
+        return handle
 
     def poll(self, timeout: float) -> Iterator[Event]:
         if self._unheard:
             self.listen()
-        for key, ready in self._selector.select(timeout):
+        # Windows refuses to wait on no sockets.
+        for key, ready in self._selector.select(timeout) if self._workers else ():
             handle = key.data
             if ready & _WRITE:
-                handle.channel.flush()
+                handle.send_gathered()
                 self._watch_outbox(handle)
             if ready & _READ:
                 yield from self._read(handle, dead=False)
@@ -115,6 +122,10 @@ class ProcessPool:
             except EOFError:
                 yield Event(handle.number)
                 return
+            if handle.gathered and handle.is_running_low():
+                handle.send_gathered()
+                if handle.channel.outbox:
+                    self._watch_outbox(handle)
             for number, outcome in answers:
                 yield Event(handle.number, number, outcome)
             if not dead:

@@ -19,7 +19,7 @@ from torchdata_ext.core.plans import PlannedSampler, epoch_of
 from torchdata_ext.core.tree import map_leaves
 from torchdata_ext.core.warning import warn
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.order.array_batches import as_array_batches
+from torchdata_ext.loader.order.array_batches import ArrayBatches, as_array_batches
 from torchdata_ext.loader.order.samplers import Moment, Samplers
 from torchdata_ext.loader.random_state import Streams
 from torchdata_ext.loader.transport.records import count_of
@@ -28,7 +28,7 @@ from torchdata_ext.loader.user_state import Pace, is_plain
 # These draw from the global streams at their first pull, if at all.
 _DRAW_ONCE = (
     *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
-    *(data.WeightedRandomSampler, data.SubsetRandomSampler, list, range, itertools.repeat),
+    *(data.WeightedRandomSampler, data.SubsetRandomSampler, list, range, itertools.repeat, ArrayBatches),
 )
 
 
@@ -46,6 +46,14 @@ class Bookmark:
     ended: bool = False
     pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
     check: tuple[int, int] | None = None  # A delivered batch's number and checksum.
+    last: tuple[int, Any] | None = None  # That batch's number and indices, until `storable` makes `check` of them.
+
+    def storable(self) -> "Bookmark":
+        """Do the work that looks at every index. Most bookmarks that a framework takes are never stored."""
+        checksum = self.last and _checksum(self.last[1])
+        pending = {number: indices if is_plain(indices) else None for number, indices in self.pending.items()}
+        check = (self.last[0], checksum) if self.last and checksum is not None else self.check
+        return replace(self, pending=pending, check=check, last=None)
 
     def without_read_ahead(self) -> "Bookmark":
         return replace(self, pulled=self.cursor, ended=False, pending={}, check=None)
@@ -196,6 +204,11 @@ class Feed:
                 self.delivered(self.pull()[0])
 
     @property
+    def gives_arrays(self) -> bool:
+        """Whether we turn a stock sampler's batches into arrays."""
+        return isinstance(self._source, ArrayBatches)
+
+    @property
     def planned_epoch(self) -> int | None:
         """The epoch that one of our samplers has begun, or None for any other sampler."""
         return epoch_of(self._iterator)
@@ -216,7 +229,6 @@ class Feed:
         cursor = next(iter(self._undelivered), self._pulled)
         latest = self._undelivered[cursor][1] if self._undelivered else self._moment
         moment_at, moment = latest if latest and self._moves else (0, None)
-        checksum = self._last and _checksum(self._last[1])
         return Bookmark(
             self._mark.origin,
             self._mark.epochs,
@@ -226,8 +238,8 @@ class Feed:
             moment_at,
             self._pulled,
             self._ended,
-            {number: indices if is_plain(indices) else None for number, (indices, _) in self._undelivered.items()},
-            (self._last[0], checksum) if self._last and checksum is not None else None,
+            {number: indices for number, (indices, _) in self._undelivered.items()},
+            last=self._last,
         )
 
     def seek(self, mark: Bookmark, *, workers: bool, same_rank: bool) -> None:
