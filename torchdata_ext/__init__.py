@@ -11,6 +11,7 @@ from torchdata_ext.hdf5.blocks import BlockShuffleSampler
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.loader.enabling import enable
 from torchdata_ext.loader.failures.diagnose import diagnose
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.plots import plot
@@ -39,6 +40,7 @@ __all__ = [
     "SpecAugment",
     "WorkerCrashError",
     "diagnose",
+    "enable",
     "parallel_map",
     "plot",
 ]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchdata_ext.cli import demo, inspect, pack, verify
+from torchdata_ext.cli import demo, inspect, pack, run, verify
 from torchdata_ext.core.display import printable
 from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.diagnostics.report import WorkerCrashError
@@ -38,9 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("torchdata-ext", description="Fast data loading for PyTorch.", epilog=_EXIT_CODES)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[[argparse.Namespace], int | None], about: str) -> Callable[..., Any]:
+    def command(name: str, action: Callable[[argparse.Namespace], int | None], about: str) -> Callable[..., Any]:
         one = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
-        one.set_defaults(run=run)
+        one.set_defaults(run=action)
         return one.add_argument
 
     def reads_data(add: Callable[..., Any], *, workers: bool = True) -> None:
@@ -87,6 +87,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace the output of an earlier run")
     reads_data(add)
     command("demo", lambda _: demo.run(), "train on generated data beside torch's loader, and show a crash report")
+    about = "run a script with our engine under every torch loader, and print each loader's verdict"
+    run.add_arguments(commands.add_parser("run", help=about, description=about))
     return parser
 
 
@@ -113,6 +115,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does. Windows' cp1252 lacks most characters.
     arguments = _parser().parse_args(argv)
+    if "script" in arguments:
+        return run.launch(arguments, replace_this_process=argv is None)
     # So that a scheduler's stop cleans up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,0 +1,114 @@
+"""`torchdata-ext run`: a script on our engine, with each loader's verdict at the end.
+
+The script gets a new Python, exactly as if the user had typed `python script.py`. Its environment makes that process,
+and every Python below it, run `startup/sitecustomize.py`. So the ranks that Lightning or `mp.spawn` start are reached
+too.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing.util
+import os
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from torchdata_ext.cli import startup
+from torchdata_ext.core.display import counted, printable
+from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.loader.enabling import Switch
+from torchdata_ext.loader.twins import Entry
+
+_OPTIONS_VARIABLE = "TORCHDATA_EXT_RUN"
+_ENDS = 8  # Of a long list of loaders, this many are shown from each end.
+
+
+def _count_or_auto(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "num_workers": {"type": _count_or_auto, "metavar": "N", "help": "a number, or auto; by default each loader's own"},
+    "concurrency": {"type": int, "metavar": "N", "help": "samples that each worker loads at once"},
+    "on_error": {"choices": ("raise", "retry", "skip"), "help": "what follows a crash or a bad sample"},
+    "seeding": {"choices": ("worker", "batch"), "help": "batch makes results independent of the workers"},
+    "seed": {"type": int, "metavar": "N", "help": "for --seeding batch"},
+    "device": {"help": "where batches arrive, such as cuda or auto"},
+    "stall_warning": {"type": float, "metavar": "SECONDS", "help": "the wait before a warning shows the workers"},
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "the wait before a worker counts as hung"},
+    "max_restarts": {"type": int, "metavar": "N", "help": "deaths and timeouts that an epoch may survive"},
+    "max_skipped": {"type": int, "metavar": "N", "help": "samples that an epoch may skip"},
+    "worker_memory_limit": {"type": int, "metavar": "BYTES", "help": "the growth at which a worker is replaced"},
+    "prefetch_factor": {"type": int, "metavar": "N", "help": "batches that each worker loads ahead"},
+    "persistent_workers": {"action": argparse.BooleanOptionalAction, "help": "keep workers between epochs"},
+    "pin_memory": {"action": argparse.BooleanOptionalAction, "help": "deliver batches in pinned memory"},
+    "multiprocessing_context": {"choices": ("fork", "forkserver", "spawn"), "help": "how workers start"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.epilog = "The exit code is the script's."
+    parser.allow_abbrev = False
+    for name, details in _FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", **details)
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a file, and its arguments")
+    parser.set_defaults(refuse=parser.error)
+
+
+def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
+    """Run the script, and return its exit code unless it takes this process's place."""
+    options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    try:
+        Switch(options)
+    except ValueError as error:
+        arguments.refuse(str(error))
+    if not (arguments.module or arguments.script):
+        arguments.refuse("give a script, or -m and a module")
+    # argparse ends the module's arguments at a "--", and gives the rest to the script.
+    target = ["-m", *arguments.module, *arguments.script] if arguments.module else arguments.script
+    unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []  # As torchrun starts us.
+    command = [sys.executable, *unbuffered, *target]
+    paths = os.pathsep.join(filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, _OPTIONS_VARIABLE: json.dumps(options)}
+    if replace_this_process and os.name == "posix":
+        os.execve(sys.executable, command, environment)  # So that signals and the exit status need no relay.
+    with subprocess.Popen(command, env=environment) as script:
+        before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the script too, and it decides.
+        try:
+            return script.wait()
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+
+@functools.cache
+def switch_of(pid: int) -> Switch:
+    """Return the switch of the process that calls this. A forked rank gets its own, and prints its own verdicts."""
+    switch = Switch(json.loads(os.environ.get(_OPTIONS_VARIABLE, "{}")))
+    rank, ranks = rank_and_world_size()  # By the end, the process group may be gone.
+    who = f"torchdata-ext, rank {rank}" if ranks > 1 else "torchdata-ext"
+    # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
+    multiprocessing.util.Finalize(None, _print_verdicts, (who, switch.entries), exitpriority=0)
+    return switch
+
+
+def _verdict(number: int, entry: Entry) -> str:
+    loader = entry.loader()
+    lines = [f"loader {number}, a {entry.name}:", *str(loader.stats).splitlines()]
+    if failures := loader.failures:
+        lines.append(f"It survived {counted(len(failures), 'failure')}. The last: {failures[-1]._headline}")
+    return "\n  ".join(lines)
+
+
+def _print_verdicts(who: str, entries: list[Entry]) -> None:
+    numbered = list(enumerate(entries, 1))
+    hidden = max(len(numbered) - 2 * _ENDS, 0)
+    del numbered[_ENDS : _ENDS + hidden]
+    texts = [_verdict(*pair) for pair in numbered]
+    if hidden:
+        texts.insert(_ENDS, f"{counted(hidden, 'more loader')} ran.")
+    # One write, so that the lines of several ranks don't mix.
+    sys.stderr.write(printable("".join(f"{who}: {text}\n" for text in texts)))

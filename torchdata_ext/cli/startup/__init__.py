@@ -1,0 +1,1 @@
+"""The folder that `torchdata-ext run` puts on PYTHONPATH. Every module in it shadows one of the script's."""
