@@ -9,6 +9,7 @@ import numpy as np
 
 from torchdata_ext.core.fetch import SMALL
 from torchdata_ext.core.memory import Array
+from torchdata_ext.loader.transport import flat
 from torchdata_ext.loader.transport.reducers import Reducers
 
 _NUMBERS = frozenset({int, float})
@@ -57,6 +58,8 @@ class Codec:
 
     def dumps(self, value: Any, large: list[Array] | None = None) -> bytes:
         """The bytes of large arrays are appended to `large`, if it is given."""
+        if large is not None and self._reducers.has_our_rule_for_tensors() and (short := flat.pack_batch(value, large)):
+            return short
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
@@ -79,6 +82,8 @@ class Codec:
         """Pickle a batch's indices. A worker that wasn't forked may be unable to import their classes."""
         if type(value) is list and _NUMBERS.issuperset(map(type, value)):
             return pickle.dumps(value, 5)
+        if short := flat.pack_indices(value):
+            return short
         if forked:
             return self.dumps(value)
         from torchdata_ext.loader.transport.by_value import ByValuePickler
@@ -88,6 +93,11 @@ class Codec:
         return file.getvalue()
 
     def loads(self, data: Any, large: Sequence[Array] = ()) -> Any:
+        form = int(data[-1])
+        if form == flat.BATCH:
+            return flat.unpack_batch(data, large)
+        if form == flat.INDICES:
+            return flat.unpack_indices(data)
         if not self._known:
             return pickle.loads(data, buffers=large)
         unpickler = _KnowingUnpickler(io.BytesIO(data), buffers=large)

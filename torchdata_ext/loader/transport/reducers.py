@@ -40,13 +40,13 @@ def _tensor(buffer: Any, code: str, shape: tuple[int, ...], strides: tuple[int, 
 class Unsent:
     """A small tensor's bytes, which unpickle as the tensor."""
 
-    __slots__ = ("_code", "_shape", "data")
+    __slots__ = ("fields",)
 
     def __init__(self, data: bytearray, code: str, shape: tuple[int, ...]) -> None:
-        self.data, self._code, self._shape = data, code, shape
+        self.fields = data, code, shape
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _tensor, (self.data, self._code, self._shape, None)
+        return _tensor, (*self.fields, None)
 
 
 def _reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -137,6 +137,9 @@ def _reduce_array(array: Array) -> Any:
 
 class Reducers(dict[type, Rule]):
     """A pickler's dispatch table. A type is looked up when it is first met, so late imports register in time."""
+
+    def has_our_rule_for_tensors(self) -> bool:
+        return self[torch.Tensor] is _reduce_tensor
 
     def __missing__(self, kind: type) -> Rule:
         rule: Any = ForkingPickler(io.BytesIO()).dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)

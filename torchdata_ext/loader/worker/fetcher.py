@@ -77,7 +77,10 @@ class Fetcher:
         if self.ended:
             raise Exhausted
         try:
-            samples = self._early.gather(self._take(size), size) if self._early else self._take_all(size)
+            if self._early and self._early.is_worth_trying():
+                samples = self._early.gather(self._take(size), size)
+            else:
+                samples = self._take_all(size)
         except BaseException:
             self.digest = None
             raise
@@ -137,9 +140,10 @@ class Fetcher:
         if self._inline and positions is None:
             return self._read_inline(dataset, indices)
         pairs = enumerate(indices) if positions is None else zip(positions, indices, strict=True)
-        if self._early:
+        if self._early and self._early.is_worth_trying():
             return self._early.gather(self._each(dataset, pairs), self.count)
-        return list(self._each(dataset, pairs))
+        cells = self._cells
+        return [dataset[index] for cells[POSITION], index in pairs]
 
     def _read_mixed(self, reader: BatchReader, indices: list[Any], positions: Sequence[int]) -> list[Any]:
         """Read a sum of our datasets and others. Ours still get their share whole, which a `batch_transform` needs."""

@@ -15,6 +15,16 @@ _DEEPEST = 6  # Which also ends the walk through a batch that contains itself.
 
 def batch_bytes(batch: Any) -> int:
     try:
+        if (type(batch) is list or type(batch) is dict) and len(batch) <= _LOOKS // _FEW:
+            total = 0
+            for leaf in batch.values() if type(batch) is dict else batch:  # Most batches are a few tensors.
+                if type(leaf) is Unsent:
+                    total += len(leaf.fields[0])
+                elif type(leaf) is torch.Tensor:
+                    total += leaf.numel() * leaf.element_size()
+                else:
+                    total += _bytes(leaf, _LOOKS // len(batch), _DEEPEST - 1)
+            return total
         return _bytes(batch, _LOOKS, _DEEPEST)
     except Exception:  # A user's class may refuse any question, and statistics must never fail a load.
         return 0
@@ -23,7 +33,7 @@ def batch_bytes(batch: Any) -> int:
 def _bytes(node: Any, looks: int, depth: int) -> int:
     """Measure about `looks` of the leaves, and take them to stand for the rest."""
     if type(node) is Unsent:
-        return len(node.data)
+        return len(node.fields[0])
     if isinstance(node, (list, tuple, dict)):
         count = len(node)
         if not count or not depth:

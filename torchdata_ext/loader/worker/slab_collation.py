@@ -125,10 +125,14 @@ class EarlyCopy:
     def __init__(self) -> None:
         self._pause = 0
 
-    def gather(self, samples: Iterator[Any], count: int) -> list[Any]:
+    def is_worth_trying(self) -> bool:
+        """Tell whether to `gather` the next batch. After one without large leaves, we leave out many."""
         if self._pause:
             self._pause -= 1
-            return list(samples)
+            return False
+        return True
+
+    def gather(self, samples: Iterator[Any], count: int) -> list[Any]:
         gathered: list[Any] = []
         plan = None
         for sample in samples:
