@@ -1,4 +1,4 @@
-"""Finding what silently corrupts data once a dataset is copied into workers."""
+"""Finding what silently corrupts data once a dataset is copied into workers, or shared by threads."""
 
 import contextlib
 import dis
@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import random
+import re
 import sys
 import types
 from collections import deque
@@ -14,6 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
+Owners = tuple[tuple[type, str | None], ...]
+"""The classes of the objects on the way to a part, and the attribute that led out of each."""
 
 _MAX_OBJECTS = 2000
 _MAX_DEPTH = 8
@@ -27,7 +31,10 @@ _CURES = {
     "file": {"getpid", "register_at_fork", "pread", "preadv"},
     "generator": {"getpid", "get_worker_info", "initial_seed", "manual_seed", "seed()"},
 }
+_THREAD_CURE = re.compile(r"(?i)(?<![bc])lock|mutex|pread|mmap|get_ident|get_native_id|current_thread")
 _WARNINGS = {
+    "threads": "{} is an open file. Samples that load at once share its position, so they may silently read each "
+    "other's bytes. Open it for each read, keep one for each thread in a threading.local(), or hold a lock.",
     "file": "{} is an open file. Forked workers share its position, so they may silently read each other's "
     "bytes. Open it in worker_init_fn, or for each read.",
     "generator": "{} is a private random generator. Workers get copies of it, so each will draw the same numbers, "
@@ -93,40 +100,57 @@ def parts(value: Any) -> Iterator[tuple[str | None, str, Any]]:
         yield from ((None, f".{name}", item) for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_")
 
 
-def find_hazards(roots: dict[str, Any], worker_init_fn: Any, *, files: bool, generators: bool) -> list[str]:
-    """Return a warning for the first open file and the first private generator that `roots` hold and use.
-
-    The search is bounded, whatever the dataset's size.
-    """
-    wanted = {kind for kind, on in (("file", files), ("generator", generators)) if on}
-    # Each entry has the objects on the way to it, and the attribute that led out of each.
-    waiting: deque[tuple[str, Any, tuple[tuple[type, str | None], ...]]] = deque(
-        (name, root, ()) for name, root in roots.items()
-    )
+def _risky_parts(roots: dict[str, Any]) -> Iterator[tuple[str, str, Owners]]:
+    """Yield the kind, path and owners of each file and generator, in a search that is bounded for any dataset."""
+    waiting: deque[tuple[str, Any, Owners]] = deque((name, root, ()) for name, root in roots.items())
     seen: set[int] = set()
-    found = []
-    while waiting and wanted and len(seen) < _MAX_OBJECTS:
+    while waiting and len(seen) < _MAX_OBJECTS:
         path, value, owners = waiting.popleft()
         if issubclass(type(value), _ATOMS) or id(value) in seen:
             continue
         seen.add(id(value))
         with contextlib.suppress(Exception):  # A proxy may refuse any question, and a warning must never fail a load.
-            kind = _kind(value)
+            if kind := _kind(value):
+                yield kind, path, owners
+            elif len(owners) < _MAX_DEPTH:
+                waiting += [(path + step, part, (*owners, (type(value), name))) for name, step, part in parts(value)]
+
+
+def find_hazards(roots: dict[str, Any], worker_init_fn: Any, *, files: bool, generators: bool) -> list[str]:
+    """Return a warning for the first open file and the first private generator that `roots` hold and use."""
+    wanted = {kind for kind, on in (("file", files), ("generator", generators)) if on}
+    found = []
+    for kind, path, owners in _risky_parts(roots) if wanted else ():
+        with contextlib.suppress(Exception):
             if kind in wanted and _is_exposed(kind, owners, worker_init_fn):
                 wanted.remove(kind)
                 found.append(_WARNINGS[kind].format(path))
-            elif kind is None and len(owners) < _MAX_DEPTH:
-                waiting += [(path + step, part, (*owners, (type(value), name))) for name, step, part in parts(value)]
     return found
 
 
-def _is_exposed(kind: str, owners: tuple[tuple[type, str | None], ...], worker_init_fn: Any) -> bool:
-    """Tell whether the loading code uses the object, while nothing suggests that workers get their own."""
+def find_file_shared_by_threads(dataset: Any) -> str | None:
+    """Return a warning if the dataset uses an open file, and nothing suggests that its threads take turns at that."""
+    for kind, path, owners in _risky_parts({"dataset": dataset}):
+        with contextlib.suppress(Exception):
+            if kind == "file" and (used := _names_around(owners)) and not any(map(_THREAD_CURE.search, used)):
+                return _WARNINGS["threads"].format(path)
+    return None
+
+
+def _names_around(owners: Owners) -> frozenset[str] | None:
+    """Return the names that the owners' code uses, or None if that code never reaches the object."""
     used: frozenset[str] = frozenset()
     for owner, attribute in owners:
         used |= _class_names(owner)
         if attribute is not None and attribute not in used:
-            return False
+            return None
+    return used
+
+
+def _is_exposed(kind: str, owners: Owners, worker_init_fn: Any) -> bool:
+    """Tell whether the loading code uses the object, while nothing suggests that workers get their own."""
+    if (used := _names_around(owners)) is None:
+        return False
     # An init function that reaches for the dataset is there to give each worker its own.
     at_start = _function_names(worker_init_fn) | _class_names(worker_init_fn.__class__)
     return not (used & _CURES[kind] or at_start & {"dataset", *(attribute for _, attribute in owners)})

@@ -57,7 +57,7 @@ class Enabled:
             return switch.iterate(loader, replaced)
 
         _replacements[__iter__] = switch, replaced
-        data.DataLoader.__iter__ = __iter__  # type: ignore[method-assign,assignment]
+        data.DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
 
     @property
     def loaders(self) -> list[DataLoader[Any]]:
@@ -75,7 +75,7 @@ class Enabled:
             twin.detach()
         # One that somebody has wrapped since must stay, and only passes calls on.
         while (top := data.DataLoader.__iter__) in _replacements and not _replacements[top][0].is_on:
-            data.DataLoader.__iter__ = _replacements.pop(top)[1]  # type: ignore[method-assign,assignment]
+            data.DataLoader.__iter__ = _replacements.pop(top)[1]  # type: ignore[method-assign]
 
     def __enter__(self) -> Self:
         return self

@@ -101,7 +101,7 @@ class Twin(DataLoader[Any]):
 
     def __init__(self, original: data.DataLoader[Any], options: dict[str, Any], entries: list[Entry]) -> None:
         self._wanted = options
-        options = options if _why_not_ours(original) else _fitting(options, original.dataset)
+        options = _fitting(options, original.dataset)
         ours = {name: value for name, value in options.items() if name in Options._fields}
         super().__init__(data.Subset(data.Dataset(), ()), **ours)
         books_of(self).default_depth = "prefetch_factor" not in options

@@ -36,7 +36,8 @@ class _Watcher:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "torch.utils.data.dataloader":
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path, target) for finder in later)
         spec: Any = next(filter(None, specs), None)
         if spec is not None:
             execute = spec.loader.exec_module

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from torchdata_ext.core.batches import NO_SAMPLE, reader_for
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
+from torchdata_ext.diagnostics.hazards import find_file_shared_by_threads
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Job, Notice
 from torchdata_ext.loader.worker.lanes import Lanes, Loading
@@ -78,7 +79,7 @@ class Overlap:
             if not self.has_async_parts:
                 notices.append(Notice("idle concurrency", f"concurrency={job.concurrency} has no effect: {reason}."))
         self._lanes = Lanes(self._limit, crumb)
-        self._watching = True
+        self._watching, self._unchecked = True, job.dataset
 
     def on_threads(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> list[Any]:
         """Return `dataset[index]` for each index."""
@@ -86,6 +87,10 @@ class Overlap:
         loading, before = Loading(dataset, indices, positions), self._streams(len(indices))
         self._lanes.run(loading)
         self._look_for_draws(before)
+        if self._unchecked is not None and len(indices) > 1:  # Only now, since files are often opened on first use.
+            if text := find_file_shared_by_threads(self._unchecked):
+                self._notices.append(Notice("file shared by threads", text))
+            self._unchecked = None
         if loading.errors:
             first = min(loading.errors)
             self._crumb.cells[POSITION] = positions[first]
