@@ -1,21 +1,28 @@
 """Every layout, filter and dtype by every way of reading, against h5py with kept handles and the same chunk cache.
 
-Both sides run in this process and are timed by its CPU time, so our threads gain nothing. `hdf5_regions` runs these.
+Both sides run in this process and are timed by its CPU time, so our threads gain nothing.
 """
 
 import functools
 import itertools
+import shutil
 import statistics
+import tempfile
 import time
+import warnings
+from pathlib import Path
 
 import h5py
 import hdf5plugin
 import numpy as np
 
-from benchmarks.harness import target
+from benchmarks.harness import parse_arguments, target
 from torchdata_ext import Column, ConcatHDF5Dataset
 
 WAYS = ("single rows", "batches", "slices", "patches")
+SHARES = (0.1, 4)
+"""The sizes of both sides' caches, as a share of the data."""
+LEAST = 0.8
 SHAPES = {
     "rows": ((16_384, 8, 8), (256, 8, 8), (16, 4, 4), 256),
     "frames": ((256, 64, 128), (8, 32, 64), (4, 32, 32), 64),
@@ -120,6 +127,7 @@ def ratios(path, axis, patch, size, cache_bytes, arguments):
         sides = [(read, itertools.cycle(requests)) for read in (mine, *theirs)]
         rounds = [[rate(*side, 0.012 * arguments.stretch) for side in sides] for _ in range(arguments.rounds)]
         found.append(statistics.median(one[0] / max(one[1:]) for one in rounds))
+    x.file.close()  # Or the next handle would get this one's cache.
     return found
 
 
@@ -134,29 +142,49 @@ def dtypes():
         yield from (("contiguous", "none", dtype), ("many rows", "none", dtype), ("many rows", "gzip", dtype))
 
 
-def matrix(cases, kind, share, folder, arguments):
-    """`share` is the size of both caches, as a share of the data."""
+def matrix(cases, kind, folder, arguments):
+    """Print a table, and return each cell as its ratio, its way of reading and its name."""
     shape, chunks, patch, size = SHAPES[kind]
     numbers = np.random.default_rng(0).integers(16, size=(*shape[:-1], shape[-1] // 4)).repeat(4, -1).astype("f4")
-    print(f"\n{kind} of shape {shape[1:]}, with a cache {share:g} times the data: our rate over h5py's")
-    print(f"  {'':<52}" + "".join(f"{way:>13}" for way in WAYS))
+    print(f"\n{kind} of shape {shape[1:]}: our rate over h5py's")
+    print(f"  {'':<40}" + "".join(f"{f'cache {share:g} times the data':>48}" for share in SHARES))
+    print(f"  {'':<40}" + "".join(f"{way:>12}" for way in WAYS) * len(SHARES))
     cells = []
     for number, (storage, codec, dtype) in enumerate(cases()):
         if storage == "compact" and kind != "rows":
             continue
         values, path = TYPES.get(dtype, np.asarray)(numbers), folder / f"{number}.h5"
-        for name in (path, f"{path}.twin"):
-            write(name, values, storage, chunks, FILTERS[codec])
-        found = ratios(path, -(storage == "last axis"), patch, size, int(values.nbytes * share), arguments)
-        name = f"{storage}; {codec}; {dtype}"
-        print(f"  {name:<52}" + "".join(f"{ratio:>12.2f}×" for ratio in found), flush=True)
-        cells += [(ratio, f"{name}; {way}") for ratio, way in zip(found[1:], WAYS[1:], strict=True)]
-    print(f"  {sum(ratio < 0.8 for ratio, _ in cells)} of {len(cells)} cells are under the target")
-    target(f"the worst cell, {min(cells)[1]}", min(cells)[0], 0.8)
+        write(path, values, storage, chunks, FILTERS[codec])
+        shutil.copy(path, f"{path}.twin")
+        name, line = f"{storage}; {codec}; {dtype}", ""
+        for share in SHARES:
+            found = ratios(path, -(storage == "last axis"), patch, size, int(values.nbytes * share), arguments)
+            line += "".join(f"{ratio:>11.2f}×" for ratio in found)
+            cells += [(one, way, f"{kind}; {name}; cache {share:g}") for one, way in zip(found, WAYS, strict=True)]
+        print(f"  {name:<40}{line}", flush=True)
+    return cells
 
 
-WORKLOADS = {
-    f"matrix-{cases.__name__}-{kind}{suffix}": functools.partial(matrix, cases, kind, share)
-    for cases, kind in ((layouts, "rows"), (layouts, "frames"), (dtypes, "rows"))
-    for suffix, share in (("", 0.1), ("-cached", 4))
-}
+def summarise(cells):
+    single = sorted(ratio for ratio, way, _ in cells if way == WAYS[0])
+    judged = sorted(cell for cell in cells if cell[1] != WAYS[0])
+    under = [cell for cell in judged if cell[0] < LEAST]
+    print(f"\n{len(under)} of {len(judged)} cells for batches, slices and patches are under {LEAST:g}×")
+    for ratio, way, name in under:
+        print(f"  {ratio:.2f}×  {name}; {way}")
+    for way in WAYS:
+        own = [ratio for ratio, its_way, _ in cells if its_way == way]
+        print(f"  {way}: least {min(own):.2f}×, median {statistics.median(own):.2f}×, most {max(own):.2f}×")
+    print(f"  single rows have no target, and {sum(ratio < LEAST for ratio in single)} of {len(single)} are under it")
+    print(f"  the median of the others: {statistics.median(cell[0] for cell in judged):.2f}×")
+    target("the least of them", judged[0][0], LEAST)
+
+
+TABLES = {"rows": (layouts, "rows"), "frames": (layouts, "frames"), "dtypes": (dtypes, "rows")}
+
+if __name__ == "__main__":
+    parsed, measured = parse_arguments(__doc__, TABLES), []
+    for table in parsed.workloads:
+        with tempfile.TemporaryDirectory() as directory, warnings.catch_warnings(action="ignore"):
+            measured += matrix(*TABLES[table], Path(directory), parsed)
+    summarise(measured)

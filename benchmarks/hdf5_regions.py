@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from benchmarks import hdf5_matrix
 from benchmarks.harness import Endless, against, check_equal, compare, installed, parse_arguments
 from benchmarks.hdf5 import FRAME, loading, shuffled
 from benchmarks.hdf5_peers import Handles, unchanged
@@ -190,7 +189,6 @@ def cells(folder, arguments):
 WORKLOADS = {"patches": patches, "gzip-patches": gzip_patches, "trajectories": trajectories, "cells": cells}
 WORKLOADS |= {f"{name}-frames": codec_frames(name) for name in CODECS}
 WORKLOADS |= {f"{name}-rows": codec_rows(name) for name in CODECS}
-WORKLOADS |= hdf5_matrix.WORKLOADS
 
 if __name__ == "__main__":
     parsed = parse_arguments(__doc__, WORKLOADS)

@@ -110,16 +110,14 @@ def test_text_of_variable_length_gets_the_cache_of_hdf5(tmp_path):
 
 def test_rows_that_are_chunks_are_kept_only_if_all_fit_and_they_come_again(tmp_path, monkeypatch):
     x = torch.rand(20, 100)
-    path, calls = (
-        write(tmp_path / "a.h5", {"chunks": (1, 100), "compression": 1}, x=x),
-        spy(monkeypatch, Pipeline, "undo"),
-    )
+    path = write(tmp_path / "a.h5", {"chunks": (1, 100), "compression": 1}, x=x)
+    calls = spy(monkeypatch, compressed.CompressedReader, "read_bands")
     for options, expected in (({}, 40), ({"cache_bytes": 7000}, 80), ({"cache_bytes": 0, "window": 5}, 80)):
         dataset = ConcatHDF5Dataset(path, "x", **options)
         calls.clear()
         for _ in range(4):
             assert_same(dataset[:], x.unfold(0, 5, 1).mT if "window" in options else x)
-        assert len(calls) == expected
+        assert sum(len(sources) for _, sources, *_ in calls) == expected
 
 
 def test_other_threads_read_while_one_decodes():

@@ -18,6 +18,7 @@ from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
 from torchdata_ext.hdf5.read import boxes, reader, slots, strided
 from torchdata_ext.hdf5.read.codecs import Pipeline
+from torchdata_ext.hdf5.read.compressed import CompressedReader
 from torchdata_ext.storage import fileset
 from torchdata_ext.storage.local import LocalFile
 
@@ -305,11 +306,11 @@ def test_patches_of_a_volume_of_ten_trillion_voxels(tmp_path):
 
 def test_block_shuffling_shares_chunks_among_patches(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", {"chunks": (8, 8, 8), "compression": 1}, x=np.zeros((64, 64, 64), "f4"))
-    decoded, decode = [], Pipeline.undo
-    monkeypatch.setattr(Pipeline, "undo", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decoded, load = [], CompressedReader._load
+    monkeypatch.setattr(CompressedReader, "_load", lambda *arguments: decoded.extend(arguments[1]) or load(*arguments))
     dataset = ConcatHDF5Dataset(path, "x", window=(4, 8, 8), stride=(2, 4, 4), cache_bytes=50 * 2048)
     assert sum(map(len, DataLoader(dataset, batch_sampler=BlockShuffleSampler(dataset, 16, num_workers=0)))) == 6975
-    assert len(decoded) < 8 * 512  # Plain shuffling decodes about 17,000.
+    assert 512 <= len(decoded) < 8 * 512  # Plain shuffling decodes about 17,000.
     roomy = ConcatHDF5Dataset(path, "x", window=(4, 8, 8), stride=2)
     assert "shuffles fully" in repr(BlockShuffleSampler(roomy, 16))
 

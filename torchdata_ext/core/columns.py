@@ -38,15 +38,23 @@ class Values(NamedTuple):
 
 ReadPart = Callable[[Array, Picks], Array]
 """Returns those rows with only the picked places on each later axis, and reads no more than it must."""
+ReadRun = Callable[[int, int], Array | None]
+"""Returns the rows from a start up to a greater stop, sooner than by their numbers, or None if it can't."""
 
 
 class LazyColumn:
     """An array on disk whose item i is one key's value in sample i, before any transform. It takes NumPy's indexing."""
 
     def __init__(
-        self, read: Callable[[Array], Array], length: int, values: Values, part: ReadPart | None = None
+        self,
+        read: Callable[[Array], Array],
+        length: int,
+        values: Values,
+        part: ReadPart | None = None,
+        run: ReadRun | None = None,
     ) -> None:
-        self._read, self._values, self._part = read, values, part
+        self._read, self._values, self._part, self._run = read, values, part, run
+        self._longest_run = _PIECE_BYTES // max(values.nbytes, 1)
         self.shape, self.dtype = (length, *values.shape), values.dtype
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
 
@@ -77,6 +85,14 @@ class LazyColumn:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, index: Any) -> Any:
+        if self._run is not None:
+            if type(index) is slice:
+                start, stop, step = index.indices(self.shape[0])
+                is_run = step == 1 and 0 < stop - start <= self._longest_run
+                if is_run and (found := self._run(start, stop)) is not None:
+                    return found
+            elif type(index) is int and (found := self._run(index, index + 1)) is not None:
+                return found[0]
         if isinstance(index, str):
             return self._in_pieces(np.arange(len(self)), self._values.nbytes, lambda some: self._read(some)[index])
         if not (isinstance(index, tuple | bool) or index is None or index is Ellipsis):

@@ -161,7 +161,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         shape = () if field.ragged else field.shape
         path, read = summary.read_path(field), functools.partial(self._frame.read_column, field)
         described = Values(name, shape, dtype, field.sample_bytes, field.describe(), path, field.categories)
-        return LazyColumn(read, self._frame.length, described, read if field.reads_parts else None)
+        runs = self._frame.runs_of([field])
+        run = runs and functools.partial(self._frame.read_column_run, runs)
+        return LazyColumn(read, self._frame.length, described, read if field.reads_parts else None, run)
 
     def lengths(self, name: str | int = 0) -> Array:
         """Return the length of each sample's first axis in one key, for `BucketBatchSampler`.
@@ -194,17 +196,19 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
 
     def _run(self, index: Any) -> Any:
         """Return a sample or a slice by the frame's shortcut, or None if that doesn't apply."""
-        frame, length = self._frame, len(self)
-        if type(index) is int and 0 <= index < min(length, frame.length):
-            columns = frame.read_run(index, index + 1)
-            return columns and self._shaped([values.to_sample(rows) for rows in columns])
+        if (runs := self._frame.runs) is None:
+            return None
         if type(index) is slice:
-            start, stop, step = index.indices(length)
-            columns = frame.read_run(start, stop) if step == 1 and start < stop <= frame.length else None
-            return columns and self._shaped(
-                list(map(torch.from_numpy if self._stackable else values.to_batch, columns))
-            )
-        return None
+            start, stop, step = index.indices(len(self))
+            columns: Any = runs.read(start, stop) if step == 1 and start < stop else None
+            convert = torch.from_numpy if self._stackable else values.to_batch
+        elif type(index) is int and index < len(self):
+            columns, convert = runs.read(index, index + 1), values.to_sample
+        else:
+            return None
+        if columns is None:
+            return None
+        return convert(columns[0]) if self._form is str else self._shaped(list(map(convert, columns)))
 
     def _samples(
         self, indices: Any, collate_fn: object, on_sample: OnSample, frame: Frame | None = None, as_one: bool = False

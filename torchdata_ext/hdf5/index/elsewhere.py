@@ -30,11 +30,10 @@ def other_files(dataset: h5py.h5d.DatasetID, path: str, name: str, locking: bool
         return _virtual_sources(plist, path, name, locking, depth)
     found = []
     needed = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
-    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(path))
     for raw_name, offset, size in map(plist.get_external, range(plist.get_external_count())):
         if needed <= 0:
             break
-        if not os.path.isabs(other := os.path.join(prefix, os.fsdecode(raw_name))):
+        if not os.path.isabs(other := external_path(raw_name, path)):
             facts.depends_on("working folder")
         facts.will_read(other := os.path.join(os.getcwd(), other))
         if not os.path.isfile(other) or os.path.getsize(other) < offset + min(size, needed):
@@ -45,6 +44,12 @@ def other_files(dataset: h5py.h5d.DatasetID, path: str, name: str, locking: bool
         found.append(other)
         needed -= size
     return found
+
+
+def external_path(name: bytes, path: str) -> str:
+    """Return where HDF5 looks for the raw bytes that the file at `path` keeps under this name. It may be relative."""
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(path))
+    return os.path.join(prefix, os.fsdecode(name))
 
 
 def _virtual_sources(plist: h5py.h5p.PropDCID, path: str, name: str, locking: bool | None, depth: int) -> list[str]:

@@ -130,7 +130,8 @@ def front_first(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
     return (items[axis], *items[:axis], *items[axis + 1 :])
 
 
-def _direct_offset(dataset: h5py.h5d.DatasetID, element: Element, shape: tuple[int, ...]) -> int | None:
+def direct_offset(dataset: h5py.h5d.DatasetID, element: Element, shape: tuple[int, ...]) -> int | None:
+    """Return where a dataset begins in its file, if it lies there in one piece and needs no converting."""
     nbytes = math.prod(shape) * element.dtype.itemsize
     offset = dataset.get_offset() if element.is_plain and nbytes else None
     # With a user block, even data never written reports an offset.
@@ -153,7 +154,7 @@ def _decline(element: Element, shape: tuple[int, ...], storage: str) -> str | No
 
 def describe_whole(dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], element: Element) -> tuple[Layout, int]:
     """Describe a dataset that is read whole. The layout has no shapes, so that datasets of many sizes share it."""
-    if (offset := _direct_offset(dataset, element, shape)) is not None:
+    if (offset := direct_offset(dataset, element, shape)) is not None:
         return Layout(element, (), "contiguous", None, (), b"", None), offset
     plist = dataset.get_create_plist()
     storage, codes = _storage(plist), tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
@@ -167,7 +168,7 @@ def describe(
     """Return a dataset's layout, and the offset in the file of contiguous data."""
     shape = front_first(shape, axis)
     row_shape = (*shape[1:], *element.shape)
-    if (offset := _direct_offset(dataset, element, shape)) is not None:
+    if (offset := direct_offset(dataset, element, shape)) is not None:
         return Layout(element, row_shape, "contiguous", None, (), b"", None, axis), offset
     plist = dataset.get_create_plist()
     storage = _storage(plist)

@@ -1,7 +1,6 @@
 """Reading rows out of a cache of decoded bands. A band is the chunks that hold the same rows."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from torchdata_ext.core.regions import Picks
 from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.read.reader import Rows, origins_at
 from torchdata_ext.hdf5.read.remote_blocks import RemoteBlocks
-from torchdata_ext.hdf5.read.slots import SlotCache
+from torchdata_ext.hdf5.read.slots import SlotCache, Targets, leading
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
 
 _FEW = 4  # Bands that are quicker to look up one by one.
@@ -44,9 +43,9 @@ class CachedRows(Rows):
         if self._band_rows == 1 and self._cache.is_first_sight(bands):
             return self._uncached.read(sources, rows, out)
 
-        def decode(positions: Array, targets: list[Array]) -> None:
-            targets = [target[: self._band_rows] for target in targets]
-            self._read_bands(sources[positions], rows[positions] - within[positions], targets)
+        def decode(positions: Array, targets: Targets) -> None:
+            firsts = rows[positions] - within[positions]
+            self._read_bands(sources[positions], firsts, leading(targets, self._band_rows))
 
         self._cache.read_rows(bands, within, out, decode)
         self._warn_if_thrashing(sources.item(0))
@@ -54,21 +53,22 @@ class CachedRows(Rows):
     def read_run(self, source: int, first: int, out: Array) -> None:
         size, base, stop = self._band_rows, self._first_bands.item(source), first + len(out)
         starts = range(first - first % size, stop, size)
-        if size == 1 or (len(starts) > _FEW and self._cache.holds_all):
+        cache = self._cache
+        if size == 1 or (len(starts) > _FEW and cache.holds_all):
             return super().read_run(source, first, out)
-        partial, whole = list[tuple[int, Array]](), list[tuple[int, Array]]()
+        whole = []
         for start in starts:
-            part = out[max(start - first, 0) : start + size - first]
-            if not self._cache.read_run(base + start // size, max(first - start, 0), part, None):
-                # A band that is wanted whole goes straight into the batch, unless keeping it pushes no other out.
-                (whole if len(part) == size and not self._cache.holds_all else partial).append((start, part))
+            key, within = base + start // size, first - start if first > start else 0
+            part = out[start + within - first : start + size - first]
+            # A band that is wanted whole goes straight into the batch, unless keeping it pushes no other out.
+            if len(part) < size or cache.holds_all:
+                cache.read_run(key, within, part, functools.partial(self._read_band, source, start))
+            elif not cache.read_run(key, 0, part, None):
+                whole.append((start, part))
         if whole:
             firsts, targets = zip(*whole, strict=True)
             self._read_bands(np.full(len(whole), source), np.array(firsts), targets)
-        for start, part in partial:
-            decode = functools.partial(self._read_band, source, start)
-            self._cache.read_run(base + start // size, max(first - start, 0), part, decode)
-        if partial:
+        if len(whole) < len(starts):
             self._warn_if_thrashing(source)
 
     def _warn_if_thrashing(self, source: int) -> None:
@@ -82,9 +82,11 @@ class CachedRows(Rows):
             warn(text, RuntimeWarning)
 
     def _read_band(self, source: int, first: int, slot: Array) -> None:
+        if self._picks is None and isinstance(self._reader, WholeChunkReader):
+            return self._reader.read_band(source, first, slot[: self._band_rows])
         self._read_bands(np.array([source]), np.array([first]), [slot[: self._band_rows]])
 
-    def _read_bands(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         if self._picks is None or isinstance(self._reader, RemoteBlocks):
             return self._reader.read_bands(sources, firsts, targets)
         counts = np.minimum(self._band_rows, self._reader.parts.rows[sources] - firsts).tolist()

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.codecs import Pipeline, Unfamiliar
+from torchdata_ext.hdf5.read.slots import Targets
+from torchdata_ext.hdf5.read.small_chunks import SMALL_CHUNK, decode_together
 from torchdata_ext.hdf5.read.through_h5py import chunk_through_h5py
 from torchdata_ext.hdf5.read.whole_chunks import Shelf, WholeChunkReader
 from torchdata_ext.kernels import chunks
@@ -23,7 +25,7 @@ _THREADED_CHUNK = 16 * 1024  # Smaller chunks decode faster than the GIL changes
 _THREADED_WORK = 512 * 1024  # Fewer bytes decode faster than a thread starts.
 _NARROW = 64  # A run of fewer bytes doesn't fill a line of the processor's cache.
 _WOVEN = 4 << 20  # The most bytes of narrow chunks to decode before copying them into rows.
-_AHEAD = 8192  # The bytes to read at a time from small chunks that follow each other.
+_MANY = 16  # Small chunks that are worth decoding together.
 _BYTE = np.dtype(np.uint8)
 
 _Job = tuple[int, int, int, int, int, Array]
@@ -42,6 +44,10 @@ class CompressedReader(WholeChunkReader):
         run = self._chunks[-1] * layout.element.dtype.itemsize
         self._is_narrow = not layout.axis and run < _NARROW and self._cell_steps[0] * self._chunk_bytes <= _WOVEN
         self._pipelines: dict[int, Pipeline] = {}
+        rows = parts.rows[parts.sources_with(layout)]
+        has_edges = (rows % self._chunks[0]).any() or any(map(operator.mod, layout.row_shape, self._chunks[1:]))
+        self._doubtful_size = self._chunk_bytes if has_edges and layout.filters else -1
+        """An edge chunk of this size may be stored unfiltered, with nothing to say so. HDF5 knows."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipelines": {}}
@@ -53,7 +59,15 @@ class CompressedReader(WholeChunkReader):
         slices = ([slice(first, first + step) for first in range(0, size, step)] for size, step in steps)
         return list(itertools.product([slice(None)], *slices))
 
-    def read_bands(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def read_band(self, source: int, first: int, target: Array) -> None:
+        if not self._band_is_chunk:
+            return super().read_band(source, first, target)
+        index = self.index
+        number = index.first_band(source) + first // index.band_rows
+        offset, size, mask = index.offsets.item(number), index.sizes.item(number), index.masks.item(number)
+        self._work(True, [(source, number, offset, size, mask, target)])
+
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         bands = self.index.locate(sources, firsts)[0]
         if self._band_is_chunk:
             return self._decode(sources, bands, targets, as_stored=True)
@@ -64,7 +78,7 @@ class CompressedReader(WholeChunkReader):
         cells = [target[cell] for target in targets for cell in self._cells]
         self._decode(np.repeat(sources, count), numbers, cells, as_stored=False)
 
-    def _weave(self, sources: Array, numbers: Array, targets: Sequence[Array]) -> None:
+    def _weave(self, sources: Array, numbers: Array, targets: Targets) -> None:
         """Decode all the chunks of each band, and then write its rows in order.
 
         Chunks that are a few values wide would otherwise each make a pass over the memory of the whole band.
@@ -72,7 +86,7 @@ class CompressedReader(WholeChunkReader):
         count, grid, axes = numbers.shape[1], self.layout.grid, len(self._chunks) - 1
         step = min(len(targets), _WOVEN // (count * self._chunk_bytes))
         decoded = np.empty((step, *grid, *self._chunks), self.layout.element.dtype)
-        each = list(decoded.reshape(step * count, -1))
+        each = decoded.reshape(step * count, -1)
         # The axes are now the band, the row, and for each axis of a row the chunk and the place in it.
         tiles = decoded.transpose(0, axes + 1, *(axis for k in range(1, axes + 1) for axis in (k, k + axes + 1)))
         for first in range(0, len(targets), step):
@@ -93,41 +107,46 @@ class CompressedReader(WholeChunkReader):
             found = [((*taken, *more), (*filled, place)) for taken, filled in found for more, place in parts]
         return found
 
-    def _load(self, sources: Array, corners: Array, targets: Sequence[Array]) -> None:
+    def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         self._decode(sources, self.index.chunks_at(sources, corners), targets, as_stored=True)
 
-    def _decode(self, sources: Array, numbers: Array, targets: Sequence[Array], *, as_stored: bool) -> None:
+    def _decode(self, sources: Array, numbers: Array, targets: Targets, *, as_stored: bool) -> None:
         """Decode the chunks with these numbers.
 
         With `as_stored`, each target is contiguous memory for a whole chunk. Otherwise it has any strides, has the
         sample axis first, and may end before the chunk does.
         """
         index, files = self.index, self.parts.files
-        found = (one.take(numbers).tolist() for one in (index.offsets, index.sizes, index.masks))
-        jobs: list[_Job] = list(zip(sources.tolist(), numbers.tolist(), *found, targets, strict=True))
+        where = [self.parts.file[sources], *(one.take(numbers) for one in (index.offsets, index.sizes, index.masks))]
+        if len(numbers) > 1 and files.is_cold():
+            ranges = zip(*(one.tolist() for one in where[:3]), strict=True)
+            files.prefetch(sorted(one for one in ranges if one[1] != UNWRITTEN))
+        columns = [sources, numbers, *where[1:]]
+        if as_stored and self._chunk_bytes <= SMALL_CHUNK and len(numbers) >= _MANY:
+            rest = decode_together(files, self.layout, self._pipeline, *where, self._doubtful_size, targets)
+            if not len(rest):
+                return
+            columns, targets = [one[rest] for one in columns], [targets[k] for k in rest.tolist()]
+        jobs: list[_Job] = list(zip(*(one.tolist() for one in columns), targets, strict=True))
         jobs.sort(key=operator.itemgetter(1))  # File by file, since there may be more files than descriptors.
-        if len(jobs) > 1 and files.is_cold():
-            files.prefetch((self.parts.file.item(job[0]), job[2], job[3]) for job in jobs if job[2] != UNWRITTEN)
         is_large = self._chunk_bytes >= _THREADED_CHUNK and self._chunk_bytes * len(jobs) >= _THREADED_WORK
         threads = min(threads_to_spare(), len(jobs)) if is_large else 1
         run_all(functools.partial(self._work, as_stored), [iter(jobs)] * threads)
 
     def _work(self, as_stored: bool, jobs: Iterable[_Job]) -> None:
         """Decode jobs until none is left. Other threads may be taking from the same iterator."""
-        layout, size_decoded, dtype = self.layout, self._chunk_bytes, self.layout.element.dtype
-        plain = np.empty(size_decoded, np.uint8)
-        values, planes = np.ndarray(self._chunks, dtype, plain, 0, self._strides), None
+        parts, size_decoded, dtype = self.parts, self._chunk_bytes, self.layout.element.dtype
+        plain, planes = np.empty(size_decoded, _BYTE), None
         last_source = last_mask = -1
         for source, number, offset, size, mask, target in jobs:
             if source != last_source:
-                last_source, read = source, self._reading(source)
+                last_source, read = source, parts.files.source(parts.file.item(source)).read
             if mask != last_mask:
                 last_mask, pipeline = mask, self._pipeline(mask)
             shuffled = pipeline.leaves_shuffled
             out = np.ndarray(size_decoded, _BYTE, target) if as_stored and not shuffled else plain
             try:
-                # An edge chunk may be stored unfiltered with nothing to say so. HDF5 knows.
-                if offset == UNWRITTEN or (size == size_decoded and layout.filters and self._is_edge(source, number)):
+                if offset == UNWRITTEN or (size == self._doubtful_size and self._is_edge(source, number)):
                     raise Unfamiliar
                 pipeline.undo(read(offset, size), out)
             except Unfamiliar:
@@ -148,26 +167,8 @@ class CompressedReader(WholeChunkReader):
                 whole = target.shape == planes.shape[1:]
                 chunks.unshuffle(planes if whole else planes[(slice(None), *map(slice, target.shape))], target)
             elif not as_stored:
-                chunks.place(
-                    values if target.shape == values.shape else values[tuple(map(slice, target.shape))], target
-                )
-
-    def _reading(self, source: int) -> Callable[[int, int], bytes]:
-        """Return a function that reads a range of a source's file. Small chunks that follow each other share a read."""
-        number = self.parts.file.item(source)
-        read_range, end = self.parts.files.source(number).read, self.parts.files.stamps[number].size
-        if self._chunk_bytes >= _AHEAD // 4:
-            return read_range
-        start, kept = -_AHEAD, b""
-
-        def read(offset: int, size: int) -> bytes:
-            nonlocal start, kept
-            if not start <= offset <= start + len(kept) - size:
-                follows = 0 <= offset - start <= len(kept) + _AHEAD // 2
-                start, kept = offset, read_range(offset, max(size, min(_AHEAD * follows, end - offset)))
-            return kept[offset - start : offset - start + size]
-
-        return read
+                values = np.ndarray(target.shape, dtype, plain, 0, self._strides)
+                chunks.place(values, target)
 
     def _planes(self, plain: Array, as_stored: bool) -> Array:
         """Return the bytes of a shuffled chunk, with a first axis that counts the bytes of a value."""
@@ -186,7 +187,6 @@ class CompressedReader(WholeChunkReader):
         if self.index.offsets.item(number) == UNWRITTEN:
             out.view(self.layout.element.dtype)[:] = self.fill_value()
             return
-        self.parts.files.check([self.parts.file.item(source)])  # HDF5 is not safe on a file that has changed under it.
         out[:] = chunk_through_h5py(self.parts, self.layout, source, self._corner(source, number))
 
     def _corner(self, source: int, number: int) -> list[int]:

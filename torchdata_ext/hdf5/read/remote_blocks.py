@@ -1,13 +1,12 @@
 """Fetching small uncompressed rows of remote files by blocks, since a request for each would take far longer."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.reader import Rows
+from torchdata_ext.hdf5.read.slots import Targets
 
 _SMALL_ROW, _BLOCK = 16 << 10, 256 << 10
 _AT_A_TIME = 1 << 19  # Rows, to bound the index arrays.
@@ -27,14 +26,14 @@ class RemoteBlocks:
     def __init__(self, parts: Parts, layout: Layout, rows: Rows) -> None:
         self.parts, self.layout, self._rows = parts, layout, rows
 
-    def read_bands(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         """Fill each target with the block that begins at that row."""
         step = max(1, _AT_A_TIME // self.layout.band_rows)
         for first in range(0, len(targets), step):
             some = slice(first, first + step)
             self._read(sources[some], firsts[some], targets[some])
 
-    def _read(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def _read(self, sources: Array, firsts: Array, targets: Targets) -> None:
         counts = np.minimum(self.layout.band_rows, self.parts.rows[sources] - firsts)
         starts, total = np.cumsum(counts) - counts, int(counts.sum())
         out = np.empty((total, *targets[0].shape[1:]), targets[0].dtype)

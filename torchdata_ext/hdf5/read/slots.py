@@ -1,21 +1,26 @@
 """Keeping decoded data in the equal slots of one array, so that a single call makes a batch from many of them."""
 
+import functools
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchdata_ext.core.memory import Array
 
-Decode = Callable[[Array, list[Array]], None]
+Targets = Sequence[Array] | Array
+"""Contiguous arrays to decode into, which may be the items of one array."""
+Decode = Callable[[Array, Targets], None]
 """Fills each array with the data of the key at that position in the batch."""
 Copy = Callable[[Array, Array, Array], None]
 """Takes an array of slots, and serves the positions in its third argument from the slots in its second."""
 
 _SCRATCH_BYTES = 2 << 20
+_SMALL_SLOT = 4096  # Up to this many bytes, copying a slot costs less than making a view of it.
+_GROWTH = 4
 _MANY_KEYS = 1 << 22  # Beyond this, an array with a place for each key would take too much memory.
 _ENOUGH = 32  # Keys decoded a second time, before we judge.
 _WASTE = 6  # Rows decoded for each one used. Workers that share a pool stay below it.
@@ -32,22 +37,25 @@ class _SparseSlots:
     def item(self, key: int) -> int:
         return self._slots.get(key, _NEVER)
 
-    def __getitem__(self, keys: Array) -> Array:
+    def __getitem__(self, keys: Any) -> Any:
+        if not isinstance(keys, np.ndarray):
+            return self.item(keys)
         return np.fromiter(map(self.item, keys.tolist()), np.int64, len(keys))
 
-    def __setitem__(self, keys: Array | int, slot: int) -> None:
-        for key in [keys] if isinstance(keys, int) else keys.tolist():
+    def __setitem__(self, keys: Any, slots: Any) -> None:
+        pairs = np.broadcast(keys, slots) if isinstance(keys, np.ndarray) else [(keys, slots)]
+        for key, slot in pairs:
             if slot == _EVICTED:
                 self._slots.pop(key, None)
             else:
-                self._slots[key] = slot
+                self._slots[int(key)] = int(slot)
 
 
 class SlotCache:
     """This cache keeps the most recently used chunks, or bands of them, decoded.
 
-    A thread claims slots under the lock and decodes into them outside it, so that others can read meanwhile. Neither a
-    fork nor a pickle carries the contents along.
+    A thread claims slots under the lock and decodes into them outside it, so that others can read meanwhile. The array
+    grows as it fills. Neither a fork nor a pickle carries the contents along.
 
     Args:
         shape: The shape of a slot.
@@ -68,14 +76,25 @@ class SlotCache:
         with _allocating.setdefault(os.getpid(), threading.Lock()):
             if self._pid == os.getpid():
                 return
-            self._slots = np.empty((self._count, *self._shape), self._dtype)
-            self._rows = self._slots.reshape(self._count * self._shape[0], *self._shape[1:])
-            self._slot_of: Any = np.full(self._keys, _NEVER) if self._keys <= _MANY_KEYS else _SparseSlots()
-            self._key_in, self._used_at = np.full(self._count, -1), np.zeros(self._count, np.int64)
+            self._slots = self._rows = np.empty((0, *self._shape), self._dtype)
+            # An empty slot has the key after the last.
+            self._slot_of: Any = np.full(self._keys + 1, _NEVER) if self._keys <= _MANY_KEYS else _SparseSlots()
+            self._key_in = self._used_at = np.empty(0, np.int64)
             self._clock = self._again = self._rows_used = self._fresh = 0
             self._lock = threading.Lock()
             self._changed = threading.Condition(self._lock)
             self._pid = os.getpid()
+
+    def _grow(self, needed: int) -> None:
+        """Make room for so many slots. The sizes are fractions of the limit, so the copy never takes memory past it."""
+        size, used = self._count, len(self._slots)
+        while size // _GROWTH >= needed:
+            size //= _GROWTH
+        slots = np.empty((size, *self._shape), self._dtype)
+        key_in, used_at = np.full(size, self._keys), np.zeros(size, np.int64)
+        slots[:used], key_in[:used], used_at[:used] = self._slots, self._key_in, self._used_at
+        self._slots, self._key_in, self._used_at = slots, key_in, used_at
+        self._rows = slots.reshape(size * self._shape[0], *self._shape[1:])
 
     def is_first_sight(self, keys: Array) -> bool:
         """Return whether most of these keys have never been asked for, and note that they now have."""
@@ -119,8 +138,8 @@ class SlotCache:
             while (slot := self._slot_of.item(key)) < 0:
                 if decode is None:
                     return False
-                if slot != _COMING and (free := self._least_used(1)):
-                    self._fill(free, [key], decode, self._slots[free[0]])
+                if slot != _COMING and (free := self._free_slot()) is not None:
+                    self._fill(free, key, decode)
                 else:
                     self._changed.wait()
             self._clock = self._used_at[slot] = self._clock + 1
@@ -153,39 +172,45 @@ class SlotCache:
                 self._again += int(np.count_nonzero(self._slot_of[wanted] == _EVICTED))
                 self._slot_of[wanted] = _EVICTED
                 return self._unlocked(serve_once, self._shape, self._dtype, keys, waiting, copy, decode)
-            if free := self._least_used(len(wanted)):
-                positions, targets = absent[firsts[: len(free)]], [self._slots[slot] for slot in free]
-                self._fill(free, wanted[: len(free)].tolist(), decode, positions, targets)
+            if len(free := self._free_slots(len(wanted))):
+                self._fill(free, wanted[: len(free)], functools.partial(decode, absent[firsts[: len(free)]]))
             else:  # Other threads are decoding these keys, or into every slot.
                 self._changed.wait()
 
-    def _least_used(self, count: int) -> list[int]:
-        """Return up to so many slots that no thread has claimed."""
-        if self._fresh + count <= self._count:
-            self._fresh += count
-            return list(range(self._fresh - count, self._fresh))
-        self._fresh, used_at = self._count, self._used_at
-        slots = (
-            [int(used_at.argmin())]
-            if count == 1
-            else used_at.argpartition(min(count, self._count) - 1)[:count].tolist()
-        )
-        return [slot for slot in slots if used_at.item(slot) != _CLAIMED]
+    def _free_slot(self) -> int | None:
+        """Return the least recently used slot that no thread has claimed."""
+        if self._fresh < self._count:
+            return self._free_slots(1).item()
+        slot = int(self._used_at.argmin())
+        return None if self._used_at.item(slot) == _CLAIMED else slot
 
-    def _fill(self, slots: list[int], keys: list[int], decode: Callable[..., None], *arguments: Any) -> None:
-        """Claim these slots for these keys, and have `decode` fill them. If it fails, they stay empty."""
-        slot_of, pairs, done = self._slot_of, list(zip(slots, keys, strict=True)), False
+    def _free_slots(self, count: int) -> Array:
+        """Return up to so many of them."""
+        first, self._fresh = self._fresh, min(self._fresh + count, self._count)
+        if self._fresh > len(self._slots):
+            self._grow(self._fresh)
+        if first + count <= self._count:
+            return np.arange(first, first + count)
+        slots = self._used_at.argpartition(min(count, self._count) - 1)[:count]
+        return slots[self._used_at[slots] != _CLAIMED]
+
+    def _fill(self, slots: Any, keys: Any, decode: Callable[[Any], None]) -> None:
+        """Claim a slot for a key, or an array of them, and have `decode` fill them. If it fails, they stay empty."""
+        slot_of, memory, done = self._slot_of, self._slots, False
+        is_one = type(slots) is int
+        is_copy = not is_one and self._slot_bytes <= _SMALL_SLOT
+        targets = memory[slots] if is_one or is_copy else [memory[slot] for slot in slots.tolist()]
         try:
-            for slot, key in pairs:
-                if (old := self._key_in.item(slot)) >= 0:
-                    slot_of[old] = _EVICTED
-                self._again += slot_of.item(key) == _EVICTED
-                slot_of[key], self._key_in[slot], self._used_at[slot] = _COMING, -1, _CLAIMED
-            self._unlocked(decode, *arguments)
+            slot_of[self._key_in[slots]] = _EVICTED
+            self._again += slot_of.item(keys) == _EVICTED if is_one else np.count_nonzero(slot_of[keys] == _EVICTED)
+            slot_of[keys], self._key_in[slots], self._used_at[slots] = _COMING, self._keys, _CLAIMED
+            self._unlocked(decode, targets)
+            if is_copy or memory is not self._slots:  # Another thread may have grown the array meanwhile.
+                self._slots[slots] = targets
             done = True
         finally:
-            for slot, key in pairs:
-                slot_of[key], self._key_in[slot], self._used_at[slot] = (slot, key, 0) if done else (_EVICTED, -1, 0)
+            slot_of[keys], self._key_in[slots] = (slots, keys) if done else (_EVICTED, self._keys)
+            self._used_at[slots] = 0
             self._changed.notify_all()
 
     def _unlocked(self, work: Callable[..., None], *arguments: Any) -> None:
@@ -204,6 +229,11 @@ class SlotCache:
 _allocating: dict[int, threading.Lock] = {}  # By process, since a fork may copy one that is held.
 
 
+def leading(targets: Targets, count: int) -> Targets:
+    """Return the first `count` items of each target, since a slot may be larger than what goes into it."""
+    return targets[:, :count] if isinstance(targets, np.ndarray) else [target[:count] for target in targets]
+
+
 def serve_once(
     shape: tuple[int, ...], dtype: np.dtype[Any], keys: Array, positions: Array, copy: Copy, decode: Decode
 ) -> None:
@@ -217,5 +247,5 @@ def serve_once(
     for first in range(0, len(firsts), step):
         count = min(step, len(firsts) - first)
         some = slice(edges[first], edges[first + count])
-        decode(firsts[first : first + count], list(memory[:count]))
+        decode(firsts[first : first + count], memory[:count])
         copy(memory, slots[some] - first, positions[some])

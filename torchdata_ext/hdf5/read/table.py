@@ -17,7 +17,8 @@ from torchdata_ext.hdf5.read.direct import ContiguousReader, PlainChunkReader
 from torchdata_ext.hdf5.read.reader import PickedRows, Reader, Rows
 from torchdata_ext.hdf5.read.remote_blocks import RemoteBlocks, in_blocks
 from torchdata_ext.hdf5.read.slots import SlotCache
-from torchdata_ext.hdf5.read.through_h5py import H5pyChunkReader, H5pyReader
+from torchdata_ext.hdf5.read.through_h5py import H5pyChunkReader
+from torchdata_ext.hdf5.read.unchunked import reader_for
 from torchdata_ext.hdf5.read.whole_chunks import Shelf, WholeChunkReader
 
 _MAX_BAND = 1 << 30  # Rows of a larger band are read as regions, a chunk at a time.
@@ -132,5 +133,5 @@ def _reader(parts: Parts, layout: Layout, shelf: Shelf | None, cache_bytes: int)
     if shelf is not None:
         return (H5pyChunkReader if layout.declined else CompressedReader)(parts, layout, shelf)
     if layout.declined:
-        return H5pyReader(parts, layout, cache_bytes)
+        return reader_for(parts, layout, cache_bytes)
     return ContiguousReader(parts, layout) if layout.chunks is None else PlainChunkReader(parts, layout)

@@ -18,6 +18,7 @@ from torchdata_ext.hdf5.index.opening import reading
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes
 from torchdata_ext.hdf5.read.reader import Reader, flat_bytes
+from torchdata_ext.hdf5.read.slots import Targets
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
 
 _SPAN_WASTE = 4 * 1024  # Reading this many unwanted bytes costs less than asking for one more row.
@@ -42,8 +43,9 @@ class Opened:
             if not load_plugin(code):  # This may be a new process.
                 raise DataError(f"{path}: {name!r} is compressed with {missing_filter(code)}.")
         fetch.mark(path, "rows from", row)
+        parts.files.check([file := parts.file.item(source)])  # HDF5 is not safe on a file that has changed under it.
         try:
-            return parts.files.h5_dataset(parts.file.item(source), name, cache_bytes)
+            return parts.files.h5_dataset(file, name, cache_bytes)
         except Exception:
             with reading(path, name):
                 raise
@@ -97,7 +99,7 @@ def chunk_through_h5py(parts: Parts, layout: Layout, source: int, corner: Sequen
 class H5pyChunkReader(WholeChunkReader):
     """This reader has h5py decode whole chunks, so that they are kept just as those that we decode."""
 
-    def read_bands(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         rows = firsts.tolist()
         for source in distinct(sources):
             positions, path = np.flatnonzero(sources == source).tolist(), self.parts.place(source)[0]
@@ -108,7 +110,12 @@ class H5pyChunkReader(WholeChunkReader):
                     band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
                     targets[position][: len(band)] = band
 
-    def _load(self, sources: Array, corners: Array, targets: Sequence[Array]) -> None:
+    def read_band(self, source: int, first: int, target: Array) -> None:
+        with Opened(self.parts, self.layout, source, first) as dataset:
+            band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
+        target[: len(band)] = band
+
+    def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         for source, corner, target in zip(sources.tolist(), corners.tolist(), targets, strict=True):
             target[:] = chunk_through_h5py(self.parts, self.layout, source, corner)
 
@@ -126,6 +133,7 @@ class H5pyReader(Reader):
         self._in_place = is_written and layout.element.kind == "number" and not (layout.axis or layout.element.shape)
         is_raw = layout.element.dtype.kind == "S" and layout.element.is_plain
         self._takes_lists = not is_raw and not (self._in_place and layout.row_bytes >= _LARGE)
+        self._indexes_rows = self._takes_lists and layout.element.kind == "number" and not layout.axis
         self._chunks_per_row = 1 / layout.band_rows if layout.chunks else 0
 
     def read(self, sources: Array, rows: Array, out: Array) -> None:
@@ -151,7 +159,10 @@ class H5pyReader(Reader):
             path = self.parts.place(source)[0]
             for row, position in zip(rows.tolist(), positions.tolist(), strict=True):
                 fetch.mark(path, "row", row)
-                self._read_slice(dataset, row, out[position : position + 1])
+                if self._indexes_rows:
+                    out[position] = dataset[row]
+                else:
+                    self._read_slice(dataset, row, out[position : position + 1])
 
     def read_run(self, source: int, first: int, out: Array) -> None:
         with Opened(self.parts, self.layout, source, first, self._cache_bytes) as dataset:

@@ -1,6 +1,5 @@
 """Reading from chunks that have to be decoded whole, whoever decodes them."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from torchdata_ext.hdf5.index.layout import Layout, front_first
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes, split, strides_of
 from torchdata_ext.hdf5.read.reader import Reader, flat_bytes
-from torchdata_ext.hdf5.read.slots import SlotCache, serve_once
+from torchdata_ext.hdf5.read.slots import SlotCache, Targets, leading, serve_once
 from torchdata_ext.kernels.boxes import copy_boxes
 
 
@@ -34,11 +33,15 @@ class WholeChunkReader(Reader):
         self._chunk_bytes, self._cell_steps = layout.chunk_bytes, np.array(layout.cell_steps)
         self._strides = front_first(strides_of(layout.stored_order(layout.chunks), item), layout.axis)
 
-    def read_bands(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         """Fill each target with the band that begins at that row. Rows beyond the source's end get any values."""
         raise NotImplementedError
 
-    def _load(self, sources: Array, corners: Array, targets: Sequence[Array]) -> None:
+    def read_band(self, source: int, first: int, target: Array) -> None:
+        """Do the same for one band."""
+        self.read_bands(np.array([source]), np.array([first]), [target])
+
+    def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         """Fill each target with the bytes, in stored order, of the chunk that begins at that corner."""
         raise NotImplementedError
 
@@ -47,15 +50,17 @@ class WholeChunkReader(Reader):
         places = list(zip(sources.tolist(), rows.tolist(), strict=True))
         first_at = dict(zip(reversed(places), range(len(places) - 1, -1, -1), strict=True))
         if len(first_at) == len(places):
-            return self.read_bands(sources, rows, list(out[:, None]))
-        firsts = list(first_at.values())
-        self.read_bands(sources[firsts], rows[firsts], [out[first : first + 1] for first in firsts])
+            return self.read_bands(sources, rows, out[:, None])
+        firsts = np.array(list(first_at.values()))
+        self.read_bands(sources[firsts], rows[firsts], [out[first : first + 1] for first in firsts.tolist()])
         for position, place in enumerate(places):
             if first_at[place] != position:
                 out[position] = out[first_at[place]]
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        self.read_bands(np.full(len(out), source), np.arange(first, first + len(out)), list(out[:, None]))
+        if len(out) == 1:
+            return self.read_band(source, first, out)
+        self.read_bands(np.full(len(out), source), np.arange(first, first + len(out)), out[:, None])
 
     def read_boxes(self, boxes: Boxes, out: Array) -> None:
         self._read_boxes(boxes, out, keep=True)
@@ -74,9 +79,8 @@ class WholeChunkReader(Reader):
             some[:, 0] += slots * memory.shape[1]
             copy_boxes(memory.reshape(-1), some, steps, out.itemsize, flat)
 
-        def decode(positions: Array, targets: list[Array]) -> None:
-            targets = targets if len(targets[0]) == size else [target[:size] for target in targets]
-            self._load(boxes.sources[positions], cells[positions] * self._chunks, targets)
+        def decode(positions: Array, targets: Targets) -> None:
+            self._load(boxes.sources[positions], cells[positions] * self._chunks, leading(targets, size))
 
         if keep:
             self._shelf.cache.serve(keys, copy, decode)

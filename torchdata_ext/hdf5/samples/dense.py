@@ -14,8 +14,10 @@ from torchdata_ext.hdf5.read.reader import Rows, origins_at
 from torchdata_ext.hdf5.read.table import Table
 from torchdata_ext.hdf5.samples import values
 from torchdata_ext.hdf5.samples.conversion import conversion_of
-from torchdata_ext.hdf5.samples.fields import Stretch
+from torchdata_ext.hdf5.samples.fields import ReadRun, Stretch
 from torchdata_ext.hdf5.samples.rows import RowField, Setting
+
+_OWN_MEMORY = 128 * 1024  # Up to this many bytes, asking the fetch context for memory costs more than it could save.
 
 
 class View:
@@ -170,16 +172,23 @@ class DenseField(RowField):
                 found[chosen] = some
         return found if self.ragged else taken(found, later, 1 + len(span))
 
-    def read_run(self, source: int, first: int, count: int) -> values.Rows:
-        number, out = self.parts.layout.item(source), values.new_batch((count, *self.shape), self.dtype)
-        element = self._elements[number]
-        if self._conversion.is_copy(element):
-            self.table.rows[number].read_run(source, first, out)
-        else:
+    def run_reader(self, source: int) -> ReadRun:
+        number, shape, dtype = self.parts.layout.item(source), self.shape, self.dtype
+        fill, element, few = self.table.rows[number].read_run, self._elements[number], _OWN_MEMORY // self.sample_bytes
+
+        def as_stored(first: int, count: int) -> Array:
+            out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
+            fill(source, first, out)
+            return out
+
+        def converted(first: int, count: int) -> Array:
             raw = np.empty((count, *self.views[number].shape), element.dtype)
-            self.table.rows[number].read_run(source, first, raw)
-            self._conversion.apply(raw, np.full(count, source), out)
-        return out
+            fill(source, first, raw)
+            out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
+            self._conversion.apply(raw, np.array(source).repeat(count), out)
+            return out
+
+        return as_stored if self._conversion.is_copy(element) else converted
 
     def _narrowing(self, corners: Array | None, picks: Picks | None) -> tuple[list[Pick | None], list[Pick | None]]:
         """Return what to read of each axis of a view, and what to take of each axis of the value afterwards."""

@@ -26,10 +26,10 @@ from torchdata_ext.hdf5.samples.numbering import Numbering, number_samples
 from torchdata_ext.hdf5.samples.per_source import AttributeField, WholeField
 from torchdata_ext.hdf5.samples.plain import Found, PlainColumns
 from torchdata_ext.hdf5.samples.rows import MaskField, RowField, Series, Setting
+from torchdata_ext.hdf5.samples.runs import Runs
 from torchdata_ext.hdf5.samples.selection import Selection
 from torchdata_ext.hdf5.samples.where import Where, kept_rows
 
-_SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
 _PIECE = 1 << 18  # Samples to locate at a time.
 
 
@@ -66,11 +66,9 @@ class Frame:
             if isinstance(field, RowField) and field.pad is not None:
                 self.outputs.append((f"{name}_mask", MaskField(field)))
         self._to_read = [field for _, field in self.outputs]
-        self._sample_bytes = sum(field.sample_bytes for field in self.fields)
         parts = [one for field in self.fields if field.parts for one in (field.parts, *field.parts.others.values())]
         # Usually one, since columns differ only by companion files and links.
         self._files = list({one.file.tobytes(): one.file for one in parts}.values())
-        self._uses_h5py = any(layout.declined for field in self.fields for layout in field.layouts)
         if isinstance(keep, Selection):
             numbering = Numbering(keep)
         else:
@@ -79,8 +77,7 @@ class Frame:
         self.selection, self._patches, self.lost_windows = numbering
         self.length = (self._patches or self.selection).length
         self._plain = PlainColumns([] if self._patches else self._to_read, self.selection)
-        self._reads_runs = all(field.reads_runs for field in self.fields if field.parts) and not self._patches
-        self._has_plain = any(field.bytes_in_files() for field in self.fields)
+        self.runs = self.runs_of(self._to_read)
         index.files.close_handles()
         self._recipe = recipe._replace(columns=list(map(_settled, recipe.columns, self.fields)))
 
@@ -144,28 +141,11 @@ class Frame:
                     self.read(indices[position : position + 1], fields=fields)
             raise
 
-    def read_run(self, start: int, stop: int) -> list[values.Rows] | None:
-        """Return what `read` would for these samples if they are consecutive rows of one source, and otherwise None.
-
-        This saves the index arrays, which for a slice or one sample cost more than the reading.
-        """
-        is_large = self._sample_bytes * (stop - start) > _SMALL_READ
-        if not self._reads_runs or (is_large and self._has_plain):  # A mapping is then quicker.
+    def runs_of(self, fields: Sequence[Field]) -> Runs | None:
+        """Return the shortcut for slices and single samples of these fields, if they all have one."""
+        if self._patches or not all(field.reads_runs for field in fields if field.parts):
             return None
-        if (found := self.selection.run_of(start, stop)) is None:
-            return None
-        (source, row), files = found, self.index.files
-        numbers = [one.item(source) for one in self._files]
-        if stop - start == 1:
-            fetch.mark(str(self.sources[source]), "row", row)
-        if is_large or files.is_cold():
-            files.note_batch()
-        if self._uses_h5py or files.must_check_first:
-            files.check(numbers)
-        try:
-            return [field.read_run(source, row, stop - start) for field in self._to_read]
-        finally:
-            files.check(numbers)
+        return Runs(self.index, self.selection, fields, self._files)
 
     def locate(self, indices: Array) -> Found:
         """Return where these samples lie. The indices must have been checked."""
@@ -178,8 +158,7 @@ class Frame:
         """Read the fields that haven't been, and then check that the files stayed as they were throughout."""
         sources, rows, done, files, corners = found
         touched = sources if self._series is None else self._crossed(self._series, sources, rows)
-        # HDF5 is not safe on a file that has changed under it.
-        if self._uses_h5py or self.index.files.must_check_first:
+        if self.index.files.must_check_first:
             self.check(touched)
         try:
             if picks is not None:
@@ -203,6 +182,11 @@ class Frame:
             return values.to_numpy(self.read(indices, fields=[field])[0])
         self.index.files.note_batch()
         return values.to_numpy(self.complete(self.locate(indices), [field], picks)[0])
+
+    def read_column_run(self, runs: Runs, start: int, stop: int) -> Array | None:
+        """Return consecutive samples of one field as one NumPy array, or None if its `runs` decline."""
+        found = runs.read(start, stop)
+        return None if found is None else values.to_numpy(found[0])
 
     def _whole_column(self, number: int, source: int) -> Array:
         """Return all the rows of a column in one source, without windows."""

@@ -29,12 +29,11 @@ class Selection:
         rows = self._bases[runs] + (indices if self.stride == 1 else indices * self.stride)
         return runs if self._one_run_each else self.sources[runs], rows
 
-    def run_of(self, start: int, stop: int) -> tuple[int, int] | None:
-        """Return the source and first row of these samples, or None unless they are consecutive rows of one source."""
-        run = self._ends.searchsorted(start, "right")
-        if stop > self._ends.item(run) or (self.stride > 1 and stop - start > 1):
-            return None
-        return self.sources.item(run), self._bases.item(run) + start * self.stride
+    def run_at(self, index: int) -> tuple[int, int, int, int]:
+        """Return the start and stop of the run that has this sample, the row that it gives index 0, and its source."""
+        run = self._ends.searchsorted(index, "right")
+        stop = self._ends.item(run)
+        return stop - self.counts.item(run), stop, self._bases.item(run), self.sources.item(run)
 
     def runs(self) -> Array:
         """Return three rows, which have each run's end, the row that it gives index 0, and its source."""

@@ -83,6 +83,6 @@ def to_numpy(rows: Rows) -> Array:
         for position, row in enumerate(rows):
             out[position] = to_numpy(row)
         return out
-    if kind_of(rows.dtype) == "text":
+    if rows.dtype.kind in "SO" and kind_of(rows.dtype) == "text":
         return np.array([_text(item) for item in rows.flat], object).reshape(rows.shape)
     return rows
