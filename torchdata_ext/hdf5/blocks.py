@@ -1,6 +1,7 @@
 """Shuffling that keeps to a few compressed chunks at a time."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,15 @@ from torchdata_ext.core.batches import blocks_of
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.plans import Identity, Plan, PlannedSampler, Settings, fingerprint, split_to_multiple
+from torchdata_ext.core.plans import Identity, Leg, Plan, PlannedSampler, Settings, fingerprint, split_to_multiple
+from torchdata_ext.core.plans import _steps as steps_for
 from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.tiling import Tiling
+from torchdata_ext.hdf5.computed_plan import Batches, Ends, Order
 
 _LANES = 8  # A multiple of the commonest worker counts.
 _CACHE_SHARE = 0.6  # The rest keeps one lane's next pool from evicting another's current one.
+_LISTED = 1 << 20  # The most patches whose order is listed rather than computed.
 
 
 @pickled_by_public_name
@@ -39,6 +44,8 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
     _kind = "BlockShuffleSampler"
     _keeps_to_workers = True
     _given: Identity | None = None  # A pickle of release 0.1 lacks it.
+    _tiling: Tiling | None = None
+    """The blocks, if they are of patches that are too many to list."""
 
     def __init__(
         self,
@@ -62,13 +69,20 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
             raise TypeError(
                 f"BlockShuffleSampler needs a ConcatHDF5Dataset, or a subset or sum, not {type(dataset).__name__}."
             )
+        if blocks.tiling is not None and self._length > _LISTED:
+            self._tiling = blocks.tiling
+        else:
+            blocks = blocks.listed()
         places, capacity = blocks.places, blocks.capacity
         # Hashed now, so that the indices needn't be kept. Taking every row in order is the same as no subset.
-        whole = places is None or np.array_equal(places, np.arange(blocks.edges[-1]))
+        whole = places is None or (len(places) == blocks.edges[-1] and np.array_equal(places, np.arange(len(places))))
         self._given = {"drop_last": bool(drop_last), "subset's indices": "all" if whole else fingerprint(places)}
         self._members, self._edges = blocks.members()
         self._pool = max(1, int(capacity * _CACHE_SHARE) // (_LANES if num_workers is None else 1))
-        self._is_full = len(self._edges) - 1 <= max(capacity, 1)
+        self._is_full = self._block_count() <= max(capacity, 1)
+
+    def _block_count(self) -> int:
+        return len(self._edges) - 1 if self._tiling is None else self._tiling.count
 
     def _counts(self) -> tuple[int, int]:
         return -(-self._samples // self._size), self._samples
@@ -78,7 +92,7 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
             "batch_size": int(self._size),
             "dataset length": self._length,
             **(self._given or {}),
-            "dataset's blocks": fingerprint(self._edges),
+            "dataset's blocks": fingerprint(self._edges if self._tiling is None else np.append(self._tiling.edges, -1)),
         }
 
     def _settings(self) -> Settings:
@@ -97,6 +111,20 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         order = self._pooled(random, starts[:lanes], pool) if pool else random.permutation(self._length)
         return Plan(order if self._members is None else self._members[order], *split_to_multiple(starts, stops, ranks))
 
+    def _own_plan(self, epoch: int, earlier: Sequence[Leg], settings: Settings) -> Plan:
+        if self._tiling is None:
+            return super()._own_plan(epoch, earlier, settings)
+        (rank, ranks), pool = self._rank_and_count(), settings["pool"]
+        legs = [*earlier, Leg(ranks, 0)]
+        batches = Batches(self._samples, self._size, settings["lanes"] * legs[0].ranks if pool else 1)
+        for leg in legs:
+            steps_for(len(batches), batches.samples, leg.ranks)
+            batches.split_for(leg.ranks)
+            batches.drop(leg.ranks * leg.steps)
+        random = np.random.RandomState(np.random.PCG64([settings["seed"] % 2**64, epoch % 2**64]))
+        starts, stops = (Ends(batches, rank, ranks, end) for end in (0, 1))
+        return Plan(Order(self._tiling, pool, random, settings["lanes"]), starts, stops)  # type: ignore[arg-type]
+
     def _pooled(self, random: np.random.RandomState, lane_starts: Array, pool_blocks: int) -> Array:
         blocks = random.permutation(len(self._edges) - 1)
         sizes = np.diff(self._edges)[blocks]
@@ -114,7 +142,7 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         title = f"BlockShuffleSampler: {counted(self._counts()[0], 'batch')} of {self._size}"
         if self._is_full:
             return Sheet(title, note="It shuffles fully, since the data isn't in many-row chunks or fits the cache.")
-        blocks = len(self._edges) - 1
+        blocks = self._block_count()
         note = (
             f"A batch is drawn from {self._pool:,} of {blocks:,} blocks, of about {self._length // blocks:,} samples "
             f"each. {self._lanes} such pools take turns. A larger cache_bytes in the dataset mixes more."

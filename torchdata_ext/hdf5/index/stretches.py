@@ -40,7 +40,9 @@ def stretches_of(
     return found if is_whole and all(a.stop == b.first for a, b in itertools.pairwise(found)) else []
 
 
-def _external(plist: h5py.h5p.PropDCID, layout: Layout, rows: int, path: str, files: Mapping[str, int]) -> list[Stretch]:
+def _external(
+    plist: h5py.h5p.PropDCID, layout: Layout, rows: int, path: str, files: Mapping[str, int]
+) -> list[Stretch]:
     found, first = [], 0
     for name, offset, size in map(plist.get_external, range(plist.get_external_count())):
         count, rest = divmod(min(size, (rows - first) * layout.row_bytes), layout.row_bytes)

@@ -1,6 +1,5 @@
 """Which samples need the same compressed chunks, so that a sampler can keep them together."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -62,23 +61,22 @@ def patch_blocks(fields: Sequence[RowField], patches: Patches) -> Blocks:
     main = max(dense, key=lambda field: field.table.bytes_in_chunks())
     table, rows = main.table, patches.rows
     if not table.bytes_in_chunks() or not patches.length:
-        return Blocks.none(patches.length)
-    places, count, largest = [], 0, 1
+        return Blocks.tiled([[np.array([0, patches.length])]])
+    grids, count, largest = [], 0, 1
     ends = np.cumsum(rows.counts)
     for source in np.unique(rows.sources[rows.counts * patches.per_row[rows.sources] > 0]).tolist():
         first, stop = rows.sources.searchsorted([source, source + 1])
         starts = [rows.locate(np.arange(ends[first] - rows.counts[first], ends[stop - 1]))[1]]
         starts += [axis.at(source, np.arange(axis.totals[source])) for axis in patches.steps]
-        tiles, nbytes = _tiles(main, source, starts)
-        numbers = functools.reduce(lambda before, axis: np.add.outer(before * (axis[-1] + 1), axis), tiles)
-        places.append(numbers.reshape(-1) + count)
-        count, largest = count + int(numbers.flat[-1]) + 1, max(largest, nbytes)
+        grid, nbytes = _tiles(main, source, starts)
+        grids.append(grid)
+        count, largest = count + math.prod(len(edges) - 1 for edges in grid), max(largest, nbytes)
     capacity = count if table.bytes_in_chunks() <= table.cache_bytes else table.cache_bytes // largest
-    return Blocks(np.arange(count + 1), capacity, table.bytes_in_chunks(), np.concatenate(places))
+    return Blocks.tiled(grids, capacity, table.bytes_in_chunks())
 
 
 def _tiles(field: DenseField, source: int, starts: list[Array]) -> tuple[list[Array], int]:
-    """Return the tile of each start on each axis, counted from 0, and the most bytes that one tile's patches decode."""
+    """Return the edges of the tiles among the starts on each axis, and the most bytes that one tile's patches decode."""
     number = int(field.parts.layout[source])
     layout, view = field.table.readers[number].layout, field.views[number]
     chunks = (*(layout.chunks or ()), *[1] * (1 + len(layout.row_shape)))
@@ -87,12 +85,12 @@ def _tiles(field: DenseField, source: int, starts: list[Array]) -> tuple[list[Ar
     tiles = []
     for axis, origins in enumerate(starts):
         if axis >= len(windows):
-            tiles.append(np.zeros(len(origins), np.int64))
+            tiles.append(np.array([0, len(origins)]))
             continue
         stored, places = view.stored_axis(axis - 1) if axis else (0, range(1))
         window, size = windows[axis], chunks[stored]
         low, high = ((places.start + (origins + end) * places.step) // size for end in (window[0], window[-1]))
         begins = np.append(True, np.diff(low // max(1, int((high - low).max()))) > 0)
-        tiles.append(np.cumsum(begins) - 1)
+        tiles.append(np.append(np.flatnonzero(begins), len(origins)))
         needed[stored] = int((high[np.append(begins[1:], True)] - low[begins]).max()) + 1
     return tiles, math.prod(needed) * math.prod(chunks) * layout.element.dtype.itemsize
