@@ -15,7 +15,6 @@ from tests.hdf5.files import THROUGH_H5PY, readers, write
 from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
 from torchdata_ext.hdf5.read import compressed
-from torchdata_ext.hdf5.read.codecs import Pipeline
 from torchdata_ext.hdf5.read.slots import SlotCache
 
 CODECS = {

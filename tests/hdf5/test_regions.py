@@ -17,7 +17,6 @@ from tests.hdf5.files import THROUGH_H5PY, readers, write
 from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
 from torchdata_ext.hdf5.read import boxes, reader, slots, strided
-from torchdata_ext.hdf5.read.codecs import Pipeline
 from torchdata_ext.hdf5.read.compressed import CompressedReader
 from torchdata_ext.storage import fileset
 from torchdata_ext.storage.local import LocalFile

@@ -23,7 +23,7 @@ class Column:
 
     Args:
         path: The dataset's path, relative to the source, which is a file or a group. `"."` is the source itself.
-            It may also be a sparse matrix, which gives dense rows, or anndata's categories, which give codes.
+            It may also be a sparse matrix, which gives dense rows, or anndata's categories or nullable values.
         file: A function from a main file's `Path` to that of the companion file which has this dataset.
         align: `"linspace"` reads n rows beside m main rows at `linspace(0, n - 1, m)`, rounded down.
         dtype: A NumPy or torch dtype to convert numbers to, or `bytes` for opaque, string or uint8 rows.
@@ -36,9 +36,9 @@ class Column:
         ragged: Shapes may differ from source to source, so a batch is a list.
         select: A NumPy index, such as `np.s_[0, ::2]`, which is applied to each row. Only that part is read.
         decode: True gives the values that the writer meant: CF's `scale_factor` and `add_offset` are applied, fill
-            values become NaN, times become seconds since 1970, and categories become codes into
-            `dataset.column(name).categories`. Otherwise numbers are raw, and unless it is False, you are warned where
-            they mislead.
+            values and missing ones become NaN, times become seconds since 1970, durations become seconds, arrays of
+            characters become strings, and categories become codes into `dataset.column(name).categories`. Otherwise
+            numbers are raw, and unless it is False, you are warned where they mislead.
         offsets: The path of n + 1 offsets, which cut this flat dataset into n rows of varying length.
         fields: The members of a compound type to take, side by side on a last axis.
 

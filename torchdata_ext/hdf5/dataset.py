@@ -203,7 +203,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             columns: Any = runs.read(start, stop) if step == 1 and start < stop else None
             convert = torch.from_numpy if self._stackable else values.to_batch
         elif type(index) is int and index < len(self):
-            columns, convert = runs.read(index, index + 1), values.to_sample
+            columns, convert = runs.read(index, index + 1), _first_tensor if self._stackable else values.to_sample
         else:
             return None
         if columns is None:
@@ -286,6 +286,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
                 f"continuous=True lets windows cross them.\n{note}"
             )
         return Sheet(title, ("key", "sample", "storage", "read path"), rows, note)
+
+
+def _first_tensor(rows: Array) -> torch.Tensor:
+    return torch.from_numpy(rows[0, ...])
 
 
 def _listed(sizes: Any) -> Any:

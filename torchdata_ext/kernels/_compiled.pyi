@@ -72,6 +72,21 @@ def place(level: int, source: _Buffer, target: _Buffer, /) -> None:
 def boxes(level: int, memory: _Buffer, records: _Buffer, steps: _Buffer, item: int, out: _Buffer, /) -> None:
     """Copy strided boxes of items from `memory` to `out`, as `kernels.boxes.copy_boxes` describes."""
 
+def cached_rows(
+    level: int,
+    sources: _Buffer,
+    rows: _Buffer,
+    firsts: _Buffer,
+    band_rows: int,
+    slot_of: _Buffer,
+    used_at: _Buffer,
+    clock: int,
+    memory: _Buffer,
+    out: _Buffer,
+    /,
+) -> bool:
+    """Do what `kernels.slots.cached_rows` describes."""
+
 def densify(
     values: _Buffer,
     item: int,

@@ -1,4 +1,4 @@
-"""What a writer says that its stored numbers stand for: CF's attributes, and anndata's categories."""
+"""What a writer says that its stored numbers stand for: CF's attributes, and anndata's categories and masks."""
 
 import posixpath
 import re
@@ -13,8 +13,8 @@ from torchdata_ext.hdf5.index.links import note_links
 from torchdata_ext.hdf5.index.parts import Parts
 
 _SINCE = re.compile(r"\s*([A-Za-z]+)\s+since\s+([-+]?\d.*)", re.DOTALL)
-_CF_NAMES = (b"scale_factor", b"add_offset", b"units")
-_DECODING_NAMES = (*_CF_NAMES, b"_FillValue", b"missing_value", b"_Unsigned", b"calendar", b"dtype")
+_CF_NAMES = (b"scale_factor", b"add_offset", b"units", b"dtype")
+_DECODING_NAMES = (*_CF_NAMES, b"_FillValue", b"missing_value", b"_Unsigned", b"calendar")
 
 
 class Packing(NamedTuple):
@@ -26,7 +26,7 @@ class Packing(NamedTuple):
     unsigned: str = ""
     """"true" or "false" if the stored type has the wrong sign, as in netCDF-3's types."""
     time: tuple[str, str, str] | None = None
-    """The unit, the date that it counts from, and the calendar."""
+    """The unit, the date that it counts from, and the calendar. A duration has only the unit."""
     is_bool: bool = False
 
 
@@ -36,6 +36,22 @@ class Categories(NamedTuple):
     names: tuple[Any, ...]
 
 
+class Characters(NamedTuple):
+    """This says that the last axis holds the characters of a string, as in netCDF's arrays of `char`."""
+
+    encoding: str
+
+
+class Missing(NamedTuple):
+    """This says which values of a nullable column are missing, with a bit for each row, or no bytes if none is."""
+
+    bits: bytes
+
+
+def is_nullable(group: h5py.Group) -> bool:
+    return text_of(group.attrs.get("encoding-type", "")).startswith("nullable") and {"values", "mask"} <= group.keys()
+
+
 def text_of(value: Any) -> str:
     """Return an attribute as text, however its writer stored that."""
     if isinstance(value, np.ndarray) and value.size == 1:
@@ -43,7 +59,7 @@ def text_of(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
-def coding_of(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, decode: bool) -> Packing | Categories | None:
+def coding_of(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, decode: bool) -> Any:
     """Return a dataset's coding. Without `decode`, that is only as much as a warning needs."""
     parent, last = posixpath.split(name)
     if last == "codes" and "categories" in file[parent or "/"]:
@@ -51,15 +67,56 @@ def coding_of(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, decode: b
         if isinstance(file[listing], h5py.Group):
             note_links(file, f"{listing}/values")
         return _categories(file[listing])
+    if last == "values" and is_nullable(file[parent or "/"]):
+        return _missing(file, posixpath.join(parent, "mask"), dataset.shape)
+    if decode and dataset.dtype.kind in "SO":
+        return _characters(h5py.Dataset(dataset))
     if not h5py.h5a.get_num_attrs(dataset):
         return None
     names = [one.decode() for one in (_DECODING_NAMES if decode else _CF_NAMES) if h5py.h5a.exists(dataset, one)]
-    if not (names or h5py.h5a.exists(dataset, b"categories")):
+    found = _units_of_bounds(h5py.Dataset(dataset), last) if decode and "units" not in names else {}
+    if not (names or found or h5py.h5a.exists(dataset, b"categories")):
         return None
     attributes = h5py.Dataset(dataset).attrs
     if isinstance(listed := attributes.get("categories"), h5py.Reference):  # As anndata wrote them before 0.8.
         return _categories(file[listed])
-    return _packing({one: attributes[one] for one in names}, file.filename, name)
+    return _packing(found | {one: attributes[one] for one in names}, file.filename, name)
+
+
+def _missing(file: h5py.File, name: str, shape: tuple[int, ...]) -> Missing:
+    note_links(file, name)
+    mask = file[name][...]
+    if mask.shape != shape or mask.ndim != 1:
+        raise DataError(
+            f"{file.filename}: {name!r} has the shape {mask.shape}, and its values {shape}. Write it again."
+        )
+    return Missing(np.packbits(mask).tobytes() if mask.any() else b"")
+
+
+def _dimension(dataset: h5py.Dataset, axis: int) -> h5py.Dataset | None:
+    """Return the dataset that stands for one of a netCDF variable's dimensions."""
+    references = dataset.attrs.get("DIMENSION_LIST", ())
+    return dataset.file[references[axis][0]] if len(references) and len(references[axis]) else None
+
+
+def _characters(dataset: h5py.Dataset) -> Characters | None:
+    """As in xarray, the last axis counts characters unless it has coordinates, or serves another purpose too."""
+    if dataset.dtype != "S1" or not dataset.shape:
+        return None
+    if (dimension := _dimension(dataset, -1)) is not None:
+        users = [(dataset.file[user], axis) for user, axis in dimension.attrs.get("REFERENCE_LIST", ())]
+        is_bare = "not a netCDF variable" in text_of(dimension.attrs.get("NAME", ""))
+        if not is_bare or any(user.dtype.kind != "S" or axis != user.ndim - 1 for user, axis in users):
+            return None
+    return Characters(text_of(dataset.attrs.get("_Encoding", "utf-8")))
+
+
+def _units_of_bounds(dataset: h5py.Dataset, name: str) -> dict[str, Any]:
+    """Return the units and calendar of the coordinate whose bounds this dataset holds, since CF lets it omit them."""
+    if dataset.ndim != 2 or (coordinate := _dimension(dataset, 0)) is None:
+        return {}
+    is_bounds = text_of(coordinate.attrs.get("bounds", "")) == name
+    return {one: coordinate.attrs[one] for one in ("units", "calendar") if is_bounds and one in coordinate.attrs}
 
 
 def _categories(node: Any) -> Categories:
@@ -80,12 +137,15 @@ def _packing(found: dict[str, Any], path: str, key: str) -> Packing | None:
 
     since = _SINCE.match(text_of(found.get("units", "")))
     calendar = text_of(found.get("calendar", "standard")).lower()
+    time = (since[1].lower(), since[2].strip(), calendar) if since else None
+    if text_of(found.get("dtype", "")).startswith("timedelta64") and "units" in found:  # As xarray marks durations.
+        time = text_of(found["units"]).lower(), "", ""
     packing = Packing(
         scale=next(iter(numbers("scale_factor")), None),
         offset=next(iter(numbers("add_offset")), None),
         fills=tuple(one for one in numbers("_FillValue") + numbers("missing_value") if not np.isnan(one)),
         unsigned=text_of(found.get("_Unsigned", "")).lower(),
-        time=(since[1].lower(), since[2].strip(), calendar) if since else None,
+        time=time,
         is_bool=text_of(found.get("dtype", "")) == "bool",
     )
     return None if packing == Packing() else packing
@@ -98,6 +158,8 @@ def warn_if_raw(parts: Parts) -> None:
     for source, coding in parts.codings.items():
         if isinstance(coding, Packing) and (coding.scale not in (None, 1) or coding.offset not in (None, 0)):
             problem = f"{parts.where(source)} is packed with scale_factor and add_offset"
+        elif isinstance(coding, Missing) and coding.bits:
+            problem = f"{parts.where(source)} has missing values, with placeholders in their stead"
         elif isinstance(coding, Categories) and coding != kept:
             problem = f"{parts.where(first)} and {parts.where(source)} number their categories differently"
         elif isinstance(coding, Packing) and isinstance(kept, Packing) and coding.time != kept.time:

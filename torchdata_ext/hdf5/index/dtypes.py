@@ -56,7 +56,7 @@ def _common(elements: Sequence[Element]) -> np.dtype[Any] | None:
     if any(element.kind != first.kind for element in elements):
         return None
     if first.kind == "number":
-        return _common_number([element.dtype for element in elements])
+        return common_number([element.dtype for element in elements])
     if first.kind == "text":
         return h5py.string_dtype()
     if first.kind == "compound" and any(element.dtype != first.dtype for element in elements):
@@ -64,7 +64,8 @@ def _common(elements: Sequence[Element]) -> np.dtype[Any] | None:
     return first.dtype if all(element.ragged == first.ragged for element in elements) else None
 
 
-def _common_number(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
+def common_number(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
+    """Return the type that holds every value of these, if there is one."""
     common = np.dtype(np.result_type(*set(dtypes)).newbyteorder("=").str)
     rounds = common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
     return None if rounds else common

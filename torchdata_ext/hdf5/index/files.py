@@ -5,15 +5,18 @@ import os
 import h5py
 
 from torchdata_ext.core.cache import Cache
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
-from torchdata_ext.hdf5.index.filters import BLOSC, load_plugin
+from torchdata_ext.hdf5.index.filters import BLOSC, load_plugin, missing_filter
+from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.opening import open_dataset, open_file
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.store import Store
 
 _CHUNK_SLOTS = 10_007  # HDF5's chunk cache is a hash table, which does best with a prime size.
+_MOST_SLOTS = 262_139
 
 
 def handle_limit() -> int:
@@ -38,14 +41,18 @@ class Files(FileSet):
         self._h5_files: Cache[h5py.File] = Cache(handle_limit())
         self._h5_datasets: Cache[h5py.Dataset] = Cache(2 * handle_limit())
 
-    def h5_dataset(self, file: int, name: str, cache_bytes: int) -> h5py.Dataset:
+    def h5_dataset(self, file: int, name: str, layout: Layout, cache_bytes: int) -> h5py.Dataset:
         """Return an open dataset. If it has to be opened, HDF5 may keep `cache_bytes` of its chunks."""
 
         def open_it() -> h5py.Dataset:
             path = self.stamps[file].path
+            for code in layout.filters:
+                if not load_plugin(code):  # This may be a new process.
+                    raise DataError(f"{path}: {name!r} is compressed with {missing_filter(code)}.")
             handle = self._h5_files.get(file, lambda: open_file(self.stamps[file], self.locking))
             access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-            access.set_chunk_cache(_CHUNK_SLOTS if cache_bytes else 1, cache_bytes, 0.0)
+            slots = min(cache_bytes // layout.chunk_bytes | 1, _MOST_SLOTS) if layout.chunks else 0
+            access.set_chunk_cache(max(slots, _CHUNK_SLOTS) if cache_bytes else 1, cache_bytes, 0.0)
             try:
                 dataset = h5py.Dataset(h5py.h5d.open(handle.id, name.encode(), access), readonly=True)
             except KeyError:

@@ -1,4 +1,4 @@
-"""Columns that are kept as several datasets: sparse matrices, categories, and flat arrays with offsets."""
+"""Columns that are kept as several datasets: sparse matrices, categories, nullable values, and flat arrays with offsets."""
 
 import posixpath
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import h5py
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column, has_rows
-from torchdata_ext.hdf5.index.codings import text_of
+from torchdata_ext.hdf5.index.codings import is_nullable, text_of
 from torchdata_ext.hdf5.index.opening import open_dataset
 
 
@@ -24,6 +24,8 @@ def group_form(column: Column, group: h5py.Group, name: str, path: str) -> Form 
     """Return the form of a group that stands for one array, or None if it is an ordinary group."""
     if "codes" in group and "categories" in group:
         return Form(posixpath.join(name, "codes"), {})
+    if is_nullable(group):
+        return Form(posixpath.join(name, "values"), {})
     if not all(member in group for member in ("data", "indices", "indptr")):
         return None
     if not has_rows(column) or column.offsets is not None or column.axis not in (-2, -1, 0, 1):

@@ -15,6 +15,8 @@ from torchdata_ext.storage.sharing import SharesArrays
 class Parts(SharesArrays):
     """The parts of a column are parallel arrays that give each source's layout, file, offset and number of rows."""
 
+    _last_place: tuple[int, tuple[str, str]] = (-1, ("", ""))
+
     def __init__(self, files: Files, sources: Sequence[Source], key: str) -> None:
         self.files, self.sources, self.key = files, sources, key
         self.layouts: dict[Layout, int] = {}
@@ -45,8 +47,11 @@ class Parts(SharesArrays):
 
     def place(self, source: int) -> tuple[str, str]:
         """Return the file's path and the dataset's name."""
-        name = self.linked.get(source) or self.sources[source].name_of(self.key)
-        return self.files.stamps[self.file[source]].path, name
+        last, place = self._last_place
+        if last != source:
+            name = self.linked.get(source) or self.sources[source].name_of(self.key)
+            self._last_place = source, (place := (self.files.stamps[self.file[source]].path, name))
+        return place
 
     def where(self, source: int) -> str:
         return "{1!r} in {0}".format(*self.place(source))

@@ -8,14 +8,14 @@ import h5py
 import numpy as np
 
 from torchdata_ext.core.memory import Array
-from torchdata_ext.hdf5.index.codings import Categories, Packing
+from torchdata_ext.hdf5.index.codings import Categories, Characters, Missing, Packing
 from torchdata_ext.hdf5.index.contents import Contents, Placed, Remarks
 from torchdata_ext.hdf5.index.layout import Element, Layout
 from torchdata_ext.hdf5.index.sources import Sources
 from torchdata_ext.storage.indexing import Unstorable
 from torchdata_ext.storage.local import Stamp
 
-_RECORDS: dict[str, Any] = {one.__name__: one for one in (Layout, Element, Packing, Categories)}
+_RECORDS: dict[str, Any] = {one.__name__: one for one in (Layout, Element, Packing, Categories, Characters, Missing)}
 _TYPES = {one.__name__: one for one in (str, bytes, h5py.Reference, h5py.RegionReference)}
 """The classes that h5py's notes on a dtype may name."""
 

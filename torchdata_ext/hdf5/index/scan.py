@@ -51,11 +51,26 @@ def default_keys(paths: Sequence[str], groups: Groups | None, locking: bool | No
                 shapes = {key: open_dataset(file, source.name_of(key), path).shape for key in dataset_names(node)}
                 lengths = {key: shape[0] for key, shape in shapes.items() if shape}
                 if len(set(lengths.values())) > 1:
+                    if {"obs", "var"} <= node.keys():
+                        raise DataError(_anndata_advice(source, node))
                     described = listing((f"{key}: {rows} rows" for key, rows in lengths.items()), len(lengths), 30)
                     raise DataError(f"The datasets of {source} differ in length: {described}. Choose some with keys=.")
                 if lengths:
                     return {key: key for key in lengths}
     raise no_match(paths, groups, locking) if groups else DataError(f"{paths[0]} has no dataset with rows.")
+
+
+def _anndata_advice(source: Source, root: h5py.Group) -> str:
+    obs = root["obs"]
+    groups = [name for name, node in obs.items() if isinstance(node, h5py.Group)] if isinstance(obs, h5py.Group) else []
+    keys = ["'X'"] * ("X" in root) + [f"Column({f'obs/{name}'!r}, decode=True)" for name in groups if name[0] != "_"][
+        :1
+    ]
+    example = f", such as keys=[{', '.join(keys)}]" if keys else ""
+    return (
+        f"{source} is an anndata file, and only some of its parts have a row for each cell. Name those that you want"
+        f"{example}. `torchdata-ext inspect` prints a line with all of them."
+    )
 
 
 def no_match(paths: Sequence[str], groups: Groups, locking: bool | None) -> DataError:

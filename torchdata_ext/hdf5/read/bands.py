@@ -1,18 +1,15 @@
 """Reading rows out of a cache of decoded bands. A band is the chunks that hold the same rows."""
 
-import functools
-
 import numpy as np
 
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.regions import Picks
 from torchdata_ext.core.warning import warn
-from torchdata_ext.hdf5.read.reader import Rows, origins_at
+from torchdata_ext.hdf5.read.reader import Fill, Rows, origins_at
 from torchdata_ext.hdf5.read.remote_blocks import RemoteBlocks
 from torchdata_ext.hdf5.read.slots import SlotCache, Targets, leading
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
 
-_FEW = 4  # Bands that are quicker to look up one by one.
 _IN_BLOCKS = "is fetched in blocks of {:,} rows, each"
 _IN_CHUNKS = "is in chunks of {:,} rows, each decoded whole"
 
@@ -37,6 +34,8 @@ class CachedRows(Rows):
         self._band_rows, self._uncached = reader.layout.band_rows, uncached
 
     def read(self, sources: Array, rows: Array, out: Array) -> None:
+        if self._cache.read_kept(sources, rows, self._first_bands, self._band_rows, out):
+            return
         bands, within = np.divmod(rows, self._band_rows)
         bands += self._first_bands[sources]
         # A worker that lives for one epoch meets each row once, and would gain nothing by keeping it.
@@ -50,26 +49,42 @@ class CachedRows(Rows):
         self._cache.read_rows(bands, within, out, decode)
         self._warn_if_thrashing(sources.item(0))
 
-    def read_run(self, source: int, first: int, out: Array) -> None:
-        size, base, stop = self._band_rows, self._first_bands.item(source), first + len(out)
-        starts = range(first - first % size, stop, size)
-        cache = self._cache
-        if size == 1 or (len(starts) > _FEW and cache.holds_all):
-            return super().read_run(source, first, out)
-        whole = []
-        for start in starts:
-            key, within = base + start // size, first - start if first > start else 0
-            part = out[start + within - first : start + size - first]
-            # A band that is wanted whole goes straight into the batch, unless keeping it pushes no other out.
-            if len(part) < size or cache.holds_all:
-                cache.read_run(key, within, part, functools.partial(self._read_band, source, start))
-            elif not cache.read_run(key, 0, part, None):
+    def filler(self, source: int) -> Fill:
+        size, base, cache, reader = self._band_rows, self._first_bands.item(source), self._cache, self._reader
+        read_band = reader.band_filler(source) if self._picks is None and isinstance(reader, WholeChunkReader) else None
+
+        def decode(key: int, slot: Array) -> None:
+            if read_band is None:
+                self._read_bands(np.array([source]), np.array([(key - base) * size]), [slot[:size]])
+            else:
+                read_band((key - base) * size, slot[:size])
+
+        def few(first: int, out: Array) -> None:
+            if cache.read_run(base + first // size, first % size, out, decode, size):
+                self._warn_if_thrashing(source)
+
+        def fill(first: int, out: Array) -> None:
+            if len(out) <= size > 1 or (size == 1 == len(out) and cache.has(base + first)):
+                few(first, out)
+            elif size == 1 or cache.holds_all:
+                self.read_run(source, first, out)
+            else:
+                self._read_past_cache(source, first, out, few)
+
+        return fill
+
+    def _read_past_cache(self, source: int, first: int, out: Array, cached: Fill) -> None:
+        """Decode the bands that are wanted whole straight into the batch, since keeping them would push others out."""
+        size, base, whole = self._band_rows, self._first_bands.item(source), []
+        for start in range(first - first % size, first + len(out), size):
+            part = out[max(start - first, 0) : start + size - first]
+            if len(part) < size or self._cache.has(base + start // size):
+                cached(max(start, first), part)
+            else:
                 whole.append((start, part))
         if whole:
             firsts, targets = zip(*whole, strict=True)
             self._read_bands(np.full(len(whole), source), np.array(firsts), targets)
-        if len(whole) < len(starts):
-            self._warn_if_thrashing(source)
 
     def _warn_if_thrashing(self, source: int) -> None:
         if self._cache.is_thrashing and self._reader.parts.files.warned.take():
@@ -80,11 +95,6 @@ class CachedRows(Rows):
                 "holds the column."
             )
             warn(text, RuntimeWarning)
-
-    def _read_band(self, source: int, first: int, slot: Array) -> None:
-        if self._picks is None and isinstance(self._reader, WholeChunkReader):
-            return self._reader.read_band(source, first, slot[: self._band_rows])
-        self._read_bands(np.array([source]), np.array([first]), [slot[: self._band_rows]])
 
     def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         if self._picks is None or isinstance(self._reader, RemoteBlocks):

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 import math
 import operator
 import struct
@@ -19,6 +18,7 @@ from torchdata_ext.kernels import chunks
 
 Codec = Callable[[Any, Array], Any]
 """Decodes a buffer into a flat array of bytes, and returns the part of that array which it filled."""
+_BIG, _LITTLE = struct.Struct(">I"), struct.Struct("<I")
 _NAMES = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}
 
 
@@ -70,7 +70,7 @@ class Pipeline:
             out[:] = _checked(plain)
 
     def undo_all(self, stored: list[Any], size: int) -> Array:
-        """Return a row of `size` bytes for each of many small chunks, at the least cost for each. Errors are as above."""
+        """Return a row of `size` bytes for each of many small chunks, at the least cost. Errors are as above."""
         if self._checks_decoded or (decode := _small_codec(self._code, self._settings, size)) is None:
             out = np.empty((len(stored), size), np.uint8)
             for data, row in zip(stored, out, strict=True):
@@ -129,7 +129,7 @@ def _checked(data: Any) -> memoryview:
 
 def _copy(data: Any, out: Array) -> Any:
     if len(data) == len(out):
-        out[:] = np.frombuffer(data, np.uint8)
+        out.data[:] = data
     return data
 
 
@@ -218,32 +218,38 @@ def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any
     if (family := filters.AFTER_BITSHUFFLE[after]) is None:
         is_whole = len(data) == len(out)
         return _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data) if is_whole else data
-    (size, step), place, view, blocks = _unpack(">QI", data), 12, memoryview(data), []
+    size, step = _unpack(">QI", data)
     if size != len(out) or not step or step % (8 * item):
         raise ValueError("a chunk's header gives the wrong size")
     whole = size - size % (8 * item)
-    sizes = [min(step, whole - first) for first in range(0, whole, step)]
-    for _ in sizes:
-        start, place = place + 4, place + 4 + _unpack(">I", data, place)[0]
-        blocks.append(view[start:place])
-    if place + size - whole > len(view):
+    sizes = [step] * (whole // step) + [whole % step] * bool(whole % step)
+    # Blosc has the same shuffle, and undoes it three times as fast. It needs a header, and little-endian lengths.
+    frame, starts, lengths = bytearray(4 + 4 * len(sizes)) + data, [], []
+    place = 16 + 4 * len(sizes)
+    try:
+        for _ in sizes:
+            (length,) = _BIG.unpack_from(frame, place)
+            _LITTLE.pack_into(frame, place, length)
+            starts.append(place)
+            lengths.append(length)
+            place += 4 + length
+    except struct.error:
+        raise ValueError("a chunk ends too soon") from None
+    if place + size - whole > len(frame):
         raise ValueError("a chunk ends too soon")
-    out.data[whole:] = view[place : place + size - whole]
+    if whole < size:
+        out.data[whole:] = frame[place : place + size - whole]
     # Blosc would take a block that kept its size for one that is not compressed.
-    if blocks and item < 256 and not any(map(operator.eq, map(len, blocks), sizes)):
-        _blosc(_as_blosc(blocks, family, item, whole, sizes[0]), out[:whole])
-    elif blocks:
-        decode = getattr(_library(), f"{family.lower()}_decode")
-        shuffled = b"".join(decode(one, out=wanted) for one, wanted in zip(blocks, sizes, strict=True))
+    if sizes and item < 256 and not any(map(operator.eq, lengths, sizes)):
+        flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5  # Bits are shuffled, blocks not split, and the codec.
+        struct.pack_into(f"<4B{3 + len(sizes)}I", frame, 0, 2, 1, flags, item, whole, sizes[0], place, *starts)
+        _library().blosc_decode(frame, numthreads=1, out=out[:whole])
+    elif sizes:
+        decode, blocks = getattr(_library(), f"{family.lower()}_decode"), zip(starts, lengths, sizes, strict=True)
+        shuffled = b"".join(
+            decode(frame[start + 4 : start + 4 + length], out=wanted) for start, length, wanted in blocks
+        )
         if len(shuffled) != whole:
             raise ValueError("a block is too short")
         _library().bitshuffle_decode(shuffled, itemsize=item, blocksize=step // item, out=out.data[:whole])
     return out
-
-
-def _as_blosc(blocks: list[memoryview], family: str, item: int, size: int, step: int) -> bytes:
-    """Frame bitshuffle's blocks for Blosc, which has the same shuffle, and undoes it three times as fast."""
-    starts = list(itertools.accumulate([4 + len(block) for block in blocks], initial=16 + 4 * len(blocks)))
-    flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5  # Bits are shuffled, blocks are not split, and the codec.
-    header = struct.pack(f"<4B{3 + len(blocks)}I", 2, 1, flags, item, size, step, starts[-1], *starts[:-1])
-    return b"".join([header, *(part for block in blocks for part in (len(block).to_bytes(4, "little"), block))])

@@ -15,6 +15,7 @@ from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.codecs import Pipeline, Unfamiliar
+from torchdata_ext.hdf5.read.reader import Fill
 from torchdata_ext.hdf5.read.slots import Targets
 from torchdata_ext.hdf5.read.small_chunks import SMALL_CHUNK, decode_together
 from torchdata_ext.hdf5.read.through_h5py import chunk_through_h5py
@@ -24,7 +25,7 @@ from torchdata_ext.kernels import chunks
 _THREADED_CHUNK = 16 * 1024  # Smaller chunks decode faster than the GIL changes hands.
 _THREADED_WORK = 512 * 1024  # Fewer bytes decode faster than a thread starts.
 _NARROW = 64  # A run of fewer bytes doesn't fill a line of the processor's cache.
-_WOVEN = 4 << 20  # The most bytes of narrow chunks to decode before copying them into rows.
+_WOVEN = 4 << 20  # The largest band whose narrow chunks are all decoded before they are copied into rows.
 _MANY = 16  # Small chunks that are worth decoding together.
 _BYTE = np.dtype(np.uint8)
 
@@ -59,13 +60,35 @@ class CompressedReader(WholeChunkReader):
         slices = ([slice(first, first + step) for first in range(0, size, step)] for size, step in steps)
         return list(itertools.product([slice(None)], *slices))
 
-    def read_band(self, source: int, first: int, target: Array) -> None:
-        if not self._band_is_chunk:
-            return super().read_band(source, first, target)
-        index = self.index
-        number = index.first_band(source) + first // index.band_rows
-        offset, size, mask = index.offsets.item(number), index.sizes.item(number), index.masks.item(number)
-        self._work(True, [(source, number, offset, size, mask, target)])
+    def band_filler(self, source: int) -> Fill:
+        """A band that is one ordinary chunk is decoded at once. All else, and every error, is left to `read_bands`."""
+        index, files, general = self.index, self.parts.files, super().band_filler(source)
+        if not self._band_is_chunk or files.is_remote:
+            return general
+        base, rows, whole, dtype = (
+            index.first_band(source),
+            index.band_rows,
+            self._chunk_bytes,
+            self.layout.element.dtype,
+        )
+        read, pipeline = files.source(self.parts.file.item(source)).read, self._pipeline(0)
+        offset_of, size_of, mask_of = index.offsets.item, index.sizes.item, index.masks.item
+
+        def fill(first: int, target: Array) -> None:
+            number = base + first // rows
+            offset, size = offset_of(number), size_of(number)
+            if offset == UNWRITTEN or size == self._doubtful_size or mask_of(number):
+                return general(first, target)
+            try:
+                if pipeline.leaves_shuffled:
+                    pipeline.undo(read(offset, size), plain := np.empty(whole, _BYTE))
+                    chunks.unshuffle(plain.reshape(dtype.itemsize, -1), target.reshape(-1))
+                else:
+                    pipeline.undo(read(offset, size), np.ndarray(whole, _BYTE, target))
+            except (Unfamiliar, RuntimeError, ValueError):
+                general(first, target)
+
+        return fill
 
     def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         bands = self.index.locate(sources, firsts)[0]
@@ -83,18 +106,24 @@ class CompressedReader(WholeChunkReader):
 
         Chunks that are a few values wide would otherwise each make a pass over the memory of the whole band.
         """
-        count, grid, axes = numbers.shape[1], self.layout.grid, len(self._chunks) - 1
-        step = min(len(targets), _WOVEN // (count * self._chunk_bytes))
-        decoded = np.empty((step, *grid, *self._chunks), self.layout.element.dtype)
-        each = decoded.reshape(step * count, -1)
-        # The axes are now the band, the row, and for each axis of a row the chunk and the place in it.
-        tiles = decoded.transpose(0, axes + 1, *(axis for k in range(1, axes + 1) for axis in (k, k + axes + 1)))
-        for first in range(0, len(targets), step):
-            some = numbers[first : first + step].reshape(-1)
-            self._decode(np.repeat(sources[first : first + step], count), some, each[: len(some)], as_stored=True)
-            for band, target in zip(tiles, targets[first : first + step], strict=False):
+        count, axes, threads = numbers.shape[1], len(self._chunks) - 1, self._threads_for(numbers.size)
+        sources, numbers = np.repeat(sources, count), numbers.reshape(-1)
+        jobs: list[Any] = np.stack([sources, numbers, *self._locate(sources, numbers)[1:]], axis=1).tolist()
+        # A thread that does a whole band finds its chunks still in the processor's cache when it copies them.
+        outer, inner = (threads, 1) if len(targets) >= threads else (1, threads)
+
+        def weave(bands: Iterable[tuple[int, Array]]) -> None:
+            decoded = np.empty((*self.layout.grid, *self._chunks), self.layout.element.dtype)
+            each = list(decoded.reshape(count, -1))
+            # The axes are now the row, and for each axis of a row the chunk and the place in it.
+            tiles = decoded.transpose(axes, *(axis for k in range(axes) for axis in (k, k + axes + 1)))
+            for band, target in bands:
+                own = [(*job, chunk) for job, chunk in zip(jobs[band * count : (band + 1) * count], each, strict=True)]
+                run_all(functools.partial(self._work, True), [iter(own)] * inner)
                 for taken, filled in self._tilings:
-                    chunks.place(band[taken], target[filled].reshape(band[taken].shape))
+                    chunks.place(tiles[taken], target[filled].reshape(tiles[taken].shape))
+
+        run_all(weave, [iter(list(enumerate(targets)))] * outer)
 
     @functools.cached_property
     def _tilings(self) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
@@ -116,22 +145,29 @@ class CompressedReader(WholeChunkReader):
         With `as_stored`, each target is contiguous memory for a whole chunk. Otherwise it has any strides, has the
         sample axis first, and may end before the chunk does.
         """
-        index, files = self.index, self.parts.files
-        where = [self.parts.file[sources], *(one.take(numbers) for one in (index.offsets, index.sizes, index.masks))]
-        if len(numbers) > 1 and files.is_cold():
-            ranges = zip(*(one.tolist() for one in where[:3]), strict=True)
-            files.prefetch(sorted(one for one in ranges if one[1] != UNWRITTEN))
+        where = self._locate(sources, numbers)
         columns = [sources, numbers, *where[1:]]
         if as_stored and self._chunk_bytes <= SMALL_CHUNK and len(numbers) >= _MANY:
-            rest = decode_together(files, self.layout, self._pipeline, *where, self._doubtful_size, targets)
+            rest = decode_together(self.parts.files, self.layout, self._pipeline, where, self._doubtful_size, targets)
             if not len(rest):
                 return
             columns, targets = [one[rest] for one in columns], [targets[k] for k in rest.tolist()]
         jobs: list[_Job] = list(zip(*(one.tolist() for one in columns), targets, strict=True))
         jobs.sort(key=operator.itemgetter(1))  # File by file, since there may be more files than descriptors.
-        is_large = self._chunk_bytes >= _THREADED_CHUNK and self._chunk_bytes * len(jobs) >= _THREADED_WORK
-        threads = min(threads_to_spare(), len(jobs)) if is_large else 1
-        run_all(functools.partial(self._work, as_stored), [iter(jobs)] * threads)
+        run_all(functools.partial(self._work, as_stored), [iter(jobs)] * self._threads_for(len(jobs)))
+
+    def _locate(self, sources: Array, numbers: Array) -> list[Array]:
+        """Return each chunk's file, offset, size and filter mask, and have a disk or a server begin to fetch them."""
+        index, files = self.index, self.parts.files
+        where = [self.parts.file[sources], index.offsets.take(numbers), index.sizes.take(numbers)]
+        if len(numbers) > 1 and files.is_cold():
+            ranges = zip(*(one.tolist() for one in where), strict=True)
+            files.prefetch(sorted(one for one in ranges if one[1] != UNWRITTEN))
+        return [*where, index.masks.take(numbers)]
+
+    def _threads_for(self, count: int) -> int:
+        is_large = self._chunk_bytes >= _THREADED_CHUNK and self._chunk_bytes * count >= _THREADED_WORK
+        return min(threads_to_spare(), count) if is_large else 1
 
     def _work(self, as_stored: bool, jobs: Iterable[_Job]) -> None:
         """Decode jobs until none is left. Other threads may be taking from the same iterator."""

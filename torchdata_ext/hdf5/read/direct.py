@@ -1,6 +1,7 @@
 """Reading uncompressed rows and regions straight from the file."""
 
 import math
+import os
 
 import numpy as np
 
@@ -8,16 +9,33 @@ from torchdata_ext.core.indices import distinct
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.regions import Picks
 from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
+from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.layout import Layout, front_first
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes, split, strides_of
-from torchdata_ext.hdf5.read.reader import PickedRows, Reader, as_bytes, flat_bytes
+from torchdata_ext.hdf5.read.reader import Fill, PickedRows, Reader, as_bytes, flat_bytes, origins_at
 from torchdata_ext.hdf5.read.strided import read_strided
 from torchdata_ext.kernels.boxes import copy_boxes
+from torchdata_ext.storage.local import LocalFile
 
 _PIECES = 1 << 18  # At a time, to bound the index arrays.
 _SHORT = 4096
 _ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
+
+
+def stretch_filler(files: Files, number: int, base: int, row_bytes: int, large: Fill | None = None) -> Fill:
+    """Return a function that reads row r from `base + r * row_bytes` in a file. It leaves many bytes to `large`."""
+    file = files.source(number) if hasattr(os, "preadv") and not files.is_remote else None
+    local = file if isinstance(file, LocalFile) else None
+
+    def fill(first: int, out: Array) -> None:
+        offset, size = base + first * row_bytes, out.nbytes
+        if size > _ONE_READ and large is not None:
+            large(first, out)
+        elif local is None or size > _ONE_READ or os.preadv(local.fd, (out,), offset) != size:
+            files.source(number).read_ranges([(offset, flat_bytes(out).data)])
+
+    return fill
 
 
 class ContiguousReader(Reader):
@@ -26,7 +44,7 @@ class ContiguousReader(Reader):
     def __init__(self, parts: Parts, layout: Layout) -> None:
         super().__init__(parts, layout)
         self._row_bytes = layout.row_bytes
-        self._strides = strides_of((1, *layout.row_shape), layout.element.dtype.itemsize)
+        self.strides = strides_of((1, *layout.row_shape), layout.element.dtype.itemsize)
 
     def read(self, sources: Array, rows: Array, out: Array) -> None:
         if self.layout.axis:
@@ -39,24 +57,34 @@ class ContiguousReader(Reader):
             return self.read(sources, firsts, out)
         PickedRows(self, tuple(map(range, self.layout.row_shape))).read_spans(sources, firsts, out)
 
-    def read_run(self, source: int, first: int, out: Array) -> None:
-        if self.layout.axis or out.nbytes > _ONE_READ:
-            return super().read_run(source, first, out)
-        parts = self.parts
-        offset = parts.offset.item(source) + first * self._row_bytes
-        parts.files.source(parts.file.item(source)).read_ranges([(offset, flat_bytes(out).data)])
+    def filler(self, source: int) -> Fill:
+        parts, general = self.parts, super().filler(source)
+        if self.layout.axis:
+            return general
+        return stretch_filler(parts.files, parts.file.item(source), parts.offset.item(source), self._row_bytes, general)
+
+    def stretch_of(self, picks: Picks) -> int | None:
+        """Return how far from its origin a region begins, if it is one stretch of bytes."""
+        start, run = 0, self.layout.element.dtype.itemsize
+        for pick, stride in zip(picks[::-1], self.strides[::-1], strict=True):
+            if self.layout.axis or not isinstance(pick, range) or (len(pick) > 1 and pick.step * stride != run):
+                return None
+            start, run = start + pick.start * stride, run * len(pick)
+        return start
+
+    def read_stretches(self, sources: Array, offsets: Array, out: Array) -> bool:
+        """Fill `out[k]` from `offsets[k]` on in the data of `sources[k]`. Return False to leave them to boxes."""
+        files, numbers, rows = self.parts.files, self.parts.file[sources], as_bytes(out)
+        if rows.shape[1] < _SHORT and files.mapped(numbers, rows.shape[1], self.total) is None:
+            return False  # Neighbours then share a read.
+        files.gather(numbers, self.parts.offset[sources] + offsets, rows, self.total)
+        return True
 
     def read_region(self, sources: Array, origins: Array, picks: Picks, out: Array, *, once: bool = False) -> None:
         """A region that is one stretch of bytes, such as some steps of a trajectory, is gathered as rows are."""
-        start, run = 0, out.itemsize
-        for pick, stride in zip(picks[::-1], self._strides[::-1], strict=True):
-            if self.layout.axis or not isinstance(pick, range) or (len(pick) > 1 and pick.step * stride != run):
-                return super().read_region(sources, origins, picks, out, once=once)
-            start, run = start + pick.start * stride, run * len(pick)
-        if run < _SHORT and self.parts.files.mapped(self.parts.file[sources], run, self.total) is None:
-            return super().read_region(sources, origins, picks, out, once=once)  # Neighbours then share a read.
-        offsets = self.parts.offset[sources] + origins @ self._strides + start
-        self.parts.files.gather(self.parts.file[sources], offsets, as_bytes(out), self.total)
+        start = self.stretch_of(picks)
+        if start is None or not self.read_stretches(sources, origins @ self.strides + start, out):
+            super().read_region(sources, origins, picks, out, once=once)
 
     def read_boxes(self, boxes: Boxes, out: Array) -> None:
         parts, layout = self.parts, self.layout
@@ -98,20 +126,34 @@ class PlainChunkReader(Reader):
             self._read(sources[some], rows[some], out[some])
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        index, size = self.index, self._piece_bytes
-        band, within = divmod(first, index.band_rows)
-        count = -(-(within + len(out)) // index.band_rows)
-        if self._piece != self.layout.row_shape or out.nbytes > _ONE_READ or count > 4:
+        if self._in_order or out.nbytes <= _ONE_READ:
             return super().read_run(source, first, out)
-        band += index.first_band(source)
+        # As a region it is copied once, whereas the pieces of rows are gathered and then sorted.
+        origins = origins_at(np.array([first]), out.ndim)
+        self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
+
+    def filler(self, source: int) -> Fill:
+        """Chunks often follow each other in the file, and a run across two of them is then one read."""
+        index, size, general = self.index, self._piece_bytes, super().filler(source)
+        if self._piece != self.layout.row_shape:
+            return general
+        first_band, rows = index.first_band(source), index.band_rows
         if index.has_gaps:
-            return super().read_run(source, first, out)
-        rest, ranges = flat_bytes(out).data, []
-        for number in range(band, band + count):
-            length = (index.band_rows - within) * size
-            ranges.append((index.offsets.item(number) + within * size, rest[:length]))
-            rest, within = rest[length:], 0
-        self.parts.files.source(self.parts.file.item(source)).read_ranges(ranges)
+            return general
+        offset_of, read = index.offsets.item, stretch_filler(self.parts.files, self.parts.file.item(source), 0, 1)
+
+        def fill(first: int, out: Array) -> None:
+            band, within = first_band + first // rows, first % rows
+            offset, rest = offset_of(band), within + len(out) - rows
+            if rest > rows or out.nbytes > _ONE_READ:
+                general(first, out)
+            elif rest <= 0 or offset_of(band + 1) == offset + rows * size:
+                read(offset + within * size, out)
+            else:
+                read(offset + within * size, out[:-rest])
+                read(offset_of(band + 1), out[-rest:])
+
+        return fill
 
     def _read(self, sources: Array, rows: Array, out: Array) -> None:
         bands, within = self.index.locate(sources, rows)

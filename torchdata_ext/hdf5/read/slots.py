@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.memory import Array
+from torchdata_ext.kernels.slots import cached_rows
 
 Targets = Sequence[Array] | Array
 """Contiguous arrays to decode into, which may be the items of one array."""
@@ -37,9 +38,7 @@ class _SparseSlots:
     def item(self, key: int) -> int:
         return self._slots.get(key, _NEVER)
 
-    def __getitem__(self, keys: Any) -> Any:
-        if not isinstance(keys, np.ndarray):
-            return self.item(keys)
+    def __getitem__(self, keys: Array) -> Array:
         return np.fromiter(map(self.item, keys.tolist()), np.int64, len(keys))
 
     def __setitem__(self, keys: Any, slots: Any) -> None:
@@ -80,7 +79,7 @@ class SlotCache:
             # An empty slot has the key after the last.
             self._slot_of: Any = np.full(self._keys + 1, _NEVER) if self._keys <= _MANY_KEYS else _SparseSlots()
             self._key_in = self._used_at = np.empty(0, np.int64)
-            self._clock = self._again = self._rows_used = self._fresh = 0
+            self._clock = self._again = self._rows_used = self._fresh = self._waiting = 0
             self._lock = threading.Lock()
             self._changed = threading.Condition(self._lock)
             self._pid = os.getpid()
@@ -106,6 +105,17 @@ class SlotCache:
                 self._slot_of[new] = _EVICTED
         return 2 * len(new) > len(keys)
 
+    def read_kept(self, sources: Array, rows: Array, firsts: Array, band_rows: int, out: Array) -> bool:
+        """Fill `out` with those rows if all are in slots, and return whether they were. See `cached_rows`."""
+        if self._pid != os.getpid():
+            self._prepare()
+        with self._lock:
+            self._clock += 1
+            tables = self._slot_of, self._used_at, self._clock, self._slots
+            if found := cached_rows(sources, rows, firsts, band_rows, *tables, out):
+                self._rows_used += len(rows)
+        return found
+
     def read_rows(self, keys: Array, within: Array, out: Array, decode: Decode) -> None:
         """Fill `out[k]` with row `within[k]` of the slot of `keys[k]`."""
         if self._pid != os.getpid():
@@ -113,13 +123,6 @@ class SlotCache:
         with self._lock:
             self._clock += 1
             self._rows_used += len(keys)
-            slots = self._slot_of[keys]
-            if slots.item(slots.argmin()) >= 0:
-                self._used_at[slots] = self._clock
-                slots *= self._shape[0]
-                slots += within
-                self._rows.take(slots, 0, out, "clip")
-                return
 
             def copy(memory: Array, slots: Array, positions: Array) -> None:
                 if out[0].nbytes < 8192:
@@ -130,22 +133,61 @@ class SlotCache:
 
             self._serve(keys, copy, decode)
 
-    def read_run(self, key: int, first: int, out: Array, decode: Callable[[Array], None] | None) -> bool:
-        """Fill `out` with the rows of one slot from `first` on. Return False if the key has none, and no `decode`."""
+    def read_run(self, key: int, first: int, out: Array, decode: Callable[[int, Array], None], rows: int) -> bool:
+        """Fill `out` from row `first` of one key on, and go on with the next keys. Return whether any was decoded.
+
+        Args:
+            decode: Fills a slot with the data of a key.
+            rows: How many rows of a slot each of these keys has.
+        """
         if self._pid != os.getpid():
             self._prepare()
+        done, total, missed = 0, len(out), False
         with self._lock:
-            while (slot := self._slot_of.item(key)) < 0:
-                if decode is None:
-                    return False
-                if slot != _COMING and (free := self._free_slot()) is not None:
-                    self._fill(free, key, decode)
-                else:
-                    self._changed.wait()
-            self._clock = self._used_at[slot] = self._clock + 1
-            self._rows_used += len(out)
-            out[...] = self._slots[slot, first : first + len(out)]
-        return True
+            self._rows_used += total
+            while done < total:
+                if (slot := self._slot_of.item(key)) < 0:
+                    self._bring(key, slot, decode)
+                    missed = True
+                    continue
+                self._clock = self._used_at[slot] = self._clock + 1
+                count = rows - first if rows - first < total - done else total - done
+                start = slot * self._shape[0] + first
+                out[done : done + count] = self._rows[start : start + count]
+                key, first, done = key + 1, 0, done + count
+        return missed
+
+    def has(self, key: int) -> bool:
+        """Return whether a key is in a slot at this moment."""
+        return self._pid == os.getpid() and self._slot_of.item(key) >= 0
+
+    def _bring(self, key: int, state: int, decode: Callable[[int, Array], None]) -> None:
+        """Do what `_fill` does for one key, without its arrays, or wait for another thread."""
+        slot = self._free_slots(1).item() if state != _COMING and self._fresh < self._count else self._used_at.argmin()
+        if state == _COMING or self._used_at.item(slot) == _CLAIMED:
+            return self._wait()
+        slot_of, memory, done = self._slot_of, self._slots, False
+        try:
+            slot_of[self._key_in.item(slot)] = _EVICTED
+            self._again += state == _EVICTED
+            slot_of[key], self._used_at[slot] = _COMING, _CLAIMED
+            self._unlocked(decode, key, memory[slot])
+            if memory is not self._slots:
+                self._slots[slot] = memory[slot]
+            done = True
+        finally:
+            slot_of[key], self._key_in[slot], self._used_at[slot] = (
+                (slot, key, 0) if done else (_EVICTED, self._keys, 0)
+            )
+            if self._waiting:
+                self._changed.notify_all()
+
+    def _wait(self) -> None:
+        self._waiting += 1
+        try:
+            self._changed.wait()
+        finally:
+            self._waiting -= 1
 
     def serve(self, keys: Array, copy: Copy, decode: Decode) -> None:
         """Have `copy` serve each position in `keys` once, from a slot that holds its key."""
@@ -175,17 +217,10 @@ class SlotCache:
             if len(free := self._free_slots(len(wanted))):
                 self._fill(free, wanted[: len(free)], functools.partial(decode, absent[firsts[: len(free)]]))
             else:  # Other threads are decoding these keys, or into every slot.
-                self._changed.wait()
-
-    def _free_slot(self) -> int | None:
-        """Return the least recently used slot that no thread has claimed."""
-        if self._fresh < self._count:
-            return self._free_slots(1).item()
-        slot = int(self._used_at.argmin())
-        return None if self._used_at.item(slot) == _CLAIMED else slot
+                self._wait()
 
     def _free_slots(self, count: int) -> Array:
-        """Return up to so many of them."""
+        """Return up to so many slots that no thread has claimed, of those that were used longest ago."""
         first, self._fresh = self._fresh, min(self._fresh + count, self._count)
         if self._fresh > len(self._slots):
             self._grow(self._fresh)
@@ -194,16 +229,15 @@ class SlotCache:
         slots = self._used_at.argpartition(min(count, self._count) - 1)[:count]
         return slots[self._used_at[slots] != _CLAIMED]
 
-    def _fill(self, slots: Any, keys: Any, decode: Callable[[Any], None]) -> None:
-        """Claim a slot for a key, or an array of them, and have `decode` fill them. If it fails, they stay empty."""
+    def _fill(self, slots: Array, keys: Array, decode: Callable[[Targets], None]) -> None:
+        """Claim these slots for these keys, and have `decode` fill them. If it fails, they stay empty."""
         slot_of, memory, done = self._slot_of, self._slots, False
-        is_one = type(slots) is int
-        is_copy = not is_one and self._slot_bytes <= _SMALL_SLOT
-        targets = memory[slots] if is_one or is_copy else [memory[slot] for slot in slots.tolist()]
+        is_copy = self._slot_bytes <= _SMALL_SLOT
+        targets = memory[slots] if is_copy else [memory[slot] for slot in slots.tolist()]
         try:
             slot_of[self._key_in[slots]] = _EVICTED
-            self._again += slot_of.item(keys) == _EVICTED if is_one else np.count_nonzero(slot_of[keys] == _EVICTED)
-            slot_of[keys], self._key_in[slots], self._used_at[slots] = _COMING, self._keys, _CLAIMED
+            self._again += int(np.count_nonzero(slot_of[keys] == _EVICTED))
+            slot_of[keys], self._used_at[slots] = _COMING, _CLAIMED
             self._unlocked(decode, targets)
             if is_copy or memory is not self._slots:  # Another thread may have grown the array meanwhile.
                 self._slots[slots] = targets

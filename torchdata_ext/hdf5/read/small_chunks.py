@@ -24,17 +24,15 @@ def decode_together(
     files: Files,
     layout: Layout,
     pipeline_for: Callable[[int], Pipeline],
-    numbers: Array,
-    offsets: Array,
-    sizes: Array,
-    masks: Array,
+    where: list[Array],
     doubtful_size: int,
     targets: Targets,
 ) -> Array:
-    """Fill each target with the chunk at that offset in the file of that number. Return the positions left unfilled.
+    """Fill each target with a chunk, by its file, offset, size and mask in `where`. Return the positions left out.
 
     Those are of unusual chunks, and of any that were decoded along with a damaged one, which the caller has to name.
     """
+    numbers, offsets, sizes, masks = where
     size, item = layout.chunk_bytes, layout.element.dtype.itemsize
     is_left = (offsets == UNWRITTEN) | (sizes == doubtful_size) | (sizes > 2 * SMALL_CHUNK)
     order = np.lexsort((offsets, numbers))  # File by file, since there may be more files than descriptors.

@@ -8,16 +8,14 @@ import h5py
 import numpy as np
 
 from torchdata_ext.core import fetch
-from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.indices import distinct
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.files import handle_limit
-from torchdata_ext.hdf5.index.filters import load_plugin, missing_filter
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.opening import reading
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes
-from torchdata_ext.hdf5.read.reader import Reader, flat_bytes
+from torchdata_ext.hdf5.read.reader import Fill, Reader, flat_bytes
 from torchdata_ext.hdf5.read.slots import Targets
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
 
@@ -39,13 +37,10 @@ class Opened:
     def __enter__(self) -> h5py.Dataset:
         parts, layout, source, row, cache_bytes = self._arguments
         self._place = path, name = parts.place(source)
-        for code in layout.filters:
-            if not load_plugin(code):  # This may be a new process.
-                raise DataError(f"{path}: {name!r} is compressed with {missing_filter(code)}.")
         fetch.mark(path, "rows from", row)
         parts.files.check([file := parts.file.item(source)])  # HDF5 is not safe on a file that has changed under it.
         try:
-            return parts.files.h5_dataset(file, name, cache_bytes)
+            return parts.files.h5_dataset(file, name, layout, cache_bytes)
         except Exception:
             with reading(path, name):
                 raise
@@ -110,10 +105,13 @@ class H5pyChunkReader(WholeChunkReader):
                     band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
                     targets[position][: len(band)] = band
 
-    def read_band(self, source: int, first: int, target: Array) -> None:
-        with Opened(self.parts, self.layout, source, first) as dataset:
-            band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
-        target[: len(band)] = band
+    def band_filler(self, source: int) -> Fill:
+        def fill(first: int, target: Array) -> None:
+            with Opened(self.parts, self.layout, source, first) as dataset:
+                band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
+            target[: len(band)] = band
+
+        return fill
 
     def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         for source, corner, target in zip(sources.tolist(), corners.tolist(), targets, strict=True):

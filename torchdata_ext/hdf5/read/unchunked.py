@@ -11,10 +11,9 @@ from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.stretches import Stretch, stretches_of
-from torchdata_ext.hdf5.read.reader import as_bytes, flat_bytes
+from torchdata_ext.hdf5.read.direct import stretch_filler
+from torchdata_ext.hdf5.read.reader import Fill, as_bytes
 from torchdata_ext.hdf5.read.through_h5py import H5pyReader, Opened, values_at
-
-_STOP = operator.attrgetter("stop")
 
 
 class CompactReader(H5pyReader):
@@ -24,10 +23,13 @@ class CompactReader(H5pyReader):
         super().__init__(parts, layout, cache_bytes)
         self._values: Cache[Array] = Cache(cache_bytes, operator.attrgetter("nbytes"))
 
-    def read_run(self, source: int, first: int, out: Array) -> None:
-        if (values := self._values.find(source)) is None:
-            values = self._values.get(source, lambda: self._whole(source))
-        out[...] = values[first : first + len(out)]
+    def filler(self, source: int) -> Fill:
+        values = self._values.get(source, lambda: self._whole(source))
+
+        def fill(first: int, out: Array) -> None:
+            out[...] = values[first : first + len(out)]
+
+        return fill
 
     def _whole(self, source: int) -> Array:
         with Opened(self.parts, self.layout, source, 0) as dataset:
@@ -67,12 +69,23 @@ class StretchReader(H5pyReader):
         self.parts.files.gather(files, offsets, as_bytes(out), self.total)
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        if not (stretches := self.stretches(source)[0]):
+        if not self.stretches(source)[0]:
             return super().read_run(source, first, out)
-        _, stop, file, base = stretches[bisect.bisect(stretches, first, key=_STOP)]
-        if first + len(out) > stop:
-            return self.read(np.full(len(out), source), np.arange(first, first + len(out)), out)
-        self.parts.files.source(file).read_ranges([(base + first * self._row_bytes, flat_bytes(out).data)])
+        self.read(np.full(len(out), source), np.arange(first, first + len(out)), out)
+
+    def filler(self, source: int) -> Fill:
+        stretches, files, general = self.stretches(source)[0], self.parts.files, super().filler(source)
+        if len(stretches) == 1:
+            return stretch_filler(files, stretches[0].file, stretches[0].base, self._row_bytes, general)
+        stops = [stretch.stop for stretch in stretches]
+
+        def fill(first: int, out: Array) -> None:
+            _, stop, file, base = stretches[bisect.bisect(stops, first)]
+            if first + len(out) > stop:
+                return general(first, out)
+            stretch_filler(files, file, base, self._row_bytes, general)(first, out)
+
+        return fill if stretches else general
 
 
 def reader_for(parts: Parts, layout: Layout, cache_bytes: int) -> H5pyReader:

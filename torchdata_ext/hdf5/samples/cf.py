@@ -121,10 +121,11 @@ def _clock(unit: str, date: str, calendar: str, where: str) -> tuple[float, floa
     try:
         if (seconds is None and name not in _PER_SECOND) or unit == "m":
             raise ValueError(f"{unit} have no one length")
-        zero = cftime.date2num(cftime.num2date(0, f"seconds since {date}", calendar), "seconds since 1970-01-01")
+        start = cftime.num2date(0, f"seconds since {date}", calendar) if date else None
+        zero = 0 if start is None else cftime.date2num(start, "seconds since 1970-01-01")
     except (ValueError, TypeError, OverflowError) as error:
+        what = f"{unit} since {date} in the calendar {calendar!r}" if date else unit
         raise DataError(
-            f"{where} counts {unit} since {date} in the calendar {calendar!r}, which can't be decoded ({error}). "
-            "Read it with decode=False."
+            f"{where} counts {what}, which can't be decoded ({error}). Read it with decode=False."
         ) from None
     return (seconds, 1, float(zero)) if seconds else (1, _PER_SECOND[name], float(zero))

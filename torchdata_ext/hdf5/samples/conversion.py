@@ -13,8 +13,8 @@ from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.column import Column, as_dtype
-from torchdata_ext.hdf5.index.codings import Categories
-from torchdata_ext.hdf5.index.dtypes import common_dtype
+from torchdata_ext.hdf5.index.codings import Categories, Characters, Missing
+from torchdata_ext.hdf5.index.dtypes import common_dtype, common_number
 from torchdata_ext.hdf5.index.layout import BYTES, Element
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.samples.cf import Unpacker
@@ -47,6 +47,12 @@ class Conversion:
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
         """Fill `out[k]` from `raw[k]`, which comes from `sources[k]`."""
         self._assign(raw, out)
+
+    def apply_to_run(self, raw: Array, source: int, out: Array) -> None:
+        """Do the same for rows of one source."""
+        if type(self) is Conversion:
+            return self._assign(raw, out)
+        self.apply(raw, np.full(len(raw), source), out)
 
     def _holds(self, low: int, high: int) -> bool:
         least, most = _range(self.dtype)
@@ -94,6 +100,13 @@ class Members(Conversion):
                 if element.dtype[name].shape != elements[0].dtype[name].shape:
                     raise DataError(f"The member {name!r} has one shape in {where(0)} and another in {where(number)}.")
         members = [Element.of(element.dtype[name]) for element in elements for name in names]
+        for number, element in enumerate(elements if asked is None else ()):
+            if common_number([element.dtype[name].base for name in names]) is None:
+                kinds = ", ".join(f"{name!r} is {element.dtype[name].base.name}" for name in names)
+                raise DataError(
+                    f"fields= puts members of {where(number)} into one array, but {kinds}, and no type holds them all "
+                    'exactly. Add dtype="float64", which is exact up to 2**53, or give each type a Column of its own.'
+                )
         super().__init__(members, asked, lambda k: f"{names[k % len(names)]!r} of {where(k // len(names))}")
         self._name = where(0)
         self._widths = [(name, math.prod(elements[0].dtype[name].shape)) for name in names]
@@ -139,6 +152,52 @@ def _as_bytes(value: Any) -> bytes:
     if isinstance(value, str):
         return value.encode(errors="surrogateescape")
     return value if isinstance(value, bytes) else value.tobytes()
+
+
+class Joining(Conversion):
+    """This conversion makes a string of the characters along the last axis."""
+
+    keeps_shape = False
+
+    def __init__(self, parts: Parts, elements: Sequence[Element], asked: np.dtype[Any] | None, where: Where) -> None:
+        super().__init__(elements, asked, where)
+        codings = parts.codings.items()
+        self._encodings = {source: one.encoding for source, one in codings if isinstance(one, Characters)}
+        for source, encoding in self._encodings.items():
+            try:
+                b" ".decode(encoding, "ignore")
+            except LookupError:
+                raise DataError(f"{parts.where(source)} has the unknown encoding {encoding!r}.") from None
+
+    def shape(self, stored: tuple[int, ...], element: Element) -> tuple[int, ...]:
+        return stored[:-1] if element.dtype == "S1" else stored
+
+    def is_copy(self, element: Element) -> bool:
+        return False
+
+    def apply(self, raw: Array, sources: Array, out: Array) -> None:
+        if raw.shape == out.shape:
+            out[...] = raw
+            return
+        width = raw.shape[-1]
+        strings = np.ascontiguousarray(raw).view(f"S{width}") if width else np.zeros(out.shape, "S1")
+        for position, (source, own) in enumerate(zip(sources.tolist(), strings, strict=True)):
+            texts = [one.decode(self._encodings.get(source, "utf-8"), "surrogateescape") for one in own.reshape(-1)]
+            out[position, ...] = np.array(texts, object).reshape(out.shape[1:])
+
+
+class Widening(Conversion):
+    """This conversion gives a nullable column a type that can say that a value is missing. Its field then does so."""
+
+    def __init__(self, elements: Sequence[Element], asked: np.dtype[Any] | None, where: Where) -> None:
+        if asked is not None and asked.kind not in "fc":
+            raise DataError(f"{where(0)} decodes to numbers and NaN, which {asked} can't hold. Choose a float dtype.")
+        if asked is None and all(one.kind == "number" for one in elements):
+            asked = np.result_type(np.float32, *(one.dtype for one in elements))
+        super().__init__(elements, asked, where)
+
+    def is_copy(self, element: Element) -> bool:
+        return False
 
 
 class Unpacking(Conversion):
@@ -220,5 +279,12 @@ def conversion_of(parts: Parts, column: Column) -> Conversion:
     elements, where = [layout.element for layout in layouts], functools.partial(parts.where_with, layouts)
     if not (column.decode and parts.codings):
         return conversion_for(elements, column, where)
-    kind = Recoding if any(isinstance(coding, Categories) for coding in parts.codings.values()) else Unpacking
-    return kind(parts, elements, as_dtype(column.dtype), where)
+    kinds, asked = set(map(type, parts.codings.values())), as_dtype(column.dtype)
+    if Characters in kinds:
+        has_own_axis = column.whole or all(layout.axis < len(layout.row_shape) for layout in layouts)
+        return Joining(parts, elements, asked, where) if has_own_axis else Conversion(elements, asked, where)
+    if Missing in kinds and Categories not in kinds:
+        if column.whole or column.offsets is not None or column.select is not None or len(kinds) > 1:
+            raise DataError(f"{where(0)} is a nullable column, which is decoded only as plain rows, and not packed.")
+        return Widening(elements, asked, where)
+    return (Recoding if Categories in kinds else Unpacking)(parts, elements, asked, where)

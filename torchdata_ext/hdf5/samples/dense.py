@@ -13,7 +13,7 @@ from torchdata_ext.hdf5.read.direct import ContiguousReader
 from torchdata_ext.hdf5.read.reader import Rows, origins_at
 from torchdata_ext.hdf5.read.table import Table
 from torchdata_ext.hdf5.samples import values
-from torchdata_ext.hdf5.samples.conversion import conversion_of
+from torchdata_ext.hdf5.samples.conversion import Joining, conversion_of
 from torchdata_ext.hdf5.samples.fields import ReadRun, Stretch
 from torchdata_ext.hdf5.samples.rows import RowField, Setting
 
@@ -84,7 +84,10 @@ class DenseField(RowField):
         alike: dict[tuple[int, ...], View] = {}
         for number, layout in enumerate(layouts):
             if layout.row_shape not in alike:
-                alike[layout.row_shape] = View(column.select, layout.row_shape, parts.where_with(layouts, number))
+                select = column.select
+                if select is not None and isinstance(conversion, Joining) and layout.element.dtype == "S1":
+                    select = (*np.index_exp[select], slice(None))  # It is for the strings, which have one axis less.
+                alike[layout.row_shape] = View(select, layout.row_shape, parts.where_with(layouts, number))
             self.views[parts.layouts[layout]] = alike[layout.row_shape]
         self._fit_patch(column)
         self._shapes = {number: self._value_shape(number, list(self.patch)) for number in self.views}
@@ -96,17 +99,37 @@ class DenseField(RowField):
         self._as_stored = self._is_single and not picks and conversion.is_copy(self._elements[self._first])
         self.reads_parts = not self.ragged
         self._settle(column, conversion.dtype, self._shapes[self._first])
+        self._stretch = self._patch_stretch()
         has_values = all(layout.row_bytes for layout in layouts)
         self.reads_runs = has_values and not (picks or self.window or self.ragged or self._aligned)
 
     def _fit_patch(self, column: Column) -> None:
         """Keep as much of the dataset's window as this column has axes for."""
-        axes = min(len(view.shape) for view in self.views.values())
+        shapes = [view.shape for view in self.views.values()]
+        if isinstance(self._conversion, Joining):
+            shapes = [self._value_shape(number, []) for number in self.views]
+        axes = min(map(len, shapes))
         if len(self.patch) > axes and column.window is not None:
             raise ValueError(f"The window of {column.path!r} has {len(self.patch) + 1} axes, and its data {axes + 1}.")
         self.patch = self.patch[:axes]
         if any(None in view.along[: len(self.patch)] for view in self.views.values()):
             raise ValueError(f"On the axes that patches run over, the select of {column.path!r} must be rising slices.")
+
+    def _patch_stretch(self) -> tuple[ContiguousReader, int, Array] | None:
+        """If a patch is one stretch of stored bytes, return its reader, its offset, and a step's on each later axis."""
+        reader = self.table.readers[self._first]
+        is_plain = self._as_stored and not (self._aligned or self.pad is not None or self._series)
+        if not (is_plain and self.window and self.patch and isinstance(reader, ContiguousReader)):
+            return None
+        start = reader.stretch_of((self.window, *self.views[self._first].narrowed(list(self.patch))[0]))
+        return None if start is None else (reader, start, np.array(reader.strides[1 : 1 + len(self.patch)]))
+
+    def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> values.Rows:
+        if self._stretch is not None and corners is not None and len(rows) and self.sample_bytes:
+            (reader, start, steps), out = self._stretch, values.new_batch((len(rows), *self.shape), self.dtype)
+            if reader.read_stretches(sources, corners[:, : len(steps)] @ steps + rows * reader.strides[0] + start, out):
+                return out
+        return super().read_samples(sources, rows, corners)
 
     def _value_shape(self, number: int, inner: list[Pick | None]) -> tuple[int, ...]:
         return self._conversion.shape(self.views[number].narrowed(inner)[1], self._elements[number])
@@ -174,18 +197,22 @@ class DenseField(RowField):
 
     def run_reader(self, source: int) -> ReadRun:
         number, shape, dtype = self.parts.layout.item(source), self.shape, self.dtype
-        fill, element, few = self.table.rows[number].read_run, self._elements[number], _OWN_MEMORY // self.sample_bytes
+        fill, element, few = (
+            self.table.rows[number].filler(source),
+            self._elements[number],
+            _OWN_MEMORY // self.sample_bytes,
+        )
 
         def as_stored(first: int, count: int) -> Array:
             out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
-            fill(source, first, out)
+            fill(first, out)
             return out
 
         def converted(first: int, count: int) -> Array:
             raw = np.empty((count, *self.views[number].shape), element.dtype)
-            fill(source, first, raw)
+            fill(first, raw)
             out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
-            self._conversion.apply(raw, np.array(source).repeat(count), out)
+            self._conversion.apply_to_run(raw, source, out)
             return out
 
         return as_stored if self._conversion.is_copy(element) else converted

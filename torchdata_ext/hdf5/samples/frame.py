@@ -22,6 +22,7 @@ from torchdata_ext.hdf5.samples import locality, values
 from torchdata_ext.hdf5.samples.dense import DenseField
 from torchdata_ext.hdf5.samples.fields import Field, IdField, OriginField
 from torchdata_ext.hdf5.samples.flat import RaggedField, SparseField
+from torchdata_ext.hdf5.samples.nullable import NullableField, is_nullable
 from torchdata_ext.hdf5.samples.numbering import Numbering, number_samples
 from torchdata_ext.hdf5.samples.per_source import AttributeField, WholeField
 from torchdata_ext.hdf5.samples.plain import Found, PlainColumns
@@ -269,4 +270,6 @@ def _field(index: Index, number: int, column: Column, setting: Setting, source_i
         return AttributeField(index.attributes[number], column, where)
     if column.whole:
         return WholeField(parts, column)
+    if is_nullable(parts, column):
+        return NullableField(parts, column, setting)
     return (SparseField if parts.widths else RaggedField if parts.others else DenseField)(parts, column, setting)

@@ -76,7 +76,7 @@ def patch_blocks(fields: Sequence[RowField], patches: Patches) -> Blocks:
 
 
 def _tiles(field: DenseField, source: int, starts: list[Array]) -> tuple[list[Array], int]:
-    """Return the edges of the tiles among the starts on each axis, and the most bytes that one tile's patches decode."""
+    """Return the tiles' edges among the starts on each axis, and the most bytes that one tile's patches decode."""
     number = int(field.parts.layout[source])
     layout, view = field.table.readers[number].layout, field.views[number]
     chunks = (*(layout.chunks or ()), *[1] * (1 + len(layout.row_shape)))

@@ -22,6 +22,7 @@ class Patches:
         sizes = rows.counts * self.per_row[rows.sources]
         self._ends, self.length = np.cumsum(sizes), int(sizes.sum())
         self._starts = self._ends - sizes
+        self._alike = [_if_regular(axis) for axis in steps]
 
     def locate(self, indices: Array) -> tuple[Array, Array, Array]:
         """Return each patch's source, its first row, and where it begins on the later axes."""
@@ -29,9 +30,15 @@ class Patches:
         sources, rest = self.rows.sources[runs], indices - self._starts[runs]
         corners = np.empty((len(indices), len(self.steps)), np.int64)
         for axis in reversed(range(len(self.steps))):
-            rest, numbers = np.divmod(rest, self._totals[axis][sources])
-            corners[:, axis] = self.steps[axis].at(sources, numbers)
+            steps, count = self.steps[axis], self._alike[axis]
+            rest, numbers = np.divmod(rest, count or self._totals[axis][sources])
+            corners[:, axis] = numbers * steps.stride + steps.first if count else steps.at(sources, numbers)
         return sources, self.rows.firsts[runs] + rest * self.rows.stride, corners
+
+
+def _if_regular(steps: Steps) -> int:
+    """Return the number of steps if every source has as many, all evenly spaced, and otherwise 0."""
+    return int(steps.counts[0]) if (steps.flush < 0).all() and (steps.counts == steps.counts[0]).all() else 0
 
 
 def later_steps(fields: Sequence[Field], strides: Sequence[int], cover: bool, continuous: bool) -> list[Steps]:

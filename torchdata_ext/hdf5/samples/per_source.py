@@ -108,7 +108,6 @@ class WholeField(_SourceField):
         inner = [None if pick is span else as_places(pick) - span.start for pick, span in zip(picks, spans)]  # noqa: B905
         for position, source in enumerate(sources.tolist() if out.size else ()):
             layout = self.layouts[self.parts.layout[source]]
-            self.parts.files.check([int(self.parts.file[source])])  # HDF5 is not safe on a file that has changed.
             with Opened(self.parts, layout, source, spans[0].start) as dataset:
                 raw = taken(values_at(dataset, layout, region)[None], inner)
             self._conversion.apply(raw, sources[position : position + 1], out[position : position + 1])

@@ -9,9 +9,10 @@ from torchdata_ext.hdf5.index.scan import Index
 from torchdata_ext.hdf5.samples import values
 from torchdata_ext.hdf5.samples.fields import Field, ReadRun
 from torchdata_ext.hdf5.samples.selection import Selection
+from torchdata_ext.storage.open_files import Watch
 
 _SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
-_KEPT = 1024
+_KEPT = 8  # Runs, each of which holds its files open.
 
 
 class _Run(NamedTuple):
@@ -24,9 +25,10 @@ class _Run(NamedTuple):
     name: str
     files: list[int]
     reads: list[ReadRun]
+    watch: Watch | None
 
 
-_NO_RUN = _Run(0, 0, 0, "", [], [])
+_NO_RUN = _Run(0, 0, 0, "", [], [], None)
 
 
 class Runs:
@@ -49,20 +51,19 @@ class Runs:
     def _find(self, index: int) -> _Run:
         start, stop, base, source = self._selection.run_at(index)
         if (run := self._known.get(start)) is None:
-            if len(self._known) >= _KEPT:
-                self._known = {}
             files, reads = [one.item(source) for one in self._numbers], [one.run_reader(source) for one in self._fields]
-            run = self._known[start] = _Run(start, stop, base, str(self._sources[source]), files, reads)
+            run = _Run(start, stop, base, str(self._sources[source]), files, reads, self._files.watch(files))
+            self._known = {**self._known, start: run} if len(self._known) < _KEPT else {start: run}
         self._last = run
         return run
 
     def read(self, start: int, stop: int) -> list[values.Rows] | None:
         """Return each field's values for these samples, of which there is at least one, or None to decline."""
-        low, high, base, name, numbers, reads = self._last
+        low, high, base, name, numbers, reads, watch = self._last
         if not low <= start < high:
             if not 0 <= start < self._selection.length:
                 return None
-            low, high, base, name, numbers, reads = self._find(start)
+            low, high, base, name, numbers, reads, watch = self._find(start)
         count, row, files = stop - start, base + start * self._stride, self._files
         if stop > high or (count > self._few and self._has_plain):  # A mapping is quicker for many bytes.
             return None
@@ -72,9 +73,17 @@ class Runs:
             return None
         if count > self._few or files.is_cold():
             files.note_batch()
-        if files.must_check_first:
+        if watch is None and files.must_check_first:
             files.check(numbers)
         try:
             return [reads[0](row, count)] if len(reads) == 1 else [read(row, count) for read in reads]
         finally:
-            files.check(numbers)
+            if watch is None or not watch.holds():
+                self._check(low, numbers, watch)
+
+    def _check(self, start: int, files: list[int], watch: Watch | None) -> None:
+        """Check the files in full, and forget a run whose watch has lapsed, or that could now have one."""
+        if watch is not None or self._files.watch(files) is not None:
+            self._last = _NO_RUN
+            self._known.pop(start, None)
+        self._files.check(files)

@@ -26,7 +26,14 @@ def _text(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return [_text(item) for item in value]
     # h5py marks all bytes as ASCII, though they are mostly UTF-8. Other bytes survive as escapes.
-    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+    return value if isinstance(value, str | None) else value.decode(errors="surrogateescape")
+
+
+def _texts(items: list[Any]) -> list[str]:
+    try:
+        return list(map(bytes.decode, items))
+    except (TypeError, UnicodeDecodeError):
+        return list(map(_text, items))
 
 
 def _ragged(value: Array) -> Any:
@@ -53,7 +60,7 @@ def to_samples(rows: Rows) -> Sequence[Any]:
     if kind == "bytes":
         return rows.tolist()
     if kind == "text" and rows.ndim == 1:
-        return [item if isinstance(item, str) else item.decode(errors="surrogateescape") for item in rows.tolist()]
+        return _texts(rows.tolist())
     convert: Callable[[Any], Any] = _text if kind == "text" else _ragged
     return [convert(row) for row in rows]
 
@@ -73,6 +80,8 @@ def to_batch(rows: Rows) -> Any:
             return {name: to_batch(rows[name]) for name in rows.dtype.names or ()}
         if kind == "number":
             return _numbers(rows)
+        if kind == "text" and rows.ndim == 1:
+            return _texts(rows.tolist())
     return list(to_samples(rows))
 
 
@@ -84,5 +93,5 @@ def to_numpy(rows: Rows) -> Array:
             out[position] = to_numpy(row)
         return out
     if rows.dtype.kind in "SO" and kind_of(rows.dtype) == "text":
-        return np.array([_text(item) for item in rows.flat], object).reshape(rows.shape)
+        return np.array(_texts(rows.ravel().tolist()), object).reshape(rows.shape)
     return rows

@@ -28,6 +28,7 @@ static PyMethodDef functions[] = {
     {"rows", call_rows, METH_VARARGS, NULL},
     {"place", call_place, METH_VARARGS, NULL},
     {"boxes", call_boxes, METH_VARARGS, NULL},
+    {"cached_rows", call_cached_rows, METH_VARARGS, NULL},
     {"densify", call_densify, METH_VARARGS, NULL},
     {NULL},
 };
