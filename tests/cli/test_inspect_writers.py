@@ -30,6 +30,15 @@ def test_anndata(tmp_path, capsys, form):
         np.testing.assert_array_equal(dataset[8:][0], x)
 
 
+def test_a_nullable_column_is_one_key(tmp_path, capsys):
+    anndata, pandas = map(pytest.importorskip, ("anndata", "pandas"))
+    obs = pandas.DataFrame({"age": pandas.array([7, None], "Int8")}, index=["a", "b"])
+    anndata.AnnData(np.ones((2, 9), "f4"), obs).write_h5ad(tmp_path / "a.h5ad")
+    found, dataset = inspected(capsys, tmp_path)
+    np.testing.assert_array_equal(dataset.column("obs/age")[:], [7, np.nan])
+    assert "mask" not in keys(found)
+
+
 @pytest.mark.parametrize("order", [("time", "lat", "lon"), ("lat", "lon", "time")])
 def test_xarray(tmp_path, capsys, order):
     xarray, _ = map(pytest.importorskip, ("xarray", "netCDF4"))

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from tests.hdf5.files import THROUGH_H5PY, readers, write
 from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
 from torchdata_ext.hdf5.read import compressed
+from torchdata_ext.hdf5.read.codecs import Pipeline
 from torchdata_ext.hdf5.read.slots import SlotCache
 
 CODECS = {
@@ -49,6 +51,67 @@ def test_generated_chunks(tmp_path, monkeypatch, name, seed):
     assert_same(dataset[:].numpy(), values)
     assert_same(dataset.column(0)[..., 1::2], values[..., 1::2])
     assert readers(dataset) == {"CompressedReader"} and not asked
+
+
+SMALL_CODECS = {**CODECS, "lzf": lambda rng: {"compression": "lzf"}, "zstd": lambda rng: hdf5plugin.Zstd()}
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("name", SMALL_CODECS)
+def test_small_chunks_are_decoded_together_and_damage_is_named(tmp_path, monkeypatch, name, seed):
+    rng, paths = random.Random(f"{name}{seed}"), [tmp_path / "a.h5", tmp_path / "b.h5"]
+    options = {"shuffle": rng.random() < 0.4, "fletcher32": rng.random() < 0.3, **SMALL_CODECS[name](rng)}
+    chunks, dtype = rng.choice([(1, 64), (1, 64), (1, 40), (3, 64), (2, 16)]), rng.choice(["u1", ">i2", "f4"])
+    for path in paths:
+        with h5py.File(path, "w") as file:
+            x = file.create_dataset("x", (100, 64), dtype, chunks=chunks, fillvalue=5, **options)
+            for row in rng.sample(range(100), 95):  # Out of order, with gaps, and not all compressible.
+                x[row] = np.frombuffer(rng.randbytes(64), "u1") % rng.choice([2, 255]) + 1
+    expected = np.concatenate([h5py.File(path)["x"][:] for path in paths]).astype(dtype.lstrip(">"))
+    together, cache_bytes = spy(monkeypatch, Pipeline, "undo_all"), rng.choice([0, 5000, 1 << 20])
+    rows, patches = (ConcatHDF5Dataset(paths, "x", window=one, cache_bytes=cache_bytes) for one in (None, (20, 63)))
+    order = rng.choices(range(200), k=90)
+    assert_same([rows[order].numpy(), rows[5:95].numpy()], [expected[order], expected[5:95]])
+    assert_same(patches[[1, 162]].numpy(), np.stack([expected[:20, 1:], expected[100:120, :63]]))
+    assert together
+    with h5py.File(paths[1], "a") as file:
+        x = file["x"].id
+        corner = x.get_chunk_info(20).chunk_offset
+        mask, stored = x.read_direct_chunk(corner)
+        x.write_direct_chunk(corner, stored[: len(stored) // 2], mask)
+    with pytest.raises(DataError, match=r"b\.h5: 'x' .*damaged"):
+        ConcatHDF5Dataset(paths, "x")[:]
+
+
+def test_a_cache_grows_as_it_fills(tmp_path):
+    values = np.arange(250, dtype="u1").repeat(1 << 16).reshape(250, -1)
+    path = write(tmp_path / "a.h5", {"chunks": (2, 1 << 16), **hdf5plugin.LZ4()}, x=values)
+    ConcatHDF5Dataset(path, "x")[0]  # For the imports.
+    column = ConcatHDF5Dataset(path, "x", cache_bytes=8 << 20).column(0)
+    tracemalloc.start()
+    for rows, least, most in ((2, 0, 0.5), (30, 2, 3), (250, 8, 9)):
+        assert [column[row][7] for row in range(rows)] == list(range(rows))
+        assert least < tracemalloc.get_traced_memory()[0] / 2**20 < most
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize("by_run", [False, True])
+def test_a_slot_that_is_decoded_while_the_cache_grows_is_kept(by_run):
+    cache, out = SlotCache((1, 9000), np.dtype("u1"), 64, 1 << 20), np.empty((1, 9000), "u1")
+
+    def read(key):
+        def decode(_, targets):
+            if key == 1:  # As another thread would.
+                assert [read(other) for other in range(2, 9)] == list(range(2, 9))
+            targets[0][:] = key
+
+        if by_run:
+            cache.read_run(key, 0, out, decode, 1)
+        else:
+            cache.read_rows(np.array([key]), np.array([0]), out, decode)
+        return out[0, -1]
+
+    assert read(1) == 1
 
 
 def test_blosc2_notes_zeros_in_a_way_that_h5py_has_to_read(tmp_path):
@@ -104,7 +167,7 @@ def test_chunks_that_h5py_decodes_are_cached(tmp_path, monkeypatch, key):
 def test_text_of_variable_length_gets_the_cache_of_hdf5(tmp_path):
     dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", {"compression": 1}, x=["a", "b"]), "x", cache_bytes=77 << 20)
     assert dataset[1] == "b"
-    assert dataset._frame.index.files.h5_dataset(0, "x", 0).id.get_access_plist().get_chunk_cache()[1] == 77 << 20
+    assert dataset._frame.index.files.h5_dataset(0, "x", None, 0).id.get_access_plist().get_chunk_cache()[1] == 77 << 20
 
 
 def test_rows_that_are_chunks_are_kept_only_if_all_fit_and_they_come_again(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from tests.hdf5.files import write
 from tests.helpers import SHARED, assert_same, needs_shared
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
-from torchdata_ext.hdf5.read.codecs import Pipeline
+from torchdata_ext.hdf5.read.compressed import CompressedReader
 
 xarray, anndata, pandas, sparse = map(pytest.importorskip, ("xarray", "anndata", "pandas", "scipy.sparse"))
 pytest.importorskip("netCDF4")
@@ -98,6 +98,47 @@ def test_other_calendars_count_from_their_own_1970(tmp_path, calendar):
     assert got.tolist() == [(time - zero).total_seconds() for time in times]
 
 
+def test_durations_become_seconds_and_bounds_take_their_times_units(tmp_path):
+    spans, encodings = np.array([1, "NaT", 36], "m8[h]").astype("m8[ns]"), [{}, {"dtype": "f8", "units": "days"}]
+    encodings += [{"dtype": "i2", "_FillValue": -1}, {"units": "milliseconds"}]
+    times = np.array(["2001-01-01", "2001-02-01", "2001-03-01", "2001-04-01"], "M8[ns]")
+    variables = {"span": ("at", spans), "wet": ("at", [1, 2, 3], {"units": "days"})}
+    variables["edges"] = ("at", "two"), np.stack([times[:-1], times[1:]], 1)
+    paths = [tmp_path / f"{k}.nc" for k in range(len(encodings))]
+    for path, encoding in zip(paths, encodings, strict=True):
+        data = xarray.Dataset(variables, {"at": ("at", times[:-1], {"bounds": "edges"})})
+        data["at"].encoding["units"] = "days since 2000-01-01"
+        data.to_netcdf(path, encoding={"span": encoding})
+    got = ConcatHDF5Dataset(paths, [Column(name, decode=True) for name in variables])[:]
+    span, wet, edges = (np.concatenate([by_xarray(path, name) for path in paths]) for name in variables)
+    second = np.timedelta64(1, "s")
+    for found, expected in zip(got, (span / second, wet, (edges - np.datetime64("1970")) / second), strict=True):
+        assert_same(found.numpy(), expected)
+    with pytest.warns(UserWarning, match="count time in different units.*decode=True"):
+        ConcatHDF5Dataset(paths[::3], "span")
+
+
+def test_arrays_of_characters_become_xarrays_strings(tmp_path):
+    encodings = [{"dtype": "S1"}, {"dtype": "S1", "_Encoding": "latin-1", "zlib": True}, {}]
+    paths = [tmp_path / f"{k}.nc" for k in range(3)]
+    for k, (path, encoding) in enumerate(zip(paths, encodings, strict=True)):
+        names = np.array([["é" * (k + 1), ""], ["a b ", "c"], ["def", "g"]], object)
+        variables = {"names": (("n", "pair"), names), "name": ("n", names[:, 0])}
+        xarray.Dataset(variables).to_netcdf(path, encoding=dict.fromkeys(variables, encoding))
+    names = np.concatenate([by_xarray(path, "names") for path in paths])
+    dataset = ConcatHDF5Dataset(paths, [Column(name, decode=True) for name in variables])
+    assert dataset[:] == (names.tolist(), names[:, 0].tolist()) and dataset[3] == (["éé", ""], "éé")
+    assert dataset.column(0)[::2, 1].tolist() == names[::2, 1].tolist()
+    for options, expected in (({"select": np.s_[..., 0]}, "éé"), ({"window": (1, 1)}, [["c"]])):
+        assert ConcatHDF5Dataset(paths, Column("names", decode=True, **options))[3] == expected
+    assert ConcatHDF5Dataset(paths, Column("name", decode=True, whole=True))[1] == names[3:6, 0].tolist()
+    with pytest.importorskip("netCDF4").Dataset(tmp_path / "flags.nc", "w") as file:  # Here no axis counts characters.
+        file.createDimension("n", 1), file.createDimension("station", 2), file.createVariable("z", "f4", "station")
+        file.createVariable("flag", "S1", ("n", "station"))[:] = [[b"a", b"b"]]
+    assert by_xarray(tmp_path / "flags.nc", "flag").shape == (1, 2)
+    assert ConcatHDF5Dataset(tmp_path / "flags.nc", Column("flag", decode=True))[0] == ["a", "b"]
+
+
 def test_attributes_that_make_no_sense_stop_only_decoding(tmp_path):
     with h5py.File(write(tmp_path / "a.h5", a=[1], b=[2], c=[3]), "a") as file:
         file["a"].attrs["units"], file["b"].attrs["scale_factor"] = "months since 2000-01-01", "none"
@@ -121,6 +162,35 @@ def h5ad(path, seed, kinds, form=sparse.csr_matrix, cells=40, dtype="f4", **opti
     obs = pandas.DataFrame({"kind": kind}, index=[f"{seed}-{k}" for k in range(cells)])
     anndata.AnnData(form(x), obs).write_h5ad(path, **options)
     return path
+
+
+def test_nullable_columns_equal_anndatas(tmp_path):
+    kinds, paths = {"count": "Int32", "flag": "boolean", "name": "string"}, [tmp_path / f"{k}.h5ad" for k in range(4)]
+    for k, path in enumerate(paths):
+        numbers = np.random.default_rng(k)
+        obs = pandas.DataFrame({"count": np.arange(11, dtype="i4"), "flag": numbers.random(11) < 0.5, "name": "é"})
+        obs = obs.astype(kinds).mask(numbers.random(obs.shape) < 0.3 * bool(k)) if k != 2 else obs
+        with anndata.settings.override(allow_write_nullable_strings=True):
+            cells = anndata.AnnData(np.zeros((11, 2)), obs.set_index(obs.index.astype(str)))
+            cells.write_h5ad(path, convert_strings_to_categoricals=False)
+    obs = pandas.concat([anndata.read_h5ad(path).obs.astype(kinds) for path in paths])
+    keys = [Column(f"obs/{name}", decode=True) for name in kinds]
+    dataset = pickle.loads(pickle.dumps(ConcatHDF5Dataset(paths, keys)))
+    (counts, flags, names), expected = dataset[:], obs["count"].to_numpy("f8", na_value=np.nan)
+    assert_same([counts.numpy(), flags.numpy()], [expected, obs["flag"].to_numpy("f4", na_value=np.nan)])
+    assert names == [dataset[k][2] for k in range(44)] == obs["name"].to_numpy(object, na_value=None).tolist()
+    windows = ConcatHDF5Dataset(paths, keys[0], window=2, continuous=True)
+    assert_same(windows[:].numpy(), np.stack([expected[:-1], expected[1:]], 1))
+    with pytest.warns(UserWarning, match=r"\.h5ad has missing values.*Column\('obs/count', decode=True\)"):
+        assert ConcatHDF5Dataset(paths, "obs/count")[0].dtype == torch.int32
+    with pytest.raises(DataError, match="NaN, which int64 can't hold"):
+        ConcatHDF5Dataset(paths, Column("obs/count", decode=True, dtype="i8"))
+
+
+def test_all_the_keys_of_an_anndata_file_are_refused_with_some_that_work(tmp_path):
+    path = h5ad(tmp_path / "a.h5ad", 0, ["T"])
+    with pytest.raises(DataError, match=r"is an anndata file.*keys=\['X', Column\('obs/kind', decode=True\)\]"):
+        ConcatHDF5Dataset(path)
 
 
 def test_cells_equal_anndatas(tmp_path):
@@ -210,9 +280,9 @@ def test_block_shuffling_of_compressed_cells(tmp_path, monkeypatch):
     members = {f"X/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr")}
     with h5py.File(write(tmp_path / "a.h5", {"chunks": (300,), "compression": 1}, **members), "a") as file:
         file["X"].attrs["shape"] = matrix.shape
-    decoded, decode = [], Pipeline.undo
-    monkeypatch.setattr(Pipeline, "undo", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decoded, load = [], CompressedReader._load
+    monkeypatch.setattr(CompressedReader, "_load", lambda *arguments: decoded.extend(arguments[1]) or load(*arguments))
     dataset = ConcatHDF5Dataset(tmp_path, ("X", Column.ROW), cache_bytes=60_000)
     for x, rows in DataLoader(dataset, batch_sampler=BlockShuffleSampler(dataset, 20, num_workers=0)):
         assert_same(x.numpy(), matrix[rows.numpy()].toarray())
-    assert len(decoded) < 1.4 * 211
+    assert 200 <= len(decoded) < 1.4 * 211

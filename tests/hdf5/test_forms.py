@@ -187,3 +187,10 @@ def test_folders_of_single_cell_files_and_open_handles(tmp_path):
                 ConcatHDF5Dataset(given, "x")
     with pytest.raises(TypeError, match="takes the path"):
         ConcatHDF5Dataset(file, "x")
+
+
+def test_members_that_no_type_holds_are_named_with_their_types(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.ones(3, [("id", "i8"), ("pt", "f4")]))
+    with pytest.raises(DataError, match=r"'id' is int64, 'pt' is float32.*dtype=.float64"):
+        ConcatHDF5Dataset(path, Column("x", fields=["id", "pt"]))
+    assert ConcatHDF5Dataset(path, Column("x", fields=["id", "pt"], dtype="float64"))[0].tolist() == [1, 1]

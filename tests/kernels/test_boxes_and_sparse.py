@@ -1,9 +1,10 @@
-"""The kernels for regions and for sparse rows against their twins, and against NumPy."""
+"""The kernels for regions, cached rows and sparse rows against their twins, and against NumPy."""
 
 import numpy as np
 import pytest
 
 from torchdata_ext.kernels.boxes import copy_boxes
+from torchdata_ext.kernels.slots import cached_rows
 from torchdata_ext.kernels.sparse import densify
 
 
@@ -59,3 +60,29 @@ def test_dense_rows_are_identical(both, calls, seed):
     indices[20] = rng.choice([-1, width])
     assert [wrong for wrong, _ in both(dense)] == [np.repeat(np.arange(11), counts)[20]] * 2
     assert calls == ["densify"] * 2
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_cached_rows_are_identical(both, seed):
+    rng = np.random.default_rng(seed)
+    band_rows, firsts, slot_of = int(rng.integers(1, 6)), np.array([0, 4, 6]), rng.permutation(9)
+    memory = rng.integers(99, size=(9, 5, rng.choice([1, 2, 70]))).astype(rng.choice(["u1", ">i4"]))
+    sources, rows = rng.integers(3, size=40), rng.integers(2 * band_rows, size=80)[::2]
+    keys = firsts[sources] + rows // band_rows
+
+    def call():
+        used_at, out = np.zeros(9, np.int64), np.zeros((40, memory.shape[2]), memory.dtype)
+        found = cached_rows(sources, rows, firsts, band_rows, slot_of, used_at, 7, memory, out)
+        return found and (out.tolist(), set(np.flatnonzero(used_at == 7)))
+
+    assert both(call) == [(memory[slot_of[keys], rows % band_rows].tolist(), set(slot_of[keys]))] * 2
+    slot_of[keys[-1]] = -2
+    assert both(call) == [False, False]
+
+
+def test_cached_rows_stay_inside_their_buffers(calls):
+    one, memory, out = np.zeros(1, np.int64), np.zeros((1, 2, 3), "u1"), np.zeros((1, 3), "u1")
+    for sources, rows, slot_of in ((one + 1, one, one), (one, one + 2, one), (one, one - 1, one), (one, one, one + 1)):
+        assert not cached_rows(sources, rows, one, 2, slot_of, one.copy(), 1, memory, out)
+    with pytest.raises(ValueError, match="must hold a band"):
+        cached_rows(one, one, one, 3, one, one.copy(), 1, memory, out)

@@ -14,7 +14,7 @@ import h5py
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.paths import natural_key
 from torchdata_ext.hdf5.column import Column
-from torchdata_ext.hdf5.index.codings import coding_of, text_of
+from torchdata_ext.hdf5.index.codings import coding_of, is_nullable, text_of
 from torchdata_ext.hdf5.index.forms import group_form
 from torchdata_ext.hdf5.index.layout import front_first, kind_of
 from torchdata_ext.hdf5.index.opening import H5PY_ERRORS
@@ -86,7 +86,9 @@ def names_in(group: h5py.Group) -> list[str]:
 
 
 def _members_of_array(group: h5py.Group) -> tuple[str, ...]:
-    """Return the members that together are one sparse matrix or one column of categories, if the group has them."""
+    """Return the members that together are one sparse matrix, or one categorical or nullable column, if any are."""
+    if is_nullable(group):
+        return "values", "mask"
     forms = (("data", "indices", "indptr"), ("codes", "categories"))
     return next((names for names in forms if all(name in group for name in names)), ())
 
@@ -146,8 +148,14 @@ def _describe_dataset(one: Candidate) -> None:
         one.nbytes = node.size * max(len(first), 1)
     if _ENCODED.match(first) or (kind == "other" and node.dtype.kind == "V"):
         one.options["dtype"] = bytes
-    elif node.dtype.kind in "iuf" and coding_of(node.file, node.name, node.id, True) is not None:
+    elif (node.dtype.kind in "iuf" or _is_netcdf_text(node)) and coding_of(
+        node.file, node.name, node.id, True
+    ) is not None:
         one.options["decode"] = True
+
+
+def _is_netcdf_text(node: h5py.Dataset) -> bool:
+    return node.dtype == "S1" and node.ndim > 1 and "DIMENSION_LIST" in node.attrs
 
 
 def _first_value(node: h5py.Dataset, kind: str) -> bytes:
@@ -166,8 +174,8 @@ def _first_value(node: h5py.Dataset, kind: str) -> bytes:
 
 def _describe_group(one: Candidate) -> None:
     group = one.node
-    if "codes" in _members_of_array(group):
-        one.stored_shape, one.nbytes, one.options["decode"] = group["codes"].shape, group["codes"].nbytes, True
+    if (first := _members_of_array(group)[0]) in ("codes", "values"):
+        one.stored_shape, one.nbytes, one.options["decode"] = group[first].shape, group[first].nbytes, True
         return
     try:
         form = group_form(Column(one.name), group, one.name, group.file.filename)

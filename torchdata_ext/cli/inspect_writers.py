@@ -57,8 +57,8 @@ def _anndata(one: Candidate) -> None:
         one.unfit = "the names of categories"
     elif one.options.get("axis"):
         one.unfit = "stored by genes (CSC). To read cells, convert it with tocsr() and write the file again"
-    elif one.name.endswith("/mask") and attribute_of(one.node.parent, "encoding-type").startswith("nullable"):
-        one.note = "is true where the value beside it is missing"
+    elif one.attribute("encoding-type").startswith("nullable"):
+        one.note = "gives NaN, or among strings None, where a value is missing"
     elif one.options.get("decode"):
         one.note = f"gives positions in dataset.column({one.name!r}).categories"
 
@@ -131,6 +131,8 @@ def _netcdf(found: list[Candidate]) -> list[Candidate]:
                 one.options["decode"] = True
         if one.options.get("decode") and " since " in one.attribute("units"):
             one.note = "gives seconds since 1970"
+        elif one.options.get("decode") and one.attribute("dtype").startswith("timedelta64"):
+            one.note = "gives seconds"
     return found
 
 

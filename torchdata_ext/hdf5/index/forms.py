@@ -1,4 +1,4 @@
-"""Columns that are kept as several datasets: sparse matrices, categories, nullable values, and flat arrays with offsets."""
+"""Columns that are kept as several datasets: sparse matrices, categories, nullable values and offset arrays."""
 
 import posixpath
 from typing import NamedTuple

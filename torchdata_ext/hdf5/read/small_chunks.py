@@ -34,7 +34,7 @@ def decode_together(
     """
     numbers, offsets, sizes, masks = where
     size, item = layout.chunk_bytes, layout.element.dtype.itemsize
-    is_left = (offsets == UNWRITTEN) | (sizes == doubtful_size) | (sizes > 2 * SMALL_CHUNK)
+    is_left = (offsets == UNWRITTEN) | ((sizes == doubtful_size) & (masks == 0)) | (sizes > 2 * SMALL_CHUNK)
     order = np.lexsort((offsets, numbers))  # File by file, since there may be more files than descriptors.
     order = order[~is_left[order]]
     for first in range(0, len(order), _AT_A_TIME):

@@ -281,7 +281,9 @@ def conversion_of(parts: Parts, column: Column) -> Conversion:
         return conversion_for(elements, column, where)
     kinds, asked = set(map(type, parts.codings.values())), as_dtype(column.dtype)
     if Characters in kinds:
-        has_own_axis = column.whole or all(layout.axis < len(layout.row_shape) for layout in layouts)
+        has_own_axis = column.whole or all(
+            one.axis < len(one.row_shape) for one in layouts if one.element.dtype == "S1"
+        )
         return Joining(parts, elements, asked, where) if has_own_axis else Conversion(elements, asked, where)
     if Missing in kinds and Categories not in kinds:
         if column.whole or column.offsets is not None or column.select is not None or len(kinds) > 1:
