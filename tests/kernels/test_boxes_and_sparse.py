@@ -1,9 +1,10 @@
-"""The kernels for regions, cached rows and sparse rows against their twins, and against NumPy."""
+"""The kernels for regions, cached rows, sparse rows and checksums against their twins, and against NumPy."""
 
 import numpy as np
 import pytest
 
 from torchdata_ext.kernels.boxes import copy_boxes
+from torchdata_ext.kernels.chunks import fletcher32
 from torchdata_ext.kernels.slots import cached_rows
 from torchdata_ext.kernels.sparse import densify
 
@@ -86,3 +87,13 @@ def test_cached_rows_stay_inside_their_buffers(calls):
         assert not cached_rows(sources, rows, one, 2, slot_of, one.copy(), 1, memory, out)
     with pytest.raises(ValueError, match="must hold a band"):
         cached_rows(one, one, one, 3, one, one.copy(), 1, memory, out)
+
+
+def test_checksums_are_identical(both):
+    rng = np.random.default_rng(0)
+    for size in (1, 2, 63, 64, 65, 129, 16_384, 16_451, 1_000_001):
+        lone = np.zeros(size + 1, "u1")
+        lone[1:3] = 255  # Its sums are multiples of 65,535.
+        for data in (rng.integers(256, size=size + 1, dtype="u1"), np.full(size + 1, 255, "u1"), lone, lone * 0):
+            ours, theirs = both(lambda data=data: fletcher32(data[1:].data))
+            assert ours == theirs

@@ -87,6 +87,9 @@ def cached_rows(
 ) -> bool:
     """Do what `kernels.slots.cached_rows` describes."""
 
+def fletcher32(data: _Buffer, /) -> int:
+    """Return HDF5's checksum of these bytes."""
+
 def densify(
     values: _Buffer,
     item: int,

@@ -1,4 +1,4 @@
-"""Copying part of a decoded chunk into rows, and undoing HDF5's shuffle filter on the way."""
+"""The loops over an HDF5 chunk: its checksum, and copying it into rows while undoing the shuffle filter."""
 
 import numpy as np
 
@@ -6,6 +6,15 @@ from torchdata_ext.core.memory import Array
 from torchdata_ext.kernels import extension
 
 _SHORT_RUN = 512  # NumPy copies longer runs of bytes as fast as the kernel does.
+
+
+def fletcher32(data: memoryview) -> int:
+    """Return HDF5's checksum of these bytes."""
+    if extension.level is not None:
+        return extension.compiled.fletcher32(data)
+    import imagecodecs
+
+    return imagecodecs.h5checksum_fletcher32(data)
 
 
 def place(source: Array, target: Array) -> None:

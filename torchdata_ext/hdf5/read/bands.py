@@ -1,5 +1,7 @@
 """Reading rows out of a cache of decoded bands. A band is the chunks that hold the same rows."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from torchdata_ext.core.memory import Array
@@ -57,34 +59,33 @@ class CachedRows(Rows):
             if read_band is None:
                 self._read_bands(np.array([source]), np.array([(key - base) * size]), [slot[:size]])
             else:
-                read_band((key - base) * size, slot[:size])
-
-        def few(first: int, out: Array) -> None:
-            if cache.read_run(base + first // size, first % size, out, decode, size):
-                self._warn_if_thrashing(source)
+                read_band((key - base) * size, slot if len(slot) == size else slot[:size])
 
         def fill(first: int, out: Array) -> None:
-            if len(out) <= size > 1 or (size == 1 == len(out) and cache.has(base + first)):
-                few(first, out)
+            if len(out) <= size and (size > 1 or cache.has(base + first)):
+                if cache.read_run(base + first // size, first % size, out, decode, size):
+                    self._warn_if_thrashing(source)
             elif size == 1 or cache.holds_all:
                 self.read_run(source, first, out)
             else:
-                self._read_past_cache(source, first, out, few)
+                self._read_past_cache(source, first, out, decode)
 
         return fill
 
-    def _read_past_cache(self, source: int, first: int, out: Array, cached: Fill) -> None:
+    def _read_past_cache(self, source: int, first: int, out: Array, decode: Callable[[int, Array], None]) -> None:
         """Decode the bands that are wanted whole straight into the batch, since keeping them would push others out."""
-        size, base, whole = self._band_rows, self._first_bands.item(source), []
+        size, base, whole, missed = self._band_rows, self._first_bands.item(source), [], False
         for start in range(first - first % size, first + len(out), size):
             part = out[max(start - first, 0) : start + size - first]
             if len(part) < size or self._cache.has(base + start // size):
-                cached(max(start, first), part)
+                missed |= self._cache.read_run(base + start // size, max(first - start, 0), part, decode, size)
             else:
                 whole.append((start, part))
         if whole:
             firsts, targets = zip(*whole, strict=True)
             self._read_bands(np.full(len(whole), source), np.array(firsts), targets)
+        if missed:
+            self._warn_if_thrashing(source)
 
     def _warn_if_thrashing(self, source: int) -> None:
         if self._cache.is_thrashing and self._reader.parts.files.warned.take():

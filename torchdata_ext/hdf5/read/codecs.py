@@ -16,8 +16,8 @@ from torchdata_ext.hdf5.index import filters
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.kernels import chunks
 
-Codec = Callable[[Any, Array], Any]
-"""Decodes a buffer into a flat array of bytes, and returns the part of that array which it filled."""
+Codec = Callable[..., Any]
+"""Decodes a buffer into `out`, a flat array of bytes, and returns the part of that array which it filled."""
 _BIG, _LITTLE = struct.Struct(">I"), struct.Struct("<I")
 _NAMES = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}
 
@@ -60,7 +60,7 @@ class Pipeline:
             data = _checked(data)
         plain = np.empty(len(out) + 4, np.uint8) if self._checks_decoded else out
         # Codecs are content with output that is too short.
-        if (size := len(self._codec(data, plain))) != len(plain):
+        if (size := len(self._codec(data, out=plain))) != len(plain):
             raise ValueError(f"a chunk gives {size:,} bytes instead of {len(plain):,}")
         if self._checks_decoded:
             if self._unshuffles:
@@ -120,7 +120,7 @@ def _checked(data: Any) -> memoryview:
     """Return the bytes before the checksum at their end, which must be right."""
     view = memoryview(data)
     body, stored = view[:-4], bytes(view[-4:])
-    found = _library().h5checksum_fletcher32(body).to_bytes(4, "little") if len(body) else b""
+    found = chunks.fletcher32(body).to_bytes(4, "little") if len(body) else b""
     # HDF5 before 1.6.3 swapped the bytes of each half.
     if stored != found and (len(stored) < 4 or bytes(stored[k] for k in (1, 0, 3, 2)) != found):
         raise ValueError("its checksum is wrong")
@@ -139,8 +139,7 @@ def _codec(code: int, settings: tuple[int, ...]) -> Codec:
         return functools.partial(_bitshuffle, item, block, after)
     if code in (filters.BLOSC, filters.BLOSC2):
         return _blosc if code == filters.BLOSC else _blosc2
-    decode = getattr(_library(), f"{_NAMES[code]}_decode")
-    return lambda data, out: decode(data, out=out)
+    return getattr(_library(), f"{_NAMES[code]}_decode")
 
 
 def _unpack(form: str, data: Any, offset: int = 0) -> tuple[Any, ...]:

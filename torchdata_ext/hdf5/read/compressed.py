@@ -182,7 +182,7 @@ class CompressedReader(WholeChunkReader):
             shuffled = pipeline.leaves_shuffled
             out = np.ndarray(size_decoded, _BYTE, target) if as_stored and not shuffled else plain
             try:
-                if offset == UNWRITTEN or (size == self._doubtful_size and self._is_edge(source, number)):
+                if offset == UNWRITTEN or (size == self._doubtful_size and not mask and self._is_edge(source, number)):
                     raise Unfamiliar
                 pipeline.undo(read(offset, size), out)
             except Unfamiliar:

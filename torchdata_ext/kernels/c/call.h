@@ -35,4 +35,4 @@ PyObject *call_unchanged(PyObject *, PyObject *);
 PyObject *call_plan(PyObject *, PyObject *), *call_features(PyObject *, PyObject *), *call_pcm(PyObject *, PyObject *);
 PyObject *call_pieces(PyObject *, PyObject *), *call_rows(PyObject *, PyObject *), *call_place(PyObject *, PyObject *);
 PyObject *call_boxes(PyObject *, PyObject *), *call_densify(PyObject *, PyObject *);
-PyObject *call_cached_rows(PyObject *, PyObject *);
+PyObject *call_cached_rows(PyObject *, PyObject *), *call_fletcher32(PyObject *, PyObject *);

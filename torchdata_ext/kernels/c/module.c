@@ -29,6 +29,7 @@ static PyMethodDef functions[] = {
     {"place", call_place, METH_VARARGS, NULL},
     {"boxes", call_boxes, METH_VARARGS, NULL},
     {"cached_rows", call_cached_rows, METH_VARARGS, NULL},
+    {"fletcher32", call_fletcher32, METH_VARARGS, NULL},
     {"densify", call_densify, METH_VARARGS, NULL},
     {NULL},
 };
