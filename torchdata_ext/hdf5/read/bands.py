@@ -1,19 +1,17 @@
 """Reading rows out of a cache of decoded bands. A band is the chunks that hold the same rows."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.regions import Picks
 from torchdata_ext.core.warning import warn
-from torchdata_ext.hdf5.read.reader import Rows, origins_at
+from torchdata_ext.hdf5.read.reader import Fill, Rows, origins_at
 from torchdata_ext.hdf5.read.remote_blocks import RemoteBlocks
-from torchdata_ext.hdf5.read.slots import SlotCache
+from torchdata_ext.hdf5.read.slots import SlotCache, Targets, leading
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
 
-_FEW = 4  # Bands that are quicker to look up one by one.
 _IN_BLOCKS = "is fetched in blocks of {:,} rows, each"
 _IN_CHUNKS = "is in chunks of {:,} rows, each decoded whole"
 
@@ -38,37 +36,55 @@ class CachedRows(Rows):
         self._band_rows, self._uncached = reader.layout.band_rows, uncached
 
     def read(self, sources: Array, rows: Array, out: Array) -> None:
+        if self._cache.read_kept(sources, rows, self._first_bands, self._band_rows, out):
+            return
         bands, within = np.divmod(rows, self._band_rows)
         bands += self._first_bands[sources]
         # A worker that lives for one epoch meets each row once, and would gain nothing by keeping it.
         if self._band_rows == 1 and self._cache.is_first_sight(bands):
             return self._uncached.read(sources, rows, out)
 
-        def decode(positions: Array, targets: list[Array]) -> None:
-            targets = [target[: self._band_rows] for target in targets]
-            self._read_bands(sources[positions], rows[positions] - within[positions], targets)
+        def decode(positions: Array, targets: Targets) -> None:
+            firsts = rows[positions] - within[positions]
+            self._read_bands(sources[positions], firsts, leading(targets, self._band_rows))
 
         self._cache.read_rows(bands, within, out, decode)
         self._warn_if_thrashing(sources.item(0))
 
-    def read_run(self, source: int, first: int, out: Array) -> None:
-        size, base, stop = self._band_rows, self._first_bands.item(source), first + len(out)
-        starts = range(first - first % size, stop, size)
-        if size == 1 or (len(starts) > _FEW and self._cache.holds_all):
-            return super().read_run(source, first, out)
-        partial, whole = list[tuple[int, Array]](), list[tuple[int, Array]]()
-        for start in starts:
+    def filler(self, source: int) -> Fill:
+        size, base, cache, reader = self._band_rows, self._first_bands.item(source), self._cache, self._reader
+        read_band = reader.band_filler(source) if self._picks is None and isinstance(reader, WholeChunkReader) else None
+
+        def decode(key: int, slot: Array) -> None:
+            if read_band is None:
+                self._read_bands(np.array([source]), np.array([(key - base) * size]), [slot[:size]])
+            else:
+                read_band((key - base) * size, slot if len(slot) == size else slot[:size])
+
+        def fill(first: int, out: Array) -> None:
+            if len(out) <= size and (size > 1 or cache.has(base + first)):
+                if cache.read_run(base + first // size, first % size, out, decode, size):
+                    self._warn_if_thrashing(source)
+            elif size == 1 or cache.holds_all:
+                self.read_run(source, first, out)
+            else:
+                self._read_past_cache(source, first, out, decode)
+
+        return fill
+
+    def _read_past_cache(self, source: int, first: int, out: Array, decode: Callable[[int, Array], None]) -> None:
+        """Decode the bands that are wanted whole straight into the batch, since keeping them would push others out."""
+        size, base, whole, missed = self._band_rows, self._first_bands.item(source), [], False
+        for start in range(first - first % size, first + len(out), size):
             part = out[max(start - first, 0) : start + size - first]
-            if not self._cache.read_run(base + start // size, max(first - start, 0), part, None):
-                # A band that is wanted whole goes straight into the batch, unless keeping it pushes no other out.
-                (whole if len(part) == size and not self._cache.holds_all else partial).append((start, part))
+            if len(part) < size or self._cache.has(base + start // size):
+                missed |= self._cache.read_run(base + start // size, max(first - start, 0), part, decode, size)
+            else:
+                whole.append((start, part))
         if whole:
             firsts, targets = zip(*whole, strict=True)
             self._read_bands(np.full(len(whole), source), np.array(firsts), targets)
-        for start, part in partial:
-            decode = functools.partial(self._read_band, source, start)
-            self._cache.read_run(base + start // size, max(first - start, 0), part, decode)
-        if partial:
+        if missed:
             self._warn_if_thrashing(source)
 
     def _warn_if_thrashing(self, source: int) -> None:
@@ -81,10 +97,7 @@ class CachedRows(Rows):
             )
             warn(text, RuntimeWarning)
 
-    def _read_band(self, source: int, first: int, slot: Array) -> None:
-        self._read_bands(np.array([source]), np.array([first]), [slot[: self._band_rows]])
-
-    def _read_bands(self, sources: Array, firsts: Array, targets: Sequence[Array]) -> None:
+    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         if self._picks is None or isinstance(self._reader, RemoteBlocks):
             return self._reader.read_bands(sources, firsts, targets)
         counts = np.minimum(self._band_rows, self._reader.parts.rows[sources] - firsts).tolist()

@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-import itertools
 import math
 import operator
 import struct
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +16,10 @@ from torchdata_ext.hdf5.index import filters
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.kernels import chunks
 
-Codec = Callable[[Any, Array], Any]
-"""Decodes a buffer into a flat array of bytes, and returns the part of that array which it filled."""
+Codec = Callable[..., Any]
+"""Decodes a buffer into `out`, a flat array of bytes, and returns the part of that array which it filled."""
+_BIG, _LITTLE = struct.Struct(">I"), struct.Struct("<I")
+_NAMES = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}
 
 
 @functools.cache
@@ -49,6 +51,7 @@ class Pipeline:
         # netCDF takes the checksum first, so it is shuffled and compressed along with the values.
         self._checks_decoded, self._unshuffles = filters.FLETCHER32 in applied, filters.SHUFFLE in applied
         codecs = [code for code in applied if code not in (filters.FLETCHER32, filters.SHUFFLE)]
+        self._code, self._settings = codecs[0] if codecs else None, layout.settings
         self._codec = _codec(codecs[0], layout.settings) if codecs else _copy
 
     def undo(self, data: Any, out: Array) -> None:
@@ -57,7 +60,7 @@ class Pipeline:
             data = _checked(data)
         plain = np.empty(len(out) + 4, np.uint8) if self._checks_decoded else out
         # Codecs are content with output that is too short.
-        if (size := len(self._codec(data, plain))) != len(plain):
+        if (size := len(self._codec(data, out=plain))) != len(plain):
             raise ValueError(f"a chunk gives {size:,} bytes instead of {len(plain):,}")
         if self._checks_decoded:
             if self._unshuffles:
@@ -66,12 +69,58 @@ class Pipeline:
                 chunks.unshuffle(planes, plain[:whole].view(f"V{self._item}"))
             out[:] = _checked(plain)
 
+    def undo_all(self, stored: list[Any], size: int) -> Array:
+        """Return a row of `size` bytes for each of many small chunks, at the least cost. Errors are as above."""
+        if self._checks_decoded or (decode := _small_codec(self._code, self._settings, size)) is None:
+            out = np.empty((len(stored), size), np.uint8)
+            for data, row in zip(stored, out, strict=True):
+                self.undo(data, row)
+            return out
+        plain = bytearray()
+        for data in map(_checked, stored) if self._checks_stored else stored:
+            if len(one := decode(data)) != size:
+                raise ValueError(f"a chunk gives {len(one):,} bytes instead of {size:,}")
+            plain += one
+        if self._code == filters.BITSHUFFLE:  # Each chunk was one block, so together they are like one large chunk.
+            item = self._settings[0]
+            plain = _library().bitshuffle_decode(plain, itemsize=item, blocksize=size // item)
+        return np.frombuffer(plain, np.uint8).reshape(-1, size)
+
+
+def _small_codec(code: int | None, settings: tuple[int, ...], size: int) -> Callable[[Any], Any] | None:
+    """Return a function from a small chunk to new bytes, if that is quicker than decoding into an array."""
+    if code is None:
+        return memoryview
+    if code == filters.GZIP:
+        return _inflate  # imagecodecs takes several times as long to start as zlib takes to finish.
+    if code in (filters.LZF, filters.ZSTD, filters.LZ4):
+        return functools.partial(getattr(_library(), f"{_NAMES[code]}_decode"), out=size)
+    family = filters.AFTER_BITSHUFFLE[(*settings, 0, 0)[2]] if code == filters.BITSHUFFLE else None
+    if family is None or size % (8 * settings[0]):
+        return None
+    decode = getattr(_library(), f"{family.lower()}_decode")
+
+    def one_block(data: Any) -> Any:
+        whole, block, stored = _unpack(">QII", data)
+        if whole != size or block < size or block % (8 * settings[0]) or stored != len(data) - 16:
+            raise Unfamiliar
+        return decode(data[16:], out=size)
+
+    return one_block
+
+
+def _inflate(data: Any) -> bytes:
+    try:
+        return zlib.decompress(data)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+
 
 def _checked(data: Any) -> memoryview:
     """Return the bytes before the checksum at their end, which must be right."""
     view = memoryview(data)
     body, stored = view[:-4], bytes(view[-4:])
-    found = _library().h5checksum_fletcher32(body).to_bytes(4, "little") if len(body) else b""
+    found = chunks.fletcher32(body).to_bytes(4, "little") if len(body) else b""
     # HDF5 before 1.6.3 swapped the bytes of each half.
     if stored != found and (len(stored) < 4 or bytes(stored[k] for k in (1, 0, 3, 2)) != found):
         raise ValueError("its checksum is wrong")
@@ -80,7 +129,7 @@ def _checked(data: Any) -> memoryview:
 
 def _copy(data: Any, out: Array) -> Any:
     if len(data) == len(out):
-        out[:] = np.frombuffer(data, np.uint8)
+        out.data[:] = data
     return data
 
 
@@ -90,9 +139,7 @@ def _codec(code: int, settings: tuple[int, ...]) -> Codec:
         return functools.partial(_bitshuffle, item, block, after)
     if code in (filters.BLOSC, filters.BLOSC2):
         return _blosc if code == filters.BLOSC else _blosc2
-    name = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}[code]
-    decode = getattr(_library(), f"{name}_decode")
-    return lambda data, out: decode(data, out=out)
+    return getattr(_library(), f"{_NAMES[code]}_decode")
 
 
 def _unpack(form: str, data: Any, offset: int = 0) -> tuple[Any, ...]:
@@ -142,6 +189,7 @@ def _blosc2(data: Any, out: Array) -> Any:
     return out
 
 
+@functools.lru_cache(1024)
 def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int], list[int]] | None:
     """Return the shapes of a chunk, of a tile and of the grid of tiles, with last axes in bytes, or None if flat."""
     name = header.find(b"\xa4b2nd\xd2")
@@ -169,32 +217,38 @@ def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any
     if (family := filters.AFTER_BITSHUFFLE[after]) is None:
         is_whole = len(data) == len(out)
         return _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data) if is_whole else data
-    (size, step), place, view, blocks = _unpack(">QI", data), 12, memoryview(data), []
+    size, step = _unpack(">QI", data)
     if size != len(out) or not step or step % (8 * item):
         raise ValueError("a chunk's header gives the wrong size")
     whole = size - size % (8 * item)
-    sizes = [min(step, whole - first) for first in range(0, whole, step)]
-    for _ in sizes:
-        start, place = place + 4, place + 4 + _unpack(">I", data, place)[0]
-        blocks.append(view[start:place])
-    if place + size - whole > len(view):
+    sizes = [step] * (whole // step) + [whole % step] * bool(whole % step)
+    # Blosc has the same shuffle, and undoes it three times as fast. It needs a header, and little-endian lengths.
+    frame, starts, lengths = bytearray(4 + 4 * len(sizes)) + data, [], []
+    place = 16 + 4 * len(sizes)
+    try:
+        for _ in sizes:
+            (length,) = _BIG.unpack_from(frame, place)
+            _LITTLE.pack_into(frame, place, length)
+            starts.append(place)
+            lengths.append(length)
+            place += 4 + length
+    except struct.error:
+        raise ValueError("a chunk ends too soon") from None
+    if place + size - whole > len(frame):
         raise ValueError("a chunk ends too soon")
-    out.data[whole:] = view[place : place + size - whole]
+    if whole < size:
+        out.data[whole:] = frame[place : place + size - whole]
     # Blosc would take a block that kept its size for one that is not compressed.
-    if blocks and item < 256 and not any(map(operator.eq, map(len, blocks), sizes)):
-        _blosc(_as_blosc(blocks, family, item, whole, sizes[0]), out[:whole])
-    elif blocks:
-        decode = getattr(_library(), f"{family.lower()}_decode")
-        shuffled = b"".join(decode(one, out=wanted) for one, wanted in zip(blocks, sizes, strict=True))
+    if sizes and item < 256 and not any(map(operator.eq, lengths, sizes)):
+        flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5  # Bits are shuffled, blocks not split, and the codec.
+        struct.pack_into(f"<4B{3 + len(sizes)}I", frame, 0, 2, 1, flags, item, whole, sizes[0], place, *starts)
+        _library().blosc_decode(frame, numthreads=1, out=out[:whole])
+    elif sizes:
+        decode, blocks = getattr(_library(), f"{family.lower()}_decode"), zip(starts, lengths, sizes, strict=True)
+        shuffled = b"".join(
+            decode(frame[start + 4 : start + 4 + length], out=wanted) for start, length, wanted in blocks
+        )
         if len(shuffled) != whole:
             raise ValueError("a block is too short")
         _library().bitshuffle_decode(shuffled, itemsize=item, blocksize=step // item, out=out.data[:whole])
     return out
-
-
-def _as_blosc(blocks: list[memoryview], family: str, item: int, size: int, step: int) -> bytes:
-    """Frame bitshuffle's blocks for Blosc, which has the same shuffle, and undoes it three times as fast."""
-    starts = list(itertools.accumulate([4 + len(block) for block in blocks], initial=16 + 4 * len(blocks)))
-    flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5  # Bits are shuffled, blocks are not split, and the codec.
-    header = struct.pack(f"<4B{3 + len(blocks)}I", 2, 1, flags, item, size, step, starts[-1], *starts[:-1])
-    return b"".join([header, *(part for block in blocks for part in (len(block).to_bytes(4, "little"), block))])
