@@ -1,6 +1,7 @@
 """Tests marked `slow` belong to `make test-all`, as do all but the first few seeds of each seeded run."""
 
 import atexit
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -10,6 +11,10 @@ import pytest
 # On import, so that the environment which `helpers` copies for subprocesses has it too.
 os.environ["TORCHDATA_EXT_CACHE"] = tempfile.mkdtemp(prefix="index-cache-")
 atexit.register(shutil.rmtree, os.environ["TORCHDATA_EXT_CACHE"], ignore_errors=True)
+
+# A script's forkserver imports what the script does. pytest's would leave each worker to import torch for itself.
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["pytest", "torchdata_ext"])
 
 QUICK_SEEDS = 12
 SLOW_FILES = ("integrations/", "test_notebooks.py")

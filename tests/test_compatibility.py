@@ -56,6 +56,7 @@ def surface():
 
 def test_public_names_and_signatures():
     """Adding one is fine: add it to the fixture."""
+    pytest.importorskip("transformers")  # LoaderTrainer's base class is there.
     assert surface() == recorded("api.json")
 
 

@@ -1,12 +1,15 @@
 import gc
 import multiprocessing
-import resource
+import sys
 
 import pytest
 
 from torchdata_ext.loader import user_state
 
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Many of these tests crash workers.
+if sys.platform != "win32":
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Many of these tests crash workers.
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,11 +86,13 @@ def test_several_iterators_and_threads():
 
 
 def test_workers_end_with_the_epoch_the_iterator_or_close():
-    loader = DataLoader(range(40), num_workers=2)
+    started = multiprocessing.Semaphore(0)  # A worker that is slow to start is killed rather than waited for.
+    loader = DataLoader(range(40), num_workers=2, worker_init_fn=lambda _: started.release())
     for stop in (list, lambda batches: batches._shutdown_workers(), lambda _: loader.close(), lambda _: None):
         batches = iter(loader)
         workers = batches._workers
         assert [worker.is_alive() for worker in workers] == [True, True]
+        assert all(started.acquire(timeout=60) for _ in workers)
         stop(batches)
         del batches
         assert [worker.exitcode for worker in workers] == [0, 0]
@@ -116,8 +119,10 @@ def test_out_of_order_delivery_passes_a_slow_batch():
 
 
 def test_a_late_batch_is_still_delivered_after_a_timeout():
-    release = multiprocessing.Event()
-    batches = iter(DataLoader(Numbers(2, lambda index: release.wait(60)), None, num_workers=1, timeout=0.5))
+    asked, release = multiprocessing.Event(), multiprocessing.Event()
+    dataset = Numbers(2, lambda index: asked.set() or release.wait(60))
+    batches = iter(DataLoader(dataset, None, num_workers=1, timeout=0.5))
+    assert asked.wait(60)  # A worker that isn't forked may take longer than the timeout to start.
     with pytest.raises(RuntimeError, match=r"timed out after 0\.5 seconds"):
         next(batches)
     release.set()
@@ -139,7 +144,7 @@ def test_a_samplers_error_comes_after_the_batches_before_it():
 
 
 def test_indices_of_any_type_and_size():
-    indices = [{"a", "b"}, "x" * 3_000_000, lambda: 0, (1, 2)]
+    indices = [{"a", "b"}, "x" * 3_000_000, threading.Lock(), (1, 2)]
     batches = iter(DataLoader(Numbers(0, len), None, sampler=indices, num_workers=2))
     assert [next(batches), next(batches)] == [2, 3_000_000]
     with pytest.raises(TypeError, match="indices can't be pickled"):
