@@ -1,9 +1,12 @@
 """What each rank runs. It appends what it saw to a file of its own, for the test to judge."""
 
+import inspect
+import itertools
 import json
 import os
 import signal
 import sys
+import textwrap
 import warnings
 
 import numpy as np
@@ -16,6 +19,9 @@ from torchdata_ext.loader.worker.fetcher import Fetcher
 COUNT = 61
 LENGTHS = np.random.default_rng(0).uniform(1, 10, COUNT)
 RANK = int(os.environ.get("RANK", 0))
+ACCELERATE_ORDERS = ("sharded", "buckets", "shuffle", "shuffle-dispatched", "stream-dispatched", "stream-apart")
+TRAINER_ORDERS = ("buckets", "shuffle", "shuffle-dispatched")
+QUIET = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
 
 
 def log(run, **values):
@@ -39,8 +45,15 @@ class Samples(torch.utils.data.Dataset):
         return {"index": index, "x": torch.rand(2), "ours": frame is not None}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(Samples().__getitem__, torch.randperm(COUNT).tolist())
+
+
 def loader_of(order, dataset=None, **options):
     options = {"num_workers": 1, "seeding": "batch", **options}
+    if order == "stream":
+        return DataLoader(Stream(), 5, seed=3, **options)
     if order == "shuffle":
         return DataLoader(dataset or Samples(), 5, shuffle=True, seed=3, **options)
     batches = BucketBatchSampler(LENGTHS, max_batch_length=40, distributed=order == "sharded")
@@ -102,10 +115,9 @@ def lightning():
 
     def fit(run, order, checkpoint=None):
         ranks = int(os.environ.get("WORLD_SIZE", 1))
-        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
         strategy = "ddp" if ranks > 1 else "auto"
         trainer = pl.Trainer(
-            accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=3, callbacks=[Save()], **quiet
+            accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=3, callbacks=[Save()], **QUIET
         )
         trainer.fit(Model(run), loader_of(order, max_restarts=7), ckpt_path=checkpoint)
 
@@ -120,14 +132,16 @@ def lightning():
 
 
 def accelerate():
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DataLoaderConfiguration
 
     from torchdata_ext.integrations import prepare_loader
 
     def fit(run, order, resume):
-        accelerator = Accelerator(cpu=True)
+        kind, _, variant = order.partition("-")
+        config = DataLoaderConfiguration(dispatch_batches={"dispatched": True, "apart": False}.get(variant))
+        accelerator = Accelerator(cpu=True, dataloader_config=config)
         torch.manual_seed(RANK)
-        model, loader = accelerator.prepare(torch.nn.Linear(2, 1)), prepare_loader(accelerator, loader_of(order))
+        model, loader = accelerator.prepare(torch.nn.Linear(2, 1)), prepare_loader(accelerator, loader_of(kind))
         accelerator.register_for_checkpointing(loader)
         if resume:
             accelerator.load_state(order)
@@ -139,14 +153,42 @@ def accelerate():
                     accelerator.save_state(order)
         accelerator.wait_for_everyone()
 
-    for order in ("sharded", "buckets", "shuffle"):
+    for order in ACCELERATE_ORDERS:
         fit(order, order, False)
         fit(f"{order}-middle", order, True)
 
 
-def trainer():
+def metrics():
+    from accelerate import Accelerator
+
+    from torchdata_ext.integrations import prepare_loader
+
+    accelerator = Accelerator(cpu=True)
+    for count, size in itertools.product((1, 2, 12, 13, 14, 16, 22), (1, 2, 4)):
+        sampler = torch.utils.data.DistributedSampler(range(count))
+        tensors, objects = [], []
+        for batch in prepare_loader(accelerator, DataLoader(range(count), size, sampler=sampler)):
+            tensors += accelerator.gather_for_metrics({"x": [batch]})["x"][0].tolist()
+            objects += accelerator.gather_for_metrics(list(map(str, batch.tolist())))
+        log("metrics", count=count, tensors=tensors, objects=objects)
+
+
+def remove_the_trainers_hook():
+    """Make the Trainer call Accelerate's function by its name in `transformers.trainer`, as 5.17 does."""
+    from transformers import Trainer, trainer
+
+    source = textwrap.dedent(inspect.getsource(Trainer._run_epoch))
+    exec(source.replace("self.get_resumed_dataloader(", "skip_first_batches("), vars(trainer), found := {})
+    Trainer._run_epoch = found["_run_epoch"]
+    if hasattr(Trainer, "get_resumed_dataloader"):
+        del Trainer.get_resumed_dataloader
+
+
+def trainer(hook="kept"):
     from transformers import TrainingArguments
 
+    if hook == "removed":
+        remove_the_trainers_hook()
     from torchdata_ext.integrations import LoaderTrainer
 
     class Model(torch.nn.Linear):
@@ -155,16 +197,18 @@ def trainer():
             return {"loss": super().forward(x).sum()}
 
     def fit(run, order, resume):
-        model, loader = Model(2, 1), loader_of(order)
+        kind, _, variant = order.partition("-")
+        model, loader = Model(2, 1), loader_of(kind)
         model.run = run
         steps = -(-len(loader) // int(os.environ.get("WORLD_SIZE", 1)))
         options = {"use_cpu": True, "num_train_epochs": 3, "report_to": "none", "disable_tqdm": True}
+        options["accelerator_config"] = {"dispatch_batches": bool(variant)}
         arguments = TrainingArguments(run, save_steps=steps + 2, ddp_find_unused_parameters=False, **options)
         LoaderTrainer(model, arguments, train_loader=loader).train(
             f"{order}/checkpoint-{steps + 2}" if resume else None
         )
 
-    for order in ("buckets", "shuffle"):
+    for order in TRAINER_ORDERS:
         fit(order, order, False)
         fit(f"{order}-middle", order, True)
 

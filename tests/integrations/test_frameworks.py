@@ -8,17 +8,17 @@ import sys
 import pytest
 
 from tests.helpers import ENVIRONMENT
-from tests.integrations.jobs import COUNT
+from tests.integrations.jobs import ACCELERATE_ORDERS, COUNT, TRAINER_ORDERS
 
 both = pytest.mark.parametrize("ranks", [1, 2])
 
 
-def launch(folder, ranks, *arguments, succeeds=True):
+def launch(folder, ranks, *arguments, succeeds=True, module="jobs"):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    command = [sys.executable, *torchrun.split() * (ranks > 1), "-m", "tests.integrations.jobs", *arguments]
+    command = [sys.executable, *torchrun.split() * (ranks > 1), "-m", f"tests.integrations.{module}", *arguments]
     environment = {**ENVIRONMENT, "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=170)
     assert (done.returncode == 0) == succeeds, done.stderr[-6000:]
@@ -52,12 +52,18 @@ def check_run(folder, order, ranks, moments=("middle",)):
     assert epochs[0] != epochs[1] != epochs[2] != epochs[0]
     for seen in epochs:
         # The frameworks' own sharding repeats a few samples, to even out the ranks.
-        assert sorted(set(seen) if order == "shuffle" else seen) == list(range(COUNT)) and len(seen) < COUNT + 10
-    noise = [tuple(batch["noise"][:1]) for share in shares for batch in share]
+        assert sorted(seen if order in ("sharded", "buckets") else set(seen)) == list(range(COUNT))
+        assert len(seen) < COUNT + 10
+    noise = [batch["noise"][0] for share in shares for k, batch in enumerate(share, 1) if k % steps or "-" not in order]
     assert len(set(noise)) == len(noise)
     for moment in moments:
         done = steps + 2 if moment == "middle" else 2 * steps
-        assert logs(folder, f"{order}-{moment}") == [share[done:] for share in shares], (order, moment)
+        resumed, expected = logs(folder, f"{order}-{moment}"), [share[done:] for share in shares]
+        if "-" in order and ranks > 1:
+            # Accelerate fills up the last step from the first batch that it has seen, which is now another.
+            for share in resumed[1:] + expected[1:]:
+                del share[steps - 3]
+        assert resumed == expected, (order, moment)
 
 
 @both
@@ -74,12 +80,21 @@ def test_lightning(tmp_path, ranks):
 @both
 def test_accelerate(tmp_path, ranks):
     launch(tmp_path, ranks, "accelerate")
-    for order in ("sharded", "buckets", "shuffle"):
+    for order in ACCELERATE_ORDERS:
         check_run(tmp_path, order, ranks)
 
 
-@both
-def test_hugging_face_trainer(tmp_path, ranks):
-    launch(tmp_path, ranks, "trainer")
-    for order in ("buckets", "shuffle"):
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_gather_for_metrics_gives_each_sample_of_a_distributed_sampler_once(tmp_path, ranks):
+    launch(tmp_path, ranks, "metrics")
+    shares = logs(tmp_path, "metrics")
+    assert list(map(len, shares)) == [21] * ranks
+    for run in (run for share in shares for run in share):
+        assert sorted(run["tensors"]) == sorted(map(int, run["objects"])) == list(range(run["count"]))
+
+
+@pytest.mark.parametrize(("ranks", "hook"), [(1, "kept"), (2, "kept"), (1, "removed")])
+def test_hugging_face_trainer(tmp_path, ranks, hook):
+    launch(tmp_path, ranks, "trainer", hook)
+    for order in TRAINER_ORDERS:
         check_run(tmp_path, order, ranks)

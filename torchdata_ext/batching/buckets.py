@@ -54,7 +54,6 @@ class BucketBatchSampler(PlannedSampler, Displayed):
     _costs: Array | None = None
     """What each sample takes of the budget, if that isn't its length and `largest_first` needs it."""
 
-    # There is no `batch_size` attribute: Accelerate would drop every batch of another size.
     def __init__(
         self,
         lengths: Any,

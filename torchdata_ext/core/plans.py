@@ -6,8 +6,9 @@ import hashlib
 import heapq
 import operator
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch.distributed
@@ -15,7 +16,7 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.core.ranks import has_unused_mesh, replica_and_count
 from torchdata_ext.core.warning import warn
 
 _FORMAT = "torchdata_ext.sampler"
@@ -132,12 +133,35 @@ class PlannedSampler(Sampler[list[int]]):
         """An object that passes `set_epoch` on to this one, for frameworks that call it on `batch_sampler.sampler`."""
         return _ShardedEpochSetter(self) if self._is_sharded else _EpochSetter(self)
 
+    if not TYPE_CHECKING:  # A type checker would then let any misspelt attribute pass.
+
+        def __getattr__(self, name: str) -> Any:
+            """Give a `batch_size` to Lightning's DeepSpeed strategy, which won't start without one, and to no other.
+
+            DeepSpeed only keeps count with it. Accelerate would take it for the size of every batch, and lose samples.
+            """
+            if name == "batch_size" and sys._getframe(1).f_globals.get("__name__", "").endswith(
+                ".strategies.deepspeed"
+            ):
+                batches, samples = self._counts()
+                return int(self._identity.get("batch_size") or max(1, round(samples / max(batches, 1))))
+            return getattr(super(), "__getattr__", super().__getattribute__)(name)
+
     @property
     def _is_sharded(self) -> bool:
         return self._distributed or self._place is not None
 
-    def _warn_if_unsharded(self) -> None:
-        if not (self._is_sharded or self._warned) and (ranks := rank_and_world_size()[1]) > 1:
+    def _warn_if_wrongly_sharded(self) -> None:
+        if self._warned or self._place is not None:
+            return
+        if self._distributed and has_unused_mesh():
+            self._warned = True
+            warn(
+                "distributed=True gives each rank its own samples, but this job has a device mesh with tensor, context "
+                f"or pipeline parallelism. Give {type(self).__name__} the num_replicas and rank of the data-parallel "
+                "dimension instead."
+            )
+        elif not self._distributed and (ranks := replica_and_count()[1]) > 1:
             self._warned = True
             warn(
                 f"{type(self).__name__} isn't sharded, so each of the {ranks} ranks gets all the data. Pass "
@@ -182,7 +206,7 @@ class PlannedSampler(Sampler[list[int]]):
             and not (torch.distributed.is_available() and torch.distributed.is_initialized())
         ):
             raise RuntimeError("distributed=True needs torch.distributed.init_process_group() before first use.")
-        return rank_and_world_size() if self._distributed else (0, 1)
+        return replica_and_count() if self._distributed else (0, 1)
 
     def __len__(self) -> int:
         rank, ranks = self._rank_and_count()
@@ -286,7 +310,7 @@ class _Pass(Iterator[list[int]]):
             if self.epoch is None:
                 self.epoch = sampler._epoch
                 sampler._epoch += not sampler._pinned
-            sampler._warn_if_unsharded()
+            sampler._warn_if_wrongly_sharded()
             self._settings = self._settings or sampler._settings()
             self._plan = sampler._own_plan(self.epoch, self._earlier, self._settings)
         order, starts, stops = self._plan

@@ -106,6 +106,16 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader._index_sampler
 
 
+def mesh_groups() -> list[tuple[str, Any]]:
+    """Return the name and the process group of each device mesh dimension that this rank is in, oldest first.
+
+    A dimension that spans the whole job uses the default group, and isn't listed.
+    """
+    groups = getattr(getattr(torch.distributed.distributed_c10d, "_world", None), "pg_map", ())
+    named = ((getattr(group, "group_desc", ""), group) for group in groups)
+    return [(name.removeprefix("mesh_"), group) for name, group in named if name.startswith("mesh_")]
+
+
 def why_bypassed(loader: DataLoader[Any], ours: type) -> str:
     """Explain an `iter(loader)` that never reached the `_get_iterator` of the class `ours`."""
     if type(loader)._get_iterator is not ours._get_iterator:  # type: ignore[attr-defined]

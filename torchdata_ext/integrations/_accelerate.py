@@ -1,20 +1,26 @@
 """Accelerate's `prepare` builds a stock loader, and shards a sampler that has sharded itself."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
 from torchdata_ext.core.plans import PlannedSampler, is_sharded, sharded_copy
+from torchdata_ext.core.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
+from torchdata_ext.core.warning import warn
+from torchdata_ext.integrations._metrics import trim_metrics
 from torchdata_ext.loader.books import books_of, settings_of
-from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.order.samplers import sampler_chain
+from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
+from torchdata_ext.loader.order.samplers import Place, sampler_chain, shares_of
+from torchdata_ext.loader.resume.stored import State
 
 
 def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     """Like `accelerator.prepare(loader)`, but the result keeps our engine, options and state.
 
-    Our samplers give each process its share, whether or not they were made with `distributed=True`.
+    Our samplers give each process its share, whether or not they were made with `distributed=True`. Under a device
+    mesh, the processes that hold one copy of the model get the same share.
 
     Args:
         accelerator: The job's `accelerate.Accelerator`.
@@ -23,34 +29,75 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
     ours = copy.copy(loader)
-    sampler = loader.batch_sampler
     chain = sampler_chain(settings_of(loader).index_sampler())
-    if isinstance(sampler, PlannedSampler) or any(isinstance(link, DistributedSampler) for link in chain):
-        if isinstance(sampler, PlannedSampler) and not is_sharded(sampler):
-            vars(ours)["batch_sampler"] = _sharded(sampler, accelerator)
-        prepared = _checked(_wrapped_as_it_is(accelerator, ours))
+    if isinstance(chain[0], PlannedSampler) or any(isinstance(link, DistributedSampler) for link in chain):
+        prepared = _sharded_by_its_sampler(accelerator, ours, chain)
     else:
-        prepared = _checked(accelerator.prepare_data_loader(ours))
-        stock = prepared.base_dataloader
-        vars(ours).update(
-            {n: getattr(stock, n) for n in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
-        )
-    prepared.base_dataloader, prepared.dl_state_dict = ours, ours.state_dict()
-    set_their_epoch = prepared.set_epoch
-
-    def set_epoch(epoch: int) -> None:
-        set_their_epoch(epoch)
-        ours.set_epoch(epoch)
-
-    def load_state_dict(state: dict[str, Any]) -> None:
-        ours.load_state_dict(state)
-        books_of(ours).checkpointer.leave_random_state()  # Accelerate restores each rank's own.
-        # The wrapper sets the epoch from this count whenever it is iterated.
-        prepared.iteration = state.get("epoch", 0) + bool(state.get("_iterator_finished"))
-        prepared.dl_state_dict = state
-
-    prepared.set_epoch, prepared.load_state_dict = set_epoch, load_state_dict
+        prepared = _sharded_by_accelerate(accelerator, ours)
+    prepared.base_dataloader = ours
+    _Keeper(prepared, ours).take_over()
     return prepared
+
+
+def dispatches(prepared: Any) -> bool:
+    """Whether rank 0 reads the batches of all ranks and hands them out."""
+    from accelerate.data_loader import DataLoaderDispatcher
+
+    return issubclass(type(prepared), DataLoaderDispatcher)
+
+
+def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: list[Any]) -> Any:
+    from accelerate.data_loader import prepare_data_loader
+
+    replica, replicas = replica_and_count()
+    if isinstance(chain[0], PlannedSampler) and not is_sharded(chain[0]):
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
+    elif (shares := shares_of(chain)) > replicas and replicas < rank_and_world_size()[1]:
+        warn(
+            f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel replicas, so "
+            f"the ranks of one replica get different samples. Give it num_replicas={replicas} and rank={replica}."
+        )
+    options = {"put_on_device": accelerator.device_placement, "non_blocking": accelerator.non_blocking}
+    prepared = _checked(prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options))
+    trim_metrics(accelerator, prepared, loader)
+    return _registered(accelerator, prepared)
+
+
+def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    from accelerate.data_loader import IterableDatasetShard
+
+    (replica, replicas), mesh = replica_and_count(), accelerates_mesh()
+    if mesh is None or replicas == rank_and_world_size()[1] or (replicas, mesh.mesh_dim_names) == (1, ("tp",)):
+        prepared = _checked(accelerator.prepare_data_loader(loader))
+    else:
+        prepared = _sharded_between_replicas(accelerator, loader, replica, replicas)
+    stock, books = prepared.base_dataloader, books_of(loader)
+    vars(loader).update(
+        {name: getattr(stock, name) for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
+    )
+    books.warned_of_ranks = True  # A loader whose batches are dispatched only looks unsharded.
+    if isinstance(loader.dataset, IterableDatasetShard):
+        # Each rank reads the whole stream and keeps its part, so all must draw the same random numbers.
+        books.checkpointer.place = Place(0, replicas, shared_seed=0)
+    return prepared
+
+
+def _sharded_between_replicas(accelerator: Any, loader: DataLoader[Any], replica: int, replicas: int) -> Any:
+    """Accelerate's own arithmetic overlooks pipeline stages, and its dispatching knows only tensor parallelism."""
+    from accelerate.data_loader import prepare_data_loader
+
+    if accelerator.dispatch_batches:
+        raise ValueError("Accelerate can't dispatch batches by this device mesh. Leave dispatch_batches unset.")
+    options = ("split_batches", "even_batches", "use_seedable_sampler", "data_seed", "non_blocking")
+    prepared = prepare_data_loader(
+        *(loader, accelerator.device, replicas, replica),
+        put_on_device=accelerator.device_placement,
+        rng_types=accelerator.rng_types.copy(),
+        dispatch_batches=False,
+        **{name: getattr(accelerator.dataloader_config, name) for name in options},
+    )
+    return _registered(accelerator, _checked(prepared))
 
 
 def _checked(prepared: Any) -> Any:
@@ -59,18 +106,65 @@ def _checked(prepared: Any) -> Any:
     return prepared
 
 
-def _sharded(sampler: PlannedSampler, accelerator: Any) -> PlannedSampler:
-    if getattr(accelerator, "torch_device_mesh", None) is not None:
-        raise ValueError("With a device mesh, give the sampler the num_replicas and rank of the data-parallel group.")
-    return sharded_copy(sampler, accelerator.process_index, accelerator.num_processes)
-
-
-def _wrapped_as_it_is(accelerator: Any, loader: DataLoader[Any]) -> Any:
-    from accelerate.data_loader import prepare_data_loader
-
-    options = {"put_on_device": accelerator.device_placement, "non_blocking": accelerator.non_blocking}
-    prepared = prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options)
+def _registered(accelerator: Any, prepared: Any) -> Any:
     prepared._is_accelerate_prepared = True
-    # No sample is repeated to even out ranks, so gather_for_metrics must not trim the last batch.
-    prepared._drop_last = isinstance(loader.batch_sampler, PlannedSampler) or loader.drop_last
     return accelerator.prepare_data_loader(prepared)
+
+
+class _Keeper:
+    """This keeps the epoch and the state of our loader on behalf of Accelerate's wrapper.
+
+    The wrapper reads one step ahead, so the state has to be noted before each step is read. Noting it is cheap, and
+    the rest of the work waits until somebody asks for the state.
+    """
+
+    def __init__(self, prepared: Any, loader: DataLoader[Any]) -> None:
+        self._prepared, self._loader, self._checkpointer = prepared, loader, books_of(loader).checkpointer
+        self._noted: State | RuntimeError | None = None
+        self._finished = False
+
+    def take_over(self) -> None:
+        prepared = self._prepared
+        prepared.set_epoch = self.set_epoch
+        prepared.state_dict, prepared.load_state_dict = self.state_dict, self.load_state_dict
+        prepared._update_state_dict = self.note
+        if dispatches(prepared):
+            # It asks before each rank's batch, and by the last of those, it is too late for the others.
+            prepared._update_state_dict, prepared._fetch_batches = self.note_if_finished, self.note_and_fetch_step
+
+    def set_epoch(self, epoch: int) -> None:
+        type(self._prepared).set_epoch(self._prepared, epoch)
+        self._loader.set_epoch(epoch)
+
+    def note(self) -> None:
+        self._finished = self._prepared.end_of_dataloader
+        try:
+            self._noted = self._checkpointer.save(settings_of(self._loader), idle_copy=False)
+        except RuntimeError as error:
+            self._noted = error  # Whoever never asks for state must not be stopped by it.
+
+    def note_if_finished(self) -> None:
+        if self._prepared.end_of_dataloader:
+            self.note()
+
+    def note_and_fetch_step(self, iterator: Any) -> Any:
+        self.note()
+        return type(self._prepared)._fetch_batches(self._prepared, iterator)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._noted is None or why_left_to_torch(self._loader):
+            state = self._loader.state_dict()
+        elif isinstance(self._noted, RuntimeError):
+            raise self._noted
+        else:
+            state = replace(self._noted, dataset=self._checkpointer.save(settings_of(self._loader)).dataset).encode()
+        return {**state, "_iterator_finished": self._finished}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        finished = bool(state.pop("_iterator_finished", False))
+        self._loader.load_state_dict(state)
+        self._checkpointer.leave_random_state()  # Accelerate restores each rank's own.
+        self._noted, self._finished = None, finished
+        # The wrapper sets the epoch from this count whenever it is iterated.
+        self._prepared.iteration = state.get("epoch", 0) + finished

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from torchdata_ext.core.plans import PlannedSampler, rank_count_and_seed
-from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.core.plans import PlannedSampler, is_sharded, rank_count_and_seed
+from torchdata_ext.core.ranks import rank_and_world_size, replica_and_count
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.random_state import Streams
@@ -38,27 +38,47 @@ def sampler_chain(sampler: Any) -> list[Any]:
 
 
 class Place(NamedTuple):
-    """This process's rank, and how many ranks share the data."""
+    """This process's place among those that share the data. The ranks of one replica of the model have the same."""
 
     rank: int
     ranks: int
+    """The number that a state is saved with: that of the sampler's shares, or else of the job's ranks."""
     shared_seed: int | None = None
-    """One that every rank has, if a sampler shards the data between several."""
+    """One that every rank has, if several must agree on a seed."""
+
+
+def _given_places(chain: list[Any]) -> list[Place]:
+    """Return the place that each sampler has been given, even if that is the only share."""
+    places = []
+    for link in chain:
+        if isinstance(link, PlannedSampler) and is_sharded(link):
+            places.append(Place(*rank_count_and_seed(link)))
+        elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
+            places.append(Place(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0)))
+    return places
+
+
+def shares_of(chain: list[Any]) -> int:
+    """Return the number of shares into which the samplers say that they cut the data."""
+    return max((place.ranks for place in _given_places(chain)), default=1)
 
 
 def place_of(chain: list[Any]) -> Place:
-    for link in chain:
-        if isinstance(link, PlannedSampler) and (place := Place(*rank_count_and_seed(link))).ranks > 1:
+    given, world_size = _given_places(chain), rank_and_world_size()[1]
+    for place in given:
+        if place.ranks > 1:
             return place
-        if isinstance(link, data.DistributedSampler) and getattr(link, "num_replicas", 1) > 1:
-            return Place(link.rank, link.num_replicas, getattr(link, "seed", 0))
-    return Place(*rank_and_world_size())
+    if given and world_size > 1:
+        # The states that earlier releases saved with torch's sampler count the job's ranks, and must still fit.
+        return given[0] if isinstance(chain[0], PlannedSampler) else given[0]._replace(ranks=world_size)
+    replica, replicas = replica_and_count()
+    return Place(replica, world_size, 0 if replicas < world_size else None)
 
 
 def gives_every_rank_all(chain: list[Any]) -> bool:
     """Whether torch's own sampler isn't sharded. Ours warn for themselves, and another's may shard in its own way."""
     inner = [type(link) for link in chain if type(link) is not data.BatchSampler]
-    return len(inner) == 1 and inner[0] in _UNSHARDED and rank_and_world_size()[1] > 1
+    return len(inner) == 1 and inner[0] in _UNSHARDED and replica_and_count()[1] > 1
 
 
 class Moment(NamedTuple):
