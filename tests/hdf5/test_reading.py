@@ -30,9 +30,11 @@ def random_file(path, rng, row_shape, dtype):
     with h5py.File(path, "w", libver=rng.choice([None, "latest"]), userblock_size=rng.choice([0, 0, 512])) as file:
         written = shape[0] // 2 if options and rng.random() < 0.3 else shape[0]
         file.create_dataset("x", shape, dtype, **options)[:written] = values[:written]
-    if not shape[0] or options.get("compression") == THROUGH_H5PY["compression"]:
+        # Before 2.0, HDF5 doesn't say truly where the chunks behind a user block are.
+        unlisted = options and file.userblock_size and h5py.version.hdf5_version_tuple < (2, 0)
+    if not shape[0] or unlisted or options.get("compression") == THROUGH_H5PY["compression"]:
         is_small = shape[0] and chunks[0] == 1 and np.prod(chunks) * values.itemsize < 16_384
-        return "H5pyReader" if is_small else "H5pyChunkReader" if shape[0] else None
+        return "H5pyReader" if is_small or len(options) == 2 else "H5pyChunkReader" if shape[0] else None
     return "ContiguousReader" if not options else "PlainChunkReader" if len(options) == 2 else "CompressedReader"
 
 

@@ -47,7 +47,8 @@ def test_every_death_names_the_sample(fault, kind, exit_code, has_stack):
     assert (report.index, report.indices, report.batch, report.worker) == (7, [8, 7, 6], 1, 1)
     assert ("in load" in report.stack) == has_stack
     assert "pytest" not in report.stack.replace("/tests/", "")
-    assert (report.start_method, list(report.versions)) == ("fork", ["Python", "torch", "NumPy", "torchdata_ext"])
+    assert report.start_method == multiprocessing.get_start_method()
+    assert list(report.versions) == ["Python", "torch", "NumPy", "torchdata_ext"]
     assert len(str(report).splitlines()) <= 30
 
 

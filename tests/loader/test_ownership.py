@@ -29,7 +29,9 @@ class Tagged(torch.Tensor):
 
 
 def through_worker(value):
-    (result,) = DataLoader([value], None, collate_fn=lambda sample: sample, num_workers=1)
+    """The worker is forked, so that the value is pickled only on its way back."""
+    options = {"collate_fn": lambda sample: sample, "num_workers": 1, "multiprocessing_context": "fork"}
+    (result,) = DataLoader([value], None, **options)
     return result
 
 
