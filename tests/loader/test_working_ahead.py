@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tests.helpers import assert_same, draw, seed_everything
 from tests.loader.datasets import Augmented, Counting, EagerSampler, LazySampler, Numbers, Stream
 from tests.loader.faults import hang_holding_the_gil, segfault
 from torchdata_ext import BucketBatchSampler, DataLoader, WorkerCrashError
-from torchdata_ext.loader import iterator
+from torchdata_ext.loader import iterator, stamps
 from torchdata_ext.loader.engine import head_start
 from torchdata_ext.loader.foresight import Foresight
 from torchdata_ext.loader.survey import Survey
@@ -195,6 +196,43 @@ def test_shared_memory_that_changes_between_epochs_reaches_the_first_batch(make)
             assert set(loader) == {epoch}
             if guesses(loader):
                 wait_for_guesses(loader)
+
+
+class Relabelled(Numbers):
+    def __getitem__(self, index):
+        where = self.function
+        if isinstance(where, np.memmap):
+            return float(where[0])
+        return float(np.load(where[index] if isinstance(where, list) else Path(where, f"{index}.npy"))[0])
+
+
+NAMINGS = {
+    "folder": lambda folder: folder,
+    "folder as text": str,
+    "list of files": lambda folder: [str(folder / f"{index}.npy") for index in range(4)],
+    "memmap": lambda folder: np.load(folder / "0.npy", mmap_mode="r"),
+}
+
+
+@pytest.mark.parametrize("seeding", ["worker", "batch"])
+@pytest.mark.parametrize("naming", NAMINGS)
+def test_files_that_are_rewritten_between_epochs_reach_the_first_batch(naming, seeding, tmp_path):
+    def write(label):
+        for index in range(4):
+            np.save(tmp_path / f"{index}.npy", [label])
+
+    write(0)
+    dataset = Relabelled(4, NAMINGS[naming](tmp_path))
+    with DataLoader(dataset, None, num_workers=1, persistent_workers=True, seeding=seeding) as loader:
+        for label in range(1, 4):
+            while not stamps.are_settled(stamps.stamps_of([str(tmp_path)])):
+                assert set(loader) == {label - 1}
+            assert set(loader) == {label - 1}
+            assert bool(guesses(loader)) == (seeding == "batch")
+            if guesses(loader):
+                wait_for_guesses(loader)
+            write(label)
+            assert set(loader) == {label}
 
 
 class Tallying(Numbers):

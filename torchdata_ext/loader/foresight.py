@@ -7,6 +7,7 @@ import itertools
 from torchdata_ext.loader.engine.driver import Guesser
 from torchdata_ext.loader.order import forecast
 from torchdata_ext.loader.order.feed import Feed
+from torchdata_ext.loader.stamps import Stamps, are_settled
 from torchdata_ext.loader.survey import Survey
 from torchdata_ext.loader.transport.records import Job, Order, Start
 from torchdata_ext.loader.user_state import epoch_takers, is_stateful, is_storable
@@ -24,7 +25,7 @@ class Foresight:
         self._job = job
         self._has_state = job.iterable or is_stateful(job.dataset)
         self._last: tuple[int | None, int | None] = None, None  # The loader's epoch and the sampler's.
-        self._guessed_from: tuple[Survey, int] | None = None
+        self._guessed_from: tuple[Survey, int, Stamps] | None = None
 
     def _survey(self) -> Survey:
         return Survey(self._job.dataset, self._job.collate_fn)
@@ -50,11 +51,13 @@ class Foresight:
 
     def _guess(self, feed: Feed, start: Start, count: int) -> tuple[Start, list[Order]]:
         survey = self._survey()
-        # With torch's seeding we promise torch's batches, and of a worker's state we can undo only the global streams.
-        can_undo = start.key is not None or not (survey.remembers or self._job.worker_init_fn)
-        if not can_undo or (checksum := survey.shared_checksum()) is None:
+        # With torch's seeding we promise torch's batches. Of a worker's state we can undo only the global streams,
+        # and we can't be sure of noticing a file that is rewritten between epochs.
+        if start.key is None and (survey.remembers or self._job.worker_init_fn or survey.reads_files):
             return start, []
-        self._guessed_from = survey, checksum
+        if (checksum := survey.shared_checksum()) is None or not are_settled(stamps := survey.stamps()):
+            return start, []
+        self._guessed_from = survey, checksum, stamps
         own = forecast.own_epoch(feed)
         last, self._last = self._last, (start.epoch, own)
         epoch, own = _following(start.epoch, last[0]), own if own is None else _following(own, last[1])
@@ -66,6 +69,9 @@ class Foresight:
         return Start(epoch, key, None), orders if all(is_storable(order.indices) for order in orders) else []
 
     def guesses_are_stale(self) -> bool:
-        """Whether memory that the dataset shares with its workers has changed since the last guess."""
+        """Whether the dataset's files, or memory that it shares with its workers, have changed since the last guess."""
         guessed_from, self._guessed_from = self._guessed_from, None
-        return guessed_from is not None and guessed_from[0].shared_checksum() != guessed_from[1]
+        if guessed_from is None:
+            return False
+        survey, checksum, stamps = guessed_from
+        return (survey.shared_checksum(), survey.stamps()) != (checksum, stamps)

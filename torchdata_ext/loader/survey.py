@@ -9,23 +9,27 @@ import ctypes
 import dis
 import functools
 import mmap
+import os
 import random
 import types
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from multiprocessing import managers, shared_memory, sharedctypes
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchdata_ext.diagnostics.hazards import parts
+from torchdata_ext.loader.stamps import Stamps, stamps_of
 
 _MAX_OBJECTS = 500
 _MAX_CHECKED = 4 << 20  # Bytes of shared memory that we compare at each epoch's start.
 _SETTING = 4096  # Bytes. A larger shared tensor is taken for data, which spawn shares unasked.
 _ENTRIES = frozenset({"__getitem__", "__getitems__", "__call__", "forward"})
+_READING = frozenset({"open", "load", "read", "imread", "File", "fromfile", "loadtxt", "memmap"})
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ATOMS = (str, bytes, int, float, type, types.NoneType, types.ModuleType, np.generic)
 _C_VALUES = (ctypes.c_int.__mro__[1], ctypes.Array, ctypes.Structure)
@@ -80,10 +84,13 @@ class Survey:
         """Whether loading seems to leave something behind: an open file, a cache, a count or a generator's state."""
         self._shared: list[Any] = []
         self._names = set(_ENTRIES)  # Those that the loading code uses.
+        self._texts: dict[str, None] = {}  # Any of them may be a path. The nearest come first.
         waiting, seen = deque(roots), set[int]()
         while waiting and len(seen) < _MAX_OBJECTS:
             value = waiting.popleft()
-            if not issubclass(type(value), _ATOMS) and id(value) not in seen:
+            if issubclass(type(value), str | PurePath):
+                self._texts[os.fspath(value)] = None
+            elif not issubclass(type(value), _ATOMS) and id(value) not in seen:
                 seen.add(id(value))
                 with contextlib.suppress(Exception):  # A proxy may refuse any question.
                     waiting += self._visit(value)
@@ -92,6 +99,8 @@ class Survey:
         """Note what an object is, and yield the objects to look at next."""
         if _is_shared(value):
             self._shared.append(value)
+        elif isinstance(value, np.memmap):
+            yield value.filename
         elif isinstance(value, _GENERATORS) or hasattr(type(value), "cache_info"):
             self.remembers = True
         elif isinstance(value, types.MethodType):
@@ -122,6 +131,8 @@ class Survey:
             names, stores = _read_code(function.__code__)
             self._names |= names
             self.remembers |= stores
+            # A bare "/" or "." in code joins the parts of a name.
+            yield from (text for text in function.__code__.co_consts if isinstance(text, str) and text.strip("/."))
             for name in names & function.__globals__.keys():
                 value = function.__globals__[name]
                 # The functions of other modules would lead us through whole libraries.
@@ -133,6 +144,14 @@ class Survey:
     def can_be_steered(self) -> bool:
         """Whether they hold a shared value, through which the training loop may change the batches that follow."""
         return any(not isinstance(value, torch.Tensor) or value.nbytes <= _SETTING for value in self._shared)
+
+    def stamps(self) -> Stamps:
+        """Return the present stamps of the files that they name."""
+        return stamps_of(self._texts)
+
+    @property
+    def reads_files(self) -> bool:
+        return bool(self._names & _READING or self.stamps())
 
     def shared_checksum(self) -> int | None:
         """Return a checksum of all the memory that they share with workers, or None if that is too much to read."""
