@@ -52,9 +52,7 @@ def against_fixed(name, arguments):
     ratios = {side: statistics.median(a / b for a, b in zip(rates["auto"], rates[side], strict=True)) for side in rates}
     print(f"\n{name}, batches/s\n  auto, which chose {chosen}: {medians['auto']}")
     print(f"  {best} workers, the best of {list(counts)}: {medians['batch']}")
-    print(
-        f"  the same with torch's seeding, which gives other augmentations: {medians['worker']}, {ratios['worker']:.2f}×"
-    )
+    print(f"  the same with torch's seeding: {medians['worker']}, {ratios['worker']:.2f}×")
     target("auto against the best fixed count", ratios["batch"], 0.85)
 
 

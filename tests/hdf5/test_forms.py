@@ -83,7 +83,7 @@ def test_compound_rows_are_read_directly(tmp_path, number):
 def test_members_are_found_by_name_in_each_file(tmp_path):
     write(tmp_path / "a.h5", t=np.array([(1, 2)], [("a", "i8"), ("b", "f4")]))
     write(tmp_path / "b.h5", t=np.array([(3, 4, 5)], [("c", "u1"), ("b", "f8"), ("a", "i2")]))
-    with pytest.raises(DataError, match=r"'a' of 't' in .* holds int64, but 'b' of .*dtype="):
+    with pytest.raises(DataError, match=r"'t' in .*a.h5 .* 'a' is int64, 'b' is float32, .*dtype="):
         ConcatHDF5Dataset(tmp_path, Column("t", fields=["a", "b"]))
     assert ConcatHDF5Dataset(tmp_path, Column("t", fields=["a", "b"], dtype="f4"))[:].tolist() == [[1, 2], [5, 4]]
 

@@ -159,6 +159,30 @@ def check_densify(kernels, level):
     assert kernels.densify(*arguments) == len(counts) - 1
 
 
+def check_cached_rows(kernels, level):
+    slots, band, size, count = (int(rng.integers(1, most)) for most in (9, 6, 70, 40))
+    memory = misaligned(rng.integers(256, size=(slots, band, size), dtype=np.uint8))
+    slot_of, used_at = misaligned(np.append(rng.permutation(slots), -1), 8), misaligned(np.zeros(slots, np.int64), 8)
+    sources, rows, out = (
+        np.zeros(count, np.int64),
+        rng.integers(slots * band, size=count),
+        np.empty((count, size), "u1"),
+    )
+    arguments = level, sources, rows, np.zeros(1, np.int64), band, slot_of, used_at, 5, memory, out
+    assert kernels.cached_rows(*arguments) and np.array_equal(out, memory[slot_of[rows // band], rows % band])
+    assert set(np.flatnonzero(used_at)) == set(slot_of[rows // band])
+    rows[-1] = rng.choice([-1, slots * band, (slots + 1) * band, 2**63 - 1])
+    assert not kernels.cached_rows(*arguments)
+
+
+def check_fletcher32(kernels, level):
+    size = int(rng.choice([1, 2, 63, 64, 129, 16_384, 40_001]))
+    data = misaligned(rng.integers(rng.choice([0, 255]), 256, size, dtype=np.uint8))
+    sums = np.append(data, np.zeros(size % 2, np.uint8)).view(">u2").cumsum(dtype=np.int64)
+    first, second = ((int(total) - 1) % 65535 + 1 if total else 0 for total in (sums[-1], sums.sum()))
+    assert kernels.fletcher32(data) == second << 16 | first
+
+
 def raises(error, function, *arguments):
     try:
         function(*arguments)
@@ -224,6 +248,8 @@ def main():
     for level in range(kernels.BEST_LEVEL + 1):
         for _ in range(150):
             for check in (check_pcm, check_features, check_gathers, check_place, check_boxes, check_densify):
+                check(kernels, level)
+            for check in (check_cached_rows, check_fletcher32):
                 check(kernels, level)
         check_refusals(kernels, level)
         check_truncation(kernels, level)

@@ -148,14 +148,13 @@ def _describe_dataset(one: Candidate) -> None:
         one.nbytes = node.size * max(len(first), 1)
     if _ENCODED.match(first) or (kind == "other" and node.dtype.kind == "V"):
         one.options["dtype"] = bytes
-    elif (node.dtype.kind in "iuf" or _is_netcdf_text(node)) and coding_of(
-        node.file, node.name, node.id, True
-    ) is not None:
+    elif _may_be_coded(node) and coding_of(node.file, node.name, node.id, True) is not None:
         one.options["decode"] = True
 
 
-def _is_netcdf_text(node: h5py.Dataset) -> bool:
-    return node.dtype == "S1" and node.ndim > 1 and "DIMENSION_LIST" in node.attrs
+def _may_be_coded(node: h5py.Dataset) -> bool:
+    is_netcdf_text = node.dtype == "S1" and node.ndim > 1 and "DIMENSION_LIST" in node.attrs
+    return node.dtype.kind in "iuf" or is_netcdf_text
 
 
 def _first_value(node: h5py.Dataset, kind: str) -> bytes:

@@ -140,9 +140,8 @@ class PlannedSampler(Sampler[list[int]]):
 
             DeepSpeed only keeps count with it. Accelerate would take it for the size of every batch, and lose samples.
             """
-            if name == "batch_size" and sys._getframe(1).f_globals.get("__name__", "").endswith(
-                ".strategies.deepspeed"
-            ):
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if name == "batch_size" and asker.endswith(".strategies.deepspeed"):
                 batches, samples = self._counts()
                 return int(self._identity.get("batch_size") or max(1, round(samples / max(batches, 1))))
             return getattr(super(), "__getattr__", super().__getattribute__)(name)

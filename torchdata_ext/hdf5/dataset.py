@@ -162,7 +162,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         path, read = summary.read_path(field), functools.partial(self._frame.read_column, field)
         described = Values(name, shape, dtype, field.sample_bytes, field.describe(), path, field.categories)
         runs = self._frame.runs_of([field])
-        run = runs and functools.partial(self._frame.read_column_run, runs)
+        run = None if runs is None else functools.partial(self._frame.read_column_run, runs)
         return LazyColumn(read, self._frame.length, described, read if field.reads_parts else None, run)
 
     def lengths(self, name: str | int = 0) -> Array:
@@ -201,7 +201,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         if type(index) is slice:
             start, stop, step = index.indices(len(self))
             columns: Any = runs.read(start, stop) if step == 1 and start < stop else None
-            convert = torch.from_numpy if self._stackable else values.to_batch
+            convert: Callable[[Any], Any] = torch.from_numpy if self._stackable else values.to_batch
         elif type(index) is int and index < len(self):
             columns, convert = runs.read(index, index + 1), _first_tensor if self._stackable else values.to_sample
         else:

@@ -14,7 +14,7 @@ def fletcher32(data: memoryview) -> int:
         return extension.compiled.fletcher32(data)
     import imagecodecs
 
-    return imagecodecs.h5checksum_fletcher32(data)
+    return imagecodecs.h5checksum_fletcher32(data)  # type: ignore[arg-type]
 
 
 def place(source: Array, target: Array) -> None:

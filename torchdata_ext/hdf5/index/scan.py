@@ -63,9 +63,8 @@ def default_keys(paths: Sequence[str], groups: Groups | None, locking: bool | No
 def _anndata_advice(source: Source, root: h5py.Group) -> str:
     obs = root["obs"]
     groups = [name for name, node in obs.items() if isinstance(node, h5py.Group)] if isinstance(obs, h5py.Group) else []
-    keys = ["'X'"] * ("X" in root) + [f"Column({f'obs/{name}'!r}, decode=True)" for name in groups if name[0] != "_"][
-        :1
-    ]
+    labels = [f"Column({f'obs/{name}'!r}, decode=True)" for name in groups if name[0] != "_"]
+    keys = ["'X'"] * ("X" in root) + labels[:1]
     example = f", such as keys=[{', '.join(keys)}]" if keys else ""
     return (
         f"{source} is an anndata file, and only some of its parts have a row for each cell. Name those that you want"

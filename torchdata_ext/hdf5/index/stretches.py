@@ -60,7 +60,7 @@ def _virtual(
     for k in range(plist.get_virtual_count()):
         file_name, name = plist.get_virtual_filename(k), plist.get_virtual_dsetname(k)
         other = path if file_name == "." else first_file(file_name, path, "HDF5_VDS_PREFIX")
-        if "%" in file_name + name or other not in files:
+        if "%" in file_name + name or other is None or other not in files:
             return []
         file = open_file(other, locking)
         source = open_dataset(file, name, other)

@@ -32,7 +32,7 @@ def stretch_filler(files: Files, number: int, base: int, row_bytes: int, large: 
         offset, size = base + first * row_bytes, out.nbytes
         if size > _ONE_READ and large is not None:
             large(first, out)
-        elif local is None or size > _ONE_READ or os.preadv(local.fd, (out,), offset) != size:
+        elif local is None or size > _ONE_READ or os.preadv(local.fd, (out,), offset) != size:  # type: ignore[arg-type]
             files.source(number).read_ranges([(offset, flat_bytes(out).data)])
 
     return fill
