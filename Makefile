@@ -40,6 +40,9 @@ lint: .venv/ready
 bench: $(KERNELS)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[bench]"
 	$(BIN)/python -m benchmarks.loader --rounds 5
+	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.tuning
+	$(BIN)/python -m benchmarks.concurrency
 	$(BIN)/python -m benchmarks.hdf5
 	$(BIN)/python -m benchmarks.hdf5_regions
 	$(BIN)/python -m benchmarks.hdf5_matrix
