@@ -140,12 +140,13 @@ def test_utterance_while_pcm_is_written_into_the_batch(tmp_path, monkeypatch):
     assert (report.index, report.source) == (4, f"{tmp_path}/a.seqbin, utterance 10")
 
 
-def test_truncated_mapping(tmp_path):
-    mapped = np.memmap(tmp_path / "rows.bin", "u1", "w+", shape=(100, 4096))
-    os.truncate(tmp_path / "rows.bin", 50 * 4096)
+@pytest.mark.parametrize("name", ["rows.bin", "rows.sorted"])  # The second is no shared library.
+def test_truncated_mapping(tmp_path, name):
+    mapped = np.memmap(tmp_path / name, "u1", "w+", shape=(100, 4096))
+    os.truncate(tmp_path / name, 50 * 4096)
     report = crash_report(Numbers(100, lambda index: int(mapped[index, 0])), 100)
     assert (report.kind, report.index) == ("truncated_mapping", 50)
-    assert "Probably a read past the end of" in report.cause and "rows.bin" in report.cause
+    assert "Probably a read past the end of" in report.cause and name in report.cause
 
 
 def test_an_oom_kill_is_told_from_another_by_the_kernels_count(monkeypatch):

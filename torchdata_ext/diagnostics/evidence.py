@@ -53,13 +53,13 @@ class Evidence:
         self.descriptor_limit, self.address_limit = system.limits(pid)
         self._looks += 1
         self.oom_kills_before = kills
-        # Mappings take a millisecond to read, so we look ever more rarely.
+        # Mappings take milliseconds to read, so we look ever more rarely.
         if self._looks > 1 and self._looks.bit_count() == 1:
-            self.mapped = [region for region in system.mapped_files(pid) if ".so" not in region.path]
+            self.mapped = system.mapped_files(pid, libraries=False)
 
     def truncated_file(self) -> str | None:
         """Return the path of a file that the worker had mapped and that has shrunk since, if there is one."""
-        inherited = system.mapped_files(os.getpid()) if self.start_method == "fork" else []
+        inherited = system.mapped_files(os.getpid(), libraries=False) if self.start_method == "fork" else []
         return system.truncated(self.mapped + inherited)
 
     def oom_kills_rose(self) -> bool | None:

@@ -86,16 +86,21 @@ class Region(NamedTuple):
     path: str
 
 
-def mapped_files(pid: int) -> list[Region]:
-    pattern = r"^(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)"
-    found = re.findall(pattern, _read(f"/proc/{pid}/maps"), re.MULTILINE)
-    return [Region(int(start, 16), int(stop, 16), int(offset, 16), path) for start, stop, offset, path in found]
+_REGION = re.compile(r"(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)")
+_LIBRARY = re.compile(r"\.so[.\d]*$")
+
+
+def mapped_files(pid: int, *, libraries: bool) -> list[Region]:
+    """Return the files that a process has mapped. Libraries are nearly all of them, and take milliseconds to parse."""
+    lines = (line for line in _read(f"/proc/{pid}/maps").split("\n") if "/" in line)
+    found = filter(None, (_REGION.match(line) for line in lines if libraries or not _LIBRARY.search(line)))
+    return [Region(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4]) for match in found]
 
 
 def truncated(regions: list[Region]) -> str | None:
     """Return the path of a mapped data file that is now shorter than its mapping, if there is one."""
     for region in regions:
-        if ".so" not in os.path.basename(region.path) and os.path.isfile(region.path):
+        if os.path.isfile(region.path):
             with contextlib.suppress(OSError):
                 if os.path.getsize(region.path) <= region.offset + region.stop - region.start - mmap.PAGESIZE:
                     return region.path
@@ -118,7 +123,7 @@ def blocked_in(pid: int, thread: int) -> str | None:
     if len(words) < 3:
         return None
     counter = int(words[-1], 16)
-    return next((Path(r.path).name for r in mapped_files(pid) if r.start <= counter < r.stop), None)
+    return next((Path(r.path).name for r in mapped_files(pid, libraries=True) if r.start <= counter < r.stop), None)
 
 
 def shared_memory_free() -> int | None:
