@@ -168,3 +168,18 @@ def test_a_limit_on_processes_gets_advice(monkeypatch):
     with pytest.raises(BlockingIOError, match="ulimit -u"):
         iter(DataLoader(Numbers(4), num_workers=2))
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this policy")
+@pytest.mark.parametrize(("given", "expected"), [("OTHER", "BATCH"), ("IDLE", "IDLE")])
+def test_workers_dont_preempt_the_loop_unless_the_job_has_a_policy_of_its_own(given, expected):
+    code = f"""
+        import os
+        from torchdata_ext import DataLoader
+        os.sched_setscheduler(0, os.SCHED_{given}, os.sched_param(0))
+        policy = lambda _: (os.sched_getscheduler(0), os.nice(0))
+        found = list(DataLoader([0], num_workers=1, collate_fn=policy, multiprocessing_context="fork"))
+        assert found == [(os.SCHED_{expected}, os.nice(0))], found
+        assert os.sched_getscheduler(0) == os.SCHED_{given}
+    """
+    run_python(code)

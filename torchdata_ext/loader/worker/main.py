@@ -90,8 +90,17 @@ def _prepare_process(boot: Boot) -> None:
         if hasattr(libc(), "mallopt"):
             libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    _wait_for_a_turn()
     torch.set_num_threads(1)
     gc.freeze()  # Collecting the parent's objects would copy their pages.
+
+
+def _wait_for_a_turn() -> None:
+    """Keep our share of the processor, but don't take the training loop's core at the moment that it wakes us."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A sandbox may refuse.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _die_with_parent(lifeline: Any) -> None:
