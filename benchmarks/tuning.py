@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+import warnings
 
 from benchmarks import loader_workloads as workloads
 from benchmarks.harness import WORKER_COUNTS, number, parse_arguments, target
@@ -10,6 +11,7 @@ from benchmarks.loader import WORKLOADS, index_batches
 from torchdata_ext import DataLoader
 
 TUNING_SECONDS = 5
+WARM_UP = 1.5  # Large batches are slow until their memory has been touched, which would put more workers behind.
 
 # The dataset, the fixed counts to try, and the seconds that a run needs.
 ROWS = {name: (kind, WORKER_COUNTS, 1.5) for name, (kind, *_) in WORKLOADS.items()}
@@ -41,13 +43,13 @@ def against_fixed(name, arguments):
     def make(workers, seeding="batch"):
         return DataLoader(dataset, batch_sampler=batches, num_workers=workers, seeding=seeding)
 
-    best = max(counts, key=lambda count: rate(make(count), 0.3, seconds / 2))
+    best = max(counts, key=lambda count: rate(make(count), WARM_UP, seconds / 2))
     rates, chosen = {"auto": [], "batch": [], "worker": []}, []
     for _ in range(arguments.rounds):
         rates["auto"].append(rate(loader := make("auto"), TUNING_SECONDS, seconds))
         chosen.append(loader.stats.num_workers)
         for seeding in ("batch", "worker"):
-            rates[seeding].append(rate(make(best, seeding), 0.3, seconds))
+            rates[seeding].append(rate(make(best, seeding), WARM_UP, seconds))
     medians = {side: number(statistics.median(found)) for side, found in rates.items()}
     ratios = {side: statistics.median(a / b for a, b in zip(rates["auto"], rates[side], strict=True)) for side in rates}
     print(f"\n{name}, batches/s\n  auto, which chose {chosen}: {medians['auto']}")
@@ -77,6 +79,7 @@ def first_batch(arguments):
 
 def main():
     arguments = parse_arguments(__doc__, [*ROWS, "first-batch"])
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     for name in arguments.workloads:
         (first_batch if name == "first-batch" else functools.partial(against_fixed, name))(arguments)
 
