@@ -53,6 +53,19 @@ def test_generated_chunks(tmp_path, monkeypatch, name, seed):
     assert readers(dataset) == {"CompressedReader"} and not asked
 
 
+@pytest.mark.parametrize(
+    ("name", "kilobytes", "threads"), [("gzip", 16, 1), ("gzip", 32, 2), ("lz4", 64, 1), ("lz4", 512, 2)]
+)
+def test_only_chunks_that_take_a_while_are_decoded_on_threads(tmp_path, monkeypatch, name, kilobytes, threads):
+    values = np.random.default_rng(0).integers(9, size=(2048 // kilobytes, kilobytes << 10), dtype="u1")
+    options = {"chunks": (1, kilobytes << 10), **CODECS[name](random.Random(0))}
+    dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", options, x=values), "x", cache_bytes=0)
+    monkeypatch.setattr(compressed, "threads_to_spare", lambda: 2)
+    runs = spy(monkeypatch, compressed, "run_all")
+    assert_same(dataset[:].numpy(), values)
+    assert [len(items) for _, items in runs] == [threads]
+
+
 SMALL_CODECS = {**CODECS, "lzf": lambda rng: {"compression": "lzf"}, "zstd": lambda rng: hdf5plugin.Zstd()}
 
 

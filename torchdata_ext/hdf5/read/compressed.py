@@ -11,6 +11,7 @@ import numpy as np
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.threads import run_all, threads_to_spare
+from torchdata_ext.hdf5.index import filters
 from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
@@ -22,7 +23,10 @@ from torchdata_ext.hdf5.read.through_h5py import chunk_through_h5py
 from torchdata_ext.hdf5.read.whole_chunks import Shelf, WholeChunkReader
 from torchdata_ext.kernels import chunks
 
-_THREADED_CHUNK = 16 * 1024  # Smaller chunks decode faster than the GIL changes hands.
+# Smaller chunks decode faster than the GIL changes hands, so the quicker a codec is, the larger they have to be.
+_THREADED_CHUNK = dict.fromkeys((filters.GZIP, filters.LZF, filters.ZSTD), 32 * 1024)
+_THREADED_CHUNK |= dict.fromkeys((filters.BLOSC, filters.BLOSC2, filters.BITSHUFFLE), 64 * 1024)
+_THREADED_OTHERWISE = 512 * 1024
 _THREADED_WORK = 512 * 1024  # Fewer bytes decode faster than a thread starts.
 _NARROW = 64  # A run of fewer bytes doesn't fill a line of the processor's cache.
 _WOVEN = 4 << 20  # The largest band whose narrow chunks are all decoded before they are copied into rows.
@@ -45,6 +49,8 @@ class CompressedReader(WholeChunkReader):
         run = self._chunks[-1] * layout.element.dtype.itemsize
         self._is_narrow = not layout.axis and run < _NARROW and self._cell_steps[0] * self._chunk_bytes <= _WOVEN
         self._pipelines: dict[int, Pipeline] = {}
+        least = min([_THREADED_OTHERWISE, *(_THREADED_CHUNK.get(code, _THREADED_OTHERWISE) for code in layout.filters)])
+        self._suits_threads = self._chunk_bytes >= least
         rows = parts.rows[parts.sources_with(layout)]
         has_edges = (rows % self._chunks[0]).any() or any(map(operator.mod, layout.row_shape, self._chunks[1:]))
         self._doubtful_size = self._chunk_bytes if has_edges and layout.filters else -1
@@ -166,7 +172,7 @@ class CompressedReader(WholeChunkReader):
         return [*where, index.masks.take(numbers)]
 
     def _threads_for(self, count: int) -> int:
-        is_large = self._chunk_bytes >= _THREADED_CHUNK and self._chunk_bytes * count >= _THREADED_WORK
+        is_large = self._suits_threads and self._chunk_bytes * count >= _THREADED_WORK
         return min(threads_to_spare(), count) if is_large else 1
 
     def _work(self, as_stored: bool, jobs: Iterable[_Job]) -> None:
