@@ -103,7 +103,8 @@ def test_it_needs_only_torch_numpy_and_h5py():
         import torch
         from torchdata_ext import DataLoader, DeviceDataset, DevicePrefetcher
         assert not torch.cuda.is_initialized()
-        assert len(list(DevicePrefetcher(DataLoader(range(4), num_workers=1), "auto"))) == 4
+        loader = DataLoader(range(4), num_workers=1, multiprocessing_context="fork")  # Others need cloudpickle.
+        assert len(list(DevicePrefetcher(loader, "auto"))) == 4
         assert len(DeviceDataset(range(4), "auto")) == 4
     """)
 

@@ -133,7 +133,7 @@ def test_a_connection_lasts_across_epochs_loaders_and_forks():
 
 @both_kinds
 @with_and_without_workers
-@pytest.mark.parametrize("draw", [random.random, lambda: np.random.rand(), lambda: torch.rand(1)])
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: np.random.rand(), lambda: torch.rand(1)])
 def test_drawing_from_a_global_stream_warns_once(kind, workers, draw):
     loader = DataLoader(kind(bad=range(16), fault=draw), 4, num_workers=workers, concurrency=4)
     with pytest.warns(RuntimeWarning, match="global random streams") as caught:
@@ -162,7 +162,7 @@ def test_resuming_counts_what_was_delivered(kind):
 
 
 @with_and_without_workers
-def test_a_file_that_threads_share_gets_a_warning(workers, tmp_path):
+def test_a_file_that_threads_share_gets_a_warning(workers, tmp_path, forked):
     class Shared(Slow):
         file = None
 

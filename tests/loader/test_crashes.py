@@ -93,7 +93,7 @@ def test_a_death_is_raised_only_by_next_and_then_every_time():
     assert not multiprocessing.active_children()
 
 
-def test_a_death_is_noticed_behind_a_hung_worker_and_despite_a_living_child():
+def test_a_death_is_noticed_behind_a_hung_worker_and_despite_a_living_child(forked):
     def load(index):
         if index == 0:
             hang_holding_the_gil()
@@ -133,7 +133,7 @@ def test_file_and_row_through_subset_and_concat_dataset(tmp_path):
     assert (report.index, report.source) == (35, f"{paths[2]}, row 5")
 
 
-def test_utterance_while_pcm_is_written_into_the_batch(tmp_path, monkeypatch):
+def test_utterance_while_pcm_is_written_into_the_batch(tmp_path, monkeypatch, forked):
     manifest, audio = corpus(tmp_path)
     monkeypatch.setattr(Pcm, "read_into", lambda clip, *_: clip.frames == len(audio[9]) and segfault())
     report = crash_report(data.Subset(SeqbinAudioDataset(manifest), range(5, 20)), collate_fn=PadCollate())
@@ -141,7 +141,7 @@ def test_utterance_while_pcm_is_written_into_the_batch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["rows.bin", "rows.sorted"])  # The second is no shared library.
-def test_truncated_mapping(tmp_path, name):
+def test_truncated_mapping(tmp_path, name, forked):
     mapped = np.memmap(tmp_path / name, "u1", "w+", shape=(100, 4096))
     os.truncate(tmp_path / name, 50 * 4096)
     report = crash_report(Numbers(100, lambda index: int(mapped[index, 0])), 100)

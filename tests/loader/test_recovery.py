@@ -151,7 +151,7 @@ def test_restarts_have_a_budget():
 
 
 @pytest.mark.parametrize("kind", [datasets.Counting, datasets.StatefulStream])
-def test_a_leaking_worker_is_recycled_and_nothing_changes(kind, monkeypatch):
+def test_a_leaking_worker_is_recycled_and_nothing_changes(kind, monkeypatch, forked):
     def run(**options):
         def collate(samples):
             return samples, os.getpid()

@@ -56,7 +56,7 @@ def begins_early(loader, epoch):
     wait_for_guesses(loader)
     tell(loader, epoch)
     asked = time.perf_counter()
-    return [float(torch.as_tensor(batch).max()) < asked for batch in loader]
+    return [np.asarray(batch).max() < asked for batch in loader]
 
 
 @pytest.mark.parametrize("seeding", ["worker", "batch"])
@@ -185,7 +185,7 @@ class Steered(Numbers):
         lambda: torch.zeros(2 << 20).share_memory_(),
     ],
 )
-def test_shared_memory_that_changes_between_epochs_reaches_the_first_batch(make):
+def test_shared_memory_that_changes_between_epochs_reaches_the_first_batch(make, forked):
     knob = make()
     with DataLoader(Steered(4, knob), None, num_workers=1, persistent_workers=True) as loader:
         for epoch in range(3):
@@ -216,7 +216,7 @@ NAMINGS = {
 
 @pytest.mark.parametrize("seeding", ["worker", "batch"])
 @pytest.mark.parametrize("naming", NAMINGS)
-def test_files_that_are_rewritten_between_epochs_reach_the_first_batch(naming, seeding, tmp_path):
+def test_files_that_are_rewritten_between_epochs_reach_the_first_batch(naming, seeding, tmp_path, forked):
     def write(label):
         for index in range(4):
             np.save(tmp_path / f"{index}.npy", [label])
