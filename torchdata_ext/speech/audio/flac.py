@@ -15,6 +15,7 @@ EXACT_BITS = (8, 16, 24)
 """The widths at which dr_flac is known to equal libsndfile."""
 MAX_RATIO = 64
 """Samples to a byte, beyond which we don't allocate on a header's word."""
+_MOST_SAMPLES = (1 << 36) - 1
 
 
 class Info(NamedTuple):
@@ -31,7 +32,7 @@ def stream_info(head: bytes) -> Info | None:
     if len(head) < 42 or head[:4] != b"fLaC" or head[4] & 0x7F or head[5:8] != b"\0\0\x22":
         return None
     word = int.from_bytes(head[18:26], "big")
-    return Info(word & (1 << 36) - 1, (word >> 41 & 7) + 1, word >> 44, (word >> 36 & 31) + 1)
+    return Info(word & _MOST_SAMPLES, (word >> 41 & 7) + 1, word >> 44, (word >> 36 & 31) + 1)
 
 
 @functools.cache
@@ -66,14 +67,20 @@ def decode_into(data: bytes, info: Info, out: Array) -> None:
         raise Damaged(f"it holds more than the {info.frames:,} frames that its header gives")
 
 
+def _as_stream(head: bytes, data: bytes, claimed: int) -> bytes:
+    """Put a header before some frames. It is the one in `head`, but gives `claimed` as the number of samples."""
+    word = int.from_bytes(head[18:26], "big") & ~_MOST_SAMPLES | claimed & _MOST_SAMPLES
+    return b"".join([b"fLaC\x80", head[5:18], word.to_bytes(8, "big"), bytes(16), data])
+
+
 def decode_frames(head: bytes, data: bytes, count: int) -> Array:
     """Decode a run of whole frames with `count` samples in all, from the stream that starts with `head`."""
-    word = int.from_bytes(head[18:26], "big") >> 36 << 36 | count & (1 << 36) - 1
-    stream = b"".join([b"fLaC\x80", head[5:18], word.to_bytes(8, "big"), bytes(16), data])
+    stream = _as_stream(head, data, count)
     info = stream_info(stream)
     assert info is not None
     if not decoder() or info.bits not in EXACT_BITS or count * info.channels > max(MAX_RATIO * len(data), 1 << 22):
-        return sndfile.decode(stream, count, info.channels)
+        # Older libFLAC stops once a frame's place in the whole stream is past the header's count.
+        return sndfile.decode(_as_stream(head, data, _MOST_SAMPLES), count, info.channels)
     out = np.empty((count, info.channels), np.float32)
     decode_into(stream, info, out)
     return out
