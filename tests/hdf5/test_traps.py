@@ -48,7 +48,8 @@ def test_a_user_block_and_data_never_written(tmp_path):
         file["x"] = VALUES
         file.create_dataset("never", (3, 2), "f4", fillvalue=7)
         file.create_dataset("gaps", (30, 2), "f4", chunks=(4, 1), fillvalue=7)[9] = 1
-    for name, reader in (("x", "Contiguous"), ("never", "H5py"), ("gaps", "PlainChunk")):
+    chunked = "PlainChunk" if h5py.version.hdf5_version_tuple >= (2, 0) else "H5py"  # Older ones misplace the chunks.
+    for name, reader in (("x", "Contiguous"), ("never", "H5py"), ("gaps", chunked)):
         same_as_h5py(tmp_path / "a.h5", reader, name)
 
 

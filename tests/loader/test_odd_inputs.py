@@ -8,7 +8,9 @@ import collections
 import dataclasses
 import enum
 import fractions
+import gc
 import itertools
+import multiprocessing
 import random
 import types
 
@@ -229,6 +231,10 @@ def run(loader):
 @pytest.mark.parametrize("seed", range(160))
 def test_same_run(seed):
     expected = run(data.DataLoader(**odd_options(seed)))
+    if multiprocessing.active_children():
+        gc.collect()
+    for worker in multiprocessing.active_children():  # torch 2.7 may terminate its workers without waiting for them.
+        worker.join(30)
     assert_same(run(DataLoader(**odd_options(seed))), expected)
 
 
