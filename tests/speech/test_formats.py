@@ -120,6 +120,22 @@ def test_a_video_with_no_sound_says_so(tmp_path):
     assert "no audio stream" in refusal(tmp_path, (tmp_path / "a.mp4").read_bytes())
 
 
+@needs_av
+def test_tags_need_not_be_utf8(tmp_path):
+    import av
+
+    frame = av.AudioFrame.from_ndarray(np.arange(4000, dtype="i2")[None], "s16p", "mono")
+    frame.sample_rate = 16_000
+    with av.open(tmp_path / "a.m4a", "w") as container:
+        container.metadata["title"] = "cafe au lait"
+        stream = container.add_stream("alac", 16_000, layout="mono", format="s16p")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    data = (tmp_path / "a.m4a").read_bytes()
+    assert b"cafe" in data
+    audio = opened(tmp_path, data.replace(b"cafe", "café".encode("latin-1")))[0]["audio"]
+    np.testing.assert_array_equal(audio[0] * 32768, np.arange(4000))
+
+
 @kinds(["flac.flac", "aac.m4a", "ffmpeg.caf", "ffmpeg.w64", "sox.sph"])
 def test_files_that_cannot_be_joined_are_refused_and_not_halved(tmp_path, name):
     assert "joined end to end" in refusal(tmp_path, 2 * (FIXTURES / name).read_bytes())

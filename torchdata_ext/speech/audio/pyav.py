@@ -170,8 +170,10 @@ class Foreign:
             import av
         except ImportError:
             raise _NotInstalled(f"it is {self._name}, which needs PyAV (pip install 'torchdata_ext[av]')") from None
+        # Before release 19, PyAV refuses a file whose tags aren't UTF-8 unless it is told not to.
+        options = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
-            with av.open(Window(self._view, read), "r", self._demuxer, metadata_errors="ignore") as container:
+            with av.open(Window(self._view, read), "r", self._demuxer, **options) as container:
                 yield _Track(container, self._name, timed=timed)
         except (av.error.PatchWelcomeError, av.error.DecoderNotFoundError):
             raise Unsupported(f"it is {self._name} of a kind that PyAV can't decode") from None
