@@ -135,9 +135,10 @@ def test_a_torch_whose_private_names_have_moved(tmp_path):
         import h5py, pytest, torch
         del torch.utils.data._utils.collate.collate_numpy_array_fn
         from torchdata_ext import ConcatHDF5Dataset, DataLoader
-        with h5py.File("a.h5", "w") as file:
-            file["x"] = range(4)
-        with pytest.warns(UserWarning, match="collate_numpy_array_fn.*torch's own iterator"):
-            print([batch.tolist() for batch in DataLoader(ConcatHDF5Dataset("a.h5", "x"), 2, num_workers=1)])
+        if __name__ == "__main__":
+            with h5py.File("a.h5", "w") as file:
+                file["x"] = range(4)
+            with pytest.warns(UserWarning, match="collate_numpy_array_fn.*torch's own iterator"):
+                print([batch.tolist() for batch in DataLoader(ConcatHDF5Dataset("a.h5", "x"), 2, num_workers=1)])
     """
     assert run_python(script, tmp_path).stdout == "[[0, 1], [2, 3]]\n"

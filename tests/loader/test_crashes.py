@@ -160,7 +160,7 @@ def test_an_oom_kill_is_told_from_another_by_the_kernels_count(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["descriptor_limit", "memory_limit"])
-def test_a_c_library_that_aborts_at_a_limit(tmp_path, kind):
+def test_a_c_library_that_aborts_at_a_limit(tmp_path, kind, forked):
     source = """
         #include <stdio.h>
         #include <stdlib.h>
@@ -176,7 +176,7 @@ def test_a_c_library_that_aborts_at_a_limit(tmp_path, kind):
     assert crash_report(failing_at({1}, getattr(library, kind)), worker_init_fn=limit).kind == kind
 
 
-def test_cudas_own_message_after_a_fork():
+def test_cudas_own_message_after_a_fork(forked):
     def fault():
         os.write(2, b"terminate called after throwing: CUDA error: initialization error\n")
         os.abort()
@@ -213,7 +213,7 @@ def test_native_frames_with_py_spy(monkeypatch):
     assert "native: pause" in crash_report(failing_at({0}, hang_holding_the_gil), timeout=1).stack
 
 
-def test_a_lock_held_at_the_fork():
+def test_a_lock_held_at_the_fork(forked):
     lock, held, done = threading.Lock(), threading.Event(), threading.Event()
 
     def hold():

@@ -25,7 +25,7 @@ def report_of(loader):
     return FailureReport.from_json(caught.value.report.to_json())
 
 
-def test_a_bad_sample(capsys):
+def test_a_bad_sample(capsys, forked):
     loader = DataLoader(failing_at({17}, segfault, 40), 8, shuffle=True, num_workers=2)
     found = diagnose(loader, report_of(loader))
     assert (found.verdict, found.indices, found.failed, found.trials) == ("bad sample", [17], 10, 10)
@@ -122,7 +122,7 @@ def test_gluons_hang_openmp_used_before_the_fork(tmp_path):
     assert run_python(script, tmp_path).stdout == "start 1\nopenmp_after_fork fork-unsafe library\n"
 
 
-def test_gluons_segfault_that_no_sample_causes(tmp_path):
+def test_gluons_segfault_that_no_sample_causes(tmp_path, forked):
     source = """
         #include <sys/mman.h>
         #include <sys/random.h>

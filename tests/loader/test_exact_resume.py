@@ -251,7 +251,7 @@ class Reseeded(Counting):
 
 @pytest.mark.parametrize("fault", [flaky, sigkill])
 @pytest.mark.parametrize("call", [5, 9, 13])
-def test_a_retry_neither_repeats_nor_loses_the_datasets_set_epoch(monkeypatch, fault, call):
+def test_a_retry_neither_repeats_nor_loses_the_datasets_set_epoch(monkeypatch, fault, call, forked):
     def run():
         seed_everything(0)
         with DataLoader(Reseeded(8), 2, num_workers=1, persistent_workers=True, on_error="retry") as loader:

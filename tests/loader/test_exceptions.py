@@ -38,7 +38,7 @@ def caught(dataset, kind, **options):
         ExceptionGroup("several", [ValueError(1)]),
     ],
 )
-def test_type_attributes_traceback_and_index(workers, error):
+def test_type_attributes_traceback_and_index(workers, error, forked):
     got, text = caught(failing_at({7}, raising(error)), type(error), num_workers=workers)
     assert "while loading sample 7, in batch 2" in text
     assert ", in fault\n" in text

@@ -155,7 +155,7 @@ def test_limits_get_advice(limit, value, advice, method):
     assert advice in done.stdout and ("Error" in done.stdout) == (advice != "4")
 
 
-def test_a_limit_on_processes_gets_advice(monkeypatch):
+def test_a_limit_on_processes_gets_advice(monkeypatch, forked):
     """Root is exempt from the real limit, so the second fork fails as it would there."""
     forks = [os.fork]
 

@@ -229,7 +229,7 @@ def run(loader):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", range(160))
-def test_same_run(seed):
+def test_same_run(seed, forked):
     expected = run(data.DataLoader(**odd_options(seed)))
     if multiprocessing.active_children():
         gc.collect()
@@ -258,7 +258,7 @@ def test_a_sampler_may_fill_one_container_again_and_again(kind, batched, workers
     assert [report.indices for report in loader.failures] == [[6, 7]] * batched
 
 
-def test_a_users_rule_for_a_named_tuple_sees_its_real_leaves(monkeypatch):
+def test_a_users_rule_for_a_named_tuple_sees_its_real_leaves(monkeypatch, forked):
     rules = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(rules, Pair, lambda batch, collate_fn_map: [type(one.image) for one in batch])
     assert list(DataLoader(Numbers(2, SAMPLES["rows"]), 2, num_workers=1)) == [[torch.Tensor] * 2]
@@ -306,7 +306,7 @@ def test_describing_an_error_never_replaces_it(workers):
         assert caught.value.code == 3
 
 
-def test_looking_for_hazards_never_fails_a_load():
+def test_looking_for_hazards_never_fails_a_load(forked):
     class Proxy:
         @property
         def __class__(self):

@@ -67,7 +67,8 @@ def test_nested_and_quantised_tensors_arrive():
 @pytest.mark.parametrize("shape", [(3,), (9000,)])
 def test_mixed_dtypes_and_subclasses_collate_as_in_torch(shape):
     mixed = [torch.ones(shape), torch.ones(shape, dtype=torch.float64), torch.ones(shape, dtype=torch.int32)]
-    for samples in (mixed, [one.numpy() for one in mixed], [torch.ones(shape).as_subclass(Tagged)] * 2):
+    arrays = [one.numpy().copy() for one in mixed]  # Sending a tensor to a worker frees the memory under its views.
+    for samples in (mixed, arrays, [torch.ones(shape).as_subclass(Tagged)] * 2):
         assert_same(*(list(kind(samples, 3, num_workers=1)) for kind in (DataLoader, data.DataLoader)))
 
 
@@ -121,7 +122,7 @@ def test_a_dataset_may_cache_what_it_returned():
         batch.fill_(-1)
 
 
-def test_a_dataset_may_reuse_a_buffer():
+def test_a_dataset_may_reuse_a_buffer(forked):
     buffer = big(0)
     batches = list(DataLoader(Numbers(20, buffer.fill_), None, num_workers=2))
     assert_same(batches, [big(index) for index in range(20)])

@@ -31,7 +31,7 @@ def inject(monkeypatch, fault):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_retried_run_equals_one_without_faults(seed, monkeypatch):
+def test_a_retried_run_equals_one_without_faults(seed, monkeypatch, forked):
     def run():
         seed_everything(0)
         loader = random_loader(seed)
@@ -52,7 +52,7 @@ def test_a_retried_run_equals_one_without_faults(seed, monkeypatch):
         assert {report.action for report in loader.failures} == {"retried"}
 
 
-def test_a_hung_worker_is_replaced(monkeypatch):
+def test_a_hung_worker_is_replaced(monkeypatch, forked):
     def run():
         loader = DataLoader(datasets.Augmented(), 4, num_workers=2, timeout=1, on_error="retry")
         return train(loader, stops=(None,)), loader.failures
