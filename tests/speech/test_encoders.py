@@ -34,6 +34,7 @@ PARTS = {
     "aac_trimmed.m4a": (3200, 3968),
     "ffmpeg.wma": (512, 6144),
 }
+UNPADDED = {"aac_trimmed.m4a": 3200}  # FFmpeg 9 drops the encoder's padding at the end, and earlier ones keep it.
 
 
 def load(folder, lines):
@@ -89,7 +90,7 @@ def test_fixture(tmp_path, name):
         assert_whole(audio, rate, recipe, recipe.tiny)
     else:
         first, frames = PARTS[name]
-        assert len(audio) == frames
+        assert len(audio) in (frames, UNPADDED.get(name))
         if first is not None:
             tone = encoders.signal(*recipe.tiny)[first : first + frames]
             assert_tone(audio[: len(tone)], tone)

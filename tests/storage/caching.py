@@ -32,6 +32,7 @@ class Opener:
             self.scanned.clear()
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
+                warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # Python's own, from 3.12.
                 dataset = kind(*arguments, **options, index_cache=index_cache)
             self.warnings, scanned = [str(one.message) for one in caught], list(self.scanned)
             found.append([described(dataset), self.warnings])
