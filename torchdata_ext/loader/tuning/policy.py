@@ -106,6 +106,8 @@ class Plan(NamedTuple):
     unusual: int = 0
     idle: int = 0
     """Readings in a row in which workers were to spare."""
+    crowded: bool = False
+    """Whether more workers have just been clearly slower, so that fewer may be faster."""
 
 
 def first_plan(limits: Limits) -> Plan:
@@ -187,7 +189,8 @@ def _taken_back(plan: Plan, trial: Trial, reading: Reading) -> Plan:
     tried = _paused(plan, trial) if gain < 0.85 and trial.move is not Move.MORE else plan.tried
     what = counted(plan.setting.workers, "worker") if trial.move in (Move.MORE, Move.FEWER) else trial.move.value
     too_many = plan.setting.workers if trial.move is Move.MORE else plan.too_many
-    return Plan(trial.setting, f"{what} ran at {gain:.2f} times this speed", None, plan.clock, tried, too_many)
+    reason, crowded = f"{what} ran at {gain:.2f} times this speed", trial.move is Move.MORE and gain < 0.9
+    return Plan(trial.setting, reason, None, plan.clock, tried, too_many, crowded=crowded)
 
 
 def _with_workload(plan: Plan, reading: Reading) -> Plan:
@@ -214,6 +217,8 @@ def _proposals(
         yield Move.MORE, Setting(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
     if not workers:
         return
+    if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
+        yield Move.FEWER, Setting(fewer, depth), "more of them were slower"
     deepens = limits.fixed_depth is None and waiting and depth < DEEP
     can_get_ahead = cheap or reading.busy_workers < 0.8 * workers
     if deepens and can_get_ahead and 2 * workers * (DEEP - depth) * reading.batch_bytes < limits.spare_bytes:
