@@ -29,6 +29,13 @@ def log(run, **values):
         print(json.dumps(values), file=file)
 
 
+def leave_the_group():
+    """gloo's threads may abort a process that exits while they are running."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 class Samples(torch.utils.data.Dataset):
     def __init__(self, bad=None):
         self.bad = bad
@@ -215,3 +222,4 @@ def trainer(hook="kept"):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
+    leave_the_group()

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
-from tests.integrations.jobs import LENGTHS, QUIET, RANK, Samples, Stream, log, log_batch
+from tests.integrations.jobs import LENGTHS, QUIET, RANK, Samples, Stream, leave_the_group, log, log_batch
 from torchdata_ext import BucketBatchSampler, DataLoader
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -23,13 +23,13 @@ MESHES = {
 }
 
 
-def loader_of(order):
-    """No loader has a seed, so the ranks of a replica have to find one to share."""
+def loader_of(order, seed=None):
+    """Without a seed, the ranks of a replica have to find one to share."""
     torch.manual_seed(RANK)
     if order == "stream":
         return DataLoader(Stream(), 5, seeding="batch")
     if order == "shuffle":
-        return DataLoader(Samples(), 5, shuffle=True, seeding="batch")
+        return DataLoader(Samples(), 5, shuffle=True, seeding="batch", seed=seed)
     if order == "torch's one":
         return DataLoader(Samples(), 5, sampler=data.DistributedSampler(Samples(), 1, 0), seeding="batch")
     place = {"num_replicas": 1, "rank": 0} if order == "one" else {"distributed": order == "sharded"}
@@ -59,13 +59,14 @@ def accelerate():
     warnings.filterwarnings("error", ".*isn't sharded")
     for name, sizes in MESHES.items():
         accelerator = accelerator_with(sizes)
+        seed = 3 if name == "fsdp" else None  # Where each rank is a replica, each would draw its own.
         for order in ORDERS:
-            loader = prepare_loader(accelerator, loader_of(order))
+            loader = prepare_loader(accelerator, loader_of(order, seed))
             for step, batch in enumerate(loader):
                 log_batch(f"{name}-{order}", 0, batch)
                 if step == 1:
                     state = broadcast_object_list([loader.state_dict()])[0]
-            loader = prepare_loader(accelerator, loader_of(order))
+            loader = prepare_loader(accelerator, loader_of(order, seed))
             loader.load_state_dict(state)
             for batch in loader:
                 log_batch(f"{name}-{order}-middle", 0, batch)
@@ -113,3 +114,4 @@ def own_mesh():
 
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
+    leave_the_group()
