@@ -8,6 +8,7 @@ import importlib.util
 import os
 import platform
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -118,6 +119,8 @@ def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[
         # It would wait for each worker's batch, and a slow peer's takes seconds.
         for worker in getattr(batches, "_workers", ()):
             worker.terminate()
+        # A worker may have died holding this event's lock, which torch takes when it shuts down.
+        batches._workers_done_event = threading.Event()
     _stop(batches)
     return done / elapsed, cpu / count
 
