@@ -56,7 +56,7 @@ class Fetcher:
             samples = self._read_samples(indices, positions)
             if type(samples) is CoroutineType:  # From an async __getitems__.
                 (samples,) = self._overlap.awaited([samples], [cells[POSITION]])
-            elif type(samples) is list and (self._overlap.has_async_parts or CoroutineType in map(type, samples)):
+            elif type(samples) is list and self._needs_awaiting(samples):
                 samples = self._overlap.awaited(samples, positions)
         else:
             cells[POSITION] = 0
@@ -71,6 +71,11 @@ class Fetcher:
         batch = self._collate(samples)
         self.uncollated = None
         return batch
+
+    def _needs_awaiting(self, samples: list[Any]) -> bool:
+        if type(self._job.dataset) in (list, tuple, range):  # Looking at each sample would cost more than reading it.
+            return False
+        return self._overlap.has_async_parts or CoroutineType in map(type, samples)
 
     def _next_samples(self, size: int) -> Any:
         self.digest = 0
