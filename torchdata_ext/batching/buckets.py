@@ -14,8 +14,10 @@ from torchdata_ext.batching.quotas import Quotas
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.plans import Identity, Plan, PlannedSampler, Settings, fingerprint, split_fullest
+from torchdata_ext.core.plans import Plan, PlannedSampler, Settings
+from torchdata_ext.core.sampler_state import Identity, fingerprint
 from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.splitting import split_fullest
 
 
 @pickled_by_public_name

@@ -17,7 +17,7 @@ from torchdata_ext.batching.shuffling import interleaving, ramps, shuffled_withi
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.plans import Identity, fingerprint
+from torchdata_ext.core.sampler_state import Identity, fingerprint
 from torchdata_ext.core.threads import run_all
 
 _MANY = 1 << 20

@@ -7,7 +7,8 @@ import numpy as np
 from torchdata_ext.batching.limits import columns
 from torchdata_ext.batching.shuffling import interleaving, shuffled_within
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.plans import Plan, split_to_multiple
+from torchdata_ext.core.plans import Plan
+from torchdata_ext.core.splitting import split_to_multiple
 
 
 def cut(bounds: Array, sizes: list[int], drop_last: bool = False) -> tuple[Array, Array]:

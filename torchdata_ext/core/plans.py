@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import hashlib
-import heapq
 import operator
 import os
 import sys
@@ -14,25 +12,16 @@ import numpy as np
 import torch.distributed
 from torch.utils.data import DistributedSampler, Sampler
 
+from torchdata_ext.core import sampler_state
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.ranks import has_unused_mesh, replica_and_count
+from torchdata_ext.core.sampler_state import Identity
+from torchdata_ext.core.splitting import split_to_multiple, steps_per_rank
 from torchdata_ext.core.warning import warn
-
-_FORMAT = "torchdata_ext.sampler"
-_VERSION = 3
-
-_SINCE_VERSION_3 = {"two lengths": False, "cost": False, "mix": False, "even": True}
-"""Options that an identity names only if they are in use, with the value that their absence stands for.
-
-A state without any of them is written as version 2, so that the releases that wrote that version still read it.
-"""
 
 Settings = dict[str, int]
 """What shapes an epoch but may change between epochs: the seed, and whatever is tuned to the machine."""
-
-Identity = dict[str, str | float | None]
-"""What a state must share with the sampler that loads it, by name. A string is a `fingerprint`."""
 
 
 class Plan(NamedTuple):
@@ -48,57 +37,6 @@ class Leg(NamedTuple):
 
     ranks: int
     steps: int
-
-
-def fingerprint(numbers: Any) -> str:
-    """Return a short hash of the numbers in a 1-D array, whatever their dtype and the platform."""
-    array, digest = np.asarray(numbers), hashlib.sha256()
-    digest.update(len(array).to_bytes(8, "little"))
-    for start in range(0, len(array), 1 << 18):  # In pieces, to bound memory.
-        digest.update(np.ascontiguousarray(array[start : start + (1 << 18)], "<f8").data)
-    return digest.hexdigest()[:16]
-
-
-def _differences(saved: Identity, ours: Identity) -> list[str]:
-    saved, ours = ({**_SINCE_VERSION_3, **identity} for identity in (saved, ours))
-    # A state of version 1, or a sampler unpickled from release 0.1, knows less about itself.
-    names = [name for name in ours if name in saved and saved[name] != ours[name]]
-    hashed = [name for name in names if isinstance(ours[name], str)]
-    options = [f"{name} was {saved[name]!r} and is now {ours[name]!r}" for name in names if name not in hashed]
-    return options + [f"the {name} differ" for name in hashed[:1]]  # Later ones follow from the first.
-
-
-def split_to_multiple(starts: Array, stops: Array, ranks: int) -> tuple[Array, Array]:
-    """Halve the fullest batches until every rank can have the same number. The order is kept."""
-    return split_fullest(starts, stops, -len(starts) % ranks)
-
-
-def split_fullest(starts: Array, stops: Array, missing: int) -> tuple[Array, Array]:
-    """Halve the fullest batches until there are `missing` more. The order is kept."""
-    if not missing:
-        return starts, stops
-    fullest = np.argsort(starts - stops, kind="stable")[:missing]
-    heap = [(int(starts[k] - stops[k]), int(k), int(starts[k])) for k in fullest]
-    heapq.heapify(heap)
-    cuts = []
-    for _ in range(missing):
-        negative_size, batch, start = heapq.heappop(heap)
-        half = -negative_size // 2
-        cuts.append((batch, start + half))
-        heapq.heappush(heap, (-half, batch, start))
-        heapq.heappush(heap, (negative_size + half, batch, start + half))
-    batches, points = np.array(sorted(cuts)).T
-    return np.insert(starts, batches + 1, points), np.insert(stops, batches, points)
-
-
-def _steps(batches: int, samples: int, ranks: int) -> int:
-    steps = -(-batches // ranks)
-    if steps * ranks > samples:
-        raise ValueError(
-            f"{samples} samples are too few to give each of {ranks} ranks {steps} batches, without "
-            "repeating or dropping any. Use larger batches or fewer ranks."
-        )
-    return steps
 
 
 class PlannedSampler(Sampler[list[int]]):
@@ -209,7 +147,7 @@ class PlannedSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         rank, ranks = self._rank_and_count()
-        return _steps(*self._counts(), ranks) if self._even else len(range(rank, self._counts()[0], ranks))
+        return steps_per_rank(*self._counts(), ranks) if self._even else len(range(rank, self._counts()[0], ranks))
 
     def _whole_plan(
         self, epoch: int, ranks: int, earlier: Sequence[Leg] = (), settings: Settings | None = None
@@ -221,11 +159,11 @@ class PlannedSampler(Sampler[list[int]]):
             plan, taken = self._plan(epoch, random, 1, settings), sum(leg.ranks * leg.steps for leg in earlier)
             return Plan(plan.order, plan.starts[taken:], plan.stops[taken:])
         counts = [*(leg.ranks for leg in earlier), ranks]
-        _steps(*self._counts(), counts[0])
+        steps_per_rank(*self._counts(), counts[0])
         plan = self._plan(epoch, random, counts[0], settings)
         for leg, count in zip(earlier, counts[1:], strict=True):
             starts, stops = plan.starts[leg.ranks * leg.steps :], plan.stops[leg.ranks * leg.steps :]
-            _steps(len(starts), int((stops - starts).sum()), count)
+            steps_per_rank(len(starts), int((stops - starts).sum()), count)
             plan = self._deal(Plan(plan.order, starts, stops), random, count)
         return plan
 
@@ -256,35 +194,10 @@ class PlannedSampler(Sampler[list[int]]):
             self._epoch = state_dict["epoch"]
 
     def _stamped(self, state: dict[str, Any]) -> dict[str, Any]:
-        batches, samples = self._counts()
-        return {
-            "format": _FORMAT,
-            "version": 2 if self._identity.keys().isdisjoint(_SINCE_VERSION_3) else _VERSION,
-            "sampler": self._kind,
-            "plan": self._identity.copy(),
-            "counts": [int(batches), int(samples)],
-            **state,
-        }
+        return {**sampler_state.header(self._kind, self._identity, self._counts()), **state}
 
     def _check(self, state: dict[str, Any]) -> None:
-        version = state.get("version")
-        if state.get("format") != _FORMAT or not isinstance(version, int) or version < 1:
-            raise ValueError(f"This is not a sampler state: its format is {state.get('format')!r}, not {_FORMAT!r}.")
-        if version > _VERSION:
-            raise ValueError(
-                f"This sampler state has format version {version}, and this release reads up to {_VERSION}. "
-                "Upgrade torchdata_ext."
-            )
-        if state.get("sampler", self._kind) != self._kind:
-            raise ValueError(f"The state doesn't fit this {self._kind}: it is from a {state['sampler']}.")
-        reasons = _differences(state.get("plan", {}), self._identity)
-        if (counts := tuple(state["counts"])) != self._counts():
-            reasons.append("it had {} batches of {} samples, and now has {} of {}".format(*counts, *self._counts()))
-        if reasons:
-            raise ValueError(
-                f"The state doesn't fit this sampler: {'; '.join(reasons)}. Build the sampler with the data and "
-                "options that it had then, or leave the state out and call set_epoch to start an epoch afresh."
-            )
+        sampler_state.check(state, self._kind, self._identity, self._counts())
 
 
 class _Pass(Iterator[list[int]]):

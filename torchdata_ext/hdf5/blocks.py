@@ -10,9 +10,10 @@ from torchdata_ext.core.batches import blocks_of
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.plans import Identity, Leg, Plan, PlannedSampler, Settings, fingerprint, split_to_multiple
-from torchdata_ext.core.plans import _steps as steps_for
+from torchdata_ext.core.plans import Leg, Plan, PlannedSampler, Settings
+from torchdata_ext.core.sampler_state import Identity, fingerprint
 from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.splitting import split_to_multiple, steps_per_rank
 from torchdata_ext.core.tiling import Tiling
 from torchdata_ext.hdf5.computed_plan import Batches, Ends, Order
 
@@ -118,7 +119,7 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         legs = [*earlier, Leg(ranks, 0)]
         batches = Batches(self._samples, self._size, settings["lanes"] * legs[0].ranks if pool else 1)
         for leg in legs:
-            steps_for(len(batches), batches.samples, leg.ranks)
+            steps_per_rank(len(batches), batches.samples, leg.ranks)
             batches.split_for(leg.ranks)
             batches.drop(leg.ranks * leg.steps)
         random = np.random.RandomState(np.random.PCG64([settings["seed"] % 2**64, epoch % 2**64]))

@@ -4,7 +4,7 @@ import numpy as np
 
 from torchdata_ext.core.cache import Cache
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.plans import split_fullest
+from torchdata_ext.core.splitting import split_fullest
 from torchdata_ext.core.tiling import Tiling
 
 _STRIPS = 1 << 18
