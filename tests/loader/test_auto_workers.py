@@ -40,7 +40,7 @@ def resize(monkeypatch):
         running._plan, running._is_settled, running._next_look = Plan(Setting(workers, depth)), False, 0
         (engine := running.engine).resize(workers, depth)
         while not engine.settle():
-            if not wait or engine.workers == workers or engine.obstacle:
+            if not wait or engine.workers == workers:
                 break
             time.sleep(0.002)
 
@@ -92,7 +92,7 @@ def test_resizes_kills_and_resumes_change_nothing(seed, resize, monkeypatch):
             got.append((batch, draw()))
             chance, is_auto = rng.random(), books_of(loader).tuner is not None
             if chance < 0.25 and is_auto:
-                resize(loader, rng.randint(on_error != "raise", 4), rng.randint(1, 4), wait=rng.random() < 0.7)
+                resize(loader, rng.randint(1, 4), rng.randint(1, 4), wait=rng.random() < 0.7)
             elif 0.25 < chance < 0.32 and on_error == "retry" and batches._workers:
                 (victim := rng.choice(batches._workers)).kill()
                 victim.join()
@@ -112,15 +112,15 @@ def test_it_resizes_under_each_start_method(method, resize):
     options = {"seed": 1, "collate_fn": tuple, "multiprocessing_context": method}
     with DataLoader(dataset, None, num_workers="auto", **options) as loader:
         batches, got = iter(loader), []
-        for workers in (1, 2, 0):
+        for workers in (1, 2, 1):
             resize(loader, workers)
             got += itertools.islice(batches, 20)
             assert loader.stats.num_workers == workers
         places = [place for place, _ in got]
         assert {place[0] for place in places[:20]} == {0}
         assert {place[0] for place in places[20:40]} == {0, 1}
-        assert places[-1] is None
-        (most,) = {place[1] for place in places if place}
+        assert places[-1][0] == 0
+        (most,) = {place[1] for place in places}
         assert most >= 16
     assert_same([noise for _, noise in got], expected)
 
@@ -147,29 +147,6 @@ def test_late_workers_come_from_the_process_as_it_was_at_iter(resize):
 
 
 @needs_fork
-@pytest.mark.parametrize("started", ["thread", "cuda", None])
-def test_without_a_template_it_forks_only_while_that_is_safe(started, resize, monkeypatch):
-    loader, done = (
-        DataLoader(Numbers(20, where), None, num_workers="auto", multiprocessing_context="fork"),
-        threading.Event(),
-    )
-    for _ in loader:
-        resize(loader, 0)
-    batches = iter(loader)
-    assert not multiprocessing.active_children()  # Its epochs are short.
-    if started == "thread":
-        threading.Thread(target=done.wait).start()
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started == "cuda")
-    try:
-        resize(loader, 2)
-        assert any(list(batches)) == (started is None)
-        assert ("can't safely fork" in loader.stats.tuning) == (started is not None)
-        assert {place[0] for place in loader} == {0, 1}
-    finally:
-        done.set()
-
-
-@needs_fork
 def test_a_killed_template_costs_no_batch(resize):
     with DataLoader(Numbers(30), None, num_workers="auto", multiprocessing_context="fork") as loader:
         batches = iter(loader)
@@ -177,8 +154,9 @@ def test_a_killed_template_costs_no_batch(resize):
         template.kill()
         while template.is_alive():
             template.join(0.01)
-        resize(loader, 2)
+        resize(loader, 2, wait=False)
         assert list(batches) == list(range(30))
+        assert loader.stats.num_workers == 1 and "their copy of the dataset" in loader.stats.tuning
 
 
 @needs_fork
@@ -220,14 +198,16 @@ def test_skips_and_stand_ins_survive_a_shrinking_pool(resize):
     assert [report.index for report in loader.failures] == [6, 7, 9, 20, 21]
 
 
-def test_an_error_in_the_training_process_names_its_sample(resize):
-    loader = DataLoader(failing_at({11}, raising(KeyError("gone"))), num_workers="auto")
-    batches = iter(loader)
-    resize(loader, 0)
-    with pytest.raises(KeyError, match="gone") as caught:
-        list(batches)
-    assert "sample 11" in caught.value.__notes__[0]
-    loader.close()
+@pytest.mark.parametrize("method", METHODS)
+def test_late_workers_get_the_dataset_that_the_first_one_got(method, resize):
+    labels = [0] * 30
+    options = {"num_workers": "auto", "persistent_workers": True, "multiprocessing_context": method}
+    with DataLoader(Numbers(30, lambda index: (labels[index], where(index)[0])), None, **options) as loader:
+        list(loader)
+        labels[:] = [1] * 30
+        batches = iter(loader)
+        resize(loader, 2)
+        assert set(map(tuple, batches)) == {(0, 0), (0, 1)}
 
 
 class Told(Numbers):
@@ -242,7 +222,7 @@ class Told(Numbers):
 
 def test_a_late_worker_hears_of_the_epoch(resize):
     with DataLoader(Told(30), None, num_workers="auto", persistent_workers=True) as loader:
-        for epoch, workers in enumerate([1, 3, 0, 2]):
+        for epoch, workers in enumerate([1, 3, 1, 2]):
             loader.set_epoch(epoch)
             batches = iter(loader)
             resize(loader, workers)
@@ -257,44 +237,17 @@ def test_it_grows_for_a_dataset_that_waits_and_shrinks_behind_a_slow_step():
         iterate_until(loader, lambda stats: stats.num_workers <= 2, step=lambda: time.sleep(0.06))
 
 
-def test_short_cheap_epochs_end_up_without_workers():
-    loader = DataLoader(Numbers(64), 8, num_workers="auto")
-    iterate_until(loader, lambda stats: "in the training process is faster" in stats.tuning)
-    assert loader.stats.num_workers == 0
-
-
-class OpensLazily(Numbers):
-    file = None
-
-    def __getitem__(self, index):
-        self.file = self.file or io.BytesIO()
-        return index
-
-
-@pytest.mark.parametrize(
-    ("dataset", "options"),
-    [
-        (Numbers(4), {"worker_init_fn": abs}),
-        (Numbers(4), {"timeout": 90}),
-        (Numbers(4), {"on_error": "retry"}),
-        (Numbers(4), {"worker_memory_limit": 1 << 30}),
-        pytest.param(OpensLazily(4), {"multiprocessing_context": "fork"}, marks=needs_fork),
-    ],
-)
-def test_what_needs_a_worker_keeps_one(dataset, options):
-    assert len(list(loader := DataLoader(dataset, num_workers="auto", **options))) == 4
-    assert books_of(loader).tuner._limits.counts[0] == 1
-
-
-def test_a_changed_dataset_keeps_persistent_workers_from_moving_inline(monkeypatch):
-    dataset = Told(8)
-    with DataLoader(Numbers(8, dataset.__getitem__), None, num_workers="auto", persistent_workers=True) as loader:
-        assert set(loader) == {0}
-        loader.dataset.length = 9
-        monkeypatch.setattr(tuner, "_QUICK", 0)
-        monkeypatch.setattr(policy, "decide", lambda *_: Plan(Setting(0, 2)))
-        iterate_until(loader, lambda stats: "dataset.length has changed" in stats.tuning)
-        assert loader.stats.num_workers == 1
+def test_the_users_code_never_runs_in_the_training_process(monkeypatch):
+    """Short, cheap epochs would be quicker there, but what it changes in place would then pile up."""
+    rows, readings, decide = torch.zeros(64), [], policy.decide
+    monkeypatch.setattr(tuner, "_QUICK", 0)
+    monkeypatch.setattr(policy, "decide", lambda *given: readings.append(given) or decide(*given))
+    loader = DataLoader(
+        Numbers(64, lambda index: rows[index].add_(1)), 8, num_workers="auto", multiprocessing_context="fork"
+    )
+    while len(readings) < 12:
+        assert torch.cat(list(loader)).tolist() == [1] * 64
+    assert min(count for *_, limits in readings for count in limits.counts) == 1
 
 
 def test_it_carries_on_when_the_system_refuses_a_worker(resize, monkeypatch):

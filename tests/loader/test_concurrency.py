@@ -1,7 +1,6 @@
 """`concurrency=N` and `async def __getitem__`: samples overlap, and the batches are those of loading in turn."""
 
 import asyncio
-import contextlib
 import contextvars
 import gc
 import multiprocessing
@@ -159,30 +158,6 @@ def test_resuming_counts_what_was_delivered(kind):
     next(batches)
     resumed.load_state_dict(loader.state_dict())
     assert flat(resumed) == flat(batches)
-
-
-@with_and_without_workers
-def test_a_file_that_threads_share_gets_a_warning(workers, tmp_path, forked):
-    class Shared(Slow):
-        file = None
-
-        def __getitem__(self, index):
-            self.file = self.file or files.enter_context(open(tmp_path / "bytes", "rb"))  # noqa: SIM115
-            self.file.seek(index)
-            return len(self.file.read(1))
-
-    class Locked(Shared):
-        lock = threading.Lock()
-
-        def __getitem__(self, index):
-            with self.lock:
-                return super().__getitem__(index)
-
-    (tmp_path / "bytes").write_bytes(bytes(99))
-    with contextlib.ExitStack() as files:
-        with pytest.warns(RuntimeWarning, match=r"dataset\.file is an open file\. Samples that load at once"):
-            list(DataLoader(Shared(), 4, num_workers=workers, concurrency=4))
-        assert flat(DataLoader(Locked(), 4, num_workers=workers, concurrency=4)) == [1] * 16
 
 
 def test_an_iterable_dataset_is_refused():

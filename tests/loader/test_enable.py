@@ -114,7 +114,7 @@ def test_undoing_it_leaves_loaders_as_they_were():
     before, enabled = dict(vars(loader)), enable(on_error="retry", num_workers=2)
     batches = iter(loader)
     assert not hasattr(loader, "state_dict")
-    assert (loader.num_workers, len(multiprocessing.active_children())) == (1, 2)
+    assert (loader.num_workers, len(multiprocessing.active_children())) == (1, 3)  # With the template.
     enabled.close()
     enabled.close()
     assert vars(loader) == before

@@ -262,24 +262,6 @@ def test_a_retry_neither_repeats_nor_loses_the_datasets_set_epoch(monkeypatch, f
     assert_same(run(), (expected, 1))
 
 
-def test_the_datasets_own_set_epoch_is_in_vain_and_says_so():
-    with DataLoader(Epochs(), None, num_workers=1, persistent_workers=True) as loader:
-        assert list(loader) == list(loader) == [0]
-        loader.dataset.set_epoch(1)
-        with pytest.warns(RuntimeWarning, match=r"dataset\.epoch has changed.*Call loader\.set_epoch"):
-            assert list(loader) == [0]
-
-
-def test_a_replacement_that_gets_a_changed_dataset_is_noticed():
-    dataset = Numbers(4, lambda index, dies=Sometimes({6}, sigkill): dies() or index)  # noqa: B008
-    dataset.options = {"scale": 1}
-    with DataLoader(dataset, None, num_workers=1, persistent_workers=True, on_error="retry") as loader:
-        list(loader)
-        dataset.options["scale"] = 2
-        with pytest.warns(RuntimeWarning, match=r"dataset\.options\['scale'\] has changed since the workers started"):
-            list(loader)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [Counting, StatefulStream, StatefulSampler])
 def test_a_costly_state_is_rarely_asked_for_and_still_resumes(costly_states, monkeypatch, kind, workers):

@@ -45,9 +45,6 @@ WORK = {
 
 def reading_of(work, cores, setting):
     workers, depth = setting
-    if not workers:
-        load = work.cpu + work.wait
-        return Reading(0, load + work.step, load, load, work.cpu / load, work.batch_bytes)
     load = work.cpu + work.wait
     disk = work.wait / min(workers, work.lanes) * (1 + work.thrash * max(0, workers - work.lanes))
     cpu = (
@@ -62,7 +59,7 @@ def reading_of(work, cores, setting):
 
 
 def limits_for(cores):
-    return Limits(range(max(32, cores) + 1), cores)
+    return Limits(range(1, max(32, cores) + 1), cores)
 
 
 def run(work, limits, seconds, *, noise=0.0, seed=0, plan=None, tells_cpu=True):
@@ -70,7 +67,7 @@ def run(work, limits, seconds, *, noise=0.0, seed=0, plan=None, tells_cpu=True):
     rng, plan, now, history = random.Random(seed), plan or first_plan(limits), 0.0, []
     while now < seconds:
         true = reading_of(work, limits.cores, plan.setting)
-        batches = 4 if true.wait_share < 0.02 and not plan.trial else max(plan.setting.workers, 1)
+        batches = 4 if true.wait_share < 0.02 and not plan.trial else plan.setting.workers
         taken = max(0.25 if plan.trial else 1, true.period * batches)
         slow, other = rng.lognormvariate(0, noise), rng.lognormvariate(0, noise)
         seen = Reading(taken, true.period * slow, true.waited * slow, true.load * other, *true[4:])
@@ -132,13 +129,8 @@ def test_it_gives_workers_back_behind_a_longer_step_and_takes_them_again(cores):
     assert run(fast, limits, 10, plan=plan)[-1][1].setting.workers == cores
 
 
-def test_it_has_no_workers_where_that_is_faster_and_allowed():
-    assert run(WORK["tiny"], limits_for(16), 100)[-1][1].setting.workers == 0
-    assert all(plan.setting.workers for _, plan, _ in run(WORK["tiny"], Limits(range(1, 33), 16), 100))
-
-
 def test_it_keeps_to_the_counts_and_the_depth_that_it_is_given():
-    limits = Limits((0, 1, 2, 4, 8), 6, fixed_depth=3)
+    limits = Limits((1, 2, 4, 8), 6, fixed_depth=3)
     for work in WORK.values():
         assert {plan.setting for _, plan, _ in run(work, limits, 100)} <= {(n, 3) for n in limits.counts}
 
@@ -165,7 +157,7 @@ def test_it_stays_within_memory_and_yields_to_pressure():
 def test_new_limits_apply_at_once():
     plan = run(Work(cpu=1), limits_for(16), 50)[-1][1]
     assert within(plan, limits_for(16)) is plan
-    assert within(plan, Limits(range(5), 4, fixed_depth=5)).setting == (4, 5)
+    assert within(plan, Limits(range(1, 5), 4, fixed_depth=5)).setting == (4, 5)
 
 
 def test_deciding_changes_nothing_and_repeats():

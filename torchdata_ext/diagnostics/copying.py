@@ -17,7 +17,7 @@ import numpy as np
 
 from torchdata_ext.core.display import size
 from torchdata_ext.diagnostics import system
-from torchdata_ext.diagnostics.hazards import parts
+from torchdata_ext.diagnostics.walk import parts
 
 _WORTH_A_WARNING = 64_000_000  # Bytes copied, in all workers together.
 _MIN_ITEMS = 32_768

@@ -76,7 +76,6 @@ def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
     vars(loader).update(
         {name: getattr(stock, name) for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
     )
-    books.warned_of_ranks = True  # A loader whose batches are dispatched only looks unsharded.
     if isinstance(loader.dataset, IterableDatasetShard):
         # Each rank reads the whole stream and keeps its part, so all must draw the same random numbers.
         books.checkpointer.place = Place(0, replicas, shared_seed=0)

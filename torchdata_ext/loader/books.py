@@ -33,8 +33,7 @@ class Books:
     epochs: EpochCounter = field(default_factory=EpochCounter)
     checkpointer: Checkpointer = field(init=False)
     iterators: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
-    warned_of_hazards: bool = False
-    warned_of_ranks: bool = False
+    has_advised: bool = False
     said: set[str] = field(default_factory=set)
     """The kinds of the workers' notices that the user has had."""
     follows_set_epoch: bool = True

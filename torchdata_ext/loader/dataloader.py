@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import multiprocessing
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self, TypeVar
@@ -13,13 +12,13 @@ from torch.utils import data
 from torchdata_ext.core import plans, torch_private
 from torchdata_ext.core.batches import prepare_for_workers
 from torchdata_ext.core.warning import warn
-from torchdata_ext.diagnostics.hazards import find_hazards
+from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.books import ATTRIBUTE, Books, books_of, settings_of
 from torchdata_ext.loader.iterator import LoaderIterator
 from torchdata_ext.loader.options import AutoWorkers, Options, why_not_auto, worker_count
 from torchdata_ext.loader.order.epoch import EpochNote
-from torchdata_ext.loader.order.samplers import gives_every_rank_all, sampler_chain
+from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.stats import LoaderStats, Meter
@@ -146,12 +145,9 @@ class DataLoader(data.DataLoader[T_co]):
         if why_left_to_torch(self):
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        if self.num_workers and not books.warned_of_hazards:  # Each epoch: a look at a sample may have opened a file.
-            books.warned_of_hazards = _warn_of_hazards(self)
-        if not books.warned_of_ranks and gives_every_rank_all(sampler_chain(settings_of(self).index_sampler())):
-            books.warned_of_ranks = True
-            text = "This loader's sampler isn't sharded, so each rank gets all of its dataset. Use DistributedSampler."
-            warn(text)
+        if self.num_workers and not books.has_advised:
+            books.has_advised = True
+            _advise_on_generators(self)
         if self.num_workers:
             prepare_for_workers(self.dataset)
         iterator = LoaderIterator(self)
@@ -256,12 +252,11 @@ def _check_options(loader: DataLoader[Any]) -> None:
         raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")
 
 
-def _warn_of_hazards(loader: DataLoader[Any]) -> bool:
-    """Return whether there were any."""
-    forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
-    one_copy = loader.num_workers == 1 and loader.persistent_workers and not settings_of(loader).auto
+def _advise_on_generators(loader: DataLoader[Any]) -> None:
+    """Warn of private generators that repeat their numbers, where we keep to torch's."""
+    settings = settings_of(loader)
+    are_reseeded = settings.options.seeding == "batch" and not settings.iterable
+    has_one_copy = loader.num_workers == 1 and loader.persistent_workers
     roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-    hazards = find_hazards(roots, loader.worker_init_fn, files=forks, generators=not one_copy)
-    for text in hazards:
+    if not are_reseeded and not has_one_copy and (text := repeated_numbers_advice(roots, loader.worker_init_fn)):
         warn(text, RuntimeWarning)
-    return bool(hazards)

@@ -19,16 +19,17 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.books import books_of, fixed_depth, settings_of
-from torchdata_ext.loader.engine.driver import Engine, Patience
+from torchdata_ext.loader.engine.driver import Engine, Patience, Position
+from torchdata_ext.loader.engine.epoch_watch import EpochWatch
 from torchdata_ext.loader.engine.handle import why_portable
 from torchdata_ext.loader.engine.supervisor import Policy, Task
-from torchdata_ext.loader.foresight import Foresight
+from torchdata_ext.loader.order.samplers import runs_users_code
 from torchdata_ext.loader.read_ahead import DEEP, is_cheap
 from torchdata_ext.loader.resume.checkpoint import Pass
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.transport.codec import Encoded
-from torchdata_ext.loader.transport.records import Loads, Status
+from torchdata_ext.loader.transport.records import Loads, Snapshot, Status
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.loader.user_state import is_stateful
 
@@ -129,15 +130,7 @@ class LoaderIterator(Carrier):
         self._patience = Patience.of(loader.timeout, settings.options.stall_warning, settings.options.on_error)
         self._persistent = loader.persistent_workers
         self._sized, self._dataset = torch_private.index_sampler(loader), loader.dataset
-        job = settings.job(planned.base_seed, Loads() if loader.num_workers else books.checkpointer.loads)
-        self._foresight, self._tuner = Foresight(job), None
-        if settings.auto:
-            self._tuner = books.tuner = Tuner(settings, job, books.failures, books.tuner)
-        self._engine = (
-            self._tuner.engine if self._tuner else Engine(job, loader.multiprocessing_context, books.failures)
-        )
-        self._workers, self._engine.said = self._engine.processes, books.said
-        self._lanes = self._engine.job.num_workers or 1  # A pool that resizes has the training process after its last.
+        self._make_engine(loader, planned)
         self._running, self._borrowed = _Running(self._engine, planned), False
         _unstopped.add(self._running)
         kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
@@ -151,6 +144,17 @@ class LoaderIterator(Carrier):
             raise
         meter.add_wait(began)
 
+    def _make_engine(self, loader: data.DataLoader[Any], planned: Pass) -> None:
+        settings, books = settings_of(loader), books_of(loader)
+        job = settings.job(planned.base_seed, Loads() if loader.num_workers else books.checkpointer.loads)
+        self._tuner: Tuner | None = None
+        if settings.auto:
+            self._tuner = books.tuner = Tuner(settings, job, books.failures, books.tuner)
+            self._engine: Engine = self._tuner.engine
+        else:
+            self._engine = Engine(job, loader.multiprocessing_context, books.failures)
+        self._workers, self._engine.said = self._engine.processes, books.said
+
     def _begin(self, loader: data.DataLoader[Any], planned: Pass, meter: Meter) -> None:
         self._running.current, planned.engine = planned, self._engine
         self._meter = books_of(loader).meter = meter
@@ -158,23 +162,27 @@ class LoaderIterator(Carrier):
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
         depth, meter.depth = fixed_depth(loader), self._policy.depth
-        # Out of order, more read-ahead would let batches stray further from their places.
-        may_deepen = depth is None and loader.num_workers and loader.in_order
-        self._deepen_at = _BATCHES_TO_JUDGE if may_deepen and not self._tuner else -1
+        # The depth decides how soon a change in the loop reaches the batches, so with torch's seeding it is torch's.
+        # Where any free worker takes the next batch, the depth already varies with timing.
+        is_free = depth is None and self._policy.elastic and loader.in_order
+        self._may_deepen = is_free and not runs_users_code(planned.feed.samplers.chain)
+        self._judge_at = _BATCHES_TO_JUDGE if loader.num_workers and not self._tuner else -1
         if self._tuner:
             self._tuner.begin_epoch(meter, depth)
         self._engine.begin(planned.feed, planned.start, planned.position, self._policy, self._patience)
-        self._engine.look_ahead(self._foresight.guesser(planned.feed, planned.start))
+        self._epoch_watch = EpochWatch(self._engine.job, planned.start)
 
-    def _deepen(self) -> None:
-        """Read further ahead if the batches have turned out cheap, and nobody could tell."""
-        current, recent = self._running.current, list(self._meter.timeline)[-_BATCHES_TO_JUDGE:]
+    def _adapt_to_cheap_batches(self) -> None:
+        """If the batches have turned out cheap, read further ahead where we may, and write orders several at a time."""
+        recent = list(self._meter.timeline)[-_BATCHES_TO_JUDGE:]
         seconds = statistics.median(ended - began for _, began, ended, _, _ in recent)
         if not is_cheap(seconds, self._meter.totals().nbytes / self._num_yielded):
-            self._deepen_at *= 4  # A cold cache may have slowed the first ones.
-        elif self._foresight.may_read_deeper(current.feed, current.start):
+            self._judge_at *= 4  # A cold cache may have slowed the first ones.
+            return
+        if self._may_deepen:
             self._meter.depth = DEEP
             self._engine.read_ahead(DEEP)
+        self._engine.gather_orders(self._policy.in_order and self._meter.depth >= DEEP)
 
     def _follow_set_epoch(self) -> None:
         """Start again if the epoch has changed. Lightning calls `iter()` first, and `set_epoch` after it."""
@@ -206,15 +214,22 @@ class LoaderIterator(Carrier):
             self.give_back()
             self._running.started.clear()
             self._engine.drain()
-            if self._foresight.guesses_are_stale():
-                self._engine.drop_guesses()
             planned = books_of(loader).checkpointer.plan(settings_of(loader), self._running.current)
             planned.position = self._engine.position().between_epochs()
+            if self._epoch_watch.copies_are_stale(planned.start):
+                self._restart_workers(loader, planned)
             self._begin(loader, planned, meter)
         except BaseException:
             self._engine.close(0)
             raise
         meter.add_wait(began)
+
+    def _restart_workers(self, loader: data.DataLoader[Any], planned: Pass) -> None:
+        """Give the epoch workers with new copies of the dataset. Their random streams go on, as torch's would."""
+        self._engine.close()
+        self._make_engine(loader, planned)
+        self._running.engine = self._engine
+        planned.position = Position([one and Snapshot(one.streams) for one in planned.position.snapshots])
 
     def deliver_through(self, transfer: Transfer) -> bool:
         """Use a `DevicePrefetcher`'s transfer until the epoch ends. Return False if we transfer already."""
@@ -289,10 +304,10 @@ class LoaderIterator(Carrier):
                 outcome.value = None  # A cycle through this frame would keep the workers alive.
         batch = self._transferred(task) if self._running.transfer else decoded(task)
         self._meter.add_wait(began)
-        self._meter.add_batch(outcome, (task.worker or 0) % self._lanes, began)
+        self._meter.add_batch(outcome, task.worker or 0, began)
         self._num_yielded += 1
-        if self._num_yielded == self._deepen_at:
-            self._deepen()
+        if self._num_yielded == self._judge_at:
+            self._adapt_to_cheap_batches()
         if log.isEnabledFor(logging.DEBUG):
             log.debug(
                 "batch %d: %d samples, %d bytes, loaded in %.2f ms, waited for %.2f ms",

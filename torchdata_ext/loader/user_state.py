@@ -17,6 +17,14 @@ _CHEAP_SECONDS = 200e-6
 _WAIT_PER_COST = 50
 
 
+def attribute(holder: Any, name: str, default: Any = None) -> Any:
+    """Look for an attribute that torch never asks for, and that a user's object may therefore refuse with any error."""
+    try:
+        return getattr(holder, name, default)
+    except Exception:
+        return default
+
+
 def is_stateful(value: object) -> bool:
     """Whether this follows torchdata's protocol. Asking the class keeps a forwarding `__getattr__` out of it."""
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
@@ -41,13 +49,27 @@ class Pace:
 
 
 def epoch_takers(dataset: Any) -> list[Any]:
-    """Return the dataset if it has `set_epoch`, or else those inside torch's wrappers that have."""
-    if callable(getattr(type(dataset), "set_epoch", None)):
-        return [dataset]
+    """Return the dataset if it has `set_epoch`, or else those inside torch's wrappers that have, each once."""
+    takers, waiting = {}, [dataset]
+    while waiting:
+        dataset = waiting.pop()
+        if callable(attribute(dataset, "set_epoch")):  # A wrapper's `__getattr__` may forward it.
+            takers[id(dataset)] = dataset
+        else:
+            waiting += reversed(_wrapped_by(dataset))
+    return list(takers.values())
+
+
+def _wrapped_by(dataset: Any) -> list[Any]:
     if isinstance(dataset, data.Subset):
-        return epoch_takers(dataset.dataset)
-    wraps = isinstance(dataset, data.ConcatDataset | data.ChainDataset) and isinstance(dataset.datasets, list | tuple)
-    return [taker for part in dataset.datasets for taker in epoch_takers(part)] if wraps else []
+        return [attribute(dataset, "dataset")]
+    if isinstance(dataset, data.ConcatDataset | data.ChainDataset | data.StackDataset):
+        members = attribute(dataset, "datasets")
+        if isinstance(members, dict):
+            return list(members.values())
+        if isinstance(members, list | tuple):  # A chain may hold an iterator, which we must not use up.
+            return list(members)
+    return []
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:

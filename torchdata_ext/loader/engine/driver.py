@@ -10,18 +10,13 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.exceptions import add_note
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
-from torchdata_ext.loader.engine.copies import DatasetCopies
 from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.engine.head_start import HeadStartPool
 from torchdata_ext.loader.engine.pool import InlinePool, Pool
-from torchdata_ext.loader.engine.processes import GRACE, TICK
+from torchdata_ext.loader.engine.processes import GRACE, TICK, ProcessPool
 from torchdata_ext.loader.engine.reporter import Finding, Reporter, exception_context
 from torchdata_ext.loader.engine.supervisor import Assign, Fail, Kill, Policy, Record, Spawn, Supervisor, Tally, Task
 from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.transport.records import Job, Order, Snapshot, Start, Status
-
-Guesser = Callable[[int], tuple[Start, list[Order]]]
-"""A function that returns the likely start of the next epoch, and up to that many of its first orders."""
 
 
 class Position(NamedTuple):
@@ -53,17 +48,14 @@ class Patience:
 class Engine:
     """A pool at work, for one epoch or, with persistent workers, for several."""
 
-    _pool_kind = HeadStartPool
-
     def __init__(self, job: Job, context: Any, failures: list[FailureReport], *, resizes: bool = False) -> None:
         self.job, self._failures = job, failures
-        self._processes = self._pool_kind(job, context) if job.num_workers else None
-        self._inline, self._own_number = not job.num_workers, job.num_workers  # This process follows the last worker.
+        late_workers = resizes or job.on_error != "raise" or job.memory_limit is not None
+        self._processes = ProcessPool(job, context, late_workers=late_workers) if job.num_workers else None
+        self._inline = not job.num_workers
         self._pool: Pool = self._processes or InlinePool(job)
         self.processes = self._processes.processes if self._processes else []
-        self._copies = DatasetCopies(job, resizes=resizes)
-        self._guesser: Guesser | None = None
-        self._guesses: tuple[Start, dict[int, Order]] | None = None  # The orders that no worker has been given yet.
+        self._named_epochs: list[int] | None = None  # Those after the first, which the pool's copy has missed.
         self._supervisor = Supervisor(Policy(0, 0), [])
         self._snapshots: list[Snapshot | None] = []
         self._turn = 0
@@ -74,17 +66,19 @@ class Engine:
 
     def begin(self, feed: Feed, start: Start, position: Position, policy: Policy, patience: Patience) -> None:
         """Start an epoch from `position`."""
-        self._feed, self._start, self._patience = feed, start, patience
+        if self._named_epochs is None:
+            self._named_epochs = []
+        elif start.told:
+            self._named_epochs.append(start.epoch)
+        self._start = start._replace(missed_epochs=tuple(self._named_epochs) if self._processes else ())
+        self._feed, self._patience = feed, patience
         self._supervisor = Supervisor(policy, *position)
         self._snapshots, self._turn = list(position.snapshots), position.turn
         self._reporter = Reporter(self.job, start)
-        self._copies.begin_epoch(told=start.told)
-        self._guesser = self._guesses = None
         self._is_plain = policy.on_error == "raise" and not self.job.iterable
         self.gather_orders(False)
         self._begin_workers(position)
         self._fill(waiting=False)
-        self._copies.workers_started()
         if self._processes:
             self._processes.listen()
 
@@ -95,34 +89,10 @@ class Engine:
     def read_ahead(self, depth: int) -> None:
         """Keep this many cheap batches ahead for each worker, for the rest of the epoch."""
         self._supervisor.use(self._supervisor.active(), depth)
-        self.gather_orders(True)
 
     def gather_orders(self, wanted: bool) -> None:
         if self._processes:
             self._processes.gathers = wanted
-
-    def look_ahead(self, guesser: Guesser | None) -> None:
-        """Have each worker begin a batch of the next epoch once it has finished its part of this one."""
-        self._guesser = guesser if self._processes else None
-
-    def drop_guesses(self) -> None:
-        if self._processes:
-            self._processes.drop_guesses()
-
-    def _guess(self) -> None:
-        supervisor, pool, workers = self._supervisor, self._processes, self._supervisor.active()
-        assert self._guesser is not None and pool is not None
-        if self._guesses is None:
-            start, orders = self._guesser(len(workers))
-            self._guesses = start, dict(zip(workers, orders, strict=False))  # As an epoch's first batches are dealt.
-        start, left = self._guesses
-        for worker in left.keys() & workers:
-            queue, snapshot = supervisor.queue(worker)
-            # Guesses count towards the read-ahead, so they take no more memory than the rest of the epoch did.
-            if not queue and (snapshot or start.key) and supervisor.room() > len(workers) - len(left):
-                pool.guess(worker, start, left.pop(worker), self._start._replace(snapshot=snapshot))
-        if not left:
-            self._guesser = None
 
     def allocate_with(self, allocate: Callable[[int], Array]) -> None:
         """Have datasets fill this memory, if they run in this process."""
@@ -140,8 +110,6 @@ class Engine:
         warned = False
         if self._processes and quiet_since >= self._processes.next_tick:
             self.poll(0)
-        if self._guesser and supervisor.has_all_input:
-            self.poll(0)  # To learn which workers have finished.
         if self._inline and self._is_plain and supervisor.awaits_input() and (task := self._load_here()):
             return task
         while not self.closed:
@@ -149,9 +117,6 @@ class Engine:
             if task is not None:
                 self._taken(task)
                 self._fill(waiting=False)
-            if self._guesser and supervisor.has_all_input and not self._inline:
-                self._guess()
-            if task is not None:
                 if task.outcome and task.outcome.status is not Status.EXHAUSTED:
                     return task
             elif self._fill(waiting=True):
@@ -176,8 +141,7 @@ class Engine:
         except Exception as error:
             self._input_ended(error)
             return None
-        worker = self._own_number
-        task = Task(number, indices, size, worker, self._pool.assign(worker, Order(number, indices)))
+        task = Task(number, indices, size, 0, self._pool.assign(0, Order(number, indices)))
         self._taken(task)
         return task
 
@@ -219,7 +183,6 @@ class Engine:
                 case Kill(worker, gently):
                     pool.stop(worker, GRACE if gently else 0)
                 case Spawn(worker, snapshot):
-                    self._before_replacing()
                     pool.begin(worker, self._start._replace(snapshot=snapshot, replacing=True))
                 case Record(report, action):
                     self._record(replace(report, action=action))
@@ -229,9 +192,6 @@ class Engine:
                     self.close(0)
                     raise WorkerCrashError(replace(report, action="raised"), reason)
         return acted
-
-    def _before_replacing(self) -> None:
-        self._copies.before_replacing()
 
     def poll(self, timeout: float) -> bool:
         """Handle what the workers have sent. Return whether there was anything."""
@@ -339,7 +299,6 @@ class Engine:
     def drain(self) -> None:
         """Let the workers finish what they were given, as torch's do: it moves their random streams."""
         self._supervisor.wind_down()
-        self._guesser = None
         self._feed = Feed(())  # The epoch's own must go on saying what was delivered.
         while self.next_task() is not None:
             pass
@@ -356,5 +315,4 @@ class Engine:
             self._snapshots, self.closed = self.position().snapshots, True
             self.processes = []  # Each holds two descriptors, and we may be kept for a checkpoint.
             self._supervisor.abandon()
-            self._guesser = None
             self._pool.close(0 if self._stuck else grace)

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 from collections import deque
@@ -17,7 +16,6 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
-from torchdata_ext.diagnostics.scratch import ScratchFile
 from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descriptors
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.codec import Codec, Encoded
@@ -25,7 +23,6 @@ from torchdata_ext.loader.transport.records import (
     NOT_BEGUN,
     Answer,
     Job,
-    Notice,
     Order,
     Outcome,
     Ready,
@@ -36,9 +33,10 @@ from torchdata_ext.loader.transport.records import (
     unpack,
 )
 from torchdata_ext.loader.transport.segments import MemfdSegments, NamedSegments
-from torchdata_ext.loader.transport.shipping import Shipment, Unpicklable
+from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.transport.slabs import SlabReader
 from torchdata_ext.loader.worker import main, signals
+from torchdata_ext.loader.worker.open_files import InheritedFiles
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
@@ -99,16 +97,14 @@ class _GatheringChannel(Channel):
 class WorkerProcess:
     """One worker process, with its socket, its slabs and the evidence that a report on it would need."""
 
-    def __init__(self, number: int, job: Job, context: Any) -> None:
+    def __init__(self, number: int, job: Job | Shipment, context: Any, files: InheritedFiles | None) -> None:
         self.number = number
         self.start_method: str = context.get_start_method()
         self.recoverable: bool | None = None
         """None until the worker has begun the epoch."""
         self.started_at = time.monotonic()
         self.portable = why_portable() is not None
-        self.codec = Codec()
-        self.unheard: tuple[Notice, ...] = ()
-        """Notices that came with a batch that was thrown away. The next one brings them."""
+        self.codec = Codec(job.known if isinstance(job, Shipment) else ())
         self._snapshot = Snapshot()
         self._unanswered: deque[Order] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
@@ -129,20 +125,26 @@ class WorkerProcess:
             on_failure.enter_context(ours).setblocking(False)
             self.channel = _GatheringChannel(ours, None if self.portable else segments.fds)
             boot = main.Boot(
-                *(number, theirs, self.blackbox, self.stderr.write_end, segments),
-                *(os.getpid(), signals.handles_sigterm(), None, job, []),
+                worker=number,
+                socket=theirs,
+                blackbox=self.blackbox,
+                stderr=self.stderr.write_end,
+                segments=segments,
+                parent=os.getpid(),
+                parent_handles_sigterm=signals.handles_sigterm(),
+                lifeline=None,
+                job=job,
+                inherited=[],
+                files=files,
             )
             if not self.portable:
                 boot.lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
                 childs.enter_context(boot.lifeline)
                 on_failure.enter_context(self._lifeline)
             self.evidence = Evidence.before_start(self.start_method)
-            self._job_file: ScratchFile | None = None
             if self.start_method == "fork":
                 boot.inherited = [end for end in (ours, self.stderr, self._lifeline) if end is not None]
-                self._launch(context, boot)
-            else:
-                self._ship(context, boot, job)
+            self._launch(context, boot)
             on_failure.pop_all()
             _running.add(self)
 
@@ -152,25 +154,6 @@ class WorkerProcess:
             self.process.start()
         signals.make_terminate_final(self.process)
         self.pid: int = self.process.pid
-
-    def _ship(self, context: Any, boot: main.Boot, job: Job) -> None:
-        file = ScratchFile.create(portable=self.portable)
-        try:
-            try:
-                boot.job = Shipment(job, file, main_by_name=False)
-                self._launch(context, boot)
-            except Unpicklable:
-                # A script's classes may use globals that don't pickle. The worker imports its own.
-                if not hasattr(sys.modules["__main__"], "__file__"):
-                    raise
-                boot.job = Shipment(job, file, main_by_name=True)
-                self._launch(context, boot)
-        except BaseException:
-            file.close()
-            raise
-        self.codec = Codec(boot.job.known)
-        file.close(delete=False)
-        self._job_file = file
 
     def begin(self, start: Start) -> None:
         self.recoverable = None
@@ -225,9 +208,8 @@ class WorkerProcess:
             self._since_anchor.append((order.number, order.indices))
             snapshot = snapshot._replace(orders=self._since_anchor)
         measures = answer.samples, answer.nbytes, answer.seconds, answer.began, answer.traffic
-        notices, self.unheard = self.unheard + answer.notices, ()
         return Outcome(
-            _STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring, None, notices
+            _STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring, None, answer.notices
         )
 
     def ask_to_stop(self) -> None:
@@ -268,6 +250,4 @@ class WorkerProcess:
         self.blackbox.close(delete=delete)
         if self._lifeline is not None:
             self._lifeline.close()
-        if self._job_file is not None:
-            self._job_file.close(delete=delete)
         self._slabs.close(worker_ended=delete)

@@ -5,13 +5,15 @@ import multiprocessing
 import os
 import selectors
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdata_ext.diagnostics.causes import limit_advice
-from torchdata_ext.loader.engine.handle import WorkerProcess
+from torchdata_ext.loader.engine.handle import WorkerProcess, why_portable
 from torchdata_ext.loader.engine.pool import Event
 from torchdata_ext.loader.transport.records import Job, Order, Outcome, Start
+from torchdata_ext.loader.transport.shipping import Shipment
+from torchdata_ext.loader.worker.open_files import InheritedFiles
 
 TICK = 0.1
 """Seconds between looks at the workers' health."""
@@ -35,10 +37,20 @@ def _advice_on_limits() -> Iterator[None]:
 
 
 class ProcessPool:
-    """Worker processes, each on its own socket. `Pool` describes the methods."""
+    """Worker processes, each on its own socket. `Pool` describes the methods.
 
-    def __init__(self, job: Job, context: Any) -> None:
-        self._job, self._context = job, context or multiprocessing.get_context()
+    All of them get the job as it is when the pool is made. With `late_workers`, that holds even for those that start
+    after the user's code has run again.
+    """
+
+    def __init__(self, job: Job, context: Any, *, late_workers: bool = False) -> None:
+        self._job: Job | Shipment = job
+        self._context = context or multiprocessing.get_context()
+        self._files: InheritedFiles | None = None
+        self._drop_copy: Callable[[], None] = lambda: None
+        with _advice_on_limits():
+            self._take_copy(job, late_workers)
+        self._leaving: dict[WorkerProcess, float] = {}  # With the time at which each is killed.
         self._workers: dict[int, WorkerProcess] = {}
         self.processes: list[Any] = []
         self.next_tick = time.monotonic() + TICK
@@ -47,12 +59,27 @@ class ProcessPool:
         self.gathers = False
         """Whether batches are so cheap that orders should be written several at a time."""
 
+    def _take_copy(self, job: Job, late_workers: bool) -> None:
+        if self._context.get_start_method() != "fork":
+            self._job = Shipment(job, portable=why_portable() is not None)
+            self._drop_copy = self._job.close
+            return
+        self._files = InheritedFiles(job)
+        if late_workers:
+            from torchdata_ext.loader.engine.template import Template  # Windows lacks what this imports.
+
+            self._context = Template(job)
+            self._drop_copy = self._context.close
+
+    def running(self) -> list[int]:
+        return list(self._workers)
+
     def begin(self, worker: int, start: Start) -> None:
         if worker in self._workers:
-            start = start._replace(snapshot=None)
+            start = start._replace(snapshot=None, missed_epochs=())
         else:
             with _advice_on_limits():
-                handle = self._workers[worker] = WorkerProcess(worker, self._job, self._context)
+                handle = self._workers[worker] = WorkerProcess(worker, self._job, self._context, self._files)
             self.processes[:] = [self._workers[number].process for number in sorted(self._workers)]
             self._selector.register(handle.channel.socket, _READ, handle)
             self._unheard.append(handle)
@@ -83,6 +110,20 @@ class ProcessPool:
 
     def stop(self, worker: int, grace: float) -> None:
         self._remove(worker).finish(time.monotonic() + grace)
+
+    def dismiss(self, worker: int) -> None:
+        """Ask a worker to leave. The loop shouldn't wait while it does, so `reap` collects it later."""
+        handle = self._remove(worker)
+        self.processes.remove(handle.process)
+        self._leaving[handle] = time.monotonic() + GRACE
+
+    def reap(self) -> bool:
+        """Collect the workers that have left, and return whether all have."""
+        for handle, deadline in list(self._leaving.items()):
+            if handle.exit_code is not None or time.monotonic() > deadline:
+                del self._leaving[handle]
+                handle.finish(0)
+        return not self._leaving
 
     def _remove(self, worker: int) -> WorkerProcess:
         handle = self._workers.pop(worker)
@@ -132,7 +173,8 @@ class ProcessPool:
                 return
 
     def close(self, grace: float) -> None:
-        workers, self._workers, self.processes = list(self._workers.values()), {}, []
+        workers = [*self._workers.values(), *self._leaving]
+        self._workers, self._leaving, self.processes = {}, {}, []
         if os.getpid() != self._owner:
             return
         self._selector.close()
@@ -146,3 +188,4 @@ class ProcessPool:
         finally:
             for handle in workers:  # Ctrl-C ended the wait.
                 handle.finish(0)
+            self._drop_copy()

@@ -151,10 +151,6 @@ class Supervisor:
     def tally(self) -> Tally:
         return self._tally
 
-    @property
-    def has_all_input(self) -> bool:
-        return not self._input_open
-
     def add_slots(self, count: int) -> None:
         """Make room for workers with numbers below `count`, which get batches once `use` names them."""
         self._slots += [_Slot(worker, None) for worker in range(len(self._slots), count)]
@@ -166,10 +162,6 @@ class Supervisor:
 
     def active(self) -> list[int]:
         return [slot.worker for slot in self._active]
-
-    def room(self) -> int:
-        """Return how many more batches may be under way or waiting."""
-        return self._window - len(self._tasks)
 
     def needs(self, worker: int) -> bool:
         """Whether a batch that hasn't been taken is that worker's. It may yet have to load a stand-in."""

@@ -13,7 +13,6 @@ import os
 import pickle
 import signal
 import socket
-import threading
 import time
 from collections import deque
 from dataclasses import replace
@@ -21,14 +20,16 @@ from multiprocessing import connection, context, forkserver, popen_forkserver, r
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-import torch
-
-from torchdata_ext.diagnostics import stderr, system
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.engine import handle
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.records import Job
 from torchdata_ext.loader.worker import main, signals
+
+_TEMPLATE_DIED = (
+    "The process that starts this loader's workers has died, and with it their copy of the dataset. Iterate the loader "
+    "again."
+)
 
 _open_ends: set[socket.socket] = set()
 _received: list[int] = []  # In a new worker, the descriptors that came with its request.
@@ -43,54 +44,16 @@ def _close_our_ends() -> None:
 os.register_at_fork(after_in_child=_close_our_ends)
 
 
-class _Hazards(NamedTuple):
-    """What this process has started that a forked child would inherit in a broken state."""
-
-    threads: frozenset[int | None]
-    native_threads: int
-    cuda: bool
-
-    @classmethod
-    def now(cls) -> "_Hazards":
-        threads = threading.enumerate()
-        native = (system.count(os.getpid(), "task") or len(threads)) - len(threads)
-        harmful = frozenset(thread.ident for thread in threads if thread.name != stderr.THREAD_NAME)
-        return cls(harmful, native, torch.cuda.is_initialized())
-
-    def exceed(self, before: "_Hazards") -> bool:
-        return (
-            bool(self.threads - before.threads)
-            or self.native_threads > before.native_threads
-            or self.cuda > before.cuda
-        )
-
-
 class Template:
     """This stands in for multiprocessing's fork context, and starts each worker from the template."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._hazards = job, _Hazards.now()
-        self._process: BaseProcess | None = None
-
-    def get_start_method(self) -> str:
-        return "fork"
-
-    def prepare(self) -> bool:
-        """Return whether workers can be started. Without a template, fork one if that is as safe as it was at first."""
-        if self._process is None or not self._process.is_alive():
-            self.close()
-            if _Hazards.now().exceed(self._hazards):
-                return False
-            self.start()
-        return True
-
-    def start(self) -> None:
         with handle.starting_lock():
             fill_standard_descriptors()
             ours, theirs = socket_pair()
             _open_ends.add(ours)
             process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, self._job), name="torchdata_ext.template", daemon=True
+                target=_serve, args=(theirs, job), name="torchdata_ext.template", daemon=True
             )
             with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
                 try:
@@ -102,21 +65,24 @@ class Template:
         signals.make_terminate_final(process)
         self._process, self._channel = process, Channel(ours)
 
+    def get_start_method(self) -> str:
+        return "fork"
+
     def Process(self, *, target: Any, args: tuple[main.Boot], daemon: bool) -> BaseProcess:
+        if not self._process.is_alive():
+            raise ChildProcessError(_TEMPLATE_DIED)
         process = _Offspring(daemon=daemon)
         process.request = self._channel, replace(args[0], job=None, inherited=[])
         return process
 
     def close(self) -> None:
         """End the template. Workers that it has started go on, but their exit codes are lost."""
-        process, self._process = self._process, None
-        if process is not None:
-            _open_ends.discard(self._channel.socket)
-            self._channel.close()
-            process.kill()
-            deadline = time.monotonic() + 5
-            while process.is_alive() and time.monotonic() < deadline:  # join() would also wait for its workers.
-                process.join(0.002)
+        _open_ends.discard(self._channel.socket)
+        self._channel.close()
+        self._process.kill()
+        deadline = time.monotonic() + 5
+        while self._process.is_alive() and time.monotonic() < deadline:  # join() would also wait for its workers.
+            self._process.join(0.002)
 
 
 class _Received(NamedTuple):
@@ -150,7 +116,7 @@ class _Popen(popen_forkserver.Popen):
         try:
             self.pid = forkserver.read_signed(self.sentinel)
         except EOFError:
-            raise ChildProcessError("The process that starts this loader's workers has died.") from None
+            raise ChildProcessError(_TEMPLATE_DIED) from None
         if self.pid < 0:
             raise OSError(-self.pid, os.strerror(-self.pid))
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from torchdata_ext.core import plans
-from torchdata_ext.loader.order.samplers import attribute
+from torchdata_ext.loader.user_state import attribute
 
 
 class EpochNote:

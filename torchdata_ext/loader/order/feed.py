@@ -204,11 +204,6 @@ class Feed:
                 self.delivered(self.pull()[0])
 
     @property
-    def gives_arrays(self) -> bool:
-        """Whether we turn a stock sampler's batches into arrays."""
-        return isinstance(self._source, ArrayBatches)
-
-    @property
     def planned_epoch(self) -> int | None:
         """The epoch that one of our samplers has begun, or None for any other sampler."""
         return epoch_of(self._iterator)

@@ -12,17 +12,19 @@ from torchdata_ext.core.ranks import rank_and_world_size, replica_and_count
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.random_state import Streams
-from torchdata_ext.loader.user_state import is_stateful
+from torchdata_ext.loader.user_state import attribute, is_stateful
 
-_UNSHARDED = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
-
-
-def attribute(sampler: Any, name: str, default: Any = None) -> Any:
-    """Look for an attribute that torch never asks for, and that a sampler may therefore refuse with any error."""
-    try:
-        return getattr(sampler, name, default)
-    except Exception:
-        return default
+_STOCK = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    list,
+    range,
+    tuple,
+)
 
 
 def sampler_chain(sampler: Any) -> list[Any]:
@@ -35,6 +37,11 @@ def sampler_chain(sampler: Any) -> list[Any]:
         # Accelerate's wrappers have the second name.
         sampler = attribute(sampler, "sampler", attribute(sampler, "batch_sampler"))
     return chain
+
+
+def runs_users_code(chain: list[Any]) -> bool:
+    """Whether any of these samplers is neither torch's nor ours. A subclass may do anything as it is iterated."""
+    return not all(type(link) in _STOCK or type(link).__module__.startswith("torchdata_ext.") for link in chain)
 
 
 class Place(NamedTuple):
@@ -73,12 +80,6 @@ def place_of(chain: list[Any]) -> Place:
         return given[0] if isinstance(chain[0], PlannedSampler) else given[0]._replace(ranks=world_size)
     replica, replicas = replica_and_count()
     return Place(replica, world_size, 0 if replicas < world_size else None)
-
-
-def gives_every_rank_all(chain: list[Any]) -> bool:
-    """Whether torch's own sampler isn't sharded. Ours warn for themselves, and another's may shard in its own way."""
-    inner = [type(link) for link in chain if type(link) is not data.BatchSampler]
-    return len(inner) == 1 and inner[0] in _UNSHARDED and replica_and_count()[1] > 1
 
 
 class Moment(NamedTuple):

@@ -20,6 +20,7 @@ from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import Loads, Snapshot, Start, UserState
 from torchdata_ext.loader.user_state import is_stateful
+from torchdata_ext.loader.worker.generators import PrivateGenerators
 
 
 @dataclass
@@ -79,6 +80,10 @@ class Checkpointer:
                     state.dataset = own
                 else:
                     state.position = Position([Snapshot(state=UserState(own), over=True)])
+        elif state.bookmark is None and not (workers or settings.iterable) and settings.options.seeding == "worker":
+            generators = PrivateGenerators(settings.job(0, self.loads))
+            if generators.find():
+                state.position = Position([Snapshot(over=True, generators=generators.capture())])
         if problem := next(filter(None, problems), None):
             raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
         return state
@@ -213,7 +218,7 @@ def _on_another_rank(state: State, settings: Settings, samplers: Samplers, rank:
 
     def own(snapshot: Snapshot) -> Snapshot:
         key = snapshot.key and (snapshot.key[0], snapshot.key[1], rank)
-        return snapshot._replace(streams=None, origin=None, anchor_streams=None, digests=None, key=key)
+        return snapshot._replace(streams=None, origin=None, anchor_streams=None, digests=None, generators=None, key=key)
 
     now, generator = state.now, settings.generator
     if generator and not samplers.draw_from(generator):

@@ -126,6 +126,7 @@ def _encode_snapshot(snapshot: Snapshot) -> dict[str, Any]:
         "asked": snapshot.asked,
         "ended": snapshot.ended,
         "origin": snapshot.origin and encode_streams(snapshot.origin),
+        "generators": _encode_user(snapshot.generators),
         "replay": {
             "key": snapshot.key and list(snapshot.key),
             "anchor": _encode_state(snapshot.anchor),
@@ -146,6 +147,7 @@ def _decode_snapshot(data: dict[str, Any]) -> Snapshot:
         asked=int(data["asked"]),
         ended=bool(data["ended"]),
         origin=data["origin"] and decode_streams(data["origin"]),
+        generators=_decode_user(data.get("generators")),
     )
     if (replay := data.get("replay")) is None:
         return snapshot._replace(behind=max(snapshot.asked, 0))

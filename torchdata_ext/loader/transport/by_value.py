@@ -4,7 +4,7 @@ import io
 import sys
 import types
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,7 +15,10 @@ from torchdata_ext.loader.transport.reducers import Reducers
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """This sends lambdas and classes from `__main__` by value. Without `reducers`, shared tensors go as handles."""
+    """This sends lambdas and classes from `__main__` by value. Without `reducers`, shared tensors go as handles.
+
+    `reduce_object` may take over any other object, as `reducer_override` would.
+    """
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         main_by_name: bool = False,
         known: Mapping[int, int] = {},
         reducers: Reducers | None = None,
+        reduce_object: Callable[[Any], Any] = lambda value: NotImplemented,
     ) -> None:
         if reducers is None:
             table: Any = {**cloudpickle.Pickler.dispatch_table, **ForkingPickler(io.BytesIO()).dispatch_table}
@@ -32,12 +36,12 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dispatch_table = table
         # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader. Our reducers see to that.
         super().__init__(file, protocol=4 if reducers is None else 5)
-        self._main_by_name, self._known = main_by_name, known
+        self._main_by_name, self._known, self._reduce_object = main_by_name, known, reduce_object
         self.by_value: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, type | types.FunctionType):
-            return NotImplemented
+            return self._reduce_object(value)
         if id(value) in self._known:
             return known_reference(self._known[id(value)])
         if self._main_by_name and getattr(sys.modules["__main__"], value.__qualname__, None) is value:

@@ -95,6 +95,8 @@ class Snapshot(NamedTuple):
     """The dataset's own state at that moment."""
     digests: Digests | None = None
     """None if the way back can't be checked."""
+    generators: bytes | None = None
+    """The states of the private generators of a map-style dataset that has no state of its own."""
 
     @property
     def is_midway(self) -> bool:
@@ -105,7 +107,8 @@ class Snapshot(NamedTuple):
         """Return what a persistent worker takes with it into the next epoch."""
         if self.state is None and ((self.anchor and self.anchor.dataset) or self.origin_state):
             return self._replace(over=True)
-        return Snapshot(self.streams, self.state and UserState(self.state.dataset), self.problem, over=True)
+        state = self.state and UserState(self.state.dataset)
+        return Snapshot(self.streams, state, self.problem, over=True, generators=self.generators)
 
 
 class Start(NamedTuple):
@@ -118,6 +121,8 @@ class Start(NamedTuple):
     """Whether the user named this epoch, so that a dataset with `set_epoch` must hear of it."""
     replacing: bool = False
     """Whether the worker takes over from one that has gone, and so must fail rather than give other data."""
+    missed_epochs: tuple[int, ...] = ()
+    """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
 
 
 class Order(NamedTuple):

@@ -1,10 +1,20 @@
-"""Getting the user's objects into a worker that was not forked."""
+"""Getting the user's objects into a worker that was not forked.
+
+They are pickled once for a pool, so a worker that starts late gets what the first one got. Handles on things that
+processes share, such as locks, descriptors and tensors' storages, are good for one process each. That pickle therefore
+only numbers them, and they are pickled beside it whenever a worker starts.
+"""
 
 import io
+import os
 import pickle
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from multiprocessing import context, reduction
+from typing import Any, NamedTuple
+
+import torch
 
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.diagnostics.scratch import ScratchFile
@@ -27,46 +37,131 @@ def _dumps_by_value(value: Any) -> bytes:
     return file.getvalue()
 
 
-class Shipment:
-    """A job that pickles itself into a file when its process starts.
+_handles: list[Any] = []  # In a worker, while its job is being unpickled.
 
-    Locks and shared tensors may be pickled only then. The file keeps a large dataset out of
-    multiprocessing's pipe, which blocks until the child has imported torch, or for ever if it dies.
-    """
 
-    def __init__(self, job: Job, file: ScratchFile, *, main_by_name: bool) -> None:
-        self._job, self._file, self._main_by_name = job, file, main_by_name
-        self.known: list[Any] = []
+def _handle_at(position: int) -> Any:
+    return _handles[position]
+
+
+def _is_handle(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return not value.is_cpu
+    return kind is torch.UntypedStorage or str(kind.__module__).startswith("multiprocessing.")
+
+
+class _KeptDescriptor:
+    """Our duplicate of a descriptor that some object of the job passes to its workers."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = os.dup(fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        buffer = io.BytesIO()
-        pickler = _pickler(buffer, main_by_name=self._main_by_name)
+        return _unchanged, (reduction.DupFd(self.fd),)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+class _NumberedDescriptor(NamedTuple):
+    """What `multiprocessing.reduction.DupFd` gives while a job is pickled."""
+
+    position: int
+
+    def detach(self) -> int:
+        return _handle_at(self.position).detach()
+
+
+class Shipment:
+    """A job that has been pickled into a file, from which any number of workers can start.
+
+    The file keeps a large dataset out of multiprocessing's pipe, which blocks until the child has imported torch, or
+    for ever if it dies.
+
+    Attributes:
+        known: The classes and functions that were pickled by value.
+    """
+
+    def __init__(self, job: Job, *, portable: bool) -> None:
+        self._handles: list[Any] = []
+        self._file = ScratchFile.create(portable=portable)
         try:
-            pickler.dump(self._job)
+            try:
+                self.known = self._write(job, main_by_name=False)
+            except Unpicklable:
+                # A script's classes may use globals that don't pickle. The worker imports its own.
+                if not hasattr(sys.modules["__main__"], "__file__"):
+                    raise
+                self.known = self._write(job, main_by_name=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def _write(self, job: Job, *, main_by_name: bool) -> list[Any]:
+        self._drop_handles()
+        buffer = io.BytesIO()
+        pickler = _pickler(buffer, main_by_name=main_by_name, reduce_object=self._reduce_handle)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
+        try:
+            pickler.dump(job)
         except Exception as error:
             if isinstance(error, OSError | RuntimeError) and limit_advice(error):
-                raise  # Sharing a tensor needs a descriptor and a file, and the dataset isn't at fault.
-            roots = {name: getattr(self._job, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+                raise  # The dataset isn't at fault.
+            roots = {name: getattr(job, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
             raise Unpicklable(
                 f"{name_unpicklable(roots, _dumps_by_value)} can't be pickled ({error}), and workers that "
                 "aren't forked need that. Create it on first use in the worker, or drop it in __getstate__."
             ) from error
-        self.known = list(pickler.by_value)
-        pickler.dump(self.known)
+        finally:
+            context.set_spawning_popen(None)
+        known = list(pickler.by_value)
+        pickler.dump(known)
         self._file.write(buffer.getbuffer())
-        return Delivery, (self._file,)
+        return known
+
+    def _reduce_handle(self, value: Any) -> Any:
+        if not _is_handle(value):
+            return NotImplemented
+        self._handles.append(value)
+        return _handle_at, (len(self._handles) - 1,)
+
+    # multiprocessing calls these two on the process that is being started, for which we stand in.
+    DupFd = _NumberedDescriptor
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._handles.append(_KeptDescriptor(fd))
+        return len(self._handles) - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Delivery, (self._file, _dumps_by_value(self._handles))
+
+    def _drop_handles(self) -> None:
+        handles, self._handles = self._handles, []
+        for handle in handles:
+            if type(handle) is _KeptDescriptor:
+                os.close(handle.fd)
+
+    def close(self) -> None:
+        self._drop_handles()
+        self._file.close()
 
 
 class Delivery:
-    """What a `Shipment` unpickles as in the worker: the file that holds its job."""
+    """What a `Shipment` unpickles as in the worker: the file that holds its job, and the pickled handles."""
 
-    def __init__(self, file: ScratchFile) -> None:
-        self._file = file
+    def __init__(self, file: ScratchFile, handles: bytes) -> None:
+        self._file, self._handles = file, handles
 
     def open(self) -> tuple[Job, list[Any]]:
         unpickler = pickle.Unpickler(io.BytesIO(self._file.read(0)))
-        self._file.close()
-        return unpickler.load(), unpickler.load()
+        self._file.close(delete=False)
+        _handles[:] = pickle.loads(self._handles)
+        try:
+            return unpickler.load(), unpickler.load()
+        finally:
+            _handles.clear()
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:

@@ -71,7 +71,6 @@ class Move(enum.Enum):
 
     MORE = "more workers"
     FEWER = "fewer workers"
-    NONE = "no workers"
     DEEPER = "more read-ahead"
     SHALLOWER = "less read-ahead"
 
@@ -124,11 +123,9 @@ def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
         if not _succeeded(trial, reading) and trial.setting.workers in limits.counts:
             return _taken_back(plan, trial, reading)
         plan = plan._replace(trial=None, reason=_why_kept(trial, reading))
-        if trial.move is Move.NONE:  # Workers have only just lost.
-            plan = plan._replace(tried=_paused(plan, Trial(Move.MORE, plan.setting, reading)))
         if trial.move is Move.MORE and reading.wait_share > _WAITING:
             # Behind a full disk or network, workers look busy while they only wait for one another.
-            enough = _HEADROOM * max(trial.setting.workers, 1) * trial.reading.period / reading.period
+            enough = _HEADROOM * trial.setting.workers * trial.reading.period / reading.period
             plan = plan._replace(too_many=plan.setting.workers if enough < plan.setting.workers else math.inf)
     plan = _with_workload(plan, reading)
     for move, setting, reason in _proposals(plan, reading, limits, enough):
@@ -151,7 +148,7 @@ def _forced(setting: Setting, limits: Limits) -> tuple[Setting, str] | None:
     allowed = Setting(_at_most(setting.workers, limits), limits.fixed_depth or setting.depth)
     if allowed != setting:
         return allowed, "the loader's options or the machine's limits have changed"
-    if limits.spare_bytes < 0 and setting.workers:
+    if limits.spare_bytes < 0:
         least = Setting(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL)
         return None if least == setting else (least, "memory is nearly full")
     return None
@@ -170,8 +167,6 @@ def _succeeded(trial: Trial, now: Reading) -> bool:
     gain = before.period / now.period
     if trial.move in (Move.MORE, Move.DEEPER):
         return gain > 1 + min(0.06, before.wait_share / 2)
-    if trial.move is Move.NONE:  # Beside a long step, the period's own noise would hide the difference.
-        return gain > 1.02 if before.wait_share > _WAITING else now.waited < before.waited
     return gain > 0.97 or now.wait_share < _WAITING / 2
 
 
@@ -215,8 +210,6 @@ def _proposals(
         yield Move.FEWER, Setting(fewer, depth), "the last ones added little"
     elif waiting and reading.busy_workers > workers / 2 and (more := _more(plan, reading, limits)) > workers:
         yield Move.MORE, Setting(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
-    if not workers:
-        return
     if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
         yield Move.FEWER, Setting(fewer, depth), "more of them were slower"
     deepens = limits.fixed_depth is None and waiting and depth < DEEP
@@ -229,8 +222,6 @@ def _proposals(
             Setting(fewer, depth),
             f"the workers were busy {reading.busy_workers / workers:.0%} of the time",
         )
-    if limits.counts[0] == 0 and reading.load < min(1.5 * reading.waited, 0.1):
-        yield Move.NONE, Setting(0, depth), "getting a batch from a worker takes about as long as loading it"
     if limits.fixed_depth is None and depth > USUAL and not cheap and reading.wait_share < _WAITING / 2:
         yield Move.SHALLOWER, Setting(workers, USUAL), "the loop hardly waited"
 
@@ -251,22 +242,20 @@ def _more(plan: Plan, reading: Reading, limits: Limits) -> int:
     workers = plan.setting.workers
     to_keep_up = _HEADROOM * reading.load / max(reading.step, 1e-9)
     waits = reading.cpu_share is not None and reading.cpu_share < 0.25
-    wanted = min(to_keep_up, (_LEAP_IF_WAITING if waits else _LEAP) * max(workers, 1))
+    wanted = min(to_keep_up, (_LEAP_IF_WAITING if waits else _LEAP) * workers)
     most = min(_by_cores(workers, reading, limits), _by_memory(plan.setting, reading, limits))
-    halfway = math.sqrt(max(workers, 1) * plan.too_many)
+    halfway = math.sqrt(workers * plan.too_many)
     least = max(workers + 1, 1.25 * workers)  # The gain from a smaller step would be lost in the noise.
     return min(_at_least(max(min(wanted, halfway), least), limits), _at_most(most, limits))
 
 
 def _why_kept(trial: Trial, reading: Reading) -> str:
     gain = trial.reading.period / reading.period
-    before = counted(trial.setting.workers, "worker") if trial.setting.workers else "no workers"
+    before = counted(trial.setting.workers, "worker")
     if trial.move is Move.FEWER:
         return f"{before} were more than the loop needs"
     if trial.move is Move.SHALLOWER:
         return "the loop doesn't wait, so it needs no more"
-    if trial.move is Move.NONE:
-        return f"loading in the training process is faster than with {before}"
     return f"that is {gain:.2f} times as fast as {'less read-ahead' if trial.move is Move.DEEPER else before}"
 
 

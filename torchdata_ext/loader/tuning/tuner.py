@@ -33,7 +33,7 @@ class _Gauge:
         self._last: tuple[list[int], float, float] = [], 0.0, 0.0
         self._pace = Pace()
 
-    def look(self, pids: list[int], busy: float, *, workers: bool) -> None:
+    def look(self, pids: list[int], busy: float) -> None:
         """`busy` is the sum of the seconds that the epoch's batches took to load."""
         known, demand_before, busy_before = self._last
         follows = pids == known and busy >= busy_before
@@ -47,7 +47,7 @@ class _Gauge:
         if follows:
             self.cpu_share = (demand - demand_before) / (busy - busy_before)
         self._last = pids, demand, busy
-        if workers and self._pace.is_due():
+        if self._pace.is_due():
             with self._pace.timing():
                 self.worker_bytes = system.proportional_memory(pids[0])
 
@@ -82,9 +82,6 @@ class Tuner:
         self._plan = policy.within(self._plan, self._limits)
         setting, engine = self._plan.setting, self.engine
         engine.resize(*setting)
-        # Short epochs without workers shouldn't pay for a fork that the next one can make if it needs to.
-        if self._is_new and (setting.workers or engine.job.persistent or not self._by_epochs):
-            engine.keep_able_to_grow()
         self._is_whole = self._is_new or setting.workers <= engine.workers
         self._meter, self._ended = meter, None
         self._publish(setting.workers if self._is_whole else engine.workers)
@@ -110,7 +107,7 @@ class Tuner:
                 self._decide(self._epochs)
 
     def _is_short(self, epoch: Totals, first: float, slack: float) -> bool:
-        too_few = epoch.batches < slack * 4 * max(self._plan.setting.workers, 1)
+        too_few = epoch.batches < slack * 4 * self._plan.setting.workers
         return too_few or epoch.seconds < slack * max(_SHORT_EPOCH, 5 * first)
 
     def _switch(self) -> None:
@@ -125,7 +122,7 @@ class Tuner:
             self._pause = now - meter.latest
         if now < self._next_look:
             return
-        totals, workers = meter.totals(now), max(self._plan.setting.workers, 1)
+        totals, workers = meter.totals(now), self._plan.setting.workers
         self._next_look = now + _LOOK
         if not self._is_settled:
             self._settle(totals)
@@ -136,7 +133,7 @@ class Tuner:
         if self._opened is None and totals.batches >= self._skip:
             self._opened, self._pause = totals, 0.0
         if self._opened is not None or self._by_epochs:
-            self._gauge.look(engine.pids(), totals.busy, workers=engine.workers > 0)
+            self._gauge.look(engine.pids(), totals.busy)
         if self._opened is not None and not self._by_epochs:
             self._read(totals, self._opened, workers)
 
@@ -144,12 +141,12 @@ class Tuner:
         engine = self.engine
         self._is_settled = engine.settle()
         if engine.refusal:
-            self._most = max(engine.workers, 1)
+            self._most = engine.workers
             self._limits = self._limits._replace(counts=[n for n in self._limits.counts if n <= self._most])
             setting = self._plan.setting._replace(workers=engine.workers)
             self._plan, engine.refusal = self._plan._replace(setting=setting, reason=engine.refusal, trial=None), None
         # The batches that were ordered before a change, and each new worker's first, say nothing about the new pace.
-        self._skip = totals.batches + max(engine.workers, 1) + (engine.backlog() if totals.batches else 0)
+        self._skip = totals.batches + engine.workers + (engine.backlog() if totals.batches else 0)
         self._publish(engine.workers)
 
     def _read(self, totals: Totals, opened: Totals, workers: int) -> None:
@@ -178,24 +175,13 @@ class Tuner:
         reading = Reading(stretch.seconds, *means, gauge.cpu_share, stretch.nbytes / count)
         allowed = self._limits._replace(spare_bytes=limits.spare_memory(), worker_bytes=gauge.worker_bytes)
         plan = policy.decide(before, reading, allowed)
-        if (path := self._drift(before.setting.workers, plan.setting.workers)) is not None:
-            reason = f"{path} has changed since the workers started, so another process would load other batches"
-            plan = Plan(before.setting, reason, None, plan.clock, plan.tried)
         self._plan, self._epochs = plan, Totals()
         self.engine.gather_orders(allowed.fixed_depth is None and is_cheap(reading.load, reading.batch_bytes))
         self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK
         if plan.setting != before.setting:
             log.debug("auto: %d workers, %d batches ahead: %s", *plan.setting, plan.reason)
 
-    def _drift(self, workers: int, wanted: int) -> str | None:
-        """Return a changed part of the dataset, if going from one count to the other would bring in another copy."""
-        moves_in_or_out = (workers == 0) != (wanted == 0)
-        if self._is_new or not (moves_in_or_out or (wanted > workers and not self.engine.keeps_first_copy)):
-            return None
-        return self.engine.drift()
-
     def _publish(self, workers: int) -> None:
         assert self._meter is not None
         self._meter.resize(workers)
-        self._meter.depth, obstacle = self._plan.setting.depth, self.engine.obstacle
-        self._meter.tuning = f"it can't grow in this epoch, since {obstacle}" if obstacle else self._plan.reason
+        self._meter.depth, self._meter.tuning = self._plan.setting.depth, self._plan.reason

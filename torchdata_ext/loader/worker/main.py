@@ -45,6 +45,7 @@ from torchdata_ext.loader.transport.segments import Segments
 from torchdata_ext.loader.transport.shipping import Delivery, name_unpicklable
 from torchdata_ext.loader.transport.slabs import Handover, SlabWriter
 from torchdata_ext.loader.worker import signals, slab_collation
+from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -65,6 +66,7 @@ class Boot:
     lifeline: Any  # The read end of a pipe, or None on the portable engine.
     job: Any  # A Job after a fork, and otherwise a Delivery.
     inherited: list[Any]  # The parent's ends, which a fork copied.
+    files: InheritedFiles | None  # None unless the worker is forked.
 
 
 def main(boot: Boot) -> None:
@@ -171,12 +173,13 @@ class _Worker:
     def _initialise(self, boot: Boot) -> None:
         job, known = boot.job.open() if isinstance(boot.job, Delivery) else (boot.job, [])
         self._codec = Codec(known)
+        shared_files = boot.files.take_over() if boot.files else None
         random_state.seed_worker(job.base_seed, boot.worker)
         torch_private.publish_worker_info(boot.worker, job.num_workers, job.base_seed + boot.worker, job.dataset)
         slab_collation.install()
         if job.worker_init_fn is not None:
             job.worker_init_fn(boot.worker)
-        self._runner = Runner(job, boot.worker, self._crumb, in_worker=True)
+        self._runner = Runner(job, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
         self._copying = CopyWatch(job.dataset, job.num_workers)
         if job.memory_limit is not None:
             self._memory = _MemoryWatch(job.memory_limit)

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from types import CoroutineType
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from torchdata_ext.core.batches import NO_SAMPLE, reader_for
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
-from torchdata_ext.diagnostics.hazards import find_file_shared_by_threads
+from torchdata_ext.diagnostics.hazards import UnsafeDataset
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Job, Notice
 from torchdata_ext.loader.worker.lanes import Lanes, Loading
+from torchdata_ext.loader.worker.open_files import ThreadFileWatch
 from torchdata_ext.loader.worker.wrappers import leaves, reads_whole_batches
 
 _TASKS = 64  # Async samples at once, unless the user says otherwise.
@@ -22,6 +24,11 @@ _SHARED_STREAMS = Notice(
     "Samples that load at once drew from the global random streams of Python, NumPy or torch. Which sample gets which "
     "numbers depends on timing, so a seed no longer repeats the augmentations. Draw in collate_fn instead, give each "
     "sample a generator of its own, or pass concurrency=1.",
+)
+_RESEEDED = (
+    "A sample called torch.manual_seed() while others were drawing from the same generator, so transforms that should "
+    "match, such as those of an image and its mask, would differ. Give each sample a torch.Generator of its own, or "
+    "pass concurrency=1."
 )
 
 
@@ -79,18 +86,20 @@ class Overlap:
             if not self.has_async_parts:
                 notices.append(Notice("idle concurrency", f"concurrency={job.concurrency} has no effect: {reason}."))
         self._lanes = Lanes(self._limit, crumb)
-        self._watching, self._unchecked = True, job.dataset
+        self._files, self._watching = ThreadFileWatch(job.dataset), True
 
     def on_threads(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> list[Any]:
         """Return `dataset[index]` for each index."""
         self._crumb.cells[POSITION] = NO_SAMPLE
         loading, before = Loading(dataset, indices, positions), self._streams(len(indices))
+        seed = torch.initial_seed()
+        self._files.before_batch()
         self._lanes.run(loading)
         self._look_for_draws(before)
-        if self._unchecked is not None and len(indices) > 1:  # Only now, since files are often opened on first use.
-            if text := find_file_shared_by_threads(self._unchecked):
-                self._notices.append(Notice("file shared by threads", text))
-            self._unchecked = None
+        if len(indices) > 1:
+            self._files.check()
+            if torch.initial_seed() != seed:
+                raise UnsafeDataset(_RESEEDED)
         if loading.errors:
             first = min(loading.errors)
             self._crumb.cells[POSITION] = positions[first]

@@ -10,6 +10,7 @@ from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Job, Key, Order, Snapshot, Start, UserState
 from torchdata_ext.loader.user_state import Pace, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
+from torchdata_ext.loader.worker.generators import PrivateGenerators
 
 
 class Progress:
@@ -29,6 +30,14 @@ class Progress:
         self._problem: str | None = None
         # What was restored, until the next batch. A dataset may not report a loaded state until it has moved on.
         self._restored: Snapshot | None = None
+
+    def catch_up(self, start: Start) -> None:
+        """Give a late worker's copy of the dataset the `set_epoch` calls that the other copies have had."""
+        epochs = start.missed_epochs
+        if start.told and start.snapshot is not None and start.snapshot.over:
+            epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the snapshot.
+        for epoch in epochs:
+            tell_epoch(self._job.dataset, epoch)
 
     def begin(self, start: Start) -> str | None:
         """Start an epoch. Return a warning if it can't go on exactly where the snapshot left off."""
@@ -95,15 +104,21 @@ class Progress:
 class MapProgress(Progress):
     """The progress of a map-style dataset, which is only its state. The training process has its place."""
 
-    _orders: list[tuple[int, Any]]
+    def __init__(self, job: Job, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+        super().__init__(job, worker, fetcher, in_worker=in_worker)
+        self._orders: list[tuple[int, Any]] = []
+        self._generators = PrivateGenerators(job)
+        self._is_first_batch = True
 
     def begin(self, start: Start) -> str | None:
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
+        self._generators.find()
         if start.snapshot is not None:
             self.go_back(start.snapshot)
         if self._tell_epoch(start):
             self._restored = None
+            self._generators.find()
         return None
 
     def go_back(self, snapshot: Snapshot) -> None:
@@ -116,10 +131,26 @@ class MapProgress(Progress):
                 for number, indices in snapshot.orders[: snapshot.behind]:
                     self._fetch(snapshot.key, number, indices, None)
         random_state.restore(snapshot.streams)
+        self._generators.restore(snapshot.generators)
         self._count, self._restored = 0, snapshot if snapshot.state or snapshot.anchor else None
 
     def _fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
-        return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
+        batch = self._seeded_fetch(key, number, indices, positions)
+        if self._is_first_batch:
+            self._is_first_batch = False
+            # A generator that the dataset made on first use wasn't seeded in time. Loading again would move a state.
+            if self._generators.find() and key is not None and not self._stateful:
+                return self._seeded_fetch(key, number, indices, positions)
+        return batch
+
+    def _seeded_fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+        if key is None:
+            return self._fetcher.fetch(indices, positions)
+        if not self._generators:
+            return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
+        # The training process may draw from them too, so there we only borrow them.
+        with self._generators.seeded((*key, number), indices, borrowed=not self._in_worker):
+            return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
 
     def fetch(self, order: Order, positions: list[int] | None) -> Any:
         indices = order.indices
@@ -129,8 +160,6 @@ class MapProgress(Progress):
         if self._state is not None:
             self._move_anchor()
             self._orders = []
-        if self._key is None:
-            return self._fetcher.fetch(indices, positions)
         return self._fetch(self._key, order.number, indices, positions)
 
     def after_batch(self, order: Order, *, clean: bool) -> None:
@@ -147,7 +176,7 @@ class MapProgress(Progress):
 
     def _snapshot(self, streams: random_state.Streams | None) -> Snapshot:
         if not self._stateful:
-            return Snapshot(streams)
+            return Snapshot(streams, generators=self._generators.capture() if self._key is None else None)
         if self._state is None and self._anchor is not None:
             return Snapshot(
                 streams, None, None, self._key, self._anchor, self._anchor_streams, self._behind, self._orders

@@ -9,10 +9,12 @@ from torchdata_ext.core import traffic
 from torchdata_ext.core.batches import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.diagnostics.exceptions import describe_error, format_error
+from torchdata_ext.diagnostics.hazards import UnsafeDataset
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Fault, Job, Order, Outcome, Ready, Snapshot, Start, Status
 from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
+from torchdata_ext.loader.worker.open_files import PositionWatch
 from torchdata_ext.loader.worker.progress import MapProgress
 from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
@@ -21,8 +23,10 @@ from torchdata_ext.loader.worker.stream_progress import StreamProgress
 class Runner:
     """This turns orders into outcomes, with one copy of the dataset."""
 
-    def __init__(self, job: Job, worker: int, crumb: Breadcrumb, *, in_worker: bool) -> None:
-        self._job, self._crumb = job, crumb
+    def __init__(
+        self, job: Job, worker: int, crumb: Breadcrumb, *, in_worker: bool, shared_files: PositionWatch | None = None
+    ) -> None:
+        self._job, self._crumb, self._shared_files = job, crumb, shared_files
         self._fetcher = Fetcher(job, crumb, in_worker=in_worker)
         self._progress = (StreamProgress if job.iterable else MapProgress)(
             job, worker, self._fetcher, in_worker=in_worker
@@ -33,6 +37,7 @@ class Runner:
 
     def begin(self, start: Start) -> Ready:
         self._start = start._replace(snapshot=None)
+        self._progress.catch_up(start)
         warning = self._progress.begin(start)
         return Ready(self.recoverable, warning)
 
@@ -78,6 +83,9 @@ class Runner:
             return self._progress.fetch(order, positions)
         except StopIteration as error:
             raise stopped_early() from error
+        finally:
+            if self._shared_files is not None:  # Also after an error, which another worker's bytes may have caused.
+                self._shared_files.check()
 
     def _run_with_retries(self, order: Order, outcome: Outcome) -> None:
         """Each attempt starts from the same state, so a retried batch equals one that never failed."""
@@ -110,7 +118,7 @@ class Runner:
             try:
                 outcome.value = self._fetch(order, positions)
                 break
-            except Exhausted:
+            except (Exhausted, UnsafeDataset):
                 raise
             except Exception as error:
                 fault = self._fault(error, order, "retried")
@@ -145,6 +153,8 @@ class Runner:
                 try:
                     self._fetch(order, [position])
                     break
+                except UnsafeDataset:
+                    raise
                 except Exception as error:
                     fault = self._fault(error, order, "skipped")
                     # A collate function may simply refuse a batch of one.

@@ -1,0 +1,100 @@
+"""The random generators that a map-style dataset or a collate function holds.
+
+Every worker gets the same copy of these, so under `seeding="batch"` we reseed them for each batch, as we do the global
+streams. Under torch's seeding they run on untouched, and a snapshot has their states.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from torchdata_ext.core.generators import reseed, set_state, state_of
+from torchdata_ext.diagnostics.hazards import private_generators
+from torchdata_ext.diagnostics.walk import FEW
+from torchdata_ext.loader import random_state
+from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.worker.wrappers import holder, leaves
+
+Labelled = list[tuple[str, Any]]
+"""Generators, each after the label that its seeds derive from."""
+
+
+class PrivateGenerators:
+    """This finds the generators in one copy of the user's objects, and reseeds, saves or restores them.
+
+    In a long sum of datasets, a batch pays only for the generators of the parts that it reads.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._by_path: dict[str, Any] = {}
+        self._labelled: Labelled = []
+        self._first_states: dict[int, tuple[Any, int]] = {}  # By id: each generator, and a hash of its state then.
+        self._part_numbers: dict[int, int] = {}  # By id, for a long sum.
+        self._of_parts: dict[int, Labelled] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_path)
+
+    def find(self) -> bool:
+        """Look for them anew, and return whether any is at a new path."""
+        known, job = self._by_path, self._job
+        self._by_path = _generators_in({"dataset": job.dataset, "collate_fn": job.collate_fn})
+        parts = list(leaves(job.dataset, stacks=False)) if self._by_path else []
+        if len(parts) > FEW:
+            self._part_numbers = {id(part): number for number, part in enumerate(parts)}
+            self._labelled, self._of_parts = self._label(_generators_in({"collate_fn": job.collate_fn})), {}
+        else:
+            self._part_numbers, self._labelled = {}, self._label(self._by_path)
+        return not self._by_path.keys() <= known.keys()
+
+    def _label(self, by_path: dict[str, Any]) -> Labelled:
+        """Generators that were seeded alike, say for an image and its mask, must go on drawing alike."""
+        labelled, first_paths = [], dict[int, str]()
+        for path, generator in by_path.items():
+            if id(generator) not in self._first_states:
+                self._first_states[id(generator)] = generator, hash(pickle.dumps(state_of(generator)))
+            _, state = self._first_states[id(generator)]
+            labelled.append((first_paths.setdefault(state, path), generator))
+        return labelled
+
+    def _used_by(self, indices: Any) -> Labelled:
+        if not self._part_numbers:
+            return self._labelled
+        labelled = list(self._labelled)
+        parts = (holder(self._job.dataset, index) for index in (indices if self._job.batched else [indices]))
+        for key, part in {id(part): part for part in parts}.items():
+            if key not in self._of_parts:
+                self._of_parts[key] = self._label(_generators_in({f"part {self._part_numbers.get(key)}": part}))
+            labelled += self._of_parts[key]
+        return labelled
+
+    @contextlib.contextmanager
+    def seeded(self, key: tuple[int, ...], indices: Any, *, borrowed: bool) -> Iterator[None]:
+        """Seed them from `key` for one batch. If they are `borrowed`, put their states back afterwards."""
+        labelled = self._used_by(indices)
+        states = [(generator, state_of(generator)) for _, generator in labelled] if borrowed else []
+        try:
+            for label, generator in labelled:
+                reseed(generator, random_state.derive_seed(*key, label))
+            yield
+        finally:
+            for generator, state in states:
+                set_state(generator, state)
+
+    def capture(self) -> bytes | None:
+        """Return their states, pickled, or None if there are none. A long sum's would cost more than its batches."""
+        if not self._by_path or self._part_numbers:
+            return None
+        return pickle.dumps({path: state_of(generator) for path, generator in self._by_path.items()})
+
+    def restore(self, captured: bytes | None) -> None:
+        if captured is not None:
+            for path, state in pickle.loads(captured).items():
+                if path in self._by_path:
+                    set_state(self._by_path[path], state)
+
+
+def _generators_in(roots: dict[str, Any]) -> dict[str, Any]:
+    return {path: generator for path, generator, _ in private_generators(roots)}
