@@ -1,5 +1,6 @@
 """Builds the compiled kernels, if there is a compiler for them. The metadata lives in pyproject.toml."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -14,4 +15,7 @@ kernels = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    setup()  # Free-threaded Python lacks this ABI, and would turn the GIL on to import the kernels.
+else:
+    setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -190,7 +190,7 @@ def test_ignite(workers, deterministic):
 
 @pytest.mark.parametrize("buffer", [None, 5])
 @pytest.mark.parametrize("trouble", ["retry", "resume"])
-@pytest.mark.filterwarnings("error:The resumed epoch", "ignore:DataLoader.*loader.failures has the report")
+@pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")
 def test_a_hugging_face_stream_loses_nothing_to_a_retry_or_a_resume(workers, trouble, buffer):
     """Its state lacks the shuffle buffer, and is applied again at every later iter()."""
     import datasets

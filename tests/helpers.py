@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import contextlib
 import os
 import random
 import subprocess
@@ -27,6 +28,18 @@ def seed_everything(seed):
 def draw():
     """A number from each global stream. Normal draws leave a cached second value behind."""
     return [random.gauss(0, 1), float(np.random.randn()), torch.rand(()).item()]
+
+
+@contextlib.contextmanager
+def as_rank(rank, ranks=2):
+    """Be one rank of a job whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def assert_same(got, expected, path="batch"):

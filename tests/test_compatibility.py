@@ -64,7 +64,9 @@ def loader_of(kind):
     dataset = Numbers(40, lambda index: (index, random.random(), np.random.randint(99), torch.randint(99, ())))
     if kind == "worker":
         return DataLoader(dataset, 8, shuffle=True, num_workers=2)
-    return DataLoader(dataset, batch_sampler=BucketBatchSampler(LENGTHS, max_batch_length=90), seeding="batch", seed=5)
+    return DataLoader(
+        dataset, batch_sampler=BucketBatchSampler(LENGTHS, max_batch_length=90, seed=0), seeding="batch", seed=5
+    )
 
 
 def values(batches):
@@ -103,10 +105,36 @@ def numbers(batches):
     return [leaf.tolist() for _, leaf in named_leaves(list(batches))]
 
 
-@pytest.mark.filterwarnings("error:The resumed epoch", "ignore:.*private random", "ignore:.*is left out")
+@pytest.mark.filterwarnings("ignore:.*private random", "ignore:.*is left out")
 @pytest.mark.parametrize("kind", ["stream", "costly", "skipping"])
 def test_loader_state_version_2(kind):
     stored, loader = torch.load(FIXTURES / "loader-2.pt", weights_only=True)[kind], loader_2(kind)
+    loader.load_state_dict(stored["state"])
+    assert stored["state"]["version"] == 2 and numbers(loader) == stored["rest"]
+
+
+def loader_3(kind):
+    seed_everything(0)
+    if kind == "generators":
+        return DataLoader(Numbers(16, lambda _, rng=np.random.default_rng(0): rng.random()), 2, num_workers=2)  # noqa: B008
+    if kind == "keyed":
+        generator = torch.Generator().manual_seed(1)
+        return DataLoader(range(16), 2, shuffle=True, generator=generator, seeding="batch", seed=5)
+    batches = BucketBatchSampler(LENGTHS, batch_size=4, num_replicas=2, rank=1)
+    return DataLoader(range(40), batch_sampler=batches, seeding="batch", seed=5)
+
+
+@pytest.mark.filterwarnings("ignore:.*private random")
+@pytest.mark.parametrize("kind", ["generators", "keyed", "sharded"])
+def test_loader_state_version_3(kind):
+    stored, loader = torch.load(FIXTURES / "loader-3.pt", weights_only=True)[kind], loader_3(kind)
+    loader.load_state_dict(stored["state"])
+    assert stored["state"]["version"] == 3 and numbers(loader) + numbers(loader) == stored["rest"]
+
+
+def test_loader_state_version_2_with_a_generator_under_batch_seeding():
+    """Its epoch goes on in the order that the generator itself gave."""
+    stored, loader = torch.load(FIXTURES / "loader-2-generator.pt", weights_only=True), loader_3("keyed")
     loader.load_state_dict(stored["state"])
     assert stored["state"]["version"] == 2 and numbers(loader) == stored["rest"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from torch.utils import data
 
-from torchdata_ext import BucketBatchSampler, DataLoader
+from torchdata_ext import BucketBatchSampler, DataLoader, enable
 from torchdata_ext.batching.edges import best_edges
 
 LENGTHS = np.random.default_rng(0).lognormal(1.5, 0.6, 500)
@@ -65,12 +65,13 @@ def test_drop_last_leaves_only_full_batches():
     assert {len(batch) for batch in BucketBatchSampler(LENGTHS, batch_size=16, drop_last=True)} == {16}
 
 
-def test_fewer_lengths_than_samples_get_a_warning():
+def test_fewer_lengths_than_samples_are_refused():
     sampler = BucketBatchSampler(LENGTHS, batch_size=8)
     for options in ({"batch_sampler": sampler}, {"sampler": sampler, "batch_size": None}):
-        with pytest.warns(UserWarning, match="500 lengths, but the dataset has 520 samples, so the last 20") as caught:
+        with pytest.raises(ValueError, match=r"500 samples, but the loader's dataset has 520, so the last 20.*subset"):
             DataLoader(range(520), **options)
-        assert [one.filename for one in caught] == [__file__]
+        with enable(), pytest.raises(ValueError, match="the last 20"):
+            iter(data.DataLoader(range(520), **options))
     with warnings.catch_warnings(action="error"):
         DataLoader(range(500), batch_sampler=BucketBatchSampler(LENGTHS, batch_size=16, drop_last=True))
         DataLoader(range(500), batch_sampler=BucketBatchSampler(LENGTHS, batch_size=8, num_replicas=4, rank=0))

@@ -73,7 +73,7 @@ def test_masks_of_speech_that_is_decoded_into_reused_memory(tmp_path, loader, wo
                 own = audio[int(text)] if mask[0] else torch.zeros(0)  # A row that only fills the batch is all padding.
                 assert_same(row, torch.nn.functional.pad(own, (0, len(row) - len(own))))
                 assert_same(mask, (torch.arange(len(row)) < len(own)).int())
-                seen += [int(text)] * bool(len(own))
+                seen += [int(text)] if text else []
     assert sorted(seen) == sorted([*range(20)] * 2)
 
 

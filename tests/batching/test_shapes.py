@@ -42,7 +42,7 @@ def test_seconds_become_samples(tmp_path):
     assert {batch["audio"].shape for batch in batches} == {(6, 8000), (6, 17_600), (6, max(map(len, audio)))}
     for batch in batches:
         for row, length, text in zip(batch["audio"], batch["audio_lengths"], batch["text"], strict=True):
-            assert_same(row, torch.nn.functional.pad(audio[int(text)][:length], (0, len(row) - length)))
+            assert_same(row, torch.nn.functional.pad(audio[int(text or 0)][:length], (0, len(row) - length)))
 
 
 def test_a_longer_sample_moves_its_batch_and_is_not_cut():
@@ -58,7 +58,20 @@ def test_several_fields_and_filler_rows():
     collate = PadCollate(buckets=buckets, scale={0: 3, 1: 2}, pad_value={1: -1, 2: -100}, multiple={0: 4})
     audio, tokens, label, name, bucket = collate([(torch.ones(3), torch.tensor([7]), 5, "a")])
     assert (audio[0].tolist(), audio[1].tolist()) == ([[1, 1, 1, 0], [0, 0, 0, 0]], [3, 0])
-    assert (tokens[0].tolist(), label.tolist(), name, bucket) == ([[7, -1], [-1, -1]], [5, -100], ["a", "a"], 0)
+    assert (tokens[0].tolist(), label.tolist(), name, bucket) == ([[7, -1], [-1, -1]], [5, -100], ["a", ""], 0)
+
+
+def test_filler_rows_carry_no_real_label():
+    buckets = BucketBatchSampler([1, 1], batch_size=2)
+    sample = {"x": torch.ones(1), "label": 5, "text": "a", "speaker": None, "sample_rate": 8000}
+    batch = PadCollate(buckets=buckets)([sample])
+    assert (batch["label"].tolist(), batch["text"], batch["speaker"]) == ([5, -100], ["a", ""], [None, None])
+    assert batch["sample_rate"].tolist() == [8000, 8000]
+    for value in (0.5, True, np.uint8(3)):
+        assert len(PadCollate(buckets=buckets)([sample | {"y": value}] * 2)["y"]) == 2
+        assert PadCollate(buckets=buckets, pad_value={"y": 0})([sample | {"y": value}])["y"].tolist() == [value, 0]
+        with pytest.raises(ValueError, match=r"field 'y' in them could pass for a real one.*pad_value=\{'y'"):
+            PadCollate(buckets=buckets)([sample | {"y": value}])
 
 
 def test_padding_to_a_multiple():

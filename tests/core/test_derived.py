@@ -1,6 +1,8 @@
 """`subset()`, `a + b` and lists of transforms."""
 
+import functools
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -97,3 +99,11 @@ def test_help_explains_every_parameter(kind):
     for function in (kind, *methods):
         for name in set(inspect.signature(function).parameters) - {"self"}:
             assert f"\n    {name}: " in inspect.getdoc(function).partition("Args:")[2], (function, name)
+
+
+def test_a_sum_of_2000_parts_stays_flat(tmp_path):
+    rows = ConcatHDF5Dataset(write(tmp_path / "many.h5", x=range(2000)), "x")
+    parts = [rows.subset([row]) for row in range(2000)]
+    for whole in (sum(parts[1:], parts[0]), functools.reduce(lambda later, part: part + later, parts[::-1])):
+        assert next(iter(DataLoader(whole, 2000))).tolist() == whole.column("x")[:].tolist() == list(range(2000))
+        assert pickle.loads(pickle.dumps(whole.subset([1999])))[0] == whole[-1] == 1999

@@ -73,7 +73,7 @@ def test_subclasses_and_sparse_tensors():
 
 
 def test_static_says_what_it_cannot_hold():
-    with pytest.warns(UserWarning, match=r"batch\[0\], a Note"):
+    with pytest.raises(TypeError, match=r"batch\[0\], a Note"):
         list(DevicePrefetcher([[Note(torch.ones(2))]], DEVICE, static=True))
 
 

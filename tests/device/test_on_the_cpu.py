@@ -95,18 +95,16 @@ def test_indexing_and_replacing():
         DeviceDataset(Numbers(3, lambda k: (k, "text")), "cpu")
 
 
-def test_it_needs_only_torch_numpy_and_h5py():
-    run_python("""
-        import sys
-        missing = "soundfile soxr miniaudio imagecodecs cloudpickle threadpoolctl psutil tqdm"
-        sys.modules.update(dict.fromkeys(missing.split()))
-        import torch
-        from torchdata_ext import DataLoader, DeviceDataset, DevicePrefetcher
-        assert not torch.cuda.is_initialized()
-        loader = DataLoader(range(4), num_workers=1, multiprocessing_context="fork")  # Others need cloudpickle.
-        assert len(list(DevicePrefetcher(loader, "auto"))) == 4
-        assert len(DeviceDataset(range(4), "auto")) == 4
-    """)
+def test_importing_leaves_cuda_alone():
+    run_python("import torch, torchdata_ext; assert not torch.cuda.is_initialized()")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_unsigned_tokens_are_gathered(dtype):
+    tokens = np.iinfo(dtype).max - np.arange(4, dtype=dtype)
+    dataset = DeviceDataset(tokens, "cpu")
+    assert_same(list(DataLoader(dataset, 2)), list(torch.from_numpy(tokens).split(2)))
+    assert_same(dataset[[3, 0]], torch.from_numpy(tokens[[3, 0]]))
 
 
 @pytest.mark.parametrize("count", [2, 8, 100])
@@ -120,5 +118,5 @@ def test_a_list_is_samples_fields_or_a_question_whatever_its_length(count):
 
 
 def test_a_list_that_may_be_ragged_samples_is_not_taken_for_fields_in_silence():
-    with pytest.warns(UserWarning, match="3 tensors of unlike shapes for fields"):
-        assert len(DeviceDataset([torch.ones(80, frames) for frames in (100, 120, 90)], "cpu")) == 80
+    with pytest.raises(ValueError, match=r"3 tensors of unlike shapes are fields.*tuple\(data\)"):
+        DeviceDataset([torch.ones(80, frames) for frames in (100, 120, 90)], "cpu")

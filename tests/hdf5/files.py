@@ -1,11 +1,15 @@
 """Making HDF5 files for tests."""
 
 import h5py
-import hdf5plugin
 import numpy as np
 import torch
 
-THROUGH_H5PY = dict(hdf5plugin.BZip2())
+try:
+    import hdf5plugin
+
+    THROUGH_H5PY = dict(hdf5plugin.BZip2())
+except ImportError:  # `make gpu` runs without it.
+    THROUGH_H5PY = {"compression": "lzf"}
 
 
 def write(path, options=None, **columns):

@@ -7,13 +7,13 @@ import os
 import signal
 import sys
 import textwrap
-import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchdata_ext import BucketBatchSampler, DataLoader
+from torchdata_ext import BucketBatchSampler, DataLoader, DevicePrefetcher
 from torchdata_ext.loader.worker.fetcher import Fetcher
 
 COUNT = 61
@@ -57,14 +57,14 @@ class Stream(torch.utils.data.IterableDataset):
         return map(Samples().__getitem__, torch.randperm(COUNT).tolist())
 
 
-def loader_of(order, dataset=None, **options):
-    options = {"num_workers": 1, "seeding": "batch", **options}
+def loader_of(order, dataset=None, budget=40, **options):
+    options = {"num_workers": 1, "seeding": "batch", "seed": 3, **options}
     if order == "stream":
-        return DataLoader(Stream(), 5, seed=3, **options)
+        return DataLoader(Stream(), 5, **options)
     if order == "shuffle":
-        return DataLoader(dataset or Samples(), 5, shuffle=True, seed=3, **options)
-    batches = BucketBatchSampler(LENGTHS, max_batch_length=40, distributed=order == "sharded")
-    return DataLoader(dataset or Samples(), batch_sampler=batches, seed=3, **options)
+        return DataLoader(dataset or Samples(), 5, shuffle=True, **options)
+    batches = BucketBatchSampler(LENGTHS, max_batch_length=budget, distributed=order == "sharded" or None)
+    return DataLoader(dataset or Samples(), batch_sampler=batches, **options)
 
 
 def log_batch(run, epoch, batch):
@@ -79,10 +79,11 @@ def ddp(run):
     if run == "resumed":
         loader.load_state_dict(torch.load("state.pt", weights_only=True))
     else:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for unsharded in (loader_of("buckets"), loader_of("shuffle"), DataLoader(range(9), sampler=[0])):
-                list(unsharded), list(unsharded)
-        log("warnings", count=sum("isn't sharded" in str(warning.message) for warning in caught))
+        for refused in (loader_of("buckets"), loader_of("sharded", seed=RANK, budget=41)):
+            try:
+                next(iter(refused))
+            except ValueError as error:
+                log("refusals", message=str(error))
     for epoch in range(run == "resumed", 2):
         for step, batch in enumerate(loader):
             model(batch["x"]).sum().backward()
@@ -95,6 +96,67 @@ def ddp(run):
     dist.destroy_process_group()
 
 
+class OwnShare(torch.utils.data.IterableDataset):
+    """A stream whose state is its place in this rank's own samples."""
+
+    def __init__(self):
+        self.start = self.place = 20 * RANK
+
+    def __iter__(self):
+        while self.place < self.start + 20:
+            self.place += 1
+            yield Samples()[self.place - 1]
+        self.place = self.start
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+CHECKPOINTED = {
+    "sharded": lambda: loader_of("sharded"),
+    "torch's seeding": lambda: loader_of("sharded", seeding="worker", seed=None),
+    "shuffle": lambda: loader_of("shuffle", seeding="worker", seed=None, num_workers=0),
+    "own share": lambda: DataLoader(OwnShare(), 4, num_workers=1, persistent_workers=True),
+    "prefetcher": lambda: DevicePrefetcher(loader_of("sharded"), "cpu"),
+}
+
+
+def distributed_checkpoint():
+    from torch.distributed import checkpoint
+
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group("gloo")
+    for name, make in CHECKPOINTED.items():
+        torch.manual_seed(RANK)
+        next(batches := iter(loader := make()))
+        checkpoint.save({"loader": loader, "weight": torch.ones(2)}, checkpoint_id=name)
+        for batch in [*batches, *loader]:
+            log_batch(name, 0, batch)
+        torch.manual_seed(99)
+        checkpoint.load({"loader": (loader := make()), "weight": torch.ones(2)}, checkpoint_id=name)
+        for batch in [*loader, *loader]:
+            log_batch(f"{name}-middle", 0, batch)
+
+
+def distributed_checkpoint_on_other_ranks():
+    from torch.distributed import checkpoint
+
+    dist.init_process_group("gloo")
+    checkpoint.load({"loader": (loader := loader_of("sharded"))}, checkpoint_id="sharded")
+    for batch in loader:
+        log_batch("regrown", 0, batch)
+
+
+class Strided(torch.utils.data.IterableDataset):
+    """This rank's share of a stream that has no length, which Lightning therefore reads one batch ahead."""
+
+    def __iter__(self):
+        return map(Samples().__getitem__, range(RANK, 60, int(os.environ.get("WORLD_SIZE", 1))))
+
+
 def lightning():
     import lightning as pl
 
@@ -105,7 +167,8 @@ def lightning():
 
         def training_step(self, batch):
             log_batch(self.run, self.current_epoch, batch)
-            assert self.trainer.train_dataloader.max_restarts == 7
+            loader = self.trainer.train_dataloader
+            assert getattr(loader, "iterable", loader).max_restarts == 7
             return self.layer(batch["x"]).sum()
 
         def configure_optimizers(self):
@@ -126,16 +189,21 @@ def lightning():
         trainer = pl.Trainer(
             accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=3, callbacks=[Save()], **QUIET
         )
-        trainer.fit(Model(run), loader_of(order, max_restarts=7), ckpt_path=checkpoint)
+        kind, _, prefetched = order.partition("+")
+        loader = loader_of(kind, max_restarts=7)
+        if kind == "strided":
+            loader = DataLoader(Strided(), 5, max_restarts=7, seeding="batch", seed=3)
+        trainer.fit(Model(run), DevicePrefetcher(loader, "cpu") if prefetched else loader, ckpt_path=checkpoint)
 
-    for order in ("sharded", "shuffle"):
+    for order in ("sharded", "shuffle", "sharded+prefetcher", "strided"):
         fit(order, order)
         for moment in ("middle", "end"):
             fit(f"{order}-{moment}", order, f"{order}-{moment}.ckpt")
-    try:
-        fit("buckets", "buckets")
-    except TypeError as error:
-        log("refused", message=str(error))
+    for order in ("buckets", "shuffle+prefetcher"):
+        try:
+            fit(order, order)
+        except (TypeError, ValueError) as error:
+            log("refused", message=str(error))
 
 
 def accelerate():
@@ -180,6 +248,30 @@ def metrics():
         log("metrics", count=count, tensors=tensors, objects=objects)
 
 
+def evaluation():
+    from transformers import TrainingArguments
+
+    from torchdata_ext import PadCollate
+    from torchdata_ext.integrations import LoaderTrainer
+
+    class Model(torch.nn.Linear):
+        def forward(self, input_ids, labels):
+            return {"loss": labels.float().mean() + 0 * self.bias, "logits": input_ids[:, :1].float()}
+
+    samples = [{"input_ids": torch.full((int(length),), k), "labels": k} for k, length in enumerate(LENGTHS)]
+    buckets = BucketBatchSampler(LENGTHS, max_batch_length=40)
+    orders = [
+        {"batch_sampler": buckets, "collate_fn": PadCollate(lengths=False, buckets=buckets)},
+        {"batch_size": 3, "collate_fn": PadCollate(lengths=False)},
+    ]
+    for order in orders:
+        loader = DataLoader(samples, **order, num_workers=1, persistent_workers=True)
+        arguments = TrainingArguments("out", use_cpu=True, report_to="none", disable_tqdm=True)
+        trainer = LoaderTrainer(Model(1, 1), arguments, train_loader=loader, eval_loader=loader)
+        loss, output = trainer.evaluate()["eval_loss"], trainer.predict()
+        log("evaluation", loss=loss, predictions=output.predictions[:, 0].tolist(), labels=output.label_ids.tolist())
+
+
 def remove_the_trainers_hook():
     """Make the Trainer call Accelerate's function by its name in `transformers.trainer`, as 5.17 does."""
     from transformers import Trainer, trainer
@@ -218,6 +310,12 @@ def trainer(hook="kept"):
     for order in TRAINER_ORDERS:
         fit(order, order, False)
         fit(f"{order}-middle", order, True)
+        # As in a checkpoint that has no state of the loader.
+        for path in Path(order).glob(f"checkpoint-*/loader_state_{RANK}.pth"):
+            path.unlink()
+        if dist.is_initialized():
+            dist.barrier()
+        fit(f"{order}-stateless", order, True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from unittest import mock
 
 import torch
@@ -32,7 +31,7 @@ def loader_of(order, seed=None):
         return DataLoader(Samples(), 5, shuffle=True, seeding="batch", seed=seed)
     if order == "torch's one":
         return DataLoader(Samples(), 5, sampler=data.DistributedSampler(Samples(), 1, 0), seeding="batch")
-    place = {"num_replicas": 1, "rank": 0} if order == "one" else {"distributed": order == "sharded"}
+    place = {"num_replicas": 1, "rank": 0} if order == "one" else {"distributed": order == "sharded" or None}
     batches = BucketBatchSampler(LENGTHS, max_batch_length=40, **place)
     return DataLoader(Samples(), batch_sampler=batches, seeding="batch")
 
@@ -56,7 +55,6 @@ def accelerate():
 
     from torchdata_ext.integrations import prepare_loader
 
-    warnings.filterwarnings("error", ".*isn't sharded")
     for name, sizes in MESHES.items():
         accelerator = accelerator_with(sizes)
         seed = 3 if name == "fsdp" else None  # Where each rank is a replica, each would draw its own.
@@ -70,9 +68,10 @@ def accelerate():
             loader.load_state_dict(state)
             for batch in loader:
                 log_batch(f"{name}-{order}-middle", 0, batch)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    try:
         prepare_loader(accelerator, DataLoader(Samples(), 5, sampler=data.DistributedSampler(Samples())))
-    log("warnings", texts=[str(warning.message) for warning in caught])
+    except ValueError as error:
+        log("refused", message=str(error))
 
 
 def lightning():
@@ -104,10 +103,11 @@ def own_mesh():
     torch.distributed.init_process_group("gloo")
     init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     for order in ("one", "torch's one", "sharded"):
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
             for batch in loader_of(order):
                 log_batch(order, 0, batch)
-        log("warnings", texts=[str(warning.message) for warning in caught])
+        except ValueError as error:
+            log("refused", message=str(error))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 

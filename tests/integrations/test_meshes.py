@@ -33,7 +33,7 @@ def test_accelerate(tmp_path):
             if order == "stream":  # Accelerate fills up the last step from the first batch that it has seen.
                 shares, resumed = ([share[:-1] for share in run] for run in (shares, resumed))
             assert resumed == [share[2:] for share in shares], (name, order)
-    assert "num_replicas=2 and rank=1" in logs(tmp_path, "warnings")[3][0]["texts"][0]
+    assert "num_replicas=2 and rank=1" in logs(tmp_path, "refused")[3][0]["message"]
 
 
 def test_lightning(tmp_path):
@@ -43,11 +43,9 @@ def test_lightning(tmp_path):
             check_replicas(tmp_path, f"{max(replicas) + 1}-{order}", replicas)
 
 
-def test_an_explicit_single_replica_is_honoured_and_a_mesh_of_the_users_own_warns(tmp_path):
+def test_an_explicit_single_replica_is_honoured_and_a_mesh_of_the_users_own_is_refused(tmp_path):
     launch(tmp_path, 4, "own_mesh", module="mesh_jobs")
     for order in ("one", "torch's one"):
         check_replicas(tmp_path, order, [0, 0, 0, 0])
-    check_replicas(tmp_path, "sharded", [0, 1, 2, 3])
-    for one, torchs_one, sharded in logs(tmp_path, "warnings"):
-        assert not one["texts"] and not torchs_one["texts"]
-        assert len(sharded["texts"]) == 1 and "num_replicas and rank" in sharded["texts"][0]
+    assert not logs(tmp_path, "sharded")
+    assert ["num_replicas and rank" in refusal["message"] for (refusal,) in logs(tmp_path, "refused")] == [True] * 4

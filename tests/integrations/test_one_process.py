@@ -1,6 +1,8 @@
 """What frameworks ask of a loader and its sampler, where no second rank is needed to see it."""
 
+import inspect
 import pickle
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from tests.hdf5.files import write
 from tests.helpers import assert_same
 from tests.integrations.jobs import COUNT, LENGTHS
-from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader
+from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader, DevicePrefetcher
 from torchdata_ext.integrations import prepare_loader
 from torchdata_ext.loader.order import feed
 from torchdata_ext.loader.resume.stored import State
@@ -53,7 +55,7 @@ def test_a_state_is_worked_out_only_when_it_is_asked_for(accelerator, monkeypatc
             next(batches)
     assert dataset.asked == 0
     state = loader.state_dict()
-    assert dataset.asked == 1 and state["dataset"] == {"state": {}}
+    assert dataset.asked == 1 and state["rank 0"][0]["dataset"] == {"state": {}}
     resumed = prepare_loader(accelerator, DataLoader(Stateful(), 4, shuffle=True, num_workers=1))
     resumed.load_state_dict(state)
     assert resumed.state_dict() == state
@@ -99,3 +101,35 @@ def test_accelerate_gets_no_batch_size_since_it_would_lose_samples(accelerator, 
     assert {index for share in shares for batch in share for index in batch} == set(range(COUNT))
     loader = accelerator.prepare(torch.utils.data.DataLoader(range(COUNT), batch_sampler=batches))
     assert sum(len(accelerator.gather_for_metrics(batch)) for batch in loader) == COUNT
+
+
+def test_a_prefetcher_shows_a_protocol_just_the_state_that_its_iterable_has():
+    """From Python 3.12 on, protocols look members up like this."""
+    for iterable, is_stateful in [(DataLoader(range(4)), True), ([], False)]:
+        prefetcher = DevicePrefetcher(iterable, "cpu")
+        for name in ("state_dict", "load_state_dict"):
+            assert (inspect.getattr_static(prefetcher, name, None) is not None) == is_stateful
+
+
+@pytest.mark.parametrize(
+    ("order", "size"),
+    [({"batch_size": 6}, 6), ({"batch_sampler": BucketBatchSampler([2] * COUNT, max_batch_length=2)}, 1)],
+)
+def test_deepspeeds_automatic_micro_batch_size_comes_from_the_loader(accelerator, monkeypatch, order, size):
+    """This runs Accelerate's own code, up to its call of DeepSpeed."""
+    from accelerate import DeepSpeedPlugin
+    from accelerate.utils import deepspeed
+
+    def initialize(config_params, **_):
+        raise StopIteration(config_params["train_micro_batch_size_per_gpu"])
+
+    plugin, model = DeepSpeedPlugin(zero_stage=2), torch.nn.Linear(1, 1)
+    monkeypatch.setitem(sys.modules, "deepspeed", SimpleNamespace(initialize=initialize))
+    for name in ("DummyOptim", "DummyScheduler"):  # Accelerate imports them only beside DeepSpeed.
+        monkeypatch.setattr(f"accelerate.accelerator.{name}", getattr(deepspeed, name), raising=False)
+    monkeypatch.setattr(type(accelerator), "deepspeed_plugin", plugin)
+    with pytest.raises(ValueError, match="requires you to pass at least one"):
+        accelerator._prepare_deepspeed(model)
+    prepare_loader(accelerator, DataLoader(range(COUNT), **order))
+    with pytest.raises(StopIteration, match=f"^{size}$"):
+        accelerator._prepare_deepspeed(model)

@@ -1,11 +1,13 @@
+import itertools
 import multiprocessing
 
 import pytest
 import torch
+from torch.utils import data
 
 from tests.helpers import assert_same, draw, seed_everything
 from tests.loader.datasets import Augmented, Batched, EagerSampler, LazySampler, Numbers
-from torchdata_ext import DataLoader
+from torchdata_ext import BucketBatchSampler, DataLoader, enable
 
 
 def run(loader, global_seed):
@@ -58,3 +60,49 @@ def test_other_workers_go_on_past_a_slow_sample():
         return index if index or reached.wait(30) else None
 
     assert list(DataLoader(Numbers(30, load), None, num_workers=2, seeding="batch")) == list(range(30))
+
+
+def order_of(batches):
+    return torch.cat(list(batches)).tolist()
+
+
+@pytest.mark.parametrize("stop", [2, 6])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_with_a_generator_the_order_after_a_break_depends_only_on_the_seeds(stop, weighted):
+    def orders(num_workers=0, seed=7, generator_seed=0):
+        generator = torch.Generator().manual_seed(generator_seed)
+        order = {"shuffle": True, "generator": generator}
+        if weighted:
+            order = {"sampler": data.WeightedRandomSampler([1] * 48, 48, generator=generator)}
+        loader = DataLoader(range(48), 8, **order, num_workers=num_workers, seeding="batch", seed=seed)
+        return [order_of(itertools.islice(loader, stop)) for _ in range(2)]
+
+    first, second = orders()
+    assert orders(num_workers=2) == [first, second] and first != second
+    assert orders(seed=8)[0] != first != orders(generator_seed=1)[0]
+
+
+def test_a_sampler_without_a_seed_takes_the_loaders():
+    def make(sampler_seed=None, **options):
+        batches = BucketBatchSampler([1] * 200, batch_size=4, seed=sampler_seed)
+        return DataLoader(range(200), batch_sampler=batches, seeding="batch", **options)
+
+    assert order_of(make(seed=2)) != order_of(make(seed=1)) == order_of(make(1, seed=2))
+    assert order_of(make()) == order_of(make(0))
+    first, resumed = make(seed=1), make(seed=2)
+    next(batches := iter(first))
+    resumed.load_state_dict(first.state_dict())
+    assert order_of([*resumed, *resumed]) == order_of([*batches, *first])
+
+
+def test_enable_gives_each_new_loader_its_own_seed_whatever_else_a_rank_loads():
+    def orders(validates):
+        with enable(seeding="batch", seed=1):
+            for _ in range(3):
+                yield order_of(data.DataLoader(range(50), 50, shuffle=True))
+                if validates:
+                    list(data.DataLoader(range(50), 50))
+
+    first, second, third = orders(False)
+    assert first != second != third != first and list(orders(True)) == [first, second, third]
+    assert first == order_of(DataLoader(range(50), 50, shuffle=True, seeding="batch", seed=1))

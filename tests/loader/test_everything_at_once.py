@@ -55,9 +55,7 @@ def train(make, stops):
     return run
 
 
-@pytest.mark.filterwarnings(
-    "error:The resumed epoch", "ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"
-)
+@pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
 @pytest.mark.parametrize("seed", range(80))
 def test_a_troubled_run_equals_an_unbroken_one(seed, monkeypatch, request):
     rng = random.Random(-seed - 1)

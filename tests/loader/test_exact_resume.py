@@ -1,4 +1,4 @@
-"""Resuming and retrying are exact, or say that they aren't."""
+"""Resuming and retrying are exact, or refused."""
 
 import itertools
 import os
@@ -8,26 +8,25 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.helpers import assert_same, seed_everything
+from tests.helpers import as_rank, assert_same, seed_everything
 from tests.loader.datasets import Augmented, Counting, Numbers, StatefulSampler, StatefulStream
 from tests.loader.faults import Sometimes, failing_at, raising, sigkill
 from tests.loader.test_recovery import inject
 from tests.loader.test_resume import saved
 from torchdata_ext import DataLoader
+from torchdata_ext.loader.worker import stream_progress
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:The resumed epoch", "ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
 
 flaky = raising(OSError("only once"))
 
 
-def resumed_after(count, make, epochs=1):
+def resumed_after(count, make, epochs=1, exact=True):
     """The batches of an interrupted run, and those of its resumed twin."""
     first, second = make(), make()
     batches = iter(first)
     seen = [next(batches) for _ in range(count)]
-    second.load_state_dict(saved(first))
+    second.load_state_dict(saved(first), exact=exact)
     first.close()
     with second:
         return seen + [batch for _ in range(epochs) for batch in second]
@@ -77,6 +76,8 @@ def test_skipping_resumes_with_its_stand_in(bad):
         return DataLoader(failing_at({bad}, flaky, 9), on_error="skip")
 
     assert_same(resumed_after(bad, make), list(make()))
+    with as_rank(0):
+        assert_same(resumed_after(bad, make), list(make()))
 
 
 def test_skipping_resumes_with_its_budget():
@@ -207,14 +208,15 @@ def test_nor_does_resuming_it(mode, buffer, count, size):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_stream_that_cannot_be_made_again_is_never_retried_and_resumes_with_a_warning(workers):
+def test_a_stream_that_cannot_be_made_again_is_neither_retried_nor_resumed_unasked(workers):
     def make(fault=lambda: None, **options):
         return DataLoader(Hub(1, fault, lambda: os.urandom(1)[0] / 256), 3, num_workers=workers, **options)
 
     with pytest.raises(RuntimeError, match="can't be done again without changing the data"):
         list(make(Sometimes({14}, sigkill if workers else flaky), on_error="retry"))
-    with pytest.warns(RuntimeWarning, match="may repeat or lose samples"):
-        assert torch.cat(resumed_after(4, make)).long().tolist() == list(range(30))
+    with pytest.raises(ValueError, match=r"leaves something out.*exact=False"):
+        resumed_after(4, make)
+    assert torch.cat(resumed_after(4, make, exact=False)).long().tolist() == list(range(30))
 
 
 class Unseeded(data.IterableDataset):
@@ -223,9 +225,69 @@ class Unseeded(data.IterableDataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_stream_without_state_that_comes_in_another_order_gets_a_warning(workers):
-    with pytest.warns(RuntimeWarning, match="has no state_dict"):
-        assert len(resumed_after(2, lambda: DataLoader(Unseeded(), 3, num_workers=workers))) == 4
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_stream_without_state_that_comes_in_another_order_is_refused(workers, on_error):
+    def make():
+        return DataLoader(Unseeded(), 3, num_workers=workers, on_error=on_error)
+
+    with pytest.raises(ValueError, match=r"has no state_dict.*exact=False"):
+        resumed_after(2, make)
+    assert len(resumed_after(2, make, exact=False)) == 4
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shuffle_buffer_is_filled_again_however_far_that_is(workers, monkeypatch, forked):
+    def make():
+        return DataLoader(Hub(8), 3, num_workers=workers)
+
+    monkeypatch.setattr(stream_progress, "_MOST_REPLAYED", 5)
+    assert_same(resumed_after(5, make), list(make()))
+    assert len(torch.cat(resumed_after(5, make, exact=False))) < 30  # It went on from the state, without the buffer.
+
+
+def drawn_one_by_one(count):
+    left = list(range(count))
+    while left:
+        yield left.pop(random.randrange(len(left)))
+
+
+class DrawingStream(data.IterableDataset):
+    def __iter__(self):
+        return drawn_one_by_one(40)
+
+
+class DrawingSampler:
+    def __iter__(self):
+        return drawn_one_by_one(40)
+
+
+@pytest.mark.parametrize("source", [{"dataset": DrawingStream()}, {"dataset": range(40), "sampler": DrawingSampler()}])
+def test_an_order_that_shares_the_steps_random_stream_is_refused_with_a_remedy_that_works(source):
+    def run(step, **options):
+        seed_everything(0)
+        first, second = (DataLoader(**source, batch_size=4, **options) for _ in range(2))
+        seen = [(batch, step())[0] for batch in itertools.islice(first, 5)]
+        second.load_state_dict(saved(first))
+        return sorted(torch.cat(seen + list(second)).tolist())
+
+    with pytest.raises(ValueError, match=r'seeding="batch".*exact=False'):
+        run(random.random)
+    assert run(random.random, seeding="batch") == run(int) == list(range(40))
+
+
+class OwnIterator(DataLoader):
+    def _get_iterator(self):
+        return data.DataLoader._get_iterator(self)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: DataLoader(data.datapipes.iter.IterableWrapper(range(8)), 2), lambda: OwnIterator(range(8), 2)]
+)
+def test_torchs_iterator_resumes_only_between_epochs(make):
+    with pytest.raises(ValueError, match=r"can only begin an epoch again.*exact=False"):
+        resumed_after(2, make)
+    assert len(resumed_after(2, make, exact=False)) == 6
+    assert [len(resumed_after(count, make)) for count in (0, 4)] == [4, 8]
 
 
 class Epochs(data.IterableDataset):

@@ -1,5 +1,7 @@
 """Ranks, simulated in one process by their numbers."""
 
+import itertools
+import multiprocessing
 import random
 
 import numpy as np
@@ -8,8 +10,8 @@ import torch
 from torch.utils import data
 
 from tests.hdf5.files import write
-from tests.helpers import assert_same, draw, seed_everything
-from tests.loader.datasets import Numbers
+from tests.helpers import as_rank, assert_same, draw, seed_everything
+from tests.loader.datasets import Numbers, StatefulSampler
 from tests.loader.test_resume import saved
 from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader
 
@@ -127,3 +129,183 @@ def test_a_block_shuffle_goes_on_with_other_workers_and_another_cache(tmp_path, 
     seen = [next(batches) for _ in range(steps)]
     second.load_state_dict(saved(first))
     assert sorted(torch.cat(seen + list(second)).tolist()) == list(range(400))
+
+
+@pytest.mark.parametrize("loader", [DataLoader, data.DataLoader])
+def test_an_unsharded_sampler_is_refused_unless_that_is_meant(loader, tmp_path):
+    rows = ConcatHDF5Dataset(write(tmp_path / "a.h5", x=range(400)), "x")
+    for make in (
+        lambda **o: BucketBatchSampler(LENGTHS, batch_size=8, **o),
+        lambda **o: BlockShuffleSampler(rows, 8, **o),
+    ):
+        with as_rank(1):
+            with pytest.raises(ValueError, match=r"each of the 2 ranks.*distributed=True.*distributed=False"):
+                list(loader(rows, batch_sampler=make()))
+            for options, samples in [({"distributed": False}, 400), ({"distributed": True}, 200)]:
+                assert sum(map(len, loader(rows, batch_sampler=make(**options)))) == pytest.approx(samples, abs=20)
+
+
+def test_a_framework_may_shard_an_unsharded_sampler():
+    from accelerate.data_loader import BatchSamplerShard
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    for wrap in (lambda one, rank: BatchSamplerShard(one, 2, rank), lambda one, _: DistributedSamplerWrapper(one)):
+        seen = set()
+        for rank in range(2):
+            with as_rank(rank):
+                batches = BucketBatchSampler(LENGTHS, batch_size=8)
+                batches.set_epoch(0)
+                seen.update(*wrap(batches, rank))
+        assert seen == set(range(400))
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchs_own_sampler_stays_as_in_torch():
+    with as_rank(1):
+        assert len(list(DataLoader(range(8), shuffle=True))) == 8
+
+
+class OwnPlace(data.IterableDataset):
+    """Its state says which rank's share it is in."""
+
+    def __init__(self, rank):
+        self.place, self.end = 50 * rank, 50 * rank + 50
+
+    def __iter__(self):
+        start = self.end - 50
+        while self.place < self.end:
+            self.place += 1
+            yield self.place - 1
+        self.place = start
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+class Strided(data.IterableDataset):
+    """Its state counts within its share, and lacks its shuffle buffer."""
+
+    def __init__(self, rank, draw=None):
+        self.rank, self.draw, self.taken = rank, draw, 0
+
+    def __iter__(self):
+        info, held = data.get_worker_info(), []
+        share = range(self.rank, 120, 2)[info.id :: info.num_workers] if info else range(self.rank, 120, 2)
+        for number in share[self.taken :]:
+            held.append(number)
+            self.taken += 1
+            if len(held) == 8:
+                yield held.pop(self.draw(8) if self.draw else number % 7)
+        self.taken = 0
+        yield from held
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+
+def rank_1_resumed_by(saver, make, steps, exact=True):
+    """Return the rest of rank 1's epoch and its next, from an unbroken run and from the state of the rank `saver`."""
+    states = []
+    for rank in range(2):
+        with as_rank(rank), make(rank) as loader:
+            seed_everything(rank)
+            batches = iter(loader)
+            list(itertools.islice(batches, steps))
+            states.append(saved(loader))
+            expected = [*batches, *loader] if steps is not None else [*loader, *loader]
+    with as_rank(1), make(1) as loader:
+        seed_everything(1)
+        loader.load_state_dict(states[0] | states[1] if saver == "both" else states[saver], exact=exact)
+        return [*loader, *loader], expected
+
+
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_stream_is_not_moved_to_another_ranks_place(workers, steps):
+    def make(rank):
+        return DataLoader(OwnPlace(rank), 10, **workers)
+
+    with pytest.raises(ValueError, match=r"another rank's.*each rank's state.*exact=False"):
+        rank_1_resumed_by(0, make, steps)
+    for saver in (1, "both"):
+        assert_same(*rank_1_resumed_by(saver, make, steps))
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+@pytest.mark.parametrize("steps", [1, 3, None])
+def test_a_stream_that_begins_alike_on_every_rank_is_read_again_to_the_same_step(workers, steps):
+    assert_same(*rank_1_resumed_by(0, lambda rank: DataLoader(Strided(rank), 5, **workers), steps))
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_a_stream_that_draws_needs_a_seed_that_the_ranks_share(workers):
+    def make(**options):
+        return lambda rank: DataLoader(Strided(rank, random.randrange), 5, **workers, **options)
+
+    for options in ({}, {"seeding": "batch"}):
+        with pytest.raises(ValueError, match="random numbers of its own"):
+            rank_1_resumed_by(0, make(**options), 3)
+    assert rank_1_resumed_by(0, make(), 3, exact=False)[0]
+    assert_same(*rank_1_resumed_by(0, make(seeding="batch", seed=1), 3))
+
+
+def weighted(seed):
+    return data.WeightedRandomSampler([1] * 40, 40, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize(
+    ("order", "steps"),
+    [
+        (lambda rank: {"shuffle": True}, 3),
+        (lambda rank: {"shuffle": True, "seeding": "batch"}, 3),
+        (lambda rank: {"sampler": StatefulSampler(40)}, 3),
+        (lambda rank: {"sampler": weighted(rank)}, 3),
+        (lambda rank: {"sampler": weighted(rank)}, None),
+    ],
+)
+def test_an_order_of_a_ranks_own_is_not_replaced_by_another_ranks(order, steps):
+    def make(rank):
+        return DataLoader(range(40), 4, **order(rank))
+
+    with pytest.raises(ValueError, match=r"another rank's.*exact=False"):
+        rank_1_resumed_by(0, make, steps)
+    assert_same(*rank_1_resumed_by(1, make, steps))
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda rank: {"sampler": range(rank, 40, 2)},
+        lambda rank: {"sampler": weighted(0)},
+        lambda rank: {"shuffle": True, "seeding": "batch", "seed": 1},
+        lambda rank: {"sampler": weighted(rank), "seeding": "batch", "seed": 1},
+    ],
+)
+def test_an_order_that_each_rank_can_make_again_resumes_from_any_ranks_state(order):
+    assert_same(*rank_1_resumed_by(0, lambda rank: DataLoader(range(40), 4, **order(rank)), 3))
+
+
+def test_a_place_with_gaps_is_one_ranks_own(forked):
+    release = multiprocessing.Event()
+
+    def make(rank):
+        dataset = Numbers(18, lambda index: index or int(not release.wait(60)))
+        sampler = data.DistributedSampler(dataset, 2, rank, shuffle=False)
+        return DataLoader(dataset, None, sampler=sampler, num_workers=2, in_order=False)
+
+    with make(0) as loader, make(1) as other:
+        next(batches := iter(loader))
+        other.load_state_dict(saved(loader))
+        release.set()
+        with pytest.raises(ValueError, match="in_order=False"):
+            iter(other)
+        assert len(list(batches)) == 8

@@ -1,5 +1,6 @@
 """Retrying loses nothing, and skipping loses only the bad samples."""
 
+import itertools
 import mmap
 import os
 import random
@@ -7,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same, draw
+from tests.helpers import as_rank, assert_same, draw
 from tests.loader import datasets
 from tests.loader.datasets import Numbers
 from tests.loader.faults import Sometimes, crash_report, failing_at, hang_holding_the_gil, raising, segfault, sigkill
@@ -92,15 +93,20 @@ class InBatches(Numbers):
         ({0, 1, 2, 3, 4, 5, 7}, [[6, 8], [6, 8], [6, 8], [9, 10, 11]]),
     ],
 )
-def test_skip_keeps_batch_mates_and_the_number_of_batches(workers, fault, kind, bad, expected):
+def test_skip_keeps_batch_mates_and_repeats_them_only_to_keep_ranks_in_step(workers, fault, kind, bad, expected):
     loader = DataLoader(kind(12, failing_at(bad, fault).function), 3, num_workers=workers, on_error="skip")
-    with pytest.warns(RuntimeWarning, match="The sample is left out"):
-        assert values(loader) == expected
+    with pytest.warns(RuntimeWarning, match="The sample is left out") as caught:
+        assert values(loader) == [batch for batch, _ in itertools.groupby(expected)]
     assert sorted(report.index for report in loader.failures if report.action == "skipped") == sorted(bad)
+    assert not any("repeated" in str(warning.message) for warning in caught)
+    with as_rank(0), pytest.warns(RuntimeWarning) as caught:
+        assert values(loader) == expected
+    repeats = sum("repeated in its place" in str(warning.message) for warning in caught)
+    assert repeats == len(expected) - len(set(map(tuple, expected)))
 
 
 def test_skip_without_batching():
-    assert list(DataLoader(failing_at({2}, bad_value, 4), None, on_error="skip")) == [0, 1, 1, 3]
+    assert list(DataLoader(failing_at({0, 2}, bad_value, 4), None, on_error="skip")) == [1, 3]
 
 
 @pytest.mark.parametrize("portable", ["0", "1"])
@@ -131,7 +137,9 @@ def test_a_broken_environment_raises_instead_of_emptying_the_dataset(workers, fa
         list(DataLoader(failing_at(range(3, 900), fault, 900), 3, **options))
     with pytest.raises(WorkerCrashError, match=r"max_skipped=10"):
         list(DataLoader(failing_at(range(900), fault, 900), 3, **options))
-    with pytest.raises(WorkerCrashError, match="no other batch could stand in"):
+    with pytest.raises(WorkerCrashError, match="Every sample of the epoch failed"):
+        list(DataLoader(failing_at(range(4), fault, 4), 2, **options))
+    with as_rank(0), pytest.raises(WorkerCrashError, match="no other batch could stand in"):
         list(DataLoader(failing_at(range(4), fault, 4), 2, **options))
 
 

@@ -59,23 +59,24 @@ def train(loader, first_epoch=0):
     return run, states
 
 
-@pytest.mark.filterwarnings("ignore:The sampler draws")
 @pytest.mark.parametrize("seed", range(100))
 def test_from_any_moment(seed):
     seed_everything(0)
     run, states = train(random_loader(seed))
+    # Its draws don't depend on earlier ones, which the loader can't know.
+    exact = type(random_loader(seed).sampler) is not datasets.LazySampler
     boundary = [epoch for _, epoch, _ in states].index(1)
     rng = random.Random(seed)
     for done, epoch, state in (states[rng.choice([0, boundary - 1, boundary])], rng.choice(states[1:-3])):
         seed_everything(99)
         loader = random_loader(seed)
-        loader.load_state_dict(state)
+        loader.load_state_dict(state, exact=exact)
         draw()
         rest, later = train(loader, epoch)
         assert_same(rest, run[done:])
     more, epoch, state = later[1]  # A resumed run can be resumed again.
     loader = random_loader(seed)
-    loader.load_state_dict(state)
+    loader.load_state_dict(state, exact=exact)
     assert_same(train(loader, epoch)[0], run[done + more :])
 
 
@@ -185,7 +186,8 @@ def test_foreign_later_and_damaged_state():
     for wrong, message in (
         ({"a": 1}, "not the state"),
         (state | {"version": 99}, "Upgrade"),
-        (state | {"now": 1}, "damaged"),
+        (state | {"rank 0": ({"now": 1},)}, "damaged"),
+        (state | {"rank 0": 1}, "damaged"),
     ):
         with pytest.raises(ValueError, match=message):
             loader.load_state_dict(wrong)

@@ -64,7 +64,9 @@ def simulate(rng, policy, deadly, kill_rate):
 def test_each_batch_is_delivered_once_or_the_epoch_fails(seed):
     rng = random.Random(seed)
     turns, on_error = rng.random() < 0.5, rng.choice(["raise", "retry", "skip", "skip"])
-    policy = Policy(rng.randint(1, 4), rng.randint(0, 3), rng.random() < 0.7, turns, not turns, on_error)
+    policy = Policy(
+        rng.randint(1, 4), rng.randint(0, 3), rng.random() < 0.7, turns, not turns, on_error, stand_ins=True
+    )
     deadly = rng.choice([set(), set(), {7}, {0, 1, 2, 3, 20, 21, 78}, set(range(30, 60))])
     kill_rate = 0 if on_error == "raise" else 0.02
     delivered, failure = simulate(rng, policy, deadly, kill_rate)

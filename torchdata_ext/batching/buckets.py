@@ -39,11 +39,13 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         boundaries: Upper edges of buckets, inclusive, instead of the ones that pad least. With two lengths, they are
             pairs, or edges of the first alone.
         shuffle: If false, batches run from the shortest samples to the longest.
-        seed: Together with the epoch's number, this decides the order. Give every rank the same.
+        seed: Together with the epoch's number, this decides the order. Give every rank the same. By default it is the
+            `seed` of our loader, or else 0.
         drop_last: Leave out each bucket's partial batch. With a mix, its samples wait until they fill one.
         sortagrad: Run epoch 0 from the shortest samples to the longest, and shuffle the later ones.
         largest_first: Begin each epoch with the largest batch, so that running out of memory happens at once.
-        distributed: Take only this rank's share, asking torch.distributed when first needed.
+        distributed: Take only this rank's share, asking torch.distributed when first needed. False says that every
+            rank is meant to get all batches. Under several ranks, one of the two is required.
         num_replicas, rank: The number of ranks and this one's, to take a share without asking torch.distributed.
         even: Split batches until every rank has as many. If false, some may have one more, which suits evaluation.
     """
@@ -67,11 +69,11 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         num_buckets: int | None = None,
         boundaries: Sequence[float] | Sequence[Sequence[float]] | None = None,
         shuffle: bool = True,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         sortagrad: bool = False,
         largest_first: bool = False,
-        distributed: bool = False,
+        distributed: bool | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
         even: bool = True,

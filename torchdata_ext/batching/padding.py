@@ -21,6 +21,9 @@ from torchdata_ext.core.warning import warn
 
 Field = str | int
 
+_IGNORED_LABEL = -100
+"""The class that torch's losses and those of transformers leave out."""
+
 _CHANNELS_AND_SAMPLES = ((2, 2), (8, 1280), (64, 8192))
 """Up to this many rows beside more than that many columns are channels of audio, and no model's features."""
 
@@ -43,6 +46,7 @@ class PadCollate:
         multiple: Round the padded length up to a multiple of this, or a mapping from field to that.
         buckets: The loader's sampler, for fixed shapes. Each batch is then padded to its bucket's edge, filled
             up to the bucket's size with rows of length 0, and gains `bucket`, a number that stands for its shape.
+            In those rows a signed integer is -100 and a string is empty. Other numbers need a `pad_value` by name.
         scale: For fixed shapes, a field's items for each unit of the sampler's lengths, such as the sample
             rate, or a mapping from field to that. The edge times this is rounded up. For buckets on two lengths, it
             names two fields in the order of the lengths, or gives each field a pair.
@@ -157,6 +161,7 @@ class PadCollate:
             if type(None) in set(map(type, column)):  # One of several corpora lacks this field.
                 job.seen.add(key)
                 batch[key] = [value.read() if isinstance(value, Pending) else value for value in column]
+                batch[key] += [None] * (job.shape.rows - len(column) if job.shape else 0)
                 continue
             if job.lengths is not None or not self._pads(first[key], key):
                 batch[key] = self._collate(column, key, job)
@@ -213,10 +218,33 @@ class PadCollate:
 
     def _stack(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
         values = [value.read() if isinstance(value, Pending) else value for value in values]
-        batch = default_collate(values + values[:1] * (job.shape.rows - len(values) if job.shape else 0))
-        if isinstance(self._pad_value, Mapping) and name in self._pad_value and isinstance(batch, torch.Tensor):
-            batch[len(values) :] = _for_field(self._pad_value, name, 0)
+        fillers = job.shape.rows - len(values) if job.shape else 0
+        if isinstance(values[0], str | bytes):
+            return default_collate(values + [values[0][:0]] * fillers)
+        batch = default_collate(values + values[:1] * fillers)
+        if fillers and isinstance(batch, torch.Tensor) and name != "sample_rate":
+            batch[len(values) :] = self._filler(name, batch.dtype)
         return batch
+
+    def _filler(self, name: Field | None, dtype: torch.dtype) -> float:
+        """Return what an unpadded field has in the rows that fill a fixed shape. It must not pass for a real label."""
+        if isinstance(self._pad_value, Mapping) and name in self._pad_value:
+            return _for_field(self._pad_value, name, 0)
+        if dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
+            return _IGNORED_LABEL
+        raise ValueError(
+            f"This batch needs rows to fill its fixed shape, and any value of {_what(name)} in them could pass for a "
+            f"real one. Name one that your loss leaves out, as in pad_value={{{name!r}: 0}} with a mask by length."
+        )
+
+
+def without_fixed_shapes(collate_fn: Any) -> Any:
+    """Return a collate function that adds no rows to a batch. Any other than ours comes back as it is."""
+    if not isinstance(collate_fn, PadCollate) or collate_fn._shapes is None:
+        return collate_fn
+    plain = copy.copy(collate_fn)
+    plain._shapes = None
+    return plain
 
 
 class _Job(NamedTuple):

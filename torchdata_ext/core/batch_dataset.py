@@ -4,14 +4,15 @@ The shortcuts here go only to collate functions known to understand them. Everyo
 plain list of plain samples.
 """
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, StackDataset, Subset
 
-from torchdata_ext.core import torch_private
+from torchdata_ext.core import fetch, torch_private
 from torchdata_ext.core.blocks import Blocks
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.stacking import Stacked, stack
@@ -69,12 +70,12 @@ def for_collate(samples: Iterable[Any], collate_fn: object) -> Any:
     """Return the samples in the quickest form that `collate_fn` understands."""
     if isinstance(samples, Stacked) and torch_private.is_stock_collate(collate_fn):
         return Collated(as_collated(samples.batch))
-    return list(samples)
+    return list(samples) if isinstance(samples, Stacked) else fetch.current.context.gather(samples)
 
 
 def as_batch(samples: Iterable[Any]) -> Any:
     """Return the samples in the form that a `batch_transform` takes."""
-    return samples.batch if isinstance(samples, Stacked) else stack(list(samples))
+    return samples.batch if isinstance(samples, Stacked) else stack(fetch.current.context.gather(samples))
 
 
 class BatchDataset(Dataset[Any]):
@@ -116,6 +117,8 @@ class BatchDataset(Dataset[Any]):
         return Blocks.none(len(self))  # type: ignore[arg-type]
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
+        if (wrapper := forwarding_wrapper(self)) is not None:
+            return [wrapper[index] for index in indices]
         if overrides(self, "__getitem__"):
             return [self[index] for index in indices]
         return read_alone(self, indices, torch_private.calling_collate_fn(), ignore_position)
@@ -151,3 +154,38 @@ def overrides(dataset: BatchDataset, *methods: str) -> bool:
         return False
     ours = next(base for base in kind.__mro__ if "_samples" in vars(base))
     return any(getattr(kind, method) is not getattr(ours, method) for method in methods)
+
+
+def forwarding_wrapper(dataset: Any) -> Any:
+    """From `__getitems__`: the wrapper whose `__getattr__` led torch to this dataset, past its own `__getitem__`."""
+    asked = torch_private.asked_dataset()
+    return asked if asked is not dataset and _only_forwards_getitems(asked) else None
+
+
+def _only_forwards_getitems(dataset: Any) -> bool:
+    kind = type(dataset)
+    if not hasattr(kind, "__getattr__") or hasattr(kind, "__getitems__") or not hasattr(kind, "__getitem__"):
+        return False
+    return inspect.getattr_static(dataset, "__getitems__", None) is None
+
+
+def has_own_getitems(dataset: Any) -> bool:
+    """Return whether a batch's indices should go to a `__getitems__` that isn't ours.
+
+    Ours would only loop over a subclass's `__getitem__`. One that a wrapper's `__getattr__` forwards would bypass the
+    wrapper's `__getitem__`, and so would those of torch's wrappers around it.
+    """
+    if _is_bypassed(dataset):
+        return False
+    getitems = getattr(dataset, "__getitems__", None)
+    return callable(getitems) and getattr(getitems, "__func__", None) is not BatchDataset.__getitems__
+
+
+def _is_bypassed(dataset: Any) -> bool:
+    getitems = getattr(type(dataset), "__getitems__", None)
+    if getitems is Subset.__getitems__:
+        return _is_bypassed(dataset.dataset)
+    if getitems is StackDataset.__getitems__:
+        members = dataset.datasets
+        return any(map(_is_bypassed, members.values() if isinstance(members, dict) else members))
+    return _only_forwards_getitems(dataset)

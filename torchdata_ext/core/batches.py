@@ -21,6 +21,8 @@ from torchdata_ext.core.batch_dataset import (
     Read,
     Whole,
     for_collate,
+    forwarding_wrapper,
+    has_own_getitems,
     ignore_position,
     overrides,
     read_alone,
@@ -29,7 +31,7 @@ from torchdata_ext.core.batch_dataset import (
 from torchdata_ext.core.blocks import Blocks, end_to_end
 from torchdata_ext.core.indices import as_array, by_part, checked_indices, flat
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.shares import Assembly, Share, has_own_getitems
+from torchdata_ext.core.shares import Assembly, Share
 
 __all__ = [
     "NO_SAMPLE",
@@ -64,6 +66,8 @@ class Wrapper:
     """A class that derives directly from this and from `Subset` or `ConcatDataset` picks samples just as that does."""
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
+        if (wrapper := forwarding_wrapper(self)) is not None:
+            return [wrapper[index] for index in indices]
         if (reader := reader_for(self)) is None:
             return [self[index] for index in indices]  # type: ignore[index]
         return reader.read_batch(indices, torch_private.calling_collate_fn(), ignore_position)

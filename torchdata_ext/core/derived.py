@@ -42,7 +42,12 @@ class Summable:
     """A dataset with this base gives a `DatasetSum` when another is added to it."""
 
     def __add__(self, other: Dataset[Any]) -> "DatasetSum":
-        return DatasetSum([self, other])  # type: ignore[list-item]
+        # Flat, or a long chain of additions would nest deeper than Python can recurse.
+        return DatasetSum([*_summands(self), *_summands(other)])
+
+
+def _summands(dataset: Any) -> list[Any]:
+    return dataset.datasets if type(dataset) is DatasetSum else [dataset]
 
 
 class Divisible(Summable):

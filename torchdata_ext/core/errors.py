@@ -1,4 +1,4 @@
-"""The error for wrong file contents."""
+"""The errors for wrong file contents, and for datasets that can't be loaded rightly."""
 
 from torchdata_ext.core.display import printable
 
@@ -9,3 +9,7 @@ class DataError(ValueError):
     def __init__(self, *args: object) -> None:
         # A file's name may have control characters, which would drive the terminal that shows the traceback.
         super().__init__(*(printable(one) if isinstance(one, str) else one for one in args))
+
+
+class UnsafeDataset(RuntimeError):
+    """The dataset's samples would be wrong. That is no one sample's fault, so it is neither retried nor skipped."""

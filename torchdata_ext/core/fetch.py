@@ -6,7 +6,7 @@ crash breadcrumb. The context belongs to one thread, so a dataset's own threads 
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +28,11 @@ TORCH_DTYPES = {numpy: tensor for tensor, numpy in NUMPY_DTYPES.items()}
 
 
 class Context(NamedTuple):
-    """A context is the pair of functions by which a dataset allocates its batch and marks the place that it reads."""
+    """A context has the functions by which a dataset allocates its batch, marks its place and lists its samples."""
 
     allocate: Callable[[int], Array]
     mark: Callable[[str, str, int], None]
+    gather: Callable[[Iterable[Any]], list[Any]] = list
 
 
 PLAIN = Context(aligned_bytes, lambda path, unit, number: None)

@@ -12,13 +12,12 @@ import numpy as np
 import torch.distributed
 from torch.utils.data import DistributedSampler, Sampler
 
-from torchdata_ext.core import sampler_state
+from torchdata_ext.core import callers, sampler_state
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.ranks import has_unused_mesh, replica_and_count
+from torchdata_ext.core.ranks import has_unused_mesh, replica_and_count, value_of_first_rank
 from torchdata_ext.core.sampler_state import Identity
 from torchdata_ext.core.splitting import split_to_multiple, steps_per_rank
-from torchdata_ext.core.warning import warn
 
 Settings = dict[str, int]
 """What shapes an epoch but may change between epochs: the seed, and whatever is tuned to the machine."""
@@ -55,16 +54,22 @@ class PlannedSampler(Sampler[list[int]]):
     _even = True
     """Whether every rank gets the same number of batches. If not, the ranks take turns at the plan of a single rank."""
 
-    def __init__(self, seed: int, distributed: bool, num_replicas: int | None, rank: int | None) -> None:
+    _has_seed = True
+    """Whether the user or a state gave the seed. If not, a loader's `seed` takes its place."""
+
+    _reads_all = False
+    """Whether the user said that every rank is meant to read everything."""
+
+    def __init__(self, seed: int | None, distributed: bool | None, num_replicas: int | None, rank: int | None) -> None:
         if (num_replicas is None) != (rank is None):
             raise ValueError("Give both num_replicas and rank, or distributed=True to read them from torch.")
         if num_replicas is not None and rank is not None and not 0 <= rank < num_replicas:
             raise ValueError(f"rank must be from 0 to num_replicas - 1, but it is {rank} of {num_replicas}.")
-        self._seed = operator.index(seed)
-        self._distributed = distributed
+        self._seed, self._has_seed = operator.index(0 if seed is None else seed), seed is not None
+        self._distributed, self._reads_all = bool(distributed), distributed is not None and not distributed
         self._place = None if rank is None or num_replicas is None else (rank, num_replicas)
         self._epoch = 0
-        self._pinned = self._warned = False
+        self._pinned = False
 
     @property
     def sampler(self) -> "_EpochSetter":
@@ -80,38 +85,36 @@ class PlannedSampler(Sampler[list[int]]):
             """
             asker = sys._getframe(1).f_globals.get("__name__", "")
             if name == "batch_size" and asker.endswith(".strategies.deepspeed"):
-                batches, samples = self._counts()
-                return int(self._identity.get("batch_size") or max(1, round(samples / max(batches, 1))))
+                return usual_batch_size(self)
             return getattr(super(), "__getattr__", super().__getattribute__)(name)
 
     @property
     def _is_sharded(self) -> bool:
         return self._distributed or self._place is not None
 
-    def _warn_if_wrongly_sharded(self) -> None:
-        if self._warned or self._place is not None:
+    def _check_sharding(self) -> None:
+        """Refuse to give several replicas the same samples, or the ranks of one replica different ones."""
+        if self._place is not None or self._reads_all:
             return
         if self._distributed and has_unused_mesh():
-            self._warned = True
-            warn(
+            raise ValueError(
                 "distributed=True gives each rank its own samples, but this job has a device mesh with tensor, context "
                 f"or pipeline parallelism. Give {type(self).__name__} the num_replicas and rank of the data-parallel "
-                "dimension instead."
+                "dimension instead, or those of the whole job if that mesh isn't the trained model's."
             )
-        elif not self._distributed and (ranks := replica_and_count()[1]) > 1:
-            self._warned = True
-            warn(
-                f"{type(self).__name__} isn't sharded, so each of the {ranks} ranks gets all the data. Pass "
-                "distributed=True, or num_replicas=1 and rank=0 if that is what you want."
+        if not self._distributed and (ranks := replica_and_count()[1]) > 1 and not callers.is_sharding():
+            raise ValueError(
+                f"{type(self).__name__} isn't sharded, so each of the {ranks} ranks would get the same batches. Pass "
+                "distributed=True to share them out, or distributed=False if every rank is meant to get them all."
             )
 
     def _counts(self) -> tuple[int, int]:
         """Batches and samples in an epoch, before any sharding."""
         raise NotImplementedError
 
-    def _dataset_length(self) -> int | None:
-        """Return the length of the dataset that this is for, if it was told that rather than given the dataset."""
-        return None
+    def _dataset_length(self) -> int:
+        """Return the length of the dataset that this was made for."""
+        raise NotImplementedError
 
     def _identify(self) -> Identity:
         """Return the options and data that decide the plan, with each fingerprint after those it depends on."""
@@ -189,7 +192,7 @@ class PlannedSampler(Sampler[list[int]]):
         A state that was saved with other data or options is a `ValueError`, which names what differs.
         """
         self._check(state_dict)
-        self._seed = state_dict["seed"]
+        self._seed, self._has_seed = state_dict["seed"], True
         if not self._pinned:
             self._epoch = state_dict["epoch"]
 
@@ -219,10 +222,10 @@ class _Pass(Iterator[list[int]]):
     def __next__(self) -> list[int]:
         if self._plan is None:
             sampler = self._sampler
+            sampler._check_sharding()
             if self.epoch is None:
                 self.epoch = sampler._epoch
                 sampler._epoch += not sampler._pinned
-            sampler._warn_if_wrongly_sharded()
             self._settings = self._settings or sampler._settings()
             self._plan = sampler._own_plan(self.epoch, self._earlier, self._settings)
         order, starts, stops = self._plan
@@ -273,20 +276,65 @@ def is_sharded(sampler: PlannedSampler) -> bool:
     return sampler._is_sharded
 
 
-def warn_if_lengths_are_too_few(sampler: object, dataset: Any) -> None:
-    """Warn if one of our samplers has fewer lengths than the dataset has samples."""
-    if not isinstance(sampler, PlannedSampler) or (lengths := sampler._dataset_length()) is None:
-        return
+def needs_sharding(sampler: PlannedSampler) -> bool:
+    """Whether the user has left it open how the ranks share this sampler's batches."""
+    return not (sampler._is_sharded or sampler._reads_all)
+
+
+def check_covers(sampler: PlannedSampler, dataset: Any) -> None:
+    """Refuse a sampler that was made for fewer samples than the dataset has. With more, the dataset itself raises."""
     try:
         samples = len(dataset)
     except (TypeError, NotImplementedError):  # A dataset that is only ever indexed needs no length.
         return
-    if lengths < samples:  # With too many, the dataset itself raises an error.
-        warn(
-            f"{type(sampler).__name__} has {counted(lengths, 'length')}, but the dataset has {samples:,} samples, so "
-            f"the last {samples - lengths:,} will never be loaded. Give it one length for each sample of the loader's "
-            "dataset, in the same order."
+    if (known := sampler._dataset_length()) < samples:
+        raise ValueError(
+            f"{type(sampler).__name__} was made for {counted(known, 'sample')}, but the loader's dataset has "
+            f"{samples:,}, so the last {samples - known:,} would never be loaded. Make it for this dataset, in the "
+            "same order. To load a part, give both a subset()."
         )
+
+
+def lend_seed(sampler: PlannedSampler, seed: int | None) -> None:
+    """Give a sampler without a seed of its own that of its loader, or 0 if that has none."""
+    if not sampler._has_seed:
+        sampler._seed = seed or 0
+
+
+def check_lent_seed(sampler: PlannedSampler) -> None:
+    """Refuse a loader's seed that differs between the ranks that share a plan, as `seed + rank` does."""
+    if sampler._has_seed or not 1 < sampler._rank_and_count()[1] == replica_and_count()[1]:
+        return
+    name = f"{sampler._kind} {sorted(sampler._identity.items())}"
+    if (other := value_of_first_rank(name, str(sampler._seed))) != str(sampler._seed):
+        raise ValueError(
+            f"{type(sampler).__name__} has no seed, so it takes the loader's, which is {sampler._seed} on this rank "
+            f"and {other} on another. The ranks' shares would overlap. Give the sampler a seed, the same on every rank."
+        )
+
+
+def usual_batch_size(sampler: PlannedSampler) -> int:
+    """Return the `batch_size` that the sampler was given, or else the mean size of its batches."""
+    batches, samples = sampler._counts()
+    return int(sampler._identity.get("batch_size") or max(1, round(samples / max(batches, 1))))
+
+
+def samples_per_epoch(sampler: PlannedSampler) -> int:
+    """Return the number of samples in an epoch, over all ranks."""
+    return sampler._counts()[1]
+
+
+def is_even(sampler: PlannedSampler) -> bool:
+    """Whether every rank gets the same number of batches."""
+    return sampler._even
+
+
+def order_over_ranks(sampler: PlannedSampler, epoch: int) -> Array:
+    """Return an epoch's samples step by step, and within a step rank by rank."""
+    ranks = sampler._rank_and_count()[1]
+    plans = [sharded_copy(sampler, rank, ranks)._own_plan(epoch, (), sampler._settings()) for rank in range(ranks)]
+    steps = range(len(plans[0].starts))
+    return np.concatenate([order[starts[k] : stops[k]] for k in steps for order, starts, stops in plans])
 
 
 def keeps_to_workers(sampler: object) -> bool:

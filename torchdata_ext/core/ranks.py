@@ -5,6 +5,7 @@ be given the same batches. Data is therefore shared out between replicas rather 
 """
 
 import math
+import os
 import sys
 from typing import Any
 
@@ -14,6 +15,8 @@ from torchdata_ext.core import torch_private
 
 _WITHIN_A_REPLICA = ("tp", "cp", "pp")
 """What meshes call the dimensions of tensor, context and pipeline parallelism."""
+
+_asked: set[str] = set()
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -33,6 +36,22 @@ def replica_and_count() -> tuple[int, int]:
     if (mesh := accelerates_mesh()) is not None:
         return _place_in(mesh, rank, ranks)
     return _place_in_lightnings_mesh() or (rank, ranks)
+
+
+def value_of_first_rank(name: str, value: str) -> str:
+    """Return the value that the first rank to get here gave for this name. Unlike a collective, this never waits.
+
+    A process asks once for each name, since the ranks may not meet a later use of it in the same order.
+    """
+    store = torch_private.default_store()
+    if store is None or name in _asked:
+        return value
+    _asked.add(name)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart.
+    try:
+        return store.compare_set(f"torchdata_ext/{attempt}/{name}", "", value).decode()
+    except (RuntimeError, NotImplementedError):  # Not every kind of store has this operation.
+        return value
 
 
 def has_unused_mesh() -> bool:

@@ -9,10 +9,10 @@ from torch.utils.data import StackDataset
 from torchdata_ext.core import fetch
 from torchdata_ext.core.batch_dataset import (
     NO_SAMPLE,
-    BatchDataset,
     OnSample,
     Whole,
     as_batch,
+    has_own_getitems,
     ignore_position,
 )
 from torchdata_ext.core.indices import checked_indices
@@ -162,12 +162,6 @@ class Assembly:
             if len(forms) == 1 and None not in forms:
                 return positions, Stacked(merge([one.batch for one in stacked], places), len(positions), each)
         return positions, each()
-
-
-def has_own_getitems(dataset: Any) -> bool:
-    """Return whether it has a `__getitems__` other than ours, which would only loop over a subclass's `__getitem__`."""
-    getitems = getattr(dataset, "__getitems__", None)
-    return callable(getitems) and getattr(getitems, "__func__", None) is not BatchDataset.__getitems__
 
 
 def _is_named(stack: StackDataset[Any]) -> bool:

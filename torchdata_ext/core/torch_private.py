@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Subset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, StackDataset, Subset, default_collate, get_worker_info
 
 missing: str | None = None
 """What this torch lacks. Our loader then hands over to torch's, and our datasets take no shortcuts."""
@@ -41,7 +41,7 @@ try:
     pin_memory = _pin.pin_memory
     profiler_enabled = torch._C._autograd._profiler_enabled
     _FETCH = _fetch._MapDatasetFetcher.fetch.__code__
-    _SUBSET = Subset.__getitems__.__code__
+    _SUBSET, _STACK = Subset.__getitems__.__code__, StackDataset.__getitems__.__code__
     _worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=_worker._worker_info)  # type: ignore[arg-type]
     _check_names()
 except (ImportError, AttributeError, TypeError) as error:
@@ -89,6 +89,16 @@ def calling_collate_fn() -> Callable[..., Any] | None:
     return getattr(frame.f_locals["self"], "collate_fn", None)
 
 
+def asked_dataset() -> Any:
+    """From a function that `__getitems__` calls: the object on which torch looked that method up, if torch did."""
+    frame = None if missing else sys._getframe(2).f_back
+    if frame is None:
+        return None
+    if frame.f_code is _FETCH or frame.f_code is _SUBSET:
+        return getattr(frame.f_locals["self"], "dataset", None)
+    return frame.f_locals.get("dataset") if frame.f_code is _STACK else None
+
+
 def publish_worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> None:
     """Feed `torch.utils.data.get_worker_info`."""
     _worker._worker_info = _worker.WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
@@ -114,6 +124,12 @@ def mesh_groups() -> list[tuple[str, Any]]:
     groups = getattr(getattr(torch.distributed.distributed_c10d, "_world", None), "pg_map", ())
     named = ((getattr(group, "group_desc", ""), group) for group in groups)
     return [(name.removeprefix("mesh_"), group) for name, group in named if name.startswith("mesh_")]
+
+
+def default_store() -> Any:
+    """Return the key-value store of the default process group, or None if this torch doesn't show it."""
+    getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
+    return getter() if getter else None
 
 
 def why_bypassed(loader: DataLoader[Any], ours: type) -> str:

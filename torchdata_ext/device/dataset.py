@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
-from torchdata_ext.core.batch_dataset import BatchDataset, OnSample, Whole
+from torchdata_ext.core.batch_dataset import BatchDataset, OnSample, Whole, has_own_getitems
 from torchdata_ext.core.derived import Summable
 from torchdata_ext.core.display import counted, progress, size
 from torchdata_ext.core.indices import checked_indices, row_numbers
 from torchdata_ext.core.memory import Array
+from torchdata_ext.core.reused_buffers import BufferWatch
 from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.stacking import Stacked
 from torchdata_ext.core.tree import children, map_leaves, named_leaves
-from torchdata_ext.core.warning import warn
 from torchdata_ext.device.backend import (
     DeviceLike,
     check_device_name,
@@ -25,6 +25,7 @@ from torchdata_ext.device.backend import (
 )
 
 _TOGETHER = 1024
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _NO_WORKERS = "A DeviceDataset gathers its batches on the device. Use num_workers=0."
 
 
@@ -59,13 +60,13 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
         elif not isinstance(index, slice):
             rows = row_numbers(index, self._length)
             index = int(rows) if rows.ndim == 0 else temporary_to_device(torch.tensor(rows), self.device)
-        return self._shaped(store[: self._length][index] for store in self._stores.values())
+        return self._shaped(_signed(store)[: self._length][index].view(store.dtype) for store in self._stores.values())
 
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterable[Any]:
         if get_worker_info() is not None:
             raise ValueError(_NO_WORKERS)
         rows = temporary_to_device(torch.tensor(checked_indices(indices, self._length)), self.device)
-        columns = [store.index_select(0, rows) for store in self._stores.values()]
+        columns = [_signed(store).index_select(0, rows).view(store.dtype) for store in self._stores.values()]
         return Stacked(self._shaped(columns), len(rows), lambda: map(self._shaped, zip(*columns, strict=True)))
 
     def _before_workers(self, whole: Whole | None) -> None:
@@ -102,6 +103,11 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
         return Sheet(f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}", (), rows)
 
 
+def _signed(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the same memory in a type that torch can gather, which its wider unsigned ones are not."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
 def _kind(tensor: torch.Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
@@ -118,7 +124,10 @@ def _holds_samples(data: Any) -> bool:
             "Pass torch.stack(data) for samples, or tuple(data) for fields."
         )
     if len({(getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in data}) == 1:
-        warn(f"DeviceDataset takes these {len(data)} tensors of unlike shapes for fields. Pass tuple(data) to confirm.")
+        raise ValueError(
+            f"DeviceDataset can't tell whether these {len(data)} tensors of unlike shapes are fields, or samples that "
+            "need padding. Pass tuple(data) for fields, or pad the samples and pass torch.stack(data)."
+        )
     return False
 
 
@@ -142,11 +151,11 @@ def _read(dataset: Any) -> tuple[Any, dict[str, Any]]:
     length, columns, first = len(dataset), dict[str, Any](), None
     if not length:
         raise ValueError("DeviceDataset needs at least one sample.")
+    buffers = BufferWatch()
     for start in progress(range(0, length, _TOGETHER), "Reading", "batch"):
         indices = list(range(start, min(start + _TOGETHER, length)))
-        samples = (
-            dataset.__getitems__(indices) if getattr(dataset, "__getitems__", None) else [dataset[k] for k in indices]
-        )
+        in_batches = isinstance(dataset, BatchDataset) or has_own_getitems(dataset)
+        samples = dataset.__getitems__(indices) if in_batches else buffers.gather(dataset[k] for k in indices)
         first = first if start else samples[0]
         leaves = [dict(named_leaves(sample)) for sample in samples]
         for path, piece in default_collate(leaves).items():

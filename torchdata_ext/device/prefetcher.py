@@ -10,18 +10,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from torch.utils import data
+
+from torchdata_ext.core import callers
+from torchdata_ext.core.ranks import replica_and_count
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import DeviceLike
 from torchdata_ext.device.static import StaticTensors
 from torchdata_ext.device.transfer import Carrier, Route, Transfer
+
+_PASSED_ON = ("set_epoch", "stats", "failures", "dataset", "sampler", "batch_sampler", "close")
 
 
 class DevicePrefetcher:
     """A prefetcher copies any iterable's next batches to a device while the current training step runs.
 
     It moves tensors and objects with their own `to`, also inside dicts, lists, tuples and dataclasses.
-    It has `set_epoch`, `state_dict`, `load_state_dict`, `stats`, `failures`, `dataset` and `close` if the
-    iterable has them. Its state counts only the batches that you have received.
+    It has `set_epoch`, `state_dict`, `load_state_dict`, `stats`, `failures`, `dataset`, `sampler`, `batch_sampler` and
+    `close` if the iterable has them. Its state counts only the batches that you have received.
 
     Args:
         iterable: The source of batches, such as a loader of ours or of torch's.
@@ -51,41 +57,76 @@ class DevicePrefetcher:
             raise ValueError("depth and max_shapes must be at least 1, and there must be a device.")
         for one in self._devices:
             backend.check_device_name(one)
-        self.iterable = iterable
+        self._source = _Source(iterable)
         self._route = Route((), sliced, depth, transform, StaticTensors(max_shapes) if static else None, staging)
-        self._received: list[Any] = []  # The state after the last batch handed over, while we read ahead of it.
+        # Protocols, by which frameworks find a loader's state, look past `__getattr__`.
+        for name in ("state_dict", "load_state_dict"):
+            if hasattr(iterable, name) and not hasattr(type(self), name):
+                setattr(self, name, getattr(self._source, name))
+
+    @property
+    def iterable(self) -> Any:
+        """The source of batches."""
+        return self._source.iterable
+
+    @iterable.setter
+    def iterable(self, iterable: Any) -> None:
+        self._source.iterable, self._source.received = iterable, []
 
     def __iter__(self) -> Iterator[Any]:
-        self._received = []
+        _check_sharding(self.iterable)
+        self._source.received = []
         has_state = hasattr(self.iterable, "state_dict")
         batches = iter(self.iterable)
         # After any workers have forked, since looking for an accelerator can spoil it for them.
         transfer = Transfer(self._route._replace(devices=[backend.resolve_device(one) for one in self._devices]))
         if isinstance(batches, Carrier) and batches.deliver_through(transfer):
             return _Borrowing(batches, transfer)
-        state = self.iterable.state_dict if has_state and transfer.depth else None  # type: ignore[attr-defined]
-        return _ReadAhead(batches, transfer, state, self._received)
+        state = self.iterable.state_dict if has_state and transfer.depth else None
+        return _ReadAhead(batches, transfer, state, self._source.received)
 
     def __len__(self) -> int:
-        return len(self.iterable)  # type: ignore[arg-type]
+        return len(self.iterable)
 
     def __getattr__(self, name: str) -> Any:
         """Pass on the members that frameworks look for in a loader, each only if the iterable has it."""
-        if name not in ("set_epoch", "stats", "failures", "dataset", "close", "state_dict", "load_state_dict"):
+        if name not in _PASSED_ON:
             raise AttributeError(f"'DevicePrefetcher' object has no attribute {name!r}")
-        found = getattr(self.iterable, name)
-        return {"state_dict": self._state_dict, "load_state_dict": self._load_state_dict}.get(name, found)
+        return getattr(self.iterable, name)
 
-    def _state_dict(self) -> Any:
-        if not self._received:
-            return copy.deepcopy(self.iterable.state_dict())  # type: ignore[attr-defined]
-        if isinstance(self._received[0], Exception):
-            raise self._received[0]
-        return copy.deepcopy(self._received[0])
 
-    def _load_state_dict(self, state_dict: Any) -> None:
-        self._received = []
-        self.iterable.load_state_dict(state_dict)  # type: ignore[attr-defined]
+class _Source:
+    """A prefetcher's iterable and its state. The prefetcher holds these methods, and its own would make a cycle."""
+
+    def __init__(self, iterable: Any) -> None:
+        self.iterable = iterable
+        self.received: list[Any] = []  # The state after the last batch handed over, while we read ahead of it.
+
+    def state_dict(self) -> Any:
+        """Return the iterable's state after the last batch that you have received."""
+        if not self.received:
+            return copy.deepcopy(self.iterable.state_dict())
+        if isinstance(self.received[0], Exception):
+            raise self.received[0]
+        return copy.deepcopy(self.received[0])
+
+    def load_state_dict(self, state_dict: Any, **options: Any) -> None:
+        """Load a state into the iterable, with any options that it takes, such as our loader's `exact`."""
+        self.received = []
+        self.iterable.load_state_dict(state_dict, **options)
+
+
+def _check_sharding(iterable: Any) -> None:
+    """Lightning gives a loader a `DistributedSampler` of its own accord, but can't give one to a prefetcher."""
+    if not isinstance(iterable, data.DataLoader) or (replicas := replica_and_count()[1]) == 1:
+        return
+    is_stock = type(iterable.batch_sampler) in (data.BatchSampler, type(None))
+    sampler = getattr(iterable.batch_sampler, "sampler", iterable.sampler)
+    if is_stock and type(sampler) in (data.RandomSampler, data.SequentialSampler) and callers.is_lightning_fitting():
+        raise ValueError(
+            f"Lightning can't shard a loader inside a DevicePrefetcher, so each of the {replicas} ranks would train on "
+            "all of its dataset. Give the loader a DistributedSampler, with num_replicas=1 and rank=0 if that is meant."
+        )
 
 
 def _close(transfer: Transfer, owner: int) -> None:

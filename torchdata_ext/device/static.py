@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from torchdata_ext.core.tree import map_leaves, named_leaves
-from torchdata_ext.core.warning import warn
 from torchdata_ext.device.leaves import is_movable
 
 
@@ -28,7 +27,7 @@ class StaticTensors:
                     f"static=True has met more than max_shapes={self._max_shapes} batch shapes, each of which keeps "
                     "its own memory. Give batches fixed shapes, as PadCollate(buckets=...) does, or raise max_shapes."
                 )
-            _warn_about_objects(batch)
+            _refuse_objects(batch)
             with torch.inference_mode(False):  # They may outlive it.
                 sets[key] = [torch.empty_like(leaf) for _, leaf in named]
         targets = iter(sets[key])
@@ -43,10 +42,10 @@ class StaticTensors:
         return map_leaves(refilled, batch)
 
 
-def _warn_about_objects(batch: Any) -> None:
+def _refuse_objects(batch: Any) -> None:
     for path, leaf in named_leaves(batch):
         if is_movable(leaf) and not isinstance(leaf, torch.Tensor):
-            warn(
-                f"static=True can't see the tensors in batch{path}, a {type(leaf).__name__}, so their addresses change "
-                "with each batch. Take them out of it with `transform`."
+            raise TypeError(
+                f"static=True can't see the tensors in batch{path}, a {type(leaf).__name__}, so a captured graph "
+                "would go on reading the first batch's. Take them out of it with `transform`."
             )

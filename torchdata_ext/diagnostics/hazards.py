@@ -21,10 +21,6 @@ _REOPENS = {"getpid", "get_worker_info", "register_at_fork"}
 _TAKES_TURNS = re.compile(r"(?i)(?<![bc])lock|mutex|get_ident|get_native_id|current_thread")
 
 
-class UnsafeDataset(RuntimeError):
-    """The dataset's samples would be wrong. That is no one sample's fault, so it is neither retried nor skipped."""
-
-
 def private_generators(roots: dict[str, Any]) -> Iterator[Reached]:
     """Yield the random generators that `roots` hold, other than the global ones and the system's."""
     for reached in walk(roots):

@@ -35,10 +35,12 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
     Args:
         dataset: A `ConcatHDF5Dataset`, or any nesting of subsets, sums and `StackDataset`s over our datasets.
         batch_size: The number of samples in a batch.
-        seed: Together with the epoch's number, this decides the order. Give every rank the same.
+        seed: Together with the epoch's number, this decides the order. Give every rank the same. By default it is the
+            `seed` of our loader, or else 0.
         num_workers: The loader's worker count. The default suits 0, 1, 2, 4 and 8, with smaller pools than need be.
         drop_last: Leave out the partial batch.
-        distributed: Take only this rank's share, asking torch.distributed when first needed.
+        distributed: Take only this rank's share, asking torch.distributed when first needed. False says that every
+            rank is meant to get all batches. Under several ranks, one of the two is required.
         num_replicas, rank: The number of ranks and this one's, to take a share without asking torch.distributed.
     """
 
@@ -53,10 +55,10 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         dataset: Any,
         batch_size: int,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         num_workers: int | None = None,
         drop_last: bool = False,
-        distributed: bool = False,
+        distributed: bool | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
@@ -87,6 +89,9 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
 
     def _counts(self) -> tuple[int, int]:
         return -(-self._samples // self._size), self._samples
+
+    def _dataset_length(self) -> int:
+        return self._length
 
     def _identify(self) -> Identity:
         return {

@@ -1,26 +1,33 @@
 """Accelerate's `prepare` builds a stock loader, and shards a sampler that has sharded itself."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
-from torchdata_ext.core.plans import PlannedSampler, is_sharded, sharded_copy
+from torchdata_ext.core.plans import PlannedSampler, needs_sharding, sharded_copy
 from torchdata_ext.core.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
-from torchdata_ext.core.warning import warn
 from torchdata_ext.integrations._metrics import trim_metrics
 from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
-from torchdata_ext.loader.order.samplers import Place, sampler_chain, shares_of
+from torchdata_ext.loader.order.samplers import (
+    Place,
+    is_sharded_by_rank,
+    mean_batch_size,
+    place_of,
+    sampler_chain,
+    shares_of,
+)
 from torchdata_ext.loader.resume.stored import State
+
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
 def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     """Like `accelerator.prepare(loader)`, but the result keeps our engine, options and state.
 
-    Our samplers give each process its share, whether or not they were made with `distributed=True`. Under a device
+    Our samplers give each process its share, unless they were made with `distributed=False`. Under a device
     mesh, the processes that hold one copy of the model get the same share.
+
+    Under DeepSpeed, call this before `accelerator.prepare`. It then fills in a micro batch size of "auto".
 
     Args:
         accelerator: The job's `accelerate.Accelerator`.
@@ -29,14 +36,32 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
     ours = copy.copy(loader)
+    _tell_deepspeed(accelerator, loader)
     chain = sampler_chain(settings_of(loader).index_sampler())
-    if isinstance(chain[0], PlannedSampler) or any(isinstance(link, DistributedSampler) for link in chain):
+    if is_sharded_by_rank(chain):
         prepared = _sharded_by_its_sampler(accelerator, ours, chain)
     else:
         prepared = _sharded_by_accelerate(accelerator, ours)
     prepared.base_dataloader = ours
     _Keeper(prepared, ours).take_over()
     return prepared
+
+
+def _tell_deepspeed(accelerator: Any, loader: DataLoader[Any]) -> None:
+    """`accelerator.prepare` takes a micro batch size of "auto" from the loaders that it gets, and it gets none."""
+    if (plugin := accelerator.deepspeed_plugin) is None:
+        return
+    config = plugin.deepspeed_config
+    if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 and accelerates_mesh() is None:
+        raise ValueError(
+            "Under DeepSpeed's tensor parallelism, only accelerator.prepare tells which ranks share a batch. Set "
+            f"{_MICRO_BATCH} to a number, and call that before prepare_loader."
+        )
+    if plugin.is_auto(_MICRO_BATCH) and (size := mean_batch_size(loader)) is not None:
+        is_split = accelerator.split_batches and not is_sharded_by_rank(
+            sampler_chain(settings_of(loader).index_sampler())
+        )
+        config[_MICRO_BATCH] = size // accelerator.num_processes if is_split else size
 
 
 def dispatches(prepared: Any) -> bool:
@@ -50,13 +75,13 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
     from accelerate.data_loader import prepare_data_loader
 
     replica, replicas = replica_and_count()
-    if isinstance(chain[0], PlannedSampler) and not is_sharded(chain[0]):
+    if isinstance(chain[0], PlannedSampler) and needs_sharding(chain[0]):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
     elif (shares := shares_of(chain)) > replicas and replicas < rank_and_world_size()[1]:
-        warn(
+        raise ValueError(
             f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel replicas, so "
-            f"the ranks of one replica get different samples. Give it num_replicas={replicas} and rank={replica}."
+            f"the ranks of one replica would get different samples. Give it num_replicas={replicas} and rank={replica}."
         )
     options = {"put_on_device": accelerator.device_placement, "non_blocking": accelerator.non_blocking}
     prepared = _checked(prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options))
@@ -78,7 +103,9 @@ def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
     )
     if isinstance(loader.dataset, IterableDatasetShard):
         # Each rank reads the whole stream and keeps its part, so all must draw the same random numbers.
-        books.checkpointer.place = Place(0, replicas, shared_seed=0)
+        books.checkpointer.place = Place(replica, replicas, shared_seed=0, draws_alike=True)
+    elif dispatches(prepared):
+        books.checkpointer.place = place_of([])._replace(rank=0)  # The other ranks' loaders stand idle.
     return prepared
 
 
@@ -137,10 +164,7 @@ class _Keeper:
 
     def note(self) -> None:
         self._finished = self._prepared.end_of_dataloader
-        try:
-            self._noted = self._checkpointer.save(settings_of(self._loader), idle_copy=False)
-        except RuntimeError as error:
-            self._noted = error  # Whoever never asks for state must not be stopped by it.
+        self._noted = self._checkpointer.note(settings_of(self._loader))
 
     def note_if_finished(self) -> None:
         if self._prepared.end_of_dataloader:
@@ -151,19 +175,18 @@ class _Keeper:
         return type(self._prepared)._fetch_batches(self._prepared, iterator)
 
     def state_dict(self) -> dict[str, Any]:
+        settings = settings_of(self._loader)
         if self._noted is None or why_left_to_torch(self._loader):
             state = self._loader.state_dict()
-        elif isinstance(self._noted, RuntimeError):
-            raise self._noted
         else:
-            state = replace(self._noted, dataset=self._checkpointer.save(settings_of(self._loader)).dataset).encode()
+            state = self._checkpointer.encode(settings, self._checkpointer.complete(settings, self._noted))
         return {**state, "_iterator_finished": self._finished}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, exact: bool = True) -> None:
         state = dict(state)
         finished = bool(state.pop("_iterator_finished", False))
-        self._loader.load_state_dict(state)
+        self._loader.load_state_dict(state, exact=exact)
         self._checkpointer.leave_random_state()  # Accelerate restores each rank's own.
         self._noted, self._finished = None, finished
         # The wrapper sets the epoch from this count whenever it is iterated.
-        self._prepared.iteration = state.get("epoch", 0) + finished
+        self._prepared.iteration = (self._checkpointer.epochs.next if state else 0) + finished

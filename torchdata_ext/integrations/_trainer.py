@@ -1,37 +1,126 @@
-"""The Hugging Face Trainer builds a stock loader, and another when it resumes."""
+"""The Hugging Face Trainer builds stock loaders, and resumes by counting steps."""
 
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import torch
+from torch.utils import data
 from transformers import Trainer, trainer
+from transformers.trainer_pt_utils import find_batch_size
 
+from torchdata_ext.batching.padding import without_fixed_shapes
+from torchdata_ext.core import plans
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
-from torchdata_ext.loader.books import books_of
+from torchdata_ext.integrations._evaluation import Evaluation
+from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.loader.order.samplers import mean_batch_size
+
+_STATE_FILE = "loader_state_{rank}.pth"
+
+
+class _Epochs:
+    """This numbers a resumed run's passes as the unbroken run would. The Trainer counts a stream's from 0 again."""
+
+    def __init__(self, prepared: Any) -> None:
+        self._set_epoch, prepared.set_epoch = prepared.set_epoch, self.set_epoch
+        self._prepared, self._offset = prepared, 0
+        self._resumed: int | None = None
+
+    def resume_at(self, epoch: int) -> None:
+        """Make the next epoch that the Trainer names stand for this one."""
+        self._resumed = epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._resumed is not None:
+            self._offset, self._resumed = self._resumed - epoch, None
+        self._set_epoch(epoch + self._offset)
+        self._prepared.iteration = epoch  # The wrapper calls us again with this when it is iterated.
 
 
 class LoaderTrainer(Trainer):  # type: ignore[misc]
-    """A `transformers.Trainer` that trains on `train_loader`. Evaluation is left as it is.
+    """A `transformers.Trainer` that trains on one of our loaders, and keeps its state in each checkpoint.
 
     To combine it with another trainer, list it first: `class Mine(LoaderTrainer, Seq2SeqTrainer)`.
+
+    Args:
+        train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its collate function.
+        eval_loader: The loader for `evaluate()` and `predict()`, in place of an `eval_dataset`.
     """
 
-    def __init__(self, *args: Any, train_loader: DataLoader[Any], **kwargs: Any) -> None:
-        super().__init__(*args, **{"train_dataset": train_loader.dataset, **kwargs})
-        self.train_loader = train_loader
+    gather_function: Any
+
+    def __init__(
+        self, *args: Any, train_loader: DataLoader[Any], eval_loader: DataLoader[Any] | None = None, **kwargs: Any
+    ) -> None:
+        given = dict(zip(("model", "args", "data_collator", "train_dataset", "eval_dataset"), args, strict=False))
+        defaults = {"train_dataset": train_loader.dataset}
+        if eval_loader is not None:
+            if (given | kwargs).get("eval_dataset") is not None:
+                raise ValueError("Give LoaderTrainer an eval_loader or an eval_dataset, not both.")
+            defaults["eval_dataset"] = eval_loader.dataset
+        defaults = {name: value for name, value in defaults.items() if name not in given and kwargs.get(name) is None}
+        super().__init__(*args, **(kwargs | defaults))
+        if self.args.auto_find_batch_size:
+            raise ValueError("auto_find_batch_size can't shrink train_loader's batches. Set their size in the loader.")
+        self.train_loader, self.eval_loader = train_loader, eval_loader
+        self._collates_as_loader = (given | kwargs).get("data_collator") is None and _is_batched(train_loader)
+        if self._collates_as_loader:
+            self.data_collator = without_fixed_shapes(train_loader.collate_fn)
+        self._evaluation: Evaluation | None = None  # That of the last of our loaders to be evaluated.
+        self._is_evaluating = False
+        self._saved_state: dict[str, Any] | None = None
 
     def get_train_dataloader(self) -> Any:
-        return prepare_loader(self.accelerator, self.train_loader)
+        self._prepared = prepare_loader(self.accelerator, self.train_loader)
+        self._epochs = _Epochs(self._prepared)
+        if self._saved_state is not None:
+            self._prepared.load_state_dict(self._saved_state)
+            self._epochs.resume_at(self._prepared.iteration)
+        return self._prepared
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader.dataset, IterableDataset) or dispatches(dataloader):
-            resumed = self.get_train_dataloader()
+        if self._saved_state is not None:
+            return dataloader
+        # The checkpoint has no state of the loader, as a plain Trainer's doesn't.
+        if not trainer.has_length(dataloader):
+            return self._rest_of_stream(dataloader, num_batches)
+        if isinstance(dataloader.dataset, data.IterableDataset) or dispatches(dataloader):
+            resumed = prepare_loader(self.accelerator, self.train_loader)
             resumed.skip_batches = num_batches
             return resumed
         books_of(dataloader.base_dataloader).checkpointer.skip(num_batches)
         return dataloader
 
+    def _rest_of_stream(self, dataloader: Any, num_batches: int) -> Iterator[Any]:
+        """Read past so many batches, over as many passes as that takes, and yield the rest of the last pass."""
+        for epoch in itertools.count():
+            dataloader.set_epoch(epoch)
+            batches = iter(dataloader)
+            passed = sum(1 for _ in itertools.islice(batches, num_batches))
+            num_batches -= passed
+            if not num_batches or not passed:
+                yield from batches
+                return self._epochs.resume_at(epoch + 1)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The Trainer calls this on every rank, for each checkpoint that it can resume from."""
+        super()._save_rng_state(output_dir)
+        torch.save(self._prepared.state_dict(), Path(output_dir, _STATE_FILE.format(rank=self.args.process_index)))
+
+    def _read_state(self, checkpoint: str | None) -> dict[str, Any] | None:
+        if checkpoint is not None and not self.args.ignore_data_skip:
+            for rank in (self.args.process_index, 0):  # The job may have had fewer ranks.
+                if (path := Path(checkpoint, _STATE_FILE.format(rank=rank))).is_file():
+                    return torch.load(path, weights_only=True)
+        return None
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._saved_state = self._read_state(kwargs.get("resume_from_checkpoint"))
         if hasattr(Trainer, "get_resumed_dataloader"):
             return super()._inner_training_loop(*args, **kwargs)
         # Older releases have no such hook. They call this function, which would go back to torch's engine.
@@ -46,3 +135,85 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             return super()._inner_training_loop(*args, **kwargs)
         finally:
             trainer.skip_first_batches = theirs
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        total, size = super().get_total_train_batch_size(args), mean_batch_size(self.train_loader)
+        if size is None:
+            return total
+        if self.accelerator.split_batches:
+            return size * args.gradient_accumulation_steps
+        return total // self._train_batch_size * size
+
+    def num_examples(self, dataloader: Any) -> int:
+        loader = getattr(dataloader, "base_dataloader", None)
+        if isinstance(loader, DataLoader):
+            sampler = settings_of(loader).index_sampler()
+            if isinstance(sampler, plans.PlannedSampler):
+                return plans.samples_per_epoch(sampler)
+        return super().num_examples(dataloader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the batches of `eval_dataset`, which may be one of our loaders, and by default is `eval_loader`."""
+        if (loader := self._loader_for(eval_dataset)) is not None:
+            return self._prepared_for_evaluation(loader)
+        with self._keeping_columns():
+            return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if (loader := self._loader_for(test_dataset)) is not None:
+            return self._prepared_for_evaluation(loader)
+        with self._keeping_columns():
+            return super().get_test_dataloader(test_dataset)
+
+    def predict(self, test_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Predict on `test_dataset`, which may be one of our loaders, and by default is `eval_loader`."""
+        if test_dataset is None and self.eval_loader is None:
+            raise ValueError("predict() needs a dataset or a loader, since this trainer has no eval_loader.")
+        return super().predict(test_dataset, *args, **kwargs)
+
+    def _loader_for(self, subject: Any) -> DataLoader[Any] | None:
+        if isinstance(subject, DataLoader):
+            return subject
+        if self.eval_loader is not None and (subject is None or subject is self.eval_loader.dataset):
+            return self.eval_loader
+        return None
+
+    def _prepared_for_evaluation(self, loader: DataLoader[Any]) -> Any:
+        if self._evaluation is None or self._evaluation.loader is not loader:  # Persistent workers are kept with it.
+            plain = copy.copy(loader)
+            plain.collate_fn = without_fixed_shapes(loader.collate_fn)
+            self._evaluation = Evaluation(self.accelerator, loader, prepare_loader(self.accelerator, plain))
+        return self._evaluation.restarted()
+
+    @contextlib.contextmanager
+    def _keeping_columns(self) -> Iterator[None]:
+        """The user's collate function gets whole samples in training, and may need what the model doesn't take."""
+        before = self.args.remove_unused_columns
+        if self._collates_as_loader and self.data_collator is not data.default_collate:
+            self.args.remove_unused_columns = False
+        try:
+            yield
+        finally:
+            self.args.remove_unused_columns = before
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        evaluation = self._evaluation
+        if evaluation is None or dataloader is not evaluation.prepared:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        usual = self.gather_function
+        self.gather_function, self._is_evaluating = evaluation.gathering_by(usual), True
+        try:
+            return evaluation.in_dataset_order(super().evaluation_loop(dataloader, *args, **kwargs))
+        finally:
+            self.gather_function, self._is_evaluating = usual, False
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = find_batch_size(inputs)
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        if self._evaluation is not None and self._is_evaluating and loss is not None:
+            self._evaluation.expect_loss(rows)
+        return loss, logits, labels
+
+
+def _is_batched(loader: DataLoader[Any]) -> bool:
+    return loader.batch_sampler is not None

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import sysconfig
 
 level: int | None = None
 """The instruction set that the kernels use, or None if their twins run. 1 is AVX2, 2 is AVX-512, and 0 the rest."""
@@ -24,5 +25,8 @@ def describe() -> str:
     """Return which loops are in use, and why, in words."""
     if level is not None:
         return f"compiled, for {(platform.machine(), 'AVX2', 'AVX-512')[level]}"
-    reason = f"{_SWITCH}=0" if _switched_off else "the package was installed without a C compiler"
-    return f"NumPy and torch, because {reason}"
+    if _switched_off:
+        return f"NumPy and torch, because {_SWITCH}=0"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "NumPy and torch, because free-threaded Python has no kernels"
+    return "NumPy and torch, because the package was installed without a C compiler"

@@ -13,6 +13,7 @@ from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
+from torchdata_ext.loader.torch_iterator import EpochCount
 from torchdata_ext.loader.tuning.tuner import Tuner
 
 ATTRIBUTE = "_torchdata_ext"
@@ -34,6 +35,8 @@ class Books:
     checkpointer: Checkpointer = field(init=False)
     iterators: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     has_advised: bool = False
+    torch_epoch: EpochCount | None = None
+    """How far the latest epoch has come, if it runs on an iterator that isn't ours."""
     said: set[str] = field(default_factory=set)
     """The kinds of the workers' notices that the user has had."""
     follows_set_epoch: bool = True

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -22,7 +23,8 @@ from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.stats import LoaderStats, Meter
-from torchdata_ext.loader.user_state import tell_epoch
+from torchdata_ext.loader.torch_iterator import CountedIterator, EpochCount
+from torchdata_ext.loader.user_state import inexact_resume, tell_epoch
 from torchdata_ext.loader.worker.overlap import why_no_concurrency
 
 T_co = TypeVar("T_co", covariant=True)
@@ -39,7 +41,7 @@ class DataLoader(data.DataLoader[T_co]):
         seeding: `"worker"` for torch's random streams. `"batch"` derives them from `seed`, epoch,
             rank and batch number, so that results don't depend on `num_workers`.
         seed: For `seeding="batch"`. By default a sharded sampler's own, which every rank has, or else one
-            drawn from torch's generator.
+            drawn from torch's generator. One of our samplers that has no seed takes this one.
         device: Where batches arrive. `"auto"` is the current accelerator, or else the CPU.
         stall_warning: Seconds without a batch before a warning shows where the workers are.
         max_restarts: Worker deaths and timeouts that an epoch may survive.
@@ -91,7 +93,6 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        plans.warn_if_lengths_are_too_few(sampler if batch_sampler is None else batch_sampler, dataset)
         if isinstance(batch_sampler, plans.PlannedSampler) and plans.is_sharded(batch_sampler):
             vars(self)["sampler"] = batch_sampler.sampler  # torch's is unused, and Lightning looks here.
         if (
@@ -137,6 +138,8 @@ class DataLoader(data.DataLoader[T_co]):
             books.meter = Meter(self.num_workers, "torch", reason)
             if torch_private.missing or not (why_left_to_torch(self) or type(self) is not DataLoader):
                 warn(reason)
+            books.torch_epoch = EpochCount()
+            return CountedIterator(batches, books.torch_epoch)
         return batches
 
     def _get_iterator(self) -> Any:
@@ -186,14 +189,33 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return where the latest iterator stands, counting the batches that it has delivered."""
-        if reason := why_left_to_torch(self):
-            warn(f"{reason} That has no state, and will start afresh.")
-            return {}
-        return books_of(self).checkpointer.save(settings_of(self)).encode()
+        books, settings = books_of(self), settings_of(self)
+        checkpointer, current = books.checkpointer, books.checkpointer.current
+        if current is not None and current.noted is not None and not current.finished:
+            state = checkpointer.complete(settings, current.noted)
+        else:
+            state = checkpointer.save(settings)
+        if books.torch_epoch is not None:
+            state = replace(state, is_unplaced=books.torch_epoch.is_midway(self))
+        return checkpointer.encode(settings, state)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next `iter()` carry on from a state. That also sets the global random streams."""
-        books_of(self).checkpointer.load(settings_of(self), None if state_dict == {} else State.decode(state_dict))
+    def load_state_dict(self, state_dict: dict[str, Any], *, exact: bool = True) -> None:
+        """Make the next `iter()` carry on from a state. That also sets the global random streams.
+
+        If samples could be lost or repeated, this call or the epoch's first batches raise a `ValueError` that says why.
+
+        Args:
+            state_dict: What `state_dict()` gave, or an empty dict to start afresh.
+            exact: If false, go on from as near as the state allows.
+        """
+        books, settings = books_of(self), settings_of(self)
+        state = None if state_dict == {} else State.decode(state_dict, books.checkpointer.process_number(settings))
+        reason = why_left_to_torch(self)
+        if exact and state is not None and (state.is_unplaced or (reason and state.bookmark)):
+            reason = reason or "The epoch ran on another iterator than ours."
+            raise inexact_resume(f"{reason} That can only begin an epoch again, and the state is from its middle.")
+        books.checkpointer.load(settings, None if reason else state, exact=exact)
+        books.torch_epoch = None
         if isinstance(running := getattr(self, "_iterator", None), LoaderIterator):
             running.invalidate("load_state_dict() stopped this iterator, whose workers had another state.")
 
@@ -247,6 +269,9 @@ def _check_options(loader: DataLoader[Any]) -> None:
         raise ValueError('num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.')
     if (settings.options.concurrency or 1) > 1 and (reason := why_no_concurrency(loader.dataset)):
         raise ValueError(reason)
+    if isinstance(sampler := sampler_chain(settings.index_sampler())[-1], plans.PlannedSampler):
+        plans.check_covers(sampler, loader.dataset)
+        plans.lend_seed(sampler, settings.options.seed)
     ours = {"on_error", "seeding", "device", "worker_memory_limit", "concurrency"}
     if ours & settings.options.changed().keys() and (reason := why_left_to_torch(loader)):
         raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import data
 
-from torchdata_ext.core import plans, torch_private
+from torchdata_ext.core import callers, plans, torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
@@ -38,7 +38,7 @@ log = logging.getLogger("torchdata_ext.loader")
 _BATCHES_TO_JUDGE = 16  # Before we decide whether they are cheap.
 
 
-def _policy_for(settings: Settings) -> Policy:
+def _policy_for(settings: Settings, planned: Pass) -> Policy:
     loader, options = settings.loader, settings.options
     # State inside a worker would make results depend on which worker got which batch.
     in_turn = settings.iterable or is_stateful(loader.dataset) or plans.keeps_to_workers(loader.batch_sampler)
@@ -50,6 +50,8 @@ def _policy_for(settings: Settings) -> Policy:
         turns=loader.in_order and not any_worker,
         elastic=any_worker and loader.num_workers > 0,
         on_error=options.on_error,
+        # A resumed epoch that began with stand-ins goes on with them.
+        stand_ins=planned.ranks > 1 or planned.position.tally.donor is not None,
         max_restarts=options.max_restarts,
         max_skipped=options.max_skipped,
     )
@@ -126,7 +128,6 @@ class LoaderIterator(Carrier):
         settings, books, meter = settings_of(loader), books_of(loader), _meter_for(loader)
         began = time.perf_counter()
         planned = books.checkpointer.plan(settings, None)
-        self._policy = _policy_for(settings)
         self._patience = Patience.of(loader.timeout, settings.options.stall_warning, settings.options.on_error)
         self._persistent = loader.persistent_workers
         self._sized, self._dataset = torch_private.index_sampler(loader), loader.dataset
@@ -157,8 +158,9 @@ class LoaderIterator(Carrier):
 
     def _begin(self, loader: data.DataLoader[Any], planned: Pass, meter: Meter) -> None:
         self._running.current, planned.engine = planned, self._engine
+        self._policy = _policy_for(settings_of(loader), planned)
         self._meter = books_of(loader).meter = meter
-        self._num_yielded, self._untouched = 0, True
+        self._num_yielded, self._untouched, self._is_read_ahead = 0, True, False
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
         depth, meter.depth = fixed_depth(loader), self._policy.depth
@@ -292,6 +294,9 @@ class LoaderIterator(Carrier):
     def _next(self) -> Any:
         if self._untouched:
             self._follow_set_epoch()
+            self._is_read_ahead = callers.is_lightning_prefetching()
+        if self._is_read_ahead and (loader := self._loader()) is not None:
+            self._running.current.noted = books_of(loader).checkpointer.note(settings_of(loader))
         began = time.perf_counter()
         task = self._next_task(began)
         outcome = task.outcome
@@ -333,6 +338,10 @@ class LoaderIterator(Carrier):
             if self._running.transfer:
                 engine.poll(0)  # So that finished batches can start for the device early.
             task = engine.next_task()
+            while task is not None and task.outcome is not None and task.outcome.status is Status.EMPTY:
+                task = engine.next_task()
+            if task is None and not engine.closed:
+                engine.refuse_empty_epoch()
         except WorkerCrashError as error:
             if engine.closed:
                 self._fatal = WorkerCrashError(*error.__reduce__()[1])

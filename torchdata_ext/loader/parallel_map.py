@@ -108,7 +108,6 @@ def parallel_map(
         turns=False,
         elastic=num_workers > 0,
         on_error=on_error,
-        stand_ins=False,
         max_restarts=max_restarts,
         max_skipped=max_skipped,
     )

@@ -19,6 +19,8 @@ from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
 from torchdata_ext.loader.iterator import LoaderIterator
 from torchdata_ext.loader.options import Options, why_not_auto
+from torchdata_ext.loader.order.samplers import sampler_chain
+from torchdata_ext.loader.random_state import derive_seed
 from torchdata_ext.loader.stats import LoaderStats
 from torchdata_ext.loader.worker.overlap import why_no_concurrency
 
@@ -30,6 +32,7 @@ class Entry:
     """An entry stands for one of torch's loaders that has been iterated, and outlives it."""
 
     name: str
+    samplers: tuple[str, ...]
     twin: "weakref.ref[Twin] | None" = None
     stats: LoaderStats = field(default_factory=LoaderStats)
     failures: list[FailureReport] = field(default_factory=list)
@@ -103,11 +106,18 @@ class Twin(DataLoader[Any]):
         self._wanted = options
         options = _fitting(options, original.dataset)
         ours = {name: value for name, value in options.items() if name in Options._fields}
+        name = f"{type(original).__name__} of {type(original.dataset).__name__}"
+        samplers = tuple(type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original)))
+        # A program may build a loader for each epoch. Only like loaders count, so that ranks still agree on the seed
+        # when one of them alone validates.
+        number = sum((entry.name, entry.samplers) == (name, samplers) for entry in entries)
+        if number and ours.get("seed") is not None:
+            ours["seed"] = derive_seed(ours["seed"], "loader", number)
         super().__init__(data.Subset(data.Dataset(), ()), **ours)
         books_of(self).default_depth = "prefetch_factor" not in options
         self._original = weakref.ref(original)
         self._overrides = {name: value for name, value in options.items() if name not in ours}
-        self._entry = Entry(f"{type(original).__name__} of {type(original.dataset).__name__}", weakref.ref(self))
+        self._entry = Entry(name, samplers, weakref.ref(self))
         entries.append(self._entry)
 
     @classmethod

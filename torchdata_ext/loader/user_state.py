@@ -30,6 +30,14 @@ def is_stateful(value: object) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def inexact_resume(cause: str) -> ValueError:
+    """Return the refusal of a state from which samples might be lost or repeated."""
+    return ValueError(
+        f"The loader can't resume exactly, so samples could be lost or repeated. {cause} To go on all the same, call "
+        "load_state_dict(state, exact=False)."
+    )
+
+
 class Pace:
     """This spaces out a costly `state_dict()`, so that it takes about 2% of the time. A cheap one is always due."""
 

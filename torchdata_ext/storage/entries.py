@@ -1,12 +1,13 @@
 """The file of one stored index: a fixed head, a description in JSON, and plain arrays."""
 
 import contextlib
+import functools
 import json
 import os
 import struct
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,19 @@ def _bytes_of(values: Array) -> Array:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
-def _checksum(values: Array) -> int:
-    from imagecodecs import deflate_crc32  # Several times as fast as zlib's, which would take most of a second open.
+@functools.cache
+def _quickest_crc32() -> Callable[[Any, int], int]:
+    try:
+        from imagecodecs import deflate_crc32  # Several times as fast as zlib's, which takes most of a second open.
+    except ImportError:  # A checkout runs with only torch, NumPy and h5py.
+        return zlib.crc32
+    return deflate_crc32
 
-    data, value = _bytes_of(values), 0
+
+def _checksum(values: Array) -> int:
+    crc32, data, value = _quickest_crc32(), _bytes_of(values), 0
     for start in range(0, len(data), _STEP):
-        value = deflate_crc32(data[start : start + _STEP], value)  # type: ignore[arg-type]
+        value = crc32(data[start : start + _STEP], value)
     return value
 
 

@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import platformdirs
-
 from torchdata_ext.core.paths import PathLike
 from torchdata_ext.storage.entries import Draft, Entry, Unusable, remove_if_unused
 
@@ -42,12 +40,22 @@ def code_digest(*packages: str) -> str:
     return digest(source if is_running else os.urandom(16))
 
 
+def _default_folder() -> str | None:
+    try:
+        import platformdirs
+    except ImportError:  # A checkout runs with only torch, NumPy and h5py.
+        return None
+    return platformdirs.user_cache_dir("torchdata_ext", False)
+
+
 def store_for(index_cache: bool | PathLike) -> "Store | None":
     """Return the store that a dataset's option stands for."""
     if index_cache is False:
         return None
     if index_cache is True:
-        index_cache = os.environ.get("TORCHDATA_EXT_CACHE") or platformdirs.user_cache_dir("torchdata_ext", False)
+        if (folder := os.environ.get("TORCHDATA_EXT_CACHE") or _default_folder()) is None:
+            return None
+        index_cache = folder
     if not isinstance(index_cache, str | os.PathLike) or not os.fspath(index_cache) or "://" in str(index_cache):
         raise TypeError(f"index_cache must be True, False or the path of a local folder, not {index_cache!r}.")
     return Store(os.path.join(Path(os.path.expanduser(index_cache)).absolute(), "indexes"))

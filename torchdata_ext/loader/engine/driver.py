@@ -256,6 +256,11 @@ class Engine:
                 self._record_faults(original)
             if task is not original:
                 self._record_faults(task)
+                warn(
+                    f"Every sample of DataLoader's batch {task.number} was left out. Another batch's samples are "
+                    "repeated in its place, so that all ranks take the same number of steps.",
+                    RuntimeWarning,
+                )
             for kind, text in outcome.notices:
                 if kind not in self.said:
                     self.said.add(kind)
@@ -295,6 +300,13 @@ class Engine:
         verb = "The sample is left out" if report.action == "skipped" else "The work is done again"
         text = f"{report._headline} {report.cause} {verb}; loader.failures has the report."
         warn(text, RuntimeWarning)
+
+    def refuse_empty_epoch(self) -> None:
+        """At an epoch's end, raise if every sample was skipped, which the budget allows in a small dataset."""
+        seen, skipped, _ = self._supervisor.tally
+        if 0 < seen == skipped and self._last_skipped is not None:
+            self.close(0)
+            raise WorkerCrashError(replace(self._last_skipped, action="raised"), "Every sample of the epoch failed.")
 
     def drain(self) -> None:
         """Let the workers finish what they were given, as torch's do: it moves their random streams."""

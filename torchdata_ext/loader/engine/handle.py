@@ -12,7 +12,6 @@ from typing import Any
 
 from torchdata_ext import loader
 from torchdata_ext.core import memfd
-from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
@@ -188,8 +187,6 @@ class WorkerProcess:
                 answers.append((record.number, self._outcome(record)))
             elif type(record) is Ready:
                 self.recoverable = record.recoverable
-                if record.warning:
-                    warn(record.warning, RuntimeWarning)
         return answers
 
     def _outcome(self, answer: Answer) -> Outcome:

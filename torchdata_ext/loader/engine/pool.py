@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 
 from torchdata_ext.core import fetch
 from torchdata_ext.core.memory import Array, Recycler
-from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.handle import WorkerProcess
@@ -52,7 +51,7 @@ class InlinePool:
 
     def __init__(self, job: Job) -> None:
         self._runner = Runner(job, 0, Breadcrumb(), in_worker=False)
-        self._context = fetch.Context(Recycler().allocate, self._runner.mark)
+        self._context = fetch.Context(Recycler().allocate, self._runner.mark, self._runner.gather)
 
     def allocate_with(self, allocate: Callable[[int], Array]) -> None:
         self._context = self._context._replace(allocate=allocate)
@@ -61,9 +60,7 @@ class InlinePool:
         # Getting back into an epoch draws again what the loop has long since drawn.
         midway = start.snapshot is not None and start.snapshot.is_midway
         with random_state.preserved() if midway else contextlib.nullcontext():
-            warning = self._runner.begin(start).warning
-        if warning:
-            warn(warning, RuntimeWarning)
+            self._runner.begin(start)
 
     def assign(self, worker: int, order: Order) -> Outcome:
         # We may ourselves be in a worker, inside a dataset.

@@ -28,7 +28,7 @@ class Policy:
     turns: bool = True  # Workers take turns, as in torch. Otherwise the least busy is next.
     elastic: bool = False
     on_error: str = "raise"
-    stand_ins: bool = True
+    stand_ins: bool = False  # Whether good samples are loaded again for a wholly bad batch, to keep ranks in step.
     max_restarts: int = 100
     max_skipped: int | None = None
 
@@ -320,9 +320,8 @@ class Supervisor:
             return False
         if empty and self._policy.stand_ins and not self._find_stand_in(task):
             return False
-        self._tally = Tally(
-            seen, skipped, task.as_donor() if task.outcome.status is Status.BATCH else self._tally.donor
-        )
+        is_donor = self._policy.stand_ins and task.outcome.status is Status.BATCH
+        self._tally = Tally(seen, skipped, task.as_donor() if is_donor else self._tally.donor)
         return not (empty and self._policy.stand_ins)
 
     def _within_budget(self, seen: int, skipped: int) -> bool:

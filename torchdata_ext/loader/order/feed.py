@@ -9,7 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,18 @@ from torch.utils import data
 
 from torchdata_ext.core.plans import PlannedSampler, epoch_of
 from torchdata_ext.core.tree import map_leaves
-from torchdata_ext.core.warning import warn
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.order.array_batches import ArrayBatches, as_array_batches
-from torchdata_ext.loader.order.samplers import Moment, Samplers
+from torchdata_ext.loader.order.samplers import (
+    Moment,
+    Samplers,
+    is_sharded_by_rank,
+    runs_users_code,
+    with_own_generator,
+)
 from torchdata_ext.loader.random_state import Streams
 from torchdata_ext.loader.transport.records import count_of
-from torchdata_ext.loader.user_state import Pace, is_plain
+from torchdata_ext.loader.user_state import Pace, inexact_resume, is_plain
 
 # These draw from the global streams at their first pull, if at all.
 _DRAW_ONCE = (
@@ -47,6 +52,7 @@ class Bookmark:
     pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
     check: tuple[int, int] | None = None  # A delivered batch's number and checksum.
     last: tuple[int, Any] | None = None  # That batch's number and indices, until `storable` makes `check` of them.
+    own_generator: bool = False  # Whether the sampler's generator was replaced by one seeded from the key.
 
     def storable(self) -> "Bookmark":
         """Do the work that looks at every index. Most bookmarks that a framework takes are never stored."""
@@ -55,8 +61,24 @@ class Bookmark:
         check = (self.last[0], checksum) if self.last and checksum is not None else self.check
         return replace(self, pending=pending, check=check, last=None)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether a batch past the cursor has been delivered."""
+        return len(self.pending) < self.pulled - self.cursor
+
     def without_read_ahead(self) -> "Bookmark":
         return replace(self, pulled=self.cursor, ended=False, pending={}, check=None)
+
+
+class _Replay(NamedTuple):
+    """What was seen while the samplers were pulled as far as a bookmark."""
+
+    agrees: bool | None
+    """Whether the indices were those of the bookmark, or None if it has none to compare."""
+    drew: bool
+    """Whether the samplers drew from the random streams at all."""
+    draws_all_along: bool
+    """Whether they drew from the global streams after their first batch."""
 
 
 def _checksum(indices: Any) -> int | None:
@@ -103,6 +125,7 @@ class Feed:
         self.samplers = Samplers(index_sampler, generator)
         self._source, self._generator, self._batched, self._key = index_sampler, generator, batched, key
         self._tap: _Tap | None = None
+        self._arrays, self._drew_at_iter = arrays, False
         if type(index_sampler) is data.BatchSampler and type(index_sampler.sampler) not in _DRAW_ONCE:
             self._tap = _Tap(index_sampler.sampler)
             self._source = data.BatchSampler(self._tap, index_sampler.batch_size, index_sampler.drop_last)
@@ -129,17 +152,23 @@ class Feed:
         feed._iterator, feed._stateful = iter(items), False
         return feed
 
-    def open(self, *, fresh: bool, workers: bool) -> int | None:
+    def open(self, *, fresh: bool, workers: bool, own_generator: bool = True) -> int | None:
         """Make torch's calls, in torch's order. Returns the seed that this draws for new workers."""
         self._mark = Bookmark(self.samplers.now(), self.samplers.epochs(), fresh)
         self._reads_ahead = workers
         if self._key is not None:
+            if own_generator and self.samplers.generators and not runs_users_code(self.samplers.chain):
+                self._mark.own_generator, source = True, with_own_generator(self.samplers.chain[0], self._key)
+                self._source, self._tap = (self._arrays and as_array_batches(source)) or source, None
             with random_state.preserved():
                 random_state.seed_from(*self._key, "sampler")
+                seeded = random_state.capture()
                 self._iterator = iter(self._source)
                 self._private = random_state.capture()
+            self._drew_at_iter = self._private != seeded
             return None
         self._iterator = iter(self._source)
+        self._drew_at_iter = random_state.capture() != self._mark.origin.streams
         if not fresh:
             return None
         seed = random_state.draw_seed(self._generator)
@@ -235,10 +264,18 @@ class Feed:
             self._ended,
             {number: indices for number, (indices, _) in self._undelivered.items()},
             last=self._last,
+            own_generator=self._mark.own_generator,
         )
 
-    def seek(self, mark: Bookmark, *, workers: bool, same_rank: bool) -> None:
-        """Open the feed at a bookmark. This moves the global random state, which the caller must set afterwards."""
+    def seek(self, mark: Bookmark, *, workers: bool, same_rank: bool, same_seed: bool, exact: bool) -> None:
+        """Open the feed at a bookmark. This moves the global random state, which the caller must set afterwards.
+
+        `same_seed` means that the rank which saved it is known to have had the key's seed.
+        """
+        is_unproven = exact and not same_rank and not is_sharded_by_rank(self.samplers.chain)
+        has_state = any(mark.origin.samplers) or mark.moment is not None
+        if is_unproven:  # Only pulling from the start gives indices to compare with the other rank's.
+            mark = replace(mark, moment=None, moment_at=0)
         for link, epoch in zip(self.samplers.chain, mark.epochs, strict=True):
             if epoch is not None:
                 link.set_epoch(epoch)
@@ -246,23 +283,31 @@ class Feed:
             self.samplers.load(mark.origin)
             assert mark.origin.streams is not None
             random_state.restore(mark.origin.streams)
-            self.open(fresh=mark.fresh, workers=workers)
+            self.open(fresh=mark.fresh, workers=workers, own_generator=mark.own_generator)
         else:
             self._jump(mark, mark.moment)
         self._mark, self.resumed_epochs = mark, mark.epochs
         if type(self._source) is itertools.repeat:
             self._pulled = mark.cursor  # An iterable dataset's batches are all alike to us.
-        differs, draws = self._catch_up(mark, same_rank)
-        if differs and not draws:
+        replay = self._catch_up(mark, same_rank)
+        if same_rank and replay.agrees is False and not replay.draws_all_along:
             raise ValueError(
                 "The state doesn't fit this loader: the sampler now gives other indices than it gave then. "
                 "Build it with the same arguments, or give it state_dict() and load_state_dict()."
             )
-        if differs and (mark.moment is None or mark.moment_at < mark.cursor):
-            warn(
-                "The sampler draws from the global random streams all through the epoch, and has no state_dict() that "
-                "is cheap enough for every batch. It resumes exactly only if its draws don't depend on earlier ones.",
-                RuntimeWarning,
+        if not exact:
+            return
+        has_replayed = mark.moment is None or mark.moment_at < mark.cursor
+        if replay.draws_all_along and has_replayed and not (same_rank and replay.agrees):
+            raise inexact_resume(
+                "The sampler draws from the global random streams all through the epoch, as the training step may. "
+                'Give the loader seeding="batch", or the sampler a state_dict() that is cheap enough for every batch.'
+            )
+        # A sampler that shards itself gives other indices here. One that doesn't may have had an order of its own.
+        if is_unproven and replay.agrees and (has_state or (replay.drew and not same_seed)):
+            raise inexact_resume(
+                "The state is another rank's, and gives this one that rank's order. Save each rank's state and load it "
+                'on that rank, or give every rank seeding="batch" and one seed.'
             )
 
     def _jump(self, mark: Bookmark, moment: Moment) -> None:
@@ -275,24 +320,25 @@ class Feed:
         self._pulled, self._moment = mark.moment_at, (mark.moment_at, moment)
         self._moves, self._private = True, moment.streams
 
-    def _catch_up(self, mark: Bookmark, same_rank: bool) -> tuple[bool, bool]:
-        """Pull as far as the saved run had. Returns whether indices differed, and whether we drew."""
-        differs = False
-        early = random_state.capture()
+    def _catch_up(self, mark: Bookmark, same_rank: bool) -> _Replay:
+        """Pull as far as the saved run had."""
+        matches, private = [], self._private
+        at_first = after_first = random_state.capture()
         while self._pulled < mark.pulled:
             try:
                 number, indices, _ = self.pull()
             except StopIteration:
-                return True, False
+                return _Replay(agrees=False, drew=False, draws_all_along=False)
             if number == 0:
-                early = random_state.capture()
+                after_first = random_state.capture()
             if number not in mark.pending:
                 self.delivered(number)
-                if same_rank and mark.check and mark.check[0] == number:
-                    differs |= mark.check[1] != _checksum(indices)
-            elif same_rank and mark.pending[number] is not None:
-                differs |= _checksum(mark.pending[number]) != _checksum(indices)
-                self._undelivered[number] = mark.pending[number], self._undelivered[number][1]
+                if mark.check and mark.check[0] == number:
+                    matches.append(mark.check[1] == _checksum(indices))
+            elif mark.pending[number] is not None:
+                matches.append(_checksum(mark.pending[number]) == _checksum(indices))
+                if same_rank:
+                    self._undelivered[number] = mark.pending[number], self._undelivered[number][1]
         if mark.ended:
             try:
                 self._next()  # Some samplers draw or reset as they end.
@@ -303,4 +349,6 @@ class Feed:
                     self.samplers.load(mark.moment)  # It had reset already, and we have just begun its next epoch.
             self._iterator, self._ended = iter(()), True
         self._backlog = deque(self._undelivered)
-        return differs, early != random_state.capture()
+        at_last = random_state.capture()
+        drew = self._drew_at_iter or at_last != at_first or self._private != private
+        return _Replay(all(matches) if matches else None, drew, at_last != after_first)

@@ -1,5 +1,6 @@
 """A loader's chain of samplers: its state, and what it says about ranks."""
 
+import copy
 import pickle
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from torchdata_ext.core.plans import PlannedSampler, is_sharded, rank_count_and_seed
+from torchdata_ext.core.plans import PlannedSampler, is_sharded, rank_count_and_seed, usual_batch_size
 from torchdata_ext.core.ranks import rank_and_world_size, replica_and_count
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
@@ -44,6 +45,35 @@ def runs_users_code(chain: list[Any]) -> bool:
     return not all(type(link) in _STOCK or type(link).__module__.startswith("torchdata_ext.") for link in chain)
 
 
+def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
+    """Return a copy of torch's sampler whose `generator` is seeded from a key, or the sampler itself if it has none.
+
+    How far the user's generator has moved depends on the read-ahead. Its seed counts, since ranks may differ in it.
+    """
+    if type(sampler) is data.BatchSampler:
+        return data.BatchSampler(with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last)
+    if (generator := attribute(sampler, "generator")) is None:
+        return sampler
+    sampler = copy.copy(sampler)
+    seed = random_state.derive_seed(*key, "generator", generator.initial_seed())
+    sampler.generator = torch.Generator(generator.device).manual_seed(seed)
+    return sampler
+
+
+def is_sharded_by_rank(chain: list[Any]) -> bool:
+    """Whether these are samplers whose state is the same on every rank."""
+    return any(isinstance(link, PlannedSampler | data.DistributedSampler) for link in chain)
+
+
+def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
+    """Return the samples in one of a loader's batches, for frameworks that count with it, or None if unknown."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if isinstance(sampler, PlannedSampler):
+        return usual_batch_size(sampler)
+    size = loader.batch_size or attribute(sampler, "batch_size")
+    return size if isinstance(size, int) else None
+
+
 class Place(NamedTuple):
     """This process's place among those that share the data. The ranks of one replica of the model have the same."""
 
@@ -52,6 +82,8 @@ class Place(NamedTuple):
     """The number that a state is saved with: that of the sampler's shares, or else of the job's ranks."""
     shared_seed: int | None = None
     """One that every rank has, if several must agree on a seed."""
+    draws_alike: bool = False
+    """Whether all ranks must draw the same random numbers, since each reads everything and keeps its part."""
 
 
 def _given_places(chain: list[Any]) -> list[Place]:

@@ -6,16 +6,23 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
 from torchdata_ext.core.batches import reader_for
-from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.core.plans import PlannedSampler, check_lent_seed
+from torchdata_ext.core.ranks import rank_and_world_size
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.driver import Engine, Position
 from torchdata_ext.loader.order.epoch import EpochCounter
-from torchdata_ext.loader.order.feed import Bookmark, Feed
-from torchdata_ext.loader.order.samplers import Place, Samplers, place_of
+from torchdata_ext.loader.order.feed import Feed
+from torchdata_ext.loader.order.samplers import (
+    Place,
+    Samplers,
+    is_sharded_by_rank,
+    place_of,
+    runs_users_code,
+    sampler_chain,
+)
+from torchdata_ext.loader.resume import other_ranks
 from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import Loads, Snapshot, Start, UserState
@@ -32,8 +39,12 @@ class Pass:
     base_seed: int
     position: Position
     """Where the workers begin."""
+    ranks: int
+    """The number of ranks that must stay in step with one another."""
     engine: Engine | None = None
     finished: bool = False
+    noted: State | RuntimeError | None = None
+    """Where the loader stood before its latest batch, if the caller has yet to train on that batch."""
 
 
 @dataclass
@@ -50,7 +61,32 @@ class Checkpointer:
     """This process's place among the ranks, if a framework knows it better than the samplers do."""
     _loaded: State | None = None
     _loaded_at: float | None = None  # None if the global random state isn't ours to restore.
+    _exact: bool = True
     _to_skip: int = 0
+
+    def note(self, settings: Settings) -> State | RuntimeError:
+        """Return where the loader stands, cheaply, for a caller that reads ahead. `complete` does the rest."""
+        try:
+            return self.save(settings, idle_copy=False)
+        except RuntimeError as error:
+            return error  # Whoever never asks for state must not be stopped by it.
+
+    def complete(self, settings: Settings, noted: State | RuntimeError) -> State:
+        if isinstance(noted, RuntimeError):
+            raise noted
+        return replace(noted, dataset=self.save(settings).dataset)
+
+    def encode(self, settings: Settings, state: State) -> dict[str, Any]:
+        """Return a state's stored form, marked as this process's unless it resumes every rank exactly."""
+        loader, chain = settings.loader, sampler_chain(settings.index_sampler())
+        is_keyed = settings.options.seeding == "batch" and not is_stateful(loader.dataset)
+        serves_all = is_keyed and loader.in_order and is_sharded_by_rank(chain)
+        return state.encode(None if serves_all else self.process_number(settings))
+
+    def process_number(self, settings: Settings) -> int:
+        """Return this process's rank in the job, or without one, the rank that its sampler was given."""
+        rank, ranks = rank_and_world_size()
+        return rank if ranks > 1 else place_of(sampler_chain(settings.index_sampler())).rank
 
     def save(self, settings: Settings, *, idle_copy: bool = True) -> State:
         """Return where the loader stands. `idle_copy` is whether to ask a dataset whose workers have their own."""
@@ -58,8 +94,8 @@ class Checkpointer:
             return self._loaded
         last, samplers = self.current, Samplers(settings.index_sampler(), settings.generator)
         midway = bool(last and last.engine and not last.finished)  # The bookmark then has the samplers' state.
-        now, (rank, ranks, _) = samplers.now(states=not midway), self.place or place_of(samplers.chain)
-        state = State(_fit(settings, samplers), self.epochs.next, self.seed, rank, ranks, now)
+        now, place = samplers.now(states=not midway), self.place or place_of(samplers.chain)
+        state = State(_fit(settings, samplers), self.epochs.next, self.seed, place.rank, place.ranks, now)
         problems = [samplers.problem]
         if last and last.engine and midway:
             state.epoch, state.bookmark = last.start.epoch, last.feed.bookmark()
@@ -88,14 +124,18 @@ class Checkpointer:
             raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
         return state
 
-    def load(self, settings: Settings, state: State | None) -> None:
+    def load(self, settings: Settings, state: State | None, *, exact: bool) -> None:
         """Make the next pass start from `state`, or afresh if that is None."""
         if state is not None:
             samplers = Samplers(settings.index_sampler(), settings.generator)
-            _check_fit(state, _fit(settings, samplers))
+            fit = _fit(settings, samplers)
+            if runs_users_code(samplers.chain):  # It may make its generator on first use, as Accelerate's does.
+                del fit["number of generators"]
+            _check_fit(state, fit)
             self.epochs.load(state.epoch, samplers.chain)
             self.seed = state.seed
         self._loaded, self._loaded_at, self.current = state, time.perf_counter(), None
+        self._exact = exact
 
     def leave_random_state(self) -> None:
         """Don't restore the global random state with the loaded state, since a framework restores it itself."""
@@ -110,6 +150,8 @@ class Checkpointer:
         samplers = Samplers(settings.index_sampler(), settings.generator)
         number, place = self.epochs.upcoming(samplers.chain), self.place or place_of(samplers.chain)
         if self._loaded is None:
+            if isinstance(samplers.chain[-1], PlannedSampler):
+                check_lent_seed(samplers.chain[-1])
             planned = self._afresh(settings, number, place, running.base_seed if running else None)
             planned.feed.skip(self._to_skip)
         else:
@@ -130,12 +172,13 @@ class Checkpointer:
                 # Ranks must agree on it, or rank 0's state would not resume the others.
                 given = place.shared_seed if settings.options.seed is None else int(settings.options.seed)
                 self.seed = random_state.draw_seed(settings.generator) if given is None else given
-            key = self.seed, number, place.rank
+            key = self.seed, number, 0 if place.draws_alike else place.rank
         batched, arrays = settings.batched and not settings.iterable, reader_for(loader.dataset) is not None
         feed = Feed(settings.index_sampler(), settings.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
         start = Start(number, key, None, self.epochs.is_fixed)
-        return Pass(feed, start, base_seed, Position([None] * (1 if settings.auto else max(loader.num_workers, 1))))
+        position = Position([None] * (1 if settings.auto else max(loader.num_workers, 1)))
+        return Pass(feed, start, base_seed, position, max(place.ranks, rank_and_world_size()[1]))
 
     def _afresh(self, settings: Settings, number: int, place: Place, base_seed: int | None) -> Pass:
         planned = self._new_pass(settings, number, place)
@@ -145,16 +188,20 @@ class Checkpointer:
 
     def _from(self, state: State, settings: Settings, samplers: Samplers, number: int, place: Place) -> Pass:
         loader, same_rank = settings.loader, place.rank == state.rank
+        known_seed = place.shared_seed if settings.options.seed is None else settings.options.seed
+        same_seed = state.seed is not None and state.seed == known_seed
         if not same_rank:
-            state = _on_another_rank(state, settings, samplers, place.rank)
+            state = self._for_this_rank(state, settings, samplers, place, same_seed=same_seed)
         mark, position = state.bookmark, state.position
         if mark is not None and not self.epochs.is_fixed and number in mark.epochs:
             number = state.epoch  # The sampler was told what it had been told then.
         if mark is not None and number != state.epoch:
             # set_epoch asked for another epoch, which starts from its top.
             mark, position = None, position.between_epochs() if loader.persistent_workers else Position([])
+        if mark is not None and self._exact and (place.rank, place.ranks) != (state.rank, state.ranks):
+            other_ranks.check_in_order(mark)
         if mark is not None and place.ranks != state.ranks:
-            mark = _on_more_or_fewer_ranks(mark, samplers.chain, settings, state.ranks, place.ranks)
+            mark = other_ranks.on_more_or_fewer_ranks(mark, samplers.chain, settings, state.ranks, place.ranks)
         elif mark is not None and isinstance(samplers.chain[0], PlannedSampler) and len(mark.pending) == mark.pulled:
             mark = mark.without_read_ahead()  # Nothing has been delivered, so the plan is free to change.
         streams = random_state.capture()
@@ -169,7 +216,9 @@ class Checkpointer:
             planned = self._afresh(settings, number, place, state.base_seed if loader.persistent_workers else None)
         else:
             planned = self._new_pass(settings, number, place)
-            planned.feed.seek(mark, workers=loader.num_workers > 0, same_rank=same_rank)
+            planned.feed.seek(
+                mark, workers=loader.num_workers > 0, same_rank=same_rank, same_seed=same_seed, exact=self._exact
+            )
             samplers.load(state.now)
             random_state.restore(streams)
             assert state.base_seed is not None
@@ -177,7 +226,19 @@ class Checkpointer:
         count = len(planned.position.snapshots)
         snapshots = position.snapshots if len(position.snapshots) == count else planned.position.snapshots
         planned.position = Position(snapshots, position.turn % count, position.tally)
+        planned.start = planned.start._replace(exact=self._exact)
         return planned
+
+    def _for_this_rank(
+        self, state: State, settings: Settings, samplers: Samplers, place: Place, *, same_seed: bool
+    ) -> State:
+        key_rank = 0 if place.draws_alike else place.rank
+        state = other_ranks.without_random_parts(state, place.rank, key_rank, same_seed=same_seed)
+        if settings.iterable and self._exact:
+            state = other_ranks.with_stream_state_in_workers(state, settings.loader.num_workers)
+        if self._loaded_at is not None:  # Otherwise the framework gives every rank the generator of rank 0.
+            state = other_ranks.with_own_generators(state, settings, samplers, exact=self._exact)
+        return state
 
 
 def _fit(settings: Settings, samplers: Samplers) -> dict[str, Any]:
@@ -211,30 +272,3 @@ def _check_fit(state: State, ours: dict[str, Any]) -> None:
                 f"The state doesn't fit this loader: {name} was {state.fit.get(name)!r} and is now "
                 f"{value!r}.{hint if name == 'num_workers' else ''}"
             )
-
-
-def _on_another_rank(state: State, settings: Settings, samplers: Samplers, rank: int) -> State:
-    """Return the state without its random parts. Frameworks hand every rank that of rank 0, and ranks must differ."""
-
-    def own(snapshot: Snapshot) -> Snapshot:
-        key = snapshot.key and (snapshot.key[0], snapshot.key[1], rank)
-        return snapshot._replace(streams=None, origin=None, anchor_streams=None, digests=None, generators=None, key=key)
-
-    now, generator = state.now, settings.generator
-    if generator and not samplers.draw_from(generator):
-        # It only seeds workers, and must go on giving this rank other seeds than the rest.
-        now = now._replace(generators=(random_state.generator_state(generator), *now.generators[1:]))
-    position = state.position._replace(snapshots=[one and own(one) for one in state.position.snapshots])
-    base_seed = state.base_seed and random_state.derive_seed(state.base_seed, rank)
-    return replace(state, now=now, position=position, base_seed=base_seed)
-
-
-def _on_more_or_fewer_ranks(mark: Bookmark, chain: list[Any], settings: Settings, before: int, ranks: int) -> Bookmark:
-    if isinstance(chain[0], PlannedSampler):
-        return mark.without_read_ahead()  # That belongs to the old plan.
-    if settings.iterable or any(isinstance(link, DistributedSampler) for link in chain):
-        raise ValueError(
-            f"The state doesn't fit this loader: it is from the middle of an epoch on {before} ranks, and there are "
-            f"now {ranks}. Only BucketBatchSampler and BlockShuffleSampler can share out the rest again."
-        )
-    return mark

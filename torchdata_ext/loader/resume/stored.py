@@ -20,12 +20,13 @@ from torchdata_ext.loader.user_state import (
 )
 
 _FORMAT = "torchdata_ext.loader"
-_VERSION = 2
+_VERSION = 3
+_EVERY_RANK = "every rank"
 
 
 @dataclass
 class State:
-    """Where a loader stands. Version 2 of the stored form only adds keys, so one decoder reads both."""
+    """Where a loader stands. Each version of the stored form only adds to the contents, so one decoder reads all."""
 
     fit: dict[str, Any]  # What must be the same in the loader that resumes.
     epoch: int  # The one under way, or else the next.
@@ -37,11 +38,18 @@ class State:
     base_seed: int | None = None  # None if the next epoch starts new workers.
     position: Position = field(default_factory=lambda: Position([]))
     bookmark: Bookmark | None = None  # None between epochs.
+    is_unplaced: bool = False  # Whether torch's own iterator was in mid-epoch, at a place that it doesn't tell.
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self, process: int | None) -> dict[str, Any]:
+        """Return the stored form, under the number of the process that saves it, or None if it serves every rank.
+
+        torch.distributed.checkpoint loads only the keys that a fresh loader's state has, at any depth, and keeps one
+        rank's value of each. It doesn't look inside a tuple, so the contents are one value under one key.
+        """
+        return {"format": _FORMAT, "version": _VERSION, _key_of(process): (self._contents(),)}
+
+    def _contents(self) -> dict[str, Any]:
         return {
-            "format": _FORMAT,
-            "version": _VERSION,
             "fit": dict(self.fit),
             "epoch": self.epoch,
             "seed": self.seed,
@@ -54,15 +62,19 @@ class State:
             "turn": self.position.turn,
             "skipping": _encode_tally(self.position.tally),
             "position": self.bookmark and _encode_bookmark(self.bookmark.storable()),
+            "unplaced": self.is_unplaced,
         }
 
     @classmethod
-    def decode(cls, data: Any) -> "State":
+    def decode(cls, data: Any, process: int) -> "State":
+        """Return this process's state, or else the one that there is."""
         if not isinstance(data, dict) or data.get("format") != _FORMAT:
             raise ValueError("This is not the state of a torchdata_ext DataLoader. Pass what state_dict() gave.")
-        if data.get("version") not in (1, _VERSION):
+        if data.get("version") not in range(1, _VERSION + 1):
             raise ValueError(f"This state has format version {data.get('version')!r}. Upgrade torchdata_ext.")
         try:
+            if data["version"] >= 3:
+                data = _contents_for(process, data)
             return cls(
                 dict(data["fit"]),
                 int(data["epoch"]),
@@ -78,9 +90,21 @@ class State:
                     _decode_tally(data.get("skipping")),
                 ),
                 data["position"] and _decode_bookmark(data["position"]),
+                bool(data.get("unplaced")),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"This DataLoader state is damaged: {error!r}") from error
+
+
+def _key_of(process: int | None) -> str:
+    return _EVERY_RANK if process is None else f"rank {process}"
+
+
+def _contents_for(process: int, data: dict[str, Any]) -> dict[str, Any]:
+    """Several ranks' states may have been merged into one dict."""
+    keys = [key for key in data if key == _EVERY_RANK or str(key).startswith("rank ")]
+    (contents,) = data[_key_of(process) if _key_of(process) in data else min(keys)]
+    return contents
 
 
 def _encode_user(pickled: bytes | None) -> Any:
@@ -127,6 +151,7 @@ def _encode_snapshot(snapshot: Snapshot) -> dict[str, Any]:
         "ended": snapshot.ended,
         "origin": snapshot.origin and encode_streams(snapshot.origin),
         "generators": _encode_user(snapshot.generators),
+        "foreign": snapshot.is_foreign,
         "replay": {
             "key": snapshot.key and list(snapshot.key),
             "anchor": _encode_state(snapshot.anchor),
@@ -148,6 +173,7 @@ def _decode_snapshot(data: dict[str, Any]) -> Snapshot:
         ended=bool(data["ended"]),
         origin=data["origin"] and decode_streams(data["origin"]),
         generators=_decode_user(data.get("generators")),
+        is_foreign=bool(data.get("foreign")),
     )
     if (replay := data.get("replay")) is None:
         return snapshot._replace(behind=max(snapshot.asked, 0))
@@ -188,6 +214,7 @@ def _encode_bookmark(mark: Bookmark) -> dict[str, Any]:
         "ended": mark.ended,
         "pending": [[number, to_plain(indices)] for number, indices in mark.pending.items()],
         "check": mark.check and list(mark.check),
+        "own_generator": mark.own_generator,
     }
 
 
@@ -203,4 +230,5 @@ def _decode_bookmark(data: dict[str, Any]) -> Bookmark:
         bool(data["ended"]),
         {int(number): from_plain(indices) for number, indices in data["pending"]},
         data["check"] and (int(data["check"][0]), int(data["check"][1])),
+        own_generator=bool(data.get("own_generator")),
     )

@@ -97,6 +97,8 @@ class Snapshot(NamedTuple):
     """None if the way back can't be checked."""
     generators: bytes | None = None
     """The states of the private generators of a map-style dataset that has no state of its own."""
+    is_foreign: bool = False
+    """Whether another rank saved it, so that an iterable dataset's states and digests may be of other data."""
 
     @property
     def is_midway(self) -> bool:
@@ -108,7 +110,9 @@ class Snapshot(NamedTuple):
         if self.state is None and ((self.anchor and self.anchor.dataset) or self.origin_state):
             return self._replace(over=True)
         state = self.state and UserState(self.state.dataset)
-        return Snapshot(self.streams, state, self.problem, over=True, generators=self.generators)
+        return Snapshot(
+            self.streams, state, self.problem, over=True, generators=self.generators, is_foreign=self.is_foreign
+        )
 
 
 class Start(NamedTuple):
@@ -121,6 +125,8 @@ class Start(NamedTuple):
     """Whether the user named this epoch, so that a dataset with `set_epoch` must hear of it."""
     replacing: bool = False
     """Whether the worker takes over from one that has gone, and so must fail rather than give other data."""
+    exact: bool = True
+    """Whether to refuse a snapshot from which the epoch can't go on exactly."""
     missed_epochs: tuple[int, ...] = ()
     """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
 
@@ -148,7 +154,6 @@ class Ready(NamedTuple):
 
     recoverable: bool
     """Whether another worker could take over from this one."""
-    warning: str | None
 
 
 class Notice(NamedTuple):

@@ -206,9 +206,11 @@ def _proposals(
     workers, depth = plan.setting
     waiting, waited = reading.wait_share > _WAITING, f"the loop waited {reading.wait_share:.0%} of the time"
     cheap = is_cheap(reading.load, reading.batch_bytes)
+    # A cheap batch's hand-over keeps a worker busier than its load shows.
+    are_busy = reading.busy_workers > workers / (4 if cheap else 2)
     if enough is not None and (fewer := _at_least(enough, limits)) <= 0.8 * workers:
         yield Move.FEWER, Setting(fewer, depth), "the last ones added little"
-    elif waiting and reading.busy_workers > workers / 2 and (more := _more(plan, reading, limits)) > workers:
+    elif waiting and are_busy and (more := _more(plan, reading, limits)) > workers:
         yield Move.MORE, Setting(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
     if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
         yield Move.FEWER, Setting(fewer, depth), "more of them were slower"

@@ -7,14 +7,16 @@ from types import CoroutineType
 from typing import Any
 
 from torchdata_ext.core import torch_private
+from torchdata_ext.core.batch_dataset import has_own_getitems
 from torchdata_ext.core.batches import NO_SAMPLE, BatchReader, reader_for
+from torchdata_ext.core.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.transport.records import Job, Notice, count_of
 from torchdata_ext.loader.worker.collation import quick_collate
 from torchdata_ext.loader.worker.digest import digest
 from torchdata_ext.loader.worker.overlap import Overlap
 from torchdata_ext.loader.worker.slab_collation import EarlyCopy
-from torchdata_ext.loader.worker.wrappers import has_users_getitems, holder, is_stock_subset
+from torchdata_ext.loader.worker.wrappers import holder, is_stock_subset, leaves
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
 
@@ -32,15 +34,15 @@ class Fetcher:
         self._unread: Iterator[Any] | None = None
         stock = torch_private.is_stock_collate(job.collate_fn)
         self._early = EarlyCopy() if stock and in_worker and job.batched else None
+        self.buffers = BufferWatch(len(set(map(type, leaves(job.dataset, stacks=False)))))
         self._collate = functools.partial(quick_collate, sending=in_worker) if stock else job.collate_fn
         self.notices: list[Notice] = []
         """Warnings that the training process has yet to hear."""
         self._overlap = Overlap(job, crumb, self.notices)
         self.iterator: Iterator[Any] = iter(())
         self.ended = False
-        self.digesting = False
         self.digest: int | None = None
-        """When `digesting`, a hash of an iterable dataset's first and last samples in a batch. None after an error."""
+        """A hash of an iterable dataset's first and last samples in a batch. None after an error."""
         self.count = 0
         """Samples in the last batch."""
         self.uncollated: Any = None
@@ -83,9 +85,11 @@ class Fetcher:
             raise Exhausted
         try:
             if self._early and self._early.is_worth_trying():
-                samples = self._early.gather(self._take(size), size)
+                samples = self.buffers.gather(self._early.place(self._take(size), size))
+            elif self.buffers.is_copying and size > 1:
+                samples = self.buffers.gather(self._take(size))
             else:
-                samples = self._take_all(size)
+                samples = self.buffers.check(self._take_all(size))
         except BaseException:
             self.digest = None
             raise
@@ -103,7 +107,7 @@ class Fetcher:
                 samples.append(next(iterator))
         except StopIteration:
             pass
-        if self.digesting and samples:
+        if samples:
             self.digest = digest(samples[0])
             if len(samples) == count > 1:
                 self.digest = digest(samples[-1], self.digest)
@@ -111,7 +115,7 @@ class Fetcher:
 
     def _take(self, count: int) -> Iterator[Any]:
         """Yield up to `count` samples. `islice` would call `iter()` on the iterator, which may rewind it."""
-        iterator, hashed = self.iterator, (0, count - 1) if self.digesting else ()
+        iterator, hashed = self.iterator, (0, count - 1)
         for position in range(count):
             try:
                 sample = next(iterator)
@@ -134,7 +138,7 @@ class Fetcher:
         while is_stock_subset(dataset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         self.count = count_of(indices)
-        if has_users_getitems(dataset) and not self._overlap.has_threads:
+        if has_own_getitems(dataset) and not self._overlap.has_threads:
             if self.count == 1:
                 self._on_sample(positions, 0)
             return dataset.__getitems__(indices)
@@ -142,13 +146,22 @@ class Fetcher:
         self.count = len(indices)
         if self._overlap.has_threads:
             return self._overlap.on_threads(dataset, indices, positions or range(self.count))
-        if self._inline and positions is None:
-            return self._read_inline(dataset, indices)
+        return self._read_in_turn(dataset, indices, positions)
+
+    def _read_in_turn(self, dataset: Any, indices: list[Any], positions: Sequence[int] | None) -> list[Any]:
         pairs = enumerate(indices) if positions is None else zip(positions, indices, strict=True)
         if self._early and self._early.is_worth_trying():
-            return self._early.gather(self._each(dataset, pairs), self.count)
-        cells = self._cells
-        return [dataset[index] for cells[POSITION], index in pairs]
+            samples = self._early.place(self._each(dataset, pairs), self.count)
+        elif self.buffers.is_copying and self.count > 1:
+            samples = self._each(dataset, pairs)
+        elif self._inline and positions is None:
+            return self.buffers.check(self._read_inline(dataset, indices), indices)
+        else:
+            cells = self._cells
+            return self.buffers.check([dataset[index] for cells[POSITION], index in pairs], indices)
+        if self.count == 1:
+            return list(samples)
+        return self.buffers.gather(samples, indices, lambda index: type(holder(dataset, index)))
 
     def _read_mixed(self, reader: BatchReader, indices: list[Any], positions: Sequence[int]) -> list[Any]:
         """Read a sum of our datasets and others. Ours still get their share whole, which a `batch_transform` needs."""

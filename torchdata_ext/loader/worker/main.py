@@ -183,7 +183,7 @@ class _Worker:
         self._copying = CopyWatch(job.dataset, job.num_workers)
         if job.memory_limit is not None:
             self._memory = _MemoryWatch(job.memory_limit)
-        fetch.current.context = fetch.Context(self._slabs.allocate, self._crumb.mark)
+        fetch.current.context = fetch.Context(self._slabs.allocate, self._crumb.mark, self._runner.gather)
 
     def serve(self) -> None:
         cells = self._crumb.cells
@@ -207,7 +207,7 @@ class _Worker:
         """Return whether the parent is still listening."""
         self._crumb.cells[PHASE], self._crumb.cells[POSITION] = Phase.INIT, NO_SAMPLE
         ready = None if self._broken else self._guarded(self._runner.begin, start)
-        return self._send(pack(ready or Ready(True, None)))
+        return self._send(pack(ready or Ready(True)))
 
     def _answer(self, order: Order) -> bool:
         """Return whether to go on."""

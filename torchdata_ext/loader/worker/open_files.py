@@ -12,7 +12,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext.diagnostics.hazards import UnsafeDataset, stays_inherited, unguarded_files
+from torchdata_ext.core.errors import UnsafeDataset
+from torchdata_ext.diagnostics.hazards import stays_inherited, unguarded_files
 from torchdata_ext.loader.transport.records import Job
 
 if sys.platform != "win32":

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from torchdata_ext.core.batches import NO_SAMPLE, reader_for
+from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
-from torchdata_ext.diagnostics.hazards import UnsafeDataset
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Job, Notice
 from torchdata_ext.loader.worker.lanes import Lanes, Loading

@@ -39,8 +39,8 @@ class Progress:
         for epoch in epochs:
             tell_epoch(self._job.dataset, epoch)
 
-    def begin(self, start: Start) -> str | None:
-        """Start an epoch. Return a warning if it can't go on exactly where the snapshot left off."""
+    def begin(self, start: Start) -> None:
+        """Start an epoch. Raise if it must go on exactly where the snapshot left off, and can't."""
         raise NotImplementedError
 
     def go_back(self, snapshot: Snapshot) -> None:
@@ -110,7 +110,7 @@ class MapProgress(Progress):
         self._generators = PrivateGenerators(job)
         self._is_first_batch = True
 
-    def begin(self, start: Start) -> str | None:
+    def begin(self, start: Start) -> None:
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
         self._generators.find()
@@ -119,7 +119,6 @@ class MapProgress(Progress):
         if self._tell_epoch(start):
             self._restored = None
             self._generators.find()
-        return None
 
     def go_back(self, snapshot: Snapshot) -> None:
         if snapshot.state is not None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torchdata_ext.core import traffic
 from torchdata_ext.core.batches import NO_SAMPLE
+from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.diagnostics.exceptions import describe_error, format_error
-from torchdata_ext.diagnostics.hazards import UnsafeDataset
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Fault, Job, Order, Outcome, Ready, Snapshot, Start, Status
@@ -33,13 +33,13 @@ class Runner:
         )
         self.mark, self.snapshot, self._restore = self._fetcher.mark, self._progress.snapshot, self._progress.go_back
         self._start = Start(0, None, None)
-        self.notices = self._fetcher.notices
+        self.notices, self.gather = self._fetcher.notices, self._fetcher.buffers.gather
 
     def begin(self, start: Start) -> Ready:
         self._start = start._replace(snapshot=None)
         self._progress.catch_up(start)
-        warning = self._progress.begin(start)
-        return Ready(self.recoverable, warning)
+        self._progress.begin(start)
+        return Ready(self.recoverable)
 
     @property
     def recoverable(self) -> bool:

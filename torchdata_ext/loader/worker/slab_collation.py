@@ -126,21 +126,20 @@ class EarlyCopy:
         self._pause = 0
 
     def is_worth_trying(self) -> bool:
-        """Tell whether to `gather` the next batch. After one without large leaves, we leave out many."""
+        """Tell whether to `place` the next batch. After one without large leaves, we leave out many."""
         if self._pause:
             self._pause -= 1
             return False
         return True
 
-    def gather(self, samples: Iterator[Any], count: int) -> list[Any]:
-        gathered: list[Any] = []
-        plan = None
+    def place(self, samples: Iterator[Any], count: int) -> Iterator[Any]:
+        """Yield the samples, with each large leaf in its row of the batch."""
+        plan, row = None, 0
         for sample in samples:
-            if not gathered:
-                plan = _plan(sample, count)
-                if plan is None:
-                    self._pause = 64  # Looking costs as much as collating tiny samples.
-                    return [sample, *samples]
-            gathered.append(_place(sample, plan, len(gathered)))
-            del sample
-        return gathered
+            if not row and (plan := _plan(sample, count)) is None:
+                self._pause = 64  # Looking costs as much as collating tiny samples.
+                yield sample
+                yield from samples
+                return
+            sample, row = _place(sample, plan, row), row + 1  # The original goes, so the next can reuse its memory.
+            yield sample

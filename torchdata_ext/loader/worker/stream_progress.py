@@ -5,17 +5,22 @@ from typing import Any
 
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Digests, Key, Order, Snapshot, Start, UserState
-from torchdata_ext.loader.user_state import is_stateful
+from torchdata_ext.loader.user_state import inexact_resume, is_stateful, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Exhausted
 from torchdata_ext.loader.worker.progress import Progress
 
 _MOST_REPLAYED = 100_000
-"""The most samples that a resuming worker reads again to make up for a state that lacks something."""
+"""With `exact=False`, the most samples that a worker reads again to make up for a state that lacks something."""
 
-_NOT_THE_SAME = (
+_INCOMPLETE_STATE = (
     "The dataset doesn't give the samples that it gave before. Its state_dict() leaves something out, such as a "
     "shuffle buffer or a private random generator."
 )
+_NO_STATE = (
+    "The dataset has no state_dict(), and gives other samples when it is read again. Seed it, or give it state_dict() "
+    'and load_state_dict(). If it draws from the global random streams, give the loader seeding="batch".'
+)
+_SAVE_EACH = "Save each rank's state and load it on that rank."
 
 
 class StreamProgress(Progress):
@@ -26,11 +31,22 @@ class StreamProgress(Progress):
     _digests = Digests()
     _awaits_echo = False
 
-    def begin(self, start: Start) -> str | None:
+    def begin(self, start: Start) -> None:
         snapshot, self._key = start.snapshot or Snapshot(), start.key
+        if snapshot.is_foreign and start.exact:
+            snapshot = self._own_snapshot(start, snapshot)
+            if snapshot.is_midway:
+                self._has_begun = True
+                return self._replay_own_stream(snapshot)
+        elif snapshot.is_foreign:
+            snapshot = snapshot._replace(digests=None)
         if snapshot.is_midway:
             self._has_begun = True
-            return self._return_to(snapshot, strict=start.replacing)
+            if start.replacing:
+                return self.go_back(snapshot)
+            if not self._return_to(snapshot, at_any_cost=start.exact) and start.exact:
+                raise inexact_resume(self._why_different())
+            return None
         self._job.loads.may_be_spent |= self._load_final_state(snapshot)
         told = self._tell_epoch(start)
         random_state.restore(snapshot.streams)
@@ -40,8 +56,56 @@ class StreamProgress(Progress):
         self._job.loads.untouched = self._job.loads.untouched or self._origin_state
         self._state = self._anchor = self._anchor_streams = self._restored = None
         self._behind, self._digests = 0, Digests()
-        self._open(self._key, 0)
-        return None
+        return self._open(self._key, 0)
+
+    def _own_snapshot(self, start: Start, foreign: Snapshot) -> Snapshot:
+        """Return a snapshot that begins from this copy's own state, or raise if that may not be where it stood.
+
+        Another rank's state may hold its place in its own share. So we go by our own start, once we have seen that it
+        gives the same first batch as that rank's start does here, with other random numbers wherever ours are unknown.
+        """
+        own = (self._take_state() or UserState()).dataset if self._stateful else None
+        if foreign.is_midway:
+            origin = random_state.capture() if self._key is None else None
+            ours = Snapshot(key=self._key, asked=foreign.asked, ended=foreign.ended, origin=origin, origin_state=own)
+        elif own is None or foreign.state == UserState(own):
+            return Snapshot(over=True)
+        else:
+            ours = Snapshot(state=UserState(own), over=True, key=self._key)
+        with random_state.preserved():
+            our_batch = self._first_batch(start, ours)
+            random_state.seed_from("trial")
+            is_alike = our_batch == self._first_batch(start, foreign)
+        if not is_alike:
+            raise inexact_resume(
+                "The state is another rank's, and this rank's stream depends on a state or on random numbers of its "
+                f'own. {_SAVE_EACH} If it only draws from the global streams, seeding="batch" and one seed are enough.'
+            )
+        return ours
+
+    def _first_batch(self, start: Start, snapshot: Snapshot) -> int | None:
+        """Return the digest of the first batch of the epoch that the snapshot is in, or that follows it."""
+        if snapshot.is_midway:
+            self._from_origin(snapshot)
+        else:
+            self._job.loads.may_be_spent = self._load_final_state(snapshot)
+            if start.told:
+                tell_epoch(self._job.dataset, start.epoch)
+            self._open(snapshot.key or self._key, 0)
+        return self._replay(snapshot, 1)[0]
+
+    def _replay_own_stream(self, snapshot: Snapshot) -> None:
+        """Pass over as many batches as the other rank's worker had made."""
+        self._from_origin(snapshot)
+        first, last = self._replay(snapshot, snapshot.asked)
+        if self._job.num_workers > 1 and (snapshot.ended or self._fetcher.ended):
+            raise inexact_resume(f"The state is another rank's, from after a worker's stream had ended. {_SAVE_EACH}")
+        self._origin, self._origin_state = snapshot.origin, snapshot.origin_state
+        self._state = self._anchor = self._anchor_streams = self._restored = None
+        self._behind, self._digests = snapshot.asked, Digests(first, first, last)
+
+    def _why_different(self) -> str:
+        return _INCOMPLETE_STATE if self.recoverable else _NO_STATE
 
     def _open(self, key: Key | None, count: int) -> None:
         fetcher = self._fetcher
@@ -66,27 +130,24 @@ class StreamProgress(Progress):
         return False
 
     def go_back(self, snapshot: Snapshot) -> None:
-        self._return_to(snapshot, strict=True)
+        if not self._return_to(snapshot, at_any_cost=True):
+            raise RuntimeError(f"The work can't be done again without changing the data. {self._why_different()}")
 
-    def _return_to(self, snapshot: Snapshot, *, strict: bool) -> str | None:
+    def _return_to(self, snapshot: Snapshot, *, at_any_cost: bool) -> bool:
+        """Go as near to a snapshot as we can, and return whether that is exactly there."""
         exact = True
         if not snapshot.ended:
-            exact = self._find_place(snapshot, strict=strict)
+            exact = self._find_place(snapshot, at_any_cost=at_any_cost)
         elif self._job.persistent or not self._in_worker:
             self._job.loads.may_be_spent = self._load_final_state(snapshot)
-        if strict and not exact:
-            raise RuntimeError(f"The work can't be done again without changing the data. {_NOT_THE_SAME}")
         random_state.restore(snapshot.streams)
         self._count, self._fetcher.ended, self._restored = snapshot.asked, snapshot.ended, snapshot
         self._state, self._anchor, self._anchor_streams = snapshot.state, snapshot.anchor, snapshot.anchor_streams
         self._origin, self._origin_state = snapshot.origin, snapshot.origin_state
         self._behind, self._digests = snapshot.behind, snapshot.digests or Digests()
-        if exact:
-            return None
-        cause = _NOT_THE_SAME if self.recoverable else "The dataset has no state_dict(), and now gives other samples."
-        return f"The resumed epoch may repeat or lose samples. {cause}"
+        return exact
 
-    def _find_place(self, snapshot: Snapshot, *, strict: bool) -> bool:
+    def _find_place(self, snapshot: Snapshot, *, at_any_cost: bool) -> bool:
         """Try the ways back, the shortest first. Return whether one of them gave the batches that it should."""
         wanted, state = snapshot.digests, snapshot.state
         if wanted is None and state is not None:
@@ -100,7 +161,7 @@ class StreamProgress(Progress):
             return True
         # Without workers, the loop's own draws between batches make later augmentations differ, which is no fault.
         exact = state_works and state is not None and not self._in_worker
-        may_replay = strict or snapshot.asked * self._job.batch_size <= _MOST_REPLAYED
+        may_replay = at_any_cost or snapshot.asked * self._job.batch_size <= _MOST_REPLAYED
         if not exact and snapshot.anchor is not None and may_replay:
             self._from_origin(snapshot)
             if self._replay(snapshot, 1)[0] == wanted.first:
@@ -159,7 +220,6 @@ class StreamProgress(Progress):
                 self._awaits_echo, loads.echo = False, (self._take_state() or UserState()).dataset
 
     def _one_batch(self, key: Key | None) -> Any:
-        self._fetcher.digesting = self.recoverable or not self._count
         return self._seeded(key, (self._worker, self._count), lambda: self._fetcher.fetch(self._job.batch_size))
 
     def _first_after_a_load(self, key: Key | None) -> Any:
@@ -188,10 +248,8 @@ class StreamProgress(Progress):
 
     def after_batch(self, order: Order, *, clean: bool) -> None:
         self._count, self._behind, self._restored = self._count + 1, self._behind + 1, None
-        if self.recoverable or self._count == 1:
-            (first, anchored, _), last = self._digests, self._fetcher.digest
-            first, anchored = last if self._count == 1 else first, last if self._behind == 1 else anchored
-            self._digests = Digests(first, anchored, last if self.recoverable else None)
+        (first, anchored, _), last = self._digests, self._fetcher.digest
+        self._digests = Digests(last if self._count == 1 else first, last if self._behind == 1 else anchored, last)
         if self.recoverable and self._state is None and (self._count == 1 or not clean or self._pace.is_due()):
             self._state = self._take_state(self._fetcher.iterator)
 
@@ -199,6 +257,16 @@ class StreamProgress(Progress):
         if self.recoverable and self._state is None and self._count and not self._in_worker:
             self._state = self._take_state(self._fetcher.iterator)
         return Snapshot(
-            *(streams, self._state, self._problem, self._key, self._anchor, self._anchor_streams, self._behind, ()),
-            *(self._count, self._fetcher.ended, False, self._origin, self._origin_state, self._digests),
+            streams=streams,
+            state=self._state,
+            problem=self._problem,
+            key=self._key,
+            anchor=self._anchor,
+            anchor_streams=self._anchor_streams,
+            behind=self._behind,
+            asked=self._count,
+            ended=self._fetcher.ended,
+            origin=self._origin,
+            origin_state=self._origin_state,
+            digests=self._digests,
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from torchdata_ext.core.batches import BatchDataset
+from torchdata_ext.core.batch_dataset import has_own_getitems
 
 
 def is_stock_subset(dataset: Any) -> bool:
@@ -15,13 +15,6 @@ def is_stock_subset(dataset: Any) -> bool:
         isinstance(dataset, Subset)
         and kind.__getitems__ is Subset.__getitems__
         and kind.__getitem__ is Subset.__getitem__
-    )
-
-
-def has_users_getitems(dataset: Any) -> bool:
-    """Tell whether it has a `__getitems__` other than ours, which would only loop over a subclass's `__getitem__`."""
-    return bool(getattr(dataset, "__getitems__", None)) and not (
-        isinstance(dataset, BatchDataset) and type(dataset).__getitems__ is BatchDataset.__getitems__
     )
 
 
@@ -40,7 +33,7 @@ def reads_whole_batches(dataset: Any) -> bool:
         return reads_whole_batches(dataset.dataset)
     if _picks_as(dataset, StackDataset) and type(dataset).__getitems__ is StackDataset.__getitems__:
         return any(map(reads_whole_batches, _members(dataset)))
-    return has_users_getitems(dataset)
+    return has_own_getitems(dataset)
 
 
 def leaves(dataset: Any, *, stacks: bool) -> Iterator[Any]:

@@ -1,0 +1,113 @@
+"""`LoaderTrainer` in one process."""
+
+import random
+
+import pytest
+import torch
+from torch.utils import data
+
+from torchdata_ext import BucketBatchSampler, DataLoader, Mix, PadCollate
+
+transformers = pytest.importorskip("transformers")
+
+
+class Recorder(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, input_ids):
+        self.seen.append(input_ids[:, 0].tolist())
+        return {"loss": self.bias.sum() * 0}
+
+
+def trainer_for(folder, loader, trainer=(), **options):
+    from torchdata_ext.integrations import LoaderTrainer
+
+    options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", **options}
+    return LoaderTrainer(
+        Recorder(), transformers.TrainingArguments(folder, **options), train_loader=loader, **dict(trainer)
+    )
+
+
+def samples(count=12):
+    return [{"input_ids": torch.full((2 + k % 3,), k)} for k in range(count)]
+
+
+def test_evaluation_collates_whole_samples_as_training_does(tmp_path):
+    def collate(rows):
+        return {"input_ids": torch.tensor([[row["raw"]] for row in rows])}
+
+    rows = [{"raw": k} for k in range(3)]
+    trainer = trainer_for(tmp_path, DataLoader(rows, 2, collate_fn=collate), {"eval_dataset": rows})
+    trainer.evaluate(), trainer.predict(rows)
+    assert trainer.model.seen == [[0, 1, 2]] * 2 and trainer.args.remove_unused_columns
+
+
+def test_evaluation_adds_no_rows_for_fixed_shapes_and_a_data_collator_comes_first(tmp_path):
+    buckets = BucketBatchSampler([4] * 12, batch_size=12)
+    loader = DataLoader(samples(), batch_sampler=buckets, collate_fn=PadCollate(lengths=False, buckets=buckets))
+    trainer = trainer_for(tmp_path, loader, {"eval_dataset": samples(3)})
+    trainer.evaluate()
+    assert trainer.model.seen == [[0, 1, 2]]
+    assert trainer_for(tmp_path, loader, {"data_collator": list}).data_collator is list
+
+
+def test_an_eval_loader_serves_evaluation_during_training(tmp_path):
+    loader, evaluated = (DataLoader(samples(4), size, collate_fn=PadCollate(lengths=False)) for size in (4, 3))
+    trainer = trainer_for(tmp_path, loader, {"eval_loader": evaluated}, eval_strategy="epoch", num_train_epochs=2)
+    trainer.train()
+    assert trainer.model.seen == [[0, 1, 2, 3], [0, 1, 2], [3]] * 2
+    with pytest.raises(ValueError, match="not both"):
+        trainer_for(tmp_path, loader, {"eval_loader": evaluated, "eval_dataset": samples()})
+
+
+@pytest.mark.parametrize("options", [{"max_steps": 6}, {"num_train_epochs": 1}])
+def test_the_rate_counts_the_loaders_samples(tmp_path, options):
+    mixed = BucketBatchSampler([1] * 12, batch_size=2, mix=Mix([0, 1] * 6, epoch_size=24))
+    for order in ({"batch_size": 2}, {"batch_sampler": mixed}):
+        loader = DataLoader(samples(), **order, collate_fn=PadCollate(lengths=False))
+        metrics = trainer_for(tmp_path, loader, **options).train().metrics
+        assert metrics["train_samples_per_second"] / metrics["train_steps_per_second"] == pytest.approx(2, rel=0.02)
+
+
+class Reshuffled(data.IterableDataset):
+    seed = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = random.Random(None if self.seed is None else self.seed + self.epoch).sample(range(24), 24)
+        return ({"input_ids": torch.full((3,), k)} for k in order)
+
+
+@pytest.mark.parametrize("step", [3, 6, 9, 12])
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_stream_resumes_in_any_pass(tmp_path, step, has_state):
+    whole, resumed = (
+        trainer_for(tmp_path / name, DataLoader(Reshuffled(), 4), max_steps=20, save_strategy="steps", save_steps=3)
+        for name in "ab"
+    )
+    whole.train()
+    if not has_state:
+        (tmp_path / f"a/checkpoint-{step}/loader_state_0.pth").unlink()
+    resumed.train(str(tmp_path / f"a/checkpoint-{step}"))
+    assert resumed.model.seen == whole.model.seen[step:] and whole.model.seen[:6] != whole.model.seen[6:12]
+
+
+def test_a_stream_that_cannot_resume_exactly_is_refused_unless_the_data_is_not_skipped(tmp_path):
+    def make(**options):
+        stream = Reshuffled()
+        stream.seed = None
+        return trainer_for(tmp_path, DataLoader(stream, 4), max_steps=4, save_strategy="steps", save_steps=3, **options)
+
+    make().train()
+    with pytest.raises(ValueError, match="can't resume exactly"):
+        make().train(str(tmp_path / "checkpoint-3"))
+    assert make(ignore_data_skip=True).train(str(tmp_path / "checkpoint-3")).global_step == 4
+
+
+def test_a_batch_size_that_cannot_be_found_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="auto_find_batch_size"):
+        trainer_for(tmp_path, DataLoader(samples()), auto_find_batch_size=True)

@@ -1,0 +1,45 @@
+"""Telling from the stack which framework is calling, where it does something that it tells no loader or sampler."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from torch.utils.data import DistributedSampler
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_sharding() -> bool:
+    """Whether the caller is Accelerate, or a wrapper like Lightning's, either of which keeps one rank's share."""
+    for frame in _frames():
+        if frame.f_globals.get("__name__") == "accelerate.data_loader":
+            return True
+        if "self" in frame.f_code.co_varnames and issubclass(type(frame.f_locals.get("self")), DistributedSampler):
+            return True
+    return False
+
+
+def _in_module(frame: FrameType, suffix: str) -> bool:
+    name = str(frame.f_globals.get("__name__"))
+    return name.startswith(("lightning.", "pytorch_lightning.")) and name.endswith(suffix)
+
+
+def is_lightning_fitting() -> bool:
+    """Whether the nearest of Lightning's loops is the one that trains."""
+    for frame in _frames():
+        if _in_module(frame, ".evaluation_loop") or _in_module(frame, ".prediction_loop"):
+            return False
+        if _in_module(frame, ".fit_loop"):
+            return True
+    return False
+
+
+def is_lightning_prefetching() -> bool:
+    """Whether Lightning takes this batch while it makes its iterator, and so stays one ahead of its training step."""
+    prefetches = any(frame.f_code.co_name == "__iter__" and _in_module(frame, ".fetchers") for frame in _frames())
+    return prefetches and is_lightning_fitting()

@@ -1,0 +1,168 @@
+"""Keeping a batch's samples apart when a dataset writes each of them into the same buffer.
+
+By the time a second sample shows that a buffer is reused, the first is lost. So we copy the first few samples of each
+class of dataset as they are made, and from then on only the parts that samples were seen to share. The copies are
+delivered only once a shared part has been seen to change: most sharing is of constants, which we leave as they are.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext.core.errors import UnsafeDataset
+from torchdata_ext.core.fetch import is_ordinary
+from torchdata_ext.core.memory import address_of
+
+Path = tuple[Hashable, ...]
+"""The keys and positions that lead to a part of a sample."""
+
+_PROBED = 4  # Samples of each class of dataset.
+_LARGEST_PROBED = 64 << 20  # Bytes. A collate function may be handed a huge array only to crop it.
+_MOST_FIELDS = 64  # A longer list or dict is one value, such as a sequence of tokens.
+_MAX_DEPTH = 6  # Which also ends the walk through a sample that contains itself.
+_COMPARED = 1 << 18  # Values. In a larger array we compare about that many.
+
+
+def _fields(node: Any, path: Path) -> Iterable[tuple[Hashable, Any]]:
+    """Return the keys and values of a container that we can rebuild exactly."""
+    kind = type(node)
+    is_container = kind is dict or kind is list or kind is tuple or (kind.__base__ is tuple and hasattr(kind, "_make"))
+    if not is_container or len(node) > _MOST_FIELDS or len(path) == _MAX_DEPTH:
+        return ()
+    return node.items() if kind is dict else enumerate(node)
+
+
+def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> None:
+    """Note each part that some of these samples share, with the number of them that repeat another's."""
+    first = column[0]
+    kind = type(first)
+    if kind is torch.Tensor:
+        distinct = len(set(map(kind.data_ptr, column)))  # Each sample may have its own view of the buffer.
+    elif kind is np.ndarray or kind is dict or kind is list:
+        distinct = len(set(map(id, column)))
+    else:
+        distinct = len(column)
+    if distinct < len(column):
+        found[path] = len(column) - distinct
+    for key, value in _fields(first, path):
+        if isinstance(value, (torch.Tensor, np.ndarray, dict, list, tuple)):
+            _shared_paths([sample[key] for sample in column], (*path, key), found)
+
+
+def _memory_of(node: Any) -> Hashable | None:
+    """Return a key for the memory of a part that could be overwritten and that we can copy, or else None."""
+    kind = type(node)
+    if kind is dict or kind is list:
+        return kind, id(node)
+    if kind is np.ndarray:
+        return address_of(node) if node.flags.writeable and node.size and not node.dtype.hasobject else None
+    return node.data_ptr() if is_ordinary(node) and node.numel() and not vars(node) else None
+
+
+def _is_unchanged(part: Any, copy: Any) -> bool:
+    if type(part) is dict:
+        return part.keys() == copy.keys() and all(part[key] is copy[key] for key in part)
+    if type(part) is list:
+        return len(part) == len(copy) and all(now is before for now, before in zip(part, copy, strict=True))
+    if type(part) is torch.Tensor:  # As bytes, so that NaN equals itself.
+        part, copy = (one.resolve_conj().resolve_neg().reshape(-1) for one in (part, copy))
+        step = len(copy) // _COMPARED + 1
+        part, copy = (one[::step].clone(memory_format=torch.contiguous_format) for one in (part, copy))
+        return torch.equal(part.view(torch.uint8), copy.view(torch.uint8))
+    step = copy.size // _COMPARED + 1
+    return part.flat[::step].tobytes() == copy.flat[::step].tobytes()
+
+
+class _BatchCopier:
+    """This copies parts of one batch's samples as they are made, and notes which are shared and which overwritten."""
+
+    def __init__(self, watched: set[Path], overwritten: set[Path]) -> None:
+        self.watched, self.overwritten = set(watched), set(overwritten)
+        self.shared: set[Path] = set()
+        self._earlier: dict[tuple[Path, Hashable], tuple[Any, Any]] = {}  # Each part that was copied, and its copy.
+
+    def copy(self, node: Any, path: Path = (), *, probing: bool) -> Any:
+        kept = node
+        is_huge = probing and (type(node) is np.ndarray or is_ordinary(node)) and node.nbytes > _LARGEST_PROBED
+        if (probing and not is_huge) or path in self.watched:
+            kept = self._copy_part(node, path)
+        fields = {key: self.copy(value, (*path, key), probing=probing) for key, value in _fields(node, path)}
+        if not fields:
+            return kept
+        kind = type(node)
+        return fields if kind is dict else getattr(kind, "_make", kind)(fields.values())
+
+    def _copy_part(self, part: Any, path: Path) -> Any:
+        if (memory := _memory_of(part)) is None:
+            return part
+        if earlier := self._earlier.get((path, memory)):
+            self.shared.add(path)
+            self.watched.add(path)
+            if path not in self.overwritten and not _is_unchanged(*earlier):
+                self.overwritten.add(path)
+            if path not in self.overwritten and earlier[0] is part:
+                return earlier[1]
+        copy = part.clone() if type(part) is torch.Tensor else part.copy()
+        self._earlier[path, memory] = part, copy
+        return copy
+
+
+class BufferWatch:
+    """This gathers the batches of one copy of a dataset, whose samples come from so many classes of dataset."""
+
+    def __init__(self, classes: int = 1) -> None:
+        self._classes, self._probed = classes, set[Hashable]()
+        self._watched: set[Path] = set()
+        self._overwritten: set[Path] = set()
+        self._missed: set[Path] = set()  # Parts that a batch shared while we weren't copying them.
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether the next batch must go through `gather`. Otherwise it is enough to `check` it afterwards."""
+        return bool(self._watched) or len(self._probed) < self._classes
+
+    def gather(
+        self, samples: Iterable[Any], indices: Sequence[Any] = (), class_of: Callable[[Any], type] | None = None
+    ) -> list[Any]:
+        """Return the samples, each as it was when it was made. `class_of` gives the class that holds an index."""
+        if not self.is_copying:
+            return self.check(list(samples), indices)
+        copier, counts = _BatchCopier(self._watched, self._overwritten), Counter[Hashable]()
+        if class_of is None:
+            self._classes = 1  # Nobody tells them apart for us.
+        is_probing = len(self._probed) < self._classes
+        classes = map(class_of, indices) if class_of and is_probing and self._classes > 1 else itertools.repeat(None)
+        originals, copies = [], []
+        for sample, kind in zip(samples, classes, strict=False):
+            counts[kind] += 1
+            probing = is_probing and kind not in self._probed and counts[kind] <= _PROBED
+            originals.append(sample)
+            copies.append(copier.copy(sample, probing=probing) if probing or copier.watched else sample)
+        if is_probing:
+            self._probed.update(kind for kind, count in counts.items() if count > 1)
+        self._watched, self._overwritten = copier.shared | copier.overwritten, copier.overwritten
+        if lost := self._overwritten & self._missed:
+            raise UnsafeDataset(
+                f"The dataset has begun to write sample{''.join(f'[{key!r}]' for key in min(lost, key=len))} into one "
+                "buffer for every sample, so an earlier batch may have had equal rows. Return a copy of that buffer."
+            )
+        return self.check(copies if self._overwritten else originals, indices)
+
+    def check(self, samples: list[Any], indices: Sequence[Any] = ()) -> list[Any]:
+        """Return the samples, after noting the parts that they share, which later batches then copy."""
+        found: dict[Path, int] = {}
+        try:
+            if len(samples) > 1:
+                _shared_paths(samples, (), found)
+            repeats = len(indices) - len(set(indices)) if found else 0
+        except (LookupError, TypeError, RuntimeError):  # The samples are unlike, or hold tensors without storage.
+            repeats = 0
+        if found:
+            new = {path for path, count in found.items() if count > repeats} - self._watched
+            self._watched |= new
+            self._missed |= new
+        return samples

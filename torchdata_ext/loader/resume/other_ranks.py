@@ -1,0 +1,89 @@
+"""Resuming from a state that another rank saved, or that was saved on another number of ranks.
+
+Frameworks hand every rank that of rank 0. Its place in the epoch serves them all, and its random streams must not.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.loader import random_state
+from torchdata_ext.loader.engine.driver import Position
+from torchdata_ext.loader.order.feed import Bookmark
+from torchdata_ext.loader.order.samplers import Moment, Samplers, is_sharded_by_rank, runs_users_code
+from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.loader.settings import Settings
+from torchdata_ext.loader.transport.records import Snapshot, UserState
+from torchdata_ext.loader.user_state import inexact_resume
+
+_SAVE_EACH = "Save each rank's state and load it on that rank."
+
+
+def without_random_parts(state: State, rank: int, key_rank: int, *, same_seed: bool) -> State:
+    """Return another rank's state with what its workers drew left out. `key_rank` is this one's in a `Key`."""
+
+    def adapted(snapshot: Snapshot) -> Snapshot:
+        # A stream is tried with this key, and must not depend on it if the seed that we had is unknown.
+        key = snapshot.key and (snapshot.key[0] + (not same_seed), snapshot.key[1], key_rank)
+        return snapshot._replace(
+            streams=None, origin=None, anchor_streams=None, generators=None, key=key, is_foreign=True
+        )
+
+    position = state.position._replace(snapshots=[one and adapted(one) for one in state.position.snapshots])
+    base_seed = state.base_seed and random_state.derive_seed(state.base_seed, rank)
+    return replace(state, position=position, base_seed=base_seed)
+
+
+def with_stream_state_in_workers(state: State, workers: int) -> State:
+    """Move the state of the training process's copy of a stream to the workers, which check it before they use it."""
+    if state.dataset is None:
+        return state
+    at_start = Snapshot(state=UserState(state.dataset), over=True, is_foreign=True)
+    snapshots: list[Snapshot | None] = [one or at_start for one in state.position.snapshots or [None] * workers]
+    return replace(state, dataset=None, position=Position(snapshots, *state.position[1:]))
+
+
+def with_own_generators(state: State, settings: Settings, samplers: Samplers, *, exact: bool) -> State:
+    """Return the state with this rank's own generators, wherever the ranks seed them apart."""
+    is_derived = settings.options.seeding == "batch" and not runs_users_code(samplers.chain)
+    own = {}
+    for number, (generator, saved) in enumerate(zip(samplers.generators, state.now.generators, strict=False)):
+        if not samplers.draw_from(generator):  # It only seeds workers, which must differ between ranks.
+            own[number] = random_state.generator_state(generator)
+        elif _seed_in(saved, generator) != generator.initial_seed():
+            if exact and not is_derived:
+                raise inexact_resume(f"The state is another rank's, whose generator has another seed. {_SAVE_EACH}")
+            own[number] = random_state.generator_state(generator)
+
+    def adapted(moment: Moment) -> Moment:
+        return moment._replace(generators=tuple(own.get(*pair) for pair in enumerate(moment.generators)))
+
+    mark = state.bookmark and replace(state.bookmark, origin=adapted(state.bookmark.origin))
+    return replace(state, now=adapted(state.now), bookmark=mark)
+
+
+def _seed_in(saved: bytes, like: torch.Generator) -> int:
+    generator = torch.Generator(like.device)
+    random_state.set_generator_state(generator, saved)
+    return generator.initial_seed()
+
+
+def check_in_order(mark: Bookmark) -> None:
+    """Refuse a place that only the rank which saved it had."""
+    if mark.has_gaps:
+        raise inexact_resume(
+            f"With in_order=False, each rank had been given other batches. {_SAVE_EACH} Keep the number of ranks."
+        )
+
+
+def on_more_or_fewer_ranks(mark: Bookmark, chain: list[Any], settings: Settings, before: int, ranks: int) -> Bookmark:
+    if isinstance(chain[0], PlannedSampler):
+        return mark.without_read_ahead()  # That belongs to the old plan.
+    if settings.iterable or is_sharded_by_rank(chain) or runs_users_code(chain):
+        raise ValueError(
+            f"The state doesn't fit this loader: it is from the middle of an epoch on {before} ranks, and there are "
+            f"now {ranks}. Only BucketBatchSampler and BlockShuffleSampler can share out the rest again."
+        )
+    return mark
