@@ -175,10 +175,10 @@ def has_own_getitems(dataset: Any) -> bool:
     Ours would only loop over a subclass's `__getitem__`. One that a wrapper's `__getattr__` forwards would bypass the
     wrapper's `__getitem__`, and so would those of torch's wrappers around it.
     """
-    if _is_bypassed(dataset):
-        return False
     getitems = getattr(dataset, "__getitems__", None)
-    return callable(getitems) and getattr(getitems, "__func__", None) is not BatchDataset.__getitems__
+    if not callable(getitems) or getattr(getitems, "__func__", None) is BatchDataset.__getitems__:
+        return False
+    return not _is_bypassed(dataset)
 
 
 def _is_bypassed(dataset: Any) -> bool:

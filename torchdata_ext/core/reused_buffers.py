@@ -5,10 +5,11 @@ class of dataset as they are made, and from then on only the parts that samples 
 delivered only once a shared part has been seen to change: most sharing is of constants, which we leave as they are.
 """
 
+import ctypes
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ _PROBED = 4  # Samples of each class of dataset.
 _LARGEST_PROBED = 64 << 20  # Bytes. A collate function may be handed a huge array only to crop it.
 _MOST_FIELDS = 64  # A longer list or dict is one value, such as a sequence of tokens.
 _MAX_DEPTH = 6  # Which also ends the walk through a sample that contains itself.
-_COMPARED = 1 << 18  # Values. In a larger array we compare about that many.
+_COMPARED = 1 << 18  # Bytes. Of a larger array we compare about that many.
 
 
 def _fields(node: Any, path: Path) -> Iterable[tuple[Hashable, Any]]:
@@ -63,52 +64,90 @@ def _memory_of(node: Any) -> Hashable | None:
     return node.data_ptr() if is_ordinary(node) and node.numel() and not vars(node) else None
 
 
-def _is_unchanged(part: Any, copy: Any) -> bool:
-    if type(part) is dict:
-        return part.keys() == copy.keys() and all(part[key] is copy[key] for key in part)
-    if type(part) is list:
-        return len(part) == len(copy) and all(now is before for now, before in zip(part, copy, strict=True))
-    if type(part) is torch.Tensor:  # As bytes, so that NaN equals itself.
-        part, copy = (one.resolve_conj().resolve_neg().reshape(-1) for one in (part, copy))
-        step = len(copy) // _COMPARED + 1
-        part, copy = (one[::step].clone(memory_format=torch.contiguous_format) for one in (part, copy))
-        return torch.equal(part.view(torch.uint8), copy.view(torch.uint8))
-    step = copy.size // _COMPARED + 1
-    return part.flat[::step].tobytes() == copy.flat[::step].tobytes()
+def _parts(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield a sample and each of its parts, except for huge arrays."""
+    if not (type(node) is np.ndarray or is_ordinary(node)) or node.nbytes <= _LARGEST_PROBED:
+        yield path, node
+    for key, value in _fields(node, path):
+        yield from _parts(value, (*path, key))
+
+
+def _with_copies(node: Any, copies: dict[Path, Any], path: Path = ()) -> Any:
+    node = copies.get(path, node)
+    fields = {key: _with_copies(value, copies, (*path, key)) for key, value in _fields(node, path)}
+    if not fields:
+        return node
+    kind = type(node)
+    return fields if kind is dict else getattr(kind, "_make", kind)(fields.values())
+
+
+def _contents(part: Any) -> Any:
+    """Return what changes when a part is overwritten. For an array that is bytes, so that NaN equals itself."""
+    kind = type(part)
+    if kind is dict:
+        return list(part), list(map(id, part.values()))
+    if kind is list:
+        return list(map(id, part))
+    if kind is np.ndarray:
+        return part.tobytes() if part.nbytes <= _COMPARED else part.flat[:: part.nbytes // _COMPARED + 1].tobytes()
+    if part.nbytes > _COMPARED:
+        part = part.reshape(-1)[:: part.nbytes // _COMPARED + 1]
+    part = part.contiguous()
+    return ctypes.string_at(part.data_ptr(), part.nbytes)  # NumPy would make it a tensor that can't be resized.
+
+
+class _Copy(NamedTuple):
+    """A part of a sample, with its copy and its `_contents` from when it was made."""
+
+    part: Any
+    copy: Any
+    contents: Any
 
 
 class _BatchCopier:
     """This copies parts of one batch's samples as they are made, and notes which are shared and which overwritten."""
 
     def __init__(self, watched: set[Path], overwritten: set[Path]) -> None:
-        self.watched, self.overwritten = set(watched), set(overwritten)
+        self.watched, self.overwritten = list(watched), set(overwritten)
         self.shared: set[Path] = set()
-        self._earlier: dict[tuple[Path, Hashable], tuple[Any, Any]] = {}  # Each part that was copied, and its copy.
+        self._by_memory: dict[tuple[Path, Hashable], _Copy] = {}
+        self._latest: dict[Path, _Copy] = {}
 
-    def copy(self, node: Any, path: Path = (), *, probing: bool) -> Any:
-        kept = node
-        is_huge = probing and (type(node) is np.ndarray or is_ordinary(node)) and node.nbytes > _LARGEST_PROBED
-        if (probing and not is_huge) or path in self.watched:
-            kept = self._copy_part(node, path)
-        fields = {key: self.copy(value, (*path, key), probing=probing) for key, value in _fields(node, path)}
-        if not fields:
-            return kept
-        kind = type(node)
-        return fields if kind is dict else getattr(kind, "_make", kind)(fields.values())
+    def probe(self, sample: Any) -> dict[Path, Any]:
+        """Return a copy of each part of a sample."""
+        copies = self.watch(sample)
+        return copies | {path: self._copy(part, path) for path, part in _parts(sample) if path not in copies}
 
-    def _copy_part(self, part: Any, path: Path) -> Any:
-        if (memory := _memory_of(part)) is None:
-            return part
-        if earlier := self._earlier.get((path, memory)):
-            self.shared.add(path)
-            self.watched.add(path)
-            if path not in self.overwritten and not _is_unchanged(*earlier):
+    def watch(self, sample: Any) -> dict[Path, Any]:
+        """Return a copy of each part of a sample that others have shared."""
+        copies = {}
+        for path in self.watched:
+            part = sample
+            try:
+                for key in path:
+                    part = part[key]
+            except (LookupError, TypeError):  # The samples are unlike.
+                continue
+            copies[path] = self._copy(part, path)
+        return copies
+
+    def _copy(self, part: Any, path: Path) -> Any:
+        earlier = self._latest.get(path)
+        if earlier is None or earlier.part is not part:
+            if (memory := _memory_of(part)) is None:
+                return part
+            earlier = self._by_memory.get((path, memory))
+        if earlier is not None:
+            if path not in self.shared:
+                self.shared.add(path)
+                self.watched = list({*self.watched, path})
+            if path in self.overwritten or _contents(earlier.part) != earlier.contents:
                 self.overwritten.add(path)
-            if path not in self.overwritten and earlier[0] is part:
-                return earlier[1]
-        copy = part.clone() if type(part) is torch.Tensor else part.copy()
-        self._earlier[path, memory] = part, copy
-        return copy
+            elif earlier.part is part:
+                return earlier.copy
+        made = _Copy(part, part.clone() if type(part) is torch.Tensor else part.copy(), _contents(part))
+        self._latest[path] = self._by_memory[path, _memory_of(part)] = made
+        return made.copy
 
 
 class BufferWatch:
@@ -138,22 +177,32 @@ class BufferWatch:
         classes = map(class_of, indices) if class_of and is_probing and self._classes > 1 else itertools.repeat(None)
         originals, copies = [], []
         for sample, kind in zip(samples, classes, strict=False):
-            counts[kind] += 1
-            probing = is_probing and kind not in self._probed and counts[kind] <= _PROBED
             originals.append(sample)
-            copies.append(copier.copy(sample, probing=probing) if probing or copier.watched else sample)
-        if is_probing:
-            self._probed.update(kind for kind, count in counts.items() if count > 1)
+            if is_probing and kind not in self._probed and counts[kind] < _PROBED:
+                counts[kind] += 1
+                copies.append(copier.probe(sample))
+            else:
+                copies.append(copier.watch(sample))
+        self._probed.update(kind for kind, count in counts.items() if count > 1)
         self._watched, self._overwritten = copier.shared | copier.overwritten, copier.overwritten
         if lost := self._overwritten & self._missed:
             raise UnsafeDataset(
                 f"The dataset has begun to write sample{''.join(f'[{key!r}]' for key in min(lost, key=len))} into one "
                 "buffer for every sample, so an earlier batch may have had equal rows. Return a copy of that buffer."
             )
-        return self.check(copies if self._overwritten else originals, indices)
+        if self._overwritten:
+            originals = list(map(_with_copies, originals, copies))
+        if is_probing:
+            self._note_sharing(originals, indices)
+        return self.check(originals, indices)
 
     def check(self, samples: list[Any], indices: Sequence[Any] = ()) -> list[Any]:
-        """Return the samples, after noting the parts that they share, which later batches then copy."""
+        """Return the samples, after a look at whether the last two share a part. Every batch pays for this."""
+        self._note_sharing(samples[-2:], indices[-2:])
+        return samples
+
+    def _note_sharing(self, samples: list[Any], indices: Sequence[Any]) -> None:
+        """Have later batches copy the parts that these samples share, unless a repeated index explains that."""
         found: dict[Path, int] = {}
         try:
             if len(samples) > 1:
@@ -165,4 +214,3 @@ class BufferWatch:
             new = {path for path, count in found.items() if count > repeats} - self._watched
             self._watched |= new
             self._missed |= new
-        return samples

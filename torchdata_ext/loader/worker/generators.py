@@ -33,13 +33,15 @@ class PrivateGenerators:
         self._first_states: dict[int, tuple[Any, int]] = {}  # By id: each generator, and a hash of its state then.
         self._part_numbers: dict[int, int] = {}  # By id, for a long sum.
         self._of_parts: dict[int, Labelled] = {}
+        self.is_outdated = True
+        """Whether to `find` them again before they are next saved."""
 
     def __bool__(self) -> bool:
         return bool(self._by_path)
 
     def find(self) -> bool:
         """Look for them anew, and return whether any is at a new path."""
-        known, job = self._by_path, self._job
+        known, job, self.is_outdated = self._by_path, self._job, False
         self._by_path = _generators_in({"dataset": job.dataset, "collate_fn": job.collate_fn})
         parts = list(leaves(job.dataset, stacks=False)) if self._by_path else []
         if len(parts) > FEW:
@@ -85,12 +87,15 @@ class PrivateGenerators:
 
     def capture(self) -> bytes | None:
         """Return their states, pickled, or None if there are none. A long sum's would cost more than its batches."""
+        if self.is_outdated:
+            self.find()
         if not self._by_path or self._part_numbers:
             return None
         return pickle.dumps({path: state_of(generator) for path, generator in self._by_path.items()})
 
     def restore(self, captured: bytes | None) -> None:
         if captured is not None:
+            self.find()
             for path, state in pickle.loads(captured).items():
                 if path in self._by_path:
                     set_state(self._by_path[path], state)

@@ -113,12 +113,11 @@ class MapProgress(Progress):
     def begin(self, start: Start) -> None:
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
-        self._generators.find()
         if start.snapshot is not None:
             self.go_back(start.snapshot)
         if self._tell_epoch(start):
             self._restored = None
-            self._generators.find()
+        self._generators.is_outdated = True
 
     def go_back(self, snapshot: Snapshot) -> None:
         if snapshot.state is not None:
@@ -134,11 +133,13 @@ class MapProgress(Progress):
         self._count, self._restored = 0, snapshot if snapshot.state or snapshot.anchor else None
 
     def _fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+        if key is not None and self._generators.is_outdated:
+            self._generators.find()
         batch = self._seeded_fetch(key, number, indices, positions)
         if self._is_first_batch:
-            self._is_first_batch = False
+            self._is_first_batch, self._generators.is_outdated = False, True
             # A generator that the dataset made on first use wasn't seeded in time. Loading again would move a state.
-            if self._generators.find() and key is not None and not self._stateful:
+            if key is not None and self._generators.find() and not self._stateful:
                 return self._seeded_fetch(key, number, indices, positions)
         return batch
 
