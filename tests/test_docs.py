@@ -8,7 +8,7 @@ from tests.hdf5.files import write
 from tests.helpers import ROOT, run_python
 from tests.speech.corpus import corpus
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page):

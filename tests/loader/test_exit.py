@@ -53,11 +53,18 @@ if __name__ == "__main__":
         held.append(begun(kind(Waits(), 8, num_workers="auto", multiprocessing_context=method, on_error="retry")))
         held += [begun(kind(Waits(), 8, concurrency=4)), begun(kind(Awaits(), 8))]
         held.append(begun(parallel_map(abs, range(99), **workers)))
-    torch.held_by_a_library = held[1]
+    # Python then empties the modules, ours before this one, so the finalizers run without their globals.
+    sys.modules_held = list(sys.modules.values())
 """
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+METHODS = [
+    pytest.param(method, marks=() if method == "fork" else pytest.mark.slow)
+    for method in multiprocessing.get_all_start_methods()
+]
+
+
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("way", ["python", "portable", "run"])
 def test_it_ends_quietly(method, way, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)

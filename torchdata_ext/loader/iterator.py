@@ -1,12 +1,13 @@
 """What `iter(loader)` gives: torch's iterator protocol over our engine."""
 
-import atexit
 import itertools
 import logging
 import os
 import statistics
+import sys
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ import torch
 from torch.utils import data
 
 from torchdata_ext.core import callers, plans, torch_private
+from torchdata_ext.core.exiting import close_at_exit
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
@@ -91,19 +93,9 @@ class _Running:
             transfer.close()
 
     def close(self) -> None:
-        _unstopped.discard(self)
         self.end_transfer()
         self.engine.close()
         self.current.feed.close()
-
-
-_unstopped: "weakref.WeakSet[_Running]" = weakref.WeakSet()
-
-
-@atexit.register
-def _stop_all() -> None:
-    for running in list(_unstopped):
-        running.close()
 
 
 class LoaderIterator(Carrier):
@@ -133,7 +125,7 @@ class LoaderIterator(Carrier):
         self._sized, self._dataset = torch_private.index_sampler(loader), loader.dataset
         self._make_engine(loader, planned)
         self._running, self._borrowed = _Running(self._engine, planned), False
-        _unstopped.add(self._running)
+        close_at_exit(self._running)
         kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
         self._profile_name = f"enumerate(DataLoader)#{kind}DataLoaderIter.__next__"
         try:
@@ -261,9 +253,10 @@ class LoaderIterator(Carrier):
     def _shutdown_workers(self) -> None:
         self._running.close()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # A `weakref.finalize` would hold the dataset, and so for ever a loader that the dataset refers to.
-        if "_running" in vars(self):
+        # At exit we have been closed already, and the modules that closing needs may have been emptied.
+        if not is_finalizing() and "_running" in vars(self):
             self._running.close()
 
     def __iter__(self) -> "LoaderIterator":

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch.multiprocessing
 
+from torchdata_ext.core.exiting import close_at_exit
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.driver import Engine, Patience, Position
@@ -117,6 +118,7 @@ def parallel_map(
 
     def results() -> Generator[R, None, None]:
         engine = Engine(job, multiprocessing_context, failures)
+        close_at_exit(engine)
         try:
             engine.begin(feed, Start(0, key, None), Position([None] * policy.workers), policy, patience)
             while task := engine.next_task():
