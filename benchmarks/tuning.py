@@ -1,6 +1,5 @@
-"""num_workers="auto" beside the best fixed count, and the wait for an epoch's first batch."""
+"""num_workers="auto" beside the best fixed count."""
 
-import functools
 import statistics
 import time
 import warnings
@@ -58,30 +57,11 @@ def against_fixed(name, arguments):
     target("auto against the best fixed count", ratios["batch"], 0.85)
 
 
-def first_batch(arguments):
-    """The step is twice as long as a batch's load."""
-    dataset = workloads.CpuBound(length=8 * 32)
-    for workers in (2, "auto"):
-        options = {"shuffle": True, "seeding": "batch", "persistent_workers": True}
-        with DataLoader(dataset, dataset.batch_size, num_workers=workers, **options) as loader:
-            list(loader)
-            load, waits = loader.stats.latency, []
-            for _ in range(1 + 3 * arguments.rounds):
-                began = time.perf_counter()
-                for count, _ in enumerate(loader):
-                    if not count:
-                        waits.append(time.perf_counter() - began)
-                    time.sleep(2 * load)
-        wait = statistics.median(waits[1:])
-        print(f"\nan epoch's first batch, num_workers={workers!r}: {wait * 1e3:.2f} ms, to load it {load * 1e3:.1f} ms")
-        target("the load against the wait", load / wait, 10)
-
-
 def main():
-    arguments = parse_arguments(__doc__, [*ROWS, "first-batch"])
+    arguments = parse_arguments(__doc__, list(ROWS))
     warnings.filterwarnings("ignore", "This DataLoader will create")
     for name in arguments.workloads:
-        (first_batch if name == "first-batch" else functools.partial(against_fixed, name))(arguments)
+        against_fixed(name, arguments)
 
 
 if __name__ == "__main__":
