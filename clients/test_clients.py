@@ -1,11 +1,13 @@
 """Two epochs of each library's data are the same under our loader and torch's."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from torch.utils import data
 
-from tests.helpers import assert_same, draw, seed_everything
+from tests.helpers import as_rank, assert_same, draw, seed_everything
 from tests.loader.faults import Sometimes, raising, sigkill
 from torchdata_ext import DataLoader
 
@@ -216,3 +218,30 @@ def test_a_hugging_face_stream_loses_nothing_to_a_retry_or_a_resume(workers, tro
         first.close()
         got += epochs(second, 3)
     assert got == epochs(make(), 3)
+
+
+@pytest.mark.parametrize("buffer", [None, 5])
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_split_hugging_face_stream_resumes_from_rank_0s_state_and_then_from_its_own(workers, buffer, steps):
+    import datasets
+    from datasets.distributed import split_dataset_by_node
+
+    def make(rank):
+        stream = datasets.Dataset.from_dict({"n": range(96)}).to_iterable_dataset(num_shards=8)
+        stream = stream.shuffle(seed=0, buffer_size=buffer) if buffer else stream
+        return DataLoader(split_dataset_by_node(stream, rank, 2), 3, **workers)
+
+    def run(loader, epoch, count=None):
+        loader.set_epoch(epoch)
+        return [batch["n"].tolist() for batch in itertools.islice(loader, count)]
+
+    with as_rank(0), make(0) as loader:
+        run(loader, 0, steps)
+        state = loader.state_dict()
+    with as_rank(1), make(1) as whole, make(1) as first, make(1) as second:
+        epoch = int(steps is None)
+        expected = [run(whole, number) for number in range(2)][epoch][steps:]
+        first.load_state_dict(state)
+        seen = run(first, epoch, 2)
+        second.load_state_dict(first.state_dict())
+        assert seen + run(second, epoch) == expected

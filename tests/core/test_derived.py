@@ -107,3 +107,10 @@ def test_a_sum_of_2000_parts_stays_flat(tmp_path):
     for whole in (sum(parts[1:], parts[0]), functools.reduce(lambda later, part: part + later, parts[::-1])):
         assert next(iter(DataLoader(whole, 2000))).tolist() == whole.column("x")[:].tolist() == list(range(2000))
         assert pickle.loads(pickle.dumps(whole.subset([1999])))[0] == whole[-1] == 1999
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchs_own_sum_may_nest_as_deep_as_torch_allows(workers, forked):
+    parts = [data.TensorDataset(torch.tensor([row])) for row in range(700)]
+    ((batch,),) = DataLoader(sum(parts[1:], parts[0]), 700, num_workers=workers)
+    assert batch.tolist() == list(range(700))

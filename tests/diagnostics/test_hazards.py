@@ -105,6 +105,39 @@ def test_a_writable_file_that_each_worker_opens_again_or_only_logs_to_is_left_al
         assert os.fstat(log.fileno()).st_size == 24
 
 
+class TakesTurns(data.IterableDataset):
+    def __init__(self, file):
+        self.file, self.lock = file, multiprocessing.Lock()
+
+    def __iter__(self):
+        while True:
+            with self.lock:
+                record = self.file.read(8)
+            if not record:
+                return
+            yield record[0]
+
+
+def test_a_stream_whose_workers_share_a_position_under_a_lock_keeps_it(path, forked):
+    with open(path, "rb", buffering=0) as file:
+        assert sorted(flat(DataLoader(TakesTurns(file), 4, num_workers=2))) == list(range(24))
+
+
+def test_objects_that_refuse_questions_stop_nothing(forked):
+    class Stateless(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+    class Unsure(io.RawIOBase):
+        def readable(self):
+            raise NotImplementedError
+
+    dataset = Numbers(4)
+    dataset.things = [Stateless(), Unsure()]
+    for options in ({"num_workers": 2}, {"seeding": "batch", "concurrency": 2}):
+        assert flat(DataLoader(dataset, 2, **options)) == [0, 1, 2, 3]
+
+
 def test_a_pipe_is_refused_with_several_workers(forked):
     reading, writing = os.pipe()
     os.close(writing)
@@ -135,12 +168,14 @@ class Locked(Records):
             return super().__getitem__(index)
 
 
-def test_threads_may_share_a_file_that_is_locked_or_never_moved(path, tmp_path):
+def test_threads_may_share_a_file_that_is_locked_or_never_moved_and_have_their_own(path, tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("records", RECORDS)
     with open(path, "rb") as file, zipfile.ZipFile(tmp_path / "a.zip") as archive:
         file.read(3)
+        own = [io.BytesIO(bytes([index])) for index in range(24)]
         for dataset in (
+            Numbers(24, lambda index: own[index].read()[0]),
             Numbers(24, lambda index: os.pread(file.fileno(), 1, 8 * index)[0]),
             Numbers(24, lambda index: archive.read("records")[8 * index]),
             Locked(file),
@@ -206,6 +241,11 @@ def in_the_last_transform(draw):
     return Noise(8, lambda: sum(step() for step in steps))
 
 
+def in_a_wrapped_sum():
+    parts = data.ConcatDataset([Noise(1, random.Random(seed).random) for seed in range(12)])
+    return Numbers(8, lambda index: parts[index + 4])
+
+
 HOLDERS = {
     **{name: lambda make=make: Noise(8, make()) for name, make in GENERATORS.items()},
     "a global": lambda: Numbers(8, lambda _: from_the_module()),
@@ -215,6 +255,7 @@ HOLDERS = {
     "a long sum": lambda: data.Subset(
         data.ConcatDataset([Noise(1, Slotted()) for _ in range(3000)]), range(2992, 3000)
     ),
+    "a wrapped sum": in_a_wrapped_sum,
     "first use": lambda: MadeOnFirstUse(8),
 }
 

@@ -79,7 +79,7 @@ def ddp(run):
     if run == "resumed":
         loader.load_state_dict(torch.load("state.pt", weights_only=True))
     else:
-        for refused in (loader_of("buckets"), loader_of("sharded", seed=RANK, budget=41)):
+        for refused in (loader_of("buckets"), *(loader_of("sharded", seed=seed, budget=41) for seed in (0, RANK))):
             try:
                 next(iter(refused))
             except ValueError as error:

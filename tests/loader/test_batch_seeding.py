@@ -82,6 +82,17 @@ def test_with_a_generator_the_order_after_a_break_depends_only_on_the_seeds(stop
     assert orders(seed=8)[0] != first != orders(generator_seed=1)[0]
 
 
+def test_a_loader_that_is_built_again_around_one_generator_has_a_new_order():
+    options = {"generator": torch.Generator().manual_seed(0), "seeding": "batch", "seed": 0}
+    assert order_of(DataLoader(range(48), 8, True, **options)) != order_of(DataLoader(range(48), 8, True, **options))
+
+
+def test_ranks_that_cannot_compare_their_loaders_seeds_do_not_lend_them():
+    shares = [BucketBatchSampler([1] * 200, batch_size=4, num_replicas=2, rank=rank) for rank in range(2)]
+    loaders = [DataLoader(range(200), batch_sampler=one, seeding="batch", seed=42 + k) for k, one in enumerate(shares)]
+    assert sorted(order_of([*loaders[0], *loaders[1]])) == list(range(200))
+
+
 def test_a_sampler_without_a_seed_takes_the_loaders():
     def make(sampler_seed=None, **options):
         batches = BucketBatchSampler([1] * 200, batch_size=4, seed=sampler_seed)

@@ -189,6 +189,60 @@ def test_workers_restart_only_for_a_change_and_keep_torchs_random_streams():
     assert restarts == [True, False, True]
 
 
+class GoesOn(data.IterableDataset):
+    """Each epoch takes the next four samples. Its state may have its epoch too."""
+
+    def __init__(self, saved):
+        self.saved, self.place, self.epoch = saved, 0, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        for _ in range(4):
+            self.place += 1
+            yield 100 * self.epoch + self.place
+
+    def state_dict(self):
+        return {name: getattr(self, name) for name in self.saved}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Permuted(Numbers):
+    """Its `set_epoch` draws an order, which all workers must agree on."""
+
+    def __init__(self, private):
+        super().__init__(24)
+        self.shuffling, self.noise = np.random.default_rng(0) if private else None, np.random.default_rng(1)
+        self.order = np.arange(24)
+
+    def set_epoch(self, epoch):
+        self.order = (self.shuffling or np.random).permutation(24)
+
+    def __getitem__(self, index):
+        return self.order[index], self.noise.random()
+
+
+@pytest.mark.parametrize("saved", [["place"], ["place", "epoch"]])
+def test_restarted_workers_keep_what_set_epoch_leaves_alone(saved):
+    with DataLoader(GoesOn(saved), 4, num_workers=1, persistent_workers=True) as loader:
+        assert [loader.dataset.set_epoch(epoch) or next(iter(loader))[0] for epoch in range(3)] == [1, 105, 209]
+    with DataLoader(Permuted(True), 8, num_workers=1, persistent_workers=True) as loader:
+        assert len({loader.dataset.set_epoch(epoch) or next(iter(loader))[1][0].item() for epoch in range(3)}) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*private random")
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("seeding", ["worker", "batch"])
+def test_an_order_that_set_epoch_draws_is_the_same_in_every_worker(private, seeding):
+    with DataLoader(Permuted(private), 4, num_workers=2, persistent_workers=True, seeding=seeding) as loader:
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            assert torch.cat([order for order, _ in loader]).tolist() == loader.dataset.order.tolist()
+
+
 @pytest.mark.parametrize("call", [9, 11])
 def test_a_replacement_worker_gets_every_set_epoch_that_the_lost_one_had(call, forked):
     dataset = Told(Sometimes({call}, sigkill))

@@ -1,5 +1,6 @@
 """A sample is what the user's `__getitem__` returned, even where torch's loader gives something else."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -30,7 +31,7 @@ def numbers_in(batches):
 
 AROUND = {
     "alone": lambda dataset: dataset,
-    "subset": lambda dataset: data.Subset(dataset, range(4)),
+    "subset": lambda dataset: data.Subset(dataset, range(len(dataset))),
     "stack": data.StackDataset,
     "sum": lambda dataset: data.ConcatDataset([dataset]),
 }
@@ -85,6 +86,8 @@ SCRATCHES = {
     "a new view": lambda: scratch(4, lambda buffer: buffer[:2]),
     "a tensor over it": lambda: scratch(4, torch.from_numpy),
     "nested": lambda: scratch(4, lambda buffer: {"a": Pair(buffer, [buffer[0]])}),
+    "in an OrderedDict": lambda: scratch(4, lambda buffer: collections.OrderedDict(x=buffer)),
+    "in a UserDict": lambda: scratch(4, lambda buffer: collections.UserDict(x=buffer)),
     "two in turn": lambda: scratch(4, buffers=2),
     "one dict": one_dict,
     "one list": one_list,
@@ -103,12 +106,11 @@ class Streamed(data.IterableDataset):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_reused_buffer_gives_each_sample_its_own_row(kind, workers, forked):
     for around, collate in itertools.product(
-        (AROUND["alone"], Streamed), (None, lambda rows: data.default_collate(rows))
+        (*AROUND.values(), Streamed), (None, lambda rows: data.default_collate(rows))
     ):
         batches = DataLoader(around(Numbers(18, SCRATCHES[kind]())), 6, num_workers=workers, collate_fn=collate)
-        assert [set(map(tuple, numbers_in([batch]))) for batch in batches] == [
-            {tuple(range(start, start + 6))} for start in (0, 6, 12)
-        ]
+        for start, batch in zip((0, 6, 12), batches, strict=True):
+            assert set(map(tuple, numbers_in([batch]))) == {tuple(range(start, start + 6))}
 
 
 class Other(Numbers):
@@ -135,6 +137,15 @@ def test_reuse_that_begins_too_late_to_be_mended_is_refused():
     dataset = Numbers(12, lambda index: (np.zeros(4) if index < 4 else load(index), index))
     with pytest.raises(RuntimeError, match=r"sample\[0\] into one buffer.*Return a copy"):
         list(DataLoader(dataset, 4, on_error="skip"))
+
+
+def test_a_large_constant_is_copied_once_at_most_and_refused_if_it_then_changes(monkeypatch):
+    constant, clones, clone = torch.zeros(300, 300).T, [], torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda self: clones.append(self.shape) or clone(self))
+    batches = iter(DataLoader(Numbers(48, lambda index: constant.fill_(index // 42)), 8, collate_fn=len))
+    assert list(itertools.islice(batches, 5)) == [8] * 5 and len(clones) == 1
+    with pytest.raises(RuntimeError, match="into one buffer"):
+        next(batches)
 
 
 def test_constants_and_repeated_samples_reach_the_collate_function_untouched():

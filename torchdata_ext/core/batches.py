@@ -89,26 +89,26 @@ def blocks_of(dataset: Any) -> Blocks | None:
 
 def prepare_for_workers(dataset: Any) -> None:
     """Tell our datasets in this one that they are about to be copied into new workers."""
-    _prepare(dataset, None)
-
-
-def _prepare(dataset: Any, whole: Whole | None) -> None:
-    reader = _reader(dataset)
-    if type(reader) is _OneByOne:
-        whole = None  # A user's code reads this, sample by sample.
-    elif whole is None and isinstance(reader, _Sum):
-        whole = reader.whole()
-    if isinstance(dataset, BatchDataset):
-        dataset._before_workers(whole)
-    for inner in _inside(dataset):
-        _prepare(inner, whole)
+    waiting: list[tuple[Any, Whole | None]] = [(dataset, None)]
+    while waiting:
+        dataset, whole = waiting.pop()
+        if not _holds_ours(dataset):
+            continue
+        reader = _reader(dataset)
+        if type(reader) is _OneByOne:
+            whole = None  # A user's code reads this, sample by sample.
+        elif whole is None and isinstance(reader, _Sum):
+            whole = reader.whole()
+        if isinstance(dataset, BatchDataset):
+            dataset._before_workers(whole)
+        waiting += [(inner, whole) for inner in reversed(list(_inside(dataset)))]
 
 
 def _inside(dataset: Any) -> Iterable[Any]:
     # A user's subclass may not have called torch's constructor.
     if isinstance(dataset, Subset):
         return [getattr(dataset, "dataset", None)]
-    inner = getattr(dataset, "datasets", ()) if isinstance(dataset, _WRAPPERS) else ()
+    inner = (getattr(dataset, "datasets", None) or ()) if isinstance(dataset, _WRAPPERS) else ()
     return inner.values() if isinstance(inner, dict) else inner
 
 
@@ -122,15 +122,17 @@ def _ours_in(dataset: Any) -> Iterator[BatchDataset]:
 
 
 def _holds_ours(dataset: Any) -> bool:
-    if isinstance(dataset, BatchDataset | Wrapper):
-        return True
-    inner, nested = _inside(dataset), False
-    # By type first, since a sum may have thousands of other people's datasets.
-    for kind in set(map(type, inner)):
-        if issubclass(kind, BatchDataset):
+    waiting = [dataset]  # Not recursion, since torch's `a + b + ...` nests as deep as it has parts.
+    while waiting:
+        if isinstance(dataset := waiting.pop(), BatchDataset | Wrapper):
             return True
-        nested = nested or issubclass(kind, _WRAPPERS)
-    return nested and any(map(_holds_ours, inner))
+        inner = _inside(dataset)
+        kinds = set(map(type, inner))  # By type first, since a sum may have thousands of other people's datasets.
+        if any(issubclass(kind, BatchDataset) for kind in kinds):
+            return True
+        if any(issubclass(kind, _WRAPPERS) for kind in kinds):
+            waiting += inner
+    return False
 
 
 def _reader(dataset: Any) -> "_OneByOne":

@@ -295,22 +295,30 @@ def check_covers(sampler: PlannedSampler, dataset: Any) -> None:
         )
 
 
-def lend_seed(sampler: PlannedSampler, seed: int | None) -> None:
-    """Give a sampler without a seed of its own that of its loader, or 0 if that has none."""
+def lend_seed(sampler: PlannedSampler, seed: int) -> None:
+    """Give a sampler the seed of its loader, unless it has its own."""
     if not sampler._has_seed:
-        sampler._seed = seed or 0
+        sampler._seed = seed
 
 
-def check_lent_seed(sampler: PlannedSampler) -> None:
-    """Refuse a loader's seed that differs between the ranks that share a plan, as `seed + rank` does."""
-    if sampler._has_seed or not 1 < sampler._rank_and_count()[1] == replica_and_count()[1]:
-        return
-    name = f"{sampler._kind} {sorted(sampler._identity.items())}"
-    if (other := value_of_first_rank(name, str(sampler._seed))) != str(sampler._seed):
+def seed_to_lend(sampler: PlannedSampler, seed: int | None) -> int:
+    """Return the loader's seed, or 0 where we can't check that the ranks which share a plan have the same.
+
+    It is a common habit to give each rank's loader `seed + rank`.
+    """
+    if seed is None or sampler._has_seed:
+        return 0
+    if (ranks := sampler._rank_and_count()[1]) == 1:
+        return seed
+    other = value_of_first_rank(f"{sampler._kind} {ranks} {sorted(sampler._identity.items())}", str(seed))
+    if other is None:
+        return 0
+    if other != str(seed):
         raise ValueError(
-            f"{type(sampler).__name__} has no seed, so it takes the loader's, which is {sampler._seed} on this rank "
-            f"and {other} on another. The ranks' shares would overlap. Give the sampler a seed, the same on every rank."
+            f"{type(sampler).__name__} has no seed, so it takes the loader's, which is {seed} on this rank and {other} "
+            "on another. The ranks' shares would overlap. Give the sampler a seed, the same on every rank."
         )
+    return seed
 
 
 def usual_batch_size(sampler: PlannedSampler) -> int:

@@ -7,6 +7,7 @@ be given the same batches. Data is therefore shared out between replicas rather 
 import math
 import os
 import sys
+from collections import Counter
 from typing import Any
 
 import torch.distributed
@@ -16,7 +17,7 @@ from torchdata_ext.core import torch_private
 _WITHIN_A_REPLICA = ("tp", "cp", "pp")
 """What meshes call the dimensions of tensor, context and pipeline parallelism."""
 
-_asked: set[str] = set()
+_asked = Counter[str]()
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -38,20 +39,19 @@ def replica_and_count() -> tuple[int, int]:
     return _place_in_lightnings_mesh() or (rank, ranks)
 
 
-def value_of_first_rank(name: str, value: str) -> str:
-    """Return the value that the first rank to get here gave for this name. Unlike a collective, this never waits.
+def value_of_first_rank(name: str, value: str) -> str | None:
+    """Return the value that the first rank to get here gave for this use of a name, or None if we can't ask.
 
-    A process asks once for each name, since the ranks may not meet a later use of it in the same order.
+    Unlike a collective, this never waits.
     """
-    store = torch_private.default_store()
-    if store is None or name in _asked:
-        return value
-    _asked.add(name)
+    if rank_and_world_size()[1] == 1 or (store := torch_private.default_store()) is None:
+        return None
+    _asked[name] += 1
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart.
     try:
-        return store.compare_set(f"torchdata_ext/{attempt}/{name}", "", value).decode()
+        return store.compare_set(f"torchdata_ext/{attempt}/{name}/{_asked[name]}", "", value).decode()
     except (RuntimeError, NotImplementedError):  # Not every kind of store has this operation.
-        return value
+        return None
 
 
 def has_unused_mesh() -> bool:

@@ -16,7 +16,8 @@ _VALUES = 64
 def outline(datasets: list[Any]) -> dict[str, Any]:
     """Describe each part of these datasets briefly, by its path, in a time that doesn't depend on their sizes."""
     found = {}
-    for path, value, _ in walk({f"datasets[{number}]": dataset for number, dataset in enumerate(datasets)}):
+    roots = {f"datasets[{number}]": dataset for number, dataset in enumerate(datasets)}
+    for path, value, _ in walk(roots, into_globals=False):
         with contextlib.suppress(Exception):  # A proxy may refuse any question.
             found[path] = _describe(value)
     return found

@@ -1,6 +1,7 @@
 """Finding what corrupts data once a dataset is copied into workers, or shared by threads: files and generators."""
 
 import io
+import math
 import random
 import re
 import sys
@@ -21,9 +22,9 @@ _REOPENS = {"getpid", "get_worker_info", "register_at_fork"}
 _TAKES_TURNS = re.compile(r"(?i)(?<![bc])lock|mutex|get_ident|get_native_id|current_thread")
 
 
-def private_generators(roots: dict[str, Any]) -> Iterator[Reached]:
+def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) -> Iterator[Reached]:
     """Yield the random generators that `roots` hold, other than the global ones and the system's."""
-    for reached in walk(roots):
+    for reached in walk(roots, every_dataset=every_dataset):
         kind = type(reached.value)
         is_copied = issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom)
         if is_copied and all(reached.value is not one for one in _GLOBAL):
@@ -42,11 +43,29 @@ def repeated_numbers_advice(roots: dict[str, Any], worker_init_fn: Any) -> str |
     return None
 
 
-def unguarded_files(roots: dict[str, Any]) -> Iterator[Reached]:
-    """Yield the open, readable files that `roots` hold, unless their owners' code seems to take turns at them."""
+def unguarded_files(roots: dict[str, Any], samples: float = math.inf) -> Iterator[Reached]:
+    """Yield the open, readable files that `roots` hold, unless their owners' code seems to take turns at them.
+
+    A container with an item for each of so many `samples` holds no file that they share.
+    """
+    for_each_sample: tuple[str, ...] = ()
     for reached in walk(roots):
-        if _is_open_file(reached.value) and not any(map(_TAKES_TURNS.search, _names_around(reached.owners))):
+        if type(reached.value) in (list, tuple, dict) and len(reached.value) >= samples:
+            for_each_sample += (f"{reached.path}[",)
+        elif _is_open_file(reached.value) and not (_takes_turns(reached) or reached.path.startswith(for_each_sample)):
             yield reached
+
+
+def files_under_a_process_lock(roots: dict[str, Any]) -> list[Any]:
+    """Return the open files that workers seem to take turns at, each going on where another stopped."""
+    found = list(walk(roots))
+    if not any(type(value).__module__ == "multiprocessing.synchronize" for _, value, _ in found):
+        return []
+    return [reached.value for reached in found if _is_open_file(reached.value) and _takes_turns(reached)]
+
+
+def _takes_turns(file: Reached) -> bool:
+    return any(map(_TAKES_TURNS.search, _names_around(file.owners)))
 
 
 def stays_inherited(file: Reached, worker_init_fn: Any) -> bool:
@@ -63,7 +82,7 @@ def _is_open_file(value: Any) -> bool:
         return False
     try:
         return value.readable() and (isinstance(value, io.BytesIO) or value.fileno() > 2)
-    except (OSError, ValueError, AttributeError):  # It is closed, or has no descriptor.
+    except Exception:  # It is closed, has no descriptor, or is a subclass that won't say.
         return False
 
 

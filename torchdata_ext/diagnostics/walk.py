@@ -1,4 +1,4 @@
-"""A bounded walk over the user's objects, which runs none of their code.
+"""A bounded walk over the user's objects, which calls none of their loading code.
 
 It can miss things. So what it finds may lead to a repair, advice or a refusal, and what it misses permits nothing.
 """
@@ -21,8 +21,7 @@ from torchdata_ext.core.generators import GENERATORS
 _MAX_OBJECTS = 2000  # For each dataset, so that one part of a sum can't hide the others.
 _MAX_DEPTH = 12
 _MAX_ATTRIBUTES = 200
-FEW = 8
-"""How many of a container's data, and of its datasets of each class, the walk looks at. The rest are usually alike."""
+_FEW = 8  # Of a container's data, and of its datasets of each class. The rest are usually alike.
 _CODE_ITEMS = 256  # Transforms and generators all differ, so we look further for those.
 _ATOMS = (str, bytes, int, float, type, types.NoneType, types.ModuleType, np.ndarray, np.generic, torch.Tensor)
 _OPAQUE_MODULES = ("logging", "h5py", "multiprocessing")
@@ -43,8 +42,11 @@ class Reached(NamedTuple):
     owners: Owners
 
 
-def walk(roots: dict[str, Any]) -> Iterator[Reached]:
-    """Yield the objects that `roots` hold or that their code names, the nearest first."""
+def walk(roots: dict[str, Any], *, every_dataset: bool = False, into_globals: bool = True) -> Iterator[Reached]:
+    """Yield the objects that `roots` hold or that their code names, the nearest first.
+
+    With `every_dataset`, the time grows with the parts of a sum.
+    """
     datasets = deque(Reached(name, root, ()) for name, root in roots.items())
     seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
     while datasets:
@@ -57,24 +59,24 @@ def walk(roots: dict[str, Any]) -> Iterator[Reached]:
             elif id(value) not in seen:
                 seen[id(value)] = value
                 yield reached
-                for name, step, part in _steps(value) if len(owners) < _MAX_DEPTH else ():
+                for name, step, part in _steps(value, every_dataset, into_globals) if len(owners) < _MAX_DEPTH else ():
                     queue = datasets if issubclass(type(part), Dataset) else waiting
                     queue.append(Reached(path + step, part, (*owners, (type(value), name))))
 
 
-def _steps(value: Any) -> list[Step]:
+def _steps(value: Any, every_dataset: bool, into_globals: bool) -> list[Step]:
     with contextlib.suppress(Exception):  # A proxy may refuse any question.
-        return [*parts(value), *_named_by_code(value)]
+        return [*parts(value, every_dataset=every_dataset), *(_named_by_code(value) if into_globals else ())]
     return []
 
 
-def parts(value: Any) -> Iterator[Step]:
+def parts(value: Any, *, every_dataset: bool = False) -> Iterator[Step]:
     """Yield what an object holds. Of a long container, that is only some items."""
     kind = type(value)
     if kind in (list, tuple, deque):
-        yield from _some_items(enumerate(value))
+        yield from _some_items(enumerate(value), every_dataset)
     elif issubclass(kind, dict):
-        yield from _some_items(dict.items(value))
+        yield from _some_items(dict.items(value), every_dataset)
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The cell is empty.
@@ -91,17 +93,17 @@ def parts(value: Any) -> Iterator[Step]:
         yield from _attributes(value)
 
 
-def _some_items(items: Iterable[tuple[Any, Any]]) -> Iterator[Step]:
+def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterator[Step]:
     datasets = Counter[type]()
     for count, (key, item) in enumerate(items):
         kind = type(item)
         if issubclass(kind, Dataset):
             datasets[kind] += 1
-            is_wanted = datasets[kind] <= FEW
+            is_wanted = every_dataset or datasets[kind] <= _FEW
         elif count >= _CODE_ITEMS and not datasets:
             return
         else:
-            is_wanted = count < FEW or callable(item) or issubclass(kind, GENERATORS)
+            is_wanted = count < _FEW or callable(item) or issubclass(kind, GENERATORS)
         if is_wanted:
             yield None, f"[{key!r}]", item
 

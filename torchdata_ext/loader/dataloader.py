@@ -271,7 +271,6 @@ def _check_options(loader: DataLoader[Any]) -> None:
         raise ValueError(reason)
     if isinstance(sampler := sampler_chain(settings.index_sampler())[-1], plans.PlannedSampler):
         plans.check_covers(sampler, loader.dataset)
-        plans.lend_seed(sampler, settings.options.seed)
     ours = {"on_error", "seeding", "device", "worker_memory_limit", "concurrency"}
     if ours & settings.options.changed().keys() and (reason := why_left_to_torch(loader)):
         raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")

@@ -31,7 +31,7 @@ from torchdata_ext.loader.resume.checkpoint import Pass
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.transport.codec import Encoded
-from torchdata_ext.loader.transport.records import Loads, Snapshot, Status
+from torchdata_ext.loader.transport.records import Loads, Status
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.loader.user_state import is_stateful
 
@@ -219,11 +219,11 @@ class LoaderIterator(Carrier):
         meter.add_wait(began)
 
     def _restart_workers(self, loader: data.DataLoader[Any], planned: Pass) -> None:
-        """Give the epoch workers with new copies of the dataset. Their random streams go on, as torch's would."""
+        """Give the epoch workers with new copies of the dataset. Their streams and states go on, as torch's would."""
         self._engine.close()
         self._make_engine(loader, planned)
         self._running.engine = self._engine
-        planned.position = Position([one and Snapshot(one.streams) for one in planned.position.snapshots])
+        planned.position = Position(self._epoch_watch.for_new_copies(planned.position.snapshots))
 
     def deliver_through(self, transfer: Transfer) -> bool:
         """Use a `DevicePrefetcher`'s transfer until the epoch ends. Return False if we transfer already."""

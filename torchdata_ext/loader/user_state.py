@@ -16,6 +16,8 @@ _NUMPY = "torchdata_ext.numpy"
 _CHEAP_SECONDS = 200e-6
 _WAIT_PER_COST = 50
 
+SAVE_EACH = "Save each rank's state and load it on that rank."
+
 
 def attribute(holder: Any, name: str, default: Any = None) -> Any:
     """Look for an attribute that torch never asks for, and that a user's object may therefore refuse with any error."""
@@ -34,7 +36,7 @@ def inexact_resume(cause: str) -> ValueError:
     """Return the refusal of a state from which samples might be lost or repeated."""
     return ValueError(
         f"The loader can't resume exactly, so samples could be lost or repeated. {cause} To go on all the same, call "
-        "load_state_dict(state, exact=False)."
+        "load_state_dict(state, exact=False). Where a framework makes that call, override it in a subclass."
     )
 
 

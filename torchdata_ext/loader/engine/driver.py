@@ -16,7 +16,7 @@ from torchdata_ext.loader.engine.processes import GRACE, TICK, ProcessPool
 from torchdata_ext.loader.engine.reporter import Finding, Reporter, exception_context
 from torchdata_ext.loader.engine.supervisor import Assign, Fail, Kill, Policy, Record, Spawn, Supervisor, Tally, Task
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import Job, Order, Snapshot, Start, Status
+from torchdata_ext.loader.transport.records import EpochCall, Job, Order, Snapshot, Start, Status
 
 
 class Position(NamedTuple):
@@ -55,7 +55,7 @@ class Engine:
         self._inline = not job.num_workers
         self._pool: Pool = self._processes or InlinePool(job)
         self.processes = self._processes.processes if self._processes else []
-        self._named_epochs: list[int] | None = None  # Those after the first, which the pool's copy has missed.
+        self._named_epochs: list[EpochCall] | None = None  # Those after the first, which the pool's copy has missed.
         self._supervisor = Supervisor(Policy(0, 0), [])
         self._snapshots: list[Snapshot | None] = []
         self._turn = 0
@@ -69,7 +69,7 @@ class Engine:
         if self._named_epochs is None:
             self._named_epochs = []
         elif start.told:
-            self._named_epochs.append(start.epoch)
+            self._named_epochs.append(start.told)
         self._start = start._replace(missed_epochs=tuple(self._named_epochs) if self._processes else ())
         self._feed, self._patience = feed, patience
         self._supervisor = Supervisor(policy, *position)

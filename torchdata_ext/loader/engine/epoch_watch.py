@@ -1,8 +1,13 @@
 """Noticing a call of the dataset's own `set_epoch`, which doesn't reach the copies in persistent workers."""
 
+import contextlib
+import pickle
+from typing import Any
+
 from torchdata_ext.diagnostics.changes import outline
-from torchdata_ext.loader.transport.records import Job, Start
-from torchdata_ext.loader.user_state import epoch_takers
+from torchdata_ext.loader.transport.records import Job, Snapshot, Start, UserState
+from torchdata_ext.loader.user_state import epoch_takers, is_stateful, to_plain
+from torchdata_ext.loader.worker.generators import PrivateGenerators
 
 
 class EpochWatch:
@@ -13,10 +18,50 @@ class EpochWatch:
 
     def __init__(self, job: Job, start: Start) -> None:
         self._takers = epoch_takers(job.dataset) if job.num_workers and job.persistent else []
-        self._start, self._outline = start, outline(self._takers)
+        self._job, self._start = job, start
+        self._state = self._own_state() if self._takers else None
+        self._generators = PrivateGenerators(job).capture() if self._takers else None
+        self._outline = outline(self._takers)
+
+    def _own_state(self) -> bytes | None:
+        with contextlib.suppress(Exception):  # A dataset may have no state until it is iterated.
+            return pickle.dumps(self._job.dataset.state_dict()) if is_stateful(self._job.dataset) else None
+        return None
 
     def copies_are_stale(self, start: Start) -> bool:
         """Whether those datasets have changed in a way that the epoch's `start` won't repeat in the workers."""
         if start.told and (start.epoch != self._start.epoch or not self._start.told):
             return False
         return outline(self._takers) != self._outline
+
+    def for_new_copies(self, snapshots: list[Snapshot | None]) -> list[Snapshot | None]:
+        """Return what new workers take over from the old: all that the training process hasn't changed."""
+        state, generators = self._own_state(), PrivateGenerators(self._job).capture()
+
+        def carried(old: Snapshot) -> Snapshot:
+            if old.state is None and old.behind and state == self._state:
+                return old  # Its state is reached by loading batches again.
+            merged = _merged_pickles(self._state, state, old.state.dataset if old.state else None)
+            return Snapshot(
+                streams=old.streams,
+                state=None if merged is None else UserState(merged),
+                generators=_merged_pickles(self._generators, generators, old.generators),
+            )
+
+        return [snapshot and carried(snapshot) for snapshot in snapshots]
+
+
+def _merged_pickles(before: bytes | None, now: bytes | None, workers: bytes | None) -> bytes | None:
+    if workers is None or before is None or now is None:
+        return workers if before == now else None
+    return pickle.dumps(_merged(*map(pickle.loads, (before, now, workers))))
+
+
+def _merged(before: Any, now: Any, workers: Any) -> Any:
+    """Return a worker's state with the changes that the training process has made to its own."""
+    if repr(to_plain(before)) == repr(to_plain(now)):
+        return workers
+    # A generator's state is a dict too, whose parts belong together.
+    if not all(isinstance(one, dict) for one in (before, now, workers)) or "bit_generator" in now:
+        return now
+    return {key: _merged(before.get(key), value, workers.get(key, value)) for key, value in now.items()}

@@ -77,6 +77,7 @@ def _main_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_no_trace(loader: DataLoader[Any]) -> Iterator[None]:
+    books_of(loader).checkpointer.lend_seed(settings_of(loader))
     samplers = Samplers(settings_of(loader).index_sampler(), loader.generator)
     before = samplers.now()
     with random_state.preserved():

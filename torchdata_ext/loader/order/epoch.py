@@ -6,6 +6,8 @@ from typing import Any
 from torch.utils import data
 
 from torchdata_ext.core import plans
+from torchdata_ext.loader import random_state
+from torchdata_ext.loader.transport.records import EpochCall
 from torchdata_ext.loader.user_state import attribute
 
 
@@ -38,10 +40,13 @@ class EpochCounter:
         self.next = 0
         """The number by rule 1 or 3."""
         self.is_fixed = False
+        self.call: EpochCall | None = None
+        """The latest `loader.set_epoch`."""
         self._heard: int | None = None
 
     def fix(self, epoch: int) -> None:
         self.next, self.is_fixed = operator.index(epoch), True
+        self.call = EpochCall(self.next, random_state.capture())
 
     def told(self, chain: list[Any]) -> int | None:
         """Return the epoch by rule 1 or 2, or None if nobody has named one."""

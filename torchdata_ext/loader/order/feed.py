@@ -350,5 +350,5 @@ class Feed:
             self._iterator, self._ended = iter(()), True
         self._backlog = deque(self._undelivered)
         at_last = random_state.capture()
-        drew = self._drew_at_iter or at_last != at_first or self._private != private
+        drew = mark.own_generator or self._drew_at_iter or at_last != at_first or self._private != private
         return _Replay(all(matches) if matches else None, drew, at_last != after_first)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -48,16 +49,24 @@ def runs_users_code(chain: list[Any]) -> bool:
 def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
     """Return a copy of torch's sampler whose `generator` is seeded from a key, or the sampler itself if it has none.
 
-    How far the user's generator has moved depends on the read-ahead. Its seed counts, since ranks may differ in it.
+    Drawing from the user's generator would move it by as much as we read ahead. Its state still counts, since ranks
+    and loaders may differ in that.
     """
     if type(sampler) is data.BatchSampler:
         return data.BatchSampler(with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last)
     if (generator := attribute(sampler, "generator")) is None:
         return sampler
     sampler = copy.copy(sampler)
-    seed = random_state.derive_seed(*key, "generator", generator.initial_seed())
+    seed = random_state.derive_seed(*key, "generator", zlib.crc32(random_state.generator_state(generator)))
     sampler.generator = torch.Generator(generator.device).manual_seed(seed)
     return sampler
+
+
+def move_generators(chain: list[Any]) -> None:
+    """Draw once from each generator that `with_own_generator` replaces, so that the next loader has another order."""
+    for link in () if runs_users_code(chain) else chain:
+        if (generator := attribute(link, "generator")) is not None:
+            torch.rand((), generator=generator, device=generator.device)
 
 
 def is_sharded_by_rank(chain: list[Any]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchdata_ext.core.batches import reader_for
-from torchdata_ext.core.plans import PlannedSampler, check_lent_seed
+from torchdata_ext.core.plans import PlannedSampler, lend_seed, seed_to_lend
 from torchdata_ext.core.ranks import rank_and_world_size
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
@@ -18,6 +18,7 @@ from torchdata_ext.loader.order.samplers import (
     Place,
     Samplers,
     is_sharded_by_rank,
+    move_generators,
     place_of,
     runs_users_code,
     sampler_chain,
@@ -62,7 +63,15 @@ class Checkpointer:
     _loaded: State | None = None
     _loaded_at: float | None = None  # None if the global random state isn't ours to restore.
     _exact: bool = True
+    _lent: dict[int | None, int] = field(default_factory=dict)  # What each `seed` of the loader gives its sampler.
     _to_skip: int = 0
+
+    def lend_seed(self, settings: Settings) -> None:
+        """Give the loader's seed to one of our samplers that has none."""
+        if isinstance(sampler := sampler_chain(settings.index_sampler())[-1], PlannedSampler):
+            if (seed := settings.options.seed) not in self._lent:
+                self._lent[seed] = seed_to_lend(sampler, seed)
+            lend_seed(sampler, self._lent[seed])
 
     def note(self, settings: Settings) -> State | RuntimeError:
         """Return where the loader stands, cheaply, for a caller that reads ahead. `complete` does the rest."""
@@ -92,6 +101,7 @@ class Checkpointer:
         """Return where the loader stands. `idle_copy` is whether to ask a dataset whose workers have their own."""
         if self._loaded is not None:
             return self._loaded
+        self.lend_seed(settings)
         last, samplers = self.current, Samplers(settings.index_sampler(), settings.generator)
         midway = bool(last and last.engine and not last.finished)  # The bookmark then has the samplers' state.
         now, place = samplers.now(states=not midway), self.place or place_of(samplers.chain)
@@ -150,8 +160,7 @@ class Checkpointer:
         samplers = Samplers(settings.index_sampler(), settings.generator)
         number, place = self.epochs.upcoming(samplers.chain), self.place or place_of(samplers.chain)
         if self._loaded is None:
-            if isinstance(samplers.chain[-1], PlannedSampler):
-                check_lent_seed(samplers.chain[-1])
+            self.lend_seed(settings)
             planned = self._afresh(settings, number, place, running.base_seed if running else None)
             planned.feed.skip(self._to_skip)
         else:
@@ -172,11 +181,12 @@ class Checkpointer:
                 # Ranks must agree on it, or rank 0's state would not resume the others.
                 given = place.shared_seed if settings.options.seed is None else int(settings.options.seed)
                 self.seed = random_state.draw_seed(settings.generator) if given is None else given
+                move_generators(sampler_chain(settings.index_sampler()))
             key = self.seed, number, 0 if place.draws_alike else place.rank
         batched, arrays = settings.batched and not settings.iterable, reader_for(loader.dataset) is not None
         feed = Feed(settings.index_sampler(), settings.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
-        start = Start(number, key, None, self.epochs.is_fixed)
+        start = Start(number, key, None, self.epochs.call)
         position = Position([None] * (1 if settings.auto else max(loader.num_workers, 1)))
         return Pass(feed, start, base_seed, position, max(place.ranks, rank_and_world_size()[1]))
 
@@ -237,7 +247,7 @@ class Checkpointer:
         if settings.iterable and self._exact:
             state = other_ranks.with_stream_state_in_workers(state, settings.loader.num_workers)
         if self._loaded_at is not None:  # Otherwise the framework gives every rank the generator of rank 0.
-            state = other_ranks.with_own_generators(state, settings, samplers, exact=self._exact)
+            state = other_ranks.with_own_generators(state, settings, samplers, same_seed=same_seed, exact=self._exact)
         return state
 
 

@@ -12,21 +12,21 @@ from torchdata_ext.core.plans import PlannedSampler
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.driver import Position
 from torchdata_ext.loader.order.feed import Bookmark
-from torchdata_ext.loader.order.samplers import Moment, Samplers, is_sharded_by_rank, runs_users_code
+from torchdata_ext.loader.order.samplers import Moment, Samplers, is_sharded_by_rank, move_generators, runs_users_code
 from torchdata_ext.loader.resume.stored import State
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import Snapshot, UserState
-from torchdata_ext.loader.user_state import inexact_resume
-
-_SAVE_EACH = "Save each rank's state and load it on that rank."
+from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume
 
 
 def without_random_parts(state: State, rank: int, key_rank: int, *, same_seed: bool) -> State:
     """Return another rank's state with what its workers drew left out. `key_rank` is this one's in a `Key`."""
 
+    # A stream is tried with this seed. If the one that this rank had is unknown, any other must give the same stream.
+    trial_seed = state.seed if same_seed and state.seed is not None else random_state.derive_seed(rank, "trial")
+
     def adapted(snapshot: Snapshot) -> Snapshot:
-        # A stream is tried with this key, and must not depend on it if the seed that we had is unknown.
-        key = snapshot.key and (snapshot.key[0] + (not same_seed), snapshot.key[1], key_rank)
+        key = snapshot.key and (trial_seed, snapshot.key[1], key_rank)
         return snapshot._replace(
             streams=None, origin=None, anchor_streams=None, generators=None, key=key, is_foreign=True
         )
@@ -45,16 +45,18 @@ def with_stream_state_in_workers(state: State, workers: int) -> State:
     return replace(state, dataset=None, position=Position(snapshots, *state.position[1:]))
 
 
-def with_own_generators(state: State, settings: Settings, samplers: Samplers, *, exact: bool) -> State:
+def with_own_generators(state: State, settings: Settings, samplers: Samplers, *, same_seed: bool, exact: bool) -> State:
     """Return the state with this rank's own generators, wherever the ranks seed them apart."""
-    is_derived = settings.options.seeding == "batch" and not runs_users_code(samplers.chain)
+    is_derived = same_seed and not runs_users_code(samplers.chain)
+    if is_derived:
+        move_generators(samplers.chain)  # As the first epoch of the saved run did.
     own = {}
     for number, (generator, saved) in enumerate(zip(samplers.generators, state.now.generators, strict=False)):
         if not samplers.draw_from(generator):  # It only seeds workers, which must differ between ranks.
             own[number] = random_state.generator_state(generator)
         elif _seed_in(saved, generator) != generator.initial_seed():
             if exact and not is_derived:
-                raise inexact_resume(f"The state is another rank's, whose generator has another seed. {_SAVE_EACH}")
+                raise inexact_resume(f"The state is another rank's, whose generator has another seed. {SAVE_EACH}")
             own[number] = random_state.generator_state(generator)
 
     def adapted(moment: Moment) -> Moment:
@@ -74,7 +76,7 @@ def check_in_order(mark: Bookmark) -> None:
     """Refuse a place that only the rank which saved it had."""
     if mark.has_gaps:
         raise inexact_resume(
-            f"With in_order=False, each rank had been given other batches. {_SAVE_EACH} Keep the number of ranks."
+            f"With in_order=False, each rank had been given other batches. {SAVE_EACH} Keep the number of ranks."
         )
 
 

@@ -115,19 +115,27 @@ class Snapshot(NamedTuple):
         )
 
 
+class EpochCall(NamedTuple):
+    """A call of the dataset's `set_epoch` in the training process, which a worker repeats on its own copy."""
+
+    epoch: int
+    streams: Streams
+    """The global random state at the call. A permutation that it draws must be the same in every copy."""
+
+
 class Start(NamedTuple):
     """This begins an epoch, from the top or from a snapshot."""
 
     epoch: int
     key: Key | None
     snapshot: Snapshot | None
-    told: bool = False
-    """Whether the user named this epoch, so that a dataset with `set_epoch` must hear of it."""
+    told: EpochCall | None = None
+    """The user's call, if they named this epoch, so that a dataset with `set_epoch` must hear of it."""
     replacing: bool = False
     """Whether the worker takes over from one that has gone, and so must fail rather than give other data."""
     exact: bool = True
     """Whether to refuse a snapshot from which the epoch can't go on exactly."""
-    missed_epochs: tuple[int, ...] = ()
+    missed_epochs: tuple[EpochCall, ...] = ()
     """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
 
 

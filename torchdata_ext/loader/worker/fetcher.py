@@ -16,7 +16,7 @@ from torchdata_ext.loader.worker.collation import quick_collate
 from torchdata_ext.loader.worker.digest import digest
 from torchdata_ext.loader.worker.overlap import Overlap
 from torchdata_ext.loader.worker.slab_collation import EarlyCopy
-from torchdata_ext.loader.worker.wrappers import holder, is_stock_subset, leaves
+from torchdata_ext.loader.worker.wrappers import holder, is_stock_stack, is_stock_subset, leaves, reads_whole_batches
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
 
@@ -35,6 +35,7 @@ class Fetcher:
         stock = torch_private.is_stock_collate(job.collate_fn)
         self._early = EarlyCopy() if stock and in_worker and job.batched else None
         self.buffers = BufferWatch(len(set(map(type, leaves(job.dataset, stacks=False)))))
+        self._member_buffers: dict[tuple[Any, ...], BufferWatch] = {}
         self._collate = functools.partial(quick_collate, sending=in_worker) if stock else job.collate_fn
         self.notices: list[Notice] = []
         """Warnings that the training process has yet to hear."""
@@ -138,6 +139,8 @@ class Fetcher:
         while is_stock_subset(dataset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         self.count = count_of(indices)
+        if is_stock_stack(dataset) and not (self._overlap.has_threads or reads_whole_batches(dataset)):
+            return self._read_stack(dataset, list(indices), positions or range(self.count), ())
         if has_own_getitems(dataset) and not self._overlap.has_threads:
             if self.count == 1:
                 self._on_sample(positions, 0)
@@ -147,6 +150,21 @@ class Fetcher:
         if self._overlap.has_threads:
             return self._overlap.on_threads(dataset, indices, positions or range(self.count))
         return self._read_in_turn(dataset, indices, positions)
+
+    def _read_stack(
+        self, dataset: Any, indices: list[Any], positions: Sequence[int], path: tuple[Any, ...]
+    ) -> list[Any]:
+        """Read member by member, as torch's `StackDataset` does, whose own loop would overwrite a reused buffer."""
+        while is_stock_subset(dataset):
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        if not is_stock_stack(dataset):
+            buffers = self._member_buffers.setdefault(path, BufferWatch())
+            return buffers.gather(self._each(dataset, zip(positions, indices, strict=True)), indices)
+        is_named = isinstance(dataset.datasets, dict)
+        members = dataset.datasets if is_named else dict(enumerate(dataset.datasets))
+        columns = [self._read_stack(member, indices, positions, (*path, name)) for name, member in members.items()]
+        rows = zip(*columns, strict=True)
+        return [dict(zip(members, row, strict=True)) for row in rows] if is_named else list(rows)
 
     def _read_in_turn(self, dataset: Any, indices: list[Any], positions: Sequence[int] | None) -> list[Any]:
         pairs = enumerate(indices) if positions is None else zip(positions, indices, strict=True)

@@ -6,15 +6,15 @@ streams. Under torch's seeding they run on untouched, and a snapshot has their s
 
 import contextlib
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext.core.generators import reseed, set_state, state_of
 from torchdata_ext.diagnostics.hazards import private_generators
-from torchdata_ext.diagnostics.walk import FEW
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Job
 from torchdata_ext.loader.worker.wrappers import holder, leaves
+
+_LONG_SUM = 32  # Parts.
 
 Labelled = list[tuple[str, Any]]
 """Generators, each after the label that its seeds derive from."""
@@ -33,21 +33,21 @@ class PrivateGenerators:
         self._first_states: dict[int, tuple[Any, int]] = {}  # By id: each generator, and a hash of its state then.
         self._part_numbers: dict[int, int] = {}  # By id, for a long sum.
         self._of_parts: dict[int, Labelled] = {}
+        self._borrowed: dict[int, tuple[Any, Any]] = {}
         self.is_outdated = True
         """Whether to `find` them again before they are next saved."""
-
-    def __bool__(self) -> bool:
-        return bool(self._by_path)
 
     def find(self) -> bool:
         """Look for them anew, and return whether any is at a new path."""
         known, job, self.is_outdated = self._by_path, self._job, False
-        self._by_path = _generators_in({"dataset": job.dataset, "collate_fn": job.collate_fn})
+        roots = {"dataset": job.dataset, "collate_fn": job.collate_fn}
+        self._by_path = _generators_in(roots, every_dataset=False)
         parts = list(leaves(job.dataset, stacks=False)) if self._by_path else []
-        if len(parts) > FEW:
+        if len(parts) > _LONG_SUM:
             self._part_numbers = {id(part): number for number, part in enumerate(parts)}
             self._labelled, self._of_parts = self._label(_generators_in({"collate_fn": job.collate_fn})), {}
         else:
+            self._by_path = _generators_in(roots) if self._by_path else {}
             self._part_numbers, self._labelled = {}, self._label(self._by_path)
         return not self._by_path.keys() <= known.keys()
 
@@ -72,18 +72,17 @@ class PrivateGenerators:
             labelled += self._of_parts[key]
         return labelled
 
-    @contextlib.contextmanager
-    def seeded(self, key: tuple[int, ...], indices: Any, *, borrowed: bool) -> Iterator[None]:
-        """Seed them from `key` for one batch. If they are `borrowed`, put their states back afterwards."""
-        labelled = self._used_by(indices)
-        states = [(generator, state_of(generator)) for _, generator in labelled] if borrowed else []
-        try:
-            for label, generator in labelled:
-                reseed(generator, random_state.derive_seed(*key, label))
-            yield
-        finally:
-            for generator, state in states:
-                set_state(generator, state)
+    def seed(self, key: tuple[int, ...], indices: Any) -> None:
+        """Seed those that this batch may use from `key`."""
+        for label, generator in self._used_by(indices):
+            if id(generator) not in self._borrowed:
+                self._borrowed[id(generator)] = generator, state_of(generator)
+            reseed(generator, random_state.derive_seed(*key, label))
+
+    def give_back(self) -> None:
+        """Put each back as it was before we seeded it."""
+        while self._borrowed:
+            set_state(*self._borrowed.popitem()[1])
 
     def capture(self) -> bytes | None:
         """Return their states, pickled, or None if there are none. A long sum's would cost more than its batches."""
@@ -101,5 +100,10 @@ class PrivateGenerators:
                     set_state(self._by_path[path], state)
 
 
-def _generators_in(roots: dict[str, Any]) -> dict[str, Any]:
-    return {path: generator for path, generator, _ in private_generators(roots)}
+def _generators_in(roots: dict[str, Any], *, every_dataset: bool = True) -> dict[str, Any]:
+    found = {}
+    for path, generator, _ in private_generators(roots, every_dataset=every_dataset):
+        with contextlib.suppress(Exception):  # A subclass may have no state.
+            state_of(generator)
+            found[path] = generator
+    return found

@@ -6,6 +6,7 @@ holds the file. Where it can't be done, and between threads, we refuse once a sh
 """
 
 import contextlib
+import math
 import os
 import stat
 import sys
@@ -13,8 +14,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchdata_ext.core.errors import UnsafeDataset
-from torchdata_ext.diagnostics.hazards import stays_inherited, unguarded_files
+from torchdata_ext.diagnostics.hazards import files_under_a_process_lock, stays_inherited, unguarded_files
 from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.worker.wrappers import leaves
 
 if sys.platform != "win32":
     import fcntl
@@ -43,16 +45,17 @@ class InheritedFiles:
     """The files that a pool's workers inherit. Make this just before the fork, since positions move on afterwards."""
 
     def __init__(self, job: Job) -> None:
-        self._reopened = list(_reopenable_files())
+        # A stream's workers may share a position on purpose, and would otherwise each read everything.
+        locked = files_under_a_process_lock({"dataset": job.dataset}) if job.iterable else []
+        shared = set(map(_descriptor_of, locked))
+        self._reopened = [file for file in _reopenable_files() if file.fd not in shared]
         self._held: dict[str, OpenFile] = {}  # Those that the dataset holds, by path, if several workers get them.
         if job.num_workers > 1:
             self._find_held(job)
 
     def _find_held(self, job: Job) -> None:
         for reached in unguarded_files({"dataset": job.dataset, "collate_fn": job.collate_fn}):
-            try:
-                fd = reached.value.fileno()
-            except (OSError, AttributeError):  # It is in memory, or a C library has its descriptor.
+            if (fd := _descriptor_of(reached.value)) is None:
                 continue
             if file := OpenFile.of(fd):
                 self._held[reached.path] = file
@@ -70,6 +73,12 @@ class InheritedFiles:
             return None
         # A duplicate goes on showing the shared position after the dataset has closed its descriptor.
         return PositionWatch({path: file._replace(fd=os.dup(file.fd)) for path, file in shared.items()})
+
+
+def _descriptor_of(file: Any) -> int | None:
+    with contextlib.suppress(OSError, AttributeError):  # It is in memory, or a C library has its descriptor.
+        return file.fileno()
+    return None
 
 
 def _reopenable_files() -> Iterator[OpenFile]:
@@ -141,7 +150,10 @@ class ThreadFileWatch:
                 )
 
     def _find(self) -> Iterator[tuple[str, Any]]:
-        return ((path, file) for path, file, _ in unguarded_files({"dataset": self._dataset}))
+        samples = math.inf
+        with contextlib.suppress(Exception):  # A dataset needs no length.
+            samples = max(min(map(len, leaves(self._dataset, stacks=True))), 2)
+        return ((path, file) for path, file, _ in unguarded_files({"dataset": self._dataset}, samples))
 
 
 def _position(file: Any) -> int:

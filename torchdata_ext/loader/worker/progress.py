@@ -7,7 +7,7 @@ from typing import Any
 
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import Job, Key, Order, Snapshot, Start, UserState
+from torchdata_ext.loader.transport.records import EpochCall, Job, Key, Order, Snapshot, Start, UserState
 from torchdata_ext.loader.user_state import Pace, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators
@@ -36,8 +36,13 @@ class Progress:
         epochs = start.missed_epochs
         if start.told and start.snapshot is not None and start.snapshot.over:
             epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the snapshot.
-        for epoch in epochs:
-            tell_epoch(self._job.dataset, epoch)
+        for call in epochs:
+            self._repeat(call)
+
+    def _repeat(self, call: EpochCall) -> None:
+        with random_state.preserved():
+            random_state.restore(call.streams)
+            tell_epoch(self._job.dataset, call.epoch)
 
     def begin(self, start: Start) -> None:
         """Start an epoch. Raise if it must go on exactly where the snapshot left off, and can't."""
@@ -65,9 +70,10 @@ class Progress:
     def _tell_epoch(self, start: Start) -> bool:
         """Call `set_epoch` on a copy that missed the user's call or whose state undid it, and say whether we did."""
         missed, self._has_begun = self._has_begun or (start.snapshot is not None and start.snapshot.over), True
-        if start.told and missed:
-            tell_epoch(self._job.dataset, start.epoch)
-        return start.told and missed
+        if start.told is None or not missed:
+            return False
+        self._repeat(start.told)
+        return True
 
     def _seeded(self, key: Key | None, labels: tuple[int | str, ...], action: Callable[[], Any]) -> Any:
         if key is None:
@@ -113,6 +119,7 @@ class MapProgress(Progress):
     def begin(self, start: Start) -> None:
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
+        self._generators.give_back()  # The dataset's `set_epoch` may draw from them.
         if start.snapshot is not None:
             self.go_back(start.snapshot)
         if self._tell_epoch(start):
@@ -146,11 +153,12 @@ class MapProgress(Progress):
     def _seeded_fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
         if key is None:
             return self._fetcher.fetch(indices, positions)
-        if not self._generators:
+        self._generators.seed((*key, number), indices)
+        try:
             return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
-        # The training process may draw from them too, so there we only borrow them.
-        with self._generators.seeded((*key, number), indices, borrowed=not self._in_worker):
-            return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
+        finally:
+            if self._stateful or not self._in_worker:  # A state or the training loop would see our seeds.
+                self._generators.give_back()
 
     def fetch(self, order: Order, positions: list[int] | None) -> Any:
         indices = order.indices

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import Digests, Key, Order, Snapshot, Start, UserState
-from torchdata_ext.loader.user_state import inexact_resume, is_stateful, tell_epoch
+from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume, is_stateful
 from torchdata_ext.loader.worker.fetcher import Exhausted
 from torchdata_ext.loader.worker.progress import Progress
 
@@ -20,7 +20,6 @@ _NO_STATE = (
     "The dataset has no state_dict(), and gives other samples when it is read again. Seed it, or give it state_dict() "
     'and load_state_dict(). If it draws from the global random streams, give the loader seeding="batch".'
 )
-_SAVE_EACH = "Save each rank's state and load it on that rank."
 
 
 class StreamProgress(Progress):
@@ -69,9 +68,9 @@ class StreamProgress(Progress):
             origin = random_state.capture() if self._key is None else None
             ours = Snapshot(key=self._key, asked=foreign.asked, ended=foreign.ended, origin=origin, origin_state=own)
         elif own is None or foreign.state == UserState(own):
-            return Snapshot(over=True)
+            return Snapshot()
         else:
-            ours = Snapshot(state=UserState(own), over=True, key=self._key)
+            ours = Snapshot(state=UserState(own), key=self._key)
         with random_state.preserved():
             our_batch = self._first_batch(start, ours)
             random_state.seed_from("trial")
@@ -79,7 +78,7 @@ class StreamProgress(Progress):
         if not is_alike:
             raise inexact_resume(
                 "The state is another rank's, and this rank's stream depends on a state or on random numbers of its "
-                f'own. {_SAVE_EACH} If it only draws from the global streams, seeding="batch" and one seed are enough.'
+                f'own. {SAVE_EACH} If it only draws from the global streams, seeding="batch" and one seed are enough.'
             )
         return ours
 
@@ -90,7 +89,7 @@ class StreamProgress(Progress):
         else:
             self._job.loads.may_be_spent = self._load_final_state(snapshot)
             if start.told:
-                tell_epoch(self._job.dataset, start.epoch)
+                self._repeat(start.told)
             self._open(snapshot.key or self._key, 0)
         return self._replay(snapshot, 1)[0]
 
@@ -99,7 +98,7 @@ class StreamProgress(Progress):
         self._from_origin(snapshot)
         first, last = self._replay(snapshot, snapshot.asked)
         if self._job.num_workers > 1 and (snapshot.ended or self._fetcher.ended):
-            raise inexact_resume(f"The state is another rank's, from after a worker's stream had ended. {_SAVE_EACH}")
+            raise inexact_resume(f"The state is another rank's, from after a worker's stream had ended. {SAVE_EACH}")
         self._origin, self._origin_state = snapshot.origin, snapshot.origin_state
         self._state = self._anchor = self._anchor_streams = self._restored = None
         self._behind, self._digests = snapshot.asked, Digests(first, first, last)

@@ -18,6 +18,10 @@ def is_stock_subset(dataset: Any) -> bool:
     )
 
 
+def is_stock_stack(dataset: Any) -> bool:
+    return _picks_as(dataset, StackDataset) and type(dataset).__getitems__ is StackDataset.__getitems__
+
+
 def _picks_as(dataset: Any, wrapper: Any) -> bool:
     return getattr(type(dataset), "__getitem__", None) is wrapper.__getitem__
 
@@ -31,20 +35,21 @@ def reads_whole_batches(dataset: Any) -> bool:
     """Tell whether torch would hand a batch's indices to a `__getitems__` that does more than loop over them."""
     if is_stock_subset(dataset):
         return reads_whole_batches(dataset.dataset)
-    if _picks_as(dataset, StackDataset) and type(dataset).__getitems__ is StackDataset.__getitems__:
+    if is_stock_stack(dataset):
         return any(map(reads_whole_batches, _members(dataset)))
     return has_own_getitems(dataset)
 
 
 def leaves(dataset: Any, *, stacks: bool) -> Iterator[Any]:
     """Yield the datasets below subsets and sums, and with `stacks` also those below a `StackDataset`."""
-    if _picks_as(dataset, Subset):
-        yield from leaves(getattr(dataset, "dataset", None), stacks=stacks)
-    elif _picks_as(dataset, ConcatDataset) or (stacks and _picks_as(dataset, StackDataset)):
-        for member in _members(dataset):
-            yield from leaves(member, stacks=stacks)
-    else:
-        yield dataset
+    waiting = [dataset]
+    while waiting:
+        if _picks_as(dataset := waiting.pop(), Subset):
+            waiting.append(getattr(dataset, "dataset", None))
+        elif _picks_as(dataset, ConcatDataset) or (stacks and _picks_as(dataset, StackDataset)):
+            waiting += reversed(list(_members(dataset)))
+        else:
+            yield dataset
 
 
 def holder(dataset: Any, index: Any) -> Any:
