@@ -169,6 +169,12 @@ def test_lhotse(workers, kind, tmp_path):
     def view(batch):
         return batch["inputs"], batch["supervisions"]["text"], [cut.id for cut in batch["supervisions"]["cut"]]
 
+    if kind == "iterable" and workers.get("persistent_workers"):
+        # Under torch's loader, persistent workers miss the dataset's set_epoch and repeat the first epoch.
+        loaders = DataLoader(**make(), **workers), data.DataLoader(**make(), num_workers=2)
+        ours, theirs = ([one.dataset.set_epoch(n) or list(map(view, one)) for n in range(2)] for one in loaders)
+        loaders[0].close()
+        return assert_same(ours, theirs)
     compare(
         make, workers, view, lambda loader, n: (loader.dataset if kind == "iterable" else loader.sampler).set_epoch(n)
     )

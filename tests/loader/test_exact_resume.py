@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.helpers import as_rank, assert_same, seed_everything
-from tests.loader.datasets import Augmented, Counting, Numbers, StatefulSampler, StatefulStream
+from tests.helpers import as_rank, assert_same, draw, seed_everything
+from tests.loader.datasets import Augmented, Counting, Numbers, StatefulSampler, StatefulStream, Stream
 from tests.loader.faults import Sometimes, failing_at, raising, sigkill
 from tests.loader.test_recovery import inject
 from tests.loader.test_resume import saved
@@ -273,6 +273,17 @@ def test_an_order_that_shares_the_steps_random_stream_is_refused_with_a_remedy_t
     with pytest.raises(ValueError, match=r'seeding="batch".*exact=False'):
         run(random.random)
     assert run(random.random, seeding="batch") == run(int) == list(range(40))
+
+
+def test_a_stream_whose_augmentations_share_the_steps_random_stream_resumes():
+    seed_everything(0)
+    first, second = (DataLoader(Stream(), 4) for _ in range(2))
+    batches = iter(first)
+    for _ in range(3):
+        next(batches), draw()
+    second.load_state_dict(saved(first))
+    expected = list(batches)
+    assert_same(list(second), expected)
 
 
 class OwnIterator(DataLoader):

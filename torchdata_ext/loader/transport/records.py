@@ -79,6 +79,7 @@ class Snapshot(NamedTuple):
     anchor: UserState | None = None
     """For an iterable dataset, None stands for the start of the epoch."""
     anchor_streams: Streams | None = None
+    """The random state after the anchor, or for an iterable dataset without state, before the last batch."""
     behind: int = 0
     """The number of batches since the anchor."""
     orders: Sequence[tuple[int, Any]] = ()

@@ -34,6 +34,7 @@ class StreamProgress(Progress):
         snapshot, self._key = start.snapshot or Snapshot(), start.key
         if snapshot.is_foreign and start.exact:
             snapshot = self._own_snapshot(start, snapshot)
+            start = start._replace(snapshot=snapshot)
             if snapshot.is_midway:
                 self._has_begun = True
                 return self._replay_own_stream(snapshot)
@@ -193,7 +194,11 @@ class StreamProgress(Progress):
     def _from_anchor(self, snapshot: Snapshot) -> tuple[int | None, int | None]:
         if snapshot.anchor is None:
             self._from_origin(snapshot)
-            return self._replay(snapshot, snapshot.asked)
+            if snapshot.anchor_streams is None or snapshot.asked < 2:
+                return self._replay(snapshot, snapshot.asked)
+            first, _ = self._replay(snapshot, snapshot.asked - 1)
+            random_state.restore(snapshot.anchor_streams)
+            return first, self._replay(snapshot, 1)[1]
         self._from_state(snapshot, snapshot.anchor, snapshot.asked - snapshot.behind)
         random_state.restore(snapshot.anchor_streams)
         return self._replay(snapshot, snapshot.behind)
@@ -243,6 +248,9 @@ class StreamProgress(Progress):
     def fetch(self, order: Order, positions: list[int] | None) -> Any:
         if not self._fetcher.ended:
             self._move_anchor()
+        if not (self.recoverable or self._in_worker or self._key):
+            # The training step draws between batches, so only with these can the last batch be made again.
+            self._anchor_streams = random_state.capture()
         return self._next(self._key)
 
     def after_batch(self, order: Order, *, clean: bool) -> None:
