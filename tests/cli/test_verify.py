@@ -46,7 +46,8 @@ def test_verify_goes_on_past_bad_lines_and_files(tmp_path, capsys):
 def test_verify_lists_durations_far_from_the_decoded_length(tmp_path, capsys):
     (tmp_path / "a.wav").write_bytes(encode(noise(64_000)))
     times = [{"duration": seconds} for seconds in (4, 4.1, 3.9, 1, 4000, 5)]
-    times += [{}, {"offset": 1, "duration": 1}, {"offset": 3, "duration": 1.4}]
+    times += [{}, {"path": "b.wav", "offset": 1, "duration": 1}, {"path": "b.wav", "offset": 3, "duration": 1.4}]
+    (tmp_path / "b.wav").write_bytes(encode(noise(64_000)))
     manifest = write_manifest(tmp_path / "a.jsonl", [{"path": "a.wav", **one} for one in times])
     assert [(p["place"], p["reason"]) for p in result(capsys, "verify", manifest, code=1)["problems"]] == [
         (f"utterance {number}", f"it lasts 4.00 s, but its manifest gives {stated} s")

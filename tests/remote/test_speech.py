@@ -136,7 +136,7 @@ def test_a_stored_index_saves_the_reads_and_is_never_stale(server, tmp_path, mon
 
 def test_the_commands(server, tmp_path, capsys):
     lay_out(server.folder), write(server.folder / "a.h5", x=range(5))
-    tar(server.folder / "b.tgz", {"a.wav": encode(noise(900))}, "w:gz")
+    tar(server.folder / "b.tgz", {"a.wav": encode(noise(900)), "a.txt": b"words"}, "w:gz")
     for name in ("a.jsonl", "a.h5", "libri/"):
         assert main(["verify", f"{server.url}/{name}"]) == 0 and capsys.readouterr()
         assert main(["inspect", "--json", f"{server.url}/{name}"]) == 0

@@ -137,11 +137,9 @@ def test_a_damaged_utterance_is_skipped_and_its_mates_are_whole(tmp_path):
 def test_sample_rates_never_mix_unnoticed(tmp_path):
     path = write_seqbin(tmp_path / "a.seqbin", [encode(noise(800), 8000), encode(noise(800), 16_000)])
     bare = SeqbinAudioDataset(path, transform=lambda sample: sample["audio"])
-    for loader, collate in ((DataLoader, PadCollate()), (data.DataLoader, None)):
+    for loader, collate in ((DataLoader, PadCollate()), (data.DataLoader, None), (DataLoader, list)):
         with pytest.raises(ValueError, match=r"8000 Hz in .*utterance 1 and 16000 Hz in .*sample_rate="):
             list(loader(bare, 2, collate_fn=collate))
-    with pytest.warns(UserWarning, match="mixes sample rates"):
-        list(DataLoader(bare, 2, collate_fn=list))
     (batch,) = DataLoader(SeqbinAudioDataset(path, sample_rate=16_000), 2, collate_fn=PadCollate())
     assert batch["audio_lengths"].tolist() == [1600, 800]
 

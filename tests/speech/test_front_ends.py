@@ -27,9 +27,8 @@ def recording(source):
     return audio
 
 
-@pytest.mark.filterwarnings("ignore:Whisper's input holds")
 @pytest.mark.parametrize("bins", [80, 128])
-@pytest.mark.parametrize("source", [400, 16_159, 479_900, 480_000, 500_000, *REAL])
+@pytest.mark.parametrize("source", [400, 16_159, 479_900, 480_000, 482_000, *REAL])
 def test_whisper_is_transformers(source, bins):
     from transformers import WhisperFeatureExtractor
 
@@ -47,8 +46,8 @@ def test_whisper_is_transformers(source, bins):
 def test_whisper_names_the_remedy_for_other_rates_and_long_audio():
     with pytest.raises(ValueError, match="sample_rate=16_000"):
         LogMel.whisper()({"audio": torch.zeros(8000), "sample_rate": 8000})
-    with pytest.warns(UserWarning, match="max_duration=30"):
-        LogMel.whisper(layout="model")({"audio": torch.zeros(480_001), "sample_rate": 16_000})
+    with pytest.raises(ValueError, match="max_duration=30"):
+        LogMel.whisper(layout="model")({"audio": torch.zeros(484_000), "sample_rate": 16_000})
     with pytest.raises(ValueError, match="layout"):
         LogMel.whisper(layout="bins")
 

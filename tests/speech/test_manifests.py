@@ -144,11 +144,13 @@ def test_loose_packed_and_archived_paths_mix(folder):
 
 def test_paths_are_found_beside_the_manifest_or_in_the_working_folder(folder, monkeypatch):
     (folder / "lists/clips").mkdir(parents=True)
-    (folder / "a.wav").rename(folder / "lists/clips/a.wav")
     monkeypatch.chdir(folder)
-    dataset = load(folder, "path,text\na.wav,día\nb.wav,two", "lists/train.csv")
+    from_working_folder = load(folder, "path,text\na.wav,día\nb.wav,two", "lists/train.csv")
     monkeypatch.chdir("/")
-    check(dataset)
+    check(from_working_folder)
+    for name in ("a.wav", "b.wav"):
+        (folder / name).rename(folder / "lists/clips" / name)
+    check(SeqbinAudioDataset(folder / "lists/train.csv"))
 
 
 def test_a_missing_file_among_many_is_named_by_line(folder, monkeypatch):
@@ -188,13 +190,13 @@ def test_bad_manifests(folder, content, message):
         load(folder, content)
 
 
-def test_what_is_left_out_or_missing_is_said(folder):
-    with pytest.warns(UserWarning, match="Left out 1 of 2 utterances .* 0 too short and 1 too long"):
-        dataset = load(folder, DIALECTS[0], max_duration=1)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_printing_shows_what_is_left_out(folder):
+    dataset = load(folder, DIALECTS[0], max_duration=1)
     assert (len(dataset), dataset[-1]["text"]) == (1, "día")
     assert "1 by duration" in repr(dataset)
-    with pytest.warns(UserWarning, match="1 of 2 utterances have no text"):
-        load(folder, '{"wav": "a.wav", "text": "x"}\n{"wav": "b.wav"}')
+    with pytest.raises(ValueError, match=r"leave no utterance\. They last from"):
+        load(folder, DIALECTS[0], min_duration=1000)
 
 
 def test_the_index_takes_under_100_bytes_a_line_beyond_the_text(tmp_path):

@@ -41,18 +41,16 @@ def test_a_channel_is_picked_on_every_path(tmp_path, format, offset, options):
         torch.testing.assert_close(batch_of(dataset)["features"], torch.stack(features), atol=1e-3, rtol=0)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_channel_that_the_audio_lacks(tmp_path):
     write(tmp_path / "two.wav", channels=2)
     mono = write(tmp_path / "one.wav")[0]
     for line in ({"wav": "two.wav", "channel": 2}, {"wav": "one.wav", "channel_selector": 1}):
         with pytest.raises(DataError, match=r"picks channel \d, counted from 0, and it has \d channel"):
             SeqbinAudioDataset([{**line, "duration": 0.5}], root=tmp_path)[0]
-    with pytest.warns(UserWarning, match="has 1 channel, which is read instead") as said:
-        split = SeqbinAudioDataset([{"wav": "one.wav", "channel": "B"}] * 2, root=tmp_path)
-        assert_same(split[1]["audio"], mono)
-    assert len(said) == 1
-    with pytest.warns(UserWarning, match="'BBC', which is not A, B"):
-        assert len(SeqbinAudioDataset([{"wav": "two.wav", "channel": "BBC"}], root=tmp_path)) == 1
+    split = SeqbinAudioDataset([{"wav": "one.wav", "channel": "B"}] * 2, root=tmp_path)
+    assert_same(split[1]["audio"], mono)
+    assert len(SeqbinAudioDataset([{"wav": "two.wav", "channel": "BBC"}], root=tmp_path)) == 1
     with pytest.raises(DataError, match=r"item 0: channel_selector is \[0, 1\]"):
         SeqbinAudioDataset([{"wav": "two.wav", "channel_selector": [0, 1]}], root=tmp_path)
 
@@ -70,8 +68,7 @@ def test_every_source_has_ids(tmp_path):
 def test_columns_read_no_audio_and_follow_filters_subsets_and_sums(tmp_path):
     write(tmp_path / "a.wav")
     lines = [{"wav": "a.wav", "duration": k + 1, "text": f"t{k}", "n": k, "tags": [k, k]} for k in range(5)]
-    with pytest.warns(UserWarning, match="Left out 1"):
-        dataset = SeqbinAudioDataset(lines, root=tmp_path, fields=["n", "tags"], min_duration=2)
+    dataset = SeqbinAudioDataset(lines, root=tmp_path, fields=["n", "tags"], min_duration=2)
     (tmp_path / "a.wav").unlink()
     assert_same(np.asarray(dataset.column("n")), np.arange(1, 5))
     assert (dataset.column("text")[-1], dataset.column("tags")[1:3].tolist()) == ("t4", [[2, 2], [3, 3]])

@@ -70,8 +70,7 @@ def test_shorter_audio_comes_whole_and_filters_see_the_length_before_the_crop(tm
     assert (dataset.durations * 16_000).round().tolist() == np.minimum(lengths, 8000).tolist()
     assert [len(sample["audio"]) for sample in dataset] == np.minimum(lengths, 8000).tolist()
     assert torch.equal(dataset[0]["audio"], audio[0])
-    with pytest.warns(UserWarning, match="Left out"):
-        assert len(SeqbinAudioDataset(manifest, crop=0.5, min_duration=0.7)) == (lengths >= 11_200).sum()
+    assert len(SeqbinAudioDataset(manifest, crop=0.5, min_duration=0.7)) == (lengths >= 11_200).sum()
 
 
 @pytest.mark.parametrize("format", ["wav", "flac"])
@@ -122,8 +121,7 @@ def test_each_utterance_comes_once_at_each_speed(tmp_path):
     assert list(dataset.column("text")[:]) == [sample["text"] for sample in dataset] == list("01234") * 3
     assert_same([dataset[k]["audio"] for k in range(5, 10)], audio)
     assert re.search(r"speeds +0.9, 1, 1.1", str(dataset))
-    with pytest.warns(UserWarning, match="Left out 3 of 15"):
-        short = SeqbinAudioDataset(manifest, speed=SPEEDS, max_duration=0.39)
+    short = SeqbinAudioDataset(manifest, speed=SPEEDS, max_duration=0.39)
     assert_same(list(short), list(dataset.subset(dataset.durations <= 0.39)))
     assert list(short.column("text")[:]) == [sample["text"] for sample in short]
 
@@ -212,7 +210,7 @@ def test_a_subclass_of_spec_augment_is_called(tmp_path):
 
 def recipe(folder, steps=(), **options):
     parts = []
-    for format, own in (("FLAC", {"speed": SPEEDS}), ("WAV", {"crop": 0.4})):
+    for format, own in (("FLAC", {"speed": SPEEDS}), ("WAV", {"crop": 0.4, "fields": ["text"]})):
         (folder / format).mkdir(exist_ok=True)
         manifest = folder / format / "a.jsonl"
         manifest = manifest if manifest.exists() else corpus(folder / format, 10, format)[0]

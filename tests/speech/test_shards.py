@@ -118,10 +118,11 @@ def test_what_we_cannot_reproduce_is_refused_by_name(lhotse, tmp_path, change, m
         SeqbinAudioDataset(manifest)
 
 
-def test_a_text_that_reaches_outside_its_cut_is_said(lhotse, tmp_path):
+def test_a_text_that_reaches_outside_its_cut_is_refused(lhotse, tmp_path):
     manifest = write_manifest(tmp_path / "cuts.jsonl", [lhotse_cuts(tmp_path)[0].truncate(duration=0.02).to_dict()])
-    with pytest.warns(UserWarning, match="words that its audio lacks"):
+    with pytest.raises(DataError, match="words that its audio lacks"):
         SeqbinAudioDataset(manifest)
+    assert list(SeqbinAudioDataset(manifest, columns={"text": None})[0]) == ["audio", "sample_rate"]
 
 
 def test_nemo_tarred_set(tmp_path):
@@ -190,9 +191,14 @@ def test_times_in_a_shard_only_tell_where_its_audio_came_from(tmp_path):
     cut = write_tar(tmp_path / "cut.tar", {"k.wav": long, "k.json": '{"start": 100, "end": 103, "channel": "B"}'})
     assert len(SeqbinAudioDataset(cut)[0]["audio"]) == 24_000
     uncut = write_tar(tmp_path / "uncut.tar", {"k.wav": long, "k.json": '{"start": 1, "end": 2}'})
-    with pytest.warns(UserWarning, match=r"lasts 3\.00 s and is read whole, but its metadata has a segment of 1\.00"):
+    with pytest.raises(DataError, match=r"lasts 3\.00 s, but its metadata has a segment of 1\.00 s.*columns="):
         SeqbinAudioDataset(uncut)
     assert len(SeqbinAudioDataset(uncut, columns={"offset": "start", "end": "end"})[0]["audio"]) == 8000
+    assert len(SeqbinAudioDataset(uncut, columns={"offset": None})[0]["audio"]) == 24_000
+    files = {f"{k}.wav": long for k in range(20)} | {f"{k}.json": '{"start": 5, "end": 8}' for k in range(20)}
+    one_uncut = SeqbinAudioDataset(write_tar(tmp_path / "one.tar", files | {"1.json": '{"start": 1, "end": 2}'}))
+    with pytest.raises(DataError, match=r"#1\.wav.* has a segment of 1\.00"):
+        list(DataLoader(one_uncut, 4, collate_fn=PadCollate()))
 
 
 @pytest.mark.parametrize("size", [100, 700, 1536, 2048, 2560])
@@ -237,18 +243,18 @@ def test_dicts_as_the_source(tmp_path):
 
 
 def test_a_folder_says_what_it_left_out(tmp_path, monkeypatch):
-    for name in ("a.wav", "b.ape", "c.ape", "README", "notes.txt"):
+    for name in ("a.wav", "take.wv1", "README", "notes.txt"):
         (tmp_path / name).write_bytes(WAVS[0])
-    with pytest.warns(UserWarning, match=r"Left out files in .*: 2 \.ape\. "):
-        assert len(SeqbinAudioDataset(tmp_path)) == 1
+    for name in ("b.pcm", "c.pcm"):
+        (tmp_path / name).write_bytes(WAVS[0][44:])
+    with pytest.warns(UserWarning, match=r"Left out files in .*: 2 \.pcm\. "):
+        assert list(SeqbinAudioDataset(tmp_path).column("id")) == ["a", "take"]
     (tmp_path / "d.M4A").write_bytes(WAVS[0])
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: object())
-    with pytest.warns(UserWarning, match=r": 2 \.ape\. "):
-        assert len(SeqbinAudioDataset(tmp_path)) == 2
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.warns(UserWarning, match=r"2 \.ape, 1 \.m4a\. .*torchdata_ext\[av\]"):
-        assert len(SeqbinAudioDataset(tmp_path)) == 1
-    for name in ("a.wav", "d.M4A"):
+    with pytest.raises(DataError, match=r"1 file such as .*d\.M4A.*torchdata_ext\[av\].*glob"):
+        SeqbinAudioDataset(tmp_path)
+    assert len(SeqbinAudioDataset(tmp_path / "*.wav")) == 1
+    for name in ("a.wav", "take.wv1", "d.M4A"):
         (tmp_path / name).unlink()
-    with pytest.raises(FileNotFoundError, match=r"No audio, manifest or shard in this folder, which has 2 \.ape"):
+    with pytest.raises(FileNotFoundError, match=r"No audio, manifest or shard in this folder, which has 2 \.pcm"):
         SeqbinAudioDataset(tmp_path)

@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import ROOT
 from tests.speech.corpus import corpus, encode, noise, write_manifest, write_seqbin
 from tests.storage.caching import fork_at_once, opener, rewrite_unnoticeably  # noqa: F401
+from torchdata_ext import DataError
 from torchdata_ext import SeqbinAudioDataset as Speech
 from torchdata_ext.speech.corpus import Corpus
 
@@ -36,8 +37,8 @@ def test_a_changed_manifest_or_container(tmp_path, opener):
     rewrite_unnoticeably(manifest, b'"text": "1"', b'"text": "x"')
     assert opener.twice(Speech, manifest)[1]["text"] == "x"
     (tmp_path / "a.seqbin").unlink()
-    write_seqbin(tmp_path / "a.seqbin", [encode(noise(99))] * 3)
-    assert len(opener.twice(Speech, manifest)[2]["audio"]) == 99
+    write_seqbin(tmp_path / "a.seqbin", [encode(noise(4999))] * 3)
+    assert len(opener.twice(Speech, manifest)[2]["audio"]) == 4999
 
 
 def test_options(tmp_path, opener):
@@ -53,8 +54,8 @@ def test_options(tmp_path, opener):
 
 
 def test_root_working_folder_and_home(tmp_path, opener, monkeypatch):
-    manifest = write_manifest(tmp_path / "a.jsonl", [{"path": "x.wav", "duration": 1}])
-    home = write_manifest(tmp_path / "home.jsonl", [{"path": "~/x.wav", "duration": 1}])
+    manifest = write_manifest(tmp_path / "a.jsonl", [{"path": "x.wav", "duration": 0.01}])
+    home = write_manifest(tmp_path / "home.jsonl", [{"path": "~/x.wav", "duration": 0.01}])
     for frames in (100, 200):
         folder = wav(tmp_path / str(frames) / "x.wav", frames).parent
         assert len(opener.twice(Speech, manifest, root=folder)[0]["audio"]) == frames
@@ -175,14 +176,17 @@ def test_warnings_come_again(tmp_path, opener):
     (tmp_path / "bad.wav").write_bytes(b"RIFF")
     a = write_manifest(tmp_path / "a.jsonl", [{"path": "x.wav", "text": "a", "n": 1}, {"path": "x.wav", "_skipme": 1}])
     b = write_manifest(tmp_path / "b.jsonl", [{"path": "bad.wav"}])
-    opener.twice(Speech, [a, b], fields=["n"])
-    assert len(opener.warnings) == 4 and "bad.wav, utterance 2" in opener.warnings[-1]
+    opener.twice(Speech, [a, b], fields=["n"], missing_text="empty")
+    assert len(opener.warnings) == 2 and "bad.wav, utterance 2" in opener.warnings[-1]
+    with pytest.raises(DataError, match=r"The first is .*b\.jsonl, line 1"):
+        opener(Speech, [a, b], fields=["n"])
+    assert opener.twice(Speech, [b, a], missing_text="drop").column("text")[:].tolist() == ["a"]
 
 
 def test_parallel_scans_give_the_same(tmp_path, opener, monkeypatch):
     for k in range(7):
         tar(tmp_path / f"{k}.tar", str(k))
-        wav(tmp_path / f"audio/{k}.wav", 100 + k)
+        wav(tmp_path / f"audio/{k}.wav", 100 + k).with_suffix(".txt").write_text("words")
     source = [tmp_path / "audio", tmp_path / "*.tar", {"path": str(tmp_path / "audio/1.wav"), "text": "x"}]
     expected = opener(Speech, source)
     fork_at_once(monkeypatch)

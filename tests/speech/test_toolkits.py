@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 import shutil
 import subprocess
 import zipfile
@@ -133,8 +134,7 @@ def test_fairseq_zip():
 def test_nemo_texts_in_files_and_lines_to_skip(folder):
     (folder / "a.txt").write_text("hello\n")
     rows = [{"audio_filepath": "gone.wav", "_skipme": 1}, {"audio_filename": "a.wav", "text_filepath": "a.txt"}]
-    with pytest.warns(UserWarning, match="_skipme"):
-        assert texts(SeqbinAudioDataset(rows)) == ["hello"]
+    assert texts(SeqbinAudioDataset(rows)) == ["hello"]
 
 
 @pytest.mark.parametrize("source", ["", "train", "train/transcripts.txt"])
@@ -194,7 +194,6 @@ def test_the_names_of_a_lists_columns():
         ("path,asr_transcript\na.wav,hello", "'asr_transcript' looks like one"),
         ("path,text,label\na.wav,,hello", "Every text is empty"),
         ("a.wav||3", "Every text is empty"),
-        ("a.wav|3", "are numbers"),
     ],
 )
 def test_a_text_that_seems_lost_is_said(content, message):
@@ -320,11 +319,23 @@ def test_control_characters_stay_text(folder, content):
 
 
 @pytest.mark.parametrize("channels", [(1, 2, 7), ("A", "C"), (0, -1), (12, 4512), ([0, 1],)])
-def test_a_mono_file_is_read_whatever_its_channel_column_says(folder, channels):
-    (folder / "mono.wav").write_bytes(data := encode(noise(100), 1000))
-    with pytest.warns(UserWarning, match="'channel': None"):
-        samples = list(SeqbinAudioDataset([{"path": "mono.wav", "channel": one} for one in channels]))
-    assert_same([sample["audio"] for sample in samples], [decode(data).reshape(-1)] * len(channels))
+def test_a_mono_file_is_read_under_its_one_channel(folder, channels):
+    data = encode(noise(100), 1000)
+    for k in range(len(channels)):
+        (folder / f"{k}.wav").write_bytes(data)
+    samples = list(SeqbinAudioDataset([{"path": f"{k}.wav", "channel": one} for k, one in enumerate(channels)] * 2))
+    assert_same([sample["audio"] for sample in samples], [decode(data).reshape(-1)] * 2 * len(channels))
+
+
+@pytest.mark.parametrize(("stored", "sides"), [(1, "AB"), (1, (0, 1)), (2, ("agent", "customer")), (2, ("A", "other"))])
+def test_two_sides_of_one_file_never_get_the_same_mix(folder, stored, sides):
+    (folder / "call.wav").write_bytes(encode(noise(100, stored), 1000))
+    rows = [{"path": "call.wav", "channel": side, "duration": 0.1} for side in sides]
+    far_apart = [rows[0], *[{"path": "a.wav", "duration": 9}] * 5000, rows[1]]
+    for source in (rows, far_apart):
+        with pytest.raises(DataError, match=r"call\.wav.* several .*columns=\{'channel': None\}"):
+            SeqbinAudioDataset(source)
+    assert len(SeqbinAudioDataset(rows, columns={"channel": None})) == 2
 
 
 def test_a_list_of_some_channels_is_refused():
@@ -332,10 +343,11 @@ def test_a_list_of_some_channels_is_refused():
         SeqbinAudioDataset([{"path": "a.wav", "channel": one} for one in ([0, 1], [1, 2])])
 
 
-def test_an_end_time_that_can_have_no_start_trims_with_a_warning():
+def test_an_end_time_that_has_no_start_trims_only_when_named():
     content = "path,end_time,speaker\na.wav,3,17\nb.wav,5,2"
-    with pytest.warns(UserWarning, match="'end_time' and no start"):
-        assert_same([sample["audio"] for sample in load(content)], [WHOLE[:3000], WHOLE[:5000]])
+    with pytest.raises(DataError, match=r"no column has its start.*columns=\{'end': 'end_time'\}"):
+        load(content)
+    assert_same(load(content, columns={"end": None})[0]["audio"], WHOLE)
     assert_same(load(content, columns={"end": "end_time"})[0]["audio"], WHOLE[:3000])
 
 
@@ -347,12 +359,17 @@ def test_an_end_time_that_can_have_no_start_trims_with_a_warning():
         "a|今日は天気|きょうはてんき\nb|明日|あした",
         "a|Hello there|h@loU DEr\nb|Good bye|gUd baI",
         "a|1|1\nb|2|2",
+        "a|el gato duerme en la casa|o gato dorme na casa\nb|buenos días a todos|bom dia a todos",
+        "a.wav|3",
+        "a.wav|p225\nb.wav|p226",
+        "a.wav\tp225\nb.wav\tp226",
+        "a.wav|anna\nb.wav|ben\n" * 4,
     ],
 )
-def test_the_last_of_two_likely_texts_is_taken_with_a_warning(content):
-    with pytest.warns(UserWarning, match="last column .* is taken for the text"):
-        assert texts(load(content)) == [line.split("|")[2] for line in content.split("\n")]
-    assert texts(load(content, columns={"text": "column_2"}))[0] == content.split("|")[1]
+def test_a_doubtful_text_in_a_list_is_asked_for(content):
+    with pytest.raises(DataError, match=r"has no header.*columns=\{'text': 'column_"):
+        load(content)
+    assert texts(load(content, columns={"text": "column_2"}))[0] == re.split("[|\t\n]", content)[1]
 
 
 @pytest.mark.parametrize(

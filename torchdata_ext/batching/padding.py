@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from numbers import Integral
+from numbers import Integral, Number
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from torchdata_ext.batching.arrays import Ragged, as_arrays, mask_of
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.shapes import Shape, Shapes, checked_scale
+from torchdata_ext.core import unpadded
 from torchdata_ext.core.batches import Pending
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.memory import round_up
@@ -30,6 +31,9 @@ _CHANNELS_AND_SAMPLES = ((2, 2), (8, 1280), (64, 8192))
 _MODEL_INPUTS = ("input_features", "input_values", "input_ids")
 """A batch with one of these fields is for a model of transformers, whose `generate` refuses any unknown argument."""
 
+_AUDIO_FIELDS = {"audio", "features", "input_features", "input_values"}
+_WHISPER_SHAPES = ((80, 3000), (128, 3000))
+
 
 @pickled_by_public_name
 class PadCollate:
@@ -39,7 +43,8 @@ class PadCollate:
     `(padded, lengths)` pair. Other fields collate as in torch.
 
     Args:
-        fields: The keys or tuple positions to pad. By default, every array with at least one axis.
+        fields: The keys or tuple positions to pad. By default, every array with at least one axis, and every list of
+            numbers that another option names.
         pad_value: One value, or a mapping from field to value, with 0 for the rest.
         axis: The sample's axis to pad, or a mapping from field to axis. By default the first, and
             for 2-D `audio` its time axis. If a batch doesn't show which that is, you are asked for it.
@@ -120,6 +125,8 @@ class PadCollate:
             return name in self._fields
         if isinstance(value, np.ndarray):
             return value.ndim > 0 and value.dtype.kind in "biufc"
+        if isinstance(value, list):
+            return name in self._named and _holds_numbers(value)
         return isinstance(value, Pending) or (isinstance(value, torch.Tensor) and value.ndim > 0)
 
     def _collate(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
@@ -153,7 +160,7 @@ class PadCollate:
         first = values[0]
         if "sample_rate" in first and any(value.keys() != first.keys() for value in values):
             first, *_ = values = _with_all_fields(values)
-        if "audio" in first and "sample_rate" in first:
+        if "sample_rate" in first and not _AUDIO_FIELDS.isdisjoint(first):
             _check_one_rate(values)
         batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
@@ -214,7 +221,26 @@ class PadCollate:
         rows, width = (job.shape.rows, job.shape.lengths.get(name)) if job.shape else (len(values), None)
         width = round_up(max(ragged.lengths) if width is None else width, _for_field(self._multiple, name, 1))
         padded = ragged.padded(rows, width, _for_field(self._pad_value, name, 0), _what(name))
-        return padded, torch.from_numpy(np.array(ragged.lengths + [0] * (rows - len(values)), np.int64)), width
+        lengths = ragged.lengths
+        if (own := self._unpadded_lengths(values, name)) is not None:
+            lengths, width = own, padded.shape[-1]
+        return padded, torch.from_numpy(np.array(lengths + [0] * (rows - len(values)), np.int64)), width
+
+    def _unpadded_lengths(self, values: Sequence[Any], name: Field | None) -> list[int] | None:
+        """Return the frames of audio in Whisper's input, which comes padded already, or None for any other field."""
+        if getattr(values[0], "shape", None) not in _WHISPER_SHAPES and unpadded.length_of(values[0]) is None:
+            return None
+        lengths = [length for length in map(unpadded.length_of, values) if length is not None]
+        if len(lengths) == len(values):
+            return lengths
+        if name != "input_features":
+            return None
+        if name in self._masks:
+            raise ValueError(
+                "These 'input_features' are padded already, and only those straight from LogMel.whisper or SpecAugment "
+                "tell where their audio ends. Make the mask in your transform, or leave out mask=."
+            )
+        return [value.shape[-1] for value in values]
 
     def _stack(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
         values = [value.read() if isinstance(value, Pending) else value for value in values]
@@ -292,6 +318,12 @@ def _model_arguments(batch: Any) -> Any:
     return batch
 
 
+def _holds_numbers(value: Any) -> bool:
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, Number | list)
+
+
 def _what(name: Field | None) -> str:
     return "samples" if name is None else f"field {name!r}"
 
@@ -311,7 +343,7 @@ def _with_all_fields(samples: Sequence[Any]) -> Sequence[Any]:
     """Return utterances from several corpora with None for each field that only the others have."""
     names = dict.fromkeys(name for sample in samples for name in sample)
     lacking = [name for name in names if not all(name in sample for sample in samples)]
-    if needed := {"audio", "features", "sample_rate", *_MODEL_INPUTS}.intersection(lacking):
+    if needed := {"sample_rate", *_AUDIO_FIELDS, *_MODEL_INPUTS}.intersection(lacking):
         raise KeyError(f"Only some samples have {min(needed)!r}. Give the parts of a sum the same kind of transform.")
     warn(f"Some samples of a batch have no {listing(sorted(lacking, key=str), len(lacking))}, and get None.")
     return [{**names, **sample} for sample in samples]

@@ -11,11 +11,11 @@ from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.sheet import Sheet, sheet_of
-from torchdata_ext.speech.audio.clips import Flac, Pcm, open_clip
+from torchdata_ext.speech.audio.clips import Flac, Pcm
 from torchdata_ext.speech.audio.encoded import Encoded
 from torchdata_ext.speech.audio.span import Damaged, Unsupported
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset, corpus_of
+from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset, corpus_of, rows_of
 
 _LOOKED_AT = 200  # Recordings of a corpus.
 _DECODED = 10  # Seconds at the end of each, where one that was cut short shows it.
@@ -31,8 +31,8 @@ def _ending(frames: int, rate: int) -> tuple[int, int]:
 class _Survey:
     """A survey counts the rates and read paths of the recordings that it is shown, and lists their problems."""
 
-    def __init__(self, corpus: Corpus, raw_rate: int) -> None:
-        self._corpus, self._raw_rate = corpus, raw_rate
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
         self.rates, self.paths, self.problems = Counter[int](), Counter[str](), list[dict[str, str]]()
 
     def add(self, row: int) -> None:
@@ -46,12 +46,13 @@ class _Survey:
     def _read(self, row: int) -> str:
         """Try a row's recording, count its rate, and return the name of its read path."""
         corpus = self._corpus
-        clip = open_clip(corpus.span(row), self._raw_rate)
+        clip = corpus.stored_clip(row)
         if not isinstance(clip, Pcm):
             (Encoded(clip.span, "flac") if isinstance(clip, Flac) else clip).decode(_ending)
         frames, rate = corpus.stored_size(row)
         if cut := corpus.cut(row):
             cut(frames, rate)
+        corpus.try_row(row)
         self.rates[corpus.rate(row) or rate] += 1
         if isinstance(clip, Encoded):
             return clip.library()
@@ -64,6 +65,8 @@ def _spread(rows: Array) -> list[int]:
 
 def _command(name: str, arguments: argparse.Namespace, *paths: str) -> str:
     flags = ["--root", arguments.root] * bool(arguments.root)
+    flags += [f"--split={name}" for name in arguments.split or ()]
+    flags += [f"--missing-text={arguments.missing_text}"] * bool(arguments.missing_text)
     flags += [f"--column={role}={column or ''}" for role, column in arguments.column]
     flags += [f"--raw-sample-rate={arguments.raw_sample_rate}"] * (arguments.raw_sample_rate != 8000)
     return shlex.join(["torchdata-ext", name, *flags, "--", *paths])
@@ -72,12 +75,15 @@ def _command(name: str, arguments: argparse.Namespace, *paths: str) -> str:
 def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Sheet]:
     """Return what `--json` prints about a corpus, and the sheet that is printed otherwise."""
     options = {"root": arguments.root, "columns": dict(arguments.column), "raw_sample_rate": arguments.raw_sample_rate}
+    split = arguments.split[0] if len(arguments.split or ()) == 1 else arguments.split
+    options = {"split": split, **options, "missing_text": arguments.missing_text}
     options = {name: value for name, value in options.items() if value and value != 8000}
     dataset = SeqbinAudioDataset(sources, **options)
     corpus = corpus_of(dataset)
-    recordings, survey = corpus.index.recordings(), _Survey(corpus, arguments.raw_sample_rate)
+    recordings, survey = corpus.index.recordings(), _Survey(corpus)
     # The dataset gives a duration of 0 to each recording whose header it had to read and couldn't.
-    for row in sorted({*_spread(recordings), *_spread(recordings[dataset.durations[recordings] == 0])}):
+    unmeasured = np.intersect1d(recordings, rows_of(dataset)[dataset.durations == 0])
+    for row in sorted({*_spread(recordings), *_spread(unmeasured)}):
         survey.add(row)
     rates = sorted(survey.rates.items(), key=lambda pair: (-pair[1], pair[0]))
     advice, seen = [], f"of {counted(survey.paths.total(), 'recording')} looked at"

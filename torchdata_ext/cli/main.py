@@ -16,6 +16,14 @@ from torchdata_ext.storage import anywhere
 from torchdata_ext.storage.remote.urls import is_url
 
 _EXIT_CODES = "Exit codes: 0 for success, 1 for bad or missing data, 2 for wrong arguments, 130 for an interrupt."
+_FLAGS = {
+    "split=": "--split NAME",
+    "missing_text=": "--missing-text drop|empty",
+    "columns=": "--column ROLE=NAME, or ROLE= for None",
+    "root=": "--root FOLDER",
+    "raw_sample_rate=": "--raw-sample-rate HZ",
+}
+"""The spelling here of each option that a dataset's errors may name."""
 
 
 def _at_least(least: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
@@ -44,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
         return one.add_argument
 
     def reads_data(add: Callable[..., Any], *, workers: bool = True) -> None:
+        add("--split", action="append", metavar="NAME", help="a split of a corpus's folder; repeat it for several")
+        add("--missing-text", choices=("drop", "empty"), help="what to do with an utterance that alone has no text")
         add("--root", help="where a manifest's relative paths start")
         add(
             "--column",
@@ -127,7 +137,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 1
     except (ValueError, OSError, ImportError, WorkerCrashError) as error:
-        _say(error)
+        flags = [f"{option} is {flag}" for option, flag in _FLAGS.items() if option in str(error)]
+        _say(f"{error} (Here, {'; '.join(flags)}.)" if flags else error)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -13,8 +13,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchdata_ext.cli.pack_entries import Entry, Storing, entry_of, line_of
 from torchdata_ext.cli.staging import staged_folder
+from torchdata_ext.cli.targets import speech_sources
 from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
@@ -22,13 +25,14 @@ from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import build_index
+from torchdata_ext.speech.selection import dropped_rows
 from torchdata_ext.speech.seqbin import SeqbinWriter
 
 _OURS = re.compile(r"manifest\.jsonl|shard-[0-9]+\.seqbin")
 _TOGETHER = 8  # Utterances in one task.
 
 
-def _entries(corpus: Corpus, storing: Storing, rows: range) -> list[Entry] | Exception:
+def _entries(corpus: Corpus, storing: Storing, rows: list[int]) -> list[Entry] | Exception:
     try:
         corpus.check(rows)
         return [entry_of(corpus, storing, row) for row in rows]
@@ -78,11 +82,11 @@ def _naming_a_full_disk(output: str) -> Iterator[None]:
 def _corpus(arguments: argparse.Namespace, scratch: str) -> Corpus:
     named = None if arguments.audio_field is None else list(filter(None, arguments.audio_field))
     roles = Roles(dict(arguments.column), None, named)
-    index = build_index(arguments.sources, arguments.root, roles, scratch=scratch)
+    index = build_index(speech_sources(arguments.sources, arguments), roles, scratch=scratch)
     for note in index.notes.values():
         warn(note)
     corpus = Corpus(index, arguments.raw_sample_rate)
-    corpus.warn_if_uncut()
+    corpus.spot_check()
     return corpus
 
 
@@ -107,11 +111,12 @@ def run(arguments: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(dir=folder) as scratch,
     ):
         corpus = _corpus(arguments, scratch)
-        index = corpus.index
-        tasks = (range(first, min(first + _TOGETHER, len(index))) for first in range(0, len(index), _TOGETHER))
+        dropped = dropped_rows(corpus.index, arguments.missing_text)
+        rows = np.arange(len(corpus.index)) if dropped is None else np.flatnonzero(~dropped)
+        tasks = (rows[first : first + _TOGETHER].tolist() for first in range(0, len(rows), _TOGETHER))
         load = functools.partial(_entries, corpus, Storing(arguments.flac, arguments.sample_rate))
         with parallel_map(load, tasks, num_workers=arguments.workers) as results:
-            entries = progress(_flattened(results), "Packing", "utterance", len(index))
+            entries = progress(_flattened(results), "Packing", "utterance", len(rows))
             summary = _write(folder, corpus, good(entries), limit, arguments.offset_bytes)
     manifest, audio_fields = os.path.join(arguments.output, "manifest.jsonl"), list(corpus.audio_fields)
     if arguments.json:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from torchdata_ext.speech.manifests.records import MIX, normalised
 from torchdata_ext.speech.manifests.roles import NAMES, SET_ASIDE
 
 _CUTTING = {*ALWAYS, *NAMES["channel"]}  # A field of such a name would cut the packed audio again.
+_URL = re.compile(r"://\S+")
+_LOGIN = re.compile(r"(?<=^://)[^/]*@")
 _MAY_HOLD_FLOATS = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"caff", b".snd", b"dns.", b"riff")
 
 
@@ -57,11 +60,17 @@ def _rounded(audio: Array, bits: int) -> Array:
 
 
 def _encode(audio: Array, rate: int, *, flac: bool, exact: bool) -> bytes:
-    """Encode audio as a wav or FLAC file: in 16 bits, or in the fewest that keep it `exact`. FLAC has at most 24."""
+    """Encode audio as a wav or FLAC file: in 16 bits, or in the fewest that keep it `exact`. FLAC has at most 24.
+
+    Audio that passes full scale stays a wav of floats, since integers would flatten its peaks.
+    """
     import soundfile
 
-    flac = flac and len(audio) > 0 and audio.shape[1] <= 8
-    if not exact or _fits(audio, 16):
+    is_in_range = bool((np.abs(audio) <= 1).all())
+    flac = flac and is_in_range and len(audio) > 0 and audio.shape[1] <= 8
+    if not is_in_range:
+        subtype = "FLOAT"
+    elif not exact or _fits(audio, 16):
         audio, subtype = _rounded(audio, 16).astype(np.int16), "PCM_16"
     elif flac or _fits(audio, 24):
         audio, subtype = _rounded(audio, 24).astype(np.int32) << 8, "PCM_24"
@@ -119,14 +128,25 @@ def entry_of(corpus: Corpus, storing: Storing, row: int) -> Entry:
     return Entry(row, {name: one.data for name, one in stored.items()}, own.seconds, own.part)
 
 
+def _without_secrets(value: Any) -> Any:
+    """Return a field without the password and the query of any URL in it, since a packed corpus gets passed on."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    if isinstance(value, str) and "://" in value:
+        return _URL.sub(lambda url: _LOGIN.sub("", url[0].partition("?")[0], count=1), value)
+    return value
+
+
 def line_of(corpus: Corpus, entry: Entry, places: dict[str, str]) -> str:
     """Return an utterance's line, given the place in a shard of each of its recordings."""
     index, row = corpus.index, entry.row
-    fields: dict[str, Any] = json.loads(index.fields[row] or "{}")
+    fields: dict[str, Any] = _without_secrets(json.loads(index.fields[row] or "{}"))
     line: dict[str, Any] = {**places, "duration": entry.seconds}
     if index.with_text:
         line["text"] = index.texts[row]
-    line["id"] = index.id(row)
+    line["id"] = _without_secrets(index.id(row))
     origin = corpus.where(row) if index.entry[row] else index.path(row)
     if index.path(row).endswith(".seqbin"):  # What is packed again keeps the place that it first came from.
         origin = fields.pop("origin", origin)

@@ -1,11 +1,15 @@
 """Telling which of the paths on a command line are HDF5, and which speech."""
 
+import argparse
 import glob
+import itertools
 from collections.abc import Sequence
 
 import h5py
 
 from torchdata_ext.hdf5.dataset import SUFFIXES
+from torchdata_ext.speech.manifests.sources import Sources
+from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.storage import anywhere
 from torchdata_ext.storage.remote.urls import is_url
 
@@ -20,12 +24,20 @@ def sort_paths(paths: Sequence[str]) -> tuple[list[str], list[str]]:
             except FileNotFoundError:
                 speech.append(path)
             continue
-        for file in (
-            [path] if anywhere.exists(path) and not glob.has_magic(path) else anywhere.find_files(path, bool, "files")
-        ):
-            is_hdf5 = file.lower().endswith(SUFFIXES) or _has_signature(file)
-            (hdf5 if is_hdf5 else speech).append(file)
+        try:
+            is_plain = anywhere.exists(path) and not glob.has_magic(path)
+            files = [path] if is_plain else anywhere.find_files(path, bool, "files")
+        except FileNotFoundError:  # It may be a range of shards, or a glob of folders.
+            speech.append(path)
+            continue
+        own = [file for file in files if file.lower().endswith(SUFFIXES) or _has_signature(file)]
+        hdf5 += own
+        speech += list(itertools.filterfalse(set(own).__contains__, files)) if own else [path]
     return hdf5, speech
+
+
+def speech_sources(paths: Sequence[str], arguments: argparse.Namespace) -> Sources:
+    return Sources(paths, arguments.root, checked_splits(arguments.split))
 
 
 def _has_signature(path: str) -> bool:

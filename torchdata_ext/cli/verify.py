@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext.cli.targets import sort_paths
+from torchdata_ext.cli.targets import sort_paths, speech_sources
 from torchdata_ext.core.display import printable, progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
@@ -25,12 +25,12 @@ from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import build_index
+from torchdata_ext.speech.selection import dropped_rows
+from torchdata_ext.speech.stated_lengths import margin
 
 _TASK_BYTES = 32 << 20
 _UTTERANCES = 32
 _TIMEOUT = 600
-# A duration may be off by this share and these seconds, as rounding and a lossy format's padding make it.
-_DURATION_SHARE, _DURATION_SLACK = 0.05, 0.15
 
 
 class Problem(NamedTuple):
@@ -107,7 +107,7 @@ def _utterance(corpus: Corpus, row: int) -> list[Problem]:
     seconds, stated, witness = len(audio) / rate, corpus.index.times["duration"].item(row), "manifest"
     if math.isnan(stated):
         stated, witness = operator.truediv(*clip.size()) if isinstance(clip, Encoded) else seconds, "header"
-    if abs(seconds - stated) <= _DURATION_SHARE * stated + _DURATION_SLACK:
+    if abs(seconds - stated) <= margin(stated):
         return []
     path, unit, number = corpus.place(row)
     return [Problem(path, f"{unit} {number}", f"it lasts {seconds:,.2f} s, but its {witness} gives {stated:,.2f} s")]
@@ -148,10 +148,14 @@ def run(arguments: argparse.Namespace) -> int:
     problems += [Problem(report.index, "the file", f"The worker {report.event}. {report.cause}") for report in crashed]
     if speech:
         rejects = Rejects(tolerant=True)
-        index = build_index(speech, arguments.root, Roles(dict(arguments.column), ()), rejects)
+        index = build_index(speech_sources(speech, arguments), Roles(dict(arguments.column), ()), rejects)
         if len(rejects.found) == 1 and not (len(index) or hdf5):
             raise DataError(*rejects.found)  # Most likely the wrong path.
         problems += [Problem(*reject) for reject in rejects.found.values()]
+        try:
+            dropped_rows(index, arguments.missing_text)
+        except DataError as error:
+            problems.append(Problem(speech[0], "its texts", str(error)))
         for note in index.notes.values():
             warn(note)
         corpus = Corpus(index, arguments.raw_sample_rate)

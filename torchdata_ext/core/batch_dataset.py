@@ -93,6 +93,10 @@ class BatchDataset(Dataset[Any]):
         """
         raise NotImplementedError
 
+    def _samples_beside(self, notes: dict[Any, Any]) -> "Read":
+        """Return `_samples` for one part of a batch. All its parts get the same `notes`, to see that they agree."""
+        return self._samples
+
     def _batch_step(self) -> Callable[[Any], Any] | None:
         """Return the user's function for whole batches, if there is one."""
         return None

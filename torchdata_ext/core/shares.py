@@ -49,7 +49,7 @@ class Assembly:
 
     def read(self, shares: list[Share]) -> Found:
         """Return the samples of all these shares, whole if possible, and after their batch transforms."""
-        found = []
+        found, notes = [], dict[Any, Any]()
         waiting: list[tuple[Callable[[Any], Any], Found]] = []
         for group in _grouped(shares, _key):
             first = group[0]
@@ -58,9 +58,9 @@ class Assembly:
             elif not first.is_ours:
                 found += map(self._foreign, group)
             elif (step := first.dataset._batch_step()) is None:
-                found.append(self._ours(group))
+                found.append(self._ours(group, notes))
             else:
-                positions, samples = self._ours(group)
+                positions, samples = self._ours(group, notes)
                 waiting.append((step, (positions, Stacked(as_batch(samples), len(positions)))))
         for alike in _grouped(waiting, _step_key) if waiting else ():
             positions, samples = self._in_order([one for _, one in alike], lists=True)
@@ -80,8 +80,8 @@ class Assembly:
             return on_sample
         return lambda position: on_sample(position if position == NO_SAMPLE else positions.item(position))
 
-    def _ours(self, shares: list[Share]) -> Found:
-        dataset, whole, read = shares[0].dataset, shares[0].whole, shares[0].dataset._samples
+    def _ours(self, shares: list[Share], notes: dict[Any, Any]) -> Found:
+        dataset, whole, read = shares[0].dataset, shares[0].whole, shares[0].dataset._samples_beside(notes)
         spots, each = [share.positions for share in shares], [share.indices for share in shares]
         if whole is not None and dataset._join_key() is not None:
             read, spans = dataset._joined([share.dataset for share in shares], whole)

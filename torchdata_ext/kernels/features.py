@@ -89,6 +89,10 @@ class Extractor:
             arrays = (None if one is None else np.ascontiguousarray(one.numpy(force=True)) for one in scaling[1:])
             self._mean, self._scale = arrays
 
+    def unpadded_length(self, samples: int) -> int | None:
+        """Return how many of the frames for so many samples hold audio, or None if all do."""
+        return None
+
     def shape(self, samples: int) -> tuple[int, int]:
         """Return the frames and bins for audio of that length. Audio shorter than a window is padded to one."""
         analysis = self.analysis

@@ -77,7 +77,8 @@ def open_seqbin(path: str) -> Container:
 
 def needs_packing(path: str, what: str) -> DataError:
     """Make the error for a file whose audio can't be read at random."""
-    return DataError(f"{path} is {what}, which allows no seeking. Convert it with `torchdata-ext pack SOURCE FOLDER`.")
+    remedy = "Convert it with `torchdata-ext pack SOURCE FOLDER`, and --split for one split of a folder."
+    return DataError(f"{path} is {what}, which allows no seeking. {remedy}")
 
 
 def scratch_file(folder: str) -> IO[bytes]:

@@ -1,6 +1,5 @@
 """Reading the audio of an index's rows."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -12,27 +11,26 @@ from torchdata_ext.core import fetch
 from torchdata_ext.core.display import counted, progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.once import Once
-from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels.pcm import MEAN
 from torchdata_ext.speech.audio import clips
 from torchdata_ext.speech.audio.clips import Direct, Flac, Pcm
 from torchdata_ext.speech.audio.encoded import Encoded
 from torchdata_ext.speech.audio.readers import Cut
-from torchdata_ext.speech.audio.span import Damaged, Span
+from torchdata_ext.speech.audio.span import Damaged, Mismatch, Span
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.loose_objects import LooseObjects, has_loose_objects
 from torchdata_ext.speech.manifests.index import NOWHERE, Index
 from torchdata_ext.speech.manifests.records import MIX
 from torchdata_ext.speech.plain_wavs import PlainWavs
 from torchdata_ext.speech.remote_audio import RemoteAudio
+from torchdata_ext.speech.stated_lengths import OVERSHOOT, SLACK, raw_rate, wrong_length
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.local import LocalFile
 from torchdata_ext.storage.open_files import descriptor_limit
 
-_OVERSHOOT = 0.5  # Seconds by which a segment may pass the end of its recording, as in Kaldi.
 _MOST_KEPT = 512
-_BOUNDS = ("offset", "end", "first_sample", "end_sample", "may_be_cut")
+_BOUNDS = ("offset", "end", "first_sample", "end_sample", "may_be_cut", "implied_start")
+_SPOT_CHECKS = 8
 
 Place = tuple[str, str, int]
 """An utterance's file, the word "utterance" and its number, as a crash report gives them."""
@@ -71,7 +69,6 @@ class Corpus:
         self.index, self._raw_rate, self._parent = index, raw_rate, parent
         self._bounds = {role: index.times[role] for role in _BOUNDS if role in index.times}
         self._changes = not {"channel", "side", "rate"}.isdisjoint(index.times)
-        self._once = Once()
         self.audio_fields = {name: Corpus(one, raw_rate, use_mmap, self) for name, one in index.audio_fields.items()}
         self._files = files = FileSet(use_mmap=use_mmap)
         self._file_of = {k: files.add(one.stamp) for k, one in enumerate(index.places) if not isinstance(one, Folder)}
@@ -151,6 +148,10 @@ class Corpus:
             return None
         if not math.isnan(duration := self.index.times["duration"].item(row)):
             times["duration"] = duration
+        if self._parent is not None and "implied_start" in times:
+            frames, rate = self._parent.stored_size(row)
+            if frames / rate <= duration + SLACK:
+                return None
         if self._parent is not None and {"first_sample", "end_sample"} & set(times):
             rate = self._parent.stored_size(row)[1]  # The samples are counted at that rate, which may not be ours.
             for samples, seconds in (("first_sample", "offset"), ("end_sample", "end")):
@@ -159,9 +160,14 @@ class Corpus:
             times.pop("duration", None)
         return functools.partial(_segment, times)
 
+    def stored_clip(self, row: int) -> Direct | Encoded:
+        """Open the whole recording that a row is in."""
+        span = self.span(row)
+        return clips.open_clip(span, raw_rate(self.index, row, span.size, self._raw_rate))
+
     def stored_size(self, row: int) -> tuple[int, int]:
         """Return the frames and the rate of the whole recording that a row is in."""
-        clip = clips.open_clip(self.span(row), self._raw_rate)
+        clip = self.stored_clip(row)
         return clip.size() if isinstance(clip, Encoded) else (clip.frames, clip.rate)
 
     def _number(self, role: str, row: int) -> int | None:
@@ -179,17 +185,29 @@ class Corpus:
     def _channel(self, row: int, channels: int) -> int | None:
         """Return the one of so many channels that a row picks, or `MEAN`, or None if it takes them as they are."""
         channel = self.named_channel(row)
-        if channel is None or (channels == 1 and (channel <= 0 or self._parent is not None)):
+        if channel is None or (channels == 1 and self._parent is not None):
+            return None
+        if channels == 1 and self._number("one_of_sides", row):
+            raise Mismatch(
+                "it is mono, and the manifest names it with several channels, whose texts would all get their mix",
+                "Give the file that has them apart, or pass columns={'channel': None} if they are no channels.",
+            )
+        # Calls that were split into a file for each side still have their column.
+        if channels == 1 and (channel <= 0 or self._number("channel", row) is None):
             return None
         if channel < channels:
             return MEAN if channel == MIX else channel
         problem = f"its line picks channel {channel}, counted from 0, and it has {counted(channels, 'channel')}"
-        remedy = "columns={'channel': None} ignores that column"
-        if channels > 1 or self._number("channel", row) is not None:
-            raise Damaged(f"{problem} ({remedy})")
-        if self._once.take():  # Calls that were split into a file for each side still have their column.
-            warn(f"{self.where(row)}: {problem}, which is read instead. If that is right, {remedy}.")
-        return None
+        raise Damaged(f"{problem} (columns={{'channel': None}} ignores that column)")
+
+    def _check_length(self, row: int, frames: int, rate: int, *, is_raw: bool = False) -> None:
+        """Raise unless a recording that is read whole fits its line. An audio field may have a length of its own."""
+        if self._parent is None and (error := wrong_length(self.index, row, frames / rate, is_raw=is_raw)):
+            raise error
+
+    def _checked_piece(self, row: int, piece: Cut, frames: int, rate: int) -> tuple[int, int]:
+        self._check_length(row, frames, rate)
+        return piece(frames, rate)
 
     def clip(self, row: int, piece: Cut | None = None) -> Sized | Encoded:
         """Open a row's audio, which already has its line's segment, channel and rate unless it is `Encoded`.
@@ -197,8 +215,12 @@ class Corpus:
         Args:
             piece: Picks a part of the segment.
         """
-        clip, cut = clips.open_clip(self.span(row), self._raw_rate), _within(self.cut(row), piece)
-        if (cut is None and not self._changes) or isinstance(clip, Encoded):
+        clip, segment = self.stored_clip(row), self.cut(row)
+        if isinstance(clip, Encoded):
+            return clip
+        if segment is None:
+            self._check_length(row, clip.frames, clip.rate, is_raw=isinstance(clip, Pcm) and clip.offset == 0)
+        if (cut := _within(segment, piece)) is None and not self._changes:
             return clip
         first, count = (0, clip.frames) if cut is None else cut(clip.frames, clip.rate)
         if self.rate(row) not in (None, clip.rate) or (isinstance(clip, Flac) and count != clip.frames):
@@ -215,7 +237,13 @@ class Corpus:
             return audio, clip.rate
         if not isinstance(clip, Encoded):
             return clips.read(clip), clip.rate
-        audio, rate = clip.decode(_within(self.cut(row), piece))
+        if (segment := self.cut(row)) is not None:
+            audio, rate = clip.decode(_within(segment, piece))
+        elif piece is not None:
+            audio, rate = clip.decode(functools.partial(self._checked_piece, row, piece))
+        else:
+            audio, rate = clip.decode(None)
+            self._check_length(row, len(audio), rate)
         if self._changes:
             if (channel := self._channel(row, audio.shape[1])) is not None:
                 audio = np.ascontiguousarray(clips.one_channel(audio, channel)[:, None])
@@ -223,30 +251,27 @@ class Corpus:
                 audio, rate = clips.resample(audio, rate, wanted), wanted
         return audio, rate
 
-    def silence(self) -> None:
-        """Give no warning while reading."""
-        self._once.take()
-
     def seconds(self, row: int) -> float:
         """Measure a row's duration."""
-        clip = self.clip(row)
-        if not isinstance(clip, Encoded):
-            return clip.frames / clip.rate
-        (frames, rate), cut = clip.size(), self.cut(row)
+        (frames, rate), cut = self.stored_size(row), self.cut(row)
         return (frames if cut is None else cut(frames, rate)[1]) / rate
 
-    def warn_if_uncut(self) -> None:
-        """Look at a few recordings of shards whose metadata has a segment, and warn if they are longer than that."""
-        if (described := self.index.times.get("described")) is None:
-            return
-        rows = np.flatnonzero(described > 0)
-        for row in rows[:: len(rows) // 8 + 1].tolist():
-            with contextlib.suppress(Damaged):
-                if (seconds := self.seconds(row)) > described[row] + _OVERSHOOT:
-                    return warn(
-                        f"{self.where(row)} lasts {seconds:.2f} s and is read whole, but its metadata has a segment of "
-                        f"{described[row]:.2f} s. To cut it, pass columns={{'offset': ..., 'end': ...}}."
-                    )
+    def spot_check(self) -> None:
+        """Try a few of the rows whose lines may mean something else, so that a whole corpus's fault shows at once."""
+        for role in ("described", "one_of_sides"):
+            rows = np.flatnonzero(self.index.times.get(role, np.empty(0)) > 0)
+            for row in rows[:: len(rows) // _SPOT_CHECKS + 1].tolist():
+                try:
+                    self.try_row(row)
+                except Mismatch as problem:
+                    raise self.error(row, problem) from None
+                except Damaged:  # Reading it reports that, where it can be skipped.
+                    continue
+
+    def try_row(self, row: int) -> None:
+        """Raise if a row's audio doesn't fit its line, with as little decoding as that takes."""
+        if isinstance(clip := self.clip(row), Encoded):
+            self.decode(row, clip, lambda frames, rate: (0, min(frames, 1)))
 
     def stated_durations(self) -> Array:
         """Return each row's seconds as the manifest gives them, or NaN, in a new array."""
@@ -265,7 +290,7 @@ class Corpus:
         Args:
             measured: Rows whose headers have been read already, and their seconds.
         """
-        self.warn_if_uncut()
+        self.spot_check()
         durations, errors = self.stated_durations(), []
         if measured is not None:
             durations[measured[0]] = measured[1]
@@ -292,6 +317,10 @@ def _within(segment: Cut | None, piece: Cut | None) -> Cut | None:
 
 
 def _segment(times: dict[str, float], frames: int, rate: int) -> tuple[int, int]:
+    if "implied_start" in times:
+        if abs(frames / rate - times["duration"]) <= SLACK:  # It is a whole file, whose duration was rounded.
+            return 0, frames
+        times = times | {"offset": 0}
     first = round(times.get("first_sample", times.get("offset", 0) * rate))
     if "end_sample" in times or "end" in times:
         stop = round(times.get("end_sample", times.get("end", 0) * rate))
@@ -299,7 +328,7 @@ def _segment(times: dict[str, float], frames: int, rate: int) -> tuple[int, int]
         stop = first + round(times["duration"] * rate) if "duration" in times and "offset" in times else frames
     if "may_be_cut" in times and abs(stop - first - frames) < min(0.1 * rate, first / 4):
         return 0, frames  # The file is as long as the segment, which therefore can't start within it.
-    if not first <= min(stop, frames) or stop > frames + _OVERSHOOT * rate:
+    if not first <= min(stop, frames) or stop > frames + OVERSHOOT * rate:
         problem = f"its segment is from {first / rate:g} to {stop / rate:g} s, in audio of {frames / rate:g} s"
         raise Damaged(f"{problem} (columns={{'offset': None}} reads files that are already cut)")
     return first, min(stop, frames) - first

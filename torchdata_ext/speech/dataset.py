@@ -1,5 +1,6 @@
 """Utterances from manifests, seqbin files and audio files."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
@@ -7,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from torchdata_ext.core import fetch
 from torchdata_ext.core.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
     OnSample,
+    Read,
     ignore_position,
     takes_pending,
 )
@@ -34,15 +35,21 @@ from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.decoding import DirectBatch, Form, as_tensor
 from torchdata_ext.speech.indexing import open_index
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.sources import Source
+from torchdata_ext.speech.manifests.sources import Source, Sources
+from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.speech.metadata import Metadata
-from torchdata_ext.speech.selection import Selection, checked_choices
+from torchdata_ext.speech.selection import MissingText, Selection, checked_choices, dropped_rows
+from torchdata_ext.speech.stated_lengths import SLACK, margin
 from torchdata_ext.speech.steps import MaskedFeatures, fused
 from torchdata_ext.speech.takes import Take
+from torchdata_ext.speech.whisper import check_fits
 from torchdata_ext.storage import anywhere
 from torchdata_ext.storage.store import store_for
 
-_SLACK = 0.15  # Seconds by which rounding and a lossy format's padding may lengthen an utterance.
+_FIXED_OPTIONS = {
+    *("sample_rate", "mono", "channels_first", "crop", "speed", "min_duration", "max_duration", "raw_sample_rate"),
+    *("fields", "audio_fields", "columns", "missing_text"),
+}
 
 RATE_LABEL = "sample rate"
 """The row of the printed dataset that `inspect` replaces with the rates that it has measured."""
@@ -57,21 +64,25 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     Args:
         source: A manifest, a `.seqbin` file, a tar archive, a folder or glob of these or of audio files, or a list.
             Each may be a URL. It may also be an iterable of dicts, each like a manifest's line.
-        root: Where a manifest's relative paths start. By default its folder, then the working folder.
+        split: The split of a corpus's folder to read, such as `"train"`, or a list of them. A folder that has several
+            is refused without it.
+        root: Where a manifest's relative paths start. By default its folder, or the working folder if none is there.
         sample_rate: Resample to this rate, in Hz. By default audio keeps the rate that it is stored at.
         mono: Average the channels, for `[time]`. Otherwise audio is `[channels, time]`.
         channels_first: If false, audio that isn't mono is `[time, channels]`.
         crop: Give a random piece of this many seconds, drawn from torch's stream, and decode no more than that.
-            Shorter audio comes whole.
+            Shorter audio comes whole. Samples then have no `text`, unless `fields` names it.
         speed: Factors such as `(0.9, 1, 1.1)`. Each utterance is then a sample at each, with pitch and tempo changed.
         min_duration: Leave out samples of fewer seconds than this, at their speed and before any crop.
         max_duration: Leave out samples of more seconds than this, likewise.
-        raw_sample_rate: The rate of seqbin entries that have no header.
+        raw_sample_rate: The rate of seqbin entries that have no header, unless their lines give one.
         transform: A function that maps a sample to a sample, or a list of them, which are applied in order.
         fields: More of the manifest's fields to put in each sample. Every source has `"id"`.
         audio_fields: More of the manifest's fields that hold audio, which are cut and resampled as `audio` is.
         columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`, `offset` and `end`
             (seconds), `first_sample` and `end_sample`, where they aren't the usual ones. None switches one off.
+        missing_text: What becomes of an utterance that has no text where others have. `"drop"` leaves it out, and
+            `"empty"` gives it `""`. By default the corpus is refused.
         mmap: False never maps a seqbin file or tar archive, which then adds nothing to a process's resident memory.
         index_cache: The folder in which a slow open stores its index for the next, or False for none. True means
             `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.
@@ -84,6 +95,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         self,
         source: Source,
         *,
+        split: str | Sequence[str] | None = None,
         root: PathLike | None = None,
         sample_rate: int | None = None,
         mono: bool = True,
@@ -97,6 +109,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         fields: Sequence[str] = (),
         audio_fields: Sequence[str] = (),
         columns: Mapping[str, str | None] | None = None,
+        missing_text: MissingText = None,
         mmap: bool = True,
         index_cache: bool | PathLike = True,
         storage_options: Mapping[str, Any] | None = None,
@@ -109,22 +122,42 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         fields, audio_fields = _names("fields", fields), _names("audio_fields", audio_fields)
         if taken := {*fields, "text", "id"} & set(audio_fields):
             raise ValueError(f"audio_fields has {taken.pop()!r}, which is a field that holds no audio.")
+        if missing_text not in (None, "drop", "empty"):
+            raise ValueError(f"missing_text must be 'drop' or 'empty', not {missing_text!r}.")
+        sources = Sources(source, root, checked_splits(split))
         choices = checked_choices(speed, crop, min_duration, max_duration)
         self._form = Form(sample_rate, mono, channels_first)
-        self.transform, self._once, self._once_too_long = transform, Once(), Once()
+        self.transform, self._once_too_long = transform, Once()
         roles = Roles(columns, fields, audio_fields)
         with anywhere.opening(storage_options, data_cache, data_cache_bytes):
-            index, measured = open_index(source, root, roles, raw_sample_rate, store_for(index_cache))
+            index, measured = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
+            dropped = dropped_rows(index, missing_text)
             for note in index.notes.values():
                 warn(note)
-            self._metadata = Metadata(index, fields, roles.fields)
+            self._metadata = Metadata(index, fields, roles.fields, is_cropped=crop is not None)
             self._corpus = Corpus(index, raw_sample_rate, mmap)
             durations, errors = self._corpus.durations(measured)
         if errors:
             warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
-        self._selection = Selection(durations, choices)
+        self._selection = Selection(durations, choices, dropped)
         self.durations: Array = self._selection.durations
         """Seconds for each sample. They guide batching; the decoded length may differ a little."""
+        self._check_longest()
+
+    def _check_longest(self) -> None:
+        """Raise if Whisper's front end comes first, and can't hold every utterance."""
+        first = next(iter(fused(steps_of(self.transform))), None)
+        if isinstance(first, MaskedFeatures) and first.key == "input_features" and len(self):
+            longest = self.durations.argmax(0, keepdims=True)
+            check_fits(self.durations[longest].item(), self._corpus.where(self._selection.locate(longest)[0][0]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have its own use for such a name.
+        if name in _FIXED_OPTIONS and type(self) is SeqbinAudioDataset:
+            raise AttributeError(
+                f"{name} is fixed when the dataset is made. Make another, with {name}= as you want it."
+            )
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self.durations)
@@ -141,10 +174,19 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         return self._metadata.column(name, self._selection.rows())
 
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterator[Any]:
+        return self._samples_at_one_rate({}, indices, collate_fn, on_sample)
+
+    def _samples_beside(self, notes: dict[Any, Any]) -> Read:
+        return functools.partial(self._samples_at_one_rate, notes.setdefault("sample rates", {}))
+
+    def _samples_at_one_rate(
+        self, rates: dict[int, str], indices: Any, collate_fn: object, on_sample: OnSample
+    ) -> Iterator[Any]:
+        """Return the samples. `rates` has the rate of the batch's samples so far, with the place of one of them."""
         chosen = checked_indices(indices, len(self))
         rows, speeds = self._selection.locate(chosen)
         self._corpus.check(rows, self._selection.choices.crop is not None)
-        return self._each_sample(chosen, rows, speeds, collate_fn, on_sample)
+        return self._each_sample(chosen, rows, speeds, rates, collate_fn, on_sample)
 
     def _sample_lengths(self) -> Array:
         return self.durations
@@ -159,14 +201,20 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         return DirectBatch(self._corpus, self._form, features, count, on_sample)
 
     def _each_sample(
-        self, chosen: Array, rows: list[int], speeds: list[float], collate_fn: object, on_sample: OnSample
+        self,
+        chosen: Array,
+        rows: list[int],
+        speeds: list[float],
+        rates: dict[int, str],
+        collate_fn: object,
+        on_sample: OnSample,
     ) -> Iterator[Any]:
         corpus, form, crop = self._corpus, self._form, self._selection.choices.crop
         steps = fused(steps_of(self.transform))
         direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
         is_whole = crop is None and self._selection.choices.speeds == (1,)
         plain = direct.all_pending(rows) if direct and is_whole else None
-        longest, longest_at, rates = 0.0, 0, {}
+        longest, longest_at = 0.0, 0
         for position, row in enumerate(rows):
             on_sample(position)
             if plain:
@@ -184,15 +232,17 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             for step in () if direct else steps:
                 sample = step(sample)
                 rate = int(sample.get("sample_rate", rate)) if isinstance(sample, Mapping) else rate
-            rates[rate] = row
-            # Before the last sample, since a sum asks for nothing after it.
-            if position == len(rows) - 1:
-                if collate_fn is not None and longest > self.durations.item(chosen[longest_at]) + _SLACK:
-                    self._too_long(chosen, longest_at, rows[longest_at], longest)
+            if rate not in rates:
+                rates[rate] = corpus.where(row)
                 if len(rates) > 1:
                     on_sample(NO_SAMPLE)
                     fetch.unmark()
-                    self._mixed_rates(rates, collate_fn)
+                    examples = " and ".join(f"{hertz} Hz in {place}" for hertz, place in rates.items())
+                    raise ValueError(f"This batch mixes sample rates: {examples}. Set sample_rate= to resample.")
+            # Before the last sample, since a sum asks for nothing after it.
+            is_last = position == len(rows) - 1
+            if is_last and collate_fn is not None and longest > self.durations.item(chosen[longest_at]) + SLACK:
+                self._too_long(chosen, longest_at, rows[longest_at], longest)
             yield sample
 
     def _audio(self, direct: DirectBatch | None, row: int, take: Take, position: int) -> tuple[Any, int, int]:
@@ -217,21 +267,13 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     def _too_long(self, chosen: Array, position: int, row: int, seconds: float) -> None:
         """Warn if the longest audio of a batch makes it far larger than a sampler could tell from `durations`."""
         planned = self.durations[chosen].max()
-        if seconds > 1.05 * planned + _SLACK and self._once_too_long.take():
+        if seconds > planned + margin(planned) and self._once_too_long.take():
             warn(
                 f"{self._corpus.where(row)} lasts {seconds:.2f} s, but its duration is given as "
                 f"{self.durations[chosen[position]]:.2f} s. Its batch takes {seconds * len(chosen):,.1f} s in place of "
                 f"{planned * len(chosen):,.1f} s, and may pass its sampler's budget. `torchdata-ext verify` lists "
                 "such lines, and `pack` writes exact durations."
             )
-
-    def _mixed_rates(self, rows: dict[int, int], collate_fn: object) -> None:
-        examples = [f"{rate} Hz in {self._corpus.where(row)}" for rate, row in rows.items()]
-        text = f"This batch mixes sample rates: {' and '.join(examples[:2])}. Set sample_rate= to resample."
-        if collate_fn is default_collate or takes_pending(collate_fn):
-            raise ValueError(text)
-        if self._once.take():  # A collate function of the user's may know what to do.
-            warn(text)
 
     def _sheet(self) -> Sheet:
         index, durations = self._corpus.index, self.durations
@@ -248,10 +290,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             rows += [("first", self._corpus.where(row))]
             rows += [("its text", index.texts[row])] * bool(index.with_text)
         rows += [(RATE_LABEL, f"{self._form.rate:,} Hz" if self._form.rate else "as stored")]
-        (speeds, crop, *_), left_out = self._selection.choices, self._selection.left_out
+        speeds, crop, *_ = self._selection.choices
         rows += [("speeds", ", ".join(f"{speed:g}" for speed in speeds))] * (speeds != (1,))
         rows += [("crop", f"{crop:g} s")] if crop else []
-        rows += [("left out", f"{left_out:,} by duration")] * (left_out > 0)
+        rows += [("left out", f"{count:,} {why}") for why, count in self._selection.left_out.items() if count]
         rows += [("kernels", extension.describe())]
         return Sheet(
             f"{type(self).__name__}: {counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours", (), rows
@@ -268,3 +310,9 @@ def _names(option: str, given: Sequence[str]) -> list[str]:
 def corpus_of(dataset: SeqbinAudioDataset) -> Corpus:
     """Return the dataset's corpus, for the command line. A method would be a public name."""
     return dataset._corpus
+
+
+def rows_of(dataset: SeqbinAudioDataset) -> Array:
+    """Return each sample's row in that corpus."""
+    rows = dataset._selection.rows()
+    return np.arange(len(dataset)) if rows is None else rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch
+from torchdata_ext.core import fetch, unpadded
 from torchdata_ext.core.batch_dataset import NO_SAMPLE, OnSample, Pending
 from torchdata_ext.core.memory import Array
 from torchdata_ext.kernels import extension
@@ -100,10 +100,13 @@ class DirectBatch:
         else:
             audio, rate = _decoded(self._corpus, form, row, take, clip)
             shape, frames, write = audio.shape, audio.shape[-form.channels_first], functools.partial(_copy, audio)
+        length = None
         if features is not None:
             extractor, masks = features.extractor(rate), features.draw()
+            length = extractor.unpadded_length(frames)
             shape, write = extractor.shape(frames), functools.partial(self._write_features, extractor, audio, masks)
-        return Pending(shape, _FLOAT32, functools.partial(self._fill, write, row, position, place)), rate, frames
+        pending = Pending(shape, _FLOAT32, functools.partial(self._fill, write, row, position, place))
+        return unpadded.marked(pending, length), rate, frames
 
     def all_pending(self, rows: list[int]) -> Iterator[tuple[Pending, int, int]] | None:
         """Give what `pending` would for each row at its own speed and length, or return None unless all are plain."""
@@ -153,7 +156,10 @@ class DirectBatch:
         for position, samples in enumerate(found.samples):
             frames, masks = len(samples) // 2, self._features.draw() if self._features else []
             shape = extractor.shape(frames) if extractor else (frames,)
-            yield Pending(shape, _FLOAT32, functools.partial(fill, position, masks)), found.rate, frames
+            pending = Pending(shape, _FLOAT32, functools.partial(fill, position, masks))
+            if extractor:
+                pending = unpadded.marked(pending, extractor.unpadded_length(frames))
+            yield pending, found.rate, frames
 
     def _write_audio(self, clip: Sized, out: Array) -> None:
         clip.read_into(out.T if self._form.channels_first else out, MEAN, out.nbytes >= self._streamed_from)

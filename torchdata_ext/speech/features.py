@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
+from torchdata_ext.core import unpadded
 from torchdata_ext.core.display import progress
 from torchdata_ext.core.pickles import pickled_by_public_name
 from torchdata_ext.kernels.features import Analysis, Extractor, Scaling
@@ -47,7 +48,7 @@ class Features:
         extractor = self._extractor(int(sample["sample_rate"]), mean, std)
         features = np.empty(extractor.shape(len(audio)), np.float32)
         extractor.from_floats(audio, features)
-        return torch.from_numpy(features)
+        return unpadded.marked(torch.from_numpy(features), extractor.unpadded_length(len(audio)))
 
     def fitted(self, dataset: Any, *, max_samples: int | None = 2000) -> Self:
         """Return a copy that normalises each bin by its `mean` and `std` over a dataset.
@@ -146,7 +147,7 @@ class LogMel(Features):
         Args:
             bins: The number of mel filters: 128 for large-v3 and its turbo, and 80 for the other models.
             layout: "time" gives `features`, `[time, bins]`. "model" gives `input_features`, `[bins, 3000]`, of the
-                audio padded or cut to 30 s, which is what the model takes.
+                audio padded to 30 s, which is what the model takes. Longer audio is refused.
         """
         if layout not in ("time", "model"):
             raise ValueError(f'layout must be "time" or "model", not {layout!r}.')

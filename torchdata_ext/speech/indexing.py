@@ -16,9 +16,8 @@ from torchdata_ext.speech import measuring
 from torchdata_ext.speech.containers import Container
 from torchdata_ext.speech.manifests import stored
 from torchdata_ext.speech.manifests.index import Index
-from torchdata_ext.speech.manifests.locating import bases_of
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.sources import Builder, Source, Unit, note_gaps
+from torchdata_ext.speech.manifests.sources import Builder, Sources, Unit, note_gaps, reading_of
 from torchdata_ext.speech.measuring import Measured
 from torchdata_ext.storage import anywhere, facts
 from torchdata_ext.storage.indexing import Indexer, Unstorable
@@ -30,7 +29,7 @@ class _Summary(NamedTuple):
 
     first: int
     stop: int
-    with_text: int
+    first_without_text: str
     notes: dict[str, str]
     fields: Any
     without_manifest: str
@@ -50,7 +49,8 @@ def _indexed(unit: Unit, root: PathLike | None, roles: Roles) -> tuple[Index, _S
     builder.add(unit)
     index = builder.index
     index.freeze()
-    return index, _Summary(0, len(index), index.with_text, index.notes, roles.fields.seen(), builder.without_manifest)
+    seen = roles.fields.seen()
+    return index, _Summary(0, len(index), index.first_without_text, index.notes, seen, builder.without_manifest)
 
 
 class _Indexer(Indexer[_Piece]):
@@ -58,14 +58,15 @@ class _Indexer(Indexer[_Piece]):
 
     package = "speech"
 
-    def __init__(self, store: Store | None, source: Source, root: PathLike | None, roles: Roles, raw_rate: int) -> None:
+    def __init__(self, store: Store | None, sources: Sources, roles: Roles, raw_rate: int) -> None:
+        source, root, splits = sources
         self._raw_rate, self._known, self._pid = raw_rate, dict[int, float](), os.getpid()
         self._jobs: list[Callable[[], tuple[Index, _Summary]]] = []
         lister, names, variants = Builder(root, roles.anew()), [], []
-        for unit in lister.units(source):
+        for unit in lister.units(source, splits):
             self._jobs.append(job := functools.partial(lambda unit: _indexed(unit, root, roles.anew()), unit))
             if isinstance(unit, str):
-                name, variant = unit, json.dumps(bases_of(unit, root))
+                name, variant = str(unit), json.dumps(reading_of(unit, root))
             elif isinstance(unit, list):
                 name, variant = os.path.dirname(os.path.commonprefix(unit)), digest("\0".join(unit))  # noqa: RUF071
             else:  # An iterator can be read only now, and only once.
@@ -92,7 +93,6 @@ class _Indexer(Indexer[_Piece]):
         for other, measured, (summary,) in pieces:
             first = len(index)
             index.extend(other, summary.first, summary.stop)
-            index.with_text += summary.with_text
             summaries.append(summary._replace(first=first, stop=len(index)))
             columns.append(measured._replace(rows=measured.rows + first))
         index.freeze()
@@ -129,12 +129,10 @@ def _decoders() -> list[str]:
     return [facts.signature(spec.origin or "").rsplit(" ", 2)[0] if spec else "" for spec in specs]
 
 
-def open_index(
-    source: Source, root: PathLike | None, roles: Roles, raw_rate: int, store: Store | None
-) -> tuple[Index, tuple[Array, Array]]:
+def open_index(sources: Sources, roles: Roles, raw_rate: int, store: Store | None) -> tuple[Index, tuple[Array, Array]]:
     """Return what `build_index` does, and the rows whose durations had to be measured, with their seconds."""
     began = time.perf_counter()
-    indexer = _Indexer(store, source, root, roles, raw_rate)
+    indexer = _Indexer(store, sources, roles, raw_rate)
     index, measured, summaries = indexer.run(began)
     index.notes = indexer.notes
     for one in (index, *index.audio_fields.values()):
@@ -143,6 +141,7 @@ def open_index(
                 one.places[number] = place._replace(stamp=anywhere.reachable(place.stamp))
     for summary in summaries:
         roles.fields.add_seen(summary.fields)
+        index.lacks_text(summary.first_without_text)
         for kind, text in summary.notes.items():
             index.note(kind, text)
     note_gaps(index, roles, next((one.without_manifest for one in summaries if one.without_manifest), ""))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchdata_ext.core import unpadded
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
 
@@ -78,7 +79,7 @@ class SpecAugment:
             raise ValueError(f"SpecAugment needs one utterance's floats, but got {given.dtype}{list(given.shape)}.")
         features = given.detach().to("cpu", torch.promote_types(given.dtype, torch.float32), copy=True).contiguous()
         draw_masks(self).apply(features.numpy(), key)
-        return {**sample, key: features.to(given.device, given.dtype)}
+        return {**sample, key: unpadded.marked(features.to(given.device, given.dtype), unpadded.length_of(given))}
 
 
 def draw_masks(augment: SpecAugment) -> Masks:

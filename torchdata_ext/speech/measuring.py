@@ -63,7 +63,6 @@ def is_current(index: Index, measured: Measured, first: int) -> bool:
 def measure(index: Index, raw_rate: int, known: Mapping[int, float]) -> Measured:
     """Measure the rows that have no duration, except for loose files whose keys are `known`."""
     corpus, watch = Corpus(index, raw_rate), facts.current()
-    corpus.silence()
     rows = np.flatnonzero(np.isnan(corpus.stated_durations()))
 
     def one(position: int) -> tuple[float, int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchdata_ext.core.columns import LazyColumn, MissingField, Values
 from torchdata_ext.core.display import listing
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.manifests.fields import Fields
 from torchdata_ext.speech.manifests.index import Index
@@ -17,11 +18,15 @@ from torchdata_ext.speech.manifests.index import Index
 class Metadata:
     """This gives the rows' texts, ids and fields: by row for a sample, or by name for a column.
 
-    `names` are the fields that a sample has, and `stored` describes those of them that are in `index.fields`.
+    `names` are the fields that a sample has, and `stored` describes those of them that are in `index.fields`. A sample
+    that `is_cropped` has no text unless `names` has it, since that is the text of the whole.
     """
 
-    def __init__(self, index: Index, names: Sequence[str], stored: Fields) -> None:
-        self._index, self._names = index, names
+    def __init__(self, index: Index, names: Sequence[str], stored: Fields, *, is_cropped: bool) -> None:
+        if "text" in names and not index.with_text:
+            raise DataError("fields has 'text', but this corpus has no texts. Name their column in columns=.")
+        self._index, self._names = index, [name for name in names if name != "text"]
+        self._gives_text = "text" in names or (index.with_text > 0 and not is_cropped)
         self._dtypes = {name: stored.dtype(name, len(index)) for name in stored.names}
 
     def _stored(self, row: int) -> dict[str, Any]:
@@ -30,7 +35,7 @@ class Metadata:
 
     def fill(self, sample: dict[str, Any], row: int) -> None:
         """Put a row's text and fields into its sample."""
-        if self._index.with_text:
+        if self._gives_text:
             sample["text"] = self._index.texts[row]
         if self._names:
             stored = self._stored(row)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchdata_ext.speech.audio import wav
 from torchdata_ext.speech.containers import Container
 from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.speech.stated_lengths import wrong_length
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.source import ByteSource
 
@@ -50,7 +51,7 @@ class PlainWavs:
             container, source = opened[file]
             start, size = container.extent(entries[row])
             rate = wav.rate_if_plain(source.read(start, min(wav.PLAIN_HEADER, size)), size)
-            if rate is None or size % 2:
+            if rate is None or size % 2 or wrong_length(index, row, (size - wav.PLAIN_HEADER) / 2 / rate):
                 return None
             spans.append((file, start + wav.PLAIN_HEADER, start + size))
             rates.add(rate)

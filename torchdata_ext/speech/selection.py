@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.warning import warn
+from torchdata_ext.speech.manifests.index import Index
 
 _SLOWEST, _FASTEST = 0.1, 10
+
+MissingText = Literal["drop", "empty"] | None
 
 
 class Choices(NamedTuple):
@@ -31,15 +34,41 @@ def checked_choices(speed: object, crop: object, least: float | None, most: floa
     return Choices(tuple(map(float, given)), None if crop is None else float(crop), least, most)
 
 
-class Selection:
-    """A selection has every utterance at the first speed, then every one at the next, less those of a wrong length."""
+def dropped_rows(index: Index, missing_text: MissingText) -> Array | None:
+    """Return which rows to leave out since they lack a text that others have, or raise unless the user has a rule."""
+    if missing_text == "empty" or index.with_text in (0, len(index)):
+        return None
+    if missing_text == "drop":
+        return np.asarray(index.has_text) == 0
+    raise DataError(
+        f"{len(index) - index.with_text:,} of {len(index):,} utterances have no text. The first is "
+        f"{index.first_without_text}. Pass missing_text='drop' to leave them out, or 'empty' if they are silence."
+    )
 
-    def __init__(self, durations: Array, choices: Choices) -> None:
+
+class Selection:
+    """A selection has every utterance at the first speed, then every one at the next.
+
+    It leaves out those of a wrong length, and the rows that are true in `dropped`.
+    """
+
+    def __init__(self, durations: Array, choices: Choices, dropped: Array | None) -> None:
         self.choices, self._utterances = choices, len(durations)
         if choices.speeds != (1,):
             durations = (durations / np.array(choices.speeds)[:, None]).ravel()
-        self._kept = _kept(durations, choices.min_duration, choices.max_duration)
-        self.left_out = 0 if self._kept is None else len(durations) - len(self._kept)
+        most = np.inf if choices.max_duration is None else choices.max_duration
+        is_out = (durations < (choices.min_duration or 0)) | (durations > most)
+        self.left_out = {"by duration": int(is_out.sum())}
+        """The number of samples that are left out, for each reason."""
+        if dropped is not None:
+            is_out |= np.tile(dropped, len(choices.speeds))
+            self.left_out["without a text"] = int(is_out.sum()) - self.left_out["by duration"]
+        self._kept = np.flatnonzero(~is_out) if is_out.any() else None
+        if self._kept is not None and not len(self._kept):
+            raise ValueError(
+                f"min_duration and max_duration leave no utterance. They last from {durations.min():.2f} to "
+                f"{durations.max():.2f} s."
+            )
         durations = durations if self._kept is None else durations[self._kept]
         self.durations: Array = durations if choices.crop is None else np.minimum(durations, choices.crop)
 
@@ -56,15 +85,3 @@ class Selection:
         if len(self.choices.speeds) == 1:
             return self._kept
         return (np.arange(len(self.durations)) if self._kept is None else self._kept) % max(self._utterances, 1)
-
-
-def _kept(durations: Array, least: float | None, most: float | None) -> Array | None:
-    short, long = durations < (least or 0), durations > (np.inf if most is None else most)
-    out = short | long
-    if not out.any():
-        return None
-    warn(
-        f"Left out {out.sum():,} of {len(out):,} utterances ({durations[out].sum() / 3600:.2f} of "
-        f"{durations.sum() / 3600:.2f} hours): {short.sum():,} too short and {long.sum():,} too long."
-    )
-    return np.flatnonzero(~out)

@@ -6,6 +6,8 @@ import numpy as np
 
 from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.audio.clips import check_rates, resample
+from torchdata_ext.speech.audio.span import Mismatch
+from torchdata_ext.speech.stated_lengths import SLACK
 
 _ROUNDING = 1e-6  # Keeps a product such as 0.29 * 100 from falling short of the integer that it stands for.
 _MOST_MISSING = 8  # Frames that a crop can lack by rounding, if its line resamples it before the dataset does.
@@ -20,17 +22,18 @@ class Take:
         place: Where the piece lies among all that are possible, from 0 to below 1.
     """
 
-    __slots__ = ("_filled", "_place", "_start", "crop", "rate", "speed")
+    __slots__ = ("_filled", "_needed", "_place", "_start", "crop", "rate", "speed")
 
     def __init__(self, rate: int | None, speed: float = 1.0, crop: float | None = None, place: float = 0.0) -> None:
         self.rate, self.speed, self.crop, self._place = rate, speed, crop, place
         self._start: float | None = None
         self._filled = False
+        self._needed = 0.0  # The seconds that another recording must have for every piece of this one to be in it.
 
     def alongside(self, rate: int) -> "Take":
         """Return the take for another recording of the same sample. It starts at the same moment as this one did."""
         other = Take(rate, self.speed, self.crop)
-        other._start = self._start
+        other._start, other._needed = self._start, self._needed
         return other
 
     def _cropped(self, rate: int) -> int:
@@ -42,6 +45,13 @@ class Take:
         wanted = math.ceil(self._cropped(rate) * rate * self.speed / (self.rate or rate) - _ROUNDING)
         if self._start is None:
             self._start = int(self._place * (max(frames - wanted, 0) + 1)) / rate
+            self._needed = frames / rate if frames > wanted else 0
+        elif frames / rate < self._needed - SLACK:
+            raise Mismatch(
+                f"it lasts {frames / rate:.2f} s, and crop= would cut it at the same moment as audio of "
+                f"{self._needed:.2f} s",
+                "For a clip of its own, such as an enrolment, leave out crop= and cut the audio in a transform.",
+            )
         first = min(round(self._start * rate), frames)
         self._filled = frames - first >= wanted
         return first, min(wanted, frames - first)

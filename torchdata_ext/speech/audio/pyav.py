@@ -40,12 +40,13 @@ def _samples(frame: Any) -> Array:
 
 
 class _Track:
-    """A track is the first audio stream of an open container. With `timed`, it seeks by timestamps."""
+    """A track is a container's default audio stream, or else its first. With `timed`, it seeks by timestamps."""
 
     def __init__(self, container: Any, name: str, *, timed: bool) -> None:
         if not container.streams.audio:
             raise Unsupported(f"it is {name} with no audio stream")
-        self._container, self._stream = container, container.streams.audio[0]
+        defaults = [one for one in container.streams.audio if one.disposition & type(one.disposition).default]
+        self._container, self._stream = container, (defaults or container.streams.audio)[0]
         for stream in container.streams:  # So that the bytes of a video are passed over.
             if stream.index != self._stream.index:
                 stream.discard = type(stream.discard).all

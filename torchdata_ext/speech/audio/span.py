@@ -19,6 +19,14 @@ class Unsupported(Damaged):
     """This error says why we can't read a file that may well be intact."""
 
 
+class Mismatch(Damaged):
+    """This error says that a recording and its line disagree. Either may be at fault, so it has its own remedy."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
+
 class Span(NamedTuple):
     """A span is the bytes of one recording in a file.
 

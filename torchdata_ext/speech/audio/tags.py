@@ -6,6 +6,7 @@ from torchdata_ext.speech.audio.span import Read
 
 ID3 = rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}"
 _ID3 = re.compile(ID3, re.DOTALL)
+_ID3_FRAME = re.compile(rb"(?!RIF[FX]|RF64|FORM|NIST)[A-Z][A-Z0-9]{3}.{6}", re.DOTALL)
 _ID3V1_SIZE, _APE_FRAME = 128, 32  # An APE tag has a footer of this size, and may have a header like it.
 
 
@@ -22,9 +23,20 @@ def _length(start: bytes) -> int:
 
 def skip(read: Read, position: int) -> int:
     """Return the offset after any tags at `position`. It lies past the end if the last tag is cut short."""
-    while length := _length(read(position, _APE_FRAME)):
+    while length := _length(start := read(position, _APE_FRAME)):
         position += length
+        if start[:3] == b"ID3" and not any(start[6:10]):
+            position = _after_frames(read, position, version=start[3])
     return position
+
+
+def _after_frames(read: Read, position: int, version: int) -> int:
+    """Return the end of an ID3 tag whose size is 0, as ffmpeg leaves it when it writes a cover picture to a pipe."""
+    first, bits = position, 7 if version == 4 else 8
+    while _ID3_FRAME.match(header := read(position, 10)):
+        position += 10 + sum(byte << bits * k for k, byte in enumerate(reversed(header[4:8])))
+    padding = read(position, 4096) if position > first else b""
+    return position + len(padding) - len(padding.lstrip(b"\0"))
 
 
 def skip_with_padding(read: Read, position: int) -> int:

@@ -4,7 +4,6 @@ Obeying one bound and ignoring the other gives the wrong audio, so whatever look
 """
 
 import functools
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -43,6 +42,10 @@ _NOT_AUDIO = ELSEWHERE | {"date", "year", "char", "word", "token", "text", "answ
 _NOT_AUDIO |= {"is", "has"}
 _GLUED = re.compile(r"^(t|time|seg)?(start|begin|end|stop)(time|secs?|ms|sample|frame)?$")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+# A day of the calendar is no place in a recording, but for the days from which programs count.
+_DATE = re.compile(
+    r"(?!1899|1900|1904|1970)[0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|[0-9]{1,2}[./][0-9]{1,2}[./]20[0-9]{2}"
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+[0-9]*|[A-Z]+[0-9]*(?![a-z])|[0-9]+")
 _REMEDY = (
     "Pass columns={'offset': ..., 'end': ...} for seconds, {'first_sample': ..., 'end_sample': ...} for samples, "
@@ -78,10 +81,24 @@ def _bound(key: str) -> Bound | None:
     return Bound(key, _SIDES.get(word) or _WEAK_SIDES[word], None if weak else unit, others, weak)
 
 
-def _has_numbers(some: Records, key: str) -> bool:
-    cells = (record.get(key) for record in some.records)
-    found = (values.number_in(cell) for cell in cells if not isinstance(cell, bool | list))
-    return any(number is not None and not math.isnan(number) for number in found)
+def is_start(key: str) -> bool:
+    """Return whether a column's name says that it has the starts of segments."""
+    bound = _bound(key)
+    return bound is not None and bound.side == "start" and not bound.weak
+
+
+def _may_have_times(some: Records, bound: Bound) -> bool:
+    """Return whether a column has numbers, or what is meant as a time and doesn't parse, such as "0.5s"."""
+    for record in some.records:
+        cell = record.get(bound.key)
+        if isinstance(cell, bool | list | dict) or values.is_unknown(cell) or names_audio(cell):
+            continue
+        if values.number_in(cell) is not None:
+            return True
+        text = str(cell)
+        if re.search("^[0-9]" if bound.weak else "[0-9]", text) and not _DATE.match(text):
+            return True
+    return False
 
 
 def _by_dialect(bounds: list[Bound], keys: Sequence[str]) -> list[Bound]:
@@ -102,9 +119,9 @@ class _Placing:
 
     def __init__(self, path: str, some: Records, keys: Sequence[str], chosen: Mapping[str, str | None]) -> None:
         self._path, self._number, self._chosen = path, some.numbers[0], chosen
-        self._some, self._keys = some, keys
+        self._keys = keys
         bounds = [one for one in map(_bound, keys) if one and one.key not in chosen.values()]
-        bounds = [one for one in bounds if normalised(one.key) in ALWAYS or _has_numbers(some, one.key)]
+        bounds = [one for one in bounds if normalised(one.key) in ALWAYS or _may_have_times(some, one)]
         rank = {name: k for k, name in enumerate(ALWAYS)}
         bounds = sorted(_by_dialect(bounds, keys), key=lambda one: rank.get(normalised(one.key), len(rank)))
         self._sides = {side: [one for one in bounds if one.side == side] for side in ("start", "end", "length")}
@@ -137,19 +154,10 @@ class _Placing:
                 if not one.weak or named or any(end.others == one.others or not end.weak for end in ends):
                     raise self._refusal(f"{one.key!r} may be in seconds or in samples, or not a segment's start")
             if not self._is_settled("end") and (lone := [one for one in ends if not one.weak]):
-                if normalised(lone[0].key) == "end_time" and not starts and not self._may_have_start(lone[0].key):
-                    return lone[:1]
-                raise self._refusal(f"{lone[0].key!r} looks like the end of a segment, but no column has its start")
+                problem = f"{lone[0].key!r} looks like the end of a segment, but no column has its start"
+                remedy = f"Name the start in columns=, or pass columns={{'end': {lone[0].key!r}}} if it is 0, or "
+                raise bad_line(self._path, self._number, problem, remedy + "{'end': None} to read whole files.")
         return [named] if named else []
-
-    def _may_have_start(self, end: str) -> bool:
-        """Return whether a column of any name has numbers below these ends, or several lines share a recording."""
-        columns = {key: values.cells(self._some.records, [key]) for key in self._keys}
-        numbers = {key: np.array(list(map(values.number_in, cells)), np.float64) for key, cells in columns.items()}
-        ends = numbers.pop(end)
-        paths = ([cell for cell in cells if names_audio(cell)] for cells in columns.values())
-        is_shared = any(len(set(some)) < len(some) for some in paths)
-        return is_shared or any((one < ends).any() and not (one > ends).any() for one in numbers.values())
 
     def _closing(self, start: Bound, has_duration: bool) -> list[Bound]:
         """Return the end or the length that goes with a start, or nothing if `duration` or the audio's end does."""
@@ -209,7 +217,8 @@ def _read(path: str, some: Records, bounds: list[Bound], durations: Array | None
     times: dict[str, Array] = {}
     first = None
     for key, side, unit, *_ in bounds:
-        numbers = values.numbers(path, some, [key], open_end=side == "end")
+        remedy = "Correct it, or pass columns={'offset': None} to read whole files."
+        numbers = values.numbers(path, some, [key], remedy, open_end=side == "end")
         if unit == "samples" or (unit == "ms" and some.decimal_comma):
             _check_whole(path, some, key, numbers, unit)
         _check_known(path, some, key, numbers, bounds, durations)
@@ -269,8 +278,6 @@ def segments(
         own = [key for key in keys if key in present or key not in relevant]
         seconds = None if durations is None else durations[rows].copy()
         bounds = _Placing(path, part, own, chosen).place(seconds is not None and not np.isnan(seconds).all())
-        if len(groups) > 1 and bounds and bounds[0].side == "end" and bounds[0].key not in chosen.values():
-            raise bad_line(path, part.numbers[0], f"unlike other lines, it has {bounds[0].key!r} and no start", _REMEDY)
         for role, numbers in _read(path, part, bounds, seconds).items():
             times.setdefault(role, np.full(len(some.records), np.nan))[rows] = numbers
             if role in ("offset", "first_sample") and _may_be_history(bounds[0], chosen):

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech import containers
@@ -13,10 +14,11 @@ from torchdata_ext.speech.manifests.kaldi import kaldi_records
 from torchdata_ext.speech.manifests.lhotse_cuts import Cuts, is_lhotse
 from torchdata_ext.speech.manifests.lines import check_blanks, read_text, split_lines, too_long
 from torchdata_ext.speech.manifests.parquet import parquet_records
-from torchdata_ext.speech.manifests.records import Records
+from torchdata_ext.speech.manifests.records import AUDIO, Records
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.table_manifest import table_records
 from torchdata_ext.speech.manifests.tar_shards import tar_records
+from torchdata_ext.speech.manifests.values import cells
 from torchdata_ext.storage import anywhere, facts
 from torchdata_ext.storage.remote.urls import is_url
 
@@ -29,6 +31,7 @@ _UNREAD = {
     rb"\x89HDF": "HDF5, and this is not text. Read it with HDF5Dataset",
 }
 _NO_RECORDINGS = (".seqbin", ".tar", ".parquet", ".jsonl", ".json", ".csv", ".tsv", ".scp", ".gz")
+_AUDIO_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, AUDIO)).encode(), re.IGNORECASE)
 _RECORDING = re.compile(
     rb"(RIFF|RF64|FORM)....(WAVE|AIF)|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|NIST_1A|....ftyp|G@[\0\x11]", re.DOTALL
 )
@@ -101,17 +104,39 @@ class Formats:
         cuts, tarred = None, nemo.Nemo(path, bases, self.open_tar, self._roles)
         for some in runs:
             if cuts is None and some.records and is_lhotse(some.records[0]):
-                cuts = Cuts(path, self.open_tar)
+                cuts = Cuts(path, self.open_tar, reads_text=self._roles.chosen.get("text", "text") == "text")
             if cuts is not None:
                 yield cuts.records(some)
             else:
                 some = some._replace(keys=some.columns())
                 yield some if nemo.KEYS.isdisjoint(some.keys or ()) else tarred.records(some)._replace(keys=None)
 
+    def _runs(self, path: str) -> Iterator[Records]:
+        return self.records(path, [os.path.dirname(path)])[1]
+
     def is_manifest(self, path: str) -> bool:
         """Return whether a text file begins like a manifest."""
         try:
-            some = next(self.records(path, [os.path.dirname(path)])[1], None)
+            some = next(self._runs(path), None)
         except DataError:
             return False
         return some is not None and bool(some.roles or self._roles.keys_for("audio", some.columns()))
+
+    def names_recordings(self, path: str) -> bool:
+        """Return whether a file's beginning has the name of a recording, whether or not it parses."""
+        with anywhere.open_binary(path) as file:
+            return _AUDIO_NAME.search(file.read(1 << 16)) is not None
+
+    def listed_audio(self, path: str) -> Iterator[str]:
+        """Yield the audio of each of a manifest's lines, as it is written there."""
+        for some in self._runs(path):
+            keys = [key] if (key := some.roles.get("audio")) else self._roles.keys_for("audio", some.columns())
+            yield from map(str, cells(some.records, keys))
+
+    def first_utterances(self, path: str) -> list[tuple[Any, ...]]:
+        """Return the path, the start and the channel of each line at the beginning of a manifest."""
+        if (some := next(self._runs(path), None)) is None or not some.records:
+            return []
+        block = self._roles.anew().block(path, some)
+        numbers = [block.times[role] for role in ("offset", "first_sample", "channel", "side") if role in block.times]
+        return list(zip(block.paths, *(map(repr, column.tolist()) for column in numbers), strict=True))

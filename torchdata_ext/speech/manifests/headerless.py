@@ -6,6 +6,7 @@ Column N is named `column_N`, unless it is found to be the path, the text or the
 import difflib
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from torchdata_ext.speech.manifests.lines import Lines, bad_line
 from torchdata_ext.speech.manifests.records import Records, names_audio
 from torchdata_ext.speech.manifests.roles import WORDS, Roles
 from torchdata_ext.speech.manifests.table_rows import Table, csv_cells, unwrapped
+from torchdata_ext.speech.manifests.transcripts import SUFFIXES
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _MAX_COLUMNS = 32
@@ -37,20 +39,16 @@ def guessed_records(
     taken = {audio} | {header.index(name) for name in roles.chosen.values() if name in header}
     others = {position: cells for position, cells in enumerate(columns) if position not in taken}
     is_ljspeech = delimiter == "|" and len(columns) == 3 and audio == 0
-    notes = {}
     if is_ljspeech and ("raw_text" in asked or roles.chosen.get("text") == "text"):
         text: int | None = 2
-    elif is_ljspeech and len(others) == 2 and "text" not in roles.chosen and _last_is_likelier(*columns[1:]):
-        text = 2
-        notes["text"] = (
-            f"{path} has no header, and its last column ({short_repr(columns[2][0])}) is taken for the text. "
-            "Pass columns={'text': 'column_3'} if that is right, or {'text': 'column_2'}."
-        )
+    elif "text" in roles.chosen:
+        text = None
     else:
-        text = None if "text" in roles.chosen else _text_column(path, number, others)
-        if text is None and "text" not in roles.chosen and delimiter == "|" and len(columns) == 2:
-            text = 1 - audio
-            notes["text"] = f"The texts in {path} are numbers. If they are speakers, pass columns={{'text': None}}."
+        text = _text_column(path, number, others)
+        if text is None and delimiter == "|" and len(columns) <= 3:  # Such lists end in a text or a speaker.
+            text = max((k for k, cells in others.items() if _is_numeric(cells)), default=None)
+        if text is not None:
+            _refuse_labels(path, number, text, columns[text])
     names = {audio: "path", text: "text"}
     if is_ljspeech and text == 2 and ("raw_text" in asked or not _is_numeric(columns[1])):
         names[1] = "raw_text"
@@ -59,14 +57,14 @@ def guessed_records(
     header = [name if name in asked else names.get(position, name) for position, name in enumerate(header)]
     table = Table(path, header, delimiter, audio, sample)
     spelled_out = "raw_text" in header and "text" in header and _are_alike(columns[1], columns[2])
-    return (_finished(some, header[audio], notes, spelled_out) for some in table.records(lines))
+    return (_finished(some, header[audio], spelled_out) for some in table.records(lines))
 
 
-def _finished(some: Records, audio: str, notes: dict[str, str], spelled_out: bool) -> Records:
+def _finished(some: Records, audio: str, spelled_out: bool) -> Records:
     if spelled_out:  # LJSpeech's last column may be empty where there was nothing to spell out.
         for record in some.records:
             record["text"] = record["text"] or record["raw_text"]
-    return some._replace(roles={"audio": audio}, notes=notes)
+    return some._replace(roles={"audio": audio})
 
 
 def _split(sample: list[str]) -> tuple[str, list[Column], int] | None:
@@ -106,38 +104,44 @@ def _refuse_bounds(path: str, number: int, columns: list[Column]) -> None:
             raise bad_line(path, number, "it has no header, and two columns of numbers may be a segment", remedy)
 
 
+def _letters(text: str) -> str:
+    """Return a text's letters, in lower case and without accents."""
+    return re.sub(r"[\W\d]", "", unicodedata.normalize("NFKD", text.lower()))
+
+
+def _is_phrase(cell: str) -> bool:
+    return " " in cell or WORDS.search(cell) is not None
+
+
 def _are_alike(raw: Column, spelled_out: Column) -> bool:
     """Return whether most cells of the second column are those of the first, but for numbers and punctuation."""
 
     def alike(one: str, other: str) -> bool:
-        letters = re.sub(r"[\W\d]", "", one[:_COMPARED].lower())
-        matcher = difflib.SequenceMatcher(None, letters, other[: 2 * _COMPARED].lower(), autojunk=False)
+        letters = _letters(one[:_COMPARED])
+        matcher = difflib.SequenceMatcher(None, letters, _letters(other[: 2 * _COMPARED]), autojunk=False)
         shared = sum(block.size for block in matcher.get_matching_blocks())
-        return not other or shared >= max(0.6 * len(letters), 1) or (one != "" and not letters)
+        return not other or shared >= max(0.85 * len(letters), 1) or (one != "" and not letters)
 
     votes = Counter(map(alike, raw[:20], spelled_out[:20]))
     return votes[True] > votes[False]
 
 
-def _last_is_likelier(middle: Column, last: Column) -> bool:
-    """Return whether both columns could be the text, and the last is no label: it is as long and varied as the other.
-
-    That is so for a speaker's name and a sentence, and for a sentence and its pronunciation.
-    """
-    if _is_numeric(middle) or _is_numeric(last):
-        return all(map(_NUMBER.fullmatch, middle + last))
-    if _are_alike(middle, last) or any(map(names_audio, last)):
-        return False
-    phrases = [{cell for cell in cells if " " in cell or not cell.isascii()} for cells in (middle, last)]
-    is_varied = len(phrases[1]) > max(len(last) / 2, 1) and len(set(last)) >= 0.9 * len(set(middle))
-    is_long = sum(map(len, last)) >= 0.8 * sum(map(len, middle))
-    return is_varied and is_long and 4 * len(set(middle)) > len(set(last)) and 2 * len(phrases[0]) >= len(set(middle))
+def _refuse_labels(path: str, number: int, position: int, cells: Column) -> None:
+    """Raise if a column that would be the text has codes such as p225, or few single words, as speakers are named."""
+    filled = list(filter(None, cells))
+    if not filled or any(_is_phrase(cell) or cell.lower().endswith(SUFFIXES) for cell in filled):
+        return
+    are_codes = 2 * sum(re.search("[0-9]", cell) is not None for cell in filled) > len(filled)
+    if are_codes or 4 * len(set(filled)) <= len(filled):
+        name = f"column_{position + 1}"
+        problem = f"it has no header, and {name} ({short_repr(filled[0])}) may be the text or a label"
+        raise bad_line(path, number, problem, f"Pass columns={{'text': {name!r}}}, or {{'text': None}}.")
 
 
 def _text_column(path: str, number: int, columns: dict[int, Column]) -> int | None:
     """Return the position of the text, or None if there is none, and raise if several columns might be it."""
     found = [k for k, cells in columns.items() if not _is_numeric(cells) and not names_audio(cells[0])]
-    wordy = [k for k in found if 2 * sum(map(bool, map(WORDS.search, columns[k]))) > sum(map(bool, columns[k]))]
+    wordy = [k for k in found if 2 * sum(map(_is_phrase, columns[k])) > sum(map(bool, columns[k]))]
     found = wordy or found
     if len(found) > 1:  # Speakers and languages repeat, and sentences hardly do.
         distinct = {k: len(set(columns[k])) for k in found}

@@ -83,7 +83,11 @@ class Index(SharesArrays):
         self.places: list[Folder | Container] = []
         self.place, self.entry = array("i"), array("i")
         self.names, self.texts, self.fields, self._ids = Strings(), Strings(), Strings(), Strings()
+        self.has_text = array("b")
         self.with_text = 0
+        """How many rows have a text, which may be an empty one."""
+        self.first_without_text = ""
+        """The line or file of the first row that has none."""
         self.times: dict[str, Any] = {"duration": array("d")}
         """Each row's duration, offset, channel and so on, by role, with NaN for none. Unused roles are absent."""
         self.audio_fields: dict[str, Index] = {}
@@ -115,6 +119,10 @@ class Index(SharesArrays):
         """Keep a warning for the user, unless there is already one of its kind."""
         self.notes.setdefault(kind, text)
 
+    def lacks_text(self, place: str) -> None:
+        """Note a line or file that has no text."""
+        self.first_without_text = self.first_without_text or place
+
     def add(self, block: Block, places: Array, entries: Array, names: Sequence[str] | None) -> None:
         """Append a block's utterances, given the place, entry and name of each."""
         first = len(self)
@@ -122,10 +130,16 @@ class Index(SharesArrays):
         self.entry.frombytes(entries.astype(np.intc).tobytes())
         if names is not None:
             self.names.put(first, names)
-        if block.texts is not None:
-            absent = block.texts.count(None)
-            self.with_text += len(block.texts) - absent
-            self.texts.put(first, [text or "" for text in block.texts] if absent else block.texts)  # type: ignore[arg-type]
+        texts = block.texts
+        if texts is None:
+            has_text = bytes(len(entries))
+        elif None in texts:
+            has_text, texts = bytes(text is not None for text in texts), [text or "" for text in texts]
+        else:
+            has_text = b"\1" * len(texts)
+        self._add_marks(has_text)
+        if texts is not None:
+            self.texts.put(first, texts)  # type: ignore[arg-type]
         if block.fields is not None:
             self.fields.put(first, block.fields)
         if block.ids is not None:
@@ -135,8 +149,12 @@ class Index(SharesArrays):
         for kind, text in block.notes.items():
             self.note(kind, text)
 
+    def _add_marks(self, has_text: bytes) -> None:
+        self.has_text.frombytes(has_text)
+        self.with_text += has_text.count(1)
+
     def extend(self, other: "Index", start: int, stop: int) -> None:
-        """Append some rows of a frozen index, but neither its notes nor its count of texts."""
+        """Append some rows of a frozen index, but not its notes."""
         first = len(self)
         self._extend_rows(other, start, stop)
         for role, values in other.times.items():
@@ -151,12 +169,23 @@ class Index(SharesArrays):
             ours.put_from(len(self), theirs, start, stop)
         used, inverse = np.unique(np.asarray(other.place)[start:stop], return_inverse=True)
         numbers = [NOWHERE if place == NOWHERE else self.number_of(other.places[place]) for place in used.tolist()]
-        self.add(Block((), []), np.array(numbers, np.intc)[inverse], np.asarray(other.entry)[start:stop], None)
+        self.place.frombytes(np.array(numbers, np.intc)[inverse].tobytes())
+        self.entry.frombytes(np.asarray(other.entry)[start:stop].tobytes())
+        self._add_marks(bytes(other.has_text[start:stop]))
 
     def _padded(self, role: str, length: int) -> "array[float]":
         values = self.times.setdefault(role, array("d"))
         values.extend(array("d", [np.nan]) * (length - len(values)))
         return values
+
+    def numbers(self, role: str, first: int) -> Array:
+        """Return a copy of a role's numbers from row `first` on, while the index is being built."""
+        return np.array(self._padded(role, len(self))[first:])
+
+    def set_numbers(self, role: str, rows: Array, value: float) -> None:
+        """Change some rows' numbers for a role, while the index is being built."""
+        if len(rows):
+            np.frombuffer(self._padded(role, len(self)), np.float64)[rows] = value
 
     def pad(self, length: int) -> None:
         """Append rows that have no audio, up to this length."""
@@ -193,8 +222,12 @@ class Index(SharesArrays):
         """Return the first row of each file or entry, of which several rows may take segments or channels."""
         if len(self.times) == 1:
             return np.arange(len(self))
-        keys = (hash((self.path(row), entry and self.place[row], entry)) for row, entry in enumerate(self.entry))
-        return np.sort(np.unique(np.fromiter(keys, np.int64, len(self)), return_index=True)[1])
+        return np.sort(np.unique(self.recording_keys(np.arange(len(self))), return_index=True)[1])
+
+    def recording_keys(self, rows: Array) -> Array:
+        """Return numbers that are equal for rows of one file or entry."""
+        keys = (hash((self.path(row), self.entry[row] and self.place[row], self.entry[row])) for row in map(int, rows))
+        return np.fromiter(keys, np.int64, len(rows))
 
     def id(self, row: int) -> Any:
         """Return the manifest's id for a row, or else its file's stem. A seqbin entry's is `NAME.seqbin_K`."""
@@ -209,6 +242,7 @@ class Index(SharesArrays):
     def freeze(self) -> None:
         """Finish the index, which turns `times` into NumPy arrays. Nothing can be added afterwards."""
         self.times = {role: np.frombuffer(self._padded(role, len(self)), np.float64) for role in list(self.times)}
+        self.times = {role: one for role, one in self.times.items() if role == "duration" or not np.isnan(one).all()}
         self._numbers.clear()
         for other in self.audio_fields.values():
             other.pad(len(self))

@@ -43,8 +43,8 @@ def _samples(seconds: float, rate: int) -> int:
 class Cuts:
     """This turns the cuts of one manifest into plain records."""
 
-    def __init__(self, path: str, open_tar: Callable[[str], Archive]) -> None:
-        self._path, self._open_tar = path, open_tar
+    def __init__(self, path: str, open_tar: Callable[[str], Archive], *, reads_text: bool) -> None:
+        self._path, self._open_tar, self._reads_text = path, open_tar, reads_text
         self._folder, name = os.path.split(path)
         match = SHAR_CUTS.fullmatch(name)
         self._shard = match[1] or "" if match else None
@@ -123,11 +123,13 @@ class Cuts:
         record |= (cut.get("custom") or {}) | self._side_fields.get(cut["id"], {})
         if spoken := [one for one in supervisions if one.get("text") is not None]:
             record["text"] = " ".join(one["text"] for one in spoken)
-        if any(one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK for one in spoken):
-            self._notes.setdefault(
-                "supervisions",
-                f"In {self._path}, the cut {cut['id']!r} has a supervision that reaches outside it, so its text has "
-                "words that its audio lacks. Others may too. Use trim_to_supervisions(keep_overlapping=False).",
+        outside = (
+            one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK for one in spoken
+        )
+        if self._reads_text and any(outside):
+            raise _Refused(
+                "has a supervision that reaches outside it, so its text has words that its audio lacks",
+                "Use trim_to_supervisions(keep_overlapping=False), or pass columns={'text': None} for the audio alone.",
             )
         return record
 

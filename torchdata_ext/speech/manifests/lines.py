@@ -1,8 +1,8 @@
 """A text file as blocks of lines, whatever its compression, encoding and line ends."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,8 +17,6 @@ _LONGEST_LINE, _LINE_RATIO = 64 << 20, 20
 MAX_BLANK = 2_000_000  # Excel may save all the 1,048,576 rows of a sheet.
 # Real manifests shrink to between a third and a fortieth. One that shrinks far more may only be so large.
 MAX_RATIO, MAX_EXPANDED, MAX_EXPANDED_LINES = 100, 128 << 20, 4_000_000
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 class Text(NamedTuple):
@@ -75,15 +73,6 @@ def check_blanks(path: str, number: int, blank: int) -> None:
         raise bad_line(path, number, f"over {MAX_BLANK:,} lines up to here are blank", "Remove them.")
 
 
-def _encoding(head: bytes) -> str:
-    for bom, name in _BOMS.items():
-        if head.startswith(bom):
-            return name
-    if len(head) >= 4 and (head[0] == head[2] == 0) != (head[1] == head[3] == 0):
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
 def _check_expansion(path: str) -> None:
     """Measure a gzip file without parsing it, and raise if it expands past the limits."""
     allowed, size, lines, objects = MAX_RATIO * anywhere.size_of(path), 0, 0, 0
@@ -105,7 +94,7 @@ def read_text(path: str) -> Iterator[Text]:
         try:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             unmeasured = stream is not raw and raw.seekable()
-            with io.TextIOWrapper(stream, _encoding(stream.peek(4)[:4]), "surrogateescape") as file:
+            with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape") as file:
                 while text := file.read(_BLOCK):
                     rest = file.readline(limit)
                     if unmeasured and stream.tell() > MAX_RATIO * raw.tell():

@@ -31,21 +31,41 @@ _NO_FILES = {
     r"\.ark:[0-9]+(\[.*\])?$": "this is a place in a Kaldi archive, which we don't read. Write the audio to files",
 }
 _LISTED_FROM = 16  # Files wanted from a folder, for a listing to cost less than asking for each.
+_WITNESSES = 32  # Paths of a manifest that are looked for, to choose its base.
 
 
-def bases_of(manifest: str, root: PathLike | None) -> list[str]:
-    """Return the folders at which a manifest's relative paths may start, best first."""
+def bases_of(manifest: str, root: PathLike | None, corpus: str | None = None) -> list[str]:
+    """Return the folders at which a manifest's relative paths may start, best first. It may lie within a `corpus`."""
     if root is not None:
         return [anywhere.absolute(anywhere.name_of(root))]
     if is_url(manifest):
-        return [posixpath.dirname(manifest)]
-    return list(dict.fromkeys([os.path.dirname(manifest) or os.getcwd(), os.getcwd()]))
+        bases = [posixpath.dirname(manifest), corpus]
+    else:
+        bases = [os.path.dirname(manifest), corpus, os.getcwd()]
+    return list(dict.fromkeys(filter(None, bases)))
+
+
+class Bases:
+    """These are the `folders` at which one manifest's relative paths may start, until one is chosen for all of them.
+
+    Choosing line by line would take a file that is missing from whichever other corpus has one of that name.
+    """
+
+    def __init__(self, folders: list[str]) -> None:
+        self.folders = folders
+
+    def choose(self, names: Sequence[str], is_in: Callable[[str, str], bool]) -> None:
+        """Keep only the first folder that has any of these files."""
+        if len(self.folders) > 1:
+            witnesses = names[:: len(names) // _WITNESSES + 1]
+            having = (folder for folder in self.folders if any(is_in(folder, name) for name in witnesses))
+            self.folders = list(itertools.islice(having, 1)) or self.folders
 
 
 class Locator:
     """A locator finds the files that one manifest's paths stand for, and adds the utterances to an index."""
 
-    def __init__(self, index: Index, manifest: str, bases: list[str], open_tar: Callable[[str], Archive]) -> None:
+    def __init__(self, index: Index, manifest: str, bases: Bases, open_tar: Callable[[str], Archive]) -> None:
         self._index, self._manifest, self._bases, self._open_tar = index, manifest, bases, open_tar
         self._guesses = (*_GUESSES, *((inner.format(stem(manifest)), suffix) for inner, suffix in _GUESSES_TOO))
         self._remedy = ""
@@ -58,6 +78,8 @@ class Locator:
         """Add a block to the index, in bulk if its paths are all of one kind. An empty path stands for no audio."""
         self._remedy = block.remedy
         block = resolved(self._manifest, block, lambda name, line: self._find(name, line).prefix + name)
+        if len(self._bases.folders) > 1:
+            self._bases.choose(block.paths, self._is_in)
         joined = "\n" + "\n".join(block.paths)
         if Member in set(map(type, block.paths)) or not all(block.paths):
             self._add_each(block)
@@ -71,6 +93,18 @@ class Locator:
         else:
             self._add_each(block)
 
+    def _is_in(self, base: str, path: str) -> bool:
+        """Return whether a manifest's path is a relative one whose file is in this folder."""
+        if isinstance(path, Member) or not path:
+            return False
+        if path.startswith("tar:") and "#" in path:
+            path = path[4:].partition("#")[0]
+        elif match := _ENTRY.fullmatch(path):
+            path = match[1]
+        if anywhere.is_absolute(path):
+            return False
+        return any(facts.isfile(anywhere.join(base, inner) + path + suffix) for inner, suffix in self._guesses)
+
     def _add_entries(self, block: Block) -> None:
         # Not a list of tuples, which would keep the garbage collector busy.
         parts = list(itertools.chain.from_iterable(map(str.rpartition, block.paths, itertools.repeat("_"))))
@@ -81,7 +115,7 @@ class Locator:
         new = [head for head in dict.fromkeys(heads) if head not in self._seqbins]
         if not all(head.lower().endswith(".seqbin") for head in new):
             return self._add_each(block)
-        anywhere.look_up(anywhere.join(self._bases[0], head) for head in new)
+        anywhere.look_up(anywhere.join(self._bases.folders[0], head) for head in new)
         for head in new:
             self._seqbin(head, block.numbers[heads.index(head)])
         places = np.fromiter(map(self._seqbins.__getitem__, heads), np.int64, len(heads))
@@ -134,9 +168,11 @@ class Locator:
         """Return the folder, and the missing extension if any, with which `name` is a file that exists."""
         absolute = anywhere.is_absolute(name)
         for inner, suffix in guesses:
-            for base in self._bases:
+            for base in self._bases.folders:
                 folder = Folder("" if absolute else anywhere.join(base, inner), suffix)
                 if facts.isfile(folder.prefix + name + suffix):
+                    if not absolute:
+                        self._bases.folders = [base]
                     return folder
         problem = self._why_missing(name)
         raise FileNotFoundError(errno.ENOENT, printable(f"{self._manifest}, {place_of(line)}: {problem}"), name)
@@ -147,7 +183,7 @@ class Locator:
                 return problem
         if anywhere.is_absolute(name):
             return "no such file" + f"; {self._remedy}" * bool(self._remedy)
-        problem = f"no such file in {' or '.join(self._bases)}"
+        problem = f"no such file in {' or '.join(self._bases.folders)}"
         if "\\" in name and os.sep == "/":
             return f"{problem}; write its folders with '/'"
         return f"{problem}; {self._remedy or 'set root= to its folder'}"

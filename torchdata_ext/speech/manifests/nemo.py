@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 
 from torchdata_ext.speech.containers import Archive
-from torchdata_ext.speech.manifests.lines import bad_line, read_lines
+from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import Record, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
+from torchdata_ext.speech.manifests.transcripts import TextFile
 from torchdata_ext.storage import anywhere, facts
 
 TARRED_MANIFEST = "tarred_audio_manifest.json"
@@ -18,12 +19,19 @@ KEYS = {"shard_id", "_skipme", "text_filepath"}
 _LATER_SEGMENT = re.compile(r"-sub[0-9]+$")
 
 
+def latest_manifest(folder: str) -> str:
+    """Return the manifest of a whole tarred set. NeMo writes a new version of it each time that it adds shards."""
+    pattern = re.compile(rf"{stem(TARRED_MANIFEST)}(?:_version_([0-9]+))?\.json")
+    found = (pattern.fullmatch(os.path.basename(path)) for path in anywhere.matching(folder, "tarred_*"))
+    return anywhere.join(folder, max(filter(None, found), key=lambda match: int(match[1] or 0))[0])
+
+
 class Nemo:
-    """This rewrites the lines of one NeMo manifest as plain records. Relative paths start at one of `bases`."""
+    """This rewrites the lines of one NeMo manifest as plain records. Its archives may be in the first of `bases`."""
 
     def __init__(self, path: str, bases: Sequence[str], open_tar: Callable[[str], Archive], roles: Roles) -> None:
         self._roles = roles
-        self._path, self._bases, self._open_tar = path, bases, open_tar
+        self._path, self._open_tar = path, open_tar
         folder = os.path.dirname(path)
         above = [os.path.dirname(folder)] * (os.path.basename(folder) == SHARDED_MANIFESTS)
         self._tar_folders = list(dict.fromkeys([bases[0], folder, *above]))
@@ -31,33 +39,24 @@ class Nemo:
         self._remedy = ""
 
     def records(self, some: Records) -> Records:
-        numbers, records, unparsed, notes = [], [], list(some.unparsed), dict(some.notes)
+        numbers, records, unparsed = [], [], list(some.unparsed)
         for number, record in zip(some.numbers, some.records, strict=True):
             if record.get("_skipme"):
-                notes["skipped"] = f"Lines that {self._path} marks with '_skipme' are left out, as they are in NeMo."
                 continue
-            problem = self._read_text(record) if self._needs_text(record) else None
-            if problem := problem or (self._find_member(record) if "shard_id" in record else None):
+            if self._needs_text(record):
+                record["text"] = TextFile(record["text_filepath"])
+            if "shard_id" in record and (problem := self._find_member(record)):
                 unparsed.append((number, bad_line(self._path, number, problem)))
             else:
                 numbers.append(number)
                 records.append(record)
-        return some._replace(numbers=numbers, records=records, unparsed=unparsed, notes=notes, remedy=self._remedy)
+        return some._replace(numbers=numbers, records=records, unparsed=unparsed, remedy=self._remedy)
 
     def _needs_text(self, record: Record) -> bool:
         """Return whether a record names a text file, and neither it nor the user gives the text in another way."""
         if not record.get("text_filepath") or self._roles.chosen.get("text", "text") != "text":
             return False
         return not self._roles.keys_for("text", record)
-
-    def _read_text(self, record: Record) -> str | None:
-        """Put the content of a record's text file into it, or return what is wrong."""
-        name = str(record["text_filepath"])
-        for base in self._bases:
-            if facts.isfile(path := anywhere.join(base, name)):
-                record["text"] = " ".join(line for block in read_lines(path) for line in block.texts)
-                return None
-        return f"its text file {name!r} is not in {' or '.join(self._bases)}"
 
     def _shard(self, number: str) -> tuple[Archive, dict[str, int]] | None:
         if number not in self._shards:

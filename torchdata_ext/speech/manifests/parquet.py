@@ -1,5 +1,6 @@
 """Parquet files as Hugging Face writes them. Their audio is compressed in pages, so `pack` first copies it out."""
 
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import Container, scratch_file
+from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, Record, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.storage import anywhere
@@ -26,12 +28,42 @@ def _audio_columns(schema: Any, roles: Roles) -> list[str]:
     for field in schema:
         feature = described.get(field.name)
         is_other = isinstance(feature, dict) and feature.get("_type") in ("Image", "Pdf")
-        is_file = pyarrow.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0
+        members = {member.name for member in field.type} if pyarrow.types.is_struct(field.type) else set()
+        is_file = "bytes" in members or {"array", "sampling_rate"} <= members
         is_bytes = pyarrow.types.is_binary(field.type) or pyarrow.types.is_large_binary(field.type)
         if (is_file and not is_other) or (is_bytes and roles.keys_for("audio", [field.name])):
             names.append(field.name)
     own = roles.keys_for("audio", names)[:1]
     return own + [name for name in names if name not in own]
+
+
+def _as_wav(samples: Any, rate: int) -> bytes:
+    """Return decoded audio, which Hugging Face keeps as `[time]` or `[channels, time]`, as a file that holds it."""
+    import soundfile
+
+    audio = np.asarray(samples).T
+    if audio.dtype.kind != "f" and audio.size:
+        raise ValueError("its samples are no floats, so their scale is unknown")
+    whole = np.clip(np.nan_to_num(audio) * 32768, -32768, 32767).astype(np.int16)
+    file = io.BytesIO()
+    if np.array_equal(whole / 32768, audio):
+        soundfile.write(file, whole, rate, "PCM_16", format="WAV")
+    else:
+        soundfile.write(file, audio, rate, "FLOAT", format="WAV")
+    return file.getvalue()
+
+
+def _file_in(cell: Any, path: str, row: int) -> tuple[bytes | None, str | None]:
+    """Return the bytes and the name of the audio in a cell."""
+    if not isinstance(cell, dict):
+        return cell, None
+    if cell.get("bytes") or cell.get("array") is None:
+        return cell.get("bytes"), cell.get("path")
+    try:
+        return _as_wav(cell["array"], cell["sampling_rate"]), cell.get("path")
+    except (ValueError, TypeError, RuntimeError) as error:
+        remedy = "Store floats from -1 to 1, as [time] or [channels, time], and their rate."
+        raise bad_line(path, f"row {row}", f"its audio is no array that we can read ({error})", remedy) from None
 
 
 def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | None]:
@@ -40,7 +72,7 @@ def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | Non
     with scratch_file(scratch) as copy:
         for batch in file.iter_batches(_AUDIO_ROWS, columns=[column]):
             for cell in batch.column(0).to_pylist():
-                data, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+                data, name = _file_in(cell, path, len(names) + 1)
                 names.append(name)
                 ends.append(ends[-1] + copy.write(data or b""))
     container = Container(Stamp.of(copy.name), np.array(ends[:-1]), np.array(ends[1:]), False, path)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.containers import Container
+from torchdata_ext.storage.remote.urls import parted
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -35,12 +36,15 @@ THROUGH_PYAV: tuple[str, ...] = (
     ".amr",
     ".3gp",
 )
-THROUGH_PYAV += (".ac3", ".flv", ".m2ts", ".mpg", ".spx", ".tta", ".wv")
+THROUGH_PYAV += (".ac3", ".flv", ".m2ts", ".mpg", ".spx", ".tta", ".wv", ".ape", ".shn")
 AUDIO = _THROUGH_LIBSNDFILE + THROUGH_PYAV
 """The extensions of the files that we take for recordings."""
 
 MIX = -2
 """The channel that stands for the mean of all channels."""
+
+FIRST_LABEL = -10
+"""The numbers from this down stand for words in a column `channel` that name no channel which we know."""
 
 ALREADY_CUT = dict.fromkeys(("offset", "end", "first_sample", "end_sample", "channel"))
 """The roles of a format that stores each utterance's own audio, where times only tell where that came from."""
@@ -101,6 +105,8 @@ class Block(NamedTuple):
     The role "side" is the channel from a column that is merely named `channel`, which mono files may have too.
     "described" is the length of a segment that a shard's metadata speaks of, and that we don't cut.
     "may_be_cut" has a number where the file may hold just the line's segment.
+    "raw_rate" is the sample rate that a line gives, for a seqbin entry that may have no header.
+    `AcrossLines` adds "implied_start" and "one_of_sides" in the index.
     """
     fields: list[str] | None = None
     ids: list[Any] | None = None
@@ -125,9 +131,10 @@ def normalised(name: str) -> str:
 
 def names_audio(value: object) -> bool:
     """Return whether a value is plainly the path of a recording."""
-    return isinstance(value, Member) or (
-        isinstance(value, str) and (value.lower().endswith(AUDIO) or _ENTRY.search(value) is not None)
-    )
+    if not isinstance(value, str):
+        return False
+    name = parted(value)[0] if "?" in value else value  # A signed URL goes on after its extension.
+    return isinstance(value, Member) or name.lower().endswith(AUDIO) or _ENTRY.search(value) is not None
 
 
 def stem(path: str) -> str:

@@ -1,6 +1,7 @@
 """Which of a manifest's columns mean what, in every dialect."""
 
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,16 @@ from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.manifests import bounds, values
 from torchdata_ext.speech.manifests.fields import Fields, all_fields
 from torchdata_ext.speech.manifests.lines import LineError, bad_line
-from torchdata_ext.speech.manifests.records import AUDIO, Block, Member, Record, Records, names_audio, normalised
+from torchdata_ext.speech.manifests.records import (
+    AUDIO,
+    FIRST_LABEL,
+    Block,
+    Member,
+    Record,
+    Records,
+    names_audio,
+    normalised,
+)
 
 NAMES = {
     "audio": (
@@ -32,6 +42,7 @@ NAMES = {
 SET_ASIDE = "origin."
 """The prefix under which `pack` keeps a field that it replaces, or that would cut its audio a second time."""
 
+_RATE_NAMES = ("sample_rate", "sampling_rate", "samplerate", "sr")
 _PACKED = re.compile(r"shard-[0-9]+\.seqbin_[0-9]+$")
 _TEXT_NAME = re.compile(r"(^|_)(te?xt|transcri[a-z]*|sentences?|captions?|utterance)(_(?!id$)|$)")
 WORDS = re.compile(r"[^\W\d]{2}\W* +\W*[^\W\d]|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{2}")
@@ -55,7 +66,7 @@ class Roles:
         if unknown := set(self.chosen) - set(NAMES):
             raise ValueError(f"columns has the key {unknown.pop()!r}. Its keys are {listing(NAMES, len(NAMES))}.")
         self.keeps_all, self.audio_fields = fields is None, audio_fields
-        self.fields = Fields([name for name in fields or () if name != "id"])
+        self.fields = Fields([name for name in fields or () if name not in ("id", "text")])
 
     def anew(self) -> "Roles":
         """Return the same choices, which have seen no line yet."""
@@ -79,7 +90,8 @@ class Roles:
                 f"{path} has no column with a usual name for the text, but {key!r} looks like one. "
                 f"Pass columns={{'text': {key!r}}} to use it, or {{'text': None}} to do without."
             )
-        times, used = self._times(path, some, keys, found, notes)
+        times, used = self._times(path, some, keys, found)
+        times |= _raw_rates(some, keys, paths)
         names = _like_audio(some.records, keys, paths) if self.audio_fields is None else self.audio_fields
         other_audio = {name: self._other_audio(path, some, keys, name) for name in names}
         fields = None
@@ -108,10 +120,11 @@ class Roles:
         return found
 
     def _times(
-        self, path: str, some: Records, keys: list[str], found: dict[str, list[str]], notes: dict[str, str]
+        self, path: str, some: Records, keys: list[str], found: dict[str, list[str]]
     ) -> tuple[dict[str, Array], set[str]]:
         """Return the numbers of each role that has any, and the columns of the bounds."""
-        times = {role: values.numbers(path, some, found[role]) for role in ("duration", "rate") if found[role]}
+        remedy = "Correct it, or pass columns={'duration': None} to measure the recordings."
+        times = {role: values.numbers(path, some, found[role], remedy) for role in ("duration", "rate") if found[role]}
         if (durations := times.get("duration")) is not None:
             durations[durations == 0] = np.nan  # NeMo reads to the end of the audio.
         settled = self.chosen if set(self.chosen) & set(bounds.ROLES.values()) else some.roles
@@ -119,11 +132,6 @@ class Roles:
         if _is_packed(some.records[0]):  # Its other times tell where the audio came from.
             keys = [key for key in keys if normalised(key) in bounds.ALWAYS or key in chosen.values()]
         cuts, used = bounds.segments(path, some, keys, chosen, durations)
-        if "end" in cuts and not {"offset", "first_sample"} & {*cuts, *chosen} and "end" not in chosen:
-            notes["end"] = (
-                f"{path} has 'end_time' and no start, so each recording is read from its beginning to there. "
-                "Pass columns={'end': 'end_time'} if that is right, or {'end': None} to read whole files."
-            )
         is_cut = some.roles.get("offset", "") is None and settled is some.roles
         if is_cut and (described := bounds.described_seconds(some, keys)) is not None:
             times["described"] = described
@@ -131,7 +139,7 @@ class Roles:
             is_sure = (
                 "channel" in self.chosen or "channel" in some.roles or normalised(found["channel"][0]) != "channel"
             )
-            times["channel" if is_sure else "side"] = _channels(path, some, found["channel"], notes, is_sure=is_sure)
+            times["channel" if is_sure else "side"] = _channels(path, some, found["channel"], is_sure=is_sure)
         return {role: one for role, one in (times | cuts).items() if not np.isnan(one).all()}, used
 
     def _other_audio(self, path: str, some: Records, keys: list[str], name: str) -> list[str]:
@@ -208,18 +216,26 @@ def _like_audio(records: Sequence[Record], keys: list[str], paths: list[str]) ->
     return list(filter(holds_audio, keys))
 
 
-def _channels(path: str, some: Records, keys: list[str], notes: dict[str, str], *, is_sure: bool) -> Array:
+def _raw_rates(some: Records, keys: list[str], paths: list[str]) -> dict[str, Array]:
+    """Return the rates that lines give for seqbin entries, which may have no header. What `pack` wrote has one."""
+    columns = [key for key in keys if normalised(key) in _RATE_NAMES]
+    if not columns or _is_packed(some.records[0]) or ".seqbin_" not in "".join(paths).lower():
+        return {}
+    rates = np.array(list(map(values.number_in, values.cells(some.records, columns))), np.float64)
+    return {"raw_rate": np.where((rates >= 1000) & (rates < 1e7), rates, np.nan)}  # Less would be kHz.
+
+
+def _channels(path: str, some: Records, keys: list[str], *, is_sure: bool) -> Array:
     """Return each record's channel. Unless the column `is_sure` to pick one, it may be about something else."""
     cells = values.cells(some.records, keys)
     channels = list(map(values.channel_in, cells))
-    if None in channels:
-        unread = [k for k, one in enumerate(channels) if one is None]
-        subsets = [k for k in unread if isinstance(cells[k], list) and cells[k] != list(range(len(cells[k])))]
-        k = (subsets or unread)[0]
-        problem = f"{keys[0]} is {short_repr(cells[k])}, which is not A, B or one number from 0"
-        if is_sure or subsets:
+    for position in [position for position, channel in enumerate(channels) if channel is None]:
+        cell = cells[position]
+        is_list = isinstance(cell, list)
+        if is_sure or (is_list and cell != list(range(len(cell)))):
+            problem = f"{keys[0]} is {short_repr(cell)}, which is not A, B or one number from 0"
             remedy = "Correct it, or pass columns={'channel': None} to read all channels."
-            raise bad_line(path, some.numbers[k], problem, remedy)
-        # It may be the name of a broadcaster, a kind of telephone line, or a list of all the channels.
-        notes["channel"] = f"In {path}, {problem}, so it picks no channel. Pass columns={{'channel': None}}."
+            raise bad_line(path, some.numbers[position], problem, remedy)
+        if not is_list:  # A broadcaster, a kind of line, or a side of a call. The manifest's other lines tell which.
+            channels[position] = FIRST_LABEL - zlib.crc32(ascii(cell).lower().encode())
     return np.array(channels, np.float64)

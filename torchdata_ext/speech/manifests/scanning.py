@@ -1,103 +1,143 @@
-"""From the folders, globs and patterns that users point at, to the files that hold or list utterances."""
+"""From the folders, globs and patterns that users point at, to the files that hold or list the wanted utterances."""
 
-import errno
+import functools
+import glob
 import importlib.util
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+from torchdata_ext.core.display import counted
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.paths import PathLike, natural_key
-from torchdata_ext.speech.containers import TAR_NAMES
-from torchdata_ext.speech.manifests.lhotse_cuts import SHAR_CUTS
-from torchdata_ext.speech.manifests.nemo import TARRED_MANIFEST
+from torchdata_ext.speech.manifests import folders, splits
+from torchdata_ext.speech.manifests.formats import Formats
 from torchdata_ext.speech.manifests.records import AUDIO, THROUGH_PYAV
 from torchdata_ext.storage import anywhere
 
-_SHARDS = (*TAR_NAMES, ".parquet")
-_MANIFESTS = (".jsonl", ".json", ".csv", ".tsv")
-_OWN_MANIFEST = ("wav.scp", "manifest.jsonl", "metadata.csv", "metadata.jsonl")
-# Corpora come with such files, and nobody expects them to be read as recordings.
-_NO_RECORDINGS = (
-    *(*_MANIFESTS, ".txt", ".md", ".pdf", ".html", ".xml", ".yaml", ".yml", ".lab", ".textgrid"),
-    *(".jpg", ".jpeg", ".png", ".py", ".sh", ".log"),
-)
 _TOGETHER = 1000  # Names of a range that are looked up at once. A mistyped range may be endless.
 _RANGE = re.compile(r"(?:\{|_OP_)([0-9]{1,9})\.\.([0-9]{1,9})(?:\}|_CL_)")  # WebDataset's spelling, and NeMo's.
 
 
-def files_of(entry: PathLike, is_manifest: Callable[[str], bool], note: Callable[[str, str], None]) -> Iterator[str]:
-    """Yield the files that one source stands for. `note` is told what a folder's scan left out."""
-    path = anywhere.name_of(entry)
-    if anywhere.is_folder(path):
-        yield from _own_manifests(path) or _scanned(path, is_manifest, note)
-    elif (match := _RANGE.search(path)) and int(match[1]) <= int(match[2]) and not anywhere.exists(path):
-        for first in range(int(match[1]), int(match[2]) + 1, _TOGETHER):
-            numbers = range(first, min(first + _TOGETHER, int(match[2]) + 1))
-            names = [path[: match.start()] + str(k).zfill(len(match[1])) + path[match.end() :] for k in numbers]
-            anywhere.look_up(name for name in names if not _RANGE.search(name))
-            for name in names:
-                yield from files_of(name, is_manifest, note)
-    else:
-        yield from anywhere.find_files(path, bool, "audio")
+class FoundManifest(str):
+    """This is a manifest's path, with what the scan that found it knows about its lines."""
+
+    folder: str | None = None
+    """The folder that the user gave, at which its relative paths may start too."""
+    line_splits: tuple[str, ...] | None = None
+    """The splits to pick among its lines, which is none for all. It is None if the manifest is one split as a whole."""
 
 
-def _own_manifests(folder: str) -> list[str]:
-    """Return the manifests that a toolkit writes under a fixed name, if the folder has them."""
-    folder = anywhere.absolute(folder)
-    for name in _OWN_MANIFEST:
-        if anywhere.is_file(path := anywhere.join(folder, name)):
-            return [path]
-    tars = list(map(os.path.basename, anywhere.matching(folder, "*.tar")))
-    if any(name.startswith("recording.") for name in tars):
-        names = sorted(
-            filter(SHAR_CUTS.fullmatch, map(os.path.basename, anywhere.matching(folder, "cuts*"))), key=natural_key
+def _found(path: str, folder: str | None, line_splits: tuple[str, ...] | None) -> FoundManifest:
+    manifest = FoundManifest(path)
+    manifest.folder, manifest.line_splits = folder, line_splits
+    return manifest
+
+
+class Scanner:
+    """A scanner finds the files of the `wanted` splits, or with none all files. `note` is told what it left out."""
+
+    def __init__(self, formats: Formats, wanted: tuple[str, ...], note: Callable[[str, str], None]) -> None:
+        self._formats, self._wanted, self._note = formats, wanted, note
+
+    def files_of(self, entry: PathLike) -> Iterator[str]:
+        """Yield the files that one source stands for."""
+        path = anywhere.name_of(entry)
+        if anywhere.is_folder(path):
+            yield from self._of_folder(path)
+        elif (match := _RANGE.search(path)) and int(match[1]) <= int(match[2]) and not anywhere.exists(path):
+            for first in range(int(match[1]), int(match[2]) + 1, _TOGETHER):
+                numbers = range(first, min(first + _TOGETHER, int(match[2]) + 1))
+                names = [path[: match.start()] + str(k).zfill(len(match[1])) + path[match.end() :] for k in numbers]
+                anywhere.look_up(name for name in names if not _RANGE.search(name))
+                for name in names:
+                    yield from self.files_of(name)
+        else:
+            yield from self._of_pattern(path)
+
+    def _of_pattern(self, pattern: str) -> list[str]:
+        """Return the file of this path, or the files that match, or else those of the folders that match."""
+        try:
+            files = anywhere.find_files(pattern, bool, "audio")
+        except FileNotFoundError:
+            if not (glob.has_magic(pattern) and (matching := _matching_folders(pattern))):
+                raise
+            return [path for folder in matching for path in self._of_folder(folder)]
+        if not self._wanted:
+            return files
+        top = os.path.dirname(anywhere.absolute(re.split(r"[*?\[]", pattern)[0]))
+        names = _split_names(top, files)
+        if len(files) == 1 and not splits.purpose(names[0]) and not files[0].lower().endswith(AUDIO):
+            return [_found(files[0], None, self._wanted)]
+        chosen = splits.chosen(pattern, self._wanted, set(names))
+        return [path for path, name in zip(files, names, strict=True) if name in chosen]
+
+    def _of_folder(self, folder: str) -> list[str]:
+        top = anywhere.absolute(folder).rstrip("/")
+        manifests, audio = folders.contents(folder, self._formats, self._note)
+        manifest_names, audio_names = _split_names(top, manifests), _split_names(top, audio)
+        names = {*manifest_names, *audio_names}
+        by_line = not any(map(splits.purpose, names)) and not names.issuperset(self._wanted or [None])
+        if self._wanted and not (by_line and len(manifests) == 1):
+            names, by_line = splits.chosen(folder, self._wanted, names), False
+        elif splits.mixes_purposes(names) or (len(set(manifest_names)) > 1 and not by_line):
+            raise splits.undecided(folder, names)
+        for name in names:
+            self._check_apart(
+                folder, [path for path, own in zip(manifests, manifest_names, strict=True) if own == name]
+            )
+        manifests = [path for path, name in zip(manifests, manifest_names, strict=True) if name in names]
+        audio = [path for path, name in zip(audio, audio_names, strict=True) if name in names]
+        if not self._wanted:
+            self._check_apart(folder, manifests)
+        _check_one_configuration(top, manifests + audio)
+        _check_pyav(folder, audio)
+        return [*(_found(path, top, self._wanted if by_line else None) for path in manifests), *audio]
+
+    def _check_apart(self, folder: str, manifests: Sequence[str]) -> None:
+        """Raise if two manifests begin with some of the same utterances, as two versions of one list do."""
+        manifests = [path for path in manifests if not folders.has_fixed_name(path)]
+        if len({re.sub("[0-9]+", "", path) for path in manifests}) < 2:  # They are the shards of one.
+            return
+        listed_in: dict[object, str] = {}
+        for path in manifests:
+            for utterance in self._formats.first_utterances(path):
+                if (other := listed_in.setdefault((os.path.dirname(path), utterance), path)) != path:
+                    problem = f"{folder} has {other} and {path}, which both list {utterance[0]!r}"
+                    raise DataError(f"{problem}. Give the one that is meant.")
+
+
+def _split_names(top: str, files: Sequence[str]) -> list[str]:
+    """Return the split of each file below `top`: by a folder's name, or else by its own, or else its first folder's."""
+    of_folder = functools.cache(splits.of_folder)
+    names = []
+    for path in files:
+        inner, name = os.path.split(path[len(top) + 1 :])
+        if path.lower().endswith(AUDIO) or folders.has_fixed_name(path):  # train.wav is the sound of a train.
+            own = re.split(r"[/\\]", inner)[0].lower()
+        else:
+            own = splits.of_file(name)
+        names.append(of_folder(inner) or own)
+    return names
+
+
+def _check_one_configuration(top: str, files: Sequence[str]) -> None:
+    """Raise for a Hugging Face repository whose folder `all` has the shards of the other folders again."""
+    first_folders = {path[len(top) + 1 :].partition("/")[0] for path in files if path.endswith(".parquet")}
+    if "all" in first_folders and len(first_folders) > 1:
+        raise DataError(f"{top} has a folder 'all' beside others, which it repeats. Give one of those folders.")
+
+
+def _check_pyav(folder: str, audio: Sequence[str]) -> None:
+    if importlib.util.find_spec("av") is None and (foreign := [p for p in audio if p.lower().endswith(THROUGH_PYAV)]):
+        raise DataError(
+            f"{folder} has {counted(len(foreign), 'file')} such as {foreign[0]}, for which PyAV is needed: "
+            "pip install 'torchdata_ext[av]'. To read only the others, give a glob such as '**/*.wav'."
         )
-        return [anywhere.join(folder, name) for name in names]
-    return [path] if tars and anywhere.is_file(path := anywhere.join(folder, TARRED_MANIFEST)) else []
 
 
-def _scanned(folder: str, is_manifest: Callable[[str], bool], note: Callable[[str, str], None]) -> list[str]:
-    """Return a folder's audio and seqbin files, or else its manifests, or else its shards."""
-    try:
-        files = anywhere.find_files(folder, bool, "audio", deep=True)
-    except FileNotFoundError:
-        files = []
-    found = [path for path in files if path.lower().endswith((".seqbin", *AUDIO))]
-    remedy = "If they are audio, list them in a manifest. If they are shards, give them by name."
-    if importlib.util.find_spec("av") is None:
-        plain = [path for path in found if not path.lower().endswith(THROUGH_PYAV)]
-        if 0 < len(plain) < len(found):
-            found, remedy = plain, "Files such as .m4a and .webm need PyAV: pip install 'torchdata_ext[av]'"
-    if not found:
-        top = anywhere.join(anywhere.absolute(folder), "")
-        beside = [path for path in files if anywhere.join(os.path.dirname(path), "") == top]
-        manifests = [path for path in beside if path.lower().removesuffix(".gz").endswith(_MANIFESTS)]
-        shards = [path for path in files if path.lower().endswith(_SHARDS)]
-        # Shards come with JSON files that only give their sizes.
-        if manifests := list(filter(is_manifest, manifests)) if shards else manifests:
-            return manifests
-        found = _with_sets_whole(shards)
-        files = [path for path in files if not path.lower().endswith(_SHARDS)]
-    left_out = _kinds(set(files).difference(found))
-    if not found:
-        problem = "No audio, manifest or shard in this folder" + f", which has {left_out}" * bool(left_out)
-        raise FileNotFoundError(errno.ENOENT, problem, folder)
-    if left_out:
-        note(f"left out of {folder}", f"Left out files in {folder}: {left_out}. {remedy}")
-    return found
-
-
-def _with_sets_whole(shards: list[str]) -> list[str]:
-    """Replace the archives of each Shar folder or tarred set by its manifests, which have the texts."""
-    own = {folder: _own_manifests(folder) for folder in dict.fromkeys(map(os.path.dirname, shards))}
-    return list(dict.fromkeys(file for path in shards for file in own[os.path.dirname(path)] or [path]))
-
-
-def _kinds(paths: set[str]) -> str:
-    """Count by extension the files that might be recordings, in words."""
-    names = (os.path.basename(path) for path in paths if not path.lower().removesuffix(".gz").endswith(_NO_RECORDINGS))
-    extensions = Counter(os.path.splitext(name)[1].lower() for name in names if "." in name or not name.isupper())
-    kinds = sorted(extensions.items(), key=lambda pair: (-pair[1], pair[0]))
-    words = [f"{count:,} {kind or 'without an extension'}" for kind, count in kinds]
-    return ", ".join(words[:12] + ["and others"] * (len(words) > 12))
+def _matching_folders(pattern: str) -> list[str]:
+    above, name = os.path.split(anywhere.absolute(pattern).rstrip("/"))
+    parents = _matching_folders(above) if glob.has_magic(above) and not anywhere.is_folder(above) else [above]
+    found = [path for parent in parents for path in anywhere.matching(parent, name)]
+    return sorted(filter(anywhere.is_folder, found), key=natural_key)

@@ -3,60 +3,37 @@
 import contextlib
 import itertools
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.paths import PathLike
+from torchdata_ext.speech.manifests import transcripts
+from torchdata_ext.speech.manifests.across_lines import AcrossLines
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
 from torchdata_ext.speech.manifests.index import Index
 from torchdata_ext.speech.manifests.json_manifest import dict_records
-from torchdata_ext.speech.manifests.lines import pairs
-from torchdata_ext.speech.manifests.locating import Locator, bases_of
-from torchdata_ext.speech.manifests.records import AUDIO, Block, Records, stem
+from torchdata_ext.speech.manifests.lines import place_of
+from torchdata_ext.speech.manifests.locating import Bases, Locator, bases_of
+from torchdata_ext.speech.manifests.records import AUDIO, Block, Records
 from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.scanning import files_of
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.speech.manifests.scanning import FoundManifest, Scanner
+from torchdata_ext.speech.manifests.splits import SplitByLine
 
 Source = PathLike | Iterable[PathLike | Mapping[str, Any]]
 Unit = str | list[str] | Iterator[Any]
 """What can be indexed by itself: a manifest or a shard, a run of audio files, or a run of dicts."""
 
 _DICTS = "the source's dicts"  # Errors name them so, in place of a manifest's path.
-_CHAPTER = re.compile(r"([0-9]+-[0-9]+)-[0-9]+")
 
 
-def _chapter_texts(folder: str, audio: str, note: Callable[[str, str], None]) -> list[str]:
-    """Return the paths of LibriSpeech's transcripts in the folder of some audio."""
-    if found := facts.matches(folder, "*.trans.txt"):
-        return found
-    # A folder that can't be listed looks empty, so the usual name is tried too.
-    if (chapter := _CHAPTER.fullmatch(stem(audio))) is None:
-        return []
-    listing = anywhere.join(folder, f"{chapter[1]}.trans.txt")
-    try:
-        return [listing] if facts.isfile(listing) else []
-    except PermissionError:
-        facts.never_holds()
-        note("transcripts", f"{audio} has no text, since access to {listing} is denied.")
-        return []
+class Sources(NamedTuple):
+    """These are what the user asks to be indexed: a source, its `root` for relative paths, and splits or none."""
 
-
-def _transcripts(paths: list[str], note: Callable[[str, str], None]) -> list[str | None] | None:
-    """Return the texts that LibriSpeech keeps beside its audio, and MLS beside the folder `audio`."""
-    texts: dict[str, str] = {}
-    corpora = set()
-    for folder, audio in {os.path.dirname(path): path for path in paths}.items():
-        for listing in _chapter_texts(folder, audio, note):
-            texts.update({anywhere.join(folder, key): text for _, key, text in pairs(listing)})
-        corpora.add(os.path.dirname(os.path.dirname(folder)))
-    for audio in corpora:
-        listing = anywhere.join(os.path.dirname(audio), "transcripts.txt")
-        if os.path.basename(audio) == "audio" and facts.isfile(listing):
-            texts.update({anywhere.join(audio, *key.split("_")[:2], key): text for _, key, text in pairs(listing)})
-    return [texts.get(anywhere.join(os.path.dirname(path), stem(path))) for path in paths] if texts else None
+    source: Source
+    root: PathLike | None = None
+    splits: tuple[str, ...] = ()
 
 
 class _Manifest:
@@ -64,19 +41,24 @@ class _Manifest:
 
     def __init__(self, index: Index, path: str, bases: list[str], formats: Formats, roles: Roles) -> None:
         self._index, self._path, self._roles = index, path, roles
-        self._new_locator = lambda index: Locator(index, path, bases, formats.open_tar)
+        self._bases, self._across_lines = Bases(bases), AcrossLines(index, path, roles.chosen.get("offset"))
+        self._new_locator = lambda index: Locator(index, path, self._bases, formats.open_tar)
         self._locator, self._field_locators = self._new_locator(index), dict[str, Locator]()
 
     def add(self, some: Records, rejects: Rejects) -> None:
         """Add records. If errors are tolerated, halve a run that fails until the bad lines are found."""
         first = len(self._index)
         try:
-            self._locator.add(block := self._roles.block(self._path, some))
+            block = transcripts.with_files_read(self._path, self._roles.block(self._path, some), self._bases)
+            self._locator.add(block)
         except (DataError, OSError) as error:
             if not (rejects.tolerant and (middle := len(some.records) // 2)):
                 return rejects.add(self._path, some.numbers[0], error)
             self.add(some.part(range(middle)), rejects)
             return self.add(some.part(range(middle, len(some.records))), rejects)
+        self._across_lines.note(first, some, block)
+        if None in (texts := block.texts or [None]):
+            self._index.lacks_text(f"{self._path}, {place_of(block.numbers[texts.index(None)])}")
         for name, paths in block.other_audio.items():
             if name not in self._index.not_audio:
                 with self._guessed(name):
@@ -109,6 +91,7 @@ class _Manifest:
         for name, locator in self._field_locators.items():
             with self._guessed(name):
                 locator.finish(missing_ok)
+        self._across_lines.finish()
 
 
 class Builder:
@@ -121,7 +104,7 @@ class Builder:
         self._root, self._roles, self._formats = root, roles, Formats(roles, scratch)
         self._rejects = rejects or Rejects(tolerant=False)
 
-    def units(self, source: Source) -> Iterator[Unit]:
+    def units(self, source: Source, splits: tuple[str, ...]) -> Iterator[Unit]:
         """Yield the units that a source stands for. A run of dicts must be read before the next unit is asked for."""
         if hasattr(source, "columns"):  # A table would yield the names of its columns.
             remedy = "Give a list with a dict for each utterance, such as pandas' to_dict('records')."
@@ -129,13 +112,16 @@ class Builder:
         entries: Iterable[Any] = [source] if isinstance(source, str | os.PathLike) else source
         is_empty = True
         for are_paths, some in itertools.groupby(entries, lambda entry: isinstance(entry, str | os.PathLike)):
-            yield from self._files(some) if are_paths else [some]  # noqa: B031
+            if splits and not are_paths:
+                raise ValueError("split= is for folders and files. Leave out the dicts of the other splits instead.")
+            yield from self._files(some, splits) if are_paths else [some]  # noqa: B031
             is_empty = False
         if is_empty:
             raise ValueError("The list of sources is empty.")
 
-    def _files(self, entries: Iterable[PathLike]) -> Iterator[Unit]:
-        files = [path for entry in entries for path in files_of(entry, self._formats.is_manifest, self.index.note)]
+    def _files(self, entries: Iterable[PathLike], splits: tuple[str, ...]) -> Iterator[Unit]:
+        scanner = Scanner(self._formats, splits, self.index.note)
+        files = [path for entry in entries for path in scanner.files_of(entry)]
         for is_audio, some in itertools.groupby(files, lambda path: path.lower().endswith(AUDIO) or is_recording(path)):
             yield from [list(some)] if is_audio else some  # noqa: B031
 
@@ -143,20 +129,30 @@ class Builder:
         if isinstance(unit, str):
             self._add_file(unit)
         elif isinstance(unit, list):
-            self.index.add_loose(Block(range(len(unit)), unit, _transcripts(unit, self.index.note)))
-            self.without_manifest = self.without_manifest or unit[0]
+            self._add_recordings(unit)
         else:
             bases = bases_of(_DICTS, self._root)
             self._add_records(_DICTS, bases, self._formats.in_dialect(_DICTS, bases, dict_records(_DICTS, unit)))
+
+    def _add_recordings(self, paths: list[str]) -> None:
+        wants_text = self._roles.chosen.get("text", "text") is not None
+        texts = transcripts.beside(paths, self.index.note) if wants_text else None
+        self.index.add_loose(Block(range(len(paths)), paths, texts))
+        self.without_manifest = self.without_manifest or paths[0]
+        if None in (texts := texts or [None]):
+            self.index.lacks_text(paths[texts.index(None)])
 
     def _add_file(self, path: str) -> None:
         try:
             if path.lower().endswith(".seqbin"):
                 self.index.add_seqbin(path)
                 self.without_manifest = self.without_manifest or path
+                self.index.lacks_text(path)
             else:
-                bases = bases_of(path, self._root)
-                listing, runs = self._formats.records(path, bases)
+                bases, splits = reading_of(path, self._root)
+                listing, runs = self._formats.records(str(path), bases)
+                if splits is not None:
+                    runs = SplitByLine(listing, splits, self._roles).filtered(runs)
                 self._add_records(listing, bases, runs)
         except (DataError, OSError) as error:
             self._rejects.add(path, "the file", error)
@@ -174,16 +170,21 @@ class Builder:
         manifest.finish(missing_ok=rejects.tolerant)
 
 
-def build_index(
-    source: Source, root: PathLike | None, roles: Roles, rejects: Rejects | None = None, scratch: str | None = None
-) -> Index:
-    """Index every utterance of the manifests, shards, audio files and dicts that `source` names or holds.
+def reading_of(manifest: str, root: PathLike | None) -> tuple[list[str], tuple[str, ...] | None]:
+    """Return where a manifest's relative paths may start, and the splits to pick among its lines, if it has any."""
+    if isinstance(manifest, FoundManifest):
+        return bases_of(manifest, root, manifest.folder), manifest.line_splits
+    return bases_of(manifest, root), None
+
+
+def build_index(sources: Sources, roles: Roles, rejects: Rejects | None = None, scratch: str | None = None) -> Index:
+    """Index every utterance of the manifests, shards, audio files and dicts that `sources` names or holds.
 
     With tolerant `rejects`, bad lines and files go there instead of raising, and missing audio fails only when read.
     With a `scratch` folder, the audio of parquet files and compressed archives is copied there.
     """
-    builder = Builder(root, roles, rejects, scratch)
-    for unit in builder.units(source):
+    builder = Builder(sources.root, roles, rejects, scratch)
+    for unit in builder.units(sources.source, sources.splits):
         builder.add(unit)
     note_gaps(builder.index, roles, builder.without_manifest)
     builder.index.freeze()
@@ -191,12 +192,9 @@ def build_index(
 
 
 def note_gaps(index: Index, roles: Roles, without_manifest: str) -> None:
-    """Note the texts and fields that some utterances of a whole corpus lack, and raise if all lack a field."""
+    """Note the fields that some utterances of a whole corpus lack, and raise if all lack one."""
     for name in (*roles.fields.names, *(roles.audio_fields or ())):
         if lacking := roles.fields.lacking(name, len(index), without_manifest):
             index.note(f"lacking {name}", lacking)
-    if 0 < index.with_text < len(index):
-        missing = len(index) - index.with_text
-        index.note("no text", f"{missing:,} of {len(index):,} utterances have no text, and get an empty one.")
-    elif index.with_text and not index.texts.any():
+    if index.with_text and not index.texts.any():
         index.note("no text", "Every text is empty. If another column has them, pass columns={'text': ...}.")

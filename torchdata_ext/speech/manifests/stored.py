@@ -31,6 +31,7 @@ def decoded(meta: Any, arrays: dict[str, Array]) -> Index:
 def _places(index: Index, prefix: str, arrays: dict[str, Array]) -> list[Any]:
     """Add an index's rows to `arrays`, and return its places."""
     arrays[f"{prefix}place"], arrays[f"{prefix}entry"] = np.asarray(index.place), np.asarray(index.entry)
+    arrays[f"{prefix}has_text"] = np.asarray(index.has_text)
     for k, strings in enumerate(index.strings()):
         arrays[f"{prefix}bytes{k}"], arrays[f"{prefix}ends{k}"] = strings.arrays()
     containers = [place for place in index.places if isinstance(place, Container)]
@@ -42,6 +43,7 @@ def _places(index: Index, prefix: str, arrays: dict[str, Array]) -> list[Any]:
 def _rows(places: list[Any], prefix: str, arrays: dict[str, Array]) -> Index:
     index, first = Index(), 0
     index.place, index.entry = arrays[f"{prefix}place"].data, arrays[f"{prefix}entry"].data  # type: ignore[assignment]
+    index.has_text = arrays[f"{prefix}has_text"].data  # type: ignore[assignment]
     for k, strings in enumerate(index.strings()):
         strings.adopt(arrays[f"{prefix}bytes{k}"], arrays[f"{prefix}ends{k}"])
     for place in places:

@@ -32,13 +32,16 @@ def table_records(path: str, first: Lines, rest: Iterator[Lines], roles: Roles) 
 
     if re.fullmatch("sep=.", first.texts[0].strip()) and len(first.texts) > 1:  # This line is a hint for Excel.
         first = Lines(first.numbers[1:], first.texts[1:])
-    texts, lines = first.texts[:_SAMPLE], lines_after(0)
+    texts = first.texts[:_SAMPLE]
     if found := _header(texts, roles):
         skipped, delimiter, header = found
         table = Table(path, header, delimiter, header.index(roles.keys_for("audio", header)[0]), texts[skipped:])
         rows = table.records(lines_after(skipped + 1))
         return _gigaspeech(rows, roles) if set(header) >= _GIGASPEECH else rows
-    if all(re.fullmatch(r"[^\t]+\t[0-9]+\s*", text) for text in texts[1:3] or [""]) and "\t" not in texts[0].strip():
+    titles = _count_titles(texts)
+    first = Lines(first.numbers[titles:], first.texts[titles:])
+    texts, lines = first.texts[:_SAMPLE], lines_after(0)
+    if _is_fairseq(texts):
         return _fairseq(path, texts[0].strip(), lines_after(1))
     if _FLEURS.fullmatch(texts[0]):
         return _fleurs(path, lines)
@@ -63,6 +66,22 @@ def _header(texts: list[str], roles: Roles) -> tuple[int, str, list[str]] | None
     return None
 
 
+def _is_fairseq(texts: list[str]) -> bool:
+    """Return whether a folder is followed by paths and their lengths."""
+    return "\t" not in texts[0].strip() and all(re.fullmatch(r"[^\t]+\t[0-9]+\s*", text) for text in texts[1:3] or [""])
+
+
+def _count_titles(texts: list[str]) -> int:
+    """Count the comments and titles above a list that has no header. A title is one cell of several words."""
+    for count, text in enumerate(texts[:-1][:_TITLE_LINES]):
+        cells = [cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", text.rstrip(_DELIMITERS + " "))]
+        is_comment = re.match(r"\s*(#|//)(\s|#|$)", text) is not None or (text[0] == "#" and not names_audio(cells[0]))
+        is_title = len(cells) == 1 and " " in cells[0] and not re.search(r"[/\\]|\.\w{2,4}( |$)", cells[0])
+        if not (is_comment or (is_title and not _is_fairseq(texts[count:]))):
+            return count
+    return min(len(texts) - 1, _TITLE_LINES)
+
+
 def _unknown(path: str, first: Lines) -> LineError:
     text, number = first.texts[0].strip(), first.numbers[0]
     if "," not in text and anywhere.is_file(anywhere.join(os.path.dirname(path), "wav.scp")):
@@ -70,7 +89,8 @@ def _unknown(path: str, first: Lines) -> LineError:
     if re.fullmatch(r"\S+\.tar(\.gz)?", text):
         return bad_line(path, number, "this is a list of archives", "Give those as a list or a glob, or their folder.")
     problem = f"{shorten(text)!r} is neither JSON nor a header with a known audio column"
-    return bad_line(path, number, problem, "Add a header, or name the column with columns={'audio': ...}.")
+    remedy = "Add a header, or name the column with columns={'audio': ...}. If it is a title or a comment, remove it."
+    return bad_line(path, number, problem, remedy)
 
 
 def _gigaspeech(runs: Iterator[Records], roles: Roles) -> Iterator[Records]:
@@ -112,7 +132,7 @@ def _fairseq(path: str, root: str, lines: Iterator[Lines]) -> Iterator[Records]:
     for some in Table(path, ["path", "samples"], "\t", 0, ()).records(lines):
         records = [{**record, "path": anywhere.join(folder, record["path"])} for record in some.records]
         if texts is not None:
-            records = [{**record, "text": texts.get(count + k)} for k, record in enumerate(records, 1)]
+            records = [{**record, "text": texts.get(count + k, "")} for k, record in enumerate(records, 1)]
         count += len(records) + len(some.unparsed)
         yield some._replace(records=records, keys=None)
     if texts is not None and max(texts, default=0) != count:

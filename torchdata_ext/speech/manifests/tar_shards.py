@@ -1,6 +1,7 @@
 """Tar archives without a manifest, as WebDataset and WeNet write them.
 
-The files of one sample have the same name up to its first dot, and the rest of each name is a column.
+The files of one sample have the same name up to its first dot, and the rest of each name is a column. A dot
+that is part of a recording's own name, as in "Mr. Ash.wav", is told by the names around it.
 """
 
 import json
@@ -15,22 +16,56 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.lines import MAX_LINE, bad_line, too_long
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, AUDIO, Record, Records, member, runs, stem
+from torchdata_ext.speech.manifests.transcripts import SUFFIXES, transcript_in
 from torchdata_ext.storage import anywhere
 
 _TEXT = ("txt", "text", "transcript", "lab", "cls")
 _MANIFESTS = (".csv", ".tsv", ".jsonl", ".scp")
+_COLUMN = re.compile(r"[A-Za-z_][\w.-]*")
 _OF_A_SET = re.compile(r"recording(\.[0-9]+)?\.tar|audio_[0-9]+\.tar")
+
+
+def _parted(name: str) -> tuple[str, str]:
+    """Return a name's key and column by WebDataset's rule. The key is empty for a hidden file."""
+    folder, slash, base = name.rpartition("/")
+    head, _, column = base.partition(".")
+    return folder + slash + head if head else "", column
+
+
+def _dotted_stems(names: list[str]) -> set[str]:
+    """Return the recordings, less their extensions, in whose names the first dot begins no column."""
+    parts = list(map(_parted, names))
+    dotted = [(key, column.rpartition(".")[0]) for key, column in parts if "." in column and _is_audio(column)]
+    if not dotted:
+        return set()
+    uses = Counter(middle for _, middle in dotted)
+    is_one_sample = len({key for key, _ in parts}) == 1
+    described = {name.rpartition(".")[0] for name in names if not _is_audio(name)}
+    stems = set()
+    for key, middle in dotted:
+        is_column = _COLUMN.fullmatch(middle) and (uses[middle] > 1 or is_one_sample)
+        if not is_column and (f"{key}.{middle}" in described or key not in described):
+            stems.add(f"{key}.{middle}")
+    return stems
+
+
+def _is_audio(column: str) -> bool:
+    return f".{column}".lower().endswith(AUDIO)
 
 
 def _samples(archive: Archive) -> list[tuple[str, dict[str, int]]]:
     """Return each sample's key and the entry of each of its columns. Its files need not be next to one another."""
     samples: list[tuple[str, dict[str, int]]] = []
     latest: dict[str, dict[str, int]] = {}
+    stems = _dotted_stems(archive.names)
     for entry, name in enumerate(archive.names, 1):
-        folder, slash, base = name.rpartition("/")
-        head, _, column = base.partition(".")
-        if head and column:  # This leaves out hidden files, such as the `._name` twins that macOS adds.
-            key, column = folder + slash + head, column.lower()
+        key, column = _parted(name)
+        if stems:
+            prefixes = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+            if key and (longest := max(filter(stems.__contains__, prefixes), key=len, default=None)):
+                key, column = longest, name[len(longest) + 1 :]
+        if key and column:  # This leaves out hidden files, such as the `._name` twins that macOS adds.
+            column = column.lower()
             if (columns := latest.get(key)) is None or column in columns:
                 samples.append((key, columns := {}))
                 latest[key] = columns
@@ -90,8 +125,12 @@ class _Shard:
         name = key if len(audio) > 1 else posixpath.join(posixpath.dirname(key), stem(record[audio[0]]))
         if name in self.transcripts:
             record["text"] = self.transcripts[name].strip()
-        elif (own := f"{audio[0].rpartition('.')[0]}.txt") in record and len(audio) == 1:
-            record["txt"] = record.pop(own)  # The key itself has a dot.
+        elif len(audio) == 1 and not {"text", "txt"} & {*described, *record}:
+            # The key itself may have a dot, or the transcript another suffix.
+            middle = f".{audio[0]}".rpartition(".")[0]
+            own = (column for suffix in SUFFIXES if (column := (middle + suffix)[1:]) in record)
+            if (found := next(own, None)) and (spoken := transcript_in(record[found].splitlines())) is not None:
+                record["txt"] = spoken
         return {"id": name} | described | record
 
 
@@ -102,7 +141,7 @@ def tar_records(archive: Archive) -> Iterator[Records]:
         raise DataError(f"{path} is cut short or damaged after its file {len(archive.names):,}. Copy it again.")
     shard, samples, left_out = _Shard(archive), [], Counter[str]()
     for key, columns in _samples(archive):
-        if audio := [column for column in columns if f".{column}".endswith(AUDIO)]:
+        if audio := [column for column in columns if _is_audio(column)]:
             samples.append((key, columns, audio))
         else:
             left_out.update(f".{column}" for column in columns if not _describes_the_corpus(key, column))

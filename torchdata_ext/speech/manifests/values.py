@@ -46,7 +46,9 @@ def texts(path: str, some: Records, keys: Sequence[str]) -> list[str | None]:
 
 
 def _text(path: str, number: int | str, value: Any) -> str | None:
-    if isinstance(value, str) or type(value) is int:
+    if isinstance(value, str):
+        return value
+    if type(value) is int:
         return str(value)
     if is_unknown(value):  # pandas has NaN for an empty cell.
         return None
@@ -69,7 +71,7 @@ def number_in(given: Any, *, decimal_comma: bool = True) -> float | None:
         return None
 
 
-def numbers(path: str, some: Records, keys: Sequence[str], *, open_end: bool = False) -> Array:
+def numbers(path: str, some: Records, keys: Sequence[str], remedy: str, *, open_end: bool = False) -> Array:
     """Return a column's numbers, with NaN for unknown ones. None is negative, except -1 if `open_end` allows it."""
     values = cells(some.records, keys)
     try:
@@ -81,7 +83,7 @@ def numbers(path: str, some: Records, keys: Sequence[str], *, open_end: bool = F
     parsed = [number_in(value, decimal_comma=some.decimal_comma) for value in values]
     for number, value, one in zip(some.numbers, values, parsed, strict=True):
         if one is None or one >= 1e15 or (one < 0 and not (open_end and one == -1)):
-            raise bad_line(path, number, f"{keys[0]} is {short_repr(value)}, not a plain number such as 1.25")
+            raise bad_line(path, number, f"{keys[0]} is {short_repr(value)}, not a plain number such as 1.25", remedy)
     return np.array(parsed, np.float64)
 
 

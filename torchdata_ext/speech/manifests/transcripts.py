@@ -1,0 +1,110 @@
+"""Texts that lie in files of their own: beside each recording, in a corpus's lists, or where a manifest says."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from torchdata_ext.speech.manifests.lines import bad_line, pairs, read_lines
+from torchdata_ext.speech.manifests.locating import Bases
+from torchdata_ext.speech.manifests.records import Block, stem
+from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage.remote.batches import map_in_threads
+from torchdata_ext.storage.remote.urls import is_url
+
+SUFFIXES = (".normalized.txt", ".txt", ".lab")
+"""What follows a recording's stem in the name of its transcript, best first."""
+
+_CHAPTER = re.compile(r"([0-9]+-[0-9]+)-[0-9]+")
+_TIMIT = re.compile(r"0 [0-9]{4,} (?=[^\W\d])")  # It begins with the recording's bounds in samples.
+# Audacity's labels have seconds, and HTK's have units of 100 ns.
+_TIMED_LABEL = re.compile(r"\s*([0-9]+\.[0-9]+\s+[0-9]+\.[0-9]+|[0-9]+\s+[0-9]{5,})(\s|$)")
+
+
+def _lines(path: str) -> list[str]:
+    return [line.strip() for block in read_lines(path) for line in block.texts]
+
+
+def transcript_in(lines: Sequence[str]) -> str | None:
+    """Return the text of a file that is named as a recording is, or None if it has timed labels instead."""
+    if len(lines) == 1 and (bounds := _TIMIT.match(lines[0])):
+        return lines[0][bounds.end() :]
+    if lines and all(map(_TIMED_LABEL.match, lines)):
+        return None
+    return " ".join(lines)
+
+
+def beside(paths: Sequence[str], note: Callable[[str, str], None]) -> list[str | None] | None:
+    """Return the texts of recordings that have no manifest, or None if none has any."""
+    texts: dict[str, str] = {}
+    text_files: dict[str, str] = {}
+    corpora = set()
+    for folder, audio in {os.path.dirname(path): path for path in paths}.items():
+        found = facts.matches(folder, "*.[tTlL][xXaA][tTbB]")
+        text_files.update((path[:-4] + path[-4:].lower(), path) for path in found)
+        chapters = [path for path in found if path.endswith(".trans.txt")]
+        for listing in chapters or _unlisted_chapter(folder, audio, note):
+            texts.update({anywhere.join(folder, key): text for _, key, text in pairs(listing)})
+        corpora.add(os.path.dirname(os.path.dirname(folder)))
+    for audio in corpora:  # MLS keeps them beside the folder `audio`.
+        listing = anywhere.join(os.path.dirname(audio), "transcripts.txt")
+        if os.path.basename(audio) == "audio" and facts.isfile(listing):
+            texts.update({anywhere.join(audio, *key.split("_")[:2], key): text for _, key, text in pairs(listing)})
+    if not (texts or text_files):
+        return None
+
+    def text_of(path: str) -> str | None:
+        name = anywhere.join(os.path.dirname(path), stem(path))
+        if name in texts:
+            return texts[name]
+        own = (text_files[name + suffix] for suffix in SUFFIXES if name + suffix in text_files)
+        return next((text for file in own if (text := transcript_in(_lines(file))) is not None), None)
+
+    if not is_url(paths[0]):
+        return list(map(text_of, paths))
+    anywhere.look_up(text_files.values())
+    return list(map_in_threads(text_of, paths))
+
+
+def _unlisted_chapter(folder: str, audio: str, note: Callable[[str, str], None]) -> list[str]:
+    """Return LibriSpeech's transcript under its usual name, since a folder that can't be listed looks empty."""
+    if (chapter := _CHAPTER.fullmatch(stem(audio))) is None:
+        return []
+    listing = anywhere.join(folder, f"{chapter[1]}.trans.txt")
+    try:
+        return [listing] if facts.isfile(listing) else []
+    except PermissionError:
+        facts.never_holds()
+        note("transcripts", f"{audio} has no text, since access to {listing} is denied.")
+        return []
+
+
+class TextFile(str):
+    """This is the path of a transcript, which stands in a record in place of the text."""
+
+
+def with_files_read(manifest: str, block: Block, bases: Bases) -> Block:
+    """Return the block with the content of each text file that it has in place of a text."""
+    texts = block.texts or []
+    if _are_paths(texts, bases):
+        texts = [TextFile(text) if text else None for text in texts]
+    elif TextFile not in set(map(type, texts)):
+        return block
+    names = [text for text in texts if isinstance(text, TextFile) and not anywhere.is_absolute(text)]
+    bases.choose(names, lambda base, name: facts.isfile(anywhere.join(base, name)))
+
+    def content(number: int | str, text: str | None) -> str | None:
+        if not isinstance(text, TextFile):
+            return text
+        if not facts.isfile(path := anywhere.name_of(anywhere.join(bases.folders[0], text))):
+            raise bad_line(manifest, number, f"its text file {text!r} is not in {' or '.join(bases.folders)}")
+        return " ".join(_lines(path))
+
+    return block._replace(texts=list(map(content, block.numbers, texts)))
+
+
+def _are_paths(texts: Sequence[str | None], bases: Bases) -> bool:
+    first = next(filter(None, texts), None)
+    if first is None or not all(text.lower().endswith(SUFFIXES) for text in texts if text):
+        return False
+    # A sentence may end in a file's name.
+    return " " not in first or "/" in first or any(facts.isfile(anywhere.join(base, first)) for base in bases.folders)
