@@ -226,6 +226,18 @@ def test_a_title_or_comment_above_a_list(above, rows):
     assert list(SeqbinAudioDataset(manifest(f"{above}\n{rows}")).column("text")) == ["one two"]
 
 
+def test_a_comment_above_json_lines():
+    content = f'# {{a}}, b\n\n// c\n{{"path": "{write("a.wav")}", "text": "x"}}\n'
+    assert SeqbinAudioDataset(manifest(content))[0]["text"] == "x"
+    with pytest.raises(DataError, match="line 5: not JSON"):
+        SeqbinAudioDataset(manifest(content + "{oops"))
+
+
+def test_a_corpus_of_nothing_is_refused():
+    with pytest.raises(DataError, match=r"list\.csv has no utterance"):
+        SeqbinAudioDataset(manifest("path,text"))
+
+
 def test_a_first_line_that_may_be_a_row_is_never_passed_over():
     write("#1 hit.wav"), write("a.wav")
     assert len(SeqbinAudioDataset(manifest("#1 hit.wav|one two\na.wav|three four"))) == 2

@@ -1,6 +1,7 @@
 """Utterances from manifests, seqbin files and audio files."""
 
 import functools
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
@@ -21,6 +22,7 @@ from torchdata_ext.core.batch_dataset import (
 from torchdata_ext.core.columns import LazyColumn
 from torchdata_ext.core.derived import Divisible
 from torchdata_ext.core.display import counted
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.indices import checked_indices
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
@@ -131,6 +133,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         roles = Roles(columns, fields, audio_fields)
         with anywhere.opening(storage_options, data_cache, data_cache_bytes):
             index, measured = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
+            if not len(index):
+                raise DataError(f"{_described(source)} has no utterance. Give a manifest or a shard with at least one.")
             dropped = dropped_rows(index, missing_text)
             for note in index.notes.values():
                 warn(note)
@@ -147,7 +151,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     def _check_longest(self) -> None:
         """Raise if Whisper's front end comes first, and can't hold every utterance."""
         first = next(iter(fused(steps_of(self.transform))), None)
-        if isinstance(first, MaskedFeatures) and first.key == "input_features" and len(self):
+        if isinstance(first, MaskedFeatures) and first.key == "input_features":
             longest = self.durations.argmax(0, keepdims=True)
             check_fits(self.durations[longest].item(), self._corpus.where(self._selection.locate(longest)[0][0]))
 
@@ -298,6 +302,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         return Sheet(
             f"{type(self).__name__}: {counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours", (), rows
         )
+
+
+def _described(source: Source) -> str:
+    return anywhere.name_of(source) if isinstance(source, str | os.PathLike) else "The source"
 
 
 def _names(option: str, given: Sequence[str]) -> list[str]:

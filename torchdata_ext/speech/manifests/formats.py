@@ -31,6 +31,7 @@ _UNREAD = {
     rb"\x89HDF": "HDF5, and this is not text. Read it with HDF5Dataset",
 }
 _NO_RECORDINGS = (".seqbin", ".tar", ".parquet", ".jsonl", ".json", ".csv", ".tsv", ".scp", ".gz")
+_COMMENTS_ABOVE_JSON = re.compile(r"(?:\s*+(?:#|//).*\n){1,20}(?=\s*(?:\[|\{\s*\"))")
 _AUDIO_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, AUDIO)).encode(), re.IGNORECASE)
 _RECORDING = re.compile(
     rb"(RIFF|RF64|FORM)....(WAVE|AIF)|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|NIST_1A|....ftyp|G@[\0\x11]", re.DOTALL
@@ -94,6 +95,8 @@ class Formats:
             check_blanks(path, first.number, first.number)
         else:
             raise DataError(f"{path} is empty. Give a manifest with at least one utterance.")
+        if comments := _COMMENTS_ABOVE_JSON.match(first.text):
+            first = first._replace(number=first.number + comments[0].count("\n"), text=first.text[comments.end() :])
         if re.match(r"\s*(\[|\{(?!\w+\}))", first.text):  # A path may begin with {data_root}.
             return self.in_dialect(path, bases, json_records(path, first, pieces))
         blocks = split_lines(path, itertools.chain([first], pieces))
