@@ -1,6 +1,9 @@
+import contextlib
 import os
 import subprocess
 import sys
+import time
+import types
 
 import pytest
 
@@ -20,12 +23,30 @@ sys.stdin.read()
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch):
     """No credentials of the machine, no metadata service and no proxy. Retries pause only for a moment."""
-    for name in [name for name in os.environ if name.upper().startswith(("AWS_", "FSSPEC_"))]:
+    for name in [name for name in os.environ if name.upper().startswith(("AWS_", "FSSPEC_", "GOOGLE_"))]:
         monkeypatch.delenv(name)
     settings = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull, "no_proxy": "127.0.0.1"}
     for name, value in {**settings, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}.items():
         monkeypatch.setenv(name, value)
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "NO_GCE_CHECK"):
+        monkeypatch.setenv(name, "true")
     monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
+def start():
+    """`start(mock)` returns a mock server, and stops it after the test."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each pause between attempts, none of which is really made."""
+    made = []
+    monkeypatch.setattr(retrying, "time", types.SimpleNamespace(sleep=made.append, monotonic=lambda: 0, time=time.time))
+    monkeypatch.setattr(retrying, "_announced_until", 0.0)
+    return made
 
 
 @pytest.fixture

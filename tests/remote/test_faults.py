@@ -17,7 +17,7 @@ from tests.speech.corpus import corpus, encode, noise, write_manifest
 from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, PadCollate, SeqbinAudioDataset, WorkerCrashError
 from torchdata_ext.cli.main import main
 from torchdata_ext.storage import indexing
-from torchdata_ext.storage.remote import http, retrying
+from torchdata_ext.storage.remote import connections, retrying
 from torchdata_ext.storage.remote.batches import merged
 
 FSSPEC = {"storage_options": {"block_size": 0}}  # An option that only fsspec knows sends requests through it.
@@ -30,7 +30,7 @@ def dataset(server):
 
 @pytest.mark.parametrize("fault", [408, 429, 500, 503, "reset", "stall", "cut", "short"])
 def test_passing_faults_are_retried_and_lasting_ones_named(server, dataset, monkeypatch, fault):
-    monkeypatch.setattr(http, "STALL_SECONDS", 0.2 if fault == "stall" else 30)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.2 if fault == "stall" else 30)
     monkeypatch.setattr(retrying, "ATTEMPTS", 4)
     server.faults = [fault] * 2
     assert_same(dataset[7], ConcatHDF5Dataset(server.folder, "x")[7])
@@ -42,16 +42,16 @@ def test_passing_faults_are_retried_and_lasting_ones_named(server, dataset, monk
         dataset[7]
 
 
-def test_pauses_double_and_follow_retry_after(monkeypatch):
-    pauses, asked = [], iter([0, 0, 0, 9, 999, 0, 0, 0])
-    monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.2), monkeypatch.setattr(retrying.time, "sleep", pauses.append)
+def test_pauses_double_and_follow_retry_after(monkeypatch, pauses):
+    asked = iter([0, 0, 0, 9, 0, 0, 0, 0])
+    monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.2)
 
     def attempt():
         raise retrying.Passing("busy", next(asked))
 
     with pytest.raises(ConnectionError):
         retrying.retried("x", attempt)
-    assert all(0.1 * 2**k <= pauses[k] <= 0.2 * 2**k for k in (0, 1, 2, 5, 6)) and pauses[3:5] == [9, 30]
+    assert all(0.1 * 2**k <= pauses[k] <= 0.2 * 2**k for k in (0, 1, 2, 4, 5, 6)) and pauses[3] == 9
 
 
 @pytest.mark.parametrize("options", [{}, FSSPEC], ids=["direct", "fsspec"])

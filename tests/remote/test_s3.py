@@ -37,13 +37,14 @@ def test_each_kind_of_speech_source(moto, upload, tmp_path):
         assert_same(batches(remote), batches(SeqbinAudioDataset(f"{tmp_path}/{source}", fields=["id"])))
 
 
+@pytest.mark.filterwarnings("ignore:.*read through fsspec")
 @pytest.mark.parametrize("signing", ["works", "is impossible", "is refused"])
 def test_reads_are_pinned_whether_signed_or_not(moto, upload, tmp_path, monkeypatch, signing):
     through_fsspec, read_into = [], FileSystems.read_into
     monkeypatch.setattr(FileSystems, "read_into", lambda *given: through_fsspec.append(1) or read_into(*given))
     if signing != "works":
         wrong = f"{moto['endpoint_url']}/no-such-bucket/x?Signature=hush"
-        monkeypatch.setattr(FileSystems, "signed", lambda *_: None if signing == "is impossible" else wrong)
+        monkeypatch.setattr("s3fs.S3FileSystem.sign", lambda *_, **__: None if signing == "is impossible" else wrong)
     for k in range(2):
         write(tmp_path / f"{k}.h5", x=np.random.default_rng(k).random((6, 3000)))
     bucket, local = upload(), ConcatHDF5Dataset(tmp_path, "x")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from torchdata_ext.core.paths import PathLike
 from torchdata_ext.storage.entries import Draft, Entry, Unusable, remove_if_unused
+from torchdata_ext.storage.remote.urls import is_folded_url, scrubbed
 
 MAX_BYTES, MAX_ENTRIES = 10 * 10**9, 1000
 _MAX_VERSIONS = 3  # Of one list.
@@ -56,8 +57,10 @@ def store_for(index_cache: bool | PathLike) -> "Store | None":
         if (folder := os.environ.get("TORCHDATA_EXT_CACHE") or _default_folder()) is None:
             return None
         index_cache = folder
-    if not isinstance(index_cache, str | os.PathLike) or not os.fspath(index_cache) or "://" in str(index_cache):
-        raise TypeError(f"index_cache must be True, False or the path of a local folder, not {index_cache!r}.")
+    folder = os.fspath(index_cache) if isinstance(index_cache, str | os.PathLike) else ""
+    if not folder or "://" in folder or is_folded_url(folder):
+        shown = scrubbed(repr(index_cache))
+        raise TypeError(f"index_cache must be True, False or the path of a local folder, not {shown}.")
     return Store(os.path.join(Path(os.path.expanduser(index_cache)).absolute(), "indexes"))
 
 

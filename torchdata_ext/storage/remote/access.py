@@ -1,20 +1,23 @@
 """A dataset's way to remote objects: its options, the secrets of its URLs, and the route that each read takes."""
 
-import base64
 import hashlib
+import os
 import time
-import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.storage.remote import http, retrying, urls
+from torchdata_ext.core.once import Once
+from torchdata_ext.core.warning import warn
+from torchdata_ext.storage.remote import connections, http, pages, retrying, urls
+from torchdata_ext.storage.remote.connections import Request
+from torchdata_ext.storage.remote.hub import AT_COMMIT
 from torchdata_ext.storage.remote.mirror import DataCache
-from torchdata_ext.storage.remote.systems import FileSystems, Info
+from torchdata_ext.storage.remote.services import Info
+from torchdata_ext.storage.remote.systems import FileSystems, service_of
 
-_SIGNED_SECONDS = 3600
-_RESIGNED_AFTER = 600  # Temporary credentials may expire before the signature does.
-_MOST_SIGNED = 100_000
+_MOST_REQUESTS = 100_000
+_DIGEST_FORMAT = 2
 
 
 class Access:
@@ -24,9 +27,13 @@ class Access:
         self.cache, self._options = cache, dict(options or {})
         self._systems = FileSystems(self._options)
         self._logins: dict[str, str] = {}
-        self._queries: dict[str, str] = {}
-        self._signed: dict[str, tuple[float, str]] = {}
-        self._unsigned: set[str] = set()
+        self._with_queries: dict[str, str] = {}
+        """The URLs that have a query, spelt as they were given, since a signature may cover the spelling."""
+        self._requests: dict[tuple[str, str], tuple[float, Request | None]] = {}
+        self._indirect: set[str] = set()
+        """The buckets that only their own client can read."""
+        self._warned = Once()
+        self._salt = os.urandom(8).hex()
         self.secrets_taken = 0
         """How many URLs have given up a login or a query, which a stored index could therefore not restore."""
 
@@ -34,85 +41,131 @@ class Access:
         return "Access()"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_signed": {}}
+        return {**vars(self), "_requests": {}}
 
-    def name_of(self, url: str) -> str:
-        """Return the name by which we know a URL from now on, and keep its login and query for reading it."""
-        name, login, query = urls.parted(url)
+    def name_of(self, url: str, taken: Container[str] = ()) -> str:
+        """Return the name by which we know a URL from now on, and keep its login and query for reading it.
+
+        Args:
+            taken: The names that are in use, even without a query.
+        """
+        return "::".join(self._name_of_link(link, taken) for link in urls.links(url))
+
+    def _name_of_link(self, url: str, taken: Container[str]) -> str:
+        bare, login, query = urls.parted(url)
+        name = urls.unquoted(bare) if urls.is_http(bare) else bare
         if login:
             self._logins[urls.origin(name)] = login
-        if query and urls.query_digest(self._queries.get(name, query)) != (digest := urls.query_digest(query)):
-            name += f"#{digest}"  # The same path with another query may be another object.
         if query:
-            self._queries[name] = query
+            # The same path with another query, or with none, may be another object.
+            digest = urls.query_digest(query)
+            is_in_use = name in self._with_queries or name in taken
+            if is_in_use and urls.query_digest(self._with_queries.get(name, "")) != digest:
+                name += f"#{digest}"
+            self._with_queries[name] = bare + query
         self.secrets_taken += bool(login or query)
         return name
 
-    def _url(self, name: str, *, with_login: bool = True) -> str:
-        query, login = self._queries.get(name), self._logins.get(urls.origin(name), "") * with_login
-        return (name if query is None else name.partition("#")[0] + query).replace("://", f"://{login}", 1)
+    def _http_url(self, name: str) -> str:
+        return self._with_queries.get(name) or urls.quoted(name)
 
-    def _request(self, name: str) -> http.Request | None:
+    def _url(self, name: str) -> str:
+        """Return the URL for fsspec, with all of its secrets."""
+        links = []
+        for link in urls.links(name):
+            url = self._http_url(link) if urls.is_http(link) else link
+            if "://" in link:
+                url = url.replace("://", f"://{self._logins.get(urls.origin(link), '')}", 1)
+            links.append(url)
+        return "::".join(links)
+
+    def _http_request(self, name: str) -> Request | None:
         """Return the request for an HTTP URL, or None if it is another kind or has options that only fsspec knows."""
         if not urls.is_http(name) or self._options.keys() - {"headers"}:
             return None
         headers = self._options.get("headers", {})
         if login := self._logins.get(urls.origin(name)):
-            token = base64.b64encode(urllib.parse.unquote_to_bytes(login[:-1] + ":" * (":" not in login))).decode()
-            headers = {"Authorization": f"Basic {token}", **headers}
-        return http.Request(name, self._url(name, with_login=False), headers)
+            headers = {"Authorization": connections.basic_login(login.removesuffix("@")), **headers}
+        return Request(name, self._http_url(name), headers)
 
     def digest(self, name: str, size: int, version: str) -> bytes:
         """Return a digest that is equal only for the same version of the same object, however it was signed."""
         options = {**self._options.get("client_kwargs", {}), **self._options}
-        described = name, size, version, urls.query_digest(self._queries.get(name, "")), options.get("endpoint_url")
+        # Nothing tells whether an object without a version is the one that an earlier dataset stored or cached.
+        content = version.partition(AT_COMMIT)[0] or self._salt
+        query = urls.query_digest(self._with_queries.get(urls.links(name)[-1], ""))
+        described = _DIGEST_FORMAT, name, size, content, query, options.get("endpoint_url")
         return hashlib.sha256(ascii(described).encode()).digest()[:16]
 
     def info(self, name: str) -> Info:
-        """Describe an object as fsspec does, or raise `FileNotFoundError`."""
-        if (request := self._request(name)) is None:
+        """Describe a file or a folder, or raise `FileNotFoundError`."""
+        if (request := self._http_request(name)) is None:
             return self._systems.info(name, self._url(name))
-        size, version = http.describe(request)
-        return {"type": "file", "size": size, "ETag": version}
+        return Info(False, *http.describe(request))
 
-    def listing(self, name: str, method: str) -> dict[str, Info]:
-        return self._systems.listing(name, self._url(name), method)
+    def children(self, folder: str, prefix: str = "") -> dict[str, Info]:
+        """Return what a folder holds, by name. Names that don't begin with `prefix` may be left out."""
+        if not urls.is_http(folder):
+            return self._systems.call(folder, self._url(folder), lambda service, path: service.children(path, prefix))
+        folder = folder.rstrip("/") + "/"
+        if (request := self._http_request(folder)) is not None:
+            return pages.children(request)
+        links = self._systems.call(folder, self._url(folder), lambda service, url: service.system.ls(url, detail=False))
+        return pages.children_among(urls.quoted(folder), links)
+
+    def files_below(self, folder: str) -> dict[str, Info] | None:
+        """Return the files at any depth in a folder, by relative path, or None if it must be walked for that."""
+        if not service_of(folder).lists_deep:
+            return None
+        return self._systems.call(folder, self._url(folder), lambda service, path: service.files_below(path))
 
     def read_into(self, name: str, size: int, version: str, offset: int, buffer: memoryview) -> None:
         """Fill a buffer from that offset in the object, which must still have this size and version."""
         try:
-            if (request := self._request(name)) is not None:
+            if (request := self._http_request(name)) is not None:
                 return http.read_into(request, size, version, offset, buffer)
-            if (request := self._signed_request(name, version)) is not None:
+            if (request := self._service_request(name, version)) is not None:
                 try:
                     return http.read_into(request, size, version, offset, buffer)
+                except retrying.RateLimited:
+                    raise
                 except (DataError, OSError):
-                    # A signature may not cover the region, the payer or the encryption. The file system decides.
-                    self._signed.pop(name, None)
+                    pass  # Our request may lack the region, the encryption key or a certificate. The client decides.
             self._systems.read_into(name, self._url(name), size, version, offset, buffer)
             if request is not None:
-                self._give_up_signing(name, size, version)
+                self._try_service_request(name, size, version)
         except FileNotFoundError:
             raise retrying.changed(name, "was deleted or moved") from None
 
-    def _signed_request(self, name: str, version: str) -> http.Request | None:
-        """Return a signed request, which costs a sixth of the processor time of one through fsspec, and is pinned."""
-        if not version.startswith('"') or urls.origin(name) in self._unsigned:
+    def _service_request(self, name: str, version: str, *, afresh: bool = False) -> Request | None:
+        """Return a request that is pinned, and costs a sixth of the processor time of a read through fsspec."""
+        if urls.origin(name) in self._indirect or len(urls.links(name)) > 1:
             return None
-        due, url = self._signed.get(name, (0.0, ""))
-        if time.monotonic() >= due:
-            if (signed := self._systems.signed(self._url(name), _SIGNED_SECONDS)) is None:
-                self._unsigned.add(urls.origin(name))
-                return None
-            if len(self._signed) >= _MOST_SIGNED:
-                self._signed.clear()
-            self._signed[name] = time.monotonic() + _RESIGNED_AFTER, (url := signed)
-        return http.Request(name, url, {})
-
-    def _give_up_signing(self, name: str, size: int, version: str) -> None:
-        """Stop signing for a bucket if even a fresh signature fails, though the file system has just succeeded."""
-        if (request := self._signed_request(name, version)) is not None:
+        due, request = self._requests.get((name, version), (0.0, None))
+        if afresh or time.monotonic() >= due:
+            url = self._url(name)
             try:
-                http.read_into(request, size, version, 0, memoryview(bytearray(1)))
-            except (DataError, OSError):
-                self._unsigned.add(urls.origin(name))
+                request = self._systems.attempt(name, url, lambda service, path: service.request(name, path, version))
+            except (retrying.Passing, OSError):  # A token could not be renewed. The client tries again.
+                return None
+            if len(self._requests) >= _MOST_REQUESTS:
+                self._requests.clear()
+            self._requests[name, version] = time.monotonic() + service_of(name).request_seconds, request
+        return request
+
+    def _try_service_request(self, name: str, size: int, version: str) -> None:
+        """Leave a bucket to its client if even a fresh request of ours fails, though the client has just succeeded."""
+        self._systems.correct(name, self._url(name))
+        if (request := self._service_request(name, version, afresh=True)) is None:
+            return
+        try:
+            http.read_into(request, size, version, 0, memoryview(bytearray(1)))
+        except (DataError, OSError) as error:
+            self._indirect.add(urls.origin(name))
+            if self._warned.take():
+                text = (
+                    f"{name} and its neighbours are read through fsspec, at several times the cost, since a direct "
+                    f"request failed: {str(error).rstrip('.')}. Such a request takes its certificates and proxy from "
+                    "the environment, and a bucket's policy must allow signed URLs."
+                )
+                warn(text, RuntimeWarning)

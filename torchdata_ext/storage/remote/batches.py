@@ -1,65 +1,23 @@
 """Fetching all the ranges of a batch at once, in few requests and with little waste."""
 
 import bisect
-import concurrent.futures
 import contextlib
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.storage.remote.http import CONNECTIONS
 from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp
-
-T = TypeVar("T")
+from torchdata_ext.storage.remote.threads import map_in_threads, results, submit
 
 _FREE_GAP = 1024  # A request's headers take about as many bytes.
 _GAP_SHARE = 32  # A wider gap is fetched only if the range after it is this many times as large.
 _LARGEST = 4 << 20  # Beyond this, parallel requests are faster than one.
 _MOST_AHEAD = 1 << 30  # What a batch may hold that it has not asked for yet.
-
-_pools: dict[int, ThreadPoolExecutor] = {}  # By process, since a forked child has none of the threads.
-
-
-def _submit(work: Callable[..., T], *arguments: Any) -> Future[T]:
-    if (pid := os.getpid()) not in _pools:
-        _pools.setdefault(pid, ThreadPoolExecutor(CONNECTIONS, "torchdata_ext.remote"))
-    return _pools[pid].submit(work, *arguments)
-
-
-def _results(futures: Sequence[Future[T]]) -> list[T]:
-    """Return the results in order. After a failure, wait for those still running, which may write to a batch."""
-    try:
-        return [future.result() for future in futures]
-    except BaseException as error:
-        running = [future for future in futures if not future.cancel()]
-        if isinstance(error, Exception):
-            concurrent.futures.wait(running)
-        raise
-
-
-def map_in_threads(work: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-    """Map a function that waits for requests. It gets threads of its own, since it may wait for the shared ones."""
-    if len(items) < 2:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(CONNECTIONS, "torchdata_ext.remote")
-    try:
-        for first in range(0, len(items), 16 * CONNECTIONS):
-            some = items[first : first + 16 * CONNECTIONS]
-            yield from _results([pool.submit(contextvars.copy_context().run, work, item) for item in some])
-    finally:
-        pool.shutdown(wait=False)
-
-
-def concurrently(work: Callable[[Any], object], items: Sequence[Any]) -> None:
-    """Do the same for the sake of what the function leaves behind."""
-    for _ in map_in_threads(work, items):
-        pass
 
 
 def merged(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int, range]]:
@@ -148,14 +106,14 @@ class RemoteFiles:
 
         token = _rehearsed.set(self.batch())
         try:
-            concurrently(attempt, items)
+            list(map_in_threads(attempt, items))
         finally:
             _rehearsed.reset(token)
 
     def gather(self, reads: Iterable[tuple[RemoteStamp, list[tuple[int, memoryview]]]]) -> None:
         """Fill each object's buffers, which come in the rising order of their offsets."""
         futures = [future for stamp, ranges in reads for future in self.source(stamp).start(ranges)]
-        _results(futures)
+        results(futures)
 
 
 class BatchFile(RemoteFile):
@@ -187,7 +145,7 @@ class BatchFile(RemoteFile):
         wanted = sorted({one for one in ranges if one[1] > 0 and not (self.cached(*one) or ahead(key, *one))})
         for start, stop, _ in merged(wanted):
             if (batch := self._files.batch()).nbytes + stop - start <= _MOST_AHEAD:
-                batch.add(key, _Piece(start, stop, _submit(self._fetched, start, stop)))
+                batch.add(key, _Piece(start, stop, submit(self._fetched, start, stop)))
 
     def _fetched(self, start: int, stop: int) -> memoryview:
         self.fetch(start, data := np.empty(stop - start, np.uint8).data)
@@ -203,7 +161,7 @@ class BatchFile(RemoteFile):
         return data
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
-        _results(self.start(sorted(ranges, key=lambda one: one[0])))
+        results(self.start(sorted(ranges, key=lambda one: one[0])))
 
     def start(self, ranges: list[tuple[int, memoryview]]) -> list[Future[None]]:
         """Fill the buffers whose bytes are here already, and start requests for the rest."""
@@ -219,7 +177,7 @@ class BatchFile(RemoteFile):
                 absent += [(offset + k, buffer[k : k + _LARGEST]) for k in range(0, len(buffer), _LARGEST)]
         absent.sort(key=lambda one: one[0])
         groups = merged([(offset, len(buffer)) for offset, buffer in absent])
-        return [_submit(self._fill, start, stop, absent[some.start : some.stop]) for start, stop, some in groups]
+        return [submit(self._fill, start, stop, absent[some.start : some.stop]) for start, stop, some in groups]
 
     def _fill(self, start: int, stop: int, ranges: list[tuple[int, memoryview]]) -> None:
         if len(ranges) == 1:

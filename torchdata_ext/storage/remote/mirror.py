@@ -20,6 +20,7 @@ from torchdata_ext.core.once import Once
 from torchdata_ext.core.paths import PathLike
 from torchdata_ext.core.warning import warn
 from torchdata_ext.storage.local import LocalFile
+from torchdata_ext.storage.remote.urls import is_folded_url, is_url, scrubbed
 
 if sys.platform != "win32":
     import fcntl
@@ -91,6 +92,8 @@ class DataCache:
     def __init__(self, folder: PathLike, limit: int) -> None:
         if sys.platform == "win32":
             raise ValueError("data_cache needs sparse files and file locks, and doesn't work on Windows.")
+        if is_url(given := os.fspath(folder)) or is_folded_url(given):
+            raise ValueError(f"data_cache must be a local folder, not {scrubbed(given)}.")
         self.folder, self._limit = os.path.join(os.getcwd(), os.path.expanduser(folder)), limit
         os.makedirs(self.folder, exist_ok=True)
         self._copies: dict[bool, Cache[list[Copy]]] = {False: Cache(_OPEN_COPIES), True: Cache(_MAPPED_COPIES)}

@@ -1,5 +1,6 @@
-"""Listing, signing and reading through fsspec, which knows each service and finds its credentials."""
+"""Calling fsspec, which knows each service and finds its credentials, so that its failures are told rightly."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -7,19 +8,30 @@ from typing import Any, TypeVar
 
 from torchdata_ext.core import traffic
 from torchdata_ext.storage.remote import retrying, urls
+from torchdata_ext.storage.remote.hub import Hub
+from torchdata_ext.storage.remote.services import S3, Azure, Gcs, Http, HubBucket, Info, Service
 
 T = TypeVar("T")
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
-_VERSIONS = ("ETag", "etag", "blob_id", "mtime", "Last-Modified", "LastModified", "last_modified", "updated", "created")
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf", "http": "http", "https": "http"}
+_SERVICES: dict[str, type[Service]] = {
+    **dict.fromkeys(("s3", "s3a"), S3),
+    **dict.fromkeys(("gs", "gcs"), Gcs),
+    **dict.fromkeys(("az", "abfs", "abfss"), Azure),
+    **dict.fromkeys(("http", "https"), Http),
+    "hf": Hub,
+}
 _SECRET_WORDS = ("key", "secret", "token", "pass", "credential", "auth", "connection_string", "cookie")
+# Python's own, then aiohttp's and httpx's. The clients of S3 and GCS have made several attempts before they raise.
+_PASSING = {"ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"}
 
-Info = Mapping[str, Any]
 
-
-def version_in(info: Info) -> str:
-    """Return what a file system's description of an object says that changes with its content."""
-    return str(next((info[key] for key in _VERSIONS if info.get(key)), ""))
+def service_of(url: str) -> type[Service]:
+    if len(urls.links(url)) > 1:
+        return Service
+    if url.startswith("hf://buckets/"):
+        return HubBucket
+    return _SERVICES.get(url.partition(":")[0].lower(), Service)
 
 
 def _secrets(options: Any, is_secret: bool = False) -> Iterator[str]:
@@ -30,97 +42,106 @@ def _secrets(options: Any, is_secret: bool = False) -> Iterator[str]:
         yield options
 
 
+def _for_status(name: str, error: Exception) -> Exception | None:
+    """Return our error for the HTTP status that a client's error has, if it has one."""
+    response = getattr(error, "response", error)
+    status = getattr(response, "status_code", None) or getattr(response, "status", None)
+    if not isinstance(status, int) or status < 400:
+        return None
+    return retrying.for_status(name, status, getattr(response, "headers", None) or {})
+
+
 class FileSystems:
     """This makes a file system for each host or bucket, anew in each process, since their clients survive no fork."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], corrections: dict[str, dict[str, Any]] | None = None) -> None:
         self._options = options
+        self._corrections = corrections or {}
+        """The options that were learnt for each bucket."""
         # A parent's are kept too: dropping one would close connections that the parent is using.
-        self._made: dict[tuple[int, str], Any] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._made: dict[tuple[Any, ...], Service] = {}
+        self._locks: dict[tuple[Any, ...], threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileSystems, (self._options,)
+        return FileSystems, (self._options, self._corrections)
 
-    def _open(self, url: str) -> tuple[Any, str]:
+    @contextlib.contextmanager
+    def _opened(self, url: str) -> Iterator[tuple[Service, str]]:
+        """Give a URL's service and its path there. A client that threads can't share is ours alone in this block."""
         import fsspec
 
+        if len(urls.links(url)) > 1:  # Each link of a chain has a path of its own.
+            system, path = fsspec.core.url_to_fs(url, **self._options)
+            yield Service(system, url), path
+            return
+        kind = service_of(url)
+        corrections = self._corrections.get(urls.origin(url), {})
+        key = os.getpid(), urls.origin(url), kind, bool(corrections)
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._made:
+                system, _ = fsspec.core.url_to_fs(url, **{**self._options, **corrections, "skip_instance_cache": True})
+                self._made[key] = kind(system, url)
+            service = self._made[key]
+            path = service.system._strip_protocol(url)
+            if not service.is_thread_safe:
+                yield service, path
+                return
+        yield service, path
+
+    def attempt(self, name: str, url: str, use: Callable[[Service, str], T]) -> T:
+        """Call `use` with the URL's service and its path there. Errors name the object, and quote no secret."""
+        service = None
         try:
-            if "::" in url:  # Each link of a chain has a path of its own.
-                return fsspec.core.url_to_fs(url, **self._options)
-            key = os.getpid(), urls.origin(url)
-            with self._locks.setdefault(key[0], threading.Lock()):
-                if key not in self._made:
-                    self._made[key] = fsspec.core.url_to_fs(url, **{**self._options, "skip_instance_cache": True})[0]
-        except ImportError as error:
-            extra = _EXTRAS.get(url.partition(":")[0].lower())
-            remedy = f" Run: pip install 'torchdata_ext[{extra}]'" if extra else ""
-            raise ImportError(f"{urls.parted(url)[0]} needs another package: {error}.{remedy}") from error
-        return self._made[key], self._made[key]._strip_protocol(url)
+            with self._opened(url) as (service, path):
+                return use(service, path)
+        except Exception as error:
+            fault = self._fault(name, url, error, has_client=service is not None)
+        raise fault
 
-    def call(self, name: str, url: str, use: Callable[[Any, str], T]) -> T:
-        """Call `use` with the URL's file system and its path there. Errors name the object, and quote no secret."""
-        system, path = self._open(url)
+    def call(self, name: str, url: str, use: Callable[[Service, str], T]) -> T:
+        """Make attempts until no passing fault is met."""
+        return retrying.retried(name, lambda: self.attempt(name, url, use))
 
-        def attempt() -> T:
-            try:
-                return use(system, path)
-            except NotImplementedError:
-                raise
-            except Exception as error:
-                fault = self._fault(name, error)
-            raise fault
-
-        return retrying.retried(name, attempt)
-
-    def _fault(self, name: str, error: Exception) -> Exception:
+    def _fault(self, name: str, url: str, error: Exception, *, has_client: bool) -> Exception:
         text = urls.scrubbed(f"{type(error).__name__}: {error}")
         for secret in _secrets(self._options):
             text = text.replace(secret, "...")
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if isinstance(error, ImportError):
+            extra = _EXTRAS.get(urls.links(url)[-1].partition(":")[0].lower())
+            remedy = f" Run: pip install 'torchdata_ext[{extra}]'" if extra else ""
+            return ImportError(f"{name} needs another package: {error}.{remedy}")
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return retrying.missing(name)
-        if isinstance(error, PermissionError) or "credentials" in type(error).__name__.lower():
+        is_denied_by_gcs = str(error).startswith("Forbidden") or vars(error).get("code") == 401
+        if isinstance(error, PermissionError) or is_denied_by_gcs or "credentials" in type(error).__name__.lower():
             return retrying.forbidden(name, text)
-        # The clients of S3 and GCS have made several attempts by then, but others make none.
-        is_passing = isinstance(error, ConnectionError | TimeoutError)
-        return retrying.Passing(text) if is_passing else ConnectionError(f"{name} can't be read ({text}).")
+        if (fault := _for_status(name, error)) is not None:
+            return fault
+        if kinds & _PASSING:
+            return retrying.Passing(text)
+        if isinstance(error, ValueError | TypeError) and not has_client:
+            return ValueError(f"{name} can't be read ({text}). Check the URL and storage_options.")
+        return ConnectionError(f"{name} can't be read ({text}).")
+
+    def correct(self, name: str, url: str) -> None:
+        """Learn, once for each bucket, whether other options would have avoided a refusal."""
+        bucket = urls.origin(url)
+        with self._locks.setdefault((os.getpid(), bucket), threading.Lock()):
+            if bucket not in self._corrections:
+                self._corrections[bucket] = self.call(name, url, lambda service, path: service.corrections(path))
 
     def info(self, name: str, url: str) -> Info:
-        return self.call(name, url, lambda system, path: (system.invalidate_cache(), system.info(path))[1])
-
-    def listing(self, name: str, url: str, method: str) -> dict[str, Info]:
-        """Return what `ls`, `find` or `glob` gives, by URL without secrets."""
-
-        def listed(system: Any, path: str) -> dict[str, Info]:
-            system.invalidate_cache()
-            found = getattr(system, method)(path, detail=True)
-            infos = {info["name"]: info for info in found} if method == "ls" else found
-            before, there, after = url.partition(path) if path else (url, "/", "")
-            after = after if "::" in after else ""
-            full = (before + one + after if there else system.unstrip_protocol(one) for one in infos)
-            return {urls.parted(one)[0]: info for one, info in zip(full, infos.values(), strict=True)}
-
-        return self.call(name, url, listed)
-
-    def signed(self, url: str, seconds: int) -> str | None:
-        """Return an HTTP URL that gives the object for that long, or None if its service or credentials make none."""
-        system, path = self._open(url)
-        try:
-            signed = system.sign(path, expiration=seconds)
-        except Exception:  # Reading through the file system then tells whether anything is really wrong.
-            return None
-        return signed if isinstance(signed, str) and urls.is_http(signed) else None
+        return self.call(name, url, lambda service, path: service.info(path))
 
     def read_into(self, name: str, url: str, size: int, version: str, offset: int, buffer: memoryview) -> None:
         """Fill a buffer from that offset in the object, which must still have this size and version."""
+        stop = offset + len(buffer)
         try:
-            data = self.call(
-                name, url, lambda system, path: system.cat_file(path, start=offset, end=offset + len(buffer))
-            )
+            data = self.call(name, url, lambda service, path: service.read(path, version, offset, stop))
         finally:
             # fsspec can't pin a version, so only a look after the read vouches for it, or explains its failure.
-            info = self.info(name, url)
-            if (info["size"], version_in(info)) != (size, version):
+            if not service_of(url).is_immutable and self.info(name, url) != Info(False, size, version):
                 raise retrying.changed(name)
         traffic.count(nbytes=len(data))
         if len(data) > len(buffer):
