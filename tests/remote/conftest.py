@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
 import time
 import types
 
@@ -18,6 +19,22 @@ server.start()
 print(server.get_host_and_port()[1], flush=True)
 sys.stdin.read()
 """
+
+
+def readers():
+    return [thread for thread in threading.enumerate() if thread.name == "torchdata_ext.remote"]
+
+
+def join_readers():
+    for thread in readers():
+        thread.join(10)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def leave_no_thread():
+    """A dataset that a traceback still holds keeps its threads for another second, and later tests count threads."""
+    yield
+    join_readers()
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,8 @@
 
 import base64
 import email.utils
+import gc
 import shutil
-import threading
 import time
 import traceback
 import types
@@ -15,12 +15,13 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import assert_same
+from tests.remote.conftest import join_readers, readers
 from tests.remote.services import Mock
 from tests.remote.test_services import ROWS, assert_rows, hdf5
 from tests.speech.corpus import encode, noise, write_manifest
 from torchdata_ext import ConcatHDF5Dataset, DataError, SeqbinAudioDataset
 from torchdata_ext.storage import indexing
-from torchdata_ext.storage.remote import http
+from torchdata_ext.storage.remote import http, threads
 
 DATA = hdf5()
 
@@ -264,12 +265,18 @@ def test_a_chain_keeps_its_secrets(server, tmp_path, monkeypatch):
     assert stored and not [data for data in stored if b"hush" in data]
 
 
-def test_no_thread_is_left_when_nothing_is_being_read(server):
+@pytest.mark.parametrize("cause", ["idle", "dropped"])
+def test_the_threads_end(server, monkeypatch, cause):
+    gc.collect(), join_readers()
+    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.001 if cause == "idle" else 600)
     (server.folder / "a.h5").write_bytes(DATA)
-    dataset = ConcatHDF5Dataset([f"{server.url}/a.h5", f"{server.url}/moved/a.h5"], "x")
-    for _ in range(2):
+    urls = [f"{server.url}/a.h5", f"{server.url}/moved/a.h5"]
+    dataset = ConcatHDF5Dataset(urls, "x")
+    for _ in range(5):
         assert_rows(dataset)
-        for thread in threading.enumerate():
-            if thread.name.startswith("torchdata_ext.remote"):
-                thread.join(10)
-                assert not thread.is_alive()
+    if cause == "dropped":
+        assert readers()
+        del dataset
+        gc.collect()
+    join_readers()
+    assert not readers()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp
-from torchdata_ext.storage.remote.threads import map_in_threads, results, submit
+from torchdata_ext.storage.remote.threads import Pool, map_in_threads, results, shared_pool
 
 _FREE_GAP = 1024  # A request's headers take about as many bytes.
 _GAP_SHARE = 32  # A wider gap is fetched only if the range after it is this many times as large.
@@ -72,9 +72,15 @@ class RemoteFiles:
         self.may_map = False
         """Whether copies in the data cache may be mapped."""
         self._batches: dict[tuple[int, int], _Batch] = {}
+        self._pool: Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_batches": {}}
+        return {**vars(self), "_batches": {}, "_pool": None}
+
+    def pool(self) -> Pool:
+        """Return the threads for requests, and keep them for the next batch."""
+        self._pool = pool = shared_pool()
+        return pool
 
     def begin(self) -> None:
         """Drop what this thread fetched for its last batch, and what any thread did that has since ended."""
@@ -145,7 +151,7 @@ class BatchFile(RemoteFile):
         wanted = sorted({one for one in ranges if one[1] > 0 and not (self.cached(*one) or ahead(key, *one))})
         for start, stop, _ in merged(wanted):
             if (batch := self._files.batch()).nbytes + stop - start <= _MOST_AHEAD:
-                batch.add(key, _Piece(start, stop, submit(self._fetched, start, stop)))
+                batch.add(key, _Piece(start, stop, self._files.pool().submit(self._fetched, start, stop)))
 
     def _fetched(self, start: int, stop: int) -> memoryview:
         self.fetch(start, data := np.empty(stop - start, np.uint8).data)
@@ -177,7 +183,10 @@ class BatchFile(RemoteFile):
                 absent += [(offset + k, buffer[k : k + _LARGEST]) for k in range(0, len(buffer), _LARGEST)]
         absent.sort(key=lambda one: one[0])
         groups = merged([(offset, len(buffer)) for offset, buffer in absent])
-        return [submit(self._fill, start, stop, absent[some.start : some.stop]) for start, stop, some in groups]
+        return [
+            self._files.pool().submit(self._fill, start, stop, absent[some.start : some.stop])
+            for start, stop, some in groups
+        ]
 
     def _fill(self, start: int, stop: int, ranges: list[tuple[int, memoryview]]) -> None:
         if len(ranges) == 1:

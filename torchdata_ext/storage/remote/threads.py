@@ -1,10 +1,11 @@
-"""Threads that wait for requests. They exist only while there is work, so none outlives a dataset or delays an exit."""
+"""Threads that wait for requests. They end when they are idle or their dataset goes, and never delay an exit."""
 
-import collections
 import concurrent.futures
 import contextvars
 import os
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -13,51 +14,78 @@ from torchdata_ext.storage.remote.connections import CONNECTIONS
 
 T = TypeVar("T")
 
+IDLE_SECONDS = 1.0  # Starting the threads for each batch would take half as much processor time again.
 
-class _Pool:
-    """A pool runs calls on up to `CONNECTIONS` threads, each of which ends when it finds no call waiting."""
+_Call = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
+
+
+class _Workers:
+    """These are the threads of a pool and their queue, where None tells them to end. They don't refer to the pool."""
 
     def __init__(self) -> None:
-        self._waiting: collections.deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = collections.deque()
+        self.calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._threads = 0
+        self._threads = self._unfinished = 0
 
-    def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        future: Future[T] = Future()
+    def add(self, call: _Call) -> None:
         with self._lock:
-            self._waiting.append((future, work, arguments))
-            if self._threads < CONNECTIONS:
+            if self._threads <= self._unfinished and self._threads < CONNECTIONS:
                 threading.Thread(target=self._serve, name="torchdata_ext.remote", daemon=True).start()
                 self._threads += 1
-        return future
+            self._unfinished += 1
+            self.calls.put(call)
 
     def _serve(self) -> None:
         while self._run_next():
             pass
 
     def _run_next(self) -> bool:
-        with self._lock:
-            if not self._waiting:
+        """Run one call in a frame of its own, so that nothing of it is held while we wait for the next."""
+        try:
+            call = self.calls.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            with self._lock:
+                if self._threads <= self._unfinished:
+                    return True
                 self._threads -= 1
                 return False
-            future, work, arguments = self._waiting.popleft()
-        if future.set_running_or_notify_cancel():
-            try:
+        if call is None:
+            self.calls.put(None)
+            return False
+        future, work, arguments = call
+        try:
+            if future.set_running_or_notify_cancel():
                 future.set_result(work(*arguments))
-            except BaseException as error:
-                future.set_exception(error)
-                del future  # The error's traceback holds this frame, and they would close a cycle.
+        except BaseException as error:
+            future.set_exception(error)
+            del call, future  # The error's traceback holds this frame, and they would close a cycle.
+        with self._lock:
+            self._unfinished -= 1
         return True
 
 
-_pools: dict[int, _Pool] = {}  # By process, since a forked child has none of the threads.
+class Pool:
+    """A pool runs calls on up to `CONNECTIONS` threads. A `ThreadPoolExecutor` would keep its own while idle."""
+
+    def __init__(self) -> None:
+        self._workers = _Workers()
+        weakref.finalize(self, self._workers.calls.put, None).atexit = False
+
+    def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._workers.add((future, work, arguments))
+        return future
 
 
-def submit(work: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Run a call that makes one request at a time, on the threads that the whole process shares."""
-    if (pid := os.getpid()) not in _pools:
-        _pools.setdefault(pid, _Pool())
-    return _pools[pid].submit(work, *arguments)
+# By process, since a forked child has none of the threads.
+_shared: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+
+
+def shared_pool() -> Pool:
+    """Return the pool of this process for calls that make one request at a time. It lasts while anyone holds it."""
+    if (pool := _shared.get(os.getpid())) is None:
+        pool = _shared[os.getpid()] = Pool()
+    return pool
 
 
 def results(futures: Sequence[Future[T]]) -> list[T]:
@@ -76,7 +104,7 @@ def map_in_threads(work: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T
     if len(items) < 2:
         yield from map(work, items)
         return
-    pool = _Pool()
+    pool = Pool()
     for first in range(0, len(items), 16 * CONNECTIONS):
         some = items[first : first + 16 * CONNECTIONS]
         yield from results([pool.submit(contextvars.copy_context().run, work, item) for item in some])
