@@ -96,6 +96,37 @@ def test_the_data_cache_outlasts_a_commit_to_other_files(hub, tmp_path):
     assert_rows(from_hub(hub, data_cache=tmp_path), 3)
 
 
+def test_the_client_of_the_hub_reads_what_we_cant_at_the_same_commit(hub):
+    dataset, answer = from_hub(hub), hub.store.answer
+    hub.store.answer = lambda call: call.reply(400) if call.headers["Accept-Encoding"] == "identity" else answer(call)
+    hub.commit({"a.h5": hdf5(7)}), hub.store.seen.clear()
+    with pytest.warns(RuntimeWarning, match="read through fsspec"):
+        assert_rows(dataset)
+    assert hub.store.sent() == table()[ROWS].nbytes
+
+
+def test_a_bucket_of_the_hub_gives_only_the_rows_and_never_mixed_ones(start):
+    def answer(call):
+        if "/resolve/" in call.name:
+            return call.reply_object(server.data)
+        if "/tree" in call.name:
+            entry = {"type": "file", "path": "a.h5", "size": len(server.data), "xetHash": services.digest(server.data)}
+            return call.reply(200, [entry])
+        call.reply(
+            200, {"id": "o/b", "private": False, "createdAt": "2030-01-01T00:00:00Z", "size": 1, "totalFiles": 1}
+        )
+
+    server = start(services.Mock(answer))
+    server.data = hdf5()
+    dataset = ConcatHDF5Dataset("hf://buckets/o/b/a.h5", "x", storage_options={"endpoint": server.url, "token": False})
+    server.seen.clear()
+    assert_rows(dataset)
+    assert sum(one.nbytes for one in server.seen if "/resolve/" in one.path) == table()[ROWS].nbytes
+    server.data = hdf5(1)
+    with pytest.raises(DataError, match="changed or replaced"):
+        dataset[0]
+
+
 def test_what_the_hub_refuses_is_named(hub):
     for path in ("/absent.h5", "@absent/a.h5", "/absent/*.h5"):
         with pytest.raises(FileNotFoundError, match="absent"):

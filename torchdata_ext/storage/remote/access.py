@@ -52,6 +52,7 @@ class Access:
         return "::".join(self._name_of_link(link, taken) for link in urls.links(url))
 
     def _name_of_link(self, url: str, taken: Container[str]) -> str:
+        urls.check_secrets(url)
         bare, login, query = urls.parted(url)
         name = urls.unquoted(bare) if urls.is_http(bare) else bare
         if login:

@@ -80,18 +80,20 @@ def folded(url: str) -> str:
 
 def parted(url: str) -> tuple[str, str, str]:
     """Return a URL without its secrets, its `user:password@`, and its `?query`. Either of the last two may be empty."""
-    bare, mark, query = url.partition("?")
-    if not is_http(url):
-        if any(map(_SIGNING.match, query.split("&"))):
-            raise ValueError(f"{scrubbed(bare)} has a signature. Give it as an https URL, or use storage_options.")
-        bare, mark, query = url, "", ""
-    login = ""
-    if "@" in url:
-        if (match := _LOGIN.search(bare)) is not None:
-            bare, login = bare.replace(match[0], "", 1), match[0]
-        if is_http(bare) and not _HOST.match(bare):
+    bare, mark, query = url.partition("?") if is_http(url) else (url, "", "")
+    if "@" not in bare or (login := _LOGIN.search(bare)) is None:
+        return bare, "", mark + query
+    return bare.replace(login[0], "", 1), login[0], mark + query
+
+
+def check_secrets(url: str) -> None:
+    """Raise `ValueError` for a URL whose secret `parted` would leave in its name."""
+    if is_http(url):
+        if "@" in url and not _HOST.match(parted(url)[0]):
             raise ValueError("A URL has no valid host. In a password, write / as %2F and ? as %3F.")
-    return bare, login, mark + query
+    elif "?" in url and any(map(_SIGNING.match, url.partition("?")[2].split("&"))):
+        shown = scrubbed(url.partition("?")[0])
+        raise ValueError(f"{shown} has a signature. Give it as an https URL, or use storage_options.")
 
 
 def unquoted(text: str) -> str:
