@@ -18,6 +18,7 @@ from tests.helpers import assert_same
 from tests.remote.conftest import join_readers, readers
 from tests.remote.services import Mock
 from tests.remote.test_services import ROWS, assert_rows, hdf5
+from tests.remote.test_speech import tar
 from tests.speech.corpus import encode, noise, write_manifest
 from torchdata_ext import ConcatHDF5Dataset, DataError, SeqbinAudioDataset
 from torchdata_ext.storage import indexing
@@ -250,6 +251,21 @@ def test_a_local_folder_may_be_named_like_a_scheme(tmp_path):
     (tmp_path / "http:").mkdir()
     (tmp_path / "http:/a.h5").write_bytes(DATA)
     assert_rows(ConcatHDF5Dataset(tmp_path / "http:/a.h5", "x"))
+
+
+def test_the_signed_archive_of_a_manifest_keeps_its_secrets(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(indexing, "WORTH_SECONDS", 0)
+    tar(server.folder / "a.tar", {"u.wav": encode(noise(500))})
+    server.secret = "hush"
+    manifest = write_manifest(tmp_path / "a.jsonl", [{"audio": f"tar:{server.url}/a.tar?sig=hush#u.wav"}])
+    for _ in range(2):
+        dataset = SeqbinAudioDataset(manifest, index_cache=tmp_path / "kept")
+        assert len(dataset[0]["audio"]) == 500
+    assert not [path for path in (tmp_path / "kept").rglob("*.index") if b"hush" in path.read_bytes()]
+    server.secret = "another"
+    with pytest.raises(PermissionError, match=r"a\.tar") as raised:
+        dataset[0]
+    assert "hush" not in told(raised.value)
 
 
 def test_a_chain_keeps_its_secrets(server, tmp_path, monkeypatch):

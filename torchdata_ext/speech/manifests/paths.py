@@ -37,7 +37,12 @@ def resolved(manifest: str, block: Block, find: Callable[[str, int | str], str])
 
 
 def _without_secrets(path: str) -> str:
-    return anywhere.name_of(path) if is_url(path) and not isinstance(path, Member) else path
+    if isinstance(path, Member):
+        return path
+    if path.startswith("tar:") and is_url(path[4:]):
+        archive, mark, name = path[4:].partition("#")
+        return f"tar:{anywhere.name_of(archive)}{mark}{name}"
+    return anywhere.name_of(path) if is_url(path) else path
 
 
 def _expanded(path: str) -> str:
