@@ -5,6 +5,7 @@ Each fixture holds what `record` gave in the release that wrote it. Never write 
 
 import base64
 import copy
+import dataclasses
 import io
 import json
 import pickle
@@ -120,7 +121,16 @@ def test_a_stored_pickle_behaves_as_it_did(path, release, name):
         else:
             assert behaviour(one, path) == expected
     if isinstance(thing, Column):
+        new = dataclasses.replace(new, decode=False)  # Both releases gave the stored numbers by default.
         assert (thing, hash(thing), repr(thing)) == (new, hash(new), repr(new))
+
+
+@pytest.mark.parametrize("release", ["0.1", "by-name"])
+def test_a_stored_column_still_gives_the_stored_numbers(tmp_path, release):
+    with h5py.File(write_rows(tmp_path), "a") as file:
+        file["x"].attrs["scale_factor"] = 0.5
+    old, new = stored(release, "Column")[0], pickle.loads(pickle.dumps(MAKERS["Column"](None)))
+    assert [ConcatHDF5Dataset(tmp_path, one)[4][0].tolist() for one in (old, new)] == [[3, 4], [1.5, 2]]
 
 
 @pytest.mark.parametrize("name", SAMPLERS)

@@ -45,6 +45,50 @@ def test_a_subset_keeps_its_own_indices_and_transform(tmp_path):
     assert next(iter(DataLoader(same + none + own, 3))).tolist() == [25, 5, 12]
 
 
+def test_a_transform_assigned_to_a_sum_applies_and_leaves_the_parts_alone(tmp_path):
+    a = ConcatHDF5Dataset(shards(tmp_path)[0], "y")
+    both = a + a.subset([7])
+    both.transform = torch.neg
+    assert both.transform is torch.neg and (both[3], both[-1], (both + a)[3], a[3]) == (-3, -7, -3, 3)
+    some = both.subset([1, 30])
+    some.batch_transform = lambda batch: batch * 10
+    for loader in (DataLoader, data.DataLoader):
+        assert next(iter(loader(some, 2))).tolist() == [-10, -70]
+    assert both[1] == -1
+
+
+def test_an_assignment_that_would_have_no_effect_is_refused(tmp_path):
+    rows, speech = ConcatHDF5Dataset(shards(tmp_path)[0], "y"), SeqbinAudioDataset(corpus(tmp_path, 2)[0])
+    for dataset, names in (
+        (speech + speech, ("crop", "sample_rate", "speed", "batch_transform")),
+        (speech.subset([0]), ("crop", "sample_rate", "batch_transform")),
+        (rows + data.Subset(speech, [0]), ("crop", "window", "transform")),
+        (rows + data.TensorDataset(torch.ones(2)), ("transform",)),
+        (rows, ("window", "where")),
+    ):
+        for name in names:
+            with pytest.raises(AttributeError, match=name):
+                setattr(dataset, name, 2)
+        dataset.classes = ["a"]  # A user's own notes stay possible.
+    assert rows.transform is None
+
+
+def test_a_ragged_batch_is_a_list_however_it_is_put_together(tmp_path):
+    keys = {"x": Column("x", ragged=True), "y": "y"}
+    for k, options in enumerate((None, None, {"compression": "gzip"})):
+        write(tmp_path / f"{k}.h5", options, x=np.ones((2, k + 1), "f4"), y=[k, k])
+    whole = ConcatHDF5Dataset(tmp_path, keys)
+    parts = [ConcatHDF5Dataset(tmp_path / f"{k}.h5", keys, mmap=k > 0) for k in range(3)]
+    for loader in (DataLoader, data.DataLoader):
+        for dataset in (whole, whole.subset(range(6)), sum(parts[1:], parts[0])):
+            mixed, alike = loader(dataset, batch_sampler=[[4, 0, 2], [0, 1]])
+            assert_same(mixed, {"x": [torch.ones(size) for size in (3, 1, 2)], "y": torch.tensor([2, 0, 1])})
+            assert_same(alike["x"], [torch.ones(1)] * 2)
+    assert len(next(iter(DataLoader(data.StackDataset(whole, whole), 6, num_workers=1)))[1]["x"][5]) == 3
+    whole.transform = lambda sample: sample["x"][:1]
+    assert next(iter(DataLoader(whole, 6))).shape == (6, 1)
+
+
 def test_a_subset_of_a_subclass_passes_on_the_parents_indices(tmp_path):
     class Numbered(ConcatHDF5Dataset):
         def __getitem__(self, index):

@@ -237,7 +237,7 @@ def test_an_index_past_one_part_never_reads_the_next(folder):
 
 def test_an_empty_part(folder):
     a, b = two_parts(folder, "y")
-    dataset = rows(folder, "y", where=lambda source: False) + a + b.subset([])
+    dataset = a.subset([]) + a + b.subset([])
     assert next(iter(DataLoader(dataset, 20, num_workers=1))).tolist() == list(range(9))
 
 

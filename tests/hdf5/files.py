@@ -1,8 +1,13 @@
 """Making HDF5 files for tests."""
 
+import contextlib
+
 import h5py
 import numpy as np
+import pytest
 import torch
+
+from torchdata_ext import DataError
 
 try:
     import hdf5plugin
@@ -25,6 +30,11 @@ def shards(folder, row_shape=(4,), mixed=False):
     options = [None, {"compression": "gzip"}, THROUGH_H5PY] if mixed else [None] * 3
     paths = [write(folder / f"{k}.h5", options[k], x=x[10 * k :][:10], y=y[10 * k :][:10]) for k in range(3)]
     return paths, torch.from_numpy(x), torch.from_numpy(y)
+
+
+def refused_unless(has_samples):
+    """Expect the refusal of a dataset, or of a source, that would give no samples."""
+    return contextlib.nullcontext() if has_samples else pytest.raises(DataError, match="no sample")
 
 
 def readers(dataset):

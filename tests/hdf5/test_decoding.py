@@ -1,7 +1,6 @@
-"""Decoded values equal xarray's and anndata's, on files that those wrote, and raw ones that mislead get a warning."""
+"""Decoded values equal xarray's and anndata's, on files that those wrote."""
 
 import pickle
-import warnings
 
 import h5py
 import numpy as np
@@ -47,26 +46,22 @@ def test_packed_values_equal_xarrays(tmp_path):
     each = [by_xarray(path, "t") for path in paths]
     for path, expected in zip(paths, each, strict=True):
         assert np.isnan(expected).any()
-        assert_same(ConcatHDF5Dataset(path, Column("t", decode=True))[:].numpy(), expected, path.name)
-        assert_same(ConcatHDF5Dataset(path, Column("t", decode=True, whole=True))[0].numpy(), expected, path.name)
+        assert_same(ConcatHDF5Dataset(path, "t")[:].numpy(), expected, path.name)
+        assert_same(ConcatHDF5Dataset(path, Column("t", whole=True))[0].numpy(), expected, path.name)
     whole, order = np.concatenate(each), np.random.default_rng(0).permutation(58)
-    column = Column("t", decode=True, select=np.s_[1:, [4, 0]])
+    column = Column("t", select=np.s_[1:, [4, 0]])
     dataset = pickle.loads(pickle.dumps(ConcatHDF5Dataset(paths, column, window=3, continuous=True)))
     assert_same(dataset[order].numpy(), whole[order[:, None] + np.arange(3)][:, :, 1:, [4, 0]])
-    single = ConcatHDF5Dataset(paths, Column("t", decode=True, dtype=torch.float32))
+    single = ConcatHDF5Dataset(paths, Column("t", dtype=torch.float32))
     assert_same(next(iter(DataLoader(single + single, 60))).numpy(), whole.astype("f4"))
     with pytest.raises(DataError, match="NaN, which int16 can't hold"):
-        ConcatHDF5Dataset(paths, Column("t", decode=True, dtype="i2"))
+        ConcatHDF5Dataset(paths, Column("t", dtype="i2"))
 
 
-def test_raw_counts_stay_the_default_and_get_a_warning(tmp_path):
+def test_decode_false_gives_the_stored_numbers(tmp_path):
     paths = [netcdf(tmp_path / f"{k}.nc", k, ENCODINGS[k]) for k in range(2)]
-    with pytest.warns(UserWarning, match=r"'t' in .*0\.nc is packed.*Column\('t', decode=True\)"):
-        raw = ConcatHDF5Dataset(paths, "t")[:]
+    raw = ConcatHDF5Dataset(paths, Column("t", decode=False))[:]
     assert_same(raw.numpy(), np.concatenate([by_xarray(path, "t", mask_and_scale=False) for path in paths]))
-    with warnings.catch_warnings(action="error"):
-        assert_same(ConcatHDF5Dataset(paths, Column("t", decode=False))[:], raw)
-        ConcatHDF5Dataset(netcdf(tmp_path / "floats.nc", 0, {}), "t")
 
 
 def test_times_become_seconds_since_1970(tmp_path):
@@ -82,11 +77,9 @@ def test_times_become_seconds_since_1970(tmp_path):
     expected = np.concatenate([by_xarray(path, "at") - np.datetime64("1970") for path in paths]) / np.timedelta64(
         1, "s"
     )
-    at, flag = ConcatHDF5Dataset(paths, [Column(name, decode=True) for name in ("at", "flag")])[:]
+    at, flag = ConcatHDF5Dataset(paths, ["at", "flag"])[:]
     np.testing.assert_allclose(at.numpy(), expected, rtol=0, atol=2e-6)
     assert_same(flag, torch.tensor([True, False, True] * 6))
-    with pytest.warns(UserWarning, match="count time in different units.*decode=True"):
-        ConcatHDF5Dataset(paths[:2], "at")
 
 
 @pytest.mark.parametrize("calendar", ["noleap", "360_day", "standard"])
@@ -94,7 +87,7 @@ def test_other_calendars_count_from_their_own_1970(tmp_path, calendar):
     times = xarray.date_range("1969-12-25", periods=9, freq="40D", calendar=calendar, use_cftime=True)
     xarray.Dataset(coords={"at": times}).to_netcdf(tmp_path / "a.nc", encoding={"at": {"units": "hours since 1-1-1"}})
     zero = times[0].replace(year=1970, month=1, day=1)
-    got = ConcatHDF5Dataset(tmp_path, Column("at", decode=True))[:]
+    got = ConcatHDF5Dataset(tmp_path, "at")[:]
     assert got.tolist() == [(time - zero).total_seconds() for time in times]
 
 
@@ -109,13 +102,11 @@ def test_durations_become_seconds_and_bounds_take_their_times_units(tmp_path):
         data = xarray.Dataset(variables, {"at": ("at", times[:-1], {"bounds": "edges"})})
         data["at"].encoding["units"] = "days since 2000-01-01"
         data.to_netcdf(path, encoding={"span": encoding})
-    got = ConcatHDF5Dataset(paths, [Column(name, decode=True) for name in variables])[:]
+    got = ConcatHDF5Dataset(paths, list(variables))[:]
     span, wet, edges = (np.concatenate([by_xarray(path, name) for path in paths]) for name in variables)
     second = np.timedelta64(1, "s")
     for found, expected in zip(got, (span / second, wet, (edges - np.datetime64("1970")) / second), strict=True):
         assert_same(found.numpy(), expected)
-    with pytest.warns(UserWarning, match="count time in different units.*decode=True"):
-        ConcatHDF5Dataset(paths[::3], "span")
 
 
 def test_arrays_of_characters_become_xarrays_strings(tmp_path):
@@ -126,32 +117,175 @@ def test_arrays_of_characters_become_xarrays_strings(tmp_path):
         variables = {"names": (("n", "pair"), names), "name": ("n", names[:, 0])}
         xarray.Dataset(variables).to_netcdf(path, encoding=dict.fromkeys(variables, encoding))
     names = np.concatenate([by_xarray(path, "names") for path in paths])
-    dataset = ConcatHDF5Dataset(paths, [Column(name, decode=True) for name in variables])
+    dataset = ConcatHDF5Dataset(paths, list(variables))
     assert dataset[:] == (names.tolist(), names[:, 0].tolist()) and dataset[3] == (["éé", ""], "éé")
     assert dataset.column(0)[::2, 1].tolist() == names[::2, 1].tolist()
     for options, expected in (({"select": np.s_[..., 0]}, "éé"), ({"window": (1, 1)}, [["c"]])):
-        assert ConcatHDF5Dataset(paths, Column("names", decode=True, **options))[3] == expected
-    assert ConcatHDF5Dataset(paths, Column("name", decode=True, whole=True))[1] == names[3:6, 0].tolist()
+        assert ConcatHDF5Dataset(paths, Column("names", **options))[3] == expected
+    assert ConcatHDF5Dataset(paths, Column("name", whole=True))[1] == names[3:6, 0].tolist()
     with pytest.importorskip("netCDF4").Dataset(tmp_path / "flags.nc", "w") as file:  # Here no axis counts characters.
         file.createDimension("n", 1), file.createDimension("station", 2), file.createVariable("z", "f4", "station")
         file.createVariable("flag", "S1", ("n", "station"))[:] = [[b"a", b"b"]]
     assert by_xarray(tmp_path / "flags.nc", "flag").shape == (1, 2)
-    assert ConcatHDF5Dataset(tmp_path / "flags.nc", Column("flag", decode=True))[0] == ["a", "b"]
+    assert ConcatHDF5Dataset(tmp_path / "flags.nc", "flag")[0] == ["a", "b"]
 
 
 def test_attributes_that_make_no_sense_stop_only_decoding(tmp_path):
     with h5py.File(write(tmp_path / "a.h5", a=[1], b=[2], c=[3]), "a") as file:
         file["a"].attrs["units"], file["b"].attrs["scale_factor"] = "months since 2000-01-01", "none"
-    assert ConcatHDF5Dataset(tmp_path, ["a", "b", Column("c", decode=True)])[0] == (1, 2, 3)
-    for name, message in (("a", "months have no one length.*decode=False"), ("b", "scale_factor of 'b' is 'none'")):
+    assert ConcatHDF5Dataset(tmp_path, [Column("a", decode=False), Column("b", decode=False), "c"])[0] == (1, 2, 3)
+    for name, message in (("a", "months have no one length.*decode=False"), ("b", "scale_factor of 'b' .* is 'none'")):
         with pytest.raises(DataError, match=message):
-            ConcatHDF5Dataset(tmp_path, Column(name, decode=True))
+            ConcatHDF5Dataset(tmp_path, name)
+
+
+def netcdf4(path, **sizes):
+    file = pytest.importorskip("netCDF4").Dataset(path, "w")
+    for name, size in sizes.items():
+        file.createDimension(name, size)
+    return file
+
+
+@pytest.mark.parametrize("options", [{}, {"zlib": True}])
+def test_floats_that_netcdf_never_wrote_are_missing_as_in_netcdf4(tmp_path, options):
+    with netcdf4(tmp_path / "a.nc", n=4, x=2) as file:
+        for name, kind in (("single", "f4"), ("double", "f8"), ("count", "i4")):
+            file.createVariable(name, kind, ("n", "x"), **options)[:2] = np.ma.masked_equal([[1, 0], [3, 4]], 0)
+        file.createVariable("scalar", "f4")
+        expected = {name: file[name][:].filled(np.nan) for name in ("single", "double")}
+    for name, values in expected.items():
+        dataset = ConcatHDF5Dataset(tmp_path, name)
+        assert np.isnan(values).sum() == 5
+        assert_same([dataset[:].numpy(), dataset[[3, 0]].numpy()], [values, values[[3, 0]]])
+        assert_same(ConcatHDF5Dataset(tmp_path, name, window=2)[0].numpy(), values[:2])
+    assert ConcatHDF5Dataset(tmp_path, Column("scalar", whole=True))[0].isnan()
+    assert_same(ConcatHDF5Dataset(tmp_path, "count")[:].numpy(), by_xarray(tmp_path / "a.nc", "count"))
+
+
+@pytest.mark.parametrize("options", [{}, {"zlib": True, "chunksizes": (2, 2)}])
+@pytest.mark.parametrize("has_times", [False, True])
+def test_a_variable_that_was_not_written_to_the_end_of_an_unlimited_dimension(tmp_path, options, has_times):
+    with netcdf4(tmp_path / "a.nc", time=None, x=2) as file:
+        file.createVariable("time" if has_times else "full", "f8", "time")[:] = np.arange(7)
+        file.createVariable("short", "i2", ("time", "x"), fill_value=-1, **options)[:3] = np.ones((3, 2))
+        file.createVariable("none", "f4", ("time", "x"), fill_value=np.nan, **options)
+        file.createVariable("word", str, "time")[0] = "a"
+    for name in ("short", "none"):
+        dataset, expected = ConcatHDF5Dataset(tmp_path, [name, "time"]), by_xarray(tmp_path / "a.nc", name)
+        assert_same([dataset[:][0].numpy(), dataset[[6, 3, 2]][0].numpy()], [expected, expected[[6, 3, 2]]])
+    with pytest.raises(DataError, match=r"'word' has the shape \(7,\) in netCDF.*decode=False"):
+        ConcatHDF5Dataset(tmp_path, "word")
+    assert len(ConcatHDF5Dataset(tmp_path, Column("short", decode=False))) == 3
+
+
+def test_a_dimension_without_coordinates_counts_from_zero(tmp_path):
+    for k, (size, rows) in enumerate(((3, 3), (None, 4))):
+        with netcdf4(tmp_path / f"{k}.nc", n=size, x=2, y=5) as file:
+            file.createVariable("v", "f4", ("n", "x"))[:] = np.ones((rows, 2))
+            file.createVariable("y", "i2", ("n", "y"))[:] = np.full((rows, 5), 7)  # It is named like a dimension.
+    expected = np.concatenate([by_xarray(tmp_path / f"{k}.nc", "n") for k in range(2)])
+    dataset = ConcatHDF5Dataset(tmp_path, ["v", "n", "y", Column("x", whole=True)])
+    assert_same(dataset[:][1].numpy(), expected)
+    assert [one.tolist() for one in dataset[6][1:]] == [3, [7] * 5, [0, 1]]
+    assert next(iter(DataLoader(dataset + dataset, 14)))[1].tolist() == expected.tolist() * 2
+    assert ConcatHDF5Dataset(tmp_path, "n", window=2)[-1].tolist() == [2, 3]
+    assert len(ConcatHDF5Dataset(tmp_path, "v", where=lambda rows: rows["n"] > 0)) == 5
+    assert set(ConcatHDF5Dataset(tmp_path)[0]) == {"v", "y"}
+
+
+@pytest.mark.parametrize(
+    "since",
+    [
+        *("2000-01-01 12", "2000-01-01T12Z", "2000-1-1  6:30", "2000-01-01 00:00:00.25", "2000-01-01 3:00:00 UTC"),
+        *("2000-01-01 00:00:00 -6:00", "2000-01-01T00:00+0530", "2000-01-01 12:00:00+02", "2000-01-01 00:00:00 +0:00"),
+        *("2000", "2000-03", "20000301", "20000301T1230", "2000/03/01 06:00", "01-MAR-2000 06:00", "1-1-1 00:00:0.0"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
+def test_reference_times_equal_xarrays(tmp_path, since):
+    with netcdf4(tmp_path / "a.nc", n=1) as file:
+        file.createVariable("at", "f8", "n")[:] = 17_600_000 if since.startswith("1-") else 3
+        file["at"].units = f"hours since {since}"
+    expected = (by_xarray(tmp_path / "a.nc", "at") - np.datetime64("1970")) / np.timedelta64(1, "s")
+    assert ConcatHDF5Dataset(tmp_path, "at")[:].tolist() == expected.tolist()
+
+
+def with_attributes(path, values, **attributes):
+    with h5py.File(write(path, x=values), "a") as file:
+        file["x"].attrs.update(attributes)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"units": "days since 2000-01-01 6 pm"}, "no date"),
+        ({"units": "days since 2000-02-30"}, "can't be decoded"),
+        ({"units": "days since 2000-01-01", "calendar": "lunar"}, "can't be decoded"),
+        ({"scale_factor": [0.5, 2.0]}, "not one number"),
+    ],
+)
+def test_attributes_that_can_be_read_only_in_part_are_refused(tmp_path, attributes, message):
+    with pytest.raises(DataError, match=rf"a\.h5.*{message}.*decode=False"):
+        ConcatHDF5Dataset(with_attributes(tmp_path / "a.h5", [1, 2], **attributes), "x")
+
+
+def test_times_do_not_join_numbers_without_units(tmp_path):
+    with_attributes(tmp_path / "a.h5", [1], units="days since 2000-01-01"), write(tmp_path / "b.h5", x=[2])
+    with pytest.raises(DataError, match=r"a\.h5 has units of time, but .*b\.h5 has none"):
+        ConcatHDF5Dataset(tmp_path, "x")
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [("-999", [5, -9]), (b"-999.f", [5, -9]), ("-999, -9", [5]), ("n/a", [5, -999, -9]), ("", [5, -999, -9])],
+)
+def test_a_missing_value_that_is_stored_as_text(tmp_path, text, kept):
+    found = ConcatHDF5Dataset(with_attributes(tmp_path / "a.h5", [5, -999, -9], missing_value=text), "x")[:]
+    assert found[~found.isnan()].tolist() == kept
+
+
+def test_missing_strings_are_none_also_at_the_head_of_a_batch(tmp_path):
+    with netcdf4(tmp_path / "a.nc", n=2) as file:
+        file.createVariable("name", str, "n", fill_value="?")[:] = np.array(["?", "b"], object)
+    assert pandas.isna(by_xarray(tmp_path / "a.nc", "name")).tolist() == [True, False]
+    assert next(iter(torch.utils.data.DataLoader(ConcatHDF5Dataset(tmp_path, "name"), 2))) == [None, "b"]
+
+
+def test_names_that_only_look_like_a_convention_change_nothing(tmp_path):
+    columns = {"codes": [7, 9], "categories": [1, 0], "X": np.ones((2, 2)), "bases": np.array([[b"A", b"C"]] * 2)}
+    for k in range(2):
+        write(tmp_path / f"{k}.h5", **columns, var=[0.5, k])
+    sample = ConcatHDF5Dataset(tmp_path)[3]
+    assert (sample["codes"], sample["bases"], sample["var"]) == (9, ["A", "C"], 1)
+
+
+def test_a_variable_that_was_copied_without_its_dimensions(tmp_path):
+    path = netcdf(tmp_path / "a.nc", 0, ENCODINGS[0])
+    with h5py.File(path) as source, h5py.File(tmp_path / "copy.h5", "w") as file:
+        source.copy("t", file)
+    assert_same(ConcatHDF5Dataset([tmp_path / "copy.h5", path], "t")[:6].numpy(), by_xarray(path, "t"))
+
+
+def test_where_gets_decoded_values_of_datasets_that_are_no_keys(tmp_path):
+    for k in range(2):
+        times = np.datetime64("2021-03-01", "ns") + np.arange(4 * k, 4 * k + 4) * np.timedelta64(1, "D")
+        data = xarray.Dataset({"x": ("at", np.arange(4) + 4 * k), "t": ("at", [280, np.nan, 290, 300])}, {"at": times})
+        data.to_netcdf(tmp_path / f"{k}.nc", group="a[1]", encoding={"t": ENCODINGS[k]})
+    end = np.datetime64("2021-03-08", "s").astype(int)
+    dataset = ConcatHDF5Dataset(tmp_path, "x", groups="a*", where=lambda rows: (rows["at"] < end) & (rows["t"] > 285))
+    assert dataset[:].tolist() == [2, 3, 6]
 
 
 @needs_shared
 def test_a_public_netcdf_file():
     path = SHARED / "public/hdf5/pyfive/issue23_A.nc"
-    assert_same(ConcatHDF5Dataset(path, Column("q", decode=True))[:].numpy(), by_xarray(path, "q"))
+    with xarray.open_dataset(path) as file:
+        for name in (*file.variables, *file.dims):
+            expected = file[name].values
+            if expected.dtype.kind == "M":
+                expected = np.asarray((expected - np.datetime64("1970")) / np.timedelta64(1, "s"))
+            assert_same(ConcatHDF5Dataset(path, Column(name, whole=True))[0].numpy(), expected, name)
 
 
 def h5ad(path, seed, kinds, form=sparse.csr_matrix, cells=40, dtype="f4", **options):
@@ -174,22 +308,29 @@ def test_nullable_columns_equal_anndatas(tmp_path):
             cells = anndata.AnnData(np.zeros((11, 2)), obs.set_index(obs.index.astype(str)))
             cells.write_h5ad(path, convert_strings_to_categoricals=False)
     obs = pandas.concat([anndata.read_h5ad(path).obs.astype(kinds) for path in paths])
-    keys = [Column(f"obs/{name}", decode=True) for name in kinds]
+    keys = [f"obs/{name}" for name in kinds]
     dataset = pickle.loads(pickle.dumps(ConcatHDF5Dataset(paths, keys)))
     (counts, flags, names), expected = dataset[:], obs["count"].to_numpy("f8", na_value=np.nan)
     assert_same([counts.numpy(), flags.numpy()], [expected, obs["flag"].to_numpy("f4", na_value=np.nan)])
     assert names == [dataset[k][2] for k in range(44)] == obs["name"].to_numpy(object, na_value=None).tolist()
     windows = ConcatHDF5Dataset(paths, keys[0], window=2, continuous=True)
     assert_same(windows[:].numpy(), np.stack([expected[:-1], expected[1:]], 1))
-    with pytest.warns(UserWarning, match=r"\.h5ad has missing values.*Column\('obs/count', decode=True\)"):
-        assert ConcatHDF5Dataset(paths, "obs/count")[0].dtype == torch.int32
-    with pytest.raises(DataError, match="NaN, which int64 can't hold"):
-        ConcatHDF5Dataset(paths, Column("obs/count", decode=True, dtype="i8"))
+    assert ConcatHDF5Dataset(paths, Column("obs/count", decode=False))[0].dtype == torch.int32
+    whole = ConcatHDF5Dataset(paths, Column("obs/count", whole=True))
+    assert_same(whole[:].numpy(), expected.reshape(4, 11))
+    integers = Column("obs/count", dtype="i8")
+    with pytest.raises(
+        DataError,
+        match=rf"{np.isnan(expected).argmax() // 11}\.h5ad has a missing value or NaN, which int64 can't hold",
+    ):
+        ConcatHDF5Dataset(paths, integers)[:]
+    known = ConcatHDF5Dataset(paths, integers, where=lambda rows: ~np.isnan(rows["obs/count"]))
+    assert_same(known[:].numpy(), expected[~np.isnan(expected)].astype("i8"))
 
 
 def test_all_the_keys_of_an_anndata_file_are_refused_with_some_that_work(tmp_path):
     path = h5ad(tmp_path / "a.h5ad", 0, ["T"])
-    with pytest.raises(DataError, match=r"is an anndata file.*keys=\['X', Column\('obs/kind', decode=True\)\]"):
+    with pytest.raises(DataError, match=r"is an anndata file.*keys=\['X', 'obs/kind'\]"):
         ConcatHDF5Dataset(path)
 
 
@@ -199,7 +340,7 @@ def test_cells_equal_anndatas(tmp_path):
     h5ad(tmp_path / "2.h5ad", 2, ["B"], dtype="i2", compression="lzf")
     files = [anndata.read_h5ad(tmp_path / f"{k}.h5ad") for k in range(3)]
     x, kinds = np.concatenate([one.X.toarray() for one in files]), [k for one in files for k in one.obs["kind"]]
-    dataset = ConcatHDF5Dataset(tmp_path, {"x": "X", "kind": Column("obs/kind", decode=True), "name": "obs/_index"})
+    dataset = ConcatHDF5Dataset(tmp_path, {"x": "X", "kind": "obs/kind", "name": "obs/_index"})
     order, names = np.random.default_rng(0).integers(120, size=200), dataset.column("kind").categories
     assert names == ["B", "NK", "T", "é"] == dataset.subset([3]).column("kind").categories
     (batch,) = DataLoader(dataset, 200, sampler=order.tolist(), num_workers=1)
@@ -212,41 +353,10 @@ def test_cells_equal_anndatas(tmp_path):
         assert_same(windows[:].numpy(), np.stack([x[:-1, select], x[1:, select]], 1).astype("f8"))
 
 
-def test_codes_that_disagree_get_a_warning(tmp_path):
-    paths = [h5ad(tmp_path / "0.h5ad", 0, ["T", "B"]), h5ad(tmp_path / "1.h5ad", 1, ["NK", "T"])]
-    for key in ("obs/kind", "obs/kind/codes"):
-        with pytest.warns(UserWarning, match="number their categories differently.*decode=True"):
-            raw = ConcatHDF5Dataset(paths, key)
-        assert raw[:40].tolist() == anndata.read_h5ad(paths[0]).obs["kind"].cat.codes.tolist()
-        assert not hasattr(raw.column(0), "categories")
-    with warnings.catch_warnings(action="error"):
-        ConcatHDF5Dataset(paths[:1] * 2, "obs/kind")
-    a, b = (ConcatHDF5Dataset(path, Column("obs/kind", decode=True)) for path in paths)
-    assert (a + a).column(0).categories == ["B", "T"] and not hasattr((a + b).column(0), "categories")
-    with pytest.warns(UserWarning, match="parts of this sum have different categories"):
-        list(DataLoader(a + b, 80))
-
-
-@pytest.mark.parametrize("key", ["X", "layers/counts", "raw/X"])
-def test_genes_that_disagree_get_a_warning(tmp_path, key):
-    import anndata
-    from scipy import sparse
-
-    for name, genes in (("1", "ab"), ("2", "ab"), ("3", "ba")):
-        cells = anndata.AnnData(sparse.csr_matrix(np.eye(2)), layers={"counts": np.eye(2)})
-        cells.var_names, cells.obs["n"] = list(genes), [1, 2]
-        cells.raw = cells
-        cells.write_h5ad(tmp_path / f"{name}.h5ad")
-    with warnings.catch_warnings(action="error"):
-        ConcatHDF5Dataset(tmp_path / "[12].h5ad", key), ConcatHDF5Dataset(tmp_path, "obs/n")
-    with pytest.warns(UserWarning, match=r"1\.h5ad and .*3\.h5ad name other genes"):
-        ConcatHDF5Dataset(tmp_path, key)
-
-
 def test_categories_as_old_anndata_wrote_them_and_a_code_without_one(tmp_path):
     with h5py.File(write(tmp_path / "a.h5", kind=np.int8([1, -1, 0, 2]), names=["z", "a"]), "a") as file:
         file["kind"].attrs["categories"] = file["names"].ref
-    dataset = ConcatHDF5Dataset(tmp_path, Column("kind", decode=True))
+    dataset = ConcatHDF5Dataset(tmp_path, "kind")
     assert dataset[:3].tolist() == [0, -1, 1]
     with pytest.raises(DataError, match="the code 2, for which it lists no category"):
         dataset[3]
@@ -255,11 +365,14 @@ def test_categories_as_old_anndata_wrote_them_and_a_code_without_one(tmp_path):
 def test_matrices_stored_by_columns(tmp_path):
     path = h5ad(tmp_path / "a.h5ad", 0, ["T"], sparse.csc_matrix)
     matrix = anndata.read_h5ad(path).X
-    with pytest.raises(DataError, match=r"stored by columns \(CSC\).*axis=1.*tocsr"):
+    with pytest.raises(DataError, match=r"stored by columns \(CSC\).*tocsr") as refusal:
         ConcatHDF5Dataset(path, "X")
+    assert "axis" not in str(refusal.value)  # Its columns are genes.
     members = {f"matrix/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
     for file, key in ((path, "X"), (write(tmp_path / "10x.h5", **members), "matrix")):
         assert_same(ConcatHDF5Dataset(file, Column(key, axis=1))[:].numpy(), matrix.toarray().T)
+    with pytest.raises(DataError, match=r"those are the cells.*axis=1"):
+        ConcatHDF5Dataset(tmp_path / "10x.h5", "matrix")
     with pytest.raises(DataError, match="sparse matrix in only one of"):
         ConcatHDF5Dataset([h5ad(tmp_path / "b.h5ad", 0, ["T"]), h5ad(tmp_path / "c.h5ad", 0, ["T"], np.array)], "X")
 

@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import warnings
 
 import h5py
 import numpy as np
@@ -47,9 +46,12 @@ def test_jagged_records_bucket_and_pad(tmp_path):
 
 def test_wrong_offsets(tmp_path):
     path = write(tmp_path / "a.h5", x=np.arange(6), starts=[0, 2, 5], long=[0, 7], real=[0.0, 6], falls=[0, 4, 2, 6])
-    with pytest.warns(UserWarning, match=r"'starts' ends at 5, .* n \+ 1 offsets"):
-        ConcatHDF5Dataset(path, Column("x", offsets="starts"))
+    with h5py.File(path, "a") as file:
+        file["ends"], file["lengths"] = [2, 5, 6], [2, 3, 1]
     for name, message in (
+        ("starts", r"a\.h5: 'starts' lacks the last offset, 6, .* n \+ 1 offsets"),
+        ("ends", "'ends' lacks the first offset, 0, and begins at 2, so"),
+        ("lengths", "lacks the first offset, .* and the last offset"),
         ("long", "only 6 rows"),
         ("real", r"n \+ 1 integers"),
         ("no", "no dataset"),
@@ -132,49 +134,13 @@ def test_a_dataset_for_each_picture(tmp_path):
     assert ConcatHDF5Dataset(path, Column(".", whole=True, dtype=bytes), groups="*")[:] == [JPEG, JPEG[:5], JPEG]
 
 
-@pytest.mark.parametrize(
-    ("values", "dtype", "changes"),
-    [
-        ([1, 300], "u1", True),
-        ([0, 255], "u1", False),
-        (np.int8([-1]), "u1", True),
-        (np.uint64([2**63]), "i8", True),
-        ([2**24 + 1], "f4", True),
-        ([2**40, -5], "f4", False),
-        ([2**53 + 1], "f8", True),
-        ([70_000], "f2", True),
-        ([0, 2], "?", True),
-        ([0, 1], "?", False),
-    ],
-)
-def test_a_dtype_that_changes_an_integer_warns_once(tmp_path, values, dtype, changes):
-    dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", x=values), Column("x", dtype=dtype))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        dataset[:], dataset[:]
-    assert ["can't hold" in str(warning.message) for warning in caught].count(True) == changes
-
-
-def test_a_function_picks_the_groups(tmp_path):
-    demos = {f"data/demo_{k}/x": [k] for k in range(4)}
-    path = write(tmp_path / "a.h5", **demos, **{"mask/train": np.array([b"demo_2", b"demo_0"])})
-    dataset = ConcatHDF5Dataset(path, groups=lambda file: (b"data/" + name for name in file["mask/train"]))
-    assert pickle.loads(pickle.dumps(dataset))[:]["x"].tolist() == [2, 0]
-    with pytest.raises(KeyError) as error:
-        ConcatHDF5Dataset(path, "x", groups=lambda file: file["mask/valid"])
-    assert "in groups=, on" in error.value.__notes__[0]
-    with pytest.raises(DataError, match="the names that groups= gave"):
-        ConcatHDF5Dataset(path, "x", groups=lambda file: file["mask/train"])
-    with pytest.raises(TypeError, match="groups must be names"):
-        ConcatHDF5Dataset(path, "x", groups=lambda file: file["data"].values())
-
-
-def test_a_listed_group_that_is_nowhere_gets_a_warning(tmp_path):
+def test_a_listed_group_that_is_nowhere_is_refused(tmp_path):
     paths = [write(tmp_path / f"{k}.h5", **{f"demo_{k}/x": [k]}) for k in range(2)]
-    with warnings.catch_warnings(action="error"):
-        assert len(ConcatHDF5Dataset(paths, "x", groups=["demo_0", "demo_1"])) == 2
-    with pytest.warns(UserWarning, match="groups= names 'demo_9', which can't be found"):
+    assert len(ConcatHDF5Dataset(paths, "x", groups=["demo_0", "demo_1"])) == 2
+    assert len(ConcatHDF5Dataset(paths, "x", groups=lambda file: {"demo_1"} & set(file))) == 1
+    with pytest.raises(DataError, match=r"groups= names 'demo_9', which neither .* nor any other file has"):
         ConcatHDF5Dataset(paths, "x", groups=["demo_*", "demo_9"])
-    with pytest.warns(UserWarning, match=r"'demo_1' is not in .*0\.h5"):
+    with pytest.raises(DataError, match=r"0\.h5 lacks 'demo_1'"):
         ConcatHDF5Dataset(paths, "x", groups=lambda file: ["demo_0", "demo_1"])
 
 

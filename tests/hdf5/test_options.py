@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.hdf5.files import readers, shards, write
+from tests.hdf5.files import readers, refused_unless, shards, write
 from tests.helpers import assert_same
 from torchdata_ext import BucketBatchSampler, Column, ConcatHDF5Dataset, DataError, DataLoader, PadCollate
 
@@ -67,12 +67,13 @@ def test_generated_options(tmp_path, seed):
                 sources.append(source)
     keys = {**columns, "source": Column.SOURCE, "row": Column.ROW}
     where = (lambda source: source["keep"]) if filtered else None
-    dataset = ConcatHDF5Dataset(
-        tmp_path, keys, groups="data/demo_*", window=window, stride=stride, where=where, mmap=seed % 3 > 0
-    )
     expected = list(by_hand(sources, columns, window, stride, filtered))
-    assert len(dataset) == len(expected)
+    with refused_unless(expected):
+        dataset = ConcatHDF5Dataset(
+            tmp_path, keys, groups="data/demo_*", window=window, stride=stride, where=where, mmap=seed % 3 > 0
+        )
     if expected:
+        assert len(dataset) == len(expected)
         order = [rng.randrange(len(expected)) for _ in range(40)]
         assert_same(dataset[order[0]], expected[order[0]])
         assert_same(dataset[:], data.default_collate(expected))
@@ -100,7 +101,8 @@ def test_where_reads_only_what_it_touches_and_is_not_kept(tmp_path):
     dataset = ConcatHDF5Dataset(path, ("x", "split"), where=where)
     assert_same(pickle.loads(pickle.dumps(dataset))[:], (torch.tensor([0]), ["train"]))
     assert seen == [["x", "split"]]
-    assert len(ConcatHDF5Dataset(path, "x", where=lambda source: False)) == 0
+    with pytest.raises(DataError, match=r"no samples, since where= leaves no row in .*a\.h5"):
+        ConcatHDF5Dataset(path, "x", where=lambda source: False)
     with pytest.raises(ValueError, match=r"one bool for each of the 4 rows of .*a\.h5, but it gave int64\[2\]"):
         ConcatHDF5Dataset(path, "x", where=lambda source: [0, 1])
 
@@ -171,7 +173,7 @@ def test_groups(tmp_path):
     with pytest.raises(DataError, match=r"matches 'demo_\*'\. .*a\.h5 has 'd/\[a\]/x', 'd/e10/x'"):
         ConcatHDF5Dataset(tmp_path, "x", groups="demo_*")
     write(tmp_path / "c.h5", **{"other/x": [1]})
-    with pytest.warns(UserWarning, match=r"Nothing matches groups= in 1 of 3 files, such as .*c\.h5"):
+    with pytest.raises(DataError, match=r"Nothing matches groups= in 1 of 3 files, such as .*c\.h5"):
         ConcatHDF5Dataset(tmp_path, "x", groups="d/e*")
 
 

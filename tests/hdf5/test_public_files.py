@@ -46,9 +46,9 @@ def test_every_dataset(path):
                 with pytest.raises(DataError, match=path.name):
                     ConcatHDF5Dataset(path, Column(name, whole=True))[0]
                 continue
-            check(ConcatHDF5Dataset(path, Column(name, whole=True))[0], expected[()], name)
-            if file[name].shape:
-                dataset = ConcatHDF5Dataset(path, name)
+            decode = path.suffix != ".nc"  # Any other file gives the stored numbers by default.
+            check(ConcatHDF5Dataset(path, Column(name, whole=True, decode=decode))[0], expected[()], name)
+            if file[name].shape and len(expected):
+                dataset = ConcatHDF5Dataset(path, Column(name, decode=decode))
                 check(dataset[::-1], expected[::-1], name)
-                if len(expected):
-                    check(dataset[-1], expected[-1], name)
+                check(dataset[-1], expected[-1], name)

@@ -1,5 +1,6 @@
 """`select`, patches and `column()[...]` against NumPy, on every read path, and what they leave unread."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -13,7 +14,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.hdf5.files import THROUGH_H5PY, readers, write
+from tests.hdf5.files import THROUGH_H5PY, readers, refused_unless, write
 from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
 from torchdata_ext.hdf5.read import boxes, reader, slots, strided
@@ -116,8 +117,11 @@ def test_generated_selects(tmp_path, rng):
             sources.append(store(rng, file, "x", values, axis).astype(values.dtype.newbyteorder("=")))
     select, window = rng.choice([None, *[random_index(rng, row_shape)] * 3]), rng.choice([None, 2, range(0, 4, 3)])
     column = Column("x", select=select, axis=axis, window=window)
-    dataset = ConcatHDF5Dataset(str(tmp_path / "*.h5"), {"x": column}, **limits(rng))
     rows, expected = np.array(range(window) if window == 2 else window or 0), []
+    with refused_unless(has_samples := max(map(len, sources)) > rows.max()):
+        dataset = ConcatHDF5Dataset(str(tmp_path / "*.h5"), {"x": column}, **limits(rng))
+    if not has_samples:
+        return
     for source in sources:
         picked = np.stack([row[select or ()] for row in source])
         expected.append(picked[np.add.outer(np.arange(len(source) - rows.max()), rows)])
@@ -126,8 +130,7 @@ def test_generated_selects(tmp_path, rng):
     whole = np.concatenate([*expected, np.concatenate(expected)[::-1]])
     index = random_index(rng, whole.shape)
     assert_same(twice.column("x")[index], whole[index], repr(index))
-    if len(whole):
-        assert_same(next(iter(DataLoader(twice, len(whole))))["x"], torch.from_numpy(whole))
+    assert_same(next(iter(DataLoader(twice, len(whole))))["x"], torch.from_numpy(whole))
 
 
 def starts(size, window, stride, cover):
@@ -135,7 +138,7 @@ def starts(size, window, stride, cover):
     return found + [size - window] * bool(cover and found and found[-1] != size - window)
 
 
-@pytest.mark.filterwarnings("ignore:.*BlockShuffleSampler", "ignore:cover=True")
+@pytest.mark.filterwarnings("ignore:.*BlockShuffleSampler")
 @pytest.mark.parametrize("seed", range(120))
 def test_generated_patches(tmp_path, rng):
     window = tuple(rng.randint(1, 4) for _ in range(rng.randint(1, 3)))
@@ -143,7 +146,9 @@ def test_generated_patches(tmp_path, rng):
     cover, continuous, filtered = (rng.random() < share for share in (0.5, 0.3, 0.3))
     select, axis, sources = rng.choice([None, np.s_[1::2], np.s_[..., [2, 0]]]), rng.choice([0, 0, 2]), []
     for number in range(rng.randint(1, 3)):
-        shape = (rng.choice([0, 2, 7, 9]), *((6, 7) if continuous else (rng.randint(3, 9), rng.randint(3, 9))))
+        least = 3 if rng.random() < 0.2 else 4  # Some sources are too small for the window.
+        sides = (6, 7) if continuous else (rng.randint(least, 9), rng.randint(least, 9))
+        shape = (rng.choice([0, 2 if least == 3 else 4, 7, 9]), *sides)
         numbers = np.random.default_rng(number)
         raw = numbers.integers(250, size=(shape[0], shape[1] * (1 + (select == np.s_[1::2])), shape[2], 3), dtype="u1")
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
@@ -166,7 +171,13 @@ def test_generated_patches(tmp_path, rng):
     keys |= {"keep": "keep", "origin": Column.ROW, "source": Column.SOURCE}
     options = {"window": window, "stride": stride, "cover": cover, "continuous": continuous, **limits(rng)}
     where = (lambda source: source["keep"]) if filtered else None
-    dataset = ConcatHDF5Dataset(str(tmp_path / "*.h5"), keys, where=where, **options)
+    has_small = any(
+        keep.any() and np.less(labels.shape[: len(window)], window).any() for _, labels, keep, *_ in sources
+    )
+    with refused_unless(is_sound := expected and not (has_small and (cover or len(window) > 1))):
+        dataset = ConcatHDF5Dataset(str(tmp_path / "*.h5"), keys, where=where, **options)
+    if not is_sound:
+        return
     assert len(dataset) == len(expected)
     for name, values in zip(keys, zip(*expected, strict=True), strict=False):
         if ragged and name in ("raw", "labels"):
@@ -187,12 +198,17 @@ def test_generated_series(tmp_path, rng):
     own = Column("x", window=rng.choice([1, 25, range(-3, 2), range(1, 9, 4)]), pad=rng.choice([None, "edge", -1]))
     where, window = rng.choice([None, lambda source: source["keep"]]), rng.choice([None, 4])
     options = {"window": window, "stride": rng.randint(1, 5), "cover": rng.random() < 0.5, "where": where}
-    one = ConcatHDF5Dataset(write(tmp_path / "all.h5", x=x, keep=keep), {"x": "x", "own": own}, **options)
-    series = ConcatHDF5Dataset(str(tmp_path / "part*"), {"x": "x", "own": own}, continuous=True, **options)
+    one = None
+    with contextlib.suppress(DataError):
+        one = ConcatHDF5Dataset(write(tmp_path / "all.h5", x=x, keep=keep), {"x": "x", "own": own}, **options)
+    with refused_unless(one):
+        series = ConcatHDF5Dataset(str(tmp_path / "part*"), {"x": "x", "own": own}, continuous=True, **options)
+    if one is None:
+        assert where is not None  # Nothing else can leave 60 rows without a window.
+        return
     assert_same(series[:], one[:])
     check(rng, series, "own", one.column("own")[:])
-    if len(one):
-        assert_same(next(iter(DataLoader(series + series, 999))), next(iter(DataLoader(one + one, 999))))
+    assert_same(next(iter(DataLoader(series + series, 999))), next(iter(DataLoader(one + one, 999))))
 
 
 def test_cover_with_rows_and_with_padding(tmp_path):
@@ -200,7 +216,7 @@ def test_cover_with_rows_and_with_padding(tmp_path):
     assert ConcatHDF5Dataset(path, "x", window=4, stride=4, cover=True)[:][:, 0].tolist() == [0, 4, 6]
     assert ConcatHDF5Dataset(path, "x", window=4, stride=3, cover=True)[:][:, 0].tolist() == [0, 3, 6]
     assert ConcatHDF5Dataset(path, Column("x", pad=0), window=4, stride=4, cover=True)[:][0][:, 0].tolist() == [0, 4, 8]
-    with pytest.warns(UserWarning, match=r"can't reach 1 of 2 sources, such as .*b\.h5"):
+    with pytest.raises(DataError, match=r"1 of 2 sources would give no sample: .*b\.h5 has the size \[3\].*pad="):
         ConcatHDF5Dataset([path, write(tmp_path / "b.h5", x=np.arange(3))], "x", window=4, cover=True)
 
 

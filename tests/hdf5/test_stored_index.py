@@ -29,7 +29,7 @@ def everything(path, seed):
             group.create_dataset("ragged", (3,), h5py.vlen_dtype("i2"))[0] = [seed, 2]
             group["enum"], group["fixed"] = np.array([0, 1, 0], ENUM), np.array([b"a", b"b", b"cc"])
             group["compound"] = np.array([(seed, "s", (1, 2))] * 3, COMPOUND)
-            group["whole"], group["flat"], group["starts"] = np.ones(1 + seed), np.arange(9), [0, 1, 3, 5 + seed % 5]
+            group["whole"], group["flat"], group["starts"] = np.ones(1 + seed), np.arange(9), [0, 1, 3 + seed % 5, 9]
             group["packed"] = np.arange(3, dtype="i2")
             group["packed"].attrs.update(scale_factor=np.float32(0.1 + seed), _FillValue=np.int16(1))
             group["kind/codes"], group["kind/categories"] = [0, 1, 0], ["a", f"b{seed}"]
@@ -39,17 +39,15 @@ def everything(path, seed):
     keys = {name: name for name in ("x", "fill", "text", "ragged", "enum", "fixed", "compound", "csr", "packed")}
     keys |= {name: Column(".", attribute=name) for name in ("name", "number", "words", "raw")}
     keys |= {"whole": Column("whole", whole=True, ragged=True), "flat": Column("flat", offsets="starts")}
-    return keys | {"kind": Column("kind", decode=True), "real": Column("packed", decode=True), "id": Column.SOURCE}
+    return keys | {"kind": "kind", "raw numbers": Column("packed", decode=False), "id": Column.SOURCE}
 
 
 def test_every_kind_of_column_with_files_added_changed_and_removed(tmp_path, opener):
     for seed in (1, 2, 3):
         keys = everything(tmp_path / f"{seed}.h5", seed)
-    write(tmp_path / "other.h5", **{"z/x": [1]})
-    options = {"groups": ["é", "g*", "none"]}
+    write(tmp_path / "empty.h5")
+    options = {"groups": ["é", "g*"]}
     opener.twice(Dataset, tmp_path, keys, **options)
-    for text in ("is in no sample", "Nothing matches", "can't be found", "is packed"):
-        assert any(text in warning for warning in opener.warnings), text
     everything(tmp_path / "0.h5", 4)
     everything(tmp_path / "2.h5", 5)
     opener(Dataset, tmp_path, keys, **options)
@@ -99,7 +97,7 @@ def test_functions_run_at_every_open(tmp_path, opener):
     path = write(tmp_path / "a.h5", **{"a/x": [1], "b/x": [2]})
     others = [write(tmp_path / f"{k}.h5", **{"a/x": [k]}) for k in (3, 4)]
     for name, value in (("a", 1), ("b", 2)):
-        assert opener.twice(Dataset, path, "x", groups=lambda _, name=name: [name, "lost"])[0] == value
+        assert opener.twice(Dataset, path, "x", groups=lambda _, name=name: [name])[0] == value
     for other in others:
         assert opener.twice(Dataset, path, Column("a/x", file=lambda _, other=other: other))[0] == int(other.stem)
     write(other, pad=np.ones(99), **{"a/x": [5, 6]})

@@ -6,6 +6,7 @@ plain list of plain samples.
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import Dataset, StackDataset, Subset
 
 from torchdata_ext.core import fetch, torch_private
+from torchdata_ext.core.agreement import Meanings
 from torchdata_ext.core.blocks import Blocks
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.stacking import Stacked, stack
@@ -85,6 +87,9 @@ class BatchDataset(Dataset[Any]):
     the datasets' public names, and only the readers in `core.batches` call them.
     """
 
+    _meanings: Meanings = MappingProxyType({})
+    """What its keys' values stand for. The other parts of a sum must agree with this."""
+
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterable[Any]:
         """Return the samples before any batch transform, as `Stacked` if they were read whole.
 
@@ -107,6 +112,10 @@ class BatchDataset(Dataset[Any]):
 
     def _joined(self, datasets: Sequence[Any], whole: "Whole") -> tuple["Read", list[range]]:
         """Return that call, and its indices for the samples of each of `datasets`, which all have our key."""
+        raise NotImplementedError
+
+    def _renumbered(self, whole: Meanings) -> "BatchDataset":
+        """Return a copy whose categories have the codes of a sum. Only a dataset that has categories is asked."""
         raise NotImplementedError
 
     def _before_workers(self, whole: "Whole | None") -> None:

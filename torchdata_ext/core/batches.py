@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from torchdata_ext.core import torch_private
+from torchdata_ext.core.agreement import Meanings, joined_meanings, other_codes, renumbered_keys
 from torchdata_ext.core.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
@@ -41,6 +42,8 @@ __all__ = [
     "Pending",
     "Wrapper",
     "blocks_of",
+    "check_concatenation",
+    "meanings_of",
     "prepare_for_workers",
     "reader_for",
 ]
@@ -64,6 +67,10 @@ class BatchReader(Protocol):
 
 class Wrapper:
     """A class that derives directly from this and from `Subset` or `ConcatDataset` picks samples just as that does."""
+
+    @property
+    def _meanings(self) -> Meanings:
+        raise NotImplementedError
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
         if (wrapper := forwarding_wrapper(self)) is not None:
@@ -102,6 +109,46 @@ def prepare_for_workers(dataset: Any) -> None:
         if isinstance(dataset, BatchDataset):
             dataset._before_workers(whole)
         waiting += [(inner, whole) for inner in reversed(list(_inside(dataset)))]
+
+
+def meanings_of(dataset: Any) -> Meanings:
+    """Return what the keys of our datasets in this one stand for, or raise `DataError` if they disagree."""
+    if isinstance(dataset, BatchDataset | Wrapper):
+        return dataset._meanings
+    return _agreed_meanings([dataset]) if _holds_ours(dataset) else {}
+
+
+def check_concatenation(dataset: BatchDataset | Wrapper) -> None:
+    """From `__len__`: if torch's `ConcatDataset` is being made of this and others, raise unless they agree.
+
+    That is the only moment at which they can be compared, since torch then asks each for one sample at a time.
+    """
+    parts = torch_private.concatenated_parts() or ()
+    ours = (part for part in parts if isinstance(part, BatchDataset | Wrapper) and part._meanings)
+    if next(ours, None) is dataset:  # One part checks for all.
+        _agreed_meanings(parts)
+
+
+def _agreed_meanings(parts: Sequence[Any]) -> Meanings:
+    found: list[Meanings] = []
+    waiting: list[tuple[tuple[Any, ...], Any]] = [((), part) for part in reversed(parts)]
+    while waiting:
+        path, dataset = waiting.pop()
+        if isinstance(dataset, BatchDataset | Wrapper):
+            found.append({(*path, key) if path else key: meaning for key, meaning in dataset._meanings.items()})
+        elif isinstance(dataset, StackDataset):
+            members = getattr(dataset, "datasets", ())
+            named = members.items() if isinstance(members, dict) else enumerate(members)
+            waiting += [((*path, name), member) for name, member in named]
+        else:
+            waiting += [(path, inner) for inner in reversed(list(_inside(dataset)))]
+    whole: Meanings = {}
+    for own in found:
+        whole = joined_meanings(whole, own)
+    for own in found:
+        if keys := renumbered_keys(own, whole):
+            raise other_codes(own[keys[0]].name, "torch's ConcatDataset doesn't renumber them as `a + b` does")
+    return whole
 
 
 def _inside(dataset: Any) -> Iterable[Any]:
@@ -260,7 +307,10 @@ class _Sum(_OneByOne):
             raise
 
     def whole(self) -> Whole:
-        return Whole(functools.partial(_ours_in, self.dataset), vars(self.dataset).setdefault("_torchdata_ext", {}))
+        attributes = vars(self.dataset)
+        if "_torchdata_ext" not in attributes:
+            meanings_of(self.dataset)  # Torch's own wrappers around the parts hid them when this was made.
+        return Whole(functools.partial(_ours_in, self.dataset), attributes.setdefault("_torchdata_ext", {}))
 
     def shares(self, positions: Array, indices: Array, whole: Whole | None) -> list[Share]:
         dataset, whole = self.dataset, whole or self.whole()

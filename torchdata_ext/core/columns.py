@@ -65,11 +65,11 @@ class LazyColumn:
 
     @property
     def categories(self) -> list[Any]:
-        """What each code stands for, in a column of categories that has `decode=True`."""
+        """What each code stands for, in a column of categories."""
         if self._values.categories is None:
             raise AttributeError(
-                f"{self._values.name!r} has no list of categories. That takes Column(decode=True) on anndata's "
-                "categories, and in a sum the same ones in every part."
+                f"{self._values.name!r} has no list of categories. That takes anndata's categories without "
+                "decode=False, or Column(categories=[...]), and in a sum one of these in every part."
             )
         return list(self._values.categories)
 

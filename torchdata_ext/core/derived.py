@@ -3,17 +3,20 @@
 import copy
 import enum
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from torchdata_ext.core.batches import Wrapper
+from torchdata_ext.core.agreement import Meanings, joined_meanings, other_codes, renumbered_keys
+from torchdata_ext.core.batches import BatchDataset, Wrapper, check_concatenation, meanings_of
 from torchdata_ext.core.columns import LazyColumn, MissingField, column_at, column_of_none, joined_column
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.indices import flat, row_numbers
 from torchdata_ext.core.memory import Array
+from torchdata_ext.core.options import refuse_option
 from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.stacking import Transform
 from torchdata_ext.core.warning import warn
@@ -42,12 +45,69 @@ class Summable:
     """A dataset with this base gives a `DatasetSum` when another is added to it."""
 
     def __add__(self, other: Dataset[Any]) -> "DatasetSum":
+        meanings = joined_meanings(meanings_of(self), meanings_of(other))
+        left, right = _renumbered(self, meanings), _renumbered(other, meanings)
         # Flat, or a long chain of additions would nest deeper than Python can recurse.
-        return DatasetSum([*_summands(self), *_summands(other)])
+        return DatasetSum([*_summands(left), *_summands(right)], meanings)
 
 
 def _summands(dataset: Any) -> list[Any]:
     return dataset.datasets if type(dataset) is DatasetSum else [dataset]
+
+
+def _renumbered(dataset: Any, whole: Meanings) -> Any:
+    """Return a dataset whose categories have the codes that they have in the whole: itself, or else a copy."""
+    own = meanings_of(dataset)
+    if not (keys := renumbered_keys(own, whole)):
+        return dataset
+    if isinstance(dataset, BatchDataset):
+        return dataset._renumbered(whole)
+    if type(dataset) is DatasetSum:
+        return DatasetSum([_renumbered(part, whole) for part in dataset.datasets], {key: whole[key] for key in own})
+    if type(dataset) not in (DatasetSubset, Subset):
+        raise other_codes(own[keys[0]].name, f"those inside a {type(dataset).__name__} can't be renumbered")
+    twin = copy.copy(dataset)
+    twin.dataset = _renumbered(dataset.dataset, whole)
+    return twin
+
+
+class _Transforms:
+    """This gives a sum or a subset one attribute for a kind of transform, which the datasets below it apply."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+        self.__doc__ = f"The `{name}` of all the datasets in this one. Setting it leaves the originals alone."
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        first, *others = (getattr(dataset, self._name) for dataset in _transformed(instance))
+        if any(other is not first for other in others):
+            raise AttributeError(f"The parts of this dataset have a different {self._name} each. Set one for them all.")
+        return first
+
+    def __set__(self, instance: Any, transform: Transform) -> None:
+        for dataset in _transformed(instance):
+            if not (isinstance(dataset, Divisible) and hasattr(dataset, self._name)):
+                raise AttributeError(
+                    f"This dataset can't take a {self._name}, since its part {type(dataset).__name__} wouldn't apply "
+                    "it. Give it to each part that can."
+                )
+        vars(instance).update(vars(_detached(instance)))
+        for dataset in _transformed(instance):
+            setattr(dataset, self._name, transform)
+
+
+class _Derived:
+    """This base of sums and subsets lets no assignment that is meant for the datasets in them pass unheeded."""
+
+    transform: Any = _Transforms()
+    batch_transform = _Transforms()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("dataset", "datasets", "indices", "cumulative_sizes"):
+            refuse_option(name, _below(self))
+        super().__setattr__(name, value)
 
 
 class Divisible(Summable):
@@ -67,7 +127,7 @@ class Divisible(Summable):
         return DatasetSubset(self, indices_or_mask, transform)
 
 
-class DatasetSubset(Divisible, Wrapper, Subset[Any], Displayed):
+class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
     """Some samples of one of our datasets, or of a sum of them, as `subset()` gives them.
 
     `dataset` is a shallow copy of the parent, so that each has its own `transform`.
@@ -78,6 +138,10 @@ class DatasetSubset(Divisible, Wrapper, Subset[Any], Displayed):
         if transform is not _Default.PARENTS:
             self.transform = transform
 
+    def __len__(self) -> int:
+        check_concatenation(self)
+        return len(self.indices)
+
     def __getitem__(self, index: Any) -> Any:
         return self.dataset[self._rows[row_numbers(index, len(self))].tolist()]
 
@@ -86,17 +150,8 @@ class DatasetSubset(Divisible, Wrapper, Subset[Any], Displayed):
         return np.asarray(self.indices)
 
     @property
-    def transform(self) -> Transform:
-        """The function, or list of them, that maps each sample. Setting it leaves the parent's alone."""
-        first, *others = (dataset.transform for dataset in _transformed(self.dataset))
-        if any(other is not first for other in others):
-            raise AttributeError("The parts of this subset have different transforms. Set one for them all.")
-        return first
-
-    @transform.setter
-    def transform(self, transform: Transform) -> None:
-        for dataset in _transformed(self.dataset):
-            dataset.transform = transform
+    def _meanings(self) -> Meanings:
+        return meanings_of(self.dataset)
 
     @functools.cached_property
     def durations(self) -> Array:
@@ -119,8 +174,28 @@ class DatasetSubset(Divisible, Wrapper, Subset[Any], Displayed):
         return Sheet(f"Subset: {counted(len(self), 'sample')} of {_title(self.dataset)}")
 
 
-class DatasetSum(Summable, Wrapper, ConcatDataset[Any], Displayed):
-    """Datasets end to end, as `a + b` gives them. It reads a batch at a time, under torch's loader too."""
+class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
+    """Datasets end to end, as `a + b` gives them. It reads a batch at a time, under torch's loader too.
+
+    Its parts agree in units and coordinates, and have one numbering of their categories.
+    """
+
+    def __init__(self, datasets: Iterable[Dataset[Any]], meanings: Meanings) -> None:
+        super().__init__(datasets)
+        self._agreed = meanings
+
+    @staticmethod
+    def cumsum(sequence: Any) -> list[int]:
+        # Under torch's method, the parts would compare themselves all over again at each addition.
+        return list(itertools.accumulate(map(len, sequence)))
+
+    def __len__(self) -> int:
+        check_concatenation(self)
+        return self.cumulative_sizes[-1]
+
+    @property
+    def _meanings(self) -> Meanings:
+        return self._agreed
 
     def _of_each(self, name: str) -> list[Any]:
         """Raise AttributeError unless every part has this member, so that `hasattr` tells the truth."""
@@ -182,6 +257,15 @@ def _transformed(dataset: Any) -> Iterator[Any]:
             yield from _transformed(inner)
     else:
         yield dataset
+
+
+def _below(dataset: Any) -> Iterator[Any]:
+    """Yield the datasets below our sums and subsets and below torch's, as `random_split` makes them."""
+    for inner in _transformed(dataset):
+        if isinstance(inner, Subset):
+            yield from _below(inner.dataset)
+        else:
+            yield inner
 
 
 def _detached(dataset: Any) -> Any:

@@ -11,5 +11,9 @@ class DataError(ValueError):
         super().__init__(*(printable(one) if isinstance(one, str) else one for one in args))
 
 
+class Mismatch(DataError):
+    """This error means that files or datasets are each sound, but that the same place or number means other things."""
+
+
 class UnsafeDataset(RuntimeError):
     """The dataset's samples would be wrong. That is no one sample's fault, so it is neither retried nor skipped."""

@@ -133,8 +133,9 @@ class Assembly:
         def each() -> Iterable[Any]:
             return (shaped(values) for values in zip(*columns, strict=True))
 
-        if all(isinstance(column, Stacked) and form_of(column.batch, column.count) for column in columns):
-            return positions, Stacked(shaped(column.batch for column in columns), len(positions), each)
+        if all(isinstance(one, Stacked) and form_of(one.batch, one.count, lists=one.has_lists) for one in columns):
+            batch, has_lists = shaped(one.batch for one in columns), any(one.has_lists for one in columns)
+            return positions, Stacked(batch, len(positions), each, has_lists=has_lists)
         return positions, each()
 
     def _united(self, positions: list[Array]) -> tuple[Array, list[Array]]:
@@ -158,9 +159,11 @@ class Assembly:
 
         stacked = [samples for _, samples in found if isinstance(samples, Stacked)]
         if len(stacked) == len(found):
-            forms = {form_of(one.batch, one.count, lists=lists) for one in stacked}
+            has_lists = any(one.has_lists for one in stacked)
+            forms = {form_of(one.batch, one.count, lists=lists or has_lists) for one in stacked}
             if len(forms) == 1 and None not in forms:
-                return positions, Stacked(merge([one.batch for one in stacked], places), len(positions), each)
+                batch = merge([one.batch for one in stacked], places)
+                return positions, Stacked(batch, len(positions), each, has_lists=has_lists)
         return positions, each()
 
 

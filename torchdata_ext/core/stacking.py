@@ -30,12 +30,18 @@ def identity_of(function: object) -> Hashable:
 
 
 class Stacked:
-    """A batch that was read whole. Iterating it gives the samples, for a collate function that needs them."""
+    """A batch that was read whole. Iterating it gives the samples, for a collate function that needs them.
 
-    __slots__ = ("_samples", "batch", "count")
+    Args:
+        has_lists: Its lists stay lists where it is merged with another, since their items may not stack.
+    """
 
-    def __init__(self, batch: Any, count: int, samples: Callable[[], Iterable[Any]] | None = None) -> None:
-        self.batch, self.count, self._samples = batch, count, samples
+    __slots__ = ("_samples", "batch", "count", "has_lists")
+
+    def __init__(
+        self, batch: Any, count: int, samples: Callable[[], Iterable[Any]] | None = None, *, has_lists: bool = False
+    ) -> None:
+        self.batch, self.count, self._samples, self.has_lists = batch, count, samples, has_lists
 
     def __iter__(self) -> Iterator[Any]:
         return iter(split(self.batch, self.count) if self._samples is None else self._samples())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, StackDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate, get_worker_info
 
 missing: str | None = None
 """What this torch lacks. Our loader then hands over to torch's, and our datasets take no shortcuts."""
@@ -42,6 +42,7 @@ try:
     profiler_enabled = torch._C._autograd._profiler_enabled
     _FETCH = _fetch._MapDatasetFetcher.fetch.__code__
     _SUBSET, _STACK = Subset.__getitems__.__code__, StackDataset.__getitems__.__code__
+    _CUMSUM = ConcatDataset.cumsum.__code__
     _worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=_worker._worker_info)  # type: ignore[arg-type]
     _check_names()
 except (ImportError, AttributeError, TypeError) as error:
@@ -97,6 +98,14 @@ def asked_dataset() -> Any:
     if frame.f_code is _FETCH or frame.f_code is _SUBSET:
         return getattr(frame.f_locals["self"], "dataset", None)
     return frame.f_locals.get("dataset") if frame.f_code is _STACK else None
+
+
+def concatenated_parts() -> Any:
+    """From a function that `__len__` calls: the parts of the `ConcatDataset` being made, if that is what asks."""
+    frame = None if missing else sys._getframe(2).f_back
+    if frame is None or frame.f_code is not _CUMSUM:
+        return None
+    return frame.f_locals[_CUMSUM.co_varnames[0]]
 
 
 def publish_worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> None:

@@ -1,7 +1,8 @@
 """What a user asks of one key."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -26,21 +27,27 @@ class Column:
             It may also be a sparse matrix, which gives dense rows, or anndata's categories or nullable values.
         file: A function from a main file's `Path` to that of the companion file which has this dataset.
         align: `"linspace"` reads n rows beside m main rows at `linspace(0, n - 1, m)`, rounded down.
-        dtype: A NumPy or torch dtype to convert numbers to, or `bytes` for opaque, string or uint8 rows.
+        dtype: A NumPy or torch dtype to convert numbers to, or `bytes` for opaque, string or uint8 rows. A number
+            outside its range is a `DataError`, and so is NaN for an integer.
         axis: The axis that counts samples.
         window: This column's own window: a number of rows, or a `range` of them relative to the sample's row.
             A tuple of these is a patch over the leading axes.
-        pad: `"edge"` or a number, for rows of the window that lie outside the source. It adds a mask.
+        pad: `"edge"` or a number, for the places of the window that lie outside the source, on any of its axes.
+            It adds a mask of the window's shape.
         whole: Every sample of a source gets the whole dataset.
         attribute: Every sample of a source gets this attribute of `path`.
-        ragged: Shapes may differ from source to source, so a batch is a list.
+        ragged: Shapes may differ from source to source, so a batch is a list. After a `transform`, it is collated
+            like any other.
         select: A NumPy index, such as `np.s_[0, ::2]`, which is applied to each row. Only that part is read.
-        decode: True gives the values that the writer meant: CF's `scale_factor` and `add_offset` are applied, fill
-            values and missing ones become NaN, times become seconds since 1970, durations become seconds, arrays of
-            characters become strings, and categories become codes into `dataset.column(name).categories`. Otherwise
-            numbers are raw, and unless it is False, you are warned where they mislead.
+        decode: Give the values that the writer meant: CF's `scale_factor` and `add_offset` are applied, fill values
+            and missing ones become NaN, times become seconds since 1970, durations become seconds, arrays of
+            characters become strings, and categories become codes into `dataset.column(name).categories`. False gives
+            the numbers as they are stored.
         offsets: The path of n + 1 offsets, which cut this flat dataset into n rows of varying length.
         fields: The members of a compound type to take, side by side on a last axis.
+        categories: The names to number from 0, so that datasets of other files agree. It also gives codes for strings
+            and numbers that are stored as such. A missing value is -1, and one that isn't listed is a `DataError`.
+        join: `"position"` joins files, and the parts of a sum, although their genes, coordinates or units differ.
 
     `Column.SOURCE` gives a sample's position in `dataset.sources`, and `Column.ROW` its row there, or for
     patches the origin, as a vector.
@@ -61,9 +68,11 @@ class Column:
     attribute: str | None = None
     ragged: bool = False
     select: Any = field(default=None, hash=False)
-    decode: bool | None = None
+    decode: bool = True
     offsets: str | None = None
     fields: Sequence[str] | None = None
+    categories: Sequence[Any] | None = None
+    join: Literal["position"] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str) or not self.path:
@@ -81,8 +90,14 @@ class Column:
             raise ValueError("A whole dataset or an attribute has no rows, so it takes neither select nor offsets.")
         if self.offsets is not None and not (isinstance(self.offsets, str) and self.offsets):
             raise TypeError(f"offsets must be the path of a dataset, not {self.offsets!r}.")
-        if self.decode and (self.attribute is not None or self.fields is not None or self.dtype is bytes):
-            raise ValueError("decode is for datasets of numbers, so it goes with none of attribute, fields and bytes.")
+        if self.decode not in (True, False):
+            raise ValueError(f"decode must be True or False, not {self.decode!r}.")
+        if self.join not in (None, "position"):
+            raise ValueError(f'join must be "position" or None, not {self.join!r}.')
+        if self.categories is not None and (not self.decode or self.fields is not None or self.dtype is bytes):
+            raise ValueError(
+                "categories numbers decoded values, so it goes with none of decode=False, fields and bytes."
+            )
         as_patch(self.window)
         if self.dtype is not bytes:
             as_dtype(self.dtype)
@@ -93,6 +108,12 @@ class Column:
             object.__setattr__(self, "select", _plain_index(self.select))
         if self.fields is not None:
             object.__setattr__(self, "fields", _member_names(self.fields, self.dtype))
+        if self.categories is not None:
+            object.__setattr__(self, "categories", _category_names(self.categories))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle keeps its meaning, and one that has None for `decode` stands for the stored numbers.
+        vars(self).update(state, decode=bool(state.get("decode")))
 
 
 class Identity(Column):
@@ -101,6 +122,11 @@ class Identity(Column):
 
 def has_rows(column: Column) -> bool:
     return not (column.whole or column.attribute is not None)
+
+
+def is_decoded(column: Column) -> bool:
+    """Return whether a column follows its dataset's attributes, which bear on neither bytes nor members."""
+    return column.decode and column.dtype is not bytes and column.fields is None
 
 
 def _plain_index(index: Any) -> Any:
@@ -119,6 +145,16 @@ def _member_names(fields: Sequence[str], dtype: Any) -> tuple[str, ...]:
     names = (fields,) if isinstance(fields, str) else tuple(fields)
     if not names or not all(isinstance(name, str) for name in names) or dtype is bytes:
         raise ValueError(f"fields must name members of a compound type that are numbers, not {fields!r}.")
+    return names
+
+
+def _category_names(categories: Any) -> tuple[Any, ...]:
+    if isinstance(categories, str | bytes | Set) or not isinstance(categories, Iterable):
+        raise TypeError(f"categories must be a list of names, in the order of their codes, not {categories!r}.")
+    names = tuple(name.item() if isinstance(name, np.generic) else name for name in categories)
+    for name, count in Counter(names).items():
+        if count > 1 or not isinstance(name, str | Real) or name != name:
+            raise ValueError(f"categories must be strings or numbers, each once and none missing, but it has {name!r}.")
     return names
 
 
@@ -147,4 +183,5 @@ def as_dtype(dtype: Any) -> np.dtype[Any] | None:
     return np.dtype(found.str)
 
 
-Column.SOURCE, Column.ROW = Identity("source", whole=True), Identity("row", whole=True)
+Column.SOURCE = Identity("source", whole=True, decode=False)
+Column.ROW = Identity("row", whole=True, decode=False)

@@ -1,5 +1,6 @@
 """Many HDF5 files as one dataset."""
 
+import copy
 import functools
 import operator
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from torchdata_ext.core import fetch
+from torchdata_ext.core.agreement import Meanings, other_codes, renumbered_keys
 from torchdata_ext.core.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
@@ -20,18 +22,20 @@ from torchdata_ext.core.batch_dataset import (
     Whole,
     as_batch,
     ignore_position,
+    overrides,
     read_alone,
 )
+from torchdata_ext.core.batches import check_concatenation
 from torchdata_ext.core.blocks import Blocks
 from torchdata_ext.core.columns import LazyColumn, Values
 from torchdata_ext.core.derived import Divisible
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.indices import row_numbers
 from torchdata_ext.core.memory import Array
+from torchdata_ext.core.options import refuse_option
 from torchdata_ext.core.paths import PathLike
 from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.stacking import Stacked, Transform, identity_of, steps_of
-from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.column import Column, as_patch, is_patch
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.indexing import open_index
@@ -39,8 +43,10 @@ from torchdata_ext.hdf5.index.layout import kind_of
 from torchdata_ext.hdf5.index.scan import default_keys
 from torchdata_ext.hdf5.index.sources import Source, as_patterns
 from torchdata_ext.hdf5.samples import summary, values
+from torchdata_ext.hdf5.samples.categories import listings_of
 from torchdata_ext.hdf5.samples.fields import Field
 from torchdata_ext.hdf5.samples.frame import Frame, Recipe
+from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims
 from torchdata_ext.hdf5.samples.where import Where
 from torchdata_ext.kernels import extension
 from torchdata_ext.storage import anywhere
@@ -74,9 +80,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             leading axes of each dataset, numbered in C order within a source.
         stride: The distance from one sample to the next, on every axis or as a tuple for each.
         cover: On each axis, add one more window flush with the far edge if the stride leaves a rest.
-        continuous: The sources are one long series, and windows cross from one into the next.
+        continuous: The sources are one long series, and windows cross from one into the next. If the files
+            have times, these must run on from one source to the next.
         where: A function that takes a mapping from name to one source's whole column, and returns a mask of the
-            rows to keep.
+            rows to keep. The columns are decoded, and categories are their names.
         transform: A function that maps a sample to a sample, or a list of them, which are applied in order.
         batch_transform: A function that maps a batch to a batch, after `transform`. In a sum, it gets one batch from
             all the parts that have this same function and whose samples stack.
@@ -123,7 +130,13 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             keys = default_keys(paths, patterns, locking) if keys is None else keys
             self._form = dict if isinstance(keys, Mapping) else str if isinstance(keys, Key) else tuple
             names, columns = _named_columns(keys)
-            index = open_index(paths, columns, patterns, Files(locking=locking, use_mmap=mmap, store=store), began)
+            file_set = Files(locking=locking, use_mmap=mmap, store=store)
+            index = open_index(paths, columns, patterns, file_set, began, continuous=bool(continuous))
+            # Before shapes are compared, since other genes or another grid are the better explanation.
+            claims = [
+                agreed_claims(parts, column, () if continuous else (as_patch(column.window) or patch)[1:])
+                for parts, column in zip(index.parts, columns, strict=True)
+            ]
             places = patch if is_patch(window) else next(iter(patch), None)
             steps = strides if isinstance(stride, Sequence) else strides[0]
             recipe = Recipe(names, columns, places, steps, bool(cover), bool(continuous), cache_bytes)
@@ -132,8 +145,22 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             if field.pad is not None and self._form is dict and f"{name}_mask" in names:
                 raise ValueError(f"Padding {name!r} adds '{name}_mask', which is already a key.")
         self._stackable = all(field.is_stackable for field in frame.fields)
+        self._needs_lists = any(field.needs_list for field in frame.fields)
+        self._meanings = {}
+        for number, (name, column, field) in enumerate(zip(names, columns, frame.fields, strict=True)):
+            if claims[number] or field.categories is not None:
+                listings, is_given = listings_of(index.parts[number]), column.categories is not None
+                meaning = KeyMeaning(name, claims[number], listings, field.categories, is_given)
+                self._meanings[self._places()[number]] = meaning
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is ConcatHDF5Dataset:  # A subclass may keep its arguments under their names.
+            refuse_option(name, [self])
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
+        if self._meanings:
+            check_concatenation(self)
         return self._frame.length
 
     @property
@@ -223,9 +250,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             return _transformed(each(), steps, frame, indices, on_sample)
         if self._stackable:
             return Stacked(self._shaped(list(map(torch.from_numpy, columns))), len(indices), each)
-        # Text and ragged values stay lists in our batches, which isn't what a collate function makes of them.
-        if as_one or self.batch_transform is not None:
-            return Stacked(self._shaped(list(map(values.to_batch, columns))), len(indices), each)
+        # Text stays a list in our batches, which isn't quite what a collate function makes of it.
+        if as_one or self._needs_lists or self.batch_transform is not None:
+            batch = self._shaped(list(map(values.to_batch, columns)))
+            return Stacked(batch, len(indices), each, has_lists=self._needs_lists)
         return each()
 
     def _shaped(self, found: Sequence[Any]) -> Any:
@@ -257,12 +285,27 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         joint = whole.memo.get(likeness)
         if joint is None or not all(map(joint.spans.__contains__, needed)):
             found = [part._frame for part in whole.datasets() if isinstance(part, ConcatHDF5Dataset)]
-            _warn_of_other_categories(self._frame, found)
             frames = list(dict.fromkeys([*(frame for frame in found if frame.likeness == likeness), *needed]))
             starts = np.cumsum([0, *(frame.length for frame in frames)]).tolist()
             frame = frames[0] if len(frames) == 1 else Frame.joined(frames)
             joint = whole.memo[likeness] = _Joint(frame, dict(zip(frames, map(range, starts, starts[1:]), strict=True)))
         return joint
+
+    def _places(self) -> Sequence[Hashable]:
+        """Return where each key is in a sample, by which it is matched with those of other parts of a sum."""
+        return self._frame.names if self._form is dict else range(len(self._frame.names))
+
+    def _renumbered(self, whole: Meanings) -> "ConcatHDF5Dataset":
+        keys = renumbered_keys(self._meanings, whole)
+        is_subclassed = overrides(self, "__getitem__", "__getitems__")
+        if is_subclassed or steps_of(self.transform) or self.batch_transform is not None:
+            raise other_codes(whole[keys[0]].name, "a part's own code or transform may count on those that it has")
+        places = enumerate(self._places())
+        categories = {number: whole[place].categories or [] for number, place in places if place in keys}
+        twin = copy.copy(self)
+        twin._frame = self._frame.renumbered(categories)
+        twin._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
+        return twin
 
     def _before_workers(self, whole: Whole | None) -> None:
         (self._frame if whole is None else self._joint([self._frame], whole).frame).list_chunks()
@@ -284,6 +327,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             note = (
                 f"The boundaries between sources cost {counted(lost, 'window')}. If the sources are one series, "
                 f"continuous=True lets windows cross them.\n{note}"
+            )
+        if short := self._frame.short_sources:
+            note = (
+                f"Sources that are shorter than the window give no samples: {short:,} of {len(self.sources):,}.\n{note}"
             )
         return Sheet(title, ("key", "sample", "storage", "read path"), rows, note)
 
@@ -308,17 +355,6 @@ def _without_handles(files: Any) -> Any:
                 f"h5py.{type(entry).__name__}, because each worker has to open it for itself."
             )
     return files if is_one else entries
-
-
-def _warn_of_other_categories(frame: Frame, parts: Iterable[Frame]) -> None:
-    """Warn if the codes of a column mean something else in another part of the same sum."""
-    for name, field in frame.outputs:
-        others = (dict(part.outputs).get(name) for part in parts) if field.categories is not None else ()
-        if any(other is not None and other.categories != field.categories for other in others):
-            warn(
-                f"The parts of this sum have different categories for {name!r}, so their codes disagree. Open all the "
-                "files as one dataset, and divide it with subset()."
-            )
 
 
 def _transformed(

@@ -34,6 +34,8 @@ def plot(subject: Any, *, indices: Sequence[int] | None = None) -> Picture:
         return _lengths(subject)
     if isinstance(subject, DataLoader):
         return _timeline(subject)
+    if isinstance(subject, Mapping):
+        raise TypeError("plot takes a dataset, and not a dict. For a batch, pass one of its values, as in batch[key].")
     if not (hasattr(subject, "__getitem__") and hasattr(subject, "__len__")):
         raise TypeError(f"plot takes a dataset, a BucketBatchSampler or our DataLoader, not {type(subject).__name__}.")
     if indices is None:

@@ -1,45 +1,57 @@
 """What a writer says that its stored numbers stand for: CF's attributes, and anndata's categories and masks."""
 
+import contextlib
 import posixpath
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.warning import warn
+from torchdata_ext.hdf5.index import netcdf
 from torchdata_ext.hdf5.index.links import note_links
-from torchdata_ext.hdf5.index.parts import Parts
+from torchdata_ext.hdf5.index.opening import attribute_names, read_whole, text_of
+from torchdata_ext.hdf5.index.times import TimeUnits
 
 _SINCE = re.compile(r"\s*([A-Za-z]+)\s+since\s+([-+]?\d.*)", re.DOTALL)
-_CF_NAMES = (b"scale_factor", b"add_offset", b"units", b"dtype")
-_DECODING_NAMES = (*_CF_NAMES, b"_FillValue", b"missing_value", b"_Unsigned", b"calendar")
+_FILLS = ("_FillValue", "missing_value")
+_CF_NAMES = frozenset({"scale_factor", "add_offset", "units", "dtype", "_Unsigned", "calendar", *_FILLS})
+_SIGNS = _CF_NAMES | netcdf.MARKS | {"categories", "_Encoding"}
+"""A dataset that has none of these attributes is not coded, unless the group around it says so."""
 
 
 class Packing(NamedTuple):
-    """A packing holds the attributes of the CF conventions that bear on a dataset's values."""
+    """A packing holds the attributes of the CF conventions that bear on a dataset's numbers."""
 
     scale: Any = None
     offset: Any = None
     fills: tuple[Any, ...] = ()
     unsigned: str = ""
     """"true" or "false" if the stored type has the wrong sign, as in netCDF-3's types."""
-    time: tuple[str, str, str] | None = None
-    """The unit, the date that it counts from, and the calendar. A duration has only the unit."""
+    time: TimeUnits | None = None
     is_bool: bool = False
+
+    @property
+    def rescales(self) -> bool:
+        return self.scale not in (None, 1) or self.offset not in (None, 0)
 
 
 class Categories(NamedTuple):
     """Categories are what the codes 0, 1, 2 and so on stand for in one source."""
 
     names: tuple[Any, ...]
+    is_ordered: bool = False
 
 
-class Characters(NamedTuple):
-    """This says that the last axis holds the characters of a string, as in netCDF's arrays of `char`."""
+class Text(NamedTuple):
+    """This says how to make strings of a netCDF variable's text."""
 
     encoding: str
+    is_characters: bool
+    """Whether the last axis holds the characters of a string, as in an array of `char`."""
+    fills: tuple[str, ...]
 
 
 class Missing(NamedTuple):
@@ -48,44 +60,72 @@ class Missing(NamedTuple):
     bits: bytes
 
 
+class Positions(NamedTuple):
+    """This stands for a netCDF dimension without coordinates, whose values are the positions along it."""
+
+    size: int
+
+
+Coding = Packing | Categories | Text | Missing | Positions
+
+
 def is_nullable(group: h5py.Group) -> bool:
     return text_of(group.attrs.get("encoding-type", "")).startswith("nullable") and {"values", "mask"} <= group.keys()
 
 
-def text_of(value: Any) -> str:
-    """Return an attribute as text, however its writer stored that."""
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+def coding_of(
+    file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, names: set[str] | None = None, *, is_member: bool = False
+) -> Coding | None:
+    """Return a dataset's coding, or None if its values are what is stored.
+
+    Args:
+        names: Those of its attributes, if they are known.
+        is_member: The key names the group around the dataset, which is thus known to stand for one array.
+    """
+    if name.endswith(("codes", "values")) and (coding := _of_group(file, name, dataset, is_member)) is not None:
+        return coding
+    names = attribute_names(dataset) if names is None else names
+    is_netcdf = not netcdf.MARKS.isdisjoint(names) or (not dataset.rank and h5py.h5a.exists(file.id, b"_NCProperties"))
+    if _SIGNS.isdisjoint(names) and not is_netcdf:
+        return None
+    node = h5py.Dataset(dataset)
+    if "NAME" in names and netcdf.is_bare(node):
+        return Positions(netcdf.size_of(node))
+    if "categories" in names and isinstance(listed := node.attrs["categories"], h5py.Reference):
+        return _categories(node.file[listed], node.file[listed])  # As anndata wrote them before 0.8.
+    found = {one: node.attrs[one] for one in names & _CF_NAMES}
+    if h5py.check_string_dtype(node.dtype):
+        return _text(node, found) if is_netcdf else None
+    if node.dtype.base.kind not in "iufc":
+        return None
+    if is_netcdf:
+        found = _units_of_bounds(node, posixpath.basename(name)) | found
+        if node.dtype.kind == "f":
+            found.setdefault("_FillValue", netcdf.DEFAULT_FILL)
+    return _packing(found, f"{name!r} in {file.filename}")
 
 
-def coding_of(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, decode: bool) -> Any:
-    """Return a dataset's coding. Without `decode`, that is only as much as a warning needs."""
+def _of_group(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, is_member: bool) -> Coding | None:
     parent, last = posixpath.split(name)
-    if last == "codes" and "categories" in file[parent or "/"]:
+    group = file[parent or "/"]
+    if last == "codes" and (is_member or text_of(group.attrs.get("encoding-type", "")) == "categorical"):
         note_links(file, listing := posixpath.join(parent, "categories"))
         if isinstance(file[listing], h5py.Group):
-            note_links(file, f"{listing}/values")
-        return _categories(file[listing])
-    if last == "values" and is_nullable(file[parent or "/"]):
+            note_links(file, listing := f"{listing}/values")
+        return _categories(file[listing], group)
+    if last == "values" and is_nullable(group):
         return _missing(file, posixpath.join(parent, "mask"), dataset.shape)
-    if decode and dataset.dtype.kind in "SO":
-        return _characters(h5py.Dataset(dataset))
-    if not h5py.h5a.get_num_attrs(dataset):
-        return None
-    names = [one.decode() for one in (_DECODING_NAMES if decode else _CF_NAMES) if h5py.h5a.exists(dataset, one)]
-    found = _units_of_bounds(h5py.Dataset(dataset), last) if decode and "units" not in names else {}
-    if not (names or found or h5py.h5a.exists(dataset, b"categories")):
-        return None
-    attributes = h5py.Dataset(dataset).attrs
-    if isinstance(listed := attributes.get("categories"), h5py.Reference):  # As anndata wrote them before 0.8.
-        return _categories(file[listed])
-    return _packing(found | {one: attributes[one] for one in names}, file.filename, name)
+    return None
+
+
+def _categories(listing: h5py.Dataset, holder: h5py.HLObject) -> Categories:
+    names = tuple(text_of(name) if isinstance(name, bytes) else name for name in read_whole(listing).tolist())
+    return Categories(names, bool(holder.attrs.get("ordered", False)))
 
 
 def _missing(file: h5py.File, name: str, shape: tuple[int, ...]) -> Missing:
     note_links(file, name)
-    mask = file[name][...]
+    mask = read_whole(file[name])
     if mask.shape != shape or mask.ndim != 1:
         raise DataError(
             f"{file.filename}: {name!r} has the shape {mask.shape}, and its values {shape}. Write it again."
@@ -93,79 +133,74 @@ def _missing(file: h5py.File, name: str, shape: tuple[int, ...]) -> Missing:
     return Missing(np.packbits(mask).tobytes() if mask.any() else b"")
 
 
-def _dimension(dataset: h5py.Dataset, axis: int) -> h5py.Dataset | None:
-    """Return the dataset that stands for one of a netCDF variable's dimensions."""
-    references = dataset.attrs.get("DIMENSION_LIST", ())
-    return dataset.file[references[axis][0]] if len(references) and len(references[axis]) else None
+def _text(dataset: h5py.Dataset, found: Mapping[str, Any]) -> Text | None:
+    fills = tuple(text_of(fill) for name in _FILLS for fill in _values(found.get(name, ())))
+    text = Text(text_of(dataset.attrs.get("_Encoding", "utf-8")), has_characters(dataset), fills)
+    return None if text == ("utf-8", False, ()) else text
 
 
-def _characters(dataset: h5py.Dataset) -> Characters | None:
+def has_characters(dataset: h5py.Dataset) -> bool:
     """As in xarray, the last axis counts characters unless it has coordinates, or serves another purpose too."""
     if dataset.dtype != "S1" or not dataset.shape:
-        return None
-    if (dimension := _dimension(dataset, -1)) is not None:
-        users = [(dataset.file[user], axis) for user, axis in dimension.attrs.get("REFERENCE_LIST", ())]
-        is_bare = "not a netCDF variable" in text_of(dimension.attrs.get("NAME", ""))
-        if not is_bare or any(user.dtype.kind != "S" or axis != user.ndim - 1 for user, axis in users):
-            return None
-    return Characters(text_of(dataset.attrs.get("_Encoding", "utf-8")))
+        return False
+    if (scale := netcdf.scale_of(dataset, -1)) is None:
+        return dataset.is_scale  # netCDF attaches no dimensions to a coordinate variable.
+    users = netcdf.users_of(scale)
+    return netcdf.is_bare(scale) and all(user.dtype.kind == "S" and axis == user.ndim - 1 for user, axis in users)
 
 
 def _units_of_bounds(dataset: h5py.Dataset, name: str) -> dict[str, Any]:
     """Return the units and calendar of the coordinate whose bounds this dataset holds, since CF lets it omit them."""
-    if dataset.ndim != 2 or (coordinate := _dimension(dataset, 0)) is None:
+    if dataset.ndim != 2 or (coordinate := netcdf.scale_of(dataset, 0)) is None:
         return {}
     is_bounds = text_of(coordinate.attrs.get("bounds", "")) == name
     return {one: coordinate.attrs[one] for one in ("units", "calendar") if is_bounds and one in coordinate.attrs}
 
 
-def _categories(node: Any) -> Categories:
-    values = (node["values"] if isinstance(node, h5py.Group) else node)[...].tolist()
-    return Categories(tuple(text_of(value) if isinstance(value, bytes) else value for value in values))
+def time_units(attributes: Mapping[str, Any]) -> TimeUnits | None:
+    """Return the units of a variable with these attributes, if it holds times, or durations as xarray marks them."""
+    units = text_of(attributes.get("units", ""))
+    if units and text_of(attributes.get("dtype", "")).startswith("timedelta64"):
+        return TimeUnits(units.lower())
+    if (since := _SINCE.match(units)) is None:
+        return None
+    return TimeUnits(since[1].lower(), since[2].strip(), text_of(attributes.get("calendar", "standard")).lower())
 
 
-def _packing(found: dict[str, Any], path: str, key: str) -> Packing | None:
-    def numbers(name: str) -> list[Any]:
-        values = np.asarray(found.get(name, ())).reshape(-1)
-        if values.dtype.kind in "SUO" and values.size:  # Some writers give numbers as text.
-            try:
-                values = np.array([float(text_of(value)) for value in values])
-            except ValueError:
-                text = f"{path}: the {name} of {key!r} is {text_of(values)!r}, which is no number. Use decode=False."
-                raise DataError(text) from None
-        return list(values)
+def _values(attribute: Any) -> list[Any]:
+    return [] if isinstance(attribute, h5py.Empty) else list(np.ravel(attribute))
 
-    since = _SINCE.match(text_of(found.get("units", "")))
-    calendar = text_of(found.get("calendar", "standard")).lower()
-    time = (since[1].lower(), since[2].strip(), calendar) if since else None
-    if text_of(found.get("dtype", "")).startswith("timedelta64") and "units" in found:  # As xarray marks durations.
-        time = text_of(found["units"]).lower(), "", ""
+
+def _numbers(attribute: Any) -> list[Any]:
+    """Return the numbers in an attribute. Some writers give them as text, and a word such as "none" holds none."""
+    numbers = []
+    for value in _values(attribute):
+        if isinstance(value, str | bytes):
+            for word in re.split(r"[\s,]+", text_of(value)):
+                with contextlib.suppress(ValueError):
+                    numbers.append(np.float64(re.sub(r"(?<=[\d.])[fF]$", "", word)))
+        elif np.asarray(value).dtype.kind in "iuf":
+            numbers.append(value)
+    return numbers
+
+
+def _packing(found: Mapping[str, Any], where: str) -> Packing | None:
+    def factor(name: str) -> Any:
+        if name not in found:
+            return None
+        if len(numbers := set(_numbers(found[name]))) != 1:
+            raise DataError(
+                f"The {name} of {where} is {text_of(found[name])!r}, which is not one number. "
+                "Column(decode=False) gives the numbers as they are stored."
+            )
+        return numbers.pop()
+
     packing = Packing(
-        scale=next(iter(numbers("scale_factor")), None),
-        offset=next(iter(numbers("add_offset")), None),
-        fills=tuple(one for one in numbers("_FillValue") + numbers("missing_value") if not np.isnan(one)),
+        scale=factor("scale_factor"),
+        offset=factor("add_offset"),
+        fills=tuple(fill for name in _FILLS for fill in _numbers(found.get(name, ())) if not np.isnan(fill)),
         unsigned=text_of(found.get("_Unsigned", "")).lower(),
-        time=time,
+        time=time_units(found),
         is_bool=text_of(found.get("dtype", "")) == "bool",
     )
     return None if packing == Packing() else packing
-
-
-def warn_if_raw(parts: Parts) -> None:
-    """Warn if a column that is not decoded is packed, or has numbers that mean other things from source to source."""
-    problem = None
-    first, kept = next(iter(parts.codings.items()), (0, None))
-    for source, coding in parts.codings.items():
-        if isinstance(coding, Packing) and (coding.scale not in (None, 1) or coding.offset not in (None, 0)):
-            problem = f"{parts.where(source)} is packed with scale_factor and add_offset"
-        elif isinstance(coding, Missing) and coding.bits:
-            problem = f"{parts.where(source)} has missing values, with placeholders in their stead"
-        elif isinstance(coding, Categories) and coding != kept:
-            problem = f"{parts.where(first)} and {parts.where(source)} number their categories differently"
-        elif isinstance(coding, Packing) and isinstance(kept, Packing) and coding.time != kept.time:
-            problem = f"{parts.where(first)} and {parts.where(source)} count time in different units"
-        if problem:
-            return warn(
-                f"{problem}, and you will get the raw numbers. Column({parts.key!r}, decode=True) gives the values "
-                "that they stand for, and decode=False keeps them raw without this warning."
-            )

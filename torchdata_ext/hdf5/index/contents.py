@@ -22,9 +22,6 @@ class Remarks(NamedTuple):
     is_unmatched: bool
     missing: list[str]
     """The patterns of `groups` that match nothing."""
-    warnings: list[str]
-    genes: str
-    """A digest of the genes of its single-cell matrices, if it has any."""
 
 
 class Placed(NamedTuple):
@@ -38,6 +35,7 @@ class Placed(NamedTuple):
     shapes: list[tuple[int, ...]]
     widths: list[int]
     codings: dict[int, Any]
+    descriptions: dict[int, Any]
     others: dict[str, "Placed"]
 
 
@@ -93,6 +91,7 @@ def _joined_column(some: Sequence[Placed], files: list[list[int]]) -> Placed:
         [shape for one in some for shape in one.shapes],
         [width for one in some for width in one.widths],
         {first + source: coding for first, one in firsts for source, coding in one.codings.items()},
+        {first + source: described for first, one in firsts for source, described in one.descriptions.items()},
         {role: _joined_column([one.others[role] for one in some], files) for role in some[0].others},
     )
 
@@ -128,5 +127,6 @@ def _column_of(column: Placed, own: slice, files: dict[int, int]) -> Placed:
         column.shapes[own],
         column.widths[own],
         among(column.codings),
+        among(column.descriptions),
         {role: _column_of(other, own, files) for role, other in column.others.items()},
     )

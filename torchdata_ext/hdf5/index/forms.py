@@ -7,8 +7,8 @@ import h5py
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column, has_rows
-from torchdata_ext.hdf5.index.codings import is_nullable, text_of
-from torchdata_ext.hdf5.index.opening import open_dataset
+from torchdata_ext.hdf5.index.codings import is_nullable
+from torchdata_ext.hdf5.index.opening import open_dataset, text_of
 
 
 class Form(NamedTuple):
@@ -18,6 +18,11 @@ class Form(NamedTuple):
     others: dict[str, str]
     width: int | None = None
     """The length of a dense row, if this is a sparse matrix."""
+
+
+def is_by_cells(matrix: h5py.Group) -> bool:
+    """Return whether a sparse matrix is 10x Genomics', whose columns are cells. Anyone else's rows are the samples."""
+    return "shape" in matrix and "encoding-type" not in matrix.attrs
 
 
 def group_form(column: Column, group: h5py.Group, name: str, path: str) -> Form | None:
@@ -41,32 +46,34 @@ def group_form(column: Column, group: h5py.Group, name: str, path: str) -> Form 
     if shape[major] != lines or group["data"].shape != group["indices"].shape or group["data"].ndim != 1:
         raise DataError(f"{path}: the parts of the sparse matrix {name!r} don't fit its shape {shape}. Write it again.")
     if major != column.axis % 2:
-        raise DataError(
-            f"{path}: {name!r} is a sparse matrix stored by {('rows (CSR)', 'columns (CSC)')[major]}, so only those "
-            f"can be read one by one. Column(axis={major}) does that; or convert it with {('tocsc', 'tocsr')[major]}()."
-        )
+        if major == 0:
+            problem = "rows (CSR), so only those can be read one by one. Leave out axis=, or convert it with tocsc()"
+        elif is_by_cells(group):
+            problem = "columns (CSC), and as 10x Genomics writes it, those are the cells. Read it with Column(axis=1)"
+        else:
+            problem = "columns (CSC), so its rows can't be read one by one. Convert it with tocsr() and write it again"
+        raise DataError(f"{path}: {name!r} is a sparse matrix stored by {problem}.")
     others = {"offsets": posixpath.join(name, "indptr"), "indices": posixpath.join(name, "indices")}
     return Form(posixpath.join(name, "data"), others, shape[1 - major])
 
 
-def check_offsets(
-    file: h5py.File, name: str, path: str, flat_name: str, flat_rows: int, *, is_whole: bool
-) -> list[str]:
-    """Check that a dataset can be the n + 1 offsets into a flat one.
-
-    With `is_whole`, return a warning if they stop short of its end.
-    """
+def check_offsets(file: h5py.File, name: str, path: str, flat_name: str, flat_rows: int, *, is_sparse: bool) -> None:
+    """Check that a dataset is the n + 1 offsets into a flat one. A sparse matrix may have room to spare at its end."""
     offsets = h5py.Dataset(open_dataset(file, name, path))
     if offsets.dtype.kind not in "iu" or offsets.ndim != 1 or not len(offsets):
         raise DataError(
             f"{path}: {name!r} is {offsets.dtype}{list(offsets.shape or ())}, but offsets are n + 1 integers in a row."
         )
-    last = int(offsets[-1])
+    first, last = int(offsets[0]), int(offsets[-1])
     if last > flat_rows:
         raise DataError(f"{path}: {name!r} ends at {last:,}, but {flat_name!r} has only {flat_rows:,} rows.")
-    if last < flat_rows and is_whole:
-        return [
-            f"{path}: {name!r} ends at {last:,}, so the rest of the {flat_rows:,} rows of {flat_name!r} is in no "
-            "sample. offsets= takes n + 1 offsets for n samples, not their starts alone or their lengths."
-        ]
-    return []
+    lacking = []
+    if first != 0:
+        lacking.append(f"the first offset, 0, and begins at {first:,}")
+    if last < flat_rows and not is_sparse:
+        lacking.append(f"the last offset, {flat_rows:,}, and ends at {last:,}")
+    if lacking:
+        raise DataError(
+            f"{path}: {name!r} lacks {', and '.join(lacking)}, so some rows of {flat_name!r} would be in no sample. "
+            "Write n + 1 offsets for n samples, and not their starts, ends or lengths alone."
+        )

@@ -1,6 +1,7 @@
 """From a dataset's files to its index, through the store: only the files that it doesn't know are scanned."""
 
 import functools
+import glob
 import json
 import os
 from collections import Counter
@@ -11,18 +12,16 @@ from typing import Any
 import h5py
 
 from torchdata_ext.core.display import listing
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
-from torchdata_ext.core.warning import warn
-from torchdata_ext.hdf5.column import Column, Identity
+from torchdata_ext.hdf5.column import Column, Identity, is_decoded
 from torchdata_ext.hdf5.index import contents, plain
-from torchdata_ext.hdf5.index.codings import warn_if_raw
 from torchdata_ext.hdf5.index.contents import Contents, Placed
 from torchdata_ext.hdf5.index.files import Files
-from torchdata_ext.hdf5.index.genes import warn_if_genes_differ
 from torchdata_ext.hdf5.index.opening import open_file
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.scan import Index, Scan, no_match
-from torchdata_ext.hdf5.index.sources import Groups, Sources, patterns_for
+from torchdata_ext.hdf5.index.sources import Groups, Source, Sources, patterns_for
 from torchdata_ext.storage import anywhere
 from torchdata_ext.storage.indexing import Indexer
 from torchdata_ext.storage.remote.urls import is_url, origin
@@ -44,7 +43,7 @@ def libraries() -> tuple[str, ...]:
 def _scanned_options(column: Column) -> Any:
     """Return the options of a column that a scan looks at. The others may differ from one open to the next."""
     asked = column.path, column.align, int(column.axis), column.whole, column.attribute, column.decode, column.offsets
-    return isinstance(column, Identity), column.dtype is bytes, *asked
+    return isinstance(column, Identity), column.dtype is bytes, is_decoded(column), column.join, *asked
 
 
 def _holder(column: Column, path: str) -> str:
@@ -66,14 +65,16 @@ class _Indexer(Indexer[Contents]):
 
     package = "hdf5"
 
-    def __init__(self, paths: list[str], columns: Sequence[Column], groups: Groups | None, files: Files) -> None:
-        self._columns, self._groups, self._files = columns, groups, files
+    def __init__(
+        self, paths: list[str], columns: Sequence[Column], groups: Groups | None, files: Files, continuous: bool
+    ) -> None:
+        self._columns, self._groups, self._files, self._continuous = columns, groups, files, continuous
         self._asked: list[tuple[Sequence[str] | None, list[str]]] = []
         """Each file's patterns and holders, if they come from a user's function."""
         if callable(groups) or any(column.file is not None for column in columns):
             self._asked = list(map(self._ask, paths))
         variants = [digest(json.dumps(asked)) for asked in self._asked] or [""] * len(paths)
-        options = list(map(_scanned_options, columns)), None if callable(groups) else groups
+        options = list(map(_scanned_options, columns)), None if callable(groups) else groups, continuous
         setting = libraries() if files.store else (), list(map(os.environ.get, _VARIABLES))
         super().__init__(files.store, (options, setting), paths, variants)
         self._written = _files_being_written() if files.store else set()
@@ -93,7 +94,7 @@ class _Indexer(Indexer[Contents]):
     def scan(self, number: int) -> Contents:
         path = self.names[number]
         asked: Any = self._asked[number] if self._asked else (self._groups, [path] * len(self._columns))
-        return Scan(self._columns, self._files.locking).run(path, *asked)
+        return Scan(self._columns, self._files.locking, self._continuous).run(path, *asked)
 
     def join(self, pieces: Sequence[Contents]) -> Contents:
         return contents.joined(pieces)
@@ -120,44 +121,61 @@ def _files_being_written() -> set[int]:
     return {os.stat(name).st_ino for name in names if os.path.exists(name)}
 
 
-def open_index(paths: list[str], columns: Sequence[Column], groups: Groups | None, files: Files, began: float) -> Index:
-    """Index these files, add them to `files`, and warn of what is odd in them. The open `began` at that time."""
-    found = _Indexer(paths, columns, groups, files).run(began)
-    if groups is not None and not found.sources:
-        raise no_match(paths, groups, files.locking)
+def open_index(
+    paths: list[str], columns: Sequence[Column], groups: Groups | None, files: Files, began: float, *, continuous: bool
+) -> Index:
+    """Index these files, and add them to `files`. The open `began` at that time."""
+    found = _Indexer(paths, columns, groups, files, continuous).run(began)
+    if groups is not None:
+        if not found.sources:
+            raise no_match(paths, groups, files.locking)
+        _check_groups(paths, found.remarks, groups)
+    return _index(found, files)
+
+
+def index_of_source(source: Source, column: Column, locking: bool | None) -> Index:
+    """Index one more column of one source."""
+    patterns = [glob.escape(source.group)] if source.group else None
+    found = Scan([column], locking).run(source.file, patterns, [source.file])
+    return _index(found, Files(locking=locking, use_mmap=False))
+
+
+def _index(found: Contents, files: Files) -> Index:
     for stamp in found.stamps:
         files.add(anywhere.reachable(stamp))
     for remarks in found.remarks:
         for file, needed in remarks.needs:
             files.needs.setdefault(remarks.stamps[file], set()).add(remarks.stamps[needed])
-        for text in remarks.warnings:
-            warn(text)
-    if groups is not None:
-        _warn_of_unmatched(paths, found.remarks, callable(groups))
-    warn_if_genes_differ(paths, [remarks.genes for remarks in found.remarks])
     parts = [_parts(column, files, found.sources) for column in found.columns]
-    for column, own in zip(columns, parts, strict=True):
-        if column.decode is None:
-            warn_if_raw(own)
     return Index(files, found.sources, found.lengths.copy(), parts, found.attributes)
 
 
-def _warn_of_unmatched(paths: list[str], remarks: list[contents.Remarks], is_function: bool) -> None:
-    if unmatched := [path for path, own in zip(paths, remarks, strict=True) if own.is_unmatched]:
-        warn(f"Nothing matches groups= in {len(unmatched)} of {len(paths)} files, such as {unmatched[0]}.")
-    # A list may be for all the files together, while a function speaks of each.
+def _check_groups(paths: list[str], remarks: list[contents.Remarks], groups: Groups) -> None:
+    """Refuse to leave out a group or a file. A list is for all the files together, and a function speaks of each."""
+    if callable(groups):
+        for path, own in zip(paths, remarks, strict=True):
+            if own.missing:
+                lost = listing(own.missing, len(own.missing))
+                raise DataError(f"{path} lacks {lost}, which groups= gave for it. Return only names that it has.")
+        return
     absent = Counter(name for own in remarks for name in dict.fromkeys(own.missing))
-    if lost := [name for name, count in absent.items() if is_function or count == len(paths)]:
-        first = next(path for path, own in zip(paths, remarks, strict=True) if own.missing)
-        where = f" {lost[0]!r} is not in {first}." * is_function
-        warn(f"groups= names {listing(lost, len(lost))}, which can't be found and will be left out.{where}")
+    if nowhere := [name for name, count in absent.items() if count == len(paths)]:
+        raise DataError(
+            f"groups= names {listing(nowhere, len(nowhere))}, which neither {paths[0]} nor any other file has. "
+            "Correct the names, or leave them out."
+        )
+    if unmatched := [path for path, own in zip(paths, remarks, strict=True) if own.is_unmatched]:
+        raise DataError(
+            f"Nothing matches groups= in {len(unmatched):,} of {len(paths):,} files, such as {unmatched[0]}. Widen the "
+            "pattern or leave those files out. A function as groups= may return no names for a file."
+        )
 
 
 def _parts(column: Placed, files: Files, sources: Sources) -> Parts:
     parts = Parts(files, sources, column.key)
     parts.layouts = {layout: number for number, layout in enumerate(column.layouts)}
     parts.layout, parts.file, parts.offset, parts.rows = column.entries
-    parts.linked, parts.codings = column.linked, column.codings
+    parts.linked, parts.codings, parts.descriptions = column.linked, column.codings, column.descriptions
     parts.shapes, parts.widths = column.shapes, column.widths
     parts.others = {role: _parts(other, files, sources) for role, other in column.others.items()}
     return parts

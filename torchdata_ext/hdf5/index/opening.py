@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import h5py
+import numpy as np
 
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
+from torchdata_ext.core.memory import Array
+from torchdata_ext.hdf5.index.filters import load_plugin
 from torchdata_ext.hdf5.index.links import FileByUrl, note_links
 from torchdata_ext.storage import facts
 from torchdata_ext.storage.anywhere import open_binary, stamp_of
@@ -107,6 +110,30 @@ def open_dataset(file: h5py.File, name: str, path: str) -> h5py.h5d.DatasetID:
         inside = dataset_names(file[name], _LISTED) if isinstance(found, h5py.h5g.GroupID) else []
         raise DataError(f"{path}: {name!r} is not a dataset. It holds {listing(inside, len(inside)) or 'none'}.")
     return found
+
+
+def read_whole(dataset: h5py.Dataset) -> Array:
+    """Return all of a dataset through h5py, after importing any package that has its filters."""
+    plist = dataset.id.get_create_plist()
+    for number in range(plist.get_nfilters()):
+        load_plugin(plist.get_filter(number)[0])
+    return dataset[...]
+
+
+def attribute_names(dataset: h5py.h5d.DatasetID) -> set[str]:
+    names: list[bytes] = []
+    if h5py.h5a.get_num_attrs(dataset):
+        h5py.h5a.iterate(dataset, names.append, order=h5py.h5.ITER_NATIVE)
+    return {name.decode(errors="surrogateescape") for name in names}
+
+
+def text_of(value: Any) -> str:
+    """Return an attribute as text, however its writer stored that."""
+    if isinstance(value, h5py.Empty):
+        return ""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def read_attribute(file: h5py.File, name: str, attribute: str, path: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.memory import Array
+from torchdata_ext.hdf5.index.descriptions import Description
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.sources import Source
@@ -30,6 +31,8 @@ class Parts(SharesArrays):
         """The length of a dense row in each source, if this holds the values of a sparse matrix."""
         self.codings: dict[int, Any] = {}
         """What the stored numbers stand for, in the sources that say so."""
+        self.descriptions: dict[int, Description] = {}
+        """The units and axes of the values, in the sources that tell them."""
         self.layout = self.file = self.offset = self.rows = np.zeros(0, np.int64)
 
     @classmethod
@@ -40,6 +43,7 @@ class Parts(SharesArrays):
             layouts = np.array([parts.layouts.setdefault(kind, len(parts.layouts)) for kind in one.layouts], np.int64)
             entries.append([layouts[one.layout], files.add_all(one.files)[one.file], one.offset, one.rows])
             parts.linked.update({start + source: name for source, name in one.linked.items()})
+            parts.codings.update({start + source: coding for source, coding in one.codings.items()})
             parts.shapes += one.shapes
             start += len(one.sources)
         parts.layout, parts.file, parts.offset, parts.rows = np.concatenate(entries, axis=1)

@@ -8,14 +8,17 @@ import h5py
 import numpy as np
 
 from torchdata_ext.core.memory import Array
-from torchdata_ext.hdf5.index.codings import Categories, Characters, Missing, Packing
+from torchdata_ext.hdf5.index.codings import Categories, Missing, Packing, Positions, Text
 from torchdata_ext.hdf5.index.contents import Contents, Placed, Remarks
+from torchdata_ext.hdf5.index.descriptions import Description, Dimension, Period
 from torchdata_ext.hdf5.index.layout import Element, Layout
 from torchdata_ext.hdf5.index.sources import Sources
+from torchdata_ext.hdf5.index.times import TimeUnits
 from torchdata_ext.storage.indexing import Unstorable
 from torchdata_ext.storage.local import Stamp
 
-_RECORDS: dict[str, Any] = {one.__name__: one for one in (Layout, Element, Packing, Categories, Characters, Missing)}
+_CODINGS = Packing, TimeUnits, Categories, Text, Missing, Positions
+_RECORDS: dict[str, Any] = {one.__name__: one for one in (Layout, Element, Description, Dimension, Period, *_CODINGS)}
 _TYPES = {one.__name__: one for one in (str, bytes, h5py.Reference, h5py.RegionReference)}
 """The classes that h5py's notes on a dtype may name."""
 
@@ -106,6 +109,9 @@ class _Writer:
                 by_id[id(value)] = known.setdefault(json.dumps(to_plain(value)), len(known))
         return list(known), self.array([by_id[id(value)] for value in values])
 
+    def by_source(self, values: dict[int, Any]) -> Any:
+        return self.array(list(values)), self.repeating(list(values.values()))
+
     def column(self, column: Placed) -> Any:
         return [
             column.key,
@@ -114,7 +120,8 @@ class _Writer:
             [self.array(list(column.linked)), list(column.linked.values())],
             self.repeating(column.shapes),
             self.repeating(column.widths),
-            [self.array(list(column.codings)), self.repeating(list(column.codings.values()))],
+            self.by_source(column.codings),
+            self.by_source(column.descriptions),
             {role: self.column(other) for role, other in column.others.items()},
         ]
 
@@ -137,8 +144,11 @@ def decoded(meta: Any, arrays: dict[str, Array]) -> Contents:
         values = np.fromiter((from_plain(json.loads(text)) for text in known), object, len(known))
         return values[arrays[numbers]].tolist()
 
+    def by_source(sources: str, values: Any) -> dict[int, Any]:
+        return dict(zip(arrays[sources].tolist(), repeated(*values), strict=True))
+
     def column(stored: Any) -> Placed:
-        key, layouts, entries, linked, shapes, widths, codings, others = stored
+        key, layouts, entries, linked, shapes, widths, codings, descriptions, others = stored
         return Placed(
             key,
             list(map(from_plain, layouts)),
@@ -146,7 +156,8 @@ def decoded(meta: Any, arrays: dict[str, Array]) -> Contents:
             dict(zip(arrays[linked[0]].tolist(), linked[1], strict=True)),
             repeated(*shapes),
             repeated(*widths),
-            dict(zip(arrays[codings[0]].tolist(), repeated(*codings[1]), strict=True)),
+            by_source(*codings),
+            by_source(*descriptions),
             {role: column(other) for role, other in others.items()},
         )
 

@@ -1,6 +1,5 @@
 """Opening every file once, to learn where its columns are."""
 
-import contextlib
 import os
 import posixpath
 from array import array
@@ -13,17 +12,20 @@ import numpy as np
 from torchdata_ext.core.display import listing, progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
-from torchdata_ext.hdf5.column import Column, Identity, has_rows
-from torchdata_ext.hdf5.index.codings import coding_of
+from torchdata_ext.hdf5.column import Column, Identity, has_rows, is_decoded
+from torchdata_ext.hdf5.index import netcdf
+from torchdata_ext.hdf5.index.axes import AxisFinder
+from torchdata_ext.hdf5.index.codings import Positions, coding_of
 from torchdata_ext.hdf5.index.contents import Contents, Placed, Remarks
+from torchdata_ext.hdf5.index.descriptions import Description, description_of
 from torchdata_ext.hdf5.index.elsewhere import other_files
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.forms import Form, check_offsets, group_form
-from torchdata_ext.hdf5.index.genes import genes_of
 from torchdata_ext.hdf5.index.layout import Layout, describe, describe_whole, element_of
 from torchdata_ext.hdf5.index.links import note_links
+from torchdata_ext.hdf5.index.members import Member, Stored, as_read
 from torchdata_ext.hdf5.index.opening import (
-    H5PY_ERRORS,
+    attribute_names,
     dataset_names,
     open_dataset,
     open_file,
@@ -31,6 +33,7 @@ from torchdata_ext.hdf5.index.opening import (
     read_attribute,
     reading,
 )
+from torchdata_ext.hdf5.index.pairing import check_members
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.sources import Groups, Source, Sources, matching_groups
 from torchdata_ext.storage import facts
@@ -48,8 +51,11 @@ def default_keys(paths: Sequence[str], groups: Groups | None, locking: bool | No
                 source, node = Source(path, group), file[group or "/"]
                 if isinstance(node, h5py.Dataset):
                     return "."
-                shapes = {key: open_dataset(file, source.name_of(key), path).shape for key in dataset_names(node)}
-                lengths = {key: shape[0] for key, shape in shapes.items() if shape}
+                lengths = {}
+                for key in dataset_names(node):
+                    dataset = h5py.Dataset(open_dataset(file, source.name_of(key), path))
+                    if dataset.shape and not netcdf.is_bare(dataset):
+                        lengths[netcdf.own_name(key)] = dataset.shape[0]
                 if len(set(lengths.values())) > 1:
                     if {"obs", "var"} <= node.keys():
                         raise DataError(_anndata_advice(source, node))
@@ -63,7 +69,7 @@ def default_keys(paths: Sequence[str], groups: Groups | None, locking: bool | No
 def _anndata_advice(source: Source, root: h5py.Group) -> str:
     obs = root["obs"]
     groups = [name for name, node in obs.items() if isinstance(node, h5py.Group)] if isinstance(obs, h5py.Group) else []
-    labels = [f"Column({f'obs/{name}'!r}, decode=True)" for name in groups if name[0] != "_"]
+    labels = [repr(f"obs/{name}") for name in groups if name[0] != "_"]
     keys = ["'X'"] * ("X" in root) + labels[:1]
     example = f", such as keys=[{', '.join(keys)}]" if keys else ""
     return (
@@ -113,6 +119,7 @@ class _Found:
         self.shapes: list[tuple[int, ...]] = []
         self.widths: list[int] = []
         self.codings: dict[int, Any] = {}
+        self.descriptions: dict[int, Description] = {}
         self.others: dict[str, _Found] = {}
 
     def append(self, layout: Layout, file: int, offset: int, rows: int) -> None:
@@ -122,15 +129,28 @@ class _Found:
         entries = np.frombuffer(self.entries, np.int64).reshape(-1, 4).T.copy()
         others = {role: other.placed() for role, other in self.others.items()}
         return Placed(
-            self.key, list(self.layouts), entries, self.linked, self.shapes, self.widths, self.codings, others
+            self.key,
+            list(self.layouts),
+            entries,
+            self.linked,
+            self.shapes,
+            self.widths,
+            self.codings,
+            self.descriptions,
+            others,
         )
 
 
 class Scan:
-    """A scan opens one main file, checks that its columns fit together, and gives its `Contents`."""
+    """A scan opens one main file, checks that its columns fit together, and gives its `Contents`.
 
-    def __init__(self, columns: Sequence[Column], locking: bool | None) -> None:
-        self._columns, self._locking = columns, locking
+    Args:
+        continuous: Whether to note the period that each source covers.
+    """
+
+    def __init__(self, columns: Sequence[Column], locking: bool | None, continuous: bool = False) -> None:
+        self._columns, self._locking, self._continuous = columns, locking, continuous
+        self._finder = AxisFinder()
         self.sources: list[Source] = []
         self.lengths: list[int] = []
         self.parts = [_Found(column.path) for column in columns]
@@ -139,7 +159,6 @@ class Scan:
         self._stamps: list[Stamp] = []
         self._numbers: dict[str, int] = {}
         self._needs: set[tuple[int, int]] = set()
-        self._warnings: list[str] = []
 
     def run(self, path: str, patterns: Sequence[str] | None, holders: list[str]) -> Contents:
         """Scan a file. `holders` has the path of the file that holds each column."""
@@ -149,11 +168,9 @@ class Scan:
             is_unmatched = not names and bool(dataset_names(file, 1))
         for name in progress(names, os.path.basename(path), "group") if len(names) > 1000 else names:
             self._add_source(Source(path, name), holders)
-        genes = "" if patterns else genes_of(file, (column.path for column in self._columns))
         self._open.clear()
-        remarks = Remarks(
-            list(self._numbers.values()), sorted(self._needs), is_unmatched, missing, self._warnings, genes
-        )
+        self._finder = AxisFinder()  # It holds files open.
+        remarks = Remarks(list(self._numbers.values()), sorted(self._needs), is_unmatched, missing)
         lengths, columns = np.array(self.lengths, np.int64), [parts.placed() for parts in self.parts]
         return Contents(self._stamps, Sources.of(path, names), lengths, columns, self.attributes, [remarks])
 
@@ -170,7 +187,7 @@ class Scan:
         return self._open[path]
 
     def _add_source(self, source: Source, holders: list[str]) -> None:
-        main: tuple[str, int] | None = None
+        members = []
         for column, parts, attributes, path in zip(self._columns, self.parts, self.attributes, holders, strict=True):
             if isinstance(column, Identity):
                 continue
@@ -179,26 +196,24 @@ class Scan:
                 if column.attribute is not None:
                     attributes.append(read_attribute(self._file(path), name, column.attribute, path))
                     continue
-                rows = self._add_column(column, parts, source, path, name)
+                member = self._add_column(column, parts, source, path, name)
             if has_rows(column):
-                main = main or (name, rows)
-                if rows != main[1] and not (column.align and rows):
-                    other = repr(name) if path == source.file else f"{name!r} in {path}"
-                    raise DataError(
-                        f"{source.file}: {main[0]!r} has {main[1]:,} rows, but {other} has {rows:,}. "
-                        'If they differ on purpose, see Column\'s align="linspace", axis and whole.'
-                    )
+                members.append(member)
+        if len(members) > 1:
+            with reading(source.file, source.group or "/"):
+                check_members(members, self._finder)
         self.sources.append(source)
-        self.lengths.append(1 if main is None else main[1])
+        self.lengths.append(members[0].rows if members else 1)
 
-    def _add_column(self, column: Column, parts: _Found, source: Source, path: str, name: str) -> int:
-        """Note where a source keeps one column, and return its number of rows."""
+    def _add_column(self, column: Column, parts: _Found, source: Source, path: str, name: str) -> Member:
+        """Note where a source keeps one column, and what it says of its values."""
         file, number = self._file(path), len(self.sources)
         found, form = open_object(file, name, path), None
         if isinstance(found, h5py.h5g.GroupID):
             if found.links.exists(b"shape"):
                 note_links(file, posixpath.join(name, "shape"))
             form = group_form(column, h5py.Group(found), name, path)
+        is_group = form is not None
         if form is not None:
             parts.linked[number] = form.values
         else:
@@ -208,28 +223,48 @@ class Scan:
         if number and (form.width is None) != (not parts.widths):
             raise DataError(f"{name!r} is a sparse matrix in only one of {self.sources[0]} and {source}. Convert one.")
         dataset = found if isinstance(found, h5py.h5d.DatasetID) else open_dataset(file, form.values, path)
-        rows = self._add_part(column if form.width is None else _PLAIN, parts, dataset, path, form.values)
-        if column.decode is not False:
-            # Attributes that make no sense don't stand in the way of raw numbers.
-            with contextlib.nullcontext() if column.decode else contextlib.suppress(*H5PY_ERRORS):
-                if (coding := coding_of(file, form.values, dataset, bool(column.decode))) is not None:
-                    parts.codings[number] = coding
-        if not form.others:
-            return rows
+        attributes = attribute_names(dataset)
+        if "NAME" in attributes and (renamed := netcdf.variable_named(file, name)) != name:
+            parts.linked[number] = renamed
+            return self._add_column(column, parts, source, path, renamed)
+        shape, element = dataset.shape, element_of(dataset, column.dtype is bytes and form.width is None)
+        if is_decoded(column):
+            coding = coding_of(file, form.values, dataset, attributes, is_member=is_group)
+            if coding is not None:
+                parts.codings[number] = coding
+            if isinstance(coding, Positions):
+                shape = (coding.size,)
+            elif "DIMENSION_LIST" in attributes:
+                shape = netcdf.full_shape(h5py.Dataset(dataset))
+        stored = Stored(dataset, shape, element, attributes)
+        rows = self._add_part(column if form.width is None else _PLAIN, parts, stored, path, form.values)
+        if form.others:
+            rows = self._add_others(form, parts, path, rows)
+        if form.width is not None:
+            shape = (rows, form.width) if column.axis % 2 == 0 else (form.width, rows)
+        axes = [] if column.join else self._finder.axes(file, name, dataset, shape, attributes)
+        member = Member(column, file, path, name, rows, as_read(axes, column, len(shape)))
+        if (description := description_of(member, stored, self._finder, self._continuous)) is not None:
+            parts.descriptions[number] = description
+        return member
+
+    def _add_others(self, form: Form, parts: _Found, path: str, flat_rows: int) -> int:
+        """Note the datasets that cut a flat one into rows, and return the number of those."""
+        file, number = self._file(path), len(self.sources)
         counts = {}
         for role, other in form.others.items():
             own = parts.others.setdefault(role, _Found(other))
             own.linked[number] = other
-            counts[role] = self._add_part(_PLAIN, own, open_dataset(file, other, path), path, other)
-        offsets = form.others["offsets"]
-        self._warnings += check_offsets(file, offsets, path, form.values, rows, is_whole=form.width is None)
+            dataset = open_dataset(file, other, path)
+            stored = Stored(dataset, dataset.shape, element_of(dataset), set())
+            counts[role] = self._add_part(_PLAIN, own, stored, path, other)
+        check_offsets(file, form.others["offsets"], path, form.values, flat_rows, is_sparse=form.width is not None)
         parts.widths += [] if form.width is None else [form.width]
         return counts["offsets"] - 1
 
-    def _add_part(self, column: Column, parts: _Found, dataset: h5py.h5d.DatasetID, path: str, name: str) -> int:
-        file, shape = self._file(path), dataset.shape
+    def _add_part(self, column: Column, parts: _Found, stored: Stored, path: str, name: str) -> int:
+        file, (dataset, shape, element, attributes) = self._file(path), stored
         _check_shape(column, shape, path, name)
-        element = element_of(dataset, column.dtype is bytes)
         holder = file.id
         if dataset.fileno != holder.fileno:
             # Behind an external link, and its offsets belong to that file.
@@ -242,6 +277,11 @@ class Scan:
             parts.shapes.append(parts.shapes[-1] if parts.shapes and parts.shapes[-1] == shape else shape)
         else:
             layout, offset = describe(dataset, shape, element, column.axis % len(shape), holder)
+        if layout.declined and "DIMENSION_LIST" in attributes and stored.shape != dataset.shape:
+            raise DataError(
+                f"{path}: {name!r} has the shape {stored.shape} in netCDF, but only {dataset.shape} was written. Write "
+                "the rest, or read what there is with Column(decode=False)."
+            )
         number = self._number(path)
         if offset and offset + dataset.get_storage_size() > self._stamps[number].size:
             raise DataError(f"{path} is truncated: {name!r} runs past its end. Copy it again.")

@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.errors import DataError
+from torchdata_ext.core.errors import DataError, Mismatch
 from torchdata_ext.core.indices import distinct
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.codings import Packing
+from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.parts import Parts
+from torchdata_ext.hdf5.index.times import TimeUnits
+from torchdata_ext.hdf5.samples.casting import Unrepresentable, cast
+from torchdata_ext.hdf5.samples.conversion import Conversion, Request
 
-_SECONDS = {"week": 604_800, "day": 86_400, "d": 86_400, "hour": 3600, "hr": 3600, "h": 3600, "minute": 60, "min": 60}
-_SECONDS |= {"second": 1, "sec": 1, "": 1}
-_PER_SECOND = {"millisecond": 1e3, "msec": 1e3, "m": 1e3, "microsecond": 1e6, "u": 1e6, "nanosecond": 1e9, "n": 1e9}
 _FLOAT32, _FLOAT64 = np.dtype("f4"), np.dtype("f8")
 
 
@@ -27,36 +28,64 @@ class _Kind(NamedTuple):
     fills: int
 
 
-class Unpacker:
-    """An unpacker turns the stored numbers of a column into the values that each source's attributes give them."""
+class Unpacking(Conversion):
+    """This conversion turns the stored numbers into the values that each source's attributes give them."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, request: Request, parts: Parts) -> None:
+        for number, element in enumerate(request.elements):
+            if element.dtype.kind not in "biuf":
+                raise DataError(
+                    f"{request.where(number)} holds {element.dtype}, and CF's attributes are for real numbers. "
+                    "Column(decode=False) gives it as it is stored."
+                )
+        wants_integers = request.asked is not None and request.asked.kind in "biu"
         layouts, kinds, fills = list(parts.layouts), dict[_Kind, int](), []
         self._numbers = np.tile([1.0, 0.0, 1.0, 1.0, 0.0], (len(parts.rows), 1))
         """For each source: scale, offset, seconds in so many units, those units, and the seconds at 0."""
         self._kind = np.zeros(len(parts.rows), np.int64)
         for source in np.flatnonzero(parts.rows).tolist():
             packing: Packing = parts.codings.get(source, Packing())
+            if wants_integers and packing.rescales:
+                raise DataError(
+                    f"{parts.where(source)} is packed, and decodes to fractions and NaN, which {request.asked} can't "
+                    "hold. Choose a float dtype, or decode=False for the stored numbers."
+                )
             stored = layouts[parts.layout[source]].element.dtype.newbyteorder("=")
             if stored.kind in "iu" and packing.unsigned in ("true", "false"):
                 stored = np.dtype(f"{'u' if packing.unsigned == 'true' else 'i'}{stored.itemsize}")
-            own = _fills(packing, stored)
-            is_packed = packing.scale is not None or packing.offset is not None
-            kind = _Kind(stored, _unpacked(packing, stored), is_packed, packing.time is not None, len(own))
+            own, is_time = _fills(packing, stored), packing.time is not None
+            # A float on the way would round large integers.
+            unpacked = stored if wants_integers and not is_time else _unpacked(packing, stored)
+            kind = _Kind(stored, unpacked, packing.rescales, is_time, len(own))
             self._kind[source] = kinds.setdefault(kind, len(kinds))
             self._numbers[source, :2] = 1 if packing.scale is None else packing.scale, packing.offset or 0
             if packing.time is not None:
-                self._numbers[source, 2:] = _clock(*packing.time, parts.where(source))
+                self._numbers[source, 2:] = _clock(packing.time, parts.where(source))
             fills.append((source, own))
         self._kinds = list(kinds)
         self._fills = [np.zeros((len(parts.rows), kind.fills), kind.stored) for kind in kinds]
         for source, own in fills:
             self._fills[self._kind[source]][source] = own
-        self.dtypes = [_FLOAT64 if kind.is_time else kind.unpacked for kind in kinds]
-        """The types of the results."""
+        self._check_times(parts)
+        natural = np.result_type(*(_FLOAT64 if kind.is_time else kind.unpacked for kind in kinds))
+        super().__init__(request._replace(elements=[Element.of(natural)]))
+
+    def _check_times(self, parts: Parts) -> None:
+        if len({kind.is_time for kind in self._kinds}) > 1:
+            used = np.flatnonzero(parts.rows)
+            is_time = np.array([kind.is_time for kind in self._kinds])[self._kind[used]]
+            raise Mismatch(
+                f"{parts.where(used[is_time][0])} has units of time, but {parts.where(used[~is_time][0])} has none, so "
+                "they would count differently. Give it its units, or read both with decode=False."
+            )
+
+    def is_copy(self, element: Element) -> bool:
+        return False
+
+    def works_in_place(self, element: Element) -> bool:
+        return len(self._kinds) == 1 and element.dtype == self._kinds[0].unpacked == self.dtype
 
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
-        """Fill `out[k]` from `raw[k]`, which comes from `sources[k]`."""
         numbers = distinct(self._kind[sources]) if len(self._kinds) > 1 else [0]
         if len(numbers) == 1:
             return self._apply(numbers[0], raw, sources, out)
@@ -69,19 +98,26 @@ class Unpacker:
     def _apply(self, number: int, raw: Array, sources: Array, out: Array) -> None:
         kind, each = self._kinds[number], (-1, *[1] * (raw.ndim - 1))
         raw = raw.astype(kind.stored, copy=False)
-        scale, offset, seconds, units, zero = (one.reshape(each) for one in self._numbers[sources].T)
-        values = out if out.dtype == kind.unpacked else np.empty(raw.shape, kind.unpacked)
-        values[...] = raw
-        if kind.is_packed:
-            with np.errstate(over="ignore"):  # Fill values are often the largest floats.
-                values *= scale.astype(kind.unpacked)
-            values += offset.astype(kind.unpacked)
+        missing = None
         for fill in self._fills[number][sources].T:
-            np.copyto(values, np.nan, where=raw == fill.reshape(each))
-        if kind.is_time:
-            out[...] = values * seconds / units + zero
-        elif values is not out:
-            out[...] = values
+            if (is_fill := raw == fill.reshape(each)).any():
+                missing = is_fill if missing is None else missing | is_fill
+        values = out if out.dtype == kind.unpacked else np.empty(raw.shape, kind.unpacked)
+        if values is not raw:
+            values[...] = raw
+        if missing is not None:
+            if values.dtype.kind != "f":
+                raise Unrepresentable.of(self._where(sources[np.nonzero(missing)[0][0]]), np.nan, out.dtype)
+            np.copyto(values, np.nan, where=missing)
+        if kind.is_packed or kind.is_time:
+            scale, offset, seconds, units, zero = (one.reshape(each) for one in self._numbers[sources].T)
+            if kind.is_packed:
+                values *= scale.astype(kind.unpacked)
+                values += offset.astype(kind.unpacked)
+            if kind.is_time:
+                values = values * seconds / units + zero
+        if values is not out:
+            cast(values, out, sources, self._where)
 
 
 def _fills(packing: Packing, stored: np.dtype[Any]) -> list[Any]:
@@ -112,20 +148,11 @@ def _unpacked(packing: Packing, stored: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(bool) if packing.is_bool else stored
 
 
-def _clock(unit: str, date: str, calendar: str, where: str) -> tuple[float, float, float]:
-    """Return the seconds in so many units, those units, and the seconds from 1970 to `date` in that calendar."""
-    import cftime
-
-    name = unit.removesuffix("s")
-    seconds = 30 * 86_400 if (name, calendar) == ("month", "360_day") else _SECONDS.get(name)
+def _clock(units: TimeUnits, where: str) -> tuple[float, float, float]:
     try:
-        if (seconds is None and name not in _PER_SECOND) or unit == "m":
-            raise ValueError(f"{unit} have no one length")
-        start = cftime.num2date(0, f"seconds since {date}", calendar) if date else None
-        zero = 0 if start is None else cftime.date2num(start, "seconds since 1970-01-01")
-    except (ValueError, TypeError, OverflowError) as error:
-        what = f"{unit} since {date} in the calendar {calendar!r}" if date else unit
+        return units.clock()
+    except ValueError as error:
+        what = f"{units.unit} since {units.since} in the calendar {units.calendar!r}" if units.since else units.unit
         raise DataError(
             f"{where} counts {what}, which can't be decoded ({error}). Read it with decode=False."
         ) from None
-    return (seconds, 1, float(zero)) if seconds else (1, _PER_SECOND[name], float(zero))

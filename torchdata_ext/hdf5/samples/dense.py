@@ -13,7 +13,7 @@ from torchdata_ext.hdf5.read.direct import ContiguousReader
 from torchdata_ext.hdf5.read.reader import Rows, origins_at
 from torchdata_ext.hdf5.read.table import Table
 from torchdata_ext.hdf5.samples import values
-from torchdata_ext.hdf5.samples.conversion import Joining, conversion_of
+from torchdata_ext.hdf5.samples.decoding import conversion_of
 from torchdata_ext.hdf5.samples.fields import ReadRun, Stretch
 from torchdata_ext.hdf5.samples.rows import RowField, Setting
 
@@ -77,7 +77,7 @@ class DenseField(RowField):
         super().__init__(column, setting)
         self.parts, self._own_lengths, self.ragged = parts, parts.rows, column.ragged
         self._conversion = conversion = conversion_of(parts, column)
-        self.categories, layouts = conversion.categories, parts.used_layouts()
+        self.categories, self.gives_none, layouts = conversion.categories, conversion.gives_none, parts.used_layouts()
         self._elements = {parts.layouts[layout]: layout.element for layout in layouts}
         self.views: dict[int, View] = {}
         """By the number of each layout."""
@@ -85,7 +85,7 @@ class DenseField(RowField):
         for number, layout in enumerate(layouts):
             if layout.row_shape not in alike:
                 select = column.select
-                if select is not None and isinstance(conversion, Joining) and layout.element.dtype == "S1":
+                if select is not None and conversion.joins(layout.element):
                     select = (*np.index_exp[select], slice(None))  # It is for the strings, which have one axis less.
                 alike[layout.row_shape] = View(select, layout.row_shape, parts.where_with(layouts, number))
             self.views[parts.layouts[layout]] = alike[layout.row_shape]
@@ -106,7 +106,7 @@ class DenseField(RowField):
     def _fit_patch(self, column: Column) -> None:
         """Keep as much of the dataset's window as this column has axes for."""
         shapes = [view.shape for view in self.views.values()]
-        if isinstance(self._conversion, Joining):
+        if any(map(self._conversion.joins, self._elements.values())):
             shapes = [self._value_shape(number, []) for number in self.views]
         axes = min(map(len, shapes))
         if len(self.patch) > axes and column.window is not None:
@@ -173,27 +173,35 @@ class DenseField(RowField):
                 self.table.rows[self._first].read(sources, rows, out)
             return out
         inner, later = self._narrowing(corners, picks)
+        found = self._gather(sources, rows, window, corners, inner)
+        return found if isinstance(found, list) else taken(found, later, 1 if window is None else 2)
+
+    def _gather(
+        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, inner: list[Pick | None]
+    ) -> values.Rows:
+        """Read `inner` of each axis of the view, counted from the corners, whichever layouts the sources have."""
+        dtype = self._conversion.dtype
         span = () if window is None else (len(window),)
         shares = [(self._first, slice(None))] if self._is_single else list(self.table.shares(sources))
         shape = (len(rows), *span, *self._value_shape(shares[0][0] if shares else self._first, inner))
-        found: Any = [None] * len(rows) if self.ragged else values.new_batch(shape, self.dtype)
+        found: Any = [None] * len(rows) if self.ragged else values.new_batch(shape, dtype)
         if len(shares) == 1 and not self.ragged:
             self._fill(shares[0][0], sources, rows, window, corners, inner, found)
-            return taken(found, later, 1 + len(span))
+            return found
         for number, chosen in shares:
             positions = np.arange(len(rows))[chosen]
             own = None if corners is None else corners[chosen]
             if len(positions) == 1 and not self.ragged:  # The usual case if each volume has its own size.
                 self._fill(number, sources[chosen], rows[chosen], window, own, inner, found[positions[0] :][:1])
                 continue
-            some = np.empty((len(positions), *span, *self._value_shape(number, inner)), self.dtype)
+            some = np.empty((len(positions), *span, *self._value_shape(number, inner)), dtype)
             self._fill(number, sources[chosen], rows[chosen], window, own, inner, some)
             if self.ragged:
                 for k, position in enumerate(positions.tolist()):
                     found[position] = some[k, ...]
             else:
                 found[chosen] = some
-        return found if self.ragged else taken(found, later, 1 + len(span))
+        return found
 
     def run_reader(self, source: int) -> ReadRun:
         number, shape, dtype = self.parts.layout.item(source), self.shape, self.dtype
@@ -203,15 +211,17 @@ class DenseField(RowField):
             _OWN_MEMORY // self.sample_bytes,
         )
 
+        in_place = self._conversion.works_in_place(element)
+
         def as_stored(first: int, count: int) -> Array:
             out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
             fill(first, out)
             return out
 
         def converted(first: int, count: int) -> Array:
-            raw = np.empty((count, *self.views[number].shape), element.dtype)
-            fill(first, raw)
             out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
+            raw = out if in_place else np.empty((count, *self.views[number].shape), element.dtype)
+            fill(first, raw)
             self._conversion.apply_to_run(raw, source, out)
             return out
 
@@ -247,7 +257,8 @@ class DenseField(RowField):
         view, element, count = self.views[number], self._elements[number], 1 if window is None else len(window)
         picks = view.narrowed(inner)[0] if inner else view.picks
         shape = (len(rows), count, *lengths_of(picks))
-        in_place = view.only_reshapes and self._conversion.is_copy(element)
+        is_copy = self._conversion.is_copy(element)
+        in_place = view.only_reshapes and (is_copy or self._conversion.works_in_place(element))
         raw = out.reshape(shape) if in_place else np.empty(shape, element.dtype)
         if raw.size and inner:
             origins = view.origins(rows, corners, len(self.patch))
@@ -256,10 +267,11 @@ class DenseField(RowField):
             )
         elif raw.size:
             _read_rows(self.table.rows[number], sources, rows, window, raw)
-        if not in_place:
+        if not (in_place and is_copy):
             each = len(rows) * count
             target = out if window is None else out.reshape(each, *out.shape[2:])
-            self._conversion.apply(view.finish(raw.reshape(each, *shape[2:])), np.repeat(sources, count), target)
+            raw = target if in_place else view.finish(raw.reshape(each, *shape[2:]))
+            self._conversion.apply(raw, np.repeat(sources, count), target)
 
 
 def _read_rows(reader: Rows, sources: Array, rows: Array, window: Pick | None, out: Array) -> None:

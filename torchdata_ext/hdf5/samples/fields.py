@@ -37,6 +37,8 @@ class Field:
     patch: tuple[range, ...] = ()
     """The window's places on the axes after the first."""
     categories: list[Any] | None = None
+    gives_none = False
+    """Whether a missing string is None."""
     reads_parts = False
     """Whether it has `read_part`."""
     reads_runs = False
@@ -72,6 +74,11 @@ class Field:
     @property
     def is_stackable(self) -> bool:
         return self.dtype.kind in "biufc" and not self.ragged
+
+    @property
+    def needs_list(self) -> bool:
+        """Whether a batch has to be a list, since torch's collate function may fail on its values."""
+        return self.ragged or self.gives_none or kind_of(self.dtype) == "ragged"
 
     @property
     def sample_bytes(self) -> int:

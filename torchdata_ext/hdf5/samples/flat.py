@@ -15,7 +15,7 @@ from torchdata_ext.hdf5.read.boxes import Boxes
 from torchdata_ext.hdf5.read.reader import origins_at
 from torchdata_ext.hdf5.read.table import Table
 from torchdata_ext.hdf5.samples import values
-from torchdata_ext.hdf5.samples.conversion import conversion_of
+from torchdata_ext.hdf5.samples.decoding import conversion_of
 from torchdata_ext.hdf5.samples.dense import DenseField, View
 from torchdata_ext.hdf5.samples.rows import RowField, Setting
 from torchdata_ext.kernels.sparse import densify
@@ -147,7 +147,10 @@ class SparseField(FlatField):
         self._width = width = parts.widths[0]
         for source, other in enumerate(parts.widths):
             if other != width:
-                raise DataError(f"{parts.where(0)} has rows of {width:,} values, but {parts.where(source)} {other:,}.")
+                raise DataError(
+                    f"{parts.where(0)} has rows of {width:,} values, but {parts.where(source)} {other:,}. Write them "
+                    "with the same columns, or open them as separate datasets."
+                )
         self._values = _Flat(parts, column, setting.cache_bytes // 2)
         self._indices = _Flat(parts.others["indices"], Column("indices"), setting.cache_bytes // 2)
         if self._values.conversion.dtype.kind not in "biufc" or self._indices.conversion.dtype.kind not in "iu":

@@ -1,9 +1,10 @@
 """The samples of a dataset as columns of arrays, before they take the form of tensors and dicts."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +20,16 @@ from torchdata_ext.hdf5.column import Column, Identity, Window, as_patch, is_pat
 from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.scan import Index, joined_index
 from torchdata_ext.hdf5.samples import locality, values
-from torchdata_ext.hdf5.samples.dense import DenseField
-from torchdata_ext.hdf5.samples.fields import Field, IdField, OriginField
-from torchdata_ext.hdf5.samples.flat import RaggedField, SparseField
-from torchdata_ext.hdf5.samples.nullable import NullableField, is_nullable
+from torchdata_ext.hdf5.samples.continuity import check_continuity
+from torchdata_ext.hdf5.samples.field_kinds import field_for
+from torchdata_ext.hdf5.samples.fields import Field, OriginField
+from torchdata_ext.hdf5.samples.flat import RaggedField
 from torchdata_ext.hdf5.samples.numbering import Numbering, number_samples
-from torchdata_ext.hdf5.samples.per_source import AttributeField, WholeField
 from torchdata_ext.hdf5.samples.plain import Found, PlainColumns
 from torchdata_ext.hdf5.samples.rows import MaskField, RowField, Series, Setting
 from torchdata_ext.hdf5.samples.runs import Runs
 from torchdata_ext.hdf5.samples.selection import Selection
-from torchdata_ext.hdf5.samples.where import Where, kept_rows
+from torchdata_ext.hdf5.samples.where import RowFilter, Where
 
 _PIECE = 1 << 18  # Samples to locate at a time.
 
@@ -59,7 +59,28 @@ class Frame:
     ) -> None:
         self.index, self.sources, self.names = index, index.sources, recipe.names
         self._series = Series(index.lengths) if recipe.continuous else None
-        self.fields = _fields(index, recipe, self._series, source_ids)
+        self._setting = Setting(as_patch(recipe.window), index.lengths, recipe.cache_bytes, self._series)
+        self.fields = _fields(index, recipe, self._setting, source_ids)
+        parts = [one for field in self.fields if field.parts for one in (field.parts, *field.parts.others.values())]
+        # Usually one, since columns differ only by companion files and links.
+        self._files = list({one.file.tobytes(): one.file for one in parts}.values())
+        if self._series is not None and any(field.window not in (None, range(1)) for field in self.fields):
+            for one in index.parts:
+                check_continuity(one)
+        if isinstance(keep, Selection):
+            numbering = Numbering(keep)
+        else:
+            keys = list(zip(self.names, recipe.columns, self.fields, strict=True))
+            kept = None if keep is None else RowFilter(keep, index, keys, self._whole_column, recipe.cache_bytes)
+            numbering = number_samples(index, self.fields, recipe.stride, recipe.cover, self._series, kept)
+        self.selection, self._patches, self.lost_windows, self.short_sources = numbering
+        self.length = (self._patches or self.selection).length
+        self._recipe = recipe
+        self._settle()
+        index.files.close_handles()
+
+    def _settle(self) -> None:
+        """Work out all that follows from the fields."""
         self.outputs: list[tuple[str, Field]] = []
         """The name and field of each value in a sample, where a padded field is followed by its mask."""
         for name, field in zip(self.names, self.fields, strict=True):
@@ -67,20 +88,20 @@ class Frame:
             if isinstance(field, RowField) and field.pad is not None:
                 self.outputs.append((f"{name}_mask", MaskField(field)))
         self._to_read = [field for _, field in self.outputs]
-        parts = [one for field in self.fields if field.parts for one in (field.parts, *field.parts.others.values())]
-        # Usually one, since columns differ only by companion files and links.
-        self._files = list({one.file.tobytes(): one.file for one in parts}.values())
-        if isinstance(keep, Selection):
-            numbering = Numbering(keep)
-        else:
-            kept = None if keep is None else functools.partial(kept_rows, keep, index, self.names, self._whole_column)
-            numbering = number_samples(index, self.fields, recipe.stride, recipe.cover, self._series, kept)
-        self.selection, self._patches, self.lost_windows = numbering
-        self.length = (self._patches or self.selection).length
         self._plain = PlainColumns([] if self._patches else self._to_read, self.selection)
         self.runs = self.runs_of(self._to_read)
-        index.files.close_handles()
-        self._recipe = recipe._replace(columns=list(map(_settled, recipe.columns, self.fields)))
+        self._recipe = self._recipe._replace(columns=list(map(_settled, self._recipe.columns, self.fields)))
+        vars(self).pop("_likeness", None)
+
+    def renumbered(self, categories: Mapping[int, list[Any]]) -> "Frame":
+        """Return the same samples, with other lists of categories for the fields of these numbers."""
+        frame, columns, fields = copy.copy(self), list(self._recipe.columns), list(self.fields)
+        for number, names in categories.items():
+            columns[number] = dataclasses.replace(columns[number], categories=names)
+            fields[number] = field_for(self.index, number, columns[number], self._setting)
+        frame.fields, frame._recipe = fields, self._recipe._replace(columns=columns)
+        frame._settle()
+        return frame
 
     @property
     def likeness(self) -> Hashable:
@@ -89,14 +110,15 @@ class Frame:
 
     @functools.cached_property
     def _likeness(self) -> str:
-        pairs = zip(self._recipe.columns, self.index.parts, strict=True)
-        if self._patches or self._series or any(column.decode or parts.others for column, parts in pairs):
+        if self._patches or self._series or any(parts.others for parts in self.index.parts):
             return ""
+        # Only sources that are coded alike make one column.
+        codings = [sorted({_kind(coding) for coding in parts.codings.values()}) for parts in self.index.parts]
         stored = [(Element.of(field.dtype), () if field.ragged else field.shape) for field in self.fields]
         # A cache's slots all have the size of its largest band, so unlike ones would crowd each other out.
         bands = [field.table.bands()[1].bit_length() for field in self._row_fields()]
         files, recipe = self.index.files, self._recipe._replace(cache_bytes=0)
-        return repr((recipe, stored, bands, files.locking, files.use_mmap, self.length > 0))
+        return repr((recipe, stored, codings, bands, files.locking, files.use_mmap))
 
     @classmethod
     def joined(cls, frames: Sequence["Frame"]) -> "Frame":
@@ -189,11 +211,11 @@ class Frame:
         found = runs.read(start, stop)
         return None if found is None else values.to_numpy(found[0])
 
-    def _whole_column(self, number: int, source: int) -> Array:
+    def _whole_column(self, field: Field, source: int) -> Array:
         """Return all the rows of a column in one source, without windows."""
         length = self.index.lengths[source]
         with self._checked(np.array([source])):
-            return values.to_numpy(self.fields[number].read(np.full(length, source), np.arange(length)))
+            return values.to_numpy(field.read(np.full(length, source), np.arange(length)))
 
     @contextlib.contextmanager
     def _checked(self, sources: Array) -> Iterator[None]:
@@ -218,7 +240,7 @@ class Frame:
         return zip(found.sources.tolist(), found.rows.tolist(), strict=True)
 
     def _row_fields(self) -> list[RowField]:
-        return [field for field in self.fields if isinstance(field, RowField)]
+        return [field for field in self.fields if isinstance(field, RowField) and field.tables]
 
     def list_chunks(self) -> None:
         """Find every chunk now, instead of when its source is first read."""
@@ -236,16 +258,21 @@ class Frame:
             return locality.row_blocks(self._row_fields(), self.selection, self.index.lengths)
 
 
+def _kind(coding: Any) -> tuple[str, bool]:
+    return type(coding).__name__, getattr(coding, "time", None) is None
+
+
 def _settled(column: Column, field: Field) -> Column:
-    """Return a plain column with the field's own dtype, and without `file`, which is done with and may not pickle."""
+    """Return a plain column with the field's dtype and categories, and without `file`, which may not pickle."""
     options = {option.name: getattr(column, option.name) for option in dataclasses.fields(Column)}
     options.update(file=None, dtype=field.dtype if field.dtype.kind in "biufc" else column.dtype)
+    if field.categories is not None:
+        options.update(categories=field.categories)
     return column if isinstance(column, Identity) else Column(**options)
 
 
-def _fields(index: Index, recipe: Recipe, series: Series | None, source_ids: Array | None) -> list[Field]:
-    setting = Setting(as_patch(recipe.window), index.lengths, recipe.cache_bytes, series)
-    fields = [_field(index, number, column, setting, source_ids) for number, column in enumerate(recipe.columns)]
+def _fields(index: Index, recipe: Recipe, setting: Setting, source_ids: Array | None) -> list[Field]:
+    fields = [field_for(index, number, column, setting, source_ids) for number, column in enumerate(recipe.columns)]
     axes = max((1 + len(field.patch) for field in fields if field.window), default=0)
     if setting.window and not axes:
         raise ValueError("window needs a key with rows. Whole datasets and attributes have none.")
@@ -256,20 +283,3 @@ def _fields(index: Index, recipe: Recipe, series: Series | None, source_ids: Arr
         pairs = zip(fields, recipe.columns, strict=True)
         return [OriginField(axes) if column == Column.ROW else field for field, column in pairs]
     return fields
-
-
-def _field(index: Index, number: int, column: Column, setting: Setting, source_ids: Array | None) -> Field:
-    parts = index.parts[number]
-    if isinstance(column, Identity):
-        return IdField(column.path == "row", source_ids)
-    if column.attribute is not None:
-
-        def where(source: int) -> str:
-            return f"The attribute {column.attribute!r} in {index.sources[source]}"
-
-        return AttributeField(index.attributes[number], column, where)
-    if column.whole:
-        return WholeField(parts, column)
-    if is_nullable(parts, column):
-        return NullableField(parts, column, setting)
-    return (SparseField if parts.widths else RaggedField if parts.others else DenseField)(parts, column, setting)

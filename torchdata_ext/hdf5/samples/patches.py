@@ -62,5 +62,7 @@ def later_steps(fields: Sequence[Field], strides: Sequence[int], cover: bool, co
                 f"{main.parts.where(used[0])} and {main.parts.where(unlike[0])} differ in size on axis {axis + 1}, so "
                 "patches can't be continuous across them."
             )
-        steps.append(Steps.of(sizes, [field.patch[axis] for field, _ in having], [], stride, cover))
+        fitting = [field.patch[axis] for field, _ in having if field.pad is None]
+        padded = [field.patch[axis] for field, _ in having if field.pad is not None]
+        steps.append(Steps.of(sizes, fitting, padded, stride, cover))
     return steps

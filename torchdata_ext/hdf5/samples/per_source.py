@@ -10,13 +10,14 @@ import numpy as np
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.memory import Array
 from torchdata_ext.core.regions import Picks, as_places, lengths_of, taken
-from torchdata_ext.hdf5.column import Column
+from torchdata_ext.hdf5.column import Column, as_dtype
 from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.reader import as_bytes, flat_bytes
 from torchdata_ext.hdf5.read.through_h5py import Opened, values_at
 from torchdata_ext.hdf5.samples import values
-from torchdata_ext.hdf5.samples.conversion import conversion_for, conversion_of
+from torchdata_ext.hdf5.samples.conversion import Request
+from torchdata_ext.hdf5.samples.decoding import conversion_for, conversion_of
 from torchdata_ext.hdf5.samples.fields import Field, Stretch
 
 _SMALL = 256 * 1024  # Reading this many bytes costs less than asking h5py for a part of them.
@@ -49,6 +50,7 @@ class WholeField(_SourceField):
         self.parts, self.ragged, self.layouts = parts, column.ragged, parts.used_layouts()
         self._conversion = conversion = conversion_of(parts, column)
         self.dtype, self.categories, self.shapes = conversion.dtype, conversion.categories, parts.shapes
+        self.gives_none = conversion.gives_none
         if not conversion.keeps_shape:
             pairs = zip(parts.shapes, parts.layout.tolist(), strict=True)
             self.shapes = [conversion.shape(shape, self.layouts[number].element) for shape, number in pairs]
@@ -115,14 +117,16 @@ class WholeField(_SourceField):
 
 
 class AttributeField(_SourceField):
-    """This field gives an attribute of each sample's source, from the values that were read on opening."""
+    """This field gives an attribute of each sample's source, or other values that are known on opening."""
 
     def __init__(self, found: list[Any], column: Column, where: Callable[[int], str]) -> None:
         stored = [
             np.array(value, h5py.string_dtype()) if isinstance(value, str) else np.asarray(value) for value in found
         ]
         elements = [Element.of(array.dtype) for array in stored]
-        conversion, ragged = conversion_for(elements, column, where), column.ragged
+        asked = None if column.dtype is bytes else as_dtype(column.dtype)
+        conversion, ragged = conversion_for(Request(elements, asked, where, where), column), column.ragged
+        self.categories = conversion.categories
         self.shapes = [conversion.shape(array.shape, element) for array, element in zip(stored, elements, strict=True)]
         self.shape, self.ragged, self.dtype = self.shapes[0], ragged, conversion.dtype
         if not ragged:

@@ -1,5 +1,6 @@
 """What all columns with rows share: windows, their padding, and alignment with the main rows."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,24 +124,26 @@ class RowField(Field):
         places = wanted + self._series.starts[sources, None]
         return (places >= 0) & (places < self._series.length)
 
-    def mask(self, sources: Array, rows: Array) -> Array:
-        """Return which rows of each window are real, and no padding."""
+    def mask(self, sources: Array, rows: Array, corners: Array | None) -> Array:
+        """Return which places of each window are real, and no padding."""
         return self._inside(sources, rows[:, None] + np.asarray(self.window))
 
 
 class MaskField(Field):
-    """This field says which rows of a padded window are real."""
+    """This field says which places of a padded window are real."""
 
     dtype = np.dtype(bool)
 
     def __init__(self, padded: RowField) -> None:
-        self._padded, self.shape = padded, padded.shape[:1]
+        self._padded, self.shape = padded, padded.shape[: 1 + len(padded.patch)]
 
-    def read(self, sources: Array, rows: Array) -> Array:
-        return self._padded.mask(sources, rows)
+    def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> Array:
+        return self._padded.mask(sources, rows, corners)
 
 
 def _fits(value: Any, dtype: np.dtype[Any]) -> bool:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value)
-    return value in (0, 1) if dtype.kind == "b" else dtype.kind in "fc"
+    if dtype.kind in "fc":
+        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
+    return dtype.kind == "b" and value in (0, 1)
