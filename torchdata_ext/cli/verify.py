@@ -68,6 +68,8 @@ def _list_tasks(path: str) -> tuple[list[Task], list[Problem], list[str]]:
                 if shape is None or not has_tensor_form(stored.dtype):
                     unread.append(f"{path}:{name}")
                     continue
+            if shape and not shape[0]:
+                continue  # It has no rows to read.
             field = first_field(_dataset(path, name, not shape))
         except (DataError, OSError) as error:
             problems.append(Problem(path, repr(name), str(error)))
