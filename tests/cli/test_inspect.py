@@ -137,7 +137,8 @@ def test_the_line_is_mended_for_all_the_files(tmp_path, capsys, count):
     with h5py.File(tmp_path / "1.h5", "a") as file:
         file["t"].attrs["scale_factor"] = 0.5
     found, dataset = inspected(capsys, tmp_path)
-    assert keys(found) == "[Column('kspace', ragged=True), Column('t', decode=True), Column('y', dtype='float64')]"
+    assert keys(found) == "[Column('kspace', ragged=True), 't', Column('y', dtype='float64')]"
+    assert dataset.column("t")[3:5].tolist() == [1, 0.5]
     assert len(dataset) == 4 * count and "1.h5 has no dataset 'z'" in left_out(found)["z"]
 
 
@@ -147,6 +148,26 @@ def test_files_that_do_not_join_are_named(tmp_path, capsys, other):
     write(tmp_path / "b.h5", y=ones(4)) if other == "unlike" else (tmp_path / "b.h5").write_text("text")
     found, dataset = inspected(capsys, tmp_path)
     assert len(dataset) == 4 and "only the first file" in found["notes"][-1] and "b.h5" in found["notes"][-1]
+
+
+def test_files_of_other_splits_stay_out(tmp_path, capsys):
+    for name in ("data_train0", "data_train1", "data_test0"):
+        write(tmp_path / f"{name}.h5", x=ones(4))
+    found, dataset = inspected(capsys, tmp_path)
+    assert len(dataset) == 8 and "data_test0.h5" in found["notes"][-1] and "test0" not in found["python"]
+
+
+def test_patches_fit_the_thinnest_volume(tmp_path, capsys):
+    for k, depth in enumerate((64, 20)):
+        write(tmp_path / f"{k}.h5", raw=ones(depth, 64, 64, dtype="u1"))
+    found, dataset = inspected(capsys, tmp_path)
+    assert "window=(20, 64, 64)" in keys(found) and len(dataset) == 5
+
+
+def test_no_type_is_chosen_that_would_round_integers(tmp_path, capsys):
+    write(tmp_path / "a.h5", x=ones(2, 9), id=[1, 2**60 + 1]), write(tmp_path / "b.h5", x=ones(2, 9), id=ones(2))
+    found, _ = inspected(capsys, tmp_path)
+    assert keys(found) == "['x']" and "id" in left_out(found)
 
 
 def test_data_that_fails_only_when_read_is_left_out(tmp_path, capsys):

@@ -30,6 +30,37 @@ def test_anndata(tmp_path, capsys, form):
         np.testing.assert_array_equal(dataset[8:][0], x)
 
 
+@pytest.mark.parametrize("genes", ["ba", "abc"])
+def test_no_option_hides_other_genes(tmp_path, capsys, genes):
+    anndata, pandas = map(pytest.importorskip, ("anndata", "pandas"))
+    for k, names in enumerate(("ab", genes)):
+        anndata.AnnData(np.ones((9, len(names))), var=pandas.DataFrame(index=list(names))).write_h5ad(
+            tmp_path / f"{k}.h5ad"
+        )
+    found, dataset = inspected(capsys, tmp_path)
+    assert len(dataset.sources) == 1 and "of 'genes'" in found["notes"][-1] and "Column" not in found["python"]
+
+
+def test_the_columns_of_a_sparse_matrix_are_not_taken_for_samples(tmp_path, capsys):
+    path = write(tmp_path / "a.h5", y=np.ones(3), **{"x/data": [1.0], "x/indices": [2], "x/indptr": [0, 1, 1]})
+    with h5py.File(path, "a") as file:
+        file["x"].attrs.update({"shape": (3, 2), "h5sparse_format": "csc"})
+    found, _ = inspected(capsys, path)
+    assert keys(found) == "['y']" and "tocsr()" in left_out(found)["x"]
+
+
+@pytest.mark.parametrize("form", ["fixed", "table"])
+def test_pandas_columns_that_differ_between_files_stay_out(tmp_path, capsys, form):
+    pandas, _ = map(pytest.importorskip, ("pandas", "tables"))
+    for k, (names, kinds) in enumerate((("mn", "BT"), ("nm", "AB"))):
+        frame = pandas.DataFrame({**dict.fromkeys("abc", np.ones(2)), **dict.fromkeys(names, np.arange(2))})
+        if form == "table":
+            frame["kind"] = pandas.Categorical(list(kinds))
+        frame.to_hdf(tmp_path / f"{k}.h5", key="frame", format=form)
+    found, dataset = inspected(capsys, tmp_path)
+    assert [one.tolist() for one in dataset[3]] == [[1, 1, 1]] and "1.h5" in str(found["left_out"])
+
+
 def test_a_nullable_column_is_one_key(tmp_path, capsys):
     anndata, pandas = map(pytest.importorskip, ("anndata", "pandas"))
     obs = pandas.DataFrame({"age": pandas.array([7, None], "Int8")}, index=["a", "b"])

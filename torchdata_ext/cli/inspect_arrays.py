@@ -14,10 +14,10 @@ import h5py
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.paths import natural_key
 from torchdata_ext.hdf5.column import Column
-from torchdata_ext.hdf5.index.codings import coding_of, is_nullable, text_of
-from torchdata_ext.hdf5.index.forms import group_form
+from torchdata_ext.hdf5.index.codings import is_nullable
+from torchdata_ext.hdf5.index.forms import group_form, is_by_cells
 from torchdata_ext.hdf5.index.layout import front_first, kind_of
-from torchdata_ext.hdf5.index.opening import H5PY_ERRORS
+from torchdata_ext.hdf5.index.opening import H5PY_ERRORS, text_of
 
 MAX_OBJECTS = 5000
 """How many datasets and groups of a file are looked at."""
@@ -45,6 +45,8 @@ class Candidate:
     """Why it is no data for samples, or empty if it is."""
     note: str = ""
     """What a user needs to know about its values."""
+    is_local: bool = False
+    """Whether its numbers mean something else in each file, which nothing in the library decodes."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -112,14 +114,19 @@ def walk(top: Any, skipped: frozenset[str] = frozenset()) -> Iterator[tuple[str,
             yield prefix + name, node
 
 
+def split_named(name: str) -> str:
+    """Return "train", "val", "dev" or "test" if a name says that it is of this split, and otherwise ""."""
+    split = _SPLIT.search(name)
+    return split[1].lower() if split else ""
+
+
 def candidates_in(nodes: list[tuple[str, Any]]) -> list[Candidate]:
     """Return a candidate for each array among these named nodes."""
     found = []
     for name, node in sorted(nodes, key=lambda pair: natural_key(pair[0])):
         if isinstance(node, h5py.Datatype) or (isinstance(node, h5py.Group) and not _members_of_array(node)):
             continue
-        split = _SPLIT.search(name)
-        one = Candidate(name, node, dimension=split[1].lower() if split else "")
+        one = Candidate(name, node, dimension=split_named(name))
         try:
             if node is None:
                 one.unfit = "a link to something that is missing"
@@ -148,13 +155,6 @@ def _describe_dataset(one: Candidate) -> None:
         one.nbytes = node.size * max(len(first), 1)
     if _ENCODED.match(first) or (kind == "other" and node.dtype.kind == "V"):
         one.options["dtype"] = bytes
-    elif _may_be_coded(node) and coding_of(node.file, node.name, node.id, True) is not None:
-        one.options["decode"] = True
-
-
-def _may_be_coded(node: h5py.Dataset) -> bool:
-    is_netcdf_text = node.dtype == "S1" and node.ndim > 1 and "DIMENSION_LIST" in node.attrs
-    return node.dtype.kind in "iuf" or is_netcdf_text
 
 
 def _first_value(node: h5py.Dataset, kind: str) -> bytes:
@@ -174,13 +174,15 @@ def _first_value(node: h5py.Dataset, kind: str) -> bytes:
 def _describe_group(one: Candidate) -> None:
     group = one.node
     if (first := _members_of_array(group)[0]) in ("codes", "values"):
-        one.stored_shape, one.nbytes, one.options["decode"] = group[first].shape, group[first].nbytes, True
+        one.stored_shape, one.nbytes = group[first].shape, group[first].nbytes
         return
     try:
         form = group_form(Column(one.name), group, one.name, group.file.filename)
     except DataError:
         one.options["axis"] = 1
         form = group_form(Column(one.name, axis=1), group, one.name, group.file.filename)
+        if not is_by_cells(group):
+            one.unfit = "stored by columns (CSC). To read its rows, convert it with tocsr() and write the file again"
     assert form is not None and form.width is not None
     shape = (len(group["indptr"]) - 1, form.width)
     one.stored_shape = shape[::-1] if one.options else shape

@@ -10,7 +10,7 @@ import h5py
 from torchdata_ext.cli import inspect_repack
 from torchdata_ext.cli.inspect_arrays import attribute_of, child_of, names_in
 from torchdata_ext.cli.inspect_line import Contents, Line, key_python
-from torchdata_ext.cli.inspect_trial import Outcome, working_line
+from torchdata_ext.cli.inspect_trial import Outcome, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.sheet import Sheet, sheet_of
@@ -27,12 +27,13 @@ _HEADER = ("dataset", "shape", "type", "storage", "read path")
 
 def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Sheet]:
     """Return what `--json` prints about some files, and their sheet. `given` is how the line should name them."""
-    path = files[0]
+    chosen, given, on_files = training_files(files, given)
+    path = chosen[0]
     file = open_file(path, None)
     with reading(path, "/"):
         contents = Contents(file)
-        line, named, outcome = working_line(contents, files, given)
-        slow, advice = inspect_repack.advise(line, contents.datasets(), files if named is given else files[:1])
+        line, named, outcome = working_line(contents, chosen, given)
+        slow, advice = inspect_repack.advise(line, contents.datasets(), chosen if named is given else chosen[:1])
         source = line.family.paths[0] if line.family else ""
         used = [posixpath.normpath(posixpath.join(source, key.name)) for key in line.keys]
         shapes = dict(itertools.islice(_shapes(file, "", [file.id]), _LISTED))
@@ -41,12 +42,12 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Sheet]:
     datasets = [_dataset(path, name, shape, advice if name in slow else None) for name, shape in shapes.items()]
     found: dict[str, Any] = {"kind": "hdf5", "files": files, "datasets": datasets, "writer": contents.writer}
     found |= {"python": line.python(named) if line.keys else None, "advice": [advice] * bool(advice)}
-    found |= {"samples": len(outcome.dataset or ()), "notes": _notes(line, outcome)}
+    found |= {"samples": len(outcome.dataset or ()), "notes": _notes(line, outcome) + on_files}
     found |= {"left_out": [{"name": name, "reason": reason} for name, reason in line.left_out]}
     # The sheet shows only its first rows, so the line's own datasets come first.
     ordered = sorted(datasets, key=lambda one: not {one["name"], posixpath.dirname(one["name"])} & set(used))
     rows = [(d["name"], str(list(d["shape"] or ())), d["dtype"], d["storage"], d["read_path"]) for d in ordered]
-    title = path if len(files) == 1 else f"{len(files):,} HDF5 files, of which the first is {path}"
+    title = path if len(chosen) == 1 else f"{len(chosen):,} HDF5 files, of which the first is {path}"
     title += f", in the layout of {contents.writer}" * bool(contents.writer)
     title += f" (its first {_LISTED} datasets)" * is_cut
     return found, Sheet(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
@@ -79,7 +80,9 @@ def _dataset(path: str, name: str, shape: tuple[int, ...] | None, advice: str | 
     errors = []
     for dtype in (None, bytes):
         try:
-            field = first_field(ConcatHDF5Dataset(path, Column(name, whole=not shape, decode=False, dtype=dtype)))
+            field = first_field(
+                ConcatHDF5Dataset(path, Column(name, whole=not (shape and shape[0]), decode=False, dtype=dtype))
+            )
         except DataError as error:
             errors.append(str(error).replace(path, "this file"))
             continue

@@ -52,30 +52,30 @@ class Contents:
     """The contents of a file are its arrays as their writer means them, from which lines are drawn up."""
 
     def __init__(self, file: h5py.File) -> None:
-        self._file, self._found, self._is_partial = file, list[Candidate](), False
+        self._file, self.found, self._is_partial = file, list[Candidate](), False
         self._family = family = largest_family(file)
         self._look(frozenset(family.paths if family else ()))
-        self.writer = writer_of(file, self._found + (candidates_in(family.inside()) if family else []))
-        if family and not _are_sources(family, self.writer, self._found):
+        self.writer = writer_of(file, self.found + (candidates_in(family.inside()) if family else []))
+        if family and not _are_sources(family, self.writer, self.found):
             self._family = None
             self._look(frozenset())
-        self._outside = [one.name for one in self._found] if self._family else []
-        self._found = interpret(self.writer, candidates_in(self._family.inside()) if self._family else self._found)
+        self._outside = [one.name for one in self.found] if self._family else []
+        self.found = interpret(self.writer, candidates_in(self._family.inside()) if self._family else self.found)
 
     def _look(self, skipped: frozenset[str]) -> None:
         nodes = list(itertools.islice(walk(self._file, skipped), MAX_OBJECTS + 1))
-        self._found, self._is_partial = candidates_in(nodes[:MAX_OBJECTS]), len(nodes) > MAX_OBJECTS
+        self.found, self._is_partial = candidates_in(nodes[:MAX_OBJECTS]), len(nodes) > MAX_OBJECTS
 
     def datasets(self) -> list[h5py.Dataset]:
         """Return the datasets that were looked at, which in a family are those of one member."""
-        nodes = [one.node for one in self._found] + [child_of(self._file, name) for name in self._outside]
+        nodes = [one.node for one in self.found] + [child_of(self._file, name) for name in self._outside]
         nodes += [child_of(node, name) for node in nodes if isinstance(node, h5py.Group) for name in node]
         return [node for node in nodes if isinstance(node, h5py.Dataset)]
 
     def line(self) -> Line:
         """Return the best line of the arrays not yet found unfit. It has no keys if none is left."""
-        usable = [one for one in self._found if not one.unfit]
-        line = Line([], self._family, left_out=[(one.name, one.unfit) for one in self._found if one.unfit])
+        usable = [one for one in self.found if not one.unfit]
+        line = Line([], self._family, left_out=[(one.name, one.unfit) for one in self.found if one.unfit])
         main = max((one for one in usable if one.shape), key=lambda one: (one.rank, one.nbytes), default=None)
         if self._family and usable and (main is None or _is_one_sample(main, usable)):
             for one in sorted(usable, key=lambda one: -one.nbytes):

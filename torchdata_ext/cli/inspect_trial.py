@@ -2,20 +2,27 @@
 
 import dataclasses
 import os
+import posixpath
 import warnings
 from typing import Any, NamedTuple
 
-from torchdata_ext.cli.inspect_arrays import Candidate
+import numpy as np
+
+from torchdata_ext.cli.inspect_arrays import Candidate, split_named
 from torchdata_ext.cli.inspect_line import Contents, Line
-from torchdata_ext.core.display import size
+from torchdata_ext.core.columns import LazyColumn
+from torchdata_ext.core.display import counted, size
+from torchdata_ext.core.errors import Mismatch
 from torchdata_ext.hdf5.column import Column
-from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
+from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
+from torchdata_ext.hdf5.index.opening import open_file, reading
 from torchdata_ext.storage import anywhere
 
 _ERRORS = (ValueError, TypeError, OSError, MemoryError)
 _MAX_SAMPLE = 1 << 30
 _MAX_FAILURES = 20  # Of main keys, before giving up.
 _FEW_FILES = 8
+_CHECKED_VALUES = 1 << 20
 _REMEDIES: list[dict[str, Any]] = [{}, {"ragged": True}, {"dtype": "float64"}]
 
 
@@ -25,9 +32,11 @@ class Outcome(NamedTuple):
     dataset: ConcatHDF5Dataset | None
     error: str = ""
     warned: tuple[str, ...] = ()
+    is_mismatch: bool = False
+    """Whether the files mean different things, which an option could only hide."""
 
 
-def run_line(line: Line, files: Any) -> Outcome:
+def run_line(line: Line, files: Any, *, reads: bool = True) -> Outcome:
     """Run the very text that would be printed, and read the first and last samples."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -36,15 +45,15 @@ def run_line(line: Line, files: Any) -> Outcome:
         try:
             # Whatever comes from the file or the command line is in the text only as its repr.
             dataset = eval(line.python(files), {"ConcatHDF5Dataset": ConcatHDF5Dataset, "Column": Column})
-            if not len(dataset):
-                return Outcome(None, "it has no samples")
+            if not reads:
+                return Outcome(dataset)
             columns = map(dataset.column, range(len(line.keys)))
             if (nbytes := sum(one.size // len(one) * one.dtype.itemsize for one in columns)) > _MAX_SAMPLE:
                 return Outcome(None, f"a sample would take {size(nbytes)}")
             for index in {0, len(dataset) - 1}:
                 dataset[index]
         except _ERRORS as error:
-            return Outcome(None, str(error) or type(error).__name__)
+            return Outcome(None, str(error) or type(error).__name__, is_mismatch=isinstance(error, Mismatch))
     return Outcome(dataset, warned=tuple(dict.fromkeys(str(one.message) for one in caught)))
 
 
@@ -60,29 +69,58 @@ def working_line(contents: Contents, files: list[str], given: Any) -> tuple[Line
         elif len(files) == 1:
             return line, given, outcome
         else:
-            return _for_all_files(line, outcome, files, given)
+            return _for_all_files(contents, line, outcome, files, given)
     line = contents.line()
     return dataclasses.replace(line, keys=[]), given, Outcome(None)
 
 
-def _for_all_files(first: Line, of_first: Outcome, files: list[str], given: Any) -> tuple[Line, Any, Outcome]:
+def _for_all_files(
+    contents: Contents, first: Line, of_first: Outcome, files: list[str], given: Any
+) -> tuple[Line, Any, Outcome]:
     """Widen a line that works for the first file to all of them, or else keep it and say what stands in the way."""
     keys = [dataclasses.replace(key, options=dict(key.options)) for key in first.keys]
-    line = dataclasses.replace(first, keys=keys, left_out=list(first.left_out))
+    line = dataclasses.replace(first, keys=keys, left_out=list(first.left_out), notes=list(first.notes))
     # Most keys that don't join show it in a few files, where finding them is cheap.
     few = [files[k * (len(files) - 1) // (_FEW_FILES - 1)] for k in range(_FEW_FILES)]
     for some in [few, given] if len(files) > _FEW_FILES else [given]:
         if (outcome := _mend(line, some)).dataset is None:
             break
-    # Later files may be packed though the first is not.
-    if packed := [key for key in line.keys if f"Column({key.name!r}, decode=True)" in "".join(outcome.warned)]:
-        for key in packed:
-            key.options["decode"] = True
-        outcome = run_line(line, given)
+    if outcome.dataset is not None and contents.writer == "pandas":
+        outcome = _with_like_columns(line, files, given)
     if outcome.dataset is None:
         first.notes.append(f"It has only the first file, since the others don't join it: {outcome.error}")
         return first, files[0], of_first
     return line, given, outcome
+
+
+def _with_like_columns(line: Line, files: list[str], given: Any) -> Outcome:
+    """Leave out the keys whose columns are not the same in every file. pandas pickles what its tables hold."""
+    reasons = {key.note: "codes that each file numbers in its own way" for key in line.keys if key.is_local}
+    for path in files[1:]:
+        with reading(path, "/"):
+            theirs = {
+                (one.name, repr(one.options.get("fields"))): one.note for one in Contents(open_file(path, None)).found
+            }
+        for key in line.keys:
+            if (note := theirs.get((key.name, repr(key.options.get("fields"))), "")) != key.note:
+                reasons.setdefault(key.note, f"it {key.note}, but in {path} it {note or 'has others'}")
+    if line.keys[0].note in reasons:
+        return Outcome(None, f"{line.keys[0].name!r}: {reasons[line.keys[0].note]}.")
+    line.left_out += [(key.name, reasons[key.note]) for key in line.keys if key.note in reasons]
+    line.keys = [key for key in line.keys if key.note not in reasons]
+    return run_line(line, given)
+
+
+def training_files(files: list[str], given: Any) -> tuple[list[str], Any, list[str]]:
+    """If the files' names tell training data from other splits, return only the former, their name, and a note."""
+    shared = len(posixpath.dirname(os.path.commonprefix(files)))  # noqa: RUF071
+    splits = [split_named(file[shared:]) for file in files]
+    if "train" not in splits or not set(splits) - {"train", ""}:
+        return files, given, []
+    chosen = [file for file, split in zip(files, splits, strict=True) if split == "train"]
+    others = [file for file in files if file not in chosen]
+    note = f"It takes the files for training, and leaves out {counted(len(others), 'other')}, such as {others[0]}."
+    return chosen, chosen[0] if len(chosen) == 1 else chosen, [note]
 
 
 def _mend(line: Line, files: Any) -> Outcome:
@@ -90,6 +128,8 @@ def _mend(line: Line, files: Any) -> Outcome:
     outcome = run_line(line, files)
     if outcome.dataset is not None:
         return outcome
+    if line.is_tiled:
+        _fit_window(line, files)
     keys, line.keys = line.keys, []
     for key in keys:
         outcome = _mend_key(line, key, files)
@@ -102,16 +142,35 @@ def _mend(line: Line, files: Any) -> Outcome:
     return run_line(line, files)
 
 
+def _fit_window(line: Line, files: Any) -> None:
+    """Shrink the patches to what the smallest source holds."""
+    rows = dataclasses.replace(line.keys[0], options=line.keys[0].options | {"ragged": True})
+    dataset = run_line(dataclasses.replace(line, keys=[rows], window=(), is_tiled=False), files, reads=False).dataset
+    if dataset is not None and (parts := first_field(dataset).parts) is not None:
+        row_shapes = [layout.row_shape for layout in parts.used_layouts()]
+        least = [int(parts.rows[parts.rows > 0].min()), *map(min, zip(*row_shapes, strict=False))]
+        line.window = tuple(map(min, zip(line.window, least, strict=False)))
+
+
 def _mend_key(line: Line, key: Candidate, files: Any) -> Outcome:
     """Try a key beside the line's main one: as it is, then with shapes that vary, then with types that do."""
     outcomes = []
     for more in _REMEDIES if key.is_numbers else _REMEDIES[:-1]:
         changed = dataclasses.replace(key, options=key.options | more)
         outcomes.append(run_line(dataclasses.replace(line, keys=[*line.keys[:1], changed]), files))
-        if outcomes[-1].dataset is not None:
+        if outcomes[-1].is_mismatch:
+            return outcomes[-1]
+        dataset = outcomes[-1].dataset
+        if dataset is not None and not ("dtype" in more and _may_be_rounded(dataset.column(-1))):
             key.options = changed.options
             return outcomes[-1]
     return outcomes[0]
+
+
+def _may_be_rounded(column: LazyColumn) -> bool:
+    """Return whether some samples from all over a column have numbers too large for float64 to hold as integers."""
+    count = min(len(column), max(2, _CHECKED_VALUES * len(column) // max(column.size, 1)))
+    return bool((abs(column[np.linspace(0, len(column) - 1, count).astype(np.int64)]) >= 2**53).any())
 
 
 def _reason(outcome: Outcome, files: Any) -> str:

@@ -9,9 +9,9 @@ import h5py
 
 from torchdata_ext.cli.inspect_arrays import Candidate, attribute_of
 from torchdata_ext.core.display import listing
-from torchdata_ext.hdf5.index.codings import coding_of, text_of
+from torchdata_ext.hdf5.index import netcdf
+from torchdata_ext.hdf5.index.opening import text_of
 
-_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _TIME = re.compile(r"(valid_)?time|t", re.IGNORECASE)
 _ANNDATA_PARTS = {
     "layers": "another version of X",
@@ -55,11 +55,9 @@ def _anndata(one: Candidate) -> None:
         one.unfit = _ANNDATA_PARTS.get(part, "per gene" if part.startswith("var") else "not per cell")
     elif "__categories/" in one.name:
         one.unfit = "the names of categories"
-    elif one.options.get("axis"):
-        one.unfit = "stored by genes (CSC). To read cells, convert it with tocsr() and write the file again"
     elif one.attribute("encoding-type").startswith("nullable"):
         one.note = "gives NaN, or among strings None, where a value is missing"
-    elif one.options.get("decode"):
+    elif one.attribute("encoding-type") == "categorical" or one.attribute("categories"):
         one.note = f"gives positions in dataset.column({one.name!r}).categories"
 
 
@@ -80,6 +78,8 @@ def _matlab(one: Candidate) -> None:
     shape = one.stored_shape
     if one.name.startswith("#") or one.attribute("MATLAB_class") == "cell":
         one.unfit = "part of a cell array or an object"
+    elif one.node is not None and attribute_of(one.node.parent, "MATLAB_sparse"):
+        one.unfit = "part of a sparse matrix. Save it with full()"
     elif one.attribute("MATLAB_empty"):
         one.unfit = "empty"
     elif one.attribute("MATLAB_class") == "char":
@@ -103,7 +103,7 @@ def _is_time(file: h5py.File, dimension: str) -> bool:
 
 def _netcdf(found: list[Candidate]) -> list[Candidate]:
     """Take samples along time if some variable has it, and otherwise along the largest one's first dimension."""
-    found = [one for one in found if not one.attribute("NAME").startswith(_NO_VARIABLE)]
+    found = [one for one in found if not (isinstance(one.node, h5py.Dataset) and netcdf.is_bare(one.node))]
     arrays = [one for one in found if isinstance(one.node, h5py.Dataset) and one.stored_shape and one.nbytes]
     bounds = {one.attribute("bounds") for one in found}
     coordinates = {name for one in found for name in one.attribute("coordinates").split()}
@@ -127,11 +127,9 @@ def _netcdf(found: list[Candidate]) -> list[Candidate]:
             one.options["axis"] = axis
         if one.node.name == along:  # A sample's own time or place is worth having beside it.
             one.unfit = ""
-            if one.is_numbers and coding_of(file, along, one.node.id, True) is not None:
-                one.options["decode"] = True
-        if one.options.get("decode") and " since " in one.attribute("units"):
+        if " since " in one.attribute("units"):
             one.note = "gives seconds since 1970"
-        elif one.options.get("decode") and one.attribute("dtype").startswith("timedelta64"):
+        elif one.attribute("dtype").startswith("timedelta64"):
             one.note = "gives seconds"
     return found
 
@@ -177,6 +175,7 @@ def _pandas_table(table: Candidate) -> list[Candidate]:
         columns = [column for name in names for column in _listed(table.attribute(f"{name}_kind")) or [name]]
         one = dataclasses.replace(table, options={"fields": names}, note=_columns_note(columns, kind))
         one.nbytes = table.stored_shape[0] * sum(dtype[name].itemsize for name in names)
+        one.is_local = kind == "category"
         if kind in ("index", "text"):
             what = "its index" if kind == "index" else f"the text in {listing(columns, len(columns))}"
             one.unfit = f"{what}. Without fields=, a sample is a dict of all the members"
