@@ -11,6 +11,7 @@ from torchdata_ext.hdf5.index.codings import has_characters, time_units
 from torchdata_ext.hdf5.index.labels import Labels
 from torchdata_ext.hdf5.index.links import note_links
 from torchdata_ext.hdf5.index.opening import text_of
+from torchdata_ext.hdf5.index.stored import Stored
 
 _TIME = re.compile(r"(valid_)?time", re.IGNORECASE)
 _CELLS, _GENES = ("cells", "obs"), ("genes", "var")
@@ -54,10 +55,9 @@ class AxisFinder:
             self._labels[key] = Labels.read(axis.file, axis.labels)
         return self._labels[key]
 
-    def axes(
-        self, file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], attributes: set[str]
-    ) -> list[Axis]:
+    def axes(self, file: h5py.File, name: str, stored: Stored) -> list[Axis]:
         """Return the axes of the array that a key names, or an empty list if the file says nothing of them."""
+        dataset, shape, _, attributes = stored
         if "DIMENSION_LIST" in attributes or netcdf.is_scale(dataset, attributes):
             axes = self._of_variable(h5py.Dataset(dataset), shape)
         else:
@@ -65,15 +65,15 @@ class AxisFinder:
         return axes if axes and any(axis.dimension for axis in axes) else []
 
     def _of_variable(self, variable: h5py.Dataset, shape: tuple[int, ...]) -> list[Axis]:
-        axes = []
+        axes, file, group = [], variable.file, variable.parent
         for size, scale in zip(shape, netcdf.scales_of(variable), strict=False):
             if scale is None:
                 axes.append(Axis(size=size))
                 continue
-            name = self._name_of(scale, variable.parent)
-            labels = self._auxiliary(variable, scale) if netcdf.is_bare(scale) else name
-            if labels and _count(variable.file[labels]) == size:
-                axes.append(Axis(posixpath.basename(name), size, variable.file, labels))
+            name = self._name_of(scale, group)
+            holder, labels = self._auxiliary(variable, scale) if netcdf.is_bare(scale) else (scale, name)
+            if labels and _count(holder) == size:
+                axes.append(Axis(posixpath.basename(name), size, file, labels))
             else:
                 axes.append(Axis(posixpath.basename(name), size))
         return axes[:-1] if len(axes) > 1 and has_characters(variable) else axes
@@ -81,18 +81,18 @@ class AxisFinder:
     def _name_of(self, scale: h5py.Dataset, group: h5py.Group) -> str:
         """HDF5 searches the whole file for the name of what a reference leads to, so look in this group first."""
         if scale.id not in self._names:
-            own = text_of(scale.attrs.get("NAME", ""))
+            own = netcdf.name_of(scale)
             is_here = own and isinstance(group.get(own, getlink=True), h5py.HardLink) and group[own] == scale
             self._names[scale.id] = posixpath.join(group.name, own) if is_here else scale.name or ""
         return self._names[scale.id]
 
-    def _auxiliary(self, variable: h5py.Dataset, scale: h5py.Dataset) -> str:
-        """Return the name of a coordinate, such as the stations' names, along a dimension that has none of its own."""
+    def _auxiliary(self, variable: h5py.Dataset, scale: h5py.Dataset) -> tuple[h5py.Dataset | None, str]:
+        """Return a coordinate and its name, such as the stations', along a dimension that has none of its own."""
         for name in sorted(text_of(variable.attrs.get("coordinates", "")).split()):
             node = variable.parent.get(name)
             if isinstance(node, h5py.Dataset) and _count(node) is not None and netcdf.scale_of(node, 0) == scale:
-                return node.name
-        return ""
+                return node, node.name
+        return None, ""
 
     def times(self, file: h5py.File, name: str, axis: Axis, rows: int) -> Labels | None:
         """Return the time of each row of an array: from its axis, or else from itself or a "time" beside it."""

@@ -12,7 +12,8 @@ import numpy as np
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.index import netcdf
 from torchdata_ext.hdf5.index.links import note_links
-from torchdata_ext.hdf5.index.opening import attribute_names, read_whole, text_of
+from torchdata_ext.hdf5.index.opening import read_whole, text_of
+from torchdata_ext.hdf5.index.stored import Stored
 from torchdata_ext.hdf5.index.times import TimeUnits
 
 _SINCE = re.compile(r"\s*([A-Za-z]+)\s+since\s+([-+]?\d.*)", re.DOTALL)
@@ -73,19 +74,16 @@ def is_nullable(group: h5py.Group) -> bool:
     return text_of(group.attrs.get("encoding-type", "")).startswith("nullable") and {"values", "mask"} <= group.keys()
 
 
-def coding_of(
-    file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, names: set[str] | None = None, *, is_member: bool = False
-) -> Coding | None:
+def coding_of(file: h5py.File, name: str, stored: Stored, *, is_member: bool = False) -> Coding | None:
     """Return a dataset's coding, or None if its values are what is stored.
 
     Args:
-        names: Those of its attributes, if they are known.
         is_member: The key names the group around the dataset, which is thus known to stand for one array.
     """
+    dataset, shape, _, names = stored
     if name.endswith(("codes", "values")) and (coding := _of_group(file, name, dataset, is_member)) is not None:
         return coding
-    names = attribute_names(dataset) if names is None else names
-    is_netcdf = not netcdf.MARKS.isdisjoint(names) or (not dataset.rank and h5py.h5a.exists(file.id, b"_NCProperties"))
+    is_netcdf = not netcdf.MARKS.isdisjoint(names) or (shape == () and h5py.h5a.exists(file.id, b"_NCProperties"))
     if _SIGNS.isdisjoint(names) and not is_netcdf:
         return None
     node = h5py.Dataset(dataset)

@@ -10,8 +10,9 @@ from torchdata_ext.hdf5.index import netcdf
 from torchdata_ext.hdf5.index.axes import Axis, AxisFinder
 from torchdata_ext.hdf5.index.codings import time_units
 from torchdata_ext.hdf5.index.labels import Labels
-from torchdata_ext.hdf5.index.members import Member, Stored
+from torchdata_ext.hdf5.index.members import Member
 from torchdata_ext.hdf5.index.opening import text_of
+from torchdata_ext.hdf5.index.stored import Stored
 
 
 class Dimension(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.codings import Categories, Packing, coding_of, has_characters
 from torchdata_ext.hdf5.index.opening import read_whole, text_of
+from torchdata_ext.hdf5.index.stored import Stored
 from torchdata_ext.storage.store import digest
 
 
@@ -30,7 +31,7 @@ class Labels(NamedTuple):
             values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
         if values.dtype.kind not in "biuf":
             return cls(np.array(list(map(text_of, values.tolist())), object))
-        coding = coding_of(file, name, node.id)
+        coding = coding_of(file, name, Stored.of(node.id))
         if isinstance(coding, Categories):
             return cls(np.array([*coding.names, None], object)[values])
         if not isinstance(coding, Packing):

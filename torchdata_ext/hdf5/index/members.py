@@ -7,17 +7,7 @@ import h5py
 from torchdata_ext.hdf5.column import Column, has_rows
 from torchdata_ext.hdf5.index.axes import Axis, AxisFinder
 from torchdata_ext.hdf5.index.labels import Labels
-from torchdata_ext.hdf5.index.layout import Element, front_first
-
-
-class Stored(NamedTuple):
-    """This holds an open dataset, with what would be slow to ask it again."""
-
-    dataset: h5py.h5d.DatasetID
-    shape: tuple[int, ...]
-    element: Element
-    attributes: set[str]
-    """The names of its attributes."""
+from torchdata_ext.hdf5.index.layout import front_first
 
 
 class Member(NamedTuple):
@@ -46,7 +36,7 @@ class Member(NamedTuple):
 
 def as_read(axes: list[Axis], column: Column, ndim: int) -> list[Axis]:
     """Return an array's axes with the one that counts this column's samples first."""
-    if not (axes and has_rows(column)):
+    if not has_rows(column):
         return axes
     if column.offsets is not None:
         return [Axis(), *axes[1:]]

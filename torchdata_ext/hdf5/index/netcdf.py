@@ -41,9 +41,14 @@ def scales_of(dataset: h5py.Dataset) -> list[h5py.Dataset | None]:
     return scales
 
 
+def name_of(scale: h5py.Dataset) -> str:
+    """Return the name that a dimension scale gives itself, or "" for any other dataset."""
+    return text_of(h5py.h5ds.get_scale_name(scale.id)) if scale.is_scale else ""
+
+
 def is_bare(scale: h5py.Dataset) -> bool:
     """Return whether this is the placeholder for a dimension without coordinates, which holds no values."""
-    return text_of(scale.attrs.get("NAME", "")).startswith("This is a netCDF dimension but not a netCDF variable")
+    return name_of(scale).startswith("This is a netCDF dimension but not a netCDF variable")
 
 
 def users_of(scale: h5py.Dataset) -> list[tuple[h5py.Dataset, int]]:

@@ -120,13 +120,6 @@ def read_whole(dataset: h5py.Dataset) -> Array:
     return dataset[...]
 
 
-def attribute_names(dataset: h5py.h5d.DatasetID) -> set[str]:
-    names: list[bytes] = []
-    if h5py.h5a.get_num_attrs(dataset):
-        h5py.h5a.iterate(dataset, names.append, order=h5py.h5.ITER_NATIVE)
-    return {name.decode(errors="surrogateescape") for name in names}
-
-
 def text_of(value: Any) -> str:
     """Return an attribute as text, however its writer stored that."""
     if isinstance(value, h5py.Empty):

@@ -4,14 +4,16 @@ from torchdata_ext.core.errors import DataError, Mismatch
 from torchdata_ext.hdf5.index.axes import AxisFinder
 from torchdata_ext.hdf5.index.labels import Labels
 from torchdata_ext.hdf5.index.members import Member
+from torchdata_ext.hdf5.index.opening import reading
 
 
 def check_members(members: list[Member], finder: AxisFinder) -> None:
     """Raise `DataError` unless row i of each of these columns is of the same sample."""
     main, *others = members
     for one in others:
-        _check_sample_axis(main, one)
-        _check_sample_axis(one, main)
+        if main.axes and one.axes:
+            _check_sample_axis(main, one)
+            _check_sample_axis(one, main)
         if one.rows != main.rows and not (one.column.align and one.rows):
             other = repr(one.name) if one.path == main.path else str(one)
             raise DataError(
@@ -19,7 +21,8 @@ def check_members(members: list[Member], finder: AxisFinder) -> None:
                 "row for every sample: leave out one that is of something else, and write an incomplete one again."
             )
         if one.path != main.path and one.rows and not (one.column.join or main.column.join):
-            _check_companion(main, one, finder)
+            with reading(one.path, one.name):
+                _check_companion(main, one, finder)
 
 
 def _check_sample_axis(main: Member, other: Member) -> None:

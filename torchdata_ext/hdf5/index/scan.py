@@ -21,11 +21,10 @@ from torchdata_ext.hdf5.index.descriptions import Description, description_of
 from torchdata_ext.hdf5.index.elsewhere import other_files
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.forms import Form, check_offsets, group_form
-from torchdata_ext.hdf5.index.layout import Layout, describe, describe_whole, element_of
+from torchdata_ext.hdf5.index.layout import Layout, describe, describe_whole
 from torchdata_ext.hdf5.index.links import note_links
-from torchdata_ext.hdf5.index.members import Member, Stored, as_read
+from torchdata_ext.hdf5.index.members import Member, as_read
 from torchdata_ext.hdf5.index.opening import (
-    attribute_names,
     dataset_names,
     open_dataset,
     open_file,
@@ -36,6 +35,7 @@ from torchdata_ext.hdf5.index.opening import (
 from torchdata_ext.hdf5.index.pairing import check_members
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.sources import Groups, Source, Sources, matching_groups
+from torchdata_ext.hdf5.index.stored import Stored
 from torchdata_ext.storage import facts
 from torchdata_ext.storage.local import Stamp
 
@@ -200,8 +200,7 @@ class Scan:
             if has_rows(column):
                 members.append(member)
         if len(members) > 1:
-            with reading(source.file, source.group or "/"):
-                check_members(members, self._finder)
+            check_members(members, self._finder)
         self.sources.append(source)
         self.lengths.append(members[0].rows if members else 1)
 
@@ -223,27 +222,25 @@ class Scan:
         if number and (form.width is None) != (not parts.widths):
             raise DataError(f"{name!r} is a sparse matrix in only one of {self.sources[0]} and {source}. Convert one.")
         dataset = found if isinstance(found, h5py.h5d.DatasetID) else open_dataset(file, form.values, path)
-        attributes = attribute_names(dataset)
-        if "NAME" in attributes and (renamed := netcdf.variable_named(file, name)) != name:
+        stored = Stored.of(dataset, column.dtype is bytes and form.width is None)
+        if "NAME" in stored.attributes and (renamed := netcdf.variable_named(file, name)) != name:
             parts.linked[number] = renamed
             return self._add_column(column, parts, source, path, renamed)
-        shape, element = dataset.shape, element_of(dataset, column.dtype is bytes and form.width is None)
         if is_decoded(column):
-            coding = coding_of(file, form.values, dataset, attributes, is_member=is_group)
+            coding = coding_of(file, form.values, stored, is_member=is_group)
             if coding is not None:
                 parts.codings[number] = coding
             if isinstance(coding, Positions):
-                shape = (coding.size,)
-            elif "DIMENSION_LIST" in attributes:
-                shape = netcdf.full_shape(h5py.Dataset(dataset))
-        stored = Stored(dataset, shape, element, attributes)
+                stored = stored._replace(shape=(coding.size,))
+            elif "DIMENSION_LIST" in stored.attributes:
+                stored = stored._replace(shape=netcdf.full_shape(h5py.Dataset(dataset)))
         rows = self._add_part(column if form.width is None else _PLAIN, parts, stored, path, form.values)
         if form.others:
             rows = self._add_others(form, parts, path, rows)
         if form.width is not None:
-            shape = (rows, form.width) if column.axis % 2 == 0 else (form.width, rows)
-        axes = [] if column.join else self._finder.axes(file, name, dataset, shape, attributes)
-        member = Member(column, file, path, name, rows, as_read(axes, column, len(shape)))
+            stored = stored._replace(shape=(rows, form.width) if column.axis % 2 == 0 else (form.width, rows))
+        axes = [] if column.join else self._finder.axes(file, name, stored)
+        member = Member(column, file, path, name, rows, axes and as_read(axes, column, len(stored.shape)))
         if (description := description_of(member, stored, self._finder, self._continuous)) is not None:
             parts.descriptions[number] = description
         return member
@@ -255,9 +252,7 @@ class Scan:
         for role, other in form.others.items():
             own = parts.others.setdefault(role, _Found(other))
             own.linked[number] = other
-            dataset = open_dataset(file, other, path)
-            stored = Stored(dataset, dataset.shape, element_of(dataset), set())
-            counts[role] = self._add_part(_PLAIN, own, stored, path, other)
+            counts[role] = self._add_part(_PLAIN, own, Stored.of(open_dataset(file, other, path)), path, other)
         check_offsets(file, form.others["offsets"], path, form.values, flat_rows, is_sparse=form.width is not None)
         parts.widths += [] if form.width is None else [form.width]
         return counts["offsets"] - 1

@@ -15,6 +15,7 @@ from torchdata_ext.hdf5.index.indexing import index_of_source
 from torchdata_ext.hdf5.index.opening import open_file, open_object, read_whole, reading
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.scan import Index
+from torchdata_ext.hdf5.index.stored import Stored
 from torchdata_ext.hdf5.samples import values
 from torchdata_ext.hdf5.samples.casting import Unrepresentable
 from torchdata_ext.hdf5.samples.field_kinds import field_for
@@ -77,7 +78,7 @@ class RowFilter:
             file = open_file(path, locking)
             found = open_object(file, name, path)
             # Indexing takes far longer than reading a small dataset, and most are not coded.
-            if isinstance(found, h5py.h5d.DatasetID) and coding_of(file, name, found) is None:
+            if isinstance(found, h5py.h5d.DatasetID) and coding_of(file, name, Stored.of(found)) is None:
                 other_files(found, path, name, locking)  # For its checks.
                 return values.to_numpy(read_whole(h5py.Dataset(found)))
         column, first = Column(key, whole=True, join="position"), np.zeros(1, np.int64)
