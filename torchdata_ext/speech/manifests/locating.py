@@ -26,7 +26,8 @@ from torchdata_ext.storage.remote.urls import is_url
 _ENTRY = re.compile(r"(.*\.seqbin)_([0-9]{1,9})", re.DOTALL | re.IGNORECASE)
 # Common Voice and LJSpeech leave out the folder, and some corpora the extension.
 _GUESSES = (("", ""), ("clips/", ""), ("clips/", ".mp3"), ("wavs/", ".wav"), ("", ".wav"), ("", ".flac"), ("", ".mp3"))
-_GUESSES_TOO = (("", ".opus"), ("audio/{}/", ""), ("{}/", ""))  # MLS, and FLEURS with a folder for each manifest.
+# MLS, FLEURS with a folder for each manifest, and ESC-50.
+_GUESSES_TOO = (("", ".opus"), ("audio/{}/", ""), ("{}/", ""), ("audio/", ""))
 _NO_FILES = {
     r"\.ark:[0-9]+(\[.*\])?$": "this is a place in a Kaldi archive, which we don't read. Write the audio to files",
 }
