@@ -1,6 +1,11 @@
-"""Tests marked `slow` belong to `make test-all`, as do all but the first few seeds of each seeded run."""
+"""The three tiers: `make test`, the `slow` tests that `make test-all` adds, and `make soak`.
+
+A seeded test leaves all but its first few seeds to the last. So does any test its case for the `spawn` method, under
+which each worker takes seconds to import torch, unless starting is what it tests. `forkserver` pickles as much.
+"""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import shutil
@@ -8,26 +13,48 @@ import tempfile
 
 import pytest
 
+# Idle threads of torch and BLAS would otherwise spin, on cores that other tests need.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+
 # On import, so that the environment which `helpers` copies for subprocesses has it too.
 os.environ["TORCHDATA_EXT_CACHE"] = tempfile.mkdtemp(prefix="index-cache-")
 atexit.register(shutil.rmtree, os.environ["TORCHDATA_EXT_CACHE"], ignore_errors=True)
+
+# The servers of warm.py are shared by all of a session's workers, and end with its main process.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ.update(WARM_FOLDER=tempfile.mkdtemp(prefix="warm-"), WARM_SESSION=str(os.getpid()))
+    atexit.register(shutil.rmtree, os.environ["WARM_FOLDER"], ignore_errors=True)
 
 # A script's forkserver imports what the script does. pytest's would leave each worker to import torch for itself.
 if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(["pytest", "torchdata_ext"])
 
-QUICK_SEEDS = 12
-SLOW_FILES = ("integrations/", "test_notebooks.py")
+QUICK_SEEDS = 4
+TESTS_OF_STARTING = ("test_start_methods.py", "test_same_as_torch.py")
+# These fork the most, which is cheapest before other tests have imported their libraries. The longest come first.
+FIRST = ("test_frameworks.py", "test_enable.py", "loader", "diagnostics", "core", "test_docs.py", "cli", "storage")
+
+
+def _rank(item):
+    ranks = [FIRST.index(name) for name in (item.path.name, item.path.parent.name) if name in FIRST]
+    return min(ranks, default=len(FIRST))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = {}
     for item in items:
-        seed = item.callspec.params.get("seed") if hasattr(item, "callspec") else None
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
         seeds = seen.setdefault((item.path, item.originalname), {})
-        if seeds.setdefault(seed, len(seeds)) >= QUICK_SEEDS or any(name in item.nodeid for name in SLOW_FILES):
-            item.add_marker(pytest.mark.slow)
+        is_late_seed = seeds.setdefault(parameters.get("seed"), len(seeds)) >= QUICK_SEEDS
+        spawns = "spawn" in [value for value in parameters.values() if isinstance(value, str)]
+        if is_late_seed or (spawns and item.path.name not in TESTS_OF_STARTING):
+            item.add_marker(pytest.mark.soak)
+    items.sort(key=_rank)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go through all that is imported, and copy its pages in a forked worker.
 
 
 @pytest.fixture

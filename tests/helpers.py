@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import contextlib
+import dataclasses
 import os
 import random
 import subprocess
@@ -14,9 +15,24 @@ import numpy as np
 import pytest
 import torch
 
+from tests import warm
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
+
+
+class Library:
+    """A heavy library, imported on first use, or else the test is skipped. Forks cost more with each that is loaded."""
+
+    def __init__(self, name, *also):
+        self._names = *also, name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith(("_", "pytest")):  # pytest looks at every global while it collects.
+            raise AttributeError(attribute)
+        *_, module = map(pytest.importorskip, self._names)
+        return getattr(module, attribute)
 
 
 def seed_everything(seed):
@@ -61,20 +77,43 @@ def assert_same(got, expected, path="batch"):
         assert got == expected, path
 
 
-def python_command(code, folder=None):
+def tensors_in(batch):
+    """Yield the leaves of nested dicts and sequences, and the fields of dataclasses."""
+    if dataclasses.is_dataclass(batch):
+        batch = vars(batch)
+    if isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(part)
+    else:
+        yield batch
+
+
+def bytes_read(call):
+    """Return the call's result, and how many bytes this thread read from files for it."""
+
+    def so_far():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    before = so_far()
+    return call(), so_far() - before
+
+
+def python_command(code, folder=None, python=(sys.executable,)):
     """Runs `code` as a script in `folder`, or with no file behind `__main__`, as a notebook does."""
     code = textwrap.dedent(code)
     if folder is None:
-        return [sys.executable, "-c", code]
+        return [*python, "-c", code]
     (folder / "script.py").write_text(code)
-    return [sys.executable, str(folder / "script.py")]
+    return [*python, str(folder / "script.py")]
 
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
-def run_python(code, folder=None, prefix=(), check=True):
-    command = [*prefix, *python_command(code, folder)]
+def run_python(code, folder=None, prefix=(), check=True, fresh=False):
+    """torch is already imported, unless the interpreter is `fresh` or a `prefix` starts it."""
+    python = [*prefix, sys.executable] if fresh or prefix else warm.python()
+    command = python_command(code, folder, python)
     done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, cwd=folder, timeout=170)
     assert done.returncode == 0 or not check, done.stderr
     return done

@@ -50,6 +50,7 @@ def bare(tmp_path_factory):
     return run
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("make"), reason="it would run the benchmarks")
 def test_make_gpu_runs_until_it_needs_the_device(bare):
@@ -61,9 +62,9 @@ def test_plain_and_gzip_files_load_and_their_index_is_stored(bare):
     script = """
 import importlib.util, os, h5py
 from torchdata_ext import ConcatHDF5Dataset, DataLoader
-from torchdata_ext.storage import indexing
+from tests import internals
 assert not any(map(importlib.util.find_spec, ["platformdirs", "imagecodecs", "hdf5plugin", "tqdm", "psutil"]))
-indexing.WORTH_SECONDS = 0
+internals.replace(None, store_index_after=0)
 with h5py.File("a.h5", "w") as file:
     file["x"] = range(4)
     file.create_dataset("y", data=range(4), compression="gzip")

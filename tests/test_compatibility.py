@@ -13,7 +13,7 @@ import torch
 
 import torchdata_ext
 from tests.hdf5.files import write
-from tests.helpers import ROOT, run_python, seed_everything
+from tests.helpers import ROOT, run_python, seed_everything, tensors_in
 from tests.loader.datasets import Counting, Numbers, StatefulStream
 from tests.loader.faults import failing_at, raising
 from torchdata_ext import (
@@ -25,7 +25,6 @@ from torchdata_ext import (
     SeqbinReader,
     integrations,
 )
-from torchdata_ext.core.tree import named_leaves
 
 FIXTURES = ROOT / "tests/fixtures"
 LENGTHS = [k * 7 % 23 + 1 for k in range(40)]
@@ -102,7 +101,7 @@ def loader_2(kind):
 
 
 def numbers(batches):
-    return [leaf.tolist() for _, leaf in named_leaves(list(batches))]
+    return [leaf.tolist() for leaf in tensors_in(list(batches))]
 
 
 @pytest.mark.filterwarnings("ignore:.*private random", "ignore:.*is left out")

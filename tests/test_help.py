@@ -124,12 +124,6 @@ def test_help_explains_every_method_and_its_options(name):
     assert missing == []
 
 
-@pytest.mark.parametrize("path", sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")))
-def test_every_class_has_a_docstring(path):
-    classes = [node for node in ast.walk(ast.parse((PACKAGE / path).read_text())) if isinstance(node, ast.ClassDef)]
-    assert [node.name for node in classes if not ast.get_docstring(node)] == []
-
-
 def test_the_checks_notice_what_is_missing():
     text = "It has `a`, and b.\n\nArgs:\n    c, d: Two of them.\n    e:\n    f: Only.\n"
     assert explained(text) == {"a", "c", "d"}

@@ -1,21 +1,21 @@
 """In a real kernel."""
 
-import nbformat
 import pytest
 import torch
-from jupyter_client.manager import start_new_kernel
-from nbclient import NotebookClient
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, Library
 from torchdata_ext import FailureReport, plot
+
+nbformat, nbclient, kernels = map(Library, ("nbformat", "nbclient", "jupyter_client.manager"))
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_notebook(path, request):
     if "whisper" in path.stem:
         request.getfixturevalue("whisper_tiny")
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=400).execute()
+    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=400).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("text/html" in output.get("data", ()) for output in outputs)
 
@@ -33,8 +33,9 @@ def interrupt():
 """
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_rerun_an_interrupt_or_a_crash():
-    manager, client = start_new_kernel()
+    manager, client = kernels.start_new_kernel()
 
     def run(code):
         reply = client.execute_interactive(code, timeout=60, output_hook=lambda _: None, stop_on_error=False)["content"]

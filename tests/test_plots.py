@@ -1,5 +1,6 @@
 """What `plot` draws of a dataset's samples."""
 
+import importlib.util
 import io
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 import torch
 
 from tests.hdf5.files import write
+from tests.helpers import Library
 from torchdata_ext import Column, ConcatHDF5Dataset, plot
 
-pytest.importorskip("matplotlib")
-Image = pytest.importorskip("PIL.Image")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="no matplotlib")
+Image = Library("PIL.Image")
 
 RANDOM = np.random.default_rng(0)
 PHOTO = RANDOM.integers(0, 256, (12, 16, 3), np.uint8)

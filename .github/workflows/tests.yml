@@ -23,9 +23,9 @@ defaults:
 
 jobs:
   suite:
-    name: Lint and the whole suite
+    name: Lint and tests
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -62,8 +62,8 @@ jobs:
           uv pip install pytest pytest-timeout pytest-xdist psutil hdf5plugin
       - name: Test
         run: >-
-          python -m pytest -q -n 2 -m "not slow"
-          tests/core tests/batching tests/device tests/loader tests/hdf5
+          python -m pytest -q -n 2 -m "not slow and not soak"
+          tests/units tests/core tests/batching tests/device tests/loader tests/hdf5
           tests/speech/test_formats.py tests/speech/test_segments.py
           tests/test_compatibility.py tests/test_pickles.py
 
@@ -89,8 +89,8 @@ jobs:
         run: python -m torchdata_ext demo
       - name: Test what needs neither fork, /proc nor POSIX signals
         run: >-
-          python -m pytest -q -m "not slow"
-          tests/batching tests/core/test_plans.py tests/core/test_torch_private.py
+          python -m pytest -q -m "not slow and not soak"
+          tests/batching tests/core/test_plans.py tests/units/test_torch_private.py
           tests/loader/test_same_as_torch.py tests/loader/test_ranks.py
           tests/hdf5/test_forms.py tests/speech/test_formats.py
           tests/test_compatibility.py tests/test_pickles.py

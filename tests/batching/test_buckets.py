@@ -7,7 +7,6 @@ import pytest
 from torch.utils import data
 
 from torchdata_ext import BucketBatchSampler, DataLoader, enable
-from torchdata_ext.batching.edges import best_edges
 
 LENGTHS = np.random.default_rng(0).lognormal(1.5, 0.6, 500)
 
@@ -30,17 +29,6 @@ def test_each_sample_once_within_the_limits_on_every_rank(seed):
         for batch in batches:
             assert 1 <= len(batch) <= options.get("batch_size", np.inf)
             assert len(batch) * float(max(lengths[k] for k in batch)) <= options.get("max_batch_length", np.inf)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_edges_pad_least(seed):
-    lengths = np.random.default_rng(seed).integers(1, 14, 40)
-
-    def padded(edges):
-        return np.asarray(edges)[np.searchsorted(edges, lengths)].sum()
-
-    *inner, longest = np.unique(lengths)
-    assert padded(best_edges(lengths, 4)) == min(padded([*some, longest]) for some in itertools.combinations(inner, 3))
 
 
 @pytest.mark.parametrize("loader", [data.DataLoader, DataLoader])

@@ -1,6 +1,5 @@
 """Masks, and batches that are a model's arguments."""
 
-import numpy as np
 import pytest
 import torch
 from torch import tensor
@@ -9,7 +8,6 @@ from tests.helpers import assert_same
 from tests.loader.datasets import Numbers, Pair
 from tests.speech.corpus import corpus
 from torchdata_ext import BucketBatchSampler, DataLoader, PadCollate, SeqbinAudioDataset
-from torchdata_ext.core.batches import Pending
 
 SHORT, LONG = tensor([1.0]), tensor([2.0, 3.0])
 PADDED, MASK = tensor([[1.0, 0.0], [2.0, 3.0]]), tensor([[1, 0], [1, 1]], dtype=torch.int32)
@@ -75,16 +73,6 @@ def test_masks_of_speech_that_is_decoded_into_reused_memory(tmp_path, loader, wo
                 assert_same(mask, (torch.arange(len(row)) < len(own)).int())
                 seen += [int(text)] if text else []
     assert sorted(seen) == sorted([*range(20)] * 2)
-
-
-def test_an_unread_sample_is_read_once_and_into_the_batch_even_beside_a_tensor():
-    targets = []
-    unread = Pending((1,), np.dtype("f4"), lambda out: (targets.append(out), out.fill(1)))
-    collate = PadCollate(mask={"x": "m"}, buckets=BucketBatchSampler([1, 2], batch_size=2, num_buckets=1))
-    batch = collate([{"x": unread}, {"x": LONG}])
-    assert_same([batch["x"], batch["m"]], [PADDED, MASK])
-    assert len(targets) == 1 and np.shares_memory(targets[0], batch["x"].numpy())
-    assert_same(PadCollate()([unread, LONG.double()])[0], PADDED.double())
 
 
 def test_only_a_model_s_arguments_lose_the_dataset_s_other_fields():

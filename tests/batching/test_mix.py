@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from tests import internals
 from tests.speech.corpus import corpus
 from torchdata_ext import BucketBatchSampler, Mix, SeqbinAudioDataset
-from torchdata_ext.batching import labels, quotas, rounding
 
 
 def corpora(*sizes, seed=0):
@@ -69,31 +69,6 @@ def test_every_promise_on_every_rank(seed):
         assert len(batch) * lengths[batch].max() <= options.get("max_batch_length", np.inf)
     if first == 0:
         assert_in_turns(flat(batches), given, groups, samplers[0].boundaries)
-
-
-def random_line(seed, count, total):
-    widths = np.random.default_rng(seed).random(count) ** 4
-    widths *= total / widths.sum()
-    return rounding.line_of(widths, total), widths
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_late_epoch_goes_on_from_all_the_earlier_ones_without_planning_them(seed):
-    (line, widths), shift, drawn = random_line(seed, 30, 77), seed * 987_654_321, [np.zeros(30, int)]
-    for epoch in range(300):
-        drawn.append(drawn[-1] + rounding.teeth(line, shift + int(f"{epoch:032b}"[::-1], 2)))
-        assert np.all(rounding.drawn_in(line, epoch + 1, shift) == drawn[-1])
-        assert np.abs(drawn[-1] - drawn[-2] - widths).max() < 1
-    rounds = np.arange(30) * 9
-    assert np.all(rounding.drawn_in(line, rounds, shift) == np.array(drawn)[rounds, range(30)])
-    assert rounding.drawn_in(line, 2**40 + 5, shift).sum() == 77 * (2**40 + 5)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_an_epoch_has_as_many_batches_as_the_worst_one_needs(seed):
-    (line, _), buckets, sizes = random_line(seed, 40, 200), np.arange(40) % 5, np.array([9, 7, 4, 2, 1])
-    needs = [np.ceil(np.bincount(buckets, rounding.teeth(line, shift)) / sizes).sum() for shift in -line[1] % 2**32]
-    assert rounding.most_batches(line, buckets, sizes) == max(needs)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -187,17 +162,9 @@ def test_seeds_and_cycles_give_other_batches():
 def test_threads_make_no_difference(monkeypatch):
     lengths, groups = corpora(9000, 900, 9)
     alone = list(BucketBatchSampler(lengths, batch_size=8, mix=Mix(groups, exponent=0.5)))
-    runs, run_all = [], quotas.run_all
-    monkeypatch.setattr(quotas, "_MANY", 1)
-    monkeypatch.setattr(quotas, "run_all", lambda *arguments: runs.append(run_all(*arguments)))
+    internals.replace(monkeypatch, mix_threads_from=1)
+    runs = internals.spy(monkeypatch, "mix_on_threads")
     assert list(BucketBatchSampler(lengths, batch_size=8, mix=Mix(groups, exponent=0.5))) == alone and len(runs) == 2
-
-
-@pytest.mark.parametrize("size", [3, 2**26 - 1, 2 * 10**9])
-def test_places_wrap_exactly_in_a_cell_of_any_size(size):
-    places = [0, size - 1, size, size * (size - 1) - 1, size * (size - 1), size * size - 1]
-    quotas._wrap(found := np.array(places), np.array([size]), np.array([6]))
-    assert found.tolist() == [place % size for place in places]
 
 
 def test_sortagrad_and_largest_first():
@@ -239,14 +206,6 @@ def test_a_pandas_series_goes_by_label():
     assert drawn_from(Mix(column, weights=column.value_counts()), 4) == dict.fromkeys(range(4), 1)
     with pytest.raises(ValueError, match=r"groups\[3\] is <NA>"):
         Mix(column.astype("string").where(column == "b"))
-
-
-@pytest.mark.parametrize("dtype", ["i8", "U7", "U2", "S5", "f4", "u1"])
-def test_labels_that_share_a_slot_stay_apart(monkeypatch, dtype):
-    monkeypatch.setattr(labels, "_SLOT_BITS", 4)
-    monkeypatch.setattr(labels, "_PIECE", 64)
-    array = np.random.default_rng(0).integers(-40, 40, 1000).astype(dtype)
-    assert labels.labels_of(array)[1].tolist() == np.unique(array, return_inverse=True)[1].tolist()
 
 
 def test_the_parts_of_a_sum_are_its_groups():

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from tests.cli.inspecting import inspected
-from tests.hdf5.files import write
+from tests.hdf5.files import dataset_names, write
 from torchdata_ext.cli.main import main
-from torchdata_ext.hdf5.index.opening import dataset_names
 
 GZIP = {"compression": "gzip", "chunks": True}
 ROWS, FRAMES, VOLUME = (9000, 40), (60, 3, 90, 90), (70, 200, 200)

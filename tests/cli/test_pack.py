@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from tests import internals, warm
 from tests.helpers import ENVIRONMENT, ROOT, assert_same, python_command
 from tests.speech.corpus import decode, encode, noise, write_manifest
 from torchdata_ext import DataError, SeqbinAudioDataset, SeqbinReader
 from torchdata_ext.cli.main import main
-from torchdata_ext.speech.corpus import Corpus
 
 KINDS = [("WAV", "PCM_16"), ("FLAC", "PCM_16"), ("WAV", "PCM_24"), ("AIFF", "PCM_16")]
 
@@ -61,7 +61,7 @@ def test_an_error_in_a_worker_gets_one_line(manifest, tmp_path, capsys, monkeypa
     def fail(self, row):
         raise error
 
-    monkeypatch.setattr(Corpus, "clip", fail)
+    internals.replace(monkeypatch, open_recording=fail)
     assert main(["pack", manifest, f"{tmp_path}/out", "--workers", "1", "--skip-bad"]) == 1
     assert capsys.readouterr().err == f"torchdata-ext: {error}\n"
 
@@ -86,7 +86,7 @@ def test_nothing_is_overwritten_unasked(manifest, tmp_path, capsys):
 def test_a_full_disk_or_a_kill_leaves_no_output(manifest, tmp_path, fault):
     arguments = ["pack", manifest, f"{tmp_path}/out"]
     script = f"import os, resource, signal; from torchdata_ext.cli.main import main; {fault}; exit(main({arguments}))"
-    done = subprocess.run(python_command(script), capture_output=True, text=True, env=ENVIRONMENT)
+    done = subprocess.run(python_command(script, python=warm.python()), capture_output=True, text=True, env=ENVIRONMENT)
     assert done.returncode and "Traceback" not in done.stderr
     assert ("setrlimit" in fault) == (f"{tmp_path}/out" in done.stderr)
     assert not (tmp_path / "out").exists()

@@ -21,6 +21,7 @@ def python(folder, code, *arguments, **variables):
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
 def test_the_script_sees_and_does_the_same(tmp_path, target):
     code = """

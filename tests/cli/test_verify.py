@@ -5,19 +5,19 @@ import h5py
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.cli.running import result
 from tests.hdf5.files import shards, write
 from tests.speech.corpus import corpus, encode, noise, write_manifest
 from torchdata_ext.cli.main import main
-from torchdata_ext.speech.corpus import Corpus
 
 
 def test_verify_lists_each_bad_utterance_even_one_that_crashes(tmp_path, capsys, monkeypatch):
     for k in range(6):
         (tmp_path / f"{k}.flac").write_bytes(encode(noise(9000), format="FLAC")[: -99 if k == 1 else None])
     (tmp_path / "list.csv").write_text("path\n" + "\n".join(f"{k}.flac" for k in range(7)))
-    clip = Corpus.clip
-    monkeypatch.setattr(Corpus, "clip", lambda self, row: ctypes.string_at(1) if row == 3 else clip(self, row))
+    clip = internals.get("open_recording")
+    internals.replace(monkeypatch, open_recording=lambda one, row: ctypes.string_at(1) if row == 3 else clip(one, row))
     problems = {
         os.path.basename(p["file"]): p["reason"]
         for p in result(capsys, "verify", tmp_path / "list.csv", code=1)["problems"]
@@ -91,7 +91,7 @@ def test_verify_passes_over_datasets_that_have_no_tensor_form(tmp_path, capsys):
 
 def test_verify_reports_a_crash_only_as_a_problem(tmp_path, capsys, monkeypatch):
     manifest, _ = corpus(tmp_path, 1)
-    monkeypatch.setattr(Corpus, "clip", lambda self, row: ctypes.string_at(1))
+    internals.replace(monkeypatch, open_recording=lambda self, row: ctypes.string_at(1))
     assert main(["verify", str(manifest), "--workers", "1"]) == 1
     printed = capsys.readouterr()
     assert "SIGSEGV" in printed.out and "torchdata-ext:" not in printed.err

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import assert_same
 from tests.speech.corpus import corpus
@@ -23,10 +24,6 @@ from torchdata_ext import (
     PadCollate,
     SeqbinAudioDataset,
 )
-from torchdata_ext.core.batches import reader_for
-from torchdata_ext.core.shares import Assembly
-from torchdata_ext.hdf5.read.codecs import Pipeline
-from torchdata_ext.hdf5.samples.frame import Frame
 
 LOADERS = pytest.mark.parametrize("loader", [data.DataLoader, DataLoader], ids=["torch", "ours"])
 
@@ -157,7 +154,9 @@ def test_generated_nestings_equal_torch(folder, seed):
     usual = draw_kind(rng)
     dataset = nesting(rng, lambda: leaf(rng, folder, usual), rng.randint(1, 3))
     reference, length = in_torch(dataset), len(dataset)
-    for collate_fn in (None, None, PadCollate(), list):
+    # Under the default collate function a ragged column is a list, where torch would try to stack it.
+    default = list if getattr(usual[1], "ragged", False) else None
+    for collate_fn in (default, default, PadCollate(), list):
         indices = [rng.randrange(-length, length) for _ in range(rng.choice([1, 2, 12]))]
         if collate_fn is list and rng.random() < 0.3:
             indices[-1] = rng.choice([length + 50, -length - 1])
@@ -185,14 +184,14 @@ NESTINGS = {
 
 @pytest.mark.parametrize("name", NESTINGS)
 def test_like_parts_are_read_in_one_gather(folder, name, monkeypatch):
-    dataset, reads, read = NESTINGS[name](*two_parts(folder)), [], Frame.read
+    dataset = NESTINGS[name](*two_parts(folder))
     expected = data.default_collate([dataset[k] for k in (12, 0, 10, 1)])
-    monkeypatch.setattr(Frame, "read", lambda *arguments: reads.append(len(arguments[1])) or read(*arguments))
+    reads = internals.spy(monkeypatch, "gather_rows")
     monkeypatch.setattr(torch, "stack", None)
     loaders = [DataLoader, data.DataLoader] if name in ("sum", "three", "subsets") else [DataLoader]
     for loader in loaders:
         assert_same(next(iter(loader(dataset, batch_sampler=[[12, 0, 10, 1]]))), expected)
-    assert reads == [4] * len(loaders)
+    assert [len(read.arguments[1]) for read in reads] == [4] * len(loaders)
 
 
 @LOADERS
@@ -201,20 +200,6 @@ def test_unlike_parts_are_merged_without_splitting(folder, loader, monkeypatch):
     expected = data.default_collate([dataset[k] for k in (20, 0, 19, 1)])
     monkeypatch.setattr(torch, "stack", None)
     assert_same(next(iter(loader(dataset, batch_sampler=[[20, 0, 19, 1]]))), expected)
-
-
-def test_speech_is_still_decoded_into_the_padded_batch(folder):
-    a, b = (SeqbinAudioDataset(folder / "a.jsonl") for _ in range(2))
-    samples = reader_for(a + b.subset([1, 2])).read_batch([7, 0], PadCollate(), lambda position: None)
-    assert [type(sample["audio"]).__name__ for sample in samples] == ["Pending"] * 2
-
-
-def test_other_peoples_datasets_have_no_reader(monkeypatch):
-    monkeypatch.setattr(Assembly, "read", None)
-    numbers = data.TensorDataset(torch.arange(4))
-    dataset = data.StackDataset(data.Subset(numbers + numbers, [7, 0]))
-    assert reader_for(dataset) is None
-    assert next(iter(DataLoader(dataset, 2)))[0][0].tolist() == [3, 0]
 
 
 def test_wrappers_that_are_changed_in_place(folder):
@@ -290,40 +275,7 @@ def test_a_failure_names_its_sample_and_source(folder, name, workers):
     assert "1.h5, row 2" in str(loader.failures[0])
 
 
-def test_a_changed_file_is_noticed_and_blamed_on_its_own_samples(tmp_path):
-    a, b = (ConcatHDF5Dataset(write(tmp_path / f"{k}.h5", x=np.arange(4)), "x") for k in range(2))
-    write(tmp_path / "1.h5", x=np.arange(9) + 50)
-    fresh, told = ConcatHDF5Dataset(tmp_path / "1.h5", "x"), []
-    reader = reader_for(a + b + fresh)
-    assert reader.read_batch([8, 1], None, told.append) == [50, 1]
-    with pytest.raises(DataError, match=r"1\.h5 was changed"):
-        reader.read_batch([0, 8, 5, 1], None, told.append)
-    assert told[-1] == 2
-
-
-def test_the_members_of_a_stack_notice_a_changed_file_in_every_batch(tmp_path):
-    path = write(tmp_path / "a.h5", x=np.arange(4))
-    old = ConcatHDF5Dataset(path, "x")
-    reader = reader_for(data.StackDataset(old, old))
-    assert reader.read_batch([1], None, lambda position: None) == [(1, 1)]
-    new = ConcatHDF5Dataset(write(path, x=np.arange(4), y=np.arange(4)), "x")
-    for stale in (reader, reader_for(data.StackDataset(new, old)), reader_for(old)):
-        with pytest.raises(DataError, match="was changed"):
-            stale.read_batch([1], None, lambda position: None)
-
-
-def test_work_on_a_whole_part_is_blamed_on_no_sample(folder):
-    def fail(batch):
-        raise OSError("No.")
-
-    told = []
-    dataset = rows(folder, "y", [0], transform=torch.neg, batch_transform=fail) + rows(folder, "y")
-    with pytest.raises(OSError, match="No"):
-        reader_for(dataset).read_batch([9, 0], None, told.append)
-    assert 1 in told and told[-1] == -1
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_in_workers(folder, method):
     keys = ("x", Column("y", file=lambda path: path))
     dataset = (rows(folder, keys, [2]) + rows(folder, keys, [2, 0])).subset(slice(3, None), transform=[list])
@@ -331,15 +283,6 @@ def test_in_workers(folder, method):
     assert_same(list(DataLoader(dataset, 8, num_workers=1, multiprocessing_context=method)), expected)
     for twin in (pickle.loads(pickle.dumps(dataset)), copy.deepcopy(dataset)):
         assert_same(list(data.DataLoader(twin, 8)), expected)
-
-
-def test_lengths(folder):
-    speech, wide = SeqbinAudioDataset(folder / "a.jsonl"), rows(folder, "wide", [0])
-    assert_same(reader_for(data.Subset(speech + speech, [7, -1])).lengths(), speech.durations[[1, 5]])
-    on_device = DeviceDataset((torch.arange(2), torch.ones(2, 5)), "cpu")
-    assert reader_for(data.StackDataset(wide + on_device)).lengths().tolist() == [6] * 9 + [5] * 2
-    with pytest.raises(TypeError, match="TensorDataset"):
-        reader_for(wide + data.TensorDataset(torch.ones(2))).lengths()
 
 
 def banded(folder, number, cache_chunks=32):
@@ -352,8 +295,7 @@ def banded(folder, number, cache_chunks=32):
 
 @pytest.mark.parametrize("name", ["sum", "subsets", "stack", "subclass"])
 def test_block_shuffling_decodes_each_chunk_about_once(folder, name, monkeypatch):
-    decoded, decode = [], Pipeline.undo
-    monkeypatch.setattr(Pipeline, "undo", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decoded = internals.spy(monkeypatch, "decode_chunk")
     a, b = banded(folder, 0), banded(folder, 1)
     dataset = {
         "sum": a + b,
@@ -380,5 +322,50 @@ def test_block_shuffling_spreads_a_part_that_has_no_blocks(folder):
 
 def test_the_blocks_of_a_sum_do_not_depend_on_its_cache(folder):
     small, large = (blocks(banded(folder, 0, chunks) + rows(folder, "y")) for chunks in (32, 999))
-    assert small._identify() == large._identify()
+    assert small.state_dict()["plan"] == large.state_dict()["plan"]
     assert "fully" in repr(large) and "fully" not in repr(small)
+
+
+def test_speech_is_still_decoded_into_the_padded_batch(folder, monkeypatch):
+    a, b = (SeqbinAudioDataset(folder / "a.jsonl") for _ in range(2))
+    expected = PadCollate()([b[2], a[0]])
+    internals.replace(monkeypatch, decode_apart_from_batch=None)
+    assert_same(list(DataLoader(a + b.subset([1, 2]), batch_sampler=[[7, 0]], collate_fn=PadCollate())), [expected])
+
+
+def test_other_peoples_datasets_are_read_as_torch_reads_them():
+    numbers = data.TensorDataset(torch.arange(4))
+    dataset = data.StackDataset(data.Subset(numbers + numbers, [7, 0]))
+    assert_same(list(DataLoader(dataset, 2)), list(data.DataLoader(dataset, 2)))
+
+
+def test_a_changed_file_is_noticed_and_blamed_on_its_own_samples(tmp_path):
+    a, b = (ConcatHDF5Dataset(write(tmp_path / f"{k}.h5", x=np.arange(4)), "x") for k in range(2))
+    write(tmp_path / "1.h5", x=np.arange(9) + 50)
+    dataset = a + b + ConcatHDF5Dataset(tmp_path / "1.h5", "x")
+    batches = iter(DataLoader(dataset, batch_sampler=[[8, 1], [0, 8, 5, 1]]))
+    assert next(batches).tolist() == [50, 1]
+    with pytest.raises(DataError, match=r"1\.h5 was changed") as caught:
+        next(batches)
+    assert "while loading sample 5" in caught.value.__notes__[0]
+
+
+def test_the_members_of_a_stack_notice_a_changed_file_in_every_batch(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.arange(4))
+    old = ConcatHDF5Dataset(path, "x")
+    begun = iter(DataLoader(data.StackDataset(old, old)))
+    assert list(map(int, next(begun))) == [0, 0]
+    new = ConcatHDF5Dataset(write(path, x=np.arange(4), y=np.arange(4)), "x")
+    for stale in (begun, DataLoader(data.StackDataset(new, old)), DataLoader(old)):
+        with pytest.raises(DataError, match="was changed"):
+            next(iter(stale))
+
+
+def test_work_on_a_whole_part_is_blamed_on_no_sample(folder):
+    def fail(batch):
+        raise OSError("No.")
+
+    dataset = rows(folder, "y", [0], transform=torch.neg, batch_transform=fail) + rows(folder, "y")
+    with pytest.raises(OSError, match="No") as caught:
+        list(DataLoader(dataset, batch_sampler=[[9, 0]]))
+    assert "while loading" in caught.value.__notes__[0] and "loading sample " not in caught.value.__notes__[0]

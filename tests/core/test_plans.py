@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import random
-import struct
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from torch.utils.data import Subset
 from tests.hdf5.files import write
 from tests.helpers import ROOT
 from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader
-from torchdata_ext.core import sampler_state
 
 LENGTHS = [k * 7 % 23 + 1 for k in range(40)]
 ROWS, CHUNK_BYTES = 1003, 8 * 8
@@ -167,19 +165,13 @@ def test_other_formats_and_later_versions_are_refused():
 
 def test_the_data_is_hashed_once_and_only_for_a_state(monkeypatch):
     hashes, sha256 = [], hashlib.sha256
-    monkeypatch.setattr(sampler_state.hashlib, "sha256", lambda: hashes.append(1) or sha256())
+    monkeypatch.setattr(hashlib, "sha256", lambda: hashes.append(1) or sha256())
     sampler = BucketBatchSampler(LENGTHS, batch_size=4)
     assert list(sampler) and not hashes
     first, count = sampler.state_dict(), len(hashes)
     first["plan"].clear()  # A caller's copy.
     assert after_one_batch(sampler)["iterator"]["plan"]
     assert len(hashes) == count > 0
-
-
-def test_a_fingerprint_is_what_the_docs_say():
-    numbers = range(300_000)
-    stored = struct.pack(f"<q{len(numbers)}d", len(numbers), *numbers)
-    assert sampler_state.fingerprint(np.array(numbers, ">i4")) == hashlib.sha256(stored).hexdigest()[:16]
 
 
 def version_2_samplers(dataset, workers):

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
+from tests import internals
 from tests.device.simulated import Simulated
-from torchdata_ext.device import backend
 
 
 class Machine(list):
@@ -18,7 +18,7 @@ class Machine(list):
 
 @pytest.fixture
 def machine(monkeypatch):
-    devices = Machine()
-    monkeypatch.setattr(backend, "accelerator_for", lambda _: devices.append(Simulated(devices.pinned)) or devices[-1])
+    devices, earlier = Machine(), set(threading.enumerate())
+    internals.replace(monkeypatch, accelerator_for=lambda _: devices.append(Simulated(devices.pinned)) or devices[-1])
     yield devices
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("torchdata_ext")]
+    assert not [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("torchdata_ext")]

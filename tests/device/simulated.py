@@ -12,8 +12,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from torchdata_ext.core.memory import address_of
-from torchdata_ext.device.leaves import dressed_as
+from tests import internals
 
 
 def bare(tensor):
@@ -54,7 +53,7 @@ class Block:
         return torch.from_numpy(array)
 
     def holds(self, tensor):
-        return 0 <= tensor.data_ptr() - address_of(self.memory) < len(self.memory)
+        return 0 <= tensor.data_ptr() - self.memory.ctypes.data < len(self.memory)
 
 
 class Simulated:
@@ -99,7 +98,7 @@ class Simulated:
         strides = torch.empty_like(host, device="meta").stride()
         target = self._allocate(host.nbytes).view(host.dtype).as_strided(host.shape, strides)
         self.side.put(lambda target=bare(target), source=bare(host): target.copy_(source))  # noqa: B008
-        return dressed_as(host, target)
+        return internals.get("dressed_as")(host, target)
 
     def split(self, packed, sizes):
         pieces = [self._allocate(size) for size in sizes]

@@ -7,12 +7,12 @@ import threading
 import pytest
 import torch
 
+from tests import internals
 from tests.device.batches import Tagged, assorted_tensors
 from tests.hdf5.files import shards
 from tests.helpers import assert_same, run_python
 from tests.loader.datasets import Numbers
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, DeviceDataset, DevicePrefetcher
-from torchdata_ext.device import backend, staging
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -90,7 +90,7 @@ def test_epochs_strand_no_device_memory():
             torch.cuda.synchronize()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] - reserved[1] <= 32 << 20
-    assert backend.accelerator_for(torch.device("cuda", 0)).side.priority < 0
+    assert internals.get("accelerator_for")(torch.device("cuda", 0)).side.priority < 0
 
 
 @pytest.mark.parametrize("depth", [1, 3])
@@ -123,8 +123,7 @@ def test_any_layout_arrives_as_a_plain_move_gives_it(seed):
 
 
 def test_small_tensors_cross_together_and_are_independent(monkeypatch, tmp_path):
-    uploads, upload = [], backend.Accelerator.upload
-    monkeypatch.setattr(backend.Accelerator, "upload", lambda self, host: uploads.append(1) or upload(self, host))
+    uploads = internals.spy(monkeypatch, "upload")
     ((inputs, labels),) = DevicePrefetcher([(torch.ones(3), torch.arange(3))], "cuda")
     weight = torch.ones(3, device="cuda", requires_grad=True)
     loss = (inputs * weight).sum()
@@ -149,14 +148,14 @@ def test_a_subclass_does_not_wait_for_the_running_step():
 def test_staging_has_its_own_few_threads():
     for _ in DevicePrefetcher([torch.zeros(8 << 20)] * 4, "cuda"):
         helpers = [thread for thread in threading.enumerate() if thread.name == "torchdata_ext.staging"]
-    assert len(helpers) == min(staging._THREADS, len(os.sched_getaffinity(0))) - 1
+    assert len(helpers) == min(internals.get("staging_threads"), len(os.sched_getaffinity(0))) - 1
 
 
 EXPECTED = torch.arange(96.0)[:, None].expand(96, 1 << 18)
 
 
 def test_host_memory_is_not_written_while_its_copy_is_queued():
-    side, seen = backend.accelerator_for(torch.device("cuda", 0)).side, []
+    side, seen = internals.get("accelerator_for")(torch.device("cuda", 0)).side, []
     for batch in DataLoader(LARGE, 1, num_workers=2, device="cuda"):
         with torch.cuda.stream(side):
             torch.cuda._sleep(10_000_000)

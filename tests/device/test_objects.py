@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
+from tests import internals
 from tests.device.batches import Note, Tagged
 from torchdata_ext import DataLoader, DeviceDataset, DevicePrefetcher
-from torchdata_ext.device import backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "meta"
 
@@ -87,8 +87,8 @@ def test_mps_gets_blocking_copies_and_no_float64(monkeypatch):
         return tensor.clone()
 
     monkeypatch.setattr(torch.Tensor, "to", to)
-    monkeypatch.setattr(backend, "resolve_device", lambda _: torch.device("mps"))
-    monkeypatch.setattr("torchdata_ext.device.dataset.resolve_device", backend.resolve_device)
+    for name in ("resolve_device", "resolve_dataset_device"):
+        internals.replace(monkeypatch, **{name: lambda _: torch.device("mps")})
     with pytest.warns(UserWarning, match="MPS has no torch.float64"):
         (batch,) = DataLoader([0.5, 1.5], 2, device="auto")
         dataset = DeviceDataset(torch.ones(4).double(), "auto")

@@ -96,7 +96,7 @@ def test_indexing_and_replacing():
 
 
 def test_importing_leaves_cuda_alone():
-    run_python("import torch, torchdata_ext; assert not torch.cuda.is_initialized()")
+    run_python("import torch, torchdata_ext; assert not torch.cuda.is_initialized()", fresh=True)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])

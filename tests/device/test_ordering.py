@@ -1,18 +1,19 @@
 """The real transfer logic, on a simulated device."""
 
+import gc
 import random
 from collections import deque
 
 import pytest
 import torch
 
+from tests import internals
 from tests.device.batches import Note, Tagged, assorted_tensors
 from tests.device.simulated import Simulated, Stream, bare
 from tests.hdf5.files import shards
 from tests.helpers import assert_same
 from tests.loader.datasets import Numbers
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, DevicePrefetcher
-from torchdata_ext.device import backend, staging
 
 
 def rows(step):
@@ -92,14 +93,6 @@ def test_an_upload_does_not_wait_for_the_step_before_it(machine):
         machine[0].read(batch, seen)
 
 
-def test_a_device_keeps_one_stream(monkeypatch):
-    made = []
-    monkeypatch.setattr(torch, "Stream", lambda device, priority: made.append(priority))
-    device = torch.device("xpu", 7)
-    assert backend.accelerator_for(device) is backend.accelerator_for(torch.device("xpu:7")) and made == [-1]
-    backend.accelerator_for.cache_clear()
-
-
 def test_small_tensors_cross_together_and_arrive_apart(machine):
     same = torch.arange(5)
     batch = [same, same, torch.tensor(True), torch.rand(3).half(), torch.rand(4, 6).T, torch.rand(1 << 16)]
@@ -118,16 +111,6 @@ def test_any_layout_arrives_as_a_plain_move_gives_it(machine, seed):
     machine[0].consumer.advance()
     assert_same(moved, batch)
     assert [one.stride() for one in moved] == [one.clone().stride() for one in batch]
-
-
-@pytest.mark.parametrize("nbytes", [0, 1, (2 << 20) - 1, (2 << 20) + 1, (9 << 20) + 513])
-def test_copy_threads_share_the_bytes_exactly(monkeypatch, nbytes):
-    monkeypatch.setattr(staging, "usable_cores", lambda: 64)
-    source, target = torch.randint(1, 256, (nbytes + 9,), dtype=torch.uint8), torch.zeros(nbytes + 9, dtype=torch.uint8)
-    copier = staging.Copier()
-    copier.copy(target.data_ptr(), source.data_ptr(), nbytes)
-    copier.close()
-    assert torch.equal(target[:nbytes], source[:nbytes]) and not target[nbytes:].any()
 
 
 def test_subclasses_and_objects_move_off_the_training_thread(machine):
@@ -161,8 +144,7 @@ def test_a_break_frees_the_buffers_beside_persistent_workers(machine):
 
 def test_without_staging_a_dataset_fills_pinned_memory(machine, tmp_path, monkeypatch):
     paths, x, _ = shards(tmp_path, row_shape=(1 << 16,))
-    staged, seen = [], []
-    monkeypatch.setattr(staging.Copier, "copy", lambda *arguments: staged.append(arguments))
+    staged, seen = internals.spy(monkeypatch, "stage"), []
     for batch in DevicePrefetcher(DataLoader(ConcatHDF5Dataset(paths, "x"), 2), "cpu", staging=False):
         machine[0].read(batch, seen)
     machine[0].consumer.advance()
@@ -210,7 +192,8 @@ def test_errors_and_state_belong_to_the_batch_received(machine):
     with pytest.raises(KeyError, match="third"):
         next(batches)
     assert next(batches) == 4
-    batches._close()
+    del batches, prefetcher
+    gc.collect()  # The error's traceback holds them too.
 
 
 def test_a_loaders_state_counts_what_the_loop_received(machine):
@@ -220,10 +203,6 @@ def test_a_loaders_state_counts_what_the_loop_received(machine):
     second.load_state_dict(first.state_dict())
     assert list(second) == list(batches) == list(range(3, 9))
     assert (len(first), first.stats.batches) == (9, 9)
-
-
-def test_the_simulation_has_every_method_of_the_real_thing():
-    assert {name for name in vars(backend.Accelerator) if name[0] != "_"} <= set(vars(Simulated))
 
 
 class Lazy:

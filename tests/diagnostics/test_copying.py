@@ -11,7 +11,6 @@ import torch
 from torch.utils import data
 
 from torchdata_ext import DataLoader
-from torchdata_ext.diagnostics import copying
 
 pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="only a fork shares")
 
@@ -101,12 +100,7 @@ def test_no_false_alarm(make):
 
 
 @pytest.mark.parametrize(
-    "options", [{"multiprocessing_context": "spawn"}, {"multiprocessing_context": None, "num_workers": 0}]
+    "options", [{"multiprocessing_context": "forkserver"}, {"multiprocessing_context": None, "num_workers": 0}]
 )
 def test_without_a_fork_nothing_grows(options):
     assert warnings_of(Reading(lambda self, k: self.paths[k], paths=names()), **options) == []
-
-
-def test_an_ordinary_dataset_is_looked_at_once():
-    watch = copying.CopyWatch(data.TensorDataset(torch.zeros(COUNT)), 8)
-    assert (watch.look(32), watch.due) == (None, float("inf"))

@@ -37,5 +37,11 @@ def refused_unless(has_samples):
     return contextlib.nullcontext() if has_samples else pytest.raises(DataError, match="no sample")
 
 
-def readers(dataset):
-    return {type(reader).__name__ for field in dataset._frame.fields for reader in field.table.readers.values()}
+def dataset_names(group, above=()):
+    """Yield the path of each dataset in a group, through links too, and of each broken link."""
+    for name in group:
+        if isinstance(child := group.get(name), h5py.Group):
+            if child not in (*above, group):
+                yield from (f"{name}/{inner}" for inner in dataset_names(child, (*above, group)))
+        elif not isinstance(child, h5py.Datatype):
+            yield name

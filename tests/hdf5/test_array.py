@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.hdf5.files import shards, write
 from tests.helpers import assert_same
 from torchdata_ext import ConcatHDF5Dataset
-from torchdata_ext.core import columns
 
 STEPS = [0, -1, 2, 40, np.int64(1), slice(None), slice(1, None, 2), slice(None, None, -7), slice(2, 2), None, ...]
 STEPS += [[2, 0, 2], [], np.array([[0, 1], [-1, 0]]), [True, False, True], np.arange(30) % 4 == 0, True]
@@ -17,7 +17,7 @@ STEPS += [np.arange(90).reshape(30, 3) % 7 == 0, np.eye(3, dtype=bool)]
 
 @pytest.mark.parametrize("row_shape", [(), (3, 3)])
 def test_generated_indices(tmp_path, monkeypatch, row_shape):
-    monkeypatch.setattr(columns, "_PIECE_ROWS", 7)
+    internals.replace(monkeypatch, column_piece_rows=7)
     paths, x, _ = shards(tmp_path, row_shape)
     column, x, rng = ConcatHDF5Dataset(paths, "x").column("x"), x.numpy(), random.Random(0)
     assert (column.shape, column.dtype, len(column), column.ndim) == (x.shape, x.dtype, 30, x.ndim)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.hdf5.files import write
 from torchdata_ext import BlockShuffleSampler, ConcatHDF5Dataset, DataLoader
-from torchdata_ext.hdf5.read.compressed import CompressedReader
 
 BAND = 50 * 8 * 8
 
@@ -44,14 +44,14 @@ def test_every_sample_once_and_the_same_count_on_every_rank(paths, seed):
 
 @pytest.mark.parametrize(("told", "workers", "seeding"), [(None, 0, "worker"), (None, 2, "batch"), (3, 3, "worker")])
 def test_each_chunk_is_decoded_about_once_over_all_workers(paths, monkeypatch, told, workers, seeding):
-    decode, count = CompressedReader.read_bands, torch.multiprocessing.Value("q")
+    decode, count = internals.get("decode_bands"), torch.multiprocessing.Value("q")
 
     def counting(self, sources, *rest):
         with count.get_lock():
             count.value += len(sources)
         decode(self, sources, *rest)
 
-    monkeypatch.setattr(CompressedReader, "read_bands", counting)
+    internals.replace(monkeypatch, decode_bands=counting)
     dataset = ConcatHDF5Dataset(paths, "x", cache_bytes=64 * BAND)
     batches = BlockShuffleSampler(dataset, 32, num_workers=told)
     got = torch.cat(list(DataLoader(dataset, batch_sampler=batches, num_workers=workers, seeding=seeding)))

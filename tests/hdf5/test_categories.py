@@ -9,9 +9,10 @@ import torch
 from torch.utils import data
 
 from tests.hdf5.files import write
+from tests.helpers import Library
 from torchdata_ext import Column, ConcatHDF5Dataset, DataError, DataLoader
 
-anndata, pandas = map(pytest.importorskip, ("anndata", "pandas"))
+anndata, pandas = map(Library, ("anndata", "pandas"))
 KEY = "obs/kind"
 
 

@@ -1,7 +1,6 @@
 """Chunks that we decode ourselves equal those that HDF5's filters decode, and whatever is decoded is cached."""
 
 import random
-import threading
 import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.hdf5.files import THROUGH_H5PY, readers, write
+from tests import internals
+from tests.hdf5.files import THROUGH_H5PY, write
 from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
-from torchdata_ext.hdf5.read import compressed
-from torchdata_ext.hdf5.read.codecs import Pipeline
-from torchdata_ext.hdf5.read.slots import SlotCache
 
 CODECS = {
     "blosc": lambda rng: hdf5plugin.Blosc(rng.choice(["blosclz", "lz4", "zlib", "zstd"]), 5, rng.randrange(3)),
@@ -31,12 +28,6 @@ CODECS = {
 }
 
 
-def spy(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or original(*arguments))
-    return calls
-
-
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("name", CODECS)
 def test_generated_chunks(tmp_path, monkeypatch, name, seed):
@@ -46,11 +37,11 @@ def test_generated_chunks(tmp_path, monkeypatch, name, seed):
     values = np.random.default_rng(seed).integers(1, rng.choice([3, 256]), size=shape).astype(dtype)
     options = {"shuffle": rng.random() < 0.3, "fletcher32": rng.random() < 0.3, **CODECS[name](rng)}
     dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", {"chunks": chunks, **options}, x=values), "x")
-    asked = spy(monkeypatch, compressed, "chunk_through_h5py")
+    asked = internals.spy(monkeypatch, "decode_through_h5py")
     values = values.astype(values.dtype.newbyteorder("="))
     assert_same(dataset[:].numpy(), values)
     assert_same(dataset.column(0)[..., 1::2], values[..., 1::2])
-    assert readers(dataset) == {"CompressedReader"} and not asked
+    assert internals.read_paths(dataset) == {"CompressedReader"} and not asked
 
 
 @pytest.mark.parametrize(
@@ -60,10 +51,10 @@ def test_only_chunks_that_take_a_while_are_decoded_on_threads(tmp_path, monkeypa
     values = np.random.default_rng(0).integers(9, size=(2048 // kilobytes, kilobytes << 10), dtype="u1")
     options = {"chunks": (1, kilobytes << 10), **CODECS[name](random.Random(0))}
     dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", options, x=values), "x", cache_bytes=0)
-    monkeypatch.setattr(compressed, "threads_to_spare", lambda: 2)
-    runs = spy(monkeypatch, compressed, "run_all")
+    internals.replace(monkeypatch, decode_threads=lambda: 2)
+    runs = internals.spy(monkeypatch, "decode_on_threads")
     assert_same(dataset[:].numpy(), values)
-    assert [len(items) for _, items in runs] == [threads]
+    assert [len(run.arguments[1]) for run in runs] == [threads]
 
 
 SMALL_CODECS = {**CODECS, "lzf": lambda rng: {"compression": "lzf"}, "zstd": lambda rng: hdf5plugin.Zstd()}
@@ -81,7 +72,7 @@ def test_small_chunks_are_decoded_together_and_damage_is_named(tmp_path, monkeyp
             for row in rng.sample(range(100), 95):  # Out of order, with gaps, and not all compressible.
                 x[row] = np.frombuffer(rng.randbytes(64), "u1") % rng.choice([2, 255]) + 1
     expected = np.concatenate([h5py.File(path)["x"][:] for path in paths]).astype(dtype.lstrip(">"))
-    together, cache_bytes = spy(monkeypatch, Pipeline, "undo_all"), rng.choice([0, 5000, 1 << 20])
+    together, cache_bytes = internals.spy(monkeypatch, "decode_small_chunks"), rng.choice([0, 5000, 1 << 20])
     rows, patches = (ConcatHDF5Dataset(paths, "x", window=one, cache_bytes=cache_bytes) for one in (None, (20, 63)))
     order = rng.choices(range(200), k=90)
     assert_same([rows[order].numpy(), rows[5:95].numpy()], [expected[order], expected[5:95]])
@@ -106,25 +97,6 @@ def test_a_cache_grows_as_it_fills(tmp_path):
         assert [column[row][7] for row in range(rows)] == list(range(rows))
         assert least < tracemalloc.get_traced_memory()[0] / 2**20 < most
     tracemalloc.stop()
-
-
-@pytest.mark.parametrize("by_run", [False, True])
-def test_a_slot_that_is_decoded_while_the_cache_grows_is_kept(by_run):
-    cache, out = SlotCache((1, 9000), np.dtype("u1"), 64, 1 << 20), np.empty((1, 9000), "u1")
-
-    def read(key):
-        def decode(_, targets):
-            if key == 1:  # As another thread would.
-                assert [read(other) for other in range(2, 9)] == list(range(2, 9))
-            targets[0][:] = key
-
-        if by_run:
-            cache.read_run(key, 0, out, decode, 1)
-        else:
-            cache.read_rows(np.array([key]), np.array([0]), out, decode)
-        return out[0, -1]
-
-    assert read(1) == 1
 
 
 def test_blosc2_notes_zeros_in_a_way_that_h5py_has_to_read(tmp_path):
@@ -172,7 +144,8 @@ def test_a_checksum_before_other_filters_is_checked(tmp_path, steps):
 @pytest.mark.parametrize("key", ["x", Column("x", select=np.s_[1::2])])
 def test_chunks_that_h5py_decodes_are_cached(tmp_path, monkeypatch, key):
     path = write(tmp_path / "a.h5", {"chunks": (50, 8), **THROUGH_H5PY}, x=np.zeros((5000, 8)))
-    dataset, calls = ConcatHDF5Dataset(path, key, cache_bytes=64_000), spy(monkeypatch, h5py.Dataset, "__getitem__")
+    dataset, calls, read = ConcatHDF5Dataset(path, key, cache_bytes=64_000), [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *arguments: calls.append(1) or read(*arguments))
     assert sum(map(len, DataLoader(dataset, batch_sampler=BlockShuffleSampler(dataset, 32, num_workers=0)))) == 5000
     assert len(calls) < 110
 
@@ -180,48 +153,19 @@ def test_chunks_that_h5py_decodes_are_cached(tmp_path, monkeypatch, key):
 def test_text_of_variable_length_gets_the_cache_of_hdf5(tmp_path):
     dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", {"compression": 1}, x=["a", "b"]), "x", cache_bytes=77 << 20)
     assert dataset[1] == "b"
-    assert dataset._frame.index.files.h5_dataset(0, "x", None, 0).id.get_access_plist().get_chunk_cache()[1] == 77 << 20
+    assert internals.hdf5_cache_bytes(dataset, "x") == 77 << 20
 
 
 def test_rows_that_are_chunks_are_kept_only_if_all_fit_and_they_come_again(tmp_path, monkeypatch):
     x = torch.rand(20, 100)
     path = write(tmp_path / "a.h5", {"chunks": (1, 100), "compression": 1}, x=x)
-    calls = spy(monkeypatch, compressed.CompressedReader, "read_bands")
+    calls = internals.spy(monkeypatch, "decode_bands")
     for options, expected in (({}, 40), ({"cache_bytes": 7000}, 80), ({"cache_bytes": 0, "window": 5}, 80)):
         dataset = ConcatHDF5Dataset(path, "x", **options)
         calls.clear()
         for _ in range(4):
             assert_same(dataset[:], x.unfold(0, 5, 1).mT if "window" in options else x)
-        assert sum(len(sources) for _, sources, *_ in calls) == expected
-
-
-def test_other_threads_read_while_one_decodes():
-    cache, begun, finish, decoded = SlotCache((2,), np.dtype(int), 9, 32), threading.Event(), threading.Event(), []
-
-    def read(band):
-        def decode(positions, targets):
-            decoded.append(band)
-            if band == 1:
-                begun.set()
-                assert finish.wait(60)
-            if band == 5:
-                raise DataError("damaged")
-            targets[0][:] = band
-
-        out = np.empty(1, int)
-        cache.read_rows(np.array([band]), np.array([1]), out, decode)
-        return out[0]
-
-    with ThreadPoolExecutor(2) as pool:
-        slow = [pool.submit(read, 1), pool.submit(read, 1)]
-        assert begun.wait(60)
-        assert [read(band) for band in (0, 0, 2, 3)] == [0, 0, 2, 3]
-        for _ in range(2):
-            with pytest.raises(DataError):
-                read(5)
-        finish.set()
-        assert [one.result() for one in slow] == [1, 1]
-    assert decoded == [1, 0, 2, 3, 5, 5]
+        assert sum(len(call.arguments[1]) for call in calls) == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*BlockShuffleSampler")

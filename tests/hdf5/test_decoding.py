@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from tests import internals
 from tests.hdf5.files import write
-from tests.helpers import SHARED, assert_same, needs_shared
+from tests.helpers import SHARED, Library, assert_same, needs_shared
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
-from torchdata_ext.hdf5.read.compressed import CompressedReader
 
-xarray, anndata, pandas, sparse = map(pytest.importorskip, ("xarray", "anndata", "pandas", "scipy.sparse"))
-pytest.importorskip("netCDF4")
+xarray = Library("xarray", "netCDF4")
+anndata, pandas, sparse = map(Library, ("anndata", "pandas", "scipy.sparse"))
 
 ENCODINGS = [
     {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32767},
@@ -288,7 +288,7 @@ def test_a_public_netcdf_file():
             assert_same(ConcatHDF5Dataset(path, Column(name, whole=True))[0].numpy(), expected, name)
 
 
-def h5ad(path, seed, kinds, form=sparse.csr_matrix, cells=40, dtype="f4", **options):
+def h5ad(path, seed, kinds, form=lambda values: sparse.csr_matrix(values), cells=40, dtype="f4", **options):
     numbers = np.random.default_rng(seed)
     x = (numbers.integers(1, 9, (cells, 30)) * (numbers.random((cells, 30)) < 0.2)).astype(dtype)
     x[::7] = 0
@@ -393,9 +393,8 @@ def test_block_shuffling_of_compressed_cells(tmp_path, monkeypatch):
     members = {f"X/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr")}
     with h5py.File(write(tmp_path / "a.h5", {"chunks": (300,), "compression": 1}, **members), "a") as file:
         file["X"].attrs["shape"] = matrix.shape
-    decoded, load = [], CompressedReader._load
-    monkeypatch.setattr(CompressedReader, "_load", lambda *arguments: decoded.extend(arguments[1]) or load(*arguments))
+    decoded = internals.spy(monkeypatch, "decode_patch_chunks")
     dataset = ConcatHDF5Dataset(tmp_path, ("X", Column.ROW), cache_bytes=60_000)
     for x, rows in DataLoader(dataset, batch_sampler=BlockShuffleSampler(dataset, 20, num_workers=0)):
         assert_same(x.numpy(), matrix[rows.numpy()].toarray())
-    assert 200 <= len(decoded) < 1.4 * 211
+    assert 200 <= sum(len(call.arguments[1]) for call in decoded) < 1.4 * 211

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from torch.utils import data
 
+from tests import internals
 from tests.hdf5.files import write
+from tests.helpers import Library
 from torchdata_ext import Column, ConcatHDF5Dataset, DataError
 
-xarray, anndata, pandas, sparse = map(pytest.importorskip, ("xarray", "anndata", "pandas", "scipy.sparse"))
-pytest.importorskip("netCDF4")
+xarray = Library("xarray", "netCDF4")
+anndata, pandas, sparse = map(Library, ("anndata", "pandas", "scipy.sparse"))
 
 
 def field(hours=(0, 6), units="m s-1"):
@@ -281,7 +283,7 @@ def test_times_beside_a_plain_dataset_count_too(tmp_path):
 
 
 def test_a_stored_index_is_refused_in_the_same_way(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchdata_ext.storage.indexing.WORTH_SECONDS", 0)
+    internals.replace(monkeypatch, store_index_after=0)
     paths = saved(tmp_path, field(), field((24, 30)), field().sortby("y", ascending=False))
     assert len(ConcatHDF5Dataset(paths, Column("u", join="position"))) == 6
     assert len(ConcatHDF5Dataset(paths[:2], "u", window=2)) == 2
@@ -290,4 +292,4 @@ def test_a_stored_index_is_refused_in_the_same_way(tmp_path, monkeypatch):
             ConcatHDF5Dataset(paths, "u")
         with pytest.raises(DataError, match="Add what is missing"):
             ConcatHDF5Dataset(paths[:2], "u", window=2, continuous=True)
-        monkeypatch.setattr("torchdata_ext.hdf5.index.scan.Scan.run", None)
+        internals.replace(monkeypatch, scan_file=None)

@@ -9,10 +9,9 @@ import h5py
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.hdf5.files import write
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset
-from torchdata_ext.core.tiling import Tiling
-from torchdata_ext.hdf5 import blocks, computed_plan
 
 CHUNKED = {"chunks": (4, 4, 4), "compression": 1}
 
@@ -26,30 +25,13 @@ def paths(tmp_path_factory):
 
 @pytest.fixture
 def computed(monkeypatch):
-    monkeypatch.setattr(blocks, "_LISTED", 0)
-    monkeypatch.setattr(computed_plan, "_PAGE", 700)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_tiling_agrees_with_a_list_of_its_samples(seed):
-    rng, grids, expected = random.Random(seed), [], []
-    for _ in range(rng.randint(1, 3)):
-        widths = [rng.choices([1, 2, 5], k=rng.randint(1, 3)) for _ in range(rng.randint(1, 3))]
-        grids.append([np.cumsum([0, *axis]) for axis in widths])
-        cells = np.meshgrid(*(np.repeat(np.arange(len(axis)), axis) for axis in widths), indexing="ij")
-        expected += (np.ravel_multi_index(cells, list(map(len, widths))).ravel() + len(set(expected))).tolist()
-    tiling, sizes = Tiling(grids), np.bincount(expected)
-    tiles, before = np.arange(tiling.count), np.cumsum(sizes) - sizes
-    assert tiling.tiles_of(np.arange(tiling.length)).tolist() == expected
-    assert tiling.sizes(tiles).tolist() == sizes.tolist() and tiling.samples_before(tiles).tolist() == before.tolist()
-    found = tiling.samples(tiles.repeat(sizes), np.arange(tiling.length) - before.repeat(sizes))
-    assert found.tolist() == np.argsort(expected, kind="stable").tolist()
+    internals.replace(monkeypatch, patches_listed_up_to=0, patch_plan_page=700)
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_every_patch_comes_once_though_the_ranks_change(paths, computed, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(computed_plan, "_STRIPS", rng.choice([5, 1000]))
+    internals.replace(monkeypatch, patch_plan_strips=rng.choice([5, 1000]))
     options = {"window": (2, 3, 4), "stride": rng.choice([1, (2, 1, 3)]), "cache_bytes": rng.choice([0, 3000, 1 << 20])}
     a, b = (ConcatHDF5Dataset(some, "x", **options) for some in (paths[:2], paths[2]))
     rows = ConcatHDF5Dataset(paths[0], "x", cache_bytes=0)
@@ -58,7 +40,6 @@ def test_every_patch_comes_once_though_the_ranks_change(paths, computed, monkeyp
     for ranks, steps in ((rng.randint(1, 4), 1), (rng.randint(1, 4), rng.choice([0, 1])), (rng.randint(1, 4), None)):
         given = {"num_workers": workers, "drop_last": drop_last, "num_replicas": ranks}
         passes = [iter(BlockShuffleSampler(dataset, size, rank=rank, **given)) for rank in range(ranks)]
-        assert passes[0]._sampler._tiling is not None
         for one in passes if state else ():
             one.load_state_dict(state)
         taken = [list(itertools.islice(one, steps)) for one in passes]
@@ -70,11 +51,11 @@ def test_every_patch_comes_once_though_the_ranks_change(paths, computed, monkeyp
 
 def test_a_batch_keeps_to_a_pool_and_each_epoch_differs(paths, computed):
     dataset = ConcatHDF5Dataset(paths[:2], "x", window=(2, 3, 4), cache_bytes=3000)
-    sampler, tiling = BlockShuffleSampler(dataset, 32, num_workers=2), dataset._storage_blocks().tiling
+    sampler = BlockShuffleSampler(dataset, 32, num_workers=2)
     twin, epochs = pickle.loads(pickle.dumps(sampler)), [list(sampler), list(sampler)]
     assert list(twin) == epochs[0] != epochs[1]
-    tiles = [len(set(tiling.tiles_of(np.array(batch)))) for batch in epochs[0]]
-    assert np.median(tiles) == sampler._pool == 3
+    tiles = [len(set(internals.chunks_of(dataset, np.array(batch)))) for batch in epochs[0]]
+    assert np.median(tiles) == 3 and "drawn from 3 of" in repr(sampler)
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (64, 64, 64), "compression": 1}])

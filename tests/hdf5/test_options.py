@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.hdf5.files import readers, refused_unless, shards, write
+from tests import internals
+from tests.hdf5.files import refused_unless, shards, write
 from tests.helpers import assert_same
 from torchdata_ext import BucketBatchSampler, Column, ConcatHDF5Dataset, DataError, DataLoader, PadCollate
 
@@ -222,7 +223,7 @@ def test_a_failing_transform_names_its_file_and_row(tmp_path):
 def test_a_dataset_says_how_it_reads(tmp_path):
     paths, _, _ = shards(tmp_path, mixed=True)
     dataset = ConcatHDF5Dataset(paths, {"<b>": "x"})
-    assert len(readers(dataset)) == 3
+    assert len(internals.read_paths(dataset)) == 3
     assert (
         dataset.column("<b>").read_path == "direct; direct, decoded and cached; h5py, because it is filtered by bzip2"
     )

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.hdf5.files import dataset_names
 from tests.helpers import SHARED, needs_shared
 from torchdata_ext import Column, ConcatHDF5Dataset, DataError
-from torchdata_ext.hdf5.index.opening import dataset_names
 
 pytestmark = needs_shared
 

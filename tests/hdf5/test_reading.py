@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.hdf5.files import THROUGH_H5PY, readers, shards, write
+from tests import internals
+from tests.hdf5.files import THROUGH_H5PY, refused_unless, shards, write
 from tests.helpers import SHARED, assert_same, needs_shared
 from torchdata_ext import ConcatHDF5Dataset, DataLoader
 
@@ -45,18 +46,20 @@ def test_generated_files(tmp_path, seed):
     paths = [tmp_path / f"{number}.h5" for number in range(rng.randint(1, 4))]
     expected_readers = {random_file(path, rng, row_shape, dtype) for path in paths} - {None}
     whole = np.concatenate([h5py.File(path)["x"][:] for path in paths]).astype(np.dtype(dtype).newbyteorder("="))
-    dataset = ConcatHDF5Dataset(paths, "x", mmap=rng.random() < 0.7, cache_bytes=rng.choice([0, 2000, 1 << 20]))
+    with refused_unless(len(whole)):
+        dataset = ConcatHDF5Dataset(paths, "x", mmap=rng.random() < 0.7, cache_bytes=rng.choice([0, 2000, 1 << 20]))
+    if not len(whole):
+        return
     assert len(dataset) == len(whole)
     assert_same(dataset[:], torch.from_numpy(whole))
-    if len(whole):
-        assert readers(dataset) == expected_readers
-        for count in (1, 9, 200):
-            indices = [rng.randrange(-len(whole), len(whole)) for _ in range(count)]
-            assert_same(dataset[indices], torch.from_numpy(whole[indices]))
-            for first in indices[:9]:
-                assert_same(dataset[first], torch.tensor(whole[first]))
-                some = slice(first, first + rng.choice([1, 3, 20, 60]))
-                assert_same(dataset[some], torch.from_numpy(whole[some]))
+    assert internals.read_paths(dataset) == expected_readers
+    for count in (1, 9, 200):
+        indices = [rng.randrange(-len(whole), len(whole)) for _ in range(count)]
+        assert_same(dataset[indices], torch.from_numpy(whole[indices]))
+        for first in indices[:9]:
+            assert_same(dataset[first], torch.tensor(whole[first]))
+            some = slice(first, first + rng.choice([1, 3, 20, 60]))
+            assert_same(dataset[some], torch.from_numpy(whole[some]))
 
 
 def test_keys_set_the_form_of_a_sample(tmp_path):
@@ -112,7 +115,7 @@ def test_caffe_shards():
 
 
 @pytest.mark.parametrize("loader", [data.DataLoader, DataLoader])
-@pytest.mark.parametrize("method", [None, "fork", "spawn"])
+@pytest.mark.parametrize("method", [None, "fork", "forkserver", "spawn"])
 def test_under_both_loaders(tmp_path, loader, method):
     paths, x, y = shards(tmp_path, row_shape=(5000,), mixed=True)
     dataset = data.Subset(ConcatHDF5Dataset(paths, ("x", "y")), range(2, 30))

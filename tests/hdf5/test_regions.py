@@ -1,6 +1,7 @@
 """`select`, patches and `column()[...]` against NumPy, on every read path, and what they leave unread."""
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -14,13 +15,10 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.hdf5.files import THROUGH_H5PY, readers, refused_unless, write
-from tests.helpers import assert_same
+from tests import internals
+from tests.hdf5.files import THROUGH_H5PY, refused_unless, write
+from tests.helpers import assert_same, bytes_read
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
-from torchdata_ext.hdf5.read import boxes, reader, slots, strided
-from torchdata_ext.hdf5.read.compressed import CompressedReader
-from torchdata_ext.storage import fileset
-from torchdata_ext.storage.local import LocalFile
 
 STORAGE = {
     "contiguous": None,
@@ -74,17 +72,10 @@ def random_index(rng, shape):
 def rng(seed, monkeypatch):
     """A seeded generator, with limits so small that tiny files take every branch."""
     rng = random.Random(seed)
-    monkeypatch.setattr(fileset.FileSet, "note_batch", lambda self: setattr(self, "_cold", rng.random() < 0.2))
-    for module, name in (
-        (boxes, "_NEAR"),
-        (strided, "_GAP"),
-        (strided, "_SPAN"),
-        (reader, "_BOXES"),
-        (slots, "_MANY_KEYS"),
-        (slots, "_SCRATCH_BYTES"),
-    ):
+    internals.replace(monkeypatch, note_batch=internals.misread_as_cold(rng))
+    for name in "near_boxes strided_gap strided_span boxes_at_once many_cache_keys cache_scratch_bytes".split():  # noqa: SIM905
         if rng.random() < 0.5:
-            monkeypatch.setattr(module, name, rng.choice([1, 10, 100]))
+            internals.replace(monkeypatch, **{name: rng.choice([1, 10, 100])})
     return rng
 
 
@@ -278,31 +269,24 @@ def test_parts_of_text_array_types_and_whole_datasets(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["contiguous", "plain", "gzip", "bzip2"])
-def test_only_what_is_touched_is_read(tmp_path, monkeypatch, kind):
+def test_only_what_is_touched_is_read(tmp_path, kind):
     volume = np.random.default_rng(0).integers(250, size=(16, 256, 256), dtype="u1")
     path = write(tmp_path / "a.h5", STORAGE[kind] is not None and {"chunks": (8, 16, 16), **STORAGE[kind]}, x=volume)
-    sizes, ranges, read, slices = [], LocalFile.read_ranges, LocalFile.read, h5py.Dataset.__getitem__
-
-    def noted(values):
-        sizes.append(memoryview(values).nbytes)
-        return values
-
-    monkeypatch.setattr(LocalFile, "read", lambda *arguments: noted(read(*arguments)))
-    monkeypatch.setattr(LocalFile, "read_ranges", lambda self, some: ranges(self, [(k, noted(b)) for k, b in some]))
-    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *arguments: noted(slices(*arguments)))
 
     def opened(key="x", **options):
-        return ConcatHDF5Dataset(path, key, mmap=False, **options)
+        dataset = ConcatHDF5Dataset(path, key, mmap=False, **options)
+        dataset[-1]  # The first read also finds the chunks. This one shares none with those below.
+        return dataset
 
-    for take, expected in (
-        (lambda: opened().column(0)[:4, 20:30, 40:50], volume[:4, 20:30, 40:50]),
-        (lambda: (opened() + opened()).subset([19, 3]).column(0)[:, [0, 255], :9], volume[[3, 3]][:, [0, 255], :9]),
-        (lambda: opened(Column("x", select=np.s_[[200, 1], 7]))[5], volume[5, [200, 1], 7]),
-        (lambda: opened(window=(4, 8, 8), stride=4)[0], volume[:4, :8, :8]),
+    for source, index, expected in (
+        (opened().column(0), np.s_[:4, 20:30, 40:50], volume[:4, 20:30, 40:50]),
+        ((opened() + opened()).subset([19, 3]).column(0), np.s_[:, [0, 255], :9], volume[[3, 3]][:, [0, 255], :9]),
+        (opened(Column("x", select=np.s_[[200, 1], 7])), 5, volume[5, [200, 1], 7]),
+        (opened(window=(4, 8, 8), stride=4), 0, volume[:4, :8, :8]),
     ):
-        sizes.clear()
-        assert_same(np.asarray(take()), expected)
-        assert 0 < sum(sizes) < 11_000  # A row has 65,536.
+        values, size = bytes_read(functools.partial(source.__getitem__, index))
+        assert_same(np.asarray(values), expected)
+        assert expected.size < size < 11_000  # A row has 65,536.
 
 
 def test_patches_of_a_volume_of_ten_trillion_voxels(tmp_path):
@@ -316,16 +300,15 @@ def test_patches_of_a_volume_of_ten_trillion_voxels(tmp_path):
     tracemalloc.stop()
     assert len(dataset) == 9969 * 31_567**2 and peak < 8 << 20
     assert (patch.sum(), patch[-1, -1, -1], origin.tolist()) == (7, 7, [9968, 31_566, 31_566])
-    assert readers(ConcatHDF5Dataset(tmp_path, "raw")) == {"H5pyChunkReader"}
+    assert internals.read_paths(ConcatHDF5Dataset(tmp_path, "raw")) == {"H5pyChunkReader"}
 
 
 def test_block_shuffling_shares_chunks_among_patches(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", {"chunks": (8, 8, 8), "compression": 1}, x=np.zeros((64, 64, 64), "f4"))
-    decoded, load = [], CompressedReader._load
-    monkeypatch.setattr(CompressedReader, "_load", lambda *arguments: decoded.extend(arguments[1]) or load(*arguments))
+    decoded = internals.spy(monkeypatch, "decode_patch_chunks")
     dataset = ConcatHDF5Dataset(path, "x", window=(4, 8, 8), stride=(2, 4, 4), cache_bytes=50 * 2048)
     assert sum(map(len, DataLoader(dataset, batch_sampler=BlockShuffleSampler(dataset, 16, num_workers=0)))) == 6975
-    assert 512 <= len(decoded) < 8 * 512  # Plain shuffling decodes about 17,000.
+    assert 512 <= sum(len(call.arguments[1]) for call in decoded) < 8 * 512  # Plain shuffling: about 17,000.
     roomy = ConcatHDF5Dataset(path, "x", window=(4, 8, 8), stride=2)
     assert "shuffles fully" in repr(BlockShuffleSampler(roomy, 16))
 

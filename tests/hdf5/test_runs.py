@@ -8,11 +8,10 @@ import h5py
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.hdf5.files import THROUGH_H5PY
 from tests.helpers import assert_same
 from torchdata_ext import Column, ConcatHDF5Dataset, DataError
-from torchdata_ext.hdf5.read import direct
-from torchdata_ext.hdf5.samples.runs import Runs
 
 CHUNKED = {"chunks": {}, "gzip": {"compression": 1, "shuffle": True}, "lzf": {"compression": "lzf"}}
 CHUNKED["bzip2"] = THROUGH_H5PY
@@ -49,15 +48,14 @@ def store(rng, path, kind, values):
 @pytest.mark.parametrize("kind", KINDS)
 def test_generated_slices(tmp_path, monkeypatch, kind, seed):
     rng, numbers = random.Random(f"{kind}{seed}"), np.random.default_rng(seed)
-    monkeypatch.setattr(direct, "_ONE_READ", rng.choice([200, 1 << 18]))
+    internals.replace(monkeypatch, one_read_bytes=rng.choice([200, 1 << 18]))
     paths, dtype = [tmp_path / f"{k}.h5" for k in range(rng.choice([1, 3, 10]))], rng.choice(["u1", ">i2", "f4"])
     for path in paths:
         store(rng, path, kind, numbers.integers(99, size=(rng.choice([2, 30]), 3, 4)).astype(dtype))
     each = [h5py.File(path)["x"][:].astype(dtype.lstrip(">")) for path in paths]
     expected, sources = np.concatenate(each), np.repeat(range(len(each)), list(map(len, each)))
     dataset = ConcatHDF5Dataset(paths, ("x", Column.SOURCE), cache_bytes=rng.choice([0, 700, 1 << 20]))
-    taken, read = [], Runs.read
-    monkeypatch.setattr(Runs, "read", lambda *arguments: taken.append(read(*arguments)) or taken[-1])
+    taken = internals.spy(monkeypatch, "read_run")
     for turn in range(30):
         dataset = pickle.loads(pickle.dumps(dataset)) if turn == 20 else dataset
         first = rng.randrange(len(expected))
@@ -65,9 +63,9 @@ def test_generated_slices(tmp_path, monkeypatch, kind, seed):
             x, source = dataset[index]
             assert_same([x.numpy(), dataset.column(0)[index]], [expected[index]] * 2)
             assert source.tolist() == sources[index].tolist()
-    assert sum(one is not None for one in taken) >= 60
+    assert sum(one.result is not None for one in taken) >= 60
     if kind in ("external", "virtual"):
-        assert all(reader.stretches(0)[0] for reader in dataset._frame.fields[0].table.readers.values())
+        assert all(internals.reads_rows_in_place(dataset))
 
 
 @pytest.mark.parametrize("case", ["gap", "steps", "columns", "other type", "chunks", "flat", "overlap", "half a row"])
@@ -93,7 +91,7 @@ def test_h5py_reads_what_is_not_plain_rows_elsewhere(tmp_path, case):
         expected = file["x"][:]
     dataset = ConcatHDF5Dataset(tmp_path / "a.h5", "x")
     assert_same([dataset[1:].numpy(), dataset[[5, 2]].numpy()], [expected[1:], expected[[5, 2]]])
-    assert not dataset._frame.fields[0].table.readers[0].stretches(0)[0]
+    assert internals.reads_rows_in_place(dataset) == [False]
 
 
 @pytest.mark.parametrize("change", ["truncated", "replaced", "deleted"])

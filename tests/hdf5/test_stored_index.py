@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests import internals
 from tests.hdf5.files import THROUGH_H5PY, write
 from tests.helpers import run_python
 from tests.storage.caching import fork_at_once, opener, rewrite_unnoticeably  # noqa: F401
 from torchdata_ext import Column, DataError
 from torchdata_ext import ConcatHDF5Dataset as Dataset
-from torchdata_ext.hdf5.index import plain
-from torchdata_ext.hdf5.index.chunk_index import ChunkIndex
 
 # ruff: noqa: F811
 
@@ -68,7 +67,7 @@ def test_parallel_scans_give_the_same(tmp_path, opener, monkeypatch):
     opener(Dataset, tmp_path, keys, groups="*")
     assert opener.scanned == ["0.h5"] and stored.exists()  # An entry is named after its content.
     dataset = Dataset(tmp_path, "fill", groups="*", index_cache=False)
-    dataset._frame.list_chunks()
+    internals.list_chunks(dataset)
     assert dataset[::3].tolist() == [0, 1, 1, 2, 2, 2, 3, 4, 4]
     (tmp_path / "3.h5").write_bytes(b"no")
     with pytest.raises(DataError, match=r"3\.h5 is not an HDF5 file"):
@@ -170,8 +169,8 @@ def test_a_second_open_loads_the_plugin_of_a_virtual_source(tmp_path, opener):
     opener.twice(Dataset, main := virtual(tmp_path / "main.h5", "source.h5"), "x")
     code = f"""
         from torchdata_ext import ConcatHDF5Dataset
-        from torchdata_ext.hdf5.index.scan import Scan
-        del Scan.run
+        from tests import internals
+        internals.replace(None, scan_file=None)
         assert ConcatHDF5Dataset({str(main)!r}, "x", index_cache={str(opener.folder)!r})[0] == 7
     """
     run_python(code, tmp_path)
@@ -188,11 +187,10 @@ def test_chunk_lists(tmp_path, opener, monkeypatch):
         listed.clear()
         dataset = Dataset(tmp_path, "x", index_cache=opener.folder)
         if list_first:
-            dataset._frame.list_chunks()
-        return dataset[:].tolist(), listed
+            internals.list_chunks(dataset)
+        return dataset[:].tolist(), [call.arguments[1] for call in listed]
 
-    listed, fill = [], ChunkIndex._fill
-    monkeypatch.setattr(ChunkIndex, "_fill", lambda self, source, out: listed.append(source) or fill(self, source, out))
+    listed = internals.spy(monkeypatch, "list_chunks")
     for k in (1, 2):
         write(tmp_path / f"{k}.h5", {"chunks": (2,), "compression": 1}, x=[k] * 3)
     assert read(True) == ([1, 1, 1, 2, 2, 2], [0, 1])
@@ -213,12 +211,3 @@ def test_sources_act_as_a_list(tmp_path):
     expected = [(str(paths[0]), "a"), (str(paths[0]), "é"), (str(paths[2]), "b")]
     assert dataset.sources == expected and dataset.sources[np.int64(-1)] == dataset.sources[torch.tensor(2)]
     assert dataset.sources[1:] == expected[1:] and dataset.sources + expected == 2 * expected
-
-
-@pytest.mark.parametrize(
-    "dtype", [ENUM, TEXT, COMPOUND, h5py.string_dtype("ascii", 4), h5py.ref_dtype, "(2,3)>f2", "V3"]
-)
-def test_types_keep_their_notes(dtype):
-    again = plain.from_plain(plain.to_plain(dtype := np.dtype(dtype)))
-    assert (again, again.metadata) == (dtype, dtype.metadata)
-    assert all(again[name].metadata == dtype[name].metadata for name in dtype.names or ())

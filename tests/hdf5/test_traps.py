@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.hdf5.files import readers, shards, write
+from tests import internals
+from tests.hdf5.files import shards, write
 from tests.helpers import assert_same, python_command, run_python
 from torchdata_ext import Column, ConcatHDF5Dataset, DataError, DataLoader
 
@@ -27,7 +28,7 @@ def same_as_h5py(path, reader, name="x"):
     order = torch.randperm(len(expected))
     assert_same(dataset[order], expected[order])
     assert_same(ConcatHDF5Dataset(path, Column(name, whole=True))[0], expected)
-    assert readers(dataset) == {f"{reader}Reader"}
+    assert internals.read_paths(dataset) == {f"{reader}Reader"}
 
 
 def low_level(path, stored, plist=None):
@@ -234,8 +235,8 @@ def test_a_locked_file_names_the_option_that_reads_it(tmp_path):
             writer.kill()
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.slow
 def test_10000_files_under_256_descriptors(tmp_path):
     script = """
         import resource, shutil, torch

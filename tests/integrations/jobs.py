@@ -13,8 +13,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tests import internals
 from torchdata_ext import BucketBatchSampler, DataLoader, DevicePrefetcher
-from torchdata_ext.loader.worker.fetcher import Fetcher
 
 COUNT = 61
 LENGTHS = np.random.default_rng(0).uniform(1, 10, COUNT)
@@ -46,10 +46,7 @@ class Samples(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if index == self.bad:
             os.kill(os.getpid(), signal.SIGKILL)
-        frame = sys._getframe()
-        while frame and frame.f_code is not Fetcher.fetch.__code__:
-            frame = frame.f_back
-        return {"index": index, "x": torch.rand(2), "ours": frame is not None}
+        return {"index": index, "x": torch.rand(2), "ours": internals.in_our_engine()}
 
 
 class Stream(torch.utils.data.IterableDataset):

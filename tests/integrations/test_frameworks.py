@@ -1,26 +1,18 @@
-"""Real jobs: torchrun, gloo and the loopback interface."""
+"""Real jobs on several ranks."""
 
 import json
-import socket
-import subprocess
-import sys
 
 import pytest
 
-from tests.helpers import ENVIRONMENT
 from tests.integrations.jobs import ACCELERATE_ORDERS, CHECKPOINTED, COUNT, TRAINER_ORDERS
+from tests.integrations.launching import run_ranks, torchrun
 
+pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("ranks", [1, 2])
 
 
-def launch(folder, ranks, *arguments, succeeds=True, module="jobs"):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    command = [sys.executable, *torchrun.split() * (ranks > 1), "-m", f"tests.integrations.{module}", *arguments]
-    environment = {**ENVIRONMENT, "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=170)
+def launch(folder, ranks, *arguments, succeeds=True, module="jobs", launcher=run_ranks):
+    done = launcher(folder, ranks, "-m", f"tests.integrations.{module}", *arguments)
     assert (done.returncode == 0) == succeeds, done.stderr[-6000:]
 
 
@@ -34,7 +26,7 @@ def indices(shares, epoch):
 
 
 def test_ddp_skips_a_bad_sample_is_killed_and_resumes_on_three_ranks(tmp_path):
-    launch(tmp_path, 2, "ddp", "first", succeeds=False)
+    launch(tmp_path, 2, "ddp", "first", succeeds=False, launcher=torchrun)
     launch(tmp_path, 3, "ddp", "resumed")
     first, resumed = logs(tmp_path, "first"), logs(tmp_path, "resumed")
     assert (len(first), len(resumed)) == (2, 3)
@@ -100,7 +92,7 @@ def test_accelerate(tmp_path, ranks):
         check_run(tmp_path, order, ranks)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.soak)])
 def test_gather_for_metrics_gives_each_sample_of_a_distributed_sampler_once(tmp_path, ranks):
     launch(tmp_path, ranks, "metrics")
     shares = logs(tmp_path, "metrics")

@@ -1,8 +1,12 @@
 """Tensor, context and pipeline parallelism, on four ranks."""
 
+import pytest
+
 from tests.integrations.jobs import COUNT
 from tests.integrations.mesh_jobs import ORDERS
 from tests.integrations.test_frameworks import indices, launch, logs
+
+pytestmark = pytest.mark.soak
 
 
 def check_replicas(folder, run, replicas):

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests import internals
 from tests.hdf5.files import write
-from tests.helpers import assert_same
+from tests.helpers import as_rank, assert_same
 from tests.integrations.jobs import COUNT, LENGTHS
 from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader, DevicePrefetcher
 from torchdata_ext.integrations import prepare_loader
-from torchdata_ext.loader.order import feed
-from torchdata_ext.loader.resume.stored import State
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -48,9 +49,7 @@ def test_a_state_is_worked_out_only_when_it_is_asked_for(accelerator, monkeypatc
     loader = prepare_loader(accelerator, DataLoader(dataset, 4, shuffle=True, num_workers=1))
     batches = iter(loader)
     with monkeypatch.context() as patch:
-        patch.delattr(State, "encode")
-        patch.delattr(feed, "_checksum")
-        patch.delattr(feed, "is_plain")
+        internals.replace(patch, encode_state=None, checksum_order=None, check_order_is_plain=None)
         for _ in range(3):
             next(batches)
     assert dataset.asked == 0
@@ -133,3 +132,17 @@ def test_deepspeeds_automatic_micro_batch_size_comes_from_the_loader(accelerator
     prepare_loader(accelerator, DataLoader(range(COUNT), **order))
     with pytest.raises(StopIteration, match=f"^{size}$"):
         accelerator._prepare_deepspeed(model)
+
+
+def test_a_framework_may_shard_an_unsharded_sampler():
+    from accelerate.data_loader import BatchSamplerShard
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    for wrap in (lambda one, rank: BatchSamplerShard(one, 2, rank), lambda one, _: DistributedSamplerWrapper(one)):
+        seen = set()
+        for rank in range(2):
+            with as_rank(rank):
+                batches = BucketBatchSampler(LENGTHS, batch_size=8)
+                batches.set_epoch(0)
+                seen.update(*wrap(batches, rank))
+        assert seen == set(range(COUNT))

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from torchdata_ext import BucketBatchSampler, DataLoader, Mix, PadCollate
 
-transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
 
 
 class Recorder(torch.nn.Linear):
@@ -22,6 +22,7 @@ class Recorder(torch.nn.Linear):
 
 
 def trainer_for(folder, loader, trainer=(), **options):
+    transformers = pytest.importorskip("transformers")
     from torchdata_ext.integrations import LoaderTrainer
 
     options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", **options}

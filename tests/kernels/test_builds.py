@@ -48,8 +48,8 @@ def test_every_instruction_set_agrees_with_numpy():
     assert output.count("passed") == extension.level + 1
 
 
+@pytest.mark.soak
 @needs_kernels
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_under_address_sanitizer(tmp_path):
     runtime = shutil.which("gcc") and subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import assert_same, run_python
 from tests.speech.corpus import corpus, encode, noise, write_seqbin
@@ -24,8 +25,6 @@ from torchdata_ext import (
     SpecAugment,
 )
 from torchdata_ext.kernels import extension
-from torchdata_ext.speech.plain_wavs import PlainWavs
-from torchdata_ext.storage import fileset
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
 
@@ -33,7 +32,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps
 @pytest.fixture(autouse=True)
 def warm_cache(monkeypatch):
     """Otherwise the first batches, and any after a look at the disk, would be read rather than mapped."""
-    monkeypatch.setattr(fileset, "_COLD_BATCHES", 0)
+    internals.replace(monkeypatch, cold_batches=0)
 
 
 def is_mapped(folder):
@@ -93,8 +92,7 @@ def test_features_straight_into_the_batch(tmp_path, both, calls, kind, channels,
 
 @pytest.mark.parametrize("seed", range(12))
 def test_plain_wavs_found_together_equal_those_read_alone(tmp_path, calls, monkeypatch, seed):
-    rng, found, find = random.Random(seed), [], PlainWavs.find
-    monkeypatch.setattr(PlainWavs, "find", lambda *arguments: found.append(find(*arguments)) or found[-1])
+    rng, calls = random.Random(seed), internals.spy(monkeypatch, "find_plain_wavs")
     odd = [encode(noise(900), format="FLAC"), encode(noise(900, 2)), encode(noise(900)) + b"LIST\0\0\0\0", b"\1\0"]
     for name in "ab":
         entries = [encode(noise(rng.choice([1, 399, 5000, 70_001]), seed=k)) for k in range(11)]
@@ -108,6 +106,7 @@ def test_plain_wavs_found_together_equal_those_read_alone(tmp_path, calls, monke
     got = list(DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate(), generator=torch.Generator()))
     torch.manual_seed(seed)
     assert_same(got, [PadCollate()([dataset[k] for k in batch]) for batch in batches])
+    found = [call.result for call in calls]
     assert all(found[:-1]) and len(found) > 3 and found[-1] is None
 
 
@@ -166,7 +165,7 @@ def test_a_bus_error_elsewhere_still_reaches_its_handler(tmp_path, calls):
 @pytest.mark.parametrize("why", ["mmap=False", "too large for memory"])
 def test_files_that_are_never_mapped(tmp_path, monkeypatch, why):
     if why != "mmap=False":
-        monkeypatch.setattr(fileset, "memory_limit", lambda: 100_000)
+        internals.replace(monkeypatch, memory_for_maps=lambda: 100_000)
     for _, read in list(readers(tmp_path, mmap=why != "mmap=False")):
         first = read()
         assert_same(read(), first)
@@ -174,7 +173,7 @@ def test_files_that_are_never_mapped(tmp_path, monkeypatch, why):
 
 
 def test_large_pieces_are_read_while_the_cache_is_cold(tmp_path, calls, monkeypatch):
-    monkeypatch.setattr(fileset, "_COLD_BATCHES", 4)
+    internals.replace(monkeypatch, cold_batches=4)
     for path, read in list(readers(tmp_path))[1:]:
         first = read()
         assert not is_mapped(path)
@@ -186,7 +185,7 @@ def test_large_pieces_are_read_while_the_cache_is_cold(tmp_path, calls, monkeypa
 
 
 def test_small_labels_beside_data_that_is_too_large_are_mapped(tmp_path, calls, monkeypatch):
-    monkeypatch.setattr(fileset, "memory_limit", lambda: 100_000)
+    internals.replace(monkeypatch, memory_for_maps=lambda: 100_000)
     dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", x=np.ones((99, 999), "f4"), y=np.arange(99)), ("x", "y"))
     for _ in range(2):
         assert_same(dataset[[7, 3]], (torch.ones(2, 999), torch.tensor([7, 3])))

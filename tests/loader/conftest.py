@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from torchdata_ext.loader import user_state
+from tests import internals
 
 if sys.platform != "win32":
     import resource
@@ -28,5 +28,4 @@ def portable(monkeypatch):
 @pytest.fixture
 def costly_states(monkeypatch):
     """Every state_dict() counts as so costly that it is taken only where it must be."""
-    monkeypatch.setattr(user_state, "_CHEAP_SECONDS", -1)
-    monkeypatch.setattr(user_state, "_WAIT_PER_COST", 1e9)
+    internals.replace(monkeypatch, cheap_state_seconds=-1, wait_per_state_cost=1e9)

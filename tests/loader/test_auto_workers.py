@@ -16,15 +16,11 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler, get_worker_info
 
+from tests import internals
 from tests.helpers import assert_same, draw, run_python, seed_everything
 from tests.loader.datasets import Augmented, Batched, Counting, LazySampler, Numbers, Stream
 from tests.loader.faults import failing_at, raising, segfault
 from torchdata_ext import DataLoader, WorkerCrashError
-from torchdata_ext.core import machine
-from torchdata_ext.loader.books import books_of
-from torchdata_ext.loader.engine import processes
-from torchdata_ext.loader.tuning import policy, tuner
-from torchdata_ext.loader.tuning.policy import Plan, Setting
 
 METHODS = multiprocessing.get_all_start_methods()
 needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="only forked workers have a template")
@@ -33,18 +29,8 @@ needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="only forked worke
 @pytest.fixture
 def resize(monkeypatch):
     """Switch the policy off, and return a function that resizes a running loader in its place."""
-    monkeypatch.setattr(policy, "decide", lambda plan, reading, limits: plan)
-
-    def resize(loader, workers, depth=2, wait=True):
-        running = books_of(loader).tuner
-        running._plan, running._is_settled, running._next_look = Plan(Setting(workers, depth)), False, 0
-        (engine := running.engine).resize(workers, depth)
-        while not engine.settle():
-            if not wait or engine.workers == workers:
-                break
-            time.sleep(0.002)
-
-    return resize
+    internals.replace(monkeypatch, tune=lambda plan, reading, limits: plan)
+    return internals.resize
 
 
 def iterate_until(loader, condition, step=lambda: None):
@@ -90,7 +76,7 @@ def test_resizes_kills_and_resumes_change_nothing(seed, resize, monkeypatch):
     while len(got) < len(expected):
         for batch in (batches := iter(loader)):
             got.append((batch, draw()))
-            chance, is_auto = rng.random(), books_of(loader).tuner is not None
+            chance, is_auto = rng.random(), bool(loader.stats.tuning)
             if chance < 0.25 and is_auto:
                 resize(loader, rng.randint(1, 4), rng.randint(1, 4), wait=rng.random() < 0.7)
             elif 0.25 < chance < 0.32 and on_error == "retry" and batches._workers:
@@ -229,6 +215,7 @@ def test_a_late_worker_hears_of_the_epoch(resize):
             assert set(batches) == {epoch}
 
 
+@pytest.mark.slow
 def test_it_grows_for_a_dataset_that_waits_and_shrinks_behind_a_slow_step():
     with DataLoader(Numbers(10**6, lambda _: time.sleep(0.05) or 0), num_workers="auto") as loader:
         iterate_until(loader, lambda stats: stats.num_workers >= 8 and "trying" not in stats.tuning)
@@ -239,15 +226,14 @@ def test_it_grows_for_a_dataset_that_waits_and_shrinks_behind_a_slow_step():
 
 def test_the_users_code_never_runs_in_the_training_process(monkeypatch):
     """Short, cheap epochs would be quicker there, but what it changes in place would then pile up."""
-    rows, readings, decide = torch.zeros(64), [], policy.decide
-    monkeypatch.setattr(tuner, "_QUICK", 0)
-    monkeypatch.setattr(policy, "decide", lambda *given: readings.append(given) or decide(*given))
+    rows, readings = torch.zeros(64), internals.spy(monkeypatch, "tune")
+    internals.replace(monkeypatch, quick_epoch_seconds=0)
     loader = DataLoader(
         Numbers(64, lambda index: rows[index].add_(1)), 8, num_workers="auto", multiprocessing_context="fork"
     )
     while len(readings) < 12:
         assert torch.cat(list(loader)).tolist() == [1] * 64
-    assert min(count for *_, limits in readings for count in limits.counts) == 1
+    assert min(count for reading in readings for count in reading.arguments[-1].counts) == 1
 
 
 def test_it_carries_on_when_the_system_refuses_a_worker(resize, monkeypatch):
@@ -256,7 +242,7 @@ def test_it_carries_on_when_the_system_refuses_a_worker(resize, monkeypatch):
 
     with DataLoader(Numbers(20), None, num_workers="auto") as loader:
         batches = iter(loader)
-        monkeypatch.setattr(processes, "WorkerProcess", refuse)
+        internals.replace(monkeypatch, start_worker=refuse)
         resize(loader, 4, wait=False)
         assert list(batches) == list(range(20))
         assert (loader.stats.num_workers, "refused" in loader.stats.tuning) == (1, True)
@@ -264,10 +250,9 @@ def test_it_carries_on_when_the_system_refuses_a_worker(resize, monkeypatch):
 
 def test_the_policy_is_told_of_cores_and_memory(monkeypatch):
     seen = []
-    monkeypatch.setattr(machine, "core_share", lambda: 3.0)
-    monkeypatch.setattr(machine, "local_ranks", lambda: 2)
-    monkeypatch.setattr(machine, "memory_room", lambda: machine.Room(free=900, limit=2000))
-    monkeypatch.setattr(policy, "decide", lambda plan, reading, limits: seen.append(limits) or plan)
+    room = internals.get("room")(free=900, limit=2000)
+    internals.replace(monkeypatch, core_share=lambda: 3.0, local_ranks=lambda: 2, memory_room=lambda: room)
+    internals.replace(monkeypatch, tune=lambda plan, reading, limits: seen.append(limits) or plan)
     with DataLoader(Numbers(10**6), num_workers="auto") as loader:
         iterate_until(loader, lambda _: seen)
     assert (seen[0].cores, seen[0].spare_bytes) == (3, (900 - 2 * 100) / 2)
@@ -309,7 +294,7 @@ def test_a_copy_stays_automatic(clone):
     expected = list(loader)
     assert_same(list(other := clone(loader)), expected)
     assert other.stats.tuning
-    assert books_of(other).default_depth
+    assert internals.chooses_read_ahead(other)
 
 
 def test_num_workers_reads_as_a_count_that_torch_accepts():

@@ -18,15 +18,13 @@ import psutil
 import pytest
 from torch.utils import data
 
+from tests import internals
 from tests.hdf5.files import shards
 from tests.helpers import ENVIRONMENT, python_command
 from tests.loader.datasets import Numbers
 from tests.loader.faults import compile_c, crash_report, failing_at, hang_holding_the_gil, segfault, sigkill
 from tests.speech.corpus import corpus
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, PadCollate, SeqbinAudioDataset, WorkerCrashError
-from torchdata_ext.diagnostics import system
-from torchdata_ext.loader.transport.channel import Channel
-from torchdata_ext.speech.audio.pcm import Pcm
 
 
 @pytest.mark.parametrize(
@@ -65,13 +63,14 @@ def test_death_in_mid_write():
         sigkill()
 
     def load(index):
-        Channel.send = half
+        internals.replace(None, send_message=half)
         return index
 
     report = crash_report(Numbers(3, load))
     assert (report.phase, report.indices) == ("sending", [0, 1, 2])
 
 
+@pytest.mark.slow
 def test_death_before_our_code_runs_with_a_large_dataset(tmp_path):
     script = """
         from torchdata_ext import DataLoader
@@ -135,7 +134,7 @@ def test_file_and_row_through_subset_and_concat_dataset(tmp_path):
 
 def test_utterance_while_pcm_is_written_into_the_batch(tmp_path, monkeypatch, forked):
     manifest, audio = corpus(tmp_path)
-    monkeypatch.setattr(Pcm, "read_into", lambda clip, *_: clip.frames == len(audio[9]) and segfault())
+    internals.replace(monkeypatch, read_pcm=lambda clip, *_: clip.frames == len(audio[9]) and segfault())
     report = crash_report(data.Subset(SeqbinAudioDataset(manifest), range(5, 20)), collate_fn=PadCollate())
     assert (report.index, report.source) == (4, f"{tmp_path}/a.seqbin, utterance 10")
 
@@ -151,7 +150,7 @@ def test_truncated_mapping(tmp_path, name, forked):
 
 def test_an_oom_kill_is_told_from_another_by_the_kernels_count(monkeypatch):
     kills = multiprocessing.RawValue("q")
-    monkeypatch.setattr(system, "oom_kills", lambda: kills.value)
+    internals.replace(monkeypatch, oom_kills=lambda: kills.value)
     assert "counted no OOM kill" in crash_report(failing_at({0}, sigkill)).cause
     assert (
         crash_report(failing_at({0}, lambda: sigkill(setattr(kills, "value", 1))), 12, num_workers=1).kind
@@ -277,7 +276,7 @@ def test_ctrl_c_while_a_batch_is_unpacked_stops_the_workers_and_skips_nothing(mo
 
     batches = iter(DataLoader(range(9), num_workers=2))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("torchdata_ext.loader.iterator.decoded", interrupt)
+        internals.replace(patch, unpack_batch=interrupt)
         next(batches)
     assert not any(worker.is_alive() for worker in batches._workers)
     with pytest.raises(RuntimeError, match="stopped by KeyboardInterrupt"):

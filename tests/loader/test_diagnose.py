@@ -5,17 +5,17 @@ import random
 import pytest
 import torch
 
+from tests import internals
 from tests.helpers import draw, run_python, seed_everything
 from tests.loader.datasets import Numbers, Stream
 from tests.loader.faults import compile_c, failing_at, segfault
 from torchdata_ext import BucketBatchSampler, DataLoader, FailureReport, WorkerCrashError, diagnose
-from torchdata_ext.loader.failures.diagnose import _Inquiry
 
 
 @pytest.fixture
 def no_spawn(monkeypatch):
     """Each spawn takes seconds, and two tests below cover it."""
-    monkeypatch.setattr(_Inquiry, "_vary", lambda self: {})
+    internals.replace(monkeypatch, vary_start_method=lambda self: {})
 
 
 def report_of(loader):
@@ -25,6 +25,7 @@ def report_of(loader):
     return FailureReport.from_json(caught.value.report.to_json())
 
 
+@pytest.mark.slow
 def test_a_bad_sample(capsys, forked):
     loader = DataLoader(failing_at({17}, segfault, 40), 8, shuffle=True, num_workers=2)
     found = diagnose(loader, report_of(loader))
@@ -92,7 +93,7 @@ def test_a_kill_from_outside_is_not_reproduced():
     assert (found.verdict, found.failed) == ("not reproduced", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_gluons_hang_openmp_used_before_the_fork(tmp_path):
     source = """
         int copy(int value) {

@@ -16,7 +16,6 @@ from tests.loader.datasets import Augmented, Batched, Numbers, Stream
 from tests.loader.faults import failing_at, segfault
 from tests.loader.waiting import Meeting, flat
 from torchdata_ext import DataLoader, WorkerCrashError, diagnose, enable
-from torchdata_ext.loader.iterator import LoaderIterator
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +28,7 @@ def torch_is_left_as_it_was():
 
 
 def is_ours(loader):
-    return isinstance(iter(loader), LoaderIterator)
+    return type(iter(loader)).__module__.startswith("torchdata_ext")
 
 
 def story(seed):
@@ -79,7 +78,7 @@ def test_failures_outlive_a_loader_that_was_never_named():
     assert (ours.failures[-1].index, ours.failures[-1].action, ours.stats.samples) == (7, "skipped", 11)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_twin_can_be_diagnosed_afterwards():
     loader = data.DataLoader(failing_at({7}, segfault), 4, num_workers=1)
     with enable() as enabled, pytest.raises(WorkerCrashError) as caught:

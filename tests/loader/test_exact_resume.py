@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.helpers import as_rank, assert_same, draw, seed_everything
 from tests.loader.datasets import Augmented, Counting, Numbers, StatefulSampler, StatefulStream, Stream
 from tests.loader.faults import Sometimes, failing_at, raising, sigkill
 from tests.loader.test_recovery import inject
 from tests.loader.test_resume import saved
 from torchdata_ext import DataLoader
-from torchdata_ext.loader.worker import stream_progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
 
@@ -240,7 +240,7 @@ def test_a_shuffle_buffer_is_filled_again_however_far_that_is(workers, monkeypat
     def make():
         return DataLoader(Hub(8), 3, num_workers=workers)
 
-    monkeypatch.setattr(stream_progress, "_MOST_REPLAYED", 5)
+    internals.replace(monkeypatch, most_replayed=5)
     assert_same(resumed_after(5, make), list(make()))
     assert len(torch.cat(resumed_after(5, make, exact=False))) < 30  # It went on from the state, without the buffer.
 

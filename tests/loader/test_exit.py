@@ -58,13 +58,8 @@ if __name__ == "__main__":
 """
 
 
-METHODS = [
-    pytest.param(method, marks=() if method == "fork" else pytest.mark.slow)
-    for method in multiprocessing.get_all_start_methods()
-]
-
-
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 @pytest.mark.parametrize("way", ["python", "portable", "run"])
 def test_it_ends_quietly(method, way, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)

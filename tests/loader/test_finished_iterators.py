@@ -5,8 +5,8 @@ import selectors
 
 import pytest
 
+from tests import internals
 from torchdata_ext import DataLoader
-from torchdata_ext.loader.engine import processes
 
 
 class WindowsSelector(selectors.SelectSelector):
@@ -20,8 +20,8 @@ class WindowsSelector(selectors.SelectSelector):
 
 @pytest.mark.parametrize("closed_early", [False, True])
 def test_a_finished_iterator_goes_on_raising_stop_iteration_on_windows(monkeypatch, portable, closed_early):
-    monkeypatch.setattr(processes, "_Selector", WindowsSelector)
-    monkeypatch.setattr(processes, "TICK", 0)  # Every next() looks at the workers' health.
+    internals.replace(monkeypatch, selector=WindowsSelector)
+    internals.replace(monkeypatch, health_check_seconds=0)  # Every next() looks at the workers' health.
     loader = DataLoader(range(4), num_workers=1)
     batches = iter(loader)
     if closed_early:

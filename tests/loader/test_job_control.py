@@ -38,6 +38,7 @@ SAVING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "when"), [("fork", "before"), ("fork", "after"), ("spawn", "before"), ("forkserver", "after")]
 )

@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.helpers import assert_same, run_python
 from tests.loader.datasets import Numbers
 from torchdata_ext import DataLoader
-from torchdata_ext.loader.transport import slabs
 
 
 def big(index):
@@ -146,7 +146,7 @@ def test_many_large_arrays_in_one_batch():
 
 
 def test_past_the_limit_on_mappings_kept_batches_are_copied(monkeypatch):
-    monkeypatch.setattr(slabs, "_MAX_LEASES", 10)
+    internals.replace(monkeypatch, most_mapped_batches=10)
     kept = list(DataLoader(Numbers(50, big), None, num_workers=1))
     assert_same(kept, [big(index) for index in range(50)])
     assert slab_count() <= 10
@@ -176,7 +176,7 @@ def test_keeping_400_mb_with_64_mb_of_dev_shm():
     run_python(KEEP_5000, prefix=prefix)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_memory_stays_flat_with_varying_shapes_and_nothing_is_left():
     run_python("""
         import gc, os, psutil, torch

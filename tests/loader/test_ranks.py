@@ -145,20 +145,6 @@ def test_an_unsharded_sampler_is_refused_unless_that_is_meant(loader, tmp_path):
                 assert sum(map(len, loader(rows, batch_sampler=make(**options)))) == pytest.approx(samples, abs=20)
 
 
-def test_a_framework_may_shard_an_unsharded_sampler():
-    from accelerate.data_loader import BatchSamplerShard
-    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-
-    for wrap in (lambda one, rank: BatchSamplerShard(one, 2, rank), lambda one, _: DistributedSamplerWrapper(one)):
-        seen = set()
-        for rank in range(2):
-            with as_rank(rank):
-                batches = BucketBatchSampler(LENGTHS, batch_size=8)
-                batches.set_epoch(0)
-                seen.update(*wrap(batches, rank))
-        assert seen == set(range(400))
-
-
 @pytest.mark.filterwarnings("error")
 def test_torchs_own_sampler_stays_as_in_torch():
     with as_rank(1):

@@ -8,15 +8,15 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.helpers import assert_same
 from tests.loader.datasets import Augmented, Counting, LazySampler, Numbers, Stream
 from torchdata_ext import DataLoader
-from torchdata_ext.loader import iterator
 
 
 @pytest.fixture
 def all_cheap(monkeypatch):
-    monkeypatch.setattr(iterator, "is_cheap", lambda *_: True)
+    internals.replace(monkeypatch, batch_is_cheap=lambda *_: True)
 
 
 def depth_after_20_batches(dataset, **options):

@@ -80,6 +80,7 @@ def test_from_any_moment(seed):
     assert_same(train(loader, epoch)[0], run[done + more :])
 
 
+@pytest.mark.slow
 def test_in_a_new_process_with_other_start_method(tmp_path):
     loader = DataLoader(Augmented(), 3, shuffle=True, num_workers=2)
     run, states = train(loader)

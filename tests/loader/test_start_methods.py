@@ -13,13 +13,12 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.helpers import assert_same, run_python
 from tests.loader.datasets import Numbers
 from tests.loader.faults import segfault
 from tests.loader.test_same_as_torch import random_options, train
 from torchdata_ext import DataLoader, WorkerCrashError
-from torchdata_ext.core import memfd
-from torchdata_ext.loader.transport import segments
 
 NOTEBOOK = """
     import dataclasses, torch
@@ -122,10 +121,10 @@ def names_left():
 
 @pytest.mark.parametrize("windows", [False, True])
 def test_portable_engine_reuses_shared_memory_and_leaves_none(portable, monkeypatch, windows):
-    monkeypatch.setattr(segments, "_WINDOWS", windows)
+    internals.replace(monkeypatch, segments_as_on_windows=windows)
     loader, addresses = DataLoader(Numbers(99, lambda n: torch.full((1 << 18,), n)), num_workers=2), set()
     for step, batch in enumerate(loader):
-        assert batch.unique().tolist() == [step]
+        assert batch.min() == batch.max() == step
         addresses.add(batch.data_ptr())
     assert len(addresses) <= 12
     assert loader.stats.engine == "portable" and "since TORCHDATA_EXT_PORTABLE=1 is set" in str(loader.stats)
@@ -159,18 +158,13 @@ def test_a_python_without_memfd_create_gets_the_full_engine(monkeypatch):
     assert (loader.stats.engine, loader.stats.engine_reason) == ("full", None)
 
 
-def test_a_c_library_without_memfd_create_still_has_the_system_call(monkeypatch):
-    monkeypatch.setattr(memfd, "libc", lambda real=memfd.libc(): types.SimpleNamespace(syscall=real.syscall))  # noqa: B008
-    with open(memfd.create("old"), "rb") as file:
-        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:old")
-
-
 def test_a_sandbox_that_refuses_memfd_create_is_named():
     script = """
         import ctypes, errno, types
         from torchdata_ext import DataLoader
-        from torchdata_ext.core import memfd
-        memfd.libc = lambda: types.SimpleNamespace(memfd_create=lambda *_: ctypes.set_errno(errno.EPERM) * 0 - 1)
+        from tests import internals
+        refusing = types.SimpleNamespace(memfd_create=lambda *_: ctypes.set_errno(errno.EPERM) * 0 - 1)
+        internals.replace(None, memfd_library=lambda: refusing)
         loader = DataLoader(range(4), num_workers=1)
         print(len(list(loader)), loader.stats.engine_reason)
     """

@@ -5,7 +5,6 @@ import torch
 
 from tests.loader.datasets import Numbers
 from torchdata_ext import DataLoader
-from torchdata_ext.loader.stats import LoaderStats
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -22,19 +21,3 @@ def test_counts_and_log(workers, caplog):
     assert 0 < stats.wait_share <= 1
     assert (stats.worker_use > 0) == (workers > 0)
     assert [message[:29] for message in caplog.messages] == [f"batch {n}: 5 samples, 540 bytes" for n in (0, 1)]
-
-
-@pytest.mark.parametrize(
-    ("figures", "advice"),
-    [
-        ({"wait_share": 0.02}, "Loading is not the bottleneck"),
-        ({"num_workers": 0}, "set num_workers"),
-        ({"first_batch": 4}, "persistent_workers"),
-        ({"worker_use": 0.95, "num_workers": 9999}, "make samples cheaper"),
-        ({"latency_p95": 1}, 'seeding="batch"'),
-        ({}, "larger batches"),
-    ],
-)
-def test_verdicts(figures, advice):
-    usual = {"batches": 9, "seconds": 10, "wait_share": 0.5, "num_workers": 2, "latency": 0.1, "latency_p95": 0.1}
-    assert advice in str(LoaderStats(**usual | figures))

@@ -10,7 +10,6 @@ from tests.hdf5.files import shards
 from tests.helpers import assert_same
 from tests.loader.test_same_as_torch import train
 from torchdata_ext import ConcatHDF5Dataset, DataLoader
-from torchdata_ext.loader.order.array_batches import as_array_batches
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -24,7 +23,6 @@ def test_same_run_and_resume(tmp_path, seed):
         return kind(dataset, rng.choice([1, 6, 7, 10]), rng.random() < 0.8, **options)
 
     loader, resumed = make(DataLoader), make(DataLoader)
-    assert as_array_batches(loader.batch_sampler)
     assert_same(train(loader), train(make(data.DataLoader)))
     batches = iter(loader)
     next(batches)

@@ -1,6 +1,5 @@
 """What crosses between processes: other libraries' reducers are obeyed, and nothing brings more than its own bytes."""
 
-import itertools
 import multiprocessing
 from multiprocessing.reduction import ForkingPickler
 
@@ -12,8 +11,6 @@ from tests.helpers import assert_same
 from tests.loader.datasets import Numbers
 from tests.loader.test_ownership import slab_count, through_worker
 from torchdata_ext import DataLoader
-from torchdata_ext.loader.transport.codec import Codec
-from torchdata_ext.loader.worker.sizes import batch_bytes
 
 
 class Picture(torch.Tensor):
@@ -100,16 +97,7 @@ def test_a_reducer_that_is_registered_late_or_is_for_an_index():
     assert list(loader) == [["to the worker", "from the worker"]]
 
 
-@pytest.mark.parametrize("forked", [True, False])
-def test_indices_that_are_views_leave_their_tensor_behind(forked):
-    order, codec = torch.randperm(100_000), Codec()
-    for indices in (list(order[:64]), order[64:128], order.numpy()[::2000]):
-        sent = codec.dumps_indices(indices, forked=forked)
-        assert_same(codec.loads(sent), indices)
-        assert len(sent) < 5000 and not order.is_shared()
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_sampler_over_a_tensor(method):
     options = {"batch_size": 64, "sampler": data.SubsetRandomSampler(torch.arange(500))}
     loader = DataLoader(
@@ -133,20 +121,6 @@ def test_keeping_one_of_many_large_arrays_holds_only_a_few_slabs():
     before, dataset = slab_count(), Numbers(100, lambda n: list(torch.zeros(6, 700_000, dtype=torch.uint8)))
     kept = [batch[1] for batch in DataLoader(dataset, None, num_workers=1)]
     assert len(kept) == 100 and slab_count() - before <= 14
-
-
-def test_measuring_a_batch_looks_at_few_of_its_leaves():
-    looks = itertools.count()
-
-    class Token(str):
-        def __len__(self):
-            next(looks)
-            return 3
-
-    assert batch_bytes([[Token()] * 2048] * 32) == 3 * 2048 * 32
-    assert batch_bytes({str(k): [Token()] * 999 for k in range(999)}) == 3 * 999 * 999
-    assert next(looks) <= 128
-    assert batch_bytes({"x": (torch.ones(5), torch.ones(2)), "y": [b"abc"]}) == 31
 
 
 def test_an_expanded_tensor_or_a_sliding_window_brings_only_the_memory_that_it_spans():

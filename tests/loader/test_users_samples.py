@@ -9,10 +9,10 @@ import torch
 from torch.utils import data
 
 from tests.hdf5.files import write
+from tests.helpers import tensors_in
 from tests.loader.datasets import Batched, Numbers, Pair
 from tests.loader.test_between_epochs import Forwarding
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, DeviceDataset, PadCollate
-from torchdata_ext.core.tree import named_leaves
 
 
 class Shifted(Forwarding):
@@ -26,7 +26,7 @@ class InBatches(Numbers):
 
 
 def numbers_in(batches):
-    return [leaf.reshape(len(leaf), -1)[:, 0].tolist() for _, leaf in named_leaves(list(batches))]
+    return [leaf.reshape(len(leaf), -1)[:, 0].tolist() for leaf in tensors_in(list(batches))]
 
 
 AROUND = {

@@ -8,8 +8,8 @@ import types
 
 import pytest
 
+from tests import internals
 from tests.remote.server import Server
-from torchdata_ext.storage.remote import retrying
 
 MOTO = """
 import sys
@@ -47,7 +47,7 @@ def only_loopback(monkeypatch):
         monkeypatch.setenv(name, value)
     for name in ("HF_HUB_DISABLE_TELEMETRY", "NO_GCE_CHECK"):
         monkeypatch.setenv(name, "true")
-    monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.001)
+    internals.replace(monkeypatch, first_pause=0.001)
 
 
 @pytest.fixture
@@ -61,8 +61,8 @@ def start():
 def pauses(monkeypatch):
     """The seconds of each pause between attempts, none of which is really made."""
     made = []
-    monkeypatch.setattr(retrying, "time", types.SimpleNamespace(sleep=made.append, monotonic=lambda: 0, time=time.time))
-    monkeypatch.setattr(retrying, "_announced_until", 0.0)
+    clock = types.SimpleNamespace(sleep=made.append, monotonic=lambda: 0, time=time.time)
+    internals.replace(monkeypatch, retry_clock=clock, pause_announced_until=0.0)
     return made
 
 

@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import assert_same, run_python
 from tests.remote.test_hdf5 import frames
 from tests.remote.test_speech import batches, lay_out
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, SeqbinAudioDataset
-from torchdata_ext.storage.remote import mirror
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there is no data cache there")
 
@@ -103,11 +103,12 @@ def test_a_kill_in_mid_write_spoils_nothing(server, tmp_path, call):
 
 def test_a_full_disk_costs_only_speed(server, tmp_path, monkeypatch):
     dataset, pwrite = ConcatHDF5Dataset(frames(server), "x", data_cache=tmp_path / "cache"), os.pwrite
+    block = internals.get("data_cache_block")
 
     def filling(fd, data, offset):
-        if len(data) > 3 * mirror.BLOCK:
-            return pwrite(fd, data[: len(data) - 2 * mirror.BLOCK], offset)
-        if len(data) >= mirror.BLOCK:
+        if len(data) > 3 * block:
+            return pwrite(fd, data[: len(data) - 2 * block], offset)
+        if len(data) >= block:
             raise OSError(28, "No space left on device")
         return pwrite(fd, data, offset)
 

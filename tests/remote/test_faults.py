@@ -10,15 +10,14 @@ import numpy as np
 import pytest
 import torch
 
+from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import assert_same
+from tests.remote.services import Mock
 from tests.remote.test_hdf5 import frames
 from tests.speech.corpus import corpus, encode, noise, write_manifest
 from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, PadCollate, SeqbinAudioDataset, WorkerCrashError
 from torchdata_ext.cli.main import main
-from torchdata_ext.storage import indexing
-from torchdata_ext.storage.remote import connections, retrying
-from torchdata_ext.storage.remote.batches import merged
 
 FSSPEC = {"storage_options": {"block_size": 0}}  # An option that only fsspec knows sends requests through it.
 
@@ -30,8 +29,8 @@ def dataset(server):
 
 @pytest.mark.parametrize("fault", [408, 429, 500, 503, "reset", "stall", "cut", "short"])
 def test_passing_faults_are_retried_and_lasting_ones_named(server, dataset, monkeypatch, fault):
-    monkeypatch.setattr(connections, "STALL_SECONDS", 0.2 if fault == "stall" else 30)
-    monkeypatch.setattr(retrying, "ATTEMPTS", 4)
+    internals.replace(monkeypatch, stall_seconds=0.2 if fault == "stall" else 30)
+    internals.replace(monkeypatch, attempts=4)
     server.faults = [fault] * 2
     assert_same(dataset[7], ConcatHDF5Dataset(server.folder, "x")[7])
     server.faults = [fault] * 99
@@ -42,15 +41,12 @@ def test_passing_faults_are_retried_and_lasting_ones_named(server, dataset, monk
         dataset[7]
 
 
-def test_pauses_double_and_follow_retry_after(monkeypatch, pauses):
-    asked = iter([0, 0, 0, 9, 0, 0, 0, 0])
-    monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.2)
-
-    def attempt():
-        raise retrying.Passing("busy", next(asked))
-
+def test_pauses_double_and_follow_retry_after(start, monkeypatch, pauses):
+    asked = iter([{}] * 3 + [{"Retry-After": 9}] + [{}] * 4)
+    internals.replace(monkeypatch, first_pause=0.2)
+    busy = start(Mock(lambda call: call.reply(503, headers=next(asked))))
     with pytest.raises(ConnectionError):
-        retrying.retried("x", attempt)
+        ConcatHDF5Dataset(f"{busy.url}/a.h5", "x")
     assert all(0.1 * 2**k <= pauses[k] <= 0.2 * 2**k for k in (0, 1, 2, 4, 5, 6)) and pauses[3] == 9
 
 
@@ -123,7 +119,7 @@ def test_urls_that_differ_only_in_their_query_stay_apart(server):
 
 @pytest.mark.parametrize("how", ["query", "login", "entries"])
 def test_secrets_are_told_nowhere(server, tmp_path, monkeypatch, capsys, how):
-    monkeypatch.setattr(indexing, "WORTH_SECONDS", 0)
+    internals.replace(monkeypatch, store_index_after=0)
     monkeypatch.setenv("TORCHDATA_EXT_CACHE", str(tmp_path / "kept"))
     (server.folder / "a.wav").write_bytes(encode(noise(9000)))
     server.secret = base64.b64encode(b"me:hush").decode() if how == "login" else "hush"
@@ -156,7 +152,7 @@ def test_resuming_and_retrying_are_as_on_disk(server, tmp_path):
 
     def loader_of(source):
         torch.manual_seed(0)
-        dataset = SeqbinAudioDataset(source, crop=0.3, transform=die_once)
+        dataset = SeqbinAudioDataset(source, crop=0.3, fields=["text"], transform=die_once)
         return DataLoader(dataset, 4, shuffle=True, num_workers=2, collate_fn=PadCollate(), on_error="retry")
 
     expected = list(loader_of(corpus(server.folder)[0]))
@@ -169,14 +165,3 @@ def test_resuming_and_retrying_are_as_on_disk(server, tmp_path):
         second.load_state_dict(first.state_dict())
         list(batches)
     assert_same(got + list(second), expected)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_merging_covers_every_range_and_wastes_little(seed):
-    rng = np.random.default_rng(seed)
-    sizes = rng.integers(1, 10 ** int(rng.integers(2, 7)), 200)
-    ranges = sorted(zip(rng.integers(2 * sizes.sum(), size=200).tolist(), sizes.tolist(), strict=True))
-    groups = merged(ranges)
-    assert [k for *_, members in groups for k in members] == list(range(200))
-    assert all(start <= ranges[k][0] and sum(ranges[k]) <= stop for start, stop, members in groups for k in members)
-    assert sum(stop - start for start, stop, _ in groups) <= sizes.sum() * 33 / 32 + 1024 * (200 - len(groups))

@@ -116,7 +116,7 @@ def test_plain_shuffling_of_small_rows_warns_once(server):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
 def test_workers_after_the_parent_has_read(server, context):
     dataset, local = ConcatHDF5Dataset(frames(server), ("x", "y")), ConcatHDF5Dataset(server.folder, ("x", "y"))
     dataset[:5], server.log.clear()

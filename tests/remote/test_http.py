@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import internals
 from tests.helpers import assert_same
 from tests.remote.conftest import join_readers, readers
 from tests.remote.services import Mock
@@ -21,8 +22,6 @@ from tests.remote.test_services import ROWS, assert_rows, hdf5
 from tests.remote.test_speech import tar
 from tests.speech.corpus import encode, noise, write_manifest
 from torchdata_ext import ConcatHDF5Dataset, DataError, SeqbinAudioDataset
-from torchdata_ext.storage import indexing
-from torchdata_ext.storage.remote import http, threads
 
 DATA = hdf5()
 
@@ -211,7 +210,7 @@ def test_a_version_that_is_the_current_second_is_waited_out(start, monkeypatch, 
     headers = {name: email.utils.formatdate(value, usegmt=True) for name, value in dates.items()}
     if tag is not None:
         headers["ETag"] = f'"{tag.format(now)}"'
-    monkeypatch.setattr(http, "time", types.SimpleNamespace(sleep=slept.append))
+    internals.replace(monkeypatch, http_clock=types.SimpleNamespace(sleep=slept.append))
     assert_rows(ConcatHDF5Dataset(f"{start(Mock(lambda call: call.reply_object(DATA, headers))).url}/a.h5", "x"))
     assert slept == [1] * waits
 
@@ -254,7 +253,7 @@ def test_a_local_folder_may_be_named_like_a_scheme(tmp_path):
 
 
 def test_the_signed_archive_of_a_manifest_keeps_its_secrets(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(indexing, "WORTH_SECONDS", 0)
+    internals.replace(monkeypatch, store_index_after=0)
     tar(server.folder / "a.tar", {"u.wav": encode(noise(500))})
     server.secret = "hush"
     manifest = write_manifest(tmp_path / "a.jsonl", [{"audio": f"tar:{server.url}/a.tar?sig=hush#u.wav"}])
@@ -269,7 +268,7 @@ def test_the_signed_archive_of_a_manifest_keeps_its_secrets(server, tmp_path, mo
 
 
 def test_a_chain_keeps_its_secrets(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(indexing, "WORTH_SECONDS", 0)
+    internals.replace(monkeypatch, store_index_after=0)
     with zipfile.ZipFile(server.folder / "a.zip", "w") as archive:
         archive.writestr("inner/a.h5", DATA)
     server.secret = "hush"
@@ -284,7 +283,7 @@ def test_a_chain_keeps_its_secrets(server, tmp_path, monkeypatch):
 @pytest.mark.parametrize("cause", ["idle", "dropped"])
 def test_the_threads_end(server, monkeypatch, cause):
     gc.collect(), join_readers()
-    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.001 if cause == "idle" else 600)
+    internals.replace(monkeypatch, idle_thread_seconds=0.001 if cause == "idle" else 600)
     (server.folder / "a.h5").write_bytes(DATA)
     urls = [f"{server.url}/a.h5", f"{server.url}/moved/a.h5"]
     dataset = ConcatHDF5Dataset(urls, "x")

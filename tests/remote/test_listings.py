@@ -7,11 +7,11 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from tests import internals
 from tests.remote.services import Mock
 from tests.remote.test_services import assert_rows, hdf5
 from tests.speech.corpus import encode, noise
 from torchdata_ext import ConcatHDF5Dataset, SeqbinAudioDataset
-from torchdata_ext.storage.remote import retrying
 
 ROUTES = pytest.mark.parametrize("options", [{}, {"block_size": 0}], ids=["direct", "fsspec"])
 
@@ -37,7 +37,7 @@ def site(start, monkeypatch):
         else:
             call.reply_object(site.files.get(call.name))
 
-    monkeypatch.setattr(retrying, "ATTEMPTS", 3)
+    internals.replace(monkeypatch, attempts=3)
     site = start(Mock(answer))
     site.faults = {}
     site.pages = {"/c/": ["ann/", "bob/"], "/c/ann/": ["1.wav"], "/c/bob/": ["2.wav", "b.trans.txt"], "/login": []}

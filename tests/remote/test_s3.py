@@ -5,11 +5,11 @@ import secrets
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import assert_same
 from tests.remote.test_speech import batches, lay_out
 from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, SeqbinAudioDataset
-from torchdata_ext.storage.remote.systems import FileSystems
 
 pytestmark = pytest.mark.slow
 
@@ -40,8 +40,7 @@ def test_each_kind_of_speech_source(moto, upload, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*read through fsspec")
 @pytest.mark.parametrize("signing", ["works", "is impossible", "is refused"])
 def test_reads_are_pinned_whether_signed_or_not(moto, upload, tmp_path, monkeypatch, signing):
-    through_fsspec, read_into = [], FileSystems.read_into
-    monkeypatch.setattr(FileSystems, "read_into", lambda *given: through_fsspec.append(1) or read_into(*given))
+    through_fsspec = internals.spy(monkeypatch, "read_through_fsspec")
     if signing != "works":
         wrong = f"{moto['endpoint_url']}/no-such-bucket/x?Signature=hush"
         monkeypatch.setattr("s3fs.S3FileSystem.sign", lambda *_, **__: None if signing == "is impossible" else wrong)

@@ -54,7 +54,7 @@ def test_the_hub_gives_only_the_rows_and_is_asked_once_for_a_file(hub):
     assert not [one for one in hub.store.seen if "Authorization" in one.headers]
 
 
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
 def test_workers_read_the_commit_that_was_opened_without_the_api(hub, context):
     dataset = from_hub(hub)
     hub.commit({"a.h5": hdf5(7)}), hub.seen.clear()

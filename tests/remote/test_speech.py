@@ -9,13 +9,13 @@ import threading
 import pytest
 import torch
 
+from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import assert_same
 from tests.speech.corpus import corpus, encode, noise, write_manifest, write_seqbin
 from tests.speech.test_shards import SHARDS
 from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, LogMel, PadCollate, SeqbinAudioDataset, SeqbinReader
 from torchdata_ext.cli.main import main
-from torchdata_ext.storage import indexing
 
 
 def tar(path, files, mode="w"):
@@ -125,7 +125,7 @@ def test_a_stored_index_saves_the_reads_and_is_never_stale(server, tmp_path, mon
             return SeqbinAudioDataset(f"{server.url}/a.tar", index_cache=tmp_path / "indexes")
         return ConcatHDF5Dataset(f"{server.url}/a.h5", "x", index_cache=tmp_path / "indexes")
 
-    monkeypatch.setattr(indexing, "WORTH_SECONDS", 0)
+    internals.replace(monkeypatch, store_index_after=0)
     for count in (3, 4):
         tar(server.folder / "a.tar", {f"{k}.wav": encode(noise(99, seed=k)) for k in range(count)})
         write(server.folder / "a.h5", {"chunks": (1,), "compression": 1}, x=range(count))

@@ -9,11 +9,11 @@ import soundfile
 import torch
 from torch.utils import data
 
+from tests import internals
 from tests.helpers import SHARED, assert_same, needs_shared, run_python
 from tests.speech import fuzz
 from tests.speech.corpus import decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import DataError, DataLoader, PadCollate, SeqbinAudioDataset
-from torchdata_ext.speech.audio import flac, mp3, mp3_frames
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will fail when read")
 
@@ -46,7 +46,7 @@ def test_public_audio_loose_and_packed(tmp_path, path):
 @pytest.mark.parametrize("fast_flac", [True, False])
 def test_cut_or_corrupted(tmp_path, monkeypatch, format, subtype, fast_flac):
     if not fast_flac:
-        monkeypatch.setattr(flac, "decoder", lambda: None)
+        internals.replace(monkeypatch, fast_flac_decoder=lambda: None)
     entry, rng = encode(noise(40_000), format=format, subtype=subtype), random.Random(0)
     damaged = [entry[:size] for size in (20, 60, len(entry) // 2, len(entry) - 2)] + [b"\0\0\0\0" + entry[4:]]
     if format == "OGG":
@@ -84,10 +84,10 @@ def test_other_formats_whose_header_gives_no_true_length(tmp_path):
 
 @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16_000, 1), (22_050, 2), (44_100, 1), (48_000, 2)])
 def test_an_mp3_of_varying_bitrate_with_no_xing_header_is_read_to_its_end(tmp_path, monkeypatch, rate, channels):
-    monkeypatch.setattr(mp3, "_PIECE", 5000)
+    internals.replace(monkeypatch, mp3_piece=5000)
     tone = np.sin(np.arange(4 * rate) / 9)[:, None].repeat(channels, 1) / 4
     entry = encode(np.concatenate([noise(rate // 4, channels), tone]), rate, format="MP3")
-    whole, bare = decode(entry), entry[mp3_frames.frame_length(entry) :]
+    whole, bare = decode(entry), entry[entry.index(entry[:2], 100) :]  # From the second frame.
     assert decode(bare).shape[1] < 0.9 * whole.shape[1]
     # The header also said how much of the start is delay, which soundfile and ffmpeg keep too where there is none.
     got = read_packed(tmp_path, bare)[:, 1105:]
@@ -163,6 +163,6 @@ def test_the_fuzzer_sees_an_index_error_even_after_a_damaged_sample():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 2500, 500))  # In one run they come near the time limit on a busy machine.
-def test_fuzzed_inputs_give_a_result_or_a_data_error(tmp_path, first):
-    run_python(f"from tests.speech.fuzz import fuzz; fuzz(500, {first})", tmp_path)
+@pytest.mark.parametrize("seed", range(50))
+def test_fuzzed_inputs_give_a_result_or_a_data_error(tmp_path, seed):
+    run_python(f"from tests.speech.fuzz import fuzz; fuzz(50, {50 * seed})", tmp_path)

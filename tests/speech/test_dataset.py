@@ -6,12 +6,10 @@ import soundfile
 import torch
 from torch.utils import data
 
-from benchmarks.fsdd import pack
+from tests import internals
 from tests.helpers import SHARED, assert_same, needs_shared
 from tests.speech.corpus import corpus, decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import BucketBatchSampler, DataError, DataLoader, PadCollate, SeqbinAudioDataset
-from torchdata_ext.speech import decoding
-from torchdata_ext.speech.audio import clips, pcm
 
 DIRECT = [("WAV", "PCM_16"), ("WAV", "PCM_32"), ("WAV", "FLOAT"), ("WAVEX", "PCM_16"), ("RF64", "PCM_16")]
 DIRECT += [("FLAC", "PCM_16"), ("FLAC", "PCM_24"), ("FLAC", "PCM_S8"), ("WAV", "PCM_24")]
@@ -24,8 +22,7 @@ def test_equals_soundfile(tmp_path, seed, monkeypatch):
     kind, channels = rng.choice(DIRECT + DECODED), rng.choice([1, 1, 2, 3])
     endian = rng.choice(["FILE", "BIG"]) if kind[0] == "WAV" else None
     entry = encode(noise(rng.choice([1, 100, 70_001]), channels, seed), 8000, *kind, endian)
-    calls, read = [], clips.read
-    monkeypatch.setattr(clips, "read", lambda clip: calls.append(clip) or read(clip))
+    calls = internals.spy(monkeypatch, "read_directly")
     path, expected = write_seqbin(tmp_path / "a.seqbin", [entry]), decode(entry)
     assert_same(SeqbinAudioDataset(path, mono=False)[0], {"audio": expected, "sample_rate": 8000})
     assert bool(calls) == (kind in DIRECT and (kind[1], endian) != ("PCM_24", "BIG"))
@@ -36,7 +33,7 @@ def test_equals_soundfile(tmp_path, seed, monkeypatch):
 
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_32", "FLOAT"])
 def test_pcm_longer_than_a_block(tmp_path, subtype):
-    entry = encode(noise(pcm.BLOCK // 2 + 7, 3), 8000, "WAV", subtype)
+    entry = encode(noise(internals.get("pcm_block") // 2 + 7, 3), 8000, "WAV", subtype)
     assert_same(SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [entry]), mono=False)[0]["audio"], decode(entry))
 
 
@@ -47,7 +44,9 @@ def test_raw_pcm(tmp_path):
 
 
 @pytest.mark.parametrize("loader", [data.DataLoader, DataLoader])
-@pytest.mark.parametrize(("method", "format"), [(None, "WAV"), (None, "FLAC"), ("fork", "WAV"), ("spawn", "WAV")])
+@pytest.mark.parametrize(
+    ("method", "format"), [(None, "WAV"), (None, "FLAC"), ("fork", "WAV"), ("forkserver", "WAV"), ("spawn", "WAV")]
+)
 def test_padded_batches_under_both_loaders(tmp_path, loader, method, format):
     manifest, audio = corpus(tmp_path, format=format)
     dataset = SeqbinAudioDataset(manifest)
@@ -72,7 +71,7 @@ def test_pcm_goes_straight_into_the_batch_only_for_pad_collate(tmp_path, loader,
     manifest, audio = corpus(tmp_path)
     dataset = SeqbinAudioDataset(manifest)
     assert_same(next(iter(loader(dataset, batch_size=2, collate_fn=Own()))), audio[:2])
-    monkeypatch.setattr(decoding, "_decoded", None)
+    internals.replace(monkeypatch, decode_apart_from_batch=None)
     assert_same(next(iter(loader(dataset, collate_fn=PadCollate())))["audio"][0], audio[0])
 
 
@@ -111,7 +110,9 @@ def test_bad_manifest_line(tmp_path, line, error, message):
 def test_real_digits_come_out_once_each_and_exact(tmp_path):
     recordings = {path.stem: path for path in (SHARED / "speech/fsdd/recordings").iterdir()}
     assert len(recordings) == 3000
-    dataset = SeqbinAudioDataset(pack(list(recordings.values()), tmp_path, "all"))
+    write_seqbin(tmp_path / "all.seqbin", [path.read_bytes() for path in recordings.values()])
+    lines = [{"path": f"all.seqbin_{number}", "text": name} for number, name in enumerate(recordings, 1)]
+    dataset = SeqbinAudioDataset(write_manifest(tmp_path / "all.jsonl", lines))
     sampler = BucketBatchSampler(dataset.durations, max_batch_length=20)
     for batch in DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollate(), num_workers=2):
         for row, length, name in zip(batch["audio"], batch["audio_lengths"], batch["text"], strict=True):

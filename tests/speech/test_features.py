@@ -1,11 +1,12 @@
-import librosa
 import numpy as np
 import pytest
-import scipy.signal
 import torch
 
+from tests.helpers import Library
 from tests.speech.corpus import corpus, noise
 from torchdata_ext import DataLoader, LogMel, LogSpectrogram, PadCollate, SeqbinAudioDataset
+
+librosa, signal = Library("librosa"), Library("scipy.signal")
 
 
 def sample(frames, rate):
@@ -17,13 +18,14 @@ def test_log_spectrogram_is_scipys(rate):
     one, size, hop = sample(250_000, rate), int(rate * 0.02), int(rate * 0.01)
     audio = one["audio"].double().numpy()
     audio *= 0.1 / np.sqrt(np.mean(audio**2))
-    hertz, _, power = scipy.signal.spectrogram(audio, rate, np.hanning(size), size, size - hop, detrend=False)
+    hertz, _, power = signal.spectrogram(audio, rate, np.hanning(size), size, size - hop, detrend=False)
     got = LogSpectrogram()(one)
     assert list(got) == ["features", "sample_rate", "text"]
     np.testing.assert_allclose(got["features"].exp(), power.T + 1e-14, rtol=1e-3, atol=1e-11)
     assert LogSpectrogram(max_frequency=3000)(one)["features"].shape[1] == (hertz <= 3000).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "bins", "low", "high"), [(16_000, 80, 0, None), (22_050, 40, 1200, 7600)])
 def test_log_mel_is_librosas(rate, bins, low, high):
     one, size = sample(250_000, rate), int(rate * 0.025)

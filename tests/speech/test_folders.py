@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.cli.running import result
 from tests.speech.corpus import encode, noise
 from tests.speech.shard_writers import write_tar
@@ -90,6 +91,7 @@ LAYOUTS = {
     },
     "kaldi": lambda s: {f"{s}/a.wav": WAV, f"{s}/wav.scp": "u a.wav\n", f"{s}/text": f"u {s} words\n"},
     "librispeech": lambda s: {f"{s}-clean/1/2/1-2-0.flac": WAV, f"{s}-clean/1/2/1-2.trans.txt": f"1-2-0 {s} words"},
+    "tables apart from audio": lambda s: {f"audio/{s}.wav": WAV, f"meta/{s}.csv": f"filename,text\n{s}.wav,{s} words"},
     "timit": lambda s: {f"{s.upper()}/DR1/SA1.WAV": WAV, f"{s.upper()}/DR1/SA1.TXT": f"0 46797 {s} words\n"},
     "webdataset": lambda s: {f"{s}-000000.tar": {"a.wav": WAV, "a.txt": f"{s} words"}},
 }
@@ -171,7 +173,7 @@ def test_a_kept_column_of_splits_needs_no_choice(lay):
 
 
 def test_a_stored_index_is_not_another_splits(lay, folder, monkeypatch):
-    monkeypatch.setattr("torchdata_ext.storage.indexing.WORTH_SECONDS", 0)
+    internals.replace(monkeypatch, store_index_after=0)
     for split in SPLITS:
         lay(LAYOUTS["audiofolder with one table"](split))
     for split in SPLITS * 2:

@@ -8,14 +8,12 @@ import sys
 import numpy as np
 import pytest
 
+from tests import internals
 from tests.helpers import assert_same
 from tests.speech.corpus import decode, encode, noise, write_manifest, write_seqbin
 from tests.speech.encoders import FIXTURES, FLAC, OGG, RECIPES, THROUGH_PYAV
 from tests.speech.test_encoders import kinds, needs_av
 from torchdata_ext import DataError, DataLoader, PadCollate, SeqbinAudioDataset
-from torchdata_ext.speech.audio import ogg_pages
-from torchdata_ext.speech.audio.pcm import Pcm
-from torchdata_ext.speech.dataset import corpus_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will fail when read")
 
@@ -146,14 +144,6 @@ def test_joined_files_of_two_rates_are_refused(tmp_path):
     assert refusal(tmp_path, data).startswith("it joins audio at 16,000 Hz and at 8,000 Hz")
 
 
-@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
-def test_ogg_without_an_end_flag_is_whole(tmp_path, subtype):
-    entry = encode(noise(40_000), format="OGG", subtype=subtype)
-    *pages, last = (page for page, _ in ogg_pages.pages(lambda at, n: entry[at : at + n], 0, len(entry), check=True))
-    unflagged = b"".join(page.packed() for page in [*pages, last._replace(flags=last.flags & ~ogg_pages.LAST)])
-    assert_same(opened(tmp_path, unflagged)[0]["audio"], decode(entry))
-
-
 @pytest.mark.parametrize("counted", [36, 44])
 def test_a_wav_whose_size_counts_its_header_is_whole(tmp_path, counted):
     entry = encode(noise(1000))
@@ -164,10 +154,10 @@ def test_a_wav_whose_size_counts_its_header_is_whole(tmp_path, counted):
 
 @pytest.mark.parametrize("format", ["WAV", "WAVEX", "RF64"])
 @pytest.mark.parametrize("channels", [1, 2, 3])
-def test_24_bit_wav_goes_straight_into_the_batch(tmp_path, format, channels):
+def test_24_bit_wav_goes_straight_into_the_batch(tmp_path, monkeypatch, format, channels):
     entry = encode(noise(50_001, channels) * 2, format=format, subtype="PCM_24")
     path = write_seqbin(tmp_path / "a.seqbin", [entry])
-    assert isinstance(corpus_of(SeqbinAudioDataset(path)).clip(0), Pcm)
+    internals.replace(monkeypatch, decode_apart_from_batch=None)
     expected = decode(entry).numpy()
     for mono, audio in ((False, expected), (True, np.ascontiguousarray(expected.T).mean(axis=1))):
         (batch,) = DataLoader(SeqbinAudioDataset(path, mono=mono), 1, collate_fn=PadCollate())

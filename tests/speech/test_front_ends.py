@@ -27,6 +27,7 @@ def recording(source):
     return audio
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bins", [80, 128])
 @pytest.mark.parametrize("source", [400, 16_159, 479_900, 480_000, 482_000, *REAL])
 def test_whisper_is_transformers(source, bins):

@@ -5,10 +5,10 @@ import tracemalloc
 
 import pytest
 
-from tests.helpers import SHARED, assert_same, needs_shared
+from tests import internals
+from tests.helpers import assert_same
 from tests.speech.corpus import decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import DataError, SeqbinAudioDataset
-from torchdata_ext.speech.manifests import lines
 
 WAVS = {name: encode(noise(frames, seed=frames), 1000) for name, frames in (("a", 500), ("b", 1250))}
 AUDIO = {name: decode(data)[0] for name, data in WAVS.items()}
@@ -154,7 +154,7 @@ def test_paths_are_found_beside_the_manifest_or_in_the_working_folder(folder, mo
 
 
 def test_a_missing_file_among_many_is_named_by_line(folder, monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK", 100)
+    internals.replace(monkeypatch, manifest_block=100)
     names = [shutil.copy(folder / "a.wav", folder / f"n{k}.wav").name for k in range(40)]
     assert len(load(folder, "\n".join(names))) == 40
     (folder / "n33.wav").unlink()
@@ -208,34 +208,3 @@ def test_the_index_takes_under_100_bytes_a_line_beyond_the_text(tmp_path):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held / len(dataset) < 20 + 100
-
-
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "count", "text"),
-    [
-        ("audiofolder/metadata.csv", 3, None),
-        ("common_voice.tsv", 2, "Folgende Lektüre"),
-        ("deepspeech2_aishell/manifest.dev", 8, ""),
-        ("deepspeech2_librispeech.jsonl", 2, "a cold lucid"),
-        ("fairseq_valid.tsv", 4, None),
-        ("kaldi_plain/wav.scp", 5, "who is she"),
-        ("ljspeech/metadata.csv", 3, "has never been"),
-        ("made/paddlespeech_raw.jsonl", 3, "i reached my"),
-        ("mozilla_deepspeech.csv", 1, "she had your"),
-        ("nemo_offset.json", 2, None),
-        ("paddlespeech_formatted.jsonl", 1, "楼市"),
-        ("speechbrain_dict.json", 2, ""),
-        ("speechbrain_librispeech.csv", 6, ""),
-    ],
-)
-def test_public_manifests(name, count, text):
-    """Their audio isn't there, so this stops short of looking for it."""
-    from torchdata_ext.speech.manifests.formats import Formats
-    from torchdata_ext.speech.manifests.roles import Roles
-
-    roles = Roles(None, ())
-    listing, (records,) = Formats(roles).records(str(SHARED / "public/manifests" / name), ["."])
-    block = roles.block(listing, records)
-    assert len(block.paths) == count
-    assert block.texts is None if text is None else all(block.texts) and block.texts[-1].startswith(text)

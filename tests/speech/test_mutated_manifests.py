@@ -45,6 +45,7 @@ def mutate_all(seeds):
         Path(name).write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_mutated_manifests_and_shards(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,7 +11,8 @@ import soundfile
 import soxr
 import torch
 
-from tests.helpers import SHARED, assert_same, needs_shared, run_python, seed_everything
+from tests import internals
+from tests.helpers import SHARED, assert_same, bytes_read, needs_shared, run_python, seed_everything
 from tests.speech.corpus import corpus, decode, encode, noise, write_seqbin
 from torchdata_ext import (
     BucketBatchSampler,
@@ -24,8 +25,6 @@ from torchdata_ext import (
     SeqbinAudioDataset,
     SpecAugment,
 )
-from torchdata_ext.core.batch_dataset import Pending
-from torchdata_ext.storage.local import LocalFile
 
 SPEEDS = (0.9, 1, 1.1)
 
@@ -74,18 +73,12 @@ def test_shorter_audio_comes_whole_and_filters_see_the_length_before_the_crop(tm
 
 
 @pytest.mark.parametrize("format", ["wav", "flac"])
-def test_a_crop_reads_only_its_piece(tmp_path, monkeypatch, format):
+def test_a_crop_reads_only_its_piece(tmp_path, format):
     soundfile.write(path := tmp_path / f"a.{format}", noise(120 * 16_000), 16_000)
-    dataset, counted = SeqbinAudioDataset(path, crop=1), []
+    dataset = SeqbinAudioDataset(path, crop=1, mmap=False)
     dataset[0]
-    for name, size in (("read_ranges", lambda ranges: sum(len(r[1]) for r in ranges)), ("read_some", lambda _, n: n)):
-
-        def spy(file, *arguments, size=size, method=getattr(LocalFile, name)):  # noqa: B008
-            counted.append(size(*arguments))
-            return method(file, *arguments)
-
-        monkeypatch.setattr(LocalFile, name, spy)
-    assert len(dataset[0]["audio"]) == 16_000 and 30_000 < sum(counted) < path.stat().st_size / 10
+    sample, size = bytes_read(lambda: dataset[0])
+    assert len(sample["audio"]) == 16_000 and 30_000 < size < path.stat().st_size / 10
 
 
 @pytest.mark.parametrize("speed", [1, 0.9])
@@ -150,7 +143,7 @@ def test_resampling_alone_gives_what_soxr_gives(tmp_path, seed):
 def test_an_absurd_rate_is_refused_before_the_batch_is_allocated(tmp_path):
     dataset = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [encode(noise(99), 1)]), sample_rate=48_000)
     with pytest.raises(DataError, match="rate of 1 Hz"):
-        next(dataset._samples([0], PadCollate(), lambda _: None))
+        list(DataLoader(dataset, collate_fn=PadCollate()))
 
 
 @pytest.mark.parametrize("options", [{"speed": ()}, {"speed": (90, 100)}, {"speed": "1"}, {"speed": float("nan")}])
@@ -171,7 +164,7 @@ def louder(sample):
 
 @pytest.mark.filterwarnings("ignore:Whisper's input holds")
 @pytest.mark.parametrize("seed", range(36))
-def test_the_direct_path_is_the_steps_one_by_one(tmp_path, seed):
+def test_the_direct_path_is_the_steps_one_by_one(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     entries = [
         encode(noise(rng.randrange(9000), 2, k), rng.choice([8000, 16_000]), rng.choice(["WAV", "FLAC", "AIFF"]))
@@ -194,9 +187,10 @@ def test_the_direct_path_is_the_steps_one_by_one(tmp_path, seed):
     torch.manual_seed(seed)
     expected, after = collate([by_hand(index) for index in indices]), torch.rand(())
     torch.manual_seed(seed)
-    samples = list(dataset.dataset._samples(indices, collate, lambda _: None))
-    assert isinstance(next(iter(samples[0].values())), Pending) == (louder not in steps)
-    assert_same((collate(samples), torch.rand(())), (expected, after))
+    direct = internals.spy(monkeypatch, "decode_into_batch")
+    (batch,) = DataLoader(dataset, batch_sampler=[indices], collate_fn=collate, generator=torch.Generator())
+    assert bool(direct) == (louder not in steps)
+    assert_same((batch, torch.rand(())), (expected, after))
 
 
 def test_a_subclass_of_spec_augment_is_called(tmp_path):
@@ -248,7 +242,7 @@ def test_a_whole_recipe_is_retried_exactly(tmp_path):
 
 
 @needs_shared
-@pytest.mark.slow
+@pytest.mark.soak
 def test_whisper_hears_the_words(whisper_tiny):
     from transformers import WhisperForConditionalGeneration, WhisperTokenizer
 

@@ -1,17 +1,17 @@
 """A segment of a long recording equals that slice of the whole, and costs the same wherever it lies."""
 
+import functools
 import io
 import random
 
 import numpy as np
 import pytest
 
+from tests import internals
+from tests.helpers import bytes_read
 from tests.speech.corpus import decode, encode, noise, write_manifest
-from tests.speech.encoders import FIXTURES
 from tests.speech.test_encoders import needs_av
 from torchdata_ext import DataError, SeqbinAudioDataset
-from torchdata_ext.speech.audio import flac, mp3_frames, pyav
-from torchdata_ext.storage.local import LocalFile
 
 RATE = 16_000
 
@@ -41,7 +41,7 @@ def some_bounds(frames, block, seed, count=40):
 @pytest.mark.parametrize("fast", [True, False])
 def test_flac_segments_are_exact(tmp_path, monkeypatch, seed, fast):
     if not fast:
-        monkeypatch.setattr(flac, "decoder", lambda: None)
+        internals.replace(monkeypatch, fast_flac_decoder=lambda: None)
     entry = encode(uneven(60, 1 + seed % 3, seed), format="FLAC", subtype=("PCM_16", "PCM_24")[seed % 2])
     whole, bounds = decode(entry), some_bounds(60 * RATE, 4096, seed)
     dataset = segments(tmp_path, entry, bounds)
@@ -81,18 +81,6 @@ def test_lossy_segments_equal_soundfiles_whole(tmp_path, capfd, format, subtype,
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["lame_vbr.mp3", "lame_cbr.mp3", "lame_checksums.mp3", "ffmpeg.mp2"])
-def test_a_run_of_mp3_frames_ends_where_their_headers_say(name):
-    data, starts = 2 * (FIXTURES / name).read_bytes(), [0]
-    while length := mp3_frames.frame_length(data[starts[-1] :]):
-        starts.append(starts[-1] + length)
-    form = mp3_frames.parse(data[:4])[0]
-    for k in range(len(starts) - 2):
-        is_audio = not any(mp3_frames.xing_in(data[starts[j] : starts[j + 1]], form) for j in (k, k + 1))
-        run = mp3_frames.run_of(2, data[starts[k] :][:2], form).match(data, starts[k])
-        assert (run and run.end()) == (starts[k + 2] if is_audio else None)
-
-
 @needs_av
 @pytest.mark.parametrize(("format", "codec"), [("mp4", "alac"), ("matroska", "flac")])
 @pytest.mark.parametrize("gap", [0, 300, 3 * RATE])
@@ -108,8 +96,7 @@ def test_a_gap_in_the_timestamps_shifts_no_segment(tmp_path, monkeypatch, format
             if packet.pts is not None and packet.pts > RATE:
                 packet.pts = packet.dts = packet.pts + gap
             container.mux(packet)
-    seeks, seek = [], pyav._Track._seek
-    monkeypatch.setattr(pyav._Track, "_seek", lambda self, sample: seeks.append(sample) or seek(self, sample))
+    seeks = internals.spy(monkeypatch, "seek_track")
     bounds = some_bounds(12 * RATE, 4096, gap, count=6)
     dataset = segments(tmp_path, file.getvalue(), bounds)
     for row, (first, stop) in enumerate(bounds):
@@ -118,15 +105,11 @@ def test_a_gap_in_the_timestamps_shifts_no_segment(tmp_path, monkeypatch, format
 
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
-def test_a_segment_reads_little_wherever_it_lies(tmp_path, monkeypatch, format):
-    entry, read = encode(noise(120 * RATE), format=format), []
+def test_a_segment_reads_little_wherever_it_lies(tmp_path, format):
+    entry = encode(noise(120 * RATE), format=format)
     dataset = segments(tmp_path, entry, [(k * RATE, (k + 2) * RATE) for k in (0, 1, 60, 117)])
-    if format in ("MP3", "OGG"):
-        dataset[0]  # The first segment finds the frames of the whole file.
-    for name, size in (("read", lambda *a: a[1]), ("read_ranges", lambda ranges: sum(len(r[1]) for r in ranges))):
-        method = getattr(LocalFile, name)
-        monkeypatch.setattr(LocalFile, name, lambda self, *a, m=method, s=size: read.append(s(*a)) or m(self, *a))
+    dataset[0]  # The first segment of MP3 or Ogg finds the frames of the whole file.
     for row in (3, 2, 1):
-        read.clear()
-        assert dataset[row]["audio"].shape == (1, 2 * RATE)
-        assert 0 < sum(read) < len(entry) / 10
+        sample, size = bytes_read(functools.partial(dataset.__getitem__, row))
+        assert sample["audio"].shape == (1, 2 * RATE)
+        assert 1000 < size < len(entry) / 10

@@ -1,10 +1,8 @@
 """lhotse's cuts and Shar, NeMo's tarred sets, WebDataset and parquet. The fixtures were written by the real tools."""
 
 import importlib.util
-import io
 import json
 import os
-import random
 import shutil
 import tarfile
 
@@ -17,7 +15,6 @@ from tests.speech.corpus import encode, noise, write_manifest
 from tests.speech.shard_writers import AUDIO, TEXTS, WAVS, lhotse_cuts, write_tar
 from torchdata_ext import DataError, DataLoader, PadCollate, SeqbinAudioDataset
 from torchdata_ext.cli.main import main
-from torchdata_ext.speech.tar_headers import plain_listing, tarfile_listing
 
 SHARDS = ROOT / "tests/fixtures/shards"
 EXPECTED = [
@@ -157,25 +154,6 @@ def test_a_tar_in_any_order_with_long_names_and_strays(tmp_path, format):
     with pytest.warns(UserWarning, match=r"belong to no recording: 1 \.txt\.$"):
         dataset = SeqbinAudioDataset(tmp_path, fields=["id", "speaker"])
     assert_same(list(dataset), [{**one, "id": f"{folder[2:]}/{one['id']}"} for one in EXPECTED])
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_the_quick_listing_of_a_tar_equals_tarfiles(tmp_path, seed):
-    rng, path = random.Random(seed), str(tmp_path / "a.tar")
-    format, is_simple = rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT]), seed % 3 == 0
-    with tarfile.open(path, "w", format=format) as archive:
-        for k in range(5):
-            info = tarfile.TarInfo(rng.choice(["", "./", "é/", "x" * 99 + "/"][: 4 - is_simple]) + f"{k}.wav")
-            info.type = rng.choice([tarfile.REGTYPE] * 5 + [tarfile.DIRTYPE, tarfile.LNKTYPE][: 2 - is_simple])
-            info.size, info.mtime = rng.choice([0, 1, 512, 700]) * info.isreg(), rng.choice([1, 1.5])
-            info.linkname = "0.wav" * info.islnk()
-            archive.addfile(info, io.BytesIO(rng.randbytes(info.size)))
-    if seed % 3 == 1:
-        with open(path, "r+b") as file:
-            file.seek(rng.randrange(2000))
-            file.truncate() if seed % 2 else file.write(b"7")
-    if (listing := plain_listing(path)) is not None or is_simple:
-        assert listing == tarfile_listing(path)
 
 
 def test_pairs_in_a_tar(tmp_path):

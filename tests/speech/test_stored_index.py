@@ -7,12 +7,12 @@ import tarfile
 
 import pytest
 
+from tests import internals
 from tests.helpers import ROOT
 from tests.speech.corpus import corpus, encode, noise, write_manifest, write_seqbin
 from tests.storage.caching import fork_at_once, opener, rewrite_unnoticeably  # noqa: F401
 from torchdata_ext import DataError
 from torchdata_ext import SeqbinAudioDataset as Speech
-from torchdata_ext.speech.corpus import Corpus
 
 # ruff: noqa: F811
 
@@ -97,10 +97,10 @@ def test_only_new_and_changed_files_are_measured(tmp_path, opener, monkeypatch, 
 
     def opened():
         measured.clear()
-        return (Speech(source(), index_cache=opener.folder).durations * 16_000).round().tolist(), measured
+        durations = Speech(source(), index_cache=opener.folder).durations
+        return (durations * 16_000).round().tolist(), [call.arguments[1] for call in measured]
 
-    measured, listed, seconds = [], [], Corpus.seconds
-    monkeypatch.setattr(Corpus, "seconds", lambda self, row: measured.append(row) or seconds(self, row))
+    measured, listed = internals.spy(monkeypatch, "measure_recording"), []
     for k in (1, 2, 3):
         wav(tmp_path / f"audio/{k}.wav", 100 * k)
     assert opened() == ([100, 200, 300], [0, 1, 2])

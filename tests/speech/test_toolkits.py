@@ -13,10 +13,10 @@ import pytest
 import soxr
 import torch
 
+from tests import internals
 from tests.helpers import assert_same
 from tests.speech.corpus import decode, encode, noise
 from torchdata_ext import DataError, SeqbinAudioDataset
-from torchdata_ext.speech.manifests import lines
 
 DATA = encode(noise(9000, 2), 1000)
 BOTH = decode(DATA)
@@ -204,7 +204,7 @@ def test_a_text_that_seems_lost_is_said(content, message):
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_the_csv_module_writes(delimiter, seed, monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK", 40 if seed % 2 else 1000)  # So that some cells span two blocks.
+    internals.replace(monkeypatch, manifest_block=40 if seed % 2 else 1000)  # So that some cells span two blocks.
     rng, file = random.Random(seed), io.StringIO()
     cells = ["x" + "".join(rng.choices(["a", " b", ",", ";", '"', "\n", "\n\n", "\tc"], k=4)) + "y" for _ in range(20)]
     order = slice(None, None, rng.choice([1, -1]))

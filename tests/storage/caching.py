@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 
+from tests import internals
 from tests.helpers import assert_same
-from torchdata_ext.storage import forking, indexing
 
 
 class Opener:
@@ -15,16 +15,16 @@ class Opener:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.scanned, self.warnings = folder, [], []
-        monkeypatch.setattr(indexing, "WORTH_SECONDS", 0)
-        monkeypatch.setattr(forking, "WORTH_SECONDS", 1000)
-        watched = indexing.Indexer._watched
+        internals.replace(monkeypatch, store_index_after=0)
+        internals.replace(monkeypatch, fork_scans_after=1000)
+        watched = internals.get("index_source")
 
         def counted(indexer, number):
             if indexer.store is not None:
                 self.scanned.append(os.path.basename(indexer.names[number]))
             return watched(indexer, number)
 
-        monkeypatch.setattr(indexing.Indexer, "_watched", counted)
+        internals.replace(monkeypatch, index_source=counted)
 
     def __call__(self, kind, *arguments, **options):
         found = []
@@ -70,9 +70,9 @@ def opener(tmp_path_factory, monkeypatch):
 
 
 def fork_at_once(monkeypatch):
-    monkeypatch.setattr(forking, "TRIAL_SECONDS", 0)
-    monkeypatch.setattr(forking, "WORTH_SECONDS", 0)
-    monkeypatch.setattr(forking, "threads_to_spare", lambda: 3)
+    internals.replace(monkeypatch, scan_trial_seconds=0)
+    internals.replace(monkeypatch, fork_scans_after=0)
+    internals.replace(monkeypatch, scan_processes=lambda: 3)
 
 
 def rewrite_unnoticeably(path, old, new):

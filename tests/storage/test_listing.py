@@ -1,37 +1,12 @@
 """Local globs give what `glob.glob` gives, but leave no folder out in silence."""
 
 import errno
-import glob
 import os
-import random
 
 import pytest
 
 from tests.hdf5.files import write
 from torchdata_ext import ConcatHDF5Dataset
-from torchdata_ext.storage.anywhere import find_files
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_any_glob_agrees_with_the_standard_library(tmp_path, monkeypatch, seed):
-    rng = random.Random(seed)
-    for _ in range(60):
-        folder = tmp_path.joinpath(*rng.choices(["a", "ab", ".a", "c.h5"], k=rng.randrange(4)))
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / rng.choice(["a.h5", "b.h5", ".b.h5", "[b]"])).touch()
-    (tmp_path / "link").symlink_to("a"), (tmp_path / "broken.h5").symlink_to("absent")
-    monkeypatch.chdir(tmp_path)
-    for _ in range(60):
-        folders = rng.choices(["*", "**", "a", "a*", ".*", ".a", "?", "a**", "absent"], k=rng.randrange(3))
-        last = rng.choice(["*.h5", "*", "**", "[ab].h5", ".*", "[[]b]", "a.h5" if "*" in folders else "?.h5"])
-        pattern = rng.choice(["", "./", f"{tmp_path}/", "a/../"]) + "/".join([*folders, last])
-        found = glob.glob(pattern, recursive=True)
-        expected = sorted({os.path.join(tmp_path, path) for path in found if not os.path.isdir(path)})
-        if expected := [path for path in expected if os.path.lexists(path)]:
-            assert sorted(find_files(pattern, bool, "files")) == expected, pattern
-        else:
-            with pytest.raises(FileNotFoundError):
-                find_files(pattern, bool, "files")
 
 
 @pytest.mark.parametrize("pattern", ["*/*.h5", "**/*.h5"])

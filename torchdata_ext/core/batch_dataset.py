@@ -121,10 +121,6 @@ class BatchDataset(Dataset[Any]):
     def _before_workers(self, whole: "Whole | None") -> None:
         """Do once what each new worker would do again. `whole` is the sum that this is a part of, if any."""
 
-    def _sample_lengths(self) -> Array:
-        """Return each sample's length, for a bucketing sampler."""
-        raise TypeError(f"{type(self).__name__} doesn't know the lengths of its samples.")
-
     def _storage_blocks(self) -> Blocks:
         """Return which samples are stored together."""
         return Blocks.none(len(self))  # type: ignore[arg-type]

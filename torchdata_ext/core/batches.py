@@ -58,9 +58,6 @@ class BatchReader(Protocol):
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
         """Return the samples in a form that `collate_fn` understands, which is a plain list if that is None."""
 
-    def lengths(self) -> Array:
-        """Return each sample's length, in seconds or along its first array, or raise if a dataset doesn't know it."""
-
     def blocks(self) -> Blocks:
         """Return which samples are stored together."""
 
@@ -232,9 +229,6 @@ class _OneByOne:
         readers = ((BatchDataset, _Ours), *_READERS) if _holds_ours(self.dataset) else ()
         return next((reader(self.dataset) for base, reader in readers if isinstance(self.dataset, base)), None)
 
-    def lengths(self) -> Array:
-        raise TypeError(f"{type(self.dataset).__name__} doesn't tell the lengths of its samples.")
-
     def blocks(self) -> Blocks:
         base, length = self._as_its_base(), len(self.dataset)
         return Blocks.none(length) if base is None else base.blocks().fitted(length)
@@ -250,9 +244,6 @@ class _Ours(_OneByOne):
 
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
         return read_alone(self.dataset, indices, collate_fn, on_sample)
-
-    def lengths(self) -> Array:
-        return self.dataset._sample_lengths()
 
     def blocks(self) -> Blocks:
         return self.dataset._storage_blocks().fitted(len(self.dataset))
@@ -285,9 +276,6 @@ class _Subset(_OneByOne):
 
     def _all(self) -> Array:
         return np.asarray(self.dataset.indices, np.int64) % max(len(self.dataset.dataset), 1)
-
-    def lengths(self) -> Array:
-        return _reader(self.dataset.dataset).lengths()[self._all()]
 
     def blocks(self) -> Blocks:
         return _reader(self.dataset.dataset).blocks().taken(self._all())
@@ -339,9 +327,6 @@ class _Sum(_OneByOne):
         read, spans = first._joined(parts, self.whole())
         return (first, read) if spans == list(map(range, [0, *ends], ends)) else None
 
-    def lengths(self) -> Array:
-        return np.concatenate([_reader(part).lengths() for part in self.dataset.datasets])
-
     def blocks(self) -> Blocks:
         return end_to_end([_reader(part).blocks() for part in self.dataset.datasets]).fitted(len(self.dataset))
 
@@ -356,9 +341,6 @@ class _Stack(_OneByOne):
         named = inner.items() if isinstance(inner, dict) else enumerate(inner)
         members = {name: _reader(member).shares(positions, indices, whole) for name, member in named}
         return [Share(self.dataset, positions, indices, whole, members)]
-
-    def lengths(self) -> Array:
-        return _reader(next(iter(_inside(self.dataset)))).lengths()
 
     def blocks(self) -> Blocks:
         members = (_reader(member).blocks() for member in _inside(self.dataset))

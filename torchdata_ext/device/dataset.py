@@ -11,7 +11,6 @@ from torchdata_ext.core.batch_dataset import BatchDataset, OnSample, Whole, has_
 from torchdata_ext.core.derived import Summable
 from torchdata_ext.core.display import counted, progress, size
 from torchdata_ext.core.indices import checked_indices, row_numbers
-from torchdata_ext.core.memory import Array
 from torchdata_ext.core.reused_buffers import BufferWatch
 from torchdata_ext.core.sheet import Displayed, Sheet
 from torchdata_ext.core.stacking import Stacked
@@ -71,12 +70,6 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
 
     def _before_workers(self, whole: Whole | None) -> None:
         raise ValueError(_NO_WORKERS)
-
-    def _sample_lengths(self) -> Array:
-        for store in self._stores.values():
-            if store.ndim > 1:
-                return np.full(self._length, store.shape[1])
-        raise ValueError("These samples are single values, so they have no length.")
 
     def replace(self, data: Any) -> None:
         """Swap the contents, at the same addresses. There may be fewer samples than at first, but not more.

@@ -310,9 +310,6 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def _before_workers(self, whole: Whole | None) -> None:
         (self._frame if whole is None else self._joint([self._frame], whole).frame).list_chunks()
 
-    def _sample_lengths(self) -> Array:
-        return self.lengths()
-
     def _storage_blocks(self) -> Blocks:
         return self._frame.blocks()
 

@@ -192,9 +192,6 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         self._corpus.check(rows, self._selection.choices.crop is not None)
         return self._each_sample(chosen, rows, speeds, rates, collate_fn, on_sample)
 
-    def _sample_lengths(self) -> Array:
-        return self.durations
-
     def _direct_batch(
         self, steps: list[Any], collate_fn: object, count: int, on_sample: OnSample
     ) -> DirectBatch | None:

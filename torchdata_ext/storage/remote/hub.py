@@ -21,6 +21,8 @@ _PATH = re.compile(
 
 
 class _Place(NamedTuple):
+    """The parts of an `hf://` URL."""
+
     kind: str
     repository: str
     revision: str | None

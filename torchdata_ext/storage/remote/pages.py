@@ -10,6 +10,8 @@ from torchdata_ext.storage.remote.services import Info
 
 
 class _Links(html.parser.HTMLParser):
+    """This parser collects the targets of a page's links."""
+
     def __init__(self) -> None:
         super().__init__()
         self.found: list[str] = []

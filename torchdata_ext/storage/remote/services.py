@@ -112,6 +112,8 @@ class Service:
 
 
 class Azure(Service):
+    """Azure's blob storage lists everything below a prefix at once."""
+
     lists_deep = True
 
 

@@ -20,7 +20,9 @@ class Rare:
         return index % 2 == 1 and self.once.take()
 
 
-@pytest.mark.parametrize(("kind", "method"), [(DataLoader, "fork"), (DataLoader, "spawn"), (data.DataLoader, "spawn")])
+@pytest.mark.parametrize(
+    ("kind", "method"), [(DataLoader, "fork"), (DataLoader, "forkserver"), (data.DataLoader, "forkserver")]
+)
 def test_any_worker_may_be_the_one(kind, method):
     dataset = Rare()
     assert list(kind(dataset, None, num_workers=2, multiprocessing_context=method)) == [False, True, False, False]
