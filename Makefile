@@ -2,18 +2,31 @@ PYTHON ?= python3
 # The release we develop on. The package itself accepts a range.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-# Real data for two benchmarks, which are left out without it. See docs/benchmarks.md.
+KERNELS := torchdata_ext/kernels/_compiled.abi3.so
+# A folder of text files with one LibriSpeech duration a line. Without it the bucketing benchmark leaves those out.
 DURATIONS ?=
-FSDD ?=
+# More processes than cores, since many tests only wait.
+PYTEST := $(BIN)/python -m pytest -q -n 4 --maxschedchunk 8 --durations=20
+# The tests that reach a kernel's twin through a dataset.
+WITH_TWINS := $(addprefix tests/,hdf5/test_reading.py hdf5/test_regions.py hdf5/test_runs.py hdf5/test_codecs.py speech/test_dataset.py speech/test_formats.py)
+# Without cached bytecode, each of the tests' many processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench clients gpu
+.PHONY: demo test test-all soak lint bench bench-all clients gpu
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "$(TORCH)" -e .
+	touch $@
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[dev]"
-	touch $@
+	touch .venv/installed $@
 
-KERNELS := torchdata_ext/kernels/_compiled.abi3.so
+.venv/peers: $(KERNELS)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[bench]"
+	touch $@
 
 # A failed build is no error to setup.py, since the package works without kernels. Here it is one.
 $(KERNELS): .venv/ready setup.py $(wildcard torchdata_ext/kernels/c/*)
@@ -21,15 +34,20 @@ $(KERNELS): .venv/ready setup.py $(wildcard torchdata_ext/kernels/c/*)
 	$(BIN)/python setup.py -q build_ext --inplace --force
 	test -f $@
 
-demo: .venv/ready
+demo: .venv/installed
 	$(BIN)/python -m torchdata_ext demo
 
 test: $(KERNELS)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) -m "not slow and not soak"
 
-test-all: test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
-	TORCHDATA_EXT_KERNELS=0 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" tests/hdf5 tests/speech tests/storage
+test-all: $(KERNELS)
+	$(PYTEST) -m "not soak"
+	TORCHDATA_EXT_KERNELS=0 $(PYTEST) -m "not slow and not soak" $(WITH_TWINS)
+
+soak: $(KERNELS)
+	$(PYTEST) -m soak
+	TORCHDATA_EXT_KERNELS=0 $(PYTEST) tests/hdf5 tests/speech tests/storage
+	$(BIN)/python -m tests.loader.soak
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -37,24 +55,15 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(KERNELS)
-	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[bench]"
-	$(BIN)/python -m benchmarks.loader --rounds 5
-	$(BIN)/python -m benchmarks.images
+bench: .venv/peers
+	$(BIN)/python -m benchmarks
+
+bench-all: bench
+	$(BIN)/python -m benchmarks --further
 	$(BIN)/python -m benchmarks.tuning
-	$(BIN)/python -m benchmarks.concurrency
-	$(BIN)/python -m benchmarks.hdf5
-	$(BIN)/python -m benchmarks.hdf5_regions
 	$(BIN)/python -m benchmarks.hdf5_matrix
-	$(BIN)/python -m benchmarks.speech
-	$(BIN)/python -m benchmarks.recipes
-	$(BIN)/python -m benchmarks.shards
-	$(BIN)/python -m benchmarks.audio
 	$(BIN)/python -m benchmarks.opening
-	$(BIN)/python -m benchmarks.remote
 	LIBRISPEECH_DURATIONS=$(DURATIONS) $(BIN)/python -m benchmarks.bucketing
-	$(BIN)/python -m benchmarks.soak
-	$(if $(FSDD),$(BIN)/python -m benchmarks.fsdd $(FSDD))
 
 # In an environment of its own, since these libraries bring others that would change what the suite tests.
 .venv-clients/ready: pyproject.toml

@@ -1,1 +1,1 @@
-"""Benchmarks. Run one with `python -m benchmarks.NAME`; docs/benchmarks.md gives the method."""
+"""Benchmarks. `python -m benchmarks` reruns the README's table, and docs/benchmarks.md gives the method."""

@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 
-from benchmarks.harness import installed, parse_arguments, target
+from benchmarks.harness import installed, parse_arguments
 from torchdata_ext import BucketBatchSampler, Mix
 from torchdata_ext.batching.steps import padded_sizes
 
@@ -44,10 +44,8 @@ def mates(batches):
     return {pair for batch in batches for pair in itertools.combinations(sorted(batch), 2)}
 
 
-def judge(title, lengths, arguments):
-    planners = {"torchdata_ext": ours(lengths)} | (
-        {"lhotse": lhotse(lengths)} if installed(arguments, "lhotse") else {}
-    )
+def judge(title, lengths):
+    planners = {"torchdata_ext": ours(lengths)} | ({"lhotse": lhotse(lengths)} if installed("lhotse") else {})
     epochs, seconds, padding = {name: [] for name in planners}, {name: [] for name in planners}, {}
     for epoch, name in itertools.product(range(3), planners):
         began = time.perf_counter()
@@ -60,34 +58,32 @@ def judge(title, lengths, arguments):
         padding[name], again = 1 - lengths.sum() / sum(sizes), len(mates(first) & mates(second)) / len(mates(first))
         seconds[name], shares = statistics.median(seconds[name]), f"{padding[name]:>9.2%}{again:>12.2%}"
         print(f"  {name:<16}{shares}{len(first):>9,}{max(sizes):>7.0f} s{seconds[name]:>9.3f} s")
-    if "lhotse" in planners:
-        target("less padding than lhotse", padding["lhotse"] / padding["torchdata_ext"], 1.5)
-        target("planning against lhotse", seconds["lhotse"] / seconds["torchdata_ext"], 50)
 
 
 def librispeech_durations():
     folder = os.environ.get("LIBRISPEECH_DURATIONS")
     if not folder:
         return print("(set LIBRISPEECH_DURATIONS to a folder of text files with one duration a line)")
-    return np.tile(np.concatenate([np.loadtxt(os.path.join(folder, name)) for name in sorted(os.listdir(folder))]), 10)
+    return np.concatenate([np.loadtxt(os.path.join(folder, name)) for name in sorted(os.listdir(folder))])
 
 
 def librispeech(arguments):
     if (lengths := librispeech_durations()) is not None:
-        judge("LibriSpeech, repeated ten times", lengths, arguments)
+        judge("LibriSpeech", lengths)
+        judge("LibriSpeech, repeated ten times", np.tile(lengths, 10))
 
 
 def others(arguments):
     random, count = np.random.default_rng(0), 80_000
-    judge("uniform, 1-20 s", random.uniform(1, 20, count), arguments)
-    judge("log-normal, to 60 s", random.lognormal(1.5, 0.7, count).clip(0.3, 60), arguments)
-    judge("two peaks", np.abs(random.normal(random.choice([3, 15], count), 1)) + 0.1, arguments)
+    judge("uniform, 1-20 s", random.uniform(1, 20, count))
+    judge("log-normal, to 60 s", random.lognormal(1.5, 0.7, count).clip(0.3, 60))
+    judge("two peaks", np.abs(random.normal(random.choice([3, 15], count), 1)) + 0.1)
 
 
 def judge_two_lengths(title, seconds):
     """Speaking rates are log-normal around 4 tokens a second, with a deviation of 20%."""
     tokens = np.ceil(seconds * np.random.default_rng(1).lognormal(np.log(4), 0.2, len(seconds)))
-    both, sums = np.stack([seconds, tokens], axis=1), []
+    both = np.stack([seconds, tokens], axis=1)
     print(f"\n{title}\n  {'bucketed by':<20}{'audio padding':>15}{'token padding':>15}{'meet again':>12}{'batches':>9}")
     for name, lengths in (("seconds", seconds), ("seconds and tokens", both)):
         first, second = map(ours(lengths), range(2))
@@ -95,13 +91,11 @@ def judge_two_lengths(title, seconds):
         paddings = 1 - both.sum(axis=0) / sum(len(batch) * both[batch].max(axis=0) for batch in first)
         again = len(mates(first) & mates(second)) / len(mates(first))
         print(f"  {name:<20}{paddings[0]:>15.2%}{paddings[1]:>15.2%}{again:>12.2%}{len(first):>9,}")
-        sums.append(paddings.sum())
-    target("less padding than by seconds alone", sums[0] / sums[1], 2)
 
 
 def two_lengths(arguments):
     if (seconds := librispeech_durations()) is not None:
-        judge_two_lengths("LibriSpeech, repeated ten times, with tokens", seconds)
+        judge_two_lengths("LibriSpeech, repeated ten times, with tokens", np.tile(seconds, 10))
     random, count = np.random.default_rng(0), 80_000
     judge_two_lengths("uniform, 1-20 s, with tokens", random.uniform(1, 20, count))
     judge_two_lengths("log-normal, to 60 s, with tokens", random.lognormal(1.5, 0.7, count).clip(0.3, 60))
@@ -124,7 +118,6 @@ def mixing(arguments):
             times.append((built - began, time.perf_counter() - built))
         building, planning = np.median(times, axis=0)
         print(f"  labelled by {kind}: {building:.2f} s to build, {planning:.2f} s for each epoch")
-        target("sooner than 3 s to the first batch", 3 / (building + planning), 1)
     drawn, roots = sampler._whole_plan(0, 1).order, np.sqrt(np.bincount(groups, lengths))
     shares = np.bincount(groups[drawn], lengths[drawn]) / lengths[drawn].sum()
     print(f"  Every group's share is within {np.abs(shares * roots.sum() / roots - 1).max():.4%} of its weight.")

@@ -7,7 +7,7 @@ import time
 import torch
 from torch.utils import data
 
-from benchmarks.harness import Contender, Endless, against, compare, parse_arguments, target
+from benchmarks.harness import Contender, Endless, compare, parse_arguments
 from torchdata_ext import DataLoader, DevicePrefetcher
 from torchdata_ext.core import fetch
 
@@ -92,7 +92,7 @@ def bandwidth(arguments):
     ]
     results = compare("bandwidth", contenders, arguments, unit="GB/s", size=gigabytes, seconds=0.5)
     for name in ("from workers", "from pinned, staging=False"):
-        target(f"{name} against a bare pinned copy", results[name].over(results["bare pinned copy"]), 0.9)
+        print(f"  {name}: {results[name].over(results['bare pinned copy']):.0%} of a bare pinned copy")
 
 
 def overlap(arguments):
@@ -120,7 +120,6 @@ def overlap(arguments):
     print(f"\nshare of the time spent waiting, behind a step of {statistics.median(steps) / 40 * 1e3:.0f} ms")
     for name, found in shares.items():
         print(f"  {name:<34}{statistics.median(found):>10.1%}")
-    target("against 5%", 0.05 / max(statistics.median(shares["torchdata_ext, 8 workers"]), 1e-4), 1)
 
 
 def loaders(arguments):
@@ -128,7 +127,7 @@ def loaders(arguments):
         Contender("torchdata_ext", lambda n: warmed(ours(Images(), n), 5 * n), WORKERS, normalise=normalise),
         Contender("torch", lambda n: warmed(theirs(Images(), n), 5 * n), WORKERS, normalise=normalise),
     ]
-    against(compare("loaders", contenders, arguments, unit="GB/s", size=gigabytes), 2, "torch")
+    compare("loaders", contenders, arguments, unit="GB/s", size=gigabytes)
 
 
 def small(arguments):

@@ -1,14 +1,11 @@
 """The one way we measure: equal outputs, each side at its best setting, interleaved runs, medians."""
 
 import argparse
-import contextlib
-import ctypes
 import gc
 import importlib.util
 import os
 import platform
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,17 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 
-WORKER_COUNTS = tuple(sorted({0, 1, 2, len(os.sched_getaffinity(0))}))
+CORES = len(os.sched_getaffinity(0))
+WORKER_COUNTS = tuple(sorted({0, 1, 2, CORES}))
 
 
 @dataclass
 class Contender:
-    """`make(setting)` gives a fresh iterable of batches. The setting is usually a worker count."""
+    """`make(setting)` gives a fresh, endless iterable of batches. The setting is usually a worker count."""
 
     name: str
     make: Callable[[Any], Iterable[Any]]
     settings: Sequence[Any] = WORKER_COUNTS
-    checked: bool = True  # False for a limit, which delivers no batches.
+    checked: bool = True  # False if its batches can't be compared with the others'.
     normalise: Callable[[Any], Any] = lambda batch: batch  # Applied for the check alone.
 
 
@@ -35,7 +33,6 @@ class Contender:
 class Result:
     setting: Any
     rates: list[float] = field(default_factory=list)
-    cpu_per_batch: list[float] = field(default_factory=list)
 
     @property
     def rate(self) -> float:
@@ -46,20 +43,36 @@ class Result:
         return statistics.median(ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True))
 
 
-def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Namespace:
-    names = list(workloads)
+def parser_for(description: str, workloads: Iterable[str], default: str = "all") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(names)}; by default all")
+    about = f"any of {', '.join(workloads)}; by default {default}"
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=about)
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each contender")
     parser.add_argument("--stretch", type=float, default=1.0, help="make each run this many times as long")
-    parser.add_argument("--no-peers", action="store_true", help="only torchdata_ext and its baselines")
+    return parser
+
+
+def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Namespace:
+    names = list(workloads)
+    parser = parser_for(description, names)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(names):
         parser.error(f"no workload {unknown.pop()!r}")
     arguments.workloads = arguments.workloads or names
-    cores = len(os.sched_getaffinity(0))
-    print(f"{platform.machine()}, {cores} cores, Python {platform.python_version()}, torch {torch.__version__}")
+    print(machine())
     return arguments
+
+
+def machine() -> str:
+    return f"{platform.machine()}, {CORES} cores, Python {platform.python_version()}, torch {torch.__version__}"
+
+
+def installed(module: str) -> bool:
+    """Return whether a peer can be run, and say so if it can't."""
+    found = importlib.util.find_spec(module) is not None
+    if not found:
+        print(f"({module} is not installed, and is left out; the `bench` extra has it)")
+    return found
 
 
 def _leaves(batch: Any) -> Iterator[Any]:
@@ -81,115 +94,89 @@ def _stop(batches: Any) -> None:
 def first_batches(contender: Contender, setting: Any, count: int) -> list[Any]:
     torch.manual_seed(0)
     batches = iter(contender.make(setting))
-    found = list(_leaves([contender.normalise(next(batches)) for _ in range(count)]))
+    found = [list(_leaves(contender.normalise(next(batches)))) for _ in range(count)]
     _stop(batches)
     return found
 
 
-def check_equal(title: str, contenders: Sequence[Contender], count: int, settings: Mapping[str, Any] = {}) -> None:
+def _are_equal(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
+    if tolerance and ours.dtype.kind == "f":
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=tolerance)
+    return np.array_equal(ours, theirs)
+
+
+def check_equal(title: str, contenders: Sequence[Contender], settings: Mapping[str, Any], tolerance: float = 0) -> None:
+    """Exit unless the contenders' first batches agree. Floats may differ by the `tolerance`."""
     expected = None
-    for contender in contenders:
-        found = first_batches(contender, settings.get(contender.name, contender.settings[0]), count)
+    for contender in (one for one in contenders if one.checked):
+        found = [leaf for batch in first_batches(contender, settings[contender.name], 2) for leaf in batch]
         expected = expected or found
-        if len(found) != len(expected) or not all(map(np.array_equal, found, expected)):
+        pairs = zip(found, expected, strict=False)
+        if len(found) != len(expected) or not all(_are_equal(*pair, tolerance) for pair in pairs):
             raise SystemExit(f"{title}: {contender.name} and {contenders[0].name} give different batches")
 
 
-def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]) -> tuple[float, float]:
-    """Units per second, and the consumer's CPU time per batch, once the pipeline is running.
+def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]) -> float:
+    """Return the units per second, once the pipeline is running.
 
     The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count. Workers
     finish at about the same time, so each must give as many, or a slow contender would get credit for one worker only.
     """
     gc.collect()
     torch.manual_seed(0)
+    workers = max(setting, 1) if isinstance(setting, int) else CORES
     batches = iter(contender.make(setting))
-    next(batches)
-    until = time.perf_counter() + seconds / 4
-    while time.perf_counter() < until:
+    for _ in range(workers):
         next(batches)
-    done = count = 0
-    workers = max(setting, 1) if isinstance(setting, int) else 2
-    began, cpu = time.perf_counter(), time.process_time()
+    count, until = 0, time.perf_counter() + seconds / 4
+    while time.perf_counter() < until or count % workers:
+        next(batches)
+        count += 1
+    done, began = 0.0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds or count % workers:
         done += size(next(batches))
         count += 1
-    cpu = time.process_time() - cpu
-    if type(batches).__module__.startswith("torch."):
-        # It would wait for each worker's batch, and a slow peer's takes seconds.
-        for worker in getattr(batches, "_workers", ()):
-            worker.terminate()
-        # A worker may have died holding this event's lock, which torch takes when it shuts down.
-        batches._workers_done_event = threading.Event()
     _stop(batches)
-    return done / elapsed, cpu / count
+    return done / elapsed
 
 
-def best_setting(contender: Contender, seconds: float, size: Callable[[Any], float]) -> Any:
-    """A slow spell can halve a rate, so any setting that one could have put behind is tried again."""
-    rates, close = dict.fromkeys(contender.settings, 0.0), contender.settings
-    for _ in range(2):
-        if len(close) > 1:
-            for setting in close:
-                rates[setting] = max(rates[setting], measure(contender, setting, seconds, size)[0])
-            close = [setting for setting, rate in rates.items() if rate > 0.4 * max(rates.values())]
-    return max(rates, key=rates.get)
+def best_of(trials: Mapping[Any, Callable[[], float]], *, again: bool = True) -> Any:
+    """Return the key of the fastest trial. A slow spell can cut a rate by a third, so close ones are tried again."""
+    if len(trials) == 1:
+        return next(iter(trials))
+    rates = {key: trial() for key, trial in trials.items()}
+    close = [key for key, rate in rates.items() if rate > 0.6 * max(rates.values())]
+    if again and len(close) > 1:
+        rates |= {key: max(rates[key], trials[key]()) for key in close}
+    return max(rates, key=rates.__getitem__)
 
 
-def _memory_used() -> int:
-    """That of the process and its children, with shared pages counted once."""
-    import psutil
-
-    total, me = 0, psutil.Process()
-    for process in [me, *me.children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
-
-
-def _settled_memory() -> int:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return _memory_used()
+def best_choice(contenders: Sequence[Contender], seconds: float, size: Callable[[Any], float]) -> tuple[Contender, Any]:
+    """Return the contender and the setting that do best in short trials."""
+    trials = {
+        (position, setting): lambda one=one, setting=setting: measure(one, setting, seconds, size)
+        for position, one in enumerate(contenders)
+        for setting in one.settings
+    }
+    position, setting = best_of(trials)
+    return contenders[position], setting
 
 
-def _held_files() -> int:
-    """The bytes in nameless files that this process has open. They count towards no process's own memory."""
-    total = 0
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:"):
-                total += os.fstat(int(fd)).st_blocks * 512
-    return total
+def interleave(runs: Mapping[str, Callable[[], float]], results: Mapping[str, Result], rounds: int) -> None:
+    """Add each run's rate to its result, taking the runs in turn."""
+    for _ in range(rounds):
+        for name, run in runs.items():
+            results[name].rates.append(run())
 
 
-def memory_growth(action: Callable[[], Any]) -> int:
-    """How much more memory is in use while what `action` returns is alive."""
-    before = _settled_memory() + _held_files()
-    _kept = action()
-    return _memory_used() + _held_files() - before
-
-
-def peak_memory(contender: Contender, setting: Any, seconds: float) -> int:
-    """The most that the process and its children grow."""
-    before = peak = _settled_memory()
-    batches = iter(contender.make(setting))
-    next(batches)
-    until = time.perf_counter() + seconds
-    while time.perf_counter() < until:
-        for _ in range(3):
-            next(batches)
-        peak = max(peak, _memory_used())
-    _stop(batches)
-    return peak - before
-
-
-def installed(arguments: argparse.Namespace, module: str) -> bool:
-    """Whether to run a peer."""
-    found = importlib.util.find_spec(module) is not None
-    if not found and not arguments.no_peers:
-        print(f"({module} is not installed; the `bench` extra has it)")
-    return found and not arguments.no_peers
+def report(title: str, unit: str, results: Mapping[str, Result]) -> None:
+    """Print each result beside the first, which is ours."""
+    ours = next(iter(results.values()))
+    print(f"\n{title}\n  {'':<46}{'setting':>8}{unit:>13}{'range':>22}{'ours/this':>11}")
+    for name, result in results.items():
+        spread = f"{number(min(result.rates))}–{number(max(result.rates))}"
+        line = f"  {name:<46}{result.setting:>8}{number(result.rate):>13}{spread:>22}{ours.over(result):>10.2f}×"
+        print(line, flush=True)
 
 
 def compare(
@@ -199,47 +186,21 @@ def compare(
     *,
     unit: str,
     size: Callable[[Any], float],
-    check: int = 2,
     seconds: float = 1.0,
 ) -> dict[str, Result]:
-    """The first contender is ours. All must give the same first `check` batches at their best setting."""
+    """Measure and print each contender at its best setting. The first is ours."""
     seconds *= arguments.stretch
-    gc.collect()
-    gc.freeze()  # Or the collection before each run takes about as long as the run.
-    results = {one.name: Result(best_setting(one, seconds / 3, size)) for one in contenders}
-    settings = {name: result.setting for name, result in results.items()}
-    check_equal(title, [one for one in contenders if one.checked and check], check, settings)
-    for _ in range(arguments.rounds):
-        for contender in contenders:
-            result = results[contender.name]
-            rate, cpu = measure(contender, result.setting, seconds, size)
-            result.rates.append(rate)
-            result.cpu_per_batch.append(cpu)
-    gc.unfreeze()
-    ours = results[contenders[0].name]
-    print(f"\n{title}\n  {'':<34}{'setting':>10}{unit:>14}{'range':>22}{'ours/this':>11}{'CPU/batch':>12}")
-    for name, result in results.items():
-        spread = f"{number(min(result.rates))}–{number(max(result.rates))}"
-        cpu = f"{statistics.median(result.cpu_per_batch) * 1e6:,.0f} µs"
-        ratio = f"{ours.over(result):.2f}×"
-        print(f"  {name:<34}{result.setting:>10}{number(result.rate):>14}{spread:>22}{ratio:>11}{cpu:>12}")
+    settings = {one.name: best_choice([one], seconds / 3, size)[1] for one in contenders}
+    check_equal(title, contenders, settings)
+    results = {name: Result(setting) for name, setting in settings.items()}
+    runs = {one.name: lambda one=one: measure(one, settings[one.name], seconds, size) for one in contenders}
+    interleave(runs, results, arguments.rounds)
+    report(title, unit, results)
     return results
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def target(what: str, ratio: float, least: float) -> None:
-    print(f"  {what}: {ratio:.2f}×, target {least:g}×: {'met' if ratio >= least else 'MISSED'}", flush=True)
-
-
-def against(results: Mapping[str, Result], least: float, *names: str) -> None:
-    """Ours, which is first, against the best of those `names` that ran."""
-    ran = [name for name in names if name in results]
-    if ran:
-        best = max(ran, key=lambda name: results[name].rate)
-        target(f"against {best}", next(iter(results.values())).over(results[best]), least)
 
 
 class Endless:

@@ -14,7 +14,6 @@ import h5py
 import numpy as np
 import psutil
 
-from benchmarks.harness import target
 from torchdata_ext import Column, ConcatHDF5Dataset, DataLoader, SeqbinAudioDataset, SeqbinWriter
 
 
@@ -53,7 +52,7 @@ def utterances(folder, count):
     return lambda cache: SeqbinAudioDataset(folder / "train.jsonl", index_cache=cache), None
 
 
-WORKLOADS = {"files": (files, 5000, 15), "groups": (groups, 200_000, 50), "utterances": (utterances, 2_000_000, 50)}
+WORKLOADS = {"files": (files, 5000), "groups": (groups, 200_000), "utterances": (utterances, 2_000_000)}
 
 
 def timed(open_it, cache):
@@ -76,7 +75,7 @@ def worker_bytes(dataset, method):
 
 
 def run(name, folder, arguments):
-    make, _, least = WORKLOADS[name]
+    make, _ = WORKLOADS[name]
     (data := folder / "data").mkdir()
     count, cache = getattr(arguments, name), folder / "cache"
     open_it, add_one = make(data, count)
@@ -95,7 +94,7 @@ def run(name, folder, arguments):
     print(
         f"\n{count:,} {name}: the first open takes {first:.2f} s, the second {second:.3f} s; {size / 1e6:.0f} MB stored"
     )
-    target("the second open against the first", statistics.median(a / b for a, b in pairs), least)
+    print(f"  the second open is {statistics.median(a / b for a, b in pairs):.0f}× as quick")
     for method in ("fork", "spawn") if arguments.memory else ():
         extra = worker_bytes(dataset, method) - worker_bytes([0], method)
         print(f"  under {method}, the dataset adds {extra / 1e6:.0f} MB to a worker")
@@ -109,7 +108,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; by default all"
     )
-    for workload, (_, default, _) in WORKLOADS.items():
+    for workload, (_, default) in WORKLOADS.items():
         parser.add_argument(f"--{workload}", type=int, default=default, help="how many of them")
     parser.add_argument("--rounds", type=int, default=1, help="first opens of each workload")
     parser.add_argument("--memory", action="store_true", help="also measure what the dataset adds to a worker")

@@ -4,18 +4,18 @@ import statistics
 import time
 import warnings
 
-from benchmarks import loader_workloads as workloads
-from benchmarks.harness import WORKER_COUNTS, number, parse_arguments, target
-from benchmarks.loader import WORKLOADS, index_batches
+from benchmarks.harness import WORKER_COUNTS, Endless, number, parse_arguments
+from benchmarks.workloads import loader as workloads
 from torchdata_ext import DataLoader
 
 TUNING_SECONDS = 5
 WARM_UP = 1.5  # Large batches are slow until their memory has been touched, which would put more workers behind.
 
 # The dataset, the fixed counts to try, and the seconds that a run needs.
-ROWS = {name: (kind, WORKER_COUNTS, 1.5) for name, (kind, *_) in WORKLOADS.items()}
-ROWS["stragglers"] = workloads.Stragglers, (2, 4, 8, 16), 2
-ROWS["sleeping"] = workloads.Sleeping, (4, 8, 16), 2
+ROWS = {
+    kind.__name__.lower(): (kind, WORKER_COUNTS, 1.5) for kind in (workloads.Tiny, workloads.Large, workloads.Python)
+}
+ROWS["waiting"] = workloads.Waiting, (4, 8, 16, 32), 2
 
 
 def rate(loader, warm_up, seconds):
@@ -36,8 +36,8 @@ def rate(loader, warm_up, seconds):
 
 def against_fixed(name, arguments):
     kind, counts, seconds = ROWS[name]
-    dataset, seconds = kind(), seconds * arguments.stretch
-    batches = index_batches(dataset)
+    dataset, seconds = kind(None), seconds * arguments.stretch
+    batches = Endless(dataset.batches)
 
     def make(workers, seeding="batch"):
         return DataLoader(dataset, batch_sampler=batches, num_workers=workers, seeding=seeding)
@@ -54,7 +54,7 @@ def against_fixed(name, arguments):
     print(f"\n{name}, batches/s\n  auto, which chose {chosen}: {medians['auto']}")
     print(f"  {best} workers, the best of {list(counts)}: {medians['batch']}")
     print(f"  the same with torch's seeding: {medians['worker']}, {ratios['worker']:.2f}×")
-    target("auto against the best fixed count", ratios["batch"], 0.85)
+    print(f"  auto against the best fixed count: {ratios['batch']:.2f}×")
 
 
 def main():

@@ -1,6 +1,7 @@
 """A tour on generated data: HDF5, speech, and a crash."""
 
 import ctypes
+import functools
 import io
 import json
 import os
@@ -18,7 +19,7 @@ from tqdm import tqdm
 
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.padding import PadCollate
-from torchdata_ext.cli.recipes import LooseAudio, OneHDF5File, pad_audio
+from torchdata_ext.cli import recipes
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader
@@ -28,7 +29,7 @@ from torchdata_ext.speech.seqbin import SeqbinWriter
 _NOTES = {"do": 262, "mi": 330, "sol": 392, "ti": 494}
 _RATE = 16_000
 _EPOCHS = 3
-_WORKERS: dict[str, Any] = {"num_workers": 2, "persistent_workers": True}
+_WORKER_COUNTS = (0, 2)
 
 Prepare = Callable[[Any], tuple[torch.Tensor, torch.Tensor]]
 
@@ -77,8 +78,8 @@ def _prepare_speech(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return spectrum, torch.tensor([list(_NOTES).index(text) for text in batch["text"]])
 
 
-def _train(name: str, loader: Any, prepare: Prepare) -> float:
-    """Fit a linear classifier, and return the samples per second."""
+def _train(name: str, loader: Any, prepare: Prepare) -> tuple[float, float]:
+    """Fit a linear classifier, and return the samples per second and the share of them that it got right."""
     torch.manual_seed(0)
     weights = torch.zeros(64, 4, requires_grad=True)
     samples = correct = 0
@@ -92,17 +93,54 @@ def _train(name: str, loader: Any, prepare: Prepare) -> float:
                 weights.data -= 0.1 * gradient
                 samples, correct = samples + len(labels), correct + int((scores.argmax(1) == labels).sum())
                 bar.update()
-    rate = samples / (time.perf_counter() - began)
-    print(f"  {name:<36}{rate:>10,.0f} samples/s, {correct / samples:.0%} right")
+    return samples / (time.perf_counter() - began), correct / samples
+
+
+def _at_its_best(name: str, make: Callable[..., Any], prepare: Prepare) -> float:
+    """Train at each worker count, print the fastest run, and return its rate."""
+    runs = [
+        (*_train(name, make(num_workers=count, persistent_workers=count > 0), prepare), count)
+        for count in _WORKER_COUNTS
+    ]
+    rate, right, count = max(runs)
+    print(f"  {name:<34}{rate:>10,.0f} samples/s with {count} workers, {right:.0%} right")
     return rate
 
 
-def _compare(title: str, recipe: str, usual: Any, ours: Any, prepare: Prepare) -> None:
+def _compare(title: str, loaders: dict[str, Callable[..., Any]], prepare: Prepare) -> None:
     print(title)
-    slow = _train(f"{recipe} with torch's DataLoader", usual, prepare)
-    with ours:
-        fast = _train("torchdata_ext", ours, prepare)
-    print(f"  That is {fast / slow:.1f} times as fast, training included.\n")
+    usual, expert, ours = (_at_its_best(name, make, prepare) for name, make in loaders.items())
+    print(f"  With a tiny model's training included, we run at {ours / usual:.1f} times the usual code's rate,")
+    print(f"  and {ours / expert:.1f} times the expert's.\n")
+
+
+def _compare_on_hdf5(shards: list[str], keys: tuple[str, ...]) -> None:
+    shuffled: dict[str, Any] = {"batch_size": 250, "shuffle": True}
+    files: data.Dataset[Any] = data.ConcatDataset([recipes.OneHDF5File(path, keys) for path in shards])
+    mapped = recipes.MappedHDF5(shards, keys)
+    whole: dict[str, Any] = {
+        "batch_sampler": recipes.ShuffledBatches(len(mapped), 250),
+        "collate_fn": recipes.unchanged,
+    }
+    loaders: dict[str, Callable[..., Any]] = {
+        "The usual code: h5py": functools.partial(data.DataLoader, files, **shuffled),
+        "An expert's: np.memmap": functools.partial(data.DataLoader, mapped, **whole),
+        "torchdata_ext": functools.partial(DataLoader, ConcatHDF5Dataset(shards, keys), **shuffled),
+    }
+    _compare("HDF5: 8,000 images in 4 files, shuffled", loaders, _prepare_images)
+
+
+def _compare_on_speech(folder: Path, paths: list[str], texts: list[str]) -> None:
+    speech = SeqbinAudioDataset(folder / "notes.jsonl")
+    batches = BucketBatchSampler(speech.durations, max_batch_length=200)
+    torchs = functools.partial(data.DataLoader, batch_sampler=batches)
+    loose, in_batches = recipes.LooseAudio(paths, texts), recipes.WaveBatches(paths, texts)
+    loaders: dict[str, Callable[..., Any]] = {
+        "The usual code: soundfile": functools.partial(torchs, loose, collate_fn=recipes.pad_audio),
+        "An expert's: wave and NumPy": functools.partial(torchs, in_batches, collate_fn=recipes.unchanged),
+        "torchdata_ext": functools.partial(DataLoader, speech, batch_sampler=batches, collate_fn=PadCollate()),
+    }
+    _compare("Speech: 600 recordings of 2 to 12 s, in padded batches of 200 s", loaders, _prepare_speech)
 
 
 class _Fragile(ConcatHDF5Dataset):
@@ -129,24 +167,8 @@ def run() -> None:
     with tempfile.TemporaryDirectory(prefix="torchdata_ext-demo-") as name:
         folder = Path(name)
         shards = _write_shards(folder, random)
-        options = {"batch_size": 256, "shuffle": True, **_WORKERS}
-        _compare(
-            "HDF5: 8,000 images in 4 files, shuffled, with 2 workers",
-            "h5py",
-            data.DataLoader(data.ConcatDataset([OneHDF5File(path, keys) for path in shards]), **options),
-            DataLoader(ConcatHDF5Dataset(shards, keys), **options),
-            _prepare_images,
-        )
-        loose = LooseAudio(*_write_speech(folder, random))
-        speech = SeqbinAudioDataset(folder / "notes.jsonl")
-        options = {"batch_sampler": BucketBatchSampler(speech.durations, max_batch_length=200), **_WORKERS}
-        _compare(
-            "Speech: 600 recordings of 2 to 12 s, in padded batches of 200 s, with 2 workers",
-            "soundfile",
-            data.DataLoader(loose, collate_fn=pad_audio, **options),
-            DataLoader(speech, collate_fn=PadCollate(), **options),
-            _prepare_speech,
-        )
+        _compare_on_hdf5(shards, keys)
+        _compare_on_speech(folder, *_write_speech(folder, random))
         print("A crash, on purpose: sample 4321 reads from a bad address.")
         try:
             for _ in DataLoader(_Fragile(shards, keys), 64, num_workers=2, worker_init_fn=_no_core_file):

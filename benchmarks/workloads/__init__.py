@@ -1,0 +1,27 @@
+"""The jobs that are measured, by name."""
+
+from benchmarks.workloads import hdf5, loader, speech, training
+
+README = {
+    "tiny": loader.Tiny,
+    "large": loader.Large,
+    "python": loader.Python,
+    "images": loader.Images,
+    "rows": hdf5.Rows,
+    "gzip-rows": hdf5.GzipRows,
+    "frames": hdf5.Frames,
+    "wav": speech.Wav,
+    "flac": speech.Flac,
+    "log-mel": speech.LogMelFromWav,
+    "train-hdf5": training.OnHDF5,
+    "train-speech": training.OnSpeech,
+}
+FURTHER = {
+    "lists": loader.Lists,
+    "waiting": loader.Waiting,
+    "gzip-frames": hdf5.GzipFrames,
+    "patches": hdf5.Patches,
+    "groups": hdf5.Groups,
+    "remote": hdf5.RemoteFrames,
+}
+WORKLOADS = README | FURTHER
