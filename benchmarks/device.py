@@ -9,7 +9,7 @@ from torch.utils import data
 
 from benchmarks.harness import Contender, Endless, compare, parse_arguments
 from torchdata_ext import DataLoader, DevicePrefetcher
-from torchdata_ext.core import fetch
+from torchdata_ext.compose import fetch
 
 SHAPE = (128, 3, 224, 224)
 BATCHES = Endless([list(range(SHAPE[0]))])

@@ -1,5 +1,6 @@
 """A faster drop-in DataLoader for PyTorch, with HDF5 and speech datasets and crash reports."""
 
+from torchdata_ext.batching.block_shuffle import BlockShuffleSampler
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.mix import Mix
 from torchdata_ext.batching.padding import PadCollate
@@ -7,7 +8,6 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.device.dataset import DeviceDataset
 from torchdata_ext.device.prefetcher import DevicePrefetcher
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
-from torchdata_ext.hdf5.blocks import BlockShuffleSampler
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset
 from torchdata_ext.loader.dataloader import DataLoader

@@ -14,11 +14,10 @@ from torchdata_ext import (
     BucketBatchSampler,
     PadCollate,
 )
-from torchdata_ext.batching import labels, quotas, rounding
+from torchdata_ext.batching import labels, quotas, rounding, sampler_state
 from torchdata_ext.batching.edges import best_edges
-from torchdata_ext.core import sampler_state
-from torchdata_ext.core.batches import Pending
-from torchdata_ext.core.tiling import Tiling
+from torchdata_ext.compose.batches import Pending
+from torchdata_ext.compose.tiling import Tiling
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from torchdata_ext.core import machine
+from torchdata_ext.system import machine
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="these limits are Linux's")
 

@@ -1,6 +1,6 @@
 import torch
 
-from torchdata_ext.core.memory import Recycler, address_of
+from torchdata_ext.system.memory import Recycler, address_of
 
 
 def test_a_buffer_is_reused_only_after_its_last_view():

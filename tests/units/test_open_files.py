@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from torchdata_ext import DataError
-from torchdata_ext.core.machine import cgroup_limits
 from torchdata_ext.storage import local, open_files
 from torchdata_ext.storage.open_files import OpenFiles
+from torchdata_ext.system.machine import cgroup_limits
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="an open file can't be replaced there")
 

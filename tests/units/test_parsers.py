@@ -10,7 +10,7 @@ from tests.helpers import SHARED, assert_same, needs_shared
 from tests.speech.corpus import decode, encode, noise
 from tests.speech.encoders import FIXTURES
 from tests.speech.test_formats import opened
-from torchdata_ext.speech.audio import mp3_frames, ogg_pages
+from torchdata_ext.audio import mp3_frames, ogg_pages
 from torchdata_ext.speech.tar_headers import plain_listing, tarfile_listing
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from torchdata_ext.loader import random_state, raw_random_state
+from torchdata_ext.compat import raw_random_state
+from torchdata_ext.loader import random_state
 
 MOVES = [random.random, random.gauss, np.random.rand, np.random.randn, lambda: torch.randn(1).item(), lambda: 0]
 

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from torchdata_ext.storage.anywhere import find_files
+from torchdata_ext.storage.paths import find_files
 from torchdata_ext.storage.remote.batches import merged
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.hdf5.test_stored_index import COMPOUND, ENUM, TEXT
 from tests.storage.caching import fork_at_once
 from torchdata_ext.hdf5.index import plain
-from torchdata_ext.storage import facts, forking, store
+from torchdata_ext.storage import dependencies, forking, store
 from torchdata_ext.storage.entries import Draft
 
 
@@ -63,10 +63,16 @@ def test_source_that_changed_after_it_was_imported_names_nothing(monkeypatch):
 
 def test_files_that_have_not_settled_never_match(tmp_path, monkeypatch):
     (path := tmp_path / "a").touch()
-    assert facts.signature(str(path), since=time.time_ns() - 10**10) == facts.UNSETTLED
-    assert facts.signature(str(path), since=time.time_ns()) == facts.signature(str(path)) != facts.UNSETTLED
+    assert dependencies.signature(str(path), since=time.time_ns() - 10**10) == dependencies.UNSETTLED
+    assert (
+        dependencies.signature(str(path), since=time.time_ns())
+        == dependencies.signature(str(path))
+        != dependencies.UNSETTLED
+    )
     os.mkfifo(tmp_path / "pipe")
-    assert not facts.Checker().holds([("signature", str(tmp_path / "pipe"), facts.signature(str(tmp_path / "pipe")))])
+    assert not dependencies.Checker().holds(
+        [("signature", str(tmp_path / "pipe"), dependencies.signature(str(tmp_path / "pipe")))]
+    )
 
 
 def test_forked_work_keeps_its_order_and_survives_a_death(monkeypatch):

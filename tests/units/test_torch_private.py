@@ -8,7 +8,7 @@ from torch.utils import data
 from torch.utils.data._utils import worker
 
 from torchdata_ext import DataLoader
-from torchdata_ext.core import torch_private
+from torchdata_ext.compat import torch_private
 from torchdata_ext.loader import random_state
 
 

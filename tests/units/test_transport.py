@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from torchdata_ext.core import memfd
 from torchdata_ext.loader.transport.codec import Codec
 from torchdata_ext.loader.worker.sizes import batch_bytes
+from torchdata_ext.system import memfd
 
 
 @pytest.mark.parametrize("forked", [True, False])

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.batches import Pending
+from torchdata_ext.compose import fetch
+from torchdata_ext.compose.batches import Pending
 
 
 class Ragged(NamedTuple):

@@ -10,14 +10,14 @@ from torchdata_ext.batching import steps
 from torchdata_ext.batching.grouping import buckets_of, edges_for, members_of
 from torchdata_ext.batching.limits import Limits, checked_lengths, columns
 from torchdata_ext.batching.mix import Mix, shares_of
+from torchdata_ext.batching.plans import Plan, PlannedSampler, Settings
 from torchdata_ext.batching.quotas import Quotas
+from torchdata_ext.batching.sampler_state import Identity, fingerprint
+from torchdata_ext.batching.splitting import split_fullest
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
-from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.plans import Plan, PlannedSampler, Settings
-from torchdata_ext.core.sampler_state import Identity, fingerprint
-from torchdata_ext.core.sheet import Displayed, Sheet
-from torchdata_ext.core.splitting import split_fullest
+from torchdata_ext.core.summary import Displayed, Sheet
 
 
 @pickled_by_public_name

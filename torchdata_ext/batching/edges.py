@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 
 _CANDIDATES = 256  # Of each kind.
 _SAMPLE = 200_000

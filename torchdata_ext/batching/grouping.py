@@ -13,7 +13,7 @@ from torchdata_ext.batching.edges import (
     typical_lengths,
 )
 from torchdata_ext.batching.limits import Limits, check_count, columns
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 
 _CELLS = 1 << 14
 _PIECE = 1 << 18  # Samples at a time, to bound memory.

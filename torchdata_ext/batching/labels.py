@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 
 _SLOT_BITS = 20
 _PIECE = 1 << 16  # Labels at a time, to stay in the processor's cache.

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import Dataset
 
 from torchdata_ext.batching.labels import labels_of, parts_of, plain
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing, short_repr
-from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.sheet import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Sheet
 
 _MAX_EPOCH = 10**9
 """The most samples in an epoch. Quotas are fixed-point numbers, which overflow a little above this."""

@@ -13,12 +13,12 @@ import numpy as np
 
 from torchdata_ext.batching.mix import Shares
 from torchdata_ext.batching.rounding import BITS, ONE, Line, drawn_in, line_of, most_batches
+from torchdata_ext.batching.sampler_state import Identity, fingerprint
 from torchdata_ext.batching.shuffling import interleaving, ramps, shuffled_within
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
-from torchdata_ext.core.memory import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.sampler_state import Identity, fingerprint
-from torchdata_ext.core.threads import run_all
+from torchdata_ext.system.threads import run_all
 
 _MANY = 1 << 20
 _GOLDEN = (5**0.5 - 1) / 2

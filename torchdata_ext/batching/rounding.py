@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 
 BITS = 32
 ONE = 1 << BITS

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from torchdata_ext.batching.limits import columns
+from torchdata_ext.batching.plans import Plan
 from torchdata_ext.batching.shuffling import interleaving, shuffled_within
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.plans import Plan
-from torchdata_ext.core.splitting import split_to_multiple
+from torchdata_ext.batching.splitting import split_to_multiple
+from torchdata_ext.core.arrays import Array
 
 
 def cut(bounds: Array, sizes: list[int], drop_last: bool = False) -> tuple[Array, Array]:

@@ -12,12 +12,12 @@ from typing import Any
 import h5py
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.paths import natural_key
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.index.codings import is_nullable
 from torchdata_ext.hdf5.index.forms import group_form, is_by_cells
 from torchdata_ext.hdf5.index.layout import front_first, kind_of
 from torchdata_ext.hdf5.index.opening import H5PY_ERRORS, text_of
+from torchdata_ext.storage.filenames import natural_key
 
 MAX_OBJECTS = 5000
 """How many datasets and groups of a file are looked at."""

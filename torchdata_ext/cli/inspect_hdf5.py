@@ -13,7 +13,7 @@ from torchdata_ext.cli.inspect_line import Contents, Line, key_python
 from torchdata_ext.cli.inspect_trial import Outcome, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.sheet import Sheet, sheet_of
+from torchdata_ext.core.summary import Sheet, sheet_of
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
 from torchdata_ext.hdf5.index.opening import open_file, reading

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.audio.clips import Flac, Pcm
+from torchdata_ext.audio.encoded import Encoded
+from torchdata_ext.audio.span import Damaged, Unsupported
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.sheet import Sheet, sheet_of
-from torchdata_ext.speech.audio.clips import Flac, Pcm
-from torchdata_ext.speech.audio.encoded import Encoded
-from torchdata_ext.speech.audio.span import Damaged, Unsupported
+from torchdata_ext.core.summary import Sheet, sheet_of
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset, corpus_of, rows_of
 

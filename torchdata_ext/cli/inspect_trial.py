@@ -10,13 +10,13 @@ import numpy as np
 
 from torchdata_ext.cli.inspect_arrays import Candidate, split_named
 from torchdata_ext.cli.inspect_line import Contents, Line
-from torchdata_ext.core.columns import LazyColumn
+from torchdata_ext.compose.columns import LazyColumn
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.errors import Mismatch
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
 from torchdata_ext.hdf5.index.opening import open_file, reading
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 
 _ERRORS = (ValueError, TypeError, OSError, MemoryError)
 _MAX_SAMPLE = 1 << 30
@@ -174,6 +174,6 @@ def _may_be_rounded(column: LazyColumn) -> bool:
 
 
 def _reason(outcome: Outcome, files: Any) -> str:
-    is_one = isinstance(files, str) and anywhere.is_file(files)
+    is_one = isinstance(files, str) and paths.is_file(files)
     text = outcome.error.replace(os.path.join(os.getcwd(), files), "this file") if is_one else outcome.error
     return text.removesuffix(" Leave it out with keys=.").rstrip(".")

@@ -10,10 +10,10 @@ from typing import Any
 
 from torchdata_ext.cli import demo, inspect, pack, run, verify
 from torchdata_ext.core.display import printable
-from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.diagnostics.report import WorkerCrashError
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 from torchdata_ext.storage.remote.urls import is_url
+from torchdata_ext.system.threads import usable_cores
 
 _EXIT_CODES = "Exit codes: 0 for success, 1 for bad or missing data, 2 for wrong arguments, 130 for an interrupt."
 _FLAGS = {
@@ -110,9 +110,9 @@ def _take_secrets(arguments: argparse.Namespace) -> None:
     """Replace each URL by its name, since the commands print their arguments back."""
     given = vars(arguments)
     for name in given.keys() & {"paths", "sources"}:
-        given[name] = [anywhere.name_of(path) if is_url(path) else path for path in given[name]]
+        given[name] = [paths.name_of(path) if is_url(path) else path for path in given[name]]
     if is_url(given.get("root") or ""):
-        given["root"] = anywhere.name_of(given["root"])
+        given["root"] = paths.name_of(given["root"])
 
 
 def _local(path: str) -> str:
@@ -130,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # So that a scheduler's stop cleans up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings(), anywhere.opening():
+        with warnings.catch_warnings(), paths.opening():
             warnings.showwarning = _say
             _take_secrets(arguments)
             return arguments.run(arguments) or 0

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.speech.audio import sniff
-from torchdata_ext.speech.audio.clips import resample
-from torchdata_ext.speech.audio.span import Damaged, Span
+from torchdata_ext.audio import sniff
+from torchdata_ext.audio.clips import resample
+from torchdata_ext.audio.span import Damaged, Span
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.bounds import ALWAYS
 from torchdata_ext.speech.manifests.records import MIX, normalised

@@ -17,9 +17,9 @@ from typing import Any
 
 from torchdata_ext.cli import startup
 from torchdata_ext.core.display import counted, printable
-from torchdata_ext.core.ranks import rank_and_world_size
 from torchdata_ext.loader.enabling import Switch
 from torchdata_ext.loader.twins import Entry
+from torchdata_ext.system.ranks import rank_and_world_size
 
 _OPTIONS_VARIABLE = "TORCHDATA_EXT_RUN"
 _ENDS = 8  # Of a long list of loaders, this many are shown from each end.

@@ -10,23 +10,23 @@ import h5py
 from torchdata_ext.hdf5.dataset import SUFFIXES
 from torchdata_ext.speech.manifests.sources import Sources
 from torchdata_ext.speech.manifests.splits import checked_splits
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 from torchdata_ext.storage.remote.urls import is_url
 
 
-def sort_paths(paths: Sequence[str]) -> tuple[list[str], list[str]]:
+def sort_paths(given: Sequence[str]) -> tuple[list[str], list[str]]:
     """Divide the paths into HDF5 files and sources of speech, and return the two lists."""
     hdf5, speech = [], []
-    for path in paths:
-        if anywhere.is_folder(path):
+    for path in given:
+        if paths.is_folder(path):
             try:
-                hdf5 += anywhere.find_files(path, lambda name: name.endswith(SUFFIXES), "HDF5 files")
+                hdf5 += paths.find_files(path, lambda name: name.endswith(SUFFIXES), "HDF5 files")
             except FileNotFoundError:
                 speech.append(path)
             continue
         try:
-            is_plain = anywhere.exists(path) and not glob.has_magic(path)
-            files = [path] if is_plain else anywhere.find_files(path, bool, "files")
+            is_plain = paths.exists(path) and not glob.has_magic(path)
+            files = [path] if is_plain else paths.find_files(path, bool, "files")
         except FileNotFoundError:  # It may be a range of shards, or a glob of folders.
             speech.append(path)
             continue
@@ -36,9 +36,9 @@ def sort_paths(paths: Sequence[str]) -> tuple[list[str], list[str]]:
     return hdf5, speech
 
 
-def speech_sources(paths: Sequence[str], arguments: argparse.Namespace) -> Sources:
-    return Sources(paths, arguments.root, checked_splits(arguments.split))
+def speech_sources(given: Sequence[str], arguments: argparse.Namespace) -> Sources:
+    return Sources(given, arguments.root, checked_splits(arguments.split))
 
 
 def _has_signature(path: str) -> bool:
-    return anywhere.stamp_of(path).open().read_some(0, 4) == b"\x89HDF" if is_url(path) else h5py.is_hdf5(path)
+    return paths.stamp_of(path).open().read_some(0, 4) == b"\x89HDF" if is_url(path) else h5py.is_hdf5(path)

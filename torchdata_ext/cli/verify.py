@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from torchdata_ext.audio.encoded import Encoded
+from torchdata_ext.audio.span import Damaged
 from torchdata_ext.cli.targets import sort_paths, speech_sources
 from torchdata_ext.core.display import printable, progress
 from torchdata_ext.core.errors import DataError
@@ -19,8 +21,6 @@ from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
 from torchdata_ext.hdf5.index.dtypes import has_tensor_form
 from torchdata_ext.hdf5.index.opening import dataset_names, open_dataset, open_file, reading
 from torchdata_ext.loader.parallel_map import parallel_map
-from torchdata_ext.speech.audio.encoded import Encoded
-from torchdata_ext.speech.audio.span import Damaged
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles

@@ -1,1 +1,4 @@
-"""What every other package builds on. Nothing here imports from above."""
+"""What any package may import: errors, warnings, how objects display themselves, and how they are pickled.
+
+Stored pickles name `pickles` and `once`, so neither may move.
+"""

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
-from torchdata_ext.core.batch_dataset import BatchDataset, OnSample, Whole, has_own_getitems
-from torchdata_ext.core.derived import Summable
+from torchdata_ext.compose.batch_dataset import BatchDataset, OnSample, Whole, has_own_getitems
+from torchdata_ext.compose.derived import Summable
+from torchdata_ext.compose.indices import checked_indices, row_numbers
+from torchdata_ext.compose.reused_buffers import BufferWatch
+from torchdata_ext.compose.stacking import Stacked
+from torchdata_ext.compose.tree import children, map_leaves, named_leaves
 from torchdata_ext.core.display import counted, progress, size
-from torchdata_ext.core.indices import checked_indices, row_numbers
-from torchdata_ext.core.reused_buffers import BufferWatch
-from torchdata_ext.core.sheet import Displayed, Sheet
-from torchdata_ext.core.stacking import Stacked
-from torchdata_ext.core.tree import children, map_leaves, named_leaves
+from torchdata_ext.core.summary import Displayed, Sheet
 from torchdata_ext.device.backend import (
     DeviceLike,
     check_device_name,

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchdata_ext.core.fetch import dressed, is_ordinary
-from torchdata_ext.core.tree import map_leaves, only_scalars
+from torchdata_ext.compose.fetch import dressed, is_ordinary
+from torchdata_ext.compose.tree import map_leaves, only_scalars
 from torchdata_ext.device.backend import narrowed_for
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch.utils import data
 
-from torchdata_ext.core import callers
-from torchdata_ext.core.ranks import replica_and_count
+from torchdata_ext.compat import callers
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import DeviceLike
 from torchdata_ext.device.static import StaticTensors
 from torchdata_ext.device.transfer import Carrier, Route, Transfer
+from torchdata_ext.system.ranks import replica_and_count
 
 _PASSED_ON = ("set_epoch", "stats", "failures", "dataset", "sampler", "batch_sampler", "close")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core.tree import children, map_leaves, named_leaves
+from torchdata_ext.compose.tree import children, map_leaves, named_leaves
 
 
 def _rows(leaf: Any) -> int | None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torchdata_ext.core.memory import round_up
-from torchdata_ext.core.threads import Background, usable_cores
 from torchdata_ext.device.backend import Accelerator
+from torchdata_ext.system.memory import round_up
+from torchdata_ext.system.threads import Background, usable_cores
 
 _ALIGNMENT = 512
 _THREADS = 4

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchdata_ext.core.tree import map_leaves, named_leaves
+from torchdata_ext.compose.tree import map_leaves, named_leaves
 from torchdata_ext.device.leaves import is_movable
 
 

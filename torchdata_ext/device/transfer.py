@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchdata_ext.core import torch_private
-from torchdata_ext.core.memory import Array, Recycler
-from torchdata_ext.core.threads import Background
+from torchdata_ext.compat import torch_private
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import Accelerator, DeviceLike
@@ -20,6 +19,8 @@ from torchdata_ext.device.leaves import map_movables, move
 from torchdata_ext.device.slicing import slices
 from torchdata_ext.device.staging import Copier
 from torchdata_ext.device.static import StaticTensors
+from torchdata_ext.system.memory import Recycler
+from torchdata_ext.system.threads import Background
 
 
 class Route(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core.generators import GENERATORS, state_of
 from torchdata_ext.diagnostics.walk import walk
+from torchdata_ext.system.generators import GENERATORS, state_of
 
 _VALUES = 64
 

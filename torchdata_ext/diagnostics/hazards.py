@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core.generators import GENERATORS
 from torchdata_ext.diagnostics.walk import Owners, Reached, code_names, walk
+from torchdata_ext.system.generators import GENERATORS
 
 _GLOBAL = (random.random.__self__, np.random.get_state.__self__, torch.default_generator)  # type: ignore[attr-defined]
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from torchdata_ext.compose.tree import named_leaves
 from torchdata_ext.core.display import shorten
-from torchdata_ext.core.tree import named_leaves
 
 
 def _form(leaf: Any) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchdata_ext.core import display
-from torchdata_ext.core.sheet import Sheet
+from torchdata_ext.core.summary import Sheet
 
 _FORMAT = "torchdata_ext.failure"
 _VERSION = 1

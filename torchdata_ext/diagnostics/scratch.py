@@ -6,7 +6,7 @@ import tempfile
 from multiprocessing import reduction
 from typing import Any
 
-from torchdata_ext.core import memfd
+from torchdata_ext.system import memfd
 
 _FLAGS = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
 

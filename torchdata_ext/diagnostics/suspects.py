@@ -8,7 +8,7 @@ import re
 import time
 from typing import NamedTuple
 
-from torchdata_ext.core.batches import NO_SAMPLE
+from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_LANE, POSITION, Breadcrumb, Lane
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchdata_ext.core.generators import GENERATORS
+from torchdata_ext.system.generators import GENERATORS
 
 _MAX_OBJECTS = 2000  # For each dataset, so that one part of a sum can't hide the others.
 _MAX_DEPTH = 12

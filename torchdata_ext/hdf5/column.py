@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal, TypeGuard
 import numpy as np
 import torch
 
-from torchdata_ext.core.fetch import NUMPY_DTYPES, TORCH_DTYPES
-from torchdata_ext.core.paths import PathLike
+from torchdata_ext.compose.fetch import NUMPY_DTYPES, TORCH_DTYPES
+from torchdata_ext.storage.filenames import PathLike
 
 Window = int | range | Sequence[int | range] | None
 """A window as users give it: over rows, or with an entry for each of the leading axes."""

@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.agreement import Meanings, other_codes, renumbered_keys
-from torchdata_ext.core.batch_dataset import (
+from torchdata_ext.compose import fetch
+from torchdata_ext.compose.agreement import Meanings, other_codes, renumbered_keys
+from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
     OnSample,
@@ -25,17 +25,16 @@ from torchdata_ext.core.batch_dataset import (
     overrides,
     read_alone,
 )
-from torchdata_ext.core.batches import check_concatenation
-from torchdata_ext.core.blocks import Blocks
-from torchdata_ext.core.columns import LazyColumn, Values
-from torchdata_ext.core.derived import Divisible
+from torchdata_ext.compose.batches import check_concatenation
+from torchdata_ext.compose.blocks import Blocks
+from torchdata_ext.compose.columns import LazyColumn, Values
+from torchdata_ext.compose.derived import Divisible
+from torchdata_ext.compose.indices import row_numbers
+from torchdata_ext.compose.options import refuse_option
+from torchdata_ext.compose.stacking import Stacked, Transform, identity_of, steps_of
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing
-from torchdata_ext.core.indices import row_numbers
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.options import refuse_option
-from torchdata_ext.core.paths import PathLike
-from torchdata_ext.core.sheet import Displayed, Sheet
-from torchdata_ext.core.stacking import Stacked, Transform, identity_of, steps_of
+from torchdata_ext.core.summary import Displayed, Sheet
 from torchdata_ext.hdf5.column import Column, as_patch, is_patch
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.indexing import open_index
@@ -49,7 +48,8 @@ from torchdata_ext.hdf5.samples.frame import Frame, Recipe
 from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims
 from torchdata_ext.hdf5.samples.where import Where
 from torchdata_ext.kernels import extension
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".nc", ".nc4", ".nxs", ".mat", ".h5ad", ".loom")
@@ -116,7 +116,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         index_cache: bool | PathLike = True,
         storage_options: Mapping[str, Any] | None = None,
         data_cache: PathLike | None = None,
-        data_cache_bytes: int = anywhere.DATA_CACHE_BYTES,
+        data_cache_bytes: int = paths.DATA_CACHE_BYTES,
     ) -> None:
         window, stride = _listed(window), _listed(stride)
         strides = tuple(map(operator.index, stride if isinstance(stride, Sequence) else [stride]))
@@ -124,14 +124,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             raise ValueError("stride must be at least 1, and cache_bytes at least 0.")
         patch, store, began = as_patch(window), store_for(index_cache), time.perf_counter()
         self.transform, self.batch_transform = transform, batch_transform
-        with anywhere.opening(storage_options, data_cache, data_cache_bytes):
-            paths = anywhere.find_files(_without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files")
+        with paths.opening(storage_options, data_cache, data_cache_bytes):
+            found = paths.find_files(_without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files")
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
-            keys = default_keys(paths, patterns, locking) if keys is None else keys
+            keys = default_keys(found, patterns, locking) if keys is None else keys
             self._form = dict if isinstance(keys, Mapping) else str if isinstance(keys, Key) else tuple
             names, columns = _named_columns(keys)
             file_set = Files(locking=locking, use_mmap=mmap, store=store)
-            index = open_index(paths, columns, patterns, file_set, began, continuous=bool(continuous))
+            index = open_index(found, columns, patterns, file_set, began, continuous=bool(continuous))
             # Before shapes are compared, since other genes or another grid are the better explanation.
             claims = [
                 agreed_claims(parts, column, () if continuous else (as_patch(column.window) or patch)[1:])

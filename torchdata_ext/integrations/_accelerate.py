@@ -3,8 +3,7 @@
 import copy
 from typing import Any
 
-from torchdata_ext.core.plans import PlannedSampler, needs_sharding, sharded_copy
-from torchdata_ext.core.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
+from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
 from torchdata_ext.integrations._metrics import trim_metrics
 from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
@@ -17,6 +16,7 @@ from torchdata_ext.loader.order.samplers import (
     shares_of,
 )
 from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.system.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 

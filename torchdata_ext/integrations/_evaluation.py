@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core import plans
-from torchdata_ext.core.tree import map_leaves
+from torchdata_ext.batching import plans
+from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader.books import settings_of
 
 

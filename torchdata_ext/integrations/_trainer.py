@@ -12,8 +12,8 @@ from torch.utils import data
 from transformers import Trainer, trainer
 from transformers.trainer_pt_utils import find_batch_size
 
+from torchdata_ext.batching import plans
 from torchdata_ext.batching.padding import without_fixed_shapes
-from torchdata_ext.core import plans
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation
 from torchdata_ext.loader.books import books_of, settings_of

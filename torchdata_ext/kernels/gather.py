@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.threads import threads_to_spare
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
+from torchdata_ext.system.threads import threads_to_spare
 
 _STREAMED_PIECE = 4096  # Smaller pieces are copied at half the rate if they go past the cache.
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
 
 MEAN = -1

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
 
 

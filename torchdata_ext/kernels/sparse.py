@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
 
 _FLOATS, _INDICES = (np.dtype("f4"), np.dtype("f8")), (np.dtype("i4"), np.dtype("i8"))

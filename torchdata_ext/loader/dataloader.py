@@ -10,8 +10,9 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils import data
 
-from torchdata_ext.core import plans, torch_private
-from torchdata_ext.core.batches import prepare_for_workers
+from torchdata_ext.batching import plans
+from torchdata_ext.compat import torch_private
+from torchdata_ext.compose.batches import prepare_for_workers
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
 from torchdata_ext.diagnostics.report import FailureReport

@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import data
 
-from torchdata_ext.core import callers, plans, torch_private
-from torchdata_ext.core.exiting import close_at_exit
+from torchdata_ext.batching import plans
+from torchdata_ext.compat import callers, torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
@@ -34,6 +34,7 @@ from torchdata_ext.loader.transport.codec import Encoded
 from torchdata_ext.loader.transport.records import Loads, Status
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.loader.user_state import is_stateful
+from torchdata_ext.system.exiting import close_at_exit
 
 log = logging.getLogger("torchdata_ext.loader")
 

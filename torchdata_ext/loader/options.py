@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from torchdata_ext.core.machine import core_share
 from torchdata_ext.device.backend import check_device_name
 from torchdata_ext.loader.user_state import is_stateful
+from torchdata_ext.system.machine import core_share
 
 
 class AutoWorkers(int):

@@ -6,7 +6,6 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch.multiprocessing
 
-from torchdata_ext.core.exiting import close_at_exit
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.driver import Engine, Patience, Position
@@ -15,6 +14,7 @@ from torchdata_ext.loader.iterator import decoded
 from torchdata_ext.loader.options import check_count, check_recovery
 from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.transport.records import Job, Start, Status
+from torchdata_ext.system.exiting import close_at_exit
 
 T = TypeVar("T")
 R = TypeVar("R")

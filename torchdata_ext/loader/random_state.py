@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.loader import raw_random_state
+from torchdata_ext.compat import raw_random_state
 
 Streams = tuple[bytes, bytes, bytes]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from torchdata_ext.core import torch_private
+from torchdata_ext.compat import torch_private
 from torchdata_ext.loader.options import AutoWorkers, Options
 from torchdata_ext.loader.transport.records import Job, Loads
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchdata_ext.core.display import counted, size
-from torchdata_ext.core.sheet import Displayed, Sheet
-from torchdata_ext.core.threads import usable_cores
-from torchdata_ext.core.traffic import Traffic
+from torchdata_ext.core.summary import Displayed, Sheet
 from torchdata_ext.kernels import extension
 from torchdata_ext.loader.transport.records import Outcome
+from torchdata_ext.storage.traffic import Traffic
+from torchdata_ext.system.threads import usable_cores
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils import data
 
-from torchdata_ext.core import torch_private
+from torchdata_ext.compat import torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.books import books_of, settings_of

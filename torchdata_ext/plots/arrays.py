@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.core.columns import LazyColumn, name_of
+from torchdata_ext.compose.columns import LazyColumn, name_of
+from torchdata_ext.compose.tree import named_leaves
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, shorten
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.tree import named_leaves
 from torchdata_ext.plots.picture import BLUE, Picture, new_figure, set_title
 from torchdata_ext.plots.views import View, finite_range, views_of
 

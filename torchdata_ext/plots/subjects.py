@@ -10,7 +10,7 @@ import torch
 
 from torchdata_ext.batching.buckets import BucketBatchSampler, lengths_of
 from torchdata_ext.core.display import shorten
-from torchdata_ext.core.sheet import escaped, sheet_of
+from torchdata_ext.core.summary import escaped, sheet_of
 from torchdata_ext.loader.books import books_of
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.plots.arrays import draw_samples

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 
 _VECTOR_NAMES = re.compile(r"veloc|momentum|magnetic|flow|wind(?!ow)|displace|force|vector|t1_fields", re.IGNORECASE)
 _FEW = 8  # Channels, or steps of a window. A longer axis is one of space or time.

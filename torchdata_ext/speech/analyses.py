@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels.features import Analysis
 
 

@@ -11,11 +11,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.seqbin import read_offsets
 from torchdata_ext.speech.tar_headers import plain_listing, tarfile_listing
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.sharing import shared
 
@@ -70,7 +70,7 @@ class Archive(NamedTuple):
 
 def open_seqbin(path: str) -> Container:
     """Index a seqbin file."""
-    stamp = facts.stamp(path)
+    stamp = dependencies.stamp(path)
     offsets = read_offsets(stamp)
     return Container(stamp, offsets[:-1], offsets[1:], True)
 
@@ -88,7 +88,7 @@ def scratch_file(folder: str) -> IO[bytes]:
 
 def _compression(path: str) -> Any:
     """Return the module that decompresses a file, or None if it isn't compressed."""
-    with anywhere.open_binary(path) as file:
+    with paths.open_binary(path) as file:
         head = file.read(tarfile.BLOCKSIZE)
     return None if head[257:262] == b"ustar" else _COMPRESSED.get(head[:3])
 
@@ -99,7 +99,7 @@ def is_tar(path: str) -> bool:
     if module is not None and path.lower().endswith(_COMPRESSED_NAMES):
         return True  # Even if it is too damaged to show that.
     try:
-        with anywhere.open_binary(path) as raw, raw if module is None else module.open(raw) as file:
+        with paths.open_binary(path) as raw, raw if module is None else module.open(raw) as file:
             return bool(file.read(262)[257:] == b"ustar") or (module is None and path.lower().endswith(".tar"))
     except ConnectionError:
         raise
@@ -112,7 +112,7 @@ def is_compressed(path: str) -> bool:
 
 
 def _decompressed(path: str, scratch: str) -> str:
-    with anywhere.open_binary(path) as raw, _compression(path).open(raw) as packed, scratch_file(scratch) as plain:
+    with paths.open_binary(path) as raw, _compression(path).open(raw) as packed, scratch_file(scratch) as plain:
         try:
             shutil.copyfileobj(packed, plain, 1 << 20)
         except (*_CORRUPT, OSError) as error:
@@ -133,7 +133,7 @@ def open_tar(path: str, scratch: str | None = None) -> Archive:
     """Index a tar archive. A compressed one is refused, unless there is a `scratch` folder to unpack it in."""
     if (compressed := is_compressed(path)) and scratch is None:
         raise DataError(f"{needs_packing(path, 'a compressed tar archive')} Or decompress it.")
-    stamp = facts.stamp(_decompressed(path, scratch) if compressed and scratch else path)
+    stamp = dependencies.stamp(_decompressed(path, scratch) if compressed and scratch else path)
     try:
         names, spans, end = plain_listing(stamp.path) or tarfile_listing(stamp.path)
     except tarfile.TarError as error:

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core import fetch
+from torchdata_ext.audio import clips
+from torchdata_ext.audio.clips import Direct, Flac, Pcm
+from torchdata_ext.audio.encoded import Encoded
+from torchdata_ext.audio.readers import Cut
+from torchdata_ext.audio.span import Damaged, Mismatch, Span
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, progress
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.kernels.pcm import MEAN
-from torchdata_ext.speech.audio import clips
-from torchdata_ext.speech.audio.clips import Direct, Flac, Pcm
-from torchdata_ext.speech.audio.encoded import Encoded
-from torchdata_ext.speech.audio.readers import Cut
-from torchdata_ext.speech.audio.span import Damaged, Mismatch, Span
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.loose_objects import LooseObjects, has_loose_objects
 from torchdata_ext.speech.manifests.index import NOWHERE, Index

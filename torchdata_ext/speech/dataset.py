@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.batch_dataset import (
+from torchdata_ext.audio.span import Damaged
+from torchdata_ext.compose import fetch
+from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
     OnSample,
@@ -19,19 +20,17 @@ from torchdata_ext.core.batch_dataset import (
     ignore_position,
     takes_pending,
 )
-from torchdata_ext.core.columns import LazyColumn
-from torchdata_ext.core.derived import Divisible
+from torchdata_ext.compose.columns import LazyColumn
+from torchdata_ext.compose.derived import Divisible
+from torchdata_ext.compose.indices import checked_indices
+from torchdata_ext.compose.stacking import Transform, steps_of
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.indices import checked_indices
-from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
-from torchdata_ext.core.paths import PathLike
-from torchdata_ext.core.sheet import Displayed, Sheet
-from torchdata_ext.core.stacking import Transform, steps_of
+from torchdata_ext.core.summary import Displayed, Sheet
 from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
-from torchdata_ext.speech.audio.span import Damaged
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.decoding import DirectBatch, Form, as_tensor
@@ -45,7 +44,8 @@ from torchdata_ext.speech.stated_lengths import SLACK, margin
 from torchdata_ext.speech.steps import MaskedFeatures, fused
 from torchdata_ext.speech.takes import Take
 from torchdata_ext.speech.whisper import check_fits
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
 
 _FIXED_OPTIONS = {
@@ -116,7 +116,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         index_cache: bool | PathLike = True,
         storage_options: Mapping[str, Any] | None = None,
         data_cache: PathLike | None = None,
-        data_cache_bytes: int = anywhere.DATA_CACHE_BYTES,
+        data_cache_bytes: int = paths.DATA_CACHE_BYTES,
     ) -> None:
         for rate in (raw_sample_rate, 1 if sample_rate is None else sample_rate):
             if not isinstance(rate, Integral) or rate < 1:
@@ -131,7 +131,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         self._form = Form(sample_rate, mono, channels_first)
         self.transform, self._once_too_long = transform, Once()
         roles = Roles(columns, fields, audio_fields)
-        with anywhere.opening(storage_options, data_cache, data_cache_bytes):
+        with paths.opening(storage_options, data_cache, data_cache_bytes):
             index, measured = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
             if not len(index):
                 raise DataError(f"{_described(source)} has no utterance. Give a manifest or a shard with at least one.")
@@ -302,7 +302,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
 
 
 def _described(source: Source) -> str:
-    return anywhere.name_of(source) if isinstance(source, str | os.PathLike) else "The source"
+    return paths.name_of(source) if isinstance(source, str | os.PathLike) else "The source"
 
 
 def _names(option: str, given: Sequence[str]) -> list[str]:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch, unpadded
-from torchdata_ext.core.batch_dataset import NO_SAMPLE, OnSample, Pending
-from torchdata_ext.core.memory import Array
+from torchdata_ext.audio import pcm
+from torchdata_ext.audio.clips import one_channel
+from torchdata_ext.audio.encoded import Encoded
+from torchdata_ext.audio.pcm import Pcm
+from torchdata_ext.audio.readers import Cut
+from torchdata_ext.audio.span import Damaged
+from torchdata_ext.audio.wav import PLAIN_HEADER
+from torchdata_ext.compose import fetch, unpadded
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE, OnSample, Pending
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
 from torchdata_ext.kernels.features import Extractor
 from torchdata_ext.kernels.pcm import MEAN, convert
-from torchdata_ext.speech.audio import pcm
-from torchdata_ext.speech.audio.clips import one_channel
-from torchdata_ext.speech.audio.encoded import Encoded
-from torchdata_ext.speech.audio.pcm import Pcm
-from torchdata_ext.speech.audio.readers import Cut
-from torchdata_ext.speech.audio.span import Damaged
-from torchdata_ext.speech.audio.wav import PLAIN_HEADER
 from torchdata_ext.speech.corpus import Corpus, Place, Sized
 from torchdata_ext.speech.masks import Masks
 from torchdata_ext.speech.plain_wavs import Found

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from torchdata_ext.core import unpadded
+from torchdata_ext.compose import unpadded
 from torchdata_ext.core.display import progress
 from torchdata_ext.core.pickles import pickled_by_public_name
 from torchdata_ext.kernels.features import Analysis, Extractor, Scaling

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.paths import PathLike
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech import measuring
 from torchdata_ext.speech.containers import Container
 from torchdata_ext.speech.manifests import stored
@@ -19,7 +18,8 @@ from torchdata_ext.speech.manifests.index import Index
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import Builder, Sources, Unit, note_gaps, reading_of
 from torchdata_ext.speech.measuring import Measured
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.indexing import Indexer, Unstorable
 from torchdata_ext.storage.store import Store, digest
 
@@ -56,7 +56,7 @@ def _indexed(unit: Unit, root: PathLike | None, roles: Roles) -> tuple[Index, _S
 class _Indexer(Indexer[_Piece]):
     """This indexer's units are manifests and shards, runs of audio files, and runs of dicts."""
 
-    package = "speech"
+    packages = ("speech", "audio")
 
     def __init__(self, store: Store | None, sources: Sources, roles: Roles, raw_rate: int) -> None:
         source, root, splits = sources
@@ -78,10 +78,10 @@ class _Indexer(Indexer[_Piece]):
         super().__init__(store, (options, os.path.expanduser("~"), _decoders() if store else None), names, variants)
 
     def scan(self, number: int) -> _Piece:
-        taken = (access := anywhere.current_access()).secrets_taken
+        taken = (access := paths.current_access()).secrets_taken
         index, summary = self._jobs[number]()
         if access.secrets_taken != taken:  # The index lacks its URLs' signatures, and only this process has them.
-            facts.never_holds()
+            dependencies.never_holds()
             if os.getpid() != self._pid:
                 raise Unstorable("The parent must read this unit itself.")
         return _Piece(index, measuring.measure(index, self._raw_rate, self._known), [summary])
@@ -118,7 +118,7 @@ class _Indexer(Indexer[_Piece]):
 
 
 def _unchecked(indexed: tuple[Index, _Summary]) -> tuple[Index, _Summary]:
-    facts.never_holds()
+    dependencies.never_holds()
     return indexed
 
 
@@ -126,7 +126,7 @@ def _unchecked(indexed: tuple[Index, _Summary]) -> tuple[Index, _Summary]:
 def _decoders() -> list[str]:
     """Return what changes when a package that measures durations is installed or replaced, without importing it."""
     specs = map(importlib.util.find_spec, measuring.DECODERS)
-    return [facts.signature(spec.origin or "").rsplit(" ", 2)[0] if spec else "" for spec in specs]
+    return [dependencies.signature(spec.origin or "").rsplit(" ", 2)[0] if spec else "" for spec in specs]
 
 
 def open_index(sources: Sources, roles: Roles, raw_rate: int, store: Store | None) -> tuple[Index, tuple[Array, Array]]:
@@ -138,7 +138,7 @@ def open_index(sources: Sources, roles: Roles, raw_rate: int, store: Store | Non
     for one in (index, *index.audio_fields.values()):
         for number, place in enumerate(one.places):
             if isinstance(place, Container):
-                one.places[number] = place._replace(stamp=anywhere.reachable(place.stamp))
+                one.places[number] = place._replace(stamp=paths.reachable(place.stamp))
     for summary in summaries:
         roles.fields.add_seen(summary.fields)
         index.lacks_text(summary.first_without_text)

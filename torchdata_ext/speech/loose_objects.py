@@ -4,7 +4,7 @@ import numpy as np
 
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.manifests.index import NOWHERE, Index
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 from torchdata_ext.storage.remote import retrying
 from torchdata_ext.storage.remote.objects import RemoteStamp
 from torchdata_ext.storage.remote.urls import is_url
@@ -19,13 +19,13 @@ class LooseObjects:
     """This keeps a size and a version for each row, in arrays, since a stamp for each would take ten times as much."""
 
     def __init__(self, index: Index) -> None:
-        self._access = anywhere.current_access()
+        self._access = paths.current_access()
         loose = (row for row, entry in enumerate(index.entry) if not entry and index.place[row] != NOWHERE)
-        paths = {row: path for row in loose if is_url(path := index.path(row))}
-        anywhere.look_up(paths.values())
+        urls = {row: path for row in loose if is_url(path := index.path(row))}
+        paths.look_up(urls.values())
         self._sizes, versions = np.full(len(index), -1), [b""] * len(index)
-        for row, path in paths.items():
-            if anywhere.is_file(path) and isinstance(stamp := anywhere.stamp_of(path), RemoteStamp):
+        for row, path in urls.items():
+            if paths.is_file(path) and isinstance(stamp := paths.stamp_of(path), RemoteStamp):
                 self._sizes[row], versions[row] = stamp.size, stamp.version.encode()
         self._versions = np.array(versions)
         self.nbytes = int(self._sizes.clip(0).sum())

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.core import unpadded
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose import unpadded
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
 
 

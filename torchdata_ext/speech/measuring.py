@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchdata_ext.audio.span import Damaged
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
-from torchdata_ext.core.memory import Array
-from torchdata_ext.speech.audio.span import Damaged
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.loose_objects import has_loose_objects
 from torchdata_ext.speech.manifests.index import Index
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.forking import map_in_processes
 from torchdata_ext.storage.remote.batches import map_in_threads
 
@@ -45,7 +45,7 @@ class Measured(NamedTuple):
 
 def _key(index: Index, row: int, since: int | None = None) -> int:
     path = index.path(row)
-    if (signature := facts.signature(path, since)) == facts.UNSETTLED:
+    if (signature := dependencies.signature(path, since)) == dependencies.UNSETTLED:
         return _NEVER
     times = sorted((role, value) for role, values in index.times.items() if not math.isnan(value := values.item(row)))
     return int.from_bytes(hashlib.blake2b(ascii((path, signature, times)).encode(), digest_size=8).digest())
@@ -55,14 +55,14 @@ def is_current(index: Index, measured: Measured, first: int) -> bool:
     """Return whether the loose files among these rows, which count from `first`, are still as they were measured."""
     loose = np.asarray(index.entry)[measured.rows + first] == 0
     if has_loose_objects(index):
-        anywhere.look_up(map(index.path, map(int, measured.rows[loose] + first)))
+        paths.look_up(map(index.path, map(int, measured.rows[loose] + first)))
     pairs = zip(map(int, measured.rows[loose] + first), map(int, measured.keys[loose]), strict=True)
     return all(key != _NEVER and key == _key(index, row) for row, key in pairs)
 
 
 def measure(index: Index, raw_rate: int, known: Mapping[int, float]) -> Measured:
     """Measure the rows that have no duration, except for loose files whose keys are `known`."""
-    corpus, watch = Corpus(index, raw_rate), facts.current()
+    corpus, watch = Corpus(index, raw_rate), dependencies.current()
     rows = np.flatnonzero(np.isnan(corpus.stated_durations()))
 
     def one(position: int) -> tuple[float, int]:

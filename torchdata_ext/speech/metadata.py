@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.columns import LazyColumn, MissingField, Values
+from torchdata_ext.compose.columns import LazyColumn, MissingField, Values
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.manifests.fields import Fields
 from torchdata_ext.speech.manifests.index import Index
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torchdata_ext.speech.audio import wav
+from torchdata_ext.audio import wav
 from torchdata_ext.speech.containers import Container
 from torchdata_ext.speech.manifests.index import Index
 from torchdata_ext.speech.stated_lengths import wrong_length

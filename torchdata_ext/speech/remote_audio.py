@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
-from torchdata_ext.speech.audio.span import Span
+from torchdata_ext.audio.span import Span
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.loose_objects import LooseObjects
 from torchdata_ext.speech.manifests.index import Index

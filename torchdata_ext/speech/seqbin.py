@@ -13,10 +13,10 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.paths import PathLike
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.open_files import OpenFiles
 from torchdata_ext.storage.remote.urls import is_url
@@ -74,8 +74,8 @@ class SeqbinReader(Sequence[bytes]):
     """
 
     def __init__(self, path: PathLike) -> None:
-        with anywhere.opening():
-            self._stamp = anywhere.stamp_of(anywhere.absolute(anywhere.name_of(path)))
+        with paths.opening():
+            self._stamp = paths.stamp_of(paths.absolute(paths.name_of(path)))
         self._offsets = read_offsets(self._stamp)
         self._files = OpenFiles()
 

@@ -2,7 +2,7 @@
 
 import math
 
-from torchdata_ext.speech.audio.span import Mismatch
+from torchdata_ext.audio.span import Mismatch
 from torchdata_ext.speech.manifests.index import Index
 
 SLACK = 0.15

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.features import Features
 from torchdata_ext.speech.masks import Masks, SpecAugment, draw_masks
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.speech.audio.clips import check_rates, resample
-from torchdata_ext.speech.audio.span import Mismatch
+from torchdata_ext.audio.clips import check_rates, resample
+from torchdata_ext.audio.span import Mismatch
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.stated_lengths import SLACK
 
 _ROUNDING = 1e-6  # Keeps a product such as 0.29 * 100 from falling short of the integer that it stands for.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchdata_ext.core.display import progress
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 
 _BLOCK = tarfile.BLOCKSIZE
 _AHEAD = 3 * _BLOCK  # Enough for a small pax header, its records, and the header that they are about.
@@ -50,7 +50,7 @@ def _pax_path(records: bytes) -> bytes | None:
 
 def plain_listing(path: str) -> Listing | None:
     """List an archive of regular files and folders, or return None if it has anything else, or may be damaged."""
-    file, names, spans, offset = anywhere.open_for_skipping(path), [], [], 0
+    file, names, spans, offset = paths.open_for_skipping(path), [], [], 0
     while (data := file.read_some(offset, _AHEAD))[:_BLOCK] != bytes(_BLOCK):
         header, long_name = _header(data[:_BLOCK]), b""
         if header and header[2] == b"x":
@@ -76,7 +76,7 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 def tarfile_listing(path: str) -> Listing:
     """List any archive, in which a hard link spans its target's bytes. Raise `tarfile.TarError` if it is damaged."""
     names, spans, latest = [], [], dict[str, tuple[int, int]]()
-    with anywhere.open_binary(path) as file, tarfile.open(None, "r:", file, encoding="utf-8") as archive:
+    with paths.open_binary(path) as file, tarfile.open(None, "r:", file, encoding="utf-8") as archive:
         for member in progress(_members(archive), f"Indexing {posixpath.basename(path)}", "file"):
             if member.isreg() and not member.issparse():
                 spans.append((member.offset_data, member.offset_data + member.size))

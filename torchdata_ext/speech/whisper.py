@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels.features import Extractor, Scaling
 from torchdata_ext.speech import analyses
 from torchdata_ext.speech.stated_lengths import SLACK

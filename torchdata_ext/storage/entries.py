@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import ALIGNMENT, Array, round_up
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.storage.sharing import MappedFile
+from torchdata_ext.system.memory import ALIGNMENT, round_up
 
 if sys.platform != "win32":
     import fcntl

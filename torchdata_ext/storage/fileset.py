@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.machine import memory_limit
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.threads import run_all
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.kernels import extension, gather
-from torchdata_ext.storage import facts
+from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.mapped import AddressSpace
 from torchdata_ext.storage.open_files import OpenFiles, Watch
 from torchdata_ext.storage.remote.batches import RemoteFiles
 from torchdata_ext.storage.remote.objects import RemoteStamp
 from torchdata_ext.storage.source import ByteSource
+from torchdata_ext.system.machine import memory_limit
+from torchdata_ext.system.threads import run_all
 
 if sys.platform == "linux":
     import resource
@@ -57,7 +56,7 @@ class FileSet:
     def add(self, file: str | Stamp) -> int:
         """Return a file's number. One that is given by its path is stamped the first time."""
         if file not in self._numbers:
-            self.stamps.append(stamp := facts.stamp(file) if isinstance(file, str) else file)
+            self.stamps.append(stamp := dependencies.stamp(file) if isinstance(file, str) else file)
             self._numbers[file] = len(self.stamps) - 1
             if isinstance(stamp, RemoteStamp):
                 self.add_remote_bytes(stamp.size)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from torchdata_ext.core.threads import threads_to_spare
+from torchdata_ext.system.threads import threads_to_spare
 
 T = TypeVar("T")
 R = TypeVar("R")

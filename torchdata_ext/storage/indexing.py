@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
-from torchdata_ext.core.memory import Array
-from torchdata_ext.storage import facts
+from torchdata_ext.storage import dependencies
+from torchdata_ext.storage.dependencies import Fact
 from torchdata_ext.storage.entries import VERSION, Draft, Entry, Unusable
-from torchdata_ext.storage.facts import Fact
 from torchdata_ext.storage.forking import map_in_processes
 from torchdata_ext.storage.remote.urls import is_url
 from torchdata_ext.storage.store import Store, code_digest, digest
@@ -39,8 +39,8 @@ class Indexer(Generic[Piece]):
         variants: Whatever else sets each unit's piece apart, such as the result of a user's function.
     """
 
-    package: str
-    """The subpackage whose code makes the pieces."""
+    packages: tuple[str, ...]
+    """The subpackages whose code makes the pieces."""
     activity, unit = "Opening", "file"
 
     def __init__(self, store: Store | None, options: Any, names: list[str], variants: list[str]) -> None:
@@ -102,7 +102,7 @@ class Indexer(Generic[Piece]):
         return _Search(self).run(exact=True)
 
     def _watched(self, number: int) -> tuple[Piece, list[Fact]]:
-        with facts.watching(watch := None if self.store is None else facts.Watch()):
+        with dependencies.watching(watch := None if self.store is None else dependencies.Watch()):
             return self.scan(number), [] if watch is None else watch.facts()
 
 
@@ -111,10 +111,10 @@ class _Search(Generic[Piece]):
 
     def __init__(self, indexer: Indexer[Piece]) -> None:
         self._indexer, self._units = indexer, list(zip(indexer.names, indexer._variants, strict=True))
-        self._checker, self.prefix, self.donor_units = facts.Checker(), "", 0
+        self._checker, self.prefix, self.donor_units = dependencies.Checker(), "", 0
         self._donor: tuple[Piece, list[list[Fact]], dict[int, int]] | None = None
         if indexer.store is not None:
-            code = VERSION, sys.byteorder, code_digest("core", "storage", indexer.package), type(indexer).__name__
+            code = VERSION, sys.byteorder, code_digest("core", "storage", *indexer.packages), type(indexer).__name__
             # A file that is added to a corpus seldom changes the folder that all of them are in.
             folder = os.path.dirname(os.path.commonprefix(indexer.names))  # noqa: RUF071
             self._family = digest(repr((code, indexer._options, folder)))

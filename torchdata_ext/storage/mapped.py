@@ -4,10 +4,10 @@ import mmap
 
 import numpy as np
 
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array, Mapping, View, round_up
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.local import Stamp
+from torchdata_ext.system.memory import Mapping, View, round_up
 
 
 class AddressSpace:

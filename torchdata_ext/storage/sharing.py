@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array, address_of
+from torchdata_ext.core.arrays import Array
+from torchdata_ext.system.memory import address_of
 
 _MAX_PASSED = 64  # A fork server passes on no more than about 250 descriptors.
 

@@ -14,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from torchdata_ext.core.paths import PathLike
 from torchdata_ext.storage.entries import Draft, Entry, Unusable, remove_if_unused
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.remote.urls import is_folded_url, scrubbed
 
 MAX_BYTES, MAX_ENTRIES = 10 * 10**9, 1000

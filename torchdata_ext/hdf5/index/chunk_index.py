@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.chunk_lists import ChunkLister, Chunks, Listed
 from torchdata_ext.hdf5.index.layout import Layout, front_first
 from torchdata_ext.hdf5.index.opening import open_dataset, open_file, reading

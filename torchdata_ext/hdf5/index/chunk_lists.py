@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
-from torchdata_ext.storage import facts
+from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.indexing import Indexer
 from torchdata_ext.storage.remote.urls import is_url
 from torchdata_ext.storage.store import digest
@@ -72,14 +72,14 @@ class ChunkLister(Indexer[Listed]):
 
     def scan(self, number: int) -> Listed:
         if not is_url(self.names[number]):  # The version in a remote stamp says all, and is part of the variant.
-            facts.will_read(self.names[number])
+            dependencies.will_read(self.names[number])
         bounds = [0, *np.cumsum(self._bands[number]).tolist()]
         chunks = self._tables(bounds[-1])
         with contextlib.suppress(DataError, OSError):
             for source, first, stop in zip(self.runs[number].tolist(), bounds, bounds[1:], strict=False):
                 self._fill(source, chunks.part(first, stop))
             return Listed(chunks, [0, bounds[-1]], [])
-        facts.never_holds()
+        dependencies.never_holds()
         return Listed(chunks, [0, bounds[-1]], [0])
 
     def join(self, pieces: Sequence[Listed]) -> Listed:

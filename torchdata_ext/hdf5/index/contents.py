@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.sources import Sources
 from torchdata_ext.storage.local import Stamp

@@ -6,8 +6,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from torchdata_ext.compose.fetch import TORCH_DTYPES
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.fetch import TORCH_DTYPES
 from torchdata_ext.hdf5.index.layout import Element, kind_of
 
 

@@ -8,19 +8,19 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.index.filters import load_plugin, missing_filter
 from torchdata_ext.hdf5.index.links import first_file
 from torchdata_ext.hdf5.index.opening import open_dataset, open_file
-from torchdata_ext.storage import facts
+from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.remote.urls import is_url
 
 _MAX_DEPTH = 16
 
-facts.QUESTIONS["filter"] = lambda code: load_plugin(int(code))
+dependencies.QUESTIONS["filter"] = lambda code: load_plugin(int(code))
 
 
 def other_files(dataset: h5py.h5d.DatasetID, path: str, name: str, locking: bool | None, depth: int = 0) -> list[str]:
     """The files, besides `path`, that reading this dataset needs."""
     plist = dataset.get_create_plist()
     for code in (plist.get_filter(k)[0] for k in range(plist.get_nfilters())):
-        facts.depends_on("filter", str(code))
+        dependencies.depends_on("filter", str(code))
         if not load_plugin(code):
             raise DataError(f"{path}: {name!r} is compressed with {missing_filter(code)}.")
     if is_url(path) and (plist.get_layout() == h5py.h5d.VIRTUAL or plist.get_external_count()):
@@ -34,8 +34,8 @@ def other_files(dataset: h5py.h5d.DatasetID, path: str, name: str, locking: bool
         if needed <= 0:
             break
         if not os.path.isabs(other := external_path(raw_name, path)):
-            facts.depends_on("working folder")
-        facts.will_read(other := os.path.join(os.getcwd(), other))
+            dependencies.depends_on("working folder")
+        dependencies.will_read(other := os.path.join(os.getcwd(), other))
         if not os.path.isfile(other) or os.path.getsize(other) < offset + min(size, needed):
             raise DataError(
                 f"{path}: {name!r} is stored in {other}, which is missing or too short. Restore it, or if it "
@@ -62,7 +62,7 @@ def _virtual_sources(plist: h5py.h5p.PropDCID, path: str, name: str, locking: bo
     for (file_name, source_name), mappings in wanted.items():
         # A numbered series has as many members as exist, and the dataset's length follows it.
         if "%b" in (file_name + source_name).replace("%%", ""):
-            facts.never_holds()
+            dependencies.never_holds()
             continue
         file_name, source_name = file_name.replace("%%", "%"), source_name.replace("%%", "%")
         other = path if file_name == "." else first_file(file_name, path, "HDF5_VDS_PREFIX")

@@ -4,9 +4,8 @@ import os
 
 import h5py
 
-from torchdata_ext.core.cache import Cache
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.core.once import Once
 from torchdata_ext.hdf5.index.filters import BLOSC, load_plugin, missing_filter
 from torchdata_ext.hdf5.index.layout import Layout
@@ -14,6 +13,7 @@ from torchdata_ext.hdf5.index.opening import open_dataset, open_file
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.store import Store
+from torchdata_ext.system.cache import Cache
 
 _CHUNK_SLOTS = 10_007  # HDF5's chunk cache is a hash table, which does best with a prime size.
 _MOST_SLOTS = 262_139

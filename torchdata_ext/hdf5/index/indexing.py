@@ -11,9 +11,9 @@ from typing import Any
 
 import h5py
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.column import Column, Identity, is_decoded
 from torchdata_ext.hdf5.index import contents, plain
 from torchdata_ext.hdf5.index.contents import Contents, Placed
@@ -22,7 +22,7 @@ from torchdata_ext.hdf5.index.opening import open_file
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.scan import Index, Scan, no_match
 from torchdata_ext.hdf5.index.sources import Groups, Source, Sources, patterns_for
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 from torchdata_ext.storage.indexing import Indexer
 from torchdata_ext.storage.remote.urls import is_url, origin
 from torchdata_ext.storage.store import digest
@@ -52,10 +52,8 @@ def _holder(column: Column, path: str) -> str:
     # A `Path` would fold the slashes after a URL's scheme, so the function gets only what follows the host.
     host = origin(path) if is_url(path) else ""
     given = os.fspath(column.file(Path(path.removeprefix(host))))
-    companion = (
-        host + Path(given).as_posix() if host and not is_url(given) else anywhere.absolute(anywhere.name_of(given))
-    )
-    if not anywhere.is_file(companion):
+    companion = host + Path(given).as_posix() if host and not is_url(given) else paths.absolute(paths.name_of(given))
+    if not paths.is_file(companion):
         raise FileNotFoundError(f"{companion} is missing. It should have {column.path!r} for {path}.")
     return companion
 
@@ -63,7 +61,7 @@ def _holder(column: Column, path: str) -> str:
 class _Indexer(Indexer[Contents]):
     """This indexer's units are the main files. A user's functions run at every open, and in this process."""
 
-    package = "hdf5"
+    packages = ("hdf5", "compose")
 
     def __init__(
         self, paths: list[str], columns: Sequence[Column], groups: Groups | None, files: Files, continuous: bool
@@ -142,7 +140,7 @@ def index_of_source(source: Source, column: Column, locking: bool | None) -> Ind
 
 def _index(found: Contents, files: Files) -> Index:
     for stamp in found.stamps:
-        files.add(anywhere.reachable(stamp))
+        files.add(paths.reachable(stamp))
     for remarks in found.remarks:
         for file, needed in remarks.needs:
             files.needs.setdefault(remarks.stamps[file], set()).add(remarks.stamps[needed])

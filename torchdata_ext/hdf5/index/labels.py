@@ -6,7 +6,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.codings import Categories, Packing, coding_of, has_characters
 from torchdata_ext.hdf5.index.opening import read_whole, text_of
 from torchdata_ext.hdf5.index.stored import Stored

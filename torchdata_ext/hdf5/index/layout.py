@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import h5py
 import numpy as np
 
-from torchdata_ext.core.fetch import TORCH_DTYPES
+from torchdata_ext.compose.fetch import TORCH_DTYPES
 from torchdata_ext.hdf5.index import filters as hdf5_filters
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import h5py
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.storage import facts
+from torchdata_ext.storage import dependencies
 
 _MAX_LINKS = 16  # HDF5 follows no more in a row.
 
@@ -24,15 +24,15 @@ def candidates(name: str, holder: str, variable: str) -> Iterator[str]:
     for prefix in filter(None, os.environ.get(variable, "").split(os.pathsep)):
         yield os.path.join(prefix.replace("${ORIGIN}", folder), name)
     yield os.path.join(folder, name)
-    facts.depends_on("working folder")
+    dependencies.depends_on("working folder")
     yield os.path.join(os.getcwd(), name)
     yield os.path.join(os.path.dirname(os.path.realpath(holder)), name)
 
 
 def first_file(name: str, holder: str, variable: str) -> str | None:
     """Return the first of the `candidates` that exists, and note that it is about to be read."""
-    if (path := next(filter(facts.isfile, candidates(name, holder, variable)), None)) is not None:
-        facts.will_read(path)
+    if (path := next(filter(dependencies.isfile, candidates(name, holder, variable)), None)) is not None:
+        dependencies.will_read(path)
     return path
 
 
@@ -42,15 +42,15 @@ def note_links(file: h5py.File, name: str) -> None:
     In a remote file, HDF5 would take the file itself for the target of an external link, so that is refused.
     """
     is_remote = isinstance(file, FileByUrl)
-    if is_remote or facts.current() is not None:
+    if is_remote or dependencies.current() is not None:
         try:
             _follow(file.id, name.encode(errors="surrogateescape"), _MAX_LINKS, is_remote)
         except (DataError, ConnectionError, PermissionError):
             if is_remote:
                 raise
-            facts.never_holds()
+            dependencies.never_holds()
         except (OSError, KeyError, RuntimeError, ValueError, TypeError):
-            facts.never_holds()
+            dependencies.never_holds()
 
 
 def _follow(file: h5py.h5f.FileID, name: bytes, links_left: int, is_remote: bool = False) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 import h5py
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.filters import load_plugin
 from torchdata_ext.hdf5.index.links import FileByUrl, note_links
-from torchdata_ext.storage import facts
-from torchdata_ext.storage.anywhere import open_binary, stamp_of
+from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.local import Stamp
+from torchdata_ext.storage.paths import open_binary, stamp_of
 from torchdata_ext.storage.remote.objects import RemoteStamp, Stream
 from torchdata_ext.storage.remote.urls import is_url
 
@@ -77,8 +77,8 @@ def dataset_names(group: h5py.Group, limit: int | None = None) -> list[str]:
         for name in node:
             if limit is not None and len(names) >= limit:
                 return
-            if facts.current() is not None and not isinstance(node.get(name, getlink=True), h5py.HardLink):
-                facts.never_holds()
+            if dependencies.current() is not None and not isinstance(node.get(name, getlink=True), h5py.HardLink):
+                dependencies.never_holds()
             child = (
                 None if is_remote and isinstance(node.get(name, getlink=True), h5py.ExternalLink) else node.get(name)
             )

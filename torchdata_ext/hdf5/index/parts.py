@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.descriptions import Description
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.layout import Layout

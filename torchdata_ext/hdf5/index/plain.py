@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.codings import Categories, Missing, Packing, Positions, Text
 from torchdata_ext.hdf5.index.contents import Contents, Placed, Remarks
 from torchdata_ext.hdf5.index.descriptions import Description, Dimension, Period

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing, progress
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.column import Column, Identity, has_rows, is_decoded
 from torchdata_ext.hdf5.index import netcdf
 from torchdata_ext.hdf5.index.axes import AxisFinder
@@ -36,7 +36,7 @@ from torchdata_ext.hdf5.index.pairing import check_members
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.sources import Groups, Source, Sources, matching_groups
 from torchdata_ext.hdf5.index.stored import Stored
-from torchdata_ext.storage import facts
+from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.local import Stamp
 
 _PLAIN = Column(".")
@@ -177,7 +177,7 @@ class Scan:
     def _number(self, path: str) -> int:
         if path not in self._numbers:
             self._numbers[path] = len(self._stamps)
-            self._stamps.append(facts.stamp(path))
+            self._stamps.append(dependencies.stamp(path))
         return self._numbers[path]
 
     def _file(self, path: str) -> h5py.File:

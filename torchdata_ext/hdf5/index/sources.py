@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.paths import natural_key
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.links import note_links
 from torchdata_ext.hdf5.index.opening import reading
+from torchdata_ext.storage.filenames import natural_key
 from torchdata_ext.storage.sharing import SharesArrays
 
 Groups = Sequence[str] | Callable[[h5py.File], Iterable[Any]]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks
+from torchdata_ext.compose.regions import Picks
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.read.reader import Fill, Rows, origins_at
 from torchdata_ext.hdf5.read.remote_blocks import RemoteBlocks

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Pick, Picks
+from torchdata_ext.compose.regions import Pick, Picks
+from torchdata_ext.core.arrays import Array
 
 _NEAR = 1024  # Reading this many unwanted bytes costs less than another box.
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index import filters
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.kernels import chunks

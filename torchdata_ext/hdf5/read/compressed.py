@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.threads import run_all, threads_to_spare
 from torchdata_ext.hdf5.index import filters
 from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.index.layout import Layout
@@ -22,6 +21,7 @@ from torchdata_ext.hdf5.read.small_chunks import SMALL_CHUNK, decode_together
 from torchdata_ext.hdf5.read.through_h5py import chunk_through_h5py
 from torchdata_ext.hdf5.read.whole_chunks import Shelf, WholeChunkReader
 from torchdata_ext.kernels import chunks
+from torchdata_ext.system.threads import run_all, threads_to_spare
 
 # Smaller chunks decode faster than the GIL changes hands, so the quicker a codec is, the larger they have to be.
 _THREADED_CHUNK = dict.fromkeys((filters.GZIP, filters.LZF, filters.ZSTD), 32 * 1024)

@@ -5,9 +5,8 @@ import os
 
 import numpy as np
 
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks
+from torchdata_ext.compose.regions import Picks
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.layout import Layout, front_first

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks, taken
+from torchdata_ext.compose.regions import Picks, taken
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.chunk_index import ChunkIndex
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts

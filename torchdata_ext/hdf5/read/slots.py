@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels.slots import cached_rows
 
 Targets = Sequence[Array] | Array

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.layout import Layout

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.read.boxes import Boxes, split
 from torchdata_ext.hdf5.read.reader import flat_bytes

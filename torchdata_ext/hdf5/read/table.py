@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks, lengths_of
+from torchdata_ext.compose.regions import Picks, lengths_of
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.bands import CachedRows

@@ -7,9 +7,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.index.files import handle_limit
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.opening import reading

@@ -5,15 +5,14 @@ import operator
 
 import numpy as np
 
-from torchdata_ext.core.cache import Cache
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.index.stretches import Stretch, stretches_of
 from torchdata_ext.hdf5.read.direct import stretch_filler
 from torchdata_ext.hdf5.read.reader import Fill, as_bytes
 from torchdata_ext.hdf5.read.through_h5py import H5pyReader, Opened, values_at
+from torchdata_ext.system.cache import Cache
 
 
 class CompactReader(H5pyReader):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 
 Where = Callable[[int], str]
 """Names the dataset of the source, or with the element, of that number."""

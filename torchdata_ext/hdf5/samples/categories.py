@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing, short_repr
 from torchdata_ext.core.errors import DataError, Mismatch
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.codings import Categories, Missing
 from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.parts import Parts

@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.core.errors import DataError, Mismatch
-from torchdata_ext.core.indices import distinct
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.codings import Packing
 from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.parts import Parts

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from torchdata_ext.compose.regions import Pick, as_places, lengths_of
 from torchdata_ext.core.errors import Mismatch
-from torchdata_ext.core.regions import Pick, as_places, lengths_of
 from torchdata_ext.hdf5.column import Column, has_rows
 from torchdata_ext.hdf5.index.descriptions import Description, Dimension
 from torchdata_ext.hdf5.index.labels import Labels

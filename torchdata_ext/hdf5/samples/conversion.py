@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.dtypes import common_dtype, common_number
 from torchdata_ext.hdf5.index.layout import BYTES, Element
 from torchdata_ext.hdf5.samples.casting import Where, cast

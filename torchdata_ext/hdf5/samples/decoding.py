@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError, Mismatch
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.column import Column, as_dtype
 from torchdata_ext.hdf5.index.codings import Categories, Missing, Packing, Positions, Text
 from torchdata_ext.hdf5.index.layout import Element

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.compose.regions import Cut, Pick, Picks, as_places, cut_of, lengths_of, narrowed, taken
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Cut, Pick, Picks, as_places, cut_of, lengths_of, narrowed, taken
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.direct import ContiguousReader

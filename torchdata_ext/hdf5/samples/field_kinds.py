@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column, Identity
 from torchdata_ext.hdf5.index.scan import Index
 from torchdata_ext.hdf5.samples.dense import DenseField

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks
+from torchdata_ext.compose.regions import Picks
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.layout import Layout, kind_of
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.samples import values

@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 
+from torchdata_ext.compose.regions import Pick, Picks, as_places
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Pick, Picks, as_places
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.index.layout import BYTES
 from torchdata_ext.hdf5.index.parts import Parts

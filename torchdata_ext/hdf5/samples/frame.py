@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.batch_dataset import OnSample, ignore_position
-from torchdata_ext.core.blocks import Blocks
+from torchdata_ext.compose import fetch
+from torchdata_ext.compose.batch_dataset import OnSample, ignore_position
+from torchdata_ext.compose.blocks import Blocks
+from torchdata_ext.compose.indices import as_array, checked_indices, flat
+from torchdata_ext.compose.regions import Picks
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.indices import as_array, checked_indices, flat
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks
 from torchdata_ext.hdf5.column import Column, Identity, Window, as_patch, is_patch
 from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.scan import Index, joined_index

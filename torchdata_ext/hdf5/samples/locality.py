@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchdata_ext.core.blocks import Blocks
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import as_places
+from torchdata_ext.compose.blocks import Blocks
+from torchdata_ext.compose.regions import as_places
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.samples.dense import DenseField
 from torchdata_ext.hdf5.samples.flat import FlatField
 from torchdata_ext.hdf5.samples.patches import Patches

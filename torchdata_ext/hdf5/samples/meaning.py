@@ -15,7 +15,7 @@ Claims = dict[Hashable, Claim]
 
 
 class KeyMeaning(NamedTuple):
-    """This is the `core.agreement.Meaning` of a key of HDF5 files."""
+    """This is the `compose.agreement.Meaning` of a key of HDF5 files."""
 
     name: str
     claims: Claims

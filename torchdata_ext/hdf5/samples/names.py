@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.index.scan import Index
 from torchdata_ext.hdf5.samples.dense import DenseField
 from torchdata_ext.hdf5.samples.fields import Field

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Pick, as_places
+from torchdata_ext.compose.regions import Pick, as_places
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.samples import values

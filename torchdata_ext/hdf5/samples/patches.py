@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.samples.dense import DenseField
 from torchdata_ext.hdf5.samples.fields import Field
 from torchdata_ext.hdf5.samples.selection import Selection, Steps

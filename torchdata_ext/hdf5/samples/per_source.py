@@ -7,9 +7,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from torchdata_ext.compose.regions import Picks, as_places, lengths_of, taken
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Picks, as_places, lengths_of, taken
 from torchdata_ext.hdf5.column import Column, as_dtype
 from torchdata_ext.hdf5.index.layout import Element
 from torchdata_ext.hdf5.index.parts import Parts

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.samples.fields import Field
 from torchdata_ext.hdf5.samples.selection import Selection
 from torchdata_ext.kernels import extension

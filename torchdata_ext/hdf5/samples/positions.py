@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Pick, Picks
+from torchdata_ext.compose.regions import Pick, Picks
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column, as_dtype
 from torchdata_ext.hdf5.index.codings import Positions
 from torchdata_ext.hdf5.index.layout import Element

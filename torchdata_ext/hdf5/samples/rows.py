@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.regions import Pick, Picks, as_places, narrowed
+from torchdata_ext.compose.regions import Pick, Picks, as_places, narrowed
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column, as_patch
 from torchdata_ext.hdf5.read.table import Table
 from torchdata_ext.hdf5.samples import values

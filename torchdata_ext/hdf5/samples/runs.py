@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.scan import Index
 from torchdata_ext.hdf5.samples import values
 from torchdata_ext.hdf5.samples.fields import Field, ReadRun

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
-from torchdata_ext.core.memory import Array
 from torchdata_ext.hdf5.samples.fields import Field
 from torchdata_ext.hdf5.samples.rows import Series
 

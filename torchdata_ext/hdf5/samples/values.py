@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.layout import kind_of
 
 Rows = Array | list[Array]

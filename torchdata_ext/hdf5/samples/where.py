@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.index.codings import Categories, coding_of
 from torchdata_ext.hdf5.index.elsewhere import other_files

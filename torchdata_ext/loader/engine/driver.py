@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.exceptions import add_note

@@ -11,7 +11,6 @@ from collections import deque
 from typing import Any
 
 from torchdata_ext import loader
-from torchdata_ext.core import memfd
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
@@ -36,6 +35,7 @@ from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.transport.slabs import SlabReader
 from torchdata_ext.loader.worker import main, signals
 from torchdata_ext.loader.worker.open_files import InheritedFiles
+from torchdata_ext.system import memfd
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.memory import Array, Recycler
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.handle import WorkerProcess
 from torchdata_ext.loader.transport.records import Job, Order, Outcome, Snapshot, Start
 from torchdata_ext.loader.worker.runner import Runner
+from torchdata_ext.system.memory import Recycler
 
 
 class Event(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torchdata_ext.core.batches import NO_SAMPLE
+from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.loader.transport.records import Order, Outcome, Snapshot, Status
 
 ATTEMPTS = 3

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from torchdata_ext.core.threads import usable_cores
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.books import books_of, settings_of
@@ -26,6 +25,7 @@ from torchdata_ext.loader.order.samplers import Samplers
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.transport.records import Job, Loads, Order, Snapshot, Start, Status
 from torchdata_ext.loader.user_state import decode_streams
+from torchdata_ext.system.threads import usable_cores
 
 _IMPORT_SECONDS = 60.0  # What a worker that isn't forked may take to start.
 

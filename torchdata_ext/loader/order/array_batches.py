@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader import random_state
 
 

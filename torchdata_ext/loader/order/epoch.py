@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from torchdata_ext.core import plans
+from torchdata_ext.batching import plans
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.records import EpochCall
 from torchdata_ext.loader.user_state import attribute

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.core.plans import PlannedSampler, epoch_of
-from torchdata_ext.core.tree import map_leaves
+from torchdata_ext.batching.plans import PlannedSampler, epoch_of
+from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.order.array_batches import ArrayBatches, as_array_batches
 from torchdata_ext.loader.order.samplers import (

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from torchdata_ext.core.plans import PlannedSampler, is_sharded, rank_count_and_seed, usual_batch_size
-from torchdata_ext.core.ranks import rank_and_world_size, replica_and_count
+from torchdata_ext.batching.plans import PlannedSampler, is_sharded, rank_count_and_seed, usual_batch_size
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.random_state import Streams
 from torchdata_ext.loader.user_state import attribute, is_stateful
+from torchdata_ext.system.ranks import rank_and_world_size, replica_and_count
 
 _STOCK = (
     data.BatchSampler,

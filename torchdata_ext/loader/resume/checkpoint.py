@@ -6,9 +6,8 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchdata_ext.core.batches import reader_for
-from torchdata_ext.core.plans import PlannedSampler, lend_seed, seed_to_lend
-from torchdata_ext.core.ranks import rank_and_world_size
+from torchdata_ext.batching.plans import PlannedSampler, lend_seed, seed_to_lend
+from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.driver import Engine, Position
@@ -29,6 +28,7 @@ from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import Loads, Snapshot, Start, UserState
 from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.loader.worker.generators import PrivateGenerators
+from torchdata_ext.system.ranks import rank_and_world_size
 
 
 @dataclass

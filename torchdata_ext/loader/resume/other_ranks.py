@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchdata_ext.core.plans import PlannedSampler
+from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.driver import Position
 from torchdata_ext.loader.order.feed import Bookmark

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.fetch import SMALL
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose.fetch import SMALL
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport import flat
 from torchdata_ext.loader.transport.reducers import Reducers
 

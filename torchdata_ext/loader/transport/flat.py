@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core.fetch import SMALL
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose.fetch import SMALL
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport.reducers import Unsent
 
 BATCH, INDICES = b"BI"

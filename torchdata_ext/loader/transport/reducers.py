@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch.multiprocessing import reductions
 
-from torchdata_ext.core.fetch import NUMPY_DTYPES, dressed, is_ordinary
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compose.fetch import NUMPY_DTYPES, dressed, is_ordinary
+from torchdata_ext.core.arrays import Array
 
 Rule = Callable[[Any], Any]
 

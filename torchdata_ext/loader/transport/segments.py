@@ -14,8 +14,8 @@ from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from typing import Protocol
 
-from torchdata_ext.core import memfd
-from torchdata_ext.core.memory import Mapping
+from torchdata_ext.system import memfd
+from torchdata_ext.system.memory import Mapping
 
 _WINDOWS = sys.platform == "win32"
 

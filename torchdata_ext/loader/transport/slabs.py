@@ -14,8 +14,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchdata_ext.core.memory import ALIGNMENT, Array, Mapping, View, address_of, aligned_bytes, round_up
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport.segments import Segments
+from torchdata_ext.system.memory import ALIGNMENT, Mapping, View, address_of, aligned_bytes, round_up
 
 Place = tuple[int, int, int]
 """Slab, offset and size."""

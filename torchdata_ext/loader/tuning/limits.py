@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from torchdata_ext.core import machine, plans
+from torchdata_ext.batching import plans
 from torchdata_ext.loader.settings import Settings
+from torchdata_ext.system import machine
 
 _MOST_WAITING = 32  # Workers for a dataset that mostly waits, on however few cores.
 _DESCRIPTORS = 16  # That we allow for each worker. It takes six, and the rest are the user's.

@@ -5,7 +5,6 @@ import math
 import time
 from dataclasses import replace
 
-from torchdata_ext.core import machine
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.engine.resizing import ResizingEngine
@@ -16,6 +15,7 @@ from torchdata_ext.loader.transport.records import Job
 from torchdata_ext.loader.tuning import limits, policy
 from torchdata_ext.loader.tuning.policy import Limits, Plan, Reading
 from torchdata_ext.loader.user_state import Pace
+from torchdata_ext.system import machine
 
 log = logging.getLogger("torchdata_ext.loader")
 

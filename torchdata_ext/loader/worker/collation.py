@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchdata_ext.core.fetch import SMALL
+from torchdata_ext.compose.fetch import SMALL
 from torchdata_ext.loader.transport.reducers import CODES, Unsent
 
 _NUMBERS = {int: ("q", CODES[torch.int64]), float: ("d", CODES[torch.float64])}

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CoroutineType
 from typing import Any
 
-from torchdata_ext.core import torch_private
-from torchdata_ext.core.batch_dataset import has_own_getitems
-from torchdata_ext.core.batches import NO_SAMPLE, BatchReader, reader_for
-from torchdata_ext.core.reused_buffers import BufferWatch
+from torchdata_ext.compat import torch_private
+from torchdata_ext.compose.batch_dataset import has_own_getitems
+from torchdata_ext.compose.batches import NO_SAMPLE, BatchReader, reader_for
+from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.transport.records import Job, Notice, count_of
 from torchdata_ext.loader.worker.collation import quick_collate

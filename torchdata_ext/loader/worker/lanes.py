@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from torchdata_ext.core import fetch
-from torchdata_ext.core.memory import aligned_bytes
+from torchdata_ext.compose import fetch
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_LANE, MAX_LANES, Breadcrumb
+from torchdata_ext.system.memory import aligned_bytes
 
 
 class Loading:

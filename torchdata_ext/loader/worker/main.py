@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch, torch_private
-from torchdata_ext.core.batches import NO_SAMPLE
-from torchdata_ext.core.memory import Array, libc
+from torchdata_ext.compat import torch_private
+from torchdata_ext.compose import fetch
+from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
@@ -47,6 +48,7 @@ from torchdata_ext.loader.transport.slabs import Handover, SlabWriter
 from torchdata_ext.loader.worker import signals, slab_collation
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
+from torchdata_ext.system.memory import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _IDLE, _SEND = Phase.IDLE.value, Phase.SEND.value

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from torchdata_ext.core.batches import NO_SAMPLE, reader_for
+from torchdata_ext.compose.batches import NO_SAMPLE, reader_for
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
 from torchdata_ext.loader import random_state

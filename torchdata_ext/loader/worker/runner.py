@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from torchdata_ext.core import traffic
-from torchdata_ext.core.batches import NO_SAMPLE
+from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.diagnostics.exceptions import describe_error, format_error
@@ -18,6 +17,7 @@ from torchdata_ext.loader.worker.open_files import PositionWatch
 from torchdata_ext.loader.worker.progress import MapProgress
 from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
+from torchdata_ext.storage import traffic
 
 
 class Runner:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.core import fetch, torch_private
-from torchdata_ext.core.memory import Array
+from torchdata_ext.compat import torch_private
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
 
 _EARLY = 16 * 1024  # Leaves this big are copied as soon as they are made.
 

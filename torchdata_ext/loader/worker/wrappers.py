@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from torchdata_ext.core.batch_dataset import has_own_getitems
+from torchdata_ext.compose.batch_dataset import has_own_getitems
 
 
 def is_stock_subset(dataset: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.manifests import values
 from torchdata_ext.speech.manifests.lines import LineError, bad_line
 from torchdata_ext.speech.manifests.records import Records, names_audio, normalised

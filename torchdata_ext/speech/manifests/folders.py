@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.paths import natural_key
 from torchdata_ext.speech.containers import TAR_NAMES
 from torchdata_ext.speech.manifests import nemo, splits
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
 from torchdata_ext.speech.manifests.lhotse_cuts import SHAR_CUTS
 from torchdata_ext.speech.manifests.records import AUDIO, stem
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.filenames import natural_key
 
 _RECORDINGS = (".seqbin", *AUDIO)
 _SHARDS = (*TAR_NAMES, ".parquet")
@@ -45,13 +45,13 @@ def has_fixed_name(manifest: str) -> bool:
 
 def contents(folder: str, formats: Formats, note: Callable[[str, str], None]) -> Contents:
     """Find a folder's manifests and audio, at any depth. `note` is told of files that are neither."""
-    top = anywhere.absolute(folder)
-    beside = anywhere.matching(top, "*")
+    top = paths.absolute(folder)
+    beside = paths.matching(top, "*")
     # Such manifests settle it, which saves a walk over millions of clips.
-    if manifests := _named_manifests(top, beside, formats, anywhere.is_file):
+    if manifests := _named_manifests(top, beside, formats, paths.is_file):
         return Contents(manifests, [])
     try:
-        files = anywhere.find_files(folder, bool, "audio", deep=True)
+        files = paths.find_files(folder, bool, "audio", deep=True)
     except FileNotFoundError:
         files = []
     manifests, rest = _manifests_below(files, formats)
@@ -117,7 +117,7 @@ def _named_manifests(folder: str, files: Sequence[str], formats: Formats, exists
     names = list(map(os.path.basename, files))
     tars = [name for name in names if name.endswith(".tar")]
     if any(name.startswith("recording.") for name in tars) and any(map(SHAR_CUTS.fullmatch, names)):
-        return [anywhere.join(folder, name) for name in sorted(filter(SHAR_CUTS.fullmatch, names), key=natural_key)]
+        return [paths.join(folder, name) for name in sorted(filter(SHAR_CUTS.fullmatch, names), key=natural_key)]
     if tars and nemo.TARRED_MANIFEST in names:
         return [nemo.latest_manifest(folder)]
     candidates = _candidates(files)
@@ -126,7 +126,7 @@ def _named_manifests(folder: str, files: Sequence[str], formats: Formats, exists
     named = _manifests_among(named, lambda path: formats.is_manifest(path) or formats.names_recordings(path))
     if named:
         return named + _manifests_among((path for path in candidates if path not in named), formats.is_manifest)
-    return [path for name in _FIXED_NAMES if exists(path := anywhere.join(folder, name))][:1]
+    return [path for name in _FIXED_NAMES if exists(path := paths.join(folder, name))][:1]
 
 
 def _manifests_below(files: Sequence[str], formats: Formats) -> tuple[list[str], list[str]]:

@@ -19,7 +19,7 @@ from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.table_manifest import table_records
 from torchdata_ext.speech.manifests.tar_shards import tar_records
 from torchdata_ext.speech.manifests.values import cells
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import is_url
 
 _UNREAD = {
@@ -40,10 +40,10 @@ _RECORDING = re.compile(
 
 def _head(path: str) -> bytes:
     """Return a file's first bytes, or none for a pipe, which can be read only once."""
-    facts.will_read(path)
-    if not anywhere.is_file(path):
+    dependencies.will_read(path)
+    if not paths.is_file(path):
         return b""
-    with anywhere.open_binary(path) as file:
+    with paths.open_binary(path) as file:
         return file.read(12)
 
 
@@ -71,7 +71,7 @@ class Formats:
         folder, name = os.path.split(path)
         if name.endswith(".scp"):
             return kaldi_records(path)
-        if name == "segments" and facts.isfile(scp := anywhere.join(folder, "wav.scp")):
+        if name == "segments" and dependencies.isfile(scp := paths.join(folder, "wav.scp")):
             return kaldi_records(scp)
         head = _head(path)
         if head.startswith(b"PAR1") and not head[4:5].isalnum():
@@ -127,7 +127,7 @@ class Formats:
 
     def names_recordings(self, path: str) -> bool:
         """Return whether a file's beginning has the name of a recording, whether or not it parses."""
-        with anywhere.open_binary(path) as file:
+        with paths.open_binary(path) as file:
             return _AUDIO_NAME.search(file.read(1 << 16)) is not None
 
     def listed_audio(self, path: str) -> Iterator[str]:

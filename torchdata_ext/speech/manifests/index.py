@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.containers import Container, Folder, open_seqbin
 from torchdata_ext.speech.manifests.records import Block, stem
 from torchdata_ext.storage.sharing import SharesArrays, shared

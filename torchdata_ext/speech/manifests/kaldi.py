@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torchdata_ext.speech.manifests.commands import decoding
 from torchdata_ext.speech.manifests.lines import bad_line, pairs
 from torchdata_ext.speech.manifests.records import Record, Records, runs
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 
 _BY_UTTERANCE = {"text": "text", "utt2dur": "duration", "utt2spk": "speaker"}
 
@@ -23,10 +23,10 @@ def kaldi_records(scp: str) -> tuple[str, Iterator[Records]]:
     """Return the path of the file that lists the utterances, which is `segments` or else `scp`, and their records."""
     folder = os.path.dirname(scp)
     recordings = _table(scp)
-    paths = {column: anywhere.join(folder, name) for name, column in _BY_UTTERANCE.items()}
-    tables = {column: _table(path) for column, path in paths.items() if facts.isfile(path)}
-    segments = anywhere.join(folder, "segments")
-    listing = segments if facts.isfile(segments) else scp
+    files = {column: paths.join(folder, name) for name, column in _BY_UTTERANCE.items()}
+    tables = {column: _table(path) for column, path in files.items() if dependencies.isfile(path)}
+    segments = paths.join(folder, "segments")
+    listing = segments if dependencies.isfile(segments) else scp
     if listing is segments:  # A refusal should name the line that has the command.
         for number, _, path in pairs(scp):
             if path.endswith("|"):

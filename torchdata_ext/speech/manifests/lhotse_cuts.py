@@ -11,7 +11,7 @@ from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.json_manifest import json_records
 from torchdata_ext.speech.manifests.lines import bad_line, read_text
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, Record, Records, member
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 
 SHAR_CUTS = re.compile(r"cuts(\.[0-9]+)?\.jsonl(\.gz)?")
 _ROLES = ALREADY_CUT | {"audio": "audio_filepath", "offset": "offset", "channel": "channel", "rate": "decoded_rate"}
@@ -55,7 +55,7 @@ class Cuts:
     def _read_side_fields(self) -> dict[str, Record]:
         """Return, by cut, the fields that a Shar folder keeps in JSON files of their own."""
         fields: dict[str, Record] = {}
-        paths = facts.matches(self._folder, f"*{self._shard}.jsonl*")
+        paths = dependencies.matches(self._folder, f"*{self._shard}.jsonl*")
         if not paths:  # A listing would have the cuts themselves.
             self._notes["unlisted"] = (
                 f"The folder of {self._path} can't be listed, so any fields that Shar keeps in JSON files of their own "
@@ -160,8 +160,8 @@ class Cuts:
 
     def _in_shar(self, cut_id: str, field: str) -> str:
         if field not in self._members:
-            path = anywhere.join(self._folder, f"{field}{self._shard}.tar")
-            if self._shard is None or not facts.isfile(path):
+            path = paths.join(self._folder, f"{field}{self._shard}.tar")
+            if self._shard is None or not dependencies.isfile(path):
                 remedy = "Keep each cuts.N.jsonl.gz under that name, beside its recording.N.tar."
                 where = "an archive of a Shar folder" if self._shard is None else f"{path}, which is missing"
                 raise _Refused(f"has its audio in {where}", remedy)

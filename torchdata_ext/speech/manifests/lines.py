@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import scrubbed
 
 _BLOCK = 1 << 18
@@ -57,9 +57,9 @@ def bad_line(path: str, number: int | str, problem: object, remedy: str = "Corre
 
 def line_limit(path: str) -> int:
     """Return how long a file's lines may be. That is less only where a small file would expand to a long line."""
-    if not anywhere.is_file(path):
+    if not paths.is_file(path):
         return _LONGEST_LINE
-    return min(max(_LINE_RATIO * anywhere.size_of(path), MAX_LINE), _LONGEST_LINE)
+    return min(max(_LINE_RATIO * paths.size_of(path), MAX_LINE), _LONGEST_LINE)
 
 
 def too_long(path: str, number: int | str, limit: int | None = None) -> LineError:
@@ -75,8 +75,8 @@ def check_blanks(path: str, number: int, blank: int) -> None:
 
 def _check_expansion(path: str) -> None:
     """Measure a gzip file without parsing it, and raise if it expands past the limits."""
-    allowed, size, lines, objects = MAX_RATIO * anywhere.size_of(path), 0, 0, 0
-    with anywhere.open_binary(path) as raw, gzip.open(raw) as file:
+    allowed, size, lines, objects = MAX_RATIO * paths.size_of(path), 0, 0, 0
+    with paths.open_binary(path) as raw, gzip.open(raw) as file:
         while data := file.read(1 << 20):
             size, lines, objects = size + len(data), lines + data.count(b"\n"), objects + data.count(b"{")
             if size > allowed and (size > MAX_EXPANDED or max(lines, objects) > MAX_EXPANDED_LINES):
@@ -88,9 +88,9 @@ def _check_expansion(path: str) -> None:
 
 def read_text(path: str) -> Iterator[Text]:
     """Yield a text file in pieces, and raise a `DataError` if it isn't text, is damaged or expands too far."""
-    facts.will_read(path)
+    dependencies.will_read(path)
     number, limit = 1, line_limit(path)
-    with anywhere.open_binary(path) as raw:
+    with paths.open_binary(path) as raw:
         try:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             unmeasured = stream is not raw and raw.seekable()

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, progress
-from torchdata_ext.core.memory import Array
-from torchdata_ext.core.paths import PathLike
 from torchdata_ext.speech.containers import Archive, Container, Folder, open_seqbin
 from torchdata_ext.speech.manifests.index import NOWHERE, Index
 from torchdata_ext.speech.manifests.lines import bad_line, place_of
 from torchdata_ext.speech.manifests.paths import resolved
 from torchdata_ext.speech.manifests.records import Block, Member, stem
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.remote.urls import is_url
 
 _ENTRY = re.compile(r"(.*\.seqbin)_([0-9]{1,9})", re.DOTALL | re.IGNORECASE)
@@ -38,7 +38,7 @@ _WITNESSES = 32  # Paths of a manifest that are looked for, to choose its base.
 def bases_of(manifest: str, root: PathLike | None, corpus: str | None = None) -> list[str]:
     """Return the folders at which a manifest's relative paths may start, best first. It may lie within a `corpus`."""
     if root is not None:
-        return [anywhere.absolute(anywhere.name_of(root))]
+        return [paths.absolute(paths.name_of(root))]
     if is_url(manifest):
         bases = [posixpath.dirname(manifest), corpus]
     else:
@@ -87,7 +87,7 @@ class Locator:
         elif ("_" in joined and ".seqbin_" in joined.lower()) or (":" in joined and "\ntar:" in joined):
             self._add_entries(block)
         elif ":" in joined and "://" in joined:
-            anywhere.look_up(block.paths)
+            paths.look_up(block.paths)
             self._add_each(block)
         elif joined.count("\n/") in (0, len(block.paths)):
             self._add_loose(block)
@@ -102,9 +102,9 @@ class Locator:
             path = path[4:].partition("#")[0]
         elif match := _ENTRY.fullmatch(path):
             path = match[1]
-        if anywhere.is_absolute(path):
+        if paths.is_absolute(path):
             return False
-        return any(facts.isfile(anywhere.join(base, inner) + path + suffix) for inner, suffix in self._guesses)
+        return any(dependencies.isfile(paths.join(base, inner) + path + suffix) for inner, suffix in self._guesses)
 
     def _add_entries(self, block: Block) -> None:
         # Not a list of tuples, which would keep the garbage collector busy.
@@ -116,7 +116,7 @@ class Locator:
         new = [head for head in dict.fromkeys(heads) if head not in self._seqbins]
         if not all(head.lower().endswith(".seqbin") for head in new):
             return self._add_each(block)
-        anywhere.look_up(anywhere.join(self._bases.folders[0], head) for head in new)
+        paths.look_up(paths.join(self._bases.folders[0], head) for head in new)
         for head in new:
             self._seqbin(head, block.numbers[heads.index(head)])
         places = np.fromiter(map(self._seqbins.__getitem__, heads), np.int64, len(heads))
@@ -167,11 +167,11 @@ class Locator:
 
     def _find(self, name: str, line: int | str, guesses: Sequence[tuple[str, str]] = _GUESSES[:1]) -> Folder:
         """Return the folder, and the missing extension if any, with which `name` is a file that exists."""
-        absolute = anywhere.is_absolute(name)
+        absolute = paths.is_absolute(name)
         for inner, suffix in guesses:
             for base in self._bases.folders:
-                folder = Folder("" if absolute else anywhere.join(base, inner), suffix)
-                if facts.isfile(folder.prefix + name + suffix):
+                folder = Folder("" if absolute else paths.join(base, inner), suffix)
+                if dependencies.isfile(folder.prefix + name + suffix):
                     if not absolute:
                         self._bases.folders = [base]
                     return folder
@@ -182,7 +182,7 @@ class Locator:
         for pattern, problem in _NO_FILES.items():
             if re.search(pattern, name):
                 return problem
-        if anywhere.is_absolute(name):
+        if paths.is_absolute(name):
             return "no such file" + f"; {self._remedy}" * bool(self._remedy)
         problem = f"no such file in {' or '.join(self._bases.folders)}"
         if "\\" in name and os.sep == "/":
@@ -204,7 +204,7 @@ class Locator:
         for (folder, inner), count in self._folders.items():
             if folder == wanted and count >= _LISTED_FROM and not is_url(folder.prefix):
                 with contextlib.suppress(OSError, ValueError):
-                    facts.will_read(folder.prefix + inner)
+                    dependencies.will_read(folder.prefix + inner)
                     names = os.listdir(folder.prefix + inner)
                     if folder.suffix:
                         names = [name.removesuffix(folder.suffix) for name in names if name.endswith(folder.suffix)]
@@ -218,13 +218,13 @@ class Locator:
         for known in there.values():
             known.sort()
         remote = (range(one[0], one[0] + len(one[4])) for one in self._unchecked if is_url(one[2].prefix))
-        anywhere.look_up(map(index.path, itertools.chain.from_iterable(remote)))
+        paths.look_up(map(index.path, itertools.chain.from_iterable(remote)))
         for first, common, folder, lines, hashes in progress(self._unchecked, "Finding files", "block"):
             known = there[folder]
             missing = known.take(known.searchsorted(hashes), mode="clip") != hashes if len(known) else hashes != -1
             for position in np.flatnonzero(missing).tolist():
                 row = first + position
-                if not facts.isfile(path := index.path(row)):
+                if not dependencies.isfile(path := index.path(row)):
                     name = path[len(folder.prefix) : len(path) - len(folder.suffix)]
                     with contextlib.suppress(*[FileNotFoundError] * missing_ok):
                         found = self._find(name, lines[position], self._guesses)

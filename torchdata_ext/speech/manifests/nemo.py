@@ -9,7 +9,7 @@ from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import Record, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.transcripts import TextFile
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 
 TARRED_MANIFEST = "tarred_audio_manifest.json"
 SHARDED_MANIFESTS = "sharded_manifests"
@@ -22,8 +22,8 @@ _LATER_SEGMENT = re.compile(r"-sub[0-9]+$")
 def latest_manifest(folder: str) -> str:
     """Return the manifest of a whole tarred set. NeMo writes a new version of it each time that it adds shards."""
     pattern = re.compile(rf"{stem(TARRED_MANIFEST)}(?:_version_([0-9]+))?\.json")
-    found = (pattern.fullmatch(os.path.basename(path)) for path in anywhere.matching(folder, "tarred_*"))
-    return anywhere.join(folder, max(filter(None, found), key=lambda match: int(match[1] or 0))[0])
+    found = (pattern.fullmatch(os.path.basename(path)) for path in paths.matching(folder, "tarred_*"))
+    return paths.join(folder, max(filter(None, found), key=lambda match: int(match[1] or 0))[0])
 
 
 class Nemo:
@@ -60,8 +60,8 @@ class Nemo:
 
     def _shard(self, number: str) -> tuple[Archive, dict[str, int]] | None:
         if number not in self._shards:
-            paths = (anywhere.join(folder, f"audio_{number}.tar") for folder in self._tar_folders)
-            archive = self._open_tar(path) if (path := next(filter(facts.isfile, paths), None)) else None
+            paths = (paths.join(folder, f"audio_{number}.tar") for folder in self._tar_folders)
+            archive = self._open_tar(path) if (path := next(filter(dependencies.isfile, paths), None)) else None
             # NeMo goes by the stem, since it may have stored the audio in another format.
             self._shards[number] = archive and (archive, {stem(name): k for k, name in enumerate(archive.names, 1)})
             if archive is None:

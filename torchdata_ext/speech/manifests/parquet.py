@@ -13,7 +13,7 @@ from torchdata_ext.speech.containers import Container, scratch_file
 from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, Record, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 from torchdata_ext.storage.local import Stamp
 
 _AUDIO_ROWS, _ROWS = 32, 1024
@@ -92,7 +92,7 @@ def parquet_records(path: str, roles: Roles, scratch: str) -> Iterator[Records]:
         raise DataError(f"{path} is a parquet file, which needs pyarrow. {remedy}") from None
     try:
         with (
-            anywhere.open_binary(path) as raw,
+            paths.open_binary(path) as raw,
             pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file,
         ):
             yield from _rows(file, path, roles, scratch)

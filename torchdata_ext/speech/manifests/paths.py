@@ -10,7 +10,7 @@ from torchdata_ext.speech.containers import Container
 from torchdata_ext.speech.manifests.commands import decoding, is_command
 from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import Block, Member, member
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import is_url
 
 # SpeechBrain replaces any such name with what the recipe gives for it.
@@ -41,8 +41,8 @@ def _without_secrets(path: str) -> str:
         return path
     if path.startswith("tar:") and is_url(path[4:]):
         archive, mark, name = path[4:].partition("#")
-        return f"tar:{anywhere.name_of(archive)}{mark}{name}"
-    return anywhere.name_of(path) if is_url(path) else path
+        return f"tar:{paths.name_of(archive)}{mark}{name}"
+    return paths.name_of(path) if is_url(path) else path
 
 
 def _expanded(path: str) -> str:
@@ -97,7 +97,7 @@ def _without_slices(manifest: str, block: Block, find: Callable[[str, int | str]
 
 
 def _zip_container(manifest: str, block: Block, path: str, slices: list[tuple[int, int, int]]) -> Container:
-    stamp, (positions, starts, stops) = facts.stamp(path), np.array(slices).T
+    stamp, (positions, starts, stops) = dependencies.stamp(path), np.array(slices).T
     if (beyond := np.flatnonzero(stops > stamp.size)).size:
         problem = f"its audio ends at byte {stops[beyond[0]]:,} of {path}, which has {stamp.size:,}"
         raise bad_line(manifest, block.numbers[positions[beyond[0]]], problem, "Copy the archive again.")

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.containers import Container
 from torchdata_ext.storage.remote.urls import parted
 

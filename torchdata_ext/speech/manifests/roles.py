@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing, short_repr
-from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.manifests import bounds, values
 from torchdata_ext.speech.manifests.fields import Fields, all_fields
 from torchdata_ext.speech.manifests.lines import LineError, bad_line

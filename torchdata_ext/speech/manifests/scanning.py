@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.paths import PathLike, natural_key
 from torchdata_ext.speech.manifests import folders, splits
 from torchdata_ext.speech.manifests.formats import Formats
 from torchdata_ext.speech.manifests.records import AUDIO, THROUGH_PYAV
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.filenames import PathLike, natural_key
 
 _TOGETHER = 1000  # Names of a range that are looked up at once. A mistyped range may be endless.
 _RANGE = re.compile(r"(?:\{|_OP_)([0-9]{1,9})\.\.([0-9]{1,9})(?:\}|_CL_)")  # WebDataset's spelling, and NeMo's.
@@ -42,14 +42,14 @@ class Scanner:
 
     def files_of(self, entry: PathLike) -> Iterator[str]:
         """Yield the files that one source stands for."""
-        path = anywhere.name_of(entry)
-        if anywhere.is_folder(path):
+        path = paths.name_of(entry)
+        if paths.is_folder(path):
             yield from self._of_folder(path)
-        elif (match := _RANGE.search(path)) and int(match[1]) <= int(match[2]) and not anywhere.exists(path):
+        elif (match := _RANGE.search(path)) and int(match[1]) <= int(match[2]) and not paths.exists(path):
             for first in range(int(match[1]), int(match[2]) + 1, _TOGETHER):
                 numbers = range(first, min(first + _TOGETHER, int(match[2]) + 1))
                 names = [path[: match.start()] + str(k).zfill(len(match[1])) + path[match.end() :] for k in numbers]
-                anywhere.look_up(name for name in names if not _RANGE.search(name))
+                paths.look_up(name for name in names if not _RANGE.search(name))
                 for name in names:
                     yield from self.files_of(name)
         else:
@@ -58,14 +58,14 @@ class Scanner:
     def _of_pattern(self, pattern: str) -> list[str]:
         """Return the file of this path, or the files that match, or else those of the folders that match."""
         try:
-            files = anywhere.find_files(pattern, bool, "audio")
+            files = paths.find_files(pattern, bool, "audio")
         except FileNotFoundError:
             if not (glob.has_magic(pattern) and (matching := _matching_folders(pattern))):
                 raise
             return [path for folder in matching for path in self._of_folder(folder)]
         if not self._wanted:
             return files
-        top = os.path.dirname(anywhere.absolute(re.split(r"[*?\[]", pattern)[0]))
+        top = os.path.dirname(paths.absolute(re.split(r"[*?\[]", pattern)[0]))
         names = _split_names(top, files)
         if len(files) == 1 and not splits.purpose(names[0]) and not files[0].lower().endswith(AUDIO):
             return [_found(files[0], None, self._wanted)]
@@ -73,7 +73,7 @@ class Scanner:
         return [path for path, name in zip(files, names, strict=True) if name in chosen]
 
     def _of_folder(self, folder: str) -> list[str]:
-        top = anywhere.absolute(folder).rstrip("/")
+        top = paths.absolute(folder).rstrip("/")
         manifests, audio = folders.contents(folder, self._formats, self._note)
         manifest_names, audio_names = _split_names(top, manifests), _split_names(top, audio)
         names = {*manifest_names, *audio_names}
@@ -137,7 +137,7 @@ def _check_pyav(folder: str, audio: Sequence[str]) -> None:
 
 
 def _matching_folders(pattern: str) -> list[str]:
-    above, name = os.path.split(anywhere.absolute(pattern).rstrip("/"))
-    parents = _matching_folders(above) if glob.has_magic(above) and not anywhere.is_folder(above) else [above]
-    found = [path for parent in parents for path in anywhere.matching(parent, name)]
-    return sorted(filter(anywhere.is_folder, found), key=natural_key)
+    above, name = os.path.split(paths.absolute(pattern).rstrip("/"))
+    parents = _matching_folders(above) if glob.has_magic(above) and not paths.is_folder(above) else [above]
+    found = [path for parent in parents for path in paths.matching(parent, name)]
+    return sorted(filter(paths.is_folder, found), key=natural_key)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.paths import PathLike
 from torchdata_ext.speech.manifests import transcripts
 from torchdata_ext.speech.manifests.across_lines import AcrossLines
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
@@ -20,6 +19,7 @@ from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.scanning import FoundManifest, Scanner
 from torchdata_ext.speech.manifests.splits import SplitByLine
+from torchdata_ext.storage.filenames import PathLike
 
 Source = PathLike | Iterable[PathLike | Mapping[str, Any]]
 Unit = str | list[str] | Iterator[Any]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.memory import Array
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.containers import Container, Folder
 from torchdata_ext.speech.manifests.index import Index
 from torchdata_ext.storage.local import Stamp

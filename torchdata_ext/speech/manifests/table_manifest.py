@@ -12,7 +12,7 @@ from torchdata_ext.speech.manifests.lines import LineError, Lines, bad_line, rea
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, Records, names_audio
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.table_rows import Table, csv_cells, unwrapped
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 
 _DELIMITERS = "\t,;|"
 _TITLE_LINES = 20
@@ -84,7 +84,7 @@ def _count_titles(texts: list[str]) -> int:
 
 def _unknown(path: str, first: Lines) -> LineError:
     text, number = first.texts[0].strip(), first.numbers[0]
-    if "," not in text and anywhere.is_file(anywhere.join(os.path.dirname(path), "wav.scp")):
+    if "," not in text and paths.is_file(paths.join(os.path.dirname(path), "wav.scp")):
         return bad_line(path, number, "this is one of Kaldi's tables", "Give its folder.")
     if re.fullmatch(r"\S+\.tar(\.gz)?", text):
         return bad_line(path, number, "this is a list of archives", "Give those as a list or a glob, or their folder.")
@@ -125,12 +125,12 @@ def _fairseq(path: str, root: str, lines: Iterator[Lines]) -> Iterator[Records]:
     """Parse fairseq's lines: paths under `root` with their lengths in samples. A `.wrd` file may have the texts."""
     words = os.path.splitext(path)[0] + ".wrd"
     texts = None
-    if facts.isfile(words):
+    if dependencies.isfile(words):
         texts = {number: text.strip() for block in read_lines(words) for number, text in zip(*block, strict=True)}
-    folder = root if facts.isdir(root) else ""  # The corpus may have moved.
+    folder = root if dependencies.isdir(root) else ""  # The corpus may have moved.
     count = 0
     for some in Table(path, ["path", "samples"], "\t", 0, ()).records(lines):
-        records = [{**record, "path": anywhere.join(folder, record["path"])} for record in some.records]
+        records = [{**record, "path": paths.join(folder, record["path"])} for record in some.records]
         if texts is not None:
             records = [{**record, "text": texts.get(count + k, "")} for k, record in enumerate(records, 1)]
         count += len(records) + len(some.unparsed)

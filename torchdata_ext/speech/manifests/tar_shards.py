@@ -17,7 +17,7 @@ from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.lines import MAX_LINE, bad_line, too_long
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, AUDIO, Record, Records, member, runs, stem
 from torchdata_ext.speech.manifests.transcripts import SUFFIXES, transcript_in
-from torchdata_ext.storage import anywhere
+from torchdata_ext.storage import paths
 
 _TEXT = ("txt", "text", "transcript", "lab", "cls")
 _MANIFESTS = (".csv", ".tsv", ".jsonl", ".scp")
@@ -81,7 +81,7 @@ class _Shard:
         container, kinds = archive.container, (*_TEXT, "json")
         spans = zip(archive.names, container.starts.tolist(), container.stops.tolist(), strict=True)
         small = ((a, b - a) for name, a, b in spans if b - a <= MAX_LINE and name.rpartition(".")[2].lower() in kinds)
-        self._file = anywhere.open_for_ranges(container.stamp, small)
+        self._file = paths.open_for_ranges(container.stamp, small)
         self.transcripts: dict[str, str] = {}
         """LibriSpeech's texts, which a plain archive of that corpus has in one file for each chapter."""
         for entry, name in enumerate(archive.names, 1):

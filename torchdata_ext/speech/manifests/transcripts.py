@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torchdata_ext.speech.manifests.lines import bad_line, pairs, read_lines
 from torchdata_ext.speech.manifests.locating import Bases
 from torchdata_ext.speech.manifests.records import Block, stem
-from torchdata_ext.storage import anywhere, facts
+from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.batches import map_in_threads
 from torchdata_ext.storage.remote.urls import is_url
 
@@ -33,47 +33,47 @@ def transcript_in(lines: Sequence[str]) -> str | None:
     return " ".join(lines)
 
 
-def beside(paths: Sequence[str], note: Callable[[str, str], None]) -> list[str | None] | None:
+def beside(recordings: Sequence[str], note: Callable[[str, str], None]) -> list[str | None] | None:
     """Return the texts of recordings that have no manifest, or None if none has any."""
     texts: dict[str, str] = {}
     text_files: dict[str, str] = {}
     corpora = set()
-    for folder, audio in {os.path.dirname(path): path for path in paths}.items():
-        found = facts.matches(folder, "*.[tTlL][xXaA][tTbB]")
+    for folder, audio in {os.path.dirname(path): path for path in recordings}.items():
+        found = dependencies.matches(folder, "*.[tTlL][xXaA][tTbB]")
         text_files.update((path[:-4] + path[-4:].lower(), path) for path in found)
         chapters = [path for path in found if path.endswith(".trans.txt")]
         for listing in chapters or _unlisted_chapter(folder, audio, note):
-            texts.update({anywhere.join(folder, key): text for _, key, text in pairs(listing)})
+            texts.update({paths.join(folder, key): text for _, key, text in pairs(listing)})
         corpora.add(os.path.dirname(os.path.dirname(folder)))
     for audio in corpora:  # MLS keeps them beside the folder `audio`.
-        listing = anywhere.join(os.path.dirname(audio), "transcripts.txt")
-        if os.path.basename(audio) == "audio" and facts.isfile(listing):
-            texts.update({anywhere.join(audio, *key.split("_")[:2], key): text for _, key, text in pairs(listing)})
+        listing = paths.join(os.path.dirname(audio), "transcripts.txt")
+        if os.path.basename(audio) == "audio" and dependencies.isfile(listing):
+            texts.update({paths.join(audio, *key.split("_")[:2], key): text for _, key, text in pairs(listing)})
     if not (texts or text_files):
         return None
 
     def text_of(path: str) -> str | None:
-        name = anywhere.join(os.path.dirname(path), stem(path))
+        name = paths.join(os.path.dirname(path), stem(path))
         if name in texts:
             return texts[name]
         own = (text_files[name + suffix] for suffix in SUFFIXES if name + suffix in text_files)
         return next((text for file in own if (text := transcript_in(_lines(file))) is not None), None)
 
-    if not is_url(paths[0]):
-        return list(map(text_of, paths))
-    anywhere.look_up(text_files.values())
-    return list(map_in_threads(text_of, paths))
+    if not is_url(recordings[0]):
+        return list(map(text_of, recordings))
+    paths.look_up(text_files.values())
+    return list(map_in_threads(text_of, recordings))
 
 
 def _unlisted_chapter(folder: str, audio: str, note: Callable[[str, str], None]) -> list[str]:
     """Return LibriSpeech's transcript under its usual name, since a folder that can't be listed looks empty."""
     if (chapter := _CHAPTER.fullmatch(stem(audio))) is None:
         return []
-    listing = anywhere.join(folder, f"{chapter[1]}.trans.txt")
+    listing = paths.join(folder, f"{chapter[1]}.trans.txt")
     try:
-        return [listing] if facts.isfile(listing) else []
+        return [listing] if dependencies.isfile(listing) else []
     except PermissionError:
-        facts.never_holds()
+        dependencies.never_holds()
         note("transcripts", f"{audio} has no text, since access to {listing} is denied.")
         return []
 
@@ -89,13 +89,13 @@ def with_files_read(manifest: str, block: Block, bases: Bases) -> Block:
         texts = [TextFile(text) if text else None for text in texts]
     elif TextFile not in set(map(type, texts)):
         return block
-    names = [text for text in texts if isinstance(text, TextFile) and not anywhere.is_absolute(text)]
-    bases.choose(names, lambda base, name: facts.isfile(anywhere.join(base, name)))
+    names = [text for text in texts if isinstance(text, TextFile) and not paths.is_absolute(text)]
+    bases.choose(names, lambda base, name: dependencies.isfile(paths.join(base, name)))
 
     def content(number: int | str, text: str | None) -> str | None:
         if not isinstance(text, TextFile):
             return text
-        if not facts.isfile(path := anywhere.name_of(anywhere.join(bases.folders[0], text))):
+        if not dependencies.isfile(path := paths.name_of(paths.join(bases.folders[0], text))):
             raise bad_line(manifest, number, f"its text file {text!r} is not in {' or '.join(bases.folders)}")
         return " ".join(_lines(path))
 
@@ -107,4 +107,6 @@ def _are_paths(texts: Sequence[str | None], bases: Bases) -> bool:
     if first is None or not all(text.lower().endswith(SUFFIXES) for text in texts if text):
         return False
     # A sentence may end in a file's name.
-    return " " not in first or "/" in first or any(facts.isfile(anywhere.join(base, first)) for base in bases.folders)
+    return (
+        " " not in first or "/" in first or any(dependencies.isfile(paths.join(base, first)) for base in bases.folders)
+    )

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import short_repr
-from torchdata_ext.core.memory import Array
 from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import MIX, Record, Records
 

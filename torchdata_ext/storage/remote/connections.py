@@ -10,10 +10,10 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torchdata_ext.core import traffic
-from torchdata_ext.core.cache import Cache
+from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import retrying, urls
 from torchdata_ext.storage.remote.retrying import Passing
+from torchdata_ext.system.cache import Cache
 
 CONNECTIONS = 64
 STALL_SECONDS = 30.0

@@ -4,8 +4,8 @@ import re
 import time
 from typing import Any
 
-from torchdata_ext.core import traffic
 from torchdata_ext.core.errors import DataError
+from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import connections, retrying
 from torchdata_ext.storage.remote.connections import Request
 from torchdata_ext.storage.remote.retrying import Passing

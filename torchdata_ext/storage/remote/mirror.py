@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.core.cache import Cache
-from torchdata_ext.core.memory import Mapping, View, round_up
 from torchdata_ext.core.once import Once
-from torchdata_ext.core.paths import PathLike
 from torchdata_ext.core.warning import warn
+from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.local import LocalFile
 from torchdata_ext.storage.remote.urls import is_folded_url, is_url, scrubbed
+from torchdata_ext.system.cache import Cache
+from torchdata_ext.system.memory import Mapping, View, round_up
 
 if sys.platform != "win32":
     import fcntl

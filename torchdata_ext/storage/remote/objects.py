@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.memory import round_up
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.remote.access import Access
 from torchdata_ext.storage.remote.mirror import BLOCK, Copy
 from torchdata_ext.storage.remote.urls import folded
+from torchdata_ext.system.memory import round_up
 
 _FIRST_AHEAD, _MOST_AHEAD = 32 << 10, 8 << 20
 _KEPT = 32 << 20  # The bytes that a stream keeps of what it has read.

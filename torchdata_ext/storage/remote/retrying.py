@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from torchdata_ext.core import traffic
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
+from torchdata_ext.storage import traffic
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from torchdata_ext.core import traffic
+from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import retrying, urls
 from torchdata_ext.storage.remote.hub import Hub
 from torchdata_ext.storage.remote.services import S3, Azure, Gcs, Http, HubBucket, Info, Service

@@ -1,0 +1,213 @@
+"""Decoding through PyAV: m4a, AAC, WebM, the audio in video, and other codecs that libsndfile lacks."""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchdata_ext.audio import truncation
+from torchdata_ext.audio.readers import Cut, View, Window, concatenated, too_few
+from torchdata_ext.audio.span import Damaged, Read, Unsupported
+from torchdata_ext.core.arrays import Array
+
+_TIMED = ("mov", "matroska")  # These can seek by timestamps. In the others, we count samples from the start.
+_COUNTED = ("wv", "ape", "tta")  # Their headers give the number of samples.
+_LEAD = 1.0  # Seconds decoded ahead of a segment, for the decoder to settle.
+_DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
+
+
+class _NotInstalled(Unsupported):
+    """This error says that a file needs PyAV, which is missing."""
+
+    remedy = "Install that, or convert the file."
+
+
+def _samples(frame: Any) -> Array:
+    """Return a decoded frame as float32 `[frames, channels]`."""
+    dtype, channels = np.dtype(_DTYPES[frame.format.name.removesuffix("p")]), frame.layout.nb_channels
+    if frame.format.is_planar:
+        audio = np.stack([np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes[:channels]], axis=1)
+    else:
+        audio = np.frombuffer(frame.planes[0], dtype, frame.samples * channels).reshape(-1, channels)
+    audio = audio.astype(np.float32, copy=not frame.format.is_planar)
+    if dtype.kind != "f":
+        audio *= 2.0 ** (1 - 8 * dtype.itemsize)
+        audio -= dtype.kind == "u"
+    return audio
+
+
+class _Track:
+    """A track is a container's default audio stream, or else its first. With `timed`, it seeks by timestamps."""
+
+    def __init__(self, container: Any, name: str, *, timed: bool) -> None:
+        if not container.streams.audio:
+            raise Unsupported(f"it is {name} with no audio stream")
+        defaults = [one for one in container.streams.audio if one.disposition & type(one.disposition).default]
+        self._container, self._stream = container, (defaults or container.streams.audio)[0]
+        for stream in container.streams:  # So that the bytes of a video are passed over.
+            if stream.index != self._stream.index:
+                stream.discard = type(stream.discard).all
+        if self._stream.codec_context is None:
+            raise Unsupported(f"it is {name} with a codec that PyAV lacks")
+        self._stream.codec_context.thread_count = 1
+        self._stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        self._decoded = self._decode()
+        self._opening = list(itertools.islice(self._decoded, 3))
+        # Only decoding shows the true rate and channels of some AAC streams.
+        first = self._opening[0] if self._opening else self._stream.codec_context
+        self.rate, self.channels = first.sample_rate, first.layout.nb_channels
+        if not (self.rate and self.channels):
+            raise Damaged(f"it is {name} with no audio that decodes")
+        self._timed = timed
+        self._late = self._undropped()
+
+    def _undropped(self) -> int:
+        """Return the samples of an Opus encoder's delay that are still there.
+
+        FFmpeg 8 counts the delay in Matroska at the original's rate, but drops that many samples at 48 kHz.
+        """
+        head = self._stream.codec_context.extradata or b""
+        if head[:8] != b"OpusHead" or len(head) < 16 or len(self._opening) < 2:
+            return 0
+        delay, original = struct.unpack_from("<HI", head, 10)
+        dropped = self._opening[1].samples - self._opening[0].samples
+        return delay - dropped if 0 < dropped < delay and dropped == round(delay * original / 48_000) else 0
+
+    def _decode(self) -> Iterator[Any]:
+        for packet in self._container.demux(self._stream):
+            if packet.is_corrupt:
+                raise Damaged("a packet of its audio is damaged or cut short")
+            yield from packet.decode()
+
+    def has_even_times(self) -> bool:
+        """Tell whether each packet's time is what counting frames of one size gives. This uses the track up.
+
+        Joining and pausing leave gaps and overlaps, after which a time is no guide to the place in the decoded audio.
+        """
+        if len(self._opening) < 3:
+            return False
+        rest = (packet.pts for packet in self._container.demux(self._stream) if packet.size)
+        times = np.array([self._opening[1].pts, self._opening[2].pts, *rest], np.float64)  # A missing one is NaN.
+        tick = float(self._stream.time_base * self.rate)
+        errors = (times - times[0]) * tick - np.arange(len(times)) * self._opening[1].samples
+        # Matroska rounds times to milliseconds.
+        return self._opening[0].pts is not None and bool(
+            abs(errors).max() <= min(2 * tick, self._opening[1].samples / 3)
+        )
+
+    def _position(self, frame: Any) -> int:
+        """Return the number of a frame's first sample, from its timestamp."""
+        # The first frame may have lost the encoder's delay, so we count from the second.
+        first, second, _ = self._opening
+        frames = round((frame.pts - second.pts) * self._stream.time_base * self.rate / second.samples)
+        return first.samples - self._late + frames * second.samples
+
+    def _seek(self, sample: int) -> Iterator[Any]:
+        time = self._opening[0].pts + int(sample / self.rate / self._stream.time_base)
+        self._container.seek(time, stream=self._stream)
+        return self._decode()
+
+    def frames(self, first: int = 0) -> Iterator[tuple[int, Any]]:
+        """Yield decoded frames, each after the number of its first sample, from some way before sample `first`."""
+        position, frames = -self._late, itertools.chain(self._opening, self._decoded)
+        if self._timed and first > 2 * _LEAD * self.rate:
+            rest = self._seek(first - int(_LEAD * self.rate))
+            # A decoder may drop the start of the first frame after a seek, so its time is no guide.
+            ahead = list(itertools.islice(rest, 1, 2))
+            if not ahead:
+                return
+            position, frames = self._position(ahead[0]), itertools.chain(ahead, rest)
+        for frame in frames:
+            if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
+                raise Unsupported("its sample rate or its number of channels changes on the way")
+            yield position, frame
+            position += frame.samples
+
+    def stated(self) -> int:
+        """Return the number of samples by the container's word, which in most formats is an estimate, or else 0."""
+        seconds = self._stream.duration and self._stream.duration * self._stream.time_base
+        return int((seconds or (self._container.duration or 0) / 1e6) * self.rate)
+
+    def length(self) -> int:
+        """Return the number of samples, from the end alone if the timestamps are true. It is 0 if that fails."""
+        end = 0
+        for position, frame in self.frames(self.stated()):
+            end = position + frame.samples
+        return max(end, 0)
+
+    def segment(self, first: int, count: int) -> Array:
+        pieces, stop = list[Array](), first + count
+        for position, frame in self.frames(first):
+            if position >= stop or (position > first and not pieces):
+                break
+            if position + frame.samples > first:
+                pieces.append(_samples(frame)[max(first - position, 0) : stop - position])
+        audio = concatenated(pieces, self.channels)
+        if len(audio) < count:
+            raise too_few(len(audio), count)
+        return audio
+
+
+class Foreign:
+    """This reads a format through PyAV.
+
+    `name` is the format for messages, and `demuxer` is FFmpeg's name for it. We never let FFmpeg guess the format,
+    since it would follow a playlist to other files and hosts.
+    """
+
+    weight = 0
+
+    def __init__(self, view: View, name: str, demuxer: str) -> None:
+        self._view, self._name, self._demuxer = view, name, demuxer
+        self._size: tuple[int, int] | None = None
+        self._timed = False
+
+    @contextlib.contextmanager
+    def _opened(self, read: Read, *, timed: bool = False) -> Iterator[_Track]:
+        try:
+            import av
+        except ImportError:
+            raise _NotInstalled(f"it is {self._name}, which needs PyAV (pip install 'torchdata_ext[av]')") from None
+        # Before release 19, PyAV refuses a file whose tags aren't UTF-8 unless it is told not to.
+        options = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        try:
+            with av.open(Window(self._view, read), "r", self._demuxer, **options) as container:
+                yield _Track(container, self._name, timed=timed)
+        except (av.error.PatchWelcomeError, av.error.DecoderNotFoundError):
+            raise Unsupported(f"it is {self._name} of a kind that PyAV can't decode") from None
+        except av.FFmpegError as error:
+            raise Damaged(f"PyAV can't read it as {self._name}: {error.strerror}") from None
+
+    def _check(self, read: Read) -> None:
+        if self._demuxer == "matroska":
+            truncation.check_matroska(self._view.reader(read), self._view.size)
+
+    def size(self, read: Read) -> tuple[int, int]:
+        if self._size is None and self._demuxer in _TIMED:
+            with self._opened(read) as track:
+                is_even = track.has_even_times()
+            if is_even:
+                with self._opened(read, timed=True) as track:
+                    if length := track.length():
+                        self._timed, self._size = True, (length, track.rate)
+        if self._size is None:
+            self._check(read)
+            with self._opened(read) as track:
+                self._size = track.length(), track.rate
+        return self._size
+
+    def decode(self, read: Read, cut: Cut | None) -> tuple[Array, int]:
+        if cut is not None:
+            first, count = cut(*self.size(read))
+            with self._opened(read, timed=self._timed) as track:
+                return track.segment(first, count), track.rate
+        self._check(read)
+        with self._opened(read) as track:
+            pieces = [_samples(frame)[max(-position, 0) :] for position, frame in track.frames()]
+            audio = concatenated(pieces, track.channels)
+            if self._demuxer in _COUNTED and len(audio) < track.stated():
+                raise too_few(len(audio), track.stated())
+            return audio, track.rate

@@ -1,0 +1,119 @@
+"""Decoding through libsndfile: slower than our own paths, and the authority for the formats that it knows."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchdata_ext.audio.readers import Cut, View, Window, concatenated, too_few
+from torchdata_ext.audio.span import Damaged, Read, Unsupported
+from torchdata_ext.core.arrays import Array
+from torchdata_ext.system import memfd
+
+UNKNOWN = "it is in no audio format that we know"
+_UNKNOWN_FORMAT, _UNKNOWN_ENCODINGS = 1, (4, 18)  # libsndfile's error codes.
+_LARGEST_HEADER = 1 << 16
+
+
+class UnknownEncoding(Unsupported):
+    """This error says that libsndfile knows a file's format, but not the codec in it."""
+
+
+class _QuietWindow(Window):
+    """This window gives a short read in place of an error, which can't pass through C. libsndfile reports that."""
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except (OSError, ValueError):
+            return 0
+
+
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(source) as file:
+            yield file
+    except soundfile.LibsndfileError as error:
+        if error.code == _UNKNOWN_FORMAT:
+            raise Unsupported(UNKNOWN) from None
+        kind = UnknownEncoding if error.code in _UNKNOWN_ENCODINGS else Damaged
+        raise kind(f"libsndfile can't read it: {error.error_string.rstrip('.')}") from None
+
+
+def _in_memory(data: bytes, size: int = 0) -> Any:
+    """Return something that `_opened` takes, which holds these bytes, padded with zeros to at least `size`."""
+    if memfd.why_unavailable() is not None:
+        return io.BytesIO(data.ljust(size, b"\0"))
+    # From a Python file, libsndfile would take the GIL again for every read.
+    with open(memfd.create("torchdata_ext.audio"), "w+b") as copy:
+        copy.write(data)
+        if size > len(data):
+            copy.truncate(size)
+        copy.seek(0)
+        return os.dup(copy.fileno())  # libsndfile closes it, even when it fails.
+
+
+def _read(file: Any, count: int, size: int) -> Array:
+    """Decode `count` frames from a file of `size` bytes. It allocates in pieces, as a header may claim any length."""
+    step, pieces, left = max(1 << 16, 64 * size // file.channels), [], count
+    file.seekable = lambda: False  # Or soundfile seeks after each read, which disturbs lossy decoders.
+    while left:
+        wanted = min(left, step)
+        pieces.append(file.read(wanted, "float32", always_2d=True))
+        left -= len(pieces[-1])
+        if len(pieces[-1]) < wanted:
+            raise too_few(count - left, count)
+    return concatenated(pieces, file.channels)
+
+
+def decode(data: bytes, count: int, channels: int, *, padded_to: int = 0) -> Array:
+    """Decode the first `count` frames of a stream that we put together."""
+    with _opened(_in_memory(data, padded_to)) as file:
+        if file.channels != channels:
+            raise Damaged(f"its header gives {channels} channels, and its audio has {file.channels}")
+        return _read(file, count, len(data))
+
+
+class Plain(NamedTuple):
+    """This reads a format in which libsndfile finds the true length and seeks exactly, such as AIFF."""
+
+    view: View
+
+    @property
+    def weight(self) -> int:
+        return len(self.view.header)
+
+    def _frames(self, file: Any) -> int:
+        if not file.frames and self.view.size > _LARGEST_HEADER and file.format not in ("WAV", "WAVEX", "RF64"):
+            raise Damaged(f"its header gives no audio, though it has {self.view.size:,} bytes")
+        return file.frames
+
+    def size(self, read: Read) -> tuple[int, int]:
+        with _opened(_QuietWindow(self.view, read)) as file:
+            return self._frames(file), file.samplerate
+
+    def decode(self, read: Read, cut: Cut | None) -> tuple[Array, int]:
+        view = self.view
+        with _opened(_QuietWindow(view, read) if cut else _in_memory(view.reader(read)(0, view.size))) as file:
+            frames = self._frames(file)
+            first, count = (0, frames) if cut is None else cut(frames, file.samplerate)
+            lead = 0 if file.seekable() else first
+            if first > lead:
+                file.seek(first)
+            return _read(file, lead + count, view.size)[lead:], file.samplerate
+
+
+class PlainPart:
+    """This is a `Plain` file among others that were joined end to end."""
+
+    def __init__(self, view: View, read: Read) -> None:
+        self._plain, self.weight = Plain(view), len(view.header)
+        with _opened(_QuietWindow(view, read)) as file:
+            self.frames, self.rate, self.channels = file.frames, file.samplerate, file.channels
+
+    def samples(self, read: Read, first: int, count: int) -> Array:
+        return self._plain.decode(read, lambda *_: (first, count))[0]

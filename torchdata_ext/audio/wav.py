@@ -1,0 +1,143 @@
+"""Finding the samples in a wav file, and noticing one that was cut short."""
+
+import struct
+from typing import NamedTuple
+
+from torchdata_ext.audio import tags
+from torchdata_ext.audio.readers import View, cut_short
+from torchdata_ext.audio.span import Damaged, Read
+
+_PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
+MPEG_CODECS = (0x50, 0x55)
+LIBSNDFILE_CODECS = (_PCM, 0x02, _FLOAT, 0x06, 0x07, 0x11, 0x31, 0x38, 0x40, _EXTENSIBLE)
+_GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
+_DTYPES = {(_PCM, 16): "i2", (_PCM, 24): "i3", (_PCM, 32): "i4", (_FLOAT, 32): "f4"}
+# Writers that can't seek leave this size or more, or else 0. sox rounds 0x7FFFF000 down to whole frames.
+_STREAMED = 0x7FFF0000
+_MAX_CHUNKS = 1000
+PLAIN_HEADER = 44
+_PLAIN_START = b"WAVEfmt " + struct.pack("<IHH", 16, _PCM, 1)
+_STRAY = 64  # Bytes after the audio that are no chunk, beyond which its size is in doubt.
+
+
+class Samples(NamedTuple):
+    """This says where a wav file's samples lie, in bytes, and how they are stored."""
+
+    offset: int
+    size: int
+    rate: int
+    channels: int
+    dtype: str | None  # None if libsndfile has to decode them.
+    codec: int
+    misstated: bool = False  # Whether the header gives another size.
+    next_file: int | None = None  # Where another wav file starts, if several were joined.
+
+    def view(self, read: Read, size: int) -> View:
+        """Return the file as a decoder should see it. libsndfile takes a size of 0 at its word."""
+        if not self.misstated:
+            return View(0, self.next_file or size)
+        header = bytearray(read(0, self.offset))
+        if header[:4] == b"RF64" and header[12:16] == b"ds64":
+            header[20:36] = struct.pack("<QQ", self.offset + self.size - 8, self.size)
+        else:
+            header[-4:] = min(self.size, 0xFFFFFFFF).to_bytes(4, "big" if header[:4] == b"RIFX" else "little")
+        return View(self.offset, self.offset + self.size, bytes(header))
+
+
+def rate_if_plain(head: bytes, size: int) -> int | None:
+    """Return the sample rate if this is the commonest kind of wav file, and otherwise None.
+
+    That kind is mono 16-bit PCM, whose 44 bytes of header are followed by its samples alone.
+    """
+    if head[:4] == b"RIFF" and head[8:24] == _PLAIN_START and head[32:40] == b"\2\0\x10\0data" and size >= PLAIN_HEADER:
+        rate, bytes_per_second, length = struct.unpack_from("<II8xI", head, 24)
+        if rate and bytes_per_second == 2 * rate and length == size - PLAIN_HEADER:
+            return rate
+    return None
+
+
+def find_samples(head: bytes, read: Read, size: int) -> Samples:
+    """Walk a wav file's chunks to its samples, and raise `Damaged` if the header and the size disagree."""
+
+    def fetch(offset: int, count: int) -> bytes:
+        return head[offset : offset + count] if offset + count <= len(head) else read(offset, count)
+
+    if head[:4] not in (b"RIFF", b"RIFX", b"RF64") or head[8:12] != b"WAVE":
+        raise Damaged("its wav header is damaged")
+    order = ">" if head[:4] == b"RIFX" else "<"
+    position, long_size, form = 12, None, None
+    for _ in range(_MAX_CHUNKS):
+        header = fetch(position, 8)
+        if len(header) < 8:
+            break
+        name, length = struct.unpack(f"{order}4sI", header)
+        position += 8
+        if name == b"fmt ":
+            form = _parse_format(fetch(position, min(length, 40)), order)
+        elif name == b"ds64" and len(body := fetch(position, 16)) == 16:
+            long_size = int.from_bytes(body[8:], "little")
+        elif name == b"data":
+            if form is None:
+                break
+            if long_size is not None and length == 0xFFFFFFFF:
+                length = long_size
+            found = Samples(position, length, *form)
+            return found if length == size - position else _measured(found, head, fetch, size, order)
+        position += length
+        # Some writers leave out the pad byte after a chunk of odd length.
+        if length % 2 and fetch(position, 4) not in (b"data", b"fmt ", b"LIST"):
+            position += 1
+    raise Damaged("its wav header has no format or no data")
+
+
+def _measured(stated: Samples, head: bytes, read: Read, size: int, order: str) -> Samples:
+    """Find the true extent of samples that, by their header, don't end where the file does."""
+    start, length, there = stated.offset, stated.size, size - stated.offset
+    to_the_end = stated._replace(size=there, misstated=True)
+    if length > there:
+        # Some recorders write the size of the file, or of its RIFF chunk, in place of the samples'.
+        if length in (size, size - 8) or (length >= _STREAMED and head[:4] != b"RF64") or length == 0xFFFFFFFF:
+            return to_the_end
+        raise cut_short(length, there)
+    after = read(start + length, 9)
+    if length == 0 and not _is_chunk(after[:8], there, order) and after[:4] != head[:4]:
+        return to_the_end
+    if length >= _STREAMED and there - length >= _STRAY:
+        has_chunk = any(_is_chunk(after[k : k + 8], there - length, order) for k in (0, 1))
+        if not has_chunk and tags.skip(read, start + length) != size:
+            return to_the_end  # A stream that outgrew its placeholder.
+    end = min(struct.unpack_from(f"{order}I", head, 4)[0] + 8, size)
+    if (inside := end - start - length) >= _STRAY and not _is_metadata(after):
+        raise Damaged(f"its header gives {length:,} bytes of audio, but {inside:,} more follow them")
+    end = max(end, start + length)
+    for place in (end, end + 1) if size - end >= 44 else ():
+        following = read(place := tags.skip(read, place), 12)
+        if following[:4] == head[:4] and following[8:] == b"WAVE":
+            return stated._replace(dtype=None, next_file=place)
+    return stated
+
+
+def _is_metadata(start: bytes) -> bool:
+    """Tell whether the bytes after the audio are filler or a chunk's name, perhaps after a pad byte."""
+    return not any(start) or any(start[k : k + 3].replace(b"_", b"").isalnum() for k in (0, 1))
+
+
+def _is_chunk(header: bytes, room: int, order: str) -> bool:
+    """Tell whether what follows an empty data chunk is metadata, rather than streamed audio."""
+    if len(header) < 8:
+        return False
+    name, length = struct.unpack(f"{order}4sI", header)
+    return name.rstrip().isalnum() and length <= room - 8
+
+
+def _parse_format(body: bytes, order: str) -> tuple[int, int, str | None, int]:
+    if len(body) < 16:
+        raise Damaged("its wav format chunk is too short")
+    tag, channels, rate, bytes_per_second, frame, bits = struct.unpack_from(f"{order}HHIIHH", body)
+    if tag == _EXTENSIBLE and body[26:40] == _GUID_TAIL and order == "<":
+        tag = int.from_bytes(body[24:26], "little")
+    if not (1 <= channels <= 1024 and 1 <= rate < 2**31):
+        raise Damaged(f"its wav header gives {channels} channels at {rate} Hz")
+    code = _DTYPES.get((tag, bits))
+    usual = code is not None and frame == channels * bits // 8 and bytes_per_second == frame * rate
+    return rate, channels, f"{order}{code}" if usual and (order, code) != (">", "i3") else None, tag

@@ -1,0 +1,201 @@
+"""The base of our datasets, and how they hand a batch to a collate function without splitting and restacking it.
+
+The shortcuts here go only to collate functions known to understand them. Everyone else gets a
+plain list of plain samples.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, StackDataset, Subset
+
+from torchdata_ext.compat import torch_private
+from torchdata_ext.compose import fetch
+from torchdata_ext.compose.agreement import Meanings
+from torchdata_ext.compose.blocks import Blocks
+from torchdata_ext.compose.stacking import Stacked, stack
+from torchdata_ext.compose.tree import as_collated
+from torchdata_ext.core.arrays import Array
+
+OnSample = Callable[[int], None]
+"""Told the position in the batch of the sample being worked on, or `NO_SAMPLE`."""
+
+NO_SAMPLE = -1
+
+
+def ignore_position(position: int) -> None:
+    """Stand in for `OnSample` where nobody asks."""
+
+
+class Collated:
+    """A finished batch, which `default_collate` unwraps. It dispatches on the type of item 0."""
+
+    __slots__ = ("batch",)
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def __getitem__(self, position: int) -> "Collated":
+        return self
+
+
+def _unwrap(collated: Collated, *, collate_fn_map: object = None) -> Any:
+    return collated.batch
+
+
+torch_private.collate_fn_map[Collated] = _unwrap
+
+
+class Pending(NamedTuple):
+    """An array that has not been read yet: `fill(out)` writes all of it into `out`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fill: Callable[[Array], None]
+
+    def read(self) -> torch.Tensor:
+        out = np.empty(self.shape, self.dtype)
+        self.fill(out)
+        return torch.from_numpy(out)
+
+
+def takes_pending(collate_fn: object) -> bool:
+    """Return whether this collate function fills `Pending` arrays itself."""
+    # The flag is on the method, so a subclass that overrides __call__ doesn't inherit it.
+    return getattr(type(collate_fn).__call__, "takes_pending", False)
+
+
+def for_collate(samples: Iterable[Any], collate_fn: object) -> Any:
+    """Return the samples in the quickest form that `collate_fn` understands."""
+    if isinstance(samples, Stacked) and torch_private.is_stock_collate(collate_fn):
+        return Collated(as_collated(samples.batch))
+    return list(samples) if isinstance(samples, Stacked) else fetch.current.context.gather(samples)
+
+
+def as_batch(samples: Iterable[Any]) -> Any:
+    """Return the samples in the form that a `batch_transform` takes."""
+    return samples.batch if isinstance(samples, Stacked) else stack(fetch.current.context.gather(samples))
+
+
+class BatchDataset(Dataset[Any]):
+    """A map-style dataset that reads a batch at a time.
+
+    A subclass defines `_samples`, and any other of the hooks below. They begin with an underscore to keep them out of
+    the datasets' public names, and only the readers in `compose.batches` call them.
+    """
+
+    _meanings: Meanings = MappingProxyType({})
+    """What its keys' values stand for. The other parts of a sum must agree with this."""
+
+    def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterable[Any]:
+        """Return the samples before any batch transform, as `Stacked` if they were read whole.
+
+        Work on all of them is done before this returns. A user's `transform` waits until its sample is asked for, so
+        that the parts of a sum draw random numbers in the order of the batch, as they do in torch.
+        """
+        raise NotImplementedError
+
+    def _samples_beside(self, notes: dict[Any, Any]) -> "Read":
+        """Return `_samples` for one part of a batch. All its parts get the same `notes`, to see that they agree."""
+        return self._samples
+
+    def _batch_step(self) -> Callable[[Any], Any] | None:
+        """Return the user's function for whole batches, if there is one."""
+        return None
+
+    def _join_key(self) -> Hashable:
+        """Return a key that is equal for the parts of a sum that one call can read, or None if this is read alone."""
+        return None
+
+    def _joined(self, datasets: Sequence[Any], whole: "Whole") -> tuple["Read", list[range]]:
+        """Return that call, and its indices for the samples of each of `datasets`, which all have our key."""
+        raise NotImplementedError
+
+    def _renumbered(self, whole: Meanings) -> "BatchDataset":
+        """Return a copy whose categories have the codes of a sum. Only a dataset that has categories is asked."""
+        raise NotImplementedError
+
+    def _before_workers(self, whole: "Whole | None") -> None:
+        """Do once what each new worker would do again. `whole` is the sum that this is a part of, if any."""
+
+    def _storage_blocks(self) -> Blocks:
+        """Return which samples are stored together."""
+        return Blocks.none(len(self))  # type: ignore[arg-type]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        if (wrapper := forwarding_wrapper(self)) is not None:
+            return [wrapper[index] for index in indices]
+        if overrides(self, "__getitem__"):
+            return [self[index] for index in indices]
+        return read_alone(self, indices, torch_private.calling_collate_fn(), ignore_position)
+
+
+Read = Callable[[Any, object, OnSample], Iterable[Any]]
+"""A function like `BatchDataset._samples`."""
+
+
+class Whole(NamedTuple):
+    """The outermost sum that a dataset is being read through."""
+
+    datasets: Callable[[], Iterable[BatchDataset]]
+    """Lists all our datasets in it, at any depth."""
+    memo: dict[Hashable, Any]
+    """Keeps what they work out together. It lives and is pickled with the sum."""
+
+
+def read_alone(
+    dataset: BatchDataset, indices: Any, collate_fn: object, on_sample: OnSample, read: Read | None = None
+) -> Any:
+    """Return the finished samples of one dataset, or of the joined ones that `read` is for, for `collate_fn`."""
+    samples = (read or dataset._samples)(indices, collate_fn, on_sample)
+    if (step := dataset._batch_step()) is not None:
+        samples = Stacked(step(as_batch(samples)), len(indices))
+    return for_collate(samples, collate_fn)
+
+
+def overrides(dataset: BatchDataset, *methods: str) -> bool:
+    """Return whether a user's subclass replaced any of these methods, which a fast path must then not bypass."""
+    kind = type(dataset)
+    if "_samples" in kind.__dict__:
+        return False
+    ours = next(base for base in kind.__mro__ if "_samples" in vars(base))
+    return any(getattr(kind, method) is not getattr(ours, method) for method in methods)
+
+
+def forwarding_wrapper(dataset: Any) -> Any:
+    """From `__getitems__`: the wrapper whose `__getattr__` led torch to this dataset, past its own `__getitem__`."""
+    asked = torch_private.asked_dataset()
+    return asked if asked is not dataset and _only_forwards_getitems(asked) else None
+
+
+def _only_forwards_getitems(dataset: Any) -> bool:
+    kind = type(dataset)
+    if not hasattr(kind, "__getattr__") or hasattr(kind, "__getitems__") or not hasattr(kind, "__getitem__"):
+        return False
+    return inspect.getattr_static(dataset, "__getitems__", None) is None
+
+
+def has_own_getitems(dataset: Any) -> bool:
+    """Return whether a batch's indices should go to a `__getitems__` that isn't ours.
+
+    Ours would only loop over a subclass's `__getitem__`. One that a wrapper's `__getattr__` forwards would bypass the
+    wrapper's `__getitem__`, and so would those of torch's wrappers around it.
+    """
+    getitems = getattr(dataset, "__getitems__", None)
+    if not callable(getitems) or getattr(getitems, "__func__", None) is BatchDataset.__getitems__:
+        return False
+    return not _is_bypassed(dataset)
+
+
+def _is_bypassed(dataset: Any) -> bool:
+    getitems = getattr(type(dataset), "__getitems__", None)
+    if getitems is Subset.__getitems__:
+        return _is_bypassed(dataset.dataset)
+    if getitems is StackDataset.__getitems__:
+        members = dataset.datasets
+        return any(map(_is_bypassed, members.values() if isinstance(members, dict) else members))
+    return _only_forwards_getitems(dataset)

@@ -1,0 +1,116 @@
+"""Which samples are stored together, so that a sampler can keep to a few blocks at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torchdata_ext.compose.tiling import Grid, Tiling
+from torchdata_ext.core.arrays import Array
+
+_MOST_HANDS = 1 << 20
+
+
+class Blocks(NamedTuple):
+    """Blocks are the runs of samples that are decoded together, such as those in one compressed chunk."""
+
+    edges: Array
+    """The rising places in storage at which blocks begin, and then the end of the last."""
+    capacity: int = 1
+    """How many blocks the cache holds. Nothing else here depends on the cache, so a plan resumes with another."""
+    nbytes: int = 0
+    """How much data lies in blocks, which is 0 if samples are as cheap to read in any order."""
+    places: Array | None = None
+    """Each sample's place in storage, or None if that is its index."""
+    tiling: Tiling | None = None
+    """The blocks of patches, which may be too many to list. It stands in for `edges` and `places`."""
+
+    @classmethod
+    def none(cls, length: int) -> "Blocks":
+        """Describe samples that are as cheap to read in any order."""
+        return cls(np.array([0, length]))
+
+    @classmethod
+    def tiled(cls, grids: Sequence[Grid], capacity: int = 1, nbytes: int = 0) -> "Blocks":
+        """Describe samples whose blocks are the tiles of these grids."""
+        tiling = Tiling(grids)
+        return cls(np.array([0, tiling.length]), capacity, nbytes, tiling=tiling)
+
+    def listed(self) -> "Blocks":
+        """Describe the same without a tiling, which takes memory for each sample."""
+        if self.tiling is None or not self.nbytes:
+            return self._replace(tiling=None)
+        return self.taken(np.arange(self.tiling.length))
+
+    def fitted(self, length: int) -> "Blocks":
+        """Describe exactly that many samples, since a subclass's `__len__` may give more or fewer than are stored."""
+        if self.tiling is not None:
+            return self if self.tiling.length == length else Blocks.none(length)
+        if self.places is not None:
+            return self if len(self.places) == length else Blocks.none(length)
+        return self._replace(edges=np.append(np.minimum(self.edges[:-1], length), length))
+
+    def taken(self, indices: Array) -> "Blocks":
+        """Describe a subset."""
+        if self.tiling is not None and self.nbytes:
+            tiles, places = np.unique(self.tiling.tiles_of(indices % self.tiling.length), return_inverse=True)
+            return Blocks(np.arange(len(tiles) + 1), self.capacity, self.nbytes, places)
+        return self._replace(places=indices if self.places is None else self.places[indices], tiling=None)
+
+    def members(self) -> tuple[Array | None, Array]:
+        """Return the samples in storage order, or None if they are in it, and the edges of the blocks among them."""
+        if self.places is None:
+            return None, np.unique(self.edges)
+        members = np.argsort(self.places, kind="stable")
+        return members, np.unique(np.searchsorted(self.places[members], self.edges))
+
+
+def end_to_end(parts: Sequence[Blocks]) -> Blocks:
+    """Describe a sum of datasets."""
+    if any(part.tiling for part in parts) and all(part.places is None for part in parts):
+        return _tiled_sum(parts)
+    parts = [part.listed() for part in parts]
+    lengths = [int(part.edges[-1]) if part.places is None else len(part.places) for part in parts]
+    counts = [len(part.members()[1]) - 1 if part.nbytes else 0 for part in parts]
+    if not any(counts):
+        return Blocks.none(sum(lengths))
+    size = sum(length for length, count in zip(lengths, counts, strict=True) if count) // sum(counts)
+    edges, places, start = [], [], 0
+    for part, length in zip(parts, lengths, strict=True):
+        if not part.nbytes:
+            # As one block it would fill one stretch of the epoch. So deal it out, as cards, into blocks like the rest.
+            count, rows = max(1, length // size), np.arange(length)
+            depth = -(-length // count)
+            part = Blocks(np.arange(count + 1) * depth, places=rows % count * depth + rows // count)
+        edges.append(part.edges + start)
+        places.append((np.arange(length) if part.places is None else part.places) + start)
+        start += int(part.edges[-1])
+    capacity = _capacity(parts, counts, sum(map(len, edges)))
+    joined = Blocks(np.concatenate(edges), capacity, sum(one.nbytes for one in parts))
+    in_order = all(part.nbytes and part.places is None for part in parts)
+    return joined if in_order else joined._replace(places=np.concatenate(places))
+
+
+def _capacity(parts: Sequence[Blocks], counts: Sequence[int], everything: int) -> int:
+    """A pool may fall wholly in any one part. If each fits its own cache, every block does."""
+    short = [part.capacity for part, count in zip(parts, counts, strict=True) if count > max(part.capacity, 1)]
+    return min(short, default=everything)
+
+
+def _tiled_sum(parts: Sequence[Blocks]) -> Blocks:
+    """Describe a sum that has patches in it, without listing any."""
+    tilings = [part.tiling or Tiling([[np.unique(part.edges)]]) for part in parts]
+    counts = [tiling.count if part.nbytes else 0 for part, tiling in zip(parts, tilings, strict=True)]
+    if not any(counts):
+        return Blocks.tiled([[np.array([0, sum(tiling.length for tiling in tilings)])]])
+    size = sum(tiling.length for tiling, count in zip(tilings, counts, strict=True) if count) // sum(counts)
+    grids: list[Grid] = []
+    for part, tiling in zip(parts, tilings, strict=True):
+        if part.nbytes:
+            grids += tiling.grids
+        else:  # It is dealt out as cards, and what is left over is one more block.
+            depth, rest = divmod(tiling.length, count := min(max(1, tiling.length // size), _MOST_HANDS))
+            grids += [[np.array([0, depth]), np.arange(count + 1)], [np.array([0, rest])]]
+    everything = sum(math.prod(len(edges) - 1 for edges in grid) for grid in grids)
+    return Blocks.tiled(grids, _capacity(parts, counts, everything), sum(part.nbytes for part in parts))

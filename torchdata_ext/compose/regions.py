@@ -1,0 +1,139 @@
+"""Splitting a NumPy index into the places that it needs on each axis, and what is left to do in memory."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchdata_ext.compose.indices import checked_indices
+from torchdata_ext.core.arrays import Array
+
+Pick = range | Array
+"""The places wanted on one axis, in rising order and each once."""
+
+Picks = tuple[Pick, ...]
+
+_ALL = slice(None)
+_NOTHING = np.dtype([])  # An array of this type has a shape and takes no memory.
+
+
+class Cut(NamedTuple):
+    """A cut is an index in two stages: read every combination of `picks`, and then index that with `rest`."""
+
+    picks: Picks
+    rest: tuple[Any, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.empty(lengths_of(self.picks), _NOTHING)[self.rest].shape
+
+    @property
+    def only_reshapes(self) -> bool:
+        """Whether `rest` leaves every value where it is."""
+        return all(step is None or step is Ellipsis or step is _ALL or type(step) is int for step in self.rest)
+
+    def axes(self) -> tuple[int, tuple[int | None, ...]]:
+        """Return where a leading axis would end up, and the original axis that each one of the result runs along.
+
+        The latter is None unless a rising slice made the axis. NumPy may move axes, so we watch what it does.
+        """
+        sizes, steps = [2], list[Any]([_ALL])
+        for step in self.rest:
+            if step is Ellipsis:
+                sizes += range(len(sizes) + 2, len(sizes) + 2 + len(self.picks) - sum(map(axes_in, self.rest)))
+            elif axes_in(step):
+                sizes.append(len(sizes) + 2 if step is _ALL else 1)
+            if isinstance(step, np.ndarray):
+                step = np.ones((), bool) if step.dtype == bool else np.zeros((1,) * step.ndim, np.intp)
+            steps.append(step)
+        found = np.empty(sizes, _NOTHING)[tuple(steps)].shape
+        return found.index(2), tuple(size - 3 if size > 2 else None for size in found if size != 2)
+
+    def finish_each(self, picked: Array, lead: int) -> Array:
+        """Apply `rest` to each item of `picked`. `lead` is the first result of `axes`."""
+        found = picked[(_ALL, *self.rest)]
+        return np.moveaxis(found, lead, 0) if lead else found
+
+
+def cut_of(index: Any, shape: Sequence[int]) -> Cut:
+    """Return the cut that does to an array of this shape what the index does. A wrong one raises as in NumPy."""
+    steps = [_normal(step) for step in (index if isinstance(index, tuple) else (index,))]
+    left = len(shape) - sum(map(axes_in, steps))
+    if left < 0:
+        raise IndexError(f"Too many indices for the shape {tuple(shape)}.")
+    if sum(step is Ellipsis for step in steps) > 1:
+        raise IndexError("An index can have only one ellipsis.")
+    picks: list[Pick] = []
+    rest: list[Any] = []
+    for step in steps:
+        sizes = tuple(shape[len(picks) : len(picks) + (left if step is Ellipsis else axes_in(step))])
+        if step is Ellipsis or not sizes:
+            picks += map(range, sizes)
+            rest.append(step)
+            continue
+        is_mask = isinstance(step, np.ndarray) and step.dtype == bool
+        if is_mask and step.shape != sizes:
+            raise IndexError(f"A mask of shape {step.shape} doesn't fit the shape {tuple(shape)}.")
+        for one, size in zip(np.nonzero(step) if is_mask else [step], sizes, strict=True):
+            pick, after = _split(one, size)
+            picks.append(pick)
+            rest.append(after)
+    rest += [_ALL] * (len(shape) - len(picks))
+    return Cut((*picks, *map(range, shape[len(picks) :])), tuple(rest))
+
+
+def _normal(step: Any) -> Any:
+    if step is None or step is Ellipsis or isinstance(step, slice) or type(step) is int:
+        return step
+    array = np.asarray(step, np.intp if isinstance(step, list) and not step else None)
+    if array.dtype.kind not in "biu":
+        raise IndexError(f"An index is made of integers, slices, masks, None and an ellipsis, not {step!r}.")
+    return operator.index(array) if array.ndim == 0 and array.dtype != bool else array
+
+
+def _split(step: Any, size: int) -> tuple[Pick, Any]:
+    if isinstance(step, slice):
+        places = range(size)[step]
+        return (places, _ALL) if places.step > 0 else (places[::-1], slice(None, None, -1))
+    if type(step) is int:
+        if not -size <= step < size:
+            raise IndexError(f"Index {step} is out of range for an axis of {size}.")
+        return range(step % size, step % size + 1), 0
+    if step.size and not -size <= step.min() <= step.max() < size:
+        raise IndexError(f"Index {step.max() if step.max() >= size else step.min()} is out of range for {size} items.")
+    unique, inverse = np.unique(checked_indices(step, size), return_inverse=True)
+    return unique, inverse.reshape(step.shape)
+
+
+def axes_in(step: Any) -> int:
+    """Return how many axes a step of an index is for."""
+    if step is None or step is Ellipsis:
+        return 0
+    return step.ndim if isinstance(step, np.ndarray) and step.dtype == bool else 1
+
+
+def lengths_of(picks: Sequence[Pick]) -> tuple[int, ...]:
+    return tuple(map(len, picks))
+
+
+def as_places(pick: Pick) -> Array:
+    return np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick
+
+
+def narrowed(pick: Pick, inner: Pick) -> Pick:
+    """Return the places of `pick` that stand at the positions `inner`."""
+    if not isinstance(pick, range):
+        return pick[as_places(inner)]
+    if not isinstance(inner, range):
+        return pick.start + inner * pick.step
+    first, step = pick.start + inner.start * pick.step, inner.step * pick.step
+    return range(first, first + len(inner) * step, step)
+
+
+def taken(array: Array, picks: Sequence[Pick | None], first_axis: int = 1) -> Array:
+    """Return every combination of `picks`, which are for the axes from `first_axis` on. None keeps a whole axis."""
+    for axis, pick in enumerate(picks, first_axis):
+        if pick is not None and len(pick) != array.shape[axis]:
+            array = array.take(as_places(pick), axis)
+    return array
