@@ -98,7 +98,7 @@ class Simulated:
         strides = torch.empty_like(host, device="meta").stride()
         target = self._allocate(host.nbytes).view(host.dtype).as_strided(host.shape, strides)
         self.side.put(lambda target=bare(target), source=bare(host): target.copy_(source))  # noqa: B008
-        return internals.get("dressed_as")(host, target)
+        return internals.get("with_class_of")(host, target)
 
     def split(self, packed, sizes):
         pieces = [self._allocate(size) for size in sizes]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.batching.computed_plan import Batches, Ends, Order
-from torchdata_ext.batching.plans import Leg, Plan, PlannedSampler, Settings
+from torchdata_ext.batching.computed_plan import Batches, Ends, TileOrder
+from torchdata_ext.batching.plans import EpochPart, Plan, PlannedSampler, Settings
 from torchdata_ext.batching.sampler_state import Identity, fingerprint
 from torchdata_ext.batching.splitting import split_to_multiple, steps_per_rank
 from torchdata_ext.compose.batches import blocks_of
@@ -15,7 +15,7 @@ from torchdata_ext.compose.tiling import Tiling
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 
 _LANES = 8  # A multiple of the commonest worker counts.
 _CACHE_SHARE = 0.6  # The rest keeps one lane's next pool from evicting another's current one.
@@ -117,11 +117,11 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         order = self._pooled(random, starts[:lanes], pool) if pool else random.permutation(self._length)
         return Plan(order if self._members is None else self._members[order], *split_to_multiple(starts, stops, ranks))
 
-    def _own_plan(self, epoch: int, earlier: Sequence[Leg], settings: Settings) -> Plan:
+    def _own_plan(self, epoch: int, earlier: Sequence[EpochPart], settings: Settings) -> Plan:
         if self._tiling is None:
             return super()._own_plan(epoch, earlier, settings)
         (rank, ranks), pool = self._rank_and_count(), settings["pool"]
-        legs = [*earlier, Leg(ranks, 0)]
+        legs = [*earlier, EpochPart(ranks, 0)]
         batches = Batches(self._samples, self._size, settings["lanes"] * legs[0].ranks if pool else 1)
         for leg in legs:
             steps_per_rank(len(batches), batches.samples, leg.ranks)
@@ -129,7 +129,7 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
             batches.drop(leg.ranks * leg.steps)
         random = np.random.RandomState(np.random.PCG64([settings["seed"] % 2**64, epoch % 2**64]))
         starts, stops = (Ends(batches, rank, ranks, end) for end in (0, 1))
-        return Plan(Order(self._tiling, pool, random, settings["lanes"]), starts, stops)  # type: ignore[arg-type]
+        return Plan(TileOrder(self._tiling, pool, random, settings["lanes"]), starts, stops)  # type: ignore[arg-type]
 
     def _pooled(self, random: np.random.RandomState, lane_starts: Array, pool_blocks: int) -> Array:
         blocks = random.permutation(len(self._edges) - 1)
@@ -144,13 +144,13 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
                 random.shuffle(pool)
         return order
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         title = f"BlockShuffleSampler: {counted(self._counts()[0], 'batch')} of {self._size}"
         if self._is_full:
-            return Sheet(title, note="It shuffles fully, since the data isn't in many-row chunks or fits the cache.")
+            return Summary(title, note="It shuffles fully, since the data isn't in many-row chunks or fits the cache.")
         blocks = self._block_count()
         note = (
             f"A batch is drawn from {self._pool:,} of {blocks:,} blocks, of about {self._length // blocks:,} samples "
             f"each. {self._lanes} such pools take turns. A larger cache_bytes in the dataset mixes more."
         )
-        return Sheet(title, note=note)
+        return Summary(title, note=note)

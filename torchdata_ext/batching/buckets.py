@@ -8,7 +8,7 @@ import numpy as np
 
 from torchdata_ext.batching import steps
 from torchdata_ext.batching.grouping import buckets_of, edges_for, members_of
-from torchdata_ext.batching.limits import Limits, checked_lengths, columns
+from torchdata_ext.batching.limits import BatchLimits, checked_lengths, columns
 from torchdata_ext.batching.mix import Mix, shares_of
 from torchdata_ext.batching.plans import Plan, PlannedSampler, Settings
 from torchdata_ext.batching.quotas import Quotas
@@ -17,7 +17,7 @@ from torchdata_ext.batching.splitting import split_fullest
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 
 
 @pickled_by_public_name
@@ -81,7 +81,7 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         super().__init__(seed, distributed, num_replicas, rank)
         self._lengths = lengths = checked_lengths(lengths)
         self._shuffle, self._sortagrad, self._largest_first, self._even = shuffle, sortagrad, largest_first, even
-        limits = Limits(lengths, batch_size, max_batch_length, cost)
+        limits = BatchLimits(lengths, batch_size, max_batch_length, cost)
         self._limits = {**limits.identity(), "drop_last": bool(drop_last)}
         self._costs = limits.costs if cost is not None and largest_first else None
         shares = None if mix is None else shares_of(mix, columns(lengths)[0])
@@ -115,12 +115,12 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         plan = self._whole_plan(1, 1)
         return [steps.padding(lengths, plan) for lengths in columns(self._lengths)]
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         bounds, (starts, stops) = self._cut(1, self._seed)
         edges = [" × ".join(map("{:g}".format, edge)) for edge in columns(self._edges).T]
         table = zip(edges, np.diff(bounds), self._sizes, np.diff(np.searchsorted(starts, bounds)), strict=True)
         rows = [(edge, *(f"{number:,}" for number in numbers)) for edge, *numbers in table]
-        buckets = Sheet("", ("lengths up to", "samples", "batch size", "batches"), rows)
+        buckets = Summary("", ("lengths up to", "samples", "batch size", "batches"), rows)
         sheet = buckets
         if self._quotas is not None:
             sheet = self._quotas.shares().sheet()._replace(blocks=[("Buckets in epoch 1:", buckets.text())])

@@ -39,8 +39,8 @@ def _mixed(numbers: Array) -> Array:
     return numbers ^ numbers >> np.uint64(31)
 
 
-class Order:
-    """An order has every sample once: pool after pool of random tiles, with the samples shuffled within each.
+class TileOrder:
+    """This order has every sample once: pool after pool of random tiles, with the samples shuffled within each.
 
     If even the tiles are too many to list, strips of consecutive ones are drawn instead. A band of `pool` strips then
     gives one pool for the first tile of each strip, one for the second, and so on.

@@ -12,14 +12,16 @@ from torchdata_ext.batching.edges import (
     default_pair_count,
     typical_lengths,
 )
-from torchdata_ext.batching.limits import Limits, check_count, columns
+from torchdata_ext.batching.limits import BatchLimits, check_count, columns
 from torchdata_ext.core.arrays import Array
 
 _CELLS = 1 << 14
 _PIECE = 1 << 18  # Samples at a time, to bound memory.
 
 
-def edges_for(lengths: Array, limits: Limits, passes: Array | None, num_buckets: int | None, boundaries: Any) -> Array:
+def edges_for(
+    lengths: Array, limits: BatchLimits, passes: Array | None, num_buckets: int | None, boundaries: Any
+) -> Array:
     """Return each bucket's upper edge, or pair of edges. `passes` says how often each sample comes in an epoch."""
     check_count("num_buckets", num_buckets)
     given = None if boundaries is None else _checked_boundaries(boundaries, lengths.ndim)

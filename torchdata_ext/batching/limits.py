@@ -39,7 +39,7 @@ def _first_bad(array: Array) -> int | None:
     return int(np.argwhere(~((array >= 0) & np.isfinite(array)))[0, 0])
 
 
-class Limits:
+class BatchLimits:
     """These are the limits on a batch of the given lengths. The sampler doesn't keep them, as `cost` may not pickle."""
 
     def __init__(

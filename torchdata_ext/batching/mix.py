@@ -13,7 +13,7 @@ from torchdata_ext.batching.labels import labels_of, parts_of, plain
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing, short_repr
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 
 _MAX_EPOCH = 10**9
 """The most samples in an epoch. Quotas are fixed-point numbers, which overflow a little above this."""
@@ -71,7 +71,7 @@ class Mix(Displayed):
         """Leave out the dataset, which is kept only so that printing can show its hours."""
         return {name: value for name, value in vars(self).items() if name != "_dataset"}
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         title = f"Mix: {counted(len(self._codes), 'sample')} in {counted(len(self._labels), 'group')}"
         if (durations := getattr(self._dataset, "durations", None)) is not None:
             return shares_of(self, np.asarray(durations)).sheet()._replace(title=title)
@@ -80,7 +80,7 @@ class Mix(Displayed):
         if self._weights is None and self._exponent:  # The shares depend on lengths, which only the sampler has.
             shares = [f"by length ** {self._exponent:g}".removesuffix(" ** 1")] * len(shares)
         rows = list(zip(map(str, self._labels), map("{:,}".format, self._counts), shares, strict=True))
-        return Sheet(title, ("group", "samples", "share"), rows, "Print the sampler for hours and passes an epoch.")
+        return Summary(title, ("group", "samples", "share"), rows, "Print the sampler for hours and passes an epoch.")
 
 
 class Shares(NamedTuple):
@@ -106,7 +106,7 @@ class Shares(NamedTuple):
         mantissas, exponents = np.frexp(self.passes * (samples / self.samples))
         return self._replace(passes=np.ldexp(np.rint(mantissas * 2**34), exponents - 34))
 
-    def sheet(self) -> Sheet:
+    def sheet(self) -> Summary:
         """Return a table of the groups, without a title."""
         drawn = self.passes * self.totals
         columns = {
@@ -119,7 +119,7 @@ class Shares(NamedTuple):
         if np.array_equal(self.totals, self.counts):  # Lengths of 1 only count samples.
             del columns["hours"]
         note = "Hours take the lengths to be seconds." if "hours" in columns else ""
-        return Sheet("", tuple(columns), list(zip(*columns.values(), strict=True)), note)
+        return Summary("", tuple(columns), list(zip(*columns.values(), strict=True)), note)
 
 
 def shares_of(mix: Mix, lengths: Array) -> Shares:

@@ -93,7 +93,7 @@ class PadCollate:
     def __call__(self, samples: Sequence[Any]) -> Any:
         """Collate a list of samples into one batch, padding the fields that vary in length."""
         shape = None if self._shapes is None else self._shape_for(samples, self._shapes)
-        batch = self._checked(samples, _Job(set(), set(), shape))
+        batch = self._checked(samples, _Collation(set(), set(), shape))
         if not self._gives_lengths and isinstance(batch, Mapping) and any(name in batch for name in _MODEL_INPUTS):
             return _model_arguments(batch)
         return batch if shape is None else _with_bucket(batch, shape.key)
@@ -102,13 +102,13 @@ class PadCollate:
 
     def _shape_for(self, samples: Sequence[Any], shapes: Shapes) -> Shape:
         lengths: dict[Field | None, list[int]] = {}
-        self._checked(samples, _Job(set(), set(), None, lengths))
+        self._checked(samples, _Collation(set(), set(), None, lengths))
         scales: Any = self._scale if isinstance(self._scale, Mapping) else dict.fromkeys(lengths, self._scale)
         if not scales or set(scales) - set(lengths):
             raise ValueError(f"Fixed shapes need scale's fields to be padded, but those padded are {list(lengths)}.")
         return shapes.choose(lengths, scales, len(samples))
 
-    def _checked(self, samples: Sequence[Any], job: "_Job") -> Any:
+    def _checked(self, samples: Sequence[Any], job: "_Collation") -> Any:
         batch, seen = self._collate(samples, None, job), job.seen
         if missing := self._named - seen:
             there = [name for name in seen if name is not None]
@@ -129,7 +129,7 @@ class PadCollate:
             return name in self._named and _holds_numbers(value)
         return isinstance(value, Pending) or (isinstance(value, torch.Tensor) and value.ndim > 0)
 
-    def _collate(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
+    def _collate(self, values: Sequence[Any], name: Field | None, job: "_Collation") -> Any:
         job.seen.add(name)
         first = values[0]
         if self._pads(first, name):
@@ -156,7 +156,7 @@ class PadCollate:
             return type(first)(*parts) if names else parts
         return self._stack(values, name, job) if job.lengths is None else None
 
-    def _collate_mapping(self, values: Sequence[Any], job: "_Job") -> Any:
+    def _collate_mapping(self, values: Sequence[Any], job: "_Collation") -> Any:
         first = values[0]
         if "sample_rate" in first and any(value.keys() != first.keys() for value in values):
             first, *_ = values = _with_all_fields(values)
@@ -215,7 +215,9 @@ class PadCollate:
             )
         return 1 if self._varying_axis is None else self._varying_axis
 
-    def _pad(self, values: Sequence[Any], name: Field | None, job: "_Job") -> tuple[torch.Tensor, torch.Tensor, int]:
+    def _pad(
+        self, values: Sequence[Any], name: Field | None, job: "_Collation"
+    ) -> tuple[torch.Tensor, torch.Tensor, int]:
         """Return the padded field, its lengths, and the length that it was padded to."""
         ragged = self._measure(values, name)
         rows, width = (job.shape.rows, job.shape.lengths.get(name)) if job.shape else (len(values), None)
@@ -242,7 +244,7 @@ class PadCollate:
             )
         return [value.shape[-1] for value in values]
 
-    def _stack(self, values: Sequence[Any], name: Field | None, job: "_Job") -> Any:
+    def _stack(self, values: Sequence[Any], name: Field | None, job: "_Collation") -> Any:
         values = [value.read() if isinstance(value, Pending) else value for value in values]
         fillers = job.shape.rows - len(values) if job.shape else 0
         if isinstance(values[0], str | bytes):
@@ -273,8 +275,8 @@ def without_fixed_shapes(collate_fn: Any) -> Any:
     return plain
 
 
-class _Job(NamedTuple):
-    """A job is one pass over a batch's samples.
+class _Collation(NamedTuple):
+    """This is one pass over a batch's samples.
 
     It notes the fields that it has `seen` and `masked`, and pads to `shape` if given.
     """

@@ -32,8 +32,8 @@ class Plan(NamedTuple):
     stops: Array
 
 
-class Leg(NamedTuple):
-    """A leg is a part of an epoch that ran on one number of ranks, each of which took `steps` batches."""
+class EpochPart(NamedTuple):
+    """This is a part of an epoch that ran on one number of ranks, each of which took `steps` batches."""
 
     ranks: int
     steps: int
@@ -154,7 +154,7 @@ class PlannedSampler(Sampler[list[int]]):
         return steps_per_rank(*self._counts(), ranks) if self._even else len(range(rank, self._counts()[0], ranks))
 
     def _whole_plan(
-        self, epoch: int, ranks: int, earlier: Sequence[Leg] = (), settings: Settings | None = None
+        self, epoch: int, ranks: int, earlier: Sequence[EpochPart] = (), settings: Settings | None = None
     ) -> Plan:
         settings = settings or self._settings()
         # Unlike Generator, RandomState promises the same numbers in every NumPy release.
@@ -171,13 +171,13 @@ class PlannedSampler(Sampler[list[int]]):
             plan = self._deal(Plan(plan.order, starts, stops), random, count)
         return plan
 
-    def _own_plan(self, epoch: int, earlier: Sequence[Leg], settings: Settings) -> Plan:
+    def _own_plan(self, epoch: int, earlier: Sequence[EpochPart], settings: Settings) -> Plan:
         rank, ranks = self._rank_and_count()
         order, starts, stops = self._whole_plan(epoch, ranks, earlier, settings)
         return Plan(order, starts[rank::ranks], stops[rank::ranks])
 
     def __iter__(self) -> Iterator[list[int]]:
-        return _Pass(self)
+        return _EpochIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Fix the epoch, and so the order. Until this is called, each pass is a new epoch."""
@@ -204,7 +204,7 @@ class PlannedSampler(Sampler[list[int]]):
         sampler_state.check(state, self._kind, self._identity, self._counts())
 
 
-class _Pass(Iterator[list[int]]):
+class _EpochIterator(Iterator[list[int]]):
     """An iterator over one epoch of a `PlannedSampler`, whose state is the place in that epoch.
 
     It does nothing until its first batch, because torch calls `iter()` twice for each epoch.
@@ -217,7 +217,7 @@ class _Pass(Iterator[list[int]]):
         self._sampler = sampler
         self.epoch: int | None = None
         self._plan: Plan | None = None
-        self._earlier: list[Leg] = []
+        self._earlier: list[EpochPart] = []
         self._position = 0
 
     def __next__(self) -> list[int]:
@@ -243,7 +243,7 @@ class _Pass(Iterator[list[int]]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._sampler._check(state_dict)
-        legs = [Leg(*leg) for leg in state_dict["legs"]]
+        legs = [EpochPart(*leg) for leg in state_dict["legs"]]
         self._position = legs.pop().steps if legs[-1].ranks == self._sampler._rank_and_count()[1] else 0
         self.epoch, self._earlier, self._plan = state_dict["epoch"], [] if state_dict["epoch"] is None else legs, None
         # Version 1 has none, so its epoch goes on with the sampler's own.
@@ -362,7 +362,7 @@ def fixed_epoch(sampler: PlannedSampler) -> int | None:
 
 def epoch_of(iterator: object) -> int | None:
     """Return the epoch that an iterator of one of our samplers has begun, or None for any other."""
-    return iterator.epoch if isinstance(iterator, _Pass) else None
+    return iterator.epoch if isinstance(iterator, _EpochIterator) else None
 
 
 def sharded_copy(sampler: PlannedSampler, rank: int, ranks: int) -> PlannedSampler:

@@ -17,8 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps([found for found, _ in results]))
     else:
-        for found, sheet in results:
+        for found, summary in results:
             loading = [f"Load it with:\n    {found['python']}"] if found["python"] else []
             loading += inspect_hdf5.explanation(found) if found["kind"] == "hdf5" else []
-            print(sheet.text(), *map(printable, loading + found["advice"]), sep="\n")
+            print(summary.text(), *map(printable, loading + found["advice"]), sep="\n")
     return 1 if any(found.get("problems") for found, _ in results) else 0

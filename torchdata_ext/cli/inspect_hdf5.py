@@ -9,11 +9,11 @@ import h5py
 
 from torchdata_ext.cli import inspect_repack
 from torchdata_ext.cli.inspect_arrays import attribute_of, child_of, names_in
-from torchdata_ext.cli.inspect_line import Contents, Line, key_python
-from torchdata_ext.cli.inspect_trial import Outcome, training_files, working_line
+from torchdata_ext.cli.inspect_line import FileArrays, Line, key_python
+from torchdata_ext.cli.inspect_trial import TrialResult, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.summary import Sheet, sheet_of
+from torchdata_ext.core.summary import Summary, summary_of
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
 from torchdata_ext.hdf5.index.opening import open_file, reading
@@ -25,13 +25,13 @@ _SHOWN = 8  # Notes on keys, reasons for leaving out, and names for each reason.
 _HEADER = ("dataset", "shape", "type", "storage", "read path")
 
 
-def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Sheet]:
-    """Return what `--json` prints about some files, and their sheet. `given` is how the line should name them."""
+def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
+    """Return what `--json` prints about some files, and their summary. `given` is how the line should name them."""
     chosen, given, on_files = training_files(files, given)
     path = chosen[0]
     file = open_file(path, None)
     with reading(path, "/"):
-        contents = Contents(file)
+        contents = FileArrays(file)
         line, named, outcome = working_line(contents, chosen, given)
         slow, advice = inspect_repack.advise(line, contents.datasets(), chosen if named is given else chosen[:1])
         source = line.family.paths[0] if line.family else ""
@@ -44,13 +44,13 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Sheet]:
     found |= {"python": line.python(named) if line.keys else None, "advice": [advice] * bool(advice)}
     found |= {"samples": len(outcome.dataset or ()), "notes": _notes(line, outcome) + on_files}
     found |= {"left_out": [{"name": name, "reason": reason} for name, reason in line.left_out]}
-    # The sheet shows only its first rows, so the line's own datasets come first.
+    # The summary shows only its first rows, so the line's own datasets come first.
     ordered = sorted(datasets, key=lambda one: not {one["name"], posixpath.dirname(one["name"])} & set(used))
     rows = [(d["name"], str(list(d["shape"] or ())), d["dtype"], d["storage"], d["read_path"]) for d in ordered]
     title = path if len(chosen) == 1 else f"{len(chosen):,} HDF5 files, of which the first is {path}"
     title += f", in the layout of {contents.writer}" * bool(contents.writer)
     title += f" (its first {_LISTED} datasets)" * is_cut
-    return found, Sheet(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
+    return found, Summary(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
 
 
 def explanation(found: dict[str, Any]) -> list[str]:
@@ -91,10 +91,10 @@ def _dataset(path: str, name: str, shape: tuple[int, ...] | None, advice: str | 
     return {**found, "read_path": f"none: {errors[0]}"}
 
 
-def _notes(line: Line, outcome: Outcome) -> list[str]:
+def _notes(line: Line, outcome: TrialResult) -> list[str]:
     if outcome.dataset is None:
         return []
-    kinds = [row[1] for row in sheet_of(outcome.dataset).rows]
+    kinds = [row[1] for row in summary_of(outcome.dataset).rows]
     sample = ", ".join(kinds[:_SHOWN]) + f" and {len(kinds) - _SHOWN:,} more" * (len(kinds) > _SHOWN)
     noted = [key for key in line.keys if key.note][:_SHOWN]
     on_keys = [f"{key_python(key) if 'fields' in key.options else repr(key.name)} {key.note}." for key in noted]

@@ -48,7 +48,7 @@ def key_python(key: Candidate) -> str:
     return f"Column({key.name!r}{options})" if options else repr(key.name)
 
 
-class Contents:
+class FileArrays:
     """The contents of a file are its arrays as their writer means them, from which lines are drawn up."""
 
     def __init__(self, file: h5py.File) -> None:

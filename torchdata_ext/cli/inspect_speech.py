@@ -13,7 +13,7 @@ from torchdata_ext.audio.span import Damaged, Unsupported
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.summary import Sheet, sheet_of
+from torchdata_ext.core.summary import Summary, summary_of
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset, corpus_of, rows_of
 
@@ -72,8 +72,8 @@ def _command(name: str, arguments: argparse.Namespace, *paths: str) -> str:
     return shlex.join(["torchdata-ext", name, *flags, "--", *paths])
 
 
-def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Sheet]:
-    """Return what `--json` prints about a corpus, and the sheet that is printed otherwise."""
+def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Summary]:
+    """Return what `--json` prints about a corpus, and the summary that is printed otherwise."""
     options = {"root": arguments.root, "columns": dict(arguments.column), "raw_sample_rate": arguments.raw_sample_rate}
     split = arguments.split[0] if len(arguments.split or ()) == 1 else arguments.split
     options = {"split": split, **options, "missing_text": arguments.missing_text}
@@ -103,8 +103,8 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
     found = {"kind": "speech", "utterances": len(dataset), "recordings": len(recordings)}
     found |= {"hours": float(dataset.durations.sum()) / 3600, "sample_rates": sorted(survey.rates)}
     found |= {"read_paths": dict(survey.paths), "python": python, "advice": advice, "problems": problems}
-    sheet = sheet_of(dataset)
-    rows = [row for row in sheet.rows if row[0] != RATE_LABEL]
+    summary = summary_of(dataset)
+    rows = [row for row in summary.rows if row[0] != RATE_LABEL]
     rows += [(RATE_LABEL, ", ".join([*(f"{count} at {rate} Hz" for rate, count in rates), seen]))] * bool(rates)
     rows += [("read path", ", ".join([*(f"{count} {name}" for name, count in survey.paths.items()), seen]))]
-    return found, sheet._replace(rows=rows)
+    return found, summary._replace(rows=rows)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.cli.inspect_arrays import Candidate, split_named
-from torchdata_ext.cli.inspect_line import Contents, Line
+from torchdata_ext.cli.inspect_line import FileArrays, Line
 from torchdata_ext.compose.columns import LazyColumn
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.errors import Mismatch
@@ -26,8 +26,8 @@ _CHECKED_VALUES = 1 << 20
 _REMEDIES: list[dict[str, Any]] = [{}, {"ragged": True}, {"dtype": "float64"}]
 
 
-class Outcome(NamedTuple):
-    """An outcome is what came of running a line: a dataset and its warnings, or else an error."""
+class TrialResult(NamedTuple):
+    """This is what came of running a line: a dataset and its warnings, or else an error."""
 
     dataset: ConcatHDF5Dataset | None
     error: str = ""
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     """Whether the files mean different things, which an option could only hide."""
 
 
-def run_line(line: Line, files: Any, *, reads: bool = True) -> Outcome:
+def run_line(line: Line, files: Any, *, reads: bool = True) -> TrialResult:
     """Run the very text that would be printed, and read the first and last samples."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -46,18 +46,18 @@ def run_line(line: Line, files: Any, *, reads: bool = True) -> Outcome:
             # Whatever comes from the file or the command line is in the text only as its repr.
             dataset = eval(line.python(files), {"ConcatHDF5Dataset": ConcatHDF5Dataset, "Column": Column})
             if not reads:
-                return Outcome(dataset)
+                return TrialResult(dataset)
             columns = map(dataset.column, range(len(line.keys)))
             if (nbytes := sum(one.size // len(one) * one.dtype.itemsize for one in columns)) > _MAX_SAMPLE:
-                return Outcome(None, f"a sample would take {size(nbytes)}")
+                return TrialResult(None, f"a sample would take {size(nbytes)}")
             for index in {0, len(dataset) - 1}:
                 dataset[index]
         except _ERRORS as error:
-            return Outcome(None, str(error) or type(error).__name__, is_mismatch=isinstance(error, Mismatch))
-    return Outcome(dataset, warned=tuple(dict.fromkeys(str(one.message) for one in caught)))
+            return TrialResult(None, str(error) or type(error).__name__, is_mismatch=isinstance(error, Mismatch))
+    return TrialResult(dataset, warned=tuple(dict.fromkeys(str(one.message) for one in caught)))
 
 
-def working_line(contents: Contents, files: list[str], given: Any) -> tuple[Line, Any, Outcome]:
+def working_line(contents: FileArrays, files: list[str], given: Any) -> tuple[Line, Any, TrialResult]:
     """Return the best line that works, the files that it names, and its outcome. It has no keys if none works."""
     for _ in range(_MAX_FAILURES):
         line = contents.line()
@@ -71,12 +71,12 @@ def working_line(contents: Contents, files: list[str], given: Any) -> tuple[Line
         else:
             return _for_all_files(contents, line, outcome, files, given)
     line = contents.line()
-    return dataclasses.replace(line, keys=[]), given, Outcome(None)
+    return dataclasses.replace(line, keys=[]), given, TrialResult(None)
 
 
 def _for_all_files(
-    contents: Contents, first: Line, of_first: Outcome, files: list[str], given: Any
-) -> tuple[Line, Any, Outcome]:
+    contents: FileArrays, first: Line, of_first: TrialResult, files: list[str], given: Any
+) -> tuple[Line, Any, TrialResult]:
     """Widen a line that works for the first file to all of them, or else keep it and say what stands in the way."""
     keys = [dataclasses.replace(key, options=dict(key.options)) for key in first.keys]
     line = dataclasses.replace(first, keys=keys, left_out=list(first.left_out), notes=list(first.notes))
@@ -93,19 +93,19 @@ def _for_all_files(
     return line, given, outcome
 
 
-def _with_like_columns(line: Line, files: list[str], given: Any) -> Outcome:
+def _with_like_columns(line: Line, files: list[str], given: Any) -> TrialResult:
     """Leave out the keys whose columns are not the same in every file. pandas pickles what its tables hold."""
     reasons = {key.note: "codes that each file numbers in its own way" for key in line.keys if key.is_local}
     for path in files[1:]:
         with reading(path, "/"):
             theirs = {
-                (one.name, repr(one.options.get("fields"))): one.note for one in Contents(open_file(path, None)).found
+                (one.name, repr(one.options.get("fields"))): one.note for one in FileArrays(open_file(path, None)).found
             }
         for key in line.keys:
             if (note := theirs.get((key.name, repr(key.options.get("fields"))), "")) != key.note:
                 reasons.setdefault(key.note, f"it {key.note}, but in {path} it {note or 'has others'}")
     if line.keys[0].note in reasons:
-        return Outcome(None, f"{line.keys[0].name!r}: {reasons[line.keys[0].note]}.")
+        return TrialResult(None, f"{line.keys[0].name!r}: {reasons[line.keys[0].note]}.")
     line.left_out += [(key.name, reasons[key.note]) for key in line.keys if key.note in reasons]
     line.keys = [key for key in line.keys if key.note not in reasons]
     return run_line(line, given)
@@ -123,7 +123,7 @@ def training_files(files: list[str], given: Any) -> tuple[list[str], Any, list[s
     return chosen, chosen[0] if len(chosen) == 1 else chosen, [note]
 
 
-def _mend(line: Line, files: Any) -> Outcome:
+def _mend(line: Line, files: Any) -> TrialResult:
     """Run a line. If it fails, add the options that its keys need, and leave out those that fail even so."""
     outcome = run_line(line, files)
     if outcome.dataset is not None:
@@ -152,7 +152,7 @@ def _fit_window(line: Line, files: Any) -> None:
         line.window = tuple(map(min, zip(line.window, least, strict=False)))
 
 
-def _mend_key(line: Line, key: Candidate, files: Any) -> Outcome:
+def _mend_key(line: Line, key: Candidate, files: Any) -> TrialResult:
     """Try a key beside the line's main one: as it is, then with shapes that vary, then with types that do."""
     outcomes = []
     for more in _REMEDIES if key.is_numbers else _REMEDIES[:-1]:
@@ -173,7 +173,7 @@ def _may_be_rounded(column: LazyColumn) -> bool:
     return bool((abs(column[np.linspace(0, len(column) - 1, count).astype(np.int64)]) >= 2**53).any())
 
 
-def _reason(outcome: Outcome, files: Any) -> str:
+def _reason(outcome: TrialResult, files: Any) -> str:
     is_one = isinstance(files, str) and paths.is_file(files)
     text = outcome.error.replace(os.path.join(os.getcwd(), files), "this file") if is_one else outcome.error
     return text.removesuffix(" Leave it out with keys=.").rstrip(".")

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.cli.pack_entries import Entry, Storing, entry_of, line_of
+from torchdata_ext.cli.pack_entries import PackedUtterance, Storing, entry_of, line_of
 from torchdata_ext.cli.staging import staged_folder
 from torchdata_ext.cli.targets import speech_sources
 from torchdata_ext.core.display import counted, printable, progress, size
@@ -32,7 +32,7 @@ _OURS = re.compile(r"manifest\.jsonl|shard-[0-9]+\.seqbin")
 _TOGETHER = 8  # Utterances in one task.
 
 
-def _entries(corpus: Corpus, storing: Storing, rows: list[int]) -> list[Entry] | Exception:
+def _entries(corpus: Corpus, storing: Storing, rows: list[int]) -> list[PackedUtterance] | Exception:
     try:
         corpus.check(rows)
         return [entry_of(corpus, storing, row) for row in rows]
@@ -40,14 +40,16 @@ def _entries(corpus: Corpus, storing: Storing, rows: list[int]) -> list[Entry] |
         return error  # Raised here, it would reach the user with the worker's traceback in its message.
 
 
-def _flattened(results: Iterable[list[Entry] | Exception]) -> Iterator[Entry]:
+def _flattened(results: Iterable[list[PackedUtterance] | Exception]) -> Iterator[PackedUtterance]:
     for result in results:
         if isinstance(result, Exception):
             raise result
         yield from result
 
 
-def _write(folder: Path, corpus: Corpus, entries: Iterable[Entry], limit: int, offset_bytes: int) -> dict[str, Any]:
+def _write(
+    folder: Path, corpus: Corpus, entries: Iterable[PackedUtterance], limit: int, offset_bytes: int
+) -> dict[str, Any]:
     shards = count = total = 0
     room, seconds, writer = 0, 0.0, None
     with open(folder / "manifest.jsonl", "w") as manifest, contextlib.ExitStack() as shard:
@@ -96,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("Shards of 2 GiB or more need --offset-bytes 8.")
     skipped: list[str] = []
 
-    def good(entries: Iterable[Entry]) -> Iterator[Entry]:
+    def good(entries: Iterable[PackedUtterance]) -> Iterator[PackedUtterance]:
         for entry in entries:
             if entry.error is None:
                 yield entry

@@ -30,8 +30,8 @@ class Storing(NamedTuple):
     rate: int | None
 
 
-class Entry(NamedTuple):
-    """An entry is one utterance as it will be stored in a shard, or the `error` that keeps it out."""
+class PackedUtterance(NamedTuple):
+    """This is one utterance as it will be stored in a shard, or the `error` that keeps it out."""
 
     row: int
     audio: Mapping[str, bytes] = {}
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     error: str | None = None
 
 
-class _Stored(NamedTuple):
+class _PackedRecording(NamedTuple):
     """This is one recording as it will be stored, with its length and which part of its source it is."""
 
     data: bytes
@@ -88,7 +88,7 @@ def _is_lossless(audio: Array, head: bytes, span: Span, frames: int) -> bool:
     return head.startswith(b"fLaC") or _fits(audio, 24)
 
 
-def _stored(corpus: Corpus, storing: Storing, row: int) -> _Stored:
+def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
     """Prepare one recording. It is decoded even if it is only copied, so that damage shows and durations are exact."""
     clip = corpus.clip(row)
     audio, rate = corpus.decode(row, clip)
@@ -109,13 +109,13 @@ def _stored(corpus: Corpus, storing: Storing, row: int) -> _Stored:
     else:
         exact = rate == own_rate and _is_lossless(audio, head, clip.span, frames)
         data = _encode(audio, rate, flac=storing.flac, exact=exact)
-    return _Stored(data, len(audio) / rate, ", ".join(parts))
+    return _PackedRecording(data, len(audio) / rate, ", ".join(parts))
 
 
-def entry_of(corpus: Corpus, storing: Storing, row: int) -> Entry:
+def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
     """Prepare an utterance's audio, and that of its audio fields."""
     corpus.check([row])
-    stored: dict[str, _Stored] = {}
+    stored: dict[str, _PackedRecording] = {}
     for name, one in {"audio_filepath": corpus, **corpus.audio_fields}.items():
         if one.has(row):
             one.mark(row)
@@ -123,9 +123,9 @@ def entry_of(corpus: Corpus, storing: Storing, row: int) -> Entry:
                 stored[name] = _stored(one, storing, row)
             except Damaged as problem:
                 hint = f" It is the field {name!r}; --audio-field says which fields to pack." * (one is not corpus)
-                return Entry(row, error=f"{one.error(row, problem)}{hint}")
+                return PackedUtterance(row, error=f"{one.error(row, problem)}{hint}")
     own = stored["audio_filepath"]
-    return Entry(row, {name: one.data for name, one in stored.items()}, own.seconds, own.part)
+    return PackedUtterance(row, {name: one.data for name, one in stored.items()}, own.seconds, own.part)
 
 
 def _without_secrets(value: Any) -> Any:
@@ -139,7 +139,7 @@ def _without_secrets(value: Any) -> Any:
     return value
 
 
-def line_of(corpus: Corpus, entry: Entry, places: dict[str, str]) -> str:
+def line_of(corpus: Corpus, entry: PackedUtterance, places: dict[str, str]) -> str:
     """Return an utterance's line, given the place in a shard of each of its recordings."""
     index, row = corpus.index, entry.row
     fields: dict[str, Any] = _without_secrets(json.loads(index.fields[row] or "{}"))

@@ -41,7 +41,7 @@ class Problem(NamedTuple):
     reason: str
 
 
-class Task(NamedTuple):
+class VerifyTask(NamedTuple):
     """A task is some rows for a worker to read: of one HDF5 dataset, or, with no `path`, of the speech corpus."""
 
     rows: range
@@ -51,9 +51,9 @@ class Task(NamedTuple):
     chunk: int = 1
 
 
-def _list_tasks(path: str) -> tuple[list[Task], list[Problem], list[str]]:
+def _list_tasks(path: str) -> tuple[list[VerifyTask], list[Problem], list[str]]:
     """Return the tasks that read an HDF5 file, the problems found already, and the datasets with no tensor form."""
-    tasks, problems, unread = list[Task](), list[Problem](), list[str]()
+    tasks, problems, unread = list[VerifyTask](), list[Problem](), list[str]()
     try:
         file = open_file(path, None)
         with reading(path, "/"):
@@ -77,7 +77,7 @@ def _list_tasks(path: str) -> tuple[list[Task], list[Problem], list[str]]:
         length, layout = shape[0] if shape else 1, field.layouts[0]
         chunk = layout.band_rows if layout.filters else 1
         step = chunk * math.ceil(min(_TASK_BYTES / max(field.sample_bytes, 1), 1 << 16) / chunk)
-        tasks += [Task(range(length)[k : k + step], path, name, not shape, chunk) for k in range(0, length, step)]
+        tasks += [VerifyTask(range(length)[k : k + step], path, name, not shape, chunk) for k in range(0, length, step)]
     return tasks, problems, unread
 
 
@@ -86,7 +86,7 @@ def _dataset(path: str, name: str, whole: bool) -> ConcatHDF5Dataset:
     return ConcatHDF5Dataset(path, Column(name, whole=whole, decode=False), index_cache=False)
 
 
-def _place(corpus: Corpus | None, task: Task) -> tuple[str, str]:
+def _place(corpus: Corpus | None, task: VerifyTask) -> tuple[str, str]:
     if not task.path and corpus is not None:
         path, unit, number = corpus.place(task.rows[0])
         return path, f"{unit} {number}"
@@ -94,7 +94,7 @@ def _place(corpus: Corpus | None, task: Task) -> tuple[str, str]:
     return task.path, repr(task.name) if task.whole else f"{task.name!r}, {rows}"
 
 
-def _halves(task: Task) -> list[Task]:
+def _halves(task: VerifyTask) -> list[VerifyTask]:
     """Split a task in two. The list is empty if it is one sample, or one chunk, whose rows fail together."""
     middle = len(task.rows) // task.chunk // 2 * task.chunk or task.chunk
     return [task._replace(rows=task.rows[:middle]), task._replace(rows=task.rows[middle:])] * (middle < len(task.rows))
@@ -115,7 +115,7 @@ def _utterance(corpus: Corpus, row: int) -> list[Problem]:
     return [Problem(path, f"{unit} {number}", f"it lasts {seconds:,.2f} s, but its {witness} gives {stated:,.2f} s")]
 
 
-def _check(corpus: Corpus | None, task: Task) -> list[Problem]:
+def _check(corpus: Corpus | None, task: VerifyTask) -> list[Problem]:
     try:
         if task.path:
             _dataset(task.path, task.name, task.whole)[task.rows.start : task.rows.stop]
@@ -141,7 +141,7 @@ def run(arguments: argparse.Namespace) -> int:
     # These say that a sample was skipped, which we list ourselves, or give advice for a training loop.
     warnings.simplefilter("ignore", RuntimeWarning)
     hdf5, speech = sort_paths(arguments.paths)
-    tasks, problems, unread, corpus = list[Task](), list[Problem](), list[str](), None
+    tasks, problems, unread, corpus = list[VerifyTask](), list[Problem](), list[str](), None
     crashed: list[Any] = []
     for found in (
         progress(_safely(_list_tasks, hdf5, arguments.workers, crashed), "Opening", "file", len(hdf5)) if hdf5 else ()
@@ -161,7 +161,7 @@ def run(arguments: argparse.Namespace) -> int:
         for note in index.notes.values():
             warn(note)
         corpus = Corpus(index, arguments.raw_sample_rate)
-        tasks += [Task(range(len(index))[k : k + _UTTERANCES]) for k in range(0, len(index), _UTTERANCES)]
+        tasks += [VerifyTask(range(len(index))[k : k + _UTTERANCES]) for k in range(0, len(index), _UTTERANCES)]
     samples = sum(len(task.rows) for task in tasks)
     while tasks:
         crashed, check = [], functools.partial(_check, corpus)

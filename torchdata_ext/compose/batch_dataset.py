@@ -111,7 +111,7 @@ class BatchDataset(Dataset[Any]):
         """Return a key that is equal for the parts of a sum that one call can read, or None if this is read alone."""
         return None
 
-    def _joined(self, datasets: Sequence[Any], whole: "Whole") -> tuple["Read", list[range]]:
+    def _joined(self, datasets: Sequence[Any], whole: "OuterSum") -> tuple["Read", list[range]]:
         """Return that call, and its indices for the samples of each of `datasets`, which all have our key."""
         raise NotImplementedError
 
@@ -119,7 +119,7 @@ class BatchDataset(Dataset[Any]):
         """Return a copy whose categories have the codes of a sum. Only a dataset that has categories is asked."""
         raise NotImplementedError
 
-    def _before_workers(self, whole: "Whole | None") -> None:
+    def _before_workers(self, whole: "OuterSum | None") -> None:
         """Do once what each new worker would do again. `whole` is the sum that this is a part of, if any."""
 
     def _storage_blocks(self) -> Blocks:
@@ -138,7 +138,7 @@ Read = Callable[[Any, object, OnSample], Iterable[Any]]
 """A function like `BatchDataset._samples`."""
 
 
-class Whole(NamedTuple):
+class OuterSum(NamedTuple):
     """The outermost sum that a dataset is being read through."""
 
     datasets: Callable[[], Iterable[BatchDataset]]

@@ -18,9 +18,9 @@ from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
     OnSample,
+    OuterSum,
     Pending,
     Read,
-    Whole,
     for_collate,
     forwarding_wrapper,
     has_own_getitems,
@@ -31,7 +31,7 @@ from torchdata_ext.compose.batch_dataset import (
 )
 from torchdata_ext.compose.blocks import Blocks, end_to_end
 from torchdata_ext.compose.indices import as_array, by_part, checked_indices, flat
-from torchdata_ext.compose.shares import Assembly, Share
+from torchdata_ext.compose.shares import BatchMerger, LeafIndices
 from torchdata_ext.core.arrays import Array
 
 __all__ = [
@@ -93,7 +93,7 @@ def blocks_of(dataset: Any) -> Blocks | None:
 
 def prepare_for_workers(dataset: Any) -> None:
     """Tell our datasets in this one that they are about to be copied into new workers."""
-    waiting: list[tuple[Any, Whole | None]] = [(dataset, None)]
+    waiting: list[tuple[Any, OuterSum | None]] = [(dataset, None)]
     while waiting:
         dataset, whole = waiting.pop()
         if not _holds_ours(dataset):
@@ -211,15 +211,15 @@ class _OneByOne:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    def shares(self, positions: Array, indices: Array, whole: Whole | None) -> list[Share]:
+    def shares(self, positions: Array, indices: Array, whole: OuterSum | None) -> list[LeafIndices]:
         """Follow the indices, which are for those positions in the batch, down to the datasets that hold them."""
-        return [Share(self.dataset, positions, indices, whole)]
+        return [LeafIndices(self.dataset, positions, indices, whole)]
 
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
         indices = flat(as_array(indices))
         if not (count := len(indices)):
             return []
-        assembly = Assembly(count, collate_fn if takes_pending(collate_fn) else None, on_sample)
+        assembly = BatchMerger(count, collate_fn if takes_pending(collate_fn) else None, on_sample)
         samples = for_collate(assembly.read(self.shares(np.arange(count), indices, None))[1], collate_fn)
         if type(samples) is list:
             assembly.blame_nobody()
@@ -239,8 +239,8 @@ class _Ours(_OneByOne):
 
     __slots__ = ()
 
-    def shares(self, positions: Array, indices: Array, whole: Whole | None) -> list[Share]:
-        return [Share(self.dataset, positions, indices, whole, None, True)]
+    def shares(self, positions: Array, indices: Array, whole: OuterSum | None) -> list[LeafIndices]:
+        return [LeafIndices(self.dataset, positions, indices, whole, None, True)]
 
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
         return read_alone(self.dataset, indices, collate_fn, on_sample)
@@ -264,7 +264,7 @@ class _Subset(_OneByOne):
             indices = checked_indices(indices, len(chosen))
         return (chosen.numpy(force=True) if isinstance(chosen, torch.Tensor) else chosen)[indices]
 
-    def shares(self, positions: Array, indices: Array, whole: Whole | None) -> list[Share]:
+    def shares(self, positions: Array, indices: Array, whole: OuterSum | None) -> list[LeafIndices]:
         return _reader(self.dataset.dataset).shares(positions, self._looked_up(indices), whole)
 
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
@@ -294,13 +294,13 @@ class _Sum(_OneByOne):
                 raise ValueError(*error.args) from None  # As torch's does.
             raise
 
-    def whole(self) -> Whole:
+    def whole(self) -> OuterSum:
         attributes = vars(self.dataset)
         if "_torchdata_ext" not in attributes:
             meanings_of(self.dataset)  # Torch's own wrappers around the parts hid them when this was made.
-        return Whole(functools.partial(_ours_in, self.dataset), attributes.setdefault("_torchdata_ext", {}))
+        return OuterSum(functools.partial(_ours_in, self.dataset), attributes.setdefault("_torchdata_ext", {}))
 
-    def shares(self, positions: Array, indices: Array, whole: Whole | None) -> list[Share]:
+    def shares(self, positions: Array, indices: Array, whole: OuterSum | None) -> list[LeafIndices]:
         dataset, whole = self.dataset, whole or self.whole()
         shares, is_all = [], positions.item(-1) == len(positions) - 1
         for part, chosen, rows in by_part(self._checked(indices), dataset.cumulative_sizes):
@@ -336,11 +336,11 @@ class _Stack(_OneByOne):
 
     __slots__ = ()
 
-    def shares(self, positions: Array, indices: Array, whole: Whole | None) -> list[Share]:
+    def shares(self, positions: Array, indices: Array, whole: OuterSum | None) -> list[LeafIndices]:
         inner = self.dataset.datasets
         named = inner.items() if isinstance(inner, dict) else enumerate(inner)
         members = {name: _reader(member).shares(positions, indices, whole) for name, member in named}
-        return [Share(self.dataset, positions, indices, whole, members)]
+        return [LeafIndices(self.dataset, positions, indices, whole, members)]
 
     def blocks(self) -> Blocks:
         members = (_reader(member).blocks() for member in _inside(self.dataset))

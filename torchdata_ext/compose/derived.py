@@ -18,7 +18,7 @@ from torchdata_ext.compose.options import refuse_option
 from torchdata_ext.compose.stacking import Transform
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.core.warning import warn
 
 
@@ -170,8 +170,8 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
         whole = self.dataset.lengths  # type: ignore[attr-defined]
         return lambda name=0: whole(name)[self._rows]
 
-    def _sheet(self) -> Sheet:
-        return Sheet(f"Subset: {counted(len(self), 'sample')} of {_title(self.dataset)}")
+    def _summary(self) -> Summary:
+        return Summary(f"Subset: {counted(len(self), 'sample')} of {_title(self.dataset)}")
 
 
 class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
@@ -225,9 +225,9 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
                 raise AttributeError(f"This sum has no subset(), since its part {type(part).__name__} has none.")
         return Divisible.subset.__get__(self)
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         rows = [(str(number), _title(part)) for number, part in enumerate(self.datasets)]
-        return Sheet(f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}", (), rows)
+        return Summary(f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}", (), rows)
 
 
 def _joined(parts: list[Any], columns: list[Callable[..., LazyColumn]], name: str | int) -> LazyColumn:

@@ -68,7 +68,7 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
-def dressed(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+def with_class(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
     """Return an ordinary tensor's memory as an instance of `kind` with these attributes."""
     if kind is not torch.Tensor:
         tensor = tensor.as_subclass(kind)

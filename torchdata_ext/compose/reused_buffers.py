@@ -117,7 +117,7 @@ def _contents(part: Any, values: int) -> Any:
     return list(map(id, part)) if kind is list else [(key, id(value)) for key, value in _plain_items(part)]
 
 
-class _Copy(NamedTuple):
+class _SavedPart(NamedTuple):
     """A part of a sample, with its copy and its `_contents` from when it was made."""
 
     part: Any
@@ -134,8 +134,8 @@ class _BatchCopier:
         self.watched, self.overwritten = list(watched), set(overwritten)
         self.shared: set[Path] = set()
         self.uncopied: set[Path] = set()
-        self._by_memory: dict[tuple[Path, Hashable], _Copy] = {}
-        self._latest: dict[Path, _Copy] = {}
+        self._by_memory: dict[tuple[Path, Hashable], _SavedPart] = {}
+        self._latest: dict[Path, _SavedPart] = {}
 
     def probe(self, sample: Any) -> dict[Path, Any]:
         """Return a copy of each part of a sample."""
@@ -180,7 +180,7 @@ class _BatchCopier:
         else:
             kept = part.clone() if type(part) is torch.Tensor else copy.copy(part)
         values = _PROBED_VALUES if probing else _WATCHED_VALUES
-        made = _Copy(part, kept, values, _contents(part, values))
+        made = _SavedPart(part, kept, values, _contents(part, values))
         self._latest[path] = self._by_memory[path, _memory_of(part)] = made
         return made.copy
 

@@ -10,7 +10,7 @@ from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
     OnSample,
-    Whole,
+    OuterSum,
     as_batch,
     has_own_getitems,
     ignore_position,
@@ -22,15 +22,15 @@ from torchdata_ext.core.arrays import Array
 T = TypeVar("T")
 
 
-class Share(NamedTuple):
+class LeafIndices(NamedTuple):
     """The samples of a batch that come from one dataset."""
 
     dataset: Any
     positions: Array
     """Their rising positions in the batch."""
     indices: Array
-    whole: Whole | None
-    members: "dict[Any, list[Share]] | None" = None
+    whole: OuterSum | None
+    members: "dict[Any, list[LeafIndices]] | None" = None
     """For a `StackDataset`, the shares of each of its members."""
     is_ours: bool = False
     """Whether the dataset's hooks may be called, since that bypasses no user's code."""
@@ -40,14 +40,14 @@ Found = tuple[Array, Iterable[Any]]
 """Rising positions in the batch, and the samples for them."""
 
 
-class Assembly:
+class BatchMerger:
     """The reading of one batch from its shares."""
 
     def __init__(self, count: int, collate_fn: object, on_sample: OnSample) -> None:
         self._count, self._collate_fn, self._on_sample = count, collate_fn, on_sample
         self._begun = False
 
-    def read(self, shares: list[Share]) -> Found:
+    def read(self, shares: list[LeafIndices]) -> Found:
         """Return the samples of all these shares, whole if possible, and after their batch transforms."""
         found, notes = [], dict[Any, Any]()
         waiting: list[tuple[Callable[[Any], Any], Found]] = []
@@ -80,7 +80,7 @@ class Assembly:
             return on_sample
         return lambda position: on_sample(position if position == NO_SAMPLE else positions.item(position))
 
-    def _ours(self, shares: list[Share], notes: dict[Any, Any]) -> Found:
+    def _ours(self, shares: list[LeafIndices], notes: dict[Any, Any]) -> Found:
         dataset, whole, read = shares[0].dataset, shares[0].whole, shares[0].dataset._samples_beside(notes)
         spots, each = [share.positions for share in shares], [share.indices for share in shares]
         if whole is not None and dataset._join_key() is not None:
@@ -100,7 +100,7 @@ class Assembly:
         self._begun = True
         return positions, read(indices, self._collate_fn, self._telling(positions))
 
-    def _foreign(self, share: Share) -> Found:
+    def _foreign(self, share: LeafIndices) -> Found:
         """Call just what torch would: `__getitems__` if there is one, except below a `ConcatDataset`."""
         dataset, indices, on_sample = share.dataset, share.indices.tolist(), self._telling(share.positions)
         self._begun = True
@@ -119,7 +119,7 @@ class Assembly:
 
         return share.positions, (read(*pair) for pair in enumerate(indices))
 
-    def _stack(self, shares: list[Share]) -> Found:
+    def _stack(self, shares: list[LeafIndices]) -> Found:
         first, columns = shares[0], list[Any]()
         names = list(first.members or ())
         for name in names:
@@ -171,7 +171,7 @@ def _is_named(stack: StackDataset[Any]) -> bool:
     return isinstance(stack.datasets, dict)
 
 
-def _key(share: Share) -> Hashable:
+def _key(share: LeafIndices) -> Hashable:
     if share.members is not None:
         return StackDataset, _is_named(share.dataset), *share.members
     return (share.dataset._join_key() or id(share.dataset)) if share.is_ours else None

@@ -11,8 +11,8 @@ _MAX_ROWS = 40
 _CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0"
 
 
-class Sheet(NamedTuple):
-    """A sheet is what an object shows of itself: a title, a table and a note, which render as text or as HTML."""
+class Summary(NamedTuple):
+    """A summary is what an object shows of itself: a title, a table and a note, which render as text or as HTML."""
 
     title: str
     header: Sequence[str] = ()
@@ -54,18 +54,18 @@ def escaped(text: str) -> str:
 
 
 class Displayed:
-    """This base class gives an object a repr and a notebook display, both from the sheet that `_sheet` returns."""
+    """This base class gives an object a repr and a notebook display, both from the summary that `_summary` returns."""
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return self._sheet().text()
+        return self._summary().text()
 
     def _repr_html_(self) -> str:
-        return self._sheet().html()
+        return self._summary().html()
 
 
-def sheet_of(thing: Displayed) -> Sheet:
+def summary_of(thing: Displayed) -> Summary:
     """Return what printing it would show. A method would be a public name."""
-    return thing._sheet()
+    return thing._summary()

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
-from torchdata_ext.compose.batch_dataset import BatchDataset, OnSample, Whole, has_own_getitems
+from torchdata_ext.compose.batch_dataset import BatchDataset, OnSample, OuterSum, has_own_getitems
 from torchdata_ext.compose.derived import Summable
 from torchdata_ext.compose.indices import checked_indices, row_numbers
 from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.compose.stacking import Stacked
 from torchdata_ext.compose.tree import children, map_leaves, named_leaves
 from torchdata_ext.core.display import counted, progress, size
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.device.backend import (
     DeviceLike,
     check_device_name,
@@ -68,7 +68,7 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
         columns = [_signed(store).index_select(0, rows).view(store.dtype) for store in self._stores.values()]
         return Stacked(self._shaped(columns), len(rows), lambda: map(self._shaped, zip(*columns, strict=True)))
 
-    def _before_workers(self, whole: Whole | None) -> None:
+    def _before_workers(self, whole: OuterSum | None) -> None:
         raise ValueError(_NO_WORKERS)
 
     def replace(self, data: Any) -> None:
@@ -90,10 +90,10 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
             self._stores[path][: len(column)].copy_(column)
             self._length = len(column)
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         total = size(sum(store.nbytes for store in self._stores.values()))
         rows = [(f"data{path}", _kind(store[: self._length])) for path, store in self._stores.items()]
-        return Sheet(f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}", (), rows)
+        return Summary(f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}", (), rows)
 
 
 def _signed(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchdata_ext.device.backend import Accelerator
-from torchdata_ext.device.leaves import dressed_as, map_movables, move, plain_tensor
+from torchdata_ext.device.leaves import map_movables, move, plain_tensor, with_class_of
 from torchdata_ext.device.staging import Copier, StagingBuffer, is_dense, shaped_like
 
 _PACKED_BELOW = 64 * 1024
@@ -32,7 +32,7 @@ class Sent(NamedTuple):
 
 
 @dataclass
-class _Slot:
+class _HostBuffer:
     """The host memory that one batch's copies read. It is left alone until `event` has passed."""
 
     buffer: StagingBuffer
@@ -40,7 +40,7 @@ class _Slot:
     event: Any = None
 
 
-class Lane:
+class DeviceLane:
     """One device's share of a transfer. `turn` and `receive` run on the consumer's thread, and the rest on ours."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Lane:
         """With `staging` off, the device reads tensors that are already pinned where they are."""
         self._staging = staging
         self.accelerator, self._device, self._depth = accelerator, device, depth
-        self._slots = deque(_Slot(StagingBuffer(accelerator, copier)) for _ in range(depth + 1))
+        self._slots = deque(_HostBuffer(StagingBuffer(accelerator, copier)) for _ in range(depth + 1))
         self._steps: deque[Any] = deque(maxlen=depth + 1)
         self._stepping_on: Any = None  # The stream that got the last batch, until its step has an event.
 
@@ -78,7 +78,7 @@ class Lane:
             accelerator.synchronize(turn.after)
         accelerator.use_stream(accelerator.side)
         try:
-            moved = {n: accelerator.upload(dressed_as(values[n], host)) for n, host in hosts.items()}
+            moved = {n: accelerator.upload(with_class_of(values[n], host)) for n, host in hosts.items()}
             if pack is not None:
                 # Views of one storage would share autograd's version counter, and torch.save refuses them.
                 pieces = accelerator.split(accelerator.upload(pack), [one.nbytes for one in packed.values()])
@@ -91,7 +91,7 @@ class Lane:
         each = (moved[n] for n in range(len(values)))
         return Sent(map_movables(lambda _: next(each), batch), borrowed, slot.event)
 
-    def _move_rest(self, values: dict[int, Any], slot: _Slot, stream: Any) -> dict[int, Any]:
+    def _move_rest(self, values: dict[int, Any], slot: _HostBuffer, stream: Any) -> dict[int, Any]:
         """Move objects and odd tensors on the consumer's stream, since we can't see all their memory to lend it."""
         slot.sources += values.values()  # An object's own copy from pinned memory may not have finished on return.
         self.accelerator.use_stream(stream)
@@ -101,19 +101,19 @@ class Lane:
             self.accelerator.wait(stream, slot.event)
             slot.event = self.accelerator.record(stream)
 
-    def _free_slot(self) -> _Slot:
+    def _free_slot(self) -> _HostBuffer:
         self._slots.rotate(-1)
         self._settle(self._slots[-1])
         return self._slots[-1]
 
-    def _settle(self, slot: _Slot) -> None:
+    def _settle(self, slot: _HostBuffer) -> None:
         if slot.event is not None:
             self.accelerator.synchronize(slot.event)
         slot.sources, slot.event = [], None
 
     def _stage(
         self,
-        slot: _Slot,
+        slot: _HostBuffer,
         tensors: dict[int, torch.Tensor],
         packed: list[torch.Tensor],
     ) -> tuple[dict[int, torch.Tensor], torch.Tensor | None]:

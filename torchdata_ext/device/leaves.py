@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchdata_ext.compose.fetch import dressed, is_ordinary
+from torchdata_ext.compose.fetch import is_ordinary, with_class
 from torchdata_ext.compose.tree import map_leaves, only_scalars
 from torchdata_ext.device.backend import narrowed_for
 
@@ -62,6 +62,6 @@ def plain_tensor(value: Any) -> torch.Tensor | None:
     return value if is_ordinary(value) and value.numel() else None
 
 
-def dressed_as(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def with_class_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Give `tensor` the class and attributes of `original`, so that the subclass's own rules apply when it moves."""
-    return tensor if type(original) is torch.Tensor else dressed(tensor, type(original), vars(original))
+    return tensor if type(original) is torch.Tensor else with_class(tensor, type(original), vars(original))

@@ -16,7 +16,7 @@ from torchdata_ext.compat import callers
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import DeviceLike
 from torchdata_ext.device.static import StaticTensors
-from torchdata_ext.device.transfer import Carrier, Route, Transfer
+from torchdata_ext.device.transfer import Carrier, Transfer, TransferOptions
 from torchdata_ext.system.ranks import replica_and_count
 
 _PASSED_ON = ("set_epoch", "stats", "failures", "dataset", "sampler", "batch_sampler", "close")
@@ -57,8 +57,10 @@ class DevicePrefetcher:
             raise ValueError("depth and max_shapes must be at least 1, and there must be a device.")
         for one in self._devices:
             backend.check_device_name(one)
-        self._source = _Source(iterable)
-        self._route = Route((), sliced, depth, transform, StaticTensors(max_shapes) if static else None, staging)
+        self._source = _PrefetchedIterable(iterable)
+        self._route = TransferOptions(
+            (), sliced, depth, transform, StaticTensors(max_shapes) if static else None, staging
+        )
         # Protocols, by which frameworks find a loader's state, look past `__getattr__`.
         for name in ("state_dict", "load_state_dict"):
             if hasattr(iterable, name) and not hasattr(type(self), name):
@@ -95,7 +97,7 @@ class DevicePrefetcher:
         return getattr(self.iterable, name)
 
 
-class _Source:
+class _PrefetchedIterable:
     """A prefetcher's iterable and its state. The prefetcher holds these methods, and its own would make a cycle."""
 
     def __init__(self, iterable: Any) -> None:

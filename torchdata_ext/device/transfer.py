@@ -14,7 +14,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import Accelerator, DeviceLike
-from torchdata_ext.device.lane import Lane, Turn
+from torchdata_ext.device.lane import DeviceLane, Turn
 from torchdata_ext.device.leaves import map_movables, move
 from torchdata_ext.device.slicing import slices
 from torchdata_ext.device.staging import Copier
@@ -23,7 +23,7 @@ from torchdata_ext.system.memory import Recycler
 from torchdata_ext.system.threads import Background
 
 
-class Route(NamedTuple):
+class TransferOptions(NamedTuple):
     """Where batches go, and how. The fields are `DevicePrefetcher`'s options."""
 
     devices: Sequence[torch.device]
@@ -37,12 +37,14 @@ class Route(NamedTuple):
 class Transfer:
     """This moves batches along a route. The consumer calls `start` up to `depth` batches ahead of `finish`."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: TransferOptions) -> None:
         self._route, self._copier = route, Copier()
-        self._lanes: dict[int, Lane] = {}  # By position in the route. A device without streams has none.
+        self._lanes: dict[int, DeviceLane] = {}  # By position in the route. A device without streams has none.
         for position, device in enumerate(route.devices):
             if accelerator := backend.accelerator_for(device):
-                self._lanes[position] = Lane(accelerator, device, route.depth, self._copier, staging=route.staging)
+                self._lanes[position] = DeviceLane(
+                    accelerator, device, route.depth, self._copier, staging=route.staging
+                )
         self._first = next((lane.accelerator for lane in self._lanes.values()), None)
         self._undelivered: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self.depth, self._thread = 0, None
@@ -142,7 +144,7 @@ def plan_transfer(device: DeviceLike | None, pin_memory: bool, pin_memory_device
     """None if batches are already where they should be. The warnings are torch's."""
     target = None if device is None else backend.resolve_device(device)
     if target is not None and target.type != "cpu":
-        return Transfer(Route([target]))
+        return Transfer(TransferOptions([target]))
     if not pin_memory:
         return None
     if pin_memory_device:

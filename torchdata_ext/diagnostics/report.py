@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchdata_ext.core import display
-from torchdata_ext.core.summary import Sheet
+from torchdata_ext.core.summary import Summary
 
 _FORMAT = "torchdata_ext.failure"
 _VERSION = 1
@@ -132,7 +132,7 @@ class FailureReport:
             for title, text in (("Stack", self.stack), ("Stderr", self.stderr))
             if text
         ]
-        return Sheet(self._headline, (), self._rows(), blocks=blocks).html()
+        return Summary(self._headline, (), self._rows(), blocks=blocks).html()
 
     def __repr__(self) -> str:
         return display.printable(f"<FailureReport: {self._subject}, {self.kind}, {self.action}>")

@@ -18,8 +18,8 @@ from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
     OnSample,
+    OuterSum,
     Read,
-    Whole,
     as_batch,
     ignore_position,
     overrides,
@@ -34,7 +34,7 @@ from torchdata_ext.compose.options import refuse_option
 from torchdata_ext.compose.stacking import Stacked, Transform, identity_of, steps_of
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.hdf5.column import Column, as_patch, is_patch
 from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.indexing import open_index
@@ -274,12 +274,12 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         steps = map(identity_of, steps_of(self.transform))
         return self._frame.likeness, self._form, None if step is None else identity_of(step), *steps
 
-    def _joined(self, datasets: Sequence[Any], whole: Whole) -> tuple[Read, list[range]]:
+    def _joined(self, datasets: Sequence[Any], whole: OuterSum) -> tuple[Read, list[range]]:
         frames = [dataset._frame for dataset in datasets]
         joint = self._joint(frames, whole)
         return functools.partial(self._samples, frame=joint.frame), [joint.spans[frame] for frame in frames]
 
-    def _joint(self, needed: list[Frame], whole: Whole) -> _Joint:
+    def _joint(self, needed: list[Frame], whole: OuterSum) -> _Joint:
         """Return one frame for all the parts like this one. Reading each alone costs twice as much for small rows."""
         likeness = self._frame.likeness
         joint = whole.memo.get(likeness)
@@ -307,13 +307,13 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         twin._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
         return twin
 
-    def _before_workers(self, whole: Whole | None) -> None:
+    def _before_workers(self, whole: OuterSum | None) -> None:
         (self._frame if whole is None else self._joint([self._frame], whole).frame).list_chunks()
 
     def _storage_blocks(self) -> Blocks:
         return self._frame.blocks()
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         files = list(dict.fromkeys(source.file for source in self.sources))
         groups = f"{counted(len(self.sources), 'group')} of " if self.sources[0].group else ""
         names = files[0] if len(files) == 1 else f"{len(files):,} files, {files[0]} to {files[-1]}"
@@ -329,7 +329,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             note = (
                 f"Sources that are shorter than the window give no samples: {short:,} of {len(self.sources):,}.\n{note}"
             )
-        return Sheet(title, ("key", "sample", "storage", "read path"), rows, note)
+        return Summary(title, ("key", "sample", "storage", "read path"), rows, note)
 
 
 def _first_tensor(rows: Array) -> torch.Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchdata_ext.core.display import counted, size
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.kernels import extension
 from torchdata_ext.loader.transport.records import Outcome
 from torchdata_ext.storage.traffic import Traffic
@@ -81,11 +81,11 @@ class LoaderStats(Displayed):
             change = "the workers have time to spare, so use larger batches or a higher prefetch_factor"
         return f"Loading is the bottleneck: {waited}; {change}."
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         if self.engine == "torch":
-            return Sheet(f"{self.engine_reason} It keeps no statistics.")
+            return Summary(f"{self.engine_reason} It keeps no statistics.")
         if not self.batches:
-            return Sheet("No batch has been loaded yet.")
+            return Summary("No batch has been loaded yet.")
         rows = [
             ("rate", f"{self.samples_per_second:,.0f} samples/s, {size(self.bytes_per_second)}/s"),
             ("to load a batch", f"{self.latency * 1e3:.3g} ms (95%: {self.latency_p95 * 1e3:.3g} ms)"),
@@ -103,7 +103,7 @@ class LoaderStats(Displayed):
         if self.engine_reason:
             rows.append(("engine", self.engine_reason))
         title = f"{counted(self.batches, 'batch')} of {size(self.batch_bytes)} in {self.seconds:.2f} s"
-        return Sheet(title, (), rows, self._verdict())
+        return Summary(title, (), rows, self._verdict())
 
 
 class Totals(NamedTuple):

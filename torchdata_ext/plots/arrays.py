@@ -13,7 +13,7 @@ from torchdata_ext.compose.tree import named_leaves
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, shorten
 from torchdata_ext.plots.picture import BLUE, Picture, new_figure, set_title
-from torchdata_ext.plots.views import View, finite_range, views_of
+from torchdata_ext.plots.views import PanelValues, finite_range, views_of
 
 _COLUMNS = 4
 _ARROWS = 12  # Along a field's longer side.
@@ -25,7 +25,7 @@ class _Shown(NamedTuple):
 
     caption: str
     name: str
-    views: list[View]
+    views: list[PanelValues]
 
 
 def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
@@ -121,7 +121,7 @@ def _pixels(image: Any) -> Array:
     return np.asarray(image if is_measured else image.convert("RGBA" if image.mode in ("RGBA", "LA") else "RGB"))
 
 
-def _draw(axes: Any, view: View) -> Any:
+def _draw(axes: Any, view: PanelValues) -> Any:
     """Draw a view, and return its image if that needs the colour bar."""
     values = view.values
     if view.kind == "line":
@@ -149,7 +149,7 @@ def _colours(values: Array) -> Array:
     return np.nan_to_num((values.astype(float) - low) / (high - low or 1)).clip(0, 1)
 
 
-def _arrows(axes: Any, view: View) -> None:
+def _arrows(axes: Any, view: PanelValues) -> None:
     steps = [min(math.ceil(max(view.values.shape[:2]) / _ARROWS), length) for length in view.values.shape[:2]]
     y, x = (np.arange(step // 2, length, step) for step, length in zip(steps, view.values.shape, strict=False))
     down, right = (np.ma.masked_invalid(view.values[np.ix_(y, x)][..., k].astype(float)) for k in view.arrows)

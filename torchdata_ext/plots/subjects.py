@@ -10,7 +10,7 @@ import torch
 
 from torchdata_ext.batching.buckets import BucketBatchSampler, lengths_of
 from torchdata_ext.core.display import shorten
-from torchdata_ext.core.summary import escaped, sheet_of
+from torchdata_ext.core.summary import escaped, summary_of
 from torchdata_ext.loader.books import books_of
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.plots.arrays import draw_samples
@@ -82,7 +82,7 @@ def _lengths(sampler: BucketBatchSampler) -> Picture:
     axes.vlines(edges, 0, 1, ORANGE, linewidth=0.8, label="bucket edges", transform=axes.get_xaxis_transform())
     axes.set(xlabel="length", ylabel="samples")
     axes.legend()
-    set_title(axes, sheet_of(sampler).title)
+    set_title(axes, summary_of(sampler).title)
     return Picture(figure)
 
 

@@ -12,8 +12,8 @@ _FEW = 8  # Channels, or steps of a window. A longer axis is one of space or tim
 _NORMALISED = 5  # A standardised photograph has no larger value.
 
 
-class View(NamedTuple):
-    """A view is one panel's values: a line, a field of numbers, RGB or RGBA colours, or vectors on the last axis."""
+class PanelValues(NamedTuple):
+    """These are one panel's values: a line, a field of numbers, RGB or RGBA colours, or vectors on the last axis."""
 
     kind: Literal["line", "field", "colours", "vectors"]
     values: Array
@@ -23,11 +23,11 @@ class View(NamedTuple):
     """The components of the vectors that point down and to the right."""
 
 
-def views_of(name: str, array: Array) -> list[View]:
+def views_of(name: str, array: Array) -> list[PanelValues]:
     """Return one view of an array, or of a volume the middle slice across each of its three axes."""
     axes = [axis for axis, length in enumerate(array.shape) if length != 1]
     if len(axes) < 2 or not array.size:
-        return [View("line", array.ravel())]
+        return [PanelValues("line", array.ravel())]
     kind, channel = _channels(name, array, axes)
     space = [axis for axis in axes if axis != channel]
     if kind == "field" and len(space) > 2 and array.shape[space[-1]] <= _FEW < array.shape[space[-3]]:
@@ -48,7 +48,7 @@ def views_of(name: str, array: Array) -> list[View]:
         place = f"[{', '.join(words)}]" if len(axes) > values.ndim else ""
         # Component k points along axis k, but optical flow has the horizontal one first.
         arrows = (1, 2) if is_deep and values.shape[-1] == 3 else (1, 0) if "flow" in name.lower() else (0, 1)
-        views.append(View(kind, values, place, arrows))
+        views.append(PanelValues(kind, values, place, arrows))
     return views
 
 

@@ -28,7 +28,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.once import Once
-from torchdata_ext.core.summary import Displayed, Sheet
+from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
 from torchdata_ext.speech.containers import Folder
@@ -276,7 +276,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
                 "such lines, and `pack` writes exact durations."
             )
 
-    def _sheet(self) -> Sheet:
+    def _summary(self) -> Summary:
         index, durations = self._corpus.index, self.durations
         packed = {place.path: place.is_seqbin for place in index.places if not isinstance(place, Folder)}
         counts = Counter(
@@ -296,7 +296,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         rows += [("crop", f"{crop:g} s")] if crop else []
         rows += [("left out", f"{count:,} {why}") for why, count in self._selection.left_out.items() if count]
         rows += [("kernels", extension.describe())]
-        return Sheet(
+        return Summary(
             f"{type(self).__name__}: {counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours", (), rows
         )
 

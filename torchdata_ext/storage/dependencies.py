@@ -63,8 +63,8 @@ QUESTIONS: dict[str, Callable[[str], object]] = {
 """How to answer each kind of question. A package adds the kinds that only it can answer."""
 
 
-class Watch:
-    """A watch collects the facts of one piece of work."""
+class DependencyLog:
+    """This collects what one piece of work depends on."""
 
     def __init__(self) -> None:
         self.began = time.time_ns()
@@ -76,12 +76,12 @@ class Watch:
         return sorted((kind, about, answer) for (kind, about), answer in self.answers.items())
 
 
-_current = contextvars.ContextVar[Watch | None]("watch", default=None)
+_current = contextvars.ContextVar[DependencyLog | None]("watch", default=None)
 current = _current.get
 
 
 @contextlib.contextmanager
-def watching(watch: Watch | None) -> Iterator[None]:
+def watching(watch: DependencyLog | None) -> Iterator[None]:
     """Collect the facts of this block in `watch`, or with None nowhere."""
     token = _current.set(watch)
     try:

@@ -70,8 +70,8 @@ class Draft:
             yield bytes(-len(data) % ALIGNMENT)
 
 
-class Entry:
-    """An entry is an open stored index. Opening it checks the description, and `arrays` checks the rest."""
+class StoredIndex:
+    """This is an open stored index. Opening it checks the description, and `arrays` checks the rest."""
 
     def __init__(self, path: str) -> None:
         self.path = path

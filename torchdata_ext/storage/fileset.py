@@ -13,7 +13,7 @@ from torchdata_ext.kernels import extension, gather
 from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.mapped import AddressSpace
-from torchdata_ext.storage.open_files import OpenFiles, Watch
+from torchdata_ext.storage.open_files import OpenFileCheck, OpenFiles
 from torchdata_ext.storage.remote.batches import RemoteFiles
 from torchdata_ext.storage.remote.objects import RemoteStamp
 from torchdata_ext.storage.source import ByteSource
@@ -92,7 +92,7 @@ class FileSet:
             stamps = [stamp for stamp in stamps if not isinstance(stamp, RemoteStamp)]
         self._open.check(stamps)
 
-    def watch(self, files: list[int]) -> Watch | None:
+    def watch(self, files: list[int]) -> OpenFileCheck | None:
         """Return a quicker way to `check` the same files again and again, if there is one."""
         needed = {other for file in files for other in (file, *self.needs.get(file, ()))}
         return None if self.is_remote else self._open.watch([self.stamps[file] for file in needed])

@@ -12,7 +12,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
 from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.dependencies import Fact
-from torchdata_ext.storage.entries import VERSION, Draft, Entry, Unusable
+from torchdata_ext.storage.entries import VERSION, Draft, StoredIndex, Unusable
 from torchdata_ext.storage.forking import map_in_processes
 from torchdata_ext.storage.remote.urls import is_url
 from torchdata_ext.storage.store import Store, code_digest, digest
@@ -102,7 +102,7 @@ class Indexer(Generic[Piece]):
         return _Search(self).run(exact=True)
 
     def _watched(self, number: int) -> tuple[Piece, list[Fact]]:
-        with dependencies.watching(watch := None if self.store is None else dependencies.Watch()):
+        with dependencies.watching(watch := None if self.store is None else dependencies.DependencyLog()):
             return self.scan(number), [] if watch is None else watch.facts()
 
 
@@ -132,7 +132,7 @@ class _Search(Generic[Piece]):
                     return whole
         return None
 
-    def _try(self, entry: Entry) -> Piece | None:
+    def _try(self, entry: StoredIndex) -> Piece | None:
         """Return an entry's index if it is ours and current."""
         indexer, meta = self._indexer, entry.meta
         if set(indexer.names).isdisjoint(meta["names"]):

@@ -7,7 +7,7 @@ import numpy as np
 from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.local import Stamp
-from torchdata_ext.system.memory import Mapping, View, round_up
+from torchdata_ext.system.memory import Mapping, MappingView, round_up
 
 
 class AddressSpace:
@@ -23,7 +23,7 @@ class AddressSpace:
         """The bytes of each file that is mapped."""
         self._mapping, self._scattered = Mapping(int(sizes.sum())), scattered
         extents = np.stack([np.cumsum(sizes) - sizes, np.zeros_like(sizes)], axis=1)
-        self.mapped = Mapped(np.asarray(View(self._mapping, readonly=True)), extents)
+        self.mapped = Mapped(np.asarray(MappingView(self._mapping, readonly=True)), extents)
 
     def add(self, number: int, stamp: Stamp) -> None:
         file, base = stamp.open(), self.mapped.extents.item(number, 0)

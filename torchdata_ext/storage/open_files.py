@@ -60,8 +60,8 @@ class _Kept:
         self.record = _RECORD.pack(self.file.fd, size, *times, links, self.due)
 
 
-class Watch:
-    """A watch keeps a few files open, and tells at the least cost that they are as they were when last checked."""
+class OpenFileCheck:
+    """This keeps a few files open, and tells at the least cost that they are as they were when last checked."""
 
     def __init__(self, held: list[_Kept]) -> None:
         self._held, self._records = held, b"".join([kept.record for kept in held])
@@ -116,10 +116,10 @@ class OpenFiles:
         if (inode := known.check(file)) != known.inode:
             self._renumbered[stamp] = stamp._replace(inode=inode)
 
-    def watch(self, stamps: list[Stamp]) -> Watch | None:
+    def watch(self, stamps: list[Stamp]) -> OpenFileCheck | None:
         """Return a watch on these files, or None without the kernels, or unless they are few and open."""
         held: list[Any] = list(map(self._own().get, stamps))
-        return Watch(held) if extension.level is not None and len(held) <= _ALWAYS and all(held) else None
+        return OpenFileCheck(held) if extension.level is not None and len(held) <= _ALWAYS and all(held) else None
 
     def check(self, stamps: list[Stamp]) -> None:
         """Raise `DataError` if any of these files is no longer as it was."""

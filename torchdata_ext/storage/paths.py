@@ -24,7 +24,7 @@ from torchdata_ext.storage.remote.access import Access
 from torchdata_ext.storage.remote.batches import RemoteFiles
 from torchdata_ext.storage.remote.catalog import Catalog, RemoteTree
 from torchdata_ext.storage.remote.mirror import DataCache
-from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp, Stream
+from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp, RemoteStream
 from torchdata_ext.storage.remote.urls import is_folded_url, is_http, is_url, scrubbed
 from torchdata_ext.storage.source import ByteSource
 
@@ -145,12 +145,12 @@ def open_binary(path: str) -> io.BufferedReader:
         return open(path, "rb")
     stamp = stamp_of(path)
     assert isinstance(stamp, RemoteStamp)
-    return io.BufferedReader(Stream(RemoteFile(stamp), _STREAMED_GAP))
+    return io.BufferedReader(RemoteStream(RemoteFile(stamp), _STREAMED_GAP))
 
 
-def open_for_skipping(path: str) -> LocalFile | Stream:
+def open_for_skipping(path: str) -> LocalFile | RemoteStream:
     """Open a file for a reader that takes a few bytes here and there, going forwards."""
-    return Stream(stamp_of(path).open(), _STREAMED_GAP) if is_url(path) else LocalFile(path)  # type: ignore[arg-type]
+    return RemoteStream(stamp_of(path).open(), _STREAMED_GAP) if is_url(path) else LocalFile(path)  # type: ignore[arg-type]
 
 
 def open_for_ranges(stamp: Stamp, ranges: Iterable[tuple[int, int]]) -> ByteSource:

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from torchdata_ext.storage.entries import Draft, Entry, Unusable, remove_if_unused
+from torchdata_ext.storage.entries import Draft, StoredIndex, Unusable, remove_if_unused
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.remote.urls import is_folded_url, scrubbed
 
@@ -84,17 +84,17 @@ class Store:
         """Return the names of a family's entries, the last used first."""
         return [name for name, _ in self._files(family) if name.endswith(".index")]
 
-    def open(self, name: str) -> Entry | None:
+    def open(self, name: str) -> StoredIndex | None:
         try:
-            return Entry(os.path.join(self.folder, name))
+            return StoredIndex(os.path.join(self.folder, name))
         except (OSError, ValueError, Unusable):
             return None
 
-    def used(self, entry: Entry) -> None:
+    def used(self, entry: StoredIndex) -> None:
         with contextlib.suppress(OSError):
             os.utime(entry.path)
 
-    def add(self, prefix: str, draft: Draft) -> Entry | None:
+    def add(self, prefix: str, draft: Draft) -> StoredIndex | None:
         """Store an entry, unless another process has stored the same, and return it. Return None if that fails."""
         name = f"{prefix}-{digest(draft.description)}.index"
         with contextlib.suppress(OSError):

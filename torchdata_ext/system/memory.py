@@ -115,7 +115,7 @@ class Mapping:
             self._unmap(self.address, self.size)
 
 
-class View:
+class MappingView:
     """A view is the base of every array and tensor over a mapping, so it lives exactly as long as any of them.
 
     `np.asarray(view)` gives the bytes.

@@ -51,7 +51,7 @@ class ChunkLister(Indexer[Listed]):
         fill: Lists a source's chunks into the tables for its own bands.
     """
 
-    package, activity = "hdf5", "Indexing chunks"
+    packages, activity = ("hdf5",), "Indexing chunks"
 
     def __init__(
         self, parts: Parts, layout: Layout, sources: Array, bands: Array, fill: Callable[[int, Chunks], None]

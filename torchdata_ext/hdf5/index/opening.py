@@ -18,7 +18,7 @@ from torchdata_ext.hdf5.index.links import FileByUrl, note_links
 from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.paths import open_binary, stamp_of
-from torchdata_ext.storage.remote.objects import RemoteStamp, Stream
+from torchdata_ext.storage.remote.objects import RemoteStamp, RemoteStream
 from torchdata_ext.storage.remote.urls import is_url
 
 H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError)
@@ -34,7 +34,7 @@ def open_file(given: str | Stamp, locking: bool | None) -> h5py.File:
     stamp = stamp_of(given) if isinstance(given, str) and is_url(given) else given
     try:
         if isinstance(stamp, RemoteStamp):
-            return FileByUrl(Stream(stamp.open(), _STREAMED_GAP), "r")
+            return FileByUrl(RemoteStream(stamp.open(), _STREAMED_GAP), "r")
         file = h5py.File(path, "r", locking=locking)
     except ConnectionError:
         raise

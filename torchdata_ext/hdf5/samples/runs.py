@@ -9,7 +9,7 @@ from torchdata_ext.hdf5.index.scan import Index
 from torchdata_ext.hdf5.samples import values
 from torchdata_ext.hdf5.samples.fields import Field, ReadRun
 from torchdata_ext.hdf5.samples.selection import Selection
-from torchdata_ext.storage.open_files import Watch
+from torchdata_ext.storage.open_files import OpenFileCheck
 
 _SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
 _KEPT = 8  # Runs, each of which holds its files open.
@@ -25,7 +25,7 @@ class _Run(NamedTuple):
     name: str
     files: list[int]
     reads: list[ReadRun]
-    watch: Watch | None
+    watch: OpenFileCheck | None
 
 
 _NO_RUN = _Run(0, 0, 0, "", [], [], None)
@@ -81,7 +81,7 @@ class Runs:
             if watch is None or not watch.holds():
                 self._check(low, numbers, watch)
 
-    def _check(self, start: int, files: list[int], watch: Watch | None) -> None:
+    def _check(self, start: int, files: list[int], watch: OpenFileCheck | None) -> None:
         """Check the files in full, and forget a run whose watch has lapsed, or that could now have one."""
         if watch is not None or self._files.watch(files) is not None:
             self._last = _NO_RUN

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.multiprocessing import reductions
 
-from torchdata_ext.compose.fetch import NUMPY_DTYPES, dressed, is_ordinary
+from torchdata_ext.compose.fetch import NUMPY_DTYPES, is_ordinary, with_class
 from torchdata_ext.core.arrays import Array
 
 Rule = Callable[[Any], Any]
@@ -85,7 +85,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 def _reduce_dressed(tensor: torch.Tensor) -> Any:
     """Reduce a tensor that adds only a class or attributes to its bytes. torch's way takes several times as long."""
     if tensor.layout == torch.strided and is_ordinary(plain := torch.Tensor.as_subclass(tensor, torch.Tensor)):
-        return dressed, (plain, type(tensor), vars(tensor))
+        return with_class, (plain, type(tensor), vars(tensor))
     return _reduce_subclass(_OWN_RULE, tensor)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport.segments import Segments
-from torchdata_ext.system.memory import ALIGNMENT, Mapping, View, address_of, aligned_bytes, round_up
+from torchdata_ext.system.memory import ALIGNMENT, Mapping, MappingView, address_of, aligned_bytes, round_up
 
 Place = tuple[int, int, int]
 """Slab, offset and size."""
@@ -39,7 +39,7 @@ class _Slab:
     mapping: Mapping
     used: int = 0
     last_batch: int = 0
-    view: "weakref.ref[View] | None" = None
+    view: "weakref.ref[MappingView] | None" = None
 
 
 @dataclass(slots=True)
@@ -105,7 +105,7 @@ class SlabWriter:
                 break
         else:
             slab = self._create(nbytes)
-        view = View(slab.mapping)
+        view = MappingView(slab.mapping)
         slab.used, slab.view = 0, weakref.ref(view)
         self._writing.append((slab, np.asarray(view)))
         return self._writing[-1]
@@ -146,7 +146,7 @@ class SlabWriter:
             self._kept += 1
             for position, (number, offset, size) in enumerate(places):
                 if number in kept:
-                    places[position] = self.place(np.asarray(View(kept[number].mapping))[offset:][:size])
+                    places[position] = self.place(np.asarray(MappingView(kept[number].mapping))[offset:][:size])
             slabs += self._close()
         handover = Handover(places, self._unannounced, self._dropped)
         needed = {place[0] for place in places}
@@ -183,7 +183,7 @@ class SlabWriter:
                 self._dropped.append(slab.number)
 
 
-class _Lease(View):
+class _Lease(MappingView):
     """The root of one batch's arrays in a slab. When the last of them goes, the slab is due back to its worker."""
 
     forks = 0

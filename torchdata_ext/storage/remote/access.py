@@ -10,10 +10,10 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.warning import warn
 from torchdata_ext.storage.remote import connections, http, pages, retrying, urls
-from torchdata_ext.storage.remote.connections import Request
+from torchdata_ext.storage.remote.connections import HttpRequest
 from torchdata_ext.storage.remote.hub import AT_COMMIT
 from torchdata_ext.storage.remote.mirror import DataCache
-from torchdata_ext.storage.remote.services import Info
+from torchdata_ext.storage.remote.services import ObjectInfo
 from torchdata_ext.storage.remote.systems import FileSystems, service_of
 
 _MOST_REQUESTS = 100_000
@@ -29,7 +29,7 @@ class Access:
         self._logins: dict[str, str] = {}
         self._with_queries: dict[str, str] = {}
         """The URLs that have a query, spelt as they were given, since a signature may cover the spelling."""
-        self._requests: dict[tuple[str, str], tuple[float, Request | None]] = {}
+        self._requests: dict[tuple[str, str], tuple[float, HttpRequest | None]] = {}
         self._indirect: set[str] = set()
         """The buckets that only their own client can read."""
         self._warned = Once()
@@ -80,14 +80,14 @@ class Access:
             links.append(url)
         return "::".join(links)
 
-    def _http_request(self, name: str) -> Request | None:
+    def _http_request(self, name: str) -> HttpRequest | None:
         """Return the request for an HTTP URL, or None if it is another kind or has options that only fsspec knows."""
         if not urls.is_http(name) or self._options.keys() - {"headers"}:
             return None
         headers = self._options.get("headers", {})
         if login := self._logins.get(urls.origin(name)):
             headers = {"Authorization": connections.basic_login(login.removesuffix("@")), **headers}
-        return Request(name, self._http_url(name), headers)
+        return HttpRequest(name, self._http_url(name), headers)
 
     def digest(self, name: str, size: int, version: str) -> bytes:
         """Return a digest that is equal only for the same version of the same object, however it was signed."""
@@ -98,13 +98,13 @@ class Access:
         described = _DIGEST_FORMAT, name, size, content, query, options.get("endpoint_url")
         return hashlib.sha256(ascii(described).encode()).digest()[:16]
 
-    def info(self, name: str) -> Info:
+    def info(self, name: str) -> ObjectInfo:
         """Describe a file or a folder, or raise `FileNotFoundError`."""
         if (request := self._http_request(name)) is None:
             return self._systems.info(name, self._url(name))
-        return Info(False, *http.describe(request))
+        return ObjectInfo(False, *http.describe(request))
 
-    def children(self, folder: str, prefix: str = "") -> dict[str, Info]:
+    def children(self, folder: str, prefix: str = "") -> dict[str, ObjectInfo]:
         """Return what a folder holds, by name. Names that don't begin with `prefix` may be left out."""
         if not urls.is_http(folder):
             return self._systems.call(folder, self._url(folder), lambda service, path: service.children(path, prefix))
@@ -114,7 +114,7 @@ class Access:
         links = self._systems.call(folder, self._url(folder), lambda service, url: service.system.ls(url, detail=False))
         return pages.children_among(urls.quoted(folder), links)
 
-    def files_below(self, folder: str) -> dict[str, Info] | None:
+    def files_below(self, folder: str) -> dict[str, ObjectInfo] | None:
         """Return the files at any depth in a folder, by relative path, or None if it must be walked for that."""
         if not service_of(folder).lists_deep:
             return None
@@ -138,7 +138,7 @@ class Access:
         except FileNotFoundError:
             raise retrying.changed(name, "was deleted or moved") from None
 
-    def _service_request(self, name: str, version: str, *, afresh: bool = False) -> Request | None:
+    def _service_request(self, name: str, version: str, *, afresh: bool = False) -> HttpRequest | None:
         """Return a request that is pinned, and costs a sixth of the processor time of a read through fsspec."""
         if urls.origin(name) in self._indirect or len(urls.links(name)) > 1:
             return None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp
-from torchdata_ext.storage.remote.threads import Pool, map_in_threads, results, shared_pool
+from torchdata_ext.storage.remote.threads import RequestThreads, map_in_threads, results, shared_pool
 
 _FREE_GAP = 1024  # A request's headers take about as many bytes.
 _GAP_SHARE = 32  # A wider gap is fetched only if the range after it is this many times as large.
@@ -34,7 +34,7 @@ def merged(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int, range]]:
     return groups
 
 
-class _Piece(NamedTuple):
+class _FetchedRange(NamedTuple):
     """This is a range that was fetched ahead, or is on its way."""
 
     start: int
@@ -42,18 +42,18 @@ class _Piece(NamedTuple):
     data: Future[memoryview]
 
 
-class _Batch:
+class _Prefetched:
     """This holds what one thread has fetched ahead for its batch, in rising order for each object."""
 
     def __init__(self) -> None:
-        self.pieces: dict[bytes, list[_Piece]] = {}
+        self.pieces: dict[bytes, list[_FetchedRange]] = {}
         self.nbytes = 0
 
-    def add(self, key: bytes, piece: _Piece) -> None:
+    def add(self, key: bytes, piece: _FetchedRange) -> None:
         bisect.insort(self.pieces.setdefault(key, []), piece, key=lambda one: one[:2])
         self.nbytes += piece.stop - piece.start
 
-    def find(self, key: bytes, offset: int, size: int) -> _Piece | None:
+    def find(self, key: bytes, offset: int, size: int) -> _FetchedRange | None:
         pieces = self.pieces.get(key, ())
         after = bisect.bisect_right(pieces, offset, key=lambda one: one.start)
         # A header that was read first may lie within a longer piece, so the nearest is not always the one.
@@ -62,7 +62,7 @@ class _Batch:
         )
 
 
-_rehearsed: contextvars.ContextVar[_Batch | None] = contextvars.ContextVar("rehearsed", default=None)
+_rehearsed: contextvars.ContextVar[_Prefetched | None] = contextvars.ContextVar("rehearsed", default=None)
 
 
 class RemoteFiles:
@@ -71,13 +71,13 @@ class RemoteFiles:
     def __init__(self) -> None:
         self.may_map = False
         """Whether copies in the data cache may be mapped."""
-        self._batches: dict[tuple[int, int], _Batch] = {}
-        self._pool: Pool | None = None
+        self._batches: dict[tuple[int, int], _Prefetched] = {}
+        self._pool: RequestThreads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_batches": {}, "_pool": None}
 
-    def pool(self) -> Pool:
+    def pool(self) -> RequestThreads:
         """Return the threads for requests, and keep them for the next batch."""
         self._pool = pool = shared_pool()
         return pool
@@ -89,10 +89,10 @@ class RemoteFiles:
             if owner[0] != pid or owner[1] not in others:
                 self._batches.pop(owner, None)
 
-    def batch(self) -> _Batch:
-        return _rehearsed.get() or self._batches.setdefault((os.getpid(), threading.get_ident()), _Batch())
+    def batch(self) -> _Prefetched:
+        return _rehearsed.get() or self._batches.setdefault((os.getpid(), threading.get_ident()), _Prefetched())
 
-    def ahead(self, key: bytes, offset: int, size: int) -> _Piece | None:
+    def ahead(self, key: bytes, offset: int, size: int) -> _FetchedRange | None:
         """Return the piece that has these bytes. It may be another thread's, since chunks are decoded on several."""
         pid = os.getpid()
         for owner, batch in list(self._batches.items()):
@@ -151,7 +151,7 @@ class BatchFile(RemoteFile):
         wanted = sorted({one for one in ranges if one[1] > 0 and not (self.cached(*one) or ahead(key, *one))})
         for start, stop, _ in merged(wanted):
             if (batch := self._files.batch()).nbytes + stop - start <= _MOST_AHEAD:
-                batch.add(key, _Piece(start, stop, self._files.pool().submit(self._fetched, start, stop)))
+                batch.add(key, _FetchedRange(start, stop, self._files.pool().submit(self._fetched, start, stop)))
 
     def _fetched(self, start: int, stop: int) -> memoryview:
         self.fetch(start, data := np.empty(stop - start, np.uint8).data)
@@ -163,7 +163,7 @@ class BatchFile(RemoteFile):
         data = super().read(offset, size)
         if (batch := _rehearsed.get()) is not None and batch.nbytes <= _MOST_AHEAD:
             (done := Future[memoryview]()).set_result(memoryview(data))
-            batch.add(self.stamp.key, _Piece(offset, offset + size, done))
+            batch.add(self.stamp.key, _FetchedRange(offset, offset + size, done))
         return data
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from torchdata_ext.storage.listing import Tree
 from torchdata_ext.storage.remote import urls
 from torchdata_ext.storage.remote.access import Access
-from torchdata_ext.storage.remote.services import Info
+from torchdata_ext.storage.remote.services import ObjectInfo
 from torchdata_ext.storage.remote.systems import service_of
 from torchdata_ext.storage.remote.threads import map_in_threads
 
@@ -28,7 +28,7 @@ class Catalog:
 
     def __init__(self, access: Access) -> None:
         self.access = access
-        self._known: dict[str, Info | None] = {}
+        self._known: dict[str, ObjectInfo | None] = {}
         self._folders: dict[str, dict[str, None]] = {}
         self._named: set[str] = set()
 
@@ -36,7 +36,7 @@ class Catalog:
         self._named.add(name := self.access.name_of(url, self._named))
         return name
 
-    def info(self, url: str) -> Info | None:
+    def info(self, url: str) -> ObjectInfo | None:
         """Describe a file or a folder, or return None if it is missing."""
         if (url := urls.folded(url)) not in self._known:
             folder, name = posixpath.split(url)
@@ -64,16 +64,16 @@ class Catalog:
         list(map_in_threads(list_if_allowed, [folder for folder in listed if len(urls.links(folder)) == 1]))
         list(map_in_threads(self.info, [url for url in unknown if url not in self._known]))
 
-    def _learn(self, folder: str, found: dict[str, Info]) -> None:
+    def _learn(self, folder: str, found: dict[str, ObjectInfo]) -> None:
         for name, info in found.items():
             if info.version:
                 self._known.setdefault(_joined(folder, name), info)
 
-    def children(self, folder: str, prefix: str = "") -> dict[str, Info]:
+    def children(self, folder: str, prefix: str = "") -> dict[str, ObjectInfo]:
         self._learn(folder := urls.folded(folder), found := self.access.children(folder, prefix))
         return found
 
-    def files_below(self, folder: str) -> dict[str, Info] | None:
+    def files_below(self, folder: str) -> dict[str, ObjectInfo] | None:
         if (found := self.access.files_below(folder := urls.folded(folder))) is not None:
             self._learn(folder, found)
         return found

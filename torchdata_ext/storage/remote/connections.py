@@ -24,7 +24,7 @@ _FOLLOW_SECONDS = 5.0  # How long to wait for another thread's redirect. Stalled
 _PUBLIC_HEADERS = ("user-agent", "accept")  # Any other header of the user's may be a credential.
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     """This says how to ask for an object. Only `name` may appear in a message."""
 
     name: str
@@ -39,7 +39,7 @@ class Request(NamedTuple):
         return f"Request({self.name!r})"
 
 
-class _Route:
+class _Redirect:
     """This is where the redirects for one version of an object led, and the lock of whoever is finding that out."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class _Route:
 
 
 _pools: dict[tuple[int, str], Any] = {}  # By process, since a forked child must leave its parent's sockets alone.
-_routes: Cache[_Route] = Cache(50_000)
+_routes: Cache[_Redirect] = Cache(50_000)
 _redirecting: set[str] = set()  # The origins that have ever redirected. Requests to others need no route.
 
 
@@ -79,7 +79,7 @@ def _is_same_host(first: str, second: str) -> bool:
     return other in (own, own.replace("http://", "https://", 1))
 
 
-def _send(request: Request, url: str, headers: Mapping[str, str], method: str = "GET") -> Any:
+def _send(request: HttpRequest, url: str, headers: Mapping[str, str], method: str = "GET") -> Any:
     """Send one request to the object's own URL, or to one that it was redirected to."""
     own = request.headers
     if url != request.url and not _is_same_host(request.url, url):
@@ -95,7 +95,7 @@ def _send(request: Request, url: str, headers: Mapping[str, str], method: str = 
     return answer
 
 
-def _follow(request: Request, headers: Mapping[str, str], *, by_head: bool = False) -> tuple[Any, str]:
+def _follow(request: HttpRequest, headers: Mapping[str, str], *, by_head: bool = False) -> tuple[Any, str]:
     """Return the first answer that is no redirect, and the URL that gave it."""
     url = request.url
     for _ in range(_MOST_REDIRECTS + 1):
@@ -117,22 +117,22 @@ def _follow(request: Request, headers: Mapping[str, str], *, by_head: bool = Fal
     raise retrying.Refused(f"The server of {request.name} redirects more than {_MOST_REDIRECTS} times.")
 
 
-def keep_redirect(request: Request, version: str, target: str) -> None:
+def keep_redirect(request: HttpRequest, version: str, target: str) -> None:
     """Send later requests for this version of an object straight to the URL that gave it."""
     if target != request.url:
-        _routes.get((request.url, version), _Route).target = target
+        _routes.get((request.url, version), _Redirect).target = target
 
 
-def _learn(route: _Route, request: Request, headers: Mapping[str, str]) -> tuple[Any, str]:
+def _learn(route: _Redirect, request: HttpRequest, headers: Mapping[str, str]) -> tuple[Any, str]:
     answer, target = _follow(request, headers, by_head=request.resolves_by_head and route.target is None)
     if answer.status in (200, 206):
         route.target = target
     return answer, target
 
 
-def _by_route(request: Request, headers: Mapping[str, str], version: str) -> tuple[Any, str]:
+def _by_route(request: HttpRequest, headers: Mapping[str, str], version: str) -> tuple[Any, str]:
     """Ask where the redirects led the last time. If that is refused, one thread follows them again for all."""
-    route = _routes.get((request.url, version), _Route)
+    route = _routes.get((request.url, version), _Redirect)
     for _ in range(2):
         with contextlib.ExitStack() as stack:
             if route.lock.acquire(timeout=_FOLLOW_SECONDS):
@@ -156,7 +156,7 @@ def _by_route(request: Request, headers: Mapping[str, str], version: str) -> tup
 
 
 @contextlib.contextmanager
-def get(request: Request, headers: Mapping[str, str], version: str | None = None) -> Iterator[tuple[Any, str]]:
+def get(request: HttpRequest, headers: Mapping[str, str], version: str | None = None) -> Iterator[tuple[Any, str]]:
     """Give the answer to a request and the URL that it came from. A fault, in the block too, quotes no secret.
 
     Args:
@@ -186,7 +186,7 @@ def get(request: Request, headers: Mapping[str, str], version: str | None = None
         raise fault
 
 
-def _fault(request: Request, error: Exception) -> Exception:
+def _fault(request: HttpRequest, error: Exception) -> Exception:
     from urllib3 import exceptions
 
     text = urls.scrubbed(str(error))

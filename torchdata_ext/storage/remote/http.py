@@ -7,7 +7,7 @@ from typing import Any
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import connections, retrying
-from torchdata_ext.storage.remote.connections import Request
+from torchdata_ext.storage.remote.connections import HttpRequest
 from torchdata_ext.storage.remote.retrying import Passing
 
 _RANGE = re.compile(r"bytes ([0-9]+)-([0-9]+)/([0-9]+)")
@@ -25,7 +25,7 @@ def _is_unsettled(answer: Any) -> bool:
     return tag is None or f'"{int(retrying.seconds_of(modified) or 0):x}-' in tag  # nginx makes its tags so.
 
 
-def describe(request: Request) -> tuple[int, str]:
+def describe(request: HttpRequest) -> tuple[int, str]:
     """Return an object's size and version. It asks for one byte, since a URL that was signed for GET refuses HEAD."""
 
     def attempt() -> tuple[int, str, bool]:
@@ -46,7 +46,7 @@ def describe(request: Request) -> tuple[int, str]:
     return size, version
 
 
-def _check(request: Request, answer: Any, size: int, version: str, first: int, last: int) -> None:
+def _check(request: HttpRequest, answer: Any, size: int, version: str, first: int, last: int) -> None:
     """Raise unless an answer brings this range of this version of the object."""
     name, headers = request.name, answer.headers
     if answer.status in (412, 416):
@@ -69,7 +69,7 @@ def _check(request: Request, answer: Any, size: int, version: str, first: int, l
         raise retrying.ignores_ranges(name)
 
 
-def read_into(request: Request, size: int, version: str, offset: int, buffer: memoryview) -> None:
+def read_into(request: HttpRequest, size: int, version: str, offset: int, buffer: memoryview) -> None:
     """Fill a buffer from that offset in the object, which must still have this size and version."""
     last = offset + len(buffer) - 1
     headers = {"Range": f"bytes={offset}-{last}"}

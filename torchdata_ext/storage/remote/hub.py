@@ -6,8 +6,8 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchdata_ext.storage.remote.connections import Request
-from torchdata_ext.storage.remote.services import Info, Service
+from torchdata_ext.storage.remote.connections import HttpRequest
+from torchdata_ext.storage.remote.services import ObjectInfo, Service
 
 AT_COMMIT = " at commit "
 """A version is a file's hash, this, and a commit that has the file. Only the hash tells contents apart."""
@@ -20,7 +20,7 @@ _PATH = re.compile(
 )
 
 
-class _Place(NamedTuple):
+class _HubPath(NamedTuple):
     """The parts of an `hf://` URL."""
 
     kind: str
@@ -29,7 +29,7 @@ class _Place(NamedTuple):
     inner: str
 
     @classmethod
-    def of(cls, path: str) -> "_Place":
+    def of(cls, path: str) -> "_HubPath":
         if (match := _PATH.fullmatch(path)) is None:
             raise FileNotFoundError(path)  # It is above any repository.
         revision = match["revision"] and urllib.parse.unquote(match["revision"])
@@ -56,7 +56,7 @@ class Hub(Service):
     def _pinned(self, path: str) -> str:
         from huggingface_hub import HfApi
 
-        place = _Place.of(path)
+        place = _HubPath.of(path)
         if (key := place[:3]) not in self._commits:
             api = HfApi(endpoint=self.system.endpoint, token=self.system.token)
             about = api.repo_info(place.repository, revision=place.revision, repo_type=place.kind, expand=["sha"])
@@ -64,30 +64,30 @@ class Hub(Service):
         return place.at(self._commits[key])
 
     def version_in(self, details: Mapping[str, Any]) -> str:
-        return f"{details['blob_id']}{AT_COMMIT}{_Place.of(details['name']).revision}"
+        return f"{details['blob_id']}{AT_COMMIT}{_HubPath.of(details['name']).revision}"
 
-    def info(self, path: str) -> Info:
+    def info(self, path: str) -> ObjectInfo:
         with self._lock:
             return super().info(self._pinned(path))
 
-    def children(self, path: str, prefix: str = "") -> dict[str, Info]:
+    def children(self, path: str, prefix: str = "") -> dict[str, ObjectInfo]:
         with self._lock:
             return super().children(self._pinned(path))
 
-    def files_below(self, path: str) -> dict[str, Info]:
+    def files_below(self, path: str) -> dict[str, ObjectInfo]:
         with self._lock:
             return super().files_below(self._pinned(path))
 
-    def request(self, name: str, path: str, version: str) -> Request:
+    def request(self, name: str, path: str, version: str) -> HttpRequest:
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
-        place, commit = _Place.of(path), version.partition(AT_COMMIT)[2]
+        place, commit = _HubPath.of(path), version.partition(AT_COMMIT)[2]
         endpoint = self.system.endpoint
         url = hf_hub_url(place.repository, place.inner, repo_type=place.kind, revision=commit, endpoint=endpoint)
         headers = build_hf_headers(token=self.system.token)
-        return Request(name, url, headers, pin=("X-Repo-Commit", commit), resolves_by_head=True)
+        return HttpRequest(name, url, headers, pin=("X-Repo-Commit", commit), resolves_by_head=True)
 
     def read(self, path: str, version: str, start: int, stop: int) -> bytes:
-        pinned = _Place.of(path).at(version.partition(AT_COMMIT)[2])
+        pinned = _HubPath.of(path).at(version.partition(AT_COMMIT)[2])
         return self.system.cat_file(pinned, start=start, end=stop, cache_type="none")

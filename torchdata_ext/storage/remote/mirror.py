@@ -20,7 +20,7 @@ from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.local import LocalFile
 from torchdata_ext.storage.remote.urls import is_folded_url, is_url, scrubbed
 from torchdata_ext.system.cache import Cache
-from torchdata_ext.system.memory import Mapping, View, round_up
+from torchdata_ext.system.memory import Mapping, MappingView, round_up
 
 if sys.platform != "win32":
     import fcntl
@@ -33,7 +33,7 @@ _NAME = re.compile(r"[0-9a-f]{32}\.copy1")
 _LEDGER = "used-bytes"
 
 
-class Copy:
+class LocalCopy:
     """This is the local copy of one object, read through a mapping or a descriptor."""
 
     def __init__(self, path: str, size: int, is_mapped: bool) -> None:
@@ -46,7 +46,7 @@ class Copy:
         if is_mapped:
             mapping = Mapping(status.st_size)
             mapping.place_file(0, status.st_size, self._file.fd)
-            self._memory, self._file = np.asarray(View(mapping, readonly=True)).data, None
+            self._memory, self._file = np.asarray(MappingView(mapping, readonly=True)).data, None
 
     def has(self, offset: int, size: int) -> bool:
         first, stop = self._marks + offset // BLOCK, self._marks + (offset + size - 1) // BLOCK + 1
@@ -96,7 +96,7 @@ class DataCache:
             raise ValueError(f"data_cache must be a local folder, not {scrubbed(given)}.")
         self.folder, self._limit = os.path.join(os.getcwd(), os.path.expanduser(folder)), limit
         os.makedirs(self.folder, exist_ok=True)
-        self._copies: dict[bool, Cache[list[Copy]]] = {False: Cache(_OPEN_COPIES), True: Cache(_MAPPED_COPIES)}
+        self._copies: dict[bool, Cache[list[LocalCopy]]] = {False: Cache(_OPEN_COPIES), True: Cache(_MAPPED_COPIES)}
         self._warned, self._full_until = Once(), 0.0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class DataCache:
     def _path(self, digest: bytes) -> str:
         return os.path.join(self.folder, f"{digest.hex()}.copy1")
 
-    def find(self, digest: bytes, size: int, offset: int, count: int, *, is_mapped: bool) -> Copy | None:
+    def find(self, digest: bytes, size: int, offset: int, count: int, *, is_mapped: bool) -> LocalCopy | None:
         """Return the copy of an object of that size if it has these bytes."""
         kept = self._copies[is_mapped].get((digest, size), list)
         if kept and (copy := kept[0]).has(offset, count):
@@ -113,7 +113,7 @@ class DataCache:
         if kept and kept[0].is_current():
             return None
         try:
-            kept[:] = [copy := Copy(self._path(digest), size, is_mapped)]
+            kept[:] = [copy := LocalCopy(self._path(digest), size, is_mapped)]
         except OSError:
             return None
         return copy if copy.has(offset, count) else None

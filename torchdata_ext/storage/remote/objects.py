@@ -9,7 +9,7 @@ import numpy as np
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.remote.access import Access
-from torchdata_ext.storage.remote.mirror import BLOCK, Copy
+from torchdata_ext.storage.remote.mirror import BLOCK, LocalCopy
 from torchdata_ext.storage.remote.urls import folded
 from torchdata_ext.system.memory import round_up
 
@@ -49,7 +49,7 @@ class RemoteFile:
     def identity(self) -> Hashable:
         return self.stamp.key
 
-    def cached(self, offset: int, size: int) -> Copy | None:
+    def cached(self, offset: int, size: int) -> LocalCopy | None:
         """Return the data cache's copy of the object, if it has these bytes."""
         if self._cache is None or not 0 <= offset < offset + size <= self.size:
             return None
@@ -85,7 +85,7 @@ class RemoteFile:
         """Do nothing. Only a batch's reads are fetched ahead."""
 
 
-class Stream(io.RawIOBase):
+class RemoteStream(io.RawIOBase):
     """This is a remote object as a file, for parsers that make many small reads.
 
     It fetches twice as much each time that reading goes on where the last fetch ended, or at most `gap` bytes later.

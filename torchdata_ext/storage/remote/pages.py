@@ -5,8 +5,8 @@ import urllib.parse
 from collections.abc import Iterable
 
 from torchdata_ext.storage.remote import connections, retrying, urls
-from torchdata_ext.storage.remote.connections import Request
-from torchdata_ext.storage.remote.services import Info
+from torchdata_ext.storage.remote.connections import HttpRequest
+from torchdata_ext.storage.remote.services import ObjectInfo
 
 
 class _Links(html.parser.HTMLParser):
@@ -21,10 +21,10 @@ class _Links(html.parser.HTMLParser):
             self.found.append(link)
 
 
-def children(request: Request) -> dict[str, Info]:
+def children(request: HttpRequest) -> dict[str, ObjectInfo]:
     """Return the files and folders that a folder's page links to, by name."""
 
-    def attempt() -> dict[str, Info]:
+    def attempt() -> dict[str, ObjectInfo]:
         with connections.get(request, {}) as (answer, url):
             if answer.status != 200:
                 raise retrying.for_status(request.name, answer.status, answer.headers)
@@ -38,11 +38,11 @@ def children(request: Request) -> dict[str, Info]:
     return retrying.retried(request.name, attempt)
 
 
-def children_among(folder: str, links: Iterable[str]) -> dict[str, Info]:
+def children_among(folder: str, links: Iterable[str]) -> dict[str, ObjectInfo]:
     """Return the links that lead straight into a folder. A page also has others, to sort it and to go up."""
     base = urllib.parse.urlsplit(folder)
     top = urls.unquoted(base.path).rstrip("/") + "/"
-    found: dict[str, Info] = {}
+    found: dict[str, ObjectInfo] = {}
     for link in links:
         try:
             target = urllib.parse.urlsplit(urllib.parse.urljoin(folder, link))
@@ -51,5 +51,5 @@ def children_among(folder: str, links: Iterable[str]) -> dict[str, Info]:
         path = urls.unquoted(target.path)
         name = path.removeprefix(top).rstrip("/")
         if target.hostname == base.hostname and path.startswith(top) and name and "/" not in name:
-            found[name] = Info(is_folder=path.endswith("/") or found.get(name, Info(False)).is_folder)
+            found[name] = ObjectInfo(is_folder=path.endswith("/") or found.get(name, ObjectInfo(False)).is_folder)
     return found

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torchdata_ext.storage.remote import urls
-from torchdata_ext.storage.remote.connections import Request
+from torchdata_ext.storage.remote.connections import HttpRequest
 
 _VERSIONS = (
     *("ETag", "etag", "xet_hash", "CRC"),
@@ -16,7 +16,7 @@ _SIGNED_SECONDS = 3600
 _THREAD_SAFE = ("memory", "hdfs", "webhdfs", "arrow")
 
 
-class Info(NamedTuple):
+class ObjectInfo(NamedTuple):
     """This describes a remote file or folder. `version` changes with a file's content, and is empty if not known."""
 
     is_folder: bool
@@ -44,23 +44,23 @@ class Service:
     def version_in(self, details: Mapping[str, Any]) -> str:
         return str(next((details[key] for key in _VERSIONS if details.get(key)), ""))
 
-    def _described(self, details: Mapping[str, Any]) -> Info:
+    def _described(self, details: Mapping[str, Any]) -> ObjectInfo:
         if details["type"] == "directory":
-            return Info(is_folder=True)
-        return Info(False, details["size"] or 0, self.version_in(details))
+            return ObjectInfo(is_folder=True)
+        return ObjectInfo(False, details["size"] or 0, self.version_in(details))
 
     def _forget(self) -> None:
         if not self.is_immutable:
             self.system.invalidate_cache()
 
-    def info(self, path: str) -> Info:
+    def info(self, path: str) -> ObjectInfo:
         self._forget()
         return self._described(self.system.info(path))
 
     def _listed(self, path: str, prefix: str) -> list[Mapping[str, Any]]:
         return self.system.ls(path, detail=True)
 
-    def children(self, path: str, prefix: str = "") -> dict[str, Info]:
+    def children(self, path: str, prefix: str = "") -> dict[str, ObjectInfo]:
         """Return what a folder holds, by name. Names that don't begin with `prefix` may be left out."""
         self._forget()
         found = {}
@@ -77,7 +77,7 @@ class Service:
             found[name.rpartition("/")[2]] = info
         return found
 
-    def files_below(self, path: str) -> dict[str, Info]:
+    def files_below(self, path: str) -> dict[str, ObjectInfo]:
         """Return the files at any depth in a folder, by relative path, if the service `lists_deep`."""
         self._forget()
         top = path.rstrip("/") + "/"
@@ -87,11 +87,11 @@ class Service:
             if name.startswith(top) and not name.endswith("/")  # Consoles mark a folder with such an object.
         }
 
-    def request(self, name: str, path: str, version: str) -> Request | None:
+    def request(self, name: str, path: str, version: str) -> HttpRequest | None:
         """Return an HTTP request that gives only this version of an object, or None if there is none."""
         return self._signed(name, path, version)
 
-    def _signed(self, name: str, path: str, version: str, **options: str) -> Request | None:
+    def _signed(self, name: str, path: str, version: str, **options: str) -> HttpRequest | None:
         if not version.startswith('"'):  # Only an ETag can pin a signed URL.
             return None
         try:
@@ -100,7 +100,7 @@ class Service:
             return None
         if not isinstance(url, str) or not urls.is_http(url):
             return None
-        return Request(name, url, {})
+        return HttpRequest(name, url, {})
 
     def corrections(self, path: str) -> dict[str, Any]:
         """Return the options with which a new client would make better requests, now that one has been refused."""
@@ -120,7 +120,7 @@ class Azure(Service):
 class Http(Service):
     """This serves HTTP URLs that have options which only fsspec knows."""
 
-    def info(self, path: str) -> Info:
+    def info(self, path: str) -> ObjectInfo:
         try:
             return super().info(path)
         except FileNotFoundError as error:  # fsspec calls every failure so, even an outage.
@@ -147,7 +147,7 @@ class S3(Service):
                 pass
         return super()._listed(path, prefix)
 
-    def request(self, name: str, path: str, version: str) -> Request | None:
+    def request(self, name: str, path: str, version: str) -> HttpRequest | None:
         request = self._signed(name, path, version, **self.system.req_kw)
         if request is not None and self.system.req_kw:
             return request._replace(headers={"x-amz-request-payer": "requester"})
@@ -182,7 +182,7 @@ class Gcs(Service):
                 raise
             return []  # The folder may well be there, with other names.
 
-    def request(self, name: str, path: str, version: str) -> Request | None:
+    def request(self, name: str, path: str, version: str) -> HttpRequest | None:
         if not version.isdecimal():
             return None
         url = self.system.url(path)
@@ -192,7 +192,7 @@ class Gcs(Service):
             url += "&userProject=" + urllib.parse.quote(payer if isinstance(payer, str) else self.system.project)
         headers: dict[str, str] = {}
         self.system.credentials.apply(headers)
-        return Request(name, url, headers, pin=("x-goog-generation", version))
+        return HttpRequest(name, url, headers, pin=("x-goog-generation", version))
 
 
 class HubBucket(Service):

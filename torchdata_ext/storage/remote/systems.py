@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import retrying, urls
 from torchdata_ext.storage.remote.hub import Hub
-from torchdata_ext.storage.remote.services import S3, Azure, Gcs, Http, HubBucket, Info, Service
+from torchdata_ext.storage.remote.services import S3, Azure, Gcs, Http, HubBucket, ObjectInfo, Service
 
 T = TypeVar("T")
 
@@ -131,7 +131,7 @@ class FileSystems:
             if bucket not in self._corrections:
                 self._corrections[bucket] = self.call(name, url, lambda service, path: service.corrections(path))
 
-    def info(self, name: str, url: str) -> Info:
+    def info(self, name: str, url: str) -> ObjectInfo:
         return self.call(name, url, lambda service, path: service.info(path))
 
     def read_into(self, name: str, url: str, size: int, version: str, offset: int, buffer: memoryview) -> None:
@@ -141,7 +141,7 @@ class FileSystems:
             data = self.call(name, url, lambda service, path: service.read(path, version, offset, stop))
         finally:
             # fsspec can't pin a version, so only a look after the read vouches for it, or explains its failure.
-            if not service_of(url).is_immutable and self.info(name, url) != Info(False, size, version):
+            if not service_of(url).is_immutable and self.info(name, url) != ObjectInfo(False, size, version):
                 raise retrying.changed(name)
         traffic.count(nbytes=len(data))
         if len(data) > len(buffer):

@@ -64,8 +64,8 @@ class _Workers:
         return True
 
 
-class Pool:
-    """A pool runs calls on up to `CONNECTIONS` threads. A `ThreadPoolExecutor` would keep its own while idle."""
+class RequestThreads:
+    """This runs calls on up to `CONNECTIONS` threads. A `ThreadPoolExecutor` would keep its own while idle."""
 
     def __init__(self) -> None:
         self._workers = _Workers()
@@ -78,13 +78,13 @@ class Pool:
 
 
 # By process, since a forked child has none of the threads.
-_shared: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[int, RequestThreads] = weakref.WeakValueDictionary()
 
 
-def shared_pool() -> Pool:
+def shared_pool() -> RequestThreads:
     """Return the pool of this process for calls that make one request at a time. It lasts while anyone holds it."""
     if (pool := _shared.get(os.getpid())) is None:
-        pool = _shared[os.getpid()] = Pool()
+        pool = _shared[os.getpid()] = RequestThreads()
     return pool
 
 
@@ -104,7 +104,7 @@ def map_in_threads(work: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T
     if len(items) < 2:
         yield from map(work, items)
         return
-    pool = Pool()
+    pool = RequestThreads()
     for first in range(0, len(items), 16 * CONNECTIONS):
         some = items[first : first + 16 * CONNECTIONS]
         yield from results([pool.submit(contextvars.copy_context().run, work, item) for item in some])
