@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchdata_ext.compose import fetch
-from torchdata_ext.compose.batches import Pending
+from torchdata_ext.compose.batch_dataset import Pending
 
 
 class Ragged(NamedTuple):

@@ -14,7 +14,7 @@ from torchdata_ext.batching.arrays import Ragged, as_arrays, mask_of
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.shapes import Shape, Shapes, checked_scale
 from torchdata_ext.compose import unpadded
-from torchdata_ext.compose.batches import Pending
+from torchdata_ext.compose.batch_dataset import Pending
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.pickles import pickled_by_public_name
 from torchdata_ext.core.warning import warn

@@ -147,12 +147,11 @@ class OuterSum(NamedTuple):
     """Keeps what they work out together. It lives and is pickled with the sum."""
 
 
-def read_alone(
-    dataset: BatchDataset, indices: Any, collate_fn: object, on_sample: OnSample, read: Read | None = None
-) -> Any:
-    """Return the finished samples of one dataset, or of the joined ones that `read` is for, for `collate_fn`."""
-    samples = (read or dataset._samples)(indices, collate_fn, on_sample)
-    if (step := dataset._batch_step()) is not None:
+def read_alone(dataset: BatchDataset, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
+    """Return the finished samples of one dataset, in a form for `collate_fn`."""
+    samples = dataset._samples(indices, collate_fn, on_sample)
+    step = dataset._batch_step()
+    if step is not None:
         samples = Stacked(step(as_batch(samples)), len(indices))
     return for_collate(samples, collate_fn)
 

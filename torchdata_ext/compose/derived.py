@@ -4,16 +4,20 @@ import copy
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from torchdata_ext.compat import torch_private
 from torchdata_ext.compose.agreement import Meanings, joined_meanings, other_codes, renumbered_keys
-from torchdata_ext.compose.batches import BatchDataset, Wrapper, check_concatenation, meanings_of
+from torchdata_ext.compose.batch_dataset import BatchDataset, forwarding_wrapper, ignore_position
+from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.compose.columns import LazyColumn, MissingField, column_at, column_of_none, joined_column
+from torchdata_ext.compose.concatenation import check_concatenation, meanings_of
 from torchdata_ext.compose.indices import flat, row_numbers
+from torchdata_ext.compose.nesting import Wrapper
 from torchdata_ext.compose.options import refuse_option
 from torchdata_ext.compose.stacking import Transform
 from torchdata_ext.core.arrays import Array
@@ -99,10 +103,19 @@ class _Transforms:
 
 
 class _Derived:
-    """This base of sums and subsets lets no assignment that is meant for the datasets in them pass unheeded."""
+    """This base of sums and subsets reads their batches, and heeds assignments meant for the datasets in them."""
 
     transform: Any = _Transforms()
     batch_transform = _Transforms()
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        wrapper = forwarding_wrapper(self)
+        if wrapper is not None:
+            return [wrapper[index] for index in indices]
+        reader = reader_for(self)
+        if reader is None:
+            return [self[index] for index in indices]  # type: ignore[index]
+        return reader.read_batch(indices, torch_private.calling_collate_fn(), ignore_position)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("dataset", "datasets", "indices", "cumulative_sizes"):

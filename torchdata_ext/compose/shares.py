@@ -23,13 +23,13 @@ T = TypeVar("T")
 
 
 class LeafIndices(NamedTuple):
-    """The samples of a batch that come from one dataset."""
+    """This is one dataset's share of a batch."""
 
     dataset: Any
     positions: Array
     """Their rising positions in the batch."""
     indices: Array
-    whole: OuterSum | None
+    outer_sum: OuterSum | None
     members: "dict[Any, list[LeafIndices]] | None" = None
     """For a `StackDataset`, the shares of each of its members."""
     is_ours: bool = False
@@ -41,7 +41,7 @@ Found = tuple[Array, Iterable[Any]]
 
 
 class BatchMerger:
-    """The reading of one batch from its shares."""
+    """A merger reads one batch from its shares, and puts the samples in the order asked for."""
 
     def __init__(self, count: int, collate_fn: object, on_sample: OnSample) -> None:
         self._count, self._collate_fn, self._on_sample = count, collate_fn, on_sample
@@ -81,7 +81,7 @@ class BatchMerger:
         return lambda position: on_sample(position if position == NO_SAMPLE else positions.item(position))
 
     def _ours(self, shares: list[LeafIndices], notes: dict[Any, Any]) -> Found:
-        dataset, whole, read = shares[0].dataset, shares[0].whole, shares[0].dataset._samples_beside(notes)
+        dataset, whole, read = shares[0].dataset, shares[0].outer_sum, shares[0].dataset._samples_beside(notes)
         spots, each = [share.positions for share in shares], [share.indices for share in shares]
         if whole is not None and dataset._join_key() is not None:
             read, spans = dataset._joined([share.dataset for share in shares], whole)
@@ -104,7 +104,7 @@ class BatchMerger:
         """Call just what torch would: `__getitems__` if there is one, except below a `ConcatDataset`."""
         dataset, indices, on_sample = share.dataset, share.indices.tolist(), self._telling(share.positions)
         self._begun = True
-        if share.whole is None and has_own_getitems(dataset):
+        if share.outer_sum is None and has_own_getitems(dataset):
             on_sample(0)
             self.blame_nobody()
             samples = dataset.__getitems__(indices)
@@ -125,7 +125,7 @@ class BatchMerger:
         for name in names:
             positions, samples = self.read([one for share in shares for one in (share.members or {})[name]])
             # torch reads member by member, except below a ConcatDataset, and random transforms can tell.
-            columns.append(samples if first.whole or isinstance(samples, Stacked) else list(samples))
+            columns.append(samples if first.outer_sum or isinstance(samples, Stacked) else list(samples))
 
         def shaped(values: Iterable[Any]) -> Any:
             return dict(zip(names, values, strict=True)) if _is_named(first.dataset) else tuple(values)

@@ -1,0 +1,127 @@
+"""What is inside torch's `Subset`, `ConcatDataset` and `StackDataset`, and how each may be read.
+
+Everything is looked up when it is asked for, as torch does, so a user may change a wrapper's
+`indices` or `datasets` in place.
+"""
+
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, StackDataset, Subset
+
+from torchdata_ext.compose.agreement import Meanings
+from torchdata_ext.compose.batch_dataset import BatchDataset, overrides
+
+
+class DatasetKind(enum.Enum):
+    """This says how a batch's indices pass through a dataset."""
+
+    OURS = enum.auto()
+    SUBSET = enum.auto()
+    SUM = enum.auto()
+    STACK = enum.auto()
+    FOREIGN = enum.auto()
+    """It has a user's code, or holds none of ours, so it is read just as torch would read it."""
+
+
+_TORCH_WRAPPERS: dict[Any, DatasetKind] = {
+    Subset: DatasetKind.SUBSET,
+    ConcatDataset: DatasetKind.SUM,
+    StackDataset: DatasetKind.STACK,
+}
+_WRAPPER_TYPES = tuple(_TORCH_WRAPPERS)
+
+
+class Wrapper:
+    """This marks our own subsets and sums, which derive directly from it and from torch's class.
+
+    They pick samples just as torch's do, although they override its methods.
+    """
+
+    @property
+    def _meanings(self) -> Meanings:
+        raise NotImplementedError
+
+
+def kind_of(dataset: Any) -> DatasetKind:
+    """Return how the dataset may be read without bypassing a user's code."""
+    if isinstance(dataset, BatchDataset):
+        if overrides(dataset, "__getitem__", "__getitems__"):
+            return DatasetKind.FOREIGN
+        return DatasetKind.OURS
+    if Wrapper in type(dataset).__bases__:
+        return DatasetKind.SUBSET if isinstance(dataset, Subset) else DatasetKind.SUM
+    for base, kind in _TORCH_WRAPPERS.items():
+        if isinstance(dataset, base) and _picks_like(dataset, base) and holds_ours(dataset):
+            return kind
+    return DatasetKind.FOREIGN
+
+
+def _picks_like(dataset: Any, base: Any) -> bool:
+    """Return whether the dataset picks one sample for each index, by the code of torch's class."""
+    own = type(dataset)
+    if own.__getitem__ is not base.__getitem__:
+        return False
+    if getattr(own, "__getitems__", None) is not getattr(base, "__getitems__", None):
+        return False
+    return base is not Subset or _is_flat(getattr(dataset, "indices", None))
+
+
+def _is_flat(indices: Any) -> bool:
+    if isinstance(indices, np.ndarray | torch.Tensor):
+        return indices.ndim == 1
+    if type(indices) not in (list, tuple, range):
+        return False
+    return not indices or not isinstance(indices[0], list | tuple | slice)
+
+
+def named_parts(dataset: Any) -> Iterable[tuple[Any, Any]]:
+    """Return each dataset that is directly inside this one, with its name or its number."""
+    parts = _parts(dataset)
+    return parts.items() if isinstance(parts, dict) else enumerate(parts)
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """Return the datasets that are directly inside this one."""
+    parts = _parts(dataset)
+    return list(parts.values() if isinstance(parts, dict) else parts)
+
+
+def _parts(dataset: Any) -> Any:
+    # A user's subclass may not have called torch's constructor.
+    if isinstance(dataset, Subset):
+        return [getattr(dataset, "dataset", None)]
+    if isinstance(dataset, _WRAPPER_TYPES):
+        return getattr(dataset, "datasets", None) or ()
+    return ()
+
+
+def ours_in(dataset: Any) -> Iterator[BatchDataset]:
+    """Yield our datasets in this one, at any depth and in order."""
+    waiting = [dataset]  # Not recursion, since torch's `a + b + ...` nests as deep as it has parts.
+    while waiting:
+        dataset = waiting.pop()
+        if isinstance(dataset, BatchDataset):
+            yield dataset
+        else:
+            waiting += reversed(parts_of(dataset))
+
+
+def holds_ours(dataset: Any) -> bool:
+    """Return whether this is one of our datasets, subsets or sums, or has one inside."""
+    waiting = [dataset]
+    while waiting:
+        dataset = waiting.pop()
+        if isinstance(dataset, BatchDataset | Wrapper):
+            return True
+        parts = parts_of(dataset)
+        # By type first, since a sum may have thousands of other people's datasets.
+        types = set(map(type, parts))
+        if any(issubclass(one, BatchDataset) for one in types):
+            return True
+        if any(issubclass(one, _WRAPPER_TYPES) for one in types):
+            waiting += parts
+    return False
