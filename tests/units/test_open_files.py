@@ -51,7 +51,7 @@ def test_datasets_share_a_quarter_of_the_descriptors(stamps, monkeypatch):
     for files in every:
         files.check(stamps)
         assert [files.get(stamp).read(0, 1)[0] for stamp in stamps] == list(range(200))
-    assert [len(files._kept) for files in every] == [50, 8, 8]
+    assert [len(files._kept.get()) for files in every] == [50, 8, 8]
     os.truncate(stamps[100].path, 3)
     with pytest.raises(DataError, match="100 was truncated"):
         every[0].check(stamps)

@@ -14,6 +14,7 @@ from typing import Any
 from torchdata_ext.kernels import extension
 from torchdata_ext.storage.local import LocalFile, Stamp
 from torchdata_ext.storage.source import ByteSource
+from torchdata_ext.system.per_process import PerProcess
 
 if sys.platform != "win32":
     import fcntl
@@ -79,35 +80,30 @@ class OpenFiles:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[Stamp, _Kept] = {}
+        self._kept = PerProcess[dict[Stamp, _Kept]](dict)
         self._renumbered: dict[Stamp, Stamp] = {}
-        self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenFiles, ()
 
-    def _own(self) -> dict[Stamp, _Kept]:
-        if self._pid != os.getpid():
-            self._kept, self._pid = {}, os.getpid()
-        return self._kept
-
     def _has_room(self) -> bool:
-        return len(self._kept) < _ALWAYS or len(_kept_in_process) < min(descriptor_limit() // 4, _MOST)
+        return len(self._kept.get()) < _ALWAYS or len(_kept_in_process) < min(descriptor_limit() // 4, _MOST)
 
     def get(self, stamp: Stamp) -> ByteSource:
         """Return the file, which is checked against its stamp if it has to be opened."""
-        kept = self._own().get(stamp)
+        own = self._kept.get()
+        kept = own.get(stamp)
         if kept is None:
             if not self._has_room():
                 with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # Another thread was quicker.
-                    del self._kept[next(iter(self._kept))]
+                    del own[next(iter(own))]
             kept = self._open(stamp)
         return kept.file
 
     def _open(self, stamp: Stamp) -> _Kept:
         kept = _Kept(stamp.unchecked())
         self._accept(stamp, kept.file)
-        self._kept[stamp] = kept
+        self._kept.get()[stamp] = kept
         return kept
 
     def _accept(self, stamp: Stamp, file: LocalFile | None) -> None:
@@ -118,12 +114,12 @@ class OpenFiles:
 
     def watch(self, stamps: list[Stamp]) -> OpenFileCheck | None:
         """Return a watch on these files, or None without the kernels, or unless they are few and open."""
-        held: list[Any] = list(map(self._own().get, stamps))
+        held: list[Any] = list(map(self._kept.get().get, stamps))
         return OpenFileCheck(held) if extension.level is not None and len(held) <= _ALWAYS and all(held) else None
 
     def check(self, stamps: list[Stamp]) -> None:
         """Raise `DataError` if any of these files is no longer as it was."""
-        own, now = self._own(), time.monotonic()
+        own, now = self._kept.get(), time.monotonic()
         if extension.level is not None:
             held: list[Any] = list(map(own.get, stamps))  # So that no other thread closes one during the call.
             if all(held) and extension.compiled.unchanged(b"".join([kept.record for kept in held]), now):
@@ -131,7 +127,10 @@ class OpenFiles:
         for stamp in stamps:
             kept = own.get(stamp)
             if kept is None:
-                self._open(stamp) if self._has_room() else self._accept(stamp, None)
+                if self._has_room():
+                    self._open(stamp)
+                else:
+                    self._accept(stamp, None)
                 continue
             try:
                 unchanged = _signs(kept.file.fd) == kept.signs

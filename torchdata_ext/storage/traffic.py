@@ -1,8 +1,9 @@
 """Counting this process's requests to remote storage, for the loader's statistics."""
 
-import os
 import threading
 from typing import NamedTuple
+
+from torchdata_ext.system.per_process import PerProcess
 
 
 class Traffic(NamedTuple):
@@ -19,10 +20,10 @@ class Traffic(NamedTuple):
 total = Traffic()
 """All that was counted so far. It is replaced and never changed, so `is` tells whether there has been more."""
 
-_locks: dict[int, threading.Lock] = {}  # By process, since a fork may copy one that is held.
+_lock = PerProcess(threading.Lock)
 
 
 def count(*, requests: int = 0, nbytes: int = 0, retries: int = 0) -> None:
     global total
-    with _locks.setdefault(os.getpid(), threading.Lock()):
+    with _lock.get():
         total = total.plus(Traffic(requests, nbytes, retries))

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import contextvars
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ import numpy as np
 
 from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp
 from torchdata_ext.storage.remote.threads import RequestThreads, map_in_threads, results, shared_pool
+from torchdata_ext.system.per_process import PerProcess
 
 _FREE_GAP = 1024  # A request's headers take about as many bytes.
 _GAP_SHARE = 32  # A wider gap is fetched only if the range after it is this many times as large.
@@ -71,11 +71,12 @@ class RemoteFiles:
     def __init__(self) -> None:
         self.may_map = False
         """Whether copies in the data cache may be mapped."""
-        self._batches: dict[tuple[int, int], _Prefetched] = {}
+        self._batches = PerProcess[dict[int, _Prefetched]](dict)
+        """By thread."""
         self._pool: RequestThreads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_batches": {}, "_pool": None}
+        return {**vars(self), "_pool": None}
 
     def pool(self) -> RequestThreads:
         """Return the threads for requests, and keep them for the next batch."""
@@ -84,19 +85,19 @@ class RemoteFiles:
 
     def begin(self) -> None:
         """Drop what this thread fetched for its last batch, and what any thread did that has since ended."""
-        pid, others = os.getpid(), {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-        for owner in list(self._batches):
-            if owner[0] != pid or owner[1] not in others:
-                self._batches.pop(owner, None)
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        batches = self._batches.get()
+        for thread in set(batches) - others:
+            batches.pop(thread, None)
 
     def batch(self) -> _Prefetched:
-        return _rehearsed.get() or self._batches.setdefault((os.getpid(), threading.get_ident()), _Prefetched())
+        return _rehearsed.get() or self._batches.get().setdefault(threading.get_ident(), _Prefetched())
 
     def ahead(self, key: bytes, offset: int, size: int) -> _FetchedRange | None:
         """Return the piece that has these bytes. It may be another thread's, since chunks are decoded on several."""
-        pid = os.getpid()
-        for owner, batch in list(self._batches.items()):
-            if owner[0] == pid and (piece := batch.find(key, offset, size)) is not None:
+        for batch in list(self._batches.get().values()):
+            piece = batch.find(key, offset, size)
+            if piece is not None:
                 return piece
         return None
 

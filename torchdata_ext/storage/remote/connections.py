@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import os
 import string
 import threading
 import urllib.parse
@@ -14,6 +13,7 @@ from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import retrying, urls
 from torchdata_ext.storage.remote.retrying import Passing
 from torchdata_ext.system.cache import Cache
+from torchdata_ext.system.per_process import PerProcess
 
 CONNECTIONS = 64
 STALL_SECONDS = 30.0
@@ -47,7 +47,8 @@ class _Redirect:
         self.lock = threading.Lock()
 
 
-_pools: dict[tuple[int, str], Any] = {}  # By process, since a forked child must leave its parent's sockets alone.
+# By origin. A forked child must leave its parent's sockets alone.
+_pools = PerProcess[dict[str, Any]](dict, keep_inherited=True)
 _routes: Cache[_Redirect] = Cache(50_000)
 _redirecting: set[str] = set()  # The origins that have ever redirected. Requests to others need no route.
 
@@ -84,11 +85,11 @@ def _send(request: HttpRequest, url: str, headers: Mapping[str, str], method: st
     own = request.headers
     if url != request.url and not _is_same_host(request.url, url):
         own = {name: value for name, value in own.items() if name.lower() in _PUBLIC_HEADERS}
-    key = os.getpid(), urls.origin(url)
-    if key not in _pools:
-        _pools.setdefault(key, _new_pool(url))
+    pools, origin = _pools.get(), urls.origin(url)
+    if origin not in pools:
+        pools.setdefault(origin, _new_pool(url))
     options = {"redirect": False, "preload_content": False, "decode_content": False, "timeout": STALL_SECONDS}
-    answer = _pools[key].urlopen(method, url, headers={**own, **headers, "Accept-Encoding": "identity"}, **options)
+    answer = pools[origin].urlopen(method, url, headers={**own, **headers, "Accept-Encoding": "identity"}, **options)
     if request.pin is not None and answer.headers.get(*request.pin) != request.pin[1]:
         _release(answer)
         raise retrying.changed(request.name)

@@ -1,15 +1,15 @@
 """Calling fsspec, which knows each service and finds its credentials, so that its failures are told rightly."""
 
 import contextlib
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import retrying, urls
 from torchdata_ext.storage.remote.hub import Hub
 from torchdata_ext.storage.remote.services import S3, Azure, Gcs, Http, HubBucket, ObjectInfo, Service
+from torchdata_ext.system.per_process import PerProcess
 
 T = TypeVar("T")
 
@@ -58,9 +58,9 @@ class FileSystems:
         self._options = options
         self._corrections = corrections or {}
         """The options that were learnt for each bucket."""
-        # A parent's are kept too: dropping one would close connections that the parent is using.
-        self._made: dict[tuple[Any, ...], Service] = {}
-        self._locks: dict[tuple[Any, ...], threading.Lock] = {}
+        # Dropping a parent's would close connections that the parent is using.
+        self._made = PerProcess[dict[Hashable, Service]](dict, keep_inherited=True)
+        self._locks = PerProcess[dict[Hashable, threading.Lock]](dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileSystems, (self._options, self._corrections)
@@ -76,12 +76,12 @@ class FileSystems:
             return
         kind = service_of(url)
         corrections = self._corrections.get(urls.origin(url), {})
-        key = os.getpid(), urls.origin(url), kind, bool(corrections)
-        with self._locks.setdefault(key, threading.Lock()):
-            if key not in self._made:
+        key, made = (urls.origin(url), kind, bool(corrections)), self._made.get()
+        with self._locks.get().setdefault(key, threading.Lock()):
+            if key not in made:
                 system, _ = fsspec.core.url_to_fs(url, **{**self._options, **corrections, "skip_instance_cache": True})
-                self._made[key] = kind(system, url)
-            service = self._made[key]
+                made[key] = kind(system, url)
+            service = made[key]
             path = service.system._strip_protocol(url)
             if not service.is_thread_safe:
                 yield service, path
@@ -127,7 +127,7 @@ class FileSystems:
     def correct(self, name: str, url: str) -> None:
         """Learn, once for each bucket, whether other options would have avoided a refusal."""
         bucket = urls.origin(url)
-        with self._locks.setdefault((os.getpid(), bucket), threading.Lock()):
+        with self._locks.get().setdefault(bucket, threading.Lock()):
             if bucket not in self._corrections:
                 self._corrections[bucket] = self.call(name, url, lambda service, path: service.corrections(path))
 

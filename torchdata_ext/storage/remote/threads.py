@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextvars
-import os
 import queue
 import threading
 import weakref
@@ -11,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from torchdata_ext.storage.remote.connections import CONNECTIONS
+from torchdata_ext.system.per_process import PerProcess
 
 T = TypeVar("T")
 
@@ -77,14 +77,15 @@ class RequestThreads:
         return future
 
 
-# By process, since a forked child has none of the threads.
-_shared: weakref.WeakValueDictionary[int, RequestThreads] = weakref.WeakValueDictionary()
+_shared = PerProcess[weakref.WeakValueDictionary[str, RequestThreads]](weakref.WeakValueDictionary)
 
 
 def shared_pool() -> RequestThreads:
     """Return the pool of this process for calls that make one request at a time. It lasts while anyone holds it."""
-    if (pool := _shared.get(os.getpid())) is None:
-        pool = _shared[os.getpid()] = RequestThreads()
+    shared = _shared.get()
+    pool = shared.get("pool")
+    if pool is None:
+        pool = shared["pool"] = RequestThreads()
     return pool
 
 
