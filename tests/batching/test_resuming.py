@@ -100,9 +100,9 @@ def test_other_options_are_refused_by_name(change, reason):
     assert_refused(BucketBatchSampler(**options | change), after_one_batch(BucketBatchSampler(**options)), reason)
 
 
-def test_only_a_state_that_needs_version_3_has_it():
+def test_every_state_has_the_latest_version_and_names_its_mix():
     plain, mixed = (BucketBatchSampler(LENGTHS, batch_size=4, mix=mix) for mix in (None, Mix(GROUPS)))
-    assert (plain.state_dict()["version"], mixed.state_dict()["version"]) == (2, 3)
+    assert (plain.state_dict()["version"], mixed.state_dict()["version"]) == (3, 3)
     assert_refused(mixed, after_one_batch(plain), "mix was False and is now True")
 
 

@@ -46,9 +46,6 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
 
     _kind = "BlockShuffleSampler"
     _keeps_to_workers = True
-    _given: Identity | None = None  # A pickle of release 0.1 lacks it.
-    _tiling: Tiling | None = None
-    """The blocks, if they are of patches that are too many to list."""
 
     def __init__(
         self,
@@ -72,6 +69,8 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
             raise TypeError(
                 f"BlockShuffleSampler needs a ConcatHDF5Dataset, or a subset or sum, not {type(dataset).__name__}."
             )
+        self._tiling: Tiling | None = None
+        """The blocks, if they are of patches that are too many to list."""
         if blocks.tiling is not None and self._length > _LISTED:
             self._tiling = blocks.tiling
         else:
@@ -79,7 +78,10 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         places, capacity = blocks.places, blocks.capacity
         # Hashed now, so that the indices needn't be kept. Taking every row in order is the same as no subset.
         whole = places is None or (len(places) == blocks.edges[-1] and np.array_equal(places, np.arange(len(places))))
-        self._given = {"drop_last": bool(drop_last), "subset's indices": "all" if whole else fingerprint(places)}
+        self._given: Identity | None = {
+            "drop_last": bool(drop_last),
+            "subset's indices": "all" if whole else fingerprint(places),
+        }
         self._members, self._edges = blocks.members()
         self._pool = max(1, int(capacity * _CACHE_SHARE) // (_LANES if num_workers is None else 1))
         self._is_full = self._block_count() <= max(capacity, 1)

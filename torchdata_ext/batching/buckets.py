@@ -52,12 +52,6 @@ class BucketBatchSampler(PlannedSampler, Displayed):
 
     _kind = "BucketBatchSampler"
 
-    # Pickles of earlier releases lack these.
-    _limits: Identity | None = None
-    _quotas: Quotas | None = None
-    _costs: Array | None = None
-    """What each sample takes of the budget, if that isn't its length and `largest_first` needs it."""
-
     def __init__(
         self,
         lengths: Any,
@@ -82,8 +76,10 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         self._lengths = lengths = checked_lengths(lengths)
         self._shuffle, self._sortagrad, self._largest_first, self._even = shuffle, sortagrad, largest_first, even
         limits = BatchLimits(lengths, batch_size, max_batch_length, cost)
-        self._limits = {**limits.identity(), "drop_last": bool(drop_last)}
+        self._limits: Identity | None = {**limits.identity(), "drop_last": bool(drop_last)}
         self._costs = limits.costs if cost is not None and largest_first else None
+        """What each sample takes of the budget, if that isn't its length and `largest_first` needs it."""
+        self._quotas: Quotas | None = None
         shares = None if mix is None else shares_of(mix, columns(lengths)[0])
         self._edges = edges_for(lengths, limits, shares and shares.passes[shares.codes], num_buckets, boundaries)
         self._members, self._bounds = members_of(buckets_of(lengths, self._edges), len(self._edges))

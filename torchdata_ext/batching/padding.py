@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from numbers import Integral, Number
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from torchdata_ext.batching.shapes import Shape, Shapes, checked_scale
 from torchdata_ext.compose import unpadded
 from torchdata_ext.compose.batch_dataset import Pending
 from torchdata_ext.core.display import listing
-from torchdata_ext.core.pickles import pickled_by_public_name
+from torchdata_ext.core.pickles import pickled_by_public_name, upgrade
 from torchdata_ext.core.warning import warn
 from torchdata_ext.system.memory import round_up
 
@@ -63,10 +62,6 @@ class PadCollate:
 
     _varying_axis: int | None = None
 
-    # Pickles of earlier releases lack these.
-    _masks: Mapping[Field, str] = MappingProxyType({})
-    _gives_lengths = True
-
     def __init__(
         self,
         *,
@@ -89,6 +84,9 @@ class PadCollate:
         self._pad_value, self._axis = pad_value, axis
         options = (self._fields, pad_value, axis, multiple, scale, self._masks)
         self._named = set().union(*(option for option in options if isinstance(option, set | Mapping)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade("PadCollate", state))
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """Collate a list of samples into one batch, padding the fields that vary in length."""

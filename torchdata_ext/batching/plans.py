@@ -4,7 +4,6 @@ import copy
 import functools
 import operator
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +17,7 @@ from torchdata_ext.batching.splitting import split_to_multiple, steps_per_rank
 from torchdata_ext.compat import callers
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
+from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.system.ranks import has_unused_mesh, replica_and_count, value_of_first_rank
 
 Settings = dict[str, int]
@@ -52,25 +52,25 @@ class PlannedSampler(Sampler[list[int]]):
     _keeps_to_workers = False
     """Whether it counts on workers taking batches in turn."""
 
-    _even = True
-    """Whether every rank gets the same number of batches. If not, the ranks take turns at the plan of a single rank."""
-
-    _has_seed = True
-    """Whether the user or a state gave the seed. If not, a loader's `seed` takes its place."""
-
-    _reads_all = False
-    """Whether the user said that every rank is meant to read everything."""
-
     def __init__(self, seed: int | None, distributed: bool | None, num_replicas: int | None, rank: int | None) -> None:
         if (num_replicas is None) != (rank is None):
             raise ValueError("Give both num_replicas and rank, or distributed=True to read them from torch.")
         if num_replicas is not None and rank is not None and not 0 <= rank < num_replicas:
             raise ValueError(f"rank must be from 0 to num_replicas - 1, but it is {rank} of {num_replicas}.")
-        self._seed, self._has_seed = operator.index(0 if seed is None else seed), seed is not None
-        self._distributed, self._reads_all = bool(distributed), distributed is not None and not distributed
+        self._seed = operator.index(0 if seed is None else seed)
+        self._has_seed = seed is not None
+        """Whether the user or a state gave the seed. If not, a loader's `seed` takes its place."""
+        self._distributed = bool(distributed)
+        self._reads_all = distributed is not None and not distributed
+        """Whether the user said that every rank is meant to read everything."""
+        self._even = True
+        """Whether every rank gets as many batches. If not, the ranks take turns at the plan of a single rank."""
         self._place = None if rank is None or num_replicas is None else (rank, num_replicas)
         self._epoch = 0
         self._pinned = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade(self._kind, state))
 
     @property
     def sampler(self) -> "_EpochSetter":
@@ -84,8 +84,7 @@ class PlannedSampler(Sampler[list[int]]):
 
             DeepSpeed only keeps count with it. Accelerate would take it for the size of every batch, and lose samples.
             """
-            asker = sys._getframe(1).f_globals.get("__name__", "")
-            if name == "batch_size" and asker.endswith(".strategies.deepspeed"):
+            if name == "batch_size" and callers.is_deepspeed_strategy():
                 return usual_batch_size(self)
             return getattr(super(), "__getattr__", super().__getattribute__)(name)
 

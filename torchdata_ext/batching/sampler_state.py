@@ -9,10 +9,7 @@ _FORMAT = "torchdata_ext.sampler"
 _VERSION = 3
 
 _SINCE_VERSION_3 = {"two lengths": False, "cost": False, "mix": False, "even": True}
-"""Options that an identity names only if they are in use, with the value that their absence stands for.
-
-A state without any of them is written as version 2, so that the releases that wrote that version still read it.
-"""
+"""Options that an identity names only if they are in use, with the value that their absence stands for."""
 
 Identity = dict[str, str | float | None]
 """What a state must share with the sampler that loads it, by name. A string is a `fingerprint`."""
@@ -41,7 +38,7 @@ def header(kind: str, identity: Identity, counts: tuple[int, int]) -> dict[str, 
     batches, samples = counts
     return {
         "format": _FORMAT,
-        "version": 2 if identity.keys().isdisjoint(_SINCE_VERSION_3) else _VERSION,
+        "version": _VERSION,
         "sampler": kind,
         "plan": identity.copy(),
         "counts": [int(batches), int(samples)],

@@ -10,6 +10,7 @@ import numpy as np
 
 from torchdata_ext.batching.buckets import BucketBatchSampler, fullest_batches
 from torchdata_ext.core.once import Once
+from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.core.warning import warn
 
 _GROWTH = 1.25  # From one shape to the next, past the last bucket.
@@ -30,13 +31,14 @@ class Shapes:
     A level is a bucket's number. Levels go on past the last bucket, for samples that are longer than they should be.
     """
 
-    _fullest: list[int] | None = None  # Pickles of earlier releases lack it.
-
     def __init__(self, buckets: BucketBatchSampler) -> None:
         if not isinstance(buckets, BucketBatchSampler):
             raise TypeError(f"buckets must be the loader's BucketBatchSampler, not {type(buckets).__name__}.")
         self._edges, self._sizes, self._once = buckets.boundaries, buckets.batch_sizes, Once()
-        self._fullest = fullest_batches(buckets)
+        self._fullest: list[int] | None = fullest_batches(buckets)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade("Shapes", state))
 
     @property
     def has_two_lengths(self) -> bool:

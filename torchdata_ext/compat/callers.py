@@ -43,3 +43,8 @@ def is_lightning_prefetching() -> bool:
     """Whether Lightning takes this batch while it makes its iterator, and so stays one ahead of its training step."""
     prefetches = any(frame.f_code.co_name == "__iter__" and _in_module(frame, ".fetchers") for frame in _frames())
     return prefetches and is_lightning_fitting()
+
+
+def is_deepspeed_strategy() -> bool:
+    """From a method: whether it is Lightning's DeepSpeed strategy that called it."""
+    return sys._getframe(2).f_globals.get("__name__", "").endswith(".strategies.deepspeed")

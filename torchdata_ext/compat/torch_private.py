@@ -1,32 +1,58 @@
 """Every private torch name we use. A test checks each against the installed torch."""
 
-import inspect
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    default_collate,
+    get_worker_info,
+)
 
 missing: str | None = None
 """What this torch lacks. Our loader then hands over to torch's, and our datasets take no shortcuts."""
 
 
-def _check_names() -> None:
-    """Raise if torch no longer uses a name that we override or assign. Doing so would then fail in silence."""
+class _Trial(IterableDataset[None]):
+    """This is a dataset, a sample and a batch for `_check_behaviour`."""
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[None]:
+        yield None
+
+
+def _check_behaviour() -> None:
+    """Raise if torch no longer heeds a name that we override or assign. That would otherwise fail in silence."""
     for name in ("_get_iterator", "_index_sampler"):
         getattr(DataLoader, name)
-    used = {
-        get_worker_info: "_worker_info",
-        default_collate: "default_collate_fn_map",
-        DataLoader.__len__: "_IterableDataset_len_called",
-    }
-    for function, name in used.items():
-        code = inspect.unwrap(function).__code__  # type: ignore[arg-type]
-        # Another library may have put its own function around torch's.
-        if code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep) and name not in code.co_names:
-            raise AttributeError(f"{code.co_name} doesn't use {name}")
+    trial = _Trial()
+
+    loader = DataLoader(trial)
+    len(loader)
+    if getattr(loader, "_IterableDataset_len_called", None) != 1:
+        raise AttributeError("len(loader) doesn't set _IterableDataset_len_called")
+
+    earlier = _worker._worker_info
+    _worker._worker_info = _worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=trial)
+    try:
+        if getattr(get_worker_info(), "dataset", None) is not trial:
+            raise AttributeError("get_worker_info doesn't use _worker_info")
+    finally:
+        _worker._worker_info = earlier
+
+    collate_fn_map[_Trial] = lambda batch, **_: batch[0]
+    try:
+        default_collate([trial])  # A TypeError, unless it looks in that map.
+    finally:
+        del collate_fn_map[_Trial]
 
 
 try:
@@ -43,8 +69,7 @@ try:
     _FETCH = _fetch._MapDatasetFetcher.fetch.__code__
     _SUBSET, _STACK = Subset.__getitems__.__code__, StackDataset.__getitems__.__code__
     _CUMSUM = ConcatDataset.cumsum.__code__
-    _worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=_worker._worker_info)  # type: ignore[arg-type]
-    _check_names()
+    _check_behaviour()
 except (ImportError, AttributeError, TypeError) as error:
     missing, collate_fn_map = str(error), {}
 
@@ -123,16 +148,6 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     if missing:
         return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return loader._index_sampler
-
-
-def mesh_groups() -> list[tuple[str, Any]]:
-    """Return the name and the process group of each device mesh dimension that this rank is in, oldest first.
-
-    A dimension that spans the whole job uses the default group, and isn't listed.
-    """
-    groups = getattr(getattr(torch.distributed.distributed_c10d, "_world", None), "pg_map", ())
-    named = ((getattr(group, "group_desc", ""), group) for group in groups)
-    return [(name.removeprefix("mesh_"), group) for name, group in named if name.startswith("mesh_")]
 
 
 def default_store() -> Any:

@@ -1,8 +1,10 @@
 """Pickles that name a class by its public name, so that they still load after its file has moved.
 
-Stored pickles call `rebuild` in this module: neither may ever be moved or renamed.
+Stored pickles call `rebuild` in this module: neither may ever be moved or renamed. They also hold
+the objects' attributes, which `upgrade` brings up to date.
 """
 
+import copy
 import copyreg
 from typing import Any, TypeVar
 
@@ -10,6 +12,20 @@ import torch.serialization
 
 _Class = TypeVar("_Class", bound=type)
 _classes: dict[str, type] = {}
+
+_SAMPLER = {"_even": True, "_has_seed": True, "_reads_all": False}
+_ADDED: dict[str, dict[str, Any]] = {
+    "BucketBatchSampler": {**_SAMPLER, "_limits": None, "_quotas": None, "_costs": None},
+    "BlockShuffleSampler": {**_SAMPLER, "_given": None, "_tiling": None},
+    "PadCollate": {"_masks": {}, "_gives_lengths": True},
+    "Shapes": {"_fullest": None},
+}
+"""The attributes that some stored pickles lack, with the values that keep their behaviour."""
+
+
+def upgrade(name: str, state: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes of a pickled object of that class, as this release has them."""
+    return copy.deepcopy(_ADDED[name]) | state
 
 
 def rebuild(name: str) -> Any:

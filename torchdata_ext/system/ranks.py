@@ -6,13 +6,13 @@ be given the same batches. Data is therefore shared out between replicas rather 
 
 import math
 import os
-import sys
 from collections import Counter
 from typing import Any
 
 import torch.distributed
 
 from torchdata_ext.compat import torch_private
+from torchdata_ext.compat.device_meshes import accelerates_mesh, mesh_groups
 
 _WITHIN_A_REPLICA = ("tp", "cp", "pp")
 """What meshes call the dimensions of tensor, context and pipeline parallelism."""
@@ -59,14 +59,7 @@ def has_unused_mesh() -> bool:
     ranks = rank_and_world_size()[1]
     if ranks == 1 or replica_and_count()[1] < ranks:
         return False
-    return any(name in _WITHIN_A_REPLICA and group.size() > 1 for name, group in torch_private.mesh_groups())
-
-
-def accelerates_mesh() -> Any:
-    """Return the device mesh of the job's `Accelerator`, or None. This neither imports nor starts Accelerate."""
-    holder = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    state = getattr(holder, "_shared_state", {})
-    return state.get("ds_device_mesh") or state.get("device_mesh")  # DeepSpeed's tensor parallelism has the first.
+    return any(name in _WITHIN_A_REPLICA and group.size() > 1 for name, group in mesh_groups())
 
 
 def _place_in(mesh: Any, rank: int, ranks: int) -> tuple[int, int]:
@@ -82,7 +75,7 @@ def _place_in(mesh: Any, rank: int, ranks: int) -> tuple[int, int]:
 
 def _place_in_lightnings_mesh() -> tuple[int, int] | None:
     """Lightning shows its mesh to no loader, so this goes by the process groups of the latest one."""
-    for name, group in reversed(torch_private.mesh_groups()):
+    for name, group in reversed(mesh_groups()):
         if name == "data_parallel":
             return group.rank(), group.size()
         if name == "tensor_parallel" and group.size() == 1:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torchdata_ext.storage import traffic
@@ -59,8 +59,8 @@ class FileSystems:
         self._corrections = corrections or {}
         """The options that were learnt for each bucket."""
         # Dropping a parent's would close connections that the parent is using.
-        self._made = PerProcess[dict[Hashable, Service]](dict, keep_inherited=True)
-        self._locks = PerProcess[dict[Hashable, threading.Lock]](dict)
+        self._made = PerProcess[dict[object, Service]](dict, keep_inherited=True)
+        self._locks = PerProcess[dict[object, threading.Lock]](dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileSystems, (self._options, self._corrections)
