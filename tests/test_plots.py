@@ -9,7 +9,7 @@ import torch
 
 from tests.hdf5.files import write
 from tests.helpers import Library
-from torchdata_ext import Column, ConcatHDF5Dataset, plot
+from torchdata_ext import Column, ConcatHDF5Dataset, DataLoader, plot
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="no matplotlib")
 Image = Library("PIL.Image")
@@ -125,3 +125,14 @@ def test_encoded_images_are_decoded(tmp_path):
 def test_odd_arrays_are_drawn(value):
     panels, _ = drawn([{"$\\x{$ velocity": value, "names": np.array(["a"])}] * 5, indices=range(5))
     assert len(panels) == 5 and "velocity" in title(panels[0])
+
+
+@pytest.mark.parametrize(("workers", "lanes"), [(0, ["loading"]), (2, ["worker 0", "worker 1"])])
+def test_a_loaders_timeline_has_a_lane_for_each_worker(workers, lanes):
+    loader = DataLoader(range(12), 2, num_workers=workers)
+    with pytest.raises(ValueError, match="no batch yet"):
+        plot(loader)
+    list(loader)
+    (axes,) = plot(loader).figure.axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == [*lanes, "loop waits"]
+    assert title(axes).startswith("The last 6 batches")

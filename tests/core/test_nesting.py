@@ -369,3 +369,17 @@ def test_work_on_a_whole_part_is_blamed_on_no_sample(folder):
     with pytest.raises(OSError, match="No") as caught:
         list(DataLoader(dataset, batch_sampler=[[9, 0]]))
     assert "while loading" in caught.value.__notes__[0] and "loading sample " not in caught.value.__notes__[0]
+
+
+@LOADERS
+def test_a_sum_refuses_an_index_as_torchs_does(folder, loader):
+    dataset = rows(folder, "y", [0]) + rows(folder, "y", [1])
+    for index, error in ((len(dataset), IndexError), (-len(dataset) - 1, ValueError)):
+        with pytest.raises(error):
+            list(loader(dataset, batch_sampler=[[0, index]]))
+
+
+def test_a_member_of_a_stack_gets_its_own_getitems_called(folder):
+    dataset = data.StackDataset(rows(folder, "y"), rows(folder, "y", kind=Reversed))
+    ((ours, theirs),) = DataLoader(dataset, batch_sampler=[[0, 1, 2]])
+    assert (ours.tolist(), theirs.tolist()) == ([0, 1, 2], [2, 1, 0])

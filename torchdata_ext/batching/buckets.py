@@ -179,7 +179,9 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         return self._in_steps(rest, None if was_sorted else random, ranks)
 
     def _in_steps(self, rising: Plan, random: np.random.RandomState | None, ranks: int) -> Plan:
-        costs = (self._lengths if self._costs is None else self._costs) if self._largest_first else None
+        costs = None
+        if self._largest_first:
+            costs = self._lengths if self._costs is None else self._costs
         if self._quotas is None:
             return steps.in_steps(rising, random, ranks, costs)
         return steps.in_turns(rising, random, ranks, costs, lambda rows: buckets_of(self._lengths[rows], self._edges))

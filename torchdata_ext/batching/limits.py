@@ -16,7 +16,7 @@ def checked_lengths(lengths: Any) -> Array:
     """Return the lengths as an array of shape [N] or [N, 2]."""
     array = np.asarray(lengths)
     if array.shape[1:] not in ((), (2,)) or not array.ndim or array.dtype.kind not in "iuf":
-        hint = " For two lengths, use np.stack([seconds, tokens], axis=1)." * (array.ndim == 2)
+        hint = " For two lengths, use np.stack([seconds, tokens], axis=1)." if array.ndim == 2 else ""
         raise ValueError(f"lengths must be one number for each sample, such as dataset.durations, or two.{hint}")
     if (index := _first_bad(array)) is not None:
         raise ValueError(f"lengths[{index}] is {array[index]}. Correct that length, or leave the sample out.")

@@ -80,7 +80,9 @@ class PadCollate:
         self._shapes = None if buckets is None else Shapes(buckets)
         self._multiple, self._scale = multiple, checked_scale(scale, self._shapes)
         self._masks, self._gives_lengths = _checked_masks(mask), bool(lengths)
-        self._fields = fields if fields is None else {fields} if isinstance(fields, Field) else set(fields)
+        if isinstance(fields, Field):
+            fields = [fields]
+        self._fields = None if fields is None else set(fields)
         self._pad_value, self._axis = pad_value, axis
         options = (self._fields, pad_value, axis, multiple, scale, self._masks)
         self._named = set().union(*(option for option in options if isinstance(option, set | Mapping)))

@@ -1,1 +1,5 @@
-"""The command line."""
+"""The command line.
+
+`main` parses the arguments and calls one command: `inspect`, `verify`, `pack`, `run` or `demo`.
+`targets` tells HDF5 paths from speech, and the commands open both as the datasets do.
+"""

@@ -21,7 +21,9 @@ Transform = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
 
 def steps_of(transform: Transform) -> Sequence[Callable[[Any], Any]]:
     """Return the functions to apply, in order."""
-    return () if transform is None else (transform,) if callable(transform) else transform
+    if transform is None:
+        return ()
+    return (transform,) if callable(transform) else transform
 
 
 def identity_of(function: object) -> Hashable:

@@ -31,7 +31,9 @@ def short_repr(value: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 file" or "2,000 batches"."""
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+    if number != 1:
+        noun += "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}"
 
 
 def listing(items: Iterable[object], total: int, limit: int = 12) -> str:

@@ -36,10 +36,13 @@ class Summary(NamedTuple):
         def row(tag: str, cells: Sequence[str]) -> str:
             return "<tr>" + "".join(f'<{tag} style="{_CELL}">{escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
 
-        rows = [row("th", self.header)] * bool(self.header) + [row("td", cells) for cells in self._shown_rows()]
+        rows = [row("th", self.header)] if self.header else []
+        rows += [row("td", cells) for cells in self._shown_rows()]
         parts = [f"<p><strong>{escaped(self.title)}</strong></p>"]
-        parts += [f'<table style="margin-left:0">{"".join(rows)}</table>'] * bool(rows)
-        parts += [f"<p>{escaped(self.note)}</p>"] * bool(self.note)
+        if rows:
+            parts.append(f'<table style="margin-left:0">{"".join(rows)}</table>')
+        if self.note:
+            parts.append(f"<p>{escaped(self.note)}</p>")
         parts += [f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>" for caption, text in self.blocks]
         # Those classes keep MathJax from reading a name's dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -24,7 +24,9 @@ def map_movables(function: Callable[[Any], Any], batch: Any) -> Any:
     """Return a copy of the batch with `function` applied to each movable thing in it."""
 
     def visit(leaf: Any) -> Any:
-        return function(leaf) if is_movable(leaf) else leaf.copy() if type(leaf) is list else leaf
+        if is_movable(leaf):
+            return function(leaf)
+        return leaf.copy() if type(leaf) is list else leaf
 
     return map_leaves(visit, batch, lambda node: is_movable(node) or only_scalars(node))
 

@@ -1,1 +1,4 @@
-"""The few loops that are compiled, each beside its twin in NumPy or torch, which is the authority on the result."""
+"""The few loops that are compiled, each beside its twin in NumPy or torch.
+
+The twin is the authority on the result, and runs where `extension` finds no compiled module.
+"""

@@ -1,4 +1,8 @@
-"""Pictures of datasets, samplers and loaders. They need matplotlib, the `plot` extra."""
+"""Pictures of datasets, samplers and loaders. They need matplotlib, the `plot` extra.
+
+`subjects` decides what to show of an object, `views` finds the panels in an array, and `arrays`
+draws them.
+"""
 
 from torchdata_ext.plots.picture import Picture
 from torchdata_ext.plots.subjects import plot

@@ -118,7 +118,9 @@ def _as_array(leaf: Any, what: str) -> Array | None:
 
 def _pixels(image: Any) -> Array:
     is_measured = image.mode.startswith(("I", "F"))  # Such as depth in 16 bits, which colours would clip.
-    return np.asarray(image if is_measured else image.convert("RGBA" if image.mode in ("RGBA", "LA") else "RGB"))
+    if is_measured:
+        return np.asarray(image)
+    return np.asarray(image.convert("RGBA" if image.mode in ("RGBA", "LA") else "RGB"))
 
 
 def _draw(axes: Any, view: PanelValues) -> Any:
@@ -145,7 +147,11 @@ def _colours(values: Array) -> Array:
     if values.dtype == np.uint8:
         return values
     if low >= 0 and high <= 255:
-        low, high = 0, 1 if high <= 1 else 255 if high > 16 else high
+        low = 0
+        if high <= 1:
+            high = 1
+        elif high > 16:
+            high = 255
     return np.nan_to_num((values.astype(float) - low) / (high - low or 1)).clip(0, 1)
 
 

@@ -39,15 +39,20 @@ def views_of(name: str, array: Array) -> list[PanelValues]:
     views = []
     for plane in planes:
         index: list[int | slice] = [length // 2 if length > _FEW else 0 for length in array.shape]
-        for axis in [*plane, *[channel] * (channel is not None)]:
-            index[axis] = slice(None)  # type: ignore[index]
+        for axis in plane if channel is None else [*plane, channel]:
+            index[axis] = slice(None)
         values = array[tuple(index)]
         if channel is not None and channel < plane[0]:
             values = np.moveaxis(values, 0, 2)
         words = [":" if isinstance(step, slice) else str(step) for step in index]
         place = f"[{', '.join(words)}]" if len(axes) > values.ndim else ""
         # Component k points along axis k, but optical flow has the horizontal one first.
-        arrows = (1, 2) if is_deep and values.shape[-1] == 3 else (1, 0) if "flow" in name.lower() else (0, 1)
+        if is_deep and values.shape[-1] == 3:
+            arrows = (1, 2)
+        elif "flow" in name.lower():
+            arrows = (1, 0)
+        else:
+            arrows = (0, 1)
         views.append(PanelValues(kind, values, place, arrows))
     return views
 

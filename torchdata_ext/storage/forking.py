@@ -23,7 +23,9 @@ _WAITING = 16
 def _processes(waits: bool) -> int:
     """Return how many processes may be forked. Spawning would import torch and run the user's script in each."""
     is_main = threading.current_thread() is threading.main_thread() and not multiprocessing.current_process().daemon
-    return (_WAITING if waits else threads_to_spare()) if sys.platform == "linux" and is_main else 1
+    if sys.platform != "linux" or not is_main:
+        return 1
+    return _WAITING if waits else threads_to_spare()
 
 
 def map_in_processes(function: Callable[[T], R], items: Sequence[T], *, waits: bool = False) -> Iterator[R]:

@@ -77,7 +77,12 @@ def is_absolute(path: str) -> bool:
 
 def join(folder: str, *names: str) -> str:
     for name in names:
-        folder = name if is_url(name) else (posixpath if is_url(folder) else os.path).join(folder, name)
+        if is_url(name):
+            folder = name
+        elif is_url(folder):
+            folder = posixpath.join(folder, name)
+        else:
+            folder = os.path.join(folder, name)
     return folder
 
 
