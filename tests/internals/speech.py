@@ -4,7 +4,6 @@ PLACES = {
     "manifest_block": "speech.manifests.lines:_BLOCK",
     "open_recording": "speech.corpus:Corpus.clip",
     "measure_recording": "speech.corpus:Corpus.seconds",
-    "find_plain_wavs": "speech.plain_wavs:PlainWavs.find",
     "decode_into_batch": "speech.decoding:DirectBatch.pending",
     "read_directly": "audio.clips:read",
     "decode_apart_from_batch": "speech.decoding:_decoded",

@@ -91,8 +91,8 @@ def test_features_straight_into_the_batch(tmp_path, both, calls, kind, channels,
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_plain_wavs_found_together_equal_those_read_alone(tmp_path, calls, monkeypatch, seed):
-    rng, calls = random.Random(seed), internals.spy(monkeypatch, "find_plain_wavs")
+def test_plain_wavs_in_a_batch_equal_those_read_alone(tmp_path, calls, seed):
+    rng = random.Random(seed)
     odd = [encode(noise(900), format="FLAC"), encode(noise(900, 2)), encode(noise(900)) + b"LIST\0\0\0\0", b"\1\0"]
     for name in "ab":
         entries = [encode(noise(rng.choice([1, 399, 5000, 70_001]), seed=k)) for k in range(11)]
@@ -106,8 +106,6 @@ def test_plain_wavs_found_together_equal_those_read_alone(tmp_path, calls, monke
     got = list(DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate(), generator=torch.Generator()))
     torch.manual_seed(seed)
     assert_same(got, [PadCollate()([dataset[k] for k in batch]) for batch in batches])
-    found = [call.result for call in calls]
-    assert all(found[:-1]) and len(found) > 3 and found[-1] is None
 
 
 def readers(folder, **options):

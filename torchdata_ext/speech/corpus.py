@@ -21,7 +21,6 @@ from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.loose_objects import LooseObjects, has_loose_objects
 from torchdata_ext.speech.manifests.index import NOWHERE, Index
 from torchdata_ext.speech.manifests.records import MIX
-from torchdata_ext.speech.plain_wavs import PlainWavs
 from torchdata_ext.speech.remote_audio import RemoteAudio
 from torchdata_ext.speech.stated_lengths import OVERSHOOT, SLACK, raw_rate, wrong_length
 from torchdata_ext.storage.fileset import FileSet
@@ -77,8 +76,6 @@ class Corpus:
             files.add_remote_bytes(loose.nbytes)
         self.is_remote = files.is_remote
         self._remote = RemoteAudio(index, files.remote, loose) if files.is_remote else None
-        is_plain = not (self._bounds or self._changes or self.audio_fields or self._remote)
-        self.plain_wavs = PlainWavs(index, files, self._file_of) if is_plain and files.use_mmap else None
         self._kept_descriptors = min(descriptor_limit() // 4, _MOST_KEPT)
 
     def check(self, rows: Sequence[int], is_cropped: bool = False) -> None:

@@ -213,17 +213,12 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         corpus, form, crop = self._corpus, self._form, self._selection.choices.crop
         steps = fused(steps_of(self.transform))
         direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
-        is_whole = crop is None and self._selection.choices.speeds == (1,)
-        plain = direct.all_pending(rows) if direct and is_whole else None
         longest, longest_at = 0.0, 0
         for position, row in enumerate(rows):
             on_sample(position)
-            if plain:
-                audio, rate, frames = next(plain)
-            else:
-                draw = 0.0 if crop is None else torch.rand((), dtype=torch.float64, device="cpu").item()
-                take = Take(form.rate or corpus.rate(row), speeds[position], crop, draw)
-                audio, rate, frames = self._audio(direct, row, take, position)
+            draw = 0.0 if crop is None else torch.rand((), dtype=torch.float64, device="cpu").item()
+            take = Take(form.rate or corpus.rate(row), speeds[position], crop, draw)
+            audio, rate, frames = self._audio(direct, row, take, position)
             if frames > longest * rate:
                 longest, longest_at = frames / rate, position
             sample: Any = {direct.key if direct else "audio": audio, "sample_rate": rate}

@@ -1,7 +1,7 @@
 """From a row of a corpus to its audio in the form that was asked for: as a tensor, or straight into a padded batch."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +13,14 @@ from torchdata_ext.audio.encoded import Encoded
 from torchdata_ext.audio.pcm import Pcm
 from torchdata_ext.audio.readers import Cut
 from torchdata_ext.audio.span import Damaged
-from torchdata_ext.audio.wav import PLAIN_HEADER
 from torchdata_ext.compose import fetch, unpadded
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE, OnSample, Pending
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
 from torchdata_ext.kernels.features import Extractor
-from torchdata_ext.kernels.pcm import MEAN, convert
+from torchdata_ext.kernels.pcm import MEAN
 from torchdata_ext.speech.corpus import Corpus, Place, Sized
 from torchdata_ext.speech.masks import Masks
-from torchdata_ext.speech.plain_wavs import Found
 from torchdata_ext.speech.steps import MaskedFeatures
 from torchdata_ext.speech.takes import Take
 
@@ -108,59 +106,6 @@ class DirectBatch:
         pending = Pending(shape, _FLOAT32, functools.partial(self._fill, write, row, position, place))
         return unpadded.marked(pending, length), rate, frames
 
-    def all_pending(self, rows: list[int]) -> Iterator[tuple[Pending, int, int]] | None:
-        """Give what `pending` would for each row at its own speed and length, or return None unless all are plain."""
-        wavs, places = self._corpus.plain_wavs, []
-        if wavs is None or not self._form.mono or extension.level is None:
-            return None
-
-        def begin(position: int) -> None:
-            self._on_sample(position)
-            places.append(place := self._corpus.place(rows[position]))
-            fetch.mark(*place)
-
-        found = wavs.find(rows, begin)
-        if found is None or self._form.rate not in (None, found.rate):
-            return None
-        self._on_sample(0)
-        self._corpus.mark(rows[0])
-        extractor = self._features.extractor(found.rate) if self._features else None
-        return None if extractor and not extractor.is_compiled("<i2") else self._plain(found, extractor, rows, places)
-
-    def _plain(
-        self, found: Found, extractor: Extractor | None, rows: list[int], places: list[Place]
-    ) -> Iterator[tuple[Pending, int, int]]:
-        unfilled = set(range(len(rows)))
-
-        def write(samples: memoryview, masks: list[Masks], out: Array) -> None:
-            if extractor is None:
-                convert(samples, "<i2", 1, MEAN, out, out.nbytes >= self._streamed_from)
-            else:
-                self._write_features(extractor, samples, masks, out)
-
-        def fill(position: int, masks: list[Masks], out: Array) -> None:
-            self._on_sample(position)
-            fetch.mark(*places[position])
-            try:
-                write(found.samples[position], masks, out)
-            except EOFError:
-                found.check()
-                # A failing disk gives its own error this way.
-                write(memoryview(self._corpus.span(rows[position]).read_all())[PLAIN_HEADER:], masks, out)
-            self._on_sample(NO_SAMPLE)
-            unfilled.discard(position)
-            if not unfilled:  # The rest of a truncated file's last page reads as zeros.
-                fetch.unmark()
-                found.check()
-
-        for position, samples in enumerate(found.samples):
-            frames, masks = len(samples) // 2, self._features.draw() if self._features else []
-            shape = extractor.shape(frames) if extractor else (frames,)
-            pending = Pending(shape, _FLOAT32, functools.partial(fill, position, masks))
-            if extractor:
-                pending = unpadded.marked(pending, extractor.unpadded_length(frames))
-            yield pending, found.rate, frames
-
     def _write_audio(self, clip: Sized, out: Array) -> None:
         clip.read_into(out.T if self._form.channels_first else out, MEAN, out.nbytes >= self._streamed_from)
 
@@ -174,13 +119,11 @@ class DirectBatch:
         self._on_sample(NO_SAMPLE)
 
     def _write_features(
-        self, extractor: Extractor, audio: Sized | _Resampled | Array | memoryview, masks: list[Masks], out: Array
+        self, extractor: Extractor, audio: Sized | _Resampled | Array, masks: list[Masks], out: Array
     ) -> None:
-        """Fill `out` with the masked features of floats, of stored 16-bit samples, or of a clip's mean channel."""
+        """Fill `out` with the masked features of floats, or of a clip's mean channel."""
         dense = out if out.flags.c_contiguous else np.empty(out.shape, _FLOAT32)  # It may be padded on another axis.
-        if isinstance(audio, memoryview):
-            extractor.from_stored(audio, "<i2", dense)
-        elif isinstance(audio, np.ndarray):
+        if isinstance(audio, np.ndarray):
             extractor.from_floats(audio, dense)
         elif isinstance(audio, _Resampled):
             extractor.from_floats(audio.floats(), dense)
