@@ -65,6 +65,22 @@ def test_a_damaged_flac_frame_never_shifts_a_segment(tmp_path):
         assert 0 < refused < 15
 
 
+@pytest.mark.parametrize("copies", [0, 2])
+def test_a_missing_or_repeated_flac_frame_never_changes_a_segment(tmp_path, copies):
+    """Every checksum holds here. After libsndfile's own seek, such a segment comes with silence or shifted."""
+    entry = encode(noise(20 * RATE), format="FLAC")
+    start, stop = (entry.index(b"\xff\xf8\xc5\x08" + bytes([number])) for number in (32, 33))
+    whole, bounds = decode(entry), [(k, k + 9000) for k in range(100_000, 160_000, 1000)]
+    dataset = segments(tmp_path, entry[:start] + copies * entry[start:stop] + entry[stop:], bounds)
+    refused = 0
+    for row, (first, last) in enumerate(bounds):
+        try:
+            np.testing.assert_array_equal(dataset[row]["audio"], whole[:, first:last])
+        except DataError:
+            refused += 1
+    assert 0 < refused < 30
+
+
 def test_a_segment_of_joined_flac_files_is_refused(tmp_path):
     with pytest.raises(DataError, match="joined end to end"):
         segments(tmp_path, 2 * encode(noise(10 * RATE), format="FLAC"), [(RATE, 2 * RATE)])[0]
