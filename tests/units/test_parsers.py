@@ -10,8 +10,8 @@ from tests.helpers import SHARED, assert_same, needs_shared
 from tests.speech.corpus import decode, encode, noise
 from tests.speech.encoders import FIXTURES
 from tests.speech.test_formats import opened
-from torchdata_ext.audio import mp3_frames, ogg_pages
-from torchdata_ext.speech.tar_headers import plain_listing, tarfile_listing
+from torchdata_ext.audio import mp3, ogg
+from torchdata_ext.speech.containers import plain_listing, tarfile_listing
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -36,12 +36,12 @@ def test_the_quick_listing_of_a_tar_equals_tarfiles(tmp_path, seed):
 @pytest.mark.parametrize("name", ["lame_vbr.mp3", "lame_cbr.mp3", "lame_checksums.mp3", "ffmpeg.mp2"])
 def test_a_run_of_mp3_frames_ends_where_their_headers_say(name):
     data, starts = 2 * (FIXTURES / name).read_bytes(), [0]
-    while length := mp3_frames.frame_length(data[starts[-1] :]):
+    while length := mp3.frame_length(data[starts[-1] :]):
         starts.append(starts[-1] + length)
-    form = mp3_frames.parse(data[:4])[0]
+    form = mp3.parse(data[:4])[0]
     for k in range(len(starts) - 2):
-        is_audio = not any(mp3_frames.xing_in(data[starts[j] : starts[j + 1]], form) for j in (k, k + 1))
-        run = mp3_frames.run_of(2, data[starts[k] :][:2], form).match(data, starts[k])
+        is_audio = not any(mp3.xing_in(data[starts[j] : starts[j + 1]], form) for j in (k, k + 1))
+        run = mp3.run_of(2, data[starts[k] :][:2], form).match(data, starts[k])
         assert (run and run.end()) == (starts[k + 2] if is_audio else None)
 
 
@@ -79,6 +79,6 @@ def test_public_manifests(name, count, text):
 @pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
 def test_ogg_without_an_end_flag_is_whole(tmp_path, subtype):
     entry = encode(noise(40_000), format="OGG", subtype=subtype)
-    *pages, last = (page for page, _ in ogg_pages.pages(lambda at, n: entry[at : at + n], 0, len(entry), check=True))
-    unflagged = b"".join(page.packed() for page in [*pages, last._replace(flags=last.flags & ~ogg_pages.LAST)])
+    *pages, last = (page for page, _ in ogg.pages(lambda at, n: entry[at : at + n], 0, len(entry), check=True))
+    unflagged = b"".join(page.packed() for page in [*pages, last._replace(flags=last.flags & ~ogg.LAST)])
     assert_same(opened(tmp_path, unflagged)[0]["audio"], decode(entry))

@@ -1,15 +1,29 @@
-"""Decoding FLAC with dr_flac, which is exact and nearly twice as fast as libsndfile."""
+"""Decoding FLAC with dr_flac, which is exact and nearly twice as fast as libsndfile.
 
+Each frame's header has the number of its first sample, so a few reads find the frames of any
+segment. We decode just those, and count what comes out. Neither library's own seek is safe: after
+it, dr_flac passes over a damaged frame, and libsndfile over a missing one, without an error.
+"""
+
+import bisect
 import functools
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.audio import sndfile
-from torchdata_ext.audio.flac_frames import JOINED
-from torchdata_ext.audio.readers import too_few
-from torchdata_ext.audio.span import Damaged, Unsupported
+from torchdata_ext.audio import libsndfile, tags
+from torchdata_ext.audio.recording import Damaged, FileView, Joined, ReadBytes, Unsupported, too_few
 from torchdata_ext.core.arrays import Array
+
+_BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << k for k in range(8)))
+_LONGEST_HEADER = 16
+_NEAR = 8  # Frames, or `_NEAR_BYTES`, over which passing from header to header is quicker than another guess.
+_NEAR_BYTES = 1 << 14
+_PIECE = 1 << 20
+JOINED = "it is several FLAC streams joined end to end, which FLAC doesn't allow"
 
 EXACT_BITS = (8, 16, 24)
 """The widths at which dr_flac is known to equal libsndfile."""
@@ -17,8 +31,146 @@ MAX_RATIO = 64
 """Samples to a byte, beyond which we don't allocate on a header's word."""
 _MOST_SAMPLES = (1 << 36) - 1
 
+_FFMPEG = b"Lavf"  # When ffmpeg copies a part of a stream, it keeps the length of the whole in the header.
+_STRAY = 64  # Bytes that may follow the last frame: writers to a pipe put there what they meant for the header.
+_PROBES = 6
+_MAX_BLOCKS = 10_000
 
-class Info(NamedTuple):
+
+def _crc8(byte: int) -> int:
+    for _ in range(8):
+        byte = byte << 1 ^ (0x107 if byte & 0x80 else 0)
+    return byte
+
+
+_CRC8 = bytes(map(_crc8, range(256)))
+
+
+def parse_frame_header(header: bytes) -> tuple[int, int] | None:
+    """Return the number in a frame's header, and the frame's samples, or None if it is no intact header."""
+    if len(header) < 6 or header[0] != 0xFF or header[1] & 0xFE != 0xF8:
+        return None
+    number, place = header[4], 5
+    if number >= 0x80:  # It is coded like UTF-8, but may be longer.
+        more = 7 - (number ^ 0xFF).bit_length()
+        number &= 0x3F >> more
+        for byte in header[5 : 5 + more]:
+            if byte >> 6 != 2:
+                return None
+            number = number << 6 | byte & 0x3F
+        place += more
+    block, rate = header[2] >> 4, header[2] & 15
+    samples = _BLOCKS[block]
+    if block in (6, 7):
+        samples = int.from_bytes(header[place : place + block - 5], "big") + 1
+        place += block - 5
+    place += (rate >= 12) + (rate >= 13)
+    checksum = 0
+    for byte in header[: place + 1]:
+        checksum = _CRC8[checksum ^ byte]
+    return (number, samples) if samples and not checksum and place < len(header) else None
+
+
+class FlacFrame(NamedTuple):
+    """This is a frame's first sample, its place in the file, and its number of samples."""
+
+    sample: int
+    offset: int
+    samples: int
+
+
+@functools.lru_cache(64)
+def _sync(start: bytes, rate: int, form: int) -> re.Pattern[bytes]:
+    """Match the start of a header with one stream's rate, channels and bits, which audio hardly has by chance."""
+    rates = bytes(block << 4 | rate for block in range(1, 16))
+    layouts = (1, 8, 9, 10) if form >> 4 in (1, 8, 9, 10) else (form >> 4,)  # Stereo is coded in four ways.
+    forms = bytes(layout << 4 | form & 15 for layout in layouts)
+    return re.compile(b"%s[%s][%s]" % (start, re.escape(rates), re.escape(forms)))
+
+
+class FrameFinder:
+    """This finds the frames of the stream whose first frame is at `start`, and which ends at `stop`."""
+
+    def __init__(self, read: ReadBytes, head: bytes, start: int, stop: int) -> None:
+        header = read(start, _LONGEST_HEADER)
+        if not (found := parse_frame_header(header)):
+            raise Damaged("its first FLAC frame is damaged or missing")
+        self._block = max(int.from_bytes(head[10:12], "big"), found[1])
+        # With blocks of one size, a header counts frames rather than samples.
+        self._unit = 1 if header[1] & 1 or head[8:10] != head[10:12] else self._block
+        self.first, self.stop = FlacFrame(found[0] * self._unit, start, found[1]), stop
+        self._longest = int.from_bytes(head[15:18], "big") or 33 * self._block + 64
+        self._start, self._sync = header[:2], _sync(header[:2], header[2] & 15, header[3])
+
+    def _frame(self, offset: int, header: bytes) -> FlacFrame | None:
+        found = parse_frame_header(header)
+        return found and FlacFrame(found[0] * self._unit, offset, found[1])
+
+    def _headers(self, read: ReadBytes, start: int, stop: int, step: int) -> Iterator[tuple[int, bytes]]:
+        """Yield what looks like a header, after its offset, in a range that is read in growing steps."""
+        while start < stop:
+            step = min(step, stop - start, _PIECE)
+            data = read(start, step + _LONGEST_HEADER)
+            for match in self._sync.finditer(data, 0, step + 3):
+                place = match.start()
+                yield start + place, data[place : place + _LONGEST_HEADER]
+            start, step = start + step, 2 * step
+
+    def following(self, read: ReadBytes, start: int, stop: int) -> FlacFrame | None:
+        """Return the first frame whose header starts in a range of bytes."""
+        for offset, header in self._headers(read, start, stop, 4096):
+            if frame := self._frame(offset, header):
+                return frame
+        return None
+
+    def last(self, read: ReadBytes) -> FlacFrame | None:
+        """Return the last frame, or None if there is no header near the end."""
+        for reach in (min(self._longest, 1 << 14), 2 * self._longest):
+            start = max(self.first.offset, self.stop - reach - 64)
+            data = read(start, self.stop - start)
+            place = len(data)
+            while (place := data.rfind(self._start, 0, place)) >= 0:
+                header = data[place : place + _LONGEST_HEADER]
+                if self._sync.match(header) and (frame := self._frame(start + place, header)):
+                    return frame
+        return None
+
+    def near(self, read: ReadBytes, sample: int, low: FlacFrame, high: FlacFrame) -> FlacFrame:
+        """Return a frame that starts at a sample or shortly before, given a frame on either side of it."""
+        ceiling, tries = high.offset, 0  # No header lies between `ceiling` and `high`.
+        while sample - low.sample > _NEAR * self._block and ceiling - low.offset > _NEAR_BYTES:
+            tries += 1
+            if tries % 4:
+                share = (sample - _NEAR // 2 * self._block - low.sample) / (high.sample - low.sample)
+                guess = low.offset + 1 + int(share * (ceiling - low.offset - 1))
+            else:  # Halving bounds the search where the bitrate varies much.
+                guess = (low.offset + ceiling) // 2
+            frame = self.following(read, guess, ceiling)
+            if frame and low.sample < frame.sample <= sample:
+                low = frame
+            else:
+                ceiling, high = guess, frame if frame and frame.sample > sample else high
+        return low
+
+    def around(
+        self, read: ReadBytes, first: int, last: int, low: FlacFrame, end: FlacFrame
+    ) -> tuple[FlacFrame, FlacFrame]:
+        """Return the frame that holds sample `first` and the one after that of `last`, passing on from `low`."""
+        per_sample = (end.offset - self.first.offset) / (end.sample - self.first.sample)
+        step = int(1.25 * per_sample * (last - low.sample + self._block)) + 256
+        unread = (first - low.sample) // self._block - 1  # Headers that can be neither of the two.
+        for offset, header in self._headers(read, low.offset + 1, end.offset, step):
+            unread -= 1
+            if unread < 0 and (frame := self._frame(offset, header)) and low.sample < frame.sample < end.sample:
+                if frame.sample > last:
+                    return low, frame
+                low = frame if frame.sample <= first else low
+                if frame.sample + frame.samples > first:
+                    unread = (last - frame.sample) // self._block
+        return low, end
+
+
+class StreamInfo(NamedTuple):
     """This is what a FLAC stream's header says about its audio."""
 
     frames: int  # 0 if the encoder didn't know.
@@ -27,12 +179,12 @@ class Info(NamedTuple):
     bits: int
 
 
-def stream_info(head: bytes) -> Info | None:
+def stream_info(head: bytes) -> StreamInfo | None:
     """Parse the header at the start of a FLAC stream, or return None if it isn't there."""
     if len(head) < 42 or head[:4] != b"fLaC" or head[4] & 0x7F or head[5:8] != b"\0\0\x22":
         return None
     word = int.from_bytes(head[18:26], "big")
-    return Info(word & _MOST_SAMPLES, (word >> 41 & 7) + 1, word >> 44, (word >> 36 & 31) + 1)
+    return StreamInfo(word & _MOST_SAMPLES, (word >> 41 & 7) + 1, word >> 44, (word >> 36 & 31) + 1)
 
 
 @functools.cache
@@ -45,7 +197,7 @@ def decoder() -> Any:
     return miniaudio if hasattr(miniaudio.lib, "ma_dr_flac_open_memory") else None
 
 
-def decode_into(data: bytes, info: Info, out: Array) -> None:
+def decode_into(data: bytes, info: StreamInfo, out: Array) -> None:
     """Decode a FLAC stream into `out`, which is contiguous float32 with `frames * channels` values."""
     library, ffi = decoder().lib, decoder().ffi
     assert out.size == info.frames * info.channels and out.flags.c_contiguous
@@ -80,7 +232,115 @@ def decode_frames(head: bytes, data: bytes, count: int) -> Array:
     assert info is not None
     if not decoder() or info.bits not in EXACT_BITS or count * info.channels > max(MAX_RATIO * len(data), 1 << 22):
         # Older libFLAC stops once a frame's place in the whole stream is past the header's count.
-        return sndfile.decode(_as_stream(head, data, _MOST_SAMPLES), count, info.channels)
+        return libsndfile.decode(_as_stream(head, data, _MOST_SAMPLES), count, info.channels)
     out = np.empty((count, info.channels), np.float32)
     decode_into(stream, info, out)
     return out
+
+
+def _audio_start(read: ReadBytes, position: int) -> int:
+    """Return the offset after the metadata of the stream at `position`."""
+    position += 4
+    for _ in range(_MAX_BLOCKS):
+        block = read(position, 4)
+        if len(block) < 4:
+            break
+        position += 4 + int.from_bytes(block[1:], "big")
+        if block[0] & 0x80:
+            return position
+    raise Damaged("its FLAC header is damaged or cut short")
+
+
+def may_be_stale(head: bytes, info: StreamInfo, read: ReadBytes, size: int) -> bool:
+    """Tell whether the length in a header may be that of a longer stream, of which ffmpeg copied a part."""
+    if _FFMPEG not in head:
+        return False
+    start = _audio_start(read, 0)
+    if start >= size:
+        return True
+    frames = FrameFinder(read, head, start, size)
+    last = frames.last(read)
+    return frames.first.sample > 0 or last is None or last.sample + last.samples != info.frames
+
+
+class _FlacStream:
+    """This is the `Part` for a FLAC stream. It reads only the frames that a segment needs."""
+
+    weight = 2000
+
+    def __init__(self, read: ReadBytes, head: bytes, info: StreamInfo, frames: FrameFinder) -> None:
+        self._head, self._frames, self.rate, self.channels = head[:42], frames, info.rate, info.channels
+        first, last = frames.first, frames.last(read)
+        end = first.sample + info.frames
+        if last is None or last.sample + last.samples != end:
+            end = self._true_end(read, last, info.frames, is_copy=_FFMPEG in head or first.sample > 0)
+        self.frames = end - first.sample
+        self._known = [first, FlacFrame(end, frames.stop, 0)]
+        self._probed = False
+
+    def _true_end(self, read: ReadBytes, last: FlacFrame | None, stated: int, *, is_copy: bool) -> int:
+        """Return where a stream ends whose last frame is not the one that its header promises."""
+        first = self._frames.first
+        if stated and last and last.sample + last.samples - first.sample > stated:
+            raise Damaged(f"it holds more than the {stated:,} frames that its header gives")
+        if stated and not is_copy:
+            return stated  # It is cut short, which a read finds when it gets that far.
+        if last is None or last.sample < first.sample:
+            raise Damaged("its last FLAC frames are damaged")
+        data = read(last.offset, self._frames.stop - last.offset)
+        decode_frames(self._head, data, last.samples)
+        try:
+            decode_frames(self._head, data[:-_STRAY], last.samples)
+        except Damaged:
+            return last.sample + last.samples
+        # The frame is whole without the last bytes, so a frame with a damaged header follows it.
+        raise Damaged("its last FLAC frames are damaged")
+
+    def _probe(self, read: ReadBytes) -> None:
+        """Look at frames across the file. They shorten each search, and show if the numbers start again."""
+        first, end = self._known[0], self._known[-1]
+        starts = [first.offset + 1 + k * (end.offset - first.offset) // _PROBES for k in range(1, _PROBES + 1)]
+        found = (
+            self._frames.following(read, start, min(stop, end.offset)) for start, stop in itertools.pairwise(starts)
+        )
+        known = [first, *filter(None, found), end]
+        if any(one.sample + one.samples > other.sample for one, other in itertools.pairwise(known)):
+            raise Unsupported(JOINED)
+        self._known, self._probed = known, True
+
+    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
+        low, high = self._known[0], self._known[-1]
+        first += low.sample
+        if count < self.frames:
+            if not self._probed:
+                self._probe(read)
+            place = bisect.bisect(self._known, (first + 1,))
+            low = self._frames.near(read, first, *self._known[place - 1 : place + 1])
+            low, high = self._frames.around(read, first, first + count - 1, low, high)
+        audio = decode_frames(self._head, read(low.offset, high.offset - low.offset), high.sample - low.sample)
+        return audio[first - low.sample :][:count]
+
+
+class _EmptyStream(NamedTuple):
+    """This is the `Part` for a stream that has a header and no frames."""
+
+    rate: int
+    channels: int
+    frames: int = 0
+    weight: int = 0
+
+    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
+        raise too_few(0, count)
+
+
+def open_reader(read: ReadBytes, view: FileView) -> Joined | None:
+    """Find a stream's first and last frames. Return None if its samples are too wide for our decoders."""
+    head = read(view.start, 256)
+    if (info := stream_info(head)) is None or not info.rate:
+        raise Damaged("its FLAC header is damaged")
+    if info.bits > 24:
+        return None
+    start, stop = _audio_start(read, view.start), tags.end_of_audio(read, view.stop)
+    if start == stop and not info.frames:
+        return Joined([_EmptyStream(info.rate, info.channels)])
+    return Joined([_FlacStream(read, head, info, FrameFinder(read, head, start, stop))])

@@ -9,8 +9,16 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.audio import truncation
-from torchdata_ext.audio.readers import Cut, View, Window, concatenated, too_few
-from torchdata_ext.audio.span import Damaged, Read, Unsupported
+from torchdata_ext.audio.recording import (
+    Cut,
+    Damaged,
+    FileView,
+    ReadBytes,
+    Unsupported,
+    ViewFile,
+    concatenated,
+    too_few,
+)
 from torchdata_ext.core.arrays import Array
 
 _TIMED = ("mov", "matroska")  # These can seek by timestamps. In the others, we count samples from the start.
@@ -160,13 +168,13 @@ class Foreign:
 
     weight = 0
 
-    def __init__(self, view: View, name: str, demuxer: str) -> None:
+    def __init__(self, view: FileView, name: str, demuxer: str) -> None:
         self._view, self._name, self._demuxer = view, name, demuxer
         self._size: tuple[int, int] | None = None
         self._timed = False
 
     @contextlib.contextmanager
-    def _opened(self, read: Read, *, timed: bool = False) -> Iterator[_Track]:
+    def _opened(self, read: ReadBytes, *, timed: bool = False) -> Iterator[_Track]:
         try:
             import av
         except ImportError:
@@ -174,18 +182,18 @@ class Foreign:
         # Before release 19, PyAV refuses a file whose tags aren't UTF-8 unless it is told not to.
         options = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
-            with av.open(Window(self._view, read), "r", self._demuxer, **options) as container:
+            with av.open(ViewFile(self._view, read), "r", self._demuxer, **options) as container:
                 yield _Track(container, self._name, timed=timed)
         except (av.error.PatchWelcomeError, av.error.DecoderNotFoundError):
             raise Unsupported(f"it is {self._name} of a kind that PyAV can't decode") from None
         except av.FFmpegError as error:
             raise Damaged(f"PyAV can't read it as {self._name}: {error.strerror}") from None
 
-    def _check(self, read: Read) -> None:
+    def _check(self, read: ReadBytes) -> None:
         if self._demuxer == "matroska":
             truncation.check_matroska(self._view.reader(read), self._view.size)
 
-    def size(self, read: Read) -> tuple[int, int]:
+    def size(self, read: ReadBytes) -> tuple[int, int]:
         if self._size is None and self._demuxer in _TIMED:
             with self._opened(read) as track:
                 is_even = track.has_even_times()
@@ -199,7 +207,7 @@ class Foreign:
                 self._size = track.length(), track.rate
         return self._size
 
-    def decode(self, read: Read, cut: Cut | None) -> tuple[Array, int]:
+    def decode(self, read: ReadBytes, cut: Cut | None) -> tuple[Array, int]:
         if cut is not None:
             first, count = cut(*self.size(read))
             with self._opened(read, timed=self._timed) as track:

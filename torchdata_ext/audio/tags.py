@@ -2,7 +2,7 @@
 
 import re
 
-from torchdata_ext.audio.span import Read
+from torchdata_ext.audio.recording import ReadBytes
 
 ID3 = rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}"
 _ID3 = re.compile(ID3, re.DOTALL)
@@ -21,7 +21,7 @@ def _length(start: bytes) -> int:
     return _ID3V1_SIZE if start[:3] == b"TAG" else 0
 
 
-def skip(read: Read, position: int) -> int:
+def skip(read: ReadBytes, position: int) -> int:
     """Return the offset after any tags at `position`. It lies past the end if the last tag is cut short."""
     while length := _length(start := read(position, _APE_FRAME)):
         position += length
@@ -30,7 +30,7 @@ def skip(read: Read, position: int) -> int:
     return position
 
 
-def _after_frames(read: Read, position: int, version: int) -> int:
+def _after_frames(read: ReadBytes, position: int, version: int) -> int:
     """Return the end of an ID3 tag whose size is 0, as ffmpeg leaves it when it writes a cover picture to a pipe."""
     first, bits = position, 7 if version == 4 else 8
     while _ID3_FRAME.match(header := read(position, 10)):
@@ -39,7 +39,7 @@ def _after_frames(read: Read, position: int, version: int) -> int:
     return position + len(padding) - len(padding.lstrip(b"\0"))
 
 
-def skip_with_padding(read: Read, position: int) -> int:
+def skip_with_padding(read: ReadBytes, position: int) -> int:
     """Return the offset after any tags and zeros at `position`."""
     while True:
         position = skip(read, position)
@@ -49,7 +49,7 @@ def skip_with_padding(read: Read, position: int) -> int:
         position += len(piece) - len(piece.lstrip(b"\0"))
 
 
-def end_of_audio(read: Read, size: int) -> int:
+def end_of_audio(read: ReadBytes, size: int) -> int:
     """Return the offset at which the tags at the end of a recording start."""
     if size >= _ID3V1_SIZE and read(size - _ID3V1_SIZE, 3) == b"TAG":
         size -= _ID3V1_SIZE

@@ -7,8 +7,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from torchdata_ext.audio.readers import View, cut_short
-from torchdata_ext.audio.span import Damaged, Read, Unsupported
+from torchdata_ext.audio.recording import Damaged, FileView, ReadBytes, Unsupported, cut_short
 from torchdata_ext.system.memory import round_up
 
 _STREAMED = 0x7EFF0000  # Writers that can't seek leave about this size or more, or else 0.
@@ -25,7 +24,7 @@ _MATROSKA_ELEMENTS = {
 }
 
 
-class _Chunks(NamedTuple):
+class _ChunkedFormat(NamedTuple):
     """This describes a format made of named chunks: where the `first` starts, and which one holds the `audio`."""
 
     first: int
@@ -37,13 +36,13 @@ class _Chunks(NamedTuple):
 
 
 _CHUNKED = {
-    b"FORM": _Chunks(12, ">4sI", b"SSND", 2, preamble=8),
-    b"caff": _Chunks(8, ">4sQ", b"data", 1, preamble=4),
-    b"riff": _Chunks(40, "<4s12xQ", b"data", 8, counted=24),
+    b"FORM": _ChunkedFormat(12, ">4sI", b"SSND", 2, preamble=8),
+    b"caff": _ChunkedFormat(8, ">4sQ", b"data", 1, preamble=4),
+    b"riff": _ChunkedFormat(40, "<4s12xQ", b"data", 8, counted=24),
 }
 
 
-def checked(read: Read, size: int) -> View:
+def checked(read: ReadBytes, size: int) -> FileView:
     """Return the view of a file to decode, or raise `Damaged` if its header promises more bytes than it has."""
     head = read(0, 1024)
     if head[:4] in _CHUNKED:
@@ -64,16 +63,16 @@ def checked(read: Read, size: int) -> View:
         raise cut_short(length, size - start)
     if length and head[:4] in (b".snd", b"dns.", b"NIST"):
         _check_single(read, start + length)
-    return View(0, size)
+    return FileView(0, size)
 
 
-def _check_single(read: Read, end: int) -> None:
+def _check_single(read: ReadBytes, end: int) -> None:
     """Refuse a file in which another like it starts at `end`, as decoders would stop there in silence."""
     if read(end, 4) == read(0, 4):
         raise Unsupported(_JOINED)
 
 
-def _chunked(form: _Chunks, read: Read, size: int) -> View:
+def _chunked(form: _ChunkedFormat, read: ReadBytes, size: int) -> FileView:
     start, length = _audio_chunk(form, read, size)
     first, stop = start + form.preamble, size
     magic = read(0, 12)
@@ -83,7 +82,7 @@ def _chunked(form: _Chunks, read: Read, size: int) -> View:
         first *= 2
     elif start + length <= size or (form.counted and start + length < size + form.alignment):
         _check_single(read, start + length)
-        return View(0, size)  # Wave64 writers may count padding that they leave out.
+        return FileView(0, size)  # Wave64 writers may count padding that they leave out.
     elif length < _STREAMED:
         raise cut_short(length, size - start)
     width, header = struct.calcsize(form.header[0] + form.header[-1]), read(0, start + form.preamble)
@@ -91,10 +90,10 @@ def _chunked(form: _Chunks, read: Read, size: int) -> View:
     header = header[: start - width] + struct.pack(form.header[0] + form.header[-1], length) + header[start:]
     if form.counted:  # Wave64 also has the size of the whole file.
         header = header[:16] + struct.pack("<Q", len(header) + max(stop - first, 0)) + header[24:]
-    return View(min(first, stop), stop, header)
+    return FileView(min(first, stop), stop, header)
 
 
-def _audio_chunk(form: _Chunks, read: Read, size: int) -> tuple[int, int]:
+def _audio_chunk(form: _ChunkedFormat, read: ReadBytes, size: int) -> tuple[int, int]:
     position, header_size = form.first, struct.calcsize(form.header)
     for _ in range(_MAX_CHUNKS):
         if position + header_size > size:
@@ -116,7 +115,7 @@ def _sphere_audio(head: bytes, size: int) -> tuple[int, int]:
     return start, one_channel * (1 if start + one_channel == size else fields.get(b"channel_count", 1))
 
 
-def _last_box(read: Read, size: int) -> tuple[int, int]:
+def _last_box(read: ReadBytes, size: int) -> tuple[int, int]:
     """Return the start and size of the last box of an MP4 file that holds audio or its tables."""
     position, movies, found = 0, 0, (0, 0)
     while len(box := read(position, 16)) >= 8:
@@ -147,7 +146,7 @@ def _matroska_segment(head: bytes) -> tuple[int, int]:
     return (start + header, length) if name == _SEGMENT and length else (0, 0)
 
 
-def check_matroska(read: Read, size: int) -> None:
+def check_matroska(read: ReadBytes, size: int) -> None:
     """Raise `Damaged` unless each block leads to the next. FFmpeg skips from a damaged one to the next cluster."""
     position, end = 0, None  # A live recording has no stated end, and may stop anywhere.
     while position + 12 <= size:

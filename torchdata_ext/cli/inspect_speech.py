@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.audio.clips import Flac, Pcm
-from torchdata_ext.audio.encoded import Encoded
-from torchdata_ext.audio.span import Damaged, Unsupported
+from torchdata_ext.audio.formats import Encoded, Flac, Pcm
+from torchdata_ext.audio.recording import Damaged, Unsupported
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError

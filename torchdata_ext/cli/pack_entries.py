@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.audio import sniff
-from torchdata_ext.audio.clips import resample
-from torchdata_ext.audio.span import Damaged, Span
+from torchdata_ext.audio import formats
+from torchdata_ext.audio.formats import resample
+from torchdata_ext.audio.recording import ByteRange, Damaged
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.bounds import ALWAYS
@@ -81,7 +81,7 @@ def _encode(audio: Array, rate: int, *, flac: bool, exact: bool) -> bytes:
     return file.getvalue()
 
 
-def _is_lossless(audio: Array, head: bytes, span: Span, frames: int) -> bool:
+def _is_lossless(audio: Array, head: bytes, span: ByteRange, frames: int) -> bool:
     """Return whether decoded audio was stored at its full precision, which a lossy decoder's floats weren't."""
     if head.startswith(_MAY_HOLD_FLOATS) and span.size >= 3 * frames:
         return True
@@ -93,7 +93,7 @@ def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
     clip = corpus.clip(row)
     audio, rate = corpus.decode(row, clip)
     read, cut, channel = clip.span.reader(), corpus.cut(row), corpus.named_channel(row)
-    head, parts, frames, own_rate = read(0, sniff.HEAD), [], len(audio), rate
+    head, parts, frames, own_rate = read(0, formats.HEAD), [], len(audio), rate
     if cut is not None or corpus.rate(row) is not None:
         frames, own_rate = corpus.stored_size(row)
     if cut is not None and (segment := cut(frames, own_rate)) != (0, frames):
@@ -103,7 +103,7 @@ def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
     if storing.rate not in (None, rate):
         audio, rate = resample(audio, rate, storing.rate or rate), storing.rate or rate
     # What we don't recognise would be taken for raw PCM once it is packed.
-    is_known = sniff.sniff(head, read, clip.span.size) != "raw"
+    is_known = formats.sniff(head, read, clip.span.size) != "raw"
     if is_known and not parts and rate == own_rate and (head.startswith(b"fLaC") or not storing.flac):
         data = clip.span.read_all()
     else:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import h5py
 
 from torchdata_ext.hdf5.dataset import SUFFIXES
-from torchdata_ext.speech.manifests.sources import Sources
+from torchdata_ext.speech.manifests.sources import CorpusSources
 from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.remote.urls import is_url
@@ -36,8 +36,8 @@ def sort_paths(given: Sequence[str]) -> tuple[list[str], list[str]]:
     return hdf5, speech
 
 
-def speech_sources(given: Sequence[str], arguments: argparse.Namespace) -> Sources:
-    return Sources(given, arguments.root, checked_splits(arguments.split))
+def speech_sources(given: Sequence[str], arguments: argparse.Namespace) -> CorpusSources:
+    return CorpusSources(given, arguments.root, checked_splits(arguments.split))
 
 
 def _has_signature(path: str) -> bool:

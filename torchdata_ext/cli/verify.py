@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext.audio.encoded import Encoded
-from torchdata_ext.audio.span import Damaged
+from torchdata_ext.audio.formats import Encoded
+from torchdata_ext.audio.recording import Damaged
 from torchdata_ext.cli.targets import sort_paths, speech_sources
 from torchdata_ext.core.display import printable, progress
 from torchdata_ext.core.errors import DataError
@@ -25,8 +25,8 @@ from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import build_index
+from torchdata_ext.speech.request import margin
 from torchdata_ext.speech.selection import dropped_rows
-from torchdata_ext.speech.stated_lengths import margin
 
 _TASK_BYTES = 32 << 20
 _UTTERANCES = 32

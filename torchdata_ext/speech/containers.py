@@ -1,28 +1,110 @@
-"""Where utterances lie: in a folder, a seqbin file or a tar archive."""
+"""Where utterances lie: in a folder, a seqbin file or a tar archive.
+
+tarfile is the authority for listing an archive. It takes several times as long as `plain_listing`
+over the simple archives that shards are.
+"""
 
 import bz2
 import gzip
 import lzma
+import posixpath
+import re
 import shutil
 import tarfile
 import tempfile
 import zlib
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.display import progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.seqbin import read_offsets
-from torchdata_ext.speech.tar_headers import plain_listing, tarfile_listing
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.sharing import shared
+
+_BLOCK = tarfile.BLOCKSIZE
+_AHEAD = 3 * _BLOCK  # Enough for a small pax header, its records, and the header that they are about.
+_NUMBERS = re.compile(rb"([0-7]{11})[\0 ].{12}([0-7]{6})\0 ([05x])", re.DOTALL)  # Size, time, checksum and type.
+_PAX_RECORD = re.compile(rb"([0-9]{1,4}) (path|[mac]time)=([^\n]*)\n")
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
 _COMPRESSED_NAMES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 TAR_NAMES = (".tar", *_COMPRESSED_NAMES)
 _CORRUPT = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+
+
+class Listing(NamedTuple):
+    """A listing has the name of each file in an archive, the bytes that it spans, and where the last one ends."""
+
+    names: list[str]
+    spans: list[tuple[int, int]]
+    end: int
+
+
+def _header(block: bytes) -> tuple[bytes, int, bytes] | None:
+    """Return the name, size and type in a header, or None unless it is an intact one of a kind that we know."""
+    if len(block) < _BLOCK or block[345] or not (match := _NUMBERS.match(block, 124)):  # A long name goes on at 345.
+        return None
+    # The low half of Adler-32 is 1 plus the sum of the bytes, if that is small enough. The field counts as spaces.
+    total = sum(zlib.adler32(part) & 0xFFFF for part in (block[:148], block[156:400], block[400:_BLOCK])) - 3
+    if total + 8 * ord(" ") != int(match[2], 8):
+        return None
+    return block[:100].partition(b"\0")[0], int(match[1], 8), match[3]
+
+
+def _pax_path(records: bytes) -> bytes | None:
+    """Return the path in pax records, which is empty if they have only times, or None if they say anything else."""
+    path, position = b"", 0
+    while position < len(records):
+        if not (match := _PAX_RECORD.match(records, position)) or int(match[1]) != len(match[0]):
+            return None
+        path, position = match[3] if match[2] == b"path" else path, match.end()
+    return path
+
+
+def plain_listing(path: str) -> Listing | None:
+    """List an archive of regular files and folders, or return None if it has anything else, or may be damaged."""
+    file, names, spans, offset = paths.open_for_skipping(path), [], [], 0
+    while (data := file.read_some(offset, _AHEAD))[:_BLOCK] != bytes(_BLOCK):
+        header, long_name = _header(data[:_BLOCK]), b""
+        if header and header[2] == b"x":
+            if not 0 < header[1] <= _BLOCK or (found := _pax_path(data[_BLOCK : _BLOCK + header[1]])) is None:
+                return None
+            header, long_name, offset = _header(data[2 * _BLOCK :]), found, offset + 2 * _BLOCK
+        if header is None or header[2] == b"x":
+            return None
+        (name, length, kind), offset = header, offset + _BLOCK
+        if kind == b"0":
+            names.append(posixpath.normpath((long_name or name).decode(errors="surrogateescape")))
+            spans.append((offset, offset + length))
+            offset += -(-length // _BLOCK) * _BLOCK
+    return Listing(names, spans, offset)
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while (member := archive.next()) is not None:
+        archive.members.clear()  # type: ignore[attr-defined]  # It would keep a kilobyte for each.
+        yield member
+
+
+def tarfile_listing(path: str) -> Listing:
+    """List any archive, in which a hard link spans its target's bytes. Raise `tarfile.TarError` if it is damaged."""
+    names, spans, latest = [], [], dict[str, tuple[int, int]]()
+    with paths.open_binary(path) as file, tarfile.open(None, "r:", file, encoding="utf-8") as archive:
+        for member in progress(_members(archive), f"Indexing {posixpath.basename(path)}", "file"):
+            if member.isreg() and not member.issparse():
+                spans.append((member.offset_data, member.offset_data + member.size))
+            elif member.islnk() and (linked := latest.get(posixpath.normpath(member.linkname))):
+                spans.append(linked)
+            else:
+                continue
+            names.append(posixpath.normpath(member.name))
+            latest[names[-1]] = spans[-1]
+        return Listing(names, spans, archive.offset)
 
 
 class Folder(NamedTuple):
@@ -32,7 +114,7 @@ class Folder(NamedTuple):
     suffix: str = ""
 
 
-class Container(NamedTuple):
+class AudioContainer(NamedTuple):
     """A seqbin file or an archive, whose entry K, counted from 1, spans `starts[K - 1]` to `stops[K - 1]`."""
 
     stamp: Stamp
@@ -53,13 +135,13 @@ class Container(NamedTuple):
         return start, self.stops.item(entry - 1) - start
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Container, tuple(map(shared, self))
+        return AudioContainer, tuple(map(shared, self))
 
 
 class Archive(NamedTuple):
     """An archive is an indexed tar file."""
 
-    container: Container
+    container: AudioContainer
     names: list[str]
     """The name of each entry, in order."""
     entries: dict[str, int]
@@ -68,11 +150,11 @@ class Archive(NamedTuple):
     """Whether its files are followed by the zeros that end an archive, and by nothing else."""
 
 
-def open_seqbin(path: str) -> Container:
+def open_seqbin(path: str) -> AudioContainer:
     """Index a seqbin file."""
     stamp = dependencies.stamp(path)
     offsets = read_offsets(stamp)
-    return Container(stamp, offsets[:-1], offsets[1:], True)
+    return AudioContainer(stamp, offsets[:-1], offsets[1:], True)
 
 
 def needs_packing(path: str, what: str) -> DataError:
@@ -139,6 +221,6 @@ def open_tar(path: str, scratch: str | None = None) -> Archive:
     except tarfile.TarError as error:
         raise DataError(f"{path} is not a complete tar archive ({error}). Copy it again.") from None
     starts, stops = np.array(spans, np.int64).reshape(-1, 2).T.copy()
-    container = Container(stamp, starts, stops, False, path if compressed else "")
+    container = AudioContainer(stamp, starts, stops, False, path if compressed else "")
     # tarfile takes a damaged header for the end of the archive.
     return Archive(container, names, {name: k for k, name in enumerate(names, 1)}, _only_zeros_follow(stamp, end))

@@ -7,22 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.audio import clips
-from torchdata_ext.audio.clips import Direct, Flac, Pcm
-from torchdata_ext.audio.encoded import Encoded
-from torchdata_ext.audio.readers import Cut
-from torchdata_ext.audio.span import Damaged, Mismatch, Span
+from torchdata_ext.audio import formats
+from torchdata_ext.audio.formats import Direct, Encoded, Flac, Pcm
+from torchdata_ext.audio.recording import AudioMismatch, ByteRange, Cut, Damaged
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.kernels.pcm import MEAN
 from torchdata_ext.speech.containers import Folder
-from torchdata_ext.speech.loose_objects import LooseObjects, has_loose_objects
-from torchdata_ext.speech.manifests.index import NOWHERE, Index
+from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
 from torchdata_ext.speech.manifests.records import MIX
-from torchdata_ext.speech.remote_audio import RemoteAudio
-from torchdata_ext.speech.stated_lengths import OVERSHOOT, SLACK, raw_rate, wrong_length
+from torchdata_ext.speech.remote import LooseObjects, RemoteAudio, has_loose_objects
+from torchdata_ext.speech.request import OVERSHOOT, SLACK, raw_rate, wrong_length
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.local import LocalFile
 from torchdata_ext.storage.open_files import descriptor_limit
@@ -31,7 +28,7 @@ _MOST_KEPT = 512
 _BOUNDS = ("offset", "end", "first_sample", "end_sample", "may_be_cut", "implied_start")
 _SPOT_CHECKS = 8
 
-Place = tuple[str, str, int]
+UtterancePlace = tuple[str, str, int]
 """An utterance's file, the word "utterance" and its number, as a crash report gives them."""
 
 
@@ -40,7 +37,7 @@ class OneChannel(NamedTuple):
 
     whole: Direct
     channel: int
-    span: Span
+    span: ByteRange
     frames: int
     rate: int
     channels: int = 1
@@ -64,7 +61,9 @@ class Corpus:
     further field of audio, which is cut like its `parent`.
     """
 
-    def __init__(self, index: Index, raw_rate: int, use_mmap: bool = False, parent: "Corpus | None" = None) -> None:
+    def __init__(
+        self, index: CorpusIndex, raw_rate: int, use_mmap: bool = False, parent: "Corpus | None" = None
+    ) -> None:
         self.index, self._raw_rate, self._parent = index, raw_rate, parent
         self._bounds = {role: index.times[role] for role in _BOUNDS if role in index.times}
         self._changes = not {"channel", "side", "rate"}.isdisjoint(index.times)
@@ -107,7 +106,7 @@ class Corpus:
         """Return whether a row has audio, which a row of an audio field may lack."""
         return self.index.place[row] != NOWHERE
 
-    def place(self, row: int) -> Place:
+    def place(self, row: int) -> UtterancePlace:
         index = self.index
         path, entry = index.path(row), index.entry[row]
         member = index.names[row] if entry else ""
@@ -122,7 +121,7 @@ class Corpus:
     def error(self, row: int, problem: Damaged) -> DataError:
         return DataError(f"{self.where(row)}: {problem}. {problem.remedy}")
 
-    def span(self, row: int) -> Span:
+    def span(self, row: int) -> ByteRange:
         index = self.index
         if self._remote and (span := self._remote.span(row)):
             return span
@@ -131,10 +130,10 @@ class Corpus:
             loose = LocalFile(path := index.path(row))
             # It stays open until its samples are read, unless its number shows that a large batch holds many already.
             is_kept = loose.fd < self._kept_descriptors
-            return Span((lambda: loose) if is_kept else functools.partial(LocalFile, path), 0, loose.size, False)
+            return ByteRange((lambda: loose) if is_kept else functools.partial(LocalFile, path), 0, loose.size, False)
         files, file = self._files, self._file_of[index.place[row]]
         lend = functools.partial(files.lend, self._bytes, file)
-        return Span(functools.partial(files.source, file), *place.extent(index.entry[row]), place.is_seqbin, lend)
+        return ByteRange(functools.partial(files.source, file), *place.extent(index.entry[row]), place.is_seqbin, lend)
 
     def cut(self, row: int) -> Cut | None:
         """Return how to find a row's segment, or None unless its line says where to start or end."""
@@ -160,7 +159,7 @@ class Corpus:
     def stored_clip(self, row: int) -> Direct | Encoded:
         """Open the whole recording that a row is in."""
         span = self.span(row)
-        return clips.open_clip(span, raw_rate(self.index, row, span.size, self._raw_rate))
+        return formats.open_clip(span, raw_rate(self.index, row, span.size, self._raw_rate))
 
     def stored_size(self, row: int) -> tuple[int, int]:
         """Return the frames and the rate of the whole recording that a row is in."""
@@ -185,7 +184,7 @@ class Corpus:
         if channel is None or (channels == 1 and self._parent is not None):
             return None
         if channels == 1 and self._number("one_of_sides", row):
-            raise Mismatch(
+            raise AudioMismatch(
                 "it is mono, and the manifest names it with several channels, whose texts would all get their mix",
                 "Give the file that has them apart, or pass columns={'channel': None} if they are no channels.",
             )
@@ -233,7 +232,7 @@ class Corpus:
             clip.read_into(audio := np.empty((clip.frames, 1), np.float32))
             return audio, clip.rate
         if not isinstance(clip, Encoded):
-            return clips.read(clip), clip.rate
+            return formats.read(clip), clip.rate
         if (segment := self.cut(row)) is not None:
             audio, rate = clip.decode(_within(segment, piece))
         elif piece is not None:
@@ -243,9 +242,9 @@ class Corpus:
             self._check_length(row, len(audio), rate)
         if self._changes:
             if (channel := self._channel(row, audio.shape[1])) is not None:
-                audio = np.ascontiguousarray(clips.one_channel(audio, channel)[:, None])
+                audio = np.ascontiguousarray(formats.one_channel(audio, channel)[:, None])
             if (wanted := self.rate(row) or rate) != rate:
-                audio, rate = clips.resample(audio, rate, wanted), wanted
+                audio, rate = formats.resample(audio, rate, wanted), wanted
         return audio, rate
 
     def seconds(self, row: int) -> float:
@@ -260,7 +259,7 @@ class Corpus:
             for row in rows[:: len(rows) // _SPOT_CHECKS + 1].tolist():
                 try:
                     self.try_row(row)
-                except Mismatch as problem:
+                except AudioMismatch as problem:
                     raise self.error(row, problem) from None
                 except Damaged:  # Reading it reports that, where it can be skipped.
                     continue

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.audio.span import Damaged
+from torchdata_ext.audio.recording import Damaged
 from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
@@ -33,17 +33,15 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.decoding import DirectBatch, Form, as_tensor
+from torchdata_ext.speech.decoding import AudioForm, DirectBatch, as_tensor
+from torchdata_ext.speech.features import check_fits
 from torchdata_ext.speech.indexing import open_index
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.sources import Source, Sources
+from torchdata_ext.speech.manifests.sources import CorpusSource, CorpusSources
 from torchdata_ext.speech.manifests.splits import checked_splits
-from torchdata_ext.speech.metadata import Metadata
-from torchdata_ext.speech.selection import MissingText, Selection, checked_choices, dropped_rows
-from torchdata_ext.speech.stated_lengths import SLACK, margin
-from torchdata_ext.speech.steps import MaskedFeatures, fused
-from torchdata_ext.speech.takes import Take
-from torchdata_ext.speech.whisper import check_fits
+from torchdata_ext.speech.masks import MaskedFeatures, fused
+from torchdata_ext.speech.request import SLACK, Take, margin
+from torchdata_ext.speech.selection import Metadata, MissingText, UtteranceSelection, checked_choices, dropped_rows
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
@@ -95,7 +93,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
 
     def __init__(
         self,
-        source: Source,
+        source: CorpusSource,
         *,
         split: str | Sequence[str] | None = None,
         root: PathLike | None = None,
@@ -126,9 +124,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             raise ValueError(f"audio_fields has {taken.pop()!r}, which is a field that holds no audio.")
         if missing_text not in (None, "drop", "empty"):
             raise ValueError(f"missing_text must be 'drop' or 'empty', not {missing_text!r}.")
-        sources = Sources(source, root, checked_splits(split))
+        sources = CorpusSources(source, root, checked_splits(split))
         choices = checked_choices(speed, crop, min_duration, max_duration)
-        self._form = Form(sample_rate, mono, channels_first)
+        self._form = AudioForm(sample_rate, mono, channels_first)
         self.transform, self._once_too_long = transform, Once()
         roles = Roles(columns, fields, audio_fields)
         with paths.opening(storage_options, data_cache, data_cache_bytes):
@@ -143,7 +141,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             durations, errors = self._corpus.durations(measured)
         if errors:
             warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
-        self._selection = Selection(durations, choices, dropped)
+        self._selection = UtteranceSelection(durations, choices, dropped)
         self.durations: Array = self._selection.durations
         """Seconds for each sample. They guide batching; the decoded length may differ a little."""
         self._check_longest()
@@ -296,7 +294,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         )
 
 
-def _described(source: Source) -> str:
+def _described(source: CorpusSource) -> str:
     return paths.name_of(source) if isinstance(source, str | os.PathLike) else "The source"
 
 

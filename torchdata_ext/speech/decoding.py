@@ -7,27 +7,24 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.audio import pcm
-from torchdata_ext.audio.clips import one_channel
-from torchdata_ext.audio.encoded import Encoded
-from torchdata_ext.audio.pcm import Pcm
-from torchdata_ext.audio.readers import Cut
-from torchdata_ext.audio.span import Damaged
+from torchdata_ext.audio import wav
+from torchdata_ext.audio.formats import Encoded, one_channel
+from torchdata_ext.audio.recording import Cut, Damaged
+from torchdata_ext.audio.wav import Pcm
 from torchdata_ext.compose import fetch, unpadded
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE, OnSample, Pending
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import extension
 from torchdata_ext.kernels.features import Extractor
 from torchdata_ext.kernels.pcm import MEAN
-from torchdata_ext.speech.corpus import Corpus, Place, Sized
-from torchdata_ext.speech.masks import Masks
-from torchdata_ext.speech.steps import MaskedFeatures
-from torchdata_ext.speech.takes import Take
+from torchdata_ext.speech.corpus import Corpus, Sized, UtterancePlace
+from torchdata_ext.speech.masks import DrawnMasks, MaskedFeatures
+from torchdata_ext.speech.request import Take
 
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Form(NamedTuple):
+class AudioForm(NamedTuple):
     """The form of a dataset's audio is its rate, or None to keep the stored one, and what becomes of its channels."""
 
     rate: int | None
@@ -35,7 +32,7 @@ class Form(NamedTuple):
     channels_first: bool
 
 
-def as_tensor(corpus: Corpus, form: Form, row: int, take: Take) -> tuple[torch.Tensor, int, int]:
+def as_tensor(corpus: Corpus, form: AudioForm, row: int, take: Take) -> tuple[torch.Tensor, int, int]:
     """Return a row's audio, its rate and its frames."""
     audio, rate = _decoded(corpus, form, row, take, corpus.clip(row, _piece(take)))
     return torch.from_numpy(audio), rate, audio.shape[-form.channels_first]
@@ -45,7 +42,7 @@ def _piece(take: Take) -> Cut | None:
     return None if take.crop is None else take.piece
 
 
-def _decoded(corpus: Corpus, form: Form, row: int, take: Take, clip: Sized | Encoded) -> tuple[Array, int]:
+def _decoded(corpus: Corpus, form: AudioForm, row: int, take: Take, clip: Sized | Encoded) -> tuple[Array, int]:
     corpus.expect(clip)
     if form.mono and not isinstance(clip, Encoded):
         audio, rate = np.empty(clip.frames, _FLOAT32), clip.rate
@@ -76,13 +73,13 @@ class DirectBatch:
     """
 
     def __init__(
-        self, corpus: Corpus, form: Form, features: MaskedFeatures | None, count: int, on_sample: OnSample
+        self, corpus: Corpus, form: AudioForm, features: MaskedFeatures | None, count: int, on_sample: OnSample
     ) -> None:
         self._corpus, self._form, self._features, self._on_sample = corpus, form, features, on_sample
         self._streamed_from = extension.STREAM_FROM // max(count, 1)
         self.key = "audio" if features is None else features.key
 
-    def pending(self, row: int, take: Take, position: int, place: Place) -> tuple[Pending, int, int]:
+    def pending(self, row: int, take: Take, position: int, place: UtterancePlace) -> tuple[Pending, int, int]:
         """Return a row's value, its rate and its frames. Audio whose length isn't known beforehand is decoded now."""
         form, features, clip = self._form, self._features, self._corpus.clip(row, _piece(take))
         self._corpus.expect(clip)
@@ -109,7 +106,7 @@ class DirectBatch:
     def _write_audio(self, clip: Sized, out: Array) -> None:
         clip.read_into(out.T if self._form.channels_first else out, MEAN, out.nbytes >= self._streamed_from)
 
-    def _fill(self, write: Callable[[Array], None], row: int, position: int, place: Place, out: Array) -> None:
+    def _fill(self, write: Callable[[Array], None], row: int, position: int, place: UtterancePlace, out: Array) -> None:
         self._on_sample(position)
         fetch.mark(*place)
         try:
@@ -119,7 +116,7 @@ class DirectBatch:
         self._on_sample(NO_SAMPLE)
 
     def _write_features(
-        self, extractor: Extractor, audio: Sized | _Resampled | Array, masks: list[Masks], out: Array
+        self, extractor: Extractor, audio: Sized | _Resampled | Array, masks: list[DrawnMasks], out: Array
     ) -> None:
         """Fill `out` with the masked features of floats, or of a clip's mean channel."""
         dense = out if out.flags.c_contiguous else np.empty(out.shape, _FLOAT32)  # It may be padded on another axis.
@@ -143,6 +140,6 @@ def _copy(audio: _Resampled | Array, out: Array) -> None:
 
 def _briefly(clip: Sized) -> Array:
     """Return the mean of a clip's channels, in memory that this thread's next call takes back."""
-    floats = pcm.decoded.take(4 * clip.frames).view(_FLOAT32)
+    floats = wav.decoded.take(4 * clip.frames).view(_FLOAT32)
     clip.read_into(floats, MEAN)
     return floats

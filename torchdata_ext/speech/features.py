@@ -1,6 +1,11 @@
-"""Transforms that replace a sample's `audio` with `features`, `[time, bins]`."""
+"""Transforms that replace a sample's `audio` with `features`, `[time, bins]`.
+
+Each front end has its windows and filters. Whisper's adds centred frames, 30 s of them, and a
+limited range to an ordinary log-mel.
+"""
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -9,11 +14,100 @@ import numpy as np
 import torch
 
 from torchdata_ext.compose import unpadded
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
 from torchdata_ext.core.pickles import pickled_by_public_name
 from torchdata_ext.kernels.features import Analysis, Extractor, Scaling
-from torchdata_ext.speech import analyses
-from torchdata_ext.speech.whisper import WhisperExtractor
+from torchdata_ext.speech.request import SLACK
+
+_RATE, _TAPS, _HOP, _FRAMES = 16_000, 400, 160, 3000
+_UNIT = 4 * math.log(10)  # A value is (log10(power) + 4) / 4, which is log(power) / _UNIT + 1.
+_SILENCE, _RANGE = np.float32(-1.5), np.float32(2)
+
+
+def _hann(size: int, periodic: bool) -> torch.Tensor:
+    return torch.hann_window(size, periodic, dtype=torch.float64, device="cpu")
+
+
+def _triangles(places: Array, edges: Array) -> Array:
+    """Return each place's weight in each filter, which rises from one edge to the next and falls to the third."""
+    rising, falling = places[:, None] - edges[:-2], edges[2:] - places[:, None]
+    return np.minimum(rising / np.diff(edges)[:-1], falling / np.diff(edges)[1:]).clip(0)
+
+
+@functools.lru_cache(16)
+def _density_analysis(size: int, hop: int, rate: int, high: float) -> Analysis:
+    """Return SciPy's power spectral density, in symmetric Hann windows, up to `high` Hz."""
+    window = _hann(size, False).float()
+    return Analysis(window * (2 / (window.square().sum() * rate)).sqrt(), hop, int(high * size / rate) + 1, 1e-14)
+
+
+@functools.lru_cache(16)
+def _mel_analysis(size: int, hop: int, rate: int, bins: int, low: float, high: float) -> Analysis:
+    """Return librosa's mel filters, which are Slaney's, in periodic Hann windows."""
+    step = math.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz, which is 15 mel.
+    ends = [hertz * 0.015 if hertz < 1000 else 15 + math.log(hertz / 1000) / step for hertz in (low, high)]
+    mels = np.linspace(ends[0], ends[1], bins + 2)
+    edges = np.where(mels < 15, mels / 0.015, 1000 * np.exp(step * (mels - 15)))
+    filters = _triangles(np.fft.rfftfreq(size, 1 / rate), edges) * 2 / (edges[2:] - edges[:-2])
+    return Analysis(_hann(size, True).float(), hop, torch.from_numpy(filters).float(), 1e-10)
+
+
+@functools.lru_cache(16)
+def _kaldi_analysis(taps: int, hop: int, rate: int, bins: int, low: float, high: float) -> Analysis:
+    """Return Kaldi's filters, which are triangles on HTK's mel scale, in Povey's window padded to a power of two."""
+    size = 1 << (taps - 1).bit_length()
+    edges = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bins + 2)
+    filters = torch.from_numpy(_triangles(np.log1p(np.fft.rfftfreq(size, 1 / rate) / 700), edges)).float()
+    window = _hann(taps, False) ** 0.85 * 32768  # Kaldi takes 16-bit samples as they are.
+    return Analysis(window.float(), hop, filters, torch.finfo(torch.float32).eps, size, 0.97)
+
+
+def check_fits(seconds: float, what: str) -> None:
+    """Raise if Whisper's input can't hold some audio. What is cut off would still be in the text."""
+    if seconds > _FRAMES * _HOP / _RATE + SLACK:
+        raise ValueError(
+            f"Whisper's input holds 30 s, and {what} lasts {seconds:.2f} s. Give the dataset max_duration=30, or cut "
+            "long recordings into segments."
+        )
+
+
+class WhisperExtractor(Extractor):
+    """This extractor gives `[time, bins]`, or if `whole`, the `[bins, 3000]` of audio padded to 30 s."""
+
+    def __init__(self, rate: int, bins: int, whole: bool, mean: torch.Tensor | None, std: torch.Tensor | None) -> None:
+        if rate != _RATE:
+            raise ValueError(f"Whisper takes audio at 16 kHz, not {rate} Hz. Give the dataset sample_rate=16_000.")
+        shift, scale = (torch.full((bins,), value, dtype=torch.float32, device="cpu") for value in (-_UNIT, 1 / _UNIT))
+        super().__init__(_mel_analysis(_TAPS, _HOP, _RATE, bins, 0.0, _RATE / 2), Scaling(None, shift, scale))
+        self._whole, self._statistics = whole, (mean, std)
+
+    def shape(self, samples: int) -> tuple[int, int]:
+        if not self._whole:
+            return max(samples // _HOP, 1), self.analysis.bins
+        check_fits(samples / _RATE, "this audio")
+        return self.analysis.bins, _FRAMES
+
+    def unpadded_length(self, samples: int) -> int | None:
+        return min(-(-samples // _HOP), _FRAMES) if self._whole else None  # As transformers' mask counts them.
+
+    def from_stored(self, samples: memoryview, dtype: str, out: Array) -> None:
+        count = len(samples) // int(dtype[2])
+        if not self._whole:
+            self._frames(samples, dtype, max(count, _TAPS), out)
+            np.maximum(out, out.max() - _RANGE, out=out)
+        else:
+            # The frames after these hold only padding, so their value is known.
+            heard = np.empty((min((count + _TAPS // 2) // _HOP + 1, _FRAMES), self.analysis.bins), np.float32)
+            self._frames(samples, dtype, _FRAMES * _HOP, heard)
+            floor = heard.max() - _RANGE
+            out[:, : len(heard)] = np.maximum(heard, floor, out=heard).T
+            out[:, len(heard) :] = np.maximum(floor, _SILENCE)
+        (mean, std), frames = self._statistics, out.T if self._whole else out
+        if mean is not None:
+            frames -= mean.numpy(force=True)
+        if std is not None:
+            frames /= std.numpy(force=True)
 
 
 class Features:
@@ -102,7 +196,7 @@ class LogSpectrogram(Features):
         self._max_frequency = max_frequency
 
     def _analysis(self, size: int, hop: int, rate: int) -> Analysis:
-        return analyses.density(size, hop, rate, _highest(self._max_frequency, rate))
+        return _density_analysis(size, hop, rate, _highest(self._max_frequency, rate))
 
 
 @pickled_by_public_name
@@ -167,7 +261,7 @@ class LogMel(Features):
         return made
 
     def _analysis(self, size: int, hop: int, rate: int) -> Analysis:
-        analyse = analyses.kaldi if self._style == "kaldi" else analyses.mel
+        analyse = _kaldi_analysis if self._style == "kaldi" else _mel_analysis
         return analyse(size, hop, rate, self._bins, self._low, _highest(self._high, rate))
 
     def _extractor(self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None) -> Extractor:

@@ -1,30 +1,99 @@
-"""Indexing a corpus one manifest or shard at a time, so that an earlier open's work can be used again."""
+"""Indexing a corpus one manifest or shard at a time, so that a later open can use the work again.
 
+Durations that a manifest doesn't give are measured, and kept in a form that such an open can check.
+"""
+
+import contextlib
 import functools
+import hashlib
 import importlib.util
 import json
+import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.audio.recording import Damaged
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.speech import measuring
-from torchdata_ext.speech.containers import Container
+from torchdata_ext.core.display import progress
+from torchdata_ext.speech.containers import AudioContainer
+from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests import stored
-from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.sources import Builder, Sources, Unit, note_gaps, reading_of
-from torchdata_ext.speech.measuring import Measured
+from torchdata_ext.speech.manifests.sources import Builder, CorpusSources, Unit, note_gaps, reading_of
+from torchdata_ext.speech.remote import has_loose_objects
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.filenames import PathLike
+from torchdata_ext.storage.forking import map_in_processes
 from torchdata_ext.storage.indexing import Indexer, Unstorable
+from torchdata_ext.storage.remote.batches import map_in_threads
 from torchdata_ext.storage.store import Store, digest
 
+DECODERS = ("soundfile", "miniaudio", "av")
+"""The packages on whose versions a measured duration depends."""
 
-class _Summary(NamedTuple):
+_NEVER = 0  # The key of a file that had not settled.
+
+
+class Measured(NamedTuple):
+    """These are the rows of an index whose durations were measured, in rising order."""
+
+    rows: Array
+    seconds: Array
+    """NaN where that failed. Every open tries again, and so has its own error to report."""
+    keys: Array
+    """For a loose file, a digest of all that its duration follows from. A container is checked as a whole instead."""
+
+    def between(self, first: int, stop: int) -> "Measured":
+        """Return those of these rows, counted from `first`."""
+        own = slice(*self.rows.searchsorted([first, stop]))
+        return Measured(self.rows[own] - first, self.seconds[own], self.keys[own])
+
+    def by_key(self) -> dict[int, float]:
+        known = (self.keys != _NEVER) & ~np.isnan(self.seconds)
+        return dict(zip(self.keys[known].tolist(), self.seconds[known].tolist(), strict=True))
+
+
+def _key(index: CorpusIndex, row: int, since: int | None = None) -> int:
+    path = index.path(row)
+    if (signature := dependencies.signature(path, since)) == dependencies.UNSETTLED:
+        return _NEVER
+    times = sorted((role, value) for role, values in index.times.items() if not math.isnan(value := values.item(row)))
+    return int.from_bytes(hashlib.blake2b(ascii((path, signature, times)).encode(), digest_size=8).digest())
+
+
+def are_current(index: CorpusIndex, measured: Measured, first: int) -> bool:
+    """Return whether the loose files among these rows, which count from `first`, are still as they were measured."""
+    loose = np.asarray(index.entry)[measured.rows + first] == 0
+    if has_loose_objects(index):
+        paths.look_up(map(index.path, map(int, measured.rows[loose] + first)))
+    pairs = zip(map(int, measured.rows[loose] + first), map(int, measured.keys[loose]), strict=True)
+    return all(key != _NEVER and key == _key(index, row) for row, key in pairs)
+
+
+def measure(index: CorpusIndex, raw_rate: int, known: Mapping[int, float]) -> Measured:
+    """Measure the rows that have no duration, except for loose files whose keys are `known`."""
+    corpus, watch = Corpus(index, raw_rate), dependencies.current()
+    rows = np.flatnonzero(np.isnan(corpus.stated_durations()))
+
+    def one(position: int) -> tuple[float, int]:
+        row = rows.item(position)
+        key = _NEVER if watch is None or index.entry[row] else _key(index, row, watch.began)
+        with contextlib.suppress(Damaged):
+            return known[key] if key in known else corpus.seconds(row), key
+        return math.nan, key
+
+    each = (map_in_threads if corpus.is_remote else map_in_processes)(one, range(len(rows)))
+    found = progress(each, "Reading durations", "utterance", len(rows))
+    table = np.fromiter(found, [("seconds", np.float64), ("keys", np.uint64)])
+    return Measured(rows, table["seconds"], table["keys"])
+
+
+class _UnitSummary(NamedTuple):
     """A summary holds what one unit adds to the index besides its rows."""
 
     first: int
@@ -35,33 +104,33 @@ class _Summary(NamedTuple):
     without_manifest: str
 
 
-class _Piece(NamedTuple):
+class _IndexedUnits(NamedTuple):
     """A piece is a frozen index, of which the rows that the summaries give are meant."""
 
-    utterances: Index
+    utterances: CorpusIndex
     measured: Measured
     """Its rows count from the first of those."""
-    summaries: list[_Summary]
+    summaries: list[_UnitSummary]
 
 
-def _indexed(unit: Unit, root: PathLike | None, roles: Roles) -> tuple[Index, _Summary]:
+def _indexed(unit: Unit, root: PathLike | None, roles: Roles) -> tuple[CorpusIndex, _UnitSummary]:
     builder = Builder(root, roles)
     builder.add(unit)
     index = builder.index
     index.freeze()
     seen = roles.fields.seen()
-    return index, _Summary(0, len(index), index.first_without_text, index.notes, seen, builder.without_manifest)
+    return index, _UnitSummary(0, len(index), index.first_without_text, index.notes, seen, builder.without_manifest)
 
 
-class _Indexer(Indexer[_Piece]):
+class _CorpusIndexer(Indexer[_IndexedUnits]):
     """This indexer's units are manifests and shards, runs of audio files, and runs of dicts."""
 
     packages = ("speech", "audio")
 
-    def __init__(self, store: Store | None, sources: Sources, roles: Roles, raw_rate: int) -> None:
+    def __init__(self, store: Store | None, sources: CorpusSources, roles: Roles, raw_rate: int) -> None:
         source, root, splits = sources
         self._raw_rate, self._known, self._pid = raw_rate, dict[int, float](), os.getpid()
-        self._jobs: list[Callable[[], tuple[Index, _Summary]]] = []
+        self._jobs: list[Callable[[], tuple[CorpusIndex, _UnitSummary]]] = []
         lister, names, variants = Builder(root, roles.anew()), [], []
         for unit in lister.units(source, splits):
             self._jobs.append(job := functools.partial(lambda unit: _indexed(unit, root, roles.anew()), unit))
@@ -77,47 +146,47 @@ class _Indexer(Indexer[_Piece]):
         options = sorted(roles.chosen.items()), roles.fields.names, roles.audio_fields, int(raw_rate)
         super().__init__(store, (options, os.path.expanduser("~"), _decoders() if store else None), names, variants)
 
-    def scan(self, number: int) -> _Piece:
+    def scan(self, number: int) -> _IndexedUnits:
         taken = (access := paths.current_access()).secrets_taken
         index, summary = self._jobs[number]()
         if access.secrets_taken != taken:  # The index lacks its URLs' signatures, and only this process has them.
             dependencies.never_holds()
             if os.getpid() != self._pid:
                 raise Unstorable("The parent must read this unit itself.")
-        return _Piece(index, measuring.measure(index, self._raw_rate, self._known), [summary])
+        return _IndexedUnits(index, measure(index, self._raw_rate, self._known), [summary])
 
-    def join(self, pieces: Sequence[_Piece]) -> _Piece:
+    def join(self, pieces: Sequence[_IndexedUnits]) -> _IndexedUnits:
         if len(pieces) == 1 and pieces[0].summaries[0][:2] == (0, len(pieces[0].utterances)):
             return pieces[0]
-        index, summaries, columns = Index(), [], []
+        index, summaries, columns = CorpusIndex(), [], []
         for other, measured, (summary,) in pieces:
             first = len(index)
             index.extend(other, summary.first, summary.stop)
             summaries.append(summary._replace(first=first, stop=len(index)))
             columns.append(measured._replace(rows=measured.rows + first))
         index.freeze()
-        return _Piece(index, Measured(*map(np.concatenate, zip(*columns, strict=True))), summaries)
+        return _IndexedUnits(index, Measured(*map(np.concatenate, zip(*columns, strict=True))), summaries)
 
-    def split(self, whole: _Piece, number: int) -> _Piece:
+    def split(self, whole: _IndexedUnits, number: int) -> _IndexedUnits:
         summary = whole.summaries[number]
-        return _Piece(whole.utterances, whole.measured.between(summary.first, summary.stop), [summary])
+        return _IndexedUnits(whole.utterances, whole.measured.between(summary.first, summary.stop), [summary])
 
-    def encode(self, whole: _Piece) -> tuple[Any, dict[str, Array]]:
+    def encode(self, whole: _IndexedUnits) -> tuple[Any, dict[str, Array]]:
         meta, arrays = stored.encoded(whole.utterances)
         return [meta, whole.summaries], arrays | whole.measured._asdict()
 
-    def decode(self, meta: Any, arrays: dict[str, Array]) -> _Piece:
+    def decode(self, meta: Any, arrays: dict[str, Array]) -> _IndexedUnits:
         measured = Measured(*(arrays[name] for name in Measured._fields))
-        return _Piece(stored.decoded(meta[0], arrays), measured, [_Summary(*one) for one in meta[1]])
+        return _IndexedUnits(stored.decoded(meta[0], arrays), measured, [_UnitSummary(*one) for one in meta[1]])
 
-    def is_current(self, whole: _Piece, number: int) -> bool:
-        return measuring.is_current(whole.utterances, self.split(whole, number).measured, whole.summaries[number].first)
+    def is_current(self, whole: _IndexedUnits, number: int) -> bool:
+        return are_current(whole.utterances, self.split(whole, number).measured, whole.summaries[number].first)
 
-    def learn_from(self, whole: _Piece) -> None:
+    def learn_from(self, whole: _IndexedUnits) -> None:
         self._known = whole.measured.by_key()
 
 
-def _unchecked(indexed: tuple[Index, _Summary]) -> tuple[Index, _Summary]:
+def _unchecked(indexed: tuple[CorpusIndex, _UnitSummary]) -> tuple[CorpusIndex, _UnitSummary]:
     dependencies.never_holds()
     return indexed
 
@@ -125,19 +194,21 @@ def _unchecked(indexed: tuple[Index, _Summary]) -> tuple[Index, _Summary]:
 @functools.cache
 def _decoders() -> list[str]:
     """Return what changes when a package that measures durations is installed or replaced, without importing it."""
-    specs = map(importlib.util.find_spec, measuring.DECODERS)
+    specs = map(importlib.util.find_spec, DECODERS)
     return [dependencies.signature(spec.origin or "").rsplit(" ", 2)[0] if spec else "" for spec in specs]
 
 
-def open_index(sources: Sources, roles: Roles, raw_rate: int, store: Store | None) -> tuple[Index, tuple[Array, Array]]:
+def open_index(
+    sources: CorpusSources, roles: Roles, raw_rate: int, store: Store | None
+) -> tuple[CorpusIndex, tuple[Array, Array]]:
     """Return what `build_index` does, and the rows whose durations had to be measured, with their seconds."""
     began = time.perf_counter()
-    indexer = _Indexer(store, sources, roles, raw_rate)
+    indexer = _CorpusIndexer(store, sources, roles, raw_rate)
     index, measured, summaries = indexer.run(began)
     index.notes = indexer.notes
     for one in (index, *index.audio_fields.values()):
         for number, place in enumerate(one.places):
-            if isinstance(place, Container):
+            if isinstance(place, AudioContainer):
                 one.places[number] = place._replace(stamp=paths.reachable(place.stamp))
     for summary in summaries:
         roles.fields.add_seen(summary.fields)

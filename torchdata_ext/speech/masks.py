@@ -1,6 +1,10 @@
-"""SpecAugment: masks over stretches of time and bands of frequency."""
+"""SpecAugment, which masks stretches of time and bands of frequency.
 
-from collections.abc import Mapping
+Where it follows one of our front ends in a dataset's list, the two share one piece of memory.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -10,9 +14,12 @@ import torch
 from torchdata_ext.compose import unpadded
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
+from torchdata_ext.speech.features import Features
+
+SampleTransform = Callable[[Any], Any]
 
 
-class Masks(NamedTuple):
+class DrawnMasks(NamedTuple):
     """These are the masks drawn for one utterance. Each is a width and a start, as shares of what is possible."""
 
     augment: "SpecAugment"
@@ -82,10 +89,10 @@ class SpecAugment:
         return {**sample, key: unpadded.marked(features.to(given.device, given.dtype), unpadded.length_of(given))}
 
 
-def draw_masks(augment: SpecAugment) -> Masks:
+def draw_masks(augment: SpecAugment) -> DrawnMasks:
     """Draw the masks for one utterance. A method would be a public name."""
     count = augment._time_masks + augment._frequency_masks
-    return Masks(augment, torch.rand(count, 2, dtype=torch.float64, device="cpu").tolist())
+    return DrawnMasks(augment, torch.rand(count, 2, dtype=torch.float64, device="cpu").tolist())
 
 
 def _before_padding(features: Array) -> Array:
@@ -101,3 +108,43 @@ def _slices(draws: list[list[float]], widest: int, length: int) -> list[slice]:
         start = int(for_start * (length - width + 1))
         slices.append(slice(start, start + width))
     return slices
+
+
+class MaskedFeatures:
+    """This is a step that makes features, together with any `SpecAugment` right after it, which masks them in place."""
+
+    def __init__(self, features: Features) -> None:
+        self._features, self.key = features, features._key
+        self.augments: list[SpecAugment] = []
+        self.extractor = functools.cache(lambda rate: features._extractor(rate, features.mean, features.std))
+        """Gives the extractor for a sample rate."""
+
+    def draw(self) -> list[DrawnMasks]:
+        """Draw one sample's masks. Drawing when the sample is made keeps the order that separate steps would have."""
+        return [draw_masks(augment) for augment in self.augments]
+
+    def mask(self, features: Array, drawn: list[DrawnMasks]) -> None:
+        for masks in drawn:
+            masks.apply(features, self.key)
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        made = self._features(sample)
+        self.mask(made[self.key].numpy(), self.draw())
+        return made
+
+
+def fused(steps: Sequence[SampleTransform]) -> list[SampleTransform]:
+    """Return steps that do the same, with ours as `MaskedFeatures`. One with a user's `__call__` stays as it is."""
+    result: list[SampleTransform] = []
+    for step in steps:
+        if isinstance(step, Features) and type(step).__call__ is Features.__call__:
+            result.append(MaskedFeatures(step))
+        elif _only_masks(step) and result and isinstance(result[-1], MaskedFeatures):
+            result[-1].augments.append(step)  # type: ignore[arg-type]
+        else:
+            result.append(step)
+    return result
+
+
+def _only_masks(step: SampleTransform) -> bool:
+    return isinstance(step, SpecAugment) and type(step).__call__ is SpecAugment.__call__

@@ -1,15 +1,20 @@
-"""Which utterance each sample of a dataset is, at which speed, and how long it lasts."""
+"""What the index says of each sample: its utterance, speed and duration, and its text and fields."""
 
+import functools
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from torchdata_ext.compose.columns import LazyColumn, MissingField, Values
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.speech.manifests.fields import Fields
+from torchdata_ext.speech.manifests.index import CorpusIndex
 
 _SLOWEST, _FASTEST = 0.1, 10
 
@@ -34,7 +39,7 @@ def checked_choices(speed: object, crop: object, least: float | None, most: floa
     return Choices(tuple(map(float, given)), None if crop is None else float(crop), least, most)
 
 
-def dropped_rows(index: Index, missing_text: MissingText) -> Array | None:
+def dropped_rows(index: CorpusIndex, missing_text: MissingText) -> Array | None:
     """Return which rows to leave out since they lack a text that others have, or raise unless the user has a rule."""
     if missing_text == "empty" or index.with_text in (0, len(index)):
         return None
@@ -46,7 +51,7 @@ def dropped_rows(index: Index, missing_text: MissingText) -> Array | None:
     )
 
 
-class Selection:
+class UtteranceSelection:
     """A selection has every utterance at the first speed, then every one at the next.
 
     It leaves out those of a wrong length, and the rows that are true in `dropped`.
@@ -85,3 +90,47 @@ class Selection:
         if len(self.choices.speeds) == 1:
             return self._kept
         return (np.arange(len(self.durations)) if self._kept is None else self._kept) % max(self._utterances, 1)
+
+
+class Metadata:
+    """This gives the rows' texts, ids and fields: by row for a sample, or by name for a column.
+
+    `names` are the fields that a sample has, and `stored` describes those of them that are in `index.fields`. A sample
+    that `is_cropped` has no text unless `names` has it, since that is the text of the whole.
+    """
+
+    def __init__(self, index: CorpusIndex, names: Sequence[str], stored: Fields, *, is_cropped: bool) -> None:
+        if "text" in names and not index.with_text:
+            raise DataError("fields has 'text', but this corpus has no texts. Name their column in columns=.")
+        self._index, self._names = index, [name for name in names if name != "text"]
+        self._gives_text = "text" in names or (index.with_text > 0 and not is_cropped)
+        self._dtypes = {name: stored.dtype(name, len(index)) for name in stored.names}
+
+    def _stored(self, row: int) -> dict[str, Any]:
+        text = self._index.fields[row]  # It is empty for a source that has no manifest.
+        return dict(zip(self._dtypes, json.loads(text), strict=True)) if text else dict.fromkeys(self._dtypes)
+
+    def fill(self, sample: dict[str, Any], row: int) -> None:
+        """Put a row's text and fields into its sample."""
+        if self._gives_text:
+            sample["text"] = self._index.texts[row]
+        if self._names:
+            stored = self._stored(row)
+            sample.update((name, self._index.id(row) if name == "id" else stored[name]) for name in self._names)
+
+    def column(self, name: str, rows: Array | None) -> LazyColumn:
+        """Return a field of these rows, or with None of all rows."""
+        known = dict.fromkeys(["text"] * bool(self._index.with_text) + ["id", *self._dtypes])
+        if name not in known:
+            remedy = "This corpus has no texts." if name == "text" else "Name any other field in fields= first."
+            raise MissingField(f"There is no column {name!r}, only {listing(known, len(known))}. {remedy}")
+        dtype = self._dtypes.get(name, np.dtype(object))
+        values = Values(name, (), dtype, 100, dtype.name, "from the index")
+        length = len(self._index if rows is None else rows)
+        return LazyColumn(functools.partial(self._read, name, dtype, rows), length, values)
+
+    def _read(self, name: str, dtype: np.dtype[Any], rows: Array | None, wanted: Array) -> Array:
+        own = (wanted if rows is None else rows[wanted]).tolist()
+        if name in self._dtypes:
+            return np.fromiter((self._stored(row)[name] for row in own), dtype, len(own))
+        return np.fromiter(map(self._index.id if name == "id" else self._index.texts.__getitem__, own), dtype, len(own))

@@ -4,14 +4,14 @@ import numpy as np
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests.bounds import is_start
-from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.records import FIRST_LABEL, Block, Records
 
 
 class AcrossLines:
     """This is shown each block that a manifest adds to an index, and at its end settles what they left open."""
 
-    def __init__(self, index: Index, manifest: str, start_column: str | None) -> None:
+    def __init__(self, index: CorpusIndex, manifest: str, start_column: str | None) -> None:
         self._index, self._manifest, self._first = index, manifest, len(index)
         self._start_column, self._has_offsets, self._null_starts = start_column, False, list[int]()
 

@@ -16,14 +16,14 @@ _SHELL = re.compile(r"""[$`;&<>*?(){}\[\]\\"']|\s#|\|\|""")
 _STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
 
 # Each option that leaves the sound as it is, with a pattern for its value, or None if it takes none.
-_Options = dict[str, str | None]
-_FLAC: _Options = dict.fromkeys(("--decode", "--stdout", "--silent", "--totally-silent", "--force"))
-_SPH2PIPE: _Options = {"-f": "wav|rif", "-p": None, "-c": "[12]"}
-_SOX: _Options = dict.fromkeys(("-q", "-R", "-D", "--no-dither", "-s", "-2", "-V", "-V0", "-V1", "-V2", "-V3"))
+_CommandOptions = dict[str, str | None]
+_FLAC: _CommandOptions = dict.fromkeys(("--decode", "--stdout", "--silent", "--totally-silent", "--force"))
+_SPH2PIPE: _CommandOptions = {"-f": "wav|rif", "-p": None, "-c": "[12]"}
+_SOX: _CommandOptions = dict.fromkeys(("-q", "-R", "-D", "--no-dither", "-s", "-2", "-V", "-V0", "-V1", "-V2", "-V3"))
 _SOX |= dict.fromkeys(("-t", "--type"), "wav|wavpcm|flac|sph|nist|mp3|ogg|vorbis|opus|aiff?|au|sox")
 _SOX |= dict.fromkeys(("-b", "--bits"), "16|24|32") | dict.fromkeys(("-e", "--encoding"), r"(signed|float)[a-z-]*")
 _SOX |= dict.fromkeys(("-r", "--rate"), r"[0-9]{4,6}|[0-9]{1,3}(\.[0-9]+)?k") | {"-c": "1", "--channels": "1"}
-_FFMPEG: _Options = dict.fromkeys(("-y", "-nostdin", "-hide_banner", "-nostats", "-vn", "-bitexact"))
+_FFMPEG: _CommandOptions = dict.fromkeys(("-y", "-nostdin", "-hide_banner", "-nostats", "-vn", "-bitexact"))
 _FFMPEG |= dict.fromkeys(("-v", "-loglevel", "-threads", "-ab", "-b:a", "-i"), ".+")
 _FFMPEG |= dict.fromkeys(("-acodec", "-c:a", "-codec:a"), "pcm_(s16|s24|s32|f32)le")
 _FFMPEG |= {"-f": "wav", "-ar": _SOX["-r"], "-ac": "1", "-map_channel": r"0\.0\.[0-9]{1,3}", "-sample_fmt": "s16"}
@@ -41,7 +41,7 @@ class _Unknown(Exception):
     """This error gives the word at which a command does something that we don't reproduce."""
 
 
-def _options(words: list[str], known: _Options) -> Iterator[tuple[str, str]]:
+def _options(words: list[str], known: _CommandOptions) -> Iterator[tuple[str, str]]:
     """Yield each option with its value, and each other word as the value of the option ""."""
     rest = iter(words)
     for word in rest:

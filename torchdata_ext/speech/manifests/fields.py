@@ -13,7 +13,7 @@ import numpy as np
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests.lines import bad_line
-from torchdata_ext.speech.manifests.records import Member, Record, Records
+from torchdata_ext.speech.manifests.records import AudioMember, ManifestRecord, Records
 from torchdata_ext.speech.manifests.values import cells
 
 
@@ -46,8 +46,8 @@ def _encoded(path: str, some: Records, rows: Sequence[Any]) -> list[str]:
 def all_fields(path: str, some: Records, used: Collection[str]) -> list[str]:
     """Return each record as a JSON object, without the `used` columns."""
 
-    def rest(record: Record) -> Record:
-        return {key: value for key, value in record.items() if key not in used and type(value) is not Member}
+    def rest(record: ManifestRecord) -> ManifestRecord:
+        return {key: value for key, value in record.items() if key not in used and type(value) is not AudioMember}
 
     return _encoded(path, some, list(map(rest, some.records)))
 

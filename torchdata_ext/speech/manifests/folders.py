@@ -29,7 +29,7 @@ _NO_RECORDINGS = (
 _MOST_TRIED = 32  # Tables in one folder that turn out to be no manifests. There may be one for each recording.
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     """These are the files that a folder stands for, whatever their split."""
 
     manifests: list[str]
@@ -43,13 +43,13 @@ def has_fixed_name(manifest: str) -> bool:
     return name in _FIXED_NAMES or name.startswith(stem(nemo.TARRED_MANIFEST)) or SHAR_CUTS.fullmatch(name) is not None
 
 
-def contents(folder: str, formats: Formats, note: Callable[[str, str], None]) -> Contents:
+def contents(folder: str, formats: Formats, note: Callable[[str, str], None]) -> FolderContents:
     """Find a folder's manifests and audio, at any depth. `note` is told of files that are neither."""
     top = paths.absolute(folder)
     beside = paths.matching(top, "*")
     # Such manifests settle it, which saves a walk over millions of clips.
     if manifests := _named_manifests(top, beside, formats, paths.is_file):
-        return Contents(manifests, [])
+        return FolderContents(manifests, [])
     try:
         files = paths.find_files(folder, bool, "audio", deep=True)
     except FileNotFoundError:
@@ -64,14 +64,14 @@ def contents(folder: str, formats: Formats, note: Callable[[str, str], None]) ->
         raise FileNotFoundError(errno.ENOENT, problem, folder)
     if not all(has_fixed_name(path) or splits.purpose(os.path.basename(path)) for path in manifests):
         _check_all_listed(folder, manifests, files, formats)
-        return Contents(manifests, [])
+        return FolderContents(manifests, [])
     if manifests and not _folders_with_audio(files).issuperset(map(os.path.dirname, manifests)):
         # Then the audio elsewhere is theirs.
-        return Contents(manifests, [])
+        return FolderContents(manifests, [])
     if left_out:
         remedy = "If they are audio, list them in a manifest. If they are shards, give them by name."
         note(f"left out of {folder}", f"Left out files in {folder}: {left_out}. {remedy}")
-    return Contents(manifests, audio)
+    return FolderContents(manifests, audio)
 
 
 def _may_be_manifest(path: str) -> bool:

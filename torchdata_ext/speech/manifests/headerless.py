@@ -14,14 +14,14 @@ from torchdata_ext.core.display import short_repr
 from torchdata_ext.speech.manifests.lines import Lines, bad_line
 from torchdata_ext.speech.manifests.records import Records, names_audio
 from torchdata_ext.speech.manifests.roles import WORDS, Roles
-from torchdata_ext.speech.manifests.table_rows import Table, csv_cells, unwrapped
+from torchdata_ext.speech.manifests.table_rows import DelimitedTable, csv_cells, unwrapped
 from torchdata_ext.speech.manifests.transcripts import SUFFIXES
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _MAX_COLUMNS = 32
 _COMPARED = 200  # Characters of a text. Comparing two takes time that grows with the square of this.
 
-Column = tuple[str, ...]
+ColumnCells = tuple[str, ...]
 
 
 def guessed_records(
@@ -30,7 +30,7 @@ def guessed_records(
     """Return the records of a list whose first lines are `sample`, or None if it doesn't look like a list of audio."""
     if (found := _split(sample)) is None:
         is_list = not re.search("[\t,;|]", sample[0]) and names_audio(sample[0].strip().strip('"'))
-        return Table(path, ["path"], "\t", 0, sample).records(lines) if is_list else None
+        return DelimitedTable(path, ["path"], "\t", 0, sample).records(lines) if is_list else None
     delimiter, columns, audio = found
     header = [f"column_{position + 1}" for position in range(len(columns))]
     asked = {*roles.chosen.values(), *roles.fields.names, *(roles.audio_fields or ())}
@@ -55,7 +55,7 @@ def guessed_records(
     if len(whole := [k for k, cells in others.items() if k != text and all(map(str.isdecimal, cells))]) == 1:
         names.setdefault(whole[0], "speaker")
     header = [name if name in asked else names.get(position, name) for position, name in enumerate(header)]
-    table = Table(path, header, delimiter, audio, sample)
+    table = DelimitedTable(path, header, delimiter, audio, sample)
     spelled_out = "raw_text" in header and "text" in header and _are_alike(columns[1], columns[2])
     return (_finished(some, header[audio], spelled_out) for some in table.records(lines))
 
@@ -67,7 +67,7 @@ def _finished(some: Records, audio: str, spelled_out: bool) -> Records:
     return some._replace(roles={"audio": audio})
 
 
-def _split(sample: list[str]) -> tuple[str, list[Column], int] | None:
+def _split(sample: list[str]) -> tuple[str, list[ColumnCells], int] | None:
     """Return the delimiter, the columns, and the position of that with the audio."""
     for delimiter in "|\t,;":
         texts = [unwrapped(text, delimiter) for text in sample if text.count(delimiter) < 10_000]
@@ -88,11 +88,11 @@ def _split(sample: list[str]) -> tuple[str, list[Column], int] | None:
     return None
 
 
-def _is_numeric(cells: Column) -> bool:
+def _is_numeric(cells: ColumnCells) -> bool:
     return all(_NUMBER.fullmatch(cell) for cell in cells if cell)
 
 
-def _refuse_bounds(path: str, number: int, columns: list[Column]) -> None:
+def _refuse_bounds(path: str, number: int, columns: list[ColumnCells]) -> None:
     for position, (starts, ends) in enumerate(itertools.pairwise(columns), 1):
         if all(map(_NUMBER.fullmatch, starts + ends)) and (
             "." in "".join(starts) or all(float(a) < float(b) for a, b in zip(starts, ends, strict=True))
@@ -113,7 +113,7 @@ def _is_phrase(cell: str) -> bool:
     return " " in cell or WORDS.search(cell) is not None
 
 
-def _are_alike(raw: Column, spelled_out: Column) -> bool:
+def _are_alike(raw: ColumnCells, spelled_out: ColumnCells) -> bool:
     """Return whether most cells of the second column are those of the first, but for numbers and punctuation."""
 
     def alike(one: str, other: str) -> bool:
@@ -126,7 +126,7 @@ def _are_alike(raw: Column, spelled_out: Column) -> bool:
     return votes[True] > votes[False]
 
 
-def _refuse_labels(path: str, number: int, position: int, cells: Column) -> None:
+def _refuse_labels(path: str, number: int, position: int, cells: ColumnCells) -> None:
     """Raise if a column that would be the text has codes such as p225, or few single words, as speakers are named."""
     filled = list(filter(None, cells))
     if not filled or any(_is_phrase(cell) or cell.lower().endswith(SUFFIXES) for cell in filled):
@@ -138,7 +138,7 @@ def _refuse_labels(path: str, number: int, position: int, cells: Column) -> None
         raise bad_line(path, number, problem, f"Pass columns={{'text': {name!r}}}, or {{'text': None}}.")
 
 
-def _text_column(path: str, number: int, columns: dict[int, Column]) -> int | None:
+def _text_column(path: str, number: int, columns: dict[int, ColumnCells]) -> int | None:
     """Return the position of the text, or None if there is none, and raise if several columns might be it."""
     found = [k for k, cells in columns.items() if not _is_numeric(cells) and not names_audio(cells[0])]
     wordy = [k for k in found if 2 * sum(map(_is_phrase, columns[k])) > sum(map(bool, columns[k]))]

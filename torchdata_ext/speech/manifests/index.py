@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.speech.containers import Container, Folder, open_seqbin
+from torchdata_ext.speech.containers import AudioContainer, Folder, open_seqbin
 from torchdata_ext.speech.manifests.records import Block, stem
 from torchdata_ext.storage.sharing import SharesArrays, shared
 
@@ -19,7 +19,7 @@ NOWHERE = -1
 """The place of a row that lacks an audio field."""
 
 
-class Strings(SharesArrays):
+class RowStrings(SharesArrays):
     """This stores a string for each row in one buffer. A row that was never given one has the empty string."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Strings(SharesArrays):
             data, sizes = b"".join(encoded), map(len, encoded)
         self._append(first, data, np.fromiter(sizes, np.int64, len(texts)).cumsum())
 
-    def put_from(self, first: int, other: "Strings", start: int, stop: int) -> None:
+    def put_from(self, first: int, other: "RowStrings", start: int, stop: int) -> None:
         """Do the same with the strings of some rows of another."""
         data, ends = other.arrays()
         if len(ends := ends[start : stop + 1].astype(np.int64)) > 1:
@@ -72,7 +72,7 @@ class Strings(SharesArrays):
         return bool(self._bytes)
 
 
-class Index(SharesArrays):
+class CorpusIndex(SharesArrays):
     """The index says where each utterance of a corpus lies, with its text, times and further fields.
 
     Row k lies in `places[place[k]]`. In a container it is entry `entry[k]`, counted from 1. In a folder its entry is 0,
@@ -80,9 +80,9 @@ class Index(SharesArrays):
     """
 
     def __init__(self) -> None:
-        self.places: list[Folder | Container] = []
+        self.places: list[Folder | AudioContainer] = []
         self.place, self.entry = array("i"), array("i")
-        self.names, self.texts, self.fields, self._ids = Strings(), Strings(), Strings(), Strings()
+        self.names, self.texts, self.fields, self._ids = RowStrings(), RowStrings(), RowStrings(), RowStrings()
         self.has_text = array("b")
         self.with_text = 0
         """How many rows have a text, which may be an empty one."""
@@ -90,7 +90,7 @@ class Index(SharesArrays):
         """The line or file of the first row that has none."""
         self.times: dict[str, Any] = {"duration": array("d")}
         """Each row's duration, offset, channel and so on, by role, with NaN for none. Unused roles are absent."""
-        self.audio_fields: dict[str, Index] = {}
+        self.audio_fields: dict[str, CorpusIndex] = {}
         """For each further field of audio, an index with the same rows that only says where that lies."""
         self.not_audio: set[str] = set()
         """The fields that looked like audio, but whose files weren't found."""
@@ -104,10 +104,10 @@ class Index(SharesArrays):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"times": {role: shared(values) for role, values in self.times.items()}}
 
-    def strings(self) -> tuple[Strings, ...]:
+    def strings(self) -> tuple[RowStrings, ...]:
         return self.names, self.texts, self.fields, self._ids
 
-    def number_of(self, place: Folder | Container) -> int:
+    def number_of(self, place: Folder | AudioContainer) -> int:
         """Return the position of a folder or container in `places`, adding it if it is new."""
         # Several containers may describe different parts of one archive.
         key = place if isinstance(place, Folder) else place.stamp.path if place.is_seqbin else id(place.starts)
@@ -153,7 +153,7 @@ class Index(SharesArrays):
         self.has_text.frombytes(has_text)
         self.with_text += has_text.count(1)
 
-    def extend(self, other: "Index", start: int, stop: int) -> None:
+    def extend(self, other: "CorpusIndex", start: int, stop: int) -> None:
         """Append some rows of a frozen index, but not its notes."""
         first = len(self)
         self._extend_rows(other, start, stop)
@@ -161,10 +161,10 @@ class Index(SharesArrays):
             if not np.isnan(values[start:stop]).all():
                 self._padded(role, first).frombytes(values[start:stop].tobytes())
         for name, field in other.audio_fields.items():
-            self.audio_fields.setdefault(name, Index()).pad(first)
+            self.audio_fields.setdefault(name, CorpusIndex()).pad(first)
             self.audio_fields[name]._extend_rows(field, start, stop)
 
-    def _extend_rows(self, other: "Index", start: int, stop: int) -> None:
+    def _extend_rows(self, other: "CorpusIndex", start: int, stop: int) -> None:
         for ours, theirs in zip(self.strings(), other.strings(), strict=True):
             ours.put_from(len(self), theirs, start, stop)
         used, inverse = np.unique(np.asarray(other.place)[start:stop], return_inverse=True)

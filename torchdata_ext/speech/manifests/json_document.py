@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from torchdata_ext.speech.manifests.lines import MAX_LINE, LineError, Text, bad_line, line_limit, too_long
+from torchdata_ext.speech.manifests.lines import MAX_LINE, LineError, TextPiece, bad_line, line_limit, too_long
 
 _NEXT = re.compile(r"\s*(\S?)")
 _STEP = 1 << 20
@@ -19,10 +19,10 @@ def not_json(path: str, number: int, error: Exception) -> LineError:
     return bad_line(path, number, "this JSON is too deep, or a number in it too long")
 
 
-class _Scanner:
+class _JsonScanner:
     """A scanner steps through the outer lists and objects of a JSON file, and parses the values in them."""
 
-    def __init__(self, path: str, pieces: Iterator[Text]) -> None:
+    def __init__(self, path: str, pieces: Iterator[TextPiece]) -> None:
         self._path, self._limit = path, line_limit(path)
         # Taking text off the front of one long line would copy all the rest of it each time.
         self._pieces = (text[k : k + _STEP] for _, text, _ in pieces for k in range(0, len(text), _STEP))
@@ -96,9 +96,9 @@ class _Scanner:
             yield
 
 
-def entries(path: str, pieces: Iterator[Text]) -> Iterator[tuple[str, Any]]:
+def entries(path: str, pieces: Iterator[TextPiece]) -> Iterator[tuple[str, Any]]:
     """Yield the place and the value of each entry of a JSON document."""
-    scanner = _Scanner(path, pieces)
+    scanner = _JsonScanner(path, pieces)
     if scanner.peek() == "[":
         for number, _ in enumerate(scanner.steps("[", "]"), 1):
             yield f"entry {number}", scanner.value()
@@ -107,7 +107,7 @@ def entries(path: str, pieces: Iterator[Text]) -> Iterator[tuple[str, Any]]:
     scanner.take("")
 
 
-def _named_entries(scanner: _Scanner) -> Iterator[tuple[str, Any]]:
+def _named_entries(scanner: _JsonScanner) -> Iterator[tuple[str, Any]]:
     """Yield the entries of an object: SpeechBrain's, which are its values, or the segments in GigaSpeech's "audios"."""
     strays, has_audios = list[tuple[str, Any]](), False
     for _ in scanner.steps("{", "}"):

@@ -8,12 +8,12 @@ from typing import Any
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests.json_document import entries, not_json
-from torchdata_ext.speech.manifests.lines import Text, bad_line, split_lines
-from torchdata_ext.speech.manifests.records import Record, Records, runs
+from torchdata_ext.speech.manifests.lines import TextPiece, bad_line, split_lines
+from torchdata_ext.speech.manifests.records import ManifestRecord, Records, runs
 from torchdata_ext.speech.manifests.values import cells
 
 
-def json_records(path: str, first: Text, rest: Iterator[Text]) -> Iterator[Records]:
+def json_records(path: str, first: TextPiece, rest: Iterator[TextPiece]) -> Iterator[Records]:
     """Parse a JSON manifest into records, given its first piece that isn't blank and the rest."""
     pieces = itertools.chain([first], rest)
     if _is_one_document(first):
@@ -43,7 +43,7 @@ def dict_records(label: str, items: Iterable[Any]) -> Iterator[Records]:
         yield _records(label, *zip(*some, strict=True))
 
 
-def _is_one_document(first: Text) -> bool:
+def _is_one_document(first: TextPiece) -> bool:
     line, _, rest = first.text.lstrip().partition("\n")
     if line.startswith("[") or not (first.whole or rest):
         return True
@@ -79,12 +79,12 @@ def _records(path: str, numbers: Sequence[Any], values: Sequence[Any]) -> Record
     return Records(numbers, values, unparsed=unparsed)
 
 
-def _are_nested(records: Sequence[Record]) -> bool:
+def _are_nested(records: Sequence[ManifestRecord]) -> bool:
     keys = [key for key in ("input", "wav", "audio") if key in records[0]]
     return any({list, dict} & set(map(type, cells(records, [key]))) for key in keys)
 
 
-def _flattened(record: Record) -> Record:
+def _flattened(record: ManifestRecord) -> ManifestRecord:
     """Lift the path and text out of the nested records that some toolkits write."""
     match record:
         case {"input": [{"feat": feat} as audio, *_], **rest}:  # PaddleSpeech

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchdata_ext.speech.manifests.commands import decoding
 from torchdata_ext.speech.manifests.lines import bad_line, pairs
-from torchdata_ext.speech.manifests.records import Record, Records, runs
+from torchdata_ext.speech.manifests.records import ManifestRecord, Records, runs
 from torchdata_ext.storage import dependencies, paths
 
 _BY_UTTERANCE = {"text": "text", "utt2dur": "duration", "utt2spk": "speaker"}
@@ -32,7 +32,7 @@ def kaldi_records(scp: str) -> tuple[str, Iterator[Records]]:
             if path.endswith("|"):
                 decoding(scp, number, path)
 
-    def record(number: int, key: str, value: str) -> Record:
+    def record(number: int, key: str, value: str) -> ManifestRecord:
         found = {"id": key, "path": value}
         for column, table in tables.items():
             if key in table:

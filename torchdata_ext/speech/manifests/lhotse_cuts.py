@@ -10,7 +10,7 @@ from typing import Any
 from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.json_manifest import json_records
 from torchdata_ext.speech.manifests.lines import bad_line, read_text
-from torchdata_ext.speech.manifests.records import ALREADY_CUT, Record, Records, member
+from torchdata_ext.speech.manifests.records import ALREADY_CUT, ManifestRecord, Records, member
 from torchdata_ext.storage import dependencies, paths
 
 SHAR_CUTS = re.compile(r"cuts(\.[0-9]+)?\.jsonl(\.gz)?")
@@ -20,11 +20,11 @@ _SLACK = 0.01  # Seconds by which a supervision may pass its cut through roundin
 _SAVE = "Write its audio with CutSet.save_audios() or to_shar(), and give the cuts that result."
 
 
-class _Refused(Exception):
+class _RefusedCut(Exception):
     """This error says why we can't reproduce a cut, and what to do about it."""
 
 
-def is_lhotse(record: Record) -> bool:
+def is_lhotse(record: ManifestRecord) -> bool:
     """Return whether a line is one of lhotse's cuts, recordings or supervisions."""
     if isinstance(kind := record.get("type"), str) and kind.endswith("Cut") and "id" in record:
         return True
@@ -52,9 +52,9 @@ class Cuts:
         self._notes: dict[str, str] = {}
         self._side_fields = self._read_side_fields() if self._shard else {}
 
-    def _read_side_fields(self) -> dict[str, Record]:
+    def _read_side_fields(self) -> dict[str, ManifestRecord]:
         """Return, by cut, the fields that a Shar folder keeps in JSON files of their own."""
-        fields: dict[str, Record] = {}
+        fields: dict[str, ManifestRecord] = {}
         paths = dependencies.matches(self._folder, f"*{self._shard}.jsonl*")
         if not paths:  # A listing would have the cuts themselves.
             self._notes["unlisted"] = (
@@ -79,7 +79,7 @@ class Cuts:
             try:
                 records.append(self._record(cut))
                 numbers.append(number)
-            except _Refused as refused:
+            except _RefusedCut as refused:
                 problem, remedy = refused.args
                 unparsed.append((number, bad_line(self._path, number, f"the cut {cut.get('id')!r} {problem}", remedy)))
             except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -87,12 +87,12 @@ class Cuts:
                 unparsed.append((number, bad_line(self._path, number, problem)))
         return Records(numbers, records, unparsed=unparsed, roles=_ROLES, notes=self._notes)
 
-    def _record(self, cut: Record) -> Record:
+    def _record(self, cut: ManifestRecord) -> ManifestRecord:
         if cut["type"] not in ("MonoCut", "Cut", "MultiCut"):
             kinds = {"MixedCut": ", which mixes or pads audio", "PaddingCut": ", which is silence"}
-            raise _Refused(f"is a {cut['type']}{kinds.get(cut['type'], '')}", _SAVE)
+            raise _RefusedCut(f"is a {cut['type']}{kinds.get(cut['type'], '')}", _SAVE)
         if (recording := cut.get("recording")) is None:
-            raise _Refused("has no recording, only features", "Give cuts that have their recordings.")
+            raise _RefusedCut("has no recording, only features", "Give cuts that have their recordings.")
         channels = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
         path, channel = self._audio(cut, "recording", recording, channels)
         rate = recording["sampling_rate"]
@@ -113,10 +113,10 @@ class Cuts:
             "decoded_rate": rate if path.endswith(".opus") else None,
         }
 
-    def _described(self, cut: Record) -> Record:
+    def _described(self, cut: ManifestRecord) -> ManifestRecord:
         """Return a cut's text and its other fields. The texts of several supervisions are joined in order of time."""
         supervisions = sorted(cut.get("supervisions") or (), key=lambda one: one["start"])
-        record: Record = {}
+        record: ManifestRecord = {}
         for one in supervisions:
             own = {name: one[name] for name in _SUPERVISED if name in one} | (one.get("custom") or {})
             record |= {name: value if record.get(name, value) == value else None for name, value in own.items()}
@@ -127,35 +127,37 @@ class Cuts:
             one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK for one in spoken
         )
         if self._reads_text and any(outside):
-            raise _Refused(
+            raise _RefusedCut(
                 "has a supervision that reaches outside it, so its text has words that its audio lacks",
                 "Use trim_to_supervisions(keep_overlapping=False), or pass columns={'text': None} for the audio alone.",
             )
         return record
 
-    def _further_audio(self, cut: Record, name: str, recording: Record, channel: int | None) -> Any:
+    def _further_audio(self, cut: ManifestRecord, name: str, recording: ManifestRecord, channel: int | None) -> Any:
         """Return the path of a custom recording if lhotse cuts it as we cut audio fields, and else the recording."""
         custom, channels = cut.get("custom") or {}, recording.get("channel_ids") or recording["sources"][0]["channels"]
         if custom.get(f"{name}_unaligned") or custom.get(f"{name}_channel_selector") is not None:
             return recording
         try:
             path = self._audio(cut, name, recording, channels)[0]
-        except _Refused:
+        except _RefusedCut:
             return recording
         return path if channel is None or len(channels) == 1 else recording
 
-    def _audio(self, cut: Record, field: str, recording: Record, channels: list[int]) -> tuple[str, int | None]:
+    def _audio(
+        self, cut: ManifestRecord, field: str, recording: ManifestRecord, channels: list[int]
+    ) -> tuple[str, int | None]:
         """Return the path of the source that has these channels, and the one to take from it, or None for all."""
         if transforms := recording.get("transforms"):
-            raise _Refused(f"is transformed by {', '.join(one['name'] for one in transforms)}", _SAVE)
+            raise _RefusedCut(f"is transformed by {', '.join(one['name'] for one in transforms)}", _SAVE)
         source = next((one for one in recording["sources"] if set(channels) <= set(one["channels"])), None)
         if source is None or (len(channels) > 1 and channels != source["channels"]):
-            raise _Refused(f"has the channels {channels}, which are not one channel or all those of one file", _SAVE)
+            raise _RefusedCut(f"has the channels {channels}, which are not one channel or all those of one file", _SAVE)
         channel = None if channels == source["channels"] else source["channels"].index(channels[0])
         if source["type"] == "shar":
             return self._in_shar(cut["id"], field), channel
         if source["type"] not in ("file", "url", "command"):
-            raise _Refused(f"has its audio in a source of type {source['type']!r}", _SAVE)
+            raise _RefusedCut(f"has its audio in a source of type {source['type']!r}", _SAVE)
         return source["source"] + " |" * (source["type"] == "command"), channel
 
     def _in_shar(self, cut_id: str, field: str) -> str:
@@ -164,7 +166,7 @@ class Cuts:
             if self._shard is None or not dependencies.isfile(path):
                 remedy = "Keep each cuts.N.jsonl.gz under that name, beside its recording.N.tar."
                 where = "an archive of a Shar folder" if self._shard is None else f"{path}, which is missing"
-                raise _Refused(f"has its audio in {where}", remedy)
+                raise _RefusedCut(f"has its audio in {where}", remedy)
             archive, entries = self._open_tar(path), dict[str, deque[int]]()
             for entry, name in enumerate(archive.names, 1):
                 key, _, extension = name.rpartition(".")
@@ -173,7 +175,7 @@ class Cuts:
             self._members[field] = archive, entries
         archive, entries = self._members[field]
         if not (own := entries.get(os.path.normpath(cut_id))):
-            raise _Refused(f"has no audio in {archive.container.path}", "Copy both files of this shard again.")
+            raise _RefusedCut(f"has no audio in {archive.container.path}", "Copy both files of this shard again.")
         # Cuts may share an id, and then their audio comes in their order.
         entry = own.popleft() if len(own) > 1 else own[0]
         return member(archive.names[entry - 1], archive.container, entry)

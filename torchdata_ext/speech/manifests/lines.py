@@ -19,7 +19,7 @@ MAX_BLANK = 2_000_000  # Excel may save all the 1,048,576 rows of a sheet.
 MAX_RATIO, MAX_EXPANDED, MAX_EXPANDED_LINES = 100, 128 << 20, 4_000_000
 
 
-class Text(NamedTuple):
+class TextPiece(NamedTuple):
     """This is a piece of a text file, with the number of the line in which it begins, counted from 1."""
 
     number: int
@@ -86,7 +86,7 @@ def _check_expansion(path: str) -> None:
                 )
 
 
-def read_text(path: str) -> Iterator[Text]:
+def read_text(path: str) -> Iterator[TextPiece]:
     """Yield a text file in pieces, and raise a `DataError` if it isn't text, is damaged or expands too far."""
     dependencies.will_read(path)
     number, limit = 1, line_limit(path)
@@ -101,13 +101,13 @@ def read_text(path: str) -> Iterator[Text]:
                         unmeasured = False
                         _check_expansion(path)
                     text = _checked(path, number, text + rest)
-                    yield Text(number, text, len(rest) < limit)
+                    yield TextPiece(number, text, len(rest) < limit)
                     number += text.count("\n")
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
             raise bad_line(path, number, f"the file is damaged here or later ({error})", "Copy it again.") from None
 
 
-def split_lines(path: str, pieces: Iterable[Text]) -> Iterator[Lines]:
+def split_lines(path: str, pieces: Iterable[TextPiece]) -> Iterator[Lines]:
     """Yield the lines of a file's pieces, a block for each."""
     blank = 0
     for number, text, whole in pieces:

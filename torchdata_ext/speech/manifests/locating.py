@@ -14,11 +14,11 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, progress
-from torchdata_ext.speech.containers import Archive, Container, Folder, open_seqbin
-from torchdata_ext.speech.manifests.index import NOWHERE, Index
+from torchdata_ext.speech.containers import Archive, AudioContainer, Folder, open_seqbin
+from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
 from torchdata_ext.speech.manifests.lines import bad_line, place_of
 from torchdata_ext.speech.manifests.paths import resolved
-from torchdata_ext.speech.manifests.records import Block, Member, stem
+from torchdata_ext.speech.manifests.records import AudioMember, Block, stem
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.remote.urls import is_url
@@ -66,7 +66,7 @@ class Bases:
 class Locator:
     """A locator finds the files that one manifest's paths stand for, and adds the utterances to an index."""
 
-    def __init__(self, index: Index, manifest: str, bases: Bases, open_tar: Callable[[str], Archive]) -> None:
+    def __init__(self, index: CorpusIndex, manifest: str, bases: Bases, open_tar: Callable[[str], Archive]) -> None:
         self._index, self._manifest, self._bases, self._open_tar = index, manifest, bases, open_tar
         self._guesses = (*_GUESSES, *((inner.format(stem(manifest)), suffix) for inner, suffix in _GUESSES_TOO))
         self._remedy = ""
@@ -82,7 +82,7 @@ class Locator:
         if len(self._bases.folders) > 1:
             self._bases.choose(block.paths, self._is_in)
         joined = "\n" + "\n".join(block.paths)
-        if Member in set(map(type, block.paths)) or not all(block.paths):
+        if AudioMember in set(map(type, block.paths)) or not all(block.paths):
             self._add_each(block)
         elif ("_" in joined and ".seqbin_" in joined.lower()) or (":" in joined and "\ntar:" in joined):
             self._add_entries(block)
@@ -96,7 +96,7 @@ class Locator:
 
     def _is_in(self, base: str, path: str) -> bool:
         """Return whether a manifest's path is a relative one whose file is in this folder."""
-        if isinstance(path, Member) or not path:
+        if isinstance(path, AudioMember) or not path:
             return False
         if path.startswith("tar:") and "#" in path:
             path = path[4:].partition("#")[0]
@@ -127,9 +127,9 @@ class Locator:
             return self._add_each(block)  # For its message.
         self._index.add(block, places, entries, None)
 
-    def _container(self, number: int) -> Container:
+    def _container(self, number: int) -> AudioContainer:
         container = self._index.places[number]
-        assert isinstance(container, Container)
+        assert isinstance(container, AudioContainer)
         return container
 
     def _add_each(self, block: Block) -> None:
@@ -138,7 +138,7 @@ class Locator:
 
     def _locate(self, path: str, line: int | str) -> tuple[int, int, str]:
         """Return the place, entry and name under which the index stores the audio at a manifest's path."""
-        if isinstance(path, Member):
+        if isinstance(path, AudioMember):
             return self._index.number_of(path.container), path.entry, path
         if not path:
             return NOWHERE, 0, ""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.lines import bad_line
-from torchdata_ext.speech.manifests.records import Record, Records, member, stem
+from torchdata_ext.speech.manifests.records import ManifestRecord, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.transcripts import TextFile
 from torchdata_ext.storage import dependencies, paths
@@ -52,7 +52,7 @@ class Nemo:
                 records.append(record)
         return some._replace(numbers=numbers, records=records, unparsed=unparsed, remedy=self._remedy)
 
-    def _needs_text(self, record: Record) -> bool:
+    def _needs_text(self, record: ManifestRecord) -> bool:
         """Return whether a record names a text file, and neither it nor the user gives the text in another way."""
         if not record.get("text_filepath") or self._roles.chosen.get("text", "text") != "text":
             return False
@@ -68,7 +68,7 @@ class Nemo:
                 self._remedy = f"if this is a tarred set, put audio_{number}.tar there or set root= to its folder"
         return self._shards[number]
 
-    def _find_member(self, record: Record) -> str | None:
+    def _find_member(self, record: ManifestRecord) -> str | None:
         """Put a record's member of its archive in place of its path, or return what is wrong.
 
         Without that archive, the path is a file's, since the set may have been extracted.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.containers import Container, scratch_file
+from torchdata_ext.speech.containers import AudioContainer, scratch_file
 from torchdata_ext.speech.manifests.lines import bad_line
-from torchdata_ext.speech.manifests.records import ALREADY_CUT, Record, Records, member, stem
+from torchdata_ext.speech.manifests.records import ALREADY_CUT, ManifestRecord, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.local import Stamp
@@ -75,7 +75,7 @@ def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | Non
                 data, name = _file_in(cell, path, len(names) + 1)
                 names.append(name)
                 ends.append(ends[-1] + copy.write(data or b""))
-    container = Container(Stamp.of(copy.name), np.array(ends[:-1]), np.array(ends[1:]), False, path)
+    container = AudioContainer(Stamp.of(copy.name), np.array(ends[:-1]), np.array(ends[1:]), False, path)
     return [
         member(name or f"{stem(path)}-{row}", container, row) if ends[row] > ends[row - 1] else name
         for row, name in enumerate(names, 1)
@@ -111,7 +111,7 @@ def _rows(file: Any, path: str, roles: Roles, scratch: str) -> Iterator[Records]
     total = file.metadata.num_rows
     first = 0
     while first < total:
-        records: list[Record] = next(batches) if others else [{} for _ in range(min(_ROWS, total - first))]
+        records: list[ManifestRecord] = next(batches) if others else [{} for _ in range(min(_ROWS, total - first))]
         for row, record in enumerate(records, first):
             record |= {name: cells[row] for name, cells in audio.items()}
         numbers = [f"row {row}" for row in range(first + 1, first + len(records) + 1)]

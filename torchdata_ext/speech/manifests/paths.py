@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchdata_ext.speech.containers import Container
+from torchdata_ext.speech.containers import AudioContainer
 from torchdata_ext.speech.manifests.commands import decoding, is_command
 from torchdata_ext.speech.manifests.lines import bad_line
-from torchdata_ext.speech.manifests.records import Block, Member, member
+from torchdata_ext.speech.manifests.records import AudioMember, Block, member
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import is_url
 
@@ -37,7 +37,7 @@ def resolved(manifest: str, block: Block, find: Callable[[str, int | str], str])
 
 
 def _without_secrets(path: str) -> str:
-    if isinstance(path, Member):
+    if isinstance(path, AudioMember):
         return path
     if path.startswith("tar:") and is_url(path[4:]):
         archive, mark, name = path[4:].partition("#")
@@ -46,7 +46,7 @@ def _without_secrets(path: str) -> str:
 
 
 def _expanded(path: str) -> str:
-    return path if isinstance(path, Member) else os.path.expanduser(_ROOT_MARK.sub("", path))
+    return path if isinstance(path, AudioMember) else os.path.expanduser(_ROOT_MARK.sub("", path))
 
 
 def _with_numbers(block: Block, paths: list[str], numbers: dict[str, dict[int, float]]) -> Block:
@@ -62,7 +62,7 @@ def _with_numbers(block: Block, paths: list[str], numbers: dict[str, dict[int, f
 def _without_commands(manifest: str, block: Block) -> Block:
     paths, channels, rates = list(block.paths), dict[int, float](), dict[int, float]()
     for position, path in enumerate(block.paths):
-        if is_command(path) and not isinstance(path, Member):
+        if is_command(path) and not isinstance(path, AudioMember):
             paths[position], channel, rate = decoding(manifest, block.numbers[position], path)
             if channel is not None:
                 if "channel" in block.times and block.times["channel"][position] > 0:
@@ -80,7 +80,7 @@ def _without_slices(manifest: str, block: Block, find: Callable[[str, int | str]
     zipped: dict[str, list[tuple[int, int, int]]] = {}
     bounds = [block.times[role] for role in ("offset", "first_sample") if role in block.times]
     for position, path in enumerate(block.paths):
-        if not isinstance(path, Member) and (match := _SLICE.fullmatch(path)):
+        if not isinstance(path, AudioMember) and (match := _SLICE.fullmatch(path)):
             name, first, end = match[1], int(match[2]), int(match[2]) + int(match[3])
             if name.lower().endswith(".zip"):
                 zipped.setdefault(name, []).append((position, first, end))
@@ -96,7 +96,7 @@ def _without_slices(manifest: str, block: Block, find: Callable[[str, int | str]
     return _with_numbers(block, paths, {"first_sample": firsts, "end_sample": ends})
 
 
-def _zip_container(manifest: str, block: Block, path: str, slices: list[tuple[int, int, int]]) -> Container:
+def _zip_container(manifest: str, block: Block, path: str, slices: list[tuple[int, int, int]]) -> AudioContainer:
     stamp, (positions, starts, stops) = dependencies.stamp(path), np.array(slices).T
     if (beyond := np.flatnonzero(stops > stamp.size)).size:
         problem = f"its audio ends at byte {stops[beyond[0]]:,} of {path}, which has {stamp.size:,}"
@@ -104,4 +104,4 @@ def _zip_container(manifest: str, block: Block, path: str, slices: list[tuple[in
     if stamp.open().read_some(starts.item(0), 6) == b"\x93NUMPY":
         problem = f"{path} holds features, not audio"
         raise bad_line(manifest, block.numbers[positions[0]], problem, "Prepare the corpus with --use-audio-input.")
-    return Container(stamp, starts, stops, False)
+    return AudioContainer(stamp, starts, stops, False)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.containers import Container
+from torchdata_ext.speech.containers import AudioContainer
 from torchdata_ext.storage.remote.urls import parted
 
 T = TypeVar("T")
-Record = dict[str, Any]
+ManifestRecord = dict[str, Any]
 
 RUN = 4096
 """How many records a reader yields at a time."""
@@ -52,15 +52,15 @@ ALREADY_CUT = dict.fromkeys(("offset", "end", "first_sample", "end_sample", "cha
 _ENTRY = re.compile(r"(\.seqbin_|:[0-9]+:)[0-9]+$|^tar:.*#")
 
 
-class Member(str):
+class AudioMember(str):
     """A member is the name of audio that a reader has already found in a container. It stands in place of a path."""
 
-    container: Container
+    container: AudioContainer
     entry: int
 
 
-def member(name: str, container: Container, entry: int) -> Member:
-    found = Member(name)
+def member(name: str, container: AudioContainer, entry: int) -> AudioMember:
+    found = AudioMember(name)
     found.container, found.entry = container, entry
     return found
 
@@ -69,7 +69,7 @@ class Records(NamedTuple):
     """This is a run of a manifest's lines, each parsed into a dict under the manifest's own column names."""
 
     numbers: Sequence[int | str]
-    records: Sequence[Record]
+    records: Sequence[ManifestRecord]
     decimal_comma: bool = False
     unparsed: Sequence[tuple[int | str, DataError]] = ()
     """The lines in this run that gave no record, each with its error."""
@@ -134,7 +134,7 @@ def names_audio(value: object) -> bool:
     if not isinstance(value, str):
         return False
     name = parted(value)[0] if "?" in value else value  # A signed URL goes on after its extension.
-    return isinstance(value, Member) or name.lower().endswith(AUDIO) or _ENTRY.search(value) is not None
+    return isinstance(value, AudioMember) or name.lower().endswith(AUDIO) or _ENTRY.search(value) is not None
 
 
 def stem(path: str) -> str:

@@ -15,9 +15,9 @@ from torchdata_ext.speech.manifests.lines import LineError, bad_line
 from torchdata_ext.speech.manifests.records import (
     AUDIO,
     FIRST_LABEL,
+    AudioMember,
     Block,
-    Member,
-    Record,
+    ManifestRecord,
     Records,
     names_audio,
     normalised,
@@ -161,20 +161,20 @@ def matching(name: str, keys: Iterable[str]) -> list[str]:
     return same or [key for key in keys if normalised(key).removeprefix(wanted) in AUDIO]
 
 
-def _is_packed(record: Record) -> bool:
+def _is_packed(record: ManifestRecord) -> bool:
     return "origin" in record and _PACKED.search(str(record.get("audio_filepath"))) is not None
 
 
 def _paths(path: str, some: Records, keys: list[str]) -> list[str]:
     paths = values.cells(some.records, keys)
-    if not (set(map(type, paths)) <= {str, Member} and all(paths)):
+    if not (set(map(type, paths)) <= {str, AudioMember} and all(paths)):
         for number, record, value in zip(some.numbers, some.records, paths, strict=True):
             if not (isinstance(value, str) and value):
                 raise _no_path(path, number, record, value)
     return paths
 
 
-def _no_path(path: str, number: int | str, record: Record, value: Any) -> LineError:
+def _no_path(path: str, number: int | str, record: ManifestRecord, value: Any) -> LineError:
     """Make the error for a record whose audio is `value`, which is no path."""
     if isinstance(value, list) and value and all(isinstance(one, str) for one in value):
         problem = f"its audio is a list of {len(value)} files, one for each channel"
@@ -189,7 +189,7 @@ def _no_path(path: str, number: int | str, record: Record, value: Any) -> LineEr
     return bad_line(path, number, f"no audio path among {listing(record, len(record))}", remedy)
 
 
-def _like_text(records: Sequence[Record], keys: list[str], audio: list[str]) -> str | None:
+def _like_text(records: Sequence[ManifestRecord], keys: list[str], audio: list[str]) -> str | None:
     """Return a column that seems to hold the text, by its name or because its cells have several words."""
     columns = {key: values.cells(records[:20], [key]) for key in keys if key not in (*audio, "origin")}
     strings = {
@@ -201,13 +201,13 @@ def _like_text(records: Sequence[Record], keys: list[str], audio: list[str]) -> 
     return next(iter(named + wordy), None)
 
 
-def _like_audio(records: Sequence[Record], keys: list[str], paths: list[str]) -> list[str]:
+def _like_audio(records: Sequence[ManifestRecord], keys: list[str], paths: list[str]) -> list[str]:
     """Return the columns that hold further audio: neither the sample's own, nor the recording that it came from."""
 
     def holds_audio(key: str) -> bool:
         pairs = zip(values.cells(records, [key]), paths, strict=True)
         others = [cell for cell, own in pairs if not values.is_unknown(cell) and cell is not own]
-        if others and all(isinstance(cell, Member) for cell in others):
+        if others and all(isinstance(cell, AudioMember) for cell in others):
             return True
         is_about_audio = normalised(key) in NAMES["audio"] + NAMES["id"] + NAMES["text"]
         is_elsewhere = bounds.ELSEWHERE & set(re.split("[_.]", normalised(key)))

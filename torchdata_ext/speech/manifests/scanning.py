@@ -34,7 +34,7 @@ def _found(path: str, folder: str | None, line_splits: tuple[str, ...] | None) -
     return manifest
 
 
-class Scanner:
+class FolderScanner:
     """A scanner finds the files of the `wanted` splits, or with none all files. `note` is told what it left out."""
 
     def __init__(self, formats: Formats, wanted: tuple[str, ...], note: Callable[[str, str], None]) -> None:

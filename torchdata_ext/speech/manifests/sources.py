@@ -10,28 +10,28 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests import transcripts
 from torchdata_ext.speech.manifests.across_lines import AcrossLines
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
-from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.json_manifest import dict_records
 from torchdata_ext.speech.manifests.lines import place_of
 from torchdata_ext.speech.manifests.locating import Bases, Locator, bases_of
 from torchdata_ext.speech.manifests.records import AUDIO, Block, Records
 from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.scanning import FoundManifest, Scanner
+from torchdata_ext.speech.manifests.scanning import FolderScanner, FoundManifest
 from torchdata_ext.speech.manifests.splits import SplitByLine
 from torchdata_ext.storage.filenames import PathLike
 
-Source = PathLike | Iterable[PathLike | Mapping[str, Any]]
+CorpusSource = PathLike | Iterable[PathLike | Mapping[str, Any]]
 Unit = str | list[str] | Iterator[Any]
 """What can be indexed by itself: a manifest or a shard, a run of audio files, or a run of dicts."""
 
 _DICTS = "the source's dicts"  # Errors name them so, in place of a manifest's path.
 
 
-class Sources(NamedTuple):
+class CorpusSources(NamedTuple):
     """These are what the user asks to be indexed: a source, its `root` for relative paths, and splits or none."""
 
-    source: Source
+    source: CorpusSource
     root: PathLike | None = None
     splits: tuple[str, ...] = ()
 
@@ -39,7 +39,7 @@ class Sources(NamedTuple):
 class _Manifest:
     """This adds the records of one manifest to an index."""
 
-    def __init__(self, index: Index, path: str, bases: list[str], formats: Formats, roles: Roles) -> None:
+    def __init__(self, index: CorpusIndex, path: str, bases: list[str], formats: Formats, roles: Roles) -> None:
         self._index, self._path, self._roles = index, path, roles
         self._bases, self._across_lines = Bases(bases), AcrossLines(index, path, roles.chosen.get("offset"))
         self._new_locator = lambda index: Locator(index, path, self._bases, formats.open_tar)
@@ -77,7 +77,7 @@ class _Manifest:
             self._index.note(f"no audio in {name}", f"{name!r} looks like audio, but is kept as text. {error}")
 
     def _add_field(self, name: str, first: int, block: Block) -> None:
-        index = self._index.audio_fields.setdefault(name, Index())
+        index = self._index.audio_fields.setdefault(name, CorpusIndex())
         index.pad(first)
         if name not in self._field_locators:
             self._field_locators[name] = self._new_locator(index)
@@ -100,11 +100,11 @@ class Builder:
     def __init__(
         self, root: PathLike | None, roles: Roles, rejects: Rejects | None = None, scratch: str | None = None
     ) -> None:
-        self.index, self.without_manifest = Index(), ""
+        self.index, self.without_manifest = CorpusIndex(), ""
         self._root, self._roles, self._formats = root, roles, Formats(roles, scratch)
         self._rejects = rejects or Rejects(tolerant=False)
 
-    def units(self, source: Source, splits: tuple[str, ...]) -> Iterator[Unit]:
+    def units(self, source: CorpusSource, splits: tuple[str, ...]) -> Iterator[Unit]:
         """Yield the units that a source stands for. A run of dicts must be read before the next unit is asked for."""
         if hasattr(source, "columns"):  # A table would yield the names of its columns.
             remedy = "Give a list with a dict for each utterance, such as pandas' to_dict('records')."
@@ -120,7 +120,7 @@ class Builder:
             raise ValueError("The list of sources is empty.")
 
     def _files(self, entries: Iterable[PathLike], splits: tuple[str, ...]) -> Iterator[Unit]:
-        scanner = Scanner(self._formats, splits, self.index.note)
+        scanner = FolderScanner(self._formats, splits, self.index.note)
         files = [path for entry in entries for path in scanner.files_of(entry)]
         for is_audio, some in itertools.groupby(files, lambda path: path.lower().endswith(AUDIO) or is_recording(path)):
             yield from [list(some)] if is_audio else some  # noqa: B031
@@ -177,7 +177,9 @@ def reading_of(manifest: str, root: PathLike | None) -> tuple[list[str], tuple[s
     return bases_of(manifest, root), None
 
 
-def build_index(sources: Sources, roles: Roles, rejects: Rejects | None = None, scratch: str | None = None) -> Index:
+def build_index(
+    sources: CorpusSources, roles: Roles, rejects: Rejects | None = None, scratch: str | None = None
+) -> CorpusIndex:
     """Index every utterance of the manifests, shards, audio files and dicts that `sources` names or holds.
 
     With tolerant `rejects`, bad lines and files go there instead of raising, and missing audio fails only when read.
@@ -191,7 +193,7 @@ def build_index(sources: Sources, roles: Roles, rejects: Rejects | None = None, 
     return builder.index
 
 
-def note_gaps(index: Index, roles: Roles, without_manifest: str) -> None:
+def note_gaps(index: CorpusIndex, roles: Roles, without_manifest: str) -> None:
     """Note the fields that some utterances of a whole corpus lack, and raise if all lack one."""
     for name in (*roles.fields.names, *(roles.audio_fields or ())):
         if lacking := roles.fields.lacking(name, len(index), without_manifest):

@@ -11,7 +11,7 @@ from torchdata_ext.speech.manifests.headerless import guessed_records
 from torchdata_ext.speech.manifests.lines import LineError, Lines, bad_line, read_lines
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, Records, names_audio
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.table_rows import Table, csv_cells, unwrapped
+from torchdata_ext.speech.manifests.table_rows import DelimitedTable, csv_cells, unwrapped
 from torchdata_ext.storage import dependencies, paths
 
 _DELIMITERS = "\t,;|"
@@ -35,7 +35,9 @@ def table_records(path: str, first: Lines, rest: Iterator[Lines], roles: Roles) 
     texts = first.texts[:_SAMPLE]
     if found := _header(texts, roles):
         skipped, delimiter, header = found
-        table = Table(path, header, delimiter, header.index(roles.keys_for("audio", header)[0]), texts[skipped:])
+        table = DelimitedTable(
+            path, header, delimiter, header.index(roles.keys_for("audio", header)[0]), texts[skipped:]
+        )
         rows = table.records(lines_after(skipped + 1))
         return _gigaspeech(rows, roles) if set(header) >= _GIGASPEECH else rows
     titles = _count_titles(texts)
@@ -106,7 +108,7 @@ def _gigaspeech(runs: Iterator[Records], roles: Roles) -> Iterator[Records]:
 
 def _mls(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
     """Parse the lines of Multilingual LibriSpeech, whose ids give the speaker, the book and thus the audio's path."""
-    for some in Table(path, ["id", "text"], "\t", 0, ()).records(lines):
+    for some in DelimitedTable(path, ["id", "text"], "\t", 0, ()).records(lines):
         for record in some.records:
             parts = record["id"].split("_")
             record.update(path="/".join(["audio", *parts[:2], record["id"]]), speaker=parts[0])
@@ -115,7 +117,7 @@ def _mls(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
 
 def _fleurs(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
     remedy = "extract its archive of audio there, or set root= to the folder that has the files"
-    for some in Table(path, list(_FLEURS_COLUMNS), "\t", 1, ()).records(lines):
+    for some in DelimitedTable(path, list(_FLEURS_COLUMNS), "\t", 1, ()).records(lines):
         for record in some.records:
             record["duration"] = int(count) / _FLEURS_RATE if (count := record["num_samples"]).isdecimal() else None
         yield some._replace(keys=None, remedy=remedy)
@@ -129,7 +131,7 @@ def _fairseq(path: str, root: str, lines: Iterator[Lines]) -> Iterator[Records]:
         texts = {number: text.strip() for block in read_lines(words) for number, text in zip(*block, strict=True)}
     folder = root if dependencies.isdir(root) else ""  # The corpus may have moved.
     count = 0
-    for some in Table(path, ["path", "samples"], "\t", 0, ()).records(lines):
+    for some in DelimitedTable(path, ["path", "samples"], "\t", 0, ()).records(lines):
         records = [{**record, "path": paths.join(folder, record["path"])} for record in some.records]
         if texts is not None:
             records = [{**record, "text": texts.get(count + k, "")} for k, record in enumerate(records, 1)]

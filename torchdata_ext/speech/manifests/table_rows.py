@@ -12,7 +12,7 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests.lines import Lines, bad_line
 from torchdata_ext.speech.manifests.records import Records, names_audio
 
-Line = tuple[int, str]
+TableLine = tuple[int, str]
 
 _MAX_JOINED = 200
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
@@ -44,7 +44,7 @@ def _quotes_as_excel(texts: Sequence[str]) -> bool:
     return bool(cells) and all(_QUOTED.fullmatch(cell) and ("," in cell or '""' in cell) for cell in cells)
 
 
-class Table:
+class DelimitedTable:
     """This parses a table's lines into records, and tolerates stray quotes.
 
     `audio` is the position of the column of paths, and `sample` some of the lines, which show how quotes are used.
@@ -113,7 +113,7 @@ class Table:
     def _literal(self, text: str) -> list[str]:
         return list(map(str.strip, text.split(self._delimiter)))
 
-    def _with_quotes(self, line: Line, ahead: deque[Line], later: Iterator[Lines]) -> list[str]:
+    def _with_quotes(self, line: TableLine, ahead: deque[TableLine], later: Iterator[Lines]) -> list[str]:
         """Split a line that has quotes, taking further lines too if a quoted cell really goes on in them."""
         text = unwrapped(line[1], self._delimiter) if len(self._header) > 1 else line[1]
         literal, cells = self._literal(text), csv_cells(text, self._delimiter)
@@ -124,7 +124,9 @@ class Table:
             return [_unquoted(cell) if '""' in cell and _QUOTED.fullmatch(cell) else cell for cell in literal]
         return literal if cells is None or (self._fits(literal) and not self._fits(cells)) else cells
 
-    def _joined(self, line: Line, literal: list[str], ahead: deque[Line], later: Iterator[Lines]) -> list[str] | None:
+    def _joined(
+        self, line: TableLine, literal: list[str], ahead: deque[TableLine], later: Iterator[Lines]
+    ) -> list[str] | None:
         """Return the cells of a row whose quoted cell goes on in later lines, or None if those are rows themselves."""
         number, text = line
         for count in range(_MAX_JOINED):

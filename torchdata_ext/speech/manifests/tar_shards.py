@@ -15,7 +15,7 @@ from typing import Any
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.lines import MAX_LINE, bad_line, too_long
-from torchdata_ext.speech.manifests.records import ALREADY_CUT, AUDIO, Record, Records, member, runs, stem
+from torchdata_ext.speech.manifests.records import ALREADY_CUT, AUDIO, ManifestRecord, Records, member, runs, stem
 from torchdata_ext.speech.manifests.transcripts import SUFFIXES, transcript_in
 from torchdata_ext.storage import paths
 
@@ -107,7 +107,7 @@ class _Shard:
             place = f"file {self._archive.names[entry - 1]!r}"
             raise bad_line(self._path, place, "not JSON", "Write the shard again.") from None
 
-    def record(self, key: str, columns: dict[str, int], audio: list[str]) -> Record:
+    def record(self, key: str, columns: dict[str, int], audio: list[str]) -> ManifestRecord:
         described, record = dict[str, Any](), dict[str, Any]()
         for column, entry in columns.items():
             kind = column.rpartition(".")[2]

@@ -11,7 +11,7 @@ import numpy as np
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import short_repr
 from torchdata_ext.speech.manifests.lines import bad_line
-from torchdata_ext.speech.manifests.records import MIX, Record, Records
+from torchdata_ext.speech.manifests.records import MIX, ManifestRecord, Records
 
 _AMBIGUOUS_NUMBER = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 _CLOCK = re.compile(r"(?:([0-9]{1,3}):(?=.*:))?([0-9]{1,4}):([0-5][0-9](?:[.,][0-9]+)?)")
@@ -20,7 +20,7 @@ _CHANNELS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1, "average": M
 _MAX_CHANNELS = 1024  # libsndfile's limit.
 
 
-def cells(records: Sequence[Record], keys: Sequence[str]) -> list[Any]:
+def cells(records: Sequence[ManifestRecord], keys: Sequence[str]) -> list[Any]:
     """Return each record's value under the first of these keys for which it has one, or else None."""
     values = list(map(dict.get, records, itertools.repeat(keys[0]))) if keys else [None] * len(records)
     for key in keys[1:]:

@@ -1,4 +1,4 @@
-"""Decoding through libsndfile: slower than our own paths, and the authority for the formats that it knows."""
+"""Decoding through libsndfile: slower than our own paths, and the authority for its formats."""
 
 import contextlib
 import io
@@ -6,8 +6,16 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext.audio.readers import Cut, View, Window, concatenated, too_few
-from torchdata_ext.audio.span import Damaged, Read, Unsupported
+from torchdata_ext.audio.recording import (
+    Cut,
+    Damaged,
+    FileView,
+    ReadBytes,
+    Unsupported,
+    ViewFile,
+    concatenated,
+    too_few,
+)
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.system import memfd
 
@@ -20,7 +28,7 @@ class UnknownEncoding(Unsupported):
     """This error says that libsndfile knows a file's format, but not the codec in it."""
 
 
-class _QuietWindow(Window):
+class _QuietViewFile(ViewFile):
     """This window gives a short read in place of an error, which can't pass through C. libsndfile reports that."""
 
     def readinto(self, buffer: Any) -> int:
@@ -81,7 +89,7 @@ def decode(data: bytes, count: int, channels: int, *, padded_to: int = 0) -> Arr
 class Plain(NamedTuple):
     """This reads a format in which libsndfile finds the true length and seeks exactly, such as AIFF."""
 
-    view: View
+    view: FileView
 
     @property
     def weight(self) -> int:
@@ -92,13 +100,13 @@ class Plain(NamedTuple):
             raise Damaged(f"its header gives no audio, though it has {self.view.size:,} bytes")
         return file.frames
 
-    def size(self, read: Read) -> tuple[int, int]:
-        with _opened(_QuietWindow(self.view, read)) as file:
+    def size(self, read: ReadBytes) -> tuple[int, int]:
+        with _opened(_QuietViewFile(self.view, read)) as file:
             return self._frames(file), file.samplerate
 
-    def decode(self, read: Read, cut: Cut | None) -> tuple[Array, int]:
+    def decode(self, read: ReadBytes, cut: Cut | None) -> tuple[Array, int]:
         view = self.view
-        with _opened(_QuietWindow(view, read) if cut else _in_memory(view.reader(read)(0, view.size))) as file:
+        with _opened(_QuietViewFile(view, read) if cut else _in_memory(view.reader(read)(0, view.size))) as file:
             frames = self._frames(file)
             first, count = (0, frames) if cut is None else cut(frames, file.samplerate)
             lead = 0 if file.seekable() else first
@@ -110,10 +118,10 @@ class Plain(NamedTuple):
 class PlainPart:
     """This is a `Plain` file among others that were joined end to end."""
 
-    def __init__(self, view: View, read: Read) -> None:
+    def __init__(self, view: FileView, read: ReadBytes) -> None:
         self._plain, self.weight = Plain(view), len(view.header)
-        with _opened(_QuietWindow(view, read)) as file:
+        with _opened(_QuietViewFile(view, read)) as file:
             self.frames, self.rate, self.channels = file.frames, file.samplerate, file.channels
 
-    def samples(self, read: Read, first: int, count: int) -> Array:
+    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
         return self._plain.decode(read, lambda *_: (first, count))[0]

@@ -1,4 +1,4 @@
-"""What the readers of all formats share."""
+"""What the formats share: the bytes of a recording, its errors, and the interface of its readers."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -6,11 +6,58 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from torchdata_ext.audio.span import Damaged, Read, Unsupported
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.storage.source import ByteSource
+
+ReadBytes = Callable[[int, int], bytes]
+"""Up to `size` bytes from `offset` in the recording."""
 
 Cut = Callable[[int, int], tuple[int, int]]
 """A function from a recording's frames and rate to a segment's first frame and its number of frames."""
+
+
+class Damaged(Exception):
+    """This error says what is wrong with some audio, and leaves it to the caller to say where that is."""
+
+    remedy = "Replace it, or leave it out."
+
+
+class Unsupported(Damaged):
+    """This error says why we can't read a file that may well be intact."""
+
+
+class AudioMismatch(Damaged):
+    """This error says that a recording and its line disagree. Either may be at fault, so it has its own remedy."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
+
+class ByteRange(NamedTuple):
+    """A span is the bytes of one recording in a file.
+
+    The file is opened on demand, since a batch may have more files than we may hold open.
+    """
+
+    open: Callable[[], ByteSource]
+    start: int
+    size: int
+    may_be_raw: bool
+    lend: Callable[[int, int, Callable[[memoryview], None]], bool] | None = None
+    """Runs a compiled loop on the bytes at an offset in the file, without copying them, or else returns False."""
+
+    def reader(self) -> ReadBytes:
+        file, start, length = self.open(), self.start, self.size
+
+        def read(offset: int, size: int) -> bytes:
+            size = min(size, length - offset)
+            return file.read(start + offset, size) if size > 0 else b""
+
+        return read
+
+    def read_all(self) -> bytes:
+        return self.open().read(self.start, self.size)
 
 
 class Reader(Protocol):
@@ -20,10 +67,10 @@ class Reader(Protocol):
     def weight(self) -> int:
         """Roughly the bytes of its tables."""
 
-    def size(self, read: Read) -> tuple[int, int]:
+    def size(self, read: ReadBytes) -> tuple[int, int]:
         """Return the recording's frames and sample rate."""
 
-    def decode(self, read: Read, cut: Cut | None) -> tuple[Array, int]:
+    def decode(self, read: ReadBytes, cut: Cut | None) -> tuple[Array, int]:
         """Return the recording, or the segment that `cut` picks, as float32 `[frames, channels]`, and its rate."""
 
 
@@ -43,7 +90,7 @@ class Part(Protocol):
     def weight(self) -> int:
         """Roughly the bytes of its tables."""
 
-    def samples(self, read: Read, first: int, count: int) -> Array:
+    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
         """Return exactly these frames, of which there is at least one, as float32 `[count, channels]`."""
 
 
@@ -61,10 +108,10 @@ class Joined:
             if part.channels not in (1, self._channels):
                 raise Unsupported(f"it joins audio of {part.channels} and of {self._channels} channels")
 
-    def size(self, read: Read) -> tuple[int, int]:
+    def size(self, read: ReadBytes) -> tuple[int, int]:
         return self._frames, self._rate
 
-    def decode(self, read: Read, cut: Cut | None) -> tuple[Array, int]:
+    def decode(self, read: ReadBytes, cut: Cut | None) -> tuple[Array, int]:
         first, count = (0, self._frames) if cut is None else cut(self._frames, self._rate)
         pieces = []
         for part in self._parts:
@@ -89,7 +136,7 @@ def cut_short(stated: int, there: int) -> Damaged:
     return Damaged(f"it is cut short: the header gives {stated:,} bytes of audio, and {max(there, 0):,} are there")
 
 
-class View(NamedTuple):
+class FileView(NamedTuple):
     """A view is the file that a decoder gets to see: a mended `header`, then the recording from `start` to `stop`."""
 
     start: int
@@ -100,7 +147,7 @@ class View(NamedTuple):
     def size(self) -> int:
         return len(self.header) + self.stop - self.start
 
-    def reader(self, read: Read) -> Read:
+    def reader(self, read: ReadBytes) -> ReadBytes:
         header, shift, length = self.header, self.start - len(self.header), self.size
 
         def read_view(offset: int, size: int) -> bytes:
@@ -109,15 +156,15 @@ class View(NamedTuple):
 
         return read_view
 
-    def within(self, outer: "View") -> "View":
+    def within(self, outer: "FileView") -> "FileView":
         """Return the same view, for a file that lies in the part of a recording that `outer` shows."""
         return self._replace(start=self.start + outer.start, stop=self.stop + outer.start)
 
 
-class Window(io.RawIOBase):
+class ViewFile(io.RawIOBase):
     """This shows a view as a Python file, so that a library can read a header or a segment without the rest."""
 
-    def __init__(self, view: View, read: Read) -> None:
+    def __init__(self, view: FileView, read: ReadBytes) -> None:
         self._read, self._size, self._position = view.reader(read), view.size, 0
 
     def readable(self) -> bool:

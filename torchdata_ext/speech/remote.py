@@ -3,10 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
-from torchdata_ext.audio.span import Span
+import numpy as np
+
+from torchdata_ext.audio.recording import ByteRange
 from torchdata_ext.speech.containers import Folder
-from torchdata_ext.speech.loose_objects import LooseObjects
-from torchdata_ext.speech.manifests.index import Index
+from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.remote import retrying
 from torchdata_ext.storage.remote.batches import RemoteFiles
 from torchdata_ext.storage.remote.objects import RemoteStamp
 from torchdata_ext.storage.remote.urls import is_url
@@ -14,10 +17,36 @@ from torchdata_ext.storage.remote.urls import is_url
 _FETCHED_WHOLE = 512 << 10  # A smaller recording comes sooner whole than by a request for its header and another.
 
 
+def has_loose_objects(index: CorpusIndex) -> bool:
+    prefixes = [place.prefix for place in index.places if isinstance(place, Folder)]
+    return bool(prefixes) and (any(map(is_url, prefixes)) or index.names.contains(b"://"))
+
+
+class LooseObjects:
+    """This keeps a size and a version for each row, in arrays, since a stamp for each would take ten times as much."""
+
+    def __init__(self, index: CorpusIndex) -> None:
+        self._access = paths.current_access()
+        loose = (row for row, entry in enumerate(index.entry) if not entry and index.place[row] != NOWHERE)
+        urls = {row: path for row in loose if is_url(path := index.path(row))}
+        paths.look_up(urls.values())
+        self._sizes, versions = np.full(len(index), -1), [b""] * len(index)
+        for row, path in urls.items():
+            if paths.is_file(path) and isinstance(stamp := paths.stamp_of(path), RemoteStamp):
+                self._sizes[row], versions[row] = stamp.size, stamp.version.encode()
+        self._versions = np.array(versions)
+        self.nbytes = int(self._sizes.clip(0).sum())
+
+    def stamp(self, row: int, path: str) -> RemoteStamp:
+        if (size := self._sizes.item(row)) < 0:
+            raise retrying.missing(path)
+        return RemoteStamp.pinned(self._access, path, size, self._versions.item(row).decode())
+
+
 class RemoteAudio:
     """This reaches those rows of an index whose recordings are remote objects, or lie in one."""
 
-    def __init__(self, index: Index, files: RemoteFiles, loose: LooseObjects | None) -> None:
+    def __init__(self, index: CorpusIndex, files: RemoteFiles, loose: LooseObjects | None) -> None:
         self._index, self._files, self._loose = index, files, loose
 
     def _locate(self, row: int) -> tuple[RemoteStamp, int, int, bool] | None:
@@ -32,12 +61,12 @@ class RemoteAudio:
         stamp = self._loose.stamp(row, path)
         return stamp, 0, stamp.size, False
 
-    def span(self, row: int) -> Span | None:
+    def span(self, row: int) -> ByteRange | None:
         """Return a row's recording, or None if it is local."""
         if (found := self._locate(row)) is None:
             return None
         source = self._files.source(found[0])
-        return Span(lambda: source, *found[1:], source.lend)
+        return ByteRange(lambda: source, *found[1:], source.lend)
 
     def fetch_ahead(self, rows: Iterable[int], is_cut: Callable[[int], bool], rehearse: Callable[[int], None]) -> None:
         """Start on these rows' audio. Of a long recording that is cut, only what `rehearse` reads is fetched."""

@@ -1,16 +1,56 @@
-"""The arithmetic of crops, speeds and sample rates: which frames are decoded, and how many come out."""
+"""The arithmetic of segments, crops, speeds and sample rates."""
 
 import math
 
 import numpy as np
 
-from torchdata_ext.audio.clips import check_rates, resample
-from torchdata_ext.audio.span import Mismatch
+from torchdata_ext.audio.formats import check_rates, resample
+from torchdata_ext.audio.recording import AudioMismatch
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.speech.stated_lengths import SLACK
+from torchdata_ext.speech.manifests.index import CorpusIndex
+
+SLACK = 0.15
+"""The seconds by which rounding and a lossy format's padding may change a length."""
+
+OVERSHOOT = 0.5
+"""The seconds by which a segment may pass the end of its recording, as in Kaldi."""
 
 _ROUNDING = 1e-6  # Keeps a product such as 0.29 * 100 from falling short of the integer that it stands for.
 _MOST_MISSING = 8  # Frames that a crop can lack by rounding, if its line resamples it before the dataset does.
+
+
+def margin(stated: float) -> float:
+    """Return the seconds by which a recording may differ from its stated duration."""
+    return 0.05 * stated + SLACK
+
+
+def wrong_length(index: CorpusIndex, row: int, seconds: float, *, is_raw: bool = False) -> AudioMismatch | None:
+    """Return the error for a row that is read whole and lasts this long, unless that fits its line."""
+    stated = index.times["duration"].item(row)
+    if is_raw and abs(seconds - stated) > margin(stated):
+        return AudioMismatch(
+            f"it has no header, and lasts {seconds:,.2f} s at the rate assumed, but its manifest gives {stated:,.2f} s",
+            "Pass its true rate as raw_sample_rate=, or columns={'duration': None} if the durations are wrong.",
+        )
+    if seconds < stated - margin(stated):
+        return AudioMismatch(
+            f"it lasts {seconds:,.2f} s, but its manifest gives {stated:,.2f} s",
+            "If it is cut short, copy it again. If the durations are wrong, pass columns={'duration': None}.",
+        )
+    if "described" in index.times and 0 < (described := index.times["described"].item(row)) < seconds - OVERSHOOT:
+        return AudioMismatch(
+            f"it lasts {seconds:,.2f} s, but its metadata has a segment of {described:,.2f} s",
+            "To cut it, pass columns={'offset': ..., 'end': ...}. To read it whole, pass columns={'offset': None}.",
+        )
+    return None
+
+
+def raw_rate(index: CorpusIndex, row: int, nbytes: int, default: int) -> int:
+    """Return the rate of 16-bit audio without a header: its line's, unless its duration only fits the `default`."""
+    if "raw_rate" not in index.times or math.isnan(own := index.times["raw_rate"].item(row)):
+        return default
+    stated = index.times["duration"].item(row)
+    return default if abs(nbytes / 2 / default - stated) < abs(nbytes / 2 / own - stated) else int(own)
 
 
 class Take:
@@ -47,7 +87,7 @@ class Take:
             self._start = int(self._place * (max(frames - wanted, 0) + 1)) / rate
             self._needed = frames / rate if frames > wanted else 0
         elif frames / rate < self._needed - SLACK:
-            raise Mismatch(
+            raise AudioMismatch(
                 f"it lasts {frames / rate:.2f} s, and crop= would cut it at the same moment as audio of "
                 f"{self._needed:.2f} s",
                 "For a clip of its own, such as an enrolment, leave out crop= and cut the audio in a transform.",
