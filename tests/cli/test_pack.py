@@ -58,7 +58,7 @@ def test_damage_stops_it_unless_asked(manifest, tmp_path, capsys):
 
 @pytest.mark.parametrize("error", [DataError("a.seqbin has changed."), FileNotFoundError(2, "No such file", "a.wav")])
 def test_an_error_in_a_worker_gets_one_line(manifest, tmp_path, capsys, monkeypatch, error):
-    def fail(self, row):
+    def fail(self, row, form):
         raise error
 
     internals.replace(monkeypatch, open_recording=fail)

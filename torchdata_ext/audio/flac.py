@@ -10,12 +10,13 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from torchdata_ext.audio import libsndfile, tags
-from torchdata_ext.audio.recording import Damaged, FileView, Joined, ReadBytes, Unsupported, too_few
+from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, ReadBytes, Recording, Unsupported, too_few
+from torchdata_ext.compat import dr_flac
 from torchdata_ext.core.arrays import Array
 
 _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << k for k in range(8)))
@@ -187,35 +188,18 @@ def stream_info(head: bytes) -> StreamInfo | None:
     return StreamInfo(word & _MOST_SAMPLES, (word >> 41 & 7) + 1, word >> 44, (word >> 36 & 31) + 1)
 
 
-@functools.cache
-def decoder() -> Any:
-    """Return the miniaudio module, or None if it is missing or doesn't expose dr_flac."""
-    try:
-        import miniaudio
-    except ImportError:
-        return None
-    return miniaudio if hasattr(miniaudio.lib, "ma_dr_flac_open_memory") else None
-
-
-def decode_into(data: bytes, info: StreamInfo, out: Array) -> None:
-    """Decode a FLAC stream into `out`, which is contiguous float32 with `frames * channels` values."""
-    library, ffi = decoder().lib, decoder().ffi
+def _decode_into(data: bytes, info: StreamInfo, out: Array) -> None:
+    """Decode a FLAC stream into `out`, which is contiguous float32 of `frames * channels`."""
     assert out.size == info.frames * info.channels and out.flags.c_contiguous
     # The file was read a second time, and the decoder sizes its writes by this header.
-    stream = library.ma_dr_flac_open_memory(data, len(data), ffi.NULL) if stream_info(data) == info else None
-    if not stream:
+    outcome = dr_flac.decode(data, info.frames, out) if stream_info(data) == info else None
+    if outcome is None:
         raise Damaged("its FLAC header is damaged")
-    try:
-        count = library.ma_dr_flac_read_pcm_frames_f32(stream, info.frames, ffi.from_buffer("float[]", out))
-        more = library.ma_dr_flac_read_pcm_frames_f32(stream, 1, ffi.new("float[8]"))
-    finally:
-        library.ma_dr_flac_close(stream)
-    # It passes over a frame whose checksum fails.
-    if count != info.frames:
-        raise too_few(count, info.frames)
-    if more and data.find(b"fLaC", 4) > 0:
+    if outcome.frames != info.frames:  # It passes over a frame whose checksum fails.
+        raise too_few(outcome.frames, info.frames)
+    if outcome.has_more and data.find(b"fLaC", 4) > 0:
         raise Unsupported(JOINED)
-    if more:
+    if outcome.has_more:
         raise Damaged(f"it holds more than the {info.frames:,} frames that its header gives")
 
 
@@ -230,11 +214,15 @@ def decode_frames(head: bytes, data: bytes, count: int) -> Array:
     stream = _as_stream(head, data, count)
     info = stream_info(stream)
     assert info is not None
-    if not decoder() or info.bits not in EXACT_BITS or count * info.channels > max(MAX_RATIO * len(data), 1 << 22):
+    if (
+        not dr_flac.library()
+        or info.bits not in EXACT_BITS
+        or count * info.channels > max(MAX_RATIO * len(data), 1 << 22)
+    ):
         # Older libFLAC stops once a frame's place in the whole stream is past the header's count.
         return libsndfile.decode(_as_stream(head, data, _MOST_SAMPLES), count, info.channels)
     out = np.empty((count, info.channels), np.float32)
-    decode_into(stream, info, out)
+    _decode_into(stream, info, out)
     return out
 
 
@@ -251,30 +239,29 @@ def _audio_start(read: ReadBytes, position: int) -> int:
     raise Damaged("its FLAC header is damaged or cut short")
 
 
-def may_be_stale(head: bytes, info: StreamInfo, read: ReadBytes, size: int) -> bool:
-    """Tell whether the length in a header may be that of a longer stream, of which ffmpeg copied a part."""
+def _may_be_stale(head: bytes, info: StreamInfo, read: ReadBytes, view: FileView) -> bool:
+    """Tell whether a header's length may be that of a longer stream, which ffmpeg copied from."""
     if _FFMPEG not in head:
         return False
-    start = _audio_start(read, 0)
-    if start >= size:
+    start = _audio_start(read, view.start)
+    if start >= view.stop:
         return True
-    frames = FrameFinder(read, head, start, size)
+    frames = FrameFinder(read, head, start, view.stop)
     last = frames.last(read)
     return frames.first.sample > 0 or last is None or last.sample + last.samples != info.frames
 
 
 class _FlacStream:
-    """This is the `Part` for a FLAC stream. It reads only the frames that a segment needs."""
-
-    weight = 2000
+    """This knows where a stream truly starts and ends, and decodes the frames around a segment."""
 
     def __init__(self, read: ReadBytes, head: bytes, info: StreamInfo, frames: FrameFinder) -> None:
-        self._head, self._frames, self.rate, self.channels = head[:42], frames, info.rate, info.channels
+        self._head, self._frames = head[:42], frames
         first, last = frames.first, frames.last(read)
         end = first.sample + info.frames
         if last is None or last.sample + last.samples != end:
-            end = self._true_end(read, last, info.frames, is_copy=_FFMPEG in head or first.sample > 0)
-        self.frames = end - first.sample
+            is_copy = _FFMPEG in head or first.sample > 0
+            end = self._true_end(read, last, info.frames, is_copy=is_copy)
+        self.length = end - first.sample
         self._known = [first, FlacFrame(end, frames.stop, 0)]
         self._probed = False
 
@@ -309,38 +296,74 @@ class _FlacStream:
         self._known, self._probed = known, True
 
     def samples(self, read: ReadBytes, first: int, count: int) -> Array:
+        if first + count > self.length:
+            raise too_few(self.length, first + count)
         low, high = self._known[0], self._known[-1]
         first += low.sample
-        if count < self.frames:
+        if count < self.length:
             if not self._probed:
                 self._probe(read)
             place = bisect.bisect(self._known, (first + 1,))
-            low = self._frames.near(read, first, *self._known[place - 1 : place + 1])
+            low = self._frames.near(read, first, self._known[place - 1], self._known[place])
             low, high = self._frames.around(read, first, first + count - 1, low, high)
-        audio = decode_frames(self._head, read(low.offset, high.offset - low.offset), high.sample - low.sample)
+        data = read(low.offset, high.offset - low.offset)
+        audio = decode_frames(self._head, data, high.sample - low.sample)
         return audio[first - low.sample :][:count]
 
 
-class _EmptyStream(NamedTuple):
-    """This is the `Part` for a stream that has a header and no frames."""
+class FlacRecording(Recording):
+    """This reads a FLAC file of up to 24 bits, whose first bytes are `head`.
 
-    rate: int
-    channels: int
-    frames: int = 0
-    weight: int = 0
+    If its header is sound, the whole goes straight into a batch, and its frames are looked for only
+    once a segment is wanted. Otherwise the first and the last of them give its length.
+    """
 
-    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
-        raise too_few(0, count)
+    weight = 2000
 
+    def __init__(self, read: ReadBytes, view: FileView, head: bytes, info: StreamInfo) -> None:
+        self._view, self._head, self._info = view, head, info
+        self.frames, self.rate, self.channels = info.frames, info.rate, info.channels
+        self._stream: _FlacStream | None = None
+        is_plausible = 0 < info.frames * info.channels <= MAX_RATIO * view.size
+        is_exact = info.bits in EXACT_BITS and dr_flac.library() is not None
+        self._is_sound = is_plausible and is_exact and not _may_be_stale(head, info, read, view)
+        if self._is_sound:
+            self.decoder = "direct FLAC"
+        elif info.frames or self._has_audio(read):
+            self.frames = self._found_stream(read).length
 
-def open_reader(read: ReadBytes, view: FileView) -> Joined | None:
-    """Find a stream's first and last frames. Return None if its samples are too wide for our decoders."""
-    head = read(view.start, 256)
-    if (info := stream_info(head)) is None or not info.rate:
-        raise Damaged("its FLAC header is damaged")
-    if info.bits > 24:
-        return None
-    start, stop = _audio_start(read, view.start), tags.end_of_audio(read, view.stop)
-    if start == stop and not info.frames:
-        return Joined([_EmptyStream(info.rate, info.channels)])
-    return Joined([_FlacStream(read, head, info, FrameFinder(read, head, start, stop))])
+    def _has_audio(self, read: ReadBytes) -> bool:
+        return _audio_start(read, self._view.start) != tags.end_of_audio(read, self._view.stop)
+
+    def _found_stream(self, read: ReadBytes) -> _FlacStream:
+        if self._stream is None:
+            start = _audio_start(read, self._view.start)
+            finder = FrameFinder(read, self._head, start, tags.end_of_audio(read, self._view.stop))
+            self._stream = _FlacStream(read, self._head, self._info, finder)
+        return self._stream
+
+    def is_direct(self, count: int) -> bool:
+        return self._is_sound and count == self.frames
+
+    def read(self, source: ByteRange, first: int, count: int) -> Array:
+        if self.is_direct(count):
+            return super().read(source, first, count)
+        if not count:
+            return np.empty((0, self.channels), np.float32)
+        read = source.reader()
+        return self._found_stream(read).samples(read, first, count)
+
+    def read_into(
+        self,
+        source: ByteRange,
+        first: int,
+        count: int,
+        channel: int | None,
+        out: Array,
+        stream: bool = False,
+    ) -> None:
+        takes_all = channel is None or self.channels == 1
+        if self.is_direct(count) and takes_all and out.flags.c_contiguous:
+            _decode_into(source.reader()(self._view.start, self._view.size), self._info, out)
+        else:
+            super().read_into(source, first, count, channel, out)

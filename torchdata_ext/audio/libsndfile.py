@@ -4,13 +4,15 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchdata_ext.audio.recording import (
-    Cut,
+    ByteRange,
     Damaged,
+    DecodedRecording,
     FileView,
     ReadBytes,
+    Recording,
     Unsupported,
     ViewFile,
     concatenated,
@@ -86,42 +88,31 @@ def decode(data: bytes, count: int, channels: int, *, padded_to: int = 0) -> Arr
         return _read(file, count, len(data))
 
 
-class Plain(NamedTuple):
-    """This reads a format in which libsndfile finds the true length and seeks exactly, such as AIFF."""
+def _frames(file: Any, view: FileView) -> int:
+    is_wav = file.format in ("WAV", "WAVEX", "RF64")
+    if not file.frames and view.size > _LARGEST_HEADER and not is_wav:
+        raise Damaged(f"its header gives no audio, though it has {view.size:,} bytes")
+    return file.frames
 
-    view: FileView
 
-    @property
-    def weight(self) -> int:
-        return len(self.view.header)
+def decode_whole(read: ReadBytes, view: FileView) -> DecodedRecording:
+    """Decode all of a file that `SndfileRecording` could read."""
+    with _opened(_in_memory(view.reader(read)(0, view.size))) as file:
+        return DecodedRecording(_read(file, _frames(file, view), view.size), file.samplerate)
 
-    def _frames(self, file: Any) -> int:
-        if not file.frames and self.view.size > _LARGEST_HEADER and file.format not in ("WAV", "WAVEX", "RF64"):
-            raise Damaged(f"its header gives no audio, though it has {self.view.size:,} bytes")
-        return file.frames
 
-    def size(self, read: ReadBytes) -> tuple[int, int]:
-        with _opened(_QuietViewFile(self.view, read)) as file:
-            return self._frames(file), file.samplerate
+class SndfileRecording(Recording):
+    """This reads a format in which libsndfile finds the true length and seeks exactly, as AIFF."""
 
-    def decode(self, read: ReadBytes, cut: Cut | None) -> tuple[Array, int]:
-        view = self.view
-        with _opened(_QuietViewFile(view, read) if cut else _in_memory(view.reader(read)(0, view.size))) as file:
-            frames = self._frames(file)
-            first, count = (0, frames) if cut is None else cut(frames, file.samplerate)
+    def __init__(self, read: ReadBytes, view: FileView) -> None:
+        self._view, self.weight = view, len(view.header)
+        with _opened(_QuietViewFile(view, read)) as file:
+            self.frames = _frames(file, view)
+            self.rate, self.channels = file.samplerate, file.channels
+
+    def read(self, source: ByteRange, first: int, count: int) -> Array:
+        with _opened(_QuietViewFile(self._view, source.reader())) as file:
             lead = 0 if file.seekable() else first
             if first > lead:
                 file.seek(first)
-            return _read(file, lead + count, view.size)[lead:], file.samplerate
-
-
-class PlainPart:
-    """This is a `Plain` file among others that were joined end to end."""
-
-    def __init__(self, view: FileView, read: ReadBytes) -> None:
-        self._plain, self.weight = Plain(view), len(view.header)
-        with _opened(_QuietViewFile(view, read)) as file:
-            self.frames, self.rate, self.channels = file.frames, file.samplerate, file.channels
-
-    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
-        return self._plain.decode(read, lambda *_: (first, count))[0]
+            return _read(file, lead + count, self._view.size)[lead:]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchdata_ext.audio import libsndfile, tags
-from torchdata_ext.audio.recording import Damaged, FileView, Joined, ReadBytes
+from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, JoinedRecording, ReadBytes, Recording
 from torchdata_ext.core.arrays import Array
 
 _KBITS = {
@@ -182,8 +182,8 @@ def xing_at(read: ReadBytes, position: int) -> tuple[MpegForm, Xing] | None:
     return (form, xing) if form and (xing := xing_in(start[: length or None], form)) else None
 
 
-class _MpegStream:
-    """A stream is a run of frames of one form, under at most one Xing header. It is a `Part` once it is finished."""
+class _MpegStream(Recording):
+    """A stream is a run of frames of one form, under at most one Xing header. It can be read once it is finished."""
 
     def __init__(self, read: ReadBytes, position: int, form: MpegForm) -> None:
         start = read(position, LONGEST)
@@ -268,7 +268,8 @@ class _MpegStream:
             start = gap[1]
         return b"".join([*pieces, read(start, stop - start)])
 
-    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
+    def read(self, source: ByteRange, first: int, count: int) -> Array:
+        read = source.reader()
         first, each = first + self._first, self.form.samples
         needed = -(-(first + count) // each)
         if needed > self._count:
@@ -296,7 +297,7 @@ def _started(read: ReadBytes, position: int, size: int, *, is_first: bool) -> _M
     return stream if stream.end > position else None
 
 
-def open_reader(read: ReadBytes, view: FileView) -> Joined:
+def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording:
     """Walk all frames. Only tags and zeros may lie between them, unless Xing headers show that none is lost."""
     streams, position, size = list[_MpegStream](), view.start, view.stop
     read = FileView(0, size).reader(read)
@@ -319,7 +320,7 @@ def open_reader(read: ReadBytes, view: FileView) -> Joined:
         raise Damaged("it is cut short or damaged: it has no run of MPEG frames")
     for stream in streams:
         stream.finish(is_last=stream is streams[-1])
-    return Joined(streams)
+    return JoinedRecording(streams)
 
 
 def starts_soon(read: ReadBytes, start: int, size: int) -> bool:

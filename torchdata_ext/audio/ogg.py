@@ -16,7 +16,7 @@ from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from torchdata_ext.audio import flac, libsndfile, tags
-from torchdata_ext.audio.recording import Damaged, FileView, Joined, ReadBytes
+from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, JoinedRecording, ReadBytes, Recording
 from torchdata_ext.core.arrays import Array
 
 CONTINUED, FIRST, LAST = 1, 2, 4
@@ -268,8 +268,8 @@ CODECS: dict[bytes, tuple[Callable[[list[bytes]], OggCodec], int]] = {
 """Each codec and its number of header packets, by the first five bytes of a stream."""
 
 
-class _OggStream:
-    """A stream takes the pages of one Opus, Vorbis or FLAC recording. It is a `Part` once it is finished."""
+class _OggStream(Recording):
+    """A stream takes the pages of one Opus, Vorbis or FLAC recording. It can be read once it is finished."""
 
     _codec: OggCodec
 
@@ -330,7 +330,8 @@ class _OggStream:
         self.weight = 16 * len(self._offsets) + len(self._headers[-1]) * (self._header_count > 2) + 5000
         self._headers.clear()
 
-    def samples(self, read: ReadBytes, first: int, count: int) -> Array:
+    def read(self, source: ByteRange, first: int, count: int) -> Array:
+        read = source.reader()
         codec, counts = self._codec, self._counts
         first += self._delay // codec.ticks
         low = max(bisect.bisect_right(counts, first * codec.ticks - codec.lead) - 1, bisect.bisect_right(counts, 0) - 1)
@@ -344,7 +345,7 @@ class _OggStream:
         return codec.decode(chosen, skipped + count)[skipped:]
 
 
-def open_reader(read: ReadBytes, view: FileView) -> Joined | None:
+def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording | None:
     """Check every page, and find the first audio stream of each joined file. Return None if one has none of ours."""
     links: list[_OggStream | None] = []
     starting = False
@@ -363,4 +364,4 @@ def open_reader(read: ReadBytes, view: FileView) -> Joined | None:
         return None
     for stream in streams:
         stream.finish()
-    return Joined(streams)
+    return JoinedRecording(streams)

@@ -4,16 +4,18 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchdata_ext.audio import truncation
 from torchdata_ext.audio.recording import (
-    Cut,
+    ByteRange,
     Damaged,
+    DecodedRecording,
     FileView,
     ReadBytes,
+    Recording,
     Unsupported,
     ViewFile,
     concatenated,
@@ -159,63 +161,72 @@ class _Track:
         return audio
 
 
-class Foreign:
-    """This reads a format through PyAV.
+class PyavFile(NamedTuple):
+    """This is a file for PyAV, with its format's `name` for messages and FFmpeg's `demuxer` for it.
 
-    `name` is the format for messages, and `demuxer` is FFmpeg's name for it. We never let FFmpeg guess the format,
-    since it would follow a playlist to other files and hosts.
+    We never let FFmpeg guess the format, since it would follow a playlist to other files and hosts.
     """
 
-    weight = 0
-
-    def __init__(self, view: FileView, name: str, demuxer: str) -> None:
-        self._view, self._name, self._demuxer = view, name, demuxer
-        self._size: tuple[int, int] | None = None
-        self._timed = False
+    view: FileView
+    name: str
+    demuxer: str
 
     @contextlib.contextmanager
-    def _opened(self, read: ReadBytes, *, timed: bool = False) -> Iterator[_Track]:
+    def track(self, read: ReadBytes, *, timed: bool = False) -> Iterator[_Track]:
+        """Open the file's audio, and turn FFmpeg's errors into ours."""
         try:
             import av
         except ImportError:
-            raise _NotInstalled(f"it is {self._name}, which needs PyAV (pip install 'torchdata_ext[av]')") from None
+            needs = "needs PyAV (pip install 'torchdata_ext[av]')"
+            raise _NotInstalled(f"it is {self.name}, which {needs}") from None
         # Before release 19, PyAV refuses a file whose tags aren't UTF-8 unless it is told not to.
         options = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
-            with av.open(ViewFile(self._view, read), "r", self._demuxer, **options) as container:
-                yield _Track(container, self._name, timed=timed)
+            with av.open(ViewFile(self.view, read), "r", self.demuxer, **options) as container:
+                yield _Track(container, self.name, timed=timed)
         except (av.error.PatchWelcomeError, av.error.DecoderNotFoundError):
-            raise Unsupported(f"it is {self._name} of a kind that PyAV can't decode") from None
+            raise Unsupported(f"it is {self.name} of a kind that PyAV can't decode") from None
         except av.FFmpegError as error:
-            raise Damaged(f"PyAV can't read it as {self._name}: {error.strerror}") from None
+            raise Damaged(f"PyAV can't read it as {self.name}: {error.strerror}") from None
 
-    def _check(self, read: ReadBytes) -> None:
-        if self._demuxer == "matroska":
-            truncation.check_matroska(self._view.reader(read), self._view.size)
+    def check(self, read: ReadBytes) -> None:
+        """Raise if decoding from the start would pass over damage."""
+        if self.demuxer == "matroska":
+            truncation.check_matroska(self.view.reader(read), self.view.size)
 
-    def size(self, read: ReadBytes) -> tuple[int, int]:
-        if self._size is None and self._demuxer in _TIMED:
-            with self._opened(read) as track:
-                is_even = track.has_even_times()
-            if is_even:
-                with self._opened(read, timed=True) as track:
-                    if length := track.length():
-                        self._timed, self._size = True, (length, track.rate)
-        if self._size is None:
-            self._check(read)
-            with self._opened(read) as track:
-                self._size = track.length(), track.rate
-        return self._size
 
-    def decode(self, read: ReadBytes, cut: Cut | None) -> tuple[Array, int]:
-        if cut is not None:
-            first, count = cut(*self.size(read))
-            with self._opened(read, timed=self._timed) as track:
-                return track.segment(first, count), track.rate
-        self._check(read)
-        with self._opened(read) as track:
-            pieces = [_samples(frame)[max(-position, 0) :] for position, frame in track.frames()]
-            audio = concatenated(pieces, track.channels)
-            if self._demuxer in _COUNTED and len(audio) < track.stated():
-                raise too_few(len(audio), track.stated())
-            return audio, track.rate
+def decode_whole(read: ReadBytes, file: PyavFile) -> DecodedRecording:
+    """Decode all of a file. Finding its length first might take as long again."""
+    file.check(read)
+    with file.track(read) as track:
+        pieces = [_samples(frame)[max(-position, 0) :] for position, frame in track.frames()]
+        audio = concatenated(pieces, track.channels)
+        if file.demuxer in _COUNTED and len(audio) < track.stated():
+            raise too_few(len(audio), track.stated())
+        return DecodedRecording(audio, track.rate)
+
+
+class PyavRecording(Recording):
+    """This reads segments through PyAV: by timestamps if they are true, and else from the start."""
+
+    decoder = "PyAV"
+
+    def __init__(self, read: ReadBytes, file: PyavFile) -> None:
+        self._file, self._timed = file, False
+        if file.demuxer in _TIMED:
+            with file.track(read) as track:
+                self._timed = track.has_even_times()
+        if self._timed:
+            self._measure(read)
+            self._timed = self.frames > 0
+        if not self._timed:
+            file.check(read)
+            self._measure(read)
+
+    def _measure(self, read: ReadBytes) -> None:
+        with self._file.track(read, timed=self._timed) as track:
+            self.frames, self.rate, self.channels = track.length(), track.rate, track.channels
+
+    def read(self, source: ByteRange, first: int, count: int) -> Array:
+        with self._file.track(source.reader(), timed=self._timed) as track:
+            return track.segment(first, count)

@@ -2,13 +2,12 @@
 
 import struct
 import threading
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from torchdata_ext.audio import tags
-from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, ReadBytes, cut_short
+from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, Kernel, ReadBytes, Recording, cut_short
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import pcm
 from torchdata_ext.system.memory import aligned_bytes
@@ -43,73 +42,94 @@ class _Scratch(threading.local):
         return self.memory[:nbytes]
 
 
-_stored, decoded = _Scratch(), _Scratch()
-"""The first is for samples as they are in the file, and the second for a caller that needs floats only briefly."""
+_stored = _Scratch()  # For samples as they are in the file.
+_floats = _Scratch()
 
 
-class Pcm(NamedTuple):
-    """This is a recording of uncompressed samples, still in their file, which we read and convert ourselves."""
+def brief_floats(count: int) -> Array:
+    """Return a float32 vector, which this thread's next call takes back."""
+    return _floats.take(4 * count).view(np.float32)
 
-    span: ByteRange
-    offset: int
-    dtype: str
-    frames: int
-    channels: int
-    rate: int
 
-    @property
-    def extent(self) -> tuple[int, int]:
-        """The offset of the samples in their file, and their size."""
-        return self.span.start + self.offset, self.frames * self.channels * int(self.dtype[2])
+class PcmRecording(Recording):
+    """This is a recording of uncompressed samples, which we read and convert ourselves.
 
-    def part(self, first: int, frames: int) -> "Pcm":
-        """Return the segment of so many frames that starts at frame `first`."""
-        span, offset, dtype, _, channels, rate = self
-        return Pcm(span, offset + first * channels * int(dtype[2]), dtype, frames, channels, rate)
+    They start at `offset` in the recording, and `dtype` is spelled as in `kernels.pcm`.
+    """
 
-    def read_into(self, out: Array, channel: int = pcm.MEAN, stream: bool = False) -> None:
-        """Fill a float32 vector with one channel or the mean of all, or a matrix with `[frames, channels]`.
+    decoder = "direct PCM"
 
-        Args:
-            stream: `out` is part of a large batch, which nothing will read soon.
-        """
-        channels, dtype = self.channels, self.dtype
-        if not out.size:  # Its strides mean nothing.
+    def __init__(self, offset: int, size: int, dtype: str, channels: int, rate: int) -> None:
+        self._offset = offset
+        self._frame_bytes = channels * int(dtype[2])
+        self.dtype, self.channels, self.rate = dtype, channels, rate
+        self.frames = size // self._frame_bytes
+        self.is_raw = offset == 0
+
+    def is_direct(self, count: int) -> bool:
+        return True
+
+    def _start(self, source: ByteRange, first: int) -> int:
+        """Return a frame's offset in the file."""
+        return source.start + self._offset + first * self._frame_bytes
+
+    def expect(self, source: ByteRange, first: int, count: int) -> None:
+        source.open().expect(self._start(source, first), count * self._frame_bytes)
+
+    def read_into(
+        self,
+        source: ByteRange,
+        first: int,
+        count: int,
+        channel: int | None,
+        out: Array,
+        stream: bool = False,
+    ) -> None:
+        if not count:  # The strides of an empty array mean nothing.
             return
-        if out.ndim == 2 and out.flags.c_contiguous:  # As if it were one long channel.
-            self._convert(1, [(0, out.reshape(-1))], stream)
+        start, channels, dtype = self._start(source, first), self.channels, self.dtype
+        if channel is None and out.flags.c_contiguous:  # As if it were one long channel.
+            self._convert(source, start, 1, {0: out.reshape(-1)}, stream)
         elif out.strides[0] != 4:
             dense = np.empty(out.shape, np.float32)
-            self.read_into(dense, channel)
+            self.read_into(source, first, count, channel, dense)
             out[...] = dense
-        elif out.ndim == 2:
-            self._convert(channels, list(enumerate(out.T)), stream)
-        elif not (
-            self.span.lend
-            and pcm.is_compiled(dtype, channels, channel)
-            and self._lend(lambda samples: pcm.convert(samples, dtype, channels, channel, out, stream))
-        ):
-            self._convert(channels, [(channel, out)], stream)
+        elif channel is None:
+            self._convert(source, start, channels, dict(enumerate(out.T)), stream)
+        else:
 
-    def _convert(self, channels: int, targets: list[tuple[int, Array]], stream: bool) -> None:
-        """Read block by block, and fill each vector with the channel beside it."""
-        file, start, width = self.span.open(), self.span.start + self.offset, channels * int(self.dtype[2])
-        step, frames = BLOCK // width, len(targets[0][1])
+            def kernel(samples: memoryview) -> None:
+                pcm.convert(samples, dtype, channels, channel, out, stream)
+
+            lend = source.lend if pcm.is_compiled(dtype, channels, channel) else None
+            if lend is None or not lend(start, count * self._frame_bytes, kernel):
+                self._convert(source, start, channels, {channel: out}, stream)
+
+    def _convert(
+        self,
+        source: ByteRange,
+        start: int,
+        channels: int,
+        outs: dict[int, Array],
+        stream: bool,
+    ) -> None:
+        """Read block by block from an offset in the file, and fill the vector of each channel."""
+        file, width = source.open(), channels * int(self.dtype[2])
+        step, frames = BLOCK // width, len(next(iter(outs.values())))
         memory = _stored.take(BLOCK).data
         for first in range(0, frames, step):
             samples = memory[: min(step, frames - first) * width]
             file.read_ranges([(start + first * width, samples)])
-            for channel, out in targets:
-                pcm.convert(samples, self.dtype, channels, channel, out[first : first + step], stream)
+            for channel, out in outs.items():
+                block = out[first : first + step]
+                pcm.convert(samples, self.dtype, channels, channel, block, stream)
 
-    def _lend(self, kernel: Callable[[memoryview], None]) -> bool:
-        return self.span.lend is not None and self.span.lend(*self.extent, kernel)
-
-    def run(self, kernel: Callable[[memoryview], None]) -> None:
-        """Run a compiled loop on all the samples, as they are stored."""
-        if not self._lend(kernel):
-            start, size = self.extent
-            self.span.open().read_ranges([(start, samples := _stored.take(size).data)])
+    def run(self, source: ByteRange, first: int, count: int, kernel: Kernel) -> None:
+        """Run a compiled loop on these frames, as they are stored."""
+        start, size = self._start(source, first), count * self._frame_bytes
+        if source.lend is None or not source.lend(start, size, kernel):
+            samples = _stored.take(size).data
+            source.open().read_ranges([(start, samples)])
             kernel(samples)
 
 

@@ -7,24 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.audio.formats import Encoded, Flac, Pcm
 from torchdata_ext.audio.recording import Damaged, Unsupported
+from torchdata_ext.audio.wav import PcmRecording
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.summary import Summary, summary_of
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset, corpus_of, rows_of
+from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset
 
 _LOOKED_AT = 200  # Recordings of a corpus.
 _DECODED = 10  # Seconds at the end of each, where one that was cut short shows it.
 _SHOWN = 5  # Problems.
 _WORTH_PACKING = 1000  # Loose files.
-
-
-def _ending(frames: int, rate: int) -> tuple[int, int]:
-    count = min(frames, _DECODED * rate)
-    return frames - count, count
 
 
 class _Survey:
@@ -45,17 +40,14 @@ class _Survey:
     def _read(self, row: int) -> str:
         """Try a row's recording, count its rate, and return the name of its read path."""
         corpus = self._corpus
-        clip = corpus.stored_clip(row)
-        if not isinstance(clip, Pcm):
-            (Encoded(clip.span, "flac") if isinstance(clip, Flac) else clip).decode(_ending)
-        frames, rate = corpus.stored_size(row)
-        if cut := corpus.cut(row):
-            cut(frames, rate)
+        source = corpus.source(row)
+        recording = corpus.open(row, source, whole=False)
+        if not isinstance(recording, PcmRecording):  # Its size has shown that it is all there.
+            count = min(recording.frames, _DECODED * recording.rate)
+            recording.read(source, recording.frames - count, count)
         corpus.try_row(row)
-        self.rates[corpus.rate(row) or rate] += 1
-        if isinstance(clip, Encoded):
-            return clip.library()
-        return "direct PCM" if isinstance(clip, Pcm) else "direct FLAC"
+        self.rates[corpus.rate(row) or recording.rate] += 1
+        return recording.decoder
 
 
 def _spread(rows: Array) -> list[int]:
@@ -78,10 +70,10 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
     options = {"split": split, **options, "missing_text": arguments.missing_text}
     options = {name: value for name, value in options.items() if value and value != 8000}
     dataset = SeqbinAudioDataset(sources, **options)
-    corpus = corpus_of(dataset)
+    corpus = dataset._core.corpus
     recordings, survey = corpus.index.recordings(), _Survey(corpus)
     # The dataset gives a duration of 0 to each recording whose header it had to read and couldn't.
-    unmeasured = np.intersect1d(recordings, rows_of(dataset)[dataset.durations == 0])
+    unmeasured = np.intersect1d(recordings, dataset._core.rows()[dataset.durations == 0])
     for row in sorted({*_spread(recordings), *_spread(unmeasured)}):
         survey.add(row)
     rates = sorted(survey.rates.items(), key=lambda pair: (-pair[1], pair[0]))

@@ -34,7 +34,7 @@ _TOGETHER = 8  # Utterances in one task.
 
 def _entries(corpus: Corpus, storing: Storing, rows: list[int]) -> list[PackedUtterance] | Exception:
     try:
-        corpus.check(rows)
+        corpus.begin_batch(rows)
         return [entry_of(corpus, storing, row) for row in rows]
     except (ValueError, OSError) as error:
         return error  # Raised here, it would reach the user with the worker's traceback in its message.

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.audio import formats
-from torchdata_ext.audio.formats import resample
 from torchdata_ext.audio.recording import ByteRange, Damaged
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.bounds import ALWAYS
 from torchdata_ext.speech.manifests.records import MIX, normalised
 from torchdata_ext.speech.manifests.roles import NAMES, SET_ASIDE
+from torchdata_ext.speech.request import AudioForm
 
 _CUTTING = {*ALWAYS, *NAMES["channel"]}  # A field of such a name would cut the packed audio again.
 _URL = re.compile(r"://\S+")
@@ -81,40 +81,41 @@ def _encode(audio: Array, rate: int, *, flac: bool, exact: bool) -> bytes:
     return file.getvalue()
 
 
-def _is_lossless(audio: Array, head: bytes, span: ByteRange, frames: int) -> bool:
+def _is_lossless(audio: Array, head: bytes, source: ByteRange, frames: int) -> bool:
     """Return whether decoded audio was stored at its full precision, which a lossy decoder's floats weren't."""
-    if head.startswith(_MAY_HOLD_FLOATS) and span.size >= 3 * frames:
+    if head.startswith(_MAY_HOLD_FLOATS) and source.size >= 3 * frames:
         return True
     return head.startswith(b"fLaC") or _fits(audio, 24)
 
 
 def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
     """Prepare one recording. It is decoded even if it is only copied, so that damage shows and durations are exact."""
-    clip = corpus.clip(row)
-    audio, rate = corpus.decode(row, clip)
-    read, cut, channel = clip.span.reader(), corpus.cut(row), corpus.named_channel(row)
-    head, parts, frames, own_rate = read(0, formats.HEAD), [], len(audio), rate
-    if cut is not None or corpus.rate(row) is not None:
-        frames, own_rate = corpus.stored_size(row)
-    if cut is not None and (segment := cut(frames, own_rate)) != (0, frames):
-        parts.append(f"{round(segment[0] / own_rate, 6)} to {round(sum(segment) / own_rate, 6)} s")
+    request = corpus.request(row, AudioForm(storing.rate))
+    audio, source, recording = request.read(), request.source, request.recording
+    parts = []
+    if request.count != recording.frames:
+        start, end = request.first, request.first + request.count
+        parts.append(f"{round(start / recording.rate, 6)} to {round(end / recording.rate, 6)} s")
+    channel = corpus.named_channel(row)
     if channel is not None:
         parts.append("all channels mixed" if channel == MIX else f"channel {channel}")
-    if storing.rate not in (None, rate):
-        audio, rate = resample(audio, rate, storing.rate or rate), storing.rate or rate
+    read = source.reader()
+    head = read(0, formats.HEAD)
     # What we don't recognise would be taken for raw PCM once it is packed.
-    is_known = formats.sniff(head, read, clip.span.size) != "raw"
-    if is_known and not parts and rate == own_rate and (head.startswith(b"fLaC") or not storing.flac):
-        data = clip.span.read_all()
+    is_known = formats.identify(head, read, source.size) != "unknown"
+    keeps_rate = request.rate == recording.rate
+    keeps_format = head.startswith(b"fLaC") or not storing.flac
+    if is_known and keeps_rate and keeps_format and not parts:
+        data = source.read_all()
     else:
-        exact = rate == own_rate and _is_lossless(audio, head, clip.span, frames)
-        data = _encode(audio, rate, flac=storing.flac, exact=exact)
-    return _PackedRecording(data, len(audio) / rate, ", ".join(parts))
+        exact = keeps_rate and _is_lossless(audio, head, source, recording.frames)
+        data = _encode(audio, request.rate, flac=storing.flac, exact=exact)
+    return _PackedRecording(data, len(audio) / request.rate, ", ".join(parts))
 
 
 def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
     """Prepare an utterance's audio, and that of its audio fields."""
-    corpus.check([row])
+    corpus.begin_batch([row])
     stored: dict[str, _PackedRecording] = {}
     for name, one in {"audio_filepath": corpus, **corpus.audio_fields}.items():
         if one.has(row):

@@ -4,13 +4,11 @@ import argparse
 import functools
 import json
 import math
-import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchdata_ext.audio.formats import Encoded
 from torchdata_ext.audio.recording import Damaged
 from torchdata_ext.cli.targets import sort_paths, speech_sources
 from torchdata_ext.core.display import printable, progress
@@ -102,13 +100,13 @@ def _halves(task: VerifyTask) -> list[VerifyTask]:
 
 def _utterance(corpus: Corpus, row: int) -> list[Problem]:
     """Decode an utterance, and compare its length with the duration that a sampler would plan with."""
-    clip = corpus.clip(row)
-    audio, rate = corpus.decode(row, clip)
-    if corpus.cut(row) is not None:  # Its bounds give both.
+    request = corpus.request(row)
+    seconds = len(request.read()) / request.rate
+    if corpus.segment(row) is not None:  # Its bounds give both.
         return []
-    seconds, stated, witness = len(audio) / rate, corpus.index.times["duration"].item(row), "manifest"
+    stated, witness = corpus.index.times["duration"].item(row), "manifest"
     if math.isnan(stated):
-        stated, witness = operator.truediv(*clip.size()) if isinstance(clip, Encoded) else seconds, "header"
+        stated, witness = corpus.seconds(row), "header"
     if abs(seconds - stated) <= margin(stated):
         return []
     path, unit, number = corpus.place(row)
@@ -120,7 +118,7 @@ def _check(corpus: Corpus | None, task: VerifyTask) -> list[Problem]:
         if task.path:
             _dataset(task.path, task.name, task.whole)[task.rows.start : task.rows.stop]
         elif corpus is not None:
-            corpus.check(task.rows)
+            corpus.begin_batch(task.rows)
             return [problem for row in task.rows for problem in _utterance(corpus, row)]
     except (Damaged, DataError, OSError, MemoryError) as error:
         if halves := _halves(task):

@@ -8,17 +8,12 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 
-from torchdata_ext.audio.recording import Damaged
-from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import (
-    NO_SAMPLE,
     BatchDataset,
     OnSample,
     Read,
     ignore_position,
-    takes_pending,
 )
 from torchdata_ext.compose.columns import LazyColumn
 from torchdata_ext.compose.derived import Divisible
@@ -27,20 +22,20 @@ from torchdata_ext.compose.stacking import Transform, steps_of
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.once import Once
 from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.decoding import AudioForm, DirectBatch, as_tensor
 from torchdata_ext.speech.features import check_fits
 from torchdata_ext.speech.indexing import open_index
+from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import CorpusSource, CorpusSources
 from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.speech.masks import MaskedFeatures, fused
-from torchdata_ext.speech.request import SLACK, Take, margin
+from torchdata_ext.speech.request import AudioForm
+from torchdata_ext.speech.samples import Utterances
 from torchdata_ext.speech.selection import Metadata, MissingText, UtteranceSelection, checked_choices, dropped_rows
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.filenames import PathLike
@@ -126,8 +121,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             raise ValueError(f"missing_text must be 'drop' or 'empty', not {missing_text!r}.")
         sources = CorpusSources(source, root, checked_splits(split))
         choices = checked_choices(speed, crop, min_duration, max_duration)
-        self._form = AudioForm(sample_rate, mono, channels_first)
-        self.transform, self._once_too_long = transform, Once()
+        self.transform = transform
         roles = Roles(columns, fields, audio_fields)
         with paths.opening(storage_options, data_cache, data_cache_bytes):
             index, measured = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
@@ -136,13 +130,15 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             dropped = dropped_rows(index, missing_text)
             for note in index.notes.values():
                 warn(note)
-            self._metadata = Metadata(index, fields, roles.fields, is_cropped=crop is not None)
-            self._corpus = Corpus(index, raw_sample_rate, mmap)
-            durations, errors = self._corpus.durations(measured)
+            metadata = Metadata(index, fields, roles.fields, is_cropped=crop is not None)
+            corpus = Corpus(index, raw_sample_rate, mmap)
+            durations, errors = corpus.durations(measured)
         if errors:
             warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
-        self._selection = UtteranceSelection(durations, choices, dropped)
-        self.durations: Array = self._selection.durations
+        selection = UtteranceSelection(durations, choices, dropped)
+        form = AudioForm(sample_rate, mono, channels_first)
+        self._core = Utterances(corpus, selection, metadata, form)
+        self.durations: Array = selection.durations
         """Seconds for each sample. They guide batching; the decoded length may differ a little."""
         self._check_longest()
 
@@ -150,8 +146,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         """Raise if Whisper's front end comes first, and can't hold every utterance."""
         first = next(iter(fused(steps_of(self.transform))), None)
         if isinstance(first, MaskedFeatures) and first.key == "input_features":
-            longest = self.durations.argmax(0, keepdims=True)
-            check_fits(self.durations[longest].item(), self._corpus.where(self._selection.locate(longest)[0][0]))
+            longest = int(self.durations.argmax())
+            where = self._core.corpus.where(self._core.row_of(longest))
+            check_fits(self.durations.item(longest), where)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may have its own use for such a name.
@@ -173,7 +170,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         Args:
             name: `"text"`, `"id"`, or one of `fields`.
         """
-        return self._metadata.column(name, self._selection.rows())
+        return self._core.metadata.column(name, self._core.selection.rows())
 
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterator[Any]:
         return self._samples_at_one_rate({}, indices, collate_fn, on_sample)
@@ -186,112 +183,42 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     ) -> Iterator[Any]:
         """Return the samples. `rates` has the rate of the batch's samples so far, with the place of one of them."""
         chosen = checked_indices(indices, len(self))
-        rows, speeds = self._selection.locate(chosen)
-        self._corpus.check(rows, self._selection.choices.crop is not None)
-        return self._each_sample(chosen, rows, speeds, rates, collate_fn, on_sample)
-
-    def _direct_batch(
-        self, steps: list[Any], collate_fn: object, count: int, on_sample: OnSample
-    ) -> DirectBatch | None:
-        """Return what writes the samples straight into the padded batch, or None if a user's code must see them."""
-        features = steps[0] if len(steps) == 1 and isinstance(steps[0], MaskedFeatures) and self._form.mono else None
-        if (steps and features is None) or not takes_pending(collate_fn):
-            return None
-        return DirectBatch(self._corpus, self._form, features, count, on_sample)
-
-    def _each_sample(
-        self,
-        chosen: Array,
-        rows: list[int],
-        speeds: list[float],
-        rates: dict[int, str],
-        collate_fn: object,
-        on_sample: OnSample,
-    ) -> Iterator[Any]:
-        corpus, form, crop = self._corpus, self._form, self._selection.choices.crop
-        steps = fused(steps_of(self.transform))
-        direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
-        longest, longest_at = 0.0, 0
-        for position, row in enumerate(rows):
-            on_sample(position)
-            draw = 0.0 if crop is None else torch.rand((), dtype=torch.float64, device="cpu").item()
-            take = Take(form.rate or corpus.rate(row), speeds[position], crop, draw)
-            audio, rate, frames = self._audio(direct, row, take, position)
-            if frames > longest * rate:
-                longest, longest_at = frames / rate, position
-            sample: Any = {direct.key if direct else "audio": audio, "sample_rate": rate}
-            self._metadata.fill(sample, row)
-            for name, other in corpus.audio_fields.items():
-                sample[name] = self._other_audio(other, row, take.alongside(rate))
-            for step in () if direct else steps:
-                sample = step(sample)
-                rate = int(sample.get("sample_rate", rate)) if isinstance(sample, Mapping) else rate
-            if rate not in rates:
-                rates[rate] = corpus.where(row)
-                if len(rates) > 1:
-                    on_sample(NO_SAMPLE)
-                    fetch.unmark()
-                    examples = " and ".join(f"{hertz} Hz in {place}" for hertz, place in rates.items())
-                    raise ValueError(f"This batch mixes sample rates: {examples}. Set sample_rate= to resample.")
-            # Before the last sample, since a sum asks for nothing after it.
-            is_last = position == len(rows) - 1
-            if is_last and collate_fn is not None and longest > self.durations.item(chosen[longest_at]) + SLACK:
-                self._too_long(chosen, longest_at, rows[longest_at], longest)
-            yield sample
-
-    def _audio(self, direct: DirectBatch | None, row: int, take: Take, position: int) -> tuple[Any, int, int]:
-        """Return a row's audio or features, its rate and its frames."""
-        corpus = self._corpus
-        fetch.mark(*(place := corpus.place(row)))
-        try:
-            return direct.pending(row, take, position, place) if direct else as_tensor(corpus, self._form, row, take)
-        except Damaged as problem:
-            raise corpus.error(row, problem) from None
-
-    def _other_audio(self, other: Corpus, row: int, take: Take) -> Any:
-        """Return a row of an audio field at the sample's rate, since a sample has only one."""
-        if not other.has(row):
-            return None
-        other.mark(row)
-        try:
-            return as_tensor(other, self._form, row, take)[0]
-        except Damaged as problem:
-            raise other.error(row, problem) from None
-
-    def _too_long(self, chosen: Array, position: int, row: int, seconds: float) -> None:
-        """Warn if the longest audio of a batch makes it far larger than a sampler could tell from `durations`."""
-        planned = self.durations[chosen].max()
-        if seconds > planned + margin(planned) and self._once_too_long.take():
-            warn(
-                f"{self._corpus.where(row)} lasts {seconds:.2f} s, but its duration is given as "
-                f"{self.durations[chosen[position]]:.2f} s. Its batch takes {seconds * len(chosen):,.1f} s in place of "
-                f"{planned * len(chosen):,.1f} s, and may pass its sampler's budget. `torchdata-ext verify` lists "
-                "such lines, and `pack` writes exact durations."
-            )
+        return self._core.samples(chosen, steps_of(self.transform), rates, collate_fn, on_sample)
 
     def _summary(self) -> Summary:
-        index, durations = self._corpus.index, self.durations
-        packed = {place.path: place.is_seqbin for place in index.places if not isinstance(place, Folder)}
-        counts = Counter(
-            "seqbin file" if is_seqbin else "zip archive" if path.lower().endswith(".zip") else "tar archive"
-            for path, is_seqbin in packed.items()
-        )
-        counts["loose file"] = int((np.asarray(index.entry)[index.recordings()] == 0).sum())
-        rows = [("stored in", ", ".join(counted(count, what) for what, count in counts.items() if count))]
+        core, durations = self._core, self.durations
+        index, choices = core.corpus.index, core.selection.choices
+        rows = [("stored in", _storage(index))]
         if len(durations):
-            rows += [("seconds", f"{durations.min():.2f} to {durations.max():.2f}, median {np.median(durations):.2f}")]
-            row = self._selection.locate(np.zeros(1, int))[0][0]
-            rows += [("first", self._corpus.where(row))]
-            rows += [("its text", index.texts[row])] * bool(index.with_text)
-        rows += [(RATE_LABEL, f"{self._form.rate:,} Hz" if self._form.rate else "as stored")]
-        speeds, crop, *_ = self._selection.choices
-        rows += [("speeds", ", ".join(f"{speed:g}" for speed in speeds))] * (speeds != (1,))
-        rows += [("crop", f"{crop:g} s")] if crop else []
-        rows += [("left out", f"{count:,} {why}") for why, count in self._selection.left_out.items() if count]
-        rows += [("kernels", extension.describe())]
-        return Summary(
-            f"{type(self).__name__}: {counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours", (), rows
-        )
+            extremes = f"{durations.min():.2f} to {durations.max():.2f}"
+            rows.append(("seconds", f"{extremes}, median {np.median(durations):.2f}"))
+            rows.append(("first", core.corpus.where(core.row_of(0))))
+            if index.with_text:
+                rows.append(("its text", index.texts[core.row_of(0)]))
+        rows.append((RATE_LABEL, f"{core.form.rate:,} Hz" if core.form.rate else "as stored"))
+        if choices.speeds != (1,):
+            rows.append(("speeds", ", ".join(f"{speed:g}" for speed in choices.speeds)))
+        if choices.crop:
+            rows.append(("crop", f"{choices.crop:g} s"))
+        for reason, count in core.selection.left_out.items():
+            if count:
+                rows.append(("left out", f"{count:,} {reason}"))
+        rows.append(("kernels", extension.describe()))
+        amounts = f"{counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours"
+        return Summary(f"{type(self).__name__}: {amounts}", (), rows)
+
+
+def _storage(index: CorpusIndex) -> str:
+    """Say how many files of each kind hold a corpus's audio."""
+    containers = {place.path: place for place in index.places if not isinstance(place, Folder)}
+    counts = Counter[str]()
+    for path, container in containers.items():
+        if container.is_seqbin:
+            counts["seqbin file"] += 1
+        else:
+            counts["zip archive" if path.lower().endswith(".zip") else "tar archive"] += 1
+    counts["loose file"] = int((np.asarray(index.entry)[index.recordings()] == 0).sum())
+    return ", ".join(counted(count, kind) for kind, count in counts.items() if count)
 
 
 def _described(source: CorpusSource) -> str:
@@ -303,14 +230,3 @@ def _names(option: str, given: Sequence[str]) -> list[str]:
     if taken := {"audio", "sample_rate"} & set(names):
         raise ValueError(f"{option} has {taken.pop()!r}, which every sample has already.")
     return names
-
-
-def corpus_of(dataset: SeqbinAudioDataset) -> Corpus:
-    """Return the dataset's corpus, for the command line. A method would be a public name."""
-    return dataset._corpus
-
-
-def rows_of(dataset: SeqbinAudioDataset) -> Array:
-    """Return each sample's row in that corpus."""
-    rows = dataset._selection.rows()
-    return np.arange(len(dataset)) if rows is None else rows

@@ -25,6 +25,12 @@ class DrawnMasks(NamedTuple):
     augment: "SpecAugment"
     draws: list[list[float]]
 
+    @classmethod
+    def draw(cls, augment: "SpecAugment") -> "DrawnMasks":
+        """Draw the masks for one utterance from torch's stream."""
+        count = augment._time_masks + augment._frequency_masks
+        return cls(augment, torch.rand(count, 2, dtype=torch.float64, device="cpu").tolist())
+
     def apply(self, features: Array, key: str) -> None:
         """Mask in place what a sample has under that key."""
         if not features.size:
@@ -85,14 +91,8 @@ class SpecAugment:
         if given.ndim != 2 or not given.is_floating_point():
             raise ValueError(f"SpecAugment needs one utterance's floats, but got {given.dtype}{list(given.shape)}.")
         features = given.detach().to("cpu", torch.promote_types(given.dtype, torch.float32), copy=True).contiguous()
-        draw_masks(self).apply(features.numpy(), key)
+        DrawnMasks.draw(self).apply(features.numpy(), key)
         return {**sample, key: unpadded.marked(features.to(given.device, given.dtype), unpadded.length_of(given))}
-
-
-def draw_masks(augment: SpecAugment) -> DrawnMasks:
-    """Draw the masks for one utterance. A method would be a public name."""
-    count = augment._time_masks + augment._frequency_masks
-    return DrawnMasks(augment, torch.rand(count, 2, dtype=torch.float64, device="cpu").tolist())
 
 
 def _before_padding(features: Array) -> Array:
@@ -121,7 +121,7 @@ class MaskedFeatures:
 
     def draw(self) -> list[DrawnMasks]:
         """Draw one sample's masks. Drawing when the sample is made keeps the order that separate steps would have."""
-        return [draw_masks(augment) for augment in self.augments]
+        return [DrawnMasks.draw(augment) for augment in self.augments]
 
     def mask(self, features: Array, drawn: list[DrawnMasks]) -> None:
         for masks in drawn:

@@ -61,12 +61,13 @@ class RemoteAudio:
         stamp = self._loose.stamp(row, path)
         return stamp, 0, stamp.size, False
 
-    def span(self, row: int) -> ByteRange | None:
+    def source(self, row: int) -> ByteRange | None:
         """Return a row's recording, or None if it is local."""
         if (found := self._locate(row)) is None:
             return None
-        source = self._files.source(found[0])
-        return ByteRange(lambda: source, *found[1:], source.lend)
+        stamp, start, size, may_be_raw = found
+        source = self._files.source(stamp)
+        return ByteRange(lambda: source, start, size, may_be_raw, source.lend, is_remote=True)
 
     def fetch_ahead(self, rows: Iterable[int], is_cut: Callable[[int], bool], rehearse: Callable[[int], None]) -> None:
         """Start on these rows' audio. Of a long recording that is cut, only what `rehearse` reads is fetched."""

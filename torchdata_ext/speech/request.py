@@ -1,12 +1,20 @@
-"""The arithmetic of segments, crops, speeds and sample rates."""
+"""Which frames of a recording a sample needs, and what becomes of them.
+
+All arithmetic on frames is here: a line's segment, a crop, a speed and the sample rates. So is the
+comparison of a recording's length with its line's. Where they differ much, the text isn't its own.
+"""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.audio.formats import check_rates, resample
-from torchdata_ext.audio.recording import AudioMismatch
+from torchdata_ext.audio.recording import AudioMismatch, ByteRange, Damaged, Recording, too_few, with_channel
+from torchdata_ext.audio.wav import PcmRecording, brief_floats
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.kernels.features import Extractor
+from torchdata_ext.kernels.pcm import MEAN
 from torchdata_ext.speech.manifests.index import CorpusIndex
 
 SLACK = 0.15
@@ -15,8 +23,8 @@ SLACK = 0.15
 OVERSHOOT = 0.5
 """The seconds by which a segment may pass the end of its recording, as in Kaldi."""
 
-_ROUNDING = 1e-6  # Keeps a product such as 0.29 * 100 from falling short of the integer that it stands for.
-_MOST_MISSING = 8  # Frames that a crop can lack by rounding, if its line resamples it before the dataset does.
+_ROUNDING = 1e-6  # Keeps a product such as 0.29 * 100 from falling short of its integer.
+_MOST_MISSING = 8  # Frames that a crop can lack by rounding, if it is resampled twice.
 
 
 def margin(stated: float) -> float:
@@ -53,70 +61,220 @@ def raw_rate(index: CorpusIndex, row: int, nbytes: int, default: int) -> int:
     return default if abs(nbytes / 2 / default - stated) < abs(nbytes / 2 / own - stated) else int(own)
 
 
-class Take:
-    """A take is one reading of a recording: at some rate and speed, and perhaps only a piece of it.
+class AudioForm(NamedTuple):
+    """This is the form in which audio is wanted. By default it is `[time, channels]`, as stored."""
 
-    Args:
-        rate: The rate to give, or None for the stored one.
-        crop: The seconds to give, or None for all.
-        place: Where the piece lies among all that are possible, from 0 to below 1.
+    rate: int | None = None
+    mono: bool = False
+    channels_first: bool = False
+
+
+class SegmentBounds(NamedTuple):
+    """These are the bounds that a line gives, in seconds unless they are named for samples.
+
+    The last two are marks, which count if they have any number. `Block.times` describes them.
     """
 
-    __slots__ = ("_filled", "_needed", "_place", "_start", "crop", "rate", "speed")
+    offset: float | None = None
+    end: float | None = None
+    duration: float | None = None
+    first_sample: float | None = None
+    end_sample: float | None = None
+    may_be_cut: float | None = None
+    implied_start: float | None = None
 
-    def __init__(self, rate: int | None, speed: float = 1.0, crop: float | None = None, place: float = 0.0) -> None:
-        self.rate, self.speed, self.crop, self._place = rate, speed, crop, place
+    def locate(self, frames: int, rate: int) -> tuple[int, int]:
+        """Return the segment's first frame and its number of frames, in a recording of so many."""
+        offset = self.offset
+        if self.implied_start is not None:
+            assert self.duration is not None
+            if abs(frames / rate - self.duration) <= SLACK:
+                return 0, frames  # It is a whole file, whose duration was rounded.
+            offset = 0
+        first = round((offset or 0) * rate if self.first_sample is None else self.first_sample)
+        if self.end_sample is not None:
+            stop = round(self.end_sample)
+        elif self.end is not None:
+            stop = round(self.end * rate)
+        elif self.duration is not None and offset is not None:
+            stop = first + round(self.duration * rate)
+        else:
+            stop = frames
+        if self.may_be_cut is not None and abs(stop - first - frames) < min(0.1 * rate, first / 4):
+            return 0, frames  # The file is as long as the segment, which can't start within it.
+        if first > min(stop, frames) or stop > frames + OVERSHOOT * rate:
+            raise Damaged(
+                f"its segment is from {first / rate:g} to {stop / rate:g} s, in audio of "
+                f"{frames / rate:g} s (columns={{'offset': None}} reads files that are already cut)"
+            )
+        return first, min(stop, frames) - first
+
+
+class Crop:
+    """A crop is one sample's random piece. All its recordings are cut at the moment of the first.
+
+    Args:
+        seconds: The length of the piece.
+        draw: Where the piece lies among all that are possible, from 0 to below 1.
+    """
+
+    def __init__(self, seconds: float, draw: float) -> None:
+        self.seconds, self._draw = seconds, draw
         self._start: float | None = None
-        self._filled = False
-        self._needed = 0.0  # The seconds that another recording must have for every piece of this one to be in it.
+        self._needed = 0.0  # The seconds that another recording needs to hold any piece.
 
-    def alongside(self, rate: int) -> "Take":
-        """Return the take for another recording of the same sample. It starts at the same moment as this one did."""
-        other = Take(rate, self.speed, self.crop)
-        other._start, other._needed = self._start, self._needed
-        return other
-
-    def _cropped(self, rate: int) -> int:
-        assert self.crop is not None
-        return max(1, int(self.crop * (self.rate or rate) + _ROUNDING))
-
-    def piece(self, frames: int, rate: int) -> tuple[int, int]:
-        """Return the first frame and the number of frames that the crop needs, out of so many at the stored rate."""
-        wanted = math.ceil(self._cropped(rate) * rate * self.speed / (self.rate or rate) - _ROUNDING)
+    def first_frame(self, frames: int, rate: int, wanted: int) -> int:
+        """Return where a piece of `wanted` frames starts, in audio of so many."""
         if self._start is None:
-            self._start = int(self._place * (max(frames - wanted, 0) + 1)) / rate
+            self._start = int(self._draw * (max(frames - wanted, 0) + 1)) / rate
             self._needed = frames / rate if frames > wanted else 0
         elif frames / rate < self._needed - SLACK:
             raise AudioMismatch(
-                f"it lasts {frames / rate:.2f} s, and crop= would cut it at the same moment as audio of "
-                f"{self._needed:.2f} s",
+                f"it lasts {frames / rate:.2f} s, and crop= would cut it at the same moment as "
+                f"audio of {self._needed:.2f} s",
                 "For a clip of its own, such as an enrolment, leave out crop= and cut the audio in a transform.",
             )
-        first = min(round(self._start * rate), frames)
-        self._filled = frames - first >= wanted
-        return first, min(wanted, frames - first)
+        return min(round(self._start * rate), frames)
 
-    def resamples(self, rate: int) -> bool:
-        return self.speed != 1 or self.rate not in (None, rate)
 
-    def frames(self, decoded: int, rate: int) -> int:
-        """Return the frames that come out of so many decoded ones."""
-        new_rate = self.rate or rate
-        check_rates(rate, new_rate)
-        if self.speed == 1:
-            frames = (2 * decoded * new_rate + rate) // (2 * rate)  # The nearest number, as soxr gives it.
-        else:  # Rounded down, so that it never passes what `durations` promised.
-            frames = int(decoded * new_rate / (rate * self.speed) + _ROUNDING)
-        if self.crop is None:
-            return frames
-        cropped = self._cropped(rate)
-        return cropped if self._filled and frames >= cropped - _MOST_MISSING else min(frames, cropped)
+class AudioRequest:
+    """A request is one reading of a recording. Its result's `shape` is known before it is decoded.
 
-    def finish(self, audio: Array, rate: int) -> Array:
-        """Bring decoded audio, with time on its first axis, to the rate, the speed and the length of this take."""
-        frames = self.frames(len(audio), rate)
-        if self.resamples(rate):  # Playing faster is resampling from a rate that is higher than the true one.
-            audio = resample(audio, rate if self.speed == 1 else rate * self.speed, self.rate or rate)
-        if len(audio) < frames:
-            return np.pad(audio, [(0, frames - len(audio))] + [(0, 0)] * (audio.ndim - 1))
-        return audio[:frames]
+    It decodes `count` frames from `first` on, and gives `frames` of them at `rate`.
+
+    Args:
+        segment: The part of the recording that its line means, or None for all.
+        channel: The channel that its line picks, or `MEAN`, or None for all.
+        line_rate: The rate at which its line wants it decoded, before any other is applied.
+    """
+
+    def __init__(
+        self,
+        source: ByteRange,
+        recording: Recording,
+        form: AudioForm,
+        *,
+        segment: SegmentBounds | None,
+        channel: int | None,
+        line_rate: int | None,
+        speed: float,
+        crop: Crop | None,
+    ) -> None:
+        self.source, self.recording = source, recording
+        self._form, self._speed = form, speed
+        self._channel = MEAN if channel is None and form.mono else channel
+        self._line_rate = line_rate or recording.rate
+        self._audio: Array | None = None
+        self.rate = form.rate or self._line_rate
+        self._resamples = speed != 1 or not recording.rate == self._line_rate == self.rate
+        self.first, self.count = 0, recording.frames
+        if segment is not None:
+            self.first, self.count = segment.locate(recording.frames, recording.rate)
+        self.frames = self._frames_out() if crop is None else self._narrow_to(crop)
+
+    def _narrow_to(self, crop: Crop) -> int:
+        """Decode no more than a crop needs, and return the frames that come out."""
+        stored_rate = self.recording.rate
+        cropped = max(1, int(crop.seconds * self.rate + _ROUNDING))
+        wanted = math.ceil(cropped * stored_rate * self._speed / self.rate - _ROUNDING)
+        skipped = crop.first_frame(self.count, stored_rate, wanted)
+        self.first += skipped
+        self.count = min(wanted, self.count - skipped)
+        frames = self._frames_out()
+        if self.count == wanted and frames >= cropped - _MOST_MISSING:
+            return cropped
+        return min(frames, cropped)
+
+    def _frames_out(self) -> int:
+        if not self._resamples:
+            return self.count
+        frames = _resampled_length(self.count, self.recording.rate, self._line_rate, 1)
+        return _resampled_length(frames, self._line_rate, self.rate, self._speed)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self._form.mono:
+            return (self.frames,)
+        channels = self.recording.channels if self._channel is None else 1
+        return (channels, self.frames) if self._form.channels_first else (self.frames, channels)
+
+    def prepare(self) -> None:
+        """Do what can't wait for the batch: ask for remote bytes, or decode what isn't direct."""
+        if not self.recording.is_direct(self.count):
+            self._audio = self._decoded(_new_floats)
+        elif self.source.is_remote:
+            self.recording.expect(self.source, self.first, self.count)
+
+    def read(self) -> Array:
+        """Return the audio in an array of its own."""
+        self.prepare()
+        audio = self._decoded(_new_floats)
+        if not self._form.mono:
+            audio = audio if self._channel is None else audio[:, None]
+            audio = audio.T if self._form.channels_first else audio
+        return np.ascontiguousarray(audio)
+
+    def read_into(self, out: Array, stream: bool) -> None:
+        """Write the audio to `out`. With `stream`, that is part of a large batch."""
+        if not self._form.mono:
+            out = out.T if self._form.channels_first else out
+            out = out if self._channel is None else out[:, 0]
+        if self._audio is None and not self._resamples:
+            channel = self._channel
+            self.recording.read_into(self.source, self.first, self.count, channel, out, stream)
+        else:
+            out[...] = self._decoded(brief_floats)
+
+    def features_into(self, out: Array, extractor: Extractor) -> None:
+        """Write the features of mono audio to `out`, from the stored samples if a kernel can."""
+        recording = self.recording
+        is_as_stored = recording.channels == 1 and not self._resamples
+        if is_as_stored and isinstance(recording, PcmRecording):
+            dtype = recording.dtype
+            if extractor.is_compiled(dtype):
+
+                def kernel(samples: memoryview) -> None:
+                    extractor.from_stored(samples, dtype, out)
+
+                return recording.run(self.source, self.first, self.count, kernel)
+        extractor.from_floats(self._decoded(brief_floats), out)
+
+    def _decoded(self, allocate: Callable[[int], Array]) -> Array:
+        """Return `[frames]` of one channel or `[frames, channels]`. `allocate` gives a vector."""
+        if self._audio is not None:
+            return self._audio
+        recording, source, channel = self.recording, self.source, self._channel
+        if channel is not None and recording.is_direct(self.count):
+            audio = allocate(self.count)
+            recording.read_into(source, self.first, self.count, channel, audio)
+        else:
+            audio = with_channel(recording.read(source, self.first, self.count), channel)
+        if len(audio) != self.count:
+            raise too_few(len(audio), self.count)
+        return self._resampled(audio) if self._resamples else audio
+
+    def _resampled(self, audio: Array) -> Array:
+        import soxr
+
+        if self._line_rate != self.recording.rate:
+            audio = soxr.resample(audio, self.recording.rate, self._line_rate)
+        if self._speed != 1 or self.rate != self._line_rate:
+            # Playing faster is resampling from a rate that is higher than the true one.
+            audio = soxr.resample(audio, self._line_rate * self._speed, self.rate)
+        missing = self.frames - len(audio)
+        if missing > 0:
+            return np.concatenate([audio, np.zeros((missing, *audio.shape[1:]), np.float32)])
+        return audio[: self.frames]
+
+
+def _new_floats(count: int) -> Array:
+    return np.empty(count, np.float32)
+
+
+def _resampled_length(frames: int, rate: int, new_rate: int, speed: float) -> int:
+    if rate * min(speed, 1) * 100 < new_rate:  # One wrong byte must not ask for gigabytes.
+        raise Damaged(f"its header gives a rate of {rate:g} Hz")
+    if speed == 1:
+        return (2 * frames * new_rate + rate) // (2 * rate)  # The nearest, as soxr gives it.
+    # Rounded down, so that it never passes what `durations` promised.
+    return int(frames * new_rate / (rate * speed) + _ROUNDING)
