@@ -60,8 +60,9 @@ class Nemo:
 
     def _shard(self, number: str) -> tuple[Archive, dict[str, int]] | None:
         if number not in self._shards:
-            paths = (paths.join(folder, f"audio_{number}.tar") for folder in self._tar_folders)
-            archive = self._open_tar(path) if (path := next(filter(dependencies.isfile, paths), None)) else None
+            places = (paths.join(folder, f"audio_{number}.tar") for folder in self._tar_folders)
+            path = next(filter(dependencies.isfile, places), None)
+            archive = None if path is None else self._open_tar(path)
             # NeMo goes by the stem, since it may have stored the audio in another format.
             self._shards[number] = archive and (archive, {stem(name): k for k, name in enumerate(archive.names, 1)})
             if archive is None:
