@@ -1,7 +1,7 @@
 """The places in speech and audio."""
 
 PLACES = {
-    "manifest_block": "speech.manifests.lines:_BLOCK",
+    "manifest_block": "speech.manifests.text:_BLOCK",
     "open_recording": "speech.corpus:Corpus.request",
     "measure_recording": "speech.corpus:Corpus.seconds",
     "decode_into_batch": "speech.samples:DirectBatch.pending",

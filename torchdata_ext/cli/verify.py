@@ -20,9 +20,9 @@ from torchdata_ext.hdf5.index.dtypes import has_tensor_form
 from torchdata_ext.hdf5.index.opening import dataset_names, open_dataset, open_file, reading
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.manifests.rejects import Rejects
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import build_index
+from torchdata_ext.speech.manifests.text import Rejects
 from torchdata_ext.speech.request import margin
 from torchdata_ext.speech.selection import dropped_rows
 

@@ -21,10 +21,9 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
 from torchdata_ext.speech.containers import AudioContainer
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.manifests import stored
-from torchdata_ext.speech.manifests.index import CorpusIndex
+from torchdata_ext.speech.manifests.index import CorpusIndex, decode_index, encode_index
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.sources import Builder, CorpusSources, Unit, note_gaps, reading_of
+from torchdata_ext.speech.manifests.sources import CorpusSources, IndexBuilder, Unit, note_gaps, reading_of
 from torchdata_ext.speech.remote import has_loose_objects
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.filenames import PathLike
@@ -114,7 +113,7 @@ class _IndexedUnits(NamedTuple):
 
 
 def _indexed(unit: Unit, root: PathLike | None, roles: Roles) -> tuple[CorpusIndex, _UnitSummary]:
-    builder = Builder(root, roles)
+    builder = IndexBuilder(root, roles)
     builder.add(unit)
     index = builder.index
     index.freeze()
@@ -131,7 +130,7 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
         source, root, splits = sources
         self._raw_rate, self._known, self._pid = raw_rate, dict[int, float](), os.getpid()
         self._jobs: list[Callable[[], tuple[CorpusIndex, _UnitSummary]]] = []
-        lister, names, variants = Builder(root, roles.anew()), [], []
+        lister, names, variants = IndexBuilder(root, roles.anew()), [], []
         for unit in lister.units(source, splits):
             self._jobs.append(job := functools.partial(lambda unit: _indexed(unit, root, roles.anew()), unit))
             if isinstance(unit, str):
@@ -172,12 +171,12 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
         return _IndexedUnits(whole.utterances, whole.measured.between(summary.first, summary.stop), [summary])
 
     def encode(self, whole: _IndexedUnits) -> tuple[Any, dict[str, Array]]:
-        meta, arrays = stored.encoded(whole.utterances)
+        meta, arrays = encode_index(whole.utterances)
         return [meta, whole.summaries], arrays | whole.measured._asdict()
 
     def decode(self, meta: Any, arrays: dict[str, Array]) -> _IndexedUnits:
         measured = Measured(*(arrays[name] for name in Measured._fields))
-        return _IndexedUnits(stored.decoded(meta[0], arrays), measured, [_UnitSummary(*one) for one in meta[1]])
+        return _IndexedUnits(decode_index(meta[0], arrays), measured, [_UnitSummary(*one) for one in meta[1]])
 
     def is_current(self, whole: _IndexedUnits, number: int) -> bool:
         return are_current(whole.utterances, self.split(whole, number).measured, whole.summaries[number].first)

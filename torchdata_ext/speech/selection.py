@@ -13,8 +13,8 @@ from torchdata_ext.compose.columns import LazyColumn, MissingField, Values
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.manifests.fields import Fields
 from torchdata_ext.speech.manifests.index import CorpusIndex
+from torchdata_ext.speech.manifests.values import Fields
 
 _SLOWEST, _FASTEST = 0.1, 10
 

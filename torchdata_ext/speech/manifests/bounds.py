@@ -12,8 +12,8 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.manifests import values
-from torchdata_ext.speech.manifests.lines import LineError, bad_line
 from torchdata_ext.speech.manifests.records import Records, names_audio, normalised
+from torchdata_ext.speech.manifests.text import LineError, bad_line
 
 ROLES = {
     ("start", False): "offset",

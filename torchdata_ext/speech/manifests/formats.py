@@ -9,15 +9,14 @@ from typing import Any
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech import containers
 from torchdata_ext.speech.manifests import nemo
-from torchdata_ext.speech.manifests.json_manifest import json_records
+from torchdata_ext.speech.manifests.json_files import json_records
 from torchdata_ext.speech.manifests.kaldi import kaldi_records
-from torchdata_ext.speech.manifests.lhotse_cuts import Cuts, is_lhotse
-from torchdata_ext.speech.manifests.lines import check_blanks, read_text, split_lines, too_long
-from torchdata_ext.speech.manifests.parquet import parquet_records
+from torchdata_ext.speech.manifests.lhotse import Cuts, is_lhotse
 from torchdata_ext.speech.manifests.records import AUDIO, Records
 from torchdata_ext.speech.manifests.roles import Roles
+from torchdata_ext.speech.manifests.shards import parquet_records, tar_records
 from torchdata_ext.speech.manifests.table_manifest import table_records
-from torchdata_ext.speech.manifests.tar_shards import tar_records
+from torchdata_ext.speech.manifests.text import check_blanks, read_text, split_lines, too_long
 from torchdata_ext.speech.manifests.values import cells
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import is_url

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from torchdata_ext.speech.containers import Archive
-from torchdata_ext.speech.manifests.lines import bad_line
 from torchdata_ext.speech.manifests.records import ManifestRecord, Records, member, stem
 from torchdata_ext.speech.manifests.roles import Roles
+from torchdata_ext.speech.manifests.text import bad_line
 from torchdata_ext.speech.manifests.transcripts import TextFile
 from torchdata_ext.storage import dependencies, paths
 

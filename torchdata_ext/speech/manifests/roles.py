@@ -10,8 +10,6 @@ import numpy as np
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing, short_repr
 from torchdata_ext.speech.manifests import bounds, values
-from torchdata_ext.speech.manifests.fields import Fields, all_fields
-from torchdata_ext.speech.manifests.lines import LineError, bad_line
 from torchdata_ext.speech.manifests.records import (
     AUDIO,
     FIRST_LABEL,
@@ -22,6 +20,8 @@ from torchdata_ext.speech.manifests.records import (
     names_audio,
     normalised,
 )
+from torchdata_ext.speech.manifests.text import LineError, bad_line
+from torchdata_ext.speech.manifests.values import Fields, all_fields
 
 NAMES = {
     "audio": (

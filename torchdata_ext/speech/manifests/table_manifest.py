@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from torchdata_ext.core.display import shorten
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.manifests.headerless import guessed_records
-from torchdata_ext.speech.manifests.lines import LineError, Lines, bad_line, read_lines
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, Records, names_audio
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.table_rows import DelimitedTable, csv_cells, unwrapped
+from torchdata_ext.speech.manifests.tables import DelimitedTable, csv_cells, guessed_records, unwrapped
+from torchdata_ext.speech.manifests.text import LineError, Lines, bad_line, read_lines
 from torchdata_ext.storage import dependencies, paths
 
 _DELIMITERS = "\t,;|"

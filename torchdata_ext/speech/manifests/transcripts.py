@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from torchdata_ext.speech.manifests.lines import bad_line, pairs, read_lines
-from torchdata_ext.speech.manifests.locating import Bases
+from torchdata_ext.speech.manifests.locate import Bases
 from torchdata_ext.speech.manifests.records import Block, stem
+from torchdata_ext.speech.manifests.text import bad_line, pairs, read_lines
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.batches import map_in_threads
 from torchdata_ext.storage.remote.urls import is_url

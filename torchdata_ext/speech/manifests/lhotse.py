@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext.speech.containers import Archive
-from torchdata_ext.speech.manifests.json_manifest import json_records
-from torchdata_ext.speech.manifests.lines import bad_line, read_text
+from torchdata_ext.speech.manifests.json_files import json_records
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, ManifestRecord, Records, member
+from torchdata_ext.speech.manifests.text import bad_line, read_text
 from torchdata_ext.storage import dependencies, paths
 
 SHAR_CUTS = re.compile(r"cuts(\.[0-9]+)?\.jsonl(\.gz)?")

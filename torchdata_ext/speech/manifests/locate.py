@@ -1,4 +1,8 @@
-"""From a manifest's paths to files that exist, without a system call for each of millions."""
+"""From a manifest's paths to files that exist, without a system call for each of millions.
+
+A path may say more than a file's name: a toolkit's mark for its root, a Kaldi command, or fairseq's
+two numbers. Those are resolved first.
+"""
 
 import contextlib
 import errno
@@ -16,12 +20,18 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, progress
 from torchdata_ext.speech.containers import Archive, AudioContainer, Folder, open_seqbin
 from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
-from torchdata_ext.speech.manifests.lines import bad_line, place_of
-from torchdata_ext.speech.manifests.paths import resolved
-from torchdata_ext.speech.manifests.records import AudioMember, Block, stem
+from torchdata_ext.speech.manifests.kaldi import decoding, is_command
+from torchdata_ext.speech.manifests.records import AudioMember, Block, member, stem
+from torchdata_ext.speech.manifests.text import bad_line, place_of
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.remote.urls import is_url
+
+# SpeechBrain replaces any such name with what the recipe gives for it.
+_NAME = r"\w*(?:root|folder|dir|path|data)\w*"
+_ROOT_MARK = re.compile(rf"^(\$?\{{{_NAME}\}}|\$data_root|\${_NAME}(?=/))/?", re.IGNORECASE)
+_SLICE = re.compile(r"(.+\.[A-Za-z0-9]+):([0-9]{1,15}):([0-9]{1,15})", re.DOTALL)
+_SLICE_END = re.compile(r":[0-9]+:[0-9]+$", re.MULTILINE)
 
 _ENTRY = re.compile(r"(.*\.seqbin)_([0-9]{1,9})", re.DOTALL | re.IGNORECASE)
 # Common Voice and LJSpeech leave out the folder, and some corpora the extension.
@@ -33,6 +43,93 @@ _NO_FILES = {
 }
 _LISTED_FROM = 16  # Files wanted from a folder, for a listing to cost less than asking for each.
 _WITNESSES = 32  # Paths of a manifest that are looked for, to choose its base.
+
+
+def resolved(manifest: str, block: Block, find: Callable[[str, int | str], str]) -> Block:
+    """Return a block whose paths only name files or their entries. What else they said has moved to its `times`.
+
+    `find` gives the full path of a file that a line names.
+    """
+    joined = "\n" + "\n".join(block.paths)
+    if "|" in joined:
+        block = _without_commands(manifest, block)
+        joined = "\n" + "\n".join(block.paths)
+    if any(mark in joined and f"\n{mark}" in joined for mark in "${~"):  # One character is the quicker search.
+        block = block._replace(paths=list(map(_expanded, block.paths)))
+    if ":" in joined and "://" in joined:
+        block = block._replace(paths=list(map(_without_secrets, block.paths)))
+    return _without_slices(manifest, block, find) if ":" in joined and _SLICE_END.search(joined) else block
+
+
+def _without_secrets(path: str) -> str:
+    if isinstance(path, AudioMember):
+        return path
+    if path.startswith("tar:") and is_url(path[4:]):
+        archive, mark, name = path[4:].partition("#")
+        return f"tar:{paths.name_of(archive)}{mark}{name}"
+    return paths.name_of(path) if is_url(path) else path
+
+
+def _expanded(path: str) -> str:
+    return path if isinstance(path, AudioMember) else os.path.expanduser(_ROOT_MARK.sub("", path))
+
+
+def _with_numbers(block: Block, paths: list[str], numbers: dict[str, dict[int, float]]) -> Block:
+    """Return the block with new paths, and with some rows' numbers replaced. Those come by role and position."""
+    times = dict(block.times)
+    for role, values in numbers.items():
+        if values:
+            times[role] = times[role].copy() if role in times else np.full(len(paths), np.nan)
+            times[role][list(values)] = list(values.values())
+    return block._replace(paths=paths, times=times)
+
+
+def _without_commands(manifest: str, block: Block) -> Block:
+    paths, channels, rates = list(block.paths), dict[int, float](), dict[int, float]()
+    for position, path in enumerate(block.paths):
+        if is_command(path) and not isinstance(path, AudioMember):
+            paths[position], channel, rate = decoding(manifest, block.numbers[position], path)
+            if channel is not None:
+                if "channel" in block.times and block.times["channel"][position] > 0:
+                    problem = "its command gives one channel, and it asks for a later one"
+                    raise bad_line(manifest, block.numbers[position], problem)
+                channels[position] = channel
+            if rate is not None:
+                rates[position] = rate
+    return _with_numbers(block, paths, {"channel": channels, "rate": rates})
+
+
+def _without_slices(manifest: str, block: Block, find: Callable[[str, int | str], str]) -> Block:
+    """Resolve `path:offset:length`, which counts bytes in a zip archive, and samples in an audio file."""
+    paths, firsts, ends = list(block.paths), dict[int, float](), dict[int, float]()
+    zipped: dict[str, list[tuple[int, int, int]]] = {}
+    bounds = [block.times[role] for role in ("offset", "first_sample") if role in block.times]
+    for position, path in enumerate(block.paths):
+        if not isinstance(path, AudioMember) and (match := _SLICE.fullmatch(path)):
+            name, first, end = match[1], int(match[2]), int(match[2]) + int(match[3])
+            if name.lower().endswith(".zip"):
+                zipped.setdefault(name, []).append((position, first, end))
+            elif any(not np.isnan(starts[position]) for starts in bounds):
+                problem, remedy = "both its path and a column start a segment", "Pass columns={'offset': None}."
+                raise bad_line(manifest, block.numbers[position], problem, remedy)
+            else:
+                paths[position], firsts[position], ends[position] = name, first, end
+    for name, slices in zipped.items():
+        container = _zip_container(manifest, block, find(name, block.numbers[slices[0][0]]), slices)
+        for entry, (position, first, _) in enumerate(slices, 1):
+            paths[position] = member(str(first), container, entry)
+    return _with_numbers(block, paths, {"first_sample": firsts, "end_sample": ends})
+
+
+def _zip_container(manifest: str, block: Block, path: str, slices: list[tuple[int, int, int]]) -> AudioContainer:
+    stamp, (positions, starts, stops) = dependencies.stamp(path), np.array(slices).T
+    if (beyond := np.flatnonzero(stops > stamp.size)).size:
+        problem = f"its audio ends at byte {stops[beyond[0]]:,} of {path}, which has {stamp.size:,}"
+        raise bad_line(manifest, block.numbers[positions[beyond[0]]], problem, "Copy the archive again.")
+    if stamp.open().read_some(starts.item(0), 6) == b"\x93NUMPY":
+        problem = f"{path} holds features, not audio"
+        raise bad_line(manifest, block.numbers[positions[0]], problem, "Prepare the corpus with --use-audio-input.")
+    return AudioContainer(stamp, starts, stops, False)
 
 
 def bases_of(manifest: str, root: PathLike | None, corpus: str | None = None) -> list[str]:

@@ -1,9 +1,10 @@
-"""A text file as blocks of lines, whatever its compression, encoding and line ends."""
+"""A text file as blocks of lines, whatever its compression and encoding, and what becomes of bad ones."""
 
 import gzip
 import io
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ _LONGEST_LINE, _LINE_RATIO = 64 << 20, 20
 MAX_BLANK = 2_000_000  # Excel may save all the 1,048,576 rows of a sheet.
 # Real manifests shrink to between a third and a fortieth. One that shrinks far more may only be so large.
 MAX_RATIO, MAX_EXPANDED, MAX_EXPANDED_LINES = 100, 128 << 20, 4_000_000
+
+_MAX_LINES = 1000  # Past this, it is the manifest as a whole or its root that is wrong.
 
 
 class TextPiece(NamedTuple):
@@ -150,3 +153,33 @@ def _checked(path: str, first: int, text: str) -> str:
         raise bad_line(path, number, "this is not UTF-8", "Save the file as UTF-8.") from None
     # Files that were joined have a mark at each start.
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+
+
+class Reject(NamedTuple):
+    """A reject is a line or file that was left out of the index, with the reason."""
+
+    path: str
+    place: str
+    reason: str
+
+
+class Rejects:
+    """This collects the bad lines and files of a corpus if it is `tolerant`, and otherwise raises at the first."""
+
+    def __init__(self, *, tolerant: bool) -> None:
+        self.tolerant = tolerant
+        self.found: dict[str, Reject] = {}
+        """The rejects by their error's message, so that all the lines of one bad container count once."""
+        self._counts = Counter[str]()
+
+    def add(self, path: str, number: int | str, error: Exception) -> None:
+        """Note the error for a line of a file, or raise it."""
+        if not self.tolerant:
+            raise error
+        if str(error) not in self.found:
+            where = path, place_of(number)
+            reason = error.reason if isinstance(error, LineError) and error.where == where else str(error)
+            self.found[str(error)] = Reject(*where, reason)
+            self._counts[path] += 1
+            if self._counts[path] == _MAX_LINES:
+                raise DataError(f"{path} has {_MAX_LINES:,} bad lines so far, so the rest were not read.")
