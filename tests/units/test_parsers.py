@@ -68,10 +68,11 @@ def test_public_manifests(name, count, text):
     """Their audio isn't there, so this stops short of looking for it."""
     from torchdata_ext.speech.manifests.formats import Formats
     from torchdata_ext.speech.manifests.roles import Roles
+    from torchdata_ext.speech.manifests.schema import SchemaCache
 
     roles = Roles(None, ())
     listing, (records,) = Formats(roles).records(str(SHARED / "public/manifests" / name), ["."])
-    block = roles.block(listing, records)
+    block = SchemaCache(roles).block(listing, records)
     assert len(block.paths) == count
     assert block.texts is None if text is None else all(block.texts) and block.texts[-1].startswith(text)
 

@@ -5,7 +5,7 @@ Obeying one bound and ignoring the other gives the wrong audio, so whatever look
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,10 @@ _REMEDY = (
     "Pass columns={'offset': ..., 'end': ...} for seconds, {'first_sample': ..., 'end_sample': ...} for samples, "
     "or {'offset': None} to read whole files."
 )
+
+
+BoundMeanings = Mapping[str, tuple[str, str]]
+"""The side and the unit that a toolkit means by each of some names."""
 
 
 class Bound(NamedTuple):
@@ -101,91 +105,157 @@ def _may_have_times(some: Records, bound: Bound) -> bool:
     return False
 
 
-def _by_dialect(bounds: list[Bound], keys: Sequence[str]) -> list[Bound]:
-    """Give bare names the meaning that they have in the toolkit which the other columns point to."""
-    names = set(map(normalised, keys))
-    meanings: dict[str, tuple[str, str]] = {}
-    if {"onset", "offset"} <= names and "duration" not in names:  # DCASE and other lists of sound events
-        meanings = {"onset": ("start", "s"), "offset": ("end", "s")}
-    elif {"wav", "start", "stop"} <= names:  # SpeechBrain
-        meanings = {"start": ("start", "samples"), "stop": ("end", "samples")}
-    elif {"key", "wav", "start", "end"} <= names:  # WeNet
-        meanings = {"start": ("start", "s"), "end": ("end", "s")}
-    return [Bound(one.key, *meanings[name]) if (name := normalised(one.key)) in meanings else one for one in bounds]
+class _Candidates:
+    """These are the bounds of lines that all have the same columns, best first on each side."""
 
+    def __init__(
+        self,
+        path: str,
+        some: Records,
+        columns: "BoundColumns",
+        durations: Array | None,
+    ) -> None:
+        self._path, self._number, self._columns = path, some.numbers[0], columns
+        self.has_duration = durations is not None and not np.isnan(durations).all()
+        # Whether a column has times is asked of each block, since it may be empty in the first.
+        bounds = [one for one in columns.free if _is_always(one) or _may_have_times(some, one)]
+        bounds = [columns.meant[one.key] for one in bounds]
+        self.starts = [one for one in bounds if one.side == "start"]
+        self.ends = [one for one in bounds if one.side == "end"]
+        self.lengths = [one for one in bounds if one.side == "length"]
+        self.plain_ends = [one for one in self.ends if not one.weak]
 
-class _Placing:
-    """This picks the start and the end among the bounds of lines that all have the same columns."""
+    def refusal(self, problem: str, remedy: str = _REMEDY) -> LineError:
+        return bad_line(self._path, self._number, problem, remedy)
 
-    def __init__(self, path: str, some: Records, keys: Sequence[str], chosen: Mapping[str, str | None]) -> None:
-        self._path, self._number, self._chosen = path, some.numbers[0], chosen
-        self._keys = keys
-        bounds = [one for one in map(_bound, keys) if one and one.key not in chosen.values()]
-        bounds = [one for one in bounds if normalised(one.key) in ALWAYS or _may_have_times(some, one)]
-        rank = {name: k for k, name in enumerate(ALWAYS)}
-        bounds = sorted(_by_dialect(bounds, keys), key=lambda one: rank.get(normalised(one.key), len(rank)))
-        self._sides = {side: [one for one in bounds if one.side == side] for side in ("start", "end", "length")}
-
-    def _refusal(self, problem: str) -> LineError:
-        return bad_line(self._path, self._number, problem, _REMEDY)
-
-    def _named(self, side: str) -> Bound | None:
+    def named(self, side: str) -> Bound | None:
         """Return the column that the user or the format chose for this side."""
         for unit in ("s", "samples"):
-            if (key := self._chosen.get(ROLES[side, unit == "samples"])) is not None and key in self._keys:
+            key = self._columns.chosen.get(ROLES[side, unit == "samples"])
+            if key is not None and key in self._columns.keys:
                 return Bound(key, side, unit)
         return None
 
-    def _is_settled(self, side: str) -> bool:
-        return ROLES[side, False] in self._chosen or ROLES[side, True] in self._chosen
+    def is_settled(self, side: str) -> bool:
+        """Tell whether the user or the format chose this side's column, or switched it off."""
+        chosen = self._columns.chosen
+        return ROLES[side, False] in chosen or ROLES[side, True] in chosen
 
-    def _known(self, side: str) -> Bound | None:
-        """Return this side's best column of a known unit, unless its role was switched off or given to another."""
-        free = (one for one in self._sides[side] if ROLES[side, one.unit == "samples"] not in self._chosen)
-        return None if ROLES[side, False] in self._chosen else next((one for one in free if one.unit), None)
+    def known(self, side: str) -> Bound | None:
+        """Return this side's best column of a known unit, unless its role is settled."""
+        chosen = self._columns.chosen
+        if ROLES[side, False] in chosen:
+            return None
+        for one in self.starts if side == "start" else self.ends:
+            if one.unit and ROLES[side, one.unit == "samples"] not in chosen:
+                return one
+        return None
 
-    def place(self, has_duration: bool) -> list[Bound]:
-        start = self._named("start") or self._known("start")
-        if start is not None:
-            return [start, *self._closing(start, has_duration)]
-        named, starts, ends = self._named("end"), self._sides["start"], self._sides["end"]
-        if not self._is_settled("start"):
-            for one in starts:
-                if not one.weak or named or any(end.others == one.others or not end.weak for end in ends):
-                    raise self._refusal(f"{one.key!r} may be in seconds or in samples, or not a segment's start")
-            if not self._is_settled("end") and (lone := [one for one in ends if not one.weak]):
-                problem = f"{lone[0].key!r} looks like the end of a segment, but no column has its start"
-                remedy = f"Name the start in columns=, or pass columns={{'end': {lone[0].key!r}}} if it is 0, or "
-                raise bad_line(self._path, self._number, problem, remedy + "{'end': None} to read whole files.")
-        return [named] if named else []
+    def has_rival(self, start: Bound) -> bool:
+        """Tell whether another column is plainly a start too, so that an end may belong to that."""
+        return any(one != start and not one.weak for one in self.starts)
 
-    def _closing(self, start: Bound, has_duration: bool) -> list[Bound]:
-        """Return the end or the length that goes with a start, or nothing if `duration` or the audio's end does."""
-        if named := self._named("end"):
-            return [named]
-        by_duration = has_duration and start.unit == "s"
-        rivals = [one for one in self._sides["start"] if one != start and not one.weak]
-        if by_duration and rivals and normalised(start.key) == "offset":
-            return []  # Any end belongs to the other start.
-        if known := self._known("end"):
-            is_nemo = by_duration and normalised(start.key) == "offset"
-            return [] if is_nemo and normalised(known.key) not in ALWAYS else [known]
-        if self._is_settled("end"):
-            return []
-        ends = self._sides["end"]
-        if not rivals and (bare := [one for one in ends if not one.weak]):
-            if by_duration and normalised(start.key) == "offset":
-                return []
-            return [bare[0]._replace(unit=start.unit)]
-        if by_duration:
-            return []
-        lengths = [one for one in self._sides["length"] if normalised(one.key) != "duration" or has_duration]
-        exact = [one for one in lengths if one.unit and normalised(one.key) != "duration"]
-        if exact and (exact[0].unit == "samples") == (start.unit == "samples"):
-            return exact[:1]
-        if unplaced := ends + (lengths if self._named("start") is None else []):
-            raise self._refusal(f"{start.key!r} starts a segment, and it is unclear how {unplaced[0].key!r} ends it")
-        return []
+    def usable_lengths(self) -> list[Bound]:
+        return [one for one in self.lengths if self.has_duration or not _is_duration(one)]
+
+
+def _is_always(bound: Bound) -> bool:
+    return normalised(bound.key) in ALWAYS
+
+
+def _is_duration(bound: Bound) -> bool:
+    return normalised(bound.key) == "duration"
+
+
+# Each rule returns the column that ends a segment, or an empty list if `duration` or the end of the
+# audio does, or None to leave that to the next rule.
+
+
+def _end_that_was_named(found: _Candidates, start: Bound) -> list[Bound] | None:
+    named = found.named("end")
+    return None if named is None else [named]
+
+
+def _offset_and_duration(found: _Candidates, start: Bound) -> list[Bound] | None:
+    """In NeMo's lines, other ends tell where the audio came from, unless they are never that."""
+    if not (found.has_duration and start.unit == "s" and normalised(start.key) == "offset"):
+        return None
+    end = found.known("end")
+    if end is not None and _is_always(end) and not found.has_rival(start):
+        return [end]
+    return []
+
+
+def _end_of_known_unit(found: _Candidates, start: Bound) -> list[Bound] | None:
+    end = found.known("end")
+    return None if end is None else [end]
+
+
+def _end_that_is_switched_off(found: _Candidates, start: Bound) -> list[Bound] | None:
+    return [] if found.is_settled("end") else None
+
+
+def _end_in_the_unit_of_the_start(found: _Candidates, start: Bound) -> list[Bound] | None:
+    if found.plain_ends and not found.has_rival(start):
+        return [found.plain_ends[0]._replace(unit=start.unit)]
+    return None
+
+
+def _seconds_and_duration(found: _Candidates, start: Bound) -> list[Bound] | None:
+    return [] if found.has_duration and start.unit == "s" else None
+
+
+def _length_of_like_unit(found: _Candidates, start: Bound) -> list[Bound] | None:
+    exact = [one for one in found.lengths if one.unit and not _is_duration(one)]
+    if exact and (exact[0].unit == "samples") == (start.unit == "samples"):
+        return exact[:1]
+    return None
+
+
+_END_RULES = (
+    _end_that_was_named,
+    _offset_and_duration,
+    _end_of_known_unit,
+    _end_that_is_switched_off,
+    _end_in_the_unit_of_the_start,
+    _seconds_and_duration,
+    _length_of_like_unit,
+)
+"""The ways in which a segment ends, in the order in which they are tried."""
+
+
+def _placed(found: _Candidates) -> list[Bound]:
+    """Return the start and the end or length that cut the audio, or raise if that is unclear."""
+    start = found.named("start") or found.known("start")
+    if start is None:
+        return _placed_without_start(found)
+    for rule in _END_RULES:
+        end = rule(found, start)
+        if end is not None:
+            return [start, *end]
+    unplaced = found.ends if found.named("start") else found.ends + found.usable_lengths()
+    if unplaced:
+        unclear = f"it is unclear how {unplaced[0].key!r} ends it"
+        raise found.refusal(f"{start.key!r} starts a segment, and {unclear}")
+    return [start]
+
+
+def _placed_without_start(found: _Candidates) -> list[Bound]:
+    named_end = found.named("end")
+    if not found.is_settled("start"):
+        for one in found.starts:
+            has_partner = any(end.others == one.others for end in found.ends)
+            if not one.weak or named_end or found.plain_ends or has_partner:
+                doubt = "may be in seconds or in samples, or not a segment's start"
+                raise found.refusal(f"{one.key!r} {doubt}")
+        if found.plain_ends and not found.is_settled("end"):
+            key = found.plain_ends[0].key
+            raise found.refusal(
+                f"{key!r} looks like the end of a segment, but no column has its start",
+                f"Name the start in columns=, or pass columns={{'end': {key!r}}} if it is 0, or "
+                "{'end': None} to read whole files.",
+            )
+    return [named_end] if named_end else []
 
 
 def _check_whole(path: str, some: Records, key: str, numbers: Array, unit: str) -> None:
@@ -255,34 +325,72 @@ def described_seconds(some: Records, keys: Sequence[str]) -> Array | None:
     return numbers["end"] - numbers["start"] if "end" in numbers else numbers["length"]
 
 
-def segments(
-    path: str, some: Records, keys: Sequence[str], chosen: Mapping[str, str | None], durations: Array | None
-) -> tuple[dict[str, Array], set[str]]:
-    """Return the records' bounds by role, and the columns that they came from.
+class BoundColumns:
+    """These are the bounds among some columns, as far as their names tell.
 
-    `chosen` has the columns that the user or the format gave a role, and None for a role that is switched off.
+    Args:
+        chosen: The columns that the user or the format gave a role, or None to switch one off.
+        meanings_for: Gives what bare names mean in the toolkit that some columns point to.
     """
-    relevant = [key for key in keys if key in chosen.values() or _bound(key)]
-    if not any(map(chosen.get, ROLES.values())) and all(one.side == "length" for one in map(_bound, keys) if one):
-        return {}, set()
-    groups: dict[tuple[str, ...], Sequence[int]] = {tuple(relevant): range(len(some.records))}
-    if min(map(len, some.records)) < len(keys):  # Manifests of several toolkits may have been joined.
-        found: dict[tuple[str, ...], list[int]] = {}
+
+    def __init__(
+        self,
+        keys: Sequence[str],
+        chosen: Mapping[str, str | None],
+        meanings_for: Callable[[Sequence[str]], BoundMeanings],
+    ) -> None:
+        self.keys, self.chosen, self._meanings_for = keys, chosen, meanings_for
+        bounds = [one for one in map(_bound, keys) if one is not None]
+        self._relevant = [key for key in keys if key in chosen.values() or _bound(key)]
+        self._may_cut = any(chosen.values()) or any(one.side != "length" for one in bounds)
+        rank = {name: position for position, name in enumerate(ALWAYS)}
+        self.free = [one for one in bounds if one.key not in chosen.values()]
+        """The bounds that have no role yet, best first."""
+        self.free.sort(key=lambda one: rank.get(normalised(one.key), len(rank)))
+        self.meant = {one.key: one for one in self.free}
+        """The same by their column, with the side and the unit that their toolkit means."""
+        meanings = meanings_for(keys)
+        for key in self.meant:
+            if normalised(key) in meanings:
+                side, unit = meanings[normalised(key)]
+                self.meant[key] = Bound(key, side, unit)
+
+    def _groups(self, some: Records) -> list[tuple["BoundColumns", Records, Array | slice]]:
+        """Divide records by the bounds that they have, since manifests may have been joined."""
+        if min(map(len, some.records)) >= len(self.keys):
+            return [(self, some, slice(None))]
+        positions: dict[tuple[str, ...], list[int]] = {}
         for position, record in enumerate(some.records):
-            found.setdefault(tuple(filter(record.__contains__, relevant)), []).append(position)
-        groups = dict(found)
-    times: dict[str, Array] = {}
-    used: set[str] = set()
-    for present, positions in groups.items():
-        part, rows = (some, slice(None)) if len(groups) == 1 else (some.part(positions), np.array(positions))
-        own = [key for key in keys if key in present or key not in relevant]
-        seconds = None if durations is None else durations[rows].copy()
-        bounds = _Placing(path, part, own, chosen).place(seconds is not None and not np.isnan(seconds).all())
-        for role, numbers in _read(path, part, bounds, seconds).items():
-            times.setdefault(role, np.full(len(some.records), np.nan))[rows] = numbers
-            if role in ("offset", "first_sample") and _may_be_history(bounds[0], chosen):
-                times.setdefault("may_be_cut", np.full(len(some.records), np.nan))[rows] = numbers
-        if durations is not None:
-            durations[rows] = seconds
-        used.update(one.key for one in bounds)
-    return times, used
+            present = tuple(filter(record.__contains__, self._relevant))
+            positions.setdefault(present, []).append(position)
+        groups: list[tuple[BoundColumns, Records, Array | slice]] = []
+        for present, rows in positions.items():
+            keys = [key for key in self.keys if key in present or key not in self._relevant]
+            columns = BoundColumns(keys, self.chosen, self._meanings_for)
+            groups.append((columns, some.part(rows), np.array(rows)))
+        return groups
+
+    def read(
+        self,
+        path: str,
+        some: Records,
+        durations: Array | None,
+    ) -> tuple[dict[str, Array], set[str]]:
+        """Return the records' bounds by role, and the columns that they came from."""
+        times: dict[str, Array] = {}
+        used: set[str] = set()
+        if not self._may_cut:
+            return times, used
+        for columns, part, rows in self._groups(some):
+            seconds = None if durations is None else durations[rows].copy()
+            bounds = _placed(_Candidates(path, part, columns, seconds))
+            own = _read(path, part, bounds, seconds)
+            start = own.get("offset", own.get("first_sample"))
+            if start is not None and _may_be_history(bounds[0], self.chosen):
+                own["may_be_cut"] = start
+            for role, numbers in own.items():
+                times.setdefault(role, np.full(len(some.records), np.nan))[rows] = numbers
+            if durations is not None:
+                durations[rows] = seconds
+            used.update(one.key for one in bounds)
+        return times, used

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import TAR_NAMES
-from torchdata_ext.speech.manifests import nemo, splits
+from torchdata_ext.speech.manifests import splits, toolkits
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
 from torchdata_ext.speech.manifests.lhotse import SHAR_CUTS
 from torchdata_ext.speech.manifests.records import AUDIO, THROUGH_PYAV, stem
@@ -50,7 +50,9 @@ class FolderContents(NamedTuple):
 def has_fixed_name(manifest: str) -> bool:
     """Return whether a manifest has the name that its toolkit always gives it, which tells nothing of its split."""
     name = os.path.basename(manifest)
-    return name in _FIXED_NAMES or name.startswith(stem(nemo.TARRED_MANIFEST)) or SHAR_CUTS.fullmatch(name) is not None
+    return (
+        name in _FIXED_NAMES or name.startswith(stem(toolkits.TARRED_MANIFEST)) or SHAR_CUTS.fullmatch(name) is not None
+    )
 
 
 def folder_contents(folder: str, formats: Formats, note: Callable[[str, str], None]) -> FolderContents:
@@ -128,8 +130,8 @@ def _named_manifests(folder: str, files: Sequence[str], formats: Formats, exists
     tars = [name for name in names if name.endswith(".tar")]
     if any(name.startswith("recording.") for name in tars) and any(map(SHAR_CUTS.fullmatch, names)):
         return [paths.join(folder, name) for name in sorted(filter(SHAR_CUTS.fullmatch, names), key=natural_key)]
-    if tars and nemo.TARRED_MANIFEST in names:
-        return [nemo.latest_manifest(folder)]
+    if tars and toolkits.TARRED_MANIFEST in names:
+        return [toolkits.latest_manifest(folder)]
     candidates = _candidates(files)
     named = [path for path in candidates if splits.purpose(os.path.basename(path))]
     # One that doesn't parse counts too. Its error is better than its test clips among the training clips.

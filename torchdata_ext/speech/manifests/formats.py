@@ -6,21 +6,32 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from torchdata_ext.core.display import shorten
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech import containers
-from torchdata_ext.speech.manifests import nemo
 from torchdata_ext.speech.manifests.json_files import json_records
-from torchdata_ext.speech.manifests.kaldi import kaldi_records
-from torchdata_ext.speech.manifests.lhotse import Cuts, is_lhotse
-from torchdata_ext.speech.manifests.records import AUDIO, Records
+from torchdata_ext.speech.manifests.records import AUDIO, Records, names_audio
 from torchdata_ext.speech.manifests.roles import Roles
+from torchdata_ext.speech.manifests.schema import SchemaCache
 from torchdata_ext.speech.manifests.shards import parquet_records, tar_records
-from torchdata_ext.speech.manifests.table_manifest import table_records
-from torchdata_ext.speech.manifests.text import check_blanks, read_text, split_lines, too_long
+from torchdata_ext.speech.manifests.tables import DelimitedTable, csv_cells, guessed_records, unwrapped
+from torchdata_ext.speech.manifests.text import (
+    LineError,
+    Lines,
+    bad_line,
+    check_blanks,
+    read_text,
+    split_lines,
+    too_long,
+)
+from torchdata_ext.speech.manifests.toolkits import TOOLKITS, HeaderlessTable, JsonManifest, is_fairseq
 from torchdata_ext.speech.manifests.values import cells
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import is_url
 
+_DELIMITERS = "\t,;|"
+_TITLE_LINES = 20
+_SAMPLE = 200
 _UNREAD = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Extract it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
@@ -67,11 +78,10 @@ class Formats:
 
     def records(self, path: str, bases: list[str]) -> tuple[str, Iterator[Records]]:
         """Return the file whose lines the records come from, and the records. Relative paths start at `bases`."""
-        folder, name = os.path.split(path)
-        if name.endswith(".scp"):
-            return kaldi_records(path)
-        if name == "segments" and dependencies.isfile(scp := paths.join(folder, "wav.scp")):
-            return kaldi_records(scp)
+        for toolkit in TOOLKITS:
+            found = toolkit.read_file(path) if toolkit.read_file else None
+            if found is not None:
+                return found
         head = _head(path)
         if head.startswith(b"PAR1") and not head[4:5].isalnum():
             if self._scratch is None:
@@ -99,19 +109,16 @@ class Formats:
         if re.match(r"\s*(\[|\{(?!\w+\}))", first.text):  # A path may begin with {data_root}.
             return self.in_dialect(path, bases, json_records(path, first, pieces))
         blocks = split_lines(path, itertools.chain([first], pieces))
-        return table_records(path, next(blocks), blocks, self._roles)
+        return _table_records(path, next(blocks), blocks, self._roles)
 
     def in_dialect(self, path: str, bases: list[str], runs: Iterator[Records]) -> Iterator[Records]:
-        """Rewrite lhotse's and NeMo's JSON objects as plain records, and pass on the others."""
-        cuts, tarred = None, nemo.Nemo(path, bases, self.open_tar, self._roles)
-        for some in runs:
-            if cuts is None and some.records and is_lhotse(some.records[0]):
-                cuts = Cuts(path, self.open_tar, reads_text=self._roles.chosen.get("text", "text") == "text")
-            if cuts is not None:
-                yield cuts.records(some)
-            else:
-                some = some._replace(keys=some.columns())
-                yield some if nemo.KEYS.isdisjoint(some.keys or ()) else tarred.records(some)._replace(keys=None)
+        """Rewrite each toolkit's JSON objects as plain records, and pass on the others."""
+        manifest = JsonManifest(path, bases, self._roles, self.open_tar)
+        runs = (some._replace(keys=some.columns()) for some in runs)  # Each step asks for them.
+        for toolkit in TOOLKITS:
+            if toolkit.rewrite_json:
+                runs = toolkit.rewrite_json(manifest, runs)
+        return runs
 
     def _runs(self, path: str) -> Iterator[Records]:
         return self.records(path, [os.path.dirname(path)])[1]
@@ -139,6 +146,77 @@ class Formats:
         """Return the path, the start and the channel of each line at the beginning of a manifest."""
         if (some := next(self._runs(path), None)) is None or not some.records:
             return []
-        block = self._roles.anew().block(path, some)
+        block = SchemaCache(self._roles.anew()).block(path, some)
         numbers = [block.times[role] for role in ("offset", "first_sample", "channel", "side") if role in block.times]
         return list(zip(block.paths, *(map(repr, column.tolist()) for column in numbers), strict=True))
+
+
+def _table_records(path: str, first: Lines, rest: Iterator[Lines], roles: Roles) -> Iterator[Records]:
+    """Parse a manifest that isn't JSON, given its first block of lines and the rest."""
+    if re.fullmatch("sep=.", first.texts[0].strip()) and len(first.texts) > 1:
+        first = first.after(1)  # That line is a hint for Excel.
+    sample = first.texts[:_SAMPLE]
+    found = _header(sample, roles)
+    if found is None:
+        return _headerless_records(path, first.after(_count_titles(sample)), rest, roles)
+    skipped, delimiter, header = found
+    audio = header.index(roles.keys_for("audio", header)[0])
+    table = DelimitedTable(path, header, delimiter, audio, sample[skipped:])
+    runs = table.records(itertools.chain([first.after(skipped + 1)], rest))
+    for toolkit in TOOLKITS:
+        if toolkit.amend_table:
+            runs = toolkit.amend_table(header, roles, runs)
+    return runs
+
+
+def _headerless_records(
+    path: str,
+    first: Lines,
+    rest: Iterator[Lines],
+    roles: Roles,
+) -> Iterator[Records]:
+    table = HeaderlessTable(path, first.texts[:_SAMPLE], itertools.chain([first], rest))
+    for toolkit in TOOLKITS:
+        runs = toolkit.read_headerless(table) if toolkit.read_headerless else None
+        if runs is not None:
+            return runs
+    runs = guessed_records(path, first.numbers[0], table.sample, table.lines, roles)
+    if runs is None:
+        raise _unknown(path, first)
+    return runs
+
+
+def _header(texts: list[str], roles: Roles) -> tuple[int, str, list[str]] | None:
+    """Return the position, the delimiter and the cells of the line that names an audio column."""
+    for skipped, text in enumerate(texts[:_TITLE_LINES]):
+        splits = {delimiter: csv_cells(unwrapped(text, delimiter), delimiter) or [] for delimiter in _DELIMITERS}
+        if any(len(cells) > 1 and any(map(names_audio, cells)) for cells in splits.values()) and not any(
+            roles.chosen.get("audio") in cells for cells in splits.values()
+        ):
+            break  # The rows have begun, and a word such as "file" in them is someone's text.
+        for delimiter, header in splits.items():
+            if roles.keys_for("audio", header) and (len(header) > 1 or delimiter == _DELIMITERS[-1]):
+                return skipped, delimiter, header
+    return None
+
+
+def _count_titles(texts: list[str]) -> int:
+    """Count the comments and titles above a list that has no header. A title is one cell of several words."""
+    for count, text in enumerate(texts[:-1][:_TITLE_LINES]):
+        cells = [cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", text.rstrip(_DELIMITERS + " "))]
+        is_comment = re.match(r"\s*(#|//)(\s|#|$)", text) is not None or (text[0] == "#" and not names_audio(cells[0]))
+        is_title = len(cells) == 1 and " " in cells[0] and not re.search(r"[/\\]|\.\w{2,4}( |$)", cells[0])
+        if not (is_comment or (is_title and not is_fairseq(texts[count:]))):
+            return count
+    return min(len(texts) - 1, _TITLE_LINES)
+
+
+def _unknown(path: str, first: Lines) -> LineError:
+    text, number = first.texts[0].strip(), first.numbers[0]
+    if "," not in text and paths.is_file(paths.join(os.path.dirname(path), "wav.scp")):
+        return bad_line(path, number, "this is one of Kaldi's tables", "Give its folder.")
+    if re.fullmatch(r"\S+\.tar(\.gz)?", text):
+        return bad_line(path, number, "this is a list of archives", "Give those as a list or a glob, or their folder.")
+    problem = f"{shorten(text)!r} is neither JSON nor a header with a known audio column"
+    remedy = "Add a header, or name the column with columns={'audio': ...}. If it is a title or a comment, remove it."
+    return bad_line(path, number, problem, remedy)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.manifests.records import ManifestRecord, Records, runs
+from torchdata_ext.speech.manifests.records import Records, runs
 from torchdata_ext.speech.manifests.text import (
     MAX_LINE,
     LineError,
@@ -21,7 +21,6 @@ from torchdata_ext.speech.manifests.text import (
     split_lines,
     too_long,
 )
-from torchdata_ext.speech.manifests.values import cells
 
 _NEXT = re.compile(r"\s*(\S?)")
 _STEP = 1 << 20
@@ -214,31 +213,4 @@ def _records(path: str, numbers: Sequence[Any], values: Sequence[Any]) -> Record
                     (number, value if isinstance(value, DataError) else bad_line(path, number, "not a JSON object"))
                 )
         numbers, values = ([pair[k] for pair in pairs if type(pair[1]) is dict] for k in (0, 1))
-    if values and _are_nested(values):
-        values = list(map(_flattened, values))
     return Records(numbers, values, unparsed=unparsed)
-
-
-def _are_nested(records: Sequence[ManifestRecord]) -> bool:
-    keys = [key for key in ("input", "wav", "audio") if key in records[0]]
-    return any({list, dict} & set(map(type, cells(records, [key]))) for key in keys)
-
-
-def _flattened(record: ManifestRecord) -> ManifestRecord:
-    """Lift the path and text out of the nested records that some toolkits write."""
-    match record:
-        case {"input": [{"feat": feat} as audio, *_], **rest}:  # PaddleSpeech
-            output = rest.pop("output", None)
-            target = output[0] if isinstance(output, list) and output and isinstance(output[0], dict) else {}
-            extra = {key: value for key, value in target.items() if key not in ("name", "shape")}
-            return {**rest, **extra, "feat": feat, "feat_shape": audio.get("shape")}
-        case {"wav": {"file": file} | {"files": file}}:  # SpeechBrain, which reads to the end unless "stop" says more.
-            inner = record["wav"]
-            start = inner.get("start", record.get("start", 0))
-            stop = inner.get("stop", record.get("stop", start))
-            bounds = {"start": start, "stop": stop} if {"start", "stop"} & set(inner) else {}
-            others = {key: value for key, value in inner.items() if key not in ("file", "files")}
-            return {**record, **others, **bounds, "wav": file[0] if type(file) is list and len(file) == 1 else file}
-        case {"audio": {"path": str(file)} as audio} if not isinstance(audio.get("bytes"), bytes):  # Hugging Face
-            return {**record, "audio": file}
-    return record

@@ -18,6 +18,7 @@ from torchdata_ext.speech.manifests.json_files import dict_records
 from torchdata_ext.speech.manifests.locate import Bases, Locator, bases_of
 from torchdata_ext.speech.manifests.records import AUDIO, FIRST_LABEL, Block, Records
 from torchdata_ext.speech.manifests.roles import Roles
+from torchdata_ext.speech.manifests.schema import SchemaCache
 from torchdata_ext.speech.manifests.splits import SplitByLine
 from torchdata_ext.speech.manifests.text import Rejects, place_of
 from torchdata_ext.storage.filenames import PathLike
@@ -95,6 +96,7 @@ class _Manifest:
 
     def __init__(self, index: CorpusIndex, path: str, bases: list[str], formats: Formats, roles: Roles) -> None:
         self._index, self._path, self._roles = index, path, roles
+        self._schemas = SchemaCache(roles)
         self._bases, self._across_lines = Bases(bases), AcrossLines(index, path, roles.chosen.get("offset"))
         self._new_locator = lambda index: Locator(index, path, self._bases, formats.open_tar)
         self._locator, self._field_locators = self._new_locator(index), dict[str, Locator]()
@@ -103,7 +105,7 @@ class _Manifest:
         """Add records. If errors are tolerated, halve a run that fails until the bad lines are found."""
         first = len(self._index)
         try:
-            block = transcripts.with_files_read(self._path, self._roles.block(self._path, some), self._bases)
+            block = transcripts.with_files_read(self._path, self._schemas.block(self._path, some), self._bases)
             self._locator.add(block)
         except (DataError, OSError) as error:
             if not (rejects.tolerant and (middle := len(some.records) // 2)):

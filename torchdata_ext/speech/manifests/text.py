@@ -37,6 +37,10 @@ class Lines(NamedTuple):
     numbers: Sequence[int]
     texts: list[str]
 
+    def after(self, count: int) -> "Lines":
+        """Return the block without its first lines."""
+        return Lines(self.numbers[count:], self.texts[count:])
+
 
 def place_of(number: int | str) -> str:
     """Name a place in a manifest. A number is a line's, and a string, such as "entry 3", is returned as it is."""

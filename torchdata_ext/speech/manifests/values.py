@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -156,11 +156,11 @@ class Fields:
             self._first_without.setdefault(name, path)
             self._columns.update(dict.fromkeys(keys[:100]))
 
-    def encoded(self, path: str, some: Records, keys: Sequence[str], find: Callable[[str], list[str]]) -> list[str]:
-        """Return each record's fields as a JSON list. `find` gives the columns that a field's name may stand for."""
+    def encoded(self, path: str, some: Records, keys: Sequence[str], keys_of: Mapping[str, list[str]]) -> list[str]:
+        """Return each record's fields as a JSON list. `keys_of` has the columns that a field's name may stand for."""
         columns = []
         for name in self.names:
-            own = find(name)
+            own = keys_of[name]
             columns.append(column := cells(some.records, own))
             types = set(map(type, column))
             is_wide = int in types and any(type(value) is int and abs(value) >> 63 for value in column)
