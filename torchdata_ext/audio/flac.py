@@ -21,7 +21,8 @@ from torchdata_ext.core.arrays import Array
 
 _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << k for k in range(8)))
 _LONGEST_HEADER = 16
-_NEAR = 8  # Frames, or `_NEAR_BYTES`, over which passing from header to header is quicker than another guess.
+# Frames, or `_NEAR_BYTES`, over which passing from header to header is quicker than another guess.
+_NEAR = 8
 _NEAR_BYTES = 1 << 14
 _PIECE = 1 << 20
 JOINED = "it is several FLAC streams joined end to end, which FLAC doesn't allow"
@@ -32,8 +33,10 @@ MAX_RATIO = 64
 """Samples to a byte, beyond which we don't allocate on a header's word."""
 _MOST_SAMPLES = (1 << 36) - 1
 
-_FFMPEG = b"Lavf"  # When ffmpeg copies a part of a stream, it keeps the length of the whole in the header.
-_STRAY = 64  # Bytes that may follow the last frame: writers to a pipe put there what they meant for the header.
+# When ffmpeg copies a part of a stream, it keeps the length of the whole in the header.
+_FFMPEG = b"Lavf"
+# Bytes that may follow the last frame: writers to a pipe put there what they meant for the header.
+_STRAY = 64
 _PROBES = 6
 _MAX_BLOCKS = 10_000
 
@@ -204,7 +207,10 @@ def _decode_into(data: bytes, info: StreamInfo, out: Array) -> None:
 
 
 def _as_stream(head: bytes, data: bytes, claimed: int) -> bytes:
-    """Put a header before some frames. It is the one in `head`, but gives `claimed` as the number of samples."""
+    """Put a header before some frames.
+
+    It is the one in `head`, but gives `claimed` as the number of samples.
+    """
     word = int.from_bytes(head[18:26], "big") & ~_MOST_SAMPLES | claimed & _MOST_SAMPLES
     return b"".join([b"fLaC\x80", head[5:18], word.to_bytes(8, "big"), bytes(16), data])
 
@@ -284,7 +290,10 @@ class _FlacStream:
         raise Damaged("its last FLAC frames are damaged")
 
     def _probe(self, read: ReadBytes) -> None:
-        """Look at frames across the file. They shorten each search, and show if the numbers start again."""
+        """Look at frames across the file.
+
+        They shorten each search, and show if the numbers start again.
+        """
         first, end = self._known[0], self._known[-1]
         starts = [first.offset + 1 + k * (end.offset - first.offset) // _PROBES for k in range(1, _PROBES + 1)]
         found = (

@@ -145,6 +145,7 @@ _RARE_MARK = rb"""FORM....(?:8SVX|16SV) | Creative\x20Voice | \x20paf | fap\x20 
     | Extended\x20Instrument | ALawSoundFile | MATLAB\x205
     | \x64\xa3[\x01-\x04]\x00.{4}(?:.\x00{3}|\x00{3}.) | .{20}samplerate
     | \xf0\x7e.\x01.{16}\xf7 | \x01\x04[\x20-\x7e]{17}"""
+_IMAGE_MARK = rb"\x89PNG\r\n | \xff\xd8\xff[\xe0\xe1]..(?:JFIF|Exif)"
 _NO_MARK = rb"(?!)"
 
 FORMATS = {
@@ -178,7 +179,7 @@ FORMATS = {
     "page": AudioFormat("a web page or XML", _refuse, rb"<(?i:!doctype|html|\?xml)"),
     "archive": AudioFormat("a compressed file", _refuse, _ARCHIVE_MARK),
     "array": AudioFormat("a NumPy file", _refuse, rb"\x93NUMPY"),
-    "image": AudioFormat("an image", _refuse, rb"\x89PNG\r\n | \xff\xd8\xff[\xe0\xe1]..(?:JFIF|Exif)"),
+    "image": AudioFormat("an image", _refuse, _IMAGE_MARK),
     "unknown": AudioFormat("an unknown format", _unknown, _NO_MARK),
 }
 """Every format. The first whose mark matches is taken."""
@@ -204,10 +205,16 @@ def _is_adts(read: ReadBytes, size: int) -> bool:
 
 
 def _is_ac3(read: ReadBytes) -> bool:
-    """Tell whether an AC-3 header comes again twice, a frame apart. Frames differ by two bytes at most."""
+    """Tell whether an AC-3 header comes again twice, a frame apart.
+
+    Frames differ by two bytes at most.
+    """
     data = read(0, 8200)
-    marks = [m.start() for m in re.finditer(rb"\x0b\x77...%s" % re.escape(data[5:7]), data, re.DOTALL)]
-    return len(marks) > 2 and marks[1] >= 128 and abs(marks[2] - 2 * marks[1]) <= 2 and data[5] >> 3 in (6, 8, 16)
+    header = rb"\x0b\x77...%s" % re.escape(data[5:7])
+    marks = [match.start() for match in re.finditer(header, data, re.DOTALL)]
+    if len(marks) < 3 or data[5] >> 3 not in (6, 8, 16):
+        return False
+    return marks[1] >= 128 and abs(marks[2] - 2 * marks[1]) <= 2
 
 
 def identify(head: bytes, read: ReadBytes, size: int) -> str:

@@ -31,7 +31,10 @@ class UnknownEncoding(Unsupported):
 
 
 class _QuietViewFile(ViewFile):
-    """This window gives a short read in place of an error, which can't pass through C. libsndfile reports that."""
+    """This window gives a short read in place of an error, which can't pass through C.
+
+    libsndfile reports that.
+    """
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -68,7 +71,10 @@ def _in_memory(data: bytes, size: int = 0) -> Any:
 
 
 def _read(file: Any, count: int, size: int) -> Array:
-    """Decode `count` frames from a file of `size` bytes. It allocates in pieces, as a header may claim any length."""
+    """Decode `count` frames from a file of `size` bytes.
+
+    It allocates in pieces, as a header may claim any length.
+    """
     step, pieces, left = max(1 << 16, 64 * size // file.channels), [], count
     file.seekable = lambda: False  # Or soundfile seeks after each read, which disturbs lossy decoders.
     while left:

@@ -42,7 +42,9 @@ class MpegForm(NamedTuple):
 
     @property
     def samples(self) -> int:
-        return 384 if self.layer == 1 else 576 if self.layer == 3 and self.rate < 32_000 else 1152
+        if self.layer == 1:
+            return 384
+        return 576 if self.layer == 3 and self.rate < 32_000 else 1152
 
     @property
     def side_info(self) -> int:
@@ -227,7 +229,8 @@ class _MpegStream(Recording):
                 break
             step = min(4 * step, _PIECE)  # A file of many short streams must not be read again for each.
         if position > start:
-            self._gaps += [(self.end, start)] * (start > self.end)
+            if start > self.end:
+                self._gaps.append((self.end, start))
             self.end, self._count = position, count
         return position > start
 
@@ -279,7 +282,8 @@ class _MpegStream(Recording):
         skipped, frames = first - low * _STRIDE * each, needed - low * _STRIDE
         data = silenced(data, self.form, self._length) if self.form.layer == 3 else data
         # libsndfile wants two frames, and stops at a length that it guesses from the file's size and the first frame's.
-        data *= 2 if self._count - low * _STRIDE == 1 else 1
+        if self._count - low * _STRIDE == 1:
+            data *= 2
         size = (frames + 2) * (self._length(data[:4]) + 4)
         return libsndfile.decode(data, skipped + count, self.channels, padded_to=size)[skipped:]
 

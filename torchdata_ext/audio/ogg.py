@@ -121,7 +121,9 @@ def header_pages(packets: list[bytes]) -> list[OggPage]:
     for packet in packets:
         lacing = b"\xff" * (len(packet) // 255) + bytes([len(packet) % 255])
         for k in range(0, len(lacing), 255):
-            flags = CONTINUED if k else 0 if found else FIRST
+            flags = CONTINUED if k else 0
+            if not found:
+                flags = FIRST
             found.append(OggPage(flags, 0, 0, len(found), lacing[k : k + 255], packet[255 * k : 255 * (k + 255)]))
     return found
 
@@ -327,7 +329,9 @@ class _OggStream(Recording):
         if not (self._ended or self._excess) and self._should_end():
             raise Damaged("it is cut short: its last Ogg page is missing")
         self.frames = max(self._count - self._excess - self._delay, 0) // self._codec.ticks
-        self.weight = 16 * len(self._offsets) + len(self._headers[-1]) * (self._header_count > 2) + 5000
+        self.weight = 16 * len(self._offsets) + 5000
+        if self._header_count > 2:  # Vorbis keeps its setup header.
+            self.weight += len(self._headers[-1])
         self._headers.clear()
 
     def read(self, source: ByteRange, first: int, count: int) -> Array:
@@ -351,7 +355,8 @@ def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording | None:
     starting = False
     for page, end in pages(read, view.start, view.stop, check=True):
         if page.flags & FIRST:
-            links += [None] * (not starting)  # Streams that run side by side all start before any goes on.
+            if not starting:  # Streams that run side by side all start before any goes on.
+                links.append(None)
             if links[-1] is None and page.body[:5] in CODECS:
                 links[-1] = _OggStream(page)
         starting = bool(page.flags & FIRST)

@@ -23,7 +23,8 @@ from torchdata_ext.audio.recording import (
 )
 from torchdata_ext.core.arrays import Array
 
-_TIMED = ("mov", "matroska")  # These can seek by timestamps. In the others, we count samples from the start.
+# These can seek by timestamps. In the others, we count samples from the start.
+_TIMED = ("mov", "matroska")
 _COUNTED = ("wv", "ape", "tta")  # Their headers give the number of samples.
 _LEAD = 1.0  # Seconds decoded ahead of a segment, for the decoder to settle.
 _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
@@ -50,7 +51,10 @@ def _samples(frame: Any) -> Array:
 
 
 class _Track:
-    """A track is a container's default audio stream, or else its first. With `timed`, it seeks by timestamps."""
+    """A track is a container's default audio stream, or else its first.
+
+    With `timed`, it seeks by timestamps.
+    """
 
     def __init__(self, container: Any, name: str, *, timed: bool) -> None:
         if not container.streams.audio:
@@ -142,7 +146,10 @@ class _Track:
         return int((seconds or (self._container.duration or 0) / 1e6) * self.rate)
 
     def length(self) -> int:
-        """Return the number of samples, from the end alone if the timestamps are true. It is 0 if that fails."""
+        """Return the number of samples, from the end alone if the timestamps are true.
+
+        It is 0 if that fails.
+        """
         end = 0
         for position, frame in self.frames(self.stated()):
             end = position + frame.samples

@@ -28,7 +28,10 @@ class Unsupported(Damaged):
 
 
 class AudioMismatch(Damaged):
-    """This error says that a recording and its line disagree. Either may be at fault, so it has its own remedy."""
+    """This error says that a recording and its line disagree.
+
+    Either may be at fault, so it has its own remedy.
+    """
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(problem)
@@ -88,7 +91,9 @@ class FileView(NamedTuple):
 
         def read_view(offset: int, size: int) -> bytes:
             first, stop = max(offset, len(header)), min(offset + size, length)
-            return header[offset:stop] + (read(first + shift, stop - first) if stop > first else b"")
+            if stop <= first:
+                return header[offset:stop]
+            return header[offset:stop] + read(first + shift, stop - first)
 
         return read_view
 

@@ -55,11 +55,13 @@ def _spread(rows: Array) -> list[int]:
 
 
 def _command(name: str, arguments: argparse.Namespace, *paths: str) -> str:
-    flags = ["--root", arguments.root] * bool(arguments.root)
+    flags = ["--root", arguments.root] if arguments.root else []
     flags += [f"--split={name}" for name in arguments.split or ()]
-    flags += [f"--missing-text={arguments.missing_text}"] * bool(arguments.missing_text)
+    if arguments.missing_text:
+        flags.append(f"--missing-text={arguments.missing_text}")
     flags += [f"--column={role}={column or ''}" for role, column in arguments.column]
-    flags += [f"--raw-sample-rate={arguments.raw_sample_rate}"] * (arguments.raw_sample_rate != 8000)
+    if arguments.raw_sample_rate != 8000:
+        flags.append(f"--raw-sample-rate={arguments.raw_sample_rate}")
     return shlex.join(["torchdata-ext", name, *flags, "--", *paths])
 
 
@@ -96,6 +98,8 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
     found |= {"read_paths": dict(survey.paths), "python": python, "advice": advice, "problems": problems}
     summary = summary_of(dataset)
     rows = [row for row in summary.rows if row[0] != RATE_LABEL]
-    rows += [(RATE_LABEL, ", ".join([*(f"{count} at {rate} Hz" for rate, count in rates), seen]))] * bool(rates)
+    if rates:
+        counts = [f"{count} at {rate} Hz" for rate, count in rates]
+        rows.append((RATE_LABEL, ", ".join([*counts, seen])))
     rows += [("read path", ", ".join([*(f"{count} {name}" for name, count in survey.paths.items()), seen]))]
     return found, summary._replace(rows=rows)

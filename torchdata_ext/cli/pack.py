@@ -128,6 +128,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(printable(f"Left out: {error}"), file=sys.stderr)
     utterances, shards = counted(summary["utterances"], "utterance"), counted(summary["shards"], "shard")
     amounts = f"{utterances}, {summary['hours']:,.2f} hours, in {shards}"
-    call = f"SeqbinAudioDataset({manifest!r}{f', audio_fields={audio_fields!r}' * bool(audio_fields)})"
+    options = f", audio_fields={audio_fields!r}" if audio_fields else ""
+    call = f"SeqbinAudioDataset({manifest!r}{options})"
     print(f"Packed {amounts} of {size(summary['bytes'])} in all. Load them with:\n    {call}")
     return 0

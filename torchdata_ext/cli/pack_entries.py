@@ -123,8 +123,10 @@ def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
             try:
                 stored[name] = _stored(one, storing, row)
             except Damaged as problem:
-                hint = f" It is the field {name!r}; --audio-field says which fields to pack." * (one is not corpus)
-                return PackedUtterance(row, error=f"{one.error(row, problem)}{hint}")
+                error = str(one.error(row, problem))
+                if one is not corpus:
+                    error += f" It is the field {name!r}; --audio-field says which fields to pack."
+                return PackedUtterance(row, error=error)
     own = stored["audio_filepath"]
     return PackedUtterance(row, {name: one.data for name, one in stored.items()}, own.seconds, own.part)
 

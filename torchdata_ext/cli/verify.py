@@ -95,7 +95,9 @@ def _place(corpus: Corpus | None, task: VerifyTask) -> tuple[str, str]:
 def _halves(task: VerifyTask) -> list[VerifyTask]:
     """Split a task in two. The list is empty if it is one sample, or one chunk, whose rows fail together."""
     middle = len(task.rows) // task.chunk // 2 * task.chunk or task.chunk
-    return [task._replace(rows=task.rows[:middle]), task._replace(rows=task.rows[middle:])] * (middle < len(task.rows))
+    if middle >= len(task.rows):
+        return []
+    return [task._replace(rows=task.rows[:middle]), task._replace(rows=task.rows[middle:])]
 
 
 def _utterance(corpus: Corpus, row: int) -> list[Problem]:
@@ -174,6 +176,6 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         for problem in problems:
             print(printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " "))
-        left = f" {len(unread):,} datasets have no tensor form, and were not read." * bool(unread)
+        left = f" {len(unread):,} datasets have no tensor form, and were not read." if unread else ""
         print(f"Checked {samples:,} rows and utterances. Problems: {len(problems) or 'none'}.{left}")
     return 1 if problems else 0

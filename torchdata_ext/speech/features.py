@@ -133,7 +133,13 @@ class Features:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of the sample in which `features`, `[time, bins]`, takes the place of `audio`."""
         features = self._features(sample, self.mean, self.std)
-        return {(self._key if key == "audio" else key): features if key == "audio" else sample[key] for key in sample}
+        made = {}
+        for key in sample:  # The features take the place of the audio in the order of the keys too.
+            if key == "audio":
+                made[self._key] = features
+            else:
+                made[key] = sample[key]
+        return made
 
     def _features(self, sample: Mapping[str, Any], mean: torch.Tensor | None, std: torch.Tensor | None) -> torch.Tensor:
         audio = torch.as_tensor(sample["audio"], dtype=torch.float32).numpy(force=True)

@@ -104,7 +104,7 @@ class _UnitSummary(NamedTuple):
 
 
 class _IndexedUnits(NamedTuple):
-    """A piece is a frozen index, of which the rows that the summaries give are meant."""
+    """This is a frozen index, of which the rows that the summaries give are meant."""
 
     utterances: CorpusIndex
     measured: Measured
@@ -113,12 +113,20 @@ class _IndexedUnits(NamedTuple):
 
 
 def _indexed(unit: Unit, root: PathLike | None, roles: Roles) -> tuple[CorpusIndex, _UnitSummary]:
+    roles = roles.anew()  # What it notes of the fields must be of this unit alone.
     builder = IndexBuilder(root, roles)
     builder.add(unit)
     index = builder.index
     index.freeze()
-    seen = roles.fields.seen()
-    return index, _UnitSummary(0, len(index), index.first_without_text, index.notes, seen, builder.without_manifest)
+    summary = _UnitSummary(
+        first=0,
+        stop=len(index),
+        first_without_text=index.first_without_text,
+        notes=index.notes,
+        fields=roles.fields.seen(),
+        without_manifest=builder.without_manifest,
+    )
+    return index, summary
 
 
 class _CorpusIndexer(Indexer[_IndexedUnits]):
@@ -127,26 +135,30 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
     packages = ("speech", "audio")
 
     def __init__(self, store: Store | None, sources: CorpusSources, roles: Roles, raw_rate: int) -> None:
-        source, root, splits = sources
         self._raw_rate, self._known, self._pid = raw_rate, dict[int, float](), os.getpid()
         self._jobs: list[Callable[[], tuple[CorpusIndex, _UnitSummary]]] = []
-        lister, names, variants = IndexBuilder(root, roles.anew()), [], []
-        for unit in lister.units(source, splits):
-            self._jobs.append(job := functools.partial(lambda unit: _indexed(unit, root, roles.anew()), unit))
+        root, names, variants = sources.root, [], []
+        lister = IndexBuilder(root, roles.anew())
+        for unit in lister.units(sources.source, sources.splits):
+            job = functools.partial(_indexed, unit, root, roles)
             if isinstance(unit, str):
-                name, variant = str(unit), json.dumps(reading_of(unit, root))
+                names.append(str(unit))
+                variants.append(json.dumps(reading_of(unit, root)))
             elif isinstance(unit, list):
-                name, variant = os.path.dirname(os.path.commonprefix(unit)), digest("\0".join(unit))  # noqa: RUF071
+                names.append(os.path.dirname(os.path.commonprefix(unit)))  # noqa: RUF071
+                variants.append(digest("\0".join(unit)))
             else:  # An iterator can be read only now, and only once.
-                name, variant, self._jobs[-1] = "dicts", "", functools.partial(_unchecked, job())
-            names.append(name)
-            variants.append(variant)
+                job = functools.partial(_unchecked, job())
+                names.append("dicts")
+                variants.append("")
+            self._jobs.append(job)
         self.notes = lister.index.notes
         options = sorted(roles.chosen.items()), roles.fields.names, roles.audio_fields, int(raw_rate)
         super().__init__(store, (options, os.path.expanduser("~"), _decoders() if store else None), names, variants)
 
     def scan(self, number: int) -> _IndexedUnits:
-        taken = (access := paths.current_access()).secrets_taken
+        access = paths.current_access()
+        taken = access.secrets_taken
         index, summary = self._jobs[number]()
         if access.secrets_taken != taken:  # The index lacks its URLs' signatures, and only this process has them.
             dependencies.never_holds()

@@ -45,7 +45,8 @@ def wrong_length(index: CorpusIndex, row: int, seconds: float, *, is_raw: bool =
             f"it lasts {seconds:,.2f} s, but its manifest gives {stated:,.2f} s",
             "If it is cut short, copy it again. If the durations are wrong, pass columns={'duration': None}.",
         )
-    if "described" in index.times and 0 < (described := index.times["described"].item(row)) < seconds - OVERSHOOT:
+    described = index.times["described"].item(row) if "described" in index.times else 0
+    if 0 < described < seconds - OVERSHOOT:
         return AudioMismatch(
             f"it lasts {seconds:,.2f} s, but its metadata has a segment of {described:,.2f} s",
             "To cut it, pass columns={'offset': ..., 'end': ...}. To read it whole, pass columns={'offset': None}.",
@@ -55,10 +56,14 @@ def wrong_length(index: CorpusIndex, row: int, seconds: float, *, is_raw: bool =
 
 def raw_rate(index: CorpusIndex, row: int, nbytes: int, default: int) -> int:
     """Return the rate of 16-bit audio without a header: its line's, unless its duration only fits the `default`."""
-    if "raw_rate" not in index.times or math.isnan(own := index.times["raw_rate"].item(row)):
+    own = index.times["raw_rate"].item(row) if "raw_rate" in index.times else math.nan
+    if math.isnan(own):
         return default
     stated = index.times["duration"].item(row)
-    return default if abs(nbytes / 2 / default - stated) < abs(nbytes / 2 / own - stated) else int(own)
+    samples = nbytes / 2
+    if abs(samples / default - stated) < abs(samples / own - stated):
+        return default
+    return int(own)
 
 
 class AudioForm(NamedTuple):

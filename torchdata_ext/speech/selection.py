@@ -31,7 +31,9 @@ class Choices(NamedTuple):
 
 
 def checked_choices(speed: object, crop: object, least: float | None, most: float | None) -> Choices:
-    given = (1,) if speed is None else tuple(speed) if isinstance(speed, Iterable) else (speed,)
+    given = tuple(speed) if isinstance(speed, Iterable) else (speed,)
+    if speed is None:
+        given = (1,)
     if not given or not all(isinstance(one, Real) and _SLOWEST <= float(one) <= _FASTEST for one in given):
         raise ValueError(f"speed must be factors from {_SLOWEST} to {_FASTEST}, such as (0.9, 1, 1.1), not {speed!r}.")
     if crop is not None and (isinstance(crop, bool) or not isinstance(crop, Real) or not 0 < float(crop) < math.inf):
@@ -120,7 +122,8 @@ class Metadata:
 
     def column(self, name: str, rows: Array | None) -> LazyColumn:
         """Return a field of these rows, or with None of all rows."""
-        known = dict.fromkeys(["text"] * bool(self._index.with_text) + ["id", *self._dtypes])
+        usual = ["text", "id"] if self._index.with_text else ["id"]
+        known = dict.fromkeys([*usual, *self._dtypes])
         if name not in known:
             remedy = "This corpus has no texts." if name == "text" else "Name any other field in fields= first."
             raise MissingField(f"There is no column {name!r}, only {listing(known, len(known))}. {remedy}")

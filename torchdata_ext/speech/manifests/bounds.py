@@ -272,7 +272,10 @@ def _check_whole(path: str, some: Records, key: str, numbers: Array, unit: str) 
 def _check_known(
     path: str, some: Records, key: str, numbers: Array, bounds: list[Bound], durations: Array | None
 ) -> None:
-    """Refuse a bound such as "n/a" if the line gives the segment's other half. Only an empty one means no bound."""
+    """Refuse a bound such as "n/a" if the line gives the segment's other half.
+
+    Only an empty one means no bound.
+    """
     for position in np.flatnonzero(np.isnan(numbers)).tolist():
         record = some.records[position]
         by_duration = len(bounds) == 1 and durations is not None and not np.isnan(durations[position])
@@ -283,7 +286,10 @@ def _check_known(
 
 
 def _read(path: str, some: Records, bounds: list[Bound], durations: Array | None) -> dict[str, Array]:
-    """Return the values of the placed bounds by role. Where a segment has an open end, `durations` becomes NaN."""
+    """Return the values of the placed bounds by role.
+
+    Where a segment has an open end, `durations` becomes NaN.
+    """
     times: dict[str, Array] = {}
     first = None
     for key, side, unit, *_ in bounds:

@@ -72,7 +72,9 @@ def folder_contents(folder: str, formats: Formats, note: Callable[[str, str], No
         audio = [path for path in rest if path.lower().endswith(_SHARDS)]
     left_out = _kinds(set(rest).difference(audio))
     if not (manifests or audio):
-        problem = "No audio, manifest or shard in this folder" + f", which has {left_out}" * bool(left_out)
+        problem = "No audio, manifest or shard in this folder"
+        if left_out:
+            problem += f", which has {left_out}"
         raise FileNotFoundError(errno.ENOENT, problem, folder)
     if not all(has_fixed_name(path) or splits.purpose(os.path.basename(path)) for path in manifests):
         _check_all_listed(folder, manifests, files, formats)
@@ -194,7 +196,9 @@ def _kinds(paths: set[str]) -> str:
     extensions = Counter(_extension(name) for name in names if "." in name or not name.isupper())
     kinds = sorted(extensions.items(), key=lambda pair: (-pair[1], pair[0]))
     words = [f"{count:,} {kind or 'without an extension'}" for kind, count in kinds]
-    return ", ".join(words[:12] + ["and others"] * (len(words) > 12))
+    if len(words) > 12:
+        words = [*words[:12], "and others"]
+    return ", ".join(words)
 
 
 class FoundManifest(str):

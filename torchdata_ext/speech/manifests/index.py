@@ -110,8 +110,13 @@ class CorpusIndex(SharesArrays):
 
     def number_of(self, place: Folder | AudioContainer) -> int:
         """Return the position of a folder or container in `places`, adding it if it is new."""
-        # Several containers may describe different parts of one archive.
-        key = place if isinstance(place, Folder) else place.stamp.path if place.is_seqbin else id(place.starts)
+        key: Hashable
+        if isinstance(place, Folder):
+            key = place
+        elif place.is_seqbin:
+            key = place.stamp.path
+        else:  # Several containers may describe different parts of one archive.
+            key = id(place.starts)
         number = self._numbers.setdefault(key, len(self.places))
         self.places[number : number + 1] = [place]
         return number
@@ -254,7 +259,9 @@ class CorpusIndex(SharesArrays):
 def _id_text(value: Any) -> str:
     """Return an id as it is stored. One that is no string, such as a number, is JSON after a zero character."""
     value = value.item() if isinstance(value, np.generic) else value
-    return "" if value is None else value if isinstance(value, str) else "\0" + json.dumps(value, default=str)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else "\0" + json.dumps(value, default=str)
 
 
 def encode_index(index: CorpusIndex) -> tuple[Any, dict[str, Array]]:

@@ -64,7 +64,9 @@ def _options(words: list[str], known: _CommandOptions) -> Iterator[tuple[str, st
 
 
 def _hertz(text: str | None) -> int | None:
-    return None if text is None else round(float(text[:-1]) * 1000) if text.endswith("k") else int(text)
+    if text is None:
+        return None
+    return round(float(text[:-1]) * 1000) if text.endswith("k") else int(text)
 
 
 def _only(files: list[str]) -> str:
@@ -96,7 +98,9 @@ def _ffmpeg(words: list[str]) -> Decoding:
     before, after = (dict(part) for part in (given[: given.index(("-i", path))], given[given.index(("-i", path)) :]))
     if overrides := {"-ar", "-ac"} & set(before):  # They would overrule the file's own header.
         raise _Unknown(overrides.pop())
-    channel = int(after["-map_channel"][4:]) if "-map_channel" in after else MIX if "-ac" in after else None
+    channel = MIX if "-ac" in after else None
+    if "-map_channel" in after:
+        channel = int(after["-map_channel"][4:])
     return Decoding(path, channel, _hertz(after.get("-ar")))
 
 

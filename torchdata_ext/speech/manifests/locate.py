@@ -280,7 +280,7 @@ class Locator:
             if re.search(pattern, name):
                 return problem
         if paths.is_absolute(name):
-            return "no such file" + f"; {self._remedy}" * bool(self._remedy)
+            return f"no such file; {self._remedy}" if self._remedy else "no such file"
         problem = f"no such file in {' or '.join(self._bases.folders)}"
         if "\\" in name and os.sep == "/":
             return f"{problem}; write its folders with '/'"
@@ -323,6 +323,10 @@ class Locator:
                 row = first + position
                 if not dependencies.isfile(path := index.path(row)):
                     name = path[len(folder.prefix) : len(path) - len(folder.suffix)]
-                    with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+                    try:
                         found = self._find(name, lines[position], self._guesses)
-                        index.place[row] = index.number_of(found._replace(prefix=found.prefix + name[:common]))
+                    except FileNotFoundError:
+                        if missing_ok:
+                            continue
+                        raise
+                    index.place[row] = index.number_of(found._replace(prefix=found.prefix + name[:common]))

@@ -256,7 +256,10 @@ def _like_audio(records: Sequence[ManifestRecord], keys: list[str], paths: list[
 
 
 def _channels(path: str, some: Records, keys: list[str], *, is_sure: bool) -> Array:
-    """Return each record's channel. Unless the column `is_sure` to pick one, it may be about something else."""
+    """Return each record's channel.
+
+    Unless the column `is_sure` to pick one, it may be about something else.
+    """
     cells = values.cells(some.records, keys)
     channels = list(map(values.channel_in, cells))
     for position in [position for position, channel in enumerate(channels) if channel is None]:

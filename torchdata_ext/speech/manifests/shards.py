@@ -161,7 +161,8 @@ def tar_records(archive: Archive) -> Iterator[Records]:
     notes = {}
     if left_out:
         notes["left out"] = f"Left out files of {path} that belong to no recording: {found}."
-        notes["left out"] += " To use a manifest in it, extract it." * any(kind in _MANIFESTS for kind in left_out)
+        if any(kind in _MANIFESTS for kind in left_out):
+            notes["left out"] += " To use a manifest in it, extract it."
     for some in runs(samples):
         records = [shard.record(*sample) for sample in some]
         if _OF_A_SET.fullmatch(os.path.basename(path)) and not {"text", "txt"} & set(records[0]):
@@ -263,7 +264,11 @@ def _rows(file: Any, path: str, roles: Roles, scratch: str) -> Iterator[Records]
     audio = {name: _copy_out(file, path, name, scratch) for name in _audio_columns(file.schema_arrow, roles)}
     others = [name for name in file.schema_arrow.names if name not in audio]
     is_plain = len(audio) == 1 or bool(roles.keys_for("audio", audio))
-    settled = ALREADY_CUT | {"audio": next(iter(audio)) if is_plain else None} if audio else {}
+    settled: dict[str, str | None] = {}
+    remedy = ""
+    if audio:
+        settled = ALREADY_CUT | {"audio": next(iter(audio)) if is_plain else None}
+        remedy = f"{os.path.basename(path)} has only its path"
     batches = (batch.to_pylist() for batch in file.iter_batches(_ROWS, columns=others))
     total = file.metadata.num_rows
     first = 0
@@ -272,7 +277,5 @@ def _rows(file: Any, path: str, roles: Roles, scratch: str) -> Iterator[Records]
         for row, record in enumerate(records, first):
             record |= {name: cells[row] for name, cells in audio.items()}
         numbers = [f"row {row}" for row in range(first + 1, first + len(records) + 1)]
-        yield Records(
-            numbers, records, roles=settled, remedy=f"{os.path.basename(path)} has only its path" * bool(audio)
-        )
+        yield Records(numbers, records, roles=settled, remedy=remedy)
         first += len(records)

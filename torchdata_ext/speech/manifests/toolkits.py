@@ -152,20 +152,26 @@ def _nemo(manifest: JsonManifest, runs: Runs) -> Runs:
 
 
 def latest_manifest(folder: str) -> str:
-    """Return the manifest of a whole tarred set. NeMo writes a new version of it each time that it adds shards."""
+    """Return the manifest of a whole tarred set.
+
+    NeMo writes a new version of it each time that it adds shards.
+    """
     pattern = re.compile(rf"{stem(TARRED_MANIFEST)}(?:_version_([0-9]+))?\.json")
     found = (pattern.fullmatch(os.path.basename(path)) for path in paths.matching(folder, "tarred_*"))
     return paths.join(folder, max(filter(None, found), key=lambda match: int(match[1] or 0))[0])
 
 
 class _NemoLines:
-    """This rewrites the lines of one NeMo manifest as plain records. Its archives may be in the first of `bases`."""
+    """This rewrites the lines of one NeMo manifest as plain records.
+
+    Its archives may be in the first of `bases`.
+    """
 
     def __init__(self, path: str, bases: Sequence[str], open_tar: Callable[[str], Archive], roles: Roles) -> None:
         self._roles = roles
         self._path, self._open_tar = path, open_tar
         folder = os.path.dirname(path)
-        above = [os.path.dirname(folder)] * (os.path.basename(folder) == SHARDED_MANIFESTS)
+        above = [os.path.dirname(folder)] if os.path.basename(folder) == SHARDED_MANIFESTS else []
         self._tar_folders = list(dict.fromkeys([bases[0], folder, *above]))
         self._shards: dict[str, tuple[Archive, dict[str, int]] | None] = {}
         self._remedy = ""
@@ -257,13 +263,16 @@ def _fleurs_records(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
     remedy = "extract its archive of audio there, or set root= to the folder that has the files"
     for some in DelimitedTable(path, list(_FLEURS_COLUMNS), "\t", 1, ()).records(lines):
         for record in some.records:
-            record["duration"] = int(count) / _FLEURS_RATE if (count := record["num_samples"]).isdecimal() else None
+            count = record["num_samples"]
+            record["duration"] = int(count) / _FLEURS_RATE if count.isdecimal() else None
         yield some._replace(keys=None, remedy=remedy)
 
 
 def is_fairseq(texts: list[str]) -> bool:
     """Return whether a folder is followed by paths and their lengths."""
-    return "\t" not in texts[0].strip() and all(re.fullmatch(r"[^\t]+\t[0-9]+\s*", text) for text in texts[1:3] or [""])
+    if len(texts) < 2 or "\t" in texts[0].strip():
+        return False
+    return all(re.fullmatch(r"[^\t]+\t[0-9]+\s*", text) for text in texts[1:3])
 
 
 def _fairseq(table: HeaderlessTable) -> Runs | None:
@@ -274,7 +283,10 @@ def _fairseq(table: HeaderlessTable) -> Runs | None:
 
 
 def _fairseq_records(path: str, root: str, lines: Iterator[Lines]) -> Iterator[Records]:
-    """Parse fairseq's lines: paths under `root` with their lengths in samples. A `.wrd` file may have the texts."""
+    """Parse fairseq's lines: paths under `root` with their lengths in samples.
+
+    A `.wrd` file may have the texts.
+    """
     words = os.path.splitext(path)[0] + ".wrd"
     texts = None
     if dependencies.isfile(words):
