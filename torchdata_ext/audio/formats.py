@@ -240,12 +240,11 @@ def identify(head: bytes, read: ReadBytes, size: int) -> str:
 def _sniff(source: ByteRange, raw_rate: int, *, whole: bool) -> wav.PcmRecording | _Opening:
     """Find a recording's format. Plain wav and raw PCM need no more than that to be read."""
     size = source.size
-    read = source.reader()
-    head = read(0, HEAD)
+    head = source.open().read(source.start, min(HEAD, size)) if size else b""
     rate = wav.rate_if_plain(head, size)
     if rate is not None:
         return wav.PcmRecording(wav.PLAIN_HEADER, size - wav.PLAIN_HEADER, "<i2", 1, rate)
-    view = FileView(0, size)
+    read, view = source.reader(), FileView(0, size)
     key = identify(head, read, size)
     if key == "unknown" and source.may_be_raw:
         if size % 2:
