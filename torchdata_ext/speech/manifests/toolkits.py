@@ -39,7 +39,7 @@ _FLEURS_RATE = 16_000
 _GIGASPEECH = {"sid", "aid", "text_tn"}
 
 
-Runs = Iterator[Records]
+RecordRuns = Iterator[Records]
 
 
 class JsonManifest(NamedTuple):
@@ -67,18 +67,18 @@ class Toolkit(NamedTuple):
     """
 
     name: str
-    read_file: Callable[[str], tuple[str, Runs] | None] | None = None
+    read_file: Callable[[str], tuple[str, RecordRuns] | None] | None = None
     """This reads a file that is known by its name, and also returns the file with the lines."""
-    read_headerless: Callable[[HeaderlessTable], Runs | None] | None = None
-    amend_table: Callable[[list[str], Roles, Runs], Runs] | None = None
+    read_headerless: Callable[[HeaderlessTable], RecordRuns | None] | None = None
+    amend_table: Callable[[list[str], Roles, RecordRuns], RecordRuns] | None = None
     """This is given a table's header, the user's choices and the table's records."""
-    rewrite_json: Callable[[JsonManifest, Runs], Runs] | None = None
+    rewrite_json: Callable[[JsonManifest, RecordRuns], RecordRuns] | None = None
     """This turns JSON objects into plain records."""
     name_bounds: Callable[[set[str]], BoundMeanings | None] | None = None
     """This says what names such as `start` mean, given the normalised names of all columns."""
 
 
-def _kaldi(path: str) -> tuple[str, Runs] | None:
+def _kaldi(path: str) -> tuple[str, RecordRuns] | None:
     folder, name = os.path.split(path)
     if name.endswith(".scp"):
         return kaldi_records(path)
@@ -92,8 +92,8 @@ def _flattened(
     key: str,
     flatten: Callable[[ManifestRecord], ManifestRecord],
     manifest: JsonManifest,
-    runs: Runs,
-) -> Runs:
+    runs: RecordRuns,
+) -> RecordRuns:
     """Lift the path and the text out of records that nest them under a key."""
     for some in runs:
         if key in some.columns() and {list, dict} & set(map(type, cells(some.records, [key]))):
@@ -131,7 +131,7 @@ def _hugging_face_record(record: ManifestRecord) -> ManifestRecord:
     return record
 
 
-def _lhotse(manifest: JsonManifest, runs: Runs) -> Runs:
+def _lhotse(manifest: JsonManifest, runs: RecordRuns) -> RecordRuns:
     cuts = None
     for some in runs:
         if cuts is None and some.records and is_lhotse(some.records[0]):
@@ -140,7 +140,7 @@ def _lhotse(manifest: JsonManifest, runs: Runs) -> Runs:
         yield some if cuts is None else cuts.records(some)
 
 
-def _nemo(manifest: JsonManifest, runs: Runs) -> Runs:
+def _nemo(manifest: JsonManifest, runs: RecordRuns) -> RecordRuns:
     """Leave out NeMo's lines to skip, and find its texts in files and its audio in archives."""
     lines = _NemoLines(manifest.path, manifest.bases, manifest.open_tar, manifest.roles)
     for some in runs:
@@ -226,7 +226,7 @@ class _NemoLines:
         return None
 
 
-def _gigaspeech(header: list[str], roles: Roles, runs: Runs) -> Runs:
+def _gigaspeech(header: list[str], roles: Roles, runs: RecordRuns) -> RecordRuns:
     """Mark Hugging Face's table. Its `path` is the whole recording, and archives hold `sid`.wav."""
     if not _GIGASPEECH.issubset(header):
         return runs
@@ -239,7 +239,7 @@ def _gigaspeech(header: list[str], roles: Roles, runs: Runs) -> Runs:
     return (some._replace(roles={"id": "sid"}, remedy=remedy) for some in runs)
 
 
-def _mls(table: HeaderlessTable) -> Runs | None:
+def _mls(table: HeaderlessTable) -> RecordRuns | None:
     is_named_so = os.path.basename(table.path).startswith("transcripts")
     if is_named_so and _MLS.fullmatch(table.sample[0]):
         return _mls_records(table.path, table.lines)
@@ -255,7 +255,7 @@ def _mls_records(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
         yield some._replace(keys=None)
 
 
-def _fleurs(table: HeaderlessTable) -> Runs | None:
+def _fleurs(table: HeaderlessTable) -> RecordRuns | None:
     return _fleurs_records(table.path, table.lines) if _FLEURS.fullmatch(table.sample[0]) else None
 
 
@@ -275,7 +275,7 @@ def is_fairseq(texts: list[str]) -> bool:
     return all(re.fullmatch(r"[^\t]+\t[0-9]+\s*", text) for text in texts[1:3])
 
 
-def _fairseq(table: HeaderlessTable) -> Runs | None:
+def _fairseq(table: HeaderlessTable) -> RecordRuns | None:
     if not is_fairseq(table.sample):
         return None
     rest = itertools.chain([next(table.lines).after(1)], table.lines)
