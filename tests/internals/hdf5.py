@@ -7,7 +7,6 @@ PLACES = {
     "read_run": "hdf5.samples.runs:Runs.read",
     "one_read_bytes": "hdf5.read.direct:_ONE_READ",
     "decode_chunk": "hdf5.read.codecs:Pipeline.undo",
-    "decode_small_chunks": "hdf5.read.codecs:Pipeline.undo_all",
     "decode_bands": "hdf5.read.compressed:CompressedReader.read_bands",
     "decode_patch_chunks": "hdf5.read.compressed:CompressedReader._load",
     "decode_through_h5py": "hdf5.read.compressed:chunk_through_h5py",

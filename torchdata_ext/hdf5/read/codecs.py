@@ -5,7 +5,6 @@ import importlib
 import math
 import operator
 import struct
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -51,7 +50,6 @@ class Pipeline:
         # netCDF takes the checksum first, so it is shuffled and compressed along with the values.
         self._checks_decoded, self._unshuffles = filters.FLETCHER32 in applied, filters.SHUFFLE in applied
         codecs = [code for code in applied if code not in (filters.FLETCHER32, filters.SHUFFLE)]
-        self._code, self._settings = codecs[0] if codecs else None, layout.settings
         self._codec = _codec(codecs[0], layout.settings) if codecs else _copy
 
     def undo(self, data: Any, out: Array) -> None:
@@ -68,52 +66,6 @@ class Pipeline:
                 planes = plain[:whole].copy().reshape(self._item, -1)
                 chunks.unshuffle(planes, plain[:whole].view(f"V{self._item}"))
             out[:] = _checked(plain)
-
-    def undo_all(self, stored: list[Any], size: int) -> Array:
-        """Return a row of `size` bytes for each of many small chunks, at the least cost. Errors are as above."""
-        if self._checks_decoded or (decode := _small_codec(self._code, self._settings, size)) is None:
-            out = np.empty((len(stored), size), np.uint8)
-            for data, row in zip(stored, out, strict=True):
-                self.undo(data, row)
-            return out
-        plain = bytearray()
-        for data in map(_checked, stored) if self._checks_stored else stored:
-            if len(one := decode(data)) != size:
-                raise ValueError(f"a chunk gives {len(one):,} bytes instead of {size:,}")
-            plain += one
-        if self._code == filters.BITSHUFFLE:  # Each chunk was one block, so together they are like one large chunk.
-            item = self._settings[0]
-            plain = _library().bitshuffle_decode(plain, itemsize=item, blocksize=size // item)
-        return np.frombuffer(plain, np.uint8).reshape(-1, size)
-
-
-def _small_codec(code: int | None, settings: tuple[int, ...], size: int) -> Callable[[Any], Any] | None:
-    """Return a function from a small chunk to new bytes, if that is quicker than decoding into an array."""
-    if code is None:
-        return memoryview
-    if code == filters.GZIP:
-        return _inflate  # imagecodecs takes several times as long to start as zlib takes to finish.
-    if code in (filters.LZF, filters.ZSTD, filters.LZ4):
-        return functools.partial(getattr(_library(), f"{_NAMES[code]}_decode"), out=size)
-    family = filters.AFTER_BITSHUFFLE[(*settings, 0, 0)[2]] if code == filters.BITSHUFFLE else None
-    if family is None or size % (8 * settings[0]):
-        return None
-    decode = getattr(_library(), f"{family.lower()}_decode")
-
-    def one_block(data: Any) -> Any:
-        whole, block, stored = _unpack(">QII", data)
-        if whole != size or block < size or block % (8 * settings[0]) or stored != len(data) - 16:
-            raise Unfamiliar
-        return decode(data[16:], out=size)
-
-    return one_block
-
-
-def _inflate(data: Any) -> bytes:
-    try:
-        return zlib.decompress(data)
-    except zlib.error as error:
-        raise ValueError(str(error)) from None
 
 
 def _checked(data: Any) -> memoryview:

@@ -17,7 +17,6 @@ from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.codecs import Pipeline, Unfamiliar
 from torchdata_ext.hdf5.read.reader import Fill
 from torchdata_ext.hdf5.read.slots import Targets
-from torchdata_ext.hdf5.read.small_chunks import SMALL_CHUNK, decode_together
 from torchdata_ext.hdf5.read.through_h5py import chunk_through_h5py
 from torchdata_ext.hdf5.read.whole_chunks import Shelf, WholeChunkReader
 from torchdata_ext.kernels import chunks
@@ -28,9 +27,6 @@ _THREADED_CHUNK = dict.fromkeys((filters.GZIP, filters.LZF, filters.ZSTD), 32 * 
 _THREADED_CHUNK |= dict.fromkeys((filters.BLOSC, filters.BLOSC2, filters.BITSHUFFLE), 64 * 1024)
 _THREADED_OTHERWISE = 512 * 1024
 _THREADED_WORK = 512 * 1024  # Fewer bytes decode faster than a thread starts.
-_NARROW = 64  # A run of fewer bytes doesn't fill a line of the processor's cache.
-_WOVEN = 4 << 20  # The largest band whose narrow chunks are all decoded before they are copied into rows.
-_MANY = 16  # Small chunks that are worth decoding together.
 _BYTE = np.dtype(np.uint8)
 
 _Job = tuple[int, int, int, int, int, Array]
@@ -46,8 +42,6 @@ class CompressedReader(WholeChunkReader):
         super().__init__(parts, layout, shelf)
         self.index = ChunkIndex(parts, layout)
         self._band_is_chunk = not layout.axis and self._chunks[1:] == layout.row_shape
-        run = self._chunks[-1] * layout.element.dtype.itemsize
-        self._is_narrow = not layout.axis and run < _NARROW and self._cell_steps[0] * self._chunk_bytes <= _WOVEN
         self._pipelines: dict[int, Pipeline] = {}
         least = min([_THREADED_OTHERWISE, *(_THREADED_CHUNK.get(code, _THREADED_OTHERWISE) for code in layout.filters)])
         self._suits_threads = self._chunk_bytes >= least
@@ -102,45 +96,8 @@ class CompressedReader(WholeChunkReader):
             return self._decode(sources, bands, targets, as_stored=True)
         count = len(self._cells)
         numbers = (bands[:, None] * count + np.arange(count)).reshape(-1)
-        if self._is_narrow:
-            return self._weave(sources, numbers.reshape(-1, count), targets)
         cells = [target[cell] for target in targets for cell in self._cells]
         self._decode(np.repeat(sources, count), numbers, cells, as_stored=False)
-
-    def _weave(self, sources: Array, numbers: Array, targets: Targets) -> None:
-        """Decode all the chunks of each band, and then write its rows in order.
-
-        Chunks that are a few values wide would otherwise each make a pass over the memory of the whole band.
-        """
-        count, axes, threads = numbers.shape[1], len(self._chunks) - 1, self._threads_for(numbers.size)
-        sources, numbers = np.repeat(sources, count), numbers.reshape(-1)
-        jobs: list[Any] = np.stack([sources, numbers, *self._locate(sources, numbers)[1:]], axis=1).tolist()
-        # A thread that does a whole band finds its chunks still in the processor's cache when it copies them.
-        outer, inner = (threads, 1) if len(targets) >= threads else (1, threads)
-
-        def weave(bands: Iterable[tuple[int, Array]]) -> None:
-            decoded = np.empty((*self.layout.grid, *self._chunks), self.layout.element.dtype)
-            each = list(decoded.reshape(count, -1))
-            # The axes are now the row, and for each axis of a row the chunk and the place in it.
-            tiles = decoded.transpose(axes, *(axis for k in range(axes) for axis in (k, k + axes + 1)))
-            for band, target in bands:
-                own = [(*job, chunk) for job, chunk in zip(jobs[band * count : (band + 1) * count], each, strict=True)]
-                run_all(functools.partial(self._work, True), [iter(own)] * inner)
-                for taken, filled in self._tilings:
-                    chunks.place(tiles[taken], target[filled].reshape(tiles[taken].shape))
-
-        run_all(weave, [iter(list(enumerate(targets)))] * outer)
-
-    @functools.cached_property
-    def _tilings(self) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-        """Slices of tiles and of a band, for each combination of whole chunks and edge chunks over the axes."""
-        found: list[tuple[tuple[slice, ...], tuple[slice, ...]]] = [((slice(None),), (slice(None),))]
-        for size, step in zip(self.layout.row_shape, self._chunks[1:], strict=True):
-            whole, rest = divmod(size, step)
-            parts = [((slice(whole), slice(None)), slice(whole * step))] * bool(whole)
-            parts += [((slice(whole, None), slice(rest)), slice(whole * step, None))] * bool(rest)
-            found = [((*taken, *more), (*filled, place)) for taken, filled in found for more, place in parts]
-        return found
 
     def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         self._decode(sources, self.index.chunks_at(sources, corners), targets, as_stored=True)
@@ -153,11 +110,6 @@ class CompressedReader(WholeChunkReader):
         """
         where = self._locate(sources, numbers)
         columns = [sources, numbers, *where[1:]]
-        if as_stored and self._chunk_bytes <= SMALL_CHUNK and len(numbers) >= _MANY:
-            rest = decode_together(self.parts.files, self.layout, self._pipeline, where, self._doubtful_size, targets)
-            if not len(rest):
-                return
-            columns, targets = [one[rest] for one in columns], [targets[k] for k in rest.tolist()]
         jobs: list[_Job] = list(zip(*(one.tolist() for one in columns), targets, strict=True))
         jobs.sort(key=operator.itemgetter(1))  # File by file, since there may be more files than descriptors.
         run_all(functools.partial(self._work, as_stored), [iter(jobs)] * self._threads_for(len(jobs)))

@@ -99,7 +99,6 @@ class DenseField(RowField):
         self._as_stored = self._is_single and not picks and conversion.is_copy(self._elements[self._first])
         self.reads_parts = not self.ragged
         self._settle(column, conversion.dtype, self._shapes[self._first])
-        self._stretch = self._patch_stretch()
         has_values = all(layout.row_bytes for layout in layouts)
         self.reads_runs = has_values and not (picks or self.window or self.ragged or self._aligned)
 
@@ -114,22 +113,6 @@ class DenseField(RowField):
         self.patch = self.patch[:axes]
         if any(None in view.along[: len(self.patch)] for view in self.views.values()):
             raise ValueError(f"On the axes that patches run over, the select of {column.path!r} must be rising slices.")
-
-    def _patch_stretch(self) -> tuple[ContiguousReader, int, Array] | None:
-        """If a patch is one stretch of stored bytes, return its reader, its offset, and a step's on each later axis."""
-        reader = self.table.readers[self._first]
-        is_plain = self._as_stored and not (self._aligned or self.pad is not None or self._series)
-        if not (is_plain and self.window and self.patch and isinstance(reader, ContiguousReader)):
-            return None
-        start = reader.stretch_of((self.window, *self.views[self._first].narrowed(list(self.patch))[0]))
-        return None if start is None else (reader, start, np.array(reader.strides[1 : 1 + len(self.patch)]))
-
-    def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> values.Rows:
-        if self._stretch is not None and corners is not None and len(rows) and self.sample_bytes:
-            (reader, start, steps), out = self._stretch, values.new_batch((len(rows), *self.shape), self.dtype)
-            if reader.read_stretches(sources, corners[:, : len(steps)] @ steps + rows * reader.strides[0] + start, out):
-                return out
-        return super().read_samples(sources, rows, corners)
 
     def _value_shape(self, number: int, inner: list[Pick | None]) -> tuple[int, ...]:
         return self._conversion.shape(self.views[number].narrowed(inner)[1], self._elements[number])
