@@ -4,7 +4,7 @@ PLACES = {
     "scan_file": "hdf5.index.scan:Scan.run",
     "list_chunks": "hdf5.index.chunk_index:ChunkIndex._fill",
     "gather_rows": "hdf5.samples.frame:Frame.read",
-    "read_run": "hdf5.samples.runs:Runs.read",
+    "read_run": "hdf5.samples.frame:Frame.read_run",
     "one_read_bytes": "hdf5.read.direct:_ONE_READ",
     "decode_chunk": "hdf5.read.codecs:Pipeline.undo",
     "decode_bands": "hdf5.read.compressed:CompressedReader.read_bands",

@@ -188,8 +188,8 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         shape = () if field.ragged else field.shape
         path, read = summary.read_path(field), functools.partial(self._frame.read_column, field)
         described = Values(name, shape, dtype, field.sample_bytes, field.describe(), path, field.categories)
-        runs = self._frame.runs_of([field])
-        run = None if runs is None else functools.partial(self._frame.read_column_run, runs)
+        plan = self._frame.plan_runs([field])
+        run = None if plan is None else functools.partial(self._frame.read_column_run, plan)
         return LazyColumn(read, self._frame.length, described, read if field.reads_parts else None, run)
 
     def lengths(self, name: str | int = 0) -> Array:
@@ -222,17 +222,22 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     def _run(self, index: Any) -> Any:
-        """Return a sample or a slice by the frame's shortcut, or None if that doesn't apply."""
-        if (runs := self._frame.runs) is None:
+        """Return a sample or a slice as one run of rows, or None if it has to be read as a batch."""
+        frame, plan = self._frame, self._frame.run_plan
+        if plan is None:
             return None
+        convert: Callable[[Any], Any]
         if type(index) is slice:
             start, stop, step = index.indices(len(self))
-            columns: Any = runs.read(start, stop) if step == 1 and start < stop else None
-            convert: Callable[[Any], Any] = torch.from_numpy if self._stackable else values.to_batch
+            if step != 1 or start >= stop:
+                return None
+            convert = torch.from_numpy if self._stackable else values.to_batch
         elif type(index) is int and index < len(self):
-            columns, convert = runs.read(index, index + 1), _first_tensor if self._stackable else values.to_sample
+            start, stop = index, index + 1
+            convert = _first_tensor if self._stackable else values.to_sample
         else:
             return None
+        columns = frame.read_run(plan, start, stop)
         if columns is None:
             return None
         return convert(columns[0]) if self._form is str else self._shaped(list(map(convert, columns)))

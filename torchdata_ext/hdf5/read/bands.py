@@ -1,13 +1,11 @@
 """Reading rows out of a cache of decoded bands. A band is the chunks that hold the same rows."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from torchdata_ext.compose.regions import Picks
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
-from torchdata_ext.hdf5.read.reader import Fill, Rows, origins_at
+from torchdata_ext.hdf5.read.reader import Rows, origins_at
 from torchdata_ext.hdf5.read.remote_blocks import RemoteBlocks
 from torchdata_ext.hdf5.read.slots import SlotCache, Targets, leading
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
@@ -51,40 +49,34 @@ class CachedRows(Rows):
         self._cache.read_rows(bands, within, out, decode)
         self._warn_if_thrashing(sources.item(0))
 
-    def filler(self, source: int) -> Fill:
-        size, base, cache, reader = self._band_rows, self._first_bands.item(source), self._cache, self._reader
-        read_band = reader.band_filler(source) if self._picks is None and isinstance(reader, WholeChunkReader) else None
-
-        def decode(key: int, slot: Array) -> None:
-            if read_band is None:
-                self._read_bands(np.array([source]), np.array([(key - base) * size]), [slot[:size]])
-            else:
-                read_band((key - base) * size, slot if len(slot) == size else slot[:size])
-
-        def fill(first: int, out: Array) -> None:
-            if len(out) <= size and (size > 1 or cache.has(base + first)):
-                if cache.read_run(base + first // size, first % size, out, decode, size):
-                    self._warn_if_thrashing(source)
-            elif size == 1 or cache.holds_all:
-                self.read_run(source, first, out)
-            else:
-                self._read_past_cache(source, first, out, decode)
-
-        return fill
-
-    def _read_past_cache(self, source: int, first: int, out: Array, decode: Callable[[int, Array], None]) -> None:
-        """Decode the bands that are wanted whole straight into the batch, since keeping them would push others out."""
-        size, base, whole, missed = self._band_rows, self._first_bands.item(source), [], False
+    def read_run(self, source: int, first: int, out: Array) -> None:
+        size, base, cache = self._band_rows, self._first_bands.item(source), self._cache
+        if size == 1 and (len(out) > 1 or not cache.has(base + first)):
+            return super().read_run(source, first, out)
+        if len(out) <= size - first % size:
+            return self._read_within_band(source, first, out)
+        is_long = len(out) > size
+        if is_long and cache.holds_all:
+            return super().read_run(source, first, out)
+        # The whole bands of a long run go straight into the batch, since keeping them would push others out.
+        starts, targets = [], []
         for start in range(first - first % size, first + len(out), size):
             part = out[max(start - first, 0) : start + size - first]
-            if len(part) < size or self._cache.has(base + start // size):
-                missed |= self._cache.read_run(base + start // size, max(first - start, 0), part, decode, size)
+            if len(part) < size or cache.has(base + start // size):
+                self._read_within_band(source, max(start, first), part)
             else:
-                whole.append((start, part))
-        if whole:
-            firsts, targets = zip(*whole, strict=True)
-            self._read_bands(np.full(len(whole), source), np.array(firsts), targets)
-        if missed:
+                starts.append(start)
+                targets.append(part)
+        if starts:
+            self._read_bands(np.full(len(starts), source), np.array(starts), targets)
+
+    def _read_within_band(self, source: int, first: int, out: Array) -> None:
+        band, within = divmod(first, self._band_rows)
+
+        def decode(_: Array, targets: Targets) -> None:
+            self._read_bands(np.array([source]), np.array([first - within]), leading(targets, self._band_rows))
+
+        if self._cache.read_run(self._first_bands.item(source) + band, within, out, decode):
             self._warn_if_thrashing(source)
 
     def _warn_if_thrashing(self, source: int) -> None:

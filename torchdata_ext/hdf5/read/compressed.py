@@ -15,7 +15,6 @@ from torchdata_ext.hdf5.index.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.codecs import Pipeline, Unfamiliar
-from torchdata_ext.hdf5.read.reader import Fill
 from torchdata_ext.hdf5.read.slots import Targets
 from torchdata_ext.hdf5.read.through_h5py import chunk_through_h5py
 from torchdata_ext.hdf5.read.whole_chunks import Shelf, WholeChunkReader
@@ -59,36 +58,6 @@ class CompressedReader(WholeChunkReader):
         steps = zip(self.layout.row_shape, self._chunks[1:], strict=True)
         slices = ([slice(first, first + step) for first in range(0, size, step)] for size, step in steps)
         return list(itertools.product([slice(None)], *slices))
-
-    def band_filler(self, source: int) -> Fill:
-        """A band that is one ordinary chunk is decoded at once. All else, and every error, is left to `read_bands`."""
-        index, files, general = self.index, self.parts.files, super().band_filler(source)
-        if not self._band_is_chunk or files.is_remote:
-            return general
-        base, rows, whole, dtype = (
-            index.first_band(source),
-            index.band_rows,
-            self._chunk_bytes,
-            self.layout.element.dtype,
-        )
-        read, pipeline = files.source(self.parts.file.item(source)).read, self._pipeline(0)
-        offset_of, size_of, mask_of = index.offsets.item, index.sizes.item, index.masks.item
-
-        def fill(first: int, target: Array) -> None:
-            number = base + first // rows
-            offset, size = offset_of(number), size_of(number)
-            if offset == UNWRITTEN or size == self._doubtful_size or mask_of(number):
-                return general(first, target)
-            try:
-                if pipeline.leaves_shuffled:
-                    pipeline.undo(read(offset, size), plain := np.empty(whole, _BYTE))
-                    chunks.unshuffle(plain.reshape(dtype.itemsize, -1), target.reshape(-1))
-                else:
-                    pipeline.undo(read(offset, size), np.ndarray(whole, _BYTE, target))
-            except (Unfamiliar, RuntimeError, ValueError):
-                general(first, target)
-
-        return fill
 
     def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         bands = self.index.locate(sources, firsts)[0]

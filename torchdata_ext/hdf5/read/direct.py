@@ -12,7 +12,7 @@ from torchdata_ext.hdf5.index.files import Files
 from torchdata_ext.hdf5.index.layout import Layout, front_first
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes, split, strides_of
-from torchdata_ext.hdf5.read.reader import Fill, PickedRows, Reader, as_bytes, flat_bytes, origins_at
+from torchdata_ext.hdf5.read.reader import PickedRows, Reader, as_bytes, flat_bytes, origins_at
 from torchdata_ext.hdf5.read.strided import read_strided
 from torchdata_ext.kernels.boxes import copy_boxes
 from torchdata_ext.storage.local import LocalFile
@@ -22,19 +22,16 @@ _SHORT = 4096
 _ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
 
 
-def stretch_filler(files: Files, number: int, base: int, row_bytes: int, large: Fill | None = None) -> Fill:
-    """Return a function that reads row r from `base + r * row_bytes` in a file. It leaves many bytes to `large`."""
-    file = files.source(number) if hasattr(os, "preadv") and not files.is_remote else None
-    local = file if isinstance(file, LocalFile) else None
+_HAS_PREADV = hasattr(os, "preadv")
 
-    def fill(first: int, out: Array) -> None:
-        offset, size = base + first * row_bytes, out.nbytes
-        if size > _ONE_READ and large is not None:
-            large(first, out)
-        elif local is None or size > _ONE_READ or os.preadv(local.fd, (out,), offset) != size:  # type: ignore[arg-type]
-            files.source(number).read_ranges([(offset, flat_bytes(out).data)])
 
-    return fill
+def _read_at(files: Files, number: int, offset: int, out: Array) -> None:
+    """Fill a small array from one place in a file."""
+    file = files.source(number)
+    # Making a view of the bytes costs half as much as reading them does.
+    if _HAS_PREADV and type(file) is LocalFile and os.preadv(file.fd, (out,), offset) == out.nbytes:  # type: ignore[arg-type]
+        return
+    file.read_ranges([(offset, flat_bytes(out).data)])
 
 
 class ContiguousReader(Reader):
@@ -56,11 +53,12 @@ class ContiguousReader(Reader):
             return self.read(sources, firsts, out)
         PickedRows(self, tuple(map(range, self.layout.row_shape))).read_spans(sources, firsts, out)
 
-    def filler(self, source: int) -> Fill:
-        parts, general = self.parts, super().filler(source)
-        if self.layout.axis:
-            return general
-        return stretch_filler(parts.files, parts.file.item(source), parts.offset.item(source), self._row_bytes, general)
+    def read_run(self, source: int, first: int, out: Array) -> None:
+        if self.layout.axis or out.nbytes > _ONE_READ:
+            return super().read_run(source, first, out)
+        parts = self.parts
+        offset = parts.offset.item(source) + first * self._row_bytes
+        _read_at(parts.files, parts.file.item(source), offset, out)
 
     def stretch_of(self, picks: Picks) -> int | None:
         """Return how far from its origin a region begins, if it is one stretch of bytes."""
@@ -125,34 +123,20 @@ class PlainChunkReader(Reader):
             self._read(sources[some], rows[some], out[some])
 
     def read_run(self, source: int, first: int, out: Array) -> None:
+        index, rows = self.index, self.index.band_rows
+        if self._piece == self.layout.row_shape and out.nbytes <= _ONE_READ and first % rows + len(out) <= 2 * rows:
+            band, within = index.first_band(source) + first // rows, first % rows
+            if not index.has_gaps:
+                files, file, count = self.parts.files, self.parts.file.item(source), rows - within
+                _read_at(files, file, index.offsets.item(band) + within * self._piece_bytes, out[:count])
+                if count < len(out):
+                    _read_at(files, file, index.offsets.item(band + 1), out[count:])
+                return None
         if self._in_order or out.nbytes <= _ONE_READ:
             return super().read_run(source, first, out)
         # As a region it is copied once, whereas the pieces of rows are gathered and then sorted.
         origins = origins_at(np.array([first]), out.ndim)
         self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
-
-    def filler(self, source: int) -> Fill:
-        """Chunks often follow each other in the file, and a run across two of them is then one read."""
-        index, size, general = self.index, self._piece_bytes, super().filler(source)
-        if self._piece != self.layout.row_shape:
-            return general
-        first_band, rows = index.first_band(source), index.band_rows
-        if index.has_gaps:
-            return general
-        offset_of, read = index.offsets.item, stretch_filler(self.parts.files, self.parts.file.item(source), 0, 1)
-
-        def fill(first: int, out: Array) -> None:
-            band, within = first_band + first // rows, first % rows
-            offset, rest = offset_of(band), within + len(out) - rows
-            if rest > rows or out.nbytes > _ONE_READ:
-                general(first, out)
-            elif rest <= 0 or offset_of(band + 1) == offset + rows * size:
-                read(offset + within * size, out)
-            else:
-                read(offset + within * size, out[:-rest])
-                read(offset_of(band + 1), out[-rest:])
-
-        return fill
 
     def _read(self, sources: Array, rows: Array, out: Array) -> None:
         bands, within = self.index.locate(sources, rows)

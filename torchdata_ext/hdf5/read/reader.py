@@ -1,8 +1,6 @@
 """What the readers of HDF5 rows have in common."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,9 +14,6 @@ from torchdata_ext.hdf5.read.boxes import Boxes, Region, strides_of
 
 _BYTE = np.dtype(np.uint8)
 _BOXES, _SPARE_BYTES = 1 << 17, 16 << 20  # At a time, to bound the index arrays and the unwanted values.
-
-Fill = Callable[[int, Array], None]
-"""Takes a first row, and fills an array with consecutive rows of one source."""
 
 
 class Rows:
@@ -37,10 +32,6 @@ class Rows:
     def read_run(self, source: int, first: int, out: Array) -> None:
         """Do the same for consecutive rows of one source, which often takes no index arrays at all."""
         self.read(np.full(len(out), source), np.arange(first, first + len(out)), out)
-
-    def filler(self, source: int) -> Fill:
-        """Return `read_run` for one source, with all that is the same for each run worked out. It may hold a file."""
-        return functools.partial(self.read_run, source)
 
 
 class Reader(Rows):

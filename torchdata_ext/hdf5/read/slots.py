@@ -26,6 +26,7 @@ _MANY_KEYS = 1 << 22  # Beyond this, an array with a place for each key would ta
 _ENOUGH = 32  # Keys decoded a second time, before we judge.
 _WASTE = 6  # Rows decoded for each one used. Workers that share a pool stay below it.
 _NEVER, _EVICTED, _COMING = -1, -2, -3
+_NO_SLOTS, _FIRST = np.zeros(0, np.int64), np.zeros(1, np.int64)
 _CLAIMED = np.iinfo(np.int64).max
 
 
@@ -75,11 +76,11 @@ class SlotCache:
         with _allocating.setdefault(os.getpid(), threading.Lock()):
             if self._pid == os.getpid():
                 return
-            self._slots = self._rows = np.empty((0, *self._shape), self._dtype)
+            self._slots = np.empty((0, *self._shape), self._dtype)
             # An empty slot has the key after the last.
             self._slot_of: Any = np.full(self._keys + 1, _NEVER) if self._keys <= _MANY_KEYS else _SparseSlots()
             self._key_in = self._used_at = np.empty(0, np.int64)
-            self._clock = self._again = self._rows_used = self._fresh = self._waiting = 0
+            self._clock = self._again = self._rows_used = self._fresh = 0
             self._lock = threading.Lock()
             self._changed = threading.Condition(self._lock)
             self._pid = os.getpid()
@@ -93,7 +94,6 @@ class SlotCache:
         key_in, used_at = np.full(size, self._keys), np.zeros(size, np.int64)
         slots[:used], key_in[:used], used_at[:used] = self._slots, self._key_in, self._used_at
         self._slots, self._key_in, self._used_at = slots, key_in, used_at
-        self._rows = slots.reshape(size * self._shape[0], *self._shape[1:])
 
     def is_first_sight(self, keys: Array) -> bool:
         """Return whether most of these keys have never been asked for, and note that they now have."""
@@ -133,61 +133,29 @@ class SlotCache:
 
             self._serve(keys, copy, decode)
 
-    def read_run(self, key: int, first: int, out: Array, decode: Callable[[int, Array], None], rows: int) -> bool:
-        """Fill `out` from row `first` of one key on, and go on with the next keys. Return whether any was decoded.
-
-        Args:
-            decode: Fills a slot with the data of a key.
-            rows: How many rows of a slot each of these keys has.
-        """
+    def read_run(self, key: int, first: int, out: Array, decode: Decode) -> bool:
+        """Fill `out` from row `first` of one key's slot on. Return whether the key was in no slot."""
         if self._pid != os.getpid():
             self._prepare()
-        done, total, missed = 0, len(out), False
         with self._lock:
-            self._rows_used += total
-            while done < total:
-                if (slot := self._slot_of.item(key)) < 0:
-                    self._bring(key, slot, decode)
-                    missed = True
-                    continue
-                self._clock = self._used_at[slot] = self._clock + 1
-                count = rows - first if rows - first < total - done else total - done
-                start = slot * self._shape[0] + first
-                out[done : done + count] = self._rows[start : start + count]
-                key, first, done = key + 1, 0, done + count
+            slot = self._slot_of.item(key)
+            missed = slot < 0
+            while slot < 0:
+                free = _NO_SLOTS if slot == _COMING else self._free_slots(1)
+                if len(free):
+                    self._fill(free, np.array([key]), functools.partial(decode, _FIRST))
+                else:
+                    self._changed.wait()
+                slot = self._slot_of.item(key)
+            self._clock += 1
+            self._used_at[slot] = self._clock
+            self._rows_used += len(out)
+            out[...] = self._slots[slot, first : first + len(out)]
         return missed
 
     def has(self, key: int) -> bool:
         """Return whether a key is in a slot at this moment."""
         return self._pid == os.getpid() and self._slot_of.item(key) >= 0
-
-    def _bring(self, key: int, state: int, decode: Callable[[int, Array], None]) -> None:
-        """Do what `_fill` does for one key, without its arrays, or wait for another thread."""
-        slot = self._free_slots(1).item() if state != _COMING and self._fresh < self._count else self._used_at.argmin()
-        if state == _COMING or self._used_at.item(slot) == _CLAIMED:
-            return self._wait()
-        slot_of, memory, done = self._slot_of, self._slots, False
-        try:
-            slot_of[self._key_in.item(slot)] = _EVICTED
-            self._again += state == _EVICTED
-            slot_of[key], self._used_at[slot] = _COMING, _CLAIMED
-            self._unlocked(decode, key, memory[slot])
-            if memory is not self._slots:
-                self._slots[slot] = memory[slot]
-            done = True
-        finally:
-            slot_of[key], self._key_in[slot], self._used_at[slot] = (
-                (slot, key, 0) if done else (_EVICTED, self._keys, 0)
-            )
-            if self._waiting:
-                self._changed.notify_all()
-
-    def _wait(self) -> None:
-        self._waiting += 1
-        try:
-            self._changed.wait()
-        finally:
-            self._waiting -= 1
 
     def serve(self, keys: Array, copy: Copy, decode: Decode) -> None:
         """Have `copy` serve each position in `keys` once, from a slot that holds its key."""
@@ -217,7 +185,7 @@ class SlotCache:
             if len(free := self._free_slots(len(wanted))):
                 self._fill(free, wanted[: len(free)], functools.partial(decode, absent[firsts[: len(free)]]))
             else:  # Other threads are decoding these keys, or into every slot.
-                self._wait()
+                self._changed.wait()
 
     def _free_slots(self, count: int) -> Array:
         """Return up to so many slots that no thread has claimed, of those that were used longest ago."""

@@ -14,7 +14,7 @@ from torchdata_ext.hdf5.index.layout import Layout
 from torchdata_ext.hdf5.index.opening import reading
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes
-from torchdata_ext.hdf5.read.reader import Fill, Reader, flat_bytes
+from torchdata_ext.hdf5.read.reader import Reader, flat_bytes
 from torchdata_ext.hdf5.read.slots import Targets
 from torchdata_ext.hdf5.read.whole_chunks import WholeChunkReader
 
@@ -103,14 +103,6 @@ class H5pyChunkReader(WholeChunkReader):
                     fetch.mark(path, "row" if self._chunks[0] == 1 else "rows from", first)
                     band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
                     targets[position][: len(band)] = band
-
-    def band_filler(self, source: int) -> Fill:
-        def fill(first: int, target: Array) -> None:
-            with Opened(self.parts, self.layout, source, first) as dataset:
-                band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
-            target[: len(band)] = band
-
-        return fill
 
     def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         for source, corner, target in zip(sources.tolist(), corners.tolist(), targets, strict=True):

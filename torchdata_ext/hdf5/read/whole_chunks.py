@@ -8,7 +8,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.layout import Layout, front_first
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.read.boxes import Boxes, split, strides_of
-from torchdata_ext.hdf5.read.reader import Fill, Reader, flat_bytes
+from torchdata_ext.hdf5.read.reader import Reader, flat_bytes
 from torchdata_ext.hdf5.read.slots import SlotCache, Targets, leading, serve_once
 from torchdata_ext.kernels.boxes import copy_boxes
 
@@ -37,10 +37,6 @@ class WholeChunkReader(Reader):
         """Fill each target with the band that begins at that row. Rows beyond the source's end get any values."""
         raise NotImplementedError
 
-    def band_filler(self, source: int) -> Fill:
-        """Return a function that does the same for one band of this source at a time. It may hold a file."""
-        return lambda first, target: self.read_bands(np.array([source]), np.array([first]), [target])
-
     def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
         """Fill each target with the bytes, in stored order, of the chunk that begins at that corner."""
         raise NotImplementedError
@@ -59,10 +55,6 @@ class WholeChunkReader(Reader):
 
     def read_run(self, source: int, first: int, out: Array) -> None:
         self.read_bands(np.full(len(out), source), np.arange(first, first + len(out)), out[:, None])
-
-    def filler(self, source: int) -> Fill:
-        one, several = self.band_filler(source), super().filler(source)
-        return lambda first, out: (one if len(out) == 1 else several)(first, out)
 
     def read_boxes(self, boxes: Boxes, out: Array) -> None:
         self._read_boxes(boxes, out, keep=True)

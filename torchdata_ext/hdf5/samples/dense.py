@@ -14,7 +14,7 @@ from torchdata_ext.hdf5.read.reader import Rows, origins_at
 from torchdata_ext.hdf5.read.table import Table
 from torchdata_ext.hdf5.samples import values
 from torchdata_ext.hdf5.samples.decoding import conversion_of
-from torchdata_ext.hdf5.samples.fields import ReadRun, Stretch
+from torchdata_ext.hdf5.samples.fields import Stretch
 from torchdata_ext.hdf5.samples.rows import RowField, Setting
 
 _OWN_MEMORY = 128 * 1024  # Up to this many bytes, asking the fetch context for memory costs more than it could save.
@@ -99,6 +99,8 @@ class DenseField(RowField):
         self._as_stored = self._is_single and not picks and conversion.is_copy(self._elements[self._first])
         self.reads_parts = not self.ragged
         self._settle(column, conversion.dtype, self._shapes[self._first])
+        self._copied = {k for k, element in self._elements.items() if conversion.is_copy(element)}
+        self._few = _OWN_MEMORY // max(1, self.sample_bytes)
         has_values = all(layout.row_bytes for layout in layouts)
         self.reads_runs = has_values and not (picks or self.window or self.ragged or self._aligned)
 
@@ -186,29 +188,19 @@ class DenseField(RowField):
                 found[chosen] = some
         return found
 
-    def run_reader(self, source: int) -> ReadRun:
-        number, shape, dtype = self.parts.layout.item(source), self.shape, self.dtype
-        fill, element, few = (
-            self.table.rows[number].filler(source),
-            self._elements[number],
-            _OWN_MEMORY // self.sample_bytes,
-        )
-
-        in_place = self._conversion.works_in_place(element)
-
-        def as_stored(first: int, count: int) -> Array:
-            out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
-            fill(first, out)
+    def read_run(self, source: int, first: int, count: int) -> Array:
+        number = self._first if self._is_single else self.parts.layout.item(source)
+        allocate = np.empty if count <= self._few else values.new_batch
+        out = raw = allocate((count, *self.shape), self.dtype)
+        if number in self._copied:
+            self.table.rows[number].read_run(source, first, out)
             return out
-
-        def converted(first: int, count: int) -> Array:
-            out = (np.empty if count <= few else values.new_batch)((count, *shape), dtype)
-            raw = out if in_place else np.empty((count, *self.views[number].shape), element.dtype)
-            fill(first, raw)
-            self._conversion.apply_to_run(raw, source, out)
-            return out
-
-        return as_stored if self._conversion.is_copy(element) else converted
+        element = self._elements[number]
+        if not self._conversion.works_in_place(element):
+            raw = np.empty((count, *self.views[number].shape), element.dtype)
+        self.table.rows[number].read_run(source, first, raw)
+        self._conversion.apply_to_run(raw, source, out)
+        return out
 
     def _narrowing(self, corners: Array | None, picks: Picks | None) -> tuple[list[Pick | None], list[Pick | None]]:
         """Return what to read of each axis of a view, and what to take of each axis of the value afterwards."""

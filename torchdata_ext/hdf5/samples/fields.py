@@ -1,7 +1,6 @@
 """One key of a sample: from a source and a row there to its value."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +10,6 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.index.layout import Layout, kind_of
 from torchdata_ext.hdf5.index.parts import Parts
 from torchdata_ext.hdf5.samples import values
-
-ReadRun = Callable[[int, int], values.Rows]
-"""Takes a first row and a count, and returns the values of the samples at those consecutive rows of one source."""
 
 
 class Stretch(NamedTuple):
@@ -42,7 +38,7 @@ class Field:
     reads_parts = False
     """Whether it has `read_part`."""
     reads_runs = False
-    """Whether it has a quick `run_reader` of its own."""
+    """Whether it has a quick `read_run` of its own."""
     pad: str | float | None = None
     parts: Parts | None = None
     layouts: list[Layout] = []  # noqa: RUF012
@@ -55,9 +51,9 @@ class Field:
         """Return the values of the samples at those rows. `corners` has a patch's place on each later axis."""
         return self.read(sources, rows)
 
-    def run_reader(self, source: int) -> ReadRun:
-        """Return a function that reads consecutive rows of this source."""
-        return lambda first, count: self.read_samples(np.full(count, source), np.arange(first, first + count), None)
+    def read_run(self, source: int, first: int, count: int) -> values.Rows:
+        """Return the values of the samples at consecutive rows of one source."""
+        return self.read_samples(np.full(count, source), np.arange(first, first + count), None)
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Array:
         """Return every combination of `picks` from each of those values, and read no more than that needs."""

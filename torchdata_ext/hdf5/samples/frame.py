@@ -27,11 +27,12 @@ from torchdata_ext.hdf5.samples.flat import RaggedField
 from torchdata_ext.hdf5.samples.numbering import Numbering, number_samples
 from torchdata_ext.hdf5.samples.plain import Found, PlainColumns
 from torchdata_ext.hdf5.samples.rows import MaskField, RowField, Series, Setting
-from torchdata_ext.hdf5.samples.runs import Runs
 from torchdata_ext.hdf5.samples.selection import Selection
 from torchdata_ext.hdf5.samples.where import RowFilter, Where
 
 _PIECE = 1 << 18  # Samples to locate at a time.
+_SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
+_KEPT_SOURCES = 64
 
 
 class Recipe(NamedTuple):
@@ -44,6 +45,16 @@ class Recipe(NamedTuple):
     cover: bool
     continuous: bool
     cache_bytes: int
+
+
+class RunPlan(NamedTuple):
+    """A run plan holds what is the same for every slice or single sample of some fields."""
+
+    fields: Sequence[Field]
+    few: int
+    """The most samples that make a small read."""
+    has_plain: bool
+    """Whether the compiled gather takes one of the fields."""
 
 
 class Frame:
@@ -76,6 +87,7 @@ class Frame:
         self.selection, self._patches, self.lost_windows, self.short_sources = numbering
         self.length = (self._patches or self.selection).length
         self._recipe = recipe
+        self._described: dict[int, tuple[str, list[int]]] = {}
         self._settle()
         index.files.close_handles()
 
@@ -89,7 +101,7 @@ class Frame:
                 self.outputs.append((f"{name}_mask", MaskField(field)))
         self._to_read = [field for _, field in self.outputs]
         self._plain = PlainColumns([] if self._patches else self._to_read, self.selection)
-        self.runs = self.runs_of(self._to_read)
+        self.run_plan = self.plan_runs(self._to_read)
         self._recipe = self._recipe._replace(columns=list(map(_settled, self._recipe.columns, self.fields)))
         vars(self).pop("_likeness", None)
 
@@ -164,11 +176,44 @@ class Frame:
                     self.read(indices[position : position + 1], fields=fields)
             raise
 
-    def runs_of(self, fields: Sequence[Field]) -> Runs | None:
-        """Return the shortcut for slices and single samples of these fields, if they all have one."""
+    def plan_runs(self, fields: Sequence[Field]) -> RunPlan | None:
+        """Return what `read_run` needs for these fields, or None if one of them is read only in batches."""
         if self._patches or not all(field.reads_runs for field in fields if field.parts):
             return None
-        return Runs(self.index, self.selection, fields, self._files)
+        few = _SMALL_READ // max(1, sum(field.sample_bytes for field in fields))
+        return RunPlan(fields, few, any(field.bytes_in_files() for field in fields))
+
+    def read_run(self, plan: RunPlan, start: int, stop: int) -> list[values.Rows] | None:
+        """Return the values of one or more samples, or None unless they are neighbouring rows of one source.
+
+        This makes no index arrays, which would cost more than so small a read does.
+        """
+        fields, few, has_plain = plan
+        selection, files, count = self.selection, self.index.files, stop - start
+        if not 0 <= start < selection.length or (count > 1 and selection.stride > 1):
+            return None
+        end, source, row = selection.run_at(start)
+        if stop > end or (count > few and has_plain):  # A mapping is quicker for many bytes.
+            return None
+        name, numbers = self._described.get(source) or self._describe(source)
+        if count == 1:
+            fetch.mark(name, "row", row)
+        if count > few or files.is_cold():
+            files.note_batch()
+        if files.must_check_first:
+            files.check(numbers)
+        try:
+            return [field.read_run(source, row, count) for field in fields]
+        finally:
+            files.check(numbers)
+
+    def _describe(self, source: int) -> tuple[str, list[int]]:
+        """Return a source's name and files, and keep them, since they cost as much to find as a row does to read."""
+        found = str(self.sources[source]), [numbers.item(source) for numbers in self._files]
+        if len(self._described) >= _KEPT_SOURCES:
+            self._described.clear()
+        self._described[source] = found
+        return found
 
     def locate(self, indices: Array) -> Found:
         """Return where these samples lie. The indices must have been checked."""
@@ -206,9 +251,9 @@ class Frame:
         self.index.files.note_batch()
         return values.to_numpy(self.complete(self.locate(indices), [field], picks)[0])
 
-    def read_column_run(self, runs: Runs, start: int, stop: int) -> Array | None:
-        """Return consecutive samples of one field as one NumPy array, or None if its `runs` decline."""
-        found = runs.read(start, stop)
+    def read_column_run(self, plan: RunPlan, start: int, stop: int) -> Array | None:
+        """Return consecutive samples of one field as one NumPy array, or None if `read_run` declines."""
+        found = self.read_run(plan, start, stop)
         return None if found is None else values.to_numpy(found[0])
 
     def _whole_column(self, field: Field, source: int) -> Array:

@@ -1,5 +1,6 @@
 """Which rows begin a sample, given windows, a stride and a filter."""
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -29,11 +30,10 @@ class Selection:
         rows = self._bases[runs] + (indices if self.stride == 1 else indices * self.stride)
         return runs if self._one_run_each else self.sources[runs], rows
 
-    def run_at(self, index: int) -> tuple[int, int, int, int]:
-        """Return the start and stop of the run that has this sample, the row that it gives index 0, and its source."""
-        run = self._ends.searchsorted(index, "right")
-        stop = self._ends.item(run)
-        return stop - self.counts.item(run), stop, self._bases.item(run), self.sources.item(run)
+    def run_at(self, index: int) -> tuple[int, int, int]:
+        """Return where the run that has this sample ends, and the sample's source and row."""
+        run = bisect.bisect(self._ends.data, index)  # NumPy takes longer to start a search.
+        return self._ends.item(run), self.sources.item(run), self._bases.item(run) + index * self.stride
 
     def runs(self) -> Array:
         """Return three rows, which have each run's end, the row that it gives index 0, and its source."""
