@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from torchdata_ext import DataError
-from torchdata_ext.hdf5.read.slots import SlotCache
+from torchdata_ext.hdf5.stores.cache import SlotCache
 
 
 @pytest.mark.parametrize("by_run", [False, True])

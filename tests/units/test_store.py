@@ -9,7 +9,7 @@ import pytest
 
 from tests.hdf5.test_stored_index import COMPOUND, ENUM, TEXT
 from tests.storage.caching import fork_at_once
-from torchdata_ext.hdf5.index import plain
+from torchdata_ext.hdf5.scan import serialization as plain
 from torchdata_ext.storage import dependencies, forking, store
 from torchdata_ext.storage.entries import Draft
 

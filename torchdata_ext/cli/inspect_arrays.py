@@ -13,10 +13,10 @@ import h5py
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column
-from torchdata_ext.hdf5.index.codings import is_nullable
-from torchdata_ext.hdf5.index.forms import group_form, is_by_cells
-from torchdata_ext.hdf5.index.layout import front_first, kind_of
-from torchdata_ext.hdf5.index.opening import H5PY_ERRORS, text_of
+from torchdata_ext.hdf5.scan.codings import is_nullable
+from torchdata_ext.hdf5.scan.forms import group_form, is_by_cells
+from torchdata_ext.hdf5.scan.layout import front_first, kind_of
+from torchdata_ext.hdf5.scan.opening import H5PY_ERRORS, text_of
 from torchdata_ext.storage.filenames import natural_key
 
 MAX_OBJECTS = 5000

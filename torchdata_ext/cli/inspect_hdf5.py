@@ -16,8 +16,8 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.summary import Summary, summary_of
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
-from torchdata_ext.hdf5.index.opening import open_file, reading
-from torchdata_ext.hdf5.samples import summary
+from torchdata_ext.hdf5.readers import kinds
+from torchdata_ext.hdf5.scan.opening import open_file, reading
 from torchdata_ext.kernels import extension
 
 _LISTED = 200  # Datasets of a file.
@@ -86,8 +86,8 @@ def _dataset(path: str, name: str, shape: tuple[int, ...] | None, advice: str | 
         except DataError as error:
             errors.append(str(error).replace(path, "this file"))
             continue
-        found.update(dtype=field.type_name(), storage=summary.storage(field), readable=True)
-        return {**found, "read_path": summary.read_path(field)}
+        found.update(dtype=field.type_name(), storage=kinds.storage(field), readable=True)
+        return {**found, "read_path": kinds.read_path(field)}
     return {**found, "read_path": f"none: {errors[0]}"}
 
 

@@ -11,7 +11,7 @@ import h5py
 from torchdata_ext.cli.inspect_arrays import Candidate
 from torchdata_ext.cli.inspect_line import Line
 from torchdata_ext.core.display import listing, size
-from torchdata_ext.hdf5.index import filters
+from torchdata_ext.hdf5.scan import filters
 from torchdata_ext.storage.remote.urls import is_url
 
 _LARGE_SAMPLE = 16 * 1024  # A smaller one is too little to compress on its own.

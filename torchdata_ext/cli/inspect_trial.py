@@ -15,7 +15,7 @@ from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.errors import Mismatch
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
-from torchdata_ext.hdf5.index.opening import open_file, reading
+from torchdata_ext.hdf5.scan.opening import open_file, reading
 from torchdata_ext.storage import paths
 
 _ERRORS = (ValueError, TypeError, OSError, MemoryError)
@@ -146,9 +146,9 @@ def _fit_window(line: Line, files: Any) -> None:
     """Shrink the patches to what the smallest source holds."""
     rows = dataclasses.replace(line.keys[0], options=line.keys[0].options | {"ragged": True})
     dataset = run_line(dataclasses.replace(line, keys=[rows], window=(), is_tiled=False), files, reads=False).dataset
-    if dataset is not None and (parts := first_field(dataset).parts) is not None:
-        row_shapes = [layout.row_shape for layout in parts.used_layouts()]
-        least = [int(parts.rows[parts.rows > 0].min()), *map(min, zip(*row_shapes, strict=False))]
+    if dataset is not None and (index := first_field(dataset).index) is not None:
+        row_shapes = [layout.row_shape for layout in index.used_layouts()]
+        least = [int(index.rows[index.rows > 0].min()), *map(min, zip(*row_shapes, strict=False))]
         line.window = tuple(map(min, zip(line.window, least, strict=False)))
 
 

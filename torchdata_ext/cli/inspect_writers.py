@@ -9,8 +9,8 @@ import h5py
 
 from torchdata_ext.cli.inspect_arrays import Candidate, attribute_of
 from torchdata_ext.core.display import listing
-from torchdata_ext.hdf5.index import netcdf
-from torchdata_ext.hdf5.index.opening import text_of
+from torchdata_ext.hdf5.scan import netcdf
+from torchdata_ext.hdf5.scan.opening import text_of
 
 _TIME = re.compile(r"(valid_)?time|t", re.IGNORECASE)
 _ANNDATA_PARTS = {

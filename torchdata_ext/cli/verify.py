@@ -17,9 +17,9 @@ from torchdata_ext.core.display import printable, progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.column import Column
+from torchdata_ext.hdf5.convert.casting import has_tensor_form
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
-from torchdata_ext.hdf5.index.dtypes import has_tensor_form
-from torchdata_ext.hdf5.index.opening import dataset_names, open_dataset, open_file, reading
+from torchdata_ext.hdf5.scan.opening import dataset_names, open_dataset, open_file, reading
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.rejects import Rejects

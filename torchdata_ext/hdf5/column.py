@@ -14,7 +14,7 @@ import torch
 from torchdata_ext.compose.fetch import NUMPY_DTYPES, TORCH_DTYPES
 from torchdata_ext.storage.filenames import PathLike
 
-Window = int | range | Sequence[int | range] | None
+WindowSpec = int | range | Sequence[int | range] | None
 """A window as users give it: over rows, or with an entry for each of the leading axes."""
 
 
@@ -62,7 +62,7 @@ class Column:
     align: Literal["linspace"] | None = None
     dtype: Any = None
     axis: int = 0
-    window: Window = None
+    window: WindowSpec = None
     pad: Literal["edge"] | float | None = None
     whole: bool = False
     attribute: str | None = None
@@ -158,12 +158,12 @@ def _category_names(categories: Any) -> tuple[Any, ...]:
     return names
 
 
-def is_patch(window: Window) -> TypeGuard[Sequence[int | range]]:
+def is_patch(window: WindowSpec) -> TypeGuard[Sequence[int | range]]:
     """Return whether a window has an entry for each axis, rather than being one over rows."""
     return isinstance(window, Sequence) and not isinstance(window, range)
 
 
-def as_patch(window: Window) -> tuple[range, ...]:
+def as_patch(window: WindowSpec) -> tuple[range, ...]:
     """Return a window's places on each axis, counted from the sample's own. No window has no axes."""
     if window is None:
         return ()

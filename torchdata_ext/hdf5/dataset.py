@@ -36,17 +36,18 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.hdf5.column import Column, as_patch, is_patch
-from torchdata_ext.hdf5.index.files import Files
-from torchdata_ext.hdf5.index.indexing import open_index
-from torchdata_ext.hdf5.index.layout import kind_of
-from torchdata_ext.hdf5.index.scan import default_keys
-from torchdata_ext.hdf5.index.sources import Source, as_patterns
-from torchdata_ext.hdf5.samples import summary, values
-from torchdata_ext.hdf5.samples.categories import listings_of
-from torchdata_ext.hdf5.samples.fields import Field
-from torchdata_ext.hdf5.samples.frame import Frame, Recipe
+from torchdata_ext.hdf5.convert import values
+from torchdata_ext.hdf5.convert.categories import listings_of
+from torchdata_ext.hdf5.readers import kinds
+from torchdata_ext.hdf5.readers.base import ColumnReader
 from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims
+from torchdata_ext.hdf5.samples.sample_reader import SampleOptions, SampleReader
 from torchdata_ext.hdf5.samples.where import Where
+from torchdata_ext.hdf5.scan.column_index import HDF5Files
+from torchdata_ext.hdf5.scan.file_scan import default_keys
+from torchdata_ext.hdf5.scan.indexing import open_index
+from torchdata_ext.hdf5.scan.layout import kind_of
+from torchdata_ext.hdf5.scan.sources import Source, as_patterns
 from torchdata_ext.kernels import extension
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.filenames import PathLike
@@ -54,15 +55,15 @@ from torchdata_ext.storage.store import store_for
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".nc", ".nc4", ".nxs", ".mat", ".h5ad", ".loom")
 
-Key = str | Column
+ColumnKey = str | Column
 
 
-class _Joint(NamedTuple):
-    """A joint is one frame that reads for all the like parts of a sum."""
+class _JoinedReader(NamedTuple):
+    """A joint is one sample reader that reads for all the like parts of a sum."""
 
-    frame: Frame
-    spans: dict[Frame, range]
-    """The indices in `frame` of the samples of each part's own frame."""
+    sample_reader: SampleReader
+    spans: dict[SampleReader, range]
+    """The indices in `sample_reader` of the samples of each part's own sample reader."""
 
 
 class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
@@ -100,7 +101,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def __init__(
         self,
         files: PathLike | Iterable[PathLike],
-        keys: Key | Sequence[Key] | Mapping[str, Key] | None = None,
+        keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey] | None = None,
         *,
         groups: str | Sequence[str] | Callable[[h5py.File], Iterable[str]] | None = None,
         window: int | Sequence[int] | None = None,
@@ -128,29 +129,29 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             found = paths.find_files(_without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files")
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
             keys = default_keys(found, patterns, locking) if keys is None else keys
-            self._form = dict if isinstance(keys, Mapping) else str if isinstance(keys, Key) else tuple
+            self._form = dict if isinstance(keys, Mapping) else str if isinstance(keys, ColumnKey) else tuple
             names, columns = _named_columns(keys)
-            file_set = Files(locking=locking, use_mmap=mmap, store=store)
+            file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
             index = open_index(found, columns, patterns, file_set, began, continuous=bool(continuous))
             # Before shapes are compared, since other genes or another grid are the better explanation.
             claims = [
-                agreed_claims(parts, column, () if continuous else (as_patch(column.window) or patch)[1:])
-                for parts, column in zip(index.parts, columns, strict=True)
+                agreed_claims(column_index, column, () if continuous else (as_patch(column.window) or patch)[1:])
+                for column_index, column in zip(index.columns, columns, strict=True)
             ]
             places = patch if is_patch(window) else next(iter(patch), None)
             steps = strides if isinstance(stride, Sequence) else strides[0]
-            recipe = Recipe(names, columns, places, steps, bool(cover), bool(continuous), cache_bytes)
-            self._frame = frame = Frame(index, recipe, where)
-        for name, field in zip(names, frame.fields, strict=True):
-            if field.pad is not None and self._form is dict and f"{name}_mask" in names:
+            options = SampleOptions(names, columns, places, steps, bool(cover), bool(continuous), cache_bytes)
+            self._sample_reader = sample_reader = SampleReader(index, options, where)
+        for name, reader in zip(names, sample_reader.readers, strict=True):
+            if reader.pad is not None and self._form is dict and f"{name}_mask" in names:
                 raise ValueError(f"Padding {name!r} adds '{name}_mask', which is already a key.")
-        self._stackable = all(field.is_stackable for field in frame.fields)
-        self._needs_lists = any(field.needs_list for field in frame.fields)
+        self._stackable = all(reader.is_stackable for reader in sample_reader.readers)
+        self._needs_lists = any(reader.needs_list for reader in sample_reader.readers)
         self._meanings = {}
-        for number, (name, column, field) in enumerate(zip(names, columns, frame.fields, strict=True)):
-            if claims[number] or field.categories is not None:
-                listings, is_given = listings_of(index.parts[number]), column.categories is not None
-                meaning = KeyMeaning(name, claims[number], listings, field.categories, is_given)
+        for number, (name, column, reader) in enumerate(zip(names, columns, sample_reader.readers, strict=True)):
+            if claims[number] or reader.categories is not None:
+                listings, is_given = listings_of(index.columns[number]), column.categories is not None
+                meaning = KeyMeaning(name, claims[number], listings, reader.categories, is_given)
                 self._meanings[self._places()[number]] = meaning
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -161,21 +162,23 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def __len__(self) -> int:
         if self._meanings:
             check_concatenation(self)
-        return self._frame.length
+        return self._sample_reader.length
 
     @property
     def sources(self) -> Sequence[Source]:
         """The `file` and `group` of each source, in order."""
-        return self._frame.sources
+        return self._sample_reader.sources
 
-    def _named_field(self, name: str | int) -> tuple[str, Field]:
-        frame = self._frame
+    def _named_reader(self, name: str | int) -> tuple[str, ColumnReader]:
+        sample_reader = self._sample_reader
         if not isinstance(name, str):
-            return frame.names[name], frame.fields[name]
-        for known, field in frame.outputs:
+            return sample_reader.names[name], sample_reader.readers[name]
+        for known, reader in sample_reader.outputs:
             if known == name:
-                return name, field
-        raise KeyError(f"There is no key {name!r}. The keys are {listing(frame.names, len(frame.names))}.")
+                return name, reader
+        raise KeyError(
+            f"There is no key {name!r}. The keys are {listing(sample_reader.names, len(sample_reader.names))}."
+        )
 
     def column(self, name: str | int) -> LazyColumn:
         """Return one key as a lazy array over all files. Item i is its value in sample i, before any transform.
@@ -183,14 +186,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         Args:
             name: The key's name, or its position in `keys`.
         """
-        name, field = self._named_field(name)
-        dtype = np.dtype(object) if field.ragged or kind_of(field.dtype) == "text" else field.dtype
-        shape = () if field.ragged else field.shape
-        path, read = summary.read_path(field), functools.partial(self._frame.read_column, field)
-        described = Values(name, shape, dtype, field.sample_bytes, field.describe(), path, field.categories)
-        plan = self._frame.plan_runs([field])
-        run = None if plan is None else functools.partial(self._frame.read_column_run, plan)
-        return LazyColumn(read, self._frame.length, described, read if field.reads_parts else None, run)
+        name, reader = self._named_reader(name)
+        dtype = np.dtype(object) if reader.ragged or kind_of(reader.dtype) == "text" else reader.dtype
+        shape = () if reader.ragged else reader.shape
+        path, read = kinds.read_path(reader), functools.partial(self._sample_reader.read_column, reader)
+        described = Values(name, shape, dtype, reader.sample_bytes, reader.describe(), path, reader.categories)
+        plan = self._sample_reader.plan_runs([reader])
+        run = None if plan is None else functools.partial(self._sample_reader.read_column_run, plan)
+        return LazyColumn(read, self._sample_reader.length, described, read if reader.reads_parts else None, run)
 
     def lengths(self, name: str | int = 0) -> Array:
         """Return the length of each sample's first axis in one key, for `BucketBatchSampler`.
@@ -198,12 +201,12 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         Args:
             name: The key's name, or its position in `keys`.
         """
-        known, field = self._named_field(name)
-        if field.ragged:
-            return self._frame.lengths(field)
-        if field.shape:
-            return np.full(len(self), field.shape[0])
-        if kind_of(field.dtype) not in ("ragged", "text", "bytes"):
+        known, reader = self._named_reader(name)
+        if reader.ragged:
+            return self._sample_reader.lengths(reader)
+        if reader.shape:
+            return np.full(len(self), reader.shape[0])
+        if kind_of(reader.dtype) not in ("ragged", "text", "bytes"):
             raise ValueError(f"{known!r} is a single value in each sample, so it has no length.")
         # HDF5 tells the length of a variable-length value only by reading it.
         column = self.column(name)
@@ -216,14 +219,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         indices = row_numbers(index, len(self))
         if indices.ndim == 0:
             if self.transform is None and self.batch_transform is None:
-                return self._shaped([values.to_sample(rows) for rows in self._frame.read(indices[None])])
+                return self._shaped([values.to_sample(rows) for rows in self._sample_reader.read(indices[None])])
             return read_alone(self, indices[None], None, ignore_position)[0]
         batch = as_batch(self._samples(indices, None, ignore_position, as_one=True))
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     def _run(self, index: Any) -> Any:
         """Return a sample or a slice as one run of rows, or None if it has to be read as a batch."""
-        frame, plan = self._frame, self._frame.run_plan
+        sample_reader, plan = self._sample_reader, self._sample_reader.run_plan
         if plan is None:
             return None
         convert: Callable[[Any], Any]
@@ -237,22 +240,27 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             convert = _first_tensor if self._stackable else values.to_sample
         else:
             return None
-        columns = frame.read_run(plan, start, stop)
+        columns: Any = sample_reader.read_run(plan, start, stop)
         if columns is None:
             return None
         return convert(columns[0]) if self._form is str else self._shaped(list(map(convert, columns)))
 
     def _samples(
-        self, indices: Any, collate_fn: object, on_sample: OnSample, frame: Frame | None = None, as_one: bool = False
+        self,
+        indices: Any,
+        collate_fn: object,
+        on_sample: OnSample,
+        sample_reader: SampleReader | None = None,
+        as_one: bool = False,
     ) -> Iterable[Any]:
-        frame, steps = frame or self._frame, steps_of(self.transform)
-        columns = frame.read(indices, on_sample)
+        sample_reader, steps = sample_reader or self._sample_reader, steps_of(self.transform)
+        columns = sample_reader.read(indices, on_sample)
 
         def each() -> list[Any]:
-            return [self._shaped(fields) for fields in zip(*map(values.to_samples, columns), strict=True)]
+            return [self._shaped(readers) for readers in zip(*map(values.to_samples, columns), strict=True)]
 
         if steps and len(indices):
-            return _transformed(each(), steps, frame, indices, on_sample)
+            return _transformed(each(), steps, sample_reader, indices, on_sample)
         if self._stackable:
             return Stacked(self._shaped(list(map(torch.from_numpy, columns))), len(indices), each)
         # Text stays a list in our batches, which isn't quite what a collate function makes of it.
@@ -262,13 +270,13 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return each()
 
     def _shaped(self, found: Sequence[Any]) -> Any:
-        """Give a value for each of the frame's outputs the form that `keys` had."""
-        frame = self._frame
+        """Give a value for each of the sample reader's outputs the form that `keys` had."""
+        sample_reader = self._sample_reader
         if self._form is dict:
-            return {name: value for (name, _), value in zip(frame.outputs, found, strict=True)}
-        if len(found) > len(frame.fields):
+            return {name: value for (name, _), value in zip(sample_reader.outputs, found, strict=True)}
+        if len(found) > len(sample_reader.readers):
             each = iter(found)
-            found = [next(each) if field.pad is None else (next(each), next(each)) for field in frame.fields]
+            found = [next(each) if reader.pad is None else (next(each), next(each)) for reader in sample_reader.readers]
         return tuple(found) if self._form is tuple else found[0]
 
     def _batch_step(self) -> Callable[[Any], Any] | None:
@@ -277,28 +285,36 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def _join_key(self) -> Hashable:
         step = self.batch_transform
         steps = map(identity_of, steps_of(self.transform))
-        return self._frame.likeness, self._form, None if step is None else identity_of(step), *steps
+        return self._sample_reader.likeness, self._form, None if step is None else identity_of(step), *steps
 
     def _joined(self, datasets: Sequence[Any], whole: OuterSum) -> tuple[Read, list[range]]:
-        frames = [dataset._frame for dataset in datasets]
-        joint = self._joint(frames, whole)
-        return functools.partial(self._samples, frame=joint.frame), [joint.spans[frame] for frame in frames]
+        sample_readers = [dataset._sample_reader for dataset in datasets]
+        joint = self._joint(sample_readers, whole)
+        return functools.partial(self._samples, sample_reader=joint.sample_reader), [
+            joint.spans[sample_reader] for sample_reader in sample_readers
+        ]
 
-    def _joint(self, needed: list[Frame], whole: OuterSum) -> _Joint:
-        """Return one frame for all the parts like this one. Reading each alone costs twice as much for small rows."""
-        likeness = self._frame.likeness
+    def _joint(self, needed: list[SampleReader], whole: OuterSum) -> _JoinedReader:
+        """Return one reader for all the parts like this one. Reading each alone costs twice as much for small rows."""
+        likeness = self._sample_reader.likeness
         joint = whole.memo.get(likeness)
         if joint is None or not all(map(joint.spans.__contains__, needed)):
-            found = [part._frame for part in whole.datasets() if isinstance(part, ConcatHDF5Dataset)]
-            frames = list(dict.fromkeys([*(frame for frame in found if frame.likeness == likeness), *needed]))
-            starts = np.cumsum([0, *(frame.length for frame in frames)]).tolist()
-            frame = frames[0] if len(frames) == 1 else Frame.joined(frames)
-            joint = whole.memo[likeness] = _Joint(frame, dict(zip(frames, map(range, starts, starts[1:]), strict=True)))
+            found = [part._sample_reader for part in whole.datasets() if isinstance(part, ConcatHDF5Dataset)]
+            sample_readers = list(
+                dict.fromkeys(
+                    [*(sample_reader for sample_reader in found if sample_reader.likeness == likeness), *needed]
+                )
+            )
+            starts = np.cumsum([0, *(sample_reader.length for sample_reader in sample_readers)]).tolist()
+            sample_reader = sample_readers[0] if len(sample_readers) == 1 else SampleReader.joined(sample_readers)
+            joint = whole.memo[likeness] = _JoinedReader(
+                sample_reader, dict(zip(sample_readers, map(range, starts, starts[1:]), strict=True))
+            )
         return joint
 
     def _places(self) -> Sequence[Hashable]:
         """Return where each key is in a sample, by which it is matched with those of other parts of a sum."""
-        return self._frame.names if self._form is dict else range(len(self._frame.names))
+        return self._sample_reader.names if self._form is dict else range(len(self._sample_reader.names))
 
     def _renumbered(self, whole: Meanings) -> "ConcatHDF5Dataset":
         keys = renumbered_keys(self._meanings, whole)
@@ -308,29 +324,31 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         places = enumerate(self._places())
         categories = {number: whole[place].categories or [] for number, place in places if place in keys}
         twin = copy.copy(self)
-        twin._frame = self._frame.renumbered(categories)
+        twin._sample_reader = self._sample_reader.renumbered(categories)
         twin._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
         return twin
 
     def _before_workers(self, whole: OuterSum | None) -> None:
-        (self._frame if whole is None else self._joint([self._frame], whole).frame).list_chunks()
+        (
+            self._sample_reader if whole is None else self._joint([self._sample_reader], whole).sample_reader
+        ).list_chunks()
 
     def _storage_blocks(self) -> Blocks:
-        return self._frame.blocks()
+        return self._sample_reader.blocks()
 
     def _summary(self) -> Summary:
         files = list(dict.fromkeys(source.file for source in self.sources))
         groups = f"{counted(len(self.sources), 'group')} of " if self.sources[0].group else ""
         names = files[0] if len(files) == 1 else f"{len(files):,} files, {files[0]} to {files[-1]}"
-        rows = [(name, f.describe(), summary.storage(f), summary.read_path(f)) for name, f in self._frame.outputs]
+        rows = [(name, f.describe(), kinds.storage(f), kinds.read_path(f)) for name, f in self._sample_reader.outputs]
         title = f"{type(self).__name__}: {counted(len(self), 'sample')} from {groups}{names}"
         note = f"Kernels: {extension.describe()}."
-        if lost := self._frame.lost_windows:
+        if lost := self._sample_reader.lost_windows:
             note = (
                 f"The boundaries between sources cost {counted(lost, 'window')}. If the sources are one series, "
                 f"continuous=True lets windows cross them.\n{note}"
             )
-        if short := self._frame.short_sources:
+        if short := self._sample_reader.short_sources:
             note = (
                 f"Sources that are shorter than the window give no samples: {short:,} of {len(self.sources):,}.\n{note}"
             )
@@ -360,11 +378,15 @@ def _without_handles(files: Any) -> Any:
 
 
 def _transformed(
-    samples: list[Any], steps: Sequence[Callable[[Any], Any]], frame: Frame, indices: Any, on_sample: OnSample
+    samples: list[Any],
+    steps: Sequence[Callable[[Any], Any]],
+    sample_reader: SampleReader,
+    indices: Any,
+    on_sample: OnSample,
 ) -> Iterator[Any]:
-    for position, (sample, (source, row)) in enumerate(zip(samples, frame.places(indices), strict=True)):
+    for position, (sample, (source, row)) in enumerate(zip(samples, sample_reader.places(indices), strict=True)):
         on_sample(position)
-        fetch.mark(str(frame.sources[source]), "row", row)
+        fetch.mark(str(sample_reader.sources[source]), "row", row)
         for step in steps:
             sample = step(sample)
         yield sample
@@ -373,8 +395,8 @@ def _transformed(
         fetch.unmark()
 
 
-def _named_columns(keys: Key | Sequence[Key] | Mapping[str, Key]) -> tuple[list[str], list[Column]]:
-    given = [keys] if isinstance(keys, Key) else list(keys.values() if isinstance(keys, Mapping) else keys)
+def _named_columns(keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey]) -> tuple[list[str], list[Column]]:
+    given = [keys] if isinstance(keys, ColumnKey) else list(keys.values() if isinstance(keys, Mapping) else keys)
     if not given:
         raise ValueError("keys is empty. Name a dataset, or pass None for all of them.")
     columns = [key if isinstance(key, Column) else Column(key) for key in given]
@@ -382,6 +404,6 @@ def _named_columns(keys: Key | Sequence[Key] | Mapping[str, Key]) -> tuple[list[
     return names, columns
 
 
-def first_field(dataset: ConcatHDF5Dataset) -> Field:
-    """Return the field of the dataset's first column, for the command line. A method would be a public name."""
-    return dataset._frame.fields[0]
+def first_field(dataset: ConcatHDF5Dataset) -> ColumnReader:
+    """Return the reader of the dataset's first column, for the command line. A method would be a public name."""
+    return dataset._sample_reader.readers[0]

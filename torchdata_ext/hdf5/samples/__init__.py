@@ -1,1 +1,5 @@
-"""Turning HDF5 rows into samples."""
+"""Numbering a dataset's samples, and reading all the keys of a batch.
+
+The `SampleGrid` says where the sample of each index lies, after windows, strides and `where`. The
+`SampleReader` has each key's reader fill its part of the batch, and then checks the files once.
+"""

@@ -1,7 +1,8 @@
-"""Asking a user's `where` which rows of a source to keep."""
+"""Asking a user's `where` which rows of a source to keep. It sees categories by their names."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import h5py
@@ -9,35 +10,92 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column
-from torchdata_ext.hdf5.index.codings import Categories, coding_of
-from torchdata_ext.hdf5.index.elsewhere import other_files
-from torchdata_ext.hdf5.index.indexing import index_of_source
-from torchdata_ext.hdf5.index.opening import open_file, open_object, read_whole, reading
-from torchdata_ext.hdf5.index.parts import Parts
-from torchdata_ext.hdf5.index.scan import Index
-from torchdata_ext.hdf5.index.stored import Stored
-from torchdata_ext.hdf5.samples import values
-from torchdata_ext.hdf5.samples.casting import Unrepresentable
-from torchdata_ext.hdf5.samples.field_kinds import field_for
-from torchdata_ext.hdf5.samples.fields import Field
-from torchdata_ext.hdf5.samples.names import names_of
-from torchdata_ext.hdf5.samples.rows import Setting
+from torchdata_ext.hdf5.convert import values
+from torchdata_ext.hdf5.convert.casting import Unrepresentable
+from torchdata_ext.hdf5.readers.base import ColumnReader, RowOptions
+from torchdata_ext.hdf5.readers.kinds import reader_for
+from torchdata_ext.hdf5.scan.codings import Categories, coding_of
+from torchdata_ext.hdf5.scan.column_index import ColumnIndex
+from torchdata_ext.hdf5.scan.elsewhere import other_files
+from torchdata_ext.hdf5.scan.file_scan import HDF5Index
+from torchdata_ext.hdf5.scan.indexing import index_of_source
+from torchdata_ext.hdf5.scan.layout import OpenDataset
+from torchdata_ext.hdf5.scan.opening import open_file, open_object, read_whole, reading
+
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
 Where = Callable[[Mapping[str, Any]], Any]
-ReadWhole = Callable[[Field, int], Array]
-"""Returns all the rows of that field in that source."""
+ReadWhole = Callable[[ColumnReader, int], Array]
+"""Returns all the rows of that reader in that source."""
+
+
+def names_of(codes: Array, categories: Sequence[Any], is_ordered: bool) -> Array:
+    """Return the category of each code. A missing one is None among strings, and NaN among numbers."""
+    codes = codes.astype(np.int64, copy=False)
+    if not categories or isinstance(categories[0], str):
+        names = np.array([*categories, None], object)[codes].view(CategoryNames)
+        names.ranks = {name: rank for rank, name in enumerate(categories)} if is_ordered else None
+        return names
+    return np.array([*categories, np.nan] if (codes < 0).any() else categories)[codes]
+
+
+class CategoryNames(np.ndarray[Any, Any]):
+    """This array of strings compares as pandas' categories do, and refuses numbers, which would never be equal."""
+
+    ranks: dict[str, int] | None = None
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self.ranks = getattr(parent, "ranks", None)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        operands = list(map(_plain, inputs))
+        if ufunc in _ORDERINGS:
+            operands = list(map(self._ranked, operands))
+        return getattr(ufunc, method)(*operands, **options)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function is np.isin:
+            return np.isin(*map(_plain, arguments[:2]), *arguments[2:], **options)
+        return super().__array_function__(function, types, arguments, options)
+
+    def _ranked(self, names: Array) -> Array:
+        if self.ranks is None:
+            raise TypeError("These categories have no order. Compare them with ==, != or np.isin.")
+        ranks: dict[Any, float] = {None: np.nan, **self.ranks}
+        try:
+            return np.array([ranks[name] for name in names.ravel().tolist()]).reshape(names.shape)
+        except KeyError as error:
+            raise ValueError(f"{error} is none of the ordered categories {list(self.ranks)}.") from None
+
+
+def _plain(operand: Any) -> Array:
+    if isinstance(operand, CategoryNames):
+        return operand.view(np.ndarray)
+    # NumPy would take a set as one object, to which no name is equal.
+    array = np.array(list(operand) if isinstance(operand, set | frozenset) else operand, object)
+    if any(isinstance(value, Number | bytes) for value in array.flat):
+        raise TypeError(
+            f"In where=, categories are their names, as strings, so they can't be compared with {operand!r}. "
+            "A missing one is None."
+        )
+    return array
 
 
 class RowFilter:
     """A row filter calls `where` for one source at a time, with the decoded values of whatever it asks for."""
 
     def __init__(
-        self, where: Where, index: Index, keys: Sequence[tuple[str, Column, Field]], read: ReadWhole, cache_bytes: int
+        self,
+        where: Where,
+        index: HDF5Index,
+        keys: Sequence[tuple[str, Column, ColumnReader]],
+        read: ReadWhole,
+        cache_bytes: int,
     ) -> None:
         self._where, self._index, self._keys, self._read = where, index, keys, read
         self.names = [name for name, _, _ in keys]
-        self._setting = Setting((), index.lengths, cache_bytes)
-        self._unconverted: dict[tuple[int, Any], Field] = {}
+        self._row_options = RowOptions((), index.lengths, cache_bytes)
+        self._unconverted: dict[tuple[int, Any], ColumnReader] = {}
 
     def __call__(self, source: int) -> Array:
         """Return a bool for each row of a source."""
@@ -56,19 +114,19 @@ class RowFilter:
 
     def key(self, number: int, source: int) -> Array:
         """Return one of the keys. If its `dtype` or `categories` can't hold some rows, these may be those to drop."""
-        _, column, field = self._keys[number]
-        parts = self._index.parts[number]
+        _, column, reader = self._keys[number]
+        index = self._index.columns[number]
         try:
-            return _named(self._read(field, source), field, parts)
+            return _named(self._read(reader, source), reader, index)
         except Unrepresentable:
-            coding, categories = parts.codings.get(source), None
+            coding, categories = index.codings.get(source), None
         if column.categories is not None and isinstance(coding, Categories):
             categories = tuple(dict.fromkeys([*column.categories, *coding.names]))
         if (number, categories) not in self._unconverted:
             plain = dataclasses.replace(column, dtype=None, categories=categories, window=None, pad=None)
-            self._unconverted[number, categories] = field_for(self._index, number, plain, self._setting)
-        field = self._unconverted[number, categories]
-        return _named(self._read(field, source), field, parts)
+            self._unconverted[number, categories] = reader_for(self._index, number, plain, self._row_options)
+        reader = self._unconverted[number, categories]
+        return _named(self._read(reader, source), reader, index)
 
     def other(self, key: str, source: int) -> Array:
         """Return the whole of a dataset that is no key, just as a key would give it."""
@@ -78,20 +136,20 @@ class RowFilter:
             file = open_file(path, locking)
             found = open_object(file, name, path)
             # Indexing takes far longer than reading a small dataset, and most are not coded.
-            if isinstance(found, h5py.h5d.DatasetID) and coding_of(file, name, Stored.of(found)) is None:
+            if isinstance(found, h5py.h5d.DatasetID) and coding_of(file, name, OpenDataset.of(found)) is None:
                 other_files(found, path, name, locking)  # For its checks.
                 return values.to_numpy(read_whole(h5py.Dataset(found)))
         column, first = Column(key, whole=True, join="position"), np.zeros(1, np.int64)
         index = index_of_source(named, column, locking)
-        field = field_for(index, 0, column, self._setting)
-        return _named(values.to_numpy(field.read(first, first))[0, ...], field, index.parts[0])
+        reader = reader_for(index, 0, column, self._row_options)
+        return _named(values.to_numpy(reader.read(first, first))[0, ...], reader, index.columns[0])
 
 
-def _named(found: Array, field: Field, parts: Parts) -> Array:
-    if field.categories is None or field.ragged:
+def _named(found: Array, reader: ColumnReader, index: ColumnIndex) -> Array:
+    if reader.categories is None or reader.ragged:
         return found
-    is_ordered = any(isinstance(coding, Categories) and coding.is_ordered for coding in parts.codings.values())
-    return names_of(found, field.categories, is_ordered)
+    is_ordered = any(isinstance(coding, Categories) and coding.is_ordered for coding in index.codings.values())
+    return names_of(found, reader.categories, is_ordered)
 
 
 class _SourceColumns(Mapping[str, Any]):

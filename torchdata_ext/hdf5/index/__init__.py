@@ -1,1 +1,0 @@
-"""What is where in a set of HDF5 files, as plain data."""

@@ -1,1 +1,0 @@
-"""Reading the bytes of HDF5 rows into arrays."""

@@ -1,0 +1,78 @@
+"""Which kind of reader a column gets, and how to say in words how it is stored and read."""
+
+import numpy as np
+
+from torchdata_ext.core.arrays import Array
+from torchdata_ext.hdf5.column import Column, Identity
+from torchdata_ext.hdf5.readers.base import ColumnReader, IdReader, RowOptions
+from torchdata_ext.hdf5.readers.dense import DenseReader, PaddedReader
+from torchdata_ext.hdf5.readers.missing import (
+    NullableReader,
+    NullableWholeReader,
+    PositionReader,
+    has_missing,
+    is_dimension,
+)
+from torchdata_ext.hdf5.readers.per_source import AttributeReader, WholeReader
+from torchdata_ext.hdf5.readers.ragged import RaggedReader, SparseReader
+from torchdata_ext.hdf5.scan.file_scan import HDF5Index
+from torchdata_ext.hdf5.scan.filters import filter_name
+from torchdata_ext.hdf5.scan.layout import Layout
+
+
+def reader_for(
+    index: HDF5Index, number: int, column: Column, row_options: RowOptions, source_ids: Array | None = None
+) -> ColumnReader:
+    """Return the reader for the index's column of that number."""
+    column_index = index.columns[number]
+    if isinstance(column, Identity):
+        return IdReader(column.path == "row", source_ids)
+    if column.attribute is not None:
+
+        def where(source: int) -> str:
+            return f"The attribute {column.attribute!r} in {index.sources[source]}"
+
+        return AttributeReader(index.attributes[number], column, where)
+    if is_dimension(column_index):
+        if column.whole:
+            return AttributeReader([np.arange(size) for (size,) in column_index.shapes], column, column_index.where)
+        return PositionReader(column_index, column, row_options)
+    if has_missing(column_index):
+        return (
+            NullableWholeReader(column_index, column)
+            if column.whole
+            else NullableReader(column_index, column, row_options)
+        )
+    if column.whole:
+        return WholeReader(column_index, column)
+    if column_index.others:
+        return (SparseReader if column_index.widths else RaggedReader)(column_index, column, row_options)
+    return (DenseReader if column.pad is None else PaddedReader)(column_index, column, row_options)
+
+
+def _some(texts: list[str]) -> str:
+    different = list(dict.fromkeys(texts))
+    return "; ".join(different[:3]) + (f"; {len(different) - 3} more" if len(different) > 3 else "")
+
+
+def _storage(layout: Layout) -> str:
+    text = layout.storage if layout.chunks is None else f"chunks {list(layout.stored_order(layout.chunks))}"
+    return " + ".join([text, *map(filter_name, layout.filters)])
+
+
+def storage(reader: ColumnReader) -> str:
+    """Return how a reader's data is stored, in words."""
+    return _some([_storage(layout) for layout in reader.layouts]) or "in memory"
+
+
+def _read_path(layout: Layout) -> str:
+    if layout.declined:
+        return f"h5py, because {layout.declined}"
+    if not layout.is_decoded:
+        return "direct"
+    return "direct, decoded" if layout.band_rows == 1 else "direct, decoded and cached"
+
+
+def read_path(reader: ColumnReader) -> str:
+    """Return how a reader is read, and why, in words."""
+    return _some([_read_path(layout) for layout in reader.layouts]) or "memory"

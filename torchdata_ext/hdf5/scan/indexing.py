@@ -1,0 +1,184 @@
+"""From a dataset's files to its index, through the store: only the files that it doesn't know are scanned."""
+
+import functools
+import glob
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.display import listing
+from torchdata_ext.core.errors import DataError
+from torchdata_ext.hdf5.column import Column, Identity, is_decoded
+from torchdata_ext.hdf5.scan import contents, serialization
+from torchdata_ext.hdf5.scan.column_index import ColumnIndex, HDF5Files
+from torchdata_ext.hdf5.scan.contents import ScannedColumn, ScannedFiles
+from torchdata_ext.hdf5.scan.file_scan import FileScan, HDF5Index, no_match
+from torchdata_ext.hdf5.scan.opening import open_file
+from torchdata_ext.hdf5.scan.sources import Groups, PackedSources, Source, patterns_for
+from torchdata_ext.storage import paths
+from torchdata_ext.storage.indexing import Indexer
+from torchdata_ext.storage.remote.urls import is_url, origin
+from torchdata_ext.storage.store import digest
+
+_VARIABLES = ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX")
+
+
+@functools.cache
+def libraries() -> tuple[str, ...]:
+    """Return the versions of the libraries that decide how a dataset is read."""
+    try:
+        from imagecodecs import __version__ as codecs
+    except ImportError:
+        codecs = ""
+    return h5py.__version__, h5py.version.hdf5_version, codecs
+
+
+def _scanned_options(column: Column) -> Any:
+    """Return the options of a column that a scan looks at. The others may differ from one open to the next."""
+    asked = column.path, column.align, int(column.axis), column.whole, column.attribute, column.decode, column.offsets
+    return isinstance(column, Identity), column.dtype is bytes, is_decoded(column), column.join, *asked
+
+
+def _holder(column: Column, path: str) -> str:
+    if column.file is None:
+        return path
+    # A `Path` would fold the slashes after a URL's scheme, so the function gets only what follows the host.
+    host = origin(path) if is_url(path) else ""
+    given = os.fspath(column.file(Path(path.removeprefix(host))))
+    companion = host + Path(given).as_posix() if host and not is_url(given) else paths.absolute(paths.name_of(given))
+    if not paths.is_file(companion):
+        raise FileNotFoundError(f"{companion} is missing. It should have {column.path!r} for {path}.")
+    return companion
+
+
+class _HDF5Indexer(Indexer[ScannedFiles]):
+    """This indexer's units are the main files. A user's functions run at every open, and in this process."""
+
+    packages = ("hdf5", "compose")
+
+    def __init__(
+        self, paths: list[str], columns: Sequence[Column], groups: Groups | None, files: HDF5Files, continuous: bool
+    ) -> None:
+        self._columns, self._groups, self._files, self._continuous = columns, groups, files, continuous
+        self._asked: list[tuple[Sequence[str] | None, list[str]]] = []
+        """Each file's patterns and holders, if they come from a user's function."""
+        if callable(groups) or any(column.file is not None for column in columns):
+            self._asked = list(map(self._ask, paths))
+        variants = [digest(json.dumps(asked)) for asked in self._asked] or [""] * len(paths)
+        options = list(map(_scanned_options, columns)), None if callable(groups) else groups, continuous
+        setting = libraries() if files.store else (), list(map(os.environ.get, _VARIABLES))
+        super().__init__(files.store, (options, setting), paths, variants)
+        self._written = _files_being_written() if files.store else set()
+
+    def _ask(self, path: str) -> tuple[Sequence[str] | None, list[str]]:
+        groups = self._groups
+        if callable(groups):
+            groups = patterns_for(open_file(path, self._files.locking), path, groups)
+        try:
+            return groups, [_holder(column, path) for column in self._columns]
+        except Exception:
+            # A file without sources needs no companion.
+            if groups is None or len(FileScan([], self._files.locking).run(path, groups, []).lengths):
+                raise
+            return groups, []
+
+    def scan(self, number: int) -> ScannedFiles:
+        path = self.names[number]
+        asked: Any = self._asked[number] if self._asked else (self._groups, [path] * len(self._columns))
+        return FileScan(self._columns, self._files.locking, self._continuous).run(path, *asked)
+
+    def join(self, pieces: Sequence[ScannedFiles]) -> ScannedFiles:
+        return contents.joined(pieces)
+
+    def split(self, whole: ScannedFiles, number: int) -> ScannedFiles:
+        return contents.of_file(whole, number)
+
+    def encode(self, whole: ScannedFiles) -> tuple[Any, dict[str, Array]]:
+        return serialization.encoded(whole)
+
+    def decode(self, meta: Any, arrays: dict[str, Array]) -> ScannedFiles:
+        return serialization.decoded(meta, arrays)
+
+    def is_current(self, whole: ScannedFiles, number: int) -> bool:
+        written = self._written
+        return not (written and any(whole.stamps[file].inode in written for file in whole.notes[number].stamps))
+
+
+def _files_being_written() -> set[int]:
+    """Return the inodes of the files that h5py has open for writing here. Their data may not be on disk yet."""
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
+    handles = map(h5py.h5i.get_file_id, h5py.h5f.get_obj_ids(types=kinds))
+    names = {handle.name for handle in handles if handle.get_intent() & h5py.h5f.ACC_RDWR}
+    return {os.stat(name).st_ino for name in names if os.path.exists(name)}
+
+
+def open_index(
+    paths: list[str],
+    columns: Sequence[Column],
+    groups: Groups | None,
+    files: HDF5Files,
+    began: float,
+    *,
+    continuous: bool,
+) -> HDF5Index:
+    """Index these files, and add them to `files`. The open `began` at that time."""
+    found = _HDF5Indexer(paths, columns, groups, files, continuous).run(began)
+    if groups is not None:
+        if not found.sources:
+            raise no_match(paths, groups, files.locking)
+        _check_groups(paths, found.notes, groups)
+    return _index(found, files)
+
+
+def index_of_source(source: Source, column: Column, locking: bool | None) -> HDF5Index:
+    """Index one more column of one source."""
+    patterns = [glob.escape(source.group)] if source.group else None
+    found = FileScan([column], locking).run(source.file, patterns, [source.file])
+    return _index(found, HDF5Files(locking=locking, use_mmap=False))
+
+
+def _index(found: ScannedFiles, files: HDF5Files) -> HDF5Index:
+    for stamp in found.stamps:
+        files.add(paths.reachable(stamp))
+    for notes in found.notes:
+        for file, needed in notes.needs:
+            files.needs.setdefault(notes.stamps[file], set()).add(notes.stamps[needed])
+    index = [_column_index(column, files, found.sources) for column in found.columns]
+    return HDF5Index(files, found.sources, found.lengths.copy(), index, found.attributes)
+
+
+def _check_groups(paths: list[str], notes: list[contents.ScanNotes], groups: Groups) -> None:
+    """Refuse to leave out a group or a file. A list is for all the files together, and a function speaks of each."""
+    if callable(groups):
+        for path, own in zip(paths, notes, strict=True):
+            if own.missing:
+                lost = listing(own.missing, len(own.missing))
+                raise DataError(f"{path} lacks {lost}, which groups= gave for it. Return only names that it has.")
+        return
+    absent = Counter(name for own in notes for name in dict.fromkeys(own.missing))
+    if nowhere := [name for name, count in absent.items() if count == len(paths)]:
+        raise DataError(
+            f"groups= names {listing(nowhere, len(nowhere))}, which neither {paths[0]} nor any other file has. "
+            "Correct the names, or leave them out."
+        )
+    if unmatched := [path for path, own in zip(paths, notes, strict=True) if own.is_unmatched]:
+        raise DataError(
+            f"Nothing matches groups= in {len(unmatched):,} of {len(paths):,} files, such as {unmatched[0]}. Widen the "
+            "pattern or leave those files out. A function as groups= may return no names for a file."
+        )
+
+
+def _column_index(column: ScannedColumn, files: HDF5Files, sources: PackedSources) -> ColumnIndex:
+    index = ColumnIndex(files, sources, column.key)
+    index.layouts = {layout: number for number, layout in enumerate(column.layouts)}
+    index.layout, index.file, index.offset, index.rows = column.entries
+    index.linked, index.codings, index.descriptions = column.linked, column.codings, column.descriptions
+    index.shapes, index.widths = column.shapes, column.widths
+    index.others = {role: _column_index(other, files, sources) for role, other in column.others.items()}
+    return index

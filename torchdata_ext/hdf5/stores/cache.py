@@ -1,0 +1,258 @@
+"""Keeping decoded data in the equal slots of one array, so that a single call makes a batch from many of them."""
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchdata_ext.core.arrays import Array
+from torchdata_ext.kernels.slots import cached_rows
+
+Targets = Sequence[Array] | Array
+"""Contiguous arrays to decode into, which may be the items of one array."""
+DecodeIntoSlots = Callable[[Array, Targets], None]
+"""Fills each array with the data of the key at that position in the batch."""
+CopyFromSlots = Callable[[Array, Array, Array], None]
+"""Takes an array of slots, and serves the positions in its third argument from the slots in its second."""
+
+_SCRATCH_BYTES = 2 << 20
+_SMALL_SLOT = 4096  # Up to this many bytes, copying a slot costs less than making a view of it.
+_GROWTH = 4
+_MANY_KEYS = 1 << 22  # Beyond this, an array with a place for each key would take too much memory.
+_ENOUGH = 32  # Keys decoded a second time, before we judge.
+_WASTE = 6  # Rows decoded for each one used. Workers that share a pool stay below it.
+_NEVER, _EVICTED, _COMING = -1, -2, -3
+_NO_SLOTS, _FIRST = np.zeros(0, np.int64), np.zeros(1, np.int64)
+_CLAIMED = np.iinfo(np.int64).max
+
+
+class _SparseSlots:
+    """This stands in for the array that gives each key's slot, and holds only the keys that have one."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, int] = {}
+
+    def item(self, key: int) -> int:
+        return self._slots.get(key, _NEVER)
+
+    def __getitem__(self, keys: Array) -> Array:
+        return np.fromiter(map(self.item, keys.tolist()), np.int64, len(keys))
+
+    def __setitem__(self, keys: Any, slots: Any) -> None:
+        pairs = np.broadcast(keys, slots) if isinstance(keys, np.ndarray) else [(keys, slots)]
+        for key, slot in pairs:
+            if slot == _EVICTED:
+                self._slots.pop(key, None)
+            else:
+                self._slots[int(key)] = int(slot)
+
+
+class SlotCache:
+    """This cache keeps the most recently used chunks, or bands of them, decoded.
+
+    A thread claims slots under the lock and decodes into them outside it, so that others can read meanwhile. The array
+    grows as it fills. Neither a fork nor a pickle carries the contents along.
+
+    Args:
+        shape: The shape of a slot.
+        keys: The keys are the numbers below this.
+        limit: The most bytes to keep, though there is one slot in any case.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], keys: int, limit: int) -> None:
+        self._shape, self._dtype, self._keys, self._limit, self._pid = shape, dtype, keys, limit, 0
+        self._slot_bytes = max(1, math.prod(shape) * dtype.itemsize)
+        self._count = max(1, min(keys, limit // self._slot_bytes))
+        self.holds_all = self._count >= keys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SlotCache, (self._shape, self._dtype, self._keys, self._limit)
+
+    def _prepare(self) -> None:
+        with _allocating.setdefault(os.getpid(), threading.Lock()):
+            if self._pid == os.getpid():
+                return
+            self._slots = np.empty((0, *self._shape), self._dtype)
+            # An empty slot has the key after the last.
+            self._slot_of: Any = np.full(self._keys + 1, _NEVER) if self._keys <= _MANY_KEYS else _SparseSlots()
+            self._key_in = self._used_at = np.empty(0, np.int64)
+            self._clock = self._again = self._rows_used = self._fresh = 0
+            self._lock = threading.Lock()
+            self._changed = threading.Condition(self._lock)
+            self._pid = os.getpid()
+
+    def _grow(self, needed: int) -> None:
+        """Make room for so many slots. The sizes are fractions of the limit, so the copy never takes memory past it."""
+        size, used = self._count, len(self._slots)
+        while size // _GROWTH >= needed:
+            size //= _GROWTH
+        slots = np.empty((size, *self._shape), self._dtype)
+        key_in, used_at = np.full(size, self._keys), np.zeros(size, np.int64)
+        slots[:used], key_in[:used], used_at[:used] = self._slots, self._key_in, self._used_at
+        self._slots, self._key_in, self._used_at = slots, key_in, used_at
+
+    def is_first_sight(self, keys: Array) -> bool:
+        """Return whether most of these keys have never been asked for, and note that they now have."""
+        if self._pid != os.getpid():
+            self._prepare()
+        with self._lock:
+            new = keys[self._slot_of[keys] == _NEVER]
+            if len(new):
+                self._slot_of[new] = _EVICTED
+        return 2 * len(new) > len(keys)
+
+    def read_kept(self, sources: Array, rows: Array, firsts: Array, band_rows: int, out: Array) -> bool:
+        """Fill `out` with those rows if all are in slots, and return whether they were. See `cached_rows`."""
+        if self._pid != os.getpid():
+            self._prepare()
+        with self._lock:
+            self._clock += 1
+            tables = self._slot_of, self._used_at, self._clock, self._slots
+            if found := cached_rows(sources, rows, firsts, band_rows, *tables, out):
+                self._rows_used += len(rows)
+        return found
+
+    def read_rows(self, keys: Array, within: Array, out: Array, decode: DecodeIntoSlots) -> None:
+        """Fill `out[k]` with row `within[k]` of the slot of `keys[k]`."""
+        if self._pid != os.getpid():
+            self._prepare()
+        with self._lock:
+            self._clock += 1
+            self._rows_used += len(keys)
+
+            def copy(memory: Array, slots: Array, positions: Array) -> None:
+                if out[0].nbytes < 8192:
+                    out[positions] = memory[slots, within[positions]]
+                    return
+                for position, slot in zip(positions.tolist(), slots.tolist(), strict=True):  # No copy in between.
+                    out[position] = memory[slot, within[position]]
+
+            self._serve(keys, copy, decode)
+
+    def read_run(self, key: int, first: int, out: Array, decode: DecodeIntoSlots) -> bool:
+        """Fill `out` from row `first` of one key's slot on. Return whether the key was in no slot."""
+        if self._pid != os.getpid():
+            self._prepare()
+        with self._lock:
+            slot = self._slot_of.item(key)
+            missed = slot < 0
+            while slot < 0:
+                free = _NO_SLOTS if slot == _COMING else self._free_slots(1)
+                if len(free):
+                    self._fill(free, np.array([key]), functools.partial(decode, _FIRST))
+                else:
+                    self._changed.wait()
+                slot = self._slot_of.item(key)
+            self._clock += 1
+            self._used_at[slot] = self._clock
+            self._rows_used += len(out)
+            out[...] = self._slots[slot, first : first + len(out)]
+        return missed
+
+    def has(self, key: int) -> bool:
+        """Return whether a key is in a slot at this moment."""
+        return self._pid == os.getpid() and self._slot_of.item(key) >= 0
+
+    def serve(self, keys: Array, copy: CopyFromSlots, decode: DecodeIntoSlots) -> None:
+        """Have `copy` serve each position in `keys` once, from a slot that holds its key."""
+        if self._pid != os.getpid():
+            self._prepare()
+        with self._lock:
+            self._clock += 1
+            self._serve(keys, copy, decode)
+
+    def _serve(self, keys: Array, copy: CopyFromSlots, decode: DecodeIntoSlots) -> None:
+        """Decode and copy in waves, since a batch may need more keys than there are slots."""
+        waiting = np.arange(len(keys))
+        while True:
+            slots = self._slot_of[keys[waiting]]
+            if (ready := slots >= 0).any():
+                self._used_at[slots[ready]] = self._clock
+                copy(self._slots, slots[ready], waiting[ready])
+                if not len(waiting := waiting[~ready]):
+                    return
+                slots = slots[~ready]
+            absent = waiting[slots != _COMING]
+            wanted, firsts = np.unique(keys[absent], return_index=True)
+            if len(wanted) > self._count and self._slots.nbytes < _SCRATCH_BYTES:  # The waves would be too small.
+                self._again += int(np.count_nonzero(self._slot_of[wanted] == _EVICTED))
+                self._slot_of[wanted] = _EVICTED
+                return self._unlocked(serve_once, self._shape, self._dtype, keys, waiting, copy, decode)
+            if len(free := self._free_slots(len(wanted))):
+                self._fill(free, wanted[: len(free)], functools.partial(decode, absent[firsts[: len(free)]]))
+            else:  # Other threads are decoding these keys, or into every slot.
+                self._changed.wait()
+
+    def _free_slots(self, count: int) -> Array:
+        """Return up to so many slots that no thread has claimed, of those that were used longest ago."""
+        first, self._fresh = self._fresh, min(self._fresh + count, self._count)
+        if self._fresh > len(self._slots):
+            self._grow(self._fresh)
+        if first + count <= self._count:
+            return np.arange(first, first + count)
+        slots = self._used_at.argpartition(min(count, self._count) - 1)[:count]
+        return slots[self._used_at[slots] != _CLAIMED]
+
+    def _fill(self, slots: Array, keys: Array, decode: Callable[[Targets], None]) -> None:
+        """Claim these slots for these keys, and have `decode` fill them. If it fails, they stay empty."""
+        slot_of, memory, done = self._slot_of, self._slots, False
+        is_copy = self._slot_bytes <= _SMALL_SLOT
+        targets = memory[slots] if is_copy else [memory[slot] for slot in slots.tolist()]
+        try:
+            slot_of[self._key_in[slots]] = _EVICTED
+            self._again += int(np.count_nonzero(slot_of[keys] == _EVICTED))
+            slot_of[keys], self._used_at[slots] = _COMING, _CLAIMED
+            self._unlocked(decode, targets)
+            if is_copy or memory is not self._slots:  # Another thread may have grown the array meanwhile.
+                self._slots[slots] = targets
+            done = True
+        finally:
+            slot_of[keys], self._key_in[slots] = (slots, keys) if done else (_EVICTED, self._keys)
+            self._used_at[slots] = 0
+            self._changed.notify_all()
+
+    def _unlocked(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            self._lock.release()
+            work(*arguments)
+        finally:
+            self._lock.acquire()
+
+    @property
+    def is_thrashing(self) -> bool:
+        """Whether slots are decoded again and again for a few rows each, as under plain shuffling."""
+        return self._again >= _ENOUGH and self._again * self._shape[0] > _WASTE * self._rows_used
+
+
+_allocating: dict[int, threading.Lock] = {}  # By process, since a fork may copy one that is held.
+
+
+def leading(targets: Targets, count: int) -> Targets:
+    """Return the first `count` items of each target, since a slot may be larger than what goes into it."""
+    return targets[:, :count] if isinstance(targets, np.ndarray) else [target[:count] for target in targets]
+
+
+def serve_once(
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    keys: Array,
+    positions: Array,
+    copy: CopyFromSlots,
+    decode: DecodeIntoSlots,
+) -> None:
+    """Serve these positions in `keys` as a cache would, from slots that are not kept."""
+    positions = positions[keys[positions].argsort(kind="stable")]
+    ordered = keys[positions]
+    begins = np.append(True, ordered[1:] != ordered[:-1])
+    edges, slots = [*np.flatnonzero(begins).tolist(), len(positions)], np.cumsum(begins) - 1
+    step = min(len(edges) - 1, max(2, _SCRATCH_BYTES // max(1, math.prod(shape) * dtype.itemsize)))
+    memory, firsts = np.empty((step, *shape), dtype), positions[begins]
+    for first in range(0, len(firsts), step):
+        count = min(step, len(firsts) - first)
+        some = slice(edges[first], edges[first + count])
+        decode(firsts[first : first + count], memory[:count])
+        copy(memory, slots[some] - first, positions[some])

@@ -1,0 +1,175 @@
+"""Reading through h5py: slower than reading bytes, and right for every dataset."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array, distinct
+from torchdata_ext.hdf5.scan.column_index import ColumnIndex, handle_limit
+from torchdata_ext.hdf5.scan.layout import Layout
+from torchdata_ext.hdf5.scan.opening import reading
+from torchdata_ext.hdf5.stores.base import Reader, flat_bytes
+from torchdata_ext.hdf5.stores.boxes import Boxes
+from torchdata_ext.hdf5.stores.cache import Targets
+from torchdata_ext.hdf5.stores.whole_chunks import WholeChunkReader
+
+_SPAN_WASTE = 4 * 1024  # Reading this many unwanted bytes costs less than asking for one more row.
+_LARGE = 32 * 1024
+_LISTED = 256  # HDF5 takes quadratic time over a list of rows.
+_SPANNED = 16  # It also looks at every chunk between them, so there should be no more than this for each.
+
+
+class H5pyAccess:
+    """This context gives a source's dataset, to read from about that row on. Errors and crashes in it name the place.
+
+    It is a class because generators would cost as much as a small read.
+    """
+
+    def __init__(self, index: ColumnIndex, layout: Layout, source: int, row: int, cache_bytes: int = 0) -> None:
+        self._arguments = index, layout, source, row, cache_bytes
+
+    def __enter__(self) -> h5py.Dataset:
+        index, layout, source, row, cache_bytes = self._arguments
+        self._place = path, name = index.place(source)
+        fetch.mark(path, "rows from", row)
+        index.files.check([file := index.file.item(source)])  # HDF5 is not safe on a file that has changed under it.
+        try:
+            return index.files.h5_dataset(file, name, layout, cache_bytes)
+        except Exception:
+            with reading(path, name):
+                raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            with reading(*self._place):
+                raise error
+        fetch.unmark()
+
+
+def values_at(dataset: h5py.Dataset, layout: Layout, region: tuple[Any, ...]) -> Array:
+    """Return what some slices, or a rising list of rows, take from a dataset. The sample axis comes first in both."""
+    element, axis = layout.element, layout.axis
+    if element.shape:  # HDF5 reads the axes of an array type only whole.
+        axes = len(dataset.shape)
+        region, inner = region[:axes], region[axes:]
+    if axis:
+        region = layout.stored_order((*region, *[slice(None)] * (axis + 1 - len(region))))
+    found = _unconverted(dataset, region) if element.dtype.kind == "S" and element.is_plain else dataset[region]
+    if element.shape and inner:
+        found = found[(*[slice(None)] * axes, *inner)]
+    return np.moveaxis(found, axis, 0) if axis else found
+
+
+def _unconverted(dataset: h5py.Dataset, region: tuple[slice, ...]) -> Array:
+    """Read strings as they are stored, since HDF5 ends some kinds at their first zero byte when it converts them."""
+    slices = (*region, *[slice(None)] * (len(dataset.shape) - len(region)))
+    places = [range(size)[one] for size, one in zip(dataset.shape, slices, strict=True)]
+    out, space = np.empty([len(one) for one in places], dataset.dtype), dataset.id.get_space()
+    if out.size and places:
+        space.select_hyperslab(tuple(one.start for one in places), out.shape, tuple(one.step for one in places))
+    if out.size:
+        dataset.id.read(h5py.h5s.create_simple(out.shape), space, out, dataset.id.get_type())
+    return out
+
+
+def chunk_through_h5py(index: ColumnIndex, layout: Layout, source: int, corner: Sequence[int]) -> Array:
+    """Return the bytes, in stored order, of the decoded chunk that begins at `corner`."""
+    assert layout.chunks is not None
+    region = tuple(slice(first, first + size) for first, size in zip(corner, layout.chunks, strict=True))
+    with H5pyAccess(index, layout, source, corner[0]) as dataset:
+        found = values_at(dataset, layout, region)
+    if found.shape == layout.chunks and not layout.axis and found.dtype == layout.element.dtype:
+        return flat_bytes(found)
+    chunk = np.zeros(layout.stored_order(layout.chunks), layout.element.dtype)
+    np.moveaxis(chunk, layout.axis, 0)[tuple(map(slice, found.shape))] = found
+    return flat_bytes(chunk)
+
+
+class H5pyChunkReader(WholeChunkReader):
+    """This reader has h5py decode whole chunks, so that they are kept just as those that we decode."""
+
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+        rows = firsts.tolist()
+        for source in distinct(sources):
+            positions, path = np.flatnonzero(sources == source).tolist(), self.index.place(source)[0]
+            with H5pyAccess(self.index, self.layout, source, rows[positions[0]]) as dataset:
+                for position in positions:
+                    first = rows[position]
+                    fetch.mark(path, "row" if self._chunks[0] == 1 else "rows from", first)
+                    band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
+                    targets[position][: len(band)] = band
+
+    def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
+        for source, corner, target in zip(sources.tolist(), corners.tolist(), targets, strict=True):
+            target[:] = chunk_through_h5py(self.index, self.layout, source, corner)
+
+
+class H5pyReader(Reader):
+    """This reader asks h5py for just the values that are wanted, and leaves it to HDF5 to keep decoded chunks."""
+
+    def __init__(self, index: ColumnIndex, layout: Layout, cache_bytes: int) -> None:
+        super().__init__(index, layout)
+        # HDF5 has a cache for each open dataset, and for each source of a virtual one.
+        datasets = min(len(index.rows), 2 * handle_limit()) * max([1, *map(len, index.files.needs.values())])
+        self._cache_bytes = cache_bytes // datasets if layout.filters or layout.storage == "virtual" else 0
+        # With other storage, HDF5 may leave the memory as it was where nothing was ever written.
+        is_written = layout.storage in ("external", "compact")
+        self._in_place = is_written and layout.element.kind == "number" and not (layout.axis or layout.element.shape)
+        is_raw = layout.element.dtype.kind == "S" and layout.element.is_plain
+        self._takes_lists = not is_raw and not (self._in_place and layout.row_bytes >= _LARGE)
+        self._indexes_rows = self._takes_lists and layout.element.kind == "number" and not layout.axis
+        self._chunks_per_row = 1 / layout.band_rows if layout.chunks else 0
+
+    def read(self, sources: Array, rows: Array, out: Array) -> None:
+        order = np.lexsort((rows, sources))
+        sources, rows = sources[order], rows[order]
+        edges = [0, *(np.flatnonzero(sources[1:] != sources[:-1]) + 1).tolist(), len(rows)]
+        for start, stop in itertools.pairwise(edges):
+            with H5pyAccess(
+                self.index, self.layout, sources.item(start), rows.item(start), self._cache_bytes
+            ) as dataset:
+                for first in range(start, stop, _LISTED):
+                    some = slice(first, min(first + _LISTED, stop))
+                    self._read_rising(dataset, sources.item(start), rows[some], order[some], out)
+
+    def _read_rising(self, dataset: h5py.Dataset, source: int, rows: Array, positions: Array, out: Array) -> None:
+        layout, first, last = self.layout, rows.item(0), rows.item(-1)
+        unwanted, is_costly = last - first + 1 - len(rows), layout.element.dtype.hasobject or layout.filters
+        if unwanted <= 0 or not (is_costly or unwanted * layout.row_bytes > _SPAN_WASTE * len(rows)):
+            out[positions] = values_at(dataset, layout, (slice(first, last + 1),))[rows - first]
+        elif len(rows) > 2 and self._takes_lists and (last - first) * self._chunks_per_row < _SPANNED * len(rows):
+            begins = np.append(True, rows[1:] != rows[:-1])
+            found = values_at(dataset, layout, (rows[begins],))
+            out[positions] = found if len(found) == len(rows) else found[np.cumsum(begins) - 1]
+        else:
+            path = self.index.place(source)[0]
+            for row, position in zip(rows.tolist(), positions.tolist(), strict=True):
+                fetch.mark(path, "row", row)
+                if self._indexes_rows:
+                    out[position] = dataset[row]
+                else:
+                    self._read_slice(dataset, row, out[position : position + 1])
+
+    def read_run(self, source: int, first: int, out: Array) -> None:
+        with H5pyAccess(self.index, self.layout, source, first, self._cache_bytes) as dataset:
+            self._read_slice(dataset, first, out)
+
+    def _read_slice(self, dataset: h5py.Dataset, first: int, out: Array) -> None:
+        if self._in_place and out.nbytes >= _LARGE:  # h5py would clear an array of its own, which we would then copy.
+            space = dataset.id.get_space()
+            space.select_hyperslab((first, *[0] * (out.ndim - 1)), out.shape)
+            dataset.id.read(h5py.h5s.create_simple(out.shape), space, out)
+        else:
+            out[...] = values_at(dataset, self.layout, (slice(first, first + len(out)),))
+
+    def read_boxes(self, boxes: Boxes, out: Array) -> None:
+        layout = self.layout
+        for source in distinct(boxes.sources):
+            own = boxes.at(boxes.sources == source)
+            with H5pyAccess(self.index, layout, source, own.starts.item(0), self._cache_bytes) as dataset:
+                for region, target in own.slices():
+                    out[target] = values_at(dataset, layout, region)
