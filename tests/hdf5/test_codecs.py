@@ -41,7 +41,7 @@ def test_generated_chunks(tmp_path, monkeypatch, name, seed):
     values = values.astype(values.dtype.newbyteorder("="))
     assert_same(dataset[:].numpy(), values)
     assert_same(dataset.column(0)[..., 1::2], values[..., 1::2])
-    assert internals.read_paths(dataset) == {"CompressedReader"} and not asked
+    assert internals.read_paths(dataset) == {"Compressed"} and not asked
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_compound_rows_are_read_directly(tmp_path, number):
     table = np.array([(k, b"ab", [k / 2, -k], k % 2, k * 1.5) for k in range(50)], dtype)
     path = write(tmp_path / "a.h5", STORAGE[number], table=table)
     order, whole = [49, 3, 3, 20], ConcatHDF5Dataset(path, "table")
-    assert internals.read_paths(whole) == {("Contiguous", "PlainChunk", "Compressed", "H5pyChunk")[number] + "Reader"}
+    assert internals.read_paths(whole) == {("Contiguous", "PlainChunk", "Compressed", "H5pyChunk")[number]}
     assert whole[order]["n"].tolist() == order and whole[7]["name"] == "ab" and whole[7]["p"].tolist() == [3.5, -7]
     expected = np.column_stack([table["e"], table["p"], table["n"], table["ok"]])
     dataset = ConcatHDF5Dataset(path, Column("table", fields=["e", "p", "n", "ok"]))

@@ -35,8 +35,8 @@ def random_file(path, rng, row_shape, dtype):
         unlisted = options and file.userblock_size and h5py.version.hdf5_version_tuple < (2, 0)
     if not shape[0] or unlisted or options.get("compression") == THROUGH_H5PY["compression"]:
         is_small = shape[0] and chunks[0] == 1 and np.prod(chunks) * values.itemsize < 16_384
-        return "H5pyReader" if is_small or len(options) == 2 else "H5pyChunkReader" if shape[0] else None
-    return "ContiguousReader" if not options else "PlainChunkReader" if len(options) == 2 else "CompressedReader"
+        return "H5py" if is_small or len(options) == 2 else "H5pyChunk" if shape[0] else None
+    return "Contiguous" if not options else "PlainChunk" if len(options) == 2 else "Compressed"
 
 
 @pytest.mark.parametrize("seed", range(300))

@@ -300,7 +300,7 @@ def test_patches_of_a_volume_of_ten_trillion_voxels(tmp_path):
     tracemalloc.stop()
     assert len(dataset) == 9969 * 31_567**2 and peak < 8 << 20
     assert (patch.sum(), patch[-1, -1, -1], origin.tolist()) == (7, 7, [9968, 31_566, 31_566])
-    assert internals.read_paths(ConcatHDF5Dataset(tmp_path, "raw")) == {"H5pyChunkReader"}
+    assert internals.read_paths(ConcatHDF5Dataset(tmp_path, "raw")) == {"H5pyChunk"}
 
 
 def test_block_shuffling_shares_chunks_among_patches(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def same_as_h5py(path, reader, name="x"):
     order = torch.randperm(len(expected))
     assert_same(dataset[order], expected[order])
     assert_same(ConcatHDF5Dataset(path, Column(name, whole=True))[0], expected)
-    assert internals.read_paths(dataset) == {f"{reader}Reader"}
+    assert internals.read_paths(dataset) == {reader}
 
 
 def low_level(path, stored, plist=None):
@@ -121,9 +121,9 @@ def test_a_chunk_that_decodes_too_short(tmp_path):
 def test_compact_and_external_storage(tmp_path):
     plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     plist.set_layout(h5py.h5d.COMPACT)
-    same_as_h5py(low_level(tmp_path / "a.h5", h5py.h5t.IEEE_F32LE, plist), "Compact")
+    same_as_h5py(low_level(tmp_path / "a.h5", h5py.h5t.IEEE_F32LE, plist), "H5py")
     path = write(tmp_path / "b.h5", {"external": [(tmp_path / "raw", 3, VALUES.nbytes)]}, x=VALUES)
-    same_as_h5py(path, "Stretch")
+    same_as_h5py(path, "H5py")
     os.truncate(tmp_path / "raw", 100)
     with pytest.raises(DataError, match="raw, which is missing or too short"):
         ConcatHDF5Dataset(path)
@@ -149,7 +149,7 @@ def test_a_virtual_source_that_goes_missing(tmp_path):
         layout[50 * k : 50 * k + 50] = h5py.VirtualSource(write(tmp_path / f"{k}.h5", x=VALUES).name, "x", (50, 40))
     with h5py.File(tmp_path / "all.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
-    same_as_h5py(tmp_path / "all.h5", "Stretch")
+    same_as_h5py(tmp_path / "all.h5", "H5py")
     opened = ConcatHDF5Dataset(tmp_path / "all.h5", "x")
     (tmp_path / "1.h5").unlink()
     with pytest.raises(DataError, match=r"1\.h5 was deleted"):

@@ -5,13 +5,13 @@ PLACES = {
     "list_chunks": "hdf5.scan.chunk_index:ChunkIndex._fill",
     "gather_rows": "hdf5.samples.sample_reader:SampleReader.read",
     "read_run": "hdf5.samples.sample_reader:SampleReader.read_run",
-    "one_read_bytes": "hdf5.stores.direct:_ONE_READ",
+    "one_read_bytes": "hdf5.stores.plain:_ONE_READ",
     "decode_chunk": "hdf5.stores.codecs:FilterPipeline.undo",
-    "decode_bands": "hdf5.stores.compressed:CompressedReader.read_bands",
-    "decode_patch_chunks": "hdf5.stores.compressed:CompressedReader._load",
-    "decode_through_h5py": "hdf5.stores.compressed:chunk_through_h5py",
-    "decode_threads": "hdf5.stores.compressed:threads_to_spare",
-    "decode_on_threads": "hdf5.stores.compressed:run_all",
+    "decode_bands": "hdf5.stores.chunked:DirectDecoder.read_bands",
+    "decode_patch_chunks": "hdf5.stores.chunked:DirectDecoder.read_chunks",
+    "decode_through_h5py": "hdf5.stores.chunked:chunk_through_h5py",
+    "decode_threads": "hdf5.stores.chunked:threads_to_spare",
+    "decode_on_threads": "hdf5.stores.chunked:run_all",
     "near_boxes": "hdf5.stores.boxes:_NEAR",
     "strided_gap": "hdf5.stores.strided:_GAP",
     "strided_span": "hdf5.stores.strided:_SPAN",
@@ -23,14 +23,23 @@ PLACES = {
 
 def read_paths(dataset):
     """Return how an HDF5 dataset's files are read."""
+    readers = dataset._sample_reader.readers
+    return {_read_path(store) for reader in readers for store in reader.stores.by_layout.values()}
+
+
+def _read_path(store):
     return {
-        type(store).__name__ for reader in dataset._sample_reader.readers for store in reader.stores.by_layout.values()
-    }
+        ("PlainStore", False): "Contiguous",
+        ("PlainStore", True): "PlainChunk",
+        ("ChunkStore", True): "Compressed",
+        ("ChunkStore", False): "H5pyChunk",
+        ("H5pyStore", False): "H5py",
+    }[type(store).__name__, store.chunk_index is not None]
 
 
 def reads_rows_in_place(dataset):
     """Return for each layout of the first key whether virtual or external rows are read without h5py."""
-    return [bool(store.stretches(0)[0]) for store in dataset._sample_reader.readers[0].stores.by_layout.values()]
+    return [store.extents(0).size > 0 for store in dataset._sample_reader.readers[0].stores.by_layout.values()]
 
 
 def list_chunks(dataset):

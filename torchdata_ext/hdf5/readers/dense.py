@@ -12,9 +12,9 @@ from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
 from torchdata_ext.hdf5.readers.base import PlainRows, RowOptions, RowReader
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
-from torchdata_ext.hdf5.stores.base import Rows, origins_at
+from torchdata_ext.hdf5.stores.base import LayoutStore, origins_at
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
-from torchdata_ext.hdf5.stores.direct import ContiguousReader
+from torchdata_ext.hdf5.stores.plain import PlainStore
 
 _OWN_MEMORY = 128 * 1024  # Up to this many bytes, asking the fetch context for memory costs more than it could save.
 
@@ -145,7 +145,7 @@ class DenseReader(RowReader):
         store, window = self.stores.by_layout[self._first], self.window or range(1)
         if self._aligned or self.pad is not None or window.step != 1 or self.patch or self._series:
             return None
-        plain = self._as_stored and isinstance(store, ContiguousReader) and not store.layout.axis
+        plain = self._as_stored and isinstance(store, PlainStore) and store.is_contiguous
         return PlainRows(store.index, window.start, store.layout.row_bytes, store.total) if plain else None
 
     def _read(
@@ -154,7 +154,7 @@ class DenseReader(RowReader):
         if self._as_stored and window is None and corners is None and picks is None:
             out = values.new_batch((len(rows), *self.views[self._first].shape), self.dtype)
             if out.size:
-                self.stores.rows[self._first].read(sources, rows, out)
+                self.stores.by_layout[self._first].read_rows(sources, rows, out)
             return out
         inner, later = self._narrowing(corners, picks)
         found = self._gather(sources, rows, window, corners, inner)
@@ -192,12 +192,12 @@ class DenseReader(RowReader):
         allocate = np.empty if count <= self._few else values.new_batch
         out = raw = allocate((count, *self.shape), self.dtype)
         if number in self._copied:
-            self.stores.rows[number].read_run(source, first, out)
+            self.stores.by_layout[number].read_run(source, first, out)
             return out
         element = self._elements[number]
         if not self._conversion.works_in_place(element):
             raw = np.empty((count, *self.views[number].shape), element.dtype)
-        self.stores.rows[number].read_run(source, first, raw)
+        self.stores.by_layout[number].read_run(source, first, raw)
         self._conversion.apply_to_run(raw, source, out)
         return out
 
@@ -240,7 +240,7 @@ class DenseReader(RowReader):
                 sources, origins, (range(1) if window is None else window, *picks), raw
             )
         elif raw.size:
-            _read_rows(self.stores.rows[number], sources, rows, window, raw)
+            _read_rows(self.stores.by_layout[number], sources, rows, window, raw)
         if not (in_place and is_copy):
             each = len(rows) * count
             target = out if window is None else out.reshape(each, *out.shape[2:])
@@ -248,13 +248,13 @@ class DenseReader(RowReader):
             self._conversion.apply(raw, np.repeat(sources, count), target)
 
 
-def _read_rows(store: Rows, sources: Array, rows: Array, window: Pick | None, out: Array) -> None:
+def _read_rows(store: LayoutStore, sources: Array, rows: Array, window: Pick | None, out: Array) -> None:
     """Fill `out`, which has an axis for the window even if there is none."""
     if isinstance(window, range) and window.step == 1:
-        return store.read_spans(sources, rows + window.start, out)
+        return store.read_windows(sources, rows + window.start, out)
     if window is not None:
         sources, rows = np.repeat(sources, len(window)), (rows[:, None] + as_places(window)).ravel()
-    store.read(sources, rows, out.reshape(len(rows), *out.shape[2:]))
+    store.read_rows(sources, rows, out.reshape(len(rows), *out.shape[2:]))
 
 
 class PaddedReader(DenseReader):

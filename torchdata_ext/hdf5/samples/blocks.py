@@ -22,7 +22,7 @@ def row_blocks(readers: Sequence[RowReader], selection: RowSelection, lengths: A
     if main is None or not main.stores.bytes_in_bands():
         return Blocks.none(selection.length)
     stores = main.stores
-    rows, band_bytes = stores.bands()
+    rows, band_bytes = stores.band_rows(), stores.largest_band()
     if isinstance(main, OffsetsReader):
         sources, firsts = _flat_starts(main, rows * _FLAT_CHUNKS, lengths)
         bands = _FLAT_CHUNKS + 1

@@ -192,7 +192,7 @@ class SampleReader:
         codings = [sorted({_kind(coding) for coding in index.codings.values()}) for index in self.index.columns]
         stored = [(Element.of(reader.dtype), () if reader.ragged else reader.shape) for reader in self.readers]
         # A cache's slots all have the size of its largest band, so unlike ones would crowd each other out.
-        bands = [reader.stores.bands()[1].bit_length() for reader in self._row_readers()]
+        bands = [reader.stores.largest_band().bit_length() for reader in self._row_readers()]
         files, options = self.index.files, self._options._replace(cache_bytes=0)
         return repr((options, stored, codings, bands, files.locking, files.use_mmap))
 

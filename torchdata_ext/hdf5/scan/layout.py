@@ -64,6 +64,12 @@ class Layout(NamedTuple):
         return self.is_decoded or (by_h5py and (self.band_rows > 1 or self.chunk_bytes >= _LARGE_CHUNK))
 
     @property
+    def fill_value(self) -> Any:
+        """The value of data that was never written."""
+        dtype = self.element.dtype
+        return np.frombuffer(self.fill or bytes(dtype.itemsize), dtype)[0]
+
+    @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks or ()) * self.element.dtype.itemsize
 

@@ -1,7 +1,11 @@
-"""What the readers of HDF5 rows have in common."""
+"""The interface of the three stores, and what follows from it for all of them.
+
+A store reads rows and boxes. Windows, runs of rows and regions are worked out from those two here,
+and a store overrides one of them only where it has a much quicker way.
+"""
 
 import math
-from typing import Any
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -11,90 +15,120 @@ from torchdata_ext.hdf5.scan.chunk_index import ChunkIndex
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.stores.boxes import Boxes, BoxPattern, strides_of
+from torchdata_ext.hdf5.stores.cache import BandCache, Targets
 
 _BYTE = np.dtype(np.uint8)
-_BOXES, _SPARE_BYTES = 1 << 17, 16 << 20  # At a time, to bound the index arrays and the unwanted values.
+# At a time, to bound the index arrays and the unwanted values.
+_BOXES, _SPARE_BYTES = 1 << 17, 16 << 20
 
 
-class Rows:
-    """Something that fills arrays with rows of one column."""
+class LayoutStore(ABC):
+    """A store fills arrays with the values of one column, from the sources that share one layout.
 
-    def read(self, sources: Array, rows: Array, out: Array) -> None:
-        """Fill `out`, which is contiguous and has the stored dtype, with those rows of those sources."""
-        raise NotImplementedError
+    Every `out` is contiguous and has the stored dtype.
 
-    def read_spans(self, sources: Array, firsts: Array, out: Array) -> None:
-        """Do the same for `out.shape[1]` consecutive rows from each of `firsts`."""
-        count = out.shape[1]
-        rows = (firsts[:, None] + np.arange(count)).ravel()
-        self.read(np.repeat(sources, count), rows, out.reshape(len(rows), *out.shape[2:]))
-
-    def read_run(self, source: int, first: int, out: Array) -> None:
-        """Do the same for consecutive rows of one source, which often takes no index arrays at all."""
-        self.read(np.full(len(out), source), np.arange(first, first + len(out)), out)
-
-
-class Reader(Rows):
-    """A reader fills arrays with rows or regions of one column, from the sources that share one layout."""
+    Args:
+        picks: The part of each row that a read of rows gives, or None for all of it.
+        has_whole_rows: Whether `_read_whole_rows` suits this layout. Otherwise rows are regions.
+    """
 
     chunk_index: ChunkIndex | None = None
-    """Where the chunks lie, if this reader finds them itself."""
+    """Where the chunks lie, if this store finds them itself."""
+    bands: BandCache | None = None
+    """What keeps rows between batches, if anything does."""
 
-    def __init__(self, index: ColumnIndex, layout: Layout) -> None:
-        self.index, self.layout = index, layout
+    def __init__(
+        self,
+        index: ColumnIndex,
+        layout: Layout,
+        picks: Picks | None,
+        has_whole_rows: bool = True,
+    ) -> None:
+        self.index, self.layout, self._picks = index, layout, picks
         self.total = int(index.rows.sum()) * layout.row_bytes
         """About how many bytes the whole column has."""
-        self._regions: dict[Picks, BoxPattern] = {}
+        self._row_region = picks
+        """The region that each row is read as, or None if rows are read whole."""
+        if picks is None and not has_whole_rows:
+            self._row_region = tuple(map(range, layout.row_shape))
+        self._patterns: dict[Picks, BoxPattern] = {}
 
-    def read_boxes(self, boxes: Boxes, out: Array) -> None:
-        """Copy these boxes into `out`, which is contiguous and has the stored dtype."""
+    def read_rows(self, sources: Array, rows: Array, out: Array) -> None:
+        """Fill `out[k]` with row `rows[k]` of `sources[k]`."""
+        if self.bands is None or not self.bands.read_rows(sources, rows, out, self._read_bands):
+            self._read_uncached(sources, rows, out)
+
+    @abstractmethod
+    def read_boxes(self, boxes: Boxes, out: Array, keep: bool = True) -> None:
+        """Copy these boxes into `out`. Without `keep`, no decoded chunk is kept for later."""
+
+    @abstractmethod
+    def _read_whole_rows(self, sources: Array, rows: Array, out: Array) -> None:
+        """Read rows with all their values, and past any cache of bands."""
+
+    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+        """Fill each target with the band that begins at that row, for a store that has `bands`.
+
+        Rows beyond the source's end get any values.
+        """
         raise NotImplementedError
 
-    def read_once(self, boxes: Boxes, out: Array) -> None:
-        """Do the same for a caller that keeps the values, so that no chunk needs keeping."""
-        self.read_boxes(boxes, out)
+    def _read_uncached(self, sources: Array, rows: Array, out: Array) -> None:
+        if self._row_region is None:
+            self._read_whole_rows(sources, rows, out)
+        else:
+            self._read_as_regions(sources, rows, self._row_region, out[:, None])
 
-    def read_region(self, sources: Array, origins: Array, picks: Picks, out: Array, *, once: bool = False) -> None:
-        """Fill `out[k]` with every combination of `picks`, counted from `origins[k]` in `sources[k]`."""
-        region, read = self._region(picks), self.read_once if once else self.read_boxes
-        exact, step = region.shape == out.shape[1:], max(1, _BOXES // region.count)
-        if not exact:
-            step = min(step, max(1, _SPARE_BYTES // (math.prod(region.shape) * out.itemsize)))
+    def _read_as_regions(self, sources: Array, firsts: Array, row: Picks, out: Array) -> None:
+        picks = (range(out.shape[1]), *row)
+        keep = self.layout.band_rows > 1  # Otherwise no other row needs the same chunks.
+        self.read_region(sources, origins_at(firsts, len(picks)), picks, out, keep)
+
+    def read_windows(self, sources: Array, firsts: Array, out: Array) -> None:
+        """Fill `out[k]` with consecutive rows of `sources[k]`, from `firsts[k]` on."""
+        if self.bands is None and self._row_region is not None:
+            self._read_as_regions(sources, firsts, self._row_region, out)
+            return
+        count = out.shape[1]
+        rows = (firsts[:, None] + np.arange(count)).ravel()
+        self.read_rows(np.repeat(sources, count), rows, out.reshape(len(rows), *out.shape[2:]))
+
+    def read_run(self, source: int, first: int, out: Array) -> None:
+        """Fill `out` with consecutive whole rows of one source, if possible without index arrays."""
+        if self.bands is None or not self.bands.read_run(source, first, out, self._read_bands):
+            self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
+
+    def read_region(
+        self,
+        sources: Array,
+        origins: Array,
+        picks: Picks,
+        out: Array,
+        keep: bool = True,
+    ) -> None:
+        """Fill `out[k]` with every combination of `picks`, from `origins[k]` in `sources[k]`."""
+        pattern = self._pattern(picks)
+        is_exact = pattern.shape == out.shape[1:]
+        step = max(1, _BOXES // pattern.count)
+        if not is_exact:
+            step = min(step, max(1, _SPARE_BYTES // (math.prod(pattern.shape) * out.itemsize)))
         for first in range(0, len(sources), step):
             some = slice(first, first + step)
-            wide = out[some] if exact else np.empty((len(out[some]), *region.shape), out.dtype)
-            read(region.boxes(sources[some], origins[some]), wide.reshape(-1, *region.shape[1:]))
-            if not exact:
-                out[some] = taken(wide, region.wanted)
+            wide = out[some] if is_exact else np.empty((len(out[some]), *pattern.shape), out.dtype)
+            boxes = pattern.boxes(sources[some], origins[some])
+            self.read_boxes(boxes, wide.reshape(-1, *pattern.shape[1:]), keep)
+            if not is_exact:
+                out[some] = taken(wide, pattern.wanted)
 
-    def _region(self, picks: Picks) -> BoxPattern:
-        is_key = all(isinstance(pick, range) for pick in picks)
-        if (region := self._regions.get(picks) if is_key else None) is None:
-            layout = self.layout
-            region = BoxPattern(picks, strides_of((1, *layout.row_shape), layout.element.dtype.itemsize), layout.chunks)
-            if is_key:  # The batches of a dataset all ask for the same.
-                self._regions = {picks: region}
-        return region
-
-    def fill_value(self) -> Any:
-        """Return the value of data that was never written."""
-        dtype = self.layout.element.dtype
-        return np.frombuffer(self.layout.fill or bytes(dtype.itemsize), dtype)[0]
-
-
-class PickedRows(Rows):
-    """These are rows of which only every combination of some picks is read."""
-
-    def __init__(self, reader: Reader, picks: Picks) -> None:
-        self._reader, self._picks = reader, picks
-        self._once = reader.layout.band_rows == 1  # No other row needs the same chunks.
-
-    def read(self, sources: Array, rows: Array, out: Array) -> None:
-        self.read_spans(sources, rows, out[:, None])
-
-    def read_spans(self, sources: Array, firsts: Array, out: Array) -> None:
-        picks = (range(out.shape[1]), *self._picks)
-        self._reader.read_region(sources, origins_at(firsts, len(picks)), picks, out, once=self._once)
+    def _pattern(self, picks: Picks) -> BoxPattern:
+        is_hashable = all(isinstance(pick, range) for pick in picks)
+        pattern = self._patterns.get(picks) if is_hashable else None
+        if pattern is None:
+            strides = strides_of((1, *self.layout.row_shape), self.layout.element.dtype.itemsize)
+            pattern = BoxPattern(picks, strides, self.layout.chunks)
+            if is_hashable:  # The batches of a dataset all ask for the same.
+                self._patterns = {picks: pattern}
+        return pattern
 
 
 def origins_at(rows: Array, axes: int) -> Array:

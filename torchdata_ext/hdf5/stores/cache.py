@@ -5,11 +5,13 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.warning import warn
+from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.kernels.slots import cached_rows
 
 Targets = Sequence[Array] | Array
@@ -18,6 +20,8 @@ DecodeIntoSlots = Callable[[Array, Targets], None]
 """Fills each array with the data of the key at that position in the batch."""
 CopyFromSlots = Callable[[Array, Array, Array], None]
 """Takes an array of slots, and serves the positions in its third argument from the slots in its second."""
+ReadBands = Callable[[Array, Array, Targets], None]
+"""Takes sources and first rows, and fills each target with the band that begins there."""
 
 _SCRATCH_BYTES = 2 << 20
 _SMALL_SLOT = 4096  # Up to this many bytes, copying a slot costs less than making a view of it.
@@ -256,3 +260,88 @@ def serve_once(
         some = slice(edges[first], edges[first + count])
         decode(firsts[first : first + count], memory[:count])
         copy(memory, slots[some] - first, positions[some])
+
+
+class ChunkCache(NamedTuple):
+    """This holds slots that several layouts share, with the first key of each source in them."""
+
+    slots: SlotCache
+    first_keys: Array
+
+
+class BandCache:
+    """This cache gives rows out of bands, which hold only the picked part of each row.
+
+    A band is the chunks that hold the same rows, or a block of rows of a remote file.
+
+    Args:
+        is_remote: Whether bands are such blocks, which changes only the wording of a warning.
+    """
+
+    def __init__(self, index: ColumnIndex, cache: ChunkCache, rows: int, is_remote: bool) -> None:
+        self._index, self.rows, self._is_remote = index, rows, is_remote
+        self._slots, self._first_keys = cache
+
+    def read_rows(self, sources: Array, rows: Array, out: Array, read_bands: ReadBands) -> bool:
+        """Fill `out` with these rows, or return False if they are better read past the cache."""
+        if self._slots.read_kept(sources, rows, self._first_keys, self.rows, out):
+            return True
+        keys, within = np.divmod(rows, self.rows)
+        keys += self._first_keys[sources]
+        # A worker that lives for one epoch meets each row once, and gains nothing by keeping it.
+        if self.rows == 1 and self._slots.is_first_sight(keys):
+            return False
+
+        def decode(positions: Array, targets: Targets) -> None:
+            firsts = rows[positions] - within[positions]
+            read_bands(sources[positions], firsts, leading(targets, self.rows))
+
+        self._slots.read_rows(keys, within, out, decode)
+        self._warn_if_thrashing(sources.item(0))
+        return True
+
+    def read_run(self, source: int, first: int, out: Array, read_bands: ReadBands) -> bool:
+        """Fill `out` with consecutive rows, or return False if `read_rows` suits them better."""
+        size, first_key, count = self.rows, self._first_keys.item(source), len(out)
+        if size == 1 and (count > 1 or not self._slots.has(first_key + first)):
+            return False
+        if count <= size - first % size:
+            self._read_within_band(source, first, out, read_bands)
+            return True
+        if count > size and self._slots.holds_all:
+            return False
+        # Whole bands go straight into the batch, since keeping them would push others out.
+        starts, targets = [], []
+        for start in range(first - first % size, first + count, size):
+            part = out[max(start - first, 0) : start + size - first]
+            if len(part) < size or self._slots.has(first_key + start // size):
+                self._read_within_band(source, max(start, first), part, read_bands)
+            else:
+                starts.append(start)
+                targets.append(part)
+        if starts:
+            read_bands(np.full(len(starts), source), np.array(starts), targets)
+        return True
+
+    def _read_within_band(self, source: int, first: int, out: Array, read_bands: ReadBands) -> None:
+        band, within = divmod(first, self.rows)
+
+        def decode(_: Array, targets: Targets) -> None:
+            read_bands(np.array([source]), np.array([first - within]), leading(targets, self.rows))
+
+        if self._slots.read_run(self._first_keys.item(source) + band, within, out, decode):
+            self._warn_if_thrashing(source)
+
+    def _warn_if_thrashing(self, source: int) -> None:
+        if not (self._slots.is_thrashing and self._index.files.warned.take()):
+            return
+        if self._is_remote:
+            how = f"is fetched in blocks of {self.rows:,} rows, each"
+        else:
+            how = f"is in chunks of {self.rows:,} rows, each decoded whole"
+        warn(
+            f"{self._index.where(source)} {how} for a few of them, which is slow. "
+            "Pass batch_sampler=BlockShuffleSampler(dataset, batch_size), or give the dataset a "
+            "cache_bytes that holds the column.",
+            RuntimeWarning,
+        )

@@ -1,4 +1,4 @@
-"""Reading through h5py: slower than reading bytes, and right for every dataset."""
+"""The store that reads through h5py: slower than reading bytes, and right for every dataset."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import h5py
 import numpy as np
 
 from torchdata_ext.compose import fetch
+from torchdata_ext.compose.regions import Picks
 from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex, handle_limit
+from torchdata_ext.hdf5.scan.elsewhere import extents_of
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.scan.opening import reading
-from torchdata_ext.hdf5.stores.base import Reader, flat_bytes
+from torchdata_ext.hdf5.stores.base import LayoutStore, as_bytes, flat_bytes
 from torchdata_ext.hdf5.stores.boxes import Boxes
-from torchdata_ext.hdf5.stores.cache import Targets
-from torchdata_ext.hdf5.stores.whole_chunks import WholeChunkReader
 
 _SPAN_WASTE = 4 * 1024  # Reading this many unwanted bytes costs less than asking for one more row.
 _LARGE = 32 * 1024
@@ -89,59 +89,73 @@ def chunk_through_h5py(index: ColumnIndex, layout: Layout, source: int, corner: 
     return flat_bytes(chunk)
 
 
-class H5pyChunkReader(WholeChunkReader):
-    """This reader has h5py decode whole chunks, so that they are kept just as those that we decode."""
+class H5pyStore(LayoutStore):
+    """This store asks h5py for just the values that are wanted, and HDF5 keeps any decoded chunks.
 
-    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
-        rows = firsts.tolist()
-        for source in distinct(sources):
-            positions, path = np.flatnonzero(sources == source).tolist(), self.index.place(source)[0]
-            with H5pyAccess(self.index, self.layout, source, rows[positions[0]]) as dataset:
-                for position in positions:
-                    first = rows[position]
-                    fetch.mark(path, "row" if self._chunks[0] == 1 else "rows from", first)
-                    band = values_at(dataset, self.layout, (slice(first, first + self._chunks[0]),))
-                    targets[position][: len(band)] = band
+    Its one shortcut is for external and virtual datasets. Whether a source's rows are plain bytes
+    in other files shows only when it is first read, and if so they are gathered from there.
+    """
 
-    def _load(self, sources: Array, corners: Array, targets: Targets) -> None:
-        for source, corner, target in zip(sources.tolist(), corners.tolist(), targets, strict=True):
-            target[:] = chunk_through_h5py(self.index, self.layout, source, corner)
-
-
-class H5pyReader(Reader):
-    """This reader asks h5py for just the values that are wanted, and leaves it to HDF5 to keep decoded chunks."""
-
-    def __init__(self, index: ColumnIndex, layout: Layout, cache_bytes: int) -> None:
-        super().__init__(index, layout)
-        # HDF5 has a cache for each open dataset, and for each source of a virtual one.
-        datasets = min(len(index.rows), 2 * handle_limit()) * max([1, *map(len, index.files.needs.values())])
-        self._cache_bytes = cache_bytes // datasets if layout.filters or layout.storage == "virtual" else 0
+    def __init__(
+        self,
+        index: ColumnIndex,
+        layout: Layout,
+        picks: Picks | None,
+        cache_bytes: int,
+    ) -> None:
+        super().__init__(index, layout, picks)
+        element, self._row_bytes = layout.element, layout.row_bytes
+        self._cache_bytes = 0
+        if layout.filters or layout.storage == "virtual":
+            # HDF5 has a cache for each open dataset, and for each source of a virtual one.
+            datasets = min(len(index.rows), 2 * handle_limit())
+            sources = max([1, *map(len, index.files.needs.values())])
+            self._cache_bytes = cache_bytes // (datasets * sources)
+        has_number_rows = element.kind == "number" and not layout.axis
         # With other storage, HDF5 may leave the memory as it was where nothing was ever written.
         is_written = layout.storage in ("external", "compact")
-        self._in_place = is_written and layout.element.kind == "number" and not (layout.axis or layout.element.shape)
-        is_raw = layout.element.dtype.kind == "S" and layout.element.is_plain
+        self._in_place = is_written and has_number_rows and not element.shape
+        is_raw = element.dtype.kind == "S" and element.is_plain
         self._takes_lists = not is_raw and not (self._in_place and layout.row_bytes >= _LARGE)
-        self._indexes_rows = self._takes_lists and layout.element.kind == "number" and not layout.axis
+        self._indexes_rows = self._takes_lists and has_number_rows
         self._chunks_per_row = 1 / layout.band_rows if layout.chunks else 0
+        has_plain_rows = element.is_plain and layout.row_bytes > 0 and not layout.axis
+        self._may_have_extents = has_plain_rows and layout.storage in ("external", "virtual")
+        self._extents: dict[int, Array] = {}
 
-    def read(self, sources: Array, rows: Array, out: Array) -> None:
+    def _access(self, source: int, row: int) -> H5pyAccess:
+        return H5pyAccess(self.index, self.layout, source, row, self._cache_bytes)
+
+    def _read_whole_rows(self, sources: Array, rows: Array, out: Array) -> None:
+        if self._may_have_extents and self._gather(sources, rows, out):
+            return
         order = np.lexsort((rows, sources))
         sources, rows = sources[order], rows[order]
         edges = [0, *(np.flatnonzero(sources[1:] != sources[:-1]) + 1).tolist(), len(rows)]
         for start, stop in itertools.pairwise(edges):
-            with H5pyAccess(
-                self.index, self.layout, sources.item(start), rows.item(start), self._cache_bytes
-            ) as dataset:
+            source = sources.item(start)
+            with self._access(source, rows.item(start)) as dataset:
                 for first in range(start, stop, _LISTED):
                     some = slice(first, min(first + _LISTED, stop))
-                    self._read_rising(dataset, sources.item(start), rows[some], order[some], out)
+                    self._read_rising(dataset, source, rows[some], order[some], out)
 
-    def _read_rising(self, dataset: h5py.Dataset, source: int, rows: Array, positions: Array, out: Array) -> None:
+    def _read_rising(
+        self,
+        dataset: h5py.Dataset,
+        source: int,
+        rows: Array,
+        positions: Array,
+        out: Array,
+    ) -> None:
+        """Read rows as one slice, as a list or one by one, whichever costs HDF5 least."""
         layout, first, last = self.layout, rows.item(0), rows.item(-1)
-        unwanted, is_costly = last - first + 1 - len(rows), layout.element.dtype.hasobject or layout.filters
-        if unwanted <= 0 or not (is_costly or unwanted * layout.row_bytes > _SPAN_WASTE * len(rows)):
+        unwanted = last - first + 1 - len(rows)
+        is_decoded = layout.element.dtype.hasobject or layout.filters
+        wastes_much = is_decoded or unwanted * self._row_bytes > _SPAN_WASTE * len(rows)
+        spans_few_chunks = (last - first) * self._chunks_per_row < _SPANNED * len(rows)
+        if unwanted <= 0 or not wastes_much:
             out[positions] = values_at(dataset, layout, (slice(first, last + 1),))[rows - first]
-        elif len(rows) > 2 and self._takes_lists and (last - first) * self._chunks_per_row < _SPANNED * len(rows):
+        elif len(rows) > 2 and self._takes_lists and spans_few_chunks:
             begins = np.append(True, rows[1:] != rows[:-1])
             found = values_at(dataset, layout, (rows[begins],))
             out[positions] = found if len(found) == len(rows) else found[np.cumsum(begins) - 1]
@@ -154,22 +168,50 @@ class H5pyReader(Reader):
                 else:
                     self._read_slice(dataset, row, out[position : position + 1])
 
-    def read_run(self, source: int, first: int, out: Array) -> None:
-        with H5pyAccess(self.index, self.layout, source, first, self._cache_bytes) as dataset:
-            self._read_slice(dataset, first, out)
-
     def _read_slice(self, dataset: h5py.Dataset, first: int, out: Array) -> None:
-        if self._in_place and out.nbytes >= _LARGE:  # h5py would clear an array of its own, which we would then copy.
+        if self._in_place and out.nbytes >= _LARGE:
+            # h5py would clear an array of its own, which we would then copy.
             space = dataset.id.get_space()
             space.select_hyperslab((first, *[0] * (out.ndim - 1)), out.shape)
             dataset.id.read(h5py.h5s.create_simple(out.shape), space, out)
         else:
             out[...] = values_at(dataset, self.layout, (slice(first, first + len(out)),))
 
-    def read_boxes(self, boxes: Boxes, out: Array) -> None:
-        layout = self.layout
+    def read_run(self, source: int, first: int, out: Array) -> None:
+        if self._may_have_extents and self.extents(source).size:
+            super().read_run(source, first, out)
+            return
+        with self._access(source, first) as dataset:
+            self._read_slice(dataset, first, out)
+
+    def read_boxes(self, boxes: Boxes, out: Array, keep: bool = True) -> None:
         for source in distinct(boxes.sources):
             own = boxes.at(boxes.sources == source)
-            with H5pyAccess(self.index, layout, source, own.starts.item(0), self._cache_bytes) as dataset:
+            with self._access(source, own.starts.item(0)) as dataset:
                 for region, target in own.slices():
-                    out[target] = values_at(dataset, layout, region)
+                    out[target] = values_at(dataset, self.layout, region)
+
+    def extents(self, source: int) -> Array:
+        """Return a matrix with a column for each `Extent` of a source. With none, h5py reads it."""
+        if source not in self._extents:
+            files, file = self.index.files, self.index.file.item(source)
+            numbers = {files.stamps[one].path: one for one in (file, *files.needs.get(file, ()))}
+            path = files.stamps[file].path
+            with self._access(source, 0) as dataset:
+                found = extents_of(dataset, self.layout, path, numbers, files.locking)
+            files.check([file])
+            self._extents[source] = np.array(found, np.int64).T
+        return self._extents[source]
+
+    def _gather(self, sources: Array, rows: Array, out: Array) -> bool:
+        """Read rows from their extents, or return False if one of the sources has none."""
+        files, offsets, each = np.empty_like(rows), rows * self._row_bytes, distinct(sources)
+        for source in each:
+            extents = self.extents(source)
+            if not extents.size:
+                return False
+            own = slice(None) if len(each) == 1 else np.flatnonzero(sources == source)
+            files[own], bases = extents[2:, extents[1].searchsorted(rows[own], "right")]
+            offsets[own] += bases
+        self.index.files.gather(files, offsets, as_bytes(out), self.total)
+        return True
