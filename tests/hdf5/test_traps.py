@@ -123,7 +123,7 @@ def test_compact_and_external_storage(tmp_path):
     plist.set_layout(h5py.h5d.COMPACT)
     same_as_h5py(low_level(tmp_path / "a.h5", h5py.h5t.IEEE_F32LE, plist), "H5py")
     path = write(tmp_path / "b.h5", {"external": [(tmp_path / "raw", 3, VALUES.nbytes)]}, x=VALUES)
-    same_as_h5py(path, "H5py")
+    same_as_h5py(path, "Extents")
     os.truncate(tmp_path / "raw", 100)
     with pytest.raises(DataError, match="raw, which is missing or too short"):
         ConcatHDF5Dataset(path)
@@ -149,7 +149,7 @@ def test_a_virtual_source_that_goes_missing(tmp_path):
         layout[50 * k : 50 * k + 50] = h5py.VirtualSource(write(tmp_path / f"{k}.h5", x=VALUES).name, "x", (50, 40))
     with h5py.File(tmp_path / "all.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
-    same_as_h5py(tmp_path / "all.h5", "H5py")
+    same_as_h5py(tmp_path / "all.h5", "Extents")
     opened = ConcatHDF5Dataset(tmp_path / "all.h5", "x")
     (tmp_path / "1.h5").unlink()
     with pytest.raises(DataError, match=r"1\.h5 was deleted"):

@@ -28,6 +28,8 @@ def read_paths(dataset):
 
 
 def _read_path(store):
+    if getattr(store, "_may_have_extents", False):
+        return "Extents"
     return {
         ("PlainStore", False): "Contiguous",
         ("PlainStore", True): "PlainChunk",

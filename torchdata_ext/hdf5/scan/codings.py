@@ -17,9 +17,8 @@ from torchdata_ext.hdf5.scan import netcdf
 from torchdata_ext.hdf5.scan.layout import OpenDataset
 from torchdata_ext.hdf5.scan.opening import note_links, read_whole, text_of
 
-_SECONDS = {"week": 604_800, "day": 86_400, "d": 86_400, "hour": 3600, "hr": 3600, "h": 3600, "minute": 60, "min": 60}
-_SECONDS |= {"second": 1, "sec": 1, "": 1}
-_PER_SECOND = {"millisecond": 1e3, "msec": 1e3, "m": 1e3, "microsecond": 1e6, "u": 1e6, "nanosecond": 1e9, "n": 1e9}
+_OTHER_UNITS = {"week": (604_800, 1), "u": (1, 1e6), "nanosecond": (1, 1e9), "n": (1, 1e9)}
+"""The units that cftime lacks, without their last "s", and the seconds in so many of them."""
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 """Other names of calendars that count the same seconds since 1970."""
@@ -57,15 +56,23 @@ class TimeUnits(NamedTuple):
         Raises:
             ValueError: If the unit has no fixed length, or the date or the calendar is unknown.
         """
-        name = self.unit.removesuffix("s")
         zero = _seconds_since_1970(self.since, self.calendar) if self.since else 0.0
-        if (name, self.calendar) == ("month", "360_day"):
-            return 30 * 86_400, 1, zero
-        if name in _SECONDS:
-            return _SECONDS[name], 1, zero
-        if name in _PER_SECOND and self.unit != "m":
-            return 1, _PER_SECOND[name], zero
-        raise ValueError(f"{self.unit} have no one length")
+        seconds, units = _length_of(self.unit, self.calendar or "standard")
+        return seconds, units, zero
+
+
+def _length_of(unit: str, calendar: str) -> tuple[float, float]:
+    """Return whole seconds and how many units make them, since a fraction would round the values."""
+    import cftime
+
+    if unit.removesuffix("s") in _OTHER_UNITS:
+        return _OTHER_UNITS[unit.removesuffix("s")]
+    try:
+        start, end = cftime.num2date([0, 1], f"{unit} since 2000-01-01", calendar)
+    except ValueError:
+        raise ValueError(f"{unit} have no one length") from None
+    seconds = (end - start).total_seconds()
+    return (seconds, 1) if seconds >= 1 else (1, round(1 / seconds))
 
 
 def _seconds_since_1970(text: str, calendar: str) -> float:

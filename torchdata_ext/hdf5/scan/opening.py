@@ -28,6 +28,9 @@ _MAX_LINKS = 16  # HDF5 follows no more in a row.
 H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError)
 """h5py maps the library's errors onto all of these."""
 
+_LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, 524)
+"""A file is locked, or its file system has no locks. The last is Linux's ENOTSUPP, which some clusters give."""
+_LOCKED = "is locked, probably by a program that is writing it. Close that, or pass locking=False"
 _LISTED = 1000  # Names to count before an error message stops looking.
 _STREAMED_GAP = 0  # Chunks lie between the nodes of their index, and listing them must not fetch them.
 
@@ -112,26 +115,39 @@ def open_file(given: str | Stamp, locking: bool | None) -> h5py.File:
     except OSError as error:
         if isinstance(stamp, RemoteStamp) and isinstance(error, PermissionError):
             raise
-        text = str(error)
         if error.errno in (errno.ENOENT, errno.EACCES, errno.EMFILE):
             raise OSError(error.errno, os.strerror(error.errno), path) from None
-        if "unable to lock" in text.lower():
-            problem = "is locked, probably by a program that is writing it. Close that, or pass locking=False"
-        elif "already open for write" in text:
-            problem = "is marked as open for writing. Close the writer, or if it crashed, run `h5clear -s` on a copy"
-        elif "signature not found" in text and _is_netcdf3(path):
-            problem = "is netCDF-3, which is not HDF5. Convert it with `nccopy -k nc4`"
-        elif "signature not found" in text or not (stamp.size if isinstance(stamp, Stamp) else os.path.getsize(path)):
-            problem = "is not an HDF5 file: it lacks the signature. Check the path, or leave the file out"
-        elif "truncated file" in text:
-            problem = f"is truncated. Copy it again ({text})"
-        else:
-            problem = f"can't be opened: {text}"
-        raise DataError(f"{path} {problem}.") from error
+        raise DataError(f"{path} {_problem(error, path, stamp)}.") from error
     if file.id.get_intent() & h5py.h5f.ACC_RDWR:
         # HDF5 shares that handle with us, and its data may not be on disk yet.
         raise DataError(f"{path} is open for writing in this process. Close it first.")
     return file
+
+
+def _problem(error: OSError, path: str, stamp: str | Stamp) -> str:
+    """Say why HDF5 couldn't open a file, and what to do about it."""
+    if error.errno in _LOCK_ERRORS:
+        return _LOCKED
+    if error.errno:
+        return f"can't be opened: {error}"
+    # HDF5's own errors have no code, and on Windows that of a lock has none either.
+    text = str(error)
+    if "unable to lock" in text.lower():
+        return _LOCKED
+    if "already open for write" in text:
+        return "is marked as open for writing. Close the writer, or if it crashed, run `h5clear -s` on a copy"
+    if "truncated file" in text:
+        return f"is truncated. Copy it again ({text})"
+    is_empty = isinstance(stamp, Stamp) and not stamp.size
+    if isinstance(stamp, RemoteStamp):  # h5py can look for the signature only by a path.
+        is_hdf5 = not is_empty and "signature not found" not in text
+    else:
+        is_hdf5 = h5py.is_hdf5(path)
+    if is_hdf5:
+        return f"can't be opened: {text}"
+    if not is_empty and _is_netcdf3(path):
+        return "is netCDF-3, which is not HDF5. Convert it with `nccopy -k nc4`"
+    return "is not an HDF5 file: it lacks the signature. Check the path, or leave the file out"
 
 
 def _is_netcdf3(path: str) -> bool:
