@@ -59,11 +59,11 @@ ColumnKey = str | Column
 
 
 class _JoinedReader(NamedTuple):
-    """A joint is one sample reader that reads for all the like parts of a sum."""
+    """This holds one sample reader for all the like parts of a sum."""
 
-    sample_reader: SampleReader
+    reader: SampleReader
     spans: dict[SampleReader, range]
-    """The indices in `sample_reader` of the samples of each part's own sample reader."""
+    """The indices in `reader` of the samples of each part's own."""
 
 
 class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
@@ -129,7 +129,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             found = paths.find_files(_without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files")
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
             keys = default_keys(found, patterns, locking) if keys is None else keys
-            self._form = dict if isinstance(keys, Mapping) else str if isinstance(keys, ColumnKey) else tuple
+            self._form = _form_of(keys)
             names, columns = _named_columns(keys)
             file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
             index = open_index(found, columns, patterns, file_set, began, continuous=bool(continuous))
@@ -288,29 +288,28 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return self._sample_reader.likeness, self._form, None if step is None else identity_of(step), *steps
 
     def _joined(self, datasets: Sequence[Any], whole: OuterSum) -> tuple[Read, list[range]]:
-        sample_readers = [dataset._sample_reader for dataset in datasets]
-        joint = self._joint(sample_readers, whole)
-        return functools.partial(self._samples, sample_reader=joint.sample_reader), [
-            joint.spans[sample_reader] for sample_reader in sample_readers
-        ]
+        parts = [dataset._sample_reader for dataset in datasets]
+        reader, spans = self._joined_reader(parts, whole)
+        return functools.partial(self._samples, sample_reader=reader), [spans[one] for one in parts]
 
-    def _joint(self, needed: list[SampleReader], whole: OuterSum) -> _JoinedReader:
-        """Return one reader for all the parts like this one. Reading each alone costs twice as much for small rows."""
+    def _joined_reader(self, needed: list[SampleReader], whole: OuterSum) -> _JoinedReader:
+        """Return one reader for all the parts like this one, which halves the cost of small rows."""
         likeness = self._sample_reader.likeness
-        joint = whole.memo.get(likeness)
-        if joint is None or not all(map(joint.spans.__contains__, needed)):
-            found = [part._sample_reader for part in whole.datasets() if isinstance(part, ConcatHDF5Dataset)]
-            sample_readers = list(
-                dict.fromkeys(
-                    [*(sample_reader for sample_reader in found if sample_reader.likeness == likeness), *needed]
-                )
-            )
-            starts = np.cumsum([0, *(sample_reader.length for sample_reader in sample_readers)]).tolist()
-            sample_reader = sample_readers[0] if len(sample_readers) == 1 else SampleReader.joined(sample_readers)
-            joint = whole.memo[likeness] = _JoinedReader(
-                sample_reader, dict(zip(sample_readers, map(range, starts, starts[1:]), strict=True))
-            )
-        return joint
+        joined = whole.memo.get(likeness)
+        if joined is not None and all(map(joined.spans.__contains__, needed)):
+            return joined
+        alike = []
+        for dataset in whole.datasets():
+            if isinstance(dataset, ConcatHDF5Dataset) and dataset._sample_reader.likeness == likeness:
+                alike.append(dataset._sample_reader)
+        parts = list(dict.fromkeys(alike + needed))
+        spans, start = {}, 0
+        for part in parts:
+            spans[part] = range(start, start + part.length)
+            start += part.length
+        reader = parts[0] if len(parts) == 1 else SampleReader.joined(parts)
+        joined = whole.memo[likeness] = _JoinedReader(reader, spans)
+        return joined
 
     def _places(self) -> Sequence[Hashable]:
         """Return where each key is in a sample, by which it is matched with those of other parts of a sum."""
@@ -323,15 +322,16 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             raise other_codes(whole[keys[0]].name, "a part's own code or transform may count on those that it has")
         places = enumerate(self._places())
         categories = {number: whole[place].categories or [] for number, place in places if place in keys}
-        twin = copy.copy(self)
-        twin._sample_reader = self._sample_reader.renumbered(categories)
-        twin._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
-        return twin
+        other = copy.copy(self)
+        other._sample_reader = self._sample_reader.renumbered(categories)
+        other._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
+        return other
 
     def _before_workers(self, whole: OuterSum | None) -> None:
-        (
-            self._sample_reader if whole is None else self._joint([self._sample_reader], whole).sample_reader
-        ).list_chunks()
+        reader = self._sample_reader
+        if whole is not None:
+            reader = self._joined_reader([reader], whole).reader
+        reader.list_chunks()
 
     def _storage_blocks(self) -> Blocks:
         return self._sample_reader.blocks()
@@ -343,12 +343,12 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         rows = [(name, f.describe(), kinds.storage(f), kinds.read_path(f)) for name, f in self._sample_reader.outputs]
         title = f"{type(self).__name__}: {counted(len(self), 'sample')} from {groups}{names}"
         note = f"Kernels: {extension.describe()}."
-        if lost := self._sample_reader.lost_windows:
+        if lost := self._sample_reader.grid.lost_windows:
             note = (
                 f"The boundaries between sources cost {counted(lost, 'window')}. If the sources are one series, "
                 f"continuous=True lets windows cross them.\n{note}"
             )
-        if short := self._sample_reader.short_sources:
+        if short := self._sample_reader.grid.short_sources:
             note = (
                 f"Sources that are shorter than the window give no samples: {short:,} of {len(self.sources):,}.\n{note}"
             )
@@ -393,6 +393,13 @@ def _transformed(
     if len(samples) > 1:
         on_sample(NO_SAMPLE)
         fetch.unmark()
+
+
+def _form_of(keys: object) -> type:
+    """Return `dict` or `tuple` if samples are those, and `str` if they are one bare value."""
+    if isinstance(keys, Mapping):
+        return dict
+    return str if isinstance(keys, ColumnKey) else tuple
 
 
 def _named_columns(keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey]) -> tuple[list[str], list[Column]]:

@@ -18,7 +18,7 @@ class Mapped(NamedTuple):
     extents: Array
 
 
-class Rows(NamedTuple):
+class MappedRows(NamedTuple):
     """This says that the value for row r of source s begins `offsets[s] + r * row_bytes` into file `files[s]`."""
 
     mapped: Mapped
@@ -54,7 +54,7 @@ class Gather:
         stride: The rows from one index to the next.
     """
 
-    def __init__(self, runs: Array, stride: int, columns: list[Rows]) -> None:
+    def __init__(self, runs: Array, stride: int, columns: list[MappedRows]) -> None:
         self._runs, self._stride = np.ascontiguousarray(runs, np.int64).data, stride
         self._bytes = sum(column.value_bytes for column in columns)
         # A memoryview gives up its address several times faster than an array does.

@@ -131,6 +131,13 @@ class Series:
         sources = self._ends.searchsorted(places, "right")
         return sources, places - self.starts[sources]
 
+    def sources_between(self, sources: Array, rows: Array, low: int, high: int) -> Array:
+        """Return every source that has a row from `low` to `high` places on from one of these."""
+        places = self.starts[sources] + rows
+        first, last = self.locate(places + low)[0], self.locate(places + high)[0]
+        steps = np.arange((last - first).max(initial=0) + 1)
+        return np.minimum(first[:, None] + steps, last[:, None]).reshape(-1)
+
 
 class RowOptions(NamedTuple):
     """A setting holds what a column with rows takes over from its dataset."""

@@ -11,12 +11,19 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.readers.base import RowReader
 from torchdata_ext.hdf5.readers.dense import DenseReader
 from torchdata_ext.hdf5.readers.ragged import OffsetsReader
-from torchdata_ext.hdf5.samples.grid import Patches, RowSelection
+from torchdata_ext.hdf5.samples.grid import RowSelection, SampleGrid
 
 _FLAT_CHUNKS = 4  # In a block of a flat array. Its last row reaches into the next chunk, which is decoded twice.
 
 
-def row_blocks(readers: Sequence[RowReader], selection: RowSelection, lengths: Array) -> Blocks:
+def blocks_of(readers: Sequence[RowReader], samples: SampleGrid, lengths: Array) -> Blocks:
+    """Return which samples need the same chunks, given each source's number of main rows."""
+    if samples.steps:
+        return _patch_blocks(readers, samples)
+    return _row_blocks(readers, samples.rows, lengths)
+
+
+def _row_blocks(readers: Sequence[RowReader], selection: RowSelection, lengths: Array) -> Blocks:
     """Return which samples begin in the same chunk, of the column with the most data in many-row chunks."""
     main = max(readers, key=lambda reader: reader.stores.bytes_in_bands(), default=None)
     if main is None or not main.stores.bytes_in_bands():
@@ -51,22 +58,22 @@ def _flat_starts(reader: OffsetsReader, block_values: Array, lengths: Array) -> 
     return sources, firsts
 
 
-def patch_blocks(readers: Sequence[RowReader], patches: Patches) -> Blocks:
+def _patch_blocks(readers: Sequence[RowReader], samples: SampleGrid) -> Blocks:
     """Return which patches begin in the same tile of chunks, of the column with the most data in compressed ones.
 
     A tile is at least as large as a patch, so that most of the chunks that its patches need are shared among them.
     """
     dense = [reader for reader in readers if isinstance(reader, DenseReader)]
     main = max(dense, key=lambda reader: reader.stores.bytes_in_chunks())
-    stores, rows = main.stores, patches.rows
-    if not stores.bytes_in_chunks() or not patches.length:
-        return Blocks.tiled([[np.array([0, patches.length])]])
+    stores, rows = main.stores, samples.rows
+    if not stores.bytes_in_chunks() or not samples.length:
+        return Blocks.tiled([[np.array([0, samples.length])]])
     grids, count, largest = [], 0, 1
     ends = np.cumsum(rows.counts)
-    for source in np.unique(rows.sources[rows.counts * patches.per_row[rows.sources] > 0]).tolist():
+    for source in np.unique(rows.sources[rows.counts * samples.per_row[rows.sources] > 0]).tolist():
         first, stop = rows.sources.searchsorted([source, source + 1])
         starts = [rows.locate(np.arange(ends[first] - rows.counts[first], ends[stop - 1]))[1]]
-        starts += [axis.at(source, np.arange(axis.totals[source])) for axis in patches.steps]
+        starts += [axis.at(source, np.arange(axis.totals[source])) for axis in samples.steps]
         grid, nbytes = _tiles(main, source, starts)
         grids.append(grid)
         count, largest = count + math.prod(len(edges) - 1 for edges in grid), max(largest, nbytes)

@@ -1,4 +1,9 @@
-"""Numbering a dataset's samples: rows, windows, which may cross sources, and patches."""
+"""Numbering a dataset's samples, and finding where the sample of each index lies.
+
+Every sample is a patch on a grid. On the first axis the grid has the selected rows, and a single row
+or a window is a patch with no further axis. It is all arithmetic, so any number of samples takes no
+memory.
+"""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -75,19 +80,24 @@ class Steps(NamedTuple):
     def totals(self) -> Array:
         return self.counts + (self.flush >= 0)
 
+    def common_count(self) -> int:
+        """Return the number of steps if every source has as many, all evenly spaced, and else 0."""
+        is_regular = (self.flush < 0).all() and (self.counts == self.counts[0]).all()
+        return int(self.counts[0]) if is_regular else 0
+
     def at(self, sources: Array | int, numbers: Array) -> Array:
         """Return the places of the steps with these numbers."""
         return np.where(numbers < self.counts[sources], self.first + numbers * self.stride, self.flush[sources])
 
 
-def row_steps(lengths: Array, readers: Sequence[ColumnReader], stride: int, cover: bool) -> Steps:
+def _row_steps(lengths: Array, readers: Sequence[ColumnReader], stride: int, cover: bool) -> Steps:
     """Return the rows at which every window fits or is padded."""
     fitting = [reader.window for reader in readers if reader.window and reader.pad is None]
     padded = [reader.window for reader in readers if reader.window and reader.pad is not None]
     return Steps.of(lengths, fitting, padded, stride, cover)
 
 
-def select(steps: Steps, readers: Sequence[ColumnReader], kept_rows: Callable[[int], Array] | None) -> RowSelection:
+def _select(steps: Steps, readers: Sequence[ColumnReader], kept_rows: Callable[[int], Array] | None) -> RowSelection:
     """Select the steps whose windows hold only rows that `kept_rows(source)` keeps."""
     first, stride, counts, flush = steps
     flushed = np.flatnonzero(flush >= 0)
@@ -103,13 +113,16 @@ def select(steps: Steps, readers: Sequence[ColumnReader], kept_rows: Callable[[i
             whole = _whole(kept_rows(source), starts, windows)
             edges = np.flatnonzero(np.diff(whole[:count], prepend=False, append=False))
             runs.append(np.stack([np.full(len(edges) // 2, source), starts[edges[::2]], edges[1::2] - edges[::2]]))
-            runs += [np.array([[source], [starts[-1]], [1]])] * bool(whole[count:].any())
+            if whole[count:].any():  # The window that is flush with the end.
+                runs.append(np.array([[source], [starts[-1]], [1]]))
     table = np.concatenate(runs, axis=1)
-    sources, firsts, counts = table[:, np.argsort(table[0], kind="stable")] if len(flushed) else table
+    if len(flushed):
+        table = table[:, np.argsort(table[0], kind="stable")]
+    sources, firsts, counts = table
     return RowSelection(sources, firsts, counts, stride)
 
 
-def by_source(whole: RowSelection, series: Series) -> RowSelection:
+def _by_source(whole: RowSelection, series: Series) -> RowSelection:
     """Turn a selection from a series, as if it were one source, into one from the sources themselves."""
     borders = whole.first_at_or_after(np.zeros_like(series.starts), series.starts)
     cuts = np.unique(np.concatenate([np.cumsum(whole.counts) - whole.counts, borders]))
@@ -128,37 +141,60 @@ def _whole(kept: Array, starts: Array, windows: set[range]) -> Array:
     return whole
 
 
-class Patches:
-    """Patches are numbered in C order: each selected row has one for every combination of steps on the later axes."""
+class SampleGrid:
+    """A grid numbers samples in C order: by selected row, and then by step on each later axis.
 
-    def __init__(self, rows: RowSelection, steps: list[Steps]) -> None:
-        self.rows, self.steps = rows, steps
+    Args:
+        steps: Where patches begin on each axis after the first. Rows and windows have none.
+    """
+
+    lost_windows = 0
+    """How many more windows there would be, before any filter, if they could cross sources."""
+    short_sources = 0
+    """How many sources have rows, but too few for a window."""
+
+    def __init__(self, rows: RowSelection, steps: Sequence[Steps] = ()) -> None:
+        self.rows, self.steps, self.length = rows, steps, rows.length
+        if not steps:
+            return
         self._totals = [axis.totals for axis in steps]
+        self._common_counts = [axis.common_count() for axis in steps]
         self.per_row = np.prod(self._totals, axis=0)
         """How many patches begin in one row of each source."""
         sizes = rows.counts * self.per_row[rows.sources]
         self._ends, self.length = np.cumsum(sizes), int(sizes.sum())
         self._starts = self._ends - sizes
-        self._alike = [_if_regular(axis) for axis in steps]
 
-    def locate(self, indices: Array) -> tuple[Array, Array, Array]:
-        """Return each patch's source, its first row, and where it begins on the later axes."""
+    @classmethod
+    def joined(cls, grids: Sequence["SampleGrid"], source_counts: Sequence[int]) -> "SampleGrid":
+        """Put grids of one stride and no later axes end to end, each over so many sources."""
+        runs, before = [], 0
+        for grid, count in zip(grids, source_counts, strict=True):
+            runs.append([grid.rows.sources + before, grid.rows.firsts, grid.rows.counts])
+            before += count
+        sources, firsts, counts = np.concatenate(runs, axis=1)
+        return cls(RowSelection(sources, firsts, counts, grids[0].rows.stride))
+
+    def locate(self, indices: Array) -> tuple[Array, Array, Array | None]:
+        """Return each sample's source, its first row, and where it begins on any later axes."""
+        if not self.steps:
+            sources, rows = self.rows.locate(indices)
+            return sources, rows, None
         runs = self._ends.searchsorted(indices, "right")
         sources, rest = self.rows.sources[runs], indices - self._starts[runs]
         corners = np.empty((len(indices), len(self.steps)), np.int64)
         for axis in reversed(range(len(self.steps))):
-            steps, count = self.steps[axis], self._alike[axis]
-            rest, numbers = np.divmod(rest, count or self._totals[axis][sources])
-            corners[:, axis] = numbers * steps.stride + steps.first if count else steps.at(sources, numbers)
+            steps, count = self.steps[axis], self._common_counts[axis]
+            if count:
+                rest, numbers = np.divmod(rest, count)
+                corners[:, axis] = steps.first + numbers * steps.stride
+            else:
+                rest, numbers = np.divmod(rest, self._totals[axis][sources])
+                corners[:, axis] = steps.at(sources, numbers)
         return sources, self.rows.firsts[runs] + rest * self.rows.stride, corners
 
 
-def _if_regular(steps: Steps) -> int:
-    """Return the number of steps if every source has as many, all evenly spaced, and otherwise 0."""
-    return int(steps.counts[0]) if (steps.flush < 0).all() and (steps.counts == steps.counts[0]).all() else 0
-
-
-def later_steps(readers: Sequence[ColumnReader], strides: Sequence[int], cover: bool, continuous: bool) -> list[Steps]:
+def _later_steps(readers: Sequence[ColumnReader], strides: Sequence[int], cover: bool, continuous: bool) -> list[Steps]:
     """Return the steps on each axis after the first, along which the columns that have it must be equally long."""
     patched = [(reader, reader.extents()) for reader in readers if isinstance(reader, DenseReader) and reader.patch]
     steps = []
@@ -167,14 +203,16 @@ def later_steps(readers: Sequence[ColumnReader], strides: Sequence[int], cover: 
         main, sizes = having[0]
         used = np.flatnonzero(main.index.rows)
         for reader, own in having[1:]:
-            if len(unlike := used[own[used] != sizes[used]]):
+            unlike = used[own[used] != sizes[used]]
+            if len(unlike):
                 source = unlike[0]
                 raise DataError(
                     f"Patches run over axis {axis + 1}, where {main.index.where(source)} has {sizes[source]:,} values "
                     f"but {reader.index.where(source)} has {own[source]:,}. If they differ on purpose, give one a "
                     "shorter window of its own, such as Column(window=1)."
                 )
-        if continuous and len(unlike := used[sizes[used] != sizes[used[:1]]]):
+        unlike = used[sizes[used] != sizes[used[:1]]]
+        if continuous and len(unlike):
             raise DataError(
                 f"{main.index.where(used[0])} and {main.index.where(unlike[0])} differ in size on axis {axis + 1}, so "
                 "patches can't be continuous across them."
@@ -185,17 +223,6 @@ def later_steps(readers: Sequence[ColumnReader], strides: Sequence[int], cover: 
     return steps
 
 
-class Numbering(NamedTuple):
-    """A numbering says which rows begin samples, and how each of them is divided into patches."""
-
-    rows: RowSelection
-    patches: Patches | None = None
-    lost: int = 0
-    """How many more windows there would be, before any filter, if they could cross from one source into the next."""
-    short: int = 0
-    """How many sources have rows, but too few for a window."""
-
-
 def number_samples(
     index: HDF5Index,
     readers: Sequence[ColumnReader],
@@ -203,41 +230,61 @@ def number_samples(
     cover: bool,
     series: Series | None,
     kept_rows: Callable[[int], Array] | None,
-) -> Numbering:
-    """Number the samples of these readers. With a `series`, windows cross from one source into the next."""
+) -> SampleGrid:
+    """Return the grid for these keys. With a `series`, windows cross from a source into the next."""
     axes, lengths = 1 + max(len(reader.patch) for reader in readers), index.lengths
     strides = stride if isinstance(stride, tuple) else (stride,) * axes
     if len(strides) != axes:
         raise ValueError(f"stride has {len(strides)} axes, but the window has {axes}.")
-    later = later_steps(readers, strides[1:], cover, series is not None)
-    apart, joined = (row_steps(sizes, readers, strides[0], cover) for sizes in (lengths, lengths.sum(keepdims=True)))
-    used, per_row = lengths > 0, np.prod([np.ones_like(lengths), *(axis.totals for axis in later)], axis=0)
-    is_short = used & (per_row * (apart if series is None else joined).totals == 0)
-    if not used.any():
-        raise DataError(f"There are no samples, since no source has any rows. The first is {index.sources[0]}.")
-    if later or cover or is_short[used].all():
-        lost_sources = [one for one in np.flatnonzero(is_short).tolist() if kept_rows is None or kept_rows(one).any()]
-        if lost_sources:
-            raise _too_small(index, readers, lost_sources, series)
-    lost = 0
-    if series is None:
-        rows = select(apart, readers, kept_rows)
-        if any(reader.window for reader in readers) and len(np.unique(per_row[used])) == 1:
-            lost = max(0, int(joined.totals[0] - apart.totals.sum())) * int(per_row[used][0])
-    else:
+    later = _later_steps(readers, strides[1:], cover, series is not None)
+    apart = _row_steps(lengths, readers, strides[0], cover)
+    joined = _row_steps(lengths.sum(keepdims=True), readers, strides[0], cover)
 
-        def all_kept(_: int) -> Array:
-            assert kept_rows is not None
-            return np.concatenate([kept_rows(source) for source in np.flatnonzero(used).tolist()])
-
-        rows = by_source(select(joined, readers, kept_rows and all_kept), series)
-    if not rows.length:
-        what = "no row" if all(reader.window is None for reader in readers) else "no window all of whose rows it keeps"
+    has_rows, per_row = lengths > 0, np.ones_like(lengths)
+    if not has_rows.any():
         raise DataError(
-            f"There are no samples, since where= leaves {what} in {index.sources[0]} or any other source. Check the "
-            "condition against the decoded values, which dataset.column() shows."
+            f"There are no samples, since no source has any rows. The first is {index.sources[0]}.",
         )
-    return Numbering(rows, Patches(rows, later) if later else None, lost, int(is_short.sum()))
+    for axis in later:
+        per_row = per_row * axis.totals
+    row_counts = apart.totals if series is None else joined.totals
+    is_short = has_rows & (per_row * row_counts == 0)
+    if later or cover or is_short[has_rows].all():
+        short = np.flatnonzero(is_short).tolist()
+        if kept_rows is not None:
+            short = [source for source in short if kept_rows(source).any()]
+        if short:
+            raise _too_small(index, readers, short, series)
+
+    if series is None:
+        rows = _select(apart, readers, kept_rows)
+    else:
+        rows = _by_source(_select(joined, readers, _end_to_end(kept_rows, has_rows)), series)
+    has_windows = any(reader.window for reader in readers)
+    if not rows.length:
+        what = "no window all of whose rows it keeps" if has_windows else "no row"
+        raise DataError(
+            f"There are no samples, since where= leaves {what} in {index.sources[0]} or any other "
+            "source. Check the condition against the decoded values, which dataset.column() shows.",
+        )
+
+    grid = SampleGrid(rows, later)
+    grid.short_sources = int(is_short.sum())
+    if series is None and has_windows and len(np.unique(per_row[has_rows])) == 1:
+        lost_rows = max(0, int(joined.totals[0] - apart.totals.sum()))
+        grid.lost_windows = lost_rows * int(per_row[has_rows][0])
+    return grid
+
+
+def _end_to_end(
+    kept_rows: Callable[[int], Array] | None,
+    has_rows: Array,
+) -> Callable[[int], Array] | None:
+    """Turn a filter of each source into one of the whole series, as if that were one source."""
+    if kept_rows is None:
+        return None
+    sources = np.flatnonzero(has_rows).tolist()
+    return lambda _: np.concatenate([kept_rows(source) for source in sources])
 
 
 def _too_small(

@@ -131,6 +131,12 @@ class ColumnStores:
             if layout.filters or layout.is_decoded or self._block_rows[number]
         ]
 
+    def list_chunks(self) -> None:
+        """Find every chunk now, instead of when its source is first read."""
+        for store in self.by_layout.values():
+            if store.chunk_index is not None:
+                store.chunk_index.list_all()
+
     def band_rows(self) -> Array:
         """Return the rows in a band of each source."""
         return np.array(self._band_rows)[self.index.layout]
