@@ -9,7 +9,7 @@ import h5py
 
 from torchdata_ext.cli import inspect_repack
 from torchdata_ext.cli.inspect_arrays import attribute_of, child_of, names_in
-from torchdata_ext.cli.inspect_line import FileArrays, Line, key_python
+from torchdata_ext.cli.inspect_line import FileArrays, SuggestedCall, key_python
 from torchdata_ext.cli.inspect_trial import TrialResult, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
@@ -91,7 +91,7 @@ def _dataset(path: str, name: str, shape: tuple[int, ...] | None, advice: str | 
     return {**found, "read_path": f"none: {errors[0]}"}
 
 
-def _notes(line: Line, outcome: TrialResult) -> list[str]:
+def _notes(line: SuggestedCall, outcome: TrialResult) -> list[str]:
     if outcome.dataset is None:
         return []
     kinds = [row[1] for row in summary_of(outcome.dataset).rows]

@@ -23,8 +23,8 @@ _VOLUME_ATTRIBUTES = ("resolution", "spacing", "voxel_size", "element_size_um")
 
 
 @dataclass
-class Line:
-    """A line is a call of `ConcatHDF5Dataset`, with what it leaves out of the file and why."""
+class SuggestedCall:
+    """This is a suggested call of `ConcatHDF5Dataset`, with what it leaves out of the file and why."""
 
     keys: list[Candidate]
     """The first is the main data."""
@@ -72,10 +72,10 @@ class FileArrays:
         nodes += [child_of(node, name) for node in nodes if isinstance(node, h5py.Group) for name in node]
         return [node for node in nodes if isinstance(node, h5py.Dataset)]
 
-    def line(self) -> Line:
+    def line(self) -> SuggestedCall:
         """Return the best line of the arrays not yet found unfit. It has no keys if none is left."""
         usable = [one for one in self.found if not one.unfit]
-        line = Line([], self._family, left_out=[(one.name, one.unfit) for one in self.found if one.unfit])
+        line = SuggestedCall([], self._family, left_out=[(one.name, one.unfit) for one in self.found if one.unfit])
         main = max((one for one in usable if one.shape), key=lambda one: (one.rank, one.nbytes), default=None)
         if self._family and usable and (main is None or _is_one_sample(main, usable)):
             for one in sorted(usable, key=lambda one: -one.nbytes):
@@ -90,7 +90,7 @@ class FileArrays:
             line.notes.append(f"Only the first {MAX_OBJECTS:,} datasets and groups were looked at.")
         return line
 
-    def _add_groups(self, line: Line, family: Family) -> None:
+    def _add_groups(self, line: SuggestedCall, family: Family) -> None:
         line.groups, parent = repr(family.pattern), posixpath.dirname(family.paths[0])
         line.left_out += [(f"/{name}", "outside the groups") for name in self._outside if name != "mask/train"]
         # robomimic lists its training demos here, and the others are for validation.
@@ -125,7 +125,7 @@ def _is_one_sample(main: Candidate, usable: list[Candidate]) -> bool:
     return main.name == "." or is_picture or (together < len(usable) and together < 3)
 
 
-def _add_whole(line: Line, one: Candidate) -> None:
+def _add_whole(line: SuggestedCall, one: Candidate) -> None:
     assert line.family is not None
     others = [node if one.name == "." else child_of(node, one.name) for node in line.family.nodes]
     one.options["whole"] = True
@@ -134,7 +134,7 @@ def _add_whole(line: Line, one: Candidate) -> None:
     line.keys.append(one)
 
 
-def _add_rows(line: Line, main: Candidate, usable: list[Candidate]) -> None:
+def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> None:
     beside = []
     for one in usable:
         one.options.pop("whole", None)
@@ -158,7 +158,7 @@ def _add_rows(line: Line, main: Candidate, usable: list[Candidate]) -> None:
             line.keys.append(one)
 
 
-def _add_window(line: Line, main: Candidate, beside: list[Candidate]) -> None:
+def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -> None:
     """Cut volumes, and rows that are too large to be samples, into patches."""
     shape = main.shape
     if not main.is_numbers or len(shape) < 2:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import h5py
 
 from torchdata_ext.cli.inspect_arrays import Candidate
-from torchdata_ext.cli.inspect_line import Line
+from torchdata_ext.cli.inspect_line import SuggestedCall
 from torchdata_ext.core.display import listing, size
 from torchdata_ext.hdf5.scan import filters
 from torchdata_ext.storage.remote.urls import is_url
@@ -36,7 +36,7 @@ def _filters(node: h5py.Dataset) -> tuple[int, ...]:
     return tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
 
 
-def _slow_parts(key: Candidate, line: Line, copies: int) -> list[_Slow]:
+def _slow_parts(key: Candidate, line: SuggestedCall, copies: int) -> list[_Slow]:
     is_group = isinstance(key.node, h5py.Group)
     nodes = [key.node[name] for name in ("data", "indices", "codes") if name in key.node] if is_group else [key.node]
     found = []
@@ -64,7 +64,7 @@ def _slow_parts(key: Candidate, line: Line, copies: int) -> list[_Slow]:
     return found
 
 
-def _steps_apart(chunks: tuple[int, ...] | None, line: Line, axis: int) -> tuple[int, ...] | None:
+def _steps_apart(chunks: tuple[int, ...] | None, line: SuggestedCall, axis: int) -> tuple[int, ...] | None:
     """Windows over time overlap, so each step gets a chunk of its own."""
     if chunks is None or line.is_tiled:
         return chunks
@@ -72,7 +72,7 @@ def _steps_apart(chunks: tuple[int, ...] | None, line: Line, axis: int) -> tuple
     return (*chunks[:time], 1, *chunks[time + 1 :])
 
 
-def advise(line: Line, datasets: list[h5py.Dataset], files: list[str]) -> tuple[list[str], str | None]:
+def advise(line: SuggestedCall, datasets: list[h5py.Dataset], files: list[str]) -> tuple[list[str], str | None]:
     """Return the names of the line's slow datasets and the advice for them all, given the first file's datasets."""
     copies = len(files) * (len(line.family.paths) if line.family else 1)
     # An external link's dataset is in a file that the command would not touch.

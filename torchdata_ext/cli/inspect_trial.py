@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.cli.inspect_arrays import Candidate, split_named
-from torchdata_ext.cli.inspect_line import FileArrays, Line
+from torchdata_ext.cli.inspect_line import FileArrays, SuggestedCall
 from torchdata_ext.compose.columns import LazyColumn
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.errors import Mismatch
@@ -36,7 +36,7 @@ class TrialResult(NamedTuple):
     """Whether the files mean different things, which an option could only hide."""
 
 
-def run_line(line: Line, files: Any, *, reads: bool = True) -> TrialResult:
+def run_line(line: SuggestedCall, files: Any, *, reads: bool = True) -> TrialResult:
     """Run the very text that would be printed, and read the first and last samples."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -57,7 +57,7 @@ def run_line(line: Line, files: Any, *, reads: bool = True) -> TrialResult:
     return TrialResult(dataset, warned=tuple(dict.fromkeys(str(one.message) for one in caught)))
 
 
-def working_line(contents: FileArrays, files: list[str], given: Any) -> tuple[Line, Any, TrialResult]:
+def working_line(contents: FileArrays, files: list[str], given: Any) -> tuple[SuggestedCall, Any, TrialResult]:
     """Return the best line that works, the files that it names, and its outcome. It has no keys if none works."""
     for _ in range(_MAX_FAILURES):
         line = contents.line()
@@ -75,8 +75,8 @@ def working_line(contents: FileArrays, files: list[str], given: Any) -> tuple[Li
 
 
 def _for_all_files(
-    contents: FileArrays, first: Line, of_first: TrialResult, files: list[str], given: Any
-) -> tuple[Line, Any, TrialResult]:
+    contents: FileArrays, first: SuggestedCall, of_first: TrialResult, files: list[str], given: Any
+) -> tuple[SuggestedCall, Any, TrialResult]:
     """Widen a line that works for the first file to all of them, or else keep it and say what stands in the way."""
     keys = [dataclasses.replace(key, options=dict(key.options)) for key in first.keys]
     line = dataclasses.replace(first, keys=keys, left_out=list(first.left_out), notes=list(first.notes))
@@ -93,7 +93,7 @@ def _for_all_files(
     return line, given, outcome
 
 
-def _with_like_columns(line: Line, files: list[str], given: Any) -> TrialResult:
+def _with_like_columns(line: SuggestedCall, files: list[str], given: Any) -> TrialResult:
     """Leave out the keys whose columns are not the same in every file. pandas pickles what its tables hold."""
     reasons = {key.note: "codes that each file numbers in its own way" for key in line.keys if key.is_local}
     for path in files[1:]:
@@ -123,7 +123,7 @@ def training_files(files: list[str], given: Any) -> tuple[list[str], Any, list[s
     return chosen, chosen[0] if len(chosen) == 1 else chosen, [note]
 
 
-def _mend(line: Line, files: Any) -> TrialResult:
+def _mend(line: SuggestedCall, files: Any) -> TrialResult:
     """Run a line. If it fails, add the options that its keys need, and leave out those that fail even so."""
     outcome = run_line(line, files)
     if outcome.dataset is not None:
@@ -142,7 +142,7 @@ def _mend(line: Line, files: Any) -> TrialResult:
     return run_line(line, files)
 
 
-def _fit_window(line: Line, files: Any) -> None:
+def _fit_window(line: SuggestedCall, files: Any) -> None:
     """Shrink the patches to what the smallest source holds."""
     rows = dataclasses.replace(line.keys[0], options=line.keys[0].options | {"ragged": True})
     dataset = run_line(dataclasses.replace(line, keys=[rows], window=(), is_tiled=False), files, reads=False).dataset
@@ -152,7 +152,7 @@ def _fit_window(line: Line, files: Any) -> None:
         line.window = tuple(map(min, zip(line.window, least, strict=False)))
 
 
-def _mend_key(line: Line, key: Candidate, files: Any) -> TrialResult:
+def _mend_key(line: SuggestedCall, key: Candidate, files: Any) -> TrialResult:
     """Try a key beside the line's main one: as it is, then with shapes that vary, then with types that do."""
     outcomes = []
     for more in _REMEDIES if key.is_numbers else _REMEDIES[:-1]:

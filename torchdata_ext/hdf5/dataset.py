@@ -214,11 +214,13 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return np.fromiter((len(value) for piece in pieces for value in piece), np.int64, len(self))
 
     def __getitem__(self, index: Any) -> Any:
-        if self.transform is None and self.batch_transform is None and (found := self._run(index)) is not None:
+        is_untransformed = self.transform is None and self.batch_transform is None
+        found = self._run(index) if is_untransformed else None
+        if found is not None:
             return found
         indices = row_numbers(index, len(self))
         if indices.ndim == 0:
-            if self.transform is None and self.batch_transform is None:
+            if is_untransformed:
                 return self._shaped([values.to_sample(rows) for rows in self._sample_reader.read(indices[None])])
             return read_alone(self, indices[None], None, ignore_position)[0]
         batch = as_batch(self._samples(indices, None, ignore_position, as_one=True))
@@ -343,12 +345,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         rows = [(name, f.describe(), kinds.storage(f), kinds.read_path(f)) for name, f in self._sample_reader.outputs]
         title = f"{type(self).__name__}: {counted(len(self), 'sample')} from {groups}{names}"
         note = f"Kernels: {extension.describe()}."
-        if lost := self._sample_reader.grid.lost_windows:
+        lost = self._sample_reader.grid.lost_windows
+        if lost:
             note = (
                 f"The boundaries between sources cost {counted(lost, 'window')}. If the sources are one series, "
                 f"continuous=True lets windows cross them.\n{note}"
             )
-        if short := self._sample_reader.grid.short_sources:
+        short = self._sample_reader.grid.short_sources
+        if short:
             note = (
                 f"Sources that are shorter than the window give no samples: {short:,} of {len(self.sources):,}.\n{note}"
             )

@@ -79,7 +79,8 @@ class Codebook:
         """Return the code of each value, where `found[k]` comes from `sources[k]`."""
         names = values.to_numpy(found).ravel().tolist()
         codes = np.fromiter(map(self.code, names), np.int64, len(names))
-        if len(unlisted := np.flatnonzero(codes == _UNLISTED)):
+        unlisted = np.flatnonzero(codes == _UNLISTED)
+        if len(unlisted):
             raise self.unlisted(names[unlisted[0]], sources[unlisted[0] // (found.size // len(found))])
         return codes.reshape(found.shape)
 

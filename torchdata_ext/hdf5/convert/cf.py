@@ -98,7 +98,8 @@ class Unpacking(Conversion):
         raw = raw.astype(kind.stored, copy=False)
         missing = None
         for fill in self._fills[number][sources].T:
-            if (is_fill := raw == fill.reshape(each)).any():
+            is_fill = raw == fill.reshape(each)
+            if is_fill.any():
                 missing = is_fill if missing is None else missing | is_fill
         values = out if out.dtype == kind.unpacked else np.empty(raw.shape, kind.unpacked)
         if values is not raw:

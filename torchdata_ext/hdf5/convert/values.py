@@ -11,7 +11,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.scan.layout import kind_of
 
 ColumnValues = Array | list[Array]
-"""One field of a batch: an array, or a list of them if their shapes may differ."""
+"""One key of a batch: an array, or a list of them if their shapes may differ."""
 
 
 def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

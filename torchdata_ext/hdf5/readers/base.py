@@ -28,7 +28,7 @@ class PlainRows(NamedTuple):
 
 
 class ColumnReader:
-    """A reader is one key of the samples, and reads its values for a batch."""
+    """A column reader gives the values of one key for a batch."""
 
     dtype: np.dtype[Any] = np.dtype(np.int64)
     shape: tuple[int, ...] = ()
@@ -92,7 +92,9 @@ class ColumnReader:
 
     def describe(self) -> str:
         """Return the type and shape in words, such as "uint8[3, 160, 320]"."""
-        return self.type_name() + ("[varies]" if self.ragged else str(list(self.shape)) if self.shape else "")
+        if self.ragged:
+            return f"{self.type_name()}[varies]"
+        return f"{self.type_name()}{list(self.shape) or ''}"
 
 
 class IdReader(ColumnReader):
@@ -102,7 +104,10 @@ class IdReader(ColumnReader):
         self._of_row, self._ids = of_row, source_ids
 
     def read(self, sources: Array, rows: Array) -> Array:
-        return (rows if self._of_row else sources if self._ids is None else self._ids[sources]).astype(np.int64)
+        if self._of_row:
+            return rows.astype(np.int64)
+        ids = sources if self._ids is None else self._ids[sources]
+        return ids.astype(np.int64)
 
 
 class OriginReader(ColumnReader):
@@ -140,7 +145,7 @@ class Series:
 
 
 class RowOptions(NamedTuple):
-    """A setting holds what a column with rows takes over from its dataset."""
+    """These options are what a column with rows takes over from its dataset."""
 
     window: tuple[range, ...]
     lengths: Array
@@ -155,13 +160,16 @@ class RowReader(ColumnReader):
     stores: ColumnStores
     """What reads the values."""
     all_stores: list[ColumnStores]
+    """Those, and what reads any offsets and indices."""
     _own_lengths: Array
     _reads_windows = False
     """Whether `_read` takes a window, rather than being asked for each of its rows."""
 
     def __init__(self, column: Column, row_options: RowOptions) -> None:
         patch = as_patch(column.window) or row_options.window
-        self.window, self.patch, self.pad = patch[0] if patch else None, patch[1:], column.pad
+        if patch:
+            self.window, self.patch = patch[0], patch[1:]
+        self.pad = column.pad
         self._lengths, self._aligned = row_options.lengths, column.align is not None
         self._series = row_options.series if self.window not in (None, range(1)) else None
         if self.pad is not None and self.window is None:
@@ -170,8 +178,9 @@ class RowReader(ColumnReader):
             raise ValueError(f"{column.path!r} is ragged, so its windows can't be continuous across sources.")
 
     def _settle(self, column: Column, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> None:
-        """Finish the constructor, once the subclass has its tables."""
-        self.dtype, self.shape = dtype, (len(self.window), *row_shape) if self.window else row_shape
+        """Finish the constructor, once the subclass has its stores."""
+        self.dtype = dtype
+        self.shape = (len(self.window), *row_shape) if self.window else row_shape
         self.layouts = [layout for stores in self.all_stores for layout in stores.layouts]
         if self.pad not in (None, "edge") and not _fits(self.pad, dtype):
             raise ValueError(f'pad={self.pad} doesn\'t fit {column.path!r}, which is {self.describe()}. Try "edge".')

@@ -12,6 +12,7 @@ from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
 from torchdata_ext.hdf5.readers.base import PlainRows, RowOptions, RowReader
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
+from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.stores.base import LayoutStore, origins_at
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
 from torchdata_ext.hdf5.stores.plain import PlainStore
@@ -76,32 +77,43 @@ class DenseReader(RowReader):
         super().__init__(column, row_options)
         self.index, self._own_lengths, self.ragged = index, index.rows, column.ragged
         self._conversion = conversion = conversion_of(index, column)
-        self.categories, self.gives_none, layouts = conversion.categories, conversion.gives_none, index.used_layouts()
+        self.categories, self.gives_none = conversion.categories, conversion.gives_none
+        layouts = index.used_layouts()
+        # Here and below, layouts go by their numbers in the index.
         self._elements = {index.layouts[layout]: layout.element for layout in layouts}
-        self.views: dict[int, RowView] = {}
-        """By the number of each layout."""
-        alike: dict[tuple[int, ...], RowView] = {}
-        for number, layout in enumerate(layouts):
-            if layout.row_shape not in alike:
-                select = column.select
-                if select is not None and conversion.joins(layout.element):
-                    select = (*np.index_exp[select], slice(None))  # It is for the strings, which have one axis less.
-                alike[layout.row_shape] = RowView(select, layout.row_shape, index.where_with(layouts, number))
-            self.views[index.layouts[layout]] = alike[layout.row_shape]
+        self._copied = {k for k, element in self._elements.items() if conversion.is_copy(element)}
+        """The layouts whose values need no converting."""
+        self.views = self._views(layouts, column.select)
+        self._first = next(iter(self.views))
         self._fit_patch(column)
-        self._shapes = {number: self._value_shape(number, list(self.patch)) for number in self.views}
+        self._shapes = {k: self._value_shape(k, list(self.patch)) for k in self.views}
         self._check_shapes()
+
         picks = {k: view.picks for k, view in self.views.items() if column.select is not None}
         self.stores = ColumnStores(index, row_options.cache_bytes, picks, banded=not self.patch)
-        self.all_stores, self._first = [self.stores], next(iter(self.views))
-        self._is_single = len(self.views) == 1 and not self.ragged
-        self._as_stored = self._is_single and not picks and conversion.is_copy(self._elements[self._first])
-        self.reads_parts = not self.ragged
+        self.all_stores = [self.stores]
         self._settle(column, conversion.dtype, self._shapes[self._first])
-        self._copied = {k for k, element in self._elements.items() if conversion.is_copy(element)}
+
+        self._is_single = len(self.views) == 1 and not self.ragged
+        self._as_stored = self._is_single and not picks and self._first in self._copied
         self._few = _OWN_MEMORY // max(1, self.sample_bytes)
+        self.reads_parts = not self.ragged
         has_values = all(layout.row_bytes for layout in layouts)
         self.reads_runs = has_values and not (picks or self.window or self.ragged or self._aligned)
+
+    def _views(self, layouts: list[Layout], select: Any) -> dict[int, RowView]:
+        """Return a view for each layout. Those with one shape of row share it."""
+        views, by_shape = {}, dict[tuple[int, ...], RowView]()
+        for position, layout in enumerate(layouts):
+            if layout.row_shape not in by_shape:
+                stored = select
+                if select is not None and self._conversion.joins(layout.element):
+                    # It is meant for the strings, which have one axis less.
+                    stored = (*np.index_exp[select], slice(None))
+                where = self.index.where_with(layouts, position)
+                by_shape[layout.row_shape] = RowView(stored, layout.row_shape, where)
+            views[self.index.layouts[layout]] = by_shape[layout.row_shape]
+        return views
 
     def _fit_patch(self, column: Column) -> None:
         """Keep as much of the dataset's window as this column has axes for."""
@@ -161,30 +173,39 @@ class DenseReader(RowReader):
         return found if isinstance(found, list) else taken(found, later, 1 if window is None else 2)
 
     def _gather(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, inner: list[Pick | None]
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        inner: list[Pick | None],
     ) -> values.ColumnValues:
-        """Read `inner` of each axis of the view, counted from the corners, whichever layouts the sources have."""
-        dtype = self._conversion.dtype
-        span = () if window is None else (len(window),)
-        shares = [(self._first, slice(None))] if self._is_single else list(self.stores.shares(sources))
-        shape = (len(rows), *span, *self._value_shape(shares[0][0] if shares else self._first, inner))
-        found: Any = [None] * len(rows) if self.ragged else values.new_batch(shape, dtype)
-        if len(shares) == 1 and not self.ragged:
-            self._fill(shares[0][0], sources, rows, window, corners, inner, found)
-            return found
-        for number, chosen in shares:
-            positions = np.arange(len(rows))[chosen]
-            own = None if corners is None else corners[chosen]
-            if len(positions) == 1 and not self.ragged:  # The usual case if each volume has its own size.
-                self._fill(number, sources[chosen], rows[chosen], window, own, inner, found[positions[0] :][:1])
-                continue
-            some = np.empty((len(positions), *span, *self._value_shape(number, inner)), dtype)
-            self._fill(number, sources[chosen], rows[chosen], window, own, inner, some)
+        """Read `inner` of each axis of the view, from the corners on, in sources of any layout."""
+        dtype, span = self._conversion.dtype, () if window is None else (len(window),)
+        shares = [] if self._is_single else list(self.stores.shares(sources))
+        first = shares[0][0] if shares else self._first
+        found: Any
+        if self.ragged:
+            found = [None] * len(rows)
+        else:
+            found = values.new_batch((len(rows), *span, *self._value_shape(first, inner)), dtype)
+            if len(shares) <= 1:
+                self._fill(first, sources, rows, window, corners, inner, found)
+                return found
+        for number, positions in shares:
+            # One sample for each layout is the usual case if each volume has its own size.
+            in_place = len(positions) == 1 and not self.ragged
+            if in_place:
+                some = found[positions[0] :][:1]
+            else:
+                some = np.empty((len(positions), *span, *self._value_shape(number, inner)), dtype)
+            own = None if corners is None else corners[positions]
+            self._fill(number, sources[positions], rows[positions], window, own, inner, some)
             if self.ragged:
                 for k, position in enumerate(positions.tolist()):
                     found[position] = some[k, ...]
-            else:
-                found[chosen] = some
+            elif not in_place:
+                found[positions] = some
         return found
 
     def read_run(self, source: int, first: int, count: int) -> Array:
@@ -228,19 +249,18 @@ class DenseReader(RowReader):
         """Read the samples of one layout, by way of the stored type and shape if those are not the final ones."""
         if not out.size:
             return
-        view, element, count = self.views[number], self._elements[number], 1 if window is None else len(window)
+        view, element = self.views[number], self._elements[number]
+        store, is_copy = self.stores.by_layout[number], number in self._copied
+        count = 1 if window is None else len(window)
         picks = view.narrowed(inner)[0] if inner else view.picks
         shape = (len(rows), count, *lengths_of(picks))
-        is_copy = self._conversion.is_copy(element)
         in_place = view.only_reshapes and (is_copy or self._conversion.works_in_place(element))
         raw = out.reshape(shape) if in_place else np.empty(shape, element.dtype)
         if raw.size and inner:
             origins = view.origins(rows, corners, len(self.patch))
-            self.stores.by_layout[number].read_region(
-                sources, origins, (range(1) if window is None else window, *picks), raw
-            )
+            store.read_region(sources, origins, (range(1) if window is None else window, *picks), raw)
         elif raw.size:
-            _read_rows(self.stores.by_layout[number], sources, rows, window, raw)
+            _read_rows(store, sources, rows, window, raw)
         if not (in_place and is_copy):
             each = len(rows) * count
             target = out if window is None else out.reshape(each, *out.shape[2:])
@@ -317,7 +337,8 @@ class PaddedReader(DenseReader):
         found = np.asarray(super()._gather(sources, rows, window, corners, picks))
         first_axis = 1 if window is None else 2
         for axis, (places, near, read) in enumerate(zip(wanted, nearest, stored, strict=True), first_axis):
-            if (outside := places != near).any():
+            outside = places != near
+            if outside.any():
                 found = found.take(read.searchsorted(near), axis)
                 if self.pad != "edge":
                     found[(*[slice(None)] * axis, outside)] = self.pad

@@ -50,7 +50,8 @@ class _MissingMasks:
     def apply(self, found: Array, sources: Array, rows: Array) -> Array:
         """Return the finished values, where `found[k]` was read from `rows[k]` of `sources[k]`."""
         bits = self._bits.take(self._starts[sources] + rows // 8, mode="clip") >> (7 - rows % 8) & 1
-        if len(missing := np.flatnonzero(bits & self._has_mask[sources])):
+        missing = np.flatnonzero(bits & self._has_mask[sources])
+        if len(missing):
             if found.dtype.kind in "biu":
                 raise Unrepresentable.of(self._where(sources[missing[0]]), np.nan, found.dtype)
             found[missing] = None if found.dtype.hasobject else np.nan

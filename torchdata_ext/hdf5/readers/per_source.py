@@ -78,7 +78,8 @@ class WholeReader(_PerSourceReader):
     def _fetch_ahead(self, sources: list[int]) -> None:
         index, ranges = self.index, []
         for source in sources:
-            if not (layout := self.layouts[index.layout[source]]).declined:
+            layout = self.layouts[index.layout[source]]
+            if not layout.declined:
                 size = math.prod(index.shapes[source]) * layout.element.dtype.itemsize
                 ranges.append((index.file.item(source), index.offset.item(source), size))
         index.files.prefetch(ranges)

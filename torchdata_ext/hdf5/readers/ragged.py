@@ -174,7 +174,8 @@ class SparseReader(OffsetsReader):
         out = values.new_batch((len(rows), *self._view.shape), self.dtype)
         in_place = self._view.only_reshapes
         dense = out.reshape(len(rows), self._kept) if in_place else np.empty((len(rows), self._kept), self.dtype)
-        if (wrong := densify(found, indices, counts, self._width, self._places, dense)) is not None:
+        wrong = densify(found, indices, counts, self._width, self._places, dense)
+        if wrong is not None:
             where = self._indices.stores.index.where(sources[wrong])
             raise DataError(f"{where} has an index outside the {self._width:,} values of row {rows[wrong]}.")
         if not in_place:

@@ -1,8 +1,8 @@
 """Numbering a dataset's samples, and finding where the sample of each index lies.
 
-Every sample is a patch on a grid. On the first axis the grid has the selected rows, and a single row
-or a window is a patch with no further axis. It is all arithmetic, so any number of samples takes no
-memory.
+Every sample is a patch on a grid. On the first axis the grid has the selected rows, and a single
+row or a window is a patch with no further axis. It is all arithmetic, so any number of samples
+takes no memory.
 """
 
 import bisect
@@ -22,7 +22,8 @@ from torchdata_ext.hdf5.scan.file_scan import HDF5Index
 class RowSelection:
     """A selection numbers the samples, as runs of them whose rows are `stride` apart in one source.
 
-    Run k has `counts[k]` samples, from row `firsts[k]` of `sources[k]`. Without a filter, each source is one run.
+    Run k has `counts[k]` samples, from row `firsts[k]` of `sources[k]`. Without a filter, each
+    source is one run.
     """
 
     def __init__(self, sources: Array, firsts: Array, counts: Array, stride: int) -> None:
@@ -40,10 +41,11 @@ class RowSelection:
     def run_at(self, index: int) -> tuple[int, int, int]:
         """Return where the run that has this sample ends, and the sample's source and row."""
         run = bisect.bisect(self._ends.data, index)  # NumPy takes longer to start a search.
-        return self._ends.item(run), self.sources.item(run), self._bases.item(run) + index * self.stride
+        row = self._bases.item(run) + index * self.stride
+        return self._ends.item(run), self.sources.item(run), row
 
     def runs(self) -> Array:
-        """Return three rows, which have each run's end, the row that it gives index 0, and its source."""
+        """Return three rows: each run's end, the row that it gives index 0, and its source."""
         return np.stack([self._ends, self._bases, self.sources])
 
     def first_at_or_after(self, sources: Array, rows: Array) -> Array:
@@ -51,15 +53,18 @@ class RowSelection:
         if not len(self.counts):
             return np.zeros(len(rows), np.int64)
         scale = int(max(rows.max(initial=0), self.firsts.max())) + 1
-        runs = np.searchsorted(self.sources * scale + self.firsts, sources * scale + rows, "right") - 1
+        starts = self.sources * scale + self.firsts  # One number that sorts by source and row.
+        runs = starts.searchsorted(sources * scale + rows, "right") - 1
         inside = np.minimum(-((self._bases[runs] - rows) // self.stride), self._ends[runs])
-        return np.where(runs < 0, 0, np.where(self.sources[runs] == sources, inside, self._ends[runs]))
+        found = np.where(self.sources[runs] == sources, inside, self._ends[runs])
+        return np.where(runs < 0, 0, found)
 
 
 class Steps(NamedTuple):
     """Steps are the places on one axis at which windows begin, in each source.
 
-    There are `counts` of them, `stride` apart from `first` on, and then one more at `flush`, unless that is -1.
+    There are `counts` of them, `stride` apart from `first` on, and then one more at `flush`,
+    unless that is -1.
     """
 
     first: int
@@ -68,10 +73,18 @@ class Steps(NamedTuple):
     flush: Array
 
     @classmethod
-    def of(cls, sizes: Array, fitting: list[range], padded: list[range], stride: int, cover: bool) -> "Steps":
-        """Return the steps at which the `fitting` windows lie inside an axis of each of these sizes."""
+    def of(
+        cls,
+        sizes: Array,
+        fitting: list[range],
+        padded: list[range],
+        stride: int,
+        cover: bool,
+    ) -> "Steps":
+        """Return the steps at which the `fitting` windows lie inside axes of these sizes."""
         first = max([0, *(-window[0] for window in fitting)])
-        counts = np.maximum(-((first - sizes + max([0, *(window[-1] for window in fitting)])) // stride), 0)
+        reach = max([0, *(window[-1] for window in fitting)])
+        counts = np.maximum(-((first - sizes + reach) // stride), 0)
         flush = sizes - 1 - max([0, *(window[-1] for window in fitting or padded)])
         leaves_rest = cover & (counts > 0) & (flush > first + (counts - 1) * stride)
         return cls(first, stride, counts, np.where(leaves_rest, flush, -1))
@@ -87,7 +100,8 @@ class Steps(NamedTuple):
 
     def at(self, sources: Array | int, numbers: Array) -> Array:
         """Return the places of the steps with these numbers."""
-        return np.where(numbers < self.counts[sources], self.first + numbers * self.stride, self.flush[sources])
+        regular = self.first + numbers * self.stride
+        return np.where(numbers < self.counts[sources], regular, self.flush[sources])
 
 
 def _row_steps(lengths: Array, readers: Sequence[ColumnReader], stride: int, cover: bool) -> Steps:
@@ -97,7 +111,11 @@ def _row_steps(lengths: Array, readers: Sequence[ColumnReader], stride: int, cov
     return Steps.of(lengths, fitting, padded, stride, cover)
 
 
-def _select(steps: Steps, readers: Sequence[ColumnReader], kept_rows: Callable[[int], Array] | None) -> RowSelection:
+def _select(
+    steps: Steps,
+    readers: Sequence[ColumnReader],
+    kept_rows: Callable[[int], Array] | None,
+) -> RowSelection:
     """Select the steps whose windows hold only rows that `kept_rows(source)` keeps."""
     first, stride, counts, flush = steps
     flushed = np.flatnonzero(flush >= 0)
@@ -112,7 +130,8 @@ def _select(steps: Steps, readers: Sequence[ColumnReader], kept_rows: Callable[[
             starts = steps.at(source, np.arange(count + (flush[source] >= 0)))
             whole = _whole(kept_rows(source), starts, windows)
             edges = np.flatnonzero(np.diff(whole[:count], prepend=False, append=False))
-            runs.append(np.stack([np.full(len(edges) // 2, source), starts[edges[::2]], edges[1::2] - edges[::2]]))
+            begins, ends = edges[::2], edges[1::2]
+            runs.append(np.stack([np.full(len(begins), source), starts[begins], ends - begins]))
             if whole[count:].any():  # The window that is flush with the end.
                 runs.append(np.array([[source], [starts[-1]], [1]]))
     table = np.concatenate(runs, axis=1)
@@ -123,11 +142,12 @@ def _select(steps: Steps, readers: Sequence[ColumnReader], kept_rows: Callable[[
 
 
 def _by_source(whole: RowSelection, series: Series) -> RowSelection:
-    """Turn a selection from a series, as if it were one source, into one from the sources themselves."""
+    """Turn a selection from a series, as if that were one source, into one from its sources."""
     borders = whole.first_at_or_after(np.zeros_like(series.starts), series.starts)
     cuts = np.unique(np.concatenate([np.cumsum(whole.counts) - whole.counts, borders]))
     cuts = cuts[cuts < whole.length]
-    return RowSelection(*series.locate(whole.locate(cuts)[1]), np.diff(cuts, append=whole.length), whole.stride)
+    sources, firsts = series.locate(whole.locate(cuts)[1])
+    return RowSelection(sources, firsts, np.diff(cuts, append=whole.length), whole.stride)
 
 
 def _whole(kept: Array, starts: Array, windows: set[range]) -> Array:
@@ -135,9 +155,12 @@ def _whole(kept: Array, starts: Array, windows: set[range]) -> Array:
     dropped_before = np.concatenate([[0], np.cumsum(~kept)])
     whole = np.ones(len(starts), bool)
     for window in windows:
-        spans = [(window.start, window.stop)] if window.step == 1 else [(row, row + 1) for row in window]
+        spans = [(window.start, window.stop)]
+        if window.step != 1:
+            spans = [(row, row + 1) for row in window]
         for low, high in spans:
-            whole &= dropped_before.take(starts + low, mode="clip") == dropped_before.take(starts + high, mode="clip")
+            dropped = dropped_before.take(starts + low, mode="clip")
+            whole &= dropped == dropped_before.take(starts + high, mode="clip")
     return whole
 
 
@@ -194,12 +217,21 @@ class SampleGrid:
         return sources, self.rows.firsts[runs] + rest * self.rows.stride, corners
 
 
-def _later_steps(readers: Sequence[ColumnReader], strides: Sequence[int], cover: bool, continuous: bool) -> list[Steps]:
-    """Return the steps on each axis after the first, along which the columns that have it must be equally long."""
-    patched = [(reader, reader.extents()) for reader in readers if isinstance(reader, DenseReader) and reader.patch]
+def _patched(readers: Sequence[ColumnReader]) -> list[DenseReader]:
+    return [reader for reader in readers if isinstance(reader, DenseReader) and reader.patch]
+
+
+def _later_steps(
+    readers: Sequence[ColumnReader],
+    strides: Sequence[int],
+    cover: bool,
+    continuous: bool,
+) -> list[Steps]:
+    """Return the steps on each later axis, on which the columns that have it must be as long."""
+    patched = [(reader, reader.extents()) for reader in _patched(readers)]
     steps = []
     for axis, stride in enumerate(strides):
-        having = [(reader, extents[:, axis]) for reader, extents in patched if axis < len(reader.patch)]
+        having = [(one, extents[:, axis]) for one, extents in patched if axis < len(one.patch)]
         main, sizes = having[0]
         used = np.flatnonzero(main.index.rows)
         for reader, own in having[1:]:
@@ -207,15 +239,16 @@ def _later_steps(readers: Sequence[ColumnReader], strides: Sequence[int], cover:
             if len(unlike):
                 source = unlike[0]
                 raise DataError(
-                    f"Patches run over axis {axis + 1}, where {main.index.where(source)} has {sizes[source]:,} values "
-                    f"but {reader.index.where(source)} has {own[source]:,}. If they differ on purpose, give one a "
-                    "shorter window of its own, such as Column(window=1)."
+                    f"Patches run over axis {axis + 1}, where {main.index.where(source)} has "
+                    f"{sizes[source]:,} values but {reader.index.where(source)} has "
+                    f"{own[source]:,}. If they differ on purpose, give one a shorter window of its "
+                    "own, such as Column(window=1)."
                 )
         unlike = used[sizes[used] != sizes[used[:1]]]
         if continuous and len(unlike):
             raise DataError(
-                f"{main.index.where(used[0])} and {main.index.where(unlike[0])} differ in size on axis {axis + 1}, so "
-                "patches can't be continuous across them."
+                f"{main.index.where(used[0])} and {main.index.where(unlike[0])} differ in size on "
+                f"axis {axis + 1}, so patches can't be continuous across them."
             )
         fitting = [reader.patch[axis] for reader, _ in having if reader.pad is None]
         padded = [reader.patch[axis] for reader, _ in having if reader.pad is not None]
@@ -231,7 +264,7 @@ def number_samples(
     series: Series | None,
     kept_rows: Callable[[int], Array] | None,
 ) -> SampleGrid:
-    """Return the grid for these keys. With a `series`, windows cross from a source into the next."""
+    """Return the grid for these keys. With a `series`, windows cross the sources' borders."""
     axes, lengths = 1 + max(len(reader.patch) for reader in readers), index.lengths
     strides = stride if isinstance(stride, tuple) else (stride,) * axes
     if len(strides) != axes:
@@ -293,15 +326,15 @@ def _too_small(
     source = sources[0]
     size = [index.lengths.item(source) if series is None else series.length]
     needed = []
-    patched = [reader for reader in readers if isinstance(reader, DenseReader) and reader.patch]
+    patched = _patched(readers)
     if patched:
         size += max(patched, key=lambda reader: len(reader.patch)).extents()[source].tolist()
-    windows = [(reader.window, *reader.patch) for reader in readers if reader.window and reader.pad is None]
+    windows = [(one.window, *one.patch) for one in readers if one.window and one.pad is None]
     for axis in range(len(size)):
-        ends = [0, *(end for window in windows if axis < len(window) for end in (window[axis][0], window[axis][-1]))]
-        needed.append(max(ends) - min(ends) + 1)
+        spans = [range(1), *(window[axis] for window in windows if axis < len(window))]
+        needed.append(max(span[-1] for span in spans) - min(span[0] for span in spans) + 1)
     return DataError(
-        f"{len(sources):,} of {len(index.sources):,} sources would give no sample: {index.sources[source]} has the "
-        f"size {size}, and the window needs {needed}. Choose a smaller window, give the keys Column(pad=...), or leave "
-        "such sources out."
+        f"{len(sources):,} of {len(index.sources):,} sources would give no sample: "
+        f"{index.sources[source]} has the size {size}, and the window needs {needed}. Choose a "
+        "smaller window, give the keys Column(pad=...), or leave such sources out."
     )

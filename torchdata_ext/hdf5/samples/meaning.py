@@ -109,7 +109,8 @@ class Coordinates(Claim):
         if may_differ:
             one, two = (f"from {labels.shown(0)} to {labels.shown(-1)}" for labels in (ours, theirs))
             self._refuse(other, f"{self.value.name!r} {one}", f"it {two}", "Reverse one")
-        if (place := ours.first_difference(theirs)) is not None:
+        place = ours.first_difference(theirs)
+        if place is not None:
             stored = as_places(self.pick if place < len(self.pick) else other.pick)[place]
             where = f"at place {stored} of {self.value.name!r}"
             remedy = f"Write them with the same {self.value.name!r} in the same order"
@@ -136,7 +137,8 @@ def claims_of(
     for number, name in description.flags:
         yield ("number", number), Flag(index, source, (number, name))
         yield ("name", name), Flag(index, source, (number, name))
-    if not (dimensions := description.dimensions):
+    dimensions = description.dimensions
+    if not dimensions:
         return
     # Parts of a sum that select differently have been aligned by the user, and are not compared.
     form = repr(column.select), len(dimensions), has_rows(column)
@@ -158,7 +160,8 @@ def claims_of(
 
 def _normal(units: str) -> Hashable:
     """Return a key that is equal for the spellings of one unit, such as "m/s" and "m s**-1"."""
-    if (symbol := _symbol(re.sub(r"[\s_]", "", units))) in _SPELLINGS:
+    symbol = _symbol(re.sub(r"[\s_]", "", units))
+    if symbol in _SPELLINGS:
         return () if symbol == "1" else ((symbol, 1),)
     factors = [(_symbol(word), int(power or 1) * (-1 if slash else 1)) for slash, word, power in _FACTOR.findall(units)]
     # Whatever else it has, such as a number, counts as it is written.

@@ -304,7 +304,7 @@ class SampleReader:
             files.check(numbers)
 
     def _describe(self, source: int) -> tuple[str, list[int]]:
-        """Return and keep a source's name and files, which cost as much to find as a row to read."""
+        """Return and keep a source's name and files, which take as long to find as a row."""
         found = str(self.sources[source]), [numbers.item(source) for numbers in self._files]
         if len(self._described) >= _KEPT_SOURCES:
             self._described.clear()
@@ -413,7 +413,7 @@ def _kind(coding: Any) -> tuple[str, bool]:
 
 
 def _settled(column: Column, reader: ColumnReader) -> Column:
-    """Return the column with its reader's dtype and categories, and no `file`, which may not pickle."""
+    """Return the column with its final dtype and categories, and no `file`: it may not pickle."""
     if isinstance(column, Identity):
         return column
     options = {option.name: getattr(column, option.name) for option in dataclasses.fields(Column)}

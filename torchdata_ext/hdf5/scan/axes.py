@@ -140,7 +140,8 @@ class AxisFinder:
     def labels(self, axis: Axis) -> Labels | None:
         if axis.file is None:
             return None
-        if (key := (axis.file.id, axis.labels)) not in self._labels:
+        key = (axis.file.id, axis.labels)
+        if key not in self._labels:
             self._labels[key] = Labels.read(axis.file, axis.labels)
         return self._labels[key]
 
@@ -205,12 +206,14 @@ def _count(node: h5py.Dataset) -> int | None:
 
 def _of_table(file: h5py.File, name: str, shape: tuple[int, ...]) -> list[Axis]:
     for pattern, table in _PATTERNS:
-        if (match := pattern.fullmatch(name)) is None:
+        match = pattern.fullmatch(name)
+        if match is None:
             continue
         axes = [Axis(size=size) for size in shape]
         for number, (size, entry) in enumerate(zip(shape, table, strict=False)):
             for place in entry[1:]:
-                if labels := _labels_at(file, match[1] + match.expand(place), size):
+                labels = _labels_at(file, match[1] + match.expand(place), size)
+                if labels:
                     axes[number] = Axis(entry[0], size, file, labels)
                     break
         if any(axis.dimension for axis in axes):

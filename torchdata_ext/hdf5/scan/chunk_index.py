@@ -160,7 +160,8 @@ class ChunkIndex(SharesArrays):
         """List every source now, rather than in each worker in each epoch. A bad file fails when it is read."""
         if self._unlisted:
             began, self._seconds = time.perf_counter() - max(self._seconds, 0), -math.inf
-            self._adopt(lister := self._lister(), lister.run(began))
+            lister = self._lister()
+            self._adopt(lister, lister.run(began))
 
     def _lister(self) -> ChunkLister:
         return ChunkLister(self._index, self._layout, self._sources, self._bands, self._fill)
@@ -171,15 +172,20 @@ class ChunkIndex(SharesArrays):
         self.has_gaps, self._unlisted = not self.offsets.all(), unlisted
 
     def _list(self, source: int) -> None:
-        if self._seconds == 0 and (listed := (lister := self._lister()).stored()) is not None:
-            self._adopt(lister, listed)
+        if self._seconds == 0:
+            lister = self._lister()
+            listed = lister.stored()
+            if listed is not None:
+                self._adopt(lister, listed)
         elif self._seconds > indexing.WORTH_SECONDS:
             self.list_all()
         # These are taken first, since another thread may put a stored list, which is read-only, in their place.
         unlisted, tables = self._unlisted, ChunkTables(self.offsets, self.sizes, self.masks)
         if source in unlisted and all(table.flags.writeable for table in tables):
             began, first = time.perf_counter(), int(self._first(source))
-            self._fill(source, own := tables.part(first, first - (-int(self._index.rows[source]) // self.band_rows)))
+            bands = -(-self._index.rows.item(source) // self.band_rows)
+            own = tables.part(first, first + bands)
+            self._fill(source, own)
             self.has_gaps |= not own.offsets.all()
             unlisted.discard(source)
             self._seconds += time.perf_counter() - began

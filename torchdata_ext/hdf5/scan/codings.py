@@ -80,7 +80,8 @@ def _seconds_since_1970(text: str, calendar: str) -> float:
 
     # cftime's own parser ignores whatever it doesn't expect, such as an hour without minutes.
     matches = (re.fullmatch(date + _TIME + _ZONE, text.lower()) for date in _DATES)
-    if (match := next(filter(None, matches), None)) is None:
+    match = next(filter(None, matches), None)
+    if match is None:
         raise ValueError("that is no date")
     month = match["month"] or "1"
     if month in _MONTHS:
@@ -183,9 +184,11 @@ def _of_group(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, is_member
     parent, last = posixpath.split(name)
     group = file[parent or "/"]
     if last == "codes" and (is_member or text_of(group.attrs.get("encoding-type", "")) == "categorical"):
-        note_links(file, listing := posixpath.join(parent, "categories"))
+        listing = posixpath.join(parent, "categories")
+        note_links(file, listing)
         if isinstance(file[listing], h5py.Group):
-            note_links(file, listing := f"{listing}/values")
+            listing = f"{listing}/values"
+            note_links(file, listing)
         return _categories(file[listing], group)
     if last == "values" and is_nullable(group):
         return _missing(file, posixpath.join(parent, "mask"), dataset.shape)
@@ -217,7 +220,8 @@ def has_characters(dataset: h5py.Dataset) -> bool:
     """As in xarray, the last axis counts characters unless it has coordinates, or serves another purpose too."""
     if dataset.dtype != "S1" or not dataset.shape:
         return False
-    if (scale := netcdf.scale_of(dataset, -1)) is None:
+    scale = netcdf.scale_of(dataset, -1)
+    if scale is None:
         return dataset.is_scale  # netCDF attaches no dimensions to a coordinate variable.
     users = netcdf.users_of(scale)
     return netcdf.is_bare(scale) and all(user.dtype.kind == "S" and axis == user.ndim - 1 for user, axis in users)
@@ -236,7 +240,8 @@ def time_units(attributes: Mapping[str, Any]) -> TimeUnits | None:
     units = text_of(attributes.get("units", ""))
     if units and text_of(attributes.get("dtype", "")).startswith("timedelta64"):
         return TimeUnits(units.lower())
-    if (since := _SINCE.match(units)) is None:
+    since = _SINCE.match(units)
+    if since is None:
         return None
     return TimeUnits(since[1].lower(), since[2].strip(), text_of(attributes.get("calendar", "standard")).lower())
 
@@ -262,7 +267,8 @@ def _packing(found: Mapping[str, Any], where: str) -> Packing | None:
     def factor(name: str) -> Any:
         if name not in found:
             return None
-        if len(numbers := set(_numbers(found[name]))) != 1:
+        numbers = set(_numbers(found[name]))
+        if len(numbers) != 1:
             raise DataError(
                 f"The {name} of {where} is {text_of(found[name])!r}, which is not one number. "
                 "Column(decode=False) gives the numbers as they are stored."

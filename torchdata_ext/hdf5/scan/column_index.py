@@ -79,7 +79,7 @@ class HDF5Files(FileSet):
 
 
 class ColumnIndex(SharesArrays):
-    """The parts of a column are parallel arrays that give each source's layout, file, offset and number of rows."""
+    """A column's index has parallel arrays of each source's layout, file, offset and number of rows."""
 
     _last_place: tuple[int, tuple[str, str]] = (-1, ("", ""))
 
@@ -119,7 +119,8 @@ class ColumnIndex(SharesArrays):
         last, place = self._last_place
         if last != source:
             name = self.linked.get(source) or self.sources[source].name_of(self.key)
-            self._last_place = source, (place := (self.files.stamps[self.file[source]].path, name))
+            place = self.files.stamps[self.file[source]].path, name
+            self._last_place = source, place
         return place
 
     def where(self, source: int) -> str:

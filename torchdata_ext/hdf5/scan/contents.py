@@ -13,7 +13,7 @@ from torchdata_ext.storage.local import Stamp
 
 
 class ScanNotes(NamedTuple):
-    """Remarks are what the scan of one file found besides its sources."""
+    """These notes hold what the scan of one file found besides its sources."""
 
     stamps: list[int]
     """The number of each file that it looked at."""
@@ -25,7 +25,7 @@ class ScanNotes(NamedTuple):
 
 
 class ScannedColumn(NamedTuple):
-    """This says where one column lies in each source. `Parts` explains its fields."""
+    """This says where one column lies in each source. `ColumnIndex` explains its fields."""
 
     key: str
     layouts: list[Layout]

@@ -81,13 +81,15 @@ def description_of(member: OpenColumn, stored: OpenDataset, finder: AxisFinder, 
 
 def _units(dataset: h5py.Dataset, decode: bool) -> str:
     """Return the units of the values that a column gives. Raw times are asked for in whatever units they have."""
-    if (time := time_units(dataset.attrs)) is not None:
+    time = time_units(dataset.attrs)
+    if time is not None:
         return time.decoded() if decode else ""
     return text_of(dataset.attrs["units"]).strip()
 
 
 def _flags(dataset: h5py.Dataset) -> tuple[tuple[int, str], ...]:
-    if members := h5py.check_enum_dtype(dataset.dtype):
+    members = h5py.check_enum_dtype(dataset.dtype)
+    if members:
         return tuple((int(number), name) for name, number in members.items())
     numbers, names = np.ravel(dataset.attrs.get("flag_values", ())), text_of(dataset.attrs["flag_meanings"]).split()
     if numbers.dtype.kind not in "iu" or len(numbers) != len(names):

@@ -41,9 +41,11 @@ def other_files(dataset: h5py.h5d.DatasetID, path: str, name: str, locking: bool
     for raw_name, offset, size in map(plist.get_external, range(plist.get_external_count())):
         if needed <= 0:
             break
-        if not os.path.isabs(other := external_path(raw_name, path)):
+        other = external_path(raw_name, path)
+        if not os.path.isabs(other):
             dependencies.depends_on("working folder")
-        dependencies.will_read(other := os.path.join(os.getcwd(), other))
+        other = os.path.join(os.getcwd(), other)
+        dependencies.will_read(other)
         if not os.path.isfile(other) or os.path.getsize(other) < offset + min(size, needed):
             raise DataError(
                 f"{path}: {name!r} is stored in {other}, which is missing or too short. Restore it, or if it "
@@ -101,7 +103,7 @@ def _check_extent(plist: h5py.h5p.PropDCID, mapping: int, shape: tuple[int, ...]
 
 
 class Extent(NamedTuple):
-    """A stretch is the rows from `first` up to `stop`, of which row r lies at `base + r * row_bytes` in a file."""
+    """An extent is the rows from `first` up to `stop`, of which row r lies at `base + r * row_bytes` in a file."""
 
     first: int
     stop: int
@@ -112,7 +114,7 @@ class Extent(NamedTuple):
 def extents_of(
     dataset: h5py.Dataset, layout: Layout, path: str, files: Mapping[str, int], locking: bool | None
 ) -> list[Extent]:
-    """Return stretches that hold each row once, in order, or none if HDF5 has more to do than to copy bytes.
+    """Return extents that hold each row once, in order, or none if HDF5 has more to do than to copy bytes.
 
     Args:
         files: By path, the number of each file that the dataset was found to need, and that is therefore checked.
@@ -130,7 +132,8 @@ def _external(plist: h5py.h5p.PropDCID, layout: Layout, rows: int, path: str, fi
     found, first = [], 0
     for name, offset, size in map(plist.get_external, range(plist.get_external_count())):
         count, rest = divmod(min(size, (rows - first) * layout.row_bytes), layout.row_bytes)
-        if rest or (file := files.get(os.path.join(os.getcwd(), external_path(name, path)))) is None:
+        file = files.get(os.path.join(os.getcwd(), external_path(name, path)))
+        if rest or file is None:
             break
         found.append(Extent(first, first + count, file, offset - first * layout.row_bytes))
         first += count
@@ -150,7 +153,8 @@ def _virtual(
         source = open_dataset(file, name, other)
         if source.fileno != file.id.fileno or source.shape[1:] != layout.row_shape or not source.shape:
             return []
-        offset = direct_offset(source, element := element_of(source), source.shape)
+        element = element_of(source)
+        offset = direct_offset(source, element, source.shape)
         if offset is None or element != layout.element:
             return []
         try:

@@ -100,12 +100,12 @@ def joined_index(indexes: Sequence[HDF5Index]) -> HDF5Index:
     first = indexes[0].files
     files = HDF5Files(locking=first.locking, use_mmap=first.use_mmap, warned=first.warned, store=first.store)
     sources = PackedSources.joined([index.sources for index in indexes])
-    column_index = [
+    columns = [
         ColumnIndex.joined(files, sources, some) for some in zip(*(index.columns for index in indexes), strict=True)
     ]
-    columns = zip(*(index.attributes for index in indexes), strict=True)
-    attributes = [[value for values in column for value in values] for column in columns]
-    return HDF5Index(files, sources, np.concatenate([index.lengths for index in indexes]), column_index, attributes)
+    by_column = zip(*(index.attributes for index in indexes), strict=True)
+    attributes = [[value for values in column for value in values] for column in by_column]
+    return HDF5Index(files, sources, np.concatenate([index.lengths for index in indexes]), columns, attributes)
 
 
 class _ColumnBuilder:
@@ -124,9 +124,9 @@ class _ColumnBuilder:
     def append(self, layout: Layout, file: int, offset: int, rows: int) -> None:
         self.entries.extend((self.layouts.setdefault(layout, len(self.layouts)), file, offset, rows))
 
-    def placed(self) -> ScannedColumn:
+    def finish(self) -> ScannedColumn:
         entries = np.frombuffer(self.entries, np.int64).reshape(-1, 4).T.copy()
-        others = {role: other.placed() for role, other in self.others.items()}
+        others = {role: other.finish() for role, other in self.others.items()}
         return ScannedColumn(
             self.key,
             list(self.layouts),
@@ -170,7 +170,7 @@ class FileScan:
         self._open.clear()
         self._finder = AxisFinder()  # It holds files open.
         notes = ScanNotes(list(self._numbers.values()), sorted(self._needs), is_unmatched, missing)
-        lengths, columns = np.array(self.lengths, np.int64), [builder.placed() for builder in self._builders]
+        lengths, columns = np.array(self.lengths, np.int64), [builder.finish() for builder in self._builders]
         return ScannedFiles(self._stamps, PackedSources.of(path, names), lengths, columns, self.attributes, [notes])
 
     def _number(self, path: str) -> int:
@@ -242,7 +242,8 @@ class FileScan:
             stored = stored._replace(shape=(rows, form.width) if column.axis % 2 == 0 else (form.width, rows))
         axes = [] if column.join else self._finder.axes(file, name, stored)
         member = OpenColumn(column, file, path, name, rows, axes and as_read(axes, column, len(stored.shape)))
-        if (description := description_of(member, stored, self._finder, self._continuous)) is not None:
+        description = description_of(member, stored, self._finder, self._continuous)
+        if description is not None:
             builder.descriptions[number] = description
         return member
 
@@ -255,7 +256,8 @@ class FileScan:
             own.linked[number] = other
             counts[role] = self._add_part(_PLAIN, own, OpenDataset.of(open_dataset(file, other, path)), path, other)
         check_offsets(file, form.others["offsets"], path, form.values, flat_rows, is_sparse=form.width is not None)
-        builder.widths += [] if form.width is None else [form.width]
+        if form.width is not None:
+            builder.widths.append(form.width)
         return counts["offsets"] - 1
 
     def _add_part(self, column: Column, builder: _ColumnBuilder, stored: OpenDataset, path: str, name: str) -> int:
@@ -281,7 +283,8 @@ class FileScan:
         number = self._number(path)
         if offset and offset + dataset.get_storage_size() > self._stamps[number].size:
             raise DataError(f"{path} is truncated: {name!r} runs past its end. Copy it again.")
-        if layout.declined and (others := other_files(dataset, path, name, self._locking)):
+        if layout.declined:
+            others = other_files(dataset, path, name, self._locking)
             self._needs.update((number, self._number(other)) for other in others)
         rows = 1 if column.whole else shape[column.axis]
         builder.append(layout, number, offset, rows)

@@ -56,6 +56,7 @@ def can_decode(filters: tuple[int, ...], settings: tuple[int, ...]) -> bool:
         item, _, after = (*settings, 0, 0, 0)[:3]
         if not item or filters[0] == FLETCHER32 or after not in AFTER_BITSHUFFLE:
             return False
-        if (family := AFTER_BITSHUFFLE[after]) is not None and not (_has(family) and _has("BLOSC")):
+        family = AFTER_BITSHUFFLE[after]
+        if family is not None and not (_has(family) and _has("BLOSC")):
             return False
     return all(code == SHUFFLE or (code in _FAMILIES and _has(_FAMILIES[code])) for code in filters)

@@ -149,8 +149,8 @@ def _index(found: ScannedFiles, files: HDF5Files) -> HDF5Index:
     for notes in found.notes:
         for file, needed in notes.needs:
             files.needs.setdefault(notes.stamps[file], set()).add(notes.stamps[needed])
-    index = [_column_index(column, files, found.sources) for column in found.columns]
-    return HDF5Index(files, found.sources, found.lengths.copy(), index, found.attributes)
+    columns = [_column_index(column, files, found.sources) for column in found.columns]
+    return HDF5Index(files, found.sources, found.lengths.copy(), columns, found.attributes)
 
 
 def _check_groups(paths: list[str], notes: list[contents.ScanNotes], groups: Groups) -> None:
@@ -162,12 +162,14 @@ def _check_groups(paths: list[str], notes: list[contents.ScanNotes], groups: Gro
                 raise DataError(f"{path} lacks {lost}, which groups= gave for it. Return only names that it has.")
         return
     absent = Counter(name for own in notes for name in dict.fromkeys(own.missing))
-    if nowhere := [name for name, count in absent.items() if count == len(paths)]:
+    nowhere = [name for name, count in absent.items() if count == len(paths)]
+    if nowhere:
         raise DataError(
             f"groups= names {listing(nowhere, len(nowhere))}, which neither {paths[0]} nor any other file has. "
             "Correct the names, or leave them out."
         )
-    if unmatched := [path for path, own in zip(paths, notes, strict=True) if own.is_unmatched]:
+    unmatched = [path for path, own in zip(paths, notes, strict=True) if own.is_unmatched]
+    if unmatched:
         raise DataError(
             f"Nothing matches groups= in {len(unmatched):,} of {len(paths):,} files, such as {unmatched[0]}. Widen the "
             "pattern or leave those files out. A function as groups= may return no names for a file."

@@ -107,7 +107,9 @@ def kind_of(dtype: np.dtype[Any]) -> str:
         return "text"
     if h5py.check_vlen_dtype(dtype) is not None:
         return "ragged"
-    return "number" if dtype.kind in "biufc" else "compound" if dtype.names else "other"
+    if dtype.kind in "biufc":
+        return "number"
+    return "compound" if dtype.names else "other"
 
 
 def element_of(dataset: h5py.h5d.DatasetID, as_bytes: bool = False) -> Element:
@@ -160,7 +162,8 @@ def _decline(element: Element, shape: tuple[int, ...], storage: str) -> str | No
 
 def describe_whole(dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], element: Element) -> tuple[Layout, int]:
     """Describe a dataset that is read whole. The layout has no shapes, so that datasets of many sizes share it."""
-    if (offset := direct_offset(dataset, element, shape)) is not None:
+    offset = direct_offset(dataset, element, shape)
+    if offset is not None:
         return Layout(element, (), "contiguous", None, (), b"", None), offset
     plist = dataset.get_create_plist()
     storage, codes = _storage(plist), tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
@@ -174,7 +177,8 @@ def describe(
     """Return a dataset's layout, and the offset in the file of contiguous data."""
     shape = front_first(shape, axis)
     row_shape = (*shape[1:], *element.shape)
-    if (offset := direct_offset(dataset, element, shape)) is not None:
+    offset = direct_offset(dataset, element, shape)
+    if offset is not None:
         return Layout(element, row_shape, "contiguous", None, (), b"", None, axis), offset
     plist = dataset.get_create_plist()
     storage = _storage(plist)

@@ -55,7 +55,8 @@ def candidates(name: str, holder: str, variable: str) -> Iterator[str]:
 
 def first_file(name: str, holder: str, variable: str) -> str | None:
     """Return the first of the `candidates` that exists, and note that it is about to be read."""
-    if (path := next(filter(dependencies.isfile, candidates(name, holder, variable)), None)) is not None:
+    path = next(filter(dependencies.isfile, candidates(name, holder, variable)), None)
+    if path is not None:
         dependencies.will_read(path)
     return path
 
@@ -81,7 +82,8 @@ def _follow(file: h5py.h5f.FileID, name: bytes, links_left: int, is_remote: bool
     parts = [part for part in name.split(b"/") if part not in (b"", b".")]
     links = file.links
     for depth in range(1, len(parts) + 1):
-        kind = links.get_info(place := b"/".join(parts[:depth])).type
+        place = b"/".join(parts[:depth])
+        kind = links.get_info(place).type
         if kind == h5py.h5l.TYPE_HARD:
             continue
         if not links_left:

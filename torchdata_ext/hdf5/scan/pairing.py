@@ -12,7 +12,7 @@ from torchdata_ext.hdf5.scan.opening import reading
 
 
 class OpenColumn(NamedTuple):
-    """A member is one column of one source."""
+    """This holds one column of one source, while a scan has its file open."""
 
     column: Column
     file: h5py.File

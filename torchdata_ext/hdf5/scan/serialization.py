@@ -96,7 +96,8 @@ class _Writer:
         self.arrays: dict[str, Array] = {}
 
     def array(self, values: Any) -> str:
-        self.arrays[name := str(len(self.arrays))] = values if isinstance(values, np.ndarray) else np.array(values, int)
+        name = str(len(self.arrays))
+        self.arrays[name] = values if isinstance(values, np.ndarray) else np.array(values, int)
         return name
 
     def repeating(self, values: Sequence[Any]) -> Any:

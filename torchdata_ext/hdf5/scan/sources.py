@@ -72,7 +72,8 @@ class PackedSources(SharesArrays, Sequence[Source]):
         return self.firsts[-1]
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(number := range(self.firsts[-1])[index], range):
+        number = range(self.firsts[-1])[index]
+        if isinstance(number, range):
             return [self[one] for one in number]
         group = str(self.text.data[self.bounds.item(number) : self.bounds.item(number + 1)], "utf-8", "surrogatepass")
         return Source(self.paths[bisect.bisect(self.firsts, number) - 1], group)

@@ -94,7 +94,7 @@ class LayoutStore(ABC):
         self.read_rows(np.repeat(sources, count), rows, out.reshape(len(rows), *out.shape[2:]))
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        """Fill `out` with consecutive whole rows of one source, if possible without index arrays."""
+        """Fill `out` with consecutive whole rows of one source, at best without index arrays."""
         if self.bands is None or not self.bands.read_run(source, first, out, self._read_bands):
             self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
 

@@ -73,7 +73,7 @@ def split(boxes: Boxes, cell: Sequence[int]) -> tuple[Boxes, Array]:
 
 
 class BoxPattern:
-    """A region is the boxes that hold every combination of some picks, counted from an origin that is given later.
+    """A pattern is the boxes that hold every combination of some picks, counted from an origin that is given later.
 
     Places that lie close together share a box, which may then hold a few that nobody asked for.
 
@@ -102,7 +102,9 @@ class BoxPattern:
     def boxes(self, sources: Array, origins: Array) -> Boxes:
         """Return the boxes at each origin, for an output that has one `shape` after another along its first axis."""
         rows, spans, axes = np.arange(len(sources)) * self.shape[0], None, len(self.shape)
-        if self.shape[0] == 1 and len(sources) > 1 and (follows := origins[1:, 0] - origins[:-1, 0] == 1).any():
+        are_rows = self.shape[0] == 1 and len(sources) > 1
+        follows = origins[1:, 0] - origins[:-1, 0] == 1 if are_rows else None
+        if follows is not None and follows.any():
             # Consecutive rows make one box.
             follows &= (sources[1:] == sources[:-1]) & (origins[1:, 1:] == origins[:-1, 1:]).all(axis=1)
             rows = np.flatnonzero(np.append(True, ~follows))

@@ -1,4 +1,7 @@
-"""Keeping decoded data in the equal slots of one array, so that a single call makes a batch from many of them."""
+"""Keeping decoded chunks and bands in the equal slots of one array.
+
+A single call can then make a batch from many of them.
+"""
 
 import functools
 import math
@@ -19,7 +22,7 @@ Targets = Sequence[Array] | Array
 DecodeIntoSlots = Callable[[Array, Targets], None]
 """Fills each array with the data of the key at that position in the batch."""
 CopyFromSlots = Callable[[Array, Array, Array], None]
-"""Takes an array of slots, and serves the positions in its third argument from the slots in its second."""
+"""Takes the array of all slots, some of their numbers, and the positions to serve from those."""
 ReadBands = Callable[[Array, Array, Targets], None]
 """Takes sources and first rows, and fills each target with the band that begins there."""
 
@@ -29,13 +32,14 @@ _GROWTH = 4
 _MANY_KEYS = 1 << 22  # Beyond this, an array with a place for each key would take too much memory.
 _ENOUGH = 32  # Keys decoded a second time, before we judge.
 _WASTE = 6  # Rows decoded for each one used. Workers that share a pool stay below it.
+# In place of its slot, a key was never asked for, was given up, or is being decoded.
 _NEVER, _EVICTED, _COMING = -1, -2, -3
 _NO_SLOTS, _FIRST = np.zeros(0, np.int64), np.zeros(1, np.int64)
-_CLAIMED = np.iinfo(np.int64).max
+_CLAIMED = np.iinfo(np.int64).max  # The time of use of a slot that is being filled.
 
 
 class _SparseSlots:
-    """This stands in for the array that gives each key's slot, and holds only the keys that have one."""
+    """This stands in for the array of each key's slot, and holds only the keys that have one."""
 
     def __init__(self) -> None:
         self._slots: dict[int, int] = {}
@@ -58,8 +62,8 @@ class _SparseSlots:
 class SlotCache:
     """This cache keeps the most recently used chunks, or bands of them, decoded.
 
-    A thread claims slots under the lock and decodes into them outside it, so that others can read meanwhile. The array
-    grows as it fills. Neither a fork nor a pickle carries the contents along.
+    A thread claims slots under the lock and decodes into them outside it, so that others can read
+    meanwhile. The array grows as it fills. Neither a fork nor a pickle carries the contents along.
 
     Args:
         shape: The shape of a slot.
@@ -82,7 +86,8 @@ class SlotCache:
                 return
             self._slots = np.empty((0, *self._shape), self._dtype)
             # An empty slot has the key after the last.
-            self._slot_of: Any = np.full(self._keys + 1, _NEVER) if self._keys <= _MANY_KEYS else _SparseSlots()
+            has_few = self._keys <= _MANY_KEYS
+            self._slot_of: Any = np.full(self._keys + 1, _NEVER) if has_few else _SparseSlots()
             self._key_in = self._used_at = np.empty(0, np.int64)
             self._clock = self._again = self._rows_used = self._fresh = 0
             self._lock = threading.Lock()
@@ -90,7 +95,7 @@ class SlotCache:
             self._pid = os.getpid()
 
     def _grow(self, needed: int) -> None:
-        """Make room for so many slots. The sizes are fractions of the limit, so the copy never takes memory past it."""
+        """Make room. Sizes are fractions of the limit, so the copy never takes memory past it."""
         size, used = self._count, len(self._slots)
         while size // _GROWTH >= needed:
             size //= _GROWTH
@@ -100,7 +105,7 @@ class SlotCache:
         self._slots, self._key_in, self._used_at = slots, key_in, used_at
 
     def is_first_sight(self, keys: Array) -> bool:
-        """Return whether most of these keys have never been asked for, and note that they now have."""
+        """Return whether most of these keys were never asked for, and note that they now are."""
         if self._pid != os.getpid():
             self._prepare()
         with self._lock:
@@ -109,14 +114,22 @@ class SlotCache:
                 self._slot_of[new] = _EVICTED
         return 2 * len(new) > len(keys)
 
-    def read_kept(self, sources: Array, rows: Array, firsts: Array, band_rows: int, out: Array) -> bool:
-        """Fill `out` with those rows if all are in slots, and return whether they were. See `cached_rows`."""
+    def read_kept(
+        self,
+        sources: Array,
+        rows: Array,
+        firsts: Array,
+        band_rows: int,
+        out: Array,
+    ) -> bool:
+        """Fill `out` as `cached_rows` does if all its rows are in slots, and return whether so."""
         if self._pid != os.getpid():
             self._prepare()
         with self._lock:
             self._clock += 1
             tables = self._slot_of, self._used_at, self._clock, self._slots
-            if found := cached_rows(sources, rows, firsts, band_rows, *tables, out):
+            found = cached_rows(sources, rows, firsts, band_rows, *tables, out)
+            if found:
                 self._rows_used += len(rows)
         return found
 
@@ -132,13 +145,14 @@ class SlotCache:
                 if out[0].nbytes < 8192:
                     out[positions] = memory[slots, within[positions]]
                     return
-                for position, slot in zip(positions.tolist(), slots.tolist(), strict=True):  # No copy in between.
+                # Large rows go one by one, with no copy in between.
+                for position, slot in zip(positions.tolist(), slots.tolist(), strict=True):
                     out[position] = memory[slot, within[position]]
 
             self._serve(keys, copy, decode)
 
     def read_run(self, key: int, first: int, out: Array, decode: DecodeIntoSlots) -> bool:
-        """Fill `out` from row `first` of one key's slot on. Return whether the key was in no slot."""
+        """Fill `out` from row `first` of one key's slot on. Return whether it was missing."""
         if self._pid != os.getpid():
             self._prepare()
         with self._lock:
@@ -174,25 +188,31 @@ class SlotCache:
         waiting = np.arange(len(keys))
         while True:
             slots = self._slot_of[keys[waiting]]
-            if (ready := slots >= 0).any():
+            ready = slots >= 0
+            if ready.any():
                 self._used_at[slots[ready]] = self._clock
                 copy(self._slots, slots[ready], waiting[ready])
-                if not len(waiting := waiting[~ready]):
+                waiting = waiting[~ready]
+                if not len(waiting):
                     return
                 slots = slots[~ready]
             absent = waiting[slots != _COMING]
             wanted, firsts = np.unique(keys[absent], return_index=True)
-            if len(wanted) > self._count and self._slots.nbytes < _SCRATCH_BYTES:  # The waves would be too small.
+            if len(wanted) > self._count and self._slots.nbytes < _SCRATCH_BYTES:
+                # The waves would be too small.
                 self._again += int(np.count_nonzero(self._slot_of[wanted] == _EVICTED))
                 self._slot_of[wanted] = _EVICTED
-                return self._unlocked(serve_once, self._shape, self._dtype, keys, waiting, copy, decode)
-            if len(free := self._free_slots(len(wanted))):
-                self._fill(free, wanted[: len(free)], functools.partial(decode, absent[firsts[: len(free)]]))
+                self._unlocked(serve_once, self._shape, self._dtype, keys, waiting, copy, decode)
+                return
+            free = self._free_slots(len(wanted))
+            if len(free):
+                positions = absent[firsts[: len(free)]]
+                self._fill(free, wanted[: len(free)], functools.partial(decode, positions))
             else:  # Other threads are decoding these keys, or into every slot.
                 self._changed.wait()
 
     def _free_slots(self, count: int) -> Array:
-        """Return up to so many slots that no thread has claimed, of those that were used longest ago."""
+        """Return up to so many slots that no thread has claimed, of those used longest ago."""
         first, self._fresh = self._fresh, min(self._fresh + count, self._count)
         if self._fresh > len(self._slots):
             self._grow(self._fresh)
@@ -202,7 +222,7 @@ class SlotCache:
         return slots[self._used_at[slots] != _CLAIMED]
 
     def _fill(self, slots: Array, keys: Array, decode: Callable[[Targets], None]) -> None:
-        """Claim these slots for these keys, and have `decode` fill them. If it fails, they stay empty."""
+        """Claim slots for these keys, and have `decode` fill them, or else leave them empty."""
         slot_of, memory, done = self._slot_of, self._slots, False
         is_copy = self._slot_bytes <= _SMALL_SLOT
         targets = memory[slots] if is_copy else [memory[slot] for slot in slots.tolist()]
@@ -211,7 +231,8 @@ class SlotCache:
             self._again += int(np.count_nonzero(slot_of[keys] == _EVICTED))
             slot_of[keys], self._used_at[slots] = _COMING, _CLAIMED
             self._unlocked(decode, targets)
-            if is_copy or memory is not self._slots:  # Another thread may have grown the array meanwhile.
+            # Another thread may have grown the array meanwhile.
+            if is_copy or memory is not self._slots:
                 self._slots[slots] = targets
             done = True
         finally:
@@ -228,7 +249,7 @@ class SlotCache:
 
     @property
     def is_thrashing(self) -> bool:
-        """Whether slots are decoded again and again for a few rows each, as under plain shuffling."""
+        """Whether slots are decoded again and again for a few rows each, as in a shuffle."""
         return self._again >= _ENOUGH and self._again * self._shape[0] > _WASTE * self._rows_used
 
 
@@ -236,8 +257,10 @@ _allocating: dict[int, threading.Lock] = {}  # By process, since a fork may copy
 
 
 def leading(targets: Targets, count: int) -> Targets:
-    """Return the first `count` items of each target, since a slot may be larger than what goes into it."""
-    return targets[:, :count] if isinstance(targets, np.ndarray) else [target[:count] for target in targets]
+    """Return the first `count` items of each target, since a slot may be larger than its data."""
+    if isinstance(targets, np.ndarray):
+        return targets[:, :count]
+    return [target[:count] for target in targets]
 
 
 def serve_once(

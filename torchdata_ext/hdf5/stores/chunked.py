@@ -69,7 +69,7 @@ class ChunkStore(LayoutStore):
             self.decoder = DirectDecoder(index, layout, self.chunk_index)
 
     def _read_whole_rows(self, sources: Array, rows: Array, out: Array) -> None:
-        """Decode rows that are each a band. One that comes twice, as in windows, is decoded once."""
+        """Decode rows that are each a band. One that windows repeat is decoded once."""
         places = list(zip(sources.tolist(), rows.tolist(), strict=True))
         first_at = dict(zip(reversed(places), range(len(places) - 1, -1, -1), strict=True))
         if len(first_at) == len(places):
@@ -159,7 +159,7 @@ class DirectDecoder:
         ends_early = (index.rows[index.sources_with(layout)] % self._chunks[0]).any()
         has_edges = ends_early or any(map(operator.mod, layout.row_shape, self._chunks[1:]))
         self._doubtful_size = self._chunk_bytes if has_edges and layout.filters else -1
-        """An edge chunk of this size may be stored unfiltered, with nothing to say so. HDF5 knows."""
+        """An edge chunk of this size may be stored unfiltered, which only HDF5 can tell."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pipelines": {}}

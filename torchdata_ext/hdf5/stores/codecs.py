@@ -58,7 +58,8 @@ class FilterPipeline:
             data = _checked(data)
         plain = np.empty(len(out) + 4, np.uint8) if self._checks_decoded else out
         # Codecs are content with output that is too short.
-        if (size := len(self._codec(data, out=plain))) != len(plain):
+        size = len(self._codec(data, out=plain))
+        if size != len(plain):
             raise ValueError(f"a chunk gives {size:,} bytes instead of {len(plain):,}")
         if self._checks_decoded:
             if self._unshuffles:
@@ -166,14 +167,15 @@ def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int]
 
 def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any:
     """Decode bitshuffle's blocks, each of which may be compressed. The last values of fewer than 8 are left as is."""
-    if (family := filters.AFTER_BITSHUFFLE[after]) is None:
+    family = filters.AFTER_BITSHUFFLE[after]
+    if family is None:
         is_whole = len(data) == len(out)
         return _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data) if is_whole else data
     size, step = _unpack(">QI", data)
     if size != len(out) or not step or step % (8 * item):
         raise ValueError("a chunk's header gives the wrong size")
     whole = size - size % (8 * item)
-    sizes = [step] * (whole // step) + [whole % step] * bool(whole % step)
+    sizes = [min(step, whole - start) for start in range(0, whole, step)]
     # Blosc has the same shuffle, and undoes it three times as fast. It needs a header, and little-endian lengths.
     frame, starts, lengths = bytearray(4 + 4 * len(sizes)) + data, [], []
     place = 16 + 4 * len(sizes)

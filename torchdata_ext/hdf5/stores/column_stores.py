@@ -67,7 +67,8 @@ class ColumnStores:
             alike.setdefault(layout.chunk_bytes.bit_length(), []).append(number)
             sizes[number] = max(1, self._rows[number] * layout.row_bytes)
             cells[number] = layout.cell_steps[0]
-        keys, total, caches = self._band_counts() * cells[self.index.layout], sum(sizes.values()), {}
+        keys = self._band_counts() * cells[self.index.layout]
+        total, caches = sum(sizes.values()), {}
         for numbers in alike.values():
             slot = max(cached[number].chunk_bytes for number in numbers)
             share = sum(sizes[number] for number in numbers) / total
@@ -106,7 +107,7 @@ class ColumnStores:
         dtype: np.dtype[Any],
         share: float,
     ) -> ChunkCache:
-        """Return a cache for these layouts, with a `share` of the bytes and each source's `keys`."""
+        """Give these layouts a `share` of the cache's bytes. Each source has so many `keys`."""
         own = np.where(np.isin(self.index.layout, numbers), keys, 0)
         slots = SlotCache(shape, dtype, int(own.sum()), int(self.cache_bytes * share))
         return ChunkCache(slots, np.cumsum(own) - own)

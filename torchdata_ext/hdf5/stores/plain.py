@@ -193,7 +193,7 @@ class PlainStore(LayoutStore):
         if self.bands is not None:
             super().read_run(source, first, out)
         elif is_large and not self._in_order:
-            # As a region it is copied once, whereas the pieces of rows are gathered and then sorted.
+            # As a region it is copied once, whereas pieces of rows are gathered and then sorted.
             origins = origins_at(np.array([first]), out.ndim)
             self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
         elif self.is_contiguous and not is_large:

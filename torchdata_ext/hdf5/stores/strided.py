@@ -30,10 +30,11 @@ def read_strided(
         run *= count
     else:
         # If each box is one stretch of bytes, and they fill the output in order, they are as good as rows.
-        if run * len(records) == len(flat) and (records[:, 1] == np.arange(0, len(flat), run)).all():  # noqa: SIM102
-            if (boxes.counts == largest).all():
-                return files.gather(boxes.sources, offsets, flat.reshape(-1, run), total)
-    if (mapped := files.mapped(boxes.sources, run, total)) is not None:
+        fills_output = run * len(records) == len(flat) and (boxes.counts == largest).all()
+        if fills_output and (records[:, 1] == np.arange(0, len(flat), run)).all():
+            return files.gather(boxes.sources, offsets, flat.reshape(-1, run), total)
+    mapped = files.mapped(boxes.sources, run, total)
+    if mapped is not None:
         records[:, 0] += mapped.extents[:, 0][boxes.sources]
         try:
             return copy_boxes(mapped.memory, records, steps, item, flat)

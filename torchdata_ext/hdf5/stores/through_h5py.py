@@ -20,23 +20,32 @@ from torchdata_ext.hdf5.stores.boxes import Boxes
 _SPAN_WASTE = 4 * 1024  # Reading this many unwanted bytes costs less than asking for one more row.
 _LARGE = 32 * 1024
 _LISTED = 256  # HDF5 takes quadratic time over a list of rows.
-_SPANNED = 16  # It also looks at every chunk between them, so there should be no more than this for each.
+_SPANNED = 16  # It also looks at every chunk between them, so allow at most this many for each.
 
 
 class H5pyAccess:
-    """This context gives a source's dataset, to read from about that row on. Errors and crashes in it name the place.
+    """This context gives a source's dataset, to read from about that row on.
 
-    It is a class because generators would cost as much as a small read.
+    Errors and crashes in it name the place. It is a class because generators would cost as much as
+    a small read.
     """
 
-    def __init__(self, index: ColumnIndex, layout: Layout, source: int, row: int, cache_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        index: ColumnIndex,
+        layout: Layout,
+        source: int,
+        row: int,
+        cache_bytes: int = 0,
+    ) -> None:
         self._arguments = index, layout, source, row, cache_bytes
 
     def __enter__(self) -> h5py.Dataset:
         index, layout, source, row, cache_bytes = self._arguments
         self._place = path, name = index.place(source)
         fetch.mark(path, "rows from", row)
-        index.files.check([file := index.file.item(source)])  # HDF5 is not safe on a file that has changed under it.
+        file = index.file.item(source)
+        index.files.check([file])  # HDF5 is not safe on a file that has changed under it.
         try:
             return index.files.h5_dataset(file, name, layout, cache_bytes)
         except Exception:
@@ -51,35 +60,42 @@ class H5pyAccess:
 
 
 def values_at(dataset: h5py.Dataset, layout: Layout, region: tuple[Any, ...]) -> Array:
-    """Return what some slices, or a rising list of rows, take from a dataset. The sample axis comes first in both."""
+    """Return what slices or a rising list of rows take from a dataset, the sample axis first."""
     element, axis = layout.element, layout.axis
     if element.shape:  # HDF5 reads the axes of an array type only whole.
         axes = len(dataset.shape)
         region, inner = region[:axes], region[axes:]
     if axis:
         region = layout.stored_order((*region, *[slice(None)] * (axis + 1 - len(region))))
-    found = _unconverted(dataset, region) if element.dtype.kind == "S" and element.is_plain else dataset[region]
+    is_raw = element.dtype.kind == "S" and element.is_plain
+    found = _unconverted(dataset, region) if is_raw else dataset[region]
     if element.shape and inner:
         found = found[(*[slice(None)] * axes, *inner)]
     return np.moveaxis(found, axis, 0) if axis else found
 
 
 def _unconverted(dataset: h5py.Dataset, region: tuple[slice, ...]) -> Array:
-    """Read strings as they are stored, since HDF5 ends some kinds at their first zero byte when it converts them."""
+    """Read strings as they are stored, since converting ends some kinds at their first zero."""
     slices = (*region, *[slice(None)] * (len(dataset.shape) - len(region)))
     places = [range(size)[one] for size, one in zip(dataset.shape, slices, strict=True)]
     out, space = np.empty([len(one) for one in places], dataset.dtype), dataset.id.get_space()
     if out.size and places:
-        space.select_hyperslab(tuple(one.start for one in places), out.shape, tuple(one.step for one in places))
+        starts, steps = tuple(one.start for one in places), tuple(one.step for one in places)
+        space.select_hyperslab(starts, out.shape, steps)
     if out.size:
         dataset.id.read(h5py.h5s.create_simple(out.shape), space, out, dataset.id.get_type())
     return out
 
 
-def chunk_through_h5py(index: ColumnIndex, layout: Layout, source: int, corner: Sequence[int]) -> Array:
+def chunk_through_h5py(
+    index: ColumnIndex,
+    layout: Layout,
+    source: int,
+    corner: Sequence[int],
+) -> Array:
     """Return the bytes, in stored order, of the decoded chunk that begins at `corner`."""
     assert layout.chunks is not None
-    region = tuple(slice(first, first + size) for first, size in zip(corner, layout.chunks, strict=True))
+    region = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunks, strict=True))
     with H5pyAccess(index, layout, source, corner[0]) as dataset:
         found = values_at(dataset, layout, region)
     if found.shape == layout.chunks and not layout.axis and found.dtype == layout.element.dtype:
