@@ -37,11 +37,12 @@ from torchdata_ext.hdf5.scan.file_scan import HDF5Index, joined_index
 from torchdata_ext.hdf5.scan.layout import Element
 from torchdata_ext.kernels import extension
 from torchdata_ext.kernels.gather import Gather, MappedRows
+from torchdata_ext.storage.open_files import OpenFileCheck
 
 _INT64 = np.dtype(np.int64)
 _PIECE = 1 << 18  # Samples to locate at a time.
 _SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
-_KEPT_SOURCES = 64
+_KEPT_SOURCES = 8  # Each holds its files open.
 
 
 class SampleOptions(NamedTuple):
@@ -76,6 +77,14 @@ class RunPlan(NamedTuple):
     """The most samples that make a small read."""
     has_plain: bool
     """Whether the compiled gather takes one of the keys."""
+
+
+class _RunSource(NamedTuple):
+    """This holds what `read_run` needs of a source, which takes longer to find than a row."""
+
+    name: str
+    files: list[int]
+    quick_check: OpenFileCheck | None
 
 
 class CompiledGather:
@@ -152,7 +161,7 @@ class SampleReader:
         self._row_options = RowOptions(window, index.lengths, options.cache_bytes, series)
         self.readers = readers = _column_readers(index, options, self._row_options, source_ids)
         self._files = _files_by_source(readers)
-        self._described: dict[int, tuple[str, list[int]]] = {}
+        self._run_sources: dict[int, _RunSource] = {}
         windows = [reader.window for reader in readers if reader.window]
         self._lowest = min([0, *(window[0] for window in windows)])
         self._highest = max([0, *(window[-1] for window in windows)])
@@ -164,6 +173,9 @@ class SampleReader:
         self.length = self.grid.length
         self._settle()
         index.files.close_handles()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run_sources": {}}
 
     def _number_samples(self, where: Where | None) -> SampleGrid:
         index, options, readers, kept = self.index, self._options, self.readers, None
@@ -289,26 +301,28 @@ class SampleReader:
         end, source, row = rows.run_at(start)
         if stop > end or (count > few and has_plain):  # A mapping is quicker for many bytes.
             return None
-        name, numbers = self._described.get(source) or self._describe(source)
+        name, numbers, quick_check = self._run_sources.get(source) or self._run_source(source)
         if count == 1:
             fetch.mark(name, "row", row)
         if count > few or files.is_cold():
             files.note_batch()
-        if files.must_check_first:
+        if quick_check is None and files.must_check_first:
             files.check(numbers)
         try:
             if len(readers) == 1:  # Even a comprehension shows in the time.
                 return [readers[0].read_run(source, row, count)]
             return [reader.read_run(source, row, count) for reader in readers]
         finally:
-            files.check(numbers)
+            if quick_check is None or not quick_check.holds():
+                self._run_sources.pop(source, None)  # The next read gets a new quick check.
+                files.check(numbers)
 
-    def _describe(self, source: int) -> tuple[str, list[int]]:
-        """Return and keep a source's name and files, which take as long to find as a row."""
-        found = str(self.sources[source]), [numbers.item(source) for numbers in self._files]
-        if len(self._described) >= _KEPT_SOURCES:
-            self._described.clear()
-        self._described[source] = found
+    def _run_source(self, source: int) -> _RunSource:
+        numbers = [each.item(source) for each in self._files]
+        found = _RunSource(str(self.sources[source]), numbers, self.index.files.watch(numbers))
+        if len(self._run_sources) >= _KEPT_SOURCES:
+            self._run_sources.clear()
+        self._run_sources[source] = found
         return found
 
     # One key

@@ -211,7 +211,7 @@ class DirectDecoder:
     def _work(self, as_stored: bool, jobs: Iterable[_ChunkJob]) -> None:
         """Decode jobs until none is left. Other threads may be taking from the same iterator."""
         index, nbytes, dtype = self._index, self._chunk_bytes, self._layout.element.dtype
-        scratch, planes = np.empty(nbytes, _BYTE), None
+        scratch, planes, doubtful_size = np.empty(nbytes, _BYTE), None, self._doubtful_size
         last_source = last_mask = -1
         for source, number, offset, size, mask, target in jobs:
             if source != last_source:
@@ -221,7 +221,7 @@ class DirectDecoder:
             is_shuffled = pipeline.leaves_shuffled
             in_place = as_stored and not is_shuffled
             out = np.ndarray(nbytes, _BYTE, target) if in_place else scratch
-            may_be_raw = size == self._doubtful_size and not mask
+            may_be_raw = size == doubtful_size and not mask
             try:
                 if offset == UNWRITTEN or (may_be_raw and self._is_edge(source, number)):
                     raise NeedsPlugin
