@@ -5,6 +5,7 @@ import importlib
 import math
 import operator
 import struct
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchdata_ext.kernels import chunks
 
 ChunkCodec = Callable[..., Any]
 """Decodes a buffer into `out`, a flat array of bytes, and returns the part of that array which it filled."""
+_SMALL_CHUNK = 2048
 _BIG, _LITTLE = struct.Struct(">I"), struct.Struct("<I")
 _NAMES = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}
 
@@ -50,7 +52,7 @@ class FilterPipeline:
         # netCDF takes the checksum first, so it is shuffled and compressed along with the values.
         self._checks_decoded, self._unshuffles = filters.FLETCHER32 in applied, filters.SHUFFLE in applied
         codecs = [code for code in applied if code not in (filters.FLETCHER32, filters.SHUFFLE)]
-        self._codec = _codec(codecs[0], layout.settings) if codecs else _copy
+        self._codec = _codec(codecs[0], layout) if codecs else _copy
 
     def undo(self, data: Any, out: Array) -> None:
         """Fill `out`, the bytes of a whole chunk. Damage raises RuntimeError or ValueError."""
@@ -86,9 +88,21 @@ def _copy(data: Any, out: Array) -> Any:
     return data
 
 
-def _codec(code: int, settings: tuple[int, ...]) -> ChunkCodec:
+def _inflate_small(data: Any, out: Array) -> Any:
+    """Decode a small gzip chunk, for which zlib is done before imagecodecs has started."""
+    if len(data) > 2 * _SMALL_CHUNK:  # It is damaged, and zlib would take any amount of memory for it.
+        return _library().deflate_decode(data, out=out)
+    try:
+        return _copy(zlib.decompress(data), out)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+
+
+def _codec(code: int, layout: Layout) -> ChunkCodec:
+    if code == filters.GZIP and layout.chunk_bytes <= _SMALL_CHUNK:
+        return _inflate_small
     if code == filters.BITSHUFFLE:
-        item, block, after = (*settings, 0, 0)[:3]
+        item, block, after = (*layout.settings, 0, 0)[:3]
         return functools.partial(_bitshuffle, item, block, after)
     if code in (filters.BLOSC, filters.BLOSC2):
         return _blosc if code == filters.BLOSC else _blosc2
