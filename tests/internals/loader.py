@@ -7,7 +7,7 @@ PLACES = {
     "cheap_state_seconds": "loader.user_state:_CHEAP_SECONDS",
     "wait_per_state_cost": "loader.user_state:_WAIT_PER_COST",
     "most_replayed": "loader.worker.stream_progress:_MOST_REPLAYED",
-    "encode_state": "loader.resume.stored:State.encode",
+    "encode_state": "loader.resume.stored:LoaderState.encode",
     "checksum_order": "loader.order.feed:_checksum",
     "check_order_is_plain": "loader.order.feed:is_plain",
     "batch_is_cheap": "loader.iterator:is_cheap",
@@ -21,7 +21,7 @@ PLACES = {
     "tune": "loader.tuning.policy:decide",
     "quick_epoch_seconds": "loader.tuning.tuner:_QUICK",
     "oom_kills": "diagnostics.system:oom_kills",
-    "vary_start_method": "loader.failures.diagnose:_Inquiry._vary",
+    "vary_start_method": "loader.failures.diagnose:_Diagnoser._vary",
 }
 
 
@@ -37,11 +37,11 @@ def in_our_engine():
 
 def resize(loader, workers, depth=2, wait=True):
     """Do what the tuning policy would, to a running loader whose policy is switched off."""
-    from torchdata_ext.loader.books import books_of
-    from torchdata_ext.loader.tuning.policy import Plan, Setting
+    from torchdata_ext.loader.history import history_of
+    from torchdata_ext.loader.tuning.policy import PoolSize, TuningPlan
 
-    running = books_of(loader).tuner
-    running._plan, running._is_settled, running._next_look = Plan(Setting(workers, depth)), False, 0
+    running = history_of(loader).tuner
+    running._plan, running._is_settled, running._next_look = TuningPlan(PoolSize(workers, depth)), False, 0
     (engine := running.engine).resize(workers, depth)
     while not engine.settle():
         if not wait or engine.workers == workers:
@@ -50,6 +50,6 @@ def resize(loader, workers, depth=2, wait=True):
 
 
 def chooses_read_ahead(loader):
-    from torchdata_ext.loader.books import books_of
+    from torchdata_ext.loader.history import history_of
 
-    return books_of(loader).default_depth
+    return history_of(loader).default_depth

@@ -8,8 +8,8 @@ import torch
 
 from tests.helpers import assert_same
 from torchdata_ext.loader.transport import flat
-from torchdata_ext.loader.transport.codec import Codec
-from torchdata_ext.loader.transport.reducers import Unsent
+from torchdata_ext.loader.transport.codec import MessageCodec
+from torchdata_ext.loader.transport.reducers import TensorBytes
 
 
 def dressed():
@@ -26,7 +26,7 @@ PLAIN = [
         lambda: torch.rand(2) > 0,
     ),
     *(lambda: torch.rand(2, dtype=torch.half), lambda: torch.rand(5000, dtype=torch.cfloat)),
-    *(lambda: Unsent(bytearray(b"abcd"), "h", (2, 1)), lambda: Unsent(bytearray(), "f", (2, 0))),
+    *(lambda: TensorBytes(bytearray(b"abcd"), "h", (2, 1)), lambda: TensorBytes(bytearray(), "f", (2, 0))),
 ]
 OTHERS = [
     *(dressed, lambda: torch.rand(3, 2).T, lambda: torch.ones(0), lambda: torch.ones(2, requires_grad=True)),
@@ -36,7 +36,7 @@ OTHERS = [
 
 
 def test_a_batch_arrives_the_same_either_way():
-    codec, choose = Codec(), random.Random(0)
+    codec, choose = MessageCodec(), random.Random(0)
     for _ in range(500):
         makers = choose.choices(PLAIN * 8 + OTHERS, k=choose.randrange(4))
         leaves, large = [make() for make in makers], []
@@ -50,7 +50,7 @@ def test_a_batch_arrives_the_same_either_way():
 
 
 def test_a_tensor_that_comes_twice_arrives_as_one():
-    codec, large = Codec(), []
+    codec, large = MessageCodec(), []
     first, second = codec.loads(codec.dumps([torch.ones(9000)] * 2, large), large)
     assert first is second
 
@@ -59,7 +59,7 @@ def test_a_tensor_that_comes_twice_arrives_as_one():
     "indices", [np.arange(9)[::-2], np.arange(0), np.arange(4).reshape(2, 2), np.arange(3, dtype="i4"), np.array(3)]
 )
 def test_indices(indices):
-    codec = Codec()
+    codec = MessageCodec()
     found = codec.loads(codec.dumps_indices(indices, forked=True))
     assert_same(found, indices)
     assert found.flags.writeable

@@ -9,8 +9,8 @@ from torch.utils.data import default_collate
 
 from tests.helpers import assert_same
 from tests.loader.datasets import Pair
-from torchdata_ext.loader.transport.codec import Codec
-from torchdata_ext.loader.transport.reducers import Unsent
+from torchdata_ext.loader.transport.codec import MessageCodec
+from torchdata_ext.loader.transport.reducers import TensorBytes
 from torchdata_ext.loader.worker.collation import quick_collate
 
 LEAVES = [
@@ -32,7 +32,7 @@ def sample(shape, strays, depth=0):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("sending", [False, True])
 def test_same_batch_or_same_error(sending):
-    codec, strays = Codec(), random.Random(0)
+    codec, strays = MessageCodec(), random.Random(0)
     for seed in range(1500):
         batch = [sample(random.Random(seed), strays) for _ in range(1 + seed % 3)]
         try:
@@ -46,4 +46,4 @@ def test_same_batch_or_same_error(sending):
 
 def test_common_samples_take_the_short_way():
     batch = quick_collate([{"x": (torch.ones(2), 1, 0.5)}] * 2, sending=True)
-    assert [type(leaf) for leaf in batch["x"]] == [Unsent] * 3
+    assert [type(leaf) for leaf in batch["x"]] == [TensorBytes] * 3

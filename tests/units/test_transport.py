@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from torchdata_ext.loader.transport.codec import Codec
+from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.system import memfd
 
 
 @pytest.mark.parametrize("forked", [True, False])
 def test_indices_that_are_views_leave_their_tensor_behind(forked):
-    order, codec = torch.randperm(100_000), Codec()
+    order, codec = torch.randperm(100_000), MessageCodec()
     for indices in (list(order[:64]), order[64:128], order.numpy()[::2000]):
         sent = codec.dumps_indices(indices, forked=forked)
         assert_same(codec.loads(sent), indices)

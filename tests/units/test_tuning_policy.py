@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from torchdata_ext.loader.tuning.policy import Limits, Reading, Setting, decide, first_plan, within
+from torchdata_ext.loader.tuning.policy import PoolSize, Reading, TuningLimits, decide, first_plan, within
 
 CORES = [1, 2, 3, 4, 8, 16, 32, 64, 128]
 
@@ -22,7 +22,7 @@ class Work:
     step: float = 0
     step_cpu: float = 0  # The part of the step that needs a core.
     handover: float = 1e-4
-    lanes: float = math.inf  # The waits that the disk serves at once.
+    sample_threads: float = math.inf  # The waits that the disk serves at once.
     thrash: float = 0  # What each wait beyond those costs the others.
     bursts: float = 0  # The share of the speed that is lost with a read-ahead of one batch.
     batch_bytes: float = 4e6
@@ -36,9 +36,9 @@ WORK = {
     "long step": Work(cpu=0.02, step=0.3),
     "network": Work(cpu=2e-3, wait=0.64),
     "half waiting": Work(cpu=0.05, wait=0.05, step=1e-3),
-    "full disk": Work(cpu=1e-3, wait=0.05, lanes=5),
-    "thrashing disk": Work(cpu=1e-3, wait=0.05, lanes=3, thrash=0.1),
-    "one at a time": Work(cpu=1e-3, wait=0.03, lanes=1, step=0.01),
+    "full disk": Work(cpu=1e-3, wait=0.05, sample_threads=5),
+    "thrashing disk": Work(cpu=1e-3, wait=0.05, sample_threads=3, thrash=0.1),
+    "one at a time": Work(cpu=1e-3, wait=0.03, sample_threads=1, step=0.01),
     "uneven": Work(cpu=0.01, wait=0.02, step=0.01, bursts=0.5),
 }
 
@@ -46,7 +46,7 @@ WORK = {
 def reading_of(work, cores, setting):
     workers, depth = setting
     load = work.cpu + work.wait
-    disk = work.wait / min(workers, work.lanes) * (1 + work.thrash * max(0, workers - work.lanes))
+    disk = work.wait / min(workers, work.sample_threads) * (1 + work.thrash * max(0, workers - work.sample_threads))
     cpu = (
         (work.cpu + work.step_cpu + 2 * work.handover) / cores * (1 + 0.01 * max(0, workers * work.cpu / load - cores))
     )
@@ -59,7 +59,7 @@ def reading_of(work, cores, setting):
 
 
 def limits_for(cores):
-    return Limits(range(1, max(32, cores) + 1), cores)
+    return TuningLimits(range(1, max(32, cores) + 1), cores)
 
 
 def run(work, limits, seconds, *, noise=0.0, seed=0, plan=None, tells_cpu=True):
@@ -78,7 +78,7 @@ def run(work, limits, seconds, *, noise=0.0, seed=0, plan=None, tells_cpu=True):
 
 
 def best_period(work, limits):
-    return min(reading_of(work, limits.cores, Setting(workers, 2)).period for workers in limits.counts)
+    return min(reading_of(work, limits.cores, PoolSize(workers, 2)).period for workers in limits.counts)
 
 
 def speed_after(history, since, best):
@@ -130,7 +130,7 @@ def test_it_gives_workers_back_behind_a_longer_step_and_takes_them_again(cores):
 
 
 def test_it_keeps_to_the_counts_and_the_depth_that_it_is_given():
-    limits = Limits((1, 2, 4, 8), 6, fixed_depth=3)
+    limits = TuningLimits((1, 2, 4, 8), 6, fixed_depth=3)
     for work in WORK.values():
         assert {plan.setting for _, plan, _ in run(work, limits, 100)} <= {(n, 3) for n in limits.counts}
 
@@ -157,7 +157,7 @@ def test_it_stays_within_memory_and_yields_to_pressure():
 def test_new_limits_apply_at_once():
     plan = run(Work(cpu=1), limits_for(16), 50)[-1][1]
     assert within(plan, limits_for(16)) is plan
-    assert within(plan, Limits(range(1, 5), 4, fixed_depth=5)).setting == (4, 5)
+    assert within(plan, TuningLimits(range(1, 5), 4, fixed_depth=5)).setting == (4, 5)
 
 
 def test_deciding_changes_nothing_and_repeats():

@@ -17,8 +17,8 @@ from typing import Any
 
 from torchdata_ext.cli import startup
 from torchdata_ext.core.display import counted, printable
-from torchdata_ext.loader.enabling import Switch
-from torchdata_ext.loader.twins import Entry
+from torchdata_ext.loader.enabling import LoaderPatch
+from torchdata_ext.loader.shadow import LoaderRecord
 from torchdata_ext.system.ranks import rank_and_world_size
 
 _OPTIONS_VARIABLE = "TORCHDATA_EXT_RUN"
@@ -63,7 +63,7 @@ def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
     """Run the script, and return its exit code unless it takes this process's place."""
     options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     try:
-        Switch(options)
+        LoaderPatch(options)
     except ValueError as error:
         arguments.refuse(str(error))
     if not (arguments.module or arguments.script):
@@ -85,26 +85,26 @@ def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
 
 
 @functools.cache
-def switch_of(pid: int) -> Switch:
-    """Return the switch of the process that calls this. A forked rank gets its own, and prints its own verdicts."""
-    switch = Switch(json.loads(os.environ.get(_OPTIONS_VARIABLE, "{}")))
+def patch_of(pid: int) -> LoaderPatch:
+    """Return the patch of the process that calls this. A forked rank gets its own, and prints its own verdicts."""
+    patch = LoaderPatch(json.loads(os.environ.get(_OPTIONS_VARIABLE, "{}")))
     rank, ranks = rank_and_world_size()  # By the end, the process group may be gone.
     who = f"torchdata-ext, rank {rank}" if ranks > 1 else "torchdata-ext"
     # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
-    multiprocessing.util.Finalize(None, _print_verdicts, (who, switch.entries), exitpriority=0)
-    return switch
+    multiprocessing.util.Finalize(None, _print_verdicts, (who, patch.records), exitpriority=0)
+    return patch
 
 
-def _verdict(number: int, entry: Entry) -> str:
-    loader = entry.loader()
-    lines = [f"loader {number}, a {entry.name}:", *str(loader.stats).splitlines()]
+def _verdict(number: int, record: LoaderRecord) -> str:
+    loader = record.loader()
+    lines = [f"loader {number}, a {record.name}:", *str(loader.stats).splitlines()]
     if failures := loader.failures:
         lines.append(f"It survived {counted(len(failures), 'failure')}. The last: {failures[-1]._headline}")
     return "\n  ".join(lines)
 
 
-def _print_verdicts(who: str, entries: list[Entry]) -> None:
-    numbered = list(enumerate(entries, 1))
+def _print_verdicts(who: str, records: list[LoaderRecord]) -> None:
+    numbered = list(enumerate(records, 1))
     hidden = max(len(numbered) - 2 * _ENDS, 0)
     del numbered[_ENDS : _ENDS + hidden]
     texts = [_verdict(*pair) for pair in numbered]

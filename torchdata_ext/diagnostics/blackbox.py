@@ -70,16 +70,18 @@ class Blackbox:
         """Return why a living worker is silent, and where it is."""
         crumb = self.breadcrumb()
         suspect = suspects.of_hang(crumb, pid)
-        thread = suspect.lane.native_id if suspect.lane else pid
+        thread = suspect.thread.native_id if suspect.thread else pid
         native = "" if suspect.stack else system.native_stack(pid, thread)
         # Before the signal, which wakes the worker from the call that it is blocked in.
-        cause = explain_hang(pid, evidence, native, thread, len(crumb.lanes()))
+        cause = explain_hang(pid, evidence, native, thread, len(crumb.sample_threads()))
         _, stack = self._scene(crumb, self._request_dump(pid), suspect)
         return cause, Scene(crumb, "\n".join(filter(None, [stack, native])))
 
     def _scene(self, crumb: Breadcrumb, dump: str, suspect: suspects.Suspect) -> Scene:
         crumb.cells[POSITION] = suspect.position
-        return Scene(crumb, suspect.stack or tidy_stack(dump, self._engine_folder, suspect.lane and suspect.lane.ident))
+        return Scene(
+            crumb, suspect.stack or tidy_stack(dump, self._engine_folder, suspect.thread and suspect.thread.ident)
+        )
 
     def _read_dump(self) -> str:
         """Return what was dumped since the last call."""
@@ -106,7 +108,10 @@ class Blackbox:
 
 
 def tidy_stack(dump: str, engine_folder: str, ident: int | None = None) -> str:
-    """Return the loading thread's frames, then the crashing thread's if it is another. `ident` picks among lanes."""
+    """Return the loading thread's frames, then the crashing thread's if it is another.
+
+    `ident` picks among sample threads.
+    """
     loading: list[str] = []
     crashing: list[str] = []
     for block in re.split(r"^(?=Thread 0x|Current thread|Stack \()", dump, flags=re.MULTILINE):

@@ -4,18 +4,18 @@ import enum
 import threading
 from typing import Any, NamedTuple
 
-MAX_LANES = 512
+MAX_THREADS = 512
 """The most threads on which one worker loads samples."""
 
 PHASE, NUMBER, POSITION, DUMPS_STACKS, _MARK_NUMBER, _MARK_POSITION, _ROW, _TEXT_LENGTH = range(8)
-HEARTBEAT, _AWAITED, _AWAITED_LENGTH, _FIRST_LANE = range(8, 12)
+HEARTBEAT, _AWAITED, _AWAITED_LENGTH, _FIRST_THREAD = range(8, 12)
 
 # The cells come first, then the stack of an awaited sample, and then the text of a mark.
-_AWAITED_STACK = 8 * (_FIRST_LANE + 3 * MAX_LANES)
+_AWAITED_STACK = 8 * (_FIRST_THREAD + 3 * MAX_THREADS)
 _TEXT = _AWAITED_STACK + 4096
 SIZE = 6 * 4096
 
-IDLE_LANE = -1
+IDLE_THREAD = -1
 BEAT = 0.05
 """Seconds between the signs of life of a worker whose samples overlap."""
 
@@ -35,8 +35,8 @@ class Phase(enum.IntEnum):
         return ("starting", "initialising", "idle", "loading", "collating", "sending")[self]
 
 
-class Lane(NamedTuple):
-    """A lane is one of the threads on which a worker loads samples at once."""
+class SampleThread(NamedTuple):
+    """This is one of the threads on which a worker loads samples at once."""
 
     position: int  # Of its sample in the batch, or IDLE_LANE.
     ident: int  # The thread's name in Python's stack dumps.
@@ -76,15 +76,17 @@ class Breadcrumb:
         text = bytes(self._bytes[_TEXT : _TEXT + cells[_TEXT_LENGTH]]).decode(errors="replace")
         return f"{text} {cells[_ROW]}"
 
-    def join_lane(self, lane: int) -> int:
-        """Register the calling thread as a lane, and return the cell in which it notes its sample's position."""
-        cells, cell = self.cells, _FIRST_LANE + 3 * lane
-        cells[cell], cells[cell + 1], cells[cell + 2] = IDLE_LANE, threading.get_ident(), threading.get_native_id()
+    def register_thread(self, number: int) -> int:
+        """Register the calling thread as one that loads samples, and return the cell in which it
+        notes its sample's position.
+        """
+        cells, cell = self.cells, _FIRST_THREAD + 3 * number
+        cells[cell], cells[cell + 1], cells[cell + 2] = IDLE_THREAD, threading.get_ident(), threading.get_native_id()
         return cell
 
-    def lanes(self) -> list[Lane]:
-        cells = self.cells[_FIRST_LANE:].tolist()
-        return [Lane(*cells[start : start + 3]) for start in range(0, len(cells), 3) if cells[start + 1]]
+    def sample_threads(self) -> list[SampleThread]:
+        cells = self.cells[_FIRST_THREAD:].tolist()
+        return [SampleThread(*cells[start : start + 3]) for start in range(0, len(cells), 3) if cells[start + 1]]
 
     def note_awaited(self, position: int, stack: str) -> None:
         """Note the async sample that has waited longest, which no dump of threads shows. No stack means no sample."""

@@ -174,22 +174,23 @@ def _explain_bus_error(evidence: Evidence) -> Cause:
     return Cause("truncated_mapping", text, f"{advice} {_DIAGNOSE}")
 
 
-def explain_hang(pid: int, evidence: Evidence, native: str, thread: int, lanes: int) -> Cause:
+def explain_hang(pid: int, evidence: Evidence, native: str, thread: int, sample_threads: int) -> Cause:
     """Give the cause of a living worker's silence.
 
-    `thread` is the one that is stuck, and `native` is its native stack, or empty. `lanes` threads load its samples.
+    `thread` is the one that is stuck, and `native` is its native stack, or empty. `sample_threads`
+    threads load its samples.
     """
     if evidence.start_method == "fork":
         library = system.blocked_in(pid, thread) or ""
-        alone = system.count(pid, "task") == 1 + lanes
+        alone = system.count(pid, "task") == 1 + sample_threads
         if alone and re.search(r"lib[gi]?omp|GOMP_|gomp_|__kmp", library + native):
             text = (
                 "The worker is waiting in an OpenMP runtime and has no other thread. Probably the runtime "
                 "was used before the fork, and waits for threads that a fork doesn't copy."
             )
             return Cause("openmp_after_fork", text, f"{_SPAWN} Or set OMP_NUM_THREADS=1 before starting Python.")
-        # Among lanes, it is likelier that another sample holds the lock.
-        if alone and evidence.threads_at_fork and not lanes and system.waiting_on_lock(pid, thread):
+        # Among sample threads, it is likelier that another sample holds the lock.
+        if alone and evidence.threads_at_fork and not sample_threads and system.waiting_on_lock(pid, thread):
             text = (
                 "The worker is waiting for a lock and has no other thread. Probably one of the threads alive "
                 f"at the fork held it: {', '.join(evidence.threads_at_fork[:5])}."

@@ -66,7 +66,7 @@ def _own_bytes(value: Any, depth: int = 4) -> float:
     return total + min(sys.getsizeof(value) if kind.__module__ == "builtins" else kind.__basicsize__ + 64, 4096)
 
 
-class _Container:
+class _LongContainer:
     """One long container, of which each look reads items that we haven't read before."""
 
     def __init__(self, path: str, items: Any) -> None:
@@ -111,7 +111,7 @@ class CopyWatch:
 
     def __init__(self, dataset: Any, workers: int) -> None:
         self._dataset, self._workers = dataset, workers
-        self._containers: list[_Container] | None = None
+        self._containers: list[_LongContainer] | None = None
         self.due = 0.0
 
     def look(self, samples: int) -> str | None:
@@ -119,7 +119,7 @@ class CopyWatch:
         self.due = math.inf
         with contextlib.suppress(Exception):  # A proxy may refuse any question, and a warning must never fail a load.
             if self._containers is None:
-                found = (_Container(*one) for one in itertools.islice(_containers(self._dataset), 16))
+                found = (_LongContainer(*one) for one in itertools.islice(_containers(self._dataset), 16))
                 large = [one for one in found if one.is_shared and one.nbytes * self._workers >= _WORTH_A_WARNING]
                 self._containers = sorted(large, key=lambda one: -one.nbytes)
             else:
@@ -131,7 +131,7 @@ class CopyWatch:
         return None
 
 
-def _warning(container: _Container, workers: int) -> str:
+def _warning(container: _LongContainer, workers: int) -> str:
     return (
         f"The workers' memory is growing, because each is copying {container.path}. It holds about "
         f"{size(container.nbytes)} of Python objects, and reading an object copies its page, so this can reach "

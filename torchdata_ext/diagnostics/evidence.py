@@ -24,7 +24,7 @@ class Evidence:
     descriptors: int | None = None
     descriptor_limit: int | None = None
     address_limit: int | None = None
-    mapped: list[system.Region] = field(default_factory=list)
+    mapped: list[system.MappedRegion] = field(default_factory=list)
     _looks: int = 0
     _next_look: float = 0.0
 

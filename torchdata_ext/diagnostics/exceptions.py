@@ -50,7 +50,7 @@ class PackedError:
         kind: Any = None
         for address, module, name, data in reversed(self.lineage):
             found = attempt(data, None) or _inherited(address, name)
-            # A class made inside the worker has no twin here, so we make one of that name.
+            # A class made inside the worker is unknown here, so we make one of that name.
             kind = found or type(name.rpartition(".")[2], (kind,), {"__module__": module})
         args, base = attempt(self.args, ()), _builtin_base(kind)
         try:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.diagnostics import system
-from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_LANE, POSITION, Breadcrumb, Lane
+from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, POSITION, Breadcrumb, SampleThread
 
 
 class Suspect(NamedTuple):
     """A suspect is a sample's position, with its thread if it has one of its own, or its stack if it is awaiting."""
 
     position: int
-    lane: Lane | None = None
+    thread: SampleThread | None = None
     stack: str = ""
 
 
@@ -27,13 +27,13 @@ def thread_of(block: str) -> int | None:
     return int(match[1], 16) if match else None
 
 
-def _busy(crumb: Breadcrumb) -> list[Lane]:
-    """Return the lanes that are on a sample. Samples start in order, so the first has been at it longest."""
-    return sorted(lane for lane in crumb.lanes() if lane.position != IDLE_LANE)
+def _busy(crumb: Breadcrumb) -> list[SampleThread]:
+    """Return the sample threads that are on a sample. Samples start in order, so the first has been at it longest."""
+    return sorted(thread for thread in crumb.sample_threads() if thread.position != IDLE_THREAD)
 
 
-def _only(lanes: list[Lane]) -> Suspect:
-    return Suspect(lanes[0].position, lanes[0]) if len(lanes) == 1 else Suspect(NO_SAMPLE)
+def _only(sample_threads: list[SampleThread]) -> Suspect:
+    return Suspect(sample_threads[0].position, sample_threads[0]) if len(sample_threads) == 1 else Suspect(NO_SAMPLE)
 
 
 def of_death(crumb: Breadcrumb, dump: str) -> Suspect:
@@ -41,7 +41,7 @@ def of_death(crumb: Breadcrumb, dump: str) -> Suspect:
     if not (busy := _busy(crumb)):
         return Suspect(crumb.cells[POSITION])
     crashed = {thread_of(line) for line in dump.splitlines() if line.startswith("Current thread")}
-    return _only([lane for lane in busy if lane.ident in crashed] or busy)
+    return _only([thread for thread in busy if thread.ident in crashed] or busy)
 
 
 def of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
@@ -56,7 +56,9 @@ def of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
     if beating or len(busy) == 1:
         return _only(busy[:1])
     # One thread holds the GIL. Those that wait for it wake every 5 ms to ask again, and the holder never does.
-    before = [system.wakeups(pid, lane.native_id) for lane in busy]
+    before = [system.wakeups(pid, thread.native_id) for thread in busy]
     time.sleep(2 * BEAT)
-    still = [lane for lane, count in zip(busy, before, strict=True) if system.wakeups(pid, lane.native_id) == count]
+    still = [
+        thread for thread, count in zip(busy, before, strict=True) if system.wakeups(pid, thread.native_id) == count
+    ]
     return _only(still)

@@ -77,7 +77,7 @@ def oom_kills() -> int | None:
     return None
 
 
-class Region(NamedTuple):
+class MappedRegion(NamedTuple):
     """A region is a range of a process's addresses that shows a file, from byte `offset` of that file on."""
 
     start: int
@@ -90,14 +90,14 @@ _REGION = re.compile(r"(\w+)-(\w+) \S+ (\w+) \S+ \d+ +(/.*)")
 _LIBRARY = re.compile(r"\.so[.\d]*$")
 
 
-def mapped_files(pid: int, *, libraries: bool) -> list[Region]:
+def mapped_files(pid: int, *, libraries: bool) -> list[MappedRegion]:
     """Return the files that a process has mapped. Libraries are nearly all of them, and take milliseconds to parse."""
     lines = (line for line in _read(f"/proc/{pid}/maps").split("\n") if "/" in line)
     found = filter(None, (_REGION.match(line) for line in lines if libraries or not _LIBRARY.search(line)))
-    return [Region(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4]) for match in found]
+    return [MappedRegion(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4]) for match in found]
 
 
-def truncated(regions: list[Region]) -> str | None:
+def truncated(regions: list[MappedRegion]) -> str | None:
     """Return the path of a mapped data file that is now shorter than its mapping, if there is one."""
     for region in regions:
         if os.path.isfile(region.path):

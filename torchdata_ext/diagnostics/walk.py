@@ -30,7 +30,7 @@ _SETUP_METHODS = ("__init__", "__post_init__", "__del__", "__exit__", "close", "
 Owners = tuple[tuple[type, str | None], ...]
 """The classes of the objects on the way to a part, and the attribute that led out of each."""
 
-Step = tuple[str | None, str, Any]
+WalkStep = tuple[str | None, str, Any]
 """A part of an object: its attribute name if it has one, its step in a path, and its value."""
 
 
@@ -64,13 +64,13 @@ def walk(roots: dict[str, Any], *, every_dataset: bool = False, into_globals: bo
                     queue.append(Reached(path + step, part, (*owners, (type(value), name))))
 
 
-def _steps(value: Any, every_dataset: bool, into_globals: bool) -> list[Step]:
+def _steps(value: Any, every_dataset: bool, into_globals: bool) -> list[WalkStep]:
     with contextlib.suppress(Exception):  # A proxy may refuse any question.
         return [*parts(value, every_dataset=every_dataset), *(_named_by_code(value) if into_globals else ())]
     return []
 
 
-def parts(value: Any, *, every_dataset: bool = False) -> Iterator[Step]:
+def parts(value: Any, *, every_dataset: bool = False) -> Iterator[WalkStep]:
     """Yield what an object holds. Of a long container, that is only some items."""
     kind = type(value)
     if kind in (list, tuple, deque):
@@ -93,7 +93,7 @@ def parts(value: Any, *, every_dataset: bool = False) -> Iterator[Step]:
         yield from _attributes(value)
 
 
-def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterator[Step]:
+def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterator[WalkStep]:
     datasets = Counter[type]()
     for count, (key, item) in enumerate(items):
         kind = type(item)
@@ -108,7 +108,7 @@ def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterat
             yield None, f"[{key!r}]", item
 
 
-def _attributes(value: Any) -> Iterator[Step]:
+def _attributes(value: Any) -> Iterator[WalkStep]:
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__")
         yield from ((name, f".{name}", item) for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES))
@@ -124,7 +124,7 @@ def _slots(kind: Any) -> list[tuple[str, Any]]:
     return [(name, member) for name, member in members if type(member) is types.MemberDescriptorType]
 
 
-def _named_by_code(value: Any) -> Iterator[Step]:
+def _named_by_code(value: Any) -> Iterator[WalkStep]:
     """Yield the generators that an object's class holds, and the globals that the user's own functions name."""
     kind: Any = type(value)
     if kind is types.FunctionType:

@@ -5,17 +5,17 @@ from typing import Any
 
 from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
 from torchdata_ext.integrations._metrics import trim_metrics
-from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
+from torchdata_ext.loader.history import history_of, settings_of
 from torchdata_ext.loader.order.samplers import (
-    Place,
+    RankShare,
     is_sharded_by_rank,
     mean_batch_size,
-    place_of,
     sampler_chain,
-    shares_of,
+    share_count,
+    share_of,
 )
-from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.system.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
@@ -43,7 +43,7 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     else:
         prepared = _sharded_by_accelerate(accelerator, ours)
     prepared.base_dataloader = ours
-    _Keeper(prepared, ours).take_over()
+    _StateKeeper(prepared, ours).take_over()
     return prepared
 
 
@@ -78,7 +78,7 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
     if isinstance(chain[0], PlannedSampler) and needs_sharding(chain[0]):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
-    elif (shares := shares_of(chain)) > replicas and replicas < rank_and_world_size()[1]:
+    elif (shares := share_count(chain)) > replicas and replicas < rank_and_world_size()[1]:
         raise ValueError(
             f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel replicas, so "
             f"the ranks of one replica would get different samples. Give it num_replicas={replicas} and rank={replica}."
@@ -97,15 +97,15 @@ def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
         prepared = _checked(accelerator.prepare_data_loader(loader))
     else:
         prepared = _sharded_between_replicas(accelerator, loader, replica, replicas)
-    stock, books = prepared.base_dataloader, books_of(loader)
+    stock, history = prepared.base_dataloader, history_of(loader)
     vars(loader).update(
         {name: getattr(stock, name) for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
     )
     if isinstance(loader.dataset, IterableDatasetShard):
         # Each rank reads the whole stream and keeps its part, so all must draw the same random numbers.
-        books.checkpointer.place = Place(replica, replicas, shared_seed=0, draws_alike=True)
+        history.checkpointer.share = RankShare(replica, replicas, shared_seed=0, draws_alike=True)
     elif dispatches(prepared):
-        books.checkpointer.place = place_of([])._replace(rank=0)  # The other ranks' loaders stand idle.
+        history.checkpointer.share = share_of([])._replace(rank=0)  # The other ranks' loaders stand idle.
     return prepared
 
 
@@ -137,7 +137,7 @@ def _registered(accelerator: Any, prepared: Any) -> Any:
     return accelerator.prepare_data_loader(prepared)
 
 
-class _Keeper:
+class _StateKeeper:
     """This keeps the epoch and the state of our loader on behalf of Accelerate's wrapper.
 
     The wrapper reads one step ahead, so the state has to be noted before each step is read. Noting it is cheap, and
@@ -145,8 +145,8 @@ class _Keeper:
     """
 
     def __init__(self, prepared: Any, loader: DataLoader[Any]) -> None:
-        self._prepared, self._loader, self._checkpointer = prepared, loader, books_of(loader).checkpointer
-        self._noted: State | RuntimeError | None = None
+        self._prepared, self._loader, self._checkpointer = prepared, loader, history_of(loader).checkpointer
+        self._noted: LoaderState | RuntimeError | None = None
         self._finished = False
 
     def take_over(self) -> None:

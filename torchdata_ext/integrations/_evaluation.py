@@ -8,7 +8,7 @@ import torch
 
 from torchdata_ext.batching import plans
 from torchdata_ext.compose.tree import map_leaves
-from torchdata_ext.loader.books import settings_of
+from torchdata_ext.loader.history import settings_of
 
 
 class Evaluation:

@@ -16,8 +16,8 @@ from torchdata_ext.batching import plans
 from torchdata_ext.batching.padding import without_fixed_shapes
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation
-from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.loader.history import history_of, settings_of
 from torchdata_ext.loader.order.samplers import mean_batch_size
 
 _STATE_FILE = "loader_state_{rank}.pth"
@@ -93,7 +93,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             resumed = prepare_loader(self.accelerator, self.train_loader)
             resumed.skip_batches = num_batches
             return resumed
-        books_of(dataloader.base_dataloader).checkpointer.skip(num_batches)
+        history_of(dataloader.base_dataloader).checkpointer.skip(num_batches)
         return dataloader
 
     def _rest_of_stream(self, dataloader: Any, num_batches: int) -> Iterator[Any]:

@@ -16,13 +16,13 @@ from torchdata_ext.compose.batches import prepare_for_workers
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.books import ATTRIBUTE, Books, books_of, settings_of
+from torchdata_ext.loader.history import ATTRIBUTE, History, history_of, settings_of
 from torchdata_ext.loader.iterator import LoaderIterator
-from torchdata_ext.loader.options import AutoWorkers, Options, why_not_auto, worker_count
+from torchdata_ext.loader.options import AutoWorkers, LoaderOptions, why_not_auto, worker_count
 from torchdata_ext.loader.order.epoch import EpochNote
 from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.read_ahead import USUAL
-from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.stats import LoaderStats, Meter
 from torchdata_ext.loader.torch_iterator import CountedIterator, EpochCount
 from torchdata_ext.loader.user_state import inexact_resume, tell_epoch
@@ -102,7 +102,7 @@ class DataLoader(data.DataLoader[T_co]):
             and sampler is None
         ):
             vars(self.sampler)["set_epoch"] = EpochNote()
-        options = Options(
+        options = LoaderOptions(
             *(on_error, seeding, seed if seed is None else operator.index(seed), device, stall_warning),
             max_restarts=max_restarts,
             max_skipped=max_skipped,
@@ -112,7 +112,7 @@ class DataLoader(data.DataLoader[T_co]):
         # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from __getattr__, so that a
         # loader without our options has torch's attributes and no others.
         vars(self).update(options.changed())
-        _open_books(self, options.changed(), default_depth)
+        _begin_history(self, options.changed(), default_depth)
         _check_options(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -122,46 +122,48 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getattr__(self, name: str) -> Any:
         """Give the default of an option that wasn't set. Anything of a subclass's or a mixin's comes first."""
-        if name not in Options._fields:
+        if name not in LoaderOptions._fields:
             return getattr(super(), "__getattr__", super().__getattribute__)(name)
         with contextlib.suppress(AttributeError):
             return super().__getattr__(name)  # type: ignore[misc]
-        return Options._field_defaults[name]
+        return LoaderOptions._field_defaults[name]
 
     def __iter__(self) -> Any:
-        books, running = books_of(self), getattr(self, "_iterator", None)
+        history, running = history_of(self), getattr(self, "_iterator", None)
         if isinstance(running, LoaderIterator) and not running.can_go_on(self):
             running._shutdown_workers()
             self._iterator = None
         batches = super().__iter__()
-        if not books.iterators:
+        if not history.iterators:
             reason = why_left_to_torch(self) or torch_private.why_bypassed(self, DataLoader)
-            books.meter = Meter(self.num_workers, "torch", reason)
+            history.meter = Meter(self.num_workers, "torch", reason)
             if torch_private.missing or not (why_left_to_torch(self) or type(self) is not DataLoader):
                 warn(reason)
-            books.torch_epoch = EpochCount()
-            return CountedIterator(batches, books.torch_epoch)
+            history.torch_epoch = EpochCount()
+            return CountedIterator(batches, history.torch_epoch)
         return batches
 
     def _get_iterator(self) -> Any:
-        books = books_of(self)
+        history = history_of(self)
         _check_options(self)  # They may have been reassigned.
         if why_left_to_torch(self):
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        if self.num_workers and not books.has_advised:
-            books.has_advised = True
+        if self.num_workers and not history.has_advised:
+            history.has_advised = True
             _advise_on_generators(self)
         if self.num_workers:
             prepare_for_workers(self.dataset)
         iterator = LoaderIterator(self)
-        books.iterators.add(iterator)
+        history.iterators.add(iterator)
         return iterator
 
     @property
     def stats(self) -> LoaderStats:
         """Rates and waiting in the current or last epoch. Print it for a verdict."""
-        return vars(self)["stats"] if "stats" in vars(self) else getattr(super(), "stats", books_of(self).meter.read())
+        return (
+            vars(self)["stats"] if "stats" in vars(self) else getattr(super(), "stats", history_of(self).meter.read())
+        )
 
     @stats.setter
     def stats(self, value: Any) -> None:
@@ -170,18 +172,18 @@ class DataLoader(data.DataLoader[T_co]):
     @property
     def failures(self) -> list[FailureReport]:
         """A report for everything retried or skipped."""
-        return vars(self).get("failures", books_of(self).failures)
+        return vars(self).get("failures", history_of(self).failures)
 
     @failures.setter
     def failures(self, value: Any) -> None:
         if type(self) is DataLoader and isinstance(value, list):
-            books_of(self).failures = value
+            history_of(self).failures = value
         else:
             vars(self)["failures"] = value
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of later iterations, here, in the samplers and in the dataset. It stays until set again."""
-        books_of(self).epochs.fix(epoch)
+        history_of(self).epochs.fix(epoch)
         tell_epoch(self.dataset, epoch)
         links = {id(link): link for link in sampler_chain(self.batch_sampler) + sampler_chain(self.sampler)}
         for link in links.values():
@@ -190,14 +192,14 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return where the latest iterator stands, counting the batches that it has delivered."""
-        books, settings = books_of(self), settings_of(self)
-        checkpointer, current = books.checkpointer, books.checkpointer.current
+        history, settings = history_of(self), settings_of(self)
+        checkpointer, current = history.checkpointer, history.checkpointer.current
         if current is not None and current.noted is not None and not current.finished:
             state = checkpointer.complete(settings, current.noted)
         else:
             state = checkpointer.save(settings)
-        if books.torch_epoch is not None:
-            state = replace(state, is_unplaced=books.torch_epoch.is_midway(self))
+        if history.torch_epoch is not None:
+            state = replace(state, is_unplaced=history.torch_epoch.is_midway(self))
         return checkpointer.encode(settings, state)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, exact: bool = True) -> None:
@@ -209,20 +211,22 @@ class DataLoader(data.DataLoader[T_co]):
             state_dict: What `state_dict()` gave, or an empty dict to start afresh.
             exact: If false, go on from as near as the state allows.
         """
-        books, settings = books_of(self), settings_of(self)
-        state = None if state_dict == {} else State.decode(state_dict, books.checkpointer.process_number(settings))
+        history, settings = history_of(self), settings_of(self)
+        state = (
+            None if state_dict == {} else LoaderState.decode(state_dict, history.checkpointer.process_number(settings))
+        )
         reason = why_left_to_torch(self)
-        if exact and state is not None and (state.is_unplaced or (reason and state.bookmark)):
+        if exact and state is not None and (state.is_unplaced or (reason and state.feed_position)):
             reason = reason or "The epoch ran on another iterator than ours."
             raise inexact_resume(f"{reason} That can only begin an epoch again, and the state is from its middle.")
-        books.checkpointer.load(settings, None if reason else state, exact=exact)
-        books.torch_epoch = None
+        history.checkpointer.load(settings, None if reason else state, exact=exact)
+        history.torch_epoch = None
         if isinstance(running := getattr(self, "_iterator", None), LoaderIterator):
             running.invalidate("load_state_dict() stopped this iterator, whose workers had another state.")
 
     def close(self) -> None:
         """Stop all workers. The loader can be iterated again."""
-        for iterator in list(books_of(self).iterators):
+        for iterator in list(history_of(self).iterators):
             iterator._shutdown_workers()
         self._iterator = None
 
@@ -234,18 +238,20 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what a copy gets: the options, and none of the workers or the history."""
-        return {**vars(self), "_iterator": None, ATTRIBUTE: copy.copy(books_of(self))}
+        return {**vars(self), "_iterator": None, ATTRIBUTE: copy.copy(history_of(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterator=None)
         if ATTRIBUTE in state:
-            _open_books(self, state[ATTRIBUTE].given, state[ATTRIBUTE].default_depth)
+            _begin_history(self, state[ATTRIBUTE].given, state[ATTRIBUTE].default_depth)
         else:  # Release 0.1 kept every option as an attribute.
-            _open_books(self, Options(**{name: state[name] for name in Options._fields & state.keys()}).changed())
+            _begin_history(
+                self, LoaderOptions(**{name: state[name] for name in LoaderOptions._fields & state.keys()}).changed()
+            )
 
 
-def _open_books(loader: DataLoader[Any], given: dict[str, Any], default_depth: bool = False) -> None:
-    vars(loader)[ATTRIBUTE] = Books(
+def _begin_history(loader: DataLoader[Any], given: dict[str, Any], default_depth: bool = False) -> None:
+    vars(loader)[ATTRIBUTE] = History(
         given, type(loader) is not DataLoader, Meter(int(loader.num_workers)), default_depth
     )
 

@@ -10,17 +10,19 @@ from typing import Any, Self
 from torch.utils import data
 
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.options import Options
-from torchdata_ext.loader.twins import Entry, Twin
+from torchdata_ext.loader.options import LoaderOptions
+from torchdata_ext.loader.shadow import LoaderRecord, ShadowLoader
 
 _TORCH_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
-_OPTIONS = (*Options._fields, *_TORCH_OPTIONS, "pin_memory")
+_OPTIONS = (*LoaderOptions._fields, *_TORCH_OPTIONS, "pin_memory")
 
 Iterate = Callable[[data.DataLoader[Any]], Any]
 
 
-class Switch:
-    """A switch hands torch's loaders to their twins, with one set of options, and lists the loaders that it has met."""
+class LoaderPatch:
+    """A patch hands torch's loaders to their shadow loaders, with one set of options, and lists the
+    loaders that it has met.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         if unknown := options.keys() - _OPTIONS:
@@ -28,35 +30,35 @@ class Switch:
         DataLoader(data.Subset(data.Dataset(), ()), **{"num_workers": 1, **options})  # For its checks.
         # A loader that can't take "auto" would otherwise be left with a seed that it refuses.
         self._options = {**options, "seeding": "batch"} if options.get("seed") is not None else dict(options)
-        self.entries: list[Entry] = []
+        self.records: list[LoaderRecord] = []
         self.is_on = True
 
     def iterate(self, loader: data.DataLoader[Any], otherwise: Iterate) -> Any:
         """Return `iter(loader)` from our engine, or else from `otherwise`."""
         # A loader inside a worker belongs to the dataset, and can't have workers of its own.
         if self.is_on and not isinstance(loader, DataLoader) and data.get_worker_info() is None:
-            batches = Twin.of(loader, self._options, self.entries).begin_epoch(loader)
+            batches = ShadowLoader.of(loader, self._options, self.records).begin_epoch(loader)
             if batches is not None:
                 return batches
         return otherwise(loader)
 
 
-_replacements: dict[Any, tuple[Switch, Iterate]] = {}
-"""For each `__iter__` that we have put in, its switch and the one that it replaced."""
+_replacements: dict[Any, tuple[LoaderPatch, Iterate]] = {}
+"""For each `__iter__` that we have put in, its patch and the one that it replaced."""
 
 
 class Enabled:
     """What `enable` returns. Leaving its `with` block, or calling `close()`, gives torch its own engine back."""
 
-    def __init__(self, switch: Switch) -> None:
-        self._switch, self._kept = switch, list[Twin]()
+    def __init__(self, patch: LoaderPatch) -> None:
+        self._patch, self._kept = patch, list[ShadowLoader]()
         replaced = data.DataLoader.__iter__
 
         @functools.wraps(replaced)
         def __iter__(loader: data.DataLoader[Any]) -> Any:
-            return switch.iterate(loader, replaced)
+            return patch.iterate(loader, replaced)
 
-        _replacements[__iter__] = switch, replaced
+        _replacements[__iter__] = patch, replaced
         data.DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
 
     @property
@@ -65,14 +67,14 @@ class Enabled:
 
         Where the program has dropped its loader, ours has those two and no dataset.
         """
-        return [entry.loader() for entry in self._switch.entries]
+        return [record.loader() for record in self._patch.records]
 
     def close(self) -> None:
         """Undo `enable`. An epoch that is under way goes on to its end, and the next one runs on torch's engine."""
-        self._switch.is_on = False
-        self._kept = [twin for entry in self._switch.entries if (twin := entry.living()) is not None]
-        for twin in self._kept:
-            twin.detach()
+        self._patch.is_on = False
+        self._kept = [shadow for record in self._patch.records if (shadow := record.living()) is not None]
+        for shadow in self._kept:
+            shadow.detach()
         # One that somebody has wrapped since must stay, and only passes calls on.
         while (top := data.DataLoader.__iter__) in _replacements and not _replacements[top][0].is_on:
             data.DataLoader.__iter__ = _replacements.pop(top)[1]  # type: ignore[method-assign]
@@ -95,4 +97,4 @@ def enable(**options: Any) -> Enabled:
             `num_workers` (which may be "auto"), `prefetch_factor`, `persistent_workers`, `timeout`,
             `multiprocessing_context` and `pin_memory`, which then replace what each loader was given.
     """
-    return Enabled(Switch(options))
+    return Enabled(LoaderPatch(options))

@@ -20,18 +20,18 @@ from torchdata_ext.compat import callers, torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
-from torchdata_ext.loader.books import books_of, fixed_depth, settings_of
-from torchdata_ext.loader.engine.driver import Engine, Patience, Position
+from torchdata_ext.loader.engine.driver import Engine, Timeouts, WorkerPositions
 from torchdata_ext.loader.engine.epoch_watch import EpochWatch
 from torchdata_ext.loader.engine.handle import why_portable
-from torchdata_ext.loader.engine.supervisor import Policy, Task
+from torchdata_ext.loader.engine.scheduler import Policy, Task
+from torchdata_ext.loader.history import fixed_depth, history_of, settings_of
 from torchdata_ext.loader.order.samplers import runs_users_code
 from torchdata_ext.loader.read_ahead import DEEP, is_cheap
-from torchdata_ext.loader.resume.checkpoint import Pass
+from torchdata_ext.loader.resume.checkpoint import Epoch
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
-from torchdata_ext.loader.transport.codec import Encoded
-from torchdata_ext.loader.transport.records import Loads, Status
+from torchdata_ext.loader.transport.codec import EncodedBatch
+from torchdata_ext.loader.transport.records import LoadedStates, Status
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.system.exiting import close_at_exit
@@ -41,7 +41,7 @@ log = logging.getLogger("torchdata_ext.loader")
 _BATCHES_TO_JUDGE = 16  # Before we decide whether they are cheap.
 
 
-def _policy_for(settings: Settings, planned: Pass) -> Policy:
+def _policy_for(settings: Settings, planned: Epoch) -> Policy:
     loader, options = settings.loader, settings.options
     # State inside a worker would make results depend on which worker got which batch.
     in_turn = settings.iterable or is_stateful(loader.dataset) or plans.keeps_to_workers(loader.batch_sampler)
@@ -54,7 +54,7 @@ def _policy_for(settings: Settings, planned: Pass) -> Policy:
         elastic=any_worker and loader.num_workers > 0,
         on_error=options.on_error,
         # A resumed epoch that began with stand-ins goes on with them.
-        stand_ins=planned.ranks > 1 or planned.position.tally.donor is not None,
+        stand_ins=planned.ranks > 1 or planned.position.skip_counts.substitute is not None,
         max_restarts=options.max_restarts,
         max_skipped=options.max_skipped,
     )
@@ -68,9 +68,9 @@ def _meter_for(loader: data.DataLoader[Any]) -> Meter:
 
 
 def decoded(task: Task) -> Any:
-    assert task.outcome is not None
-    value = task.outcome.value
-    return value.decode() if type(value) is Encoded else value
+    assert task.result is not None
+    value = task.result.value
+    return value.decode() if type(value) is EncodedBatch else value
 
 
 def _start_transfer(transfer: Transfer | Pinning, task: Task) -> Future[Any]:
@@ -82,7 +82,7 @@ class _Running:
     """What must be stopped when an iterator goes, or else when Python exits."""
 
     engine: Engine
-    current: Pass
+    current: Epoch
     transfer: Transfer | Pinning | None = None
     started: dict[int, Future[Any]] = field(default_factory=dict)
     """The transfers that have begun ahead of their batches' delivery, by batch number."""
@@ -118,10 +118,10 @@ class LoaderIterator(Carrier):
         self._start(loader)
 
     def _start(self, loader: data.DataLoader[Any]) -> None:
-        settings, books, meter = settings_of(loader), books_of(loader), _meter_for(loader)
+        settings, history, meter = settings_of(loader), history_of(loader), _meter_for(loader)
         began = time.perf_counter()
-        planned = books.checkpointer.plan(settings, None)
-        self._patience = Patience.of(loader.timeout, settings.options.stall_warning, settings.options.on_error)
+        planned = history.checkpointer.plan(settings, None)
+        self._timeouts = Timeouts.of(loader.timeout, settings.options.stall_warning, settings.options.on_error)
         self._persistent = loader.persistent_workers
         self._sized, self._dataset = torch_private.index_sampler(loader), loader.dataset
         self._make_engine(loader, planned)
@@ -138,21 +138,21 @@ class LoaderIterator(Carrier):
             raise
         meter.add_wait(began)
 
-    def _make_engine(self, loader: data.DataLoader[Any], planned: Pass) -> None:
-        settings, books = settings_of(loader), books_of(loader)
-        job = settings.job(planned.base_seed, Loads() if loader.num_workers else books.checkpointer.loads)
+    def _make_engine(self, loader: data.DataLoader[Any], planned: Epoch) -> None:
+        settings, history = settings_of(loader), history_of(loader)
+        job = settings.job(planned.base_seed, LoadedStates() if loader.num_workers else history.checkpointer.loads)
         self._tuner: Tuner | None = None
         if settings.auto:
-            self._tuner = books.tuner = Tuner(settings, job, books.failures, books.tuner)
+            self._tuner = history.tuner = Tuner(settings, job, history.failures, history.tuner)
             self._engine: Engine = self._tuner.engine
         else:
-            self._engine = Engine(job, loader.multiprocessing_context, books.failures)
-        self._workers, self._engine.said = self._engine.processes, books.said
+            self._engine = Engine(job, loader.multiprocessing_context, history.failures)
+        self._workers, self._engine.said = self._engine.processes, history.said
 
-    def _begin(self, loader: data.DataLoader[Any], planned: Pass, meter: Meter) -> None:
+    def _begin(self, loader: data.DataLoader[Any], planned: Epoch, meter: Meter) -> None:
         self._running.current, planned.engine = planned, self._engine
         self._policy = _policy_for(settings_of(loader), planned)
-        self._meter = books_of(loader).meter = meter
+        self._meter = history_of(loader).meter = meter
         self._num_yielded, self._untouched, self._is_read_ahead = 0, True, False
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
@@ -164,11 +164,13 @@ class LoaderIterator(Carrier):
         self._judge_at = _BATCHES_TO_JUDGE if loader.num_workers and not self._tuner else -1
         if self._tuner:
             self._tuner.begin_epoch(meter, depth)
-        self._engine.begin(planned.feed, planned.start, planned.position, self._policy, self._patience)
+        self._engine.begin(planned.feed, planned.start, planned.position, self._policy, self._timeouts)
         self._epoch_watch = EpochWatch(self._engine.job, planned.start)
 
     def _adapt_to_cheap_batches(self) -> None:
-        """If the batches have turned out cheap, read further ahead where we may, and write orders several at a time."""
+        """If the batches have turned out cheap, read further ahead where we may, and write requests
+        several at a time.
+        """
         recent = list(self._meter.timeline)[-_BATCHES_TO_JUDGE:]
         seconds = statistics.median(ended - began for _, began, ended, _, _ in recent)
         if not is_cheap(seconds, self._meter.totals().nbytes / self._num_yielded):
@@ -177,18 +179,18 @@ class LoaderIterator(Carrier):
         if self._may_deepen:
             self._meter.depth = DEEP
             self._engine.read_ahead(DEEP)
-        self._engine.gather_orders(self._policy.in_order and self._meter.depth >= DEEP)
+        self._engine.gather_requests(self._policy.in_order and self._meter.depth >= DEEP)
 
     def _follow_set_epoch(self) -> None:
         """Start again if the epoch has changed. Lightning calls `iter()` first, and `set_epoch` after it."""
         loader, current, self._untouched = self._loader(), self._running.current, False
-        if loader is None or self._engine.closed or books_of(loader).checkpointer.current is not current:
+        if loader is None or self._engine.closed or history_of(loader).checkpointer.current is not current:
             return
-        epochs, feed = books_of(loader).epochs, current.feed
+        epochs, feed = history_of(loader).epochs, current.feed
         told = epochs.told(feed.samplers.chain)
         is_ours = told == current.start.epoch and (epochs.is_fixed or feed.planned_epoch in (None, told))
         is_resumed = told in feed.resumed_epochs and not epochs.is_fixed
-        if told is None or is_ours or is_resumed or not books_of(loader).follows_set_epoch:
+        if told is None or is_ours or is_resumed or not history_of(loader).follows_set_epoch:
             epochs.begun(current.start.epoch, feed.samplers.chain)
             return
         borrowed = self._running.transfer if self._borrowed else None
@@ -209,7 +211,7 @@ class LoaderIterator(Carrier):
             self.give_back()
             self._running.started.clear()
             self._engine.drain()
-            planned = books_of(loader).checkpointer.plan(settings_of(loader), self._running.current)
+            planned = history_of(loader).checkpointer.plan(settings_of(loader), self._running.current)
             planned.position = self._engine.position().between_epochs()
             if self._epoch_watch.copies_are_stale(planned.start):
                 self._restart_workers(loader, planned)
@@ -219,12 +221,12 @@ class LoaderIterator(Carrier):
             raise
         meter.add_wait(began)
 
-    def _restart_workers(self, loader: data.DataLoader[Any], planned: Pass) -> None:
+    def _restart_workers(self, loader: data.DataLoader[Any], planned: Epoch) -> None:
         """Give the epoch workers with new copies of the dataset. Their streams and states go on, as torch's would."""
         self._engine.close()
         self._make_engine(loader, planned)
         self._running.engine = self._engine
-        planned.position = Position(self._epoch_watch.for_new_copies(planned.position.snapshots))
+        planned.position = WorkerPositions(self._epoch_watch.for_new_copies(planned.position.snapshots))
 
     def deliver_through(self, transfer: Transfer) -> bool:
         """Use a `DevicePrefetcher`'s transfer until the epoch ends. Return False if we transfer already."""
@@ -290,27 +292,27 @@ class LoaderIterator(Carrier):
             self._follow_set_epoch()
             self._is_read_ahead = callers.is_lightning_prefetching()
         if self._is_read_ahead and (loader := self._loader()) is not None:
-            self._running.current.noted = books_of(loader).checkpointer.note(settings_of(loader))
+            self._running.current.noted = history_of(loader).checkpointer.note(settings_of(loader))
         began = time.perf_counter()
         task = self._next_task(began)
-        outcome = task.outcome
-        assert outcome is not None
-        if outcome.status is Status.ERROR:
+        result = task.result
+        assert result is not None
+        if result.status is Status.ERROR:
             self._meter.add_wait(began)
             try:
-                raise outcome.value
+                raise result.value
             finally:
-                outcome.value = None  # A cycle through this frame would keep the workers alive.
+                result.value = None  # A cycle through this frame would keep the workers alive.
         batch = self._transferred(task) if self._running.transfer else decoded(task)
         self._meter.add_wait(began)
-        self._meter.add_batch(outcome, task.worker or 0, began)
+        self._meter.add_batch(result, task.worker or 0, began)
         self._num_yielded += 1
         if self._num_yielded == self._judge_at:
             self._adapt_to_cheap_batches()
         if log.isEnabledFor(logging.DEBUG):
             log.debug(
                 "batch %d: %d samples, %d bytes, loaded in %.2f ms, waited for %.2f ms",
-                *(task.number, outcome.samples, outcome.nbytes, outcome.seconds * 1e3),
+                *(task.number, result.samples, result.nbytes, result.seconds * 1e3),
                 (time.perf_counter() - began) * 1e3,
             )
         if self._reported_length is not None and self._num_yielded > self._reported_length:
@@ -332,7 +334,7 @@ class LoaderIterator(Carrier):
             if self._running.transfer:
                 engine.poll(0)  # So that finished batches can start for the device early.
             task = engine.next_task()
-            while task is not None and task.outcome is not None and task.outcome.status is Status.EMPTY:
+            while task is not None and task.result is not None and task.result.status is Status.EMPTY:
                 task = engine.next_task()
             if task is None and not engine.closed:
                 engine.refuse_empty_epoch()
@@ -359,6 +361,6 @@ class LoaderIterator(Carrier):
         assert transfer is not None
         mine = started.pop(task.number, None) or _start_transfer(transfer, task)
         for ahead in itertools.islice(self._engine.upcoming(), transfer.depth):
-            if ahead.number not in started and ahead.outcome and ahead.outcome.status is Status.BATCH:
+            if ahead.number not in started and ahead.result and ahead.result.status is Status.BATCH:
                 started[ahead.number] = _start_transfer(transfer, ahead)
         return transfer.finish(mine)

@@ -39,7 +39,7 @@ def why_not_auto(dataset: Any) -> str | None:
     return "each worker's copy of a dataset with state_dict() has its own state" if is_stateful(dataset) else None
 
 
-class Options(NamedTuple):
+class LoaderOptions(NamedTuple):
     """The loader's own options, with their defaults."""
 
     on_error: str = "raise"
@@ -68,14 +68,14 @@ class Options(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
 
 
-def read_options(attributes: dict[str, Any], given: dict[str, Any], *, subclass: bool) -> Options:
+def read_options(attributes: dict[str, Any], given: dict[str, Any], *, subclass: bool) -> LoaderOptions:
     """Return the options in force, from those `given` to the constructor and the loader's present `attributes`.
 
     Assigning to an option changes it. But code written for torch's class may use the same names for its own purposes,
     so a name that wasn't given counts only where it can't be that.
     """
-    options = Options(**given)
-    for name in Options._fields:
+    options = LoaderOptions(**given)
+    for name in LoaderOptions._fields:
         if name not in attributes:
             continue
         assigned = options._replace(**{name: attributes[name]})

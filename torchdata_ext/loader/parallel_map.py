@@ -8,12 +8,12 @@ import torch.multiprocessing
 
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.engine.driver import Engine, Patience, Position
-from torchdata_ext.loader.engine.supervisor import Policy
+from torchdata_ext.loader.engine.driver import Engine, Timeouts, WorkerPositions
+from torchdata_ext.loader.engine.scheduler import Policy
 from torchdata_ext.loader.iterator import decoded
 from torchdata_ext.loader.options import check_count, check_recovery
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import Job, Start, Status
+from torchdata_ext.loader.transport.records import EpochStart, Status, WorkerJob
 from torchdata_ext.system.exiting import close_at_exit
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ def parallel_map(
     if isinstance(multiprocessing_context, str):
         multiprocessing_context = torch.multiprocessing.get_context(multiprocessing_context)
     key = int.from_bytes(os.urandom(7)) if seed is None else seed, 0, 0
-    job = Job(
+    job = WorkerJob(
         _Apply(fn), _unchanged, num_workers=num_workers, base_seed=random_state.derive_seed(*key), on_error=on_error
     )
     policy = Policy(
@@ -112,7 +112,7 @@ def parallel_map(
         max_restarts=max_restarts,
         max_skipped=max_skipped,
     )
-    patience = Patience.of(timeout, stall_warning, on_error)
+    timeouts = Timeouts.of(timeout, stall_warning, on_error)
     failures: list[FailureReport] = []
     feed = Feed.of_items(iterable)
 
@@ -120,12 +120,12 @@ def parallel_map(
         engine = Engine(job, multiprocessing_context, failures)
         close_at_exit(engine)
         try:
-            engine.begin(feed, Start(0, key, None), Position([None] * policy.workers), policy, patience)
+            engine.begin(feed, EpochStart(0, key, None), WorkerPositions([None] * policy.workers), policy, timeouts)
             while task := engine.next_task():
-                assert task.outcome is not None
-                if task.outcome.status is Status.ERROR:
-                    raise task.outcome.value
-                if task.outcome.status is Status.BATCH:
+                assert task.result is not None
+                if task.result.status is Status.ERROR:
+                    raise task.result.value
+                if task.result.status is Status.BATCH:
                     yield decoded(task)
             engine.close()
         finally:

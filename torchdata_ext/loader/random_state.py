@@ -15,7 +15,7 @@ import torch
 
 from torchdata_ext.compat import raw_random_state
 
-Streams = tuple[bytes, bytes, bytes]
+RandomState = tuple[bytes, bytes, bytes]
 
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
 _GAUSS = struct.Struct("<?d")  # Normal draws come in pairs, and the second is cached.
@@ -58,11 +58,11 @@ def set_generator_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def capture() -> Streams:
+def capture() -> RandomState:
     return _python(), _numpy(), generator_state(torch.default_generator)
 
 
-def restore(streams: Streams | None) -> None:
+def restore(streams: RandomState | None) -> None:
     """Set the global random state, unless there is none to set."""
     if streams is None:
         return
@@ -78,7 +78,7 @@ def restore(streams: Streams | None) -> None:
     set_generator_state(torch.default_generator, tensor)
 
 
-def claim(streams: Streams, since: float) -> bool:
+def claim(streams: RandomState, since: float) -> bool:
     """Return True if nobody has gone back to this saved state since that time, and note that the caller now does.
 
     A process has one random state, however many loaders have saved it.

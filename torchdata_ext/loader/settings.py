@@ -8,8 +8,8 @@ import torch
 from torch.utils import data
 
 from torchdata_ext.compat import torch_private
-from torchdata_ext.loader.options import AutoWorkers, Options
-from torchdata_ext.loader.transport.records import Job, Loads
+from torchdata_ext.loader.options import AutoWorkers, LoaderOptions
+from torchdata_ext.loader.transport.records import LoadedStates, WorkerJob
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Settings:
     """torch's arguments and our options, as the layers below the `DataLoader` class see them."""
 
     loader: data.DataLoader[Any]
-    options: Options
+    options: LoaderOptions
 
     @property
     def iterable(self) -> bool:
@@ -41,9 +41,9 @@ class Settings:
             itertools.repeat(self.loader.batch_size or 1) if self.iterable else torch_private.index_sampler(self.loader)
         )
 
-    def job(self, base_seed: int, loads: Loads) -> Job:
+    def job(self, base_seed: int, loads: LoadedStates) -> WorkerJob:
         loader = self.loader
-        return Job(
+        return WorkerJob(
             loader.dataset,
             loader.collate_fn,
             loader.worker_init_fn,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.kernels import extension
-from torchdata_ext.loader.transport.records import Outcome
+from torchdata_ext.loader.transport.records import BatchResult
 from torchdata_ext.storage.traffic import Traffic
 from torchdata_ext.system.threads import usable_cores
 
@@ -151,16 +151,16 @@ class Meter:
         self.latest = time.perf_counter()
         self._waited += self.latest - since
 
-    def add_batch(self, outcome: Outcome, worker: int, asked: float) -> None:
+    def add_batch(self, result: BatchResult, worker: int, asked: float) -> None:
         if not self._batches:
             self.first = self._waited
         self._batches += 1
-        self._samples += outcome.samples
-        self._bytes += outcome.nbytes
-        self._busy += outcome.seconds
-        if outcome.traffic:
-            self._traffic = self._traffic.plus(Traffic(*outcome.traffic))
-        self.timeline.append((worker, outcome.began, outcome.began + outcome.seconds, asked, self.latest))
+        self._samples += result.samples
+        self._bytes += result.nbytes
+        self._busy += result.seconds
+        if result.traffic:
+            self._traffic = self._traffic.plus(Traffic(*result.traffic))
+        self.timeline.append((worker, result.began, result.began + result.seconds, asked, self.latest))
 
     def read(self) -> LoaderStats:
         setup = LoaderStats(

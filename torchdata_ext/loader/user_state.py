@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.loader.random_state import Streams
+from torchdata_ext.loader.random_state import RandomState
 
 _NUMPY = "torchdata_ext.numpy"
 _CHEAP_SECONDS = 200e-6
@@ -40,7 +40,7 @@ def inexact_resume(cause: str) -> ValueError:
     )
 
 
-class Pace:
+class StateThrottle:
     """This spaces out a costly `state_dict()`, so that it takes about 2% of the time. A cheap one is always due."""
 
     _due = 0.0
@@ -95,11 +95,11 @@ def decode_bytes(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def encode_streams(streams: Streams) -> list[str]:
+def encode_streams(streams: RandomState) -> list[str]:
     return [encode_bytes(stream) for stream in streams]
 
 
-def decode_streams(texts: list[str]) -> Streams:
+def decode_streams(texts: list[str]) -> RandomState:
     python, numpy, tensor = map(decode_bytes, texts)
     return python, numpy, tensor
 

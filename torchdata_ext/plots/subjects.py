@@ -11,8 +11,8 @@ import torch
 from torchdata_ext.batching.buckets import BucketBatchSampler, lengths_of
 from torchdata_ext.core.display import shorten
 from torchdata_ext.core.summary import escaped, summary_of
-from torchdata_ext.loader.books import books_of
 from torchdata_ext.loader.dataloader import DataLoader
+from torchdata_ext.loader.history import history_of
 from torchdata_ext.plots.arrays import draw_samples
 from torchdata_ext.plots.picture import BLUE, ORANGE, Picture, as_base64, new_figure, set_title
 from torchdata_ext.speech.features import LogSpectrogram
@@ -87,7 +87,7 @@ def _lengths(sampler: BucketBatchSampler) -> Picture:
 
 
 def _timeline(loader: DataLoader[Any]) -> Picture:
-    meter = books_of(loader).meter
+    meter = history_of(loader).meter
     moments = np.array(meter.timeline)
     if not len(moments):
         raise ValueError("This loader has delivered no batch yet. Iterate it first.")

@@ -25,7 +25,7 @@ def _take_over(loader_class: Any) -> None:
         except ImportError as error:
             warnings.warn(f"torchdata-ext run leaves the loaders of {sys.executable} to torch: {error}", stacklevel=2)
             return replaced(loader)
-        return run.switch_of(os.getpid()).iterate(loader, replaced)
+        return run.patch_of(os.getpid()).iterate(loader, replaced)
 
     loader_class.__iter__ = __iter__
 

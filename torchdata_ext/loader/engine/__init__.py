@@ -1,1 +1,1 @@
-"""Getting batches made: the supervisor decides, the driver carries that out, and a pool does the work."""
+"""Getting batches made: the scheduler decides, the driver carries that out, and a pool does the work."""

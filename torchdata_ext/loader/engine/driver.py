@@ -1,4 +1,4 @@
-"""The driver: it feeds the supervisor events, and carries out its commands on a pool."""
+"""The driver: it feeds the scheduler events, and carries out its commands on a pool."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -14,25 +14,35 @@ from torchdata_ext.loader.engine.handle import WorkerProcess
 from torchdata_ext.loader.engine.pool import InlinePool, Pool
 from torchdata_ext.loader.engine.processes import GRACE, TICK, ProcessPool
 from torchdata_ext.loader.engine.reporter import Finding, Reporter, exception_context
-from torchdata_ext.loader.engine.supervisor import Assign, Fail, Kill, Policy, Record, Spawn, Supervisor, Tally, Task
+from torchdata_ext.loader.engine.scheduler import (
+    Assign,
+    Fail,
+    Kill,
+    Policy,
+    RecordFailure,
+    Scheduler,
+    SkipCounts,
+    Spawn,
+    Task,
+)
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import EpochCall, Job, Order, Snapshot, Start, Status
+from torchdata_ext.loader.transport.records import BatchRequest, EpochCall, EpochStart, Snapshot, Status, WorkerJob
 
 
-class Position(NamedTuple):
+class WorkerPositions(NamedTuple):
     """Where the workers stand after the batches that have been delivered."""
 
     snapshots: list[Snapshot | None]
     turn: int = 0
     """The worker whose batch is next."""
-    tally: Tally = Tally()
+    skip_counts: SkipCounts = SkipCounts()
 
-    def between_epochs(self) -> "Position":
-        return Position([snapshot and snapshot.between_epochs() for snapshot in self.snapshots])
+    def between_epochs(self) -> "WorkerPositions":
+        return WorkerPositions([snapshot and snapshot.between_epochs() for snapshot in self.snapshots])
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """How long the loop waits for a batch before it warns, and before it gives up."""
 
     timeout: float = 0
@@ -40,7 +50,7 @@ class Patience:
     start_allowance: float = 0  # Seconds in which a worker that is still starting doesn't time out.
 
     @classmethod
-    def of(cls, timeout: float, stall_warning: float | None, on_error: str) -> "Patience":
+    def of(cls, timeout: float, stall_warning: float | None, on_error: str) -> "Timeouts":
         # Replacing a worker for being slow to start would never end.
         return cls(timeout, stall_warning, 0 if on_error == "raise" else 60.0)
 
@@ -48,7 +58,7 @@ class Patience:
 class Engine:
     """A pool at work, for one epoch or, with persistent workers, for several."""
 
-    def __init__(self, job: Job, context: Any, failures: list[FailureReport], *, resizes: bool = False) -> None:
+    def __init__(self, job: WorkerJob, context: Any, failures: list[FailureReport], *, resizes: bool = False) -> None:
         self.job, self._failures = job, failures
         late_workers = resizes or job.on_error != "raise" or job.memory_limit is not None
         self._processes = ProcessPool(job, context, late_workers=late_workers) if job.num_workers else None
@@ -56,7 +66,7 @@ class Engine:
         self._pool: Pool = self._processes or InlinePool(job)
         self.processes = self._processes.processes if self._processes else []
         self._named_epochs: list[EpochCall] | None = None  # Those after the first, which the pool's copy has missed.
-        self._supervisor = Supervisor(Policy(0, 0), [])
+        self._scheduler = Scheduler(Policy(0, 0), [])
         self._snapshots: list[Snapshot | None] = []
         self._turn = 0
         self.closed = self._stuck = False
@@ -64,33 +74,35 @@ class Engine:
         self.said: set[str] = set()
         """The kinds of the workers' notices that the user has had."""
 
-    def begin(self, feed: Feed, start: Start, position: Position, policy: Policy, patience: Patience) -> None:
+    def begin(
+        self, feed: Feed, start: EpochStart, position: WorkerPositions, policy: Policy, timeouts: Timeouts
+    ) -> None:
         """Start an epoch from `position`."""
         if self._named_epochs is None:
             self._named_epochs = []
         elif start.told:
             self._named_epochs.append(start.told)
         self._start = start._replace(missed_epochs=tuple(self._named_epochs) if self._processes else ())
-        self._feed, self._patience = feed, patience
-        self._supervisor = Supervisor(policy, *position)
+        self._feed, self._timeouts = feed, timeouts
+        self._scheduler = Scheduler(policy, *position)
         self._snapshots, self._turn = list(position.snapshots), position.turn
         self._reporter = Reporter(self.job, start)
         self._is_plain = policy.on_error == "raise" and not self.job.iterable
-        self.gather_orders(False)
+        self.gather_requests(False)
         self._begin_workers(position)
         self._fill(waiting=False)
         if self._processes:
             self._processes.listen()
 
-    def _begin_workers(self, position: Position) -> None:
+    def _begin_workers(self, position: WorkerPositions) -> None:
         for worker, snapshot in enumerate(position.snapshots):
             self._pool.begin(worker, self._start._replace(snapshot=snapshot))
 
     def read_ahead(self, depth: int) -> None:
         """Keep this many cheap batches ahead for each worker, for the rest of the epoch."""
-        self._supervisor.use(self._supervisor.active(), depth)
+        self._scheduler.use(self._scheduler.active(), depth)
 
-    def gather_orders(self, wanted: bool) -> None:
+    def gather_requests(self, wanted: bool) -> None:
         if self._processes:
             self._processes.gathers = wanted
 
@@ -101,33 +113,33 @@ class Engine:
 
     def upcoming(self) -> Iterable[Task]:
         """Return the tasks after those that have been taken, finished or not."""
-        return self._supervisor.tasks()
+        return self._scheduler.tasks()
 
     def next_task(self) -> Task | None:
         """Return the next finished task, or None at the end of the epoch."""
-        supervisor = self._supervisor
+        scheduler = self._scheduler
         quiet_since = time.monotonic()
         warned = False
         if self._processes and quiet_since >= self._processes.next_tick:
             self.poll(0)
-        if self._inline and self._is_plain and supervisor.awaits_input() and (task := self._load_here()):
+        if self._inline and self._is_plain and scheduler.awaits_input() and (task := self._load_here()):
             return task
         while not self.closed:
-            task = supervisor.take()
+            task = scheduler.take()
             if task is not None:
                 self._taken(task)
                 self._fill(waiting=False)
-                if task.outcome and task.outcome.status is not Status.EXHAUSTED:
+                if task.result and task.result.status is not Status.EXHAUSTED:
                     return task
             elif self._fill(waiting=True):
                 continue
-            elif supervisor.is_idle():
+            elif scheduler.is_idle():
                 break
-            elif self.poll(min(TICK, self._patience.timeout or TICK)):
+            elif self.poll(min(TICK, self._timeouts.timeout or TICK)):
                 quiet_since, warned = time.monotonic(), False
             else:
-                quiet, stall = time.monotonic() - quiet_since, self._patience.stall_warning
-                if 0 < self._patience.timeout <= quiet and self._time_out():
+                quiet, stall = time.monotonic() - quiet_since, self._timeouts.stall_warning
+                if 0 < self._timeouts.timeout <= quiet and self._time_out():
                     quiet_since = time.monotonic()
                 elif stall is not None and quiet >= stall and not warned:
                     warned = True
@@ -135,32 +147,32 @@ class Engine:
         return None
 
     def _load_here(self) -> Task | None:
-        """Make the next batch in this process. With no worker to choose and no retry, the supervisor has no say."""
+        """Make the next batch in this process. With no worker to choose and no retry, the scheduler has no say."""
         try:
             number, indices, size = self._feed.pull()
         except Exception as error:
             self._input_ended(error)
             return None
-        task = Task(number, indices, size, 0, self._pool.assign(0, Order(number, indices)))
+        task = Task(number, indices, size, 0, self._pool.assign(0, BatchRequest(number, indices)))
         self._taken(task)
         return task
 
     def _input_ended(self, error: Exception) -> None:
         if isinstance(error, StopIteration):
-            self._supervisor.end_input()
+            self._scheduler.end_input()
         else:
-            self._supervisor.submit_failure(self._feed.failed(), error)
+            self._scheduler.submit_failure(self._feed.failed(), error)
 
     def _fill(self, *, waiting: bool) -> bool:
-        """Submit what the supervisor wants. Return whether anything changed."""
-        supervisor, feed = self._supervisor, self._feed
+        """Submit what the scheduler wants. Return whether anything changed."""
+        scheduler, feed = self._scheduler, self._feed
         changed = self._carry_out()
         if changed and waiting:
             return True  # That may have been what we were waiting for.
-        while supervisor.wants(waiting):
+        while scheduler.wants(waiting):
             changed = True
             try:
-                supervisor.submit(*feed.pull())
+                scheduler.submit(*feed.pull())
             except Exception as error:
                 self._input_ended(error)
                 break
@@ -170,21 +182,21 @@ class Engine:
         return changed
 
     def _carry_out(self) -> bool:
-        """Carry out the supervisor's commands. Return whether there were any."""
-        supervisor, pool, acted = self._supervisor, self._pool, False
-        while command := supervisor.next_command():
+        """Carry out the scheduler's commands. Return whether there were any."""
+        scheduler, pool, acted = self._scheduler, self._pool, False
+        while command := scheduler.next_command():
             acted = True
             if type(command) is Assign:  # Once a batch, and `match` is slow.
-                worker, order = command
-                if outcome := pool.assign(worker, order):
-                    supervisor.done(worker, order.number, outcome)
+                worker, request = command
+                if result := pool.assign(worker, request):
+                    scheduler.done(worker, request.number, result)
                 continue
             match command:
                 case Kill(worker, gently):
                     pool.stop(worker, GRACE if gently else 0)
                 case Spawn(worker, snapshot):
                     pool.begin(worker, self._start._replace(snapshot=snapshot, replacing=True))
-                case Record(report, action):
+                case RecordFailure(report, action):
                     self._record(replace(report, action=action))
                 case Fail(report, reason):
                     if report is None:
@@ -196,19 +208,19 @@ class Engine:
     def poll(self, timeout: float) -> bool:
         """Handle what the workers have sent. Return whether there was anything."""
         heard = False
-        for worker, number, outcome in self._pool.poll(timeout):
+        for worker, number, result in self._pool.poll(timeout):
             heard, self._stuck = True, False
-            if outcome is None:
+            if result is None:
                 self._lost(worker, self._reporter.death(*self._situation(worker)))
             else:
-                self._supervisor.done(worker, number, outcome)
-            if outcome is None or outcome.retiring:  # No other event leads to a command.
+                self._scheduler.done(worker, number, result)
+            if result is None or result.retiring:  # No other event leads to a command.
                 self._carry_out()
         return heard
 
     def _situation(self, worker: int) -> tuple[WorkerProcess, Task | None, Snapshot | None]:
         """Return a worker's process, the task that it is on, and its snapshot before that task."""
-        handle, (queue, before) = self._pool.process(worker), self._supervisor.queue(worker)
+        handle, (queue, before) = self._pool.process(worker), self._scheduler.queue(worker)
         assert handle is not None
         if handle.portable:
             # Windows frees a dead worker's new slabs, so it may be past batches that never reached us.
@@ -220,17 +232,17 @@ class Engine:
 
     def _lost(self, worker: int, finding: Finding) -> None:
         recoverable = self._situation(worker)[0].recoverable is not False
-        self._supervisor.died(worker, finding.report, finding.place, finding.starting, recoverable)
+        self._scheduler.died(worker, finding.report, finding.site, finding.starting, recoverable)
 
     def _busy_workers(self) -> list[int]:
         """Return the workers that owe a batch. The one that holds up the loop comes first."""
-        waiting = [task.worker for task in self._supervisor.tasks() if task.outcome is None]
+        waiting = [task.worker for task in self._scheduler.tasks() if task.result is None]
         return [worker for worker in dict.fromkeys(waiting) if worker is not None]
 
     def _time_out(self) -> bool:
-        timeout, worker = self._patience.timeout, self._busy_workers()[0]
+        timeout, worker = self._timeouts.timeout, self._busy_workers()[0]
         handle, task, before = self._situation(worker)
-        if handle.recoverable is None and time.monotonic() < handle.started_at + self._patience.start_allowance:
+        if handle.recoverable is None and time.monotonic() < handle.started_at + self._timeouts.start_allowance:
             return True
         finding = self._reporter.hang(handle, task, before, timeout)
         if self.job.on_error == "raise":
@@ -249,10 +261,10 @@ class Engine:
 
     def _taken(self, task: Task) -> None:
         original = task.replaces or task
-        worker, outcome = original.worker, original.outcome
-        assert outcome is not None
+        worker, result = original.worker, original.result
+        assert result is not None
         if worker is not None:
-            if outcome.faults:
+            if result.faults:
                 self._record_faults(original)
             if task is not original:
                 self._record_faults(task)
@@ -261,34 +273,34 @@ class Engine:
                     "repeated in its place, so that all ranks take the same number of steps.",
                     RuntimeWarning,
                 )
-            for kind, text in outcome.notices:
+            for kind, text in result.notices:
                 if kind not in self.said:
                     self.said.add(kind)
                     warn(text, RuntimeWarning)
-            self._snapshots[worker] = outcome.snapshot
+            self._snapshots[worker] = result.snapshot
             self._turn = (worker + 1) % len(self._snapshots)
         self._feed.delivered(task.number)
 
     def _record_faults(self, task: Task) -> None:
-        assert task.worker is not None and task.outcome is not None
-        outcome, handle = task.outcome, self._pool.process(task.worker)
-        for fault in outcome.faults:
+        assert task.worker is not None and task.result is not None
+        result, handle = task.result, self._pool.process(task.worker)
+        for fault in result.faults:
             report = self._reporter.fault(fault, task, handle, self._snapshots[task.worker])
             if fault.action != "raised":
                 self._record(report)
                 continue
-            outcome.report, context = report, exception_context(report, fault)
+            result.report, context = report, exception_context(report, fault)
             if handle is None:
-                add_note(outcome.value, context)
+                add_note(result.value, context)
             else:
                 message = f"Caught {fault.type_name} in DataLoader worker process {task.worker}. {context}\n"
-                outcome.value = outcome.value.decode().unpack(f"{message}Original {fault.stack}", handle.codec.loads)
-        outcome.faults = [fault for fault in outcome.faults if fault.action == "skipped"]
+                result.value = result.value.decode().unpack(f"{message}Original {fault.stack}", handle.codec.loads)
+        result.faults = [fault for fault in result.faults if fault.action == "skipped"]
 
     def _record_undelivered(self) -> FailureReport:
         """Record the skips of the batch that passed the budget, which was never taken, and return the last."""
-        task = self._supervisor.head()
-        if task is not None and task.outcome is not None:
+        task = self._scheduler.head()
+        if task is not None and task.result is not None:
             self._record_faults(task)
         assert self._last_skipped is not None
         return self._last_skipped
@@ -303,28 +315,28 @@ class Engine:
 
     def refuse_empty_epoch(self) -> None:
         """At an epoch's end, raise if every sample was skipped, which the budget allows in a small dataset."""
-        seen, skipped, _ = self._supervisor.tally
+        seen, skipped, _ = self._scheduler.skip_counts
         if 0 < seen == skipped and self._last_skipped is not None:
             self.close(0)
             raise WorkerCrashError(replace(self._last_skipped, action="raised"), "Every sample of the epoch failed.")
 
     def drain(self) -> None:
         """Let the workers finish what they were given, as torch's do: it moves their random streams."""
-        self._supervisor.wind_down()
+        self._scheduler.wind_down()
         self._feed = Feed(())  # The epoch's own must go on saying what was delivered.
         while self.next_task() is not None:
             pass
 
-    def position(self) -> Position:
+    def position(self) -> WorkerPositions:
         snapshots = list(self._snapshots)
         if not self.closed:
             snapshots = [self._pool.snapshot(worker) or known for worker, known in enumerate(snapshots)]
-        return Position(snapshots, self._turn, self._supervisor.tally)
+        return WorkerPositions(snapshots, self._turn, self._scheduler.skip_counts)
 
     def close(self, grace: float = GRACE) -> None:
         if not self.closed:
             # The dataset may be iterated again before its state is asked for.
             self._snapshots, self.closed = self.position().snapshots, True
             self.processes = []  # Each holds two descriptors, and we may be kept for a checkpoint.
-            self._supervisor.abandon()
+            self._scheduler.abandon()
             self._pool.close(0 if self._stuck else grace)

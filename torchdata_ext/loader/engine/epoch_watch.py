@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from torchdata_ext.diagnostics.changes import outline
-from torchdata_ext.loader.transport.records import Job, Snapshot, Start, UserState
+from torchdata_ext.loader.transport.records import EpochStart, Snapshot, UserState, WorkerJob
 from torchdata_ext.loader.user_state import epoch_takers, is_stateful, to_plain
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
@@ -16,7 +16,7 @@ class EpochWatch:
     Make it after the workers have started, since sending a dataset to them moves its tensors to shared memory.
     """
 
-    def __init__(self, job: Job, start: Start) -> None:
+    def __init__(self, job: WorkerJob, start: EpochStart) -> None:
         self._takers = epoch_takers(job.dataset) if job.num_workers and job.persistent else []
         self._job, self._start = job, start
         self._state = self._own_state() if self._takers else None
@@ -28,7 +28,7 @@ class EpochWatch:
             return pickle.dumps(self._job.dataset.state_dict()) if is_stateful(self._job.dataset) else None
         return None
 
-    def copies_are_stale(self, start: Start) -> bool:
+    def copies_are_stale(self, start: EpochStart) -> bool:
         """Whether those datasets have changed in a way that the epoch's `start` won't repeat in the workers."""
         if start.told and (start.epoch != self._start.epoch or not self._start.told):
             return False

@@ -16,17 +16,17 @@ from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
 from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descriptors
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
-from torchdata_ext.loader.transport.codec import Codec, Encoded
+from torchdata_ext.loader.transport.codec import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.records import (
     NOT_BEGUN,
-    Answer,
-    Job,
-    Order,
-    Outcome,
+    BatchReply,
+    BatchRequest,
+    BatchResult,
+    EpochStart,
     Ready,
     Snapshot,
-    Start,
     Status,
+    WorkerJob,
     pack,
     unpack,
 )
@@ -39,7 +39,7 @@ from torchdata_ext.system import memfd
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
-_PLENTY = 4  # Orders for cheap batches.
+_PLENTY = 4  # Requests for cheap batches.
 _running: set["WorkerProcess"] = set()  # Held, so that the collector doesn't close their sockets before we stop them.
 _starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
 
@@ -96,20 +96,20 @@ class _GatheringChannel(Channel):
 class WorkerProcess:
     """One worker process, with its socket, its slabs and the evidence that a report on it would need."""
 
-    def __init__(self, number: int, job: Job | Shipment, context: Any, files: InheritedFiles | None) -> None:
+    def __init__(self, number: int, job: WorkerJob | Shipment, context: Any, files: InheritedFiles | None) -> None:
         self.number = number
         self.start_method: str = context.get_start_method()
         self.recoverable: bool | None = None
         """None until the worker has begun the epoch."""
         self.started_at = time.monotonic()
         self.portable = why_portable() is not None
-        self.codec = Codec(job.known if isinstance(job, Shipment) else ())
+        self.codec = MessageCodec(job.known if isinstance(job, Shipment) else ())
         self._snapshot = Snapshot()
-        self._unanswered: deque[Order] = deque()
+        self._unanswered: deque[BatchRequest] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
         self.gathered = 0
-        """The orders that have been kept back."""
+        """The requests that have been kept back."""
         with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
             fill_standard_descriptors()
             segments = NamedSegments() if self.portable else MemfdSegments()
@@ -154,21 +154,21 @@ class WorkerProcess:
         signals.make_terminate_final(self.process)
         self.pid: int = self.process.pid
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: EpochStart) -> None:
         self.recoverable = None
         self.send_gathered()
         self.channel.post(pack(start, self._slabs.returned()))
 
-    def assign(self, order: Order, *, gather: bool = False) -> None:
+    def assign(self, request: BatchRequest, *, gather: bool = False) -> None:
         """With `gather`, keep the order back while the worker has plenty. Each write costs both sides a system call."""
         try:
-            data = self.codec.dumps_indices(order.indices, forked=self.start_method == "fork")
+            data = self.codec.dumps_indices(request.indices, forked=self.start_method == "fork")
         except Exception as error:
             data = pickle.dumps(_Poison(f"The indices can't be pickled, so no worker can get them: {error}"))
         self.channel.is_gathering = gather and len(self._unanswered) - self.gathered >= _PLENTY
         self.gathered = self.gathered + 1 if self.channel.is_gathering else 0
-        self._unanswered.append(order)
-        self.channel.post(pack(Order(order.number, data, *order[2:]), self._slabs.returned()))
+        self._unanswered.append(request)
+        self.channel.post(pack(BatchRequest(request.number, data, *request[2:]), self._slabs.returned()))
 
     def is_running_low(self) -> bool:
         return len(self._unanswered) - self.gathered < _PLENTY
@@ -178,35 +178,35 @@ class WorkerProcess:
         if self.channel.outbox:
             self.channel.flush()
 
-    def receive(self) -> list[tuple[int, Outcome]]:
-        """Return each new answer's batch number and outcome. `EOFError` means that a dead worker has no more."""
-        answers = []
+    def receive(self) -> list[tuple[int, BatchResult]]:
+        """Return each new reply's batch number and result. `EOFError` means that a dead worker has no more."""
+        replies = []
         for message in self.channel.receive():
             record, _ = unpack(message)
-            if type(record) is Answer:
-                answers.append((record.number, self._outcome(record)))
+            if type(record) is BatchReply:
+                replies.append((record.number, self._result(record)))
             elif type(record) is Ready:
                 self.recoverable = record.recoverable
-        return answers
+        return replies
 
-    def _outcome(self, answer: Answer) -> Outcome:
-        if answer.created or answer.dropped:
-            self._slabs.update(answer.created, answer.dropped)
-        large = self._slabs.borrow(answer.places) if answer.places else []
-        value = Encoded(self.codec, large.pop() if answer.payload is None else answer.payload, large)
-        order = self._unanswered.popleft()
-        if changes := answer.changes:
+    def _result(self, reply: BatchReply) -> BatchResult:
+        if reply.created or reply.dropped:
+            self._slabs.update(reply.created, reply.dropped)
+        large = self._slabs.borrow(reply.places) if reply.places else []
+        value = EncodedBatch(self.codec, large.pop() if reply.payload is None else reply.payload, large)
+        request = self._unanswered.popleft()
+        if changes := reply.changes:
             self._snapshot = Snapshot._make([changes.get(n, old) for n, old in enumerate(self._snapshot)])
         snapshot = self._snapshot
         if snapshot.behind and snapshot.asked == NOT_BEGUN:
-            # The worker needn't send us the orders since its anchor, which we gave it.
+            # The worker needn't send us the requests since its anchor, which we gave it.
             if snapshot.behind == 1:
                 self._since_anchor = []
-            self._since_anchor.append((order.number, order.indices))
-            snapshot = snapshot._replace(orders=self._since_anchor)
-        measures = answer.samples, answer.nbytes, answer.seconds, answer.began, answer.traffic
-        return Outcome(
-            _STATUSES[answer.status], value, *measures, answer.faults, snapshot, answer.retiring, None, answer.notices
+            self._since_anchor.append((request.number, request.indices))
+            snapshot = snapshot._replace(requests=self._since_anchor)
+        measures = reply.samples, reply.nbytes, reply.seconds, reply.began, reply.traffic
+        return BatchResult(
+            _STATUSES[reply.status], value, *measures, reply.faults, snapshot, reply.retiring, None, reply.notices
         )
 
     def ask_to_stop(self) -> None:

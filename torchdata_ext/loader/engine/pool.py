@@ -1,4 +1,4 @@
-"""The interface between the driver and whatever carries out its orders, and the form of it that has no workers."""
+"""The interface between the driver and whatever carries out its requests, and the form of it that has no workers."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,29 +9,29 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.transport.records import Job, Order, Outcome, Snapshot, Start
+from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart, Snapshot, WorkerJob
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import Recycler
 
 
-class Event(NamedTuple):
-    """A worker has finished the batch `number`, or with no `outcome` has died."""
+class PoolEvent(NamedTuple):
+    """A worker has finished the batch `number`, or with no `result` has died."""
 
     worker: int
     number: int = -1
-    outcome: Outcome | None = None
+    result: BatchResult | None = None
 
 
 class Pool(Protocol):
-    """Numbered workers that carry out orders. A pool decides nothing; it grows by `begin` and shrinks by `stop`."""
+    """Numbered workers that carry out requests. A pool decides nothing; it grows by `begin` and shrinks by `stop`."""
 
-    def begin(self, worker: int, start: Start) -> None:
+    def begin(self, worker: int, start: EpochStart) -> None:
         """Start an epoch on a worker, after starting the worker if need be. One that is running needs no snapshot."""
 
-    def assign(self, worker: int, order: Order) -> Outcome | None:
-        """Give a worker an order. Return the outcome if it is there at once, and otherwise leave it to `poll`."""
+    def assign(self, worker: int, request: BatchRequest) -> BatchResult | None:
+        """Give a worker a request. Return the result if it is there at once, and otherwise leave it to `poll`."""
 
-    def poll(self, timeout: float) -> Iterator[Event]:
+    def poll(self, timeout: float) -> Iterator[PoolEvent]:
         """Wait up to `timeout` seconds for events. A worker that is stopped between two of them is heard no more."""
 
     def stop(self, worker: int, grace: float) -> None:
@@ -44,35 +44,35 @@ class Pool(Protocol):
         """Return a worker's process, if it has one, for the evidence in a failure report."""
 
     def snapshot(self, worker: int) -> Snapshot | None:
-        """Return a worker's present snapshot, or None if its outcomes carry them."""
+        """Return a worker's present snapshot, or None if its results carry them."""
 
 
 class InlinePool:
     """The pool for `num_workers=0`, whose one worker is the training process."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         self._runner = Runner(job, 0, Breadcrumb(), in_worker=False)
         self._context = fetch.Context(Recycler().allocate, self._runner.mark, self._runner.gather)
 
     def allocate_with(self, allocate: Callable[[int], Array]) -> None:
         self._context = self._context._replace(allocate=allocate)
 
-    def begin(self, worker: int, start: Start) -> None:
+    def begin(self, worker: int, start: EpochStart) -> None:
         # Getting back into an epoch draws again what the loop has long since drawn.
         midway = start.snapshot is not None and start.snapshot.is_midway
         with random_state.preserved() if midway else contextlib.nullcontext():
             self._runner.begin(start)
 
-    def assign(self, worker: int, order: Order) -> Outcome:
+    def assign(self, worker: int, request: BatchRequest) -> BatchResult:
         # We may ourselves be in a worker, inside a dataset.
         outer = fetch.current.context
         fetch.current.context = self._context
         try:
-            return self._runner.run(order)
+            return self._runner.run(request)
         finally:
             fetch.current.context = outer
 
-    def poll(self, timeout: float) -> Iterator[Event]:
+    def poll(self, timeout: float) -> Iterator[PoolEvent]:
         return iter(())
 
     def stop(self, worker: int, grace: float) -> None:

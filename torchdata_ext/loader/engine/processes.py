@@ -10,8 +10,8 @@ from typing import Any
 
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.loader.engine.handle import WorkerProcess, why_portable
-from torchdata_ext.loader.engine.pool import Event
-from torchdata_ext.loader.transport.records import Job, Order, Outcome, Start
+from torchdata_ext.loader.engine.pool import PoolEvent
+from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart, WorkerJob
 from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 
@@ -43,8 +43,8 @@ class ProcessPool:
     after the user's code has run again.
     """
 
-    def __init__(self, job: Job, context: Any, *, late_workers: bool = False) -> None:
-        self._job: Job | Shipment = job
+    def __init__(self, job: WorkerJob, context: Any, *, late_workers: bool = False) -> None:
+        self._job: WorkerJob | Shipment = job
         self._context = context or multiprocessing.get_context()
         self._files: InheritedFiles | None = None
         self._drop_copy: Callable[[], None] = lambda: None
@@ -57,9 +57,9 @@ class ProcessPool:
         self._selector, self._unheard = _Selector(), list[WorkerProcess]()
         self._owner = os.getpid()
         self.gathers = False
-        """Whether batches are so cheap that orders should be written several at a time."""
+        """Whether batches are so cheap that requests should be written several at a time."""
 
-    def _take_copy(self, job: Job, late_workers: bool) -> None:
+    def _take_copy(self, job: WorkerJob, late_workers: bool) -> None:
         if self._context.get_start_method() != "fork":
             self._job = Shipment(job, portable=why_portable() is not None)
             self._drop_copy = self._job.close
@@ -74,7 +74,7 @@ class ProcessPool:
     def running(self) -> list[int]:
         return list(self._workers)
 
-    def begin(self, worker: int, start: Start) -> None:
+    def begin(self, worker: int, start: EpochStart) -> None:
         if worker in self._workers:
             start = start._replace(snapshot=None, missed_epochs=())
         else:
@@ -87,14 +87,14 @@ class ProcessPool:
         self._watch_outbox(self._workers[worker])
 
     def listen(self) -> None:
-        """Begin to pass on new workers' stderr. It takes threads, which come after the forks and the first orders."""
+        """Begin to pass on new workers' stderr. It takes threads, which come after the forks and the first requests."""
         with _advice_on_limits():
             while self._unheard:
                 self._unheard.pop().stderr.start()
 
-    def assign(self, worker: int, order: Order) -> Outcome | None:
+    def assign(self, worker: int, request: BatchRequest) -> BatchResult | None:
         handle = self._workers[worker]
-        handle.assign(order, gather=self.gathers)
+        handle.assign(request, gather=self.gathers)
         if handle.channel.outbox and not handle.gathered:
             self._watch_outbox(handle)
         return None
@@ -131,7 +131,7 @@ class ProcessPool:
         handle.ask_to_stop()
         return handle
 
-    def poll(self, timeout: float) -> Iterator[Event]:
+    def poll(self, timeout: float) -> Iterator[PoolEvent]:
         if self._unheard:
             self.listen()
         # Windows refuses to wait on no sockets.
@@ -152,23 +152,23 @@ class ProcessPool:
                     # Its own children can keep its socket open.
                     yield from self._read(handle, dead=True)
 
-    def _read(self, handle: WorkerProcess, *, dead: bool) -> Iterator[Event]:
+    def _read(self, handle: WorkerProcess, *, dead: bool) -> Iterator[PoolEvent]:
         while self._workers.get(handle.number) is handle:
             try:
-                answers = handle.receive()
+                replies = handle.receive()
             except BlockingIOError:
                 if dead:
-                    yield Event(handle.number)
+                    yield PoolEvent(handle.number)
                 return
             except EOFError:
-                yield Event(handle.number)
+                yield PoolEvent(handle.number)
                 return
             if handle.gathered and handle.is_running_low():
                 handle.send_gathered()
                 if handle.channel.outbox:
                     self._watch_outbox(handle)
-            for number, outcome in answers:
-                yield Event(handle.number, number, outcome)
+            for number, result in replies:
+                yield PoolEvent(handle.number, number, result)
             if not dead:
                 return
 

@@ -18,8 +18,8 @@ from torchdata_ext.diagnostics.blackbox import Scene
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Phase
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.engine.supervisor import Place, Task
-from torchdata_ext.loader.transport.records import Fault, Job, Snapshot, Start
+from torchdata_ext.loader.engine.scheduler import CrashSite, Task
+from torchdata_ext.loader.transport.records import EpochStart, Fault, Snapshot, WorkerJob
 from torchdata_ext.loader.user_state import encode_streams
 
 
@@ -34,17 +34,17 @@ def versions() -> dict[str, str]:
 
 
 class Finding(NamedTuple):
-    """The report on a dead or hung worker, with what the supervisor needs to know of it."""
+    """The report on a dead or hung worker, with what the scheduler needs to know of it."""
 
     report: FailureReport
-    place: Place | None  # None if the worker wasn't on a batch.
+    site: CrashSite | None  # None if the worker wasn't on a batch.
     starting: bool
 
 
 class Reporter:
     """This writes the failure reports of one epoch."""
 
-    def __init__(self, job: Job, start: Start) -> None:
+    def __init__(self, job: WorkerJob, start: EpochStart) -> None:
         self._job, self._start = job, start
 
     def _base(self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None) -> FailureReport:
@@ -118,7 +118,9 @@ class Reporter:
         if task is None or phase < Phase.LOAD or crumb.cells[NUMBER] != task.number:
             return Finding(report, None, phase < Phase.IDLE)
         report = self._with_task(replace(report, source=crumb.source()), task, position, before)
-        return Finding(report, Place(task.number, NO_SAMPLE if cause.kind in causes.ENVIRONMENT else position), False)
+        return Finding(
+            report, CrashSite(task.number, NO_SAMPLE if cause.kind in causes.ENVIRONMENT else position), False
+        )
 
 
 def _plain(index: Any) -> Any:

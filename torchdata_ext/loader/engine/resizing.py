@@ -1,15 +1,15 @@
 """An engine whose number of workers changes during an epoch.
 
-Its batches depend only on their numbers, so any worker can load any of them. A new worker gets orders only once it is
+Its batches depend only on their numbers, so any worker can load any of them. A new worker gets requests only once it is
 ready, and one that is no longer needed first finishes those that it has.
 """
 
 from typing import Any
 
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.engine.driver import Engine, Position
+from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.engine.processes import ProcessPool
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.transport.records import WorkerJob
 
 
 class ResizingEngine(Engine):
@@ -17,10 +17,10 @@ class ResizingEngine(Engine):
 
     _processes: ProcessPool
 
-    def __init__(self, job: Job, context: Any, failures: list[FailureReport]) -> None:
+    def __init__(self, job: WorkerJob, context: Any, failures: list[FailureReport]) -> None:
         super().__init__(job, context, failures, resizes=True)
         self.workers = 0
-        """How many take orders now, which is 0 only before the first epoch."""
+        """How many take requests now, which is 0 only before the first epoch."""
         self.refusal: str | None = None
         """Why it gave up growing, if starting a worker failed."""
         self._wanted, self._depth = 1, 2
@@ -28,8 +28,8 @@ class ResizingEngine(Engine):
     def resize(self, workers: int, depth: int) -> None:
         self._wanted, self._depth = workers, depth
 
-    def _begin_workers(self, position: Position) -> None:
-        self._supervisor.add_slots(self.job.num_workers)
+    def _begin_workers(self, position: WorkerPositions) -> None:
+        self._scheduler.add_slots(self.job.num_workers)
         self._snapshots = [None] * self.job.num_workers
         for worker in self._processes.running() or range(self._wanted):
             self._processes.begin(worker, self._start)
@@ -37,7 +37,7 @@ class ResizingEngine(Engine):
 
     def _use(self, workers: int) -> None:
         self.workers = workers
-        self._supervisor.use(range(workers), self._depth)
+        self._scheduler.use(range(workers), self._depth)
 
     def settle(self) -> bool:
         """Take the next step towards the size that was asked for, and return whether the pool has it."""
@@ -47,7 +47,7 @@ class ResizingEngine(Engine):
         if all(self._is_ready(worker) for worker in range(self.workers, wanted)):
             self._use(wanted)
         for worker in pool.running():
-            if worker >= max(wanted, self.workers) and not self._supervisor.needs(worker):
+            if worker >= max(wanted, self.workers) and not self._scheduler.needs(worker):
                 pool.dismiss(worker)
         return pool.reap() and len(pool.running()) == self.workers == wanted
 
@@ -66,12 +66,14 @@ class ResizingEngine(Engine):
         self.poll(0)
 
     def backlog(self) -> int:
-        """Return the number of batches that have been ordered and not yet delivered."""
+        """Return the number of batches that have been requested and not yet delivered."""
         return sum(1 for _ in self.upcoming())
 
     def pids(self) -> list[int]:
         """Return the ids of the processes that load batches now."""
         return [self._processes.process(worker).pid for worker in range(self.workers)]
 
-    def position(self) -> Position:
-        return Position([None], 0, self._supervisor.tally)  # Its workers keep nothing that a resumed run needs.
+    def position(self) -> WorkerPositions:
+        return WorkerPositions(
+            [None], 0, self._scheduler.skip_counts
+        )  # Its workers keep nothing that a resumed run needs.

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.engine import handle
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.transport.records import WorkerJob
 from torchdata_ext.loader.worker import main, signals
 
 _TEMPLATE_DIED = (
@@ -47,7 +47,7 @@ os.register_at_fork(after_in_child=_close_our_ends)
 class Template:
     """This stands in for multiprocessing's fork context, and starts each worker from the template."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         with handle.starting_lock():
             fill_standard_descriptors()
             ours, theirs = socket_pair()
@@ -128,7 +128,7 @@ class _Offspring(BaseProcess):
     _Popen = staticmethod(_Popen)
 
 
-def _serve(end: socket.socket, job: Job) -> None:
+def _serve(end: socket.socket, job: WorkerJob) -> None:
     gc.freeze()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The training process's handler might reap our children.
@@ -152,7 +152,9 @@ def _serve(end: socket.socket, job: Job) -> None:
         os._exit(0)  # multiprocessing would wait for the workers, which watch the training process for themselves.
 
 
-def _fork(request: bytearray, fds: list[int], job: Job, end: socket.socket, children: dict[BaseProcess, int]) -> None:
+def _fork(
+    request: bytearray, fds: list[int], job: WorkerJob, end: socket.socket, children: dict[BaseProcess, int]
+) -> None:
     status = fds.pop()
     arguments = request, fds, job, end, [status, *children.values()]
     child = multiprocessing.get_context("fork").Process(target=_become_worker, args=arguments, daemon=True)
@@ -172,7 +174,7 @@ def _tell(pipe: int, number: int) -> None:
         forkserver.write_signed(pipe, number)
 
 
-def _become_worker(request: bytearray, fds: list[int], job: Job, end: socket.socket, pipes: list[int]) -> None:
+def _become_worker(request: bytearray, fds: list[int], job: WorkerJob, end: socket.socket, pipes: list[int]) -> None:
     util.close_fds(*pipes)  # type: ignore[attr-defined]
     _received[:] = fds
     boot = pickle.loads(request)

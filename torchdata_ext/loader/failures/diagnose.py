@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from torchdata_ext.core.display import listing, printable
 from torchdata_ext.diagnostics.report import FailureReport, Opaque, WorkerCrashError
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
-from torchdata_ext.loader.failures.trials import Conditions, Lab
+from torchdata_ext.loader.failures.trials import Conditions, TrialRunner
 from torchdata_ext.loader.options import check_count
 from torchdata_ext.loader.transport.shipping import Unpicklable
 
@@ -74,14 +74,14 @@ def diagnose(
         raise TypeError("diagnose needs a torchdata_ext DataLoader, over a dataset that is no DataPipe.")
     check_count("trials", trials, least=1)
     timeout = timeout or loader.timeout or 60.0
-    lab = Lab(loader, timeout)
+    runner = TrialRunner(loader, timeout)
     report = report.report if isinstance(report, WorkerCrashError) else report
     if report is None:
-        report, batches = lab.run_epoch(0, None)
+        report, batches = runner.run_epoch(0, None)
     if report is None:
         diagnosis = Diagnosis(summary=f"An epoch of {batches:,} batches loaded without a failure.")
     else:
-        diagnosis = _Inquiry(loader, lab, report, timeout).run(trials, seconds)
+        diagnosis = _Diagnoser(loader, runner, report, timeout).run(trials, seconds)
     if not quiet:
         print(diagnosis)
     return diagnosis
@@ -107,15 +107,15 @@ def narrow(indices: list[Any], fails: Callable[[list[Any]], bool]) -> list[Any]:
     return indices
 
 
-class _Inquiry:
+class _Diagnoser:
     """The trials on one failure, which fill in a `Diagnosis`."""
 
-    def __init__(self, loader: DataLoader[Any], lab: Lab, report: FailureReport, timeout: float) -> None:
-        self._loader, self._lab, self._report, self._timeout = loader, lab, report, timeout
+    def __init__(self, loader: DataLoader[Any], runner: TrialRunner, report: FailureReport, timeout: float) -> None:
+        self._loader, self._runner, self._report, self._timeout = loader, runner, report, timeout
         self._result = Diagnosis(report=report)
         if any(isinstance(index, Opaque) for index in report.indices or ()):
             raise ValueError("JSON kept only the text of these indices. Pass the original report, or none.")
-        self._others = lab.some_batches(4) if not self._is_iterable else []
+        self._others = runner.some_batches(4) if not self._is_iterable else []
         skipped = report.replay.get("skipped", ())
         self._batch = [index for position, index in enumerate(report.indices or ()) if position not in skipped]
         if not self._batch and self._others:
@@ -132,7 +132,7 @@ class _Inquiry:
         done = 0
         while done < count and sum(_signature(one) == "hung" for one in failures) < _FEW:
             done += 1
-            failures += filter(None, [self._lab.replay(self._report, indices, conditions)])
+            failures += filter(None, [self._runner.replay(self._report, indices, conditions)])
         sorts = ", ".join(filter(None, Counter(map(_signature, failures))))
         self._result.evidence.append(
             f"{what} ({conditions}) failed {len(failures)} of {done} times{sorts and ': '}{sorts}."
@@ -141,7 +141,7 @@ class _Inquiry:
 
     def run(self, trials: int, seconds: float) -> Diagnosis:
         result = self._result
-        failures, result.trials = self._repeat("The batch", self._batch, self._lab.usual, trials)
+        failures, result.trials = self._repeat("The batch", self._batch, self._runner.usual, trials)
         result.failed = len(failures)
         if result.failed < result.trials:
             self._explain_unsteady(failures, seconds)
@@ -155,7 +155,7 @@ class _Inquiry:
 
     def _vary(self) -> dict[Conditions, bool]:
         """Whether the batch loads under other conditions."""
-        method, works = self._lab.usual.start_method, {}
+        method, works = self._runner.usual.start_method, {}
         other = "spawn" if method == "fork" else "fork"
         for conditions in (Conditions(method, "one"), Conditions(other), Conditions("spawn", "many")):
             if conditions.start_method in multiprocessing.get_all_start_methods():
@@ -167,7 +167,7 @@ class _Inquiry:
         return works
 
     def _explain_steady(self, failures: list[FailureReport]) -> None:
-        usual, works, last = self._lab.usual, self._vary(), failures[-1]
+        usual, works, last = self._runner.usual, self._vary(), failures[-1]
         one_thread = " One thread avoids it too: try OMP_NUM_THREADS=1." * works.get(
             Conditions(usual.start_method, "one"), 0
         )
@@ -192,9 +192,9 @@ class _Inquiry:
         tried = 0
         for batch in filter(None, batches):
             tried += 1
-            if _signature(self._lab.replay(self._report, batch, self._lab.usual, same_streams=False)) != _signature(
-                failure
-            ):
+            if _signature(
+                self._runner.replay(self._report, batch, self._runner.usual, same_streams=False)
+            ) != _signature(failure):
                 self._result.evidence.append("A batch of other samples did not fail like this.")
                 return False
         if tried:
@@ -204,7 +204,7 @@ class _Inquiry:
 
     def _blame_samples(self, failure: FailureReport) -> None:
         def fails(indices: list[Any], same_streams: bool = True) -> bool:
-            found = self._lab.replay(self._report, indices, self._lab.usual, same_streams=same_streams)
+            found = self._runner.replay(self._report, indices, self._runner.usual, same_streams=same_streams)
             return _signature(found) == _signature(failure)
 
         alone = failure.index is not None and fails([failure.index])
@@ -225,7 +225,7 @@ class _Inquiry:
         found: list[FailureReport] = []
         while time.monotonic() < deadline and len(found) < _FEW:
             epoch += 1
-            failure, batches = self._lab.run_epoch(epoch, deadline)
+            failure, batches = self._runner.run_epoch(epoch, deadline)
             total += batches
             found += [failure] if failure else []
         subjects = ", ".join(one._subject for one in found)
@@ -253,5 +253,5 @@ class _Inquiry:
         return (
             f"list(DataLoader(loader.dataset, {choice}, collate_fn=loader.collate_fn,\n"
             f"                worker_init_fn=loader.worker_init_fn, num_workers=1, timeout={self._timeout:g},\n"
-            f"                multiprocessing_context={self._lab.usual.start_method!r}))"
+            f"                multiprocessing_context={self._runner.usual.start_method!r}))"
         )

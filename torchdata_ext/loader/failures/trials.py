@@ -13,17 +13,17 @@ import torch
 
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.engine.driver import Engine, Patience, Position
+from torchdata_ext.loader.engine.driver import Engine, Timeouts, WorkerPositions
 from torchdata_ext.loader.engine.processes import TICK, ProcessPool
 from torchdata_ext.loader.engine.reporter import Reporter
-from torchdata_ext.loader.engine.supervisor import Policy, Task
+from torchdata_ext.loader.engine.scheduler import Policy, Task
+from torchdata_ext.loader.history import history_of, settings_of
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.order.samplers import Samplers
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
-from torchdata_ext.loader.transport.records import Job, Loads, Order, Snapshot, Start, Status
+from torchdata_ext.loader.transport.records import BatchRequest, EpochStart, LoadedStates, Snapshot, Status, WorkerJob
 from torchdata_ext.loader.user_state import decode_streams
 from torchdata_ext.system.threads import usable_cores
 
@@ -43,7 +43,7 @@ class Conditions:
 
 
 @dataclass
-class _Prepare:
+class _TrialInit:
     """A `worker_init_fn` that calls the user's, and sets a trial's number of threads."""
 
     inner: Callable[[int], None] | None
@@ -77,7 +77,7 @@ def _main_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_no_trace(loader: DataLoader[Any]) -> Iterator[None]:
-    books_of(loader).checkpointer.lend_seed(settings_of(loader))
+    history_of(loader).checkpointer.lend_seed(settings_of(loader))
     samplers = Samplers(settings_of(loader).index_sampler(), loader.generator)
     before = samplers.now()
     with random_state.preserved():
@@ -87,16 +87,16 @@ def _leaving_no_trace(loader: DataLoader[Any]) -> Iterator[None]:
             samplers.load(before)
 
 
-class Lab:
+class TrialRunner:
     """This runs trials in child processes. Of the user's code, only the sampler runs in the calling process."""
 
     def __init__(self, loader: DataLoader[Any], timeout: float) -> None:
         self._loader, self._timeout = loader, timeout
         self.usual = Conditions((loader.multiprocessing_context or multiprocessing).get_start_method())
 
-    def _job(self, base_seed: int, conditions: Conditions) -> Job:
-        job = settings_of(self._loader).job(base_seed, Loads())
-        prepare = _Prepare(job.worker_init_fn, conditions.threads)
+    def _job(self, base_seed: int, conditions: Conditions) -> WorkerJob:
+        job = settings_of(self._loader).job(base_seed, LoadedStates())
+        prepare = _TrialInit(job.worker_init_fn, conditions.threads)
         return replace(
             job, worker_init_fn=prepare, num_workers=job.num_workers or 1, on_error="raise", memory_limit=None
         )
@@ -117,11 +117,11 @@ class Lab:
         if job.iterable:
             # It has no indices, so the only way to a batch is through those before it.
             tasks = [Task(number, job.batch_size, 1) for number in range(report.replay.get("asked", 0) + 1)]
-            start = Start(report.epoch or 0, key, None)
+            start = EpochStart(report.epoch or 0, key, None)
         else:
             tasks = [Task(report.batch or 0, indices if job.batched else indices[0], len(indices))]
             snapshot = Snapshot(decode_streams(recorded["streams"])) if recorded.get("streams") else None
-            start = Start(report.epoch or 0, key, snapshot)
+            start = EpochStart(report.epoch or 0, key, snapshot)
         pool = ProcessPool(job, multiprocessing.get_context(conditions.start_method))
         try:
             with _main_hidden() if self.usual.start_method == "fork" else contextlib.nullcontext():
@@ -133,14 +133,14 @@ class Lab:
 
     def _attempt(self, pool: ProcessPool, worker: int, task: Task, reporter: Reporter) -> FailureReport | None:
         handle = pool.process(worker)
-        pool.assign(worker, Order(task.number, task.indices))
+        pool.assign(worker, BatchRequest(task.number, task.indices))
         since = time.monotonic()
         while True:
             for event in pool.poll(TICK):
-                if event.outcome is None:
+                if event.result is None:
                     return reporter.death(handle, task, None).report
-                failed = event.outcome.status is Status.ERROR
-                return reporter.fault(event.outcome.faults[-1], task, handle, None) if failed else None
+                failed = event.result.status is Status.ERROR
+                return reporter.fault(event.result.faults[-1], task, handle, None) if failed else None
             now = time.monotonic()
             if handle.recoverable is None and handle.start_method != "fork":
                 since = min(now, handle.started_at + _IMPORT_SECONDS)
@@ -153,18 +153,18 @@ class Lab:
         with _leaving_no_trace(loader):
             if number:
                 random_state.seed_from("diagnose", number)  # Another order, so that a fault can show on other samples.
-            books, epochs = books_of(loader), EpochCounter()
-            epochs.next = books.epochs.next + number
-            epoch = Checkpointer(epochs, books.checkpointer.seed).plan(settings_of(loader), None)
+            history, epochs = history_of(loader), EpochCounter()
+            epochs.next = history.epochs.next + number
+            epoch = Checkpointer(epochs, history.checkpointer.seed).plan(settings_of(loader), None)
             job = self._job(epoch.base_seed, self.usual)
             engine = Engine(job, loader.multiprocessing_context, [])
             try:
                 self._begin(engine, epoch.feed, epoch.start)
                 while (deadline is None or time.monotonic() < deadline) and (task := engine.next_task()):
-                    if task.outcome and task.outcome.report is not None:
-                        return task.outcome.report, batches
-                    if task.outcome and task.outcome.status is Status.ERROR:
-                        raise task.outcome.value  # The sampler's own.
+                    if task.result and task.result.report is not None:
+                        return task.result.report, batches
+                    if task.result and task.result.status is Status.ERROR:
+                        raise task.result.value  # The sampler's own.
                     batches += 1
             except WorkerCrashError as error:
                 return error.report, batches
@@ -172,7 +172,7 @@ class Lab:
                 engine.close(0)
         return None, batches
 
-    def _begin(self, engine: Engine, feed: Feed, start: Start) -> None:
+    def _begin(self, engine: Engine, feed: Feed, start: EpochStart) -> None:
         workers = engine.job.num_workers
-        patience = Patience(self._timeout, None, 0 if self.usual.start_method == "fork" else _IMPORT_SECONDS)
-        engine.begin(feed, start, Position([None] * workers), Policy(workers, 2), patience)
+        timeouts = Timeouts(self._timeout, None, 0 if self.usual.start_method == "fork" else _IMPORT_SECONDS)
+        engine.begin(feed, start, WorkerPositions([None] * workers), Policy(workers, 2), timeouts)

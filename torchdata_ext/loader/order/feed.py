@@ -20,15 +20,15 @@ from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.order.array_batches import ArrayBatches, as_array_batches
 from torchdata_ext.loader.order.samplers import (
-    Moment,
     Samplers,
+    SamplerSnapshot,
     is_sharded_by_rank,
     runs_users_code,
     with_own_generator,
 )
-from torchdata_ext.loader.random_state import Streams
+from torchdata_ext.loader.random_state import RandomState
 from torchdata_ext.loader.transport.records import count_of
-from torchdata_ext.loader.user_state import Pace, inexact_resume, is_plain
+from torchdata_ext.loader.user_state import StateThrottle, inexact_resume, is_plain
 
 # These draw from the global streams at their first pull, if at all.
 _DRAW_ONCE = (
@@ -38,15 +38,17 @@ _DRAW_ONCE = (
 
 
 @dataclass
-class Bookmark:
+class FeedPosition:
     """A place in an epoch."""
 
-    origin: Moment  # Before the epoch began.
+    origin: SamplerSnapshot  # Before the epoch began.
     epochs: list[int | None]  # What `set_epoch` had set.
     fresh: bool  # Whether the epoch began by starting workers.
     cursor: int = 0  # The first batch not delivered.
-    moment: Moment | None = None  # The latest before the cursor, if the samplers' own state says where that is.
-    moment_at: int = 0  # The number of batches that had been pulled then.
+    snapshot: SamplerSnapshot | None = (
+        None  # The latest before the cursor, if the samplers' own state says where that is.
+    )
+    snapshot_at: int = 0  # The number of batches that had been pulled then.
     pulled: int = 0
     ended: bool = False
     pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
@@ -54,8 +56,8 @@ class Bookmark:
     last: tuple[int, Any] | None = None  # That batch's number and indices, until `storable` makes `check` of them.
     own_generator: bool = False  # Whether the sampler's generator was replaced by one seeded from the key.
 
-    def storable(self) -> "Bookmark":
-        """Do the work that looks at every index. Most bookmarks that a framework takes are never stored."""
+    def storable(self) -> "FeedPosition":
+        """Do the work that looks at every index. Most feed positions that a framework takes are never stored."""
         checksum = self.last and _checksum(self.last[1])
         pending = {number: indices if is_plain(indices) else None for number, indices in self.pending.items()}
         check = (self.last[0], checksum) if self.last and checksum is not None else self.check
@@ -66,15 +68,15 @@ class Bookmark:
         """Whether a batch past the cursor has been delivered."""
         return len(self.pending) < self.pulled - self.cursor
 
-    def without_read_ahead(self) -> "Bookmark":
+    def without_read_ahead(self) -> "FeedPosition":
         return replace(self, pulled=self.cursor, ended=False, pending={}, check=None)
 
 
 class _Replay(NamedTuple):
-    """What was seen while the samplers were pulled as far as a bookmark."""
+    """What was seen while the samplers were pulled as far as a feed position."""
 
     agrees: bool | None
-    """Whether the indices were those of the bookmark, or None if it has none to compare."""
+    """Whether the indices were those of the feed position, or None if it has none to compare."""
     drew: bool
     """Whether the samplers drew from the random streams at all."""
     draws_all_along: bool
@@ -133,13 +135,13 @@ class Feed:
             self._source = as_array_batches(index_sampler) or index_sampler
         self._draws_once = all(type(link) in _DRAW_ONCE for link in self.samplers.chain)
         self._iterator: Iterator[Any] = iter(())
-        self._private: Streams | None = None
+        self._private: RandomState | None = None
         self._pulled = self._errors = 0
         self._ended, self._reads_ahead = False, True
         self._stateful = True  # Until the first pull shows what the iterators are.
-        self._moment: tuple[int, Moment] | None = None  # The latest, and the number of pulls before it.
-        self._moves, self._pace = False, Pace()
-        self._undelivered: dict[int, tuple[Any, tuple[int, Moment] | None]] = {}
+        self._snapshot: tuple[int, SamplerSnapshot] | None = None  # The latest, and the number of pulls before it.
+        self._moves, self._throttle = False, StateThrottle()
+        self._undelivered: dict[int, tuple[Any, tuple[int, SamplerSnapshot] | None]] = {}
         self._backlog: deque[int] = deque()
         self._last: tuple[int, Any] | None = None
         self.resumed_epochs: list[int | None] = []
@@ -154,11 +156,11 @@ class Feed:
 
     def open(self, *, fresh: bool, workers: bool, own_generator: bool = True) -> int | None:
         """Make torch's calls, in torch's order. Returns the seed that this draws for new workers."""
-        self._mark = Bookmark(self.samplers.now(), self.samplers.epochs(), fresh)
+        self._opening = FeedPosition(self.samplers.now(), self.samplers.epochs(), fresh)
         self._reads_ahead = workers
         if self._key is not None:
             if own_generator and self.samplers.generators and not runs_users_code(self.samplers.chain):
-                self._mark.own_generator, source = True, with_own_generator(self.samplers.chain[0], self._key)
+                self._opening.own_generator, source = True, with_own_generator(self.samplers.chain[0], self._key)
                 self._source, self._tap = (self._arrays and as_array_batches(source)) or source, None
             with random_state.preserved():
                 random_state.seed_from(*self._key, "sampler")
@@ -168,7 +170,7 @@ class Feed:
             self._drew_at_iter = self._private != seeded
             return None
         self._iterator = iter(self._source)
-        self._drew_at_iter = random_state.capture() != self._mark.origin.streams
+        self._drew_at_iter = random_state.capture() != self._opening.origin.streams
         if not fresh:
             return None
         seed = random_state.draw_seed(self._generator)
@@ -202,30 +204,30 @@ class Feed:
             indices = _own_copy(indices, deep=self._reads_ahead)
             number = self._pulled
             self._pulled += 1
-            self._undelivered[number] = indices, self._moment
+            self._undelivered[number] = indices, self._snapshot
             if self._stateful:
                 self._note_state(indices)
         return number, indices, count_of(indices) if self._batched else 1
 
     def _note_state(self, indices: Any) -> None:
         """Keep the samplers' state after a pull, if that is cheap or due. Otherwise a resume pulls on from the last."""
-        if not (self._pace.is_due() or isinstance(self._source, PlannedSampler)):
+        if not (self._throttle.is_due() or isinstance(self._source, PlannedSampler)):
             return
         if self._tap and len(indices) < self._source.batch_size:
             return  # The sampler inside has ended, and its state may already be that of the next epoch.
         iterators = [self._iterator, self._tap and self._tap.iterator]
         chain = self.samplers.chain
         apart = [None if any(one is link for link in chain) else one for one in iterators]
-        with self._pace.timing():
-            moment = Moment(self.samplers.states(chain), self.samplers.states(apart), self._private)
-        self._stateful = any(moment.samplers + moment.iterators)
-        if not any(moment.iterators) and moment.samplers == self._mark.origin.samplers:
+        with self._throttle.timing():
+            snapshot = SamplerSnapshot(self.samplers.states(chain), self.samplers.states(apart), self._private)
+        self._stateful = any(snapshot.samplers + snapshot.iterators)
+        if not any(snapshot.iterators) and snapshot.samplers == self._opening.origin.samplers:
             return  # It says nothing about the place, or has gone back to its start.
         # Some states hold only an epoch. We can tell once we have seen two.
-        self._moves |= any(moment.iterators) or (
-            self._moment is not None and moment != self._moment[1]._replace(streams=moment.streams)
+        self._moves |= any(snapshot.iterators) or (
+            self._snapshot is not None and snapshot != self._snapshot[1]._replace(streams=snapshot.streams)
         )
-        self._moment = self._pulled, moment
+        self._snapshot = self._pulled, snapshot
 
     def skip(self, count: int) -> None:
         with contextlib.suppress(StopIteration):
@@ -249,47 +251,47 @@ class Feed:
     def close(self) -> None:
         self._iterator, self._tap = iter(()), None
 
-    def bookmark(self) -> Bookmark:
+    def position(self) -> FeedPosition:
         cursor = next(iter(self._undelivered), self._pulled)
-        latest = self._undelivered[cursor][1] if self._undelivered else self._moment
-        moment_at, moment = latest if latest and self._moves else (0, None)
-        return Bookmark(
-            self._mark.origin,
-            self._mark.epochs,
-            self._mark.fresh,
+        latest = self._undelivered[cursor][1] if self._undelivered else self._snapshot
+        snapshot_at, snapshot = latest if latest and self._moves else (0, None)
+        return FeedPosition(
+            self._opening.origin,
+            self._opening.epochs,
+            self._opening.fresh,
             cursor,
-            moment,
-            moment_at,
+            snapshot,
+            snapshot_at,
             self._pulled,
             self._ended,
             {number: indices for number, (indices, _) in self._undelivered.items()},
             last=self._last,
-            own_generator=self._mark.own_generator,
+            own_generator=self._opening.own_generator,
         )
 
-    def seek(self, mark: Bookmark, *, workers: bool, same_rank: bool, same_seed: bool, exact: bool) -> None:
-        """Open the feed at a bookmark. This moves the global random state, which the caller must set afterwards.
+    def seek(self, position: FeedPosition, *, workers: bool, same_rank: bool, same_seed: bool, exact: bool) -> None:
+        """Open the feed at a feed position. This moves the global random state, which the caller must set afterwards.
 
         `same_seed` means that the rank which saved it is known to have had the key's seed.
         """
         is_unproven = exact and not same_rank and not is_sharded_by_rank(self.samplers.chain)
-        has_state = any(mark.origin.samplers) or mark.moment is not None
+        has_state = any(position.origin.samplers) or position.snapshot is not None
         if is_unproven:  # Only pulling from the start gives indices to compare with the other rank's.
-            mark = replace(mark, moment=None, moment_at=0)
-        for link, epoch in zip(self.samplers.chain, mark.epochs, strict=True):
+            position = replace(position, snapshot=None, snapshot_at=0)
+        for link, epoch in zip(self.samplers.chain, position.epochs, strict=True):
             if epoch is not None:
                 link.set_epoch(epoch)
-        if mark.moment is None:
-            self.samplers.load(mark.origin)
-            assert mark.origin.streams is not None
-            random_state.restore(mark.origin.streams)
-            self.open(fresh=mark.fresh, workers=workers, own_generator=mark.own_generator)
+        if position.snapshot is None:
+            self.samplers.load(position.origin)
+            assert position.origin.streams is not None
+            random_state.restore(position.origin.streams)
+            self.open(fresh=position.fresh, workers=workers, own_generator=position.own_generator)
         else:
-            self._jump(mark, mark.moment)
-        self._mark, self.resumed_epochs = mark, mark.epochs
+            self._jump(position, position.snapshot)
+        self._opening, self.resumed_epochs = position, position.epochs
         if type(self._source) is itertools.repeat:
-            self._pulled = mark.cursor  # An iterable dataset's batches are all alike to us.
-        replay = self._catch_up(mark, same_rank)
+            self._pulled = position.cursor  # An iterable dataset's batches are all alike to us.
+        replay = self._catch_up(position, same_rank)
         if same_rank and replay.agrees is False and not replay.draws_all_along:
             raise ValueError(
                 "The state doesn't fit this loader: the sampler now gives other indices than it gave then. "
@@ -297,7 +299,7 @@ class Feed:
             )
         if not exact:
             return
-        has_replayed = mark.moment is None or mark.moment_at < mark.cursor
+        has_replayed = position.snapshot is None or position.snapshot_at < position.cursor
         if replay.draws_all_along and has_replayed and not (same_rank and replay.agrees):
             raise inexact_resume(
                 "The sampler draws from the global random streams all through the epoch, as the training step may. "
@@ -310,45 +312,47 @@ class Feed:
                 'on that rank, or give every rank seeding="batch" and one seed.'
             )
 
-    def _jump(self, mark: Bookmark, moment: Moment) -> None:
-        self.samplers.load(moment)
+    def _jump(self, position: FeedPosition, snapshot: SamplerSnapshot) -> None:
+        self.samplers.load(snapshot)
         self._iterator = iter(self._source)
         iterators: list[Any] = [self._iterator, self._tap and iter(self._tap)]
-        for iterator, state in zip(iterators, moment.iterators, strict=True):
+        for iterator, state in zip(iterators, snapshot.iterators, strict=True):
             if state is not None:
                 iterator.load_state_dict(pickle.loads(state))
-        self._pulled, self._moment = mark.moment_at, (mark.moment_at, moment)
-        self._moves, self._private = True, moment.streams
+        self._pulled, self._snapshot = position.snapshot_at, (position.snapshot_at, snapshot)
+        self._moves, self._private = True, snapshot.streams
 
-    def _catch_up(self, mark: Bookmark, same_rank: bool) -> _Replay:
+    def _catch_up(self, position: FeedPosition, same_rank: bool) -> _Replay:
         """Pull as far as the saved run had."""
         matches, private = [], self._private
         at_first = after_first = random_state.capture()
-        while self._pulled < mark.pulled:
+        while self._pulled < position.pulled:
             try:
                 number, indices, _ = self.pull()
             except StopIteration:
                 return _Replay(agrees=False, drew=False, draws_all_along=False)
             if number == 0:
                 after_first = random_state.capture()
-            if number not in mark.pending:
+            if number not in position.pending:
                 self.delivered(number)
-                if mark.check and mark.check[0] == number:
-                    matches.append(mark.check[1] == _checksum(indices))
-            elif mark.pending[number] is not None:
-                matches.append(_checksum(mark.pending[number]) == _checksum(indices))
+                if position.check and position.check[0] == number:
+                    matches.append(position.check[1] == _checksum(indices))
+            elif position.pending[number] is not None:
+                matches.append(_checksum(position.pending[number]) == _checksum(indices))
                 if same_rank:
-                    self._undelivered[number] = mark.pending[number], self._undelivered[number][1]
-        if mark.ended:
+                    self._undelivered[number] = position.pending[number], self._undelivered[number][1]
+        if position.ended:
             try:
                 self._next()  # Some samplers draw or reset as they end.
             except StopIteration:
                 pass
             else:
-                if mark.moment is not None and mark.moment_at == mark.pulled:
-                    self.samplers.load(mark.moment)  # It had reset already, and we have just begun its next epoch.
+                if position.snapshot is not None and position.snapshot_at == position.pulled:
+                    self.samplers.load(
+                        position.snapshot
+                    )  # It had reset already, and we have just begun its next epoch.
             self._iterator, self._ended = iter(()), True
         self._backlog = deque(self._undelivered)
         at_last = random_state.capture()
-        drew = mark.own_generator or self._drew_at_iter or at_last != at_first or self._private != private
+        drew = position.own_generator or self._drew_at_iter or at_last != at_first or self._private != private
         return _Replay(all(matches) if matches else None, drew, at_last != after_first)

@@ -12,7 +12,7 @@ from torch.utils import data
 from torchdata_ext.batching.plans import PlannedSampler, is_sharded, rank_count_and_seed, usual_batch_size
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.random_state import Streams
+from torchdata_ext.loader.random_state import RandomState
 from torchdata_ext.loader.user_state import attribute, is_stateful
 from torchdata_ext.system.ranks import rank_and_world_size, replica_and_count
 
@@ -83,8 +83,8 @@ def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
     return size if isinstance(size, int) else None
 
 
-class Place(NamedTuple):
-    """This process's place among those that share the data. The ranks of one replica of the model have the same."""
+class RankShare(NamedTuple):
+    """This process's share among those that share the data. The ranks of one replica of the model have the same."""
 
     rank: int
     ranks: int
@@ -95,40 +95,40 @@ class Place(NamedTuple):
     """Whether all ranks must draw the same random numbers, since each reads everything and keeps its part."""
 
 
-def _given_places(chain: list[Any]) -> list[Place]:
-    """Return the place that each sampler has been given, even if that is the only share."""
-    places = []
+def _given_shares(chain: list[Any]) -> list[RankShare]:
+    """Return the share that each sampler has been given, even if that is the only share."""
+    shares = []
     for link in chain:
         if isinstance(link, PlannedSampler) and is_sharded(link):
-            places.append(Place(*rank_count_and_seed(link)))
+            shares.append(RankShare(*rank_count_and_seed(link)))
         elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
-            places.append(Place(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0)))
-    return places
+            shares.append(RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0)))
+    return shares
 
 
-def shares_of(chain: list[Any]) -> int:
+def share_count(chain: list[Any]) -> int:
     """Return the number of shares into which the samplers say that they cut the data."""
-    return max((place.ranks for place in _given_places(chain)), default=1)
+    return max((share.ranks for share in _given_shares(chain)), default=1)
 
 
-def place_of(chain: list[Any]) -> Place:
-    given, world_size = _given_places(chain), rank_and_world_size()[1]
-    for place in given:
-        if place.ranks > 1:
-            return place
+def share_of(chain: list[Any]) -> RankShare:
+    given, world_size = _given_shares(chain), rank_and_world_size()[1]
+    for share in given:
+        if share.ranks > 1:
+            return share
     if given and world_size > 1:
         # The states that earlier releases saved with torch's sampler count the job's ranks, and must still fit.
         return given[0] if isinstance(chain[0], PlannedSampler) else given[0]._replace(ranks=world_size)
     replica, replicas = replica_and_count()
-    return Place(replica, world_size, 0 if replicas < world_size else None)
+    return RankShare(replica, world_size, 0 if replicas < world_size else None)
 
 
-class Moment(NamedTuple):
+class SamplerSnapshot(NamedTuple):
     """The samplers' state at one time, pickled so that they can't change it afterwards."""
 
     samplers: tuple[bytes | None, ...] = ()
     iterators: tuple[bytes | None, ...] = ()
-    streams: Streams | None = None
+    streams: RandomState | None = None
     generators: tuple[bytes, ...] = ()
 
 
@@ -149,16 +149,16 @@ class Samplers:
             self.problem = describe_error(error)
             return ()
 
-    def now(self, *, states: bool = True) -> Moment:
+    def now(self, *, states: bool = True) -> SamplerSnapshot:
         generators = tuple(map(random_state.generator_state, self.generators))
-        return Moment(self.states(self.chain) if states else (), (), random_state.capture(), generators)
+        return SamplerSnapshot(self.states(self.chain) if states else (), (), random_state.capture(), generators)
 
-    def load(self, moment: Moment) -> None:
-        """Put the samplers and their generators back to `moment`, but not the global random state."""
-        for link, state in zip(self.chain, moment.samplers, strict=False):
+    def load(self, snapshot: SamplerSnapshot) -> None:
+        """Put the samplers and their generators back to `snapshot`, but not the global random state."""
+        for link, state in zip(self.chain, snapshot.samplers, strict=False):
             if state is not None:
                 link.load_state_dict(pickle.loads(state))
-        for generator, state in zip(self.generators, moment.generators, strict=False):
+        for generator, state in zip(self.generators, snapshot.generators, strict=False):
             random_state.set_generator_state(generator, state)
 
     def epochs(self) -> list[int | None]:

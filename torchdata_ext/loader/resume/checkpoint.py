@@ -10,57 +10,57 @@ from torchdata_ext.batching.plans import PlannedSampler, lend_seed, seed_to_lend
 from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.engine.driver import Engine, Position
+from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.order.samplers import (
-    Place,
+    RankShare,
     Samplers,
     is_sharded_by_rank,
     move_generators,
-    place_of,
     runs_users_code,
     sampler_chain,
+    share_of,
 )
 from torchdata_ext.loader.resume import other_ranks
-from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.settings import Settings
-from torchdata_ext.loader.transport.records import Loads, Snapshot, Start, UserState
+from torchdata_ext.loader.transport.records import EpochStart, LoadedStates, Snapshot, UserState
 from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 from torchdata_ext.system.ranks import rank_and_world_size
 
 
 @dataclass
-class Pass:
-    """One pass over the data, from its plan to its end. It outlives its iterator, so that state survives a `break`."""
+class Epoch:
+    """One epoch, from its plan to its end. It outlives its iterator, so that state survives a `break`."""
 
     feed: Feed
-    start: Start
+    start: EpochStart
     base_seed: int
-    position: Position
+    position: WorkerPositions
     """Where the workers begin."""
     ranks: int
     """The number of ranks that must stay in step with one another."""
     engine: Engine | None = None
     finished: bool = False
-    noted: State | RuntimeError | None = None
+    noted: LoaderState | RuntimeError | None = None
     """Where the loader stood before its latest batch, if the caller has yet to train on that batch."""
 
 
 @dataclass
 class Checkpointer:
-    """This saves a loader's state, takes a saved one, and plans each pass."""
+    """This saves a loader's state, takes a saved one, and plans each epoch."""
 
     epochs: EpochCounter
     seed: int | None = None
     """The seed of `seeding="batch"`, once it is known."""
-    current: Pass | None = None
-    loads: Loads = field(default_factory=Loads)
+    current: Epoch | None = None
+    loads: LoadedStates = field(default_factory=LoadedStates)
     """What has been loaded into the training process's copy of the dataset."""
-    place: Place | None = None
-    """This process's place among the ranks, if a framework knows it better than the samplers do."""
-    _loaded: State | None = None
+    share: RankShare | None = None
+    """This process's share among the ranks, if a framework knows it better than the samplers do."""
+    _loaded: LoaderState | None = None
     _loaded_at: float | None = None  # None if the global random state isn't ours to restore.
     _exact: bool = True
     _lent: dict[int | None, int] = field(default_factory=dict)  # What each `seed` of the loader gives its sampler.
@@ -73,19 +73,19 @@ class Checkpointer:
                 self._lent[seed] = seed_to_lend(sampler, seed)
             lend_seed(sampler, self._lent[seed])
 
-    def note(self, settings: Settings) -> State | RuntimeError:
+    def note(self, settings: Settings) -> LoaderState | RuntimeError:
         """Return where the loader stands, cheaply, for a caller that reads ahead. `complete` does the rest."""
         try:
             return self.save(settings, idle_copy=False)
         except RuntimeError as error:
             return error  # Whoever never asks for state must not be stopped by it.
 
-    def complete(self, settings: Settings, noted: State | RuntimeError) -> State:
+    def complete(self, settings: Settings, noted: LoaderState | RuntimeError) -> LoaderState:
         if isinstance(noted, RuntimeError):
             raise noted
         return replace(noted, dataset=self.save(settings).dataset)
 
-    def encode(self, settings: Settings, state: State) -> dict[str, Any]:
+    def encode(self, settings: Settings, state: LoaderState) -> dict[str, Any]:
         """Return a state's stored form, marked as this process's unless it resumes every rank exactly."""
         loader, chain = settings.loader, sampler_chain(settings.index_sampler())
         is_keyed = settings.options.seeding == "batch" and not is_stateful(loader.dataset)
@@ -95,27 +95,27 @@ class Checkpointer:
     def process_number(self, settings: Settings) -> int:
         """Return this process's rank in the job, or without one, the rank that its sampler was given."""
         rank, ranks = rank_and_world_size()
-        return rank if ranks > 1 else place_of(sampler_chain(settings.index_sampler())).rank
+        return rank if ranks > 1 else share_of(sampler_chain(settings.index_sampler())).rank
 
-    def save(self, settings: Settings, *, idle_copy: bool = True) -> State:
+    def save(self, settings: Settings, *, idle_copy: bool = True) -> LoaderState:
         """Return where the loader stands. `idle_copy` is whether to ask a dataset whose workers have their own."""
         if self._loaded is not None:
             return self._loaded
         self.lend_seed(settings)
         last, samplers = self.current, Samplers(settings.index_sampler(), settings.generator)
-        midway = bool(last and last.engine and not last.finished)  # The bookmark then has the samplers' state.
-        now, place = samplers.now(states=not midway), self.place or place_of(samplers.chain)
-        state = State(_fit(settings, samplers), self.epochs.next, self.seed, place.rank, place.ranks, now)
+        midway = bool(last and last.engine and not last.finished)  # The feed position then has the samplers' state.
+        now, share = samplers.now(states=not midway), self.share or share_of(samplers.chain)
+        state = LoaderState(_fit(settings, samplers), self.epochs.next, self.seed, share.rank, share.ranks, now)
         problems = [samplers.problem]
         if last and last.engine and midway:
-            state.epoch, state.bookmark = last.start.epoch, last.feed.bookmark()
+            state.epoch, state.feed_position = last.start.epoch, last.feed.position()
             state.base_seed, state.position = last.base_seed, last.engine.position()
             problems.append(last.feed.samplers.problem)
         elif last and last.engine and settings.loader.persistent_workers:
             state.base_seed, state.position = last.base_seed, last.engine.position().between_epochs()
         problems += [snapshot.problem for snapshot in state.position.snapshots if snapshot]
         dataset, workers = settings.loader.dataset, settings.loader.num_workers
-        if is_stateful(dataset) and (idle_copy if workers else state.bookmark is None):
+        if is_stateful(dataset) and (idle_copy if workers else state.feed_position is None):
             try:
                 own = pickle.dumps(dataset.state_dict())  # type: ignore[attr-defined]
             except Exception as error:
@@ -125,17 +125,19 @@ class Checkpointer:
                 if workers:
                     state.dataset = own
                 else:
-                    state.position = Position([Snapshot(state=UserState(own), over=True)])
-        elif state.bookmark is None and not (workers or settings.iterable) and settings.options.seeding == "worker":
+                    state.position = WorkerPositions([Snapshot(state=UserState(own), over=True)])
+        elif (
+            state.feed_position is None and not (workers or settings.iterable) and settings.options.seeding == "worker"
+        ):
             generators = PrivateGenerators(settings.job(0, self.loads))
             if generators.find():
-                state.position = Position([Snapshot(over=True, generators=generators.capture())])
+                state.position = WorkerPositions([Snapshot(over=True, generators=generators.capture())])
         if problem := next(filter(None, problems), None):
             raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
         return state
 
-    def load(self, settings: Settings, state: State | None, *, exact: bool) -> None:
-        """Make the next pass start from `state`, or afresh if that is None."""
+    def load(self, settings: Settings, state: LoaderState | None, *, exact: bool) -> None:
+        """Make the next epoch start from `state`, or afresh if that is None."""
         if state is not None:
             samplers = Samplers(settings.index_sampler(), settings.generator)
             fit = _fit(settings, samplers)
@@ -152,21 +154,21 @@ class Checkpointer:
         self._loaded_at = None
 
     def skip(self, batches: int) -> None:
-        """Make the next pass over a map-style dataset leave out its first batches without loading them."""
+        """Make the next epoch over a map-style dataset leave out its first batches without loading them."""
         self._to_skip = batches
 
-    def plan(self, settings: Settings, running: Pass | None) -> Pass:
-        """Return the next pass. `running` is the last one, if its workers go on."""
+    def plan(self, settings: Settings, running: Epoch | None) -> Epoch:
+        """Return the next epoch. `running` is the last one, if its workers go on."""
         samplers = Samplers(settings.index_sampler(), settings.generator)
-        number, place = self.epochs.upcoming(samplers.chain), self.place or place_of(samplers.chain)
+        number, share = self.epochs.upcoming(samplers.chain), self.share or share_of(samplers.chain)
         if self._loaded is None:
             self.lend_seed(settings)
-            planned = self._afresh(settings, number, place, running.base_seed if running else None)
+            planned = self._afresh(settings, number, share, running.base_seed if running else None)
             planned.feed.skip(self._to_skip)
         else:
             before = random_state.capture()
             try:
-                planned = self._from(self._loaded, settings, samplers, number, place)
+                planned = self._from(self._loaded, settings, samplers, number, share)
             except BaseException:
                 random_state.restore(before)
                 raise
@@ -174,60 +176,67 @@ class Checkpointer:
         self.epochs.begun(planned.start.epoch, samplers.chain)
         return planned
 
-    def _new_pass(self, settings: Settings, number: int, place: Place) -> Pass:
+    def _new_epoch(self, settings: Settings, number: int, share: RankShare) -> Epoch:
         key, loader = None, settings.loader
         if settings.options.seeding == "batch":
             if self.seed is None:
                 # Ranks must agree on it, or rank 0's state would not resume the others.
-                given = place.shared_seed if settings.options.seed is None else int(settings.options.seed)
+                given = share.shared_seed if settings.options.seed is None else int(settings.options.seed)
                 self.seed = random_state.draw_seed(settings.generator) if given is None else given
                 move_generators(sampler_chain(settings.index_sampler()))
-            key = self.seed, number, 0 if place.draws_alike else place.rank
+            key = self.seed, number, 0 if share.draws_alike else share.rank
         batched, arrays = settings.batched and not settings.iterable, reader_for(loader.dataset) is not None
         feed = Feed(settings.index_sampler(), settings.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
-        start = Start(number, key, None, self.epochs.call)
-        position = Position([None] * (1 if settings.auto else max(loader.num_workers, 1)))
-        return Pass(feed, start, base_seed, position, max(place.ranks, rank_and_world_size()[1]))
+        start = EpochStart(number, key, None, self.epochs.call)
+        position = WorkerPositions([None] * (1 if settings.auto else max(loader.num_workers, 1)))
+        return Epoch(feed, start, base_seed, position, max(share.ranks, rank_and_world_size()[1]))
 
-    def _afresh(self, settings: Settings, number: int, place: Place, base_seed: int | None) -> Pass:
-        planned = self._new_pass(settings, number, place)
+    def _afresh(self, settings: Settings, number: int, share: RankShare, base_seed: int | None) -> Epoch:
+        planned = self._new_epoch(settings, number, share)
         drawn = planned.feed.open(fresh=base_seed is None, workers=settings.loader.num_workers > 0)
         planned.base_seed = next(seed for seed in (base_seed, drawn, planned.base_seed) if seed is not None)
         return planned
 
-    def _from(self, state: State, settings: Settings, samplers: Samplers, number: int, place: Place) -> Pass:
-        loader, same_rank = settings.loader, place.rank == state.rank
-        known_seed = place.shared_seed if settings.options.seed is None else settings.options.seed
+    def _from(self, state: LoaderState, settings: Settings, samplers: Samplers, number: int, share: RankShare) -> Epoch:
+        loader, same_rank = settings.loader, share.rank == state.rank
+        known_seed = share.shared_seed if settings.options.seed is None else settings.options.seed
         same_seed = state.seed is not None and state.seed == known_seed
         if not same_rank:
-            state = self._for_this_rank(state, settings, samplers, place, same_seed=same_seed)
-        mark, position = state.bookmark, state.position
-        if mark is not None and not self.epochs.is_fixed and number in mark.epochs:
+            state = self._for_this_rank(state, settings, samplers, share, same_seed=same_seed)
+        saved, position = state.feed_position, state.position
+        if saved is not None and not self.epochs.is_fixed and number in saved.epochs:
             number = state.epoch  # The sampler was told what it had been told then.
-        if mark is not None and number != state.epoch:
+        if saved is not None and number != state.epoch:
             # set_epoch asked for another epoch, which starts from its top.
-            mark, position = None, position.between_epochs() if loader.persistent_workers else Position([])
-        if mark is not None and self._exact and (place.rank, place.ranks) != (state.rank, state.ranks):
-            other_ranks.check_in_order(mark)
-        if mark is not None and place.ranks != state.ranks:
-            mark = other_ranks.on_more_or_fewer_ranks(mark, samplers.chain, settings, state.ranks, place.ranks)
-        elif mark is not None and isinstance(samplers.chain[0], PlannedSampler) and len(mark.pending) == mark.pulled:
-            mark = mark.without_read_ahead()  # Nothing has been delivered, so the plan is free to change.
+            saved, position = (
+                None,
+                position.between_epochs() if loader.persistent_workers else WorkerPositions([]),
+            )
+        if saved is not None and self._exact and (share.rank, share.ranks) != (state.rank, state.ranks):
+            other_ranks.check_in_order(saved)
+        if saved is not None and share.ranks != state.ranks:
+            saved = other_ranks.on_more_or_fewer_ranks(saved, samplers.chain, settings, state.ranks, share.ranks)
+        elif saved is not None and isinstance(samplers.chain[0], PlannedSampler) and len(saved.pending) == saved.pulled:
+            saved = saved.without_read_ahead()  # Nothing has been delivered, so the plan is free to change.
         streams = random_state.capture()
         if same_rank and self._loaded_at is not None and state.now.streams is not None:
             # A validation loader from the same checkpoint must not rewind them again later.
             streams = state.now.streams if random_state.claim(state.now.streams, self._loaded_at) else streams
         if state.dataset is not None:
             loader.dataset.load_state_dict(pickle.loads(state.dataset))  # type: ignore[attr-defined]
-        if mark is None:
+        if saved is None:
             samplers.load(state.now)
             random_state.restore(streams)
-            planned = self._afresh(settings, number, place, state.base_seed if loader.persistent_workers else None)
+            planned = self._afresh(settings, number, share, state.base_seed if loader.persistent_workers else None)
         else:
-            planned = self._new_pass(settings, number, place)
+            planned = self._new_epoch(settings, number, share)
             planned.feed.seek(
-                mark, workers=loader.num_workers > 0, same_rank=same_rank, same_seed=same_seed, exact=self._exact
+                saved,
+                workers=loader.num_workers > 0,
+                same_rank=same_rank,
+                same_seed=same_seed,
+                exact=self._exact,
             )
             samplers.load(state.now)
             random_state.restore(streams)
@@ -235,15 +244,15 @@ class Checkpointer:
             planned.base_seed = state.base_seed
         count = len(planned.position.snapshots)
         snapshots = position.snapshots if len(position.snapshots) == count else planned.position.snapshots
-        planned.position = Position(snapshots, position.turn % count, position.tally)
+        planned.position = WorkerPositions(snapshots, position.turn % count, position.skip_counts)
         planned.start = planned.start._replace(exact=self._exact)
         return planned
 
     def _for_this_rank(
-        self, state: State, settings: Settings, samplers: Samplers, place: Place, *, same_seed: bool
-    ) -> State:
-        key_rank = 0 if place.draws_alike else place.rank
-        state = other_ranks.without_random_parts(state, place.rank, key_rank, same_seed=same_seed)
+        self, state: LoaderState, settings: Settings, samplers: Samplers, share: RankShare, *, same_seed: bool
+    ) -> LoaderState:
+        key_rank = 0 if share.draws_alike else share.rank
+        state = other_ranks.without_random_parts(state, share.rank, key_rank, same_seed=same_seed)
         if settings.iterable and self._exact:
             state = other_ranks.with_stream_state_in_workers(state, settings.loader.num_workers)
         if self._loaded_at is not None:  # Otherwise the framework gives every rank the generator of rank 0.
@@ -271,7 +280,7 @@ def _fit(settings: Settings, samplers: Samplers) -> dict[str, Any]:
     }
 
 
-def _check_fit(state: State, ours: dict[str, Any]) -> None:
+def _check_fit(state: LoaderState, ours: dict[str, Any]) -> None:
     in_workers = any(one and (one.state or one.anchor) for one in state.position.snapshots)
     by_batch = ours["seeding"] == "batch" and ours["dataset kind"] == "map-style" and not in_workers
     free = ("num_workers", "persistent_workers") if state.base_seed is None or by_batch else ()

@@ -10,17 +10,23 @@ import torch
 
 from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.engine.driver import Position
-from torchdata_ext.loader.order.feed import Bookmark
-from torchdata_ext.loader.order.samplers import Moment, Samplers, is_sharded_by_rank, move_generators, runs_users_code
-from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.loader.engine.driver import WorkerPositions
+from torchdata_ext.loader.order.feed import FeedPosition
+from torchdata_ext.loader.order.samplers import (
+    Samplers,
+    SamplerSnapshot,
+    is_sharded_by_rank,
+    move_generators,
+    runs_users_code,
+)
+from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import Snapshot, UserState
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume
 
 
-def without_random_parts(state: State, rank: int, key_rank: int, *, same_seed: bool) -> State:
-    """Return another rank's state with what its workers drew left out. `key_rank` is this one's in a `Key`."""
+def without_random_parts(state: LoaderState, rank: int, key_rank: int, *, same_seed: bool) -> LoaderState:
+    """Return another rank's state with what its workers drew left out. `key_rank` is this one's in a `SeedKey`."""
 
     # A stream is tried with this seed. If the one that this rank had is unknown, any other must give the same stream.
     trial_seed = state.seed if same_seed and state.seed is not None else random_state.derive_seed(rank, "trial")
@@ -36,16 +42,18 @@ def without_random_parts(state: State, rank: int, key_rank: int, *, same_seed: b
     return replace(state, position=position, base_seed=base_seed)
 
 
-def with_stream_state_in_workers(state: State, workers: int) -> State:
+def with_stream_state_in_workers(state: LoaderState, workers: int) -> LoaderState:
     """Move the state of the training process's copy of a stream to the workers, which check it before they use it."""
     if state.dataset is None:
         return state
     at_start = Snapshot(state=UserState(state.dataset), over=True, is_foreign=True)
     snapshots: list[Snapshot | None] = [one or at_start for one in state.position.snapshots or [None] * workers]
-    return replace(state, dataset=None, position=Position(snapshots, *state.position[1:]))
+    return replace(state, dataset=None, position=WorkerPositions(snapshots, *state.position[1:]))
 
 
-def with_own_generators(state: State, settings: Settings, samplers: Samplers, *, same_seed: bool, exact: bool) -> State:
+def with_own_generators(
+    state: LoaderState, settings: Settings, samplers: Samplers, *, same_seed: bool, exact: bool
+) -> LoaderState:
     """Return the state with this rank's own generators, wherever the ranks seed them apart."""
     is_derived = same_seed and not runs_users_code(samplers.chain)
     if is_derived:
@@ -59,11 +67,11 @@ def with_own_generators(state: State, settings: Settings, samplers: Samplers, *,
                 raise inexact_resume(f"The state is another rank's, whose generator has another seed. {SAVE_EACH}")
             own[number] = random_state.generator_state(generator)
 
-    def adapted(moment: Moment) -> Moment:
-        return moment._replace(generators=tuple(own.get(*pair) for pair in enumerate(moment.generators)))
+    def adapted(snapshot: SamplerSnapshot) -> SamplerSnapshot:
+        return snapshot._replace(generators=tuple(own.get(*pair) for pair in enumerate(snapshot.generators)))
 
-    mark = state.bookmark and replace(state.bookmark, origin=adapted(state.bookmark.origin))
-    return replace(state, now=adapted(state.now), bookmark=mark)
+    feed_position = state.feed_position and replace(state.feed_position, origin=adapted(state.feed_position.origin))
+    return replace(state, now=adapted(state.now), feed_position=feed_position)
 
 
 def _seed_in(saved: bytes, like: torch.Generator) -> int:
@@ -72,20 +80,22 @@ def _seed_in(saved: bytes, like: torch.Generator) -> int:
     return generator.initial_seed()
 
 
-def check_in_order(mark: Bookmark) -> None:
+def check_in_order(position: FeedPosition) -> None:
     """Refuse a place that only the rank which saved it had."""
-    if mark.has_gaps:
+    if position.has_gaps:
         raise inexact_resume(
             f"With in_order=False, each rank had been given other batches. {SAVE_EACH} Keep the number of ranks."
         )
 
 
-def on_more_or_fewer_ranks(mark: Bookmark, chain: list[Any], settings: Settings, before: int, ranks: int) -> Bookmark:
+def on_more_or_fewer_ranks(
+    position: FeedPosition, chain: list[Any], settings: Settings, before: int, ranks: int
+) -> FeedPosition:
     if isinstance(chain[0], PlannedSampler):
-        return mark.without_read_ahead()  # That belongs to the old plan.
+        return position.without_read_ahead()  # That belongs to the old plan.
     if settings.iterable or is_sharded_by_rank(chain) or runs_users_code(chain):
         raise ValueError(
             f"The state doesn't fit this loader: it is from the middle of an epoch on {before} ranks, and there are "
             f"now {ranks}. Only BucketBatchSampler and BlockShuffleSampler can share out the rest again."
         )
-    return mark
+    return position

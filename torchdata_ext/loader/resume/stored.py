@@ -4,10 +4,10 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchdata_ext.loader.engine.driver import Position
-from torchdata_ext.loader.engine.supervisor import Donor, Tally
-from torchdata_ext.loader.order.feed import Bookmark
-from torchdata_ext.loader.order.samplers import Moment
+from torchdata_ext.loader.engine.driver import WorkerPositions
+from torchdata_ext.loader.engine.scheduler import SkipCounts, SubstituteBatch
+from torchdata_ext.loader.order.feed import FeedPosition
+from torchdata_ext.loader.order.samplers import SamplerSnapshot
 from torchdata_ext.loader.transport.records import Digests, Snapshot, UserState
 from torchdata_ext.loader.user_state import (
     decode_bytes,
@@ -25,7 +25,7 @@ _EVERY_RANK = "every rank"
 
 
 @dataclass
-class State:
+class LoaderState:
     """Where a loader stands. Each version of the stored form only adds to the contents, so one decoder reads all."""
 
     fit: dict[str, Any]  # What must be the same in the loader that resumes.
@@ -33,11 +33,11 @@ class State:
     seed: int | None
     rank: int
     ranks: int
-    now: Moment
+    now: SamplerSnapshot
     dataset: bytes | None = None  # The training process's copy, when workers have their own.
     base_seed: int | None = None  # None if the next epoch starts new workers.
-    position: Position = field(default_factory=lambda: Position([]))
-    bookmark: Bookmark | None = None  # None between epochs.
+    position: WorkerPositions = field(default_factory=lambda: WorkerPositions([]))
+    feed_position: FeedPosition | None = None  # None between epochs.
     is_unplaced: bool = False  # Whether torch's own iterator was in mid-epoch, at a place that it doesn't tell.
 
     def encode(self, process: int | None) -> dict[str, Any]:
@@ -55,18 +55,18 @@ class State:
             "seed": self.seed,
             "rank": self.rank,
             "ranks": self.ranks,
-            "now": _encode_moment(self.now),
+            "now": _encode_samplers(self.now),
             "dataset": _encode_user(self.dataset),
             "base_seed": self.base_seed,
             "workers": [snapshot and _encode_snapshot(snapshot) for snapshot in self.position.snapshots],
             "turn": self.position.turn,
-            "skipping": _encode_tally(self.position.tally),
-            "position": self.bookmark and _encode_bookmark(self.bookmark.storable()),
+            "skipping": _encode_skip_counts(self.position.skip_counts),
+            "position": self.feed_position and _encode_feed(self.feed_position.storable()),
             "unplaced": self.is_unplaced,
         }
 
     @classmethod
-    def decode(cls, data: Any, process: int) -> "State":
+    def decode(cls, data: Any, process: int) -> "LoaderState":
         """Return this process's state, or else the one that there is."""
         if not isinstance(data, dict) or data.get("format") != _FORMAT:
             raise ValueError("This is not the state of a torchdata_ext DataLoader. Pass what state_dict() gave.")
@@ -81,15 +81,15 @@ class State:
                 data["seed"],
                 int(data["rank"]),
                 int(data["ranks"]),
-                _decode_moment(data["now"]),
+                _decode_samplers(data["now"]),
                 _decode_user(data["dataset"]),
                 data["base_seed"],
-                Position(
+                WorkerPositions(
                     [snapshot and _decode_snapshot(snapshot) for snapshot in data["workers"]],
                     int(data["turn"]),
-                    _decode_tally(data.get("skipping")),
+                    _decode_skip_counts(data.get("skipping")),
                 ),
-                data["position"] and _decode_bookmark(data["position"]),
+                data["position"] and _decode_feed(data["position"]),
                 bool(data.get("unplaced")),
             )
         except (KeyError, TypeError, ValueError) as error:
@@ -116,17 +116,17 @@ def _decode_user(data: Any) -> bytes | None:
     return None if data is None else pickle.dumps(from_plain(data["state"]))
 
 
-def _encode_moment(moment: Moment) -> dict[str, Any]:
+def _encode_samplers(snapshot: SamplerSnapshot) -> dict[str, Any]:
     return {
-        "samplers": list(map(_encode_user, moment.samplers)),
-        "iterators": list(map(_encode_user, moment.iterators)),
-        "streams": moment.streams and encode_streams(moment.streams),
-        "generators": list(map(encode_bytes, moment.generators)),
+        "samplers": list(map(_encode_user, snapshot.samplers)),
+        "iterators": list(map(_encode_user, snapshot.iterators)),
+        "streams": snapshot.streams and encode_streams(snapshot.streams),
+        "generators": list(map(encode_bytes, snapshot.generators)),
     }
 
 
-def _decode_moment(data: dict[str, Any]) -> Moment:
-    return Moment(
+def _decode_samplers(data: dict[str, Any]) -> SamplerSnapshot:
+    return SamplerSnapshot(
         tuple(map(_decode_user, data["samplers"])),
         tuple(map(_decode_user, data["iterators"])),
         data["streams"] and decode_streams(data["streams"]),
@@ -157,7 +157,7 @@ def _encode_snapshot(snapshot: Snapshot) -> dict[str, Any]:
             "anchor": _encode_state(snapshot.anchor),
             "streams": snapshot.anchor_streams and encode_streams(snapshot.anchor_streams),
             "behind": snapshot.behind,
-            "orders": [[number, to_plain(indices)] for number, indices in snapshot.orders[: snapshot.behind]],
+            "orders": [[number, to_plain(indices)] for number, indices in snapshot.requests[: snapshot.behind]],
             "over": snapshot.over,
             "origin": _encode_user(snapshot.origin_state),
             "digests": snapshot.digests and list(snapshot.digests),
@@ -182,49 +182,53 @@ def _decode_snapshot(data: dict[str, Any]) -> Snapshot:
         anchor=_decode_state(replay["anchor"]),
         anchor_streams=replay["streams"] and decode_streams(replay["streams"]),
         behind=int(replay["behind"]),
-        orders=[(int(number), from_plain(indices)) for number, indices in replay["orders"]],
+        requests=[(int(number), from_plain(indices)) for number, indices in replay["orders"]],
         over=bool(replay["over"]),
         origin_state=_decode_user(replay["origin"]),
         digests=replay["digests"] and Digests(*replay["digests"]),
     )
 
 
-def _encode_tally(tally: Tally) -> dict[str, Any]:
-    donor = tally.donor if tally.donor and is_storable(tally.donor.indices) else None
-    stored = donor and [to_plain(donor.indices), donor.size, list(donor.left_out)]
-    return {"seen": tally.seen, "skipped": tally.skipped, "donor": stored}
+def _encode_skip_counts(skip_counts: SkipCounts) -> dict[str, Any]:
+    substitute = (
+        skip_counts.substitute if skip_counts.substitute and is_storable(skip_counts.substitute.indices) else None
+    )
+    stored = substitute and [to_plain(substitute.indices), substitute.size, list(substitute.left_out)]
+    return {"seen": skip_counts.seen, "skipped": skip_counts.skipped, "donor": stored}
 
 
-def _decode_tally(data: dict[str, Any] | None) -> Tally:
+def _decode_skip_counts(data: dict[str, Any] | None) -> SkipCounts:
     if data is None:
-        return Tally()
-    donor = data["donor"] and Donor(from_plain(data["donor"][0]), int(data["donor"][1]), tuple(data["donor"][2]))
-    return Tally(int(data["seen"]), int(data["skipped"]), donor)
+        return SkipCounts()
+    substitute = data["donor"] and SubstituteBatch(
+        from_plain(data["donor"][0]), int(data["donor"][1]), tuple(data["donor"][2])
+    )
+    return SkipCounts(int(data["seen"]), int(data["skipped"]), substitute)
 
 
-def _encode_bookmark(mark: Bookmark) -> dict[str, Any]:
+def _encode_feed(position: FeedPosition) -> dict[str, Any]:
     return {
-        "origin": _encode_moment(mark.origin),
-        "epochs": list(mark.epochs),
-        "fresh": mark.fresh,
-        "cursor": mark.cursor,
-        "moment": mark.moment and _encode_moment(mark.moment),
-        "moment_at": mark.moment_at,
-        "pulled": mark.pulled,
-        "ended": mark.ended,
-        "pending": [[number, to_plain(indices)] for number, indices in mark.pending.items()],
-        "check": mark.check and list(mark.check),
-        "own_generator": mark.own_generator,
+        "origin": _encode_samplers(position.origin),
+        "epochs": list(position.epochs),
+        "fresh": position.fresh,
+        "cursor": position.cursor,
+        "moment": position.snapshot and _encode_samplers(position.snapshot),
+        "moment_at": position.snapshot_at,
+        "pulled": position.pulled,
+        "ended": position.ended,
+        "pending": [[number, to_plain(indices)] for number, indices in position.pending.items()],
+        "check": position.check and list(position.check),
+        "own_generator": position.own_generator,
     }
 
 
-def _decode_bookmark(data: dict[str, Any]) -> Bookmark:
-    return Bookmark(
-        _decode_moment(data["origin"]),
+def _decode_feed(data: dict[str, Any]) -> FeedPosition:
+    return FeedPosition(
+        _decode_samplers(data["origin"]),
         list(data["epochs"]),
         bool(data["fresh"]),
         int(data["cursor"]),
-        data["moment"] and _decode_moment(data["moment"]),
+        data["moment"] and _decode_samplers(data["moment"]),
         int(data.get("moment_at", data["cursor"])),
         int(data["pulled"]),
         bool(data["ended"]),

@@ -44,7 +44,7 @@ class _KnowingUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class Codec:
+class MessageCodec:
     """This pickles and unpickles what one worker and the training process exchange.
 
     `known` lists the classes and functions that were sent to the worker by value. They have no importable name, so both
@@ -105,12 +105,12 @@ class Codec:
         return unpickler.load()
 
 
-class Encoded:
+class EncodedBatch:
     """A batch as it arrived. Decoding waits until delivery, where its errors belong."""
 
     __slots__ = ("_codec", "_data", "_large")
 
-    def __init__(self, codec: Codec, data: Any, large: Sequence[Array]) -> None:
+    def __init__(self, codec: MessageCodec, data: Any, large: Sequence[Array]) -> None:
         self._codec, self._data, self._large = codec, data, large
 
     def decode(self) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from torchdata_ext.compose.fetch import SMALL
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.loader.transport.reducers import Unsent
+from torchdata_ext.loader.transport.reducers import TensorBytes
 
 BATCH, INDICES = b"BI"
 
@@ -42,7 +42,7 @@ def pack_batch(batch: Any, large: list[Array]) -> bytes | None:
     fields: list[tuple[bytearray | None, str, tuple[int, ...]]] = []
     arrays = []
     for leaf in leaves:
-        if type(leaf) is Unsent:
+        if type(leaf) is TensorBytes:
             fields.append(leaf.fields)
             continue
         if type(leaf) is not torch.Tensor or leaf.__dict__:

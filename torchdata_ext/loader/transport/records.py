@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchdata_ext.loader.random_state import Streams
+from torchdata_ext.loader.random_state import RandomState
 
-Key = tuple[int, int, int]
+SeedKey = tuple[int, int, int]
 """Seed, epoch and rank, from which `seeding="batch"` derives its random state."""
 
 NOT_BEGUN = -1
 
 
 @dataclass
-class Loads:
+class LoadedStates:
     """What we have loaded into one copy of an iterable dataset, which may apply it again at every later `iter()`."""
 
     untouched: bytes | None = None
@@ -27,7 +27,7 @@ class Loads:
 
 
 @dataclass
-class Job:
+class WorkerJob:
     """The user's objects, and the options that hold for a worker's whole life."""
 
     dataset: Any
@@ -43,7 +43,7 @@ class Job:
     memory_limit: int | None = None
     concurrency: int | None = None
     persistent: bool = False
-    loads: Loads = field(default_factory=Loads)
+    loads: LoadedStates = field(default_factory=LoadedStates)
 
 
 class UserState(NamedTuple):
@@ -70,19 +70,19 @@ class Snapshot(NamedTuple):
     and to make the batches since then again. An iterable dataset always has an anchor, since that way can be checked.
     """
 
-    streams: Streams | None = None
+    streams: RandomState | None = None
     state: UserState | None = None
     """The present state, if it was taken."""
     problem: str | None = None
     """Why `state_dict()` failed."""
-    key: Key | None = None
+    key: SeedKey | None = None
     anchor: UserState | None = None
     """For an iterable dataset, None stands for the start of the epoch."""
-    anchor_streams: Streams | None = None
+    anchor_streams: RandomState | None = None
     """The random state after the anchor, or for an iterable dataset without state, before the last batch."""
     behind: int = 0
     """The number of batches since the anchor."""
-    orders: Sequence[tuple[int, Any]] = ()
+    requests: Sequence[tuple[int, Any]] = ()
     """For a map-style dataset, the number and indices of each of those batches. Only the first `behind` count."""
     # The rest is for iterable datasets.
     asked: int = NOT_BEGUN
@@ -90,7 +90,7 @@ class Snapshot(NamedTuple):
     ended: bool = False
     over: bool = False
     """Whether the next epoch follows, however far this one had come. A map-style dataset has this one too."""
-    origin: Streams | None = None
+    origin: RandomState | None = None
     """The random state at `iter(dataset)`."""
     origin_state: bytes | None = None
     """The dataset's own state at that moment."""
@@ -120,15 +120,15 @@ class EpochCall(NamedTuple):
     """A call of the dataset's `set_epoch` in the training process, which a worker repeats on its own copy."""
 
     epoch: int
-    streams: Streams
+    streams: RandomState
     """The global random state at the call. A permutation that it draws must be the same in every copy."""
 
 
-class Start(NamedTuple):
+class EpochStart(NamedTuple):
     """This begins an epoch, from the top or from a snapshot."""
 
     epoch: int
-    key: Key | None
+    key: SeedKey | None
     snapshot: Snapshot | None
     told: EpochCall | None = None
     """The user's call, if they named this epoch, so that a dataset with `set_epoch` must hear of it."""
@@ -140,7 +140,7 @@ class Start(NamedTuple):
     """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
 
 
-class Order(NamedTuple):
+class BatchRequest(NamedTuple):
     """This asks for one batch. On the wire its indices are pickled by themselves, so that their errors are its own."""
 
     number: int
@@ -159,7 +159,7 @@ def count_of(indices: Any) -> int:
 
 
 class Ready(NamedTuple):
-    """A worker's answer to a `Start`."""
+    """A worker's reply to an `EpochStart`."""
 
     recoverable: bool
     """Whether another worker could take over from this one."""
@@ -172,8 +172,8 @@ class Notice(NamedTuple):
     text: str
 
 
-class Answer(NamedTuple):
-    """A worker's answer to an `Order`, as it travels. The training process makes an `Outcome` of it."""
+class BatchReply(NamedTuple):
+    """A worker's reply to a `BatchRequest`, as it travels. The training process makes a `BatchResult` of it."""
 
     number: int
     status: int
@@ -189,17 +189,17 @@ class Answer(NamedTuple):
     created: list[tuple[int, int]]
     dropped: list[int]
     changes: dict[int, Any] | None
-    """The fields of the worker's `Snapshot` that differ from those of its last answer, by position."""
+    """The fields of the worker's `Snapshot` that differ from those of its last reply, by position."""
     retiring: bool
     notices: tuple[Notice, ...]
 
 
-Record = Start | Order | Ready | Answer
-_KINDS: tuple[Any, ...] = Start, Order, Ready, Answer
+Message = EpochStart | BatchRequest | Ready | BatchReply
+_KINDS: tuple[Any, ...] = EpochStart, BatchRequest, Ready, BatchReply
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 
 
-def pack(record: Record, returned: Sequence[int] = ()) -> bytes:
+def pack(record: Message, returned: Sequence[int] = ()) -> bytes:
     """Return a record's bytes, with the numbers of any slabs that go back to the worker beside it.
 
     A number stands for its class, since looking that up by name would cost more than the rest of a small batch.
@@ -207,13 +207,13 @@ def pack(record: Record, returned: Sequence[int] = ()) -> bytes:
     return pickle.dumps((_TAGS[type(record)], tuple(record), returned), 5)
 
 
-def unpack(message: bytes | bytearray) -> tuple[Record, Sequence[int]]:
+def unpack(message: bytes | bytearray) -> tuple[Message, Sequence[int]]:
     tag, fields, returned = pickle.loads(message)
     return tuple.__new__(_KINDS[tag], fields), returned
 
 
 class Status(enum.IntEnum):
-    """How an order ended."""
+    """How a request ended."""
 
     BATCH = 0
     ERROR = 1
@@ -235,8 +235,8 @@ class Fault(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outcome:
-    """The result of an `Order`, from a worker or from the training process itself."""
+class BatchResult:
+    """The result of a `BatchRequest`, from a worker or from the training process itself."""
 
     status: Status
     value: Any = None  # The batch or the exception, possibly still encoded.

@@ -20,11 +20,11 @@ from torch.multiprocessing import reductions
 from torchdata_ext.compose.fetch import NUMPY_DTYPES, is_ordinary, with_class
 from torchdata_ext.core.arrays import Array
 
-Rule = Callable[[Any], Any]
+PickleRule = Callable[[Any], Any]
 
 CODES = {tensor: numpy.char for tensor, numpy in NUMPY_DTYPES.items()}
 
-_OWN_RULE: Rule = operator.methodcaller("__reduce_ex__", 5)
+_OWN_RULE: PickleRule = operator.methodcaller("__reduce_ex__", 5)
 _PICKLING = frozenset(
     f"__{name}__"
     for name in ("reduce", "reduce_ex", "getstate", "setstate", "slots", "torch_function", "torch_dispatch")
@@ -37,7 +37,7 @@ def _tensor(buffer: Any, code: str, shape: tuple[int, ...], strides: tuple[int, 
     return torch.from_numpy(np.ndarray(shape, code, buffer, strides=strides))
 
 
-class Unsent:
+class TensorBytes:
     """A small tensor's bytes, which unpickle as the tensor."""
 
     __slots__ = ("fields",)
@@ -61,7 +61,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if tensor.requires_grad or tensor.is_quantized or not tensor.numel():
         return _alone(tensor).__reduce_ex__(5)
     if tensor.__dict__:
-        return _reduce_dressed(tensor)
+        return _reduce_with_class(tensor)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     code = CODES.get(tensor.dtype)
@@ -82,7 +82,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     return _tensor, (pickle.PickleBuffer(array.copy()), code, array.shape, None)
 
 
-def _reduce_dressed(tensor: torch.Tensor) -> Any:
+def _reduce_with_class(tensor: torch.Tensor) -> Any:
     """Reduce a tensor that adds only a class or attributes to its bytes. torch's way takes several times as long."""
     if tensor.layout == torch.strided and is_ordinary(plain := torch.Tensor.as_subclass(tensor, torch.Tensor)):
         return with_class, (plain, type(tensor), vars(tensor))
@@ -102,17 +102,17 @@ def _alone(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     if plain.untyped_storage().nbytes() <= plain.numel() * plain.element_size():
         return tensor
-    twin = plain.detach().clone().as_subclass(type(tensor))
+    copy = plain.detach().clone().as_subclass(type(tensor))
     if plain.requires_grad:
-        twin.requires_grad_()
+        copy.requires_grad_()
     state: Any = object.__getstate__(tensor)
     for attributes in state if isinstance(state, tuple) else (state,):
         for name, value in (attributes or {}).items():
-            object.__setattr__(twin, name, value)
-    return twin
+            object.__setattr__(copy, name, value)
+    return copy
 
 
-def _reduce_subclass(rule: Rule, tensor: torch.Tensor) -> Any:
+def _reduce_subclass(rule: PickleRule, tensor: torch.Tensor) -> Any:
     if rule is reductions.reduce_tensor and not tensor.is_cuda:  # torch registers it for Parameter too.
         rule = _OWN_RULE
     return rule(tensor if tensor.layout != torch.strided else _alone(tensor))
@@ -135,20 +135,20 @@ def _reduce_array(array: Array) -> Any:
     return array.__reduce_ex__(5)
 
 
-class Reducers(dict[type, Rule]):
+class Reducers(dict[type, PickleRule]):
     """A pickler's dispatch table. A type is looked up when it is first met, so late imports register in time."""
 
     def has_our_rule_for_tensors(self) -> bool:
         return self[torch.Tensor] is _reduce_tensor
 
-    def __missing__(self, kind: type) -> Rule:
+    def __missing__(self, kind: type) -> PickleRule:
         rule: Any = ForkingPickler(io.BytesIO()).dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
         if rule is None and issubclass(kind, type):
             raise KeyError(kind)  # The object is a class, which pickle saves by name.
         if kind is torch.Tensor and rule in (None, reductions.reduce_tensor):
             rule = _reduce_tensor
         elif issubclass(kind, torch.Tensor) and rule is None and not _has_say_in_pickling(kind):
-            rule = _reduce_dressed
+            rule = _reduce_with_class
         elif issubclass(kind, torch.Tensor):
             rule = functools.partial(_reduce_subclass, rule or _OWN_RULE)
         elif kind is torch.UntypedStorage:

@@ -1,6 +1,6 @@
 """The two kinds of shared memory that slabs are made of. A worker creates a segment, and the training process opens it.
 
-Each is numbered from 1, and announced with the worker's next answer.
+Each is numbered from 1, and announced with the worker's next reply.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class Segments(Protocol):
 
 
 class MemfdSegments:
-    """Linux's nameless files, whose descriptors travel with the answer. They leave nothing behind."""
+    """Linux's nameless files, whose descriptors travel with the reply. They leave nothing behind."""
 
     def __init__(self) -> None:
         self.fds: deque[int] = deque()

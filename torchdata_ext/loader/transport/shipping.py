@@ -18,7 +18,7 @@ import torch
 
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.diagnostics.scratch import ScratchFile
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.transport.records import WorkerJob
 
 
 class Unpicklable(pickle.PicklingError, TypeError):
@@ -84,7 +84,7 @@ class Shipment:
         known: The classes and functions that were pickled by value.
     """
 
-    def __init__(self, job: Job, *, portable: bool) -> None:
+    def __init__(self, job: WorkerJob, *, portable: bool) -> None:
         self._handles: list[Any] = []
         self._file = ScratchFile.create(portable=portable)
         try:
@@ -99,7 +99,7 @@ class Shipment:
             self.close()
             raise
 
-    def _write(self, job: Job, *, main_by_name: bool) -> list[Any]:
+    def _write(self, job: WorkerJob, *, main_by_name: bool) -> list[Any]:
         self._drop_handles()
         buffer = io.BytesIO()
         pickler = _pickler(buffer, main_by_name=main_by_name, reduce_object=self._reduce_handle)
@@ -154,7 +154,7 @@ class Delivery:
     def __init__(self, file: ScratchFile, handles: bytes) -> None:
         self._file, self._handles = file, handles
 
-    def open(self) -> tuple[Job, list[Any]]:
+    def open(self) -> tuple[WorkerJob, list[Any]]:
         unpickler = pickle.Unpickler(io.BytesIO(self._file.read(0)))
         self._file.close(delete=False)
         _handles[:] = pickle.loads(self._handles)

@@ -18,7 +18,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport.segments import Segments
 from torchdata_ext.system.memory import ALIGNMENT, Mapping, MappingView, address_of, aligned_bytes, round_up
 
-Place = tuple[int, int, int]
+SlabRange = tuple[int, int, int]
 """Slab, offset and size."""
 
 _LARGE = 1 << 20  # An array this big gets its own slab, so that keeping a mask holds no images.
@@ -46,7 +46,7 @@ class _Slab:
 class Handover:
     """What the training process must be told with a batch."""
 
-    places: list[Place]
+    places: list[SlabRange]
     created: list[tuple[int, int]]  # Number and size.
     dropped: list[int]
 
@@ -118,14 +118,14 @@ class SlabWriter:
         self._unannounced.append((self._created, size))
         return _Slab(self._created, mapping)
 
-    def _find(self, data: Array) -> Place | None:
+    def _find(self, data: Array) -> SlabRange | None:
         address = address_of(data)
         for slab, _ in self._writing:
             if 0 <= address - slab.mapping.address < slab.mapping.size:
                 return slab.number, address - slab.mapping.address, data.nbytes
         return None
 
-    def place(self, data: Array) -> Place:
+    def place(self, data: Array) -> SlabRange:
         """Where these bytes are in this batch's slabs, after copying them there if need be."""
         found = self._find(data)
         if found is None:
@@ -135,7 +135,7 @@ class SlabWriter:
         assert found is not None
         return found
 
-    def finish(self, places: list[Place]) -> Handover:
+    def finish(self, places: list[SlabRange]) -> Handover:
         """End the batch. The caller has dropped its own references to it."""
         if not self._writing and not self._free and not self._dropped:
             return _NO_SLABS
@@ -228,7 +228,7 @@ class SlabReader:
             if number in self._mappings:
                 del self._mappings[number], self._touched[number]
 
-    def borrow(self, places: list[Place]) -> list[Array]:
+    def borrow(self, places: list[SlabRange]) -> list[Array]:
         """Return a batch's arrays. `EOFError` means that its memory went with the worker."""
         self._batches += 1
         leases: dict[int, Array] = {}

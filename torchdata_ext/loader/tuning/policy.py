@@ -22,14 +22,14 @@ _SURE = 2  # Readings in a row that it takes to believe in idle workers or in ne
 _UNMEASURED = "it starts small, and has measured nothing yet"
 
 
-class Setting(NamedTuple):
+class PoolSize(NamedTuple):
     """The number of workers, and the batches that each is given ahead."""
 
     workers: int
     depth: int
 
 
-class Limits(NamedTuple):
+class TuningLimits(NamedTuple):
     """What the machine and the loader's options allow."""
 
     counts: Sequence[int]
@@ -79,7 +79,7 @@ class Trial(NamedTuple):
     """A move that awaits its verdict, with the setting and the reading that came before it."""
 
     move: Move
-    setting: Setting
+    setting: PoolSize
     reading: Reading
 
 
@@ -90,14 +90,14 @@ class Tried(NamedTuple):
     until: float = 0.0
 
 
-class Plan(NamedTuple):
+class TuningPlan(NamedTuple):
     """The setting to run, the reason for it, and all that the policy remembers."""
 
-    setting: Setting
+    setting: PoolSize
     reason: str = _UNMEASURED
     trial: Trial | None = None
     clock: float = 0.0
-    tried: Mapping[tuple[Setting, Move], Tried] = {}
+    tried: Mapping[tuple[PoolSize, Move], Tried] = {}
     too_many: float = math.inf
     """A number of workers that did little good. The next leap goes only halfway there."""
     usual: Reading | None = None
@@ -109,15 +109,15 @@ class Plan(NamedTuple):
     """Whether more workers have just been clearly slower, so that fewer may be faster."""
 
 
-def first_plan(limits: Limits) -> Plan:
-    return Plan(Setting(1, limits.fixed_depth or USUAL))
+def first_plan(limits: TuningLimits) -> TuningPlan:
+    return TuningPlan(PoolSize(1, limits.fixed_depth or USUAL))
 
 
-def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
+def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPlan:
     """Return the plan that follows from a reading, which was taken under `plan.setting`."""
     plan = plan._replace(clock=plan.clock + reading.seconds)
     if (forced := _forced(plan.setting, limits)) is not None:
-        return Plan(*forced, None, plan.clock, plan.tried)
+        return TuningPlan(*forced, None, plan.clock, plan.tried)
     trial, enough = plan.trial, None
     if trial is not None:
         if not _succeeded(trial, reading) and trial.setting.workers in limits.counts:
@@ -132,33 +132,33 @@ def decide(plan: Plan, reading: Reading, limits: Limits) -> Plan:
         if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
             trial = Trial(move, plan.setting, reading)
             text = f"it is trying {move.value}, since {reason}"
-            return Plan(setting, text, trial, plan.clock, _paused(plan, trial), plan.too_many)
+            return TuningPlan(setting, text, trial, plan.clock, _paused(plan, trial), plan.too_many)
     if plan.reason == _UNMEASURED:
         return plan._replace(reason=_why_unchanged(plan.setting, reading, limits))
     return plan
 
 
-def within(plan: Plan, limits: Limits) -> Plan:
+def within(plan: TuningPlan, limits: TuningLimits) -> TuningPlan:
     """Return the plan, or a new one if the limits no longer allow its setting."""
     forced = _forced(plan.setting, limits._replace(spare_bytes=math.inf))
-    return plan if forced is None else Plan(*forced, None, plan.clock, plan.tried)
+    return plan if forced is None else TuningPlan(*forced, None, plan.clock, plan.tried)
 
 
-def _forced(setting: Setting, limits: Limits) -> tuple[Setting, str] | None:
-    allowed = Setting(_at_most(setting.workers, limits), limits.fixed_depth or setting.depth)
+def _forced(setting: PoolSize, limits: TuningLimits) -> tuple[PoolSize, str] | None:
+    allowed = PoolSize(_at_most(setting.workers, limits), limits.fixed_depth or setting.depth)
     if allowed != setting:
         return allowed, "the loader's options or the machine's limits have changed"
     if limits.spare_bytes < 0:
-        least = Setting(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL)
+        least = PoolSize(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL)
         return None if least == setting else (least, "memory is nearly full")
     return None
 
 
-def _at_most(workers: float, limits: Limits) -> int:
+def _at_most(workers: float, limits: TuningLimits) -> int:
     return limits.counts[max(bisect.bisect_right(limits.counts, workers) - 1, 0)]
 
 
-def _at_least(workers: float, limits: Limits) -> int:
+def _at_least(workers: float, limits: TuningLimits) -> int:
     return limits.counts[min(bisect.bisect_left(limits.counts, workers), len(limits.counts) - 1)]
 
 
@@ -170,7 +170,7 @@ def _succeeded(trial: Trial, now: Reading) -> bool:
     return gain > 0.97 or now.wait_share < _WAITING / 2
 
 
-def _paused(plan: Plan, trial: Trial) -> dict[tuple[Setting, Move], Tried]:
+def _paused(plan: TuningPlan, trial: Trial) -> dict[tuple[PoolSize, Move], Tried]:
     count = plan.tried.get((trial.setting, trial.move), Tried()).times
     return {
         **plan.tried,
@@ -178,17 +178,17 @@ def _paused(plan: Plan, trial: Trial) -> dict[tuple[Setting, Move], Tried]:
     }
 
 
-def _taken_back(plan: Plan, trial: Trial, reading: Reading) -> Plan:
+def _taken_back(plan: TuningPlan, trial: Trial, reading: Reading) -> TuningPlan:
     gain = trial.reading.period / reading.period
     # A clear loss needs no early second look, unless it would leave the loop short of workers.
     tried = _paused(plan, trial) if gain < 0.85 and trial.move is not Move.MORE else plan.tried
     what = counted(plan.setting.workers, "worker") if trial.move in (Move.MORE, Move.FEWER) else trial.move.value
     too_many = plan.setting.workers if trial.move is Move.MORE else plan.too_many
     reason, crowded = f"{what} ran at {gain:.2f} times this speed", trial.move is Move.MORE and gain < 0.9
-    return Plan(trial.setting, reason, None, plan.clock, tried, too_many, crowded=crowded)
+    return TuningPlan(trial.setting, reason, None, plan.clock, tried, too_many, crowded=crowded)
 
 
-def _with_workload(plan: Plan, reading: Reading) -> Plan:
+def _with_workload(plan: TuningPlan, reading: Reading) -> TuningPlan:
     """Forget what was tried once the load or the step has clearly changed, and count the readings with idle workers."""
     usual = plan.usual or reading
     pairs = (usual.load, reading.load), (usual.step + usual.period / 10, reading.step + usual.period / 10)
@@ -200,8 +200,8 @@ def _with_workload(plan: Plan, reading: Reading) -> Plan:
 
 
 def _proposals(
-    plan: Plan, reading: Reading, limits: Limits, enough: float | None
-) -> Iterator[tuple[Move, Setting, str]]:
+    plan: TuningPlan, reading: Reading, limits: TuningLimits, enough: float | None
+) -> Iterator[tuple[Move, PoolSize, str]]:
     """Yield the moves that the reading speaks for, the most promising first."""
     workers, depth = plan.setting
     waiting, waited = reading.wait_share > _WAITING, f"the loop waited {reading.wait_share:.0%} of the time"
@@ -209,38 +209,38 @@ def _proposals(
     # A cheap batch's hand-over keeps a worker busier than its load shows.
     are_busy = reading.busy_workers > workers / (4 if cheap else 2)
     if enough is not None and (fewer := _at_least(enough, limits)) <= 0.8 * workers:
-        yield Move.FEWER, Setting(fewer, depth), "the last ones added little"
+        yield Move.FEWER, PoolSize(fewer, depth), "the last ones added little"
     elif waiting and are_busy and (more := _more(plan, reading, limits)) > workers:
-        yield Move.MORE, Setting(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
+        yield Move.MORE, PoolSize(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
     if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
-        yield Move.FEWER, Setting(fewer, depth), "more of them were slower"
+        yield Move.FEWER, PoolSize(fewer, depth), "more of them were slower"
     deepens = limits.fixed_depth is None and waiting and depth < DEEP
     can_get_ahead = cheap or reading.busy_workers < 0.8 * workers
     if deepens and can_get_ahead and 2 * workers * (DEEP - depth) * reading.batch_bytes < limits.spare_bytes:
-        yield Move.DEEPER, Setting(workers, DEEP), waited
+        yield Move.DEEPER, PoolSize(workers, DEEP), waited
     if plan.idle >= _SURE and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers:
         yield (
             Move.FEWER,
-            Setting(fewer, depth),
+            PoolSize(fewer, depth),
             f"the workers were busy {reading.busy_workers / workers:.0%} of the time",
         )
     if limits.fixed_depth is None and depth > USUAL and not cheap and reading.wait_share < _WAITING / 2:
-        yield Move.SHALLOWER, Setting(workers, USUAL), "the loop hardly waited"
+        yield Move.SHALLOWER, PoolSize(workers, USUAL), "the loop hardly waited"
 
 
-def _by_cores(workers: int, reading: Reading, limits: Limits) -> float:
+def _by_cores(workers: int, reading: Reading, limits: TuningLimits) -> float:
     """Return how many workers the cores can serve. Those that wait for a disk or a network can share one."""
     if reading.cpu_share is None:
         return max(round(limits.cores), 2 * workers)
     return max(1, round(limits.cores / (1 if reading.cpu_share > 0.75 else max(reading.cpu_share, 1e-3))))
 
 
-def _by_memory(setting: Setting, reading: Reading, limits: Limits) -> float:
+def _by_memory(setting: PoolSize, reading: Reading, limits: TuningLimits) -> float:
     each = limits.worker_bytes + (setting.depth + 1) * reading.batch_bytes
     return setting.workers + limits.spare_bytes / 2 / max(each, 1)  # Half, since workers grow as they run.
 
 
-def _more(plan: Plan, reading: Reading, limits: Limits) -> int:
+def _more(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> int:
     workers = plan.setting.workers
     to_keep_up = _HEADROOM * reading.load / max(reading.step, 1e-9)
     waits = reading.cpu_share is not None and reading.cpu_share < 0.25
@@ -261,7 +261,7 @@ def _why_kept(trial: Trial, reading: Reading) -> str:
     return f"that is {gain:.2f} times as fast as {'less read-ahead' if trial.move is Move.DEEPER else before}"
 
 
-def _why_unchanged(setting: Setting, reading: Reading, limits: Limits) -> str:
+def _why_unchanged(setting: PoolSize, reading: Reading, limits: TuningLimits) -> str:
     if reading.wait_share <= _WAITING:
         return "the loop hardly waits"
     if _by_memory(setting, reading, limits) < setting.workers + 1:

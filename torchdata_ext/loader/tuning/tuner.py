@@ -11,10 +11,10 @@ from torchdata_ext.loader.engine.resizing import ResizingEngine
 from torchdata_ext.loader.read_ahead import is_cheap
 from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter, Totals
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.transport.records import WorkerJob
 from torchdata_ext.loader.tuning import limits, policy
-from torchdata_ext.loader.tuning.policy import Limits, Plan, Reading
-from torchdata_ext.loader.user_state import Pace
+from torchdata_ext.loader.tuning.policy import Reading, TuningLimits, TuningPlan
+from torchdata_ext.loader.user_state import StateThrottle
 from torchdata_ext.system import machine
 
 log = logging.getLogger("torchdata_ext.loader")
@@ -31,7 +31,7 @@ class _Gauge:
         self.cpu_share: float | None = 1.0
         self.worker_bytes = 0
         self._last: tuple[list[int], float, float] = [], 0.0, 0.0
-        self._pace = Pace()
+        self._throttle = StateThrottle()
 
     def look(self, pids: list[int], busy: float) -> None:
         """`busy` is the sum of the seconds that the epoch's batches took to load."""
@@ -47,8 +47,8 @@ class _Gauge:
         if follows:
             self.cpu_share = (demand - demand_before) / (busy - busy_before)
         self._last = pids, demand, busy
-        if self._pace.is_due():
-            with self._pace.timing():
+        if self._throttle.is_due():
+            with self._throttle.timing():
                 self.worker_bytes = system.proportional_memory(pids[0])
 
 
@@ -59,13 +59,13 @@ class Tuner:
     short, what counts is their whole time with the workers' start and stop, so a reading is then whole epochs.
     """
 
-    def __init__(self, settings: Settings, job: Job, failures: list[FailureReport], last: "Tuner | None") -> None:
+    def __init__(self, settings: Settings, job: WorkerJob, failures: list[FailureReport], last: "Tuner | None") -> None:
         cores = machine.core_share()
         most = limits.most_workers(cores)
         self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
         self.engine = ResizingEngine(replace(job, num_workers=most), settings.loader.multiprocessing_context, failures)
-        self._limits = Limits(limits.worker_counts(settings, self._most), cores)
-        self._plan: Plan = last._plan if last else policy.first_plan(self._limits)
+        self._limits = TuningLimits(limits.worker_counts(settings, self._most), cores)
+        self._plan: TuningPlan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
         self._meter: Meter | None = last._meter if last else None
         self._by_epochs: bool = last._by_epochs if last else False
@@ -145,7 +145,7 @@ class Tuner:
             self._limits = self._limits._replace(counts=[n for n in self._limits.counts if n <= self._most])
             setting = self._plan.setting._replace(workers=engine.workers)
             self._plan, engine.refusal = self._plan._replace(setting=setting, reason=engine.refusal, trial=None), None
-        # The batches that were ordered before a change, and each new worker's first, say nothing about the new pace.
+        # The batches that were requested before a change, and each new worker's first, say nothing about the new pace.
         self._skip = totals.batches + engine.workers + (engine.backlog() if totals.batches else 0)
         self._publish(engine.workers)
 
@@ -176,7 +176,7 @@ class Tuner:
         allowed = self._limits._replace(spare_bytes=limits.spare_memory(), worker_bytes=gauge.worker_bytes)
         plan = policy.decide(before, reading, allowed)
         self._plan, self._epochs = plan, Totals()
-        self.engine.gather_orders(allowed.fixed_depth is None and is_cheap(reading.load, reading.batch_bytes))
+        self.engine.gather_requests(allowed.fixed_depth is None and is_cheap(reading.load, reading.batch_bytes))
         self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK
         if plan.setting != before.setting:
             log.debug("auto: %d workers, %d batches ahead: %s", *plan.setting, plan.reason)

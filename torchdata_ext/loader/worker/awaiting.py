@@ -17,7 +17,7 @@ from typing import Any
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, POSITION, Breadcrumb
 
-Sample = Coroutine[Any, Any, Any]
+SampleCoroutine = Coroutine[Any, Any, Any]
 
 _idle_loops: list[asyncio.AbstractEventLoop] = []
 _parents_loops: list[asyncio.AbstractEventLoop] = []
@@ -39,7 +39,7 @@ def _close_loops() -> None:
         _idle_loops.pop().close()
 
 
-def _run(work: Sample) -> None:
+def _run(work: SampleCoroutine) -> None:
     """Run a coroutine to its end, also from a thread that is already running a loop, as a notebook's is."""
     try:
         loop = _idle_loops.pop()
@@ -87,10 +87,10 @@ def _stack_of(sample: Any) -> str:
     return "\n".join(lines)
 
 
-class _Batch:
+class _AwaitedBatch:
     """The awaiting of one batch's samples, each in a task of its own."""
 
-    def __init__(self, samples: Sequence[Sample], positions: Sequence[int], crumb: Breadcrumb) -> None:
+    def __init__(self, samples: Sequence[SampleCoroutine], positions: Sequence[int], crumb: Breadcrumb) -> None:
         self._samples, self._positions, self._crumb = samples, positions, crumb
         self._begun: set[int] = set()
         self._between = positions[0] if len(positions) == 1 else NO_SAMPLE
@@ -99,7 +99,7 @@ class _Batch:
 
     async def load(self, limit: int) -> None:
         waiting = iter(range(len(self._samples)))
-        everything = asyncio.gather(*(self._lane(waiting) for _ in range(min(limit, len(self._samples)))))
+        everything = asyncio.gather(*(self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples)))))
         self._crumb.cells[HEARTBEAT] = time.monotonic_ns()
         self._timer = asyncio.get_running_loop().call_later(BEAT, self._beat)
         try:
@@ -116,7 +116,7 @@ class _Batch:
         self._crumb.cells[HEARTBEAT] = time.monotonic_ns()
         self._timer = asyncio.get_running_loop().call_later(BEAT, self._beat)
 
-    async def _lane(self, waiting: Iterator[int]) -> None:
+    async def _await_in_turn(self, waiting: Iterator[int]) -> None:
         while not self.errors and (number := next(waiting, None)) is not None:
             self._begun.add(number)
             await asyncio.create_task(self._one(number))
@@ -132,7 +132,7 @@ class _Batch:
             self.errors[number].__cause__ = error
 
     @types.coroutine
-    def _noting(self, sample: Sample, position: int) -> Generator[Any, Any, Any]:
+    def _noting(self, sample: SampleCoroutine, position: int) -> Generator[Any, Any, Any]:
         """Await a sample, with its position in the breadcrumb whenever its code runs, in case that crashes."""
         cells = self._crumb.cells
         step: Any = sample.send
@@ -152,13 +152,13 @@ class _Batch:
 
 
 def await_all(
-    samples: Sequence[Sample], positions: Sequence[int], limit: int, crumb: Breadcrumb
+    samples: Sequence[SampleCoroutine], positions: Sequence[int], limit: int, crumb: Breadcrumb
 ) -> tuple[list[Any], dict[int, BaseException]]:
     """Await up to `limit` samples at once. Return their results, and the errors by their place in `samples`.
 
     No sample is begun after one has failed.
     """
-    batch = _Batch(samples, positions, crumb)
+    batch = _AwaitedBatch(samples, positions, crumb)
     try:
         _run(batch.load(limit))
     finally:

@@ -12,13 +12,13 @@ import torch
 from torch.utils.data import default_collate
 
 from torchdata_ext.compose.fetch import SMALL
-from torchdata_ext.loader.transport.reducers import CODES, Unsent
+from torchdata_ext.loader.transport.reducers import CODES, TensorBytes
 
 _NUMBERS = {int: ("q", CODES[torch.int64]), float: ("d", CODES[torch.float64])}
 
 
 def quick_collate(batch: Sequence[Any], *, sending: bool) -> Any:
-    """When `sending`, small tensors come as `Unsent`, and become tensors only on arrival."""
+    """When `sending`, small tensors come as `TensorBytes`, and become tensors only on arrival."""
     try:
         if type(batch) is list:  # A dataset's __getitems__ may return anything.
             return _collate(batch, sending)
@@ -37,7 +37,7 @@ def _collate(batch: Any, sending: bool) -> Any:
             if stacked.dtype is first.dtype and type(stacked) is kind:
                 try:
                     data: Any = stacked.numpy()
-                    return Unsent(bytearray(data), data.dtype.char, data.shape)
+                    return TensorBytes(bytearray(data), data.dtype.char, data.shape)
                 except (TypeError, RuntimeError):  # It has no NumPy form.
                     pass
     elif kind is tuple or kind is list:
@@ -48,6 +48,6 @@ def _collate(batch: Any, sending: bool) -> Any:
         packing, code = _NUMBERS[kind]
         data = bytearray(array(packing, batch))
         if sending:
-            return Unsent(data, code, (len(batch),))
+            return TensorBytes(data, code, (len(batch),))
         return torch.from_numpy(np.frombuffer(data, code)).clone()  # For a storage that can be resized.
     return default_collate(batch)

@@ -11,10 +11,10 @@ from torchdata_ext.compose.batch_dataset import has_own_getitems
 from torchdata_ext.compose.batches import NO_SAMPLE, BatchReader, reader_for
 from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
-from torchdata_ext.loader.transport.records import Job, Notice, count_of
+from torchdata_ext.loader.transport.records import Notice, WorkerJob, count_of
 from torchdata_ext.loader.worker.collation import quick_collate
 from torchdata_ext.loader.worker.digest import digest
-from torchdata_ext.loader.worker.overlap import Overlap
+from torchdata_ext.loader.worker.overlap import ConcurrentFetch
 from torchdata_ext.loader.worker.slab_collation import EarlyCopy
 from torchdata_ext.loader.worker.wrappers import holder, is_stock_stack, is_stock_subset, leaves, reads_whole_batches
 
@@ -28,7 +28,7 @@ class Exhausted(Exception):
 class Fetcher:
     """This reads one batch's samples from the dataset and collates them."""
 
-    def __init__(self, job: Job, crumb: Breadcrumb, *, in_worker: bool) -> None:
+    def __init__(self, job: WorkerJob, crumb: Breadcrumb, *, in_worker: bool) -> None:
         self._job, self._reader = job, reader_for(job.dataset) if job.batched and not job.iterable else None
         self._crumb, self._cells, self._inline = crumb, crumb.cells, not in_worker
         self._unread: Iterator[Any] | None = None
@@ -39,7 +39,7 @@ class Fetcher:
         self._collate = functools.partial(quick_collate, sending=in_worker) if stock else job.collate_fn
         self.notices: list[Notice] = []
         """Warnings that the training process has yet to hear."""
-        self._overlap = Overlap(job, crumb, self.notices)
+        self._concurrent = ConcurrentFetch(job, crumb, self.notices)
         self.iterator: Iterator[Any] = iter(())
         self.ended = False
         self.digest: int | None = None
@@ -58,15 +58,15 @@ class Fetcher:
         elif job.batched:
             samples = self._read_samples(indices, positions)
             if type(samples) is CoroutineType:  # From an async __getitems__.
-                (samples,) = self._overlap.awaited([samples], [cells[POSITION]])
+                (samples,) = self._concurrent.awaited([samples], [cells[POSITION]])
             elif type(samples) is list and self._needs_awaiting(samples):
-                samples = self._overlap.awaited(samples, positions)
+                samples = self._concurrent.awaited(samples, positions)
         else:
             cells[POSITION] = 0
             self.count = 1
             samples = job.dataset[indices]
-            if self._overlap.has_async_parts or type(samples) is CoroutineType:
-                (samples,) = self._overlap.awaited([samples], None)
+            if self._concurrent.has_async_parts or type(samples) is CoroutineType:
+                (samples,) = self._concurrent.awaited([samples], None)
         cells[PHASE] = _COLLATE
         if job.batched:
             cells[POSITION] = NO_SAMPLE
@@ -78,7 +78,7 @@ class Fetcher:
     def _needs_awaiting(self, samples: list[Any]) -> bool:
         if type(self._job.dataset) in (list, tuple, range):  # Looking at each sample would cost more than reading it.
             return False
-        return self._overlap.has_async_parts or CoroutineType in map(type, samples)
+        return self._concurrent.has_async_parts or CoroutineType in map(type, samples)
 
     def _next_samples(self, size: int) -> Any:
         self.digest = 0
@@ -131,7 +131,7 @@ class Fetcher:
         if self._reader is not None:
             indices = indices if hasattr(indices, "__len__") else list(indices)
             self.count = count_of(indices)
-            if self._overlap.has_threads:
+            if self._concurrent.has_threads:
                 return self._read_mixed(self._reader, list(indices), positions or range(self.count))
             return self._reader.read_batch(indices, self._job.collate_fn, functools.partial(self._on_sample, positions))
         dataset = self._job.dataset
@@ -139,16 +139,16 @@ class Fetcher:
         while is_stock_subset(dataset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         self.count = count_of(indices)
-        if is_stock_stack(dataset) and not (self._overlap.has_threads or reads_whole_batches(dataset)):
+        if is_stock_stack(dataset) and not (self._concurrent.has_threads or reads_whole_batches(dataset)):
             return self._read_stack(dataset, list(indices), positions or range(self.count), ())
-        if has_own_getitems(dataset) and not self._overlap.has_threads:
+        if has_own_getitems(dataset) and not self._concurrent.has_threads:
             if self.count == 1:
                 self._on_sample(positions, 0)
             return dataset.__getitems__(indices)
         indices = indices if type(indices) is list else list(iter(indices))
         self.count = len(indices)
-        if self._overlap.has_threads:
-            return self._overlap.on_threads(dataset, indices, positions or range(self.count))
+        if self._concurrent.has_threads:
+            return self._concurrent.on_threads(dataset, indices, positions or range(self.count))
         return self._read_in_turn(dataset, indices, positions)
 
     def _read_stack(
@@ -189,7 +189,7 @@ class Fetcher:
             on_sample = functools.partial(self._on_sample, [positions[k] for k in ours])
             found.update(zip(ours, reader.read_batch([indices[k] for k in ours], None, on_sample), strict=True))
         rest = [k for k in range(len(indices)) if k not in found]
-        samples = self._overlap.on_threads(dataset, [indices[k] for k in rest], [positions[k] for k in rest])
+        samples = self._concurrent.on_threads(dataset, [indices[k] for k in rest], [positions[k] for k in rest])
         found.update(zip(rest, samples, strict=True))
         return [found[k] for k in range(len(indices))]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchdata_ext.diagnostics.hazards import private_generators
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.transport.records import WorkerJob
 from torchdata_ext.loader.worker.wrappers import holder, leaves
 from torchdata_ext.system.generators import reseed, set_state, state_of
 
@@ -26,7 +26,7 @@ class PrivateGenerators:
     In a long sum of datasets, a batch pays only for the generators of the parts that it reads.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         self._job = job
         self._by_path: dict[str, Any] = {}
         self._labelled: Labelled = []

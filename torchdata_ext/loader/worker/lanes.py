@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from torchdata_ext.compose import fetch
-from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_LANE, MAX_LANES, Breadcrumb
+from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, MAX_THREADS, Breadcrumb
 from torchdata_ext.system.memory import aligned_bytes
 
 
-class Loading:
+class ThreadedBatch:
     """The loading of one batch, which several threads share. No sample is begun after one has failed."""
 
     def __init__(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> None:
@@ -41,7 +41,7 @@ class Loading:
             torch.set_grad_enabled(self._grad_enabled)
             self._variables.copy().run(self._load, cells, cell)
         finally:
-            cells[cell], fetch.current.context = IDLE_LANE, fetch.PLAIN
+            cells[cell], fetch.current.context = IDLE_THREAD, fetch.PLAIN
             self.finished.put(None)
 
     def _load(self, cells: Any, cell: int) -> None:
@@ -59,22 +59,22 @@ class Loading:
                 self.errors[number] = error
 
 
-_Calls = queue.SimpleQueue[Loading | None]
+_Calls = queue.SimpleQueue[ThreadedBatch | None]
 
 
-def _serve(calls: _Calls, crumb: Breadcrumb, lane: int) -> None:
-    cell = crumb.join_lane(lane)
+def _serve(calls: _Calls, crumb: Breadcrumb, number: int) -> None:
+    cell = crumb.register_thread(number)
     while (loading := calls.get()) is not None:
         loading.take_part(crumb.cells, cell)
         del loading  # An idle thread must not keep samples or the dataset.
     calls.put(None)  # For the next thread.
 
 
-class Lanes:
+class SampleThreads:
     """Up to `limit` threads, which start when they are needed and end when this is collected."""
 
     def __init__(self, limit: int, crumb: Breadcrumb) -> None:
-        self._limit, self._crumb = min(limit, MAX_LANES), crumb
+        self._limit, self._crumb = min(limit, MAX_THREADS), crumb
         self._pid = self._started = 0
 
     def _start(self, count: int) -> None:
@@ -87,7 +87,7 @@ class Lanes:
             threading.Thread(target=_serve, args=arguments, name=f"sample-{self._started}", daemon=True).start()
             self._started += 1
 
-    def run(self, loading: Loading) -> None:
+    def run(self, loading: ThreadedBatch) -> None:
         """Return when no thread is working on this batch any more."""
         cells, count = self._crumb.cells, min(self._limit, len(loading.results))
         self._start(count)

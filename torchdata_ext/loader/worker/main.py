@@ -28,17 +28,17 @@ from torchdata_ext.diagnostics.exceptions import PackedError
 from torchdata_ext.diagnostics.stderr import WriteEnd
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.channel import Channel
-from torchdata_ext.loader.transport.codec import Codec
+from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.records import (
-    Answer,
-    Job,
+    BatchReply,
+    BatchRequest,
+    BatchResult,
+    EpochStart,
     Notice,
-    Order,
-    Outcome,
     Ready,
     Snapshot,
-    Start,
     Status,
+    WorkerJob,
     pack,
     unpack,
 )
@@ -155,10 +155,10 @@ class _Worker:
     def __init__(self, boot: Boot, crumb: Breadcrumb) -> None:
         self._crumb, self._channel = crumb, Channel(boot.socket)
         self._slabs, self._new_fds = SlabWriter(boot.segments), boot.segments.fds
-        self._codec = Codec()
+        self._codec = MessageCodec()
         self._sent = Snapshot()
-        self._broken: Outcome | None = None  # If start-up failed, the answer to every order.
-        self._runner = Runner(Job(None, list), boot.worker, crumb, in_worker=True)
+        self._broken: BatchResult | None = None  # If start-up failed, the reply to every request.
+        self._runner = Runner(WorkerJob(None, list), boot.worker, crumb, in_worker=True)
         self._memory: _MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
@@ -168,13 +168,13 @@ class _Worker:
         try:
             return step(argument)
         except Exception as error:
-            self._broken = Outcome(Status.ERROR)
+            self._broken = BatchResult(Status.ERROR)
             self._runner.record_error(self._broken, error, None)
             return None
 
     def _initialise(self, boot: Boot) -> None:
         job, known = boot.job.open() if isinstance(boot.job, Delivery) else (boot.job, [])
-        self._codec = Codec(known)
+        self._codec = MessageCodec(known)
         shared_files = boot.files.take_over() if boot.files else None
         random_state.seed_worker(job.base_seed, boot.worker)
         torch_private.publish_worker_info(boot.worker, job.num_workers, job.base_seed + boot.worker, job.dataset)
@@ -202,34 +202,34 @@ class _Worker:
             except EOFError:
                 return
             record = inbox.popleft()
-            if not (self._answer(record) if type(record) is Order else self._begin(record)):
+            if not (self._reply(record) if type(record) is BatchRequest else self._begin(record)):
                 return
 
-    def _begin(self, start: Start) -> bool:
+    def _begin(self, start: EpochStart) -> bool:
         """Return whether the parent is still listening."""
         self._crumb.cells[PHASE], self._crumb.cells[POSITION] = Phase.INIT, NO_SAMPLE
         ready = None if self._broken else self._guarded(self._runner.begin, start)
         return self._send(pack(ready or Ready(True)))
 
-    def _answer(self, order: Order) -> bool:
+    def _reply(self, request: BatchRequest) -> bool:
         """Return whether to go on."""
-        outcome = self._carry_out(order)
+        result = self._carry_out(request)
         self._crumb.cells[PHASE], self._crumb.cells[POSITION] = _SEND, NO_SAMPLE
-        payload, handover = self._encode(outcome)
+        payload, handover = self._encode(result)
         snapshot = self._runner.snapshot() if self._broken is None else Snapshot()
-        if snapshot.orders:
-            snapshot = snapshot._replace(orders=())  # The parent has its own list of them.
+        if snapshot.requests:
+            snapshot = snapshot._replace(requests=())  # The parent has its own list of them.
         changes = None
         if snapshot != self._sent:
             changes = {n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old}
             self._sent = snapshot
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
-        measures = outcome.samples, outcome.nbytes, outcome.seconds, outcome.began, outcome.traffic
+        measures = result.samples, result.nbytes, result.seconds, result.began, result.traffic
         slabs = handover.places, handover.created, handover.dropped
-        news = changes, retiring, outcome.notices
-        answer = Answer(order.number, int(outcome.status), payload, *measures, outcome.faults, *slabs, *news)
-        sent = self._send(pack(answer))
-        self._samples += outcome.samples
+        news = changes, retiring, result.notices
+        reply = BatchReply(request.number, int(result.status), payload, *measures, result.faults, *slabs, *news)
+        sent = self._send(pack(reply))
+        self._samples += result.samples
         # After sending, so that the first batch doesn't wait for it.
         if self._samples >= self._copying.due and (warning := self._copying.look(self._samples)):
             self._runner.notices.append(Notice("copied container", warning))
@@ -237,38 +237,38 @@ class _Worker:
             self._wait_for_close()
         return sent and not retiring
 
-    def _carry_out(self, order: Order) -> Outcome:
+    def _carry_out(self, request: BatchRequest) -> BatchResult:
         if self._broken is not None:
-            return Outcome(Status.ERROR, self._broken.value, faults=self._broken.faults)
+            return BatchResult(Status.ERROR, self._broken.value, faults=self._broken.faults)
         try:
-            order = Order(order.number, self._codec.loads(order.indices), *order[2:])
+            request = BatchRequest(request.number, self._codec.loads(request.indices), *request[2:])
         except Exception as error:
-            return self._runner.refuse(order, error)
-        return self._runner.run(order)
+            return self._runner.refuse(request, error)
+        return self._runner.run(request)
 
-    def _encode(self, outcome: Outcome) -> tuple[bytes | None, Handover]:
+    def _encode(self, result: BatchResult) -> tuple[bytes | None, Handover]:
         places = []
         try:
             large: list[Array] = []
-            payload: bytes | None = self._pickle(outcome, large)
+            payload: bytes | None = self._pickle(result, large)
             if payload and len(payload) >= fetch.SMALL:
                 # A full socket would stop us until the loop next asks for a batch.
                 large.append(np.frombuffer(payload, np.uint8))
                 payload = None
             places = [self._slabs.place(data) for data in large]
         except Exception as error:
-            self._runner.record_error(outcome, error, None)
-            payload = self._pickle(outcome, None)
-        outcome.value, large = None, []
+            self._runner.record_error(result, error, None)
+            payload = self._pickle(result, None)
+        result.value, large = None, []
         return payload, self._slabs.finish(places)
 
-    def _pickle(self, outcome: Outcome, large: list[Array] | None) -> bytes:
-        if outcome.status is Status.ERROR:
-            return self._codec.dumps(PackedError.pack(outcome.value, self._codec.dumps))
+    def _pickle(self, result: BatchResult, large: list[Array] | None) -> bytes:
+        if result.status is Status.ERROR:
+            return self._codec.dumps(PackedError.pack(result.value, self._codec.dumps))
         try:
-            return self._codec.dumps(outcome.value, large)
+            return self._codec.dumps(result.value, large)
         except Exception as error:
-            path = name_unpicklable({"batch": outcome.value}, self._codec.dumps)
+            path = name_unpicklable({"batch": result.value}, self._codec.dumps)
             raise TypeError(f"{path} can't be pickled, so it can't leave the worker: {error}") from error
 
     def _send(self, message: bytes) -> bool:
@@ -283,7 +283,7 @@ class _Worker:
         return True
 
     def _wait_for_close(self) -> None:
-        """Leaving with orders unread would reset the socket, and could lose our last answer."""
+        """Leaving with requests unread would reset the socket, and could lose our last reply."""
         self._crumb.cells[PHASE] = _IDLE
         sys.stdout.flush()
         with contextlib.suppress(EOFError):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.hazards import files_under_a_process_lock, stays_inherited, unguarded_files
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.loader.transport.records import WorkerJob
 from torchdata_ext.loader.worker.wrappers import leaves
 
 if sys.platform != "win32":
@@ -44,7 +44,7 @@ class OpenFile(NamedTuple):
 class InheritedFiles:
     """The files that a pool's workers inherit. Make this just before the fork, since positions move on afterwards."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerJob) -> None:
         # A stream's workers may share a position on purpose, and would otherwise each read everything.
         locked = files_under_a_process_lock({"dataset": job.dataset}) if job.iterable else []
         shared = set(map(_descriptor_of, locked))
@@ -53,7 +53,7 @@ class InheritedFiles:
         if job.num_workers > 1:
             self._find_held(job)
 
-    def _find_held(self, job: Job) -> None:
+    def _find_held(self, job: WorkerJob) -> None:
         for reached in unguarded_files({"dataset": job.dataset, "collate_fn": job.collate_fn}):
             if (fd := _descriptor_of(reached.value)) is None:
                 continue

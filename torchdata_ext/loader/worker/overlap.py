@@ -12,8 +12,8 @@ from torchdata_ext.compose.batches import NO_SAMPLE, reader_for
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import Job, Notice
-from torchdata_ext.loader.worker.lanes import Lanes, Loading
+from torchdata_ext.loader.transport.records import Notice, WorkerJob
+from torchdata_ext.loader.worker.lanes import SampleThreads, ThreadedBatch
 from torchdata_ext.loader.worker.open_files import ThreadFileWatch
 from torchdata_ext.loader.worker.wrappers import leaves, reads_whole_batches
 
@@ -42,7 +42,7 @@ def why_no_concurrency(dataset: Any) -> str | None:
     return None
 
 
-def _why_no_effect(job: Job) -> str | None:
+def _why_no_effect(job: WorkerJob) -> str | None:
     if not job.batched:
         return "samples overlap only within a batch, and batch_size is None"
     if reader_for(job.dataset) is not None:
@@ -72,10 +72,10 @@ async def _completed(sample: Any) -> Any:
     return await sample if type(sample) is CoroutineType else sample
 
 
-class Overlap:
+class ConcurrentFetch:
     """This loads the samples of one copy of a dataset at once, and leaves the breadcrumb at the one that failed."""
 
-    def __init__(self, job: Job, crumb: Breadcrumb, notices: list[Notice]) -> None:
+    def __init__(self, job: WorkerJob, crumb: Breadcrumb, notices: list[Notice]) -> None:
         self._limit, self._crumb, self._notices = job.concurrency or _TASKS, crumb, notices
         kinds = {_is_async(kind) for kind in set(map(type, leaves(job.dataset, stacks=True)))}
         self.has_async_parts = True in kinds
@@ -85,16 +85,16 @@ class Overlap:
             self.has_threads = False
             if not self.has_async_parts:
                 notices.append(Notice("idle concurrency", f"concurrency={job.concurrency} has no effect: {reason}."))
-        self._lanes = Lanes(self._limit, crumb)
+        self._threads = SampleThreads(self._limit, crumb)
         self._files, self._watching = ThreadFileWatch(job.dataset), True
 
     def on_threads(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> list[Any]:
         """Return `dataset[index]` for each index."""
         self._crumb.cells[POSITION] = NO_SAMPLE
-        loading, before = Loading(dataset, indices, positions), self._streams(len(indices))
+        loading, before = ThreadedBatch(dataset, indices, positions), self._streams(len(indices))
         seed = torch.initial_seed()
         self._files.before_batch()
-        self._lanes.run(loading)
+        self._threads.run(loading)
         self._look_for_draws(before)
         if len(indices) > 1:
             self._files.check()
@@ -131,10 +131,10 @@ class Overlap:
             samples[place] = result
         return samples
 
-    def _streams(self, count: int) -> random_state.Streams | None:
+    def _streams(self, count: int) -> random_state.RandomState | None:
         return random_state.capture() if self._watching and min(count, self._limit) > 1 else None
 
-    def _look_for_draws(self, before: random_state.Streams | None) -> None:
+    def _look_for_draws(self, before: random_state.RandomState | None) -> None:
         if before is not None and before != random_state.capture():
             self._watching = False
             self._notices.append(_SHARED_STREAMS)

@@ -7,8 +7,16 @@ from typing import Any
 
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import EpochCall, Job, Key, Order, Snapshot, Start, UserState
-from torchdata_ext.loader.user_state import Pace, is_stateful, is_storable, tell_epoch
+from torchdata_ext.loader.transport.records import (
+    BatchRequest,
+    EpochCall,
+    EpochStart,
+    SeedKey,
+    Snapshot,
+    UserState,
+    WorkerJob,
+)
+from torchdata_ext.loader.user_state import StateThrottle, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
@@ -16,22 +24,22 @@ from torchdata_ext.loader.worker.generators import PrivateGenerators
 class Progress:
     """The part that both kinds of dataset share: the random state, and the user's state with its anchor."""
 
-    def __init__(self, job: Job, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+    def __init__(self, job: WorkerJob, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
         self._job, self._worker, self._fetcher, self._in_worker = job, worker, fetcher, in_worker
         self.recoverable = True
         """Whether another copy of the dataset could take over from this one."""
-        self._stateful, self._pace = is_stateful(job.dataset), Pace()
-        self._key: Key | None = None
+        self._stateful, self._throttle = is_stateful(job.dataset), StateThrottle()
+        self._key: SeedKey | None = None
         self._count = self._behind = 0
         self._has_begun = False
         self._state: UserState | None = None
         self._anchor: UserState | None = None
-        self._anchor_streams: random_state.Streams | None = None
+        self._anchor_streams: random_state.RandomState | None = None
         self._problem: str | None = None
         # What was restored, until the next batch. A dataset may not report a loaded state until it has moved on.
         self._restored: Snapshot | None = None
 
-    def catch_up(self, start: Start) -> None:
+    def catch_up(self, start: EpochStart) -> None:
         """Give a late worker's copy of the dataset the `set_epoch` calls that the other copies have had."""
         epochs = start.missed_epochs
         if start.told and start.snapshot is not None and start.snapshot.over:
@@ -44,7 +52,7 @@ class Progress:
             random_state.restore(call.streams)
             tell_epoch(self._job.dataset, call.epoch)
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: EpochStart) -> None:
         """Start an epoch. Raise if it must go on exactly where the snapshot left off, and can't."""
         raise NotImplementedError
 
@@ -52,22 +60,22 @@ class Progress:
         """Return to a snapshot of this epoch, to try a batch again."""
         raise NotImplementedError
 
-    def fetch(self, order: Order, positions: list[int] | None) -> Any:
+    def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
         """Make a batch, from only the indices at `positions` if those are given."""
         raise NotImplementedError
 
-    def after_batch(self, order: Order, *, clean: bool) -> None:
-        """Note that an order is done. It is `clean` if one plain `fetch` did it."""
+    def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
+        """Note that a request is done. It is `clean` if one plain `fetch` did it."""
         raise NotImplementedError
 
-    def _snapshot(self, streams: random_state.Streams | None) -> Snapshot:
+    def _snapshot(self, streams: random_state.RandomState | None) -> Snapshot:
         raise NotImplementedError
 
     def snapshot(self) -> Snapshot:
         streams = random_state.capture() if self._key is None else None
         return self._restored._replace(streams=streams) if self._restored else self._snapshot(streams)
 
-    def _tell_epoch(self, start: Start) -> bool:
+    def _tell_epoch(self, start: EpochStart) -> bool:
         """Call `set_epoch` on a copy that missed the user's call or whose state undid it, and say whether we did."""
         missed, self._has_begun = self._has_begun or (start.snapshot is not None and start.snapshot.over), True
         if start.told is None or not missed:
@@ -75,7 +83,7 @@ class Progress:
         self._repeat(start.told)
         return True
 
-    def _seeded(self, key: Key | None, labels: tuple[int | str, ...], action: Callable[[], Any]) -> Any:
+    def _seeded(self, key: SeedKey | None, labels: tuple[int | str, ...], action: Callable[[], Any]) -> Any:
         if key is None:
             return action()
         # In the training process we only borrow the random state.
@@ -86,7 +94,7 @@ class Progress:
     def _take_state(self, iterator: Any = None) -> UserState | None:
         holders: list[Any] = [self._job.dataset, None if iterator is self._job.dataset else iterator]
         try:
-            with self._pace.timing():
+            with self._throttle.timing():
                 state = UserState(*(pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders))
         except Exception as error:
             self._problem = describe_error(error)  # Whoever never asks for state must not be stopped by it.
@@ -110,13 +118,13 @@ class Progress:
 class MapProgress(Progress):
     """The progress of a map-style dataset, which is only its state. The training process has its place."""
 
-    def __init__(self, job: Job, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+    def __init__(self, job: WorkerJob, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
         super().__init__(job, worker, fetcher, in_worker=in_worker)
-        self._orders: list[tuple[int, Any]] = []
+        self._requests: list[tuple[int, Any]] = []
         self._generators = PrivateGenerators(job)
         self._is_first_batch = True
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: EpochStart) -> None:
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
         self._generators.give_back()  # The dataset's `set_epoch` may draw from them.
@@ -133,13 +141,13 @@ class MapProgress(Progress):
             self._load(self._job.dataset, snapshot.anchor.dataset)
             with random_state.preserved():
                 random_state.restore(snapshot.anchor_streams)
-                for number, indices in snapshot.orders[: snapshot.behind]:
+                for number, indices in snapshot.requests[: snapshot.behind]:
                     self._fetch(snapshot.key, number, indices, None)
         random_state.restore(snapshot.streams)
         self._generators.restore(snapshot.generators)
         self._count, self._restored = 0, snapshot if snapshot.state or snapshot.anchor else None
 
-    def _fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+    def _fetch(self, key: SeedKey | None, number: int, indices: Any, positions: list[int] | None) -> Any:
         if key is not None and self._generators.is_outdated:
             self._generators.find()
         batch = self._seeded_fetch(key, number, indices, positions)
@@ -150,7 +158,7 @@ class MapProgress(Progress):
                 return self._seeded_fetch(key, number, indices, positions)
         return batch
 
-    def _seeded_fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+    def _seeded_fetch(self, key: SeedKey | None, number: int, indices: Any, positions: list[int] | None) -> Any:
         if key is None:
             return self._fetcher.fetch(indices, positions)
         self._generators.seed((*key, number), indices)
@@ -160,34 +168,34 @@ class MapProgress(Progress):
             if self._stateful or not self._in_worker:  # A state or the training loop would see our seeds.
                 self._generators.give_back()
 
-    def fetch(self, order: Order, positions: list[int] | None) -> Any:
-        indices = order.indices
+    def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
+        indices = request.indices
         if positions is not None and self._job.batched:
             everything = list(indices)
             indices = [everything[position] for position in positions]
         if self._state is not None:
             self._move_anchor()
-            self._orders = []
-        return self._fetch(self._key, order.number, indices, positions)
+            self._requests = []
+        return self._fetch(self._key, request.number, indices, positions)
 
-    def after_batch(self, order: Order, *, clean: bool) -> None:
+    def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
         if not self._stateful:
             return
         self._count += 1
         self._state = self._restored = None
-        can_replay = self._in_worker and clean and self._count > 1 and self._anchor and is_storable(order.indices)
-        if can_replay and not self._pace.is_due():
-            self._orders.append((order.number, order.indices))
+        can_replay = self._in_worker and clean and self._count > 1 and self._anchor and is_storable(request.indices)
+        if can_replay and not self._throttle.is_due():
+            self._requests.append((request.number, request.indices))
             self._behind += 1
         else:
             self._anchor = None  # The next snapshot takes the state itself.
 
-    def _snapshot(self, streams: random_state.Streams | None) -> Snapshot:
+    def _snapshot(self, streams: random_state.RandomState | None) -> Snapshot:
         if not self._stateful:
             return Snapshot(streams, generators=self._generators.capture() if self._key is None else None)
         if self._state is None and self._anchor is not None:
             return Snapshot(
-                streams, None, None, self._key, self._anchor, self._anchor_streams, self._behind, self._orders
+                streams, None, None, self._key, self._anchor, self._anchor_streams, self._behind, self._requests
             )
         if self._state is None or not self._in_worker:  # The training loop may have changed its own copy.
             self._state = self._take_state()

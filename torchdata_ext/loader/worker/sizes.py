@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.loader.transport.reducers import Unsent
+from torchdata_ext.loader.transport.reducers import TensorBytes
 
 _LOOKS = 64
 _FEW = 4
@@ -18,7 +18,7 @@ def batch_bytes(batch: Any) -> int:
         if (type(batch) is list or type(batch) is dict) and len(batch) <= _LOOKS // _FEW:
             total = 0
             for leaf in batch.values() if type(batch) is dict else batch:  # Most batches are a few tensors.
-                if type(leaf) is Unsent:
+                if type(leaf) is TensorBytes:
                     total += len(leaf.fields[0])
                 elif type(leaf) is torch.Tensor:
                     total += leaf.numel() * leaf.element_size()
@@ -32,7 +32,7 @@ def batch_bytes(batch: Any) -> int:
 
 def _bytes(node: Any, looks: int, depth: int) -> int:
     """Measure about `looks` of the leaves, and take them to stand for the rest."""
-    if type(node) is Unsent:
+    if type(node) is TensorBytes:
         return len(node.fields[0])
     if isinstance(node, (list, tuple, dict)):
         count = len(node)

@@ -37,7 +37,7 @@ def _stack_arrays(batch: Sequence[Array], *, collate_fn_map: Any = None) -> torc
     return torch_private.collate_arrays(batch, collate_fn_map=collate_fn_map)
 
 
-class _Placed:
+class _CopiedLeaf:
     """This stands for a leaf that is already in its row of the batch."""
 
     __slots__ = ("out", "row")
@@ -52,9 +52,9 @@ class _Placed:
 
 def _join_placed(batch: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     out = batch[0].out
-    if all(type(item) is _Placed and item.out is out for item in batch):
+    if all(type(item) is _CopiedLeaf and item.out is out for item in batch):
         return torch.from_numpy(out if len(batch) == len(out) else out[: len(batch)])
-    rows = [torch.from_numpy(item.out[item.row]) if type(item) is _Placed else item for item in batch]
+    rows = [torch.from_numpy(item.out[item.row]) if type(item) is _CopiedLeaf else item for item in batch]
     return _stack_tensors([torch.as_tensor(row) if isinstance(row, np.ndarray) else row for row in rows])
 
 
@@ -68,7 +68,7 @@ def install() -> None:
         rules[torch.Tensor] = _stack_tensors
     if rules.get(np.ndarray) is torch_private.collate_arrays:
         rules[np.ndarray] = _stack_arrays
-    rules[_Placed] = _join_placed
+    rules[_CopiedLeaf] = _join_placed
 
 
 def _as_array(leaf: Any) -> Array | None:
@@ -109,7 +109,7 @@ def _place(node: Any, plan: Any, row: int) -> Any:
         if array is None or array.shape != plan.shape[1:] or array.dtype != plan.dtype:
             return node
         plan[row] = array
-        return _Placed(plan, row)
+        return _CopiedLeaf(plan, row)
     items = {key: _place(value, plan[key], row) if key in plan else value for key, value in _entries(node)}
     if not items:
         return node

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import Digests, Key, Order, Snapshot, Start, UserState
+from torchdata_ext.loader.transport.records import BatchRequest, Digests, EpochStart, SeedKey, Snapshot, UserState
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume, is_stateful
 from torchdata_ext.loader.worker.fetcher import Exhausted
 from torchdata_ext.loader.worker.progress import Progress
@@ -25,12 +25,12 @@ _NO_STATE = (
 class StreamProgress(Progress):
     """The progress of an iterable dataset. Its state may be incomplete, so each return to a place is checked."""
 
-    _origin: random_state.Streams | None = None
+    _origin: random_state.RandomState | None = None
     _origin_state: bytes | None = None
     _digests = Digests()
     _awaits_echo = False
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: EpochStart) -> None:
         snapshot, self._key = start.snapshot or Snapshot(), start.key
         if snapshot.is_foreign and start.exact:
             snapshot = self._own_snapshot(start, snapshot)
@@ -58,7 +58,7 @@ class StreamProgress(Progress):
         self._behind, self._digests = 0, Digests()
         return self._open(self._key, 0)
 
-    def _own_snapshot(self, start: Start, foreign: Snapshot) -> Snapshot:
+    def _own_snapshot(self, start: EpochStart, foreign: Snapshot) -> Snapshot:
         """Return a snapshot that begins from this copy's own state, or raise if that may not be where it stood.
 
         Another rank's state may hold its place in its own share. So we go by our own start, once we have seen that it
@@ -83,7 +83,7 @@ class StreamProgress(Progress):
             )
         return ours
 
-    def _first_batch(self, start: Start, snapshot: Snapshot) -> int | None:
+    def _first_batch(self, start: EpochStart, snapshot: Snapshot) -> int | None:
         """Return the digest of the first batch of the epoch that the snapshot is in, or that follows it."""
         if snapshot.is_midway:
             self._from_origin(snapshot)
@@ -107,7 +107,7 @@ class StreamProgress(Progress):
     def _why_different(self) -> str:
         return _INCOMPLETE_STATE if self.recoverable else _NO_STATE
 
-    def _open(self, key: Key | None, count: int) -> None:
+    def _open(self, key: SeedKey | None, count: int) -> None:
         fetcher = self._fetcher
         fetcher.iterator = self._seeded(key, (self._worker, "iter"), lambda: iter(self._job.dataset))
         self._count, fetcher.ended = count, False
@@ -213,7 +213,7 @@ class StreamProgress(Progress):
             first = first if number else self._fetcher.digest
         return first, self._fetcher.digest
 
-    def _next(self, key: Key | None) -> Any:
+    def _next(self, key: SeedKey | None) -> Any:
         loads = self._job.loads
         if not self._count and (loads.may_be_spent or loads.echo):
             return self._first_after_a_load(key)
@@ -223,10 +223,10 @@ class StreamProgress(Progress):
             if self._awaits_echo:
                 self._awaits_echo, loads.echo = False, (self._take_state() or UserState()).dataset
 
-    def _one_batch(self, key: Key | None) -> Any:
+    def _one_batch(self, key: SeedKey | None) -> Any:
         return self._seeded(key, (self._worker, self._count), lambda: self._fetcher.fetch(self._job.batch_size))
 
-    def _first_after_a_load(self, key: Key | None) -> Any:
+    def _first_after_a_load(self, key: SeedKey | None) -> Any:
         """Make an epoch's first batch, and undo any old load that the dataset applies again, as Hugging Face's do."""
         loads, before = self._job.loads, random_state.capture()
         was_at_end, loads.may_be_spent = loads.may_be_spent, False
@@ -245,7 +245,7 @@ class StreamProgress(Progress):
         self._open(key, 0)
         return self._one_batch(key)
 
-    def fetch(self, order: Order, positions: list[int] | None) -> Any:
+    def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
         if not self._fetcher.ended:
             self._move_anchor()
         if not (self.recoverable or self._in_worker or self._key):
@@ -253,14 +253,14 @@ class StreamProgress(Progress):
             self._anchor_streams = random_state.capture()
         return self._next(self._key)
 
-    def after_batch(self, order: Order, *, clean: bool) -> None:
+    def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
         self._count, self._behind, self._restored = self._count + 1, self._behind + 1, None
         (first, anchored, _), last = self._digests, self._fetcher.digest
         self._digests = Digests(last if self._count == 1 else first, last if self._behind == 1 else anchored, last)
-        if self.recoverable and self._state is None and (self._count == 1 or not clean or self._pace.is_due()):
+        if self.recoverable and self._state is None and (self._count == 1 or not clean or self._throttle.is_due()):
             self._state = self._take_state(self._fetcher.iterator)
 
-    def _snapshot(self, streams: random_state.Streams | None) -> Snapshot:
+    def _snapshot(self, streams: random_state.RandomState | None) -> Snapshot:
         if self.recoverable and self._state is None and self._count and not self._in_worker:
             self._state = self._take_state(self._fetcher.iterator)
         return Snapshot(

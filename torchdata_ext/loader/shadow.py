@@ -1,7 +1,7 @@
 """The loader of ours that runs in place of one of torch's, under `enable`.
 
-A twin belongs to torch's loader and to its own iterators, so it keeps no dataset alive for longer than they do. When it
-goes, it leaves its figures in its `Entry`.
+A shadow loader belongs to torch's loader and to its own iterators, so it keeps no dataset alive for
+longer than they do. When it goes, it leaves its figures in its `LoaderRecord`.
 """
 
 import functools
@@ -15,45 +15,47 @@ from torch.utils import data
 from torchdata_ext.compat import torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
+from torchdata_ext.loader.history import history_of, settings_of
 from torchdata_ext.loader.iterator import LoaderIterator
-from torchdata_ext.loader.options import Options, why_not_auto
+from torchdata_ext.loader.options import LoaderOptions, why_not_auto
 from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.random_state import derive_seed
 from torchdata_ext.loader.stats import LoaderStats
 from torchdata_ext.loader.worker.overlap import why_no_concurrency
 
-_ATTRIBUTE = "_torchdata_ext_twin"
+_ATTRIBUTE = "_torchdata_ext_shadow"
 
 
 @dataclass
-class Entry:
-    """An entry stands for one of torch's loaders that has been iterated, and outlives it."""
+class LoaderRecord:
+    """A record stands for one of torch's loaders that has been iterated, and outlives it."""
 
     name: str
     samplers: tuple[str, ...]
-    twin: "weakref.ref[Twin] | None" = None
+    shadow: "weakref.ref[ShadowLoader] | None" = None
     stats: LoaderStats = field(default_factory=LoaderStats)
     failures: list[FailureReport] = field(default_factory=list)
 
-    def living(self) -> "Twin | None":
-        return self.twin() if self.twin else None
+    def living(self) -> "ShadowLoader | None":
+        return self.shadow() if self.shadow else None
 
     def loader(self) -> DataLoader[Any]:
-        """Return the twin, or if that has gone, an empty loader with its figures."""
-        if (twin := self.living()) is not None:
-            return twin
+        """Return the shadow loader, or if that has gone, an empty loader with its figures."""
+        if (shadow := self.living()) is not None:
+            return shadow
         remains = DataLoader[Any](data.Subset(data.Dataset(), ()))
         remains.stats, remains.failures = self.stats, self.failures
         return remains
 
 
 @dataclass
-class _Link:
-    """This holds a twin among the attributes of torch's loader, and becomes None in a pickle or a deep copy."""
+class _ShadowLink:
+    """This holds a shadow loader among the attributes of torch's loader, and becomes None in a
+    pickle or a deep copy.
+    """
 
-    twin: "Twin"
+    shadow: "ShadowLoader"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -97,40 +99,42 @@ def _fitting(options: dict[str, Any], dataset: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if not reasons.get(name)}
 
 
-class Twin(DataLoader[Any]):
-    """A twin takes the attributes of torch's loader afresh for each epoch, with the options of `enable` over them."""
+class ShadowLoader(DataLoader[Any]):
+    """A shadow loader takes the attributes of torch's loader afresh for each epoch, with the
+    options of `enable` over them.
+    """
 
-    _entry: Entry | None = None
+    _record: LoaderRecord | None = None
 
-    def __init__(self, original: data.DataLoader[Any], options: dict[str, Any], entries: list[Entry]) -> None:
+    def __init__(self, original: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]) -> None:
         self._wanted = options
         options = _fitting(options, original.dataset)
-        ours = {name: value for name, value in options.items() if name in Options._fields}
+        ours = {name: value for name, value in options.items() if name in LoaderOptions._fields}
         name = f"{type(original).__name__} of {type(original.dataset).__name__}"
         samplers = tuple(type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original)))
         # A program may build a loader for each epoch. Only like loaders count, so that ranks still agree on the seed
         # when one of them alone validates.
-        number = sum((entry.name, entry.samplers) == (name, samplers) for entry in entries)
+        number = sum((record.name, record.samplers) == (name, samplers) for record in records)
         if number and ours.get("seed") is not None:
             ours["seed"] = derive_seed(ours["seed"], "loader", number)
         super().__init__(data.Subset(data.Dataset(), ()), **ours)
-        books_of(self).default_depth = "prefetch_factor" not in options
+        history_of(self).default_depth = "prefetch_factor" not in options
         self._original = weakref.ref(original)
         self._overrides = {name: value for name, value in options.items() if name not in ours}
-        self._entry = Entry(name, samplers, weakref.ref(self))
-        entries.append(self._entry)
+        self._record = LoaderRecord(name, samplers, weakref.ref(self))
+        records.append(self._record)
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any], options: dict[str, Any], entries: list[Entry]) -> "Twin":
-        """Return this loader's twin for these options. A new one is added to `entries`."""
+    def of(cls, loader: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]) -> "ShadowLoader":
+        """Return this loader's shadow loader for these options. A new one is added to `records`."""
         link = vars(loader).get(_ATTRIBUTE)
-        if link is not None and link.twin._original() is loader:  # A shallow copy has another loader's link.
-            if link.twin._wanted is options:
-                return link.twin
-            link.twin.detach()
-        twin = cls(loader, options, entries)
-        vars(loader)[_ATTRIBUTE] = _Link(twin)
-        return twin
+        if link is not None and link.shadow._original() is loader:  # A shallow copy has another loader's link.
+            if link.shadow._wanted is options:
+                return link.shadow
+            link.shadow.detach()
+        shadow = cls(loader, options, records)
+        vars(loader)[_ATTRIBUTE] = _ShadowLink(shadow)
+        return shadow
 
     @property
     def _index_sampler(self) -> Any:
@@ -148,7 +152,7 @@ class Twin(DataLoader[Any]):
         vars(self).pop("stats", None)
         self._apply_overrides()
         # Planning an epoch again draws another seed, and the run would no longer be torch's.
-        books_of(self).follows_set_epoch = settings_of(self).options.seeding == "batch"
+        history_of(self).follows_set_epoch = settings_of(self).options.seeding == "batch"
         try:
             batches = iter(self)
         finally:
@@ -182,11 +186,11 @@ class Twin(DataLoader[Any]):
         """Leave torch's loader as it was. An epoch that is under way goes on, and its workers end with it."""
         loader = self._original()
         link = None if loader is None else vars(loader).get(_ATTRIBUTE)
-        if link is not None and link.twin is self:
+        if link is not None and link.shadow is self:
             del vars(loader)[_ATTRIBUTE]
             if isinstance(vars(loader).get("_iterator"), LoaderIterator):
                 vars(loader)["_iterator"] = None
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if self._entry is not None and not is_finalizing():
-            self._entry.stats, self._entry.failures = self.stats, self.failures
+        if self._record is not None and not is_finalizing():
+            self._record.stats, self._record.failures = self.stats, self.failures

@@ -20,7 +20,7 @@ ATTRIBUTE = "_torchdata_ext"
 
 
 @dataclass
-class Books:
+class History:
     """What outlives an epoch."""
 
     given: dict[str, Any]
@@ -46,20 +46,20 @@ class Books:
         self.checkpointer = Checkpointer(self.epochs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Books, (self.given, self.subclass, Meter(0), self.default_depth)  # A copy starts with blank books.
+        return History, (self.given, self.subclass, Meter(0), self.default_depth)  # A copy starts with a blank history.
 
 
-def books_of(loader: data.DataLoader[Any]) -> Books:
+def history_of(loader: data.DataLoader[Any]) -> History:
     return vars(loader)[ATTRIBUTE]
 
 
 def fixed_depth(loader: data.DataLoader[Any]) -> int | None:
     """Return the `prefetch_factor` that the user chose, or None if we may choose."""
-    return None if books_of(loader).default_depth and loader.prefetch_factor == USUAL else loader.prefetch_factor
+    return None if history_of(loader).default_depth and loader.prefetch_factor == USUAL else loader.prefetch_factor
 
 
 def settings_of(loader: data.DataLoader[Any]) -> Settings:
-    books = books_of(loader)
-    options = read_options(vars(loader), books.given, subclass=books.subclass)
+    history = history_of(loader)
+    options = read_options(vars(loader), history.given, subclass=history.subclass)
     options.check()
     return Settings(loader, options)

@@ -5,58 +5,58 @@ from collections import Counter, deque
 
 import pytest
 
-from torchdata_ext.loader.engine.supervisor import ATTEMPTS, Assign, Fail, Kill, Place, Policy, Spawn, Supervisor
-from torchdata_ext.loader.transport.records import Outcome, Status
+from torchdata_ext.loader.engine.scheduler import ATTEMPTS, Assign, CrashSite, Fail, Kill, Policy, Scheduler, Spawn
+from torchdata_ext.loader.transport.records import BatchResult, Status
 
 BATCHES = 40
 
 
 def simulate(rng, policy, deadly, kill_rate):
     """Returns what was delivered, and the failure that ended it, if any."""
-    supervisor = Supervisor(policy, [None] * policy.workers)
+    scheduler = Scheduler(policy, [None] * policy.workers)
     queues = [deque() for _ in range(policy.workers)]
     finished = [None] * policy.workers  # Stands for each worker's state.
-    submitted, delivered, orders = 0, [], Counter()
+    submitted, delivered, requests = 0, [], Counter()
     for _ in range(100_000):
-        task = supervisor.take() if (asked := rng.random() < 0.5) else None
+        task = scheduler.take() if (asked := rng.random() < 0.5) else None
         if task:
-            delivered.append((task.number, task.outcome.value))
-        while supervisor.wants(waiting=asked and not task):
+            delivered.append((task.number, task.result.value))
+        while scheduler.wants(waiting=asked and not task):
             if submitted == BATCHES:
-                supervisor.end_input()
+                scheduler.end_input()
             else:
-                supervisor.submit(submitted, [2 * submitted, 2 * submitted + 1], 2)
+                scheduler.submit(submitted, [2 * submitted, 2 * submitted + 1], 2)
                 submitted += 1
-        assert len(supervisor.tasks()) <= 4 * max(1, policy.depth) * policy.workers + len(deadly)
-        while command := supervisor.next_command():
+        assert len(scheduler.tasks()) <= 4 * max(1, policy.depth) * policy.workers + len(deadly)
+        while command := scheduler.next_command():
             match command:
-                case Assign(worker, order):
-                    assert all(other.number != order.number for queue in queues for other in queue)
-                    queues[worker].append(order)
+                case Assign(worker, request):
+                    assert all(other.number != request.number for queue in queues for other in queue)
+                    queues[worker].append(request)
                 case Kill(worker):
                     queues[worker].clear()
                 case Spawn(worker, snapshot):
                     assert snapshot == finished[worker]
                 case Fail() as failure:
                     return delivered, failure
-        if supervisor.is_idle() and submitted == BATCHES:
+        if scheduler.is_idle() and submitted == BATCHES:
             return delivered, None
         worker = rng.randrange(policy.workers)
         if rng.random() < kill_rate:
-            supervisor.died(worker, "killed", None, False, True)
+            scheduler.died(worker, "killed", None, False, True)
         elif queues[worker]:
-            order = queues[worker].popleft()
-            kept = [(k, index) for k, index in enumerate(order.indices) if k not in order.skipped]
+            request = queues[worker].popleft()
+            kept = [(k, index) for k, index in enumerate(request.indices) if k not in request.skipped]
             if fatal := [k for k, index in kept if index in deadly]:
-                orders[order.number] += 1
-                assert orders[order.number] <= 2 * ATTEMPTS
-                supervisor.died(worker, "crashed", Place(order.number, fatal[0]), False, True)
+                requests[request.number] += 1
+                assert requests[request.number] <= 2 * ATTEMPTS
+                scheduler.died(worker, "crashed", CrashSite(request.number, fatal[0]), False, True)
             else:
-                finished[worker] = order.number
+                finished[worker] = request.number
                 status = Status.BATCH if kept else Status.EMPTY
-                outcome = Outcome(status, [index for _, index in kept], snapshot=order.number)
-                outcome.retiring = rng.random() < 0.05
-                supervisor.done(worker, order.number, outcome)
+                result = BatchResult(status, [index for _, index in kept], snapshot=request.number)
+                result.retiring = rng.random() < 0.05
+                scheduler.done(worker, request.number, result)
     raise AssertionError("The schedule never ended.")
 
 
@@ -86,7 +86,7 @@ def test_restarts_have_a_budget():
 
 
 def test_an_answer_out_of_turn_is_illegal():
-    supervisor = Supervisor(Policy(1, 2), [None])
-    supervisor.submit(0, [0], 1)
+    scheduler = Scheduler(Policy(1, 2), [None])
+    scheduler.submit(0, [0], 1)
     with pytest.raises(AssertionError, match="out of turn"):
-        supervisor.done(0, 1, Outcome(Status.BATCH))
+        scheduler.done(0, 1, BatchResult(Status.BATCH))

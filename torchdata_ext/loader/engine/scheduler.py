@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torchdata_ext.compose.batches import NO_SAMPLE
-from torchdata_ext.loader.transport.records import Order, Outcome, Snapshot, Status
+from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, Snapshot, Status
 
 ATTEMPTS = 3
 """Deaths at one place before we call the failure repeatable. Two can be chance."""
@@ -41,24 +41,24 @@ class Task:
     indices: Any
     size: int
     worker: int | None = None
-    outcome: Outcome | None = None
+    result: BatchResult | None = None
     skipped: tuple[int, ...] = ()  # Positions that kill workers.
     strikes: Counter[int] | None = None
     replaces: "Task | None" = None  # The wholly bad batch that this one stands in for.
 
-    def order(self) -> Order:
+    def request(self) -> BatchRequest:
         careful = self.strikes is not None and NO_SAMPLE in self.strikes
-        return Order(self.number, self.indices, self.skipped, careful, self.replaces is not None)
+        return BatchRequest(self.number, self.indices, self.skipped, careful, self.replaces is not None)
 
     def left_out(self) -> list[int]:
-        faults = self.outcome.faults if self.outcome else []
+        faults = self.result.faults if self.result else []
         return [*self.skipped, *(fault.position for fault in faults if fault.action == "skipped")]
 
-    def as_donor(self) -> "Donor":
-        return Donor(self.indices, self.size, tuple(self.left_out()))
+    def as_substitute(self) -> "SubstituteBatch":
+        return SubstituteBatch(self.indices, self.size, tuple(self.left_out()))
 
 
-class Donor(NamedTuple):
+class SubstituteBatch(NamedTuple):
     """A batch with good samples, which can be loaded again in place of one that has none."""
 
     indices: Any
@@ -66,15 +66,15 @@ class Donor(NamedTuple):
     left_out: tuple[int, ...]
 
 
-class Tally(NamedTuple):
+class SkipCounts(NamedTuple):
     """What `on_error="skip"` remembers of the batches that have been taken."""
 
     seen: int = 0
     skipped: int = 0
-    donor: Donor | None = None
+    substitute: SubstituteBatch | None = None
 
 
-class Place(NamedTuple):
+class CrashSite(NamedTuple):
     """Where a worker was when it died."""
 
     number: int  # Of a batch.
@@ -89,10 +89,10 @@ class Spawn(NamedTuple):
 
 
 class Assign(NamedTuple):
-    """The command to give a worker an order."""
+    """The command to give a worker a request."""
 
     worker: int
-    order: Order
+    request: BatchRequest
 
 
 class Kill(NamedTuple):
@@ -102,7 +102,7 @@ class Kill(NamedTuple):
     gently: bool
 
 
-class Record(NamedTuple):
+class RecordFailure(NamedTuple):
     """The command to tell the user of a failure that the epoch survives."""
 
     report: Any
@@ -116,7 +116,7 @@ class Fail(NamedTuple):
     reason: str | None
 
 
-Command = Spawn | Assign | Kill | Record | Fail
+Command = Spawn | Assign | Kill | RecordFailure | Fail
 
 
 @dataclass
@@ -130,11 +130,11 @@ class _Slot:
     failed_starts: int = 0
 
 
-class Supervisor:
+class Scheduler:
     """The state of one epoch's work. Each submitted batch is taken exactly once, unless a `Fail` ends it all."""
 
     def __init__(
-        self, policy: Policy, snapshots: list[Snapshot | None], turn: int = 0, tally: Tally | None = None
+        self, policy: Policy, snapshots: list[Snapshot | None], turn: int = 0, skip_counts: SkipCounts | None = None
     ) -> None:
         self._policy = policy
         self._commands: deque[Command] = deque()
@@ -145,11 +145,11 @@ class Supervisor:
         self._window = policy.depth * policy.workers
         self._turn = turn
         self._arrived: deque[Task] = deque()
-        self._tally, self._restarts = tally or Tally(), 0
+        self._skip_counts, self._restarts = skip_counts or SkipCounts(), 0
 
     @property
-    def tally(self) -> Tally:
-        return self._tally
+    def skip_counts(self) -> SkipCounts:
+        return self._skip_counts
 
     def add_slots(self, count: int) -> None:
         """Make room for workers with numbers below `count`, which get batches once `use` names them."""
@@ -208,7 +208,7 @@ class Supervisor:
 
     def submit_failure(self, number: int, error: Exception) -> None:
         """The sampler raised. That surfaces after the batches before it."""
-        task = self._tasks[number] = Task(number, None, 0, outcome=Outcome(Status.ERROR, error))
+        task = self._tasks[number] = Task(number, None, 0, result=BatchResult(Status.ERROR, error))
         if not self._policy.in_order:
             self._arrived.append(task)
 
@@ -228,27 +228,27 @@ class Supervisor:
         task.worker = worker
         self._unanswered += 1
         self._slots[worker].queue.append(task)
-        self._commands.append(Assign(worker, task.order()))
+        self._commands.append(Assign(worker, task.request()))
 
-    def done(self, worker: int, number: int, outcome: Outcome) -> None:
+    def done(self, worker: int, number: int, result: BatchResult) -> None:
         slot = self._slots[worker]
         if not slot.queue or slot.queue[0].number != number:
             raise AssertionError(f"Worker {worker} answered batch {number} out of turn.")
         task = slot.queue.popleft()
         self._unanswered -= 1
-        task.outcome = outcome
-        slot.snapshot = outcome.snapshot
+        task.result = result
+        slot.snapshot = result.snapshot
         slot.failed_starts = 0
         if task.replaces is None and not self._policy.in_order:
             self._arrived.append(task)
-        if outcome.status is Status.EXHAUSTED:
+        if result.status is Status.EXHAUSTED:
             slot.exhausted = True
             self._input_open = self._input_open and not all(slot.exhausted for slot in self._slots)
-        if outcome.retiring:
+        if result.retiring:
             self._replace(worker, gently=True)
 
-    def died(self, worker: int, report: Any, place: Place | None, starting: bool, recoverable: bool) -> None:
-        """A worker died or timed out. `place` is None unless it was on one of its queued batches."""
+    def died(self, worker: int, report: Any, site: CrashSite | None, starting: bool, recoverable: bool) -> None:
+        """A worker died or timed out. `site` is None unless it was on one of its queued batches."""
         slot, policy = self._slots[worker], self._policy
         if policy.on_error == "raise":
             return self._fail(report, None)
@@ -260,8 +260,8 @@ class Supervisor:
             slot.failed_starts += 1
             if slot.failed_starts == ATTEMPTS:
                 return self._fail(report, f"The worker failed to start {ATTEMPTS} times in a row.")
-        elif place is not None:
-            task, position = self._tasks[place.number], place.position
+        elif site is not None:
+            task, position = self._tasks[site.number], site.position
             task.strikes = strikes = task.strikes or Counter()
             strikes[position] += 1
             if strikes[position] == ATTEMPTS:
@@ -272,13 +272,13 @@ class Supervisor:
                 self._restarts -= ATTEMPTS  # These count against the budget for skips.
         if self._restarts > policy.max_restarts:
             return self._fail(report, f"Workers failed over max_restarts={policy.max_restarts} times this epoch.")
-        self._commands.append(Record(report, action))
+        self._commands.append(RecordFailure(report, action))
         self._replace(worker, gently=False)
 
     def _replace(self, worker: int, *, gently: bool) -> None:
         slot = self._slots[worker]
         self._commands += [Kill(worker, gently), Spawn(worker, slot.snapshot)]
-        self._commands += [Assign(worker, task.order()) for task in slot.queue]
+        self._commands += [Assign(worker, task.request()) for task in slot.queue]
 
     def _fail(self, report: Any, reason: str | None) -> None:
         self._input_open = False
@@ -301,7 +301,7 @@ class Supervisor:
     def take(self) -> Task | None:
         """Return the next batch to deliver, if it is there."""
         task = self.head()
-        if task is None or task.outcome is None:
+        if task is None or task.result is None:
             return None
         if self._policy.on_error == "skip" and not self._settle(task):
             return None
@@ -312,16 +312,18 @@ class Supervisor:
 
     def _settle(self, task: Task) -> bool:
         """Whether a task that may have lost samples can be delivered as it is."""
-        assert task.outcome is not None
-        empty = task.outcome.status is Status.EMPTY
-        seen = self._tally.seen + (0 if task.replaces else task.size)
-        skipped = self._tally.skipped + len(task.left_out())
+        assert task.result is not None
+        empty = task.result.status is Status.EMPTY
+        seen = self._skip_counts.seen + (0 if task.replaces else task.size)
+        skipped = self._skip_counts.skipped + len(task.left_out())
         if not self._within_budget(seen, skipped):
             return False
         if empty and self._policy.stand_ins and not self._find_stand_in(task):
             return False
-        is_donor = self._policy.stand_ins and task.outcome.status is Status.BATCH
-        self._tally = Tally(seen, skipped, task.as_donor() if is_donor else self._tally.donor)
+        can_substitute = self._policy.stand_ins and task.result.status is Status.BATCH
+        self._skip_counts = SkipCounts(
+            seen, skipped, task.as_substitute() if can_substitute else self._skip_counts.substitute
+        )
         return not (empty and self._policy.stand_ins)
 
     def _within_budget(self, seen: int, skipped: int) -> bool:
@@ -332,27 +334,27 @@ class Supervisor:
 
     def _find_stand_in(self, task: Task) -> bool:
         """Load the previous batch's good samples again, or failing that the next batch's."""
-        donor = self._tally.donor
-        if donor is None:
+        substitute = self._skip_counts.substitute
+        if substitute is None:
             # In number order, so that the choice doesn't depend on timing.
-            seen, skipped, _ = self._tally
+            seen, skipped, _ = self._skip_counts
             for other in self._tasks.values():
-                if other.outcome is None:
+                if other.result is None:
                     return False
-                if other.outcome.status is Status.BATCH:
-                    donor = other.as_donor()
+                if other.result.status is Status.BATCH:
+                    substitute = other.as_substitute()
                     break
                 seen, skipped = seen + other.size, skipped + len(other.left_out())
                 if not self._within_budget(seen, skipped):
                     return False
-        if task.replaces is not None or (donor is None and not self._input_open):
+        if task.replaces is not None or (substitute is None and not self._input_open):
             self._fail(None, "Every sample of a batch failed, and no other batch could stand in for it.")
-        elif donor is not None:
-            gone = set(donor.left_out)
-            indices = donor.indices
+        elif substitute is not None:
+            gone = set(substitute.left_out)
+            indices = substitute.indices
             if gone:
                 indices = [index for position, index in enumerate(indices) if position not in gone]
-            stand_in = self._tasks[task.number] = Task(task.number, indices, donor.size - len(gone))
+            stand_in = self._tasks[task.number] = Task(task.number, indices, substitute.size - len(gone))
             stand_in.replaces = task
             assert task.worker is not None
             self._assign(stand_in, task.worker)
