@@ -242,15 +242,10 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterator=None)
-        if ATTRIBUTE in state:
-            _begin_history(self, state[ATTRIBUTE].given, state[ATTRIBUTE].default_depth)
-        else:  # Release 0.1 kept every option as an attribute.
-            _begin_history(
-                self, LoaderOptions(**{name: state[name] for name in LoaderOptions._fields & state.keys()}).changed()
-            )
+        _begin_history(self, state[ATTRIBUTE].given, state[ATTRIBUTE].default_depth)
 
 
-def _begin_history(loader: DataLoader[Any], given: dict[str, Any], default_depth: bool = False) -> None:
+def _begin_history(loader: DataLoader[Any], given: dict[str, Any], default_depth: bool) -> None:
     vars(loader)[ATTRIBUTE] = History(
         given, type(loader) is not DataLoader, Meter(int(loader.num_workers)), default_depth
     )
