@@ -6,7 +6,7 @@ from typing import Any
 from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
 from torchdata_ext.integrations._metrics import trim_metrics
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
-from torchdata_ext.loader.history import history_of, settings_of
+from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import (
     RankShare,
     is_sharded_by_rank,
@@ -37,7 +37,7 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
         raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
     ours = copy.copy(loader)
     _tell_deepspeed(accelerator, loader)
-    chain = sampler_chain(settings_of(loader).index_sampler())
+    chain = sampler_chain(config_of(loader).index_sampler)
     if is_sharded_by_rank(chain):
         prepared = _sharded_by_its_sampler(accelerator, ours, chain)
     else:
@@ -58,9 +58,7 @@ def _tell_deepspeed(accelerator: Any, loader: DataLoader[Any]) -> None:
             f"{_MICRO_BATCH} to a number, and call that before prepare_loader."
         )
     if plugin.is_auto(_MICRO_BATCH) and (size := mean_batch_size(loader)) is not None:
-        is_split = accelerator.split_batches and not is_sharded_by_rank(
-            sampler_chain(settings_of(loader).index_sampler())
-        )
+        is_split = accelerator.split_batches and not is_sharded_by_rank(sampler_chain(config_of(loader).index_sampler))
         config[_MICRO_BATCH] = size // accelerator.num_processes if is_split else size
 
 
@@ -164,7 +162,7 @@ class _StateKeeper:
 
     def note(self) -> None:
         self._finished = self._prepared.end_of_dataloader
-        self._noted = self._checkpointer.note(settings_of(self._loader))
+        self._noted = self._checkpointer.note(config_of(self._loader))
 
     def note_if_finished(self) -> None:
         if self._prepared.end_of_dataloader:
@@ -175,11 +173,11 @@ class _StateKeeper:
         return type(self._prepared)._fetch_batches(self._prepared, iterator)
 
     def state_dict(self) -> dict[str, Any]:
-        settings = settings_of(self._loader)
+        config = config_of(self._loader)
         if self._noted is None or why_left_to_torch(self._loader):
             state = self._loader.state_dict()
         else:
-            state = self._checkpointer.encode(settings, self._checkpointer.complete(settings, self._noted))
+            state = self._checkpointer.encode(config, self._checkpointer.complete(config, self._noted))
         return {**state, "_iterator_finished": self._finished}
 
     def load_state_dict(self, state: dict[str, Any], *, exact: bool = True) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from torchdata_ext.batching import plans
 from torchdata_ext.compose.tree import map_leaves
-from torchdata_ext.loader.history import settings_of
+from torchdata_ext.loader.history import config_of
 
 
 class Evaluation:
@@ -16,7 +16,7 @@ class Evaluation:
 
     def __init__(self, accelerator: Any, loader: Any, prepared: Any) -> None:
         self._accelerator, self.loader, self.prepared = accelerator, loader, prepared
-        sampler = settings_of(prepared.base_dataloader).index_sampler()
+        sampler = config_of(prepared.base_dataloader).index_sampler
         self._sampler = sampler if isinstance(sampler, plans.PlannedSampler) else None
         self._loss_rows: int | None = None
         self._shares = 1 if self._sampler is None else plans.rank_count_and_seed(self._sampler)[1]

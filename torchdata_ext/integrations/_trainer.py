@@ -17,7 +17,7 @@ from torchdata_ext.batching.padding import without_fixed_shapes
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.history import history_of, settings_of
+from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import mean_batch_size
 
 _STATE_FILE = "loader_state_{rank}.pth"
@@ -147,7 +147,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def num_examples(self, dataloader: Any) -> int:
         loader = getattr(dataloader, "base_dataloader", None)
         if isinstance(loader, DataLoader):
-            sampler = settings_of(loader).index_sampler()
+            sampler = config_of(loader).index_sampler
             if isinstance(sampler, plans.PlannedSampler):
                 return plans.samples_per_epoch(sampler)
         return super().num_examples(dataloader)

@@ -16,12 +16,11 @@ from torchdata_ext.compose.batches import prepare_for_workers
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.history import ATTRIBUTE, History, history_of, settings_of
+from torchdata_ext.loader.config import OPTION_DEFAULTS, USUAL_DEPTH, AutoWorkers, Config, why_not_auto, worker_count
+from torchdata_ext.loader.history import ATTRIBUTE, History, config_of, history_of
 from torchdata_ext.loader.iterator import LoaderIterator
-from torchdata_ext.loader.options import AutoWorkers, LoaderOptions, why_not_auto, worker_count
 from torchdata_ext.loader.order.epoch import EpochNote
 from torchdata_ext.loader.order.samplers import sampler_chain
-from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.stats import LoaderStats, Meter
 from torchdata_ext.loader.torch_iterator import CountedIterator, EpochCount
@@ -29,6 +28,8 @@ from torchdata_ext.loader.user_state import inexact_resume, tell_epoch
 from torchdata_ext.loader.worker.overlap import why_no_concurrency
 
 T_co = TypeVar("T_co", covariant=True)
+
+_NEED_OUR_ENGINE = ("on_error", "seeding", "device", "worker_memory_limit", "concurrency")
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -82,13 +83,26 @@ class DataLoader(data.DataLoader[T_co]):
         worker_memory_limit: int | None = None,
         concurrency: int | None = None,
     ) -> None:
-        # A framework that rebuilds an automatic loader passes on the prefetch_factor that torch filled in.
-        default_depth = prefetch_factor is None or (isinstance(num_workers, AutoWorkers) and prefetch_factor == USUAL)
+        # A framework that rebuilds an automatic loader passes on the depth that torch filled in.
+        is_rebuilt = isinstance(num_workers, AutoWorkers) and prefetch_factor == USUAL_DEPTH
+        default_depth = prefetch_factor is None or is_rebuilt
         workers = worker_count(num_workers)
-        seeding = "batch" if isinstance(workers, AutoWorkers) and seeding == "worker" else seeding
+        if isinstance(workers, AutoWorkers) and seeding == "worker":
+            seeding = "batch"
         super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, workers, collate_fn, pin_memory),
-            *(drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
@@ -96,37 +110,41 @@ class DataLoader(data.DataLoader[T_co]):
         )
         if isinstance(batch_sampler, plans.PlannedSampler) and plans.is_sharded(batch_sampler):
             vars(self)["sampler"] = batch_sampler.sampler  # torch's is unused, and Lightning looks here.
-        if (
-            seeding == "batch"
-            and type(self.sampler) in (data.RandomSampler, data.SequentialSampler)
-            and sampler is None
-        ):
+        is_torchs = type(self.sampler) in (data.RandomSampler, data.SequentialSampler)
+        if seeding == "batch" and is_torchs and sampler is None:
             vars(self.sampler)["set_epoch"] = EpochNote()
-        options = LoaderOptions(
-            *(on_error, seeding, seed if seed is None else operator.index(seed), device, stall_warning),
-            max_restarts=max_restarts,
-            max_skipped=max_skipped,
-            worker_memory_limit=worker_memory_limit,
-            concurrency=concurrency,
-        )
+        options = {
+            "on_error": on_error,
+            "seeding": seeding,
+            "seed": None if seed is None else operator.index(seed),
+            "device": device,
+            "stall_warning": stall_warning,
+            "max_restarts": max_restarts,
+            "max_skipped": max_skipped,
+            "worker_memory_limit": worker_memory_limit,
+            "concurrency": concurrency,
+        }
+        given = {name: value for name, value in options.items() if value != OPTION_DEFAULTS[name]}
         # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from __getattr__, so that a
         # loader without our options has torch's attributes and no others.
-        vars(self).update(options.changed())
-        _begin_history(self, options.changed(), default_depth)
-        _check_options(self)
+        vars(self).update(given)
+        _begin_history(self, given, default_depth)
+        _check_config(self, config_of(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "num_workers" and isinstance(value := worker_count(value), AutoWorkers) and ATTRIBUTE in vars(self):
-            vars(self)["seeding"] = "batch"
+        if name == "num_workers":
+            value = worker_count(value)
+            if isinstance(value, AutoWorkers) and ATTRIBUTE in vars(self):
+                vars(self)["seeding"] = "batch"
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         """Give the default of an option that wasn't set. Anything of a subclass's or a mixin's comes first."""
-        if name not in LoaderOptions._fields:
+        if name not in OPTION_DEFAULTS:
             return getattr(super(), "__getattr__", super().__getattribute__)(name)
         with contextlib.suppress(AttributeError):
             return super().__getattr__(name)  # type: ignore[misc]
-        return LoaderOptions._field_defaults[name]
+        return OPTION_DEFAULTS[name]
 
     def __iter__(self) -> Any:
         history, running = history_of(self), getattr(self, "_iterator", None)
@@ -145,25 +163,26 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _get_iterator(self) -> Any:
         history = history_of(self)
-        _check_options(self)  # They may have been reassigned.
+        config = config_of(self)
+        _check_config(self, config)  # Attributes may have been reassigned.
         if why_left_to_torch(self):
             return super()._get_iterator()
         self.check_worker_number_rationality()
         if self.num_workers and not history.has_advised:
             history.has_advised = True
-            _advise_on_generators(self)
+            _advise_on_generators(config)
         if self.num_workers:
             prepare_for_workers(self.dataset)
-        iterator = LoaderIterator(self)
+        iterator = LoaderIterator(self, config)
         history.iterators.add(iterator)
         return iterator
 
     @property
     def stats(self) -> LoaderStats:
         """Rates and waiting in the current or last epoch. Print it for a verdict."""
-        return (
-            vars(self)["stats"] if "stats" in vars(self) else getattr(super(), "stats", history_of(self).meter.read())
-        )
+        if "stats" in vars(self):
+            return vars(self)["stats"]
+        return getattr(super(), "stats", history_of(self).meter.read())
 
     @stats.setter
     def stats(self, value: Any) -> None:
@@ -192,15 +211,15 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return where the latest iterator stands, counting the batches that it has delivered."""
-        history, settings = history_of(self), settings_of(self)
+        history, config = history_of(self), config_of(self)
         checkpointer, current = history.checkpointer, history.checkpointer.current
         if current is not None and current.noted is not None and not current.finished:
-            state = checkpointer.complete(settings, current.noted)
+            state = checkpointer.complete(config, current.noted)
         else:
-            state = checkpointer.save(settings)
+            state = checkpointer.save(config)
         if history.torch_epoch is not None:
             state = replace(state, is_unplaced=history.torch_epoch.is_midway(self))
-        return checkpointer.encode(settings, state)
+        return checkpointer.encode(config, state)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, exact: bool = True) -> None:
         """Make the next `iter()` carry on from a state. That also sets the global random streams.
@@ -211,17 +230,18 @@ class DataLoader(data.DataLoader[T_co]):
             state_dict: What `state_dict()` gave, or an empty dict to start afresh.
             exact: If false, go on from as near as the state allows.
         """
-        history, settings = history_of(self), settings_of(self)
-        state = (
-            None if state_dict == {} else LoaderState.decode(state_dict, history.checkpointer.process_number(settings))
-        )
+        history, config = history_of(self), config_of(self)
+        state = None
+        if state_dict != {}:
+            state = LoaderState.decode(state_dict, history.checkpointer.process_number(config))
         reason = why_left_to_torch(self)
         if exact and state is not None and (state.is_unplaced or (reason and state.feed_position)):
             reason = reason or "The epoch ran on another iterator than ours."
             raise inexact_resume(f"{reason} That can only begin an epoch again, and the state is from its middle.")
-        history.checkpointer.load(settings, None if reason else state, exact=exact)
+        history.checkpointer.load(config, None if reason else state, exact=exact)
         history.torch_epoch = None
-        if isinstance(running := getattr(self, "_iterator", None), LoaderIterator):
+        running = getattr(self, "_iterator", None)
+        if isinstance(running, LoaderIterator):
             running.invalidate("load_state_dict() stopped this iterator, whose workers had another state.")
 
     def close(self) -> None:
@@ -247,7 +267,10 @@ class DataLoader(data.DataLoader[T_co]):
 
 def _begin_history(loader: DataLoader[Any], given: dict[str, Any], default_depth: bool) -> None:
     vars(loader)[ATTRIBUTE] = History(
-        given, type(loader) is not DataLoader, Meter(int(loader.num_workers)), default_depth
+        given=given,
+        subclass=type(loader) is not DataLoader,
+        meter=Meter(int(loader.num_workers)),
+        default_depth=default_depth,
     )
 
 
@@ -260,29 +283,31 @@ def why_left_to_torch(loader: DataLoader[Any]) -> str | None:
     return "DataPipes run on torch's own iterator." if is_datapipe else None
 
 
-def _check_options(loader: DataLoader[Any]) -> None:
-    settings = settings_of(loader)
-    if settings.auto and (reason := why_not_auto(loader.dataset)):
+def _check_config(loader: DataLoader[Any], config: Config) -> None:
+    """Refuse options that are good by themselves, and don't suit this dataset or sampler."""
+    if config.auto and (reason := why_not_auto(config.dataset)):
         raise ValueError(
-            f'num_workers="auto" would change this dataset\'s batches as the pool grows and shrinks, since {reason}. '
-            "Give a fixed number of workers."
+            'num_workers="auto" would change this dataset\'s batches as the pool grows and '
+            f"shrinks, since {reason}. Give a fixed number of workers."
         )
-    if settings.auto and settings.options.seeding != "batch":
+    if config.auto and config.seeding != "batch":
         raise ValueError('num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.')
-    if (settings.options.concurrency or 1) > 1 and (reason := why_no_concurrency(loader.dataset)):
+    if (config.concurrency or 1) > 1 and (reason := why_no_concurrency(config.dataset)):
         raise ValueError(reason)
-    if isinstance(sampler := sampler_chain(settings.index_sampler())[-1], plans.PlannedSampler):
-        plans.check_covers(sampler, loader.dataset)
-    ours = {"on_error", "seeding", "device", "worker_memory_limit", "concurrency"}
-    if ours & settings.options.changed().keys() and (reason := why_left_to_torch(loader)):
+    sampler = sampler_chain(config.index_sampler)[-1]
+    if isinstance(sampler, plans.PlannedSampler):
+        plans.check_covers(sampler, config.dataset)
+    reason = why_left_to_torch(loader)
+    if reason and any(getattr(config, name) != OPTION_DEFAULTS[name] for name in _NEED_OUR_ENGINE):
         raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")
 
 
-def _advise_on_generators(loader: DataLoader[Any]) -> None:
+def _advise_on_generators(config: Config) -> None:
     """Warn of private generators that repeat their numbers, where we keep to torch's."""
-    settings = settings_of(loader)
-    are_reseeded = settings.options.seeding == "batch" and not settings.iterable
-    has_one_copy = loader.num_workers == 1 and loader.persistent_workers
-    roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-    if not are_reseeded and not has_one_copy and (text := repeated_numbers_advice(roots, loader.worker_init_fn)):
-        warn(text, RuntimeWarning)
+    are_reseeded = config.seeding == "batch" and not config.iterable
+    has_one_copy = config.num_workers == 1 and config.persistent_workers
+    if are_reseeded or has_one_copy:
+        return
+    roots = {"dataset": config.dataset, "collate_fn": config.collate_fn}
+    if advice := repeated_numbers_advice(roots, config.worker_init_fn):
+        warn(advice, RuntimeWarning)

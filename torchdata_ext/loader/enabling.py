@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from torch.utils import data
 
+from torchdata_ext.loader.config import OPTION_DEFAULTS
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.options import LoaderOptions
 from torchdata_ext.loader.shadow import LoaderRecord, ShadowLoader
 
 _TORCH_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
-_OPTIONS = (*LoaderOptions._fields, *_TORCH_OPTIONS, "pin_memory")
+_OPTIONS = (*OPTION_DEFAULTS, *_TORCH_OPTIONS, "pin_memory")
 
 Iterate = Callable[[data.DataLoader[Any]], Any]
 

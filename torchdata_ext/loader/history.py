@@ -7,11 +7,9 @@ from typing import Any
 from torch.utils import data
 
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.options import read_options
+from torchdata_ext.loader.config import Config, check_options, options_in_force
 from torchdata_ext.loader.order.epoch import EpochCounter
-from torchdata_ext.loader.read_ahead import USUAL
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
-from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.torch_iterator import EpochCount
 from torchdata_ext.loader.tuning.tuner import Tuner
@@ -53,13 +51,9 @@ def history_of(loader: data.DataLoader[Any]) -> History:
     return vars(loader)[ATTRIBUTE]
 
 
-def fixed_depth(loader: data.DataLoader[Any]) -> int | None:
-    """Return the `prefetch_factor` that the user chose, or None if we may choose."""
-    return None if history_of(loader).default_depth and loader.prefetch_factor == USUAL else loader.prefetch_factor
-
-
-def settings_of(loader: data.DataLoader[Any]) -> Settings:
+def config_of(loader: data.DataLoader[Any]) -> Config:
+    """Return the loader's configuration as it is now, or raise if one of our options is bad."""
     history = history_of(loader)
-    options = read_options(vars(loader), history.given, subclass=history.subclass)
-    options.check()
-    return Settings(loader, options)
+    options = options_in_force(vars(loader), history.given, subclass=history.subclass)
+    check_options(options)
+    return Config.of(loader, options, default_depth=history.default_depth)

@@ -9,31 +9,28 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
 from torch.utils import data
 
-from torchdata_ext.batching import plans
 from torchdata_ext.compat import callers, torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
-from torchdata_ext.loader.engine.driver import Engine, Timeouts, WorkerPositions
+from torchdata_ext.loader.config import CHEAP_DEPTH, Config, is_cheap
+from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.engine.epoch_watch import EpochWatch
 from torchdata_ext.loader.engine.handle import why_portable
-from torchdata_ext.loader.engine.scheduler import Policy, Task
-from torchdata_ext.loader.history import fixed_depth, history_of, settings_of
+from torchdata_ext.loader.engine.scheduler import Task
+from torchdata_ext.loader.history import History, config_of, history_of
 from torchdata_ext.loader.order.samplers import runs_users_code
-from torchdata_ext.loader.read_ahead import DEEP, is_cheap
 from torchdata_ext.loader.resume.checkpoint import Epoch
-from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.transport.codec import EncodedBatch
-from torchdata_ext.loader.transport.records import LoadedStates, Status
+from torchdata_ext.loader.transport.records import Status
 from torchdata_ext.loader.tuning.tuner import Tuner
-from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.system.exiting import close_at_exit
 
 log = logging.getLogger("torchdata_ext.loader")
@@ -41,30 +38,11 @@ log = logging.getLogger("torchdata_ext.loader")
 _BATCHES_TO_JUDGE = 16  # Before we decide whether they are cheap.
 
 
-def _policy_for(settings: Settings, planned: Epoch) -> Policy:
-    loader, options = settings.loader, settings.options
-    # State inside a worker would make results depend on which worker got which batch.
-    in_turn = settings.iterable or is_stateful(loader.dataset) or plans.keeps_to_workers(loader.batch_sampler)
-    any_worker = options.seeding == "batch" and not in_turn
-    return Policy(
-        workers=1 if settings.auto else max(loader.num_workers, 1),
-        depth=(loader.prefetch_factor or 0) if loader.num_workers else 0,
-        in_order=loader.in_order,
-        turns=loader.in_order and not any_worker,
-        elastic=any_worker and loader.num_workers > 0,
-        on_error=options.on_error,
-        # A resumed epoch that began with stand-ins goes on with them.
-        stand_ins=planned.ranks > 1 or planned.position.skip_counts.substitute is not None,
-        max_restarts=options.max_restarts,
-        max_skipped=options.max_skipped,
-    )
-
-
-def _meter_for(loader: data.DataLoader[Any]) -> Meter:
-    reason = why_portable() if loader.num_workers else None
+def _meter_for(config: Config) -> Meter:
+    reason = why_portable() if config.num_workers else None
     if reason is None:
-        return Meter(int(loader.num_workers))
-    return Meter(int(loader.num_workers), "portable", f"Workers run on the portable engine, since {reason}.")
+        return Meter(config.num_workers)
+    return Meter(config.num_workers, "portable", f"Workers run on the portable engine, since {reason}.")
 
 
 def decoded(task: Task) -> Any:
@@ -105,67 +83,61 @@ class LoaderIterator(Carrier):
     `_reset`, `_shutdown_workers`, `_workers` and `_num_yielded` have torch's names because others use them.
     """
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
-        if not loader.num_workers and loader.timeout:
+    def __init__(self, loader: data.DataLoader[Any], config: Config) -> None:
+        if not config.num_workers and config.timeout:
             raise AssertionError("A DataLoader without workers requires timeout == 0")
-        if (
-            loader.num_workers
-            and not loader.prefetch_factor
-            and not (settings_of(loader).auto and loader.prefetch_factor is None)
-        ):
+        is_tuned = config.auto and config.prefetch_factor is None
+        if config.num_workers and not config.prefetch_factor and not is_tuned:
             raise AssertionError("prefetch_factor must be greater than 0 for a DataLoader with workers")
         self._loader = weakref.ref(loader)
-        self._start(loader)
+        self._start(loader, config)
 
-    def _start(self, loader: data.DataLoader[Any]) -> None:
-        settings, history, meter = settings_of(loader), history_of(loader), _meter_for(loader)
+    def _start(self, loader: data.DataLoader[Any], config: Config) -> None:
+        history, meter = history_of(loader), _meter_for(config)
         began = time.perf_counter()
-        planned = history.checkpointer.plan(settings, None)
-        self._timeouts = Timeouts.of(loader.timeout, settings.options.stall_warning, settings.options.on_error)
-        self._persistent = loader.persistent_workers
-        self._sized, self._dataset = torch_private.index_sampler(loader), loader.dataset
-        self._make_engine(loader, planned)
+        planned = history.checkpointer.plan(config, None)
+        self._persistent = config.persistent_workers
+        self._sized, self._dataset = torch_private.index_sampler(loader), config.dataset
+        self._make_engine(config, history, planned)
         self._running, self._borrowed = _Running(self._engine, planned), False
         close_at_exit(self._running)
-        kind = "_MultiProcessing" if loader.num_workers else "_SingleProcess"
+        kind = "_MultiProcessing" if config.num_workers else "_SingleProcess"
         self._profile_name = f"enumerate(DataLoader)#{kind}DataLoaderIter.__next__"
         try:
-            self._begin(loader, planned, meter)
+            self._begin(loader, config, planned, meter)
             # After the fork, since looking for an accelerator can spoil it for the children.
-            self._running.transfer = plan_transfer(settings.options.device, loader.pin_memory, loader.pin_memory_device)
+            self._running.transfer = plan_transfer(config.device, loader.pin_memory, loader.pin_memory_device)
         except BaseException:
             self._engine.close(0)
             raise
         meter.add_wait(began)
 
-    def _make_engine(self, loader: data.DataLoader[Any], planned: Epoch) -> None:
-        settings, history = settings_of(loader), history_of(loader)
-        job = settings.job(planned.base_seed, LoadedStates() if loader.num_workers else history.checkpointer.loads)
+    def _make_engine(self, config: Config, history: History, planned: Epoch) -> None:
+        config = replace(config, base_seed=planned.base_seed)
         self._tuner: Tuner | None = None
-        if settings.auto:
-            self._tuner = history.tuner = Tuner(settings, job, history.failures, history.tuner)
+        if config.auto:
+            self._tuner = history.tuner = Tuner(config, history.failures, history.tuner)
             self._engine: Engine = self._tuner.engine
         else:
-            self._engine = Engine(job, loader.multiprocessing_context, history.failures)
+            self._engine = Engine(config, history.failures, history.checkpointer.loads)
         self._workers, self._engine.said = self._engine.processes, history.said
 
-    def _begin(self, loader: data.DataLoader[Any], planned: Epoch, meter: Meter) -> None:
+    def _begin(self, loader: data.DataLoader[Any], config: Config, planned: Epoch, meter: Meter) -> None:
         self._running.current, planned.engine = planned, self._engine
-        self._policy = _policy_for(settings_of(loader), planned)
         self._meter = history_of(loader).meter = meter
         self._num_yielded, self._untouched, self._is_read_ahead = 0, True, False
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
-        depth, meter.depth = fixed_depth(loader), self._policy.depth
-        # The depth decides how soon a change in the loop reaches the batches, so with torch's seeding it is torch's.
-        # Where any free worker takes the next batch, the depth already varies with timing.
-        is_free = depth is None and self._policy.elastic and loader.in_order
+        meter.depth, self._in_order = config.depth, config.in_order
+        # The depth decides how soon a change in the loop reaches the batches, so with torch's
+        # seeding it is torch's. Where any free worker takes the next batch, it varies with timing.
+        is_free = config.fixed_depth is None and config.any_worker and config.in_order
         self._may_deepen = is_free and not runs_users_code(planned.feed.samplers.chain)
-        self._judge_at = _BATCHES_TO_JUDGE if loader.num_workers and not self._tuner else -1
+        self._judge_at = _BATCHES_TO_JUDGE if config.num_workers and not self._tuner else -1
         if self._tuner:
-            self._tuner.begin_epoch(meter, depth)
-        self._engine.begin(planned.feed, planned.start, planned.position, self._policy, self._timeouts)
-        self._epoch_watch = EpochWatch(self._engine.job, planned.start)
+            self._tuner.begin_epoch(meter, config.fixed_depth)
+        self._engine.begin(config, planned.feed, planned.start, planned.position, in_step=planned.ranks > 1)
+        self._epoch_watch = EpochWatch(self._engine.config, planned.start)
 
     def _adapt_to_cheap_batches(self) -> None:
         """If the batches have turned out cheap, read further ahead where we may, and write requests
@@ -177,9 +149,9 @@ class LoaderIterator(Carrier):
             self._judge_at *= 4  # A cold cache may have slowed the first ones.
             return
         if self._may_deepen:
-            self._meter.depth = DEEP
-            self._engine.read_ahead(DEEP)
-        self._engine.gather_requests(self._policy.in_order and self._meter.depth >= DEEP)
+            self._meter.depth = CHEAP_DEPTH
+            self._engine.read_ahead(CHEAP_DEPTH)
+        self._engine.gather_requests(self._in_order and self._meter.depth >= CHEAP_DEPTH)
 
     def _follow_set_epoch(self) -> None:
         """Start again if the epoch has changed. Lightning calls `iter()` first, and `set_epoch` after it."""
@@ -198,33 +170,34 @@ class LoaderIterator(Carrier):
             self._running.transfer = None
         self._engine.close(0)
         self._running.close()
-        self._start(loader)
+        self._start(loader, config_of(loader))
         self._untouched = False
         if isinstance(borrowed, Transfer):
             self.deliver_through(borrowed)
 
     def _reset(self, loader: data.DataLoader[Any], first_iter: bool = False) -> None:
         """Begin the next epoch on the same workers."""
-        meter = _meter_for(loader)
+        config = config_of(loader)
+        meter = _meter_for(config)
         began = time.perf_counter()
         try:
             self.give_back()
             self._running.started.clear()
             self._engine.drain()
-            planned = history_of(loader).checkpointer.plan(settings_of(loader), self._running.current)
+            planned = history_of(loader).checkpointer.plan(config, self._running.current)
             planned.position = self._engine.position().between_epochs()
             if self._epoch_watch.copies_are_stale(planned.start):
-                self._restart_workers(loader, planned)
-            self._begin(loader, planned, meter)
+                self._restart_workers(config, history_of(loader), planned)
+            self._begin(loader, config, planned, meter)
         except BaseException:
             self._engine.close(0)
             raise
         meter.add_wait(began)
 
-    def _restart_workers(self, loader: data.DataLoader[Any], planned: Epoch) -> None:
+    def _restart_workers(self, config: Config, history: History, planned: Epoch) -> None:
         """Give the epoch workers with new copies of the dataset. Their streams and states go on, as torch's would."""
         self._engine.close()
-        self._make_engine(loader, planned)
+        self._make_engine(config, history, planned)
         self._running.engine = self._engine
         planned.position = WorkerPositions(self._epoch_watch.for_new_copies(planned.position.snapshots))
 
@@ -245,7 +218,7 @@ class LoaderIterator(Carrier):
 
     def can_go_on(self, loader: data.DataLoader[Any]) -> bool:
         """Whether its workers can serve the loader's next epoch."""
-        return not self._engine.closed and settings_of(loader).auto == (self._tuner is not None)
+        return not self._engine.closed and config_of(loader).auto == (self._tuner is not None)
 
     def invalidate(self, reason: str) -> None:
         """Stop the workers. If the epoch isn't over, going on with it raises, so that it doesn't look finished."""
@@ -292,7 +265,7 @@ class LoaderIterator(Carrier):
             self._follow_set_epoch()
             self._is_read_ahead = callers.is_lightning_prefetching()
         if self._is_read_ahead and (loader := self._loader()) is not None:
-            self._running.current.noted = history_of(loader).checkpointer.note(settings_of(loader))
+            self._running.current.noted = history_of(loader).checkpointer.note(config_of(loader))
         began = time.perf_counter()
         task = self._next_task(began)
         result = task.result

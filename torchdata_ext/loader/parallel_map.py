@@ -8,12 +8,11 @@ import torch.multiprocessing
 
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.engine.driver import Engine, Timeouts, WorkerPositions
-from torchdata_ext.loader.engine.scheduler import Policy
+from torchdata_ext.loader.config import OPTION_DEFAULTS, Config, check_count, check_options
+from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.iterator import decoded
-from torchdata_ext.loader.options import check_count, check_recovery
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import EpochStart, Status, WorkerJob
+from torchdata_ext.loader.transport.records import EpochStart, Status
 from torchdata_ext.system.exiting import close_at_exit
 
 T = TypeVar("T")
@@ -93,34 +92,41 @@ def parallel_map(
     """
     check_count("num_workers", num_workers)
     check_count("prefetch_factor", prefetch_factor, least=1)
-    check_recovery(on_error, stall_warning, max_restarts, max_skipped)
+    options: dict[str, Any] = {
+        "on_error": on_error,
+        "stall_warning": stall_warning,
+        "max_restarts": max_restarts,
+        "max_skipped": max_skipped,
+        "seeding": "batch",
+    }
+    check_options(OPTION_DEFAULTS | options)
     if timeout < 0 or (timeout and not num_workers):
         raise ValueError("timeout must not be negative, and needs num_workers > 0.")
     if isinstance(multiprocessing_context, str):
         multiprocessing_context = torch.multiprocessing.get_context(multiprocessing_context)
-    key = int.from_bytes(os.urandom(7)) if seed is None else seed, 0, 0
-    job = WorkerJob(
-        _Apply(fn), _unchanged, num_workers=num_workers, base_seed=random_state.derive_seed(*key), on_error=on_error
-    )
-    policy = Policy(
-        workers=max(num_workers, 1),
-        depth=prefetch_factor if num_workers else 0,
+    if seed is None:
+        seed = int.from_bytes(os.urandom(7))
+    key = seed, 0, 0
+    config = Config(
+        dataset=_Apply(fn),
+        collate_fn=_unchanged,
+        num_workers=num_workers,
+        prefetch_factor=prefetch_factor,
         in_order=ordered,
-        turns=False,
-        elastic=num_workers > 0,
-        on_error=on_error,
-        max_restarts=max_restarts,
-        max_skipped=max_skipped,
+        timeout=timeout,
+        base_seed=random_state.derive_seed(*key),
+        multiprocessing_context=multiprocessing_context,
+        **options,
     )
-    timeouts = Timeouts.of(timeout, stall_warning, on_error)
     failures: list[FailureReport] = []
     feed = Feed.of_items(iterable)
 
     def results() -> Generator[R, None, None]:
-        engine = Engine(job, multiprocessing_context, failures)
+        engine = Engine(config, failures)
         close_at_exit(engine)
         try:
-            engine.begin(feed, EpochStart(0, key, None), WorkerPositions([None] * policy.workers), policy, timeouts)
+            position = WorkerPositions([None] * max(num_workers, 1))
+            engine.begin(config, feed, EpochStart(0, key, None), position)
             while task := engine.next_task():
                 assert task.result is not None
                 if task.result.status is Status.ERROR:

@@ -15,10 +15,10 @@ from torch.utils import data
 from torchdata_ext.compat import torch_private
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.report import FailureReport
+from torchdata_ext.loader.config import OPTION_DEFAULTS, why_not_auto
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
-from torchdata_ext.loader.history import history_of, settings_of
+from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.iterator import LoaderIterator
-from torchdata_ext.loader.options import LoaderOptions, why_not_auto
 from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.random_state import derive_seed
 from torchdata_ext.loader.stats import LoaderStats
@@ -109,7 +109,7 @@ class ShadowLoader(DataLoader[Any]):
     def __init__(self, original: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]) -> None:
         self._wanted = options
         options = _fitting(options, original.dataset)
-        ours = {name: value for name, value in options.items() if name in LoaderOptions._fields}
+        ours = {name: value for name, value in options.items() if name in OPTION_DEFAULTS}
         name = f"{type(original).__name__} of {type(original.dataset).__name__}"
         samplers = tuple(type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original)))
         # A program may build a loader for each epoch. Only like loaders count, so that ranks still agree on the seed
@@ -152,7 +152,7 @@ class ShadowLoader(DataLoader[Any]):
         vars(self).pop("stats", None)
         self._apply_overrides()
         # Planning an epoch again draws another seed, and the run would no longer be torch's.
-        history_of(self).follows_set_epoch = settings_of(self).options.seeding == "batch"
+        history_of(self).follows_set_epoch = config_of(self).seeding == "batch"
         try:
             batches = iter(self)
         finally:

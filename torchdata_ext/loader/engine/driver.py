@@ -2,31 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.exceptions import add_note
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.handle import WorkerProcess
 from torchdata_ext.loader.engine.pool import InlinePool, Pool
 from torchdata_ext.loader.engine.processes import GRACE, TICK, ProcessPool
 from torchdata_ext.loader.engine.reporter import Finding, Reporter, exception_context
-from torchdata_ext.loader.engine.scheduler import (
-    Assign,
-    Fail,
-    Kill,
-    Policy,
-    RecordFailure,
-    Scheduler,
-    SkipCounts,
-    Spawn,
-    Task,
-)
+from torchdata_ext.loader.engine.scheduler import Assign, Fail, Kill, RecordFailure, Scheduler, SkipCounts, Spawn, Task
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import BatchRequest, EpochCall, EpochStart, Snapshot, Status, WorkerJob
+from torchdata_ext.loader.transport.records import BatchRequest, EpochCall, EpochStart, LoadedStates, Snapshot, Status
+
+_START_SECONDS = 60.0  # Replacing a worker for being slow to start would never end.
 
 
 class WorkerPositions(NamedTuple):
@@ -41,32 +34,20 @@ class WorkerPositions(NamedTuple):
         return WorkerPositions([snapshot and snapshot.between_epochs() for snapshot in self.snapshots])
 
 
-@dataclass(frozen=True)
-class Timeouts:
-    """How long the loop waits for a batch before it warns, and before it gives up."""
-
-    timeout: float = 0
-    stall_warning: float | None = 60.0
-    start_allowance: float = 0  # Seconds in which a worker that is still starting doesn't time out.
-
-    @classmethod
-    def of(cls, timeout: float, stall_warning: float | None, on_error: str) -> "Timeouts":
-        # Replacing a worker for being slow to start would never end.
-        return cls(timeout, stall_warning, 0 if on_error == "raise" else 60.0)
-
-
 class Engine:
     """A pool at work, for one epoch or, with persistent workers, for several."""
 
-    def __init__(self, job: WorkerJob, context: Any, failures: list[FailureReport], *, resizes: bool = False) -> None:
-        self.job, self._failures = job, failures
-        late_workers = resizes or job.on_error != "raise" or job.memory_limit is not None
-        self._processes = ProcessPool(job, context, late_workers=late_workers) if job.num_workers else None
-        self._inline = not job.num_workers
-        self._pool: Pool = self._processes or InlinePool(job)
+    def __init__(self, config: Config, failures: list[FailureReport], loads: LoadedStates | None = None) -> None:
+        """`loads` is what has been loaded into this process's own copy of the dataset."""
+        self.config, self._failures = config, failures
+        self.start_allowance = 0.0 if config.on_error == "raise" else _START_SECONDS
+        """Seconds in which a worker that is still starting doesn't time out."""
+        self._processes = ProcessPool(config) if config.num_workers else None
+        self._inline = not config.num_workers
+        self._pool: Pool = self._processes or InlinePool(config, loads)
         self.processes = self._processes.processes if self._processes else []
         self._named_epochs: list[EpochCall] | None = None  # Those after the first, which the pool's copy has missed.
-        self._scheduler = Scheduler(Policy(0, 0), [])
+        self._scheduler = Scheduler(config, [])
         self._snapshots: list[Snapshot | None] = []
         self._turn = 0
         self.closed = self._stuck = False
@@ -75,19 +56,26 @@ class Engine:
         """The kinds of the workers' notices that the user has had."""
 
     def begin(
-        self, feed: Feed, start: EpochStart, position: WorkerPositions, policy: Policy, timeouts: Timeouts
+        self, config: Config, feed: Feed, start: EpochStart, position: WorkerPositions, *, in_step: bool = False
     ) -> None:
-        """Start an epoch from `position`."""
+        """Start an epoch from `position`, with `in_step` if other ranks count on its every batch.
+
+        `config` says how the batches are shared out. The workers keep the one that they began with.
+        """
         if self._named_epochs is None:
             self._named_epochs = []
         elif start.told:
             self._named_epochs.append(start.told)
         self._start = start._replace(missed_epochs=tuple(self._named_epochs) if self._processes else ())
-        self._feed, self._timeouts = feed, timeouts
-        self._scheduler = Scheduler(policy, *position)
+        self._feed = feed
+        # A resumed epoch that began with stand-ins goes on with them.
+        stand_ins = in_step or position.skip_counts.substitute is not None
+        self._scheduler = Scheduler(
+            config, position.snapshots, position.turn, position.skip_counts, stand_ins=stand_ins
+        )
         self._snapshots, self._turn = list(position.snapshots), position.turn
-        self._reporter = Reporter(self.job, start)
-        self._is_plain = policy.on_error == "raise" and not self.job.iterable
+        self._reporter = Reporter(self.config, start)
+        self._is_plain = config.on_error == "raise" and not self.config.iterable
         self.gather_requests(False)
         self._begin_workers(position)
         self._fill(waiting=False)
@@ -135,11 +123,11 @@ class Engine:
                 continue
             elif scheduler.is_idle():
                 break
-            elif self.poll(min(TICK, self._timeouts.timeout or TICK)):
+            elif self.poll(min(TICK, self.config.timeout or TICK)):
                 quiet_since, warned = time.monotonic(), False
             else:
-                quiet, stall = time.monotonic() - quiet_since, self._timeouts.stall_warning
-                if 0 < self._timeouts.timeout <= quiet and self._time_out():
+                quiet, stall = time.monotonic() - quiet_since, self.config.stall_warning
+                if 0 < self.config.timeout <= quiet and self._time_out():
                     quiet_since = time.monotonic()
                 elif stall is not None and quiet >= stall and not warned:
                     warned = True
@@ -240,12 +228,12 @@ class Engine:
         return [worker for worker in dict.fromkeys(waiting) if worker is not None]
 
     def _time_out(self) -> bool:
-        timeout, worker = self._timeouts.timeout, self._busy_workers()[0]
+        timeout, worker = self.config.timeout, self._busy_workers()[0]
         handle, task, before = self._situation(worker)
-        if handle.recoverable is None and time.monotonic() < handle.started_at + self._timeouts.start_allowance:
+        if handle.recoverable is None and time.monotonic() < handle.started_at + self.start_allowance:
             return True
         finding = self._reporter.hang(handle, task, before, timeout)
-        if self.job.on_error == "raise":
+        if self.config.on_error == "raise":
             self._stuck = True
             raise WorkerCrashError(finding.report, f"DataLoader timed out after {timeout} seconds.")
         self._lost(worker, finding)

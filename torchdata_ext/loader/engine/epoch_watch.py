@@ -5,7 +5,8 @@ import pickle
 from typing import Any
 
 from torchdata_ext.diagnostics.changes import outline
-from torchdata_ext.loader.transport.records import EpochStart, Snapshot, UserState, WorkerJob
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.transport.records import EpochStart, Snapshot, UserState
 from torchdata_ext.loader.user_state import epoch_takers, is_stateful, to_plain
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
@@ -16,16 +17,16 @@ class EpochWatch:
     Make it after the workers have started, since sending a dataset to them moves its tensors to shared memory.
     """
 
-    def __init__(self, job: WorkerJob, start: EpochStart) -> None:
-        self._takers = epoch_takers(job.dataset) if job.num_workers and job.persistent else []
-        self._job, self._start = job, start
+    def __init__(self, config: Config, start: EpochStart) -> None:
+        self._takers = epoch_takers(config.dataset) if config.num_workers and config.persistent_workers else []
+        self._config, self._start = config, start
         self._state = self._own_state() if self._takers else None
-        self._generators = PrivateGenerators(job).capture() if self._takers else None
+        self._generators = PrivateGenerators(config).capture() if self._takers else None
         self._outline = outline(self._takers)
 
     def _own_state(self) -> bytes | None:
         with contextlib.suppress(Exception):  # A dataset may have no state until it is iterated.
-            return pickle.dumps(self._job.dataset.state_dict()) if is_stateful(self._job.dataset) else None
+            return pickle.dumps(self._config.dataset.state_dict()) if is_stateful(self._config.dataset) else None
         return None
 
     def copies_are_stale(self, start: EpochStart) -> bool:
@@ -36,7 +37,7 @@ class EpochWatch:
 
     def for_new_copies(self, snapshots: list[Snapshot | None]) -> list[Snapshot | None]:
         """Return what new workers take over from the old: all that the training process hasn't changed."""
-        state, generators = self._own_state(), PrivateGenerators(self._job).capture()
+        state, generators = self._own_state(), PrivateGenerators(self._config).capture()
 
         def carried(old: Snapshot) -> Snapshot:
             if old.state is None and old.behind and state == self._state:

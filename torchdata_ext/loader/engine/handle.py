@@ -15,6 +15,7 @@ from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
 from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descriptors
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.codec import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.records import (
@@ -26,7 +27,6 @@ from torchdata_ext.loader.transport.records import (
     Ready,
     Snapshot,
     Status,
-    WorkerJob,
     pack,
     unpack,
 )
@@ -96,14 +96,14 @@ class _GatheringChannel(Channel):
 class WorkerProcess:
     """One worker process, with its socket, its slabs and the evidence that a report on it would need."""
 
-    def __init__(self, number: int, job: WorkerJob | Shipment, context: Any, files: InheritedFiles | None) -> None:
+    def __init__(self, number: int, config: Config | Shipment, context: Any, files: InheritedFiles | None) -> None:
         self.number = number
         self.start_method: str = context.get_start_method()
         self.recoverable: bool | None = None
         """None until the worker has begun the epoch."""
         self.started_at = time.monotonic()
         self.portable = why_portable() is not None
-        self.codec = MessageCodec(job.known if isinstance(job, Shipment) else ())
+        self.codec = MessageCodec(config.known if isinstance(config, Shipment) else ())
         self._snapshot = Snapshot()
         self._unanswered: deque[BatchRequest] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
@@ -132,7 +132,7 @@ class WorkerProcess:
                 parent=os.getpid(),
                 parent_handles_sigterm=signals.handles_sigterm(),
                 lifeline=None,
-                job=job,
+                config=config,
                 inherited=[],
                 files=files,
             )

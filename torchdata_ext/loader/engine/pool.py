@@ -8,8 +8,9 @@ from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart, Snapshot, WorkerJob
+from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart, LoadedStates, Snapshot
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import Recycler
 
@@ -50,8 +51,8 @@ class Pool(Protocol):
 class InlinePool:
     """The pool for `num_workers=0`, whose one worker is the training process."""
 
-    def __init__(self, job: WorkerJob) -> None:
-        self._runner = Runner(job, 0, Breadcrumb(), in_worker=False)
+    def __init__(self, config: Config, loads: LoadedStates | None) -> None:
+        self._runner = Runner(config, 0, Breadcrumb(), in_worker=False, loads=loads)
         self._context = fetch.Context(Recycler().allocate, self._runner.mark, self._runner.gather)
 
     def allocate_with(self, allocate: Callable[[int], Array]) -> None:

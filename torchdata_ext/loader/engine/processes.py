@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdata_ext.diagnostics.causes import limit_advice
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.handle import WorkerProcess, why_portable
 from torchdata_ext.loader.engine.pool import PoolEvent
-from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart, WorkerJob
+from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart
 from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 
@@ -39,17 +40,17 @@ def _advice_on_limits() -> Iterator[None]:
 class ProcessPool:
     """Worker processes, each on its own socket. `Pool` describes the methods.
 
-    All of them get the job as it is when the pool is made. With `late_workers`, that holds even for those that start
+    All of them get the dataset as it is when the pool is made. That holds even for those that start
     after the user's code has run again.
     """
 
-    def __init__(self, job: WorkerJob, context: Any, *, late_workers: bool = False) -> None:
-        self._job: WorkerJob | Shipment = job
-        self._context = context or multiprocessing.get_context()
+    def __init__(self, config: Config) -> None:
+        self._config: Config | Shipment = config
+        self._context = config.multiprocessing_context or multiprocessing.get_context()
         self._files: InheritedFiles | None = None
         self._drop_copy: Callable[[], None] = lambda: None
         with _advice_on_limits():
-            self._take_copy(job, late_workers)
+            self._take_copy(config)
         self._leaving: dict[WorkerProcess, float] = {}  # With the time at which each is killed.
         self._workers: dict[int, WorkerProcess] = {}
         self.processes: list[Any] = []
@@ -59,16 +60,16 @@ class ProcessPool:
         self.gathers = False
         """Whether batches are so cheap that requests should be written several at a time."""
 
-    def _take_copy(self, job: WorkerJob, late_workers: bool) -> None:
+    def _take_copy(self, config: Config) -> None:
         if self._context.get_start_method() != "fork":
-            self._job = Shipment(job, portable=why_portable() is not None)
-            self._drop_copy = self._job.close
+            self._config = Shipment(config.for_workers(), portable=why_portable() is not None)
+            self._drop_copy = self._config.close
             return
-        self._files = InheritedFiles(job)
-        if late_workers:
+        self._files = InheritedFiles(config)
+        if config.auto or config.on_error != "raise" or config.worker_memory_limit is not None:  # Some may start late.
             from torchdata_ext.loader.engine.template import Template  # Windows lacks what this imports.
 
-            self._context = Template(job)
+            self._context = Template(config)
             self._drop_copy = self._context.close
 
     def running(self) -> list[int]:
@@ -79,7 +80,7 @@ class ProcessPool:
             start = start._replace(snapshot=None, missed_epochs=())
         else:
             with _advice_on_limits():
-                handle = self._workers[worker] = WorkerProcess(worker, self._job, self._context, self._files)
+                handle = self._workers[worker] = WorkerProcess(worker, self._config, self._context, self._files)
             self.processes[:] = [self._workers[number].process for number in sorted(self._workers)]
             self._selector.register(handle.channel.socket, _READ, handle)
             self._unheard.append(handle)

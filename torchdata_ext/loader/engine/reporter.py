@@ -17,9 +17,10 @@ from torchdata_ext.diagnostics import causes
 from torchdata_ext.diagnostics.blackbox import Scene
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Phase
 from torchdata_ext.diagnostics.report import FailureReport
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.handle import WorkerProcess
 from torchdata_ext.loader.engine.scheduler import CrashSite, Task
-from torchdata_ext.loader.transport.records import EpochStart, Fault, Snapshot, WorkerJob
+from torchdata_ext.loader.transport.records import EpochStart, Fault, Snapshot
 from torchdata_ext.loader.user_state import encode_streams
 
 
@@ -44,8 +45,8 @@ class Finding(NamedTuple):
 class Reporter:
     """This writes the failure reports of one epoch."""
 
-    def __init__(self, job: WorkerJob, start: EpochStart) -> None:
-        self._job, self._start = job, start
+    def __init__(self, config: Config, start: EpochStart) -> None:
+        self._config, self._start = config, start
 
     def _base(self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None) -> FailureReport:
         report = FailureReport(
@@ -63,14 +64,14 @@ class Reporter:
         return replace(report, worker=handle.number, pid=handle.pid, start_method=handle.start_method, memory=memory)
 
     def _with_task(self, report: FailureReport, task: Task, position: int, before: Snapshot | None) -> FailureReport:
-        job, key = self._job, self._start.key
+        config, key = self._config, self._start.key
         indices = None
-        if not job.iterable:
+        if not config.iterable:
             indices = [task.indices]
             with contextlib.suppress(Exception):  # __getitems__ may take any object, such as a slice.
-                indices = [_plain(index) for index in task.indices] if job.batched else [_plain(task.indices)]
+                indices = [_plain(index) for index in task.indices] if config.batched else [_plain(task.indices)]
         replay = {
-            "base_seed": job.base_seed,
+            "base_seed": config.base_seed,
             "key": key and list(key),
             "streams": before and before.streams and encode_streams(before.streams),
             "asked": max(before.asked, 0) if before else 0,

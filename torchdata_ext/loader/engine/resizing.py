@@ -4,21 +4,19 @@ Its batches depend only on their numbers, so any worker can load any of them. A 
 ready, and one that is no longer needed first finishes those that it has.
 """
 
-from typing import Any
-
 from torchdata_ext.diagnostics.report import FailureReport
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.engine.processes import ProcessPool
-from torchdata_ext.loader.transport.records import WorkerJob
 
 
 class ResizingEngine(Engine):
-    """An engine with 1 to `job.num_workers` workers. Call `resize`, and then `settle` until it says so."""
+    """An engine with 1 to `config.num_workers` workers. Call `resize`, and then `settle` until it says so."""
 
     _processes: ProcessPool
 
-    def __init__(self, job: WorkerJob, context: Any, failures: list[FailureReport]) -> None:
-        super().__init__(job, context, failures, resizes=True)
+    def __init__(self, config: Config, failures: list[FailureReport]) -> None:
+        super().__init__(config, failures)
         self.workers = 0
         """How many take requests now, which is 0 only before the first epoch."""
         self.refusal: str | None = None
@@ -29,8 +27,8 @@ class ResizingEngine(Engine):
         self._wanted, self._depth = workers, depth
 
     def _begin_workers(self, position: WorkerPositions) -> None:
-        self._scheduler.add_slots(self.job.num_workers)
-        self._snapshots = [None] * self.job.num_workers
+        self._scheduler.add_slots(self.config.num_workers)
+        self._snapshots = [None] * self.config.num_workers
         for worker in self._processes.running() or range(self._wanted):
             self._processes.begin(worker, self._start)
         self._use(min(self.workers or self._wanted, self._wanted))

@@ -6,31 +6,17 @@ Events are method calls. Decisions come out of `next_command`, and the driver ca
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, Snapshot, Status
 
 ATTEMPTS = 3
 """Deaths at one place before we call the failure repeatable. Two can be chance."""
 
 _STRETCH = 4  # How far the window may grow while the loop waits behind a slow batch.
-
-
-@dataclass(frozen=True)
-class Policy:
-    """The rules by which one epoch's batches are shared out and failures are met."""
-
-    workers: int
-    depth: int  # Batches ahead for each worker; 0 loads only on demand.
-    in_order: bool = True
-    turns: bool = True  # Workers take turns, as in torch. Otherwise the least busy is next.
-    elastic: bool = False
-    on_error: str = "raise"
-    stand_ins: bool = False  # Whether good samples are loaded again for a wholly bad batch, to keep ranks in step.
-    max_restarts: int = 100
-    max_skipped: int | None = None
 
 
 @dataclass(slots=True)
@@ -134,15 +120,26 @@ class Scheduler:
     """The state of one epoch's work. Each submitted batch is taken exactly once, unless a `Fail` ends it all."""
 
     def __init__(
-        self, policy: Policy, snapshots: list[Snapshot | None], turn: int = 0, skip_counts: SkipCounts | None = None
+        self,
+        config: Config,
+        snapshots: list[Snapshot | None],
+        turn: int = 0,
+        skip_counts: SkipCounts | None = None,
+        *,
+        stand_ins: bool = False,
     ) -> None:
-        self._policy = policy
+        """With `stand_ins`, good samples are loaded again in place of a wholly bad batch."""
+        self._config, self._stand_ins, self._max_skipped = config, stand_ins, config.max_skipped
+        self._in_order = config.in_order
+        # Workers take turns, as in torch, wherever that shows. Otherwise the least busy is next.
+        self._takes_turns = config.in_order and not config.any_worker
+        self._is_elastic = config.any_worker and config.num_workers > 0
         self._commands: deque[Command] = deque()
         self._tasks: dict[int, Task] = {}  # Submitted and not yet taken, by rising number.
         self._slots = [_Slot(*pair) for pair in enumerate(snapshots)]
         self._active = list(self._slots)  # Those that get new batches.
         self._input_open, self._unanswered = True, 0
-        self._window = policy.depth * policy.workers
+        self._window = config.depth * len(snapshots)
         self._turn = turn
         self._arrived: deque[Task] = deque()
         self._skip_counts, self._restarts = skip_counts or SkipCounts(), 0
@@ -198,7 +195,7 @@ class Scheduler:
             return False
         if not self._unanswered:
             return True
-        if not self._policy.elastic or len(self._tasks) >= self._window * _STRETCH:
+        if not self._is_elastic or len(self._tasks) >= self._window * _STRETCH:
             return False
         return any(not slot.queue for slot in self._active)
 
@@ -209,7 +206,7 @@ class Scheduler:
     def submit_failure(self, number: int, error: Exception) -> None:
         """The sampler raised. That surfaces after the batches before it."""
         task = self._tasks[number] = Task(number, None, 0, result=BatchResult(Status.ERROR, error))
-        if not self._policy.in_order:
+        if not self._in_order:
             self._arrived.append(task)
 
     def _choose(self) -> int:
@@ -217,7 +214,7 @@ class Scheduler:
         place = self._turn
         while slots[place].exhausted:
             place = (place + 1) % count
-        if not self._policy.turns and (least := len(slots[place].queue)):
+        if not self._takes_turns and (least := len(slots[place].queue)):
             for other, slot in enumerate(slots):
                 if len(slot.queue) < least and not slot.exhausted:
                     place, least = other, len(slot.queue)
@@ -239,7 +236,7 @@ class Scheduler:
         task.result = result
         slot.snapshot = result.snapshot
         slot.failed_starts = 0
-        if task.replaces is None and not self._policy.in_order:
+        if task.replaces is None and not self._in_order:
             self._arrived.append(task)
         if result.status is Status.EXHAUSTED:
             slot.exhausted = True
@@ -249,8 +246,8 @@ class Scheduler:
 
     def died(self, worker: int, report: Any, site: CrashSite | None, starting: bool, recoverable: bool) -> None:
         """A worker died or timed out. `site` is None unless it was on one of its queued batches."""
-        slot, policy = self._slots[worker], self._policy
-        if policy.on_error == "raise":
+        slot, config = self._slots[worker], self._config
+        if config.on_error == "raise":
             return self._fail(report, None)
         if not recoverable:
             return self._fail(report, "An iterable dataset can be recovered only if it has a state_dict.")
@@ -265,13 +262,13 @@ class Scheduler:
             task.strikes = strikes = task.strikes or Counter()
             strikes[position] += 1
             if strikes[position] == ATTEMPTS:
-                if policy.on_error != "skip" or position == NO_SAMPLE:
+                if config.on_error != "skip" or position == NO_SAMPLE:
                     return self._fail(report, f"This failed {ATTEMPTS} times at the same place.")
                 task.skipped += (position,)
                 action = "skipped"
                 self._restarts -= ATTEMPTS  # These count against the budget for skips.
-        if self._restarts > policy.max_restarts:
-            return self._fail(report, f"Workers failed over max_restarts={policy.max_restarts} times this epoch.")
+        if self._restarts > config.max_restarts:
+            return self._fail(report, f"Workers failed over max_restarts={config.max_restarts} times this epoch.")
         self._commands.append(RecordFailure(report, action))
         self._replace(worker, gently=False)
 
@@ -287,14 +284,14 @@ class Scheduler:
     def wind_down(self) -> None:
         """What is under way will be taken and thrown away, so it needs no stand-ins and no budget."""
         self._input_open = False
-        self._policy = replace(self._policy, stand_ins=False, max_skipped=sys.maxsize)
+        self._stand_ins, self._max_skipped = False, sys.maxsize
 
     def abandon(self) -> None:
         self._input_open = False
         self._tasks, self._commands, self._arrived, self._slots, self._active = {}, deque(), deque(), [], []
 
     def head(self) -> Task | None:
-        if self._policy.in_order:
+        if self._in_order:
             return next(iter(self._tasks.values()), None)
         return self._tasks[self._arrived[0].number] if self._arrived else None
 
@@ -303,10 +300,10 @@ class Scheduler:
         task = self.head()
         if task is None or task.result is None:
             return None
-        if self._policy.on_error == "skip" and not self._settle(task):
+        if self._config.on_error == "skip" and not self._settle(task):
             return None
         del self._tasks[task.number]
-        if not self._policy.in_order:
+        if not self._in_order:
             self._arrived.popleft()
         return task
 
@@ -318,16 +315,16 @@ class Scheduler:
         skipped = self._skip_counts.skipped + len(task.left_out())
         if not self._within_budget(seen, skipped):
             return False
-        if empty and self._policy.stand_ins and not self._find_stand_in(task):
+        if empty and self._stand_ins and not self._find_stand_in(task):
             return False
-        can_substitute = self._policy.stand_ins and task.result.status is Status.BATCH
+        can_substitute = self._stand_ins and task.result.status is Status.BATCH
         self._skip_counts = SkipCounts(
             seen, skipped, task.as_substitute() if can_substitute else self._skip_counts.substitute
         )
-        return not (empty and self._policy.stand_ins)
+        return not (empty and self._stand_ins)
 
     def _within_budget(self, seen: int, skipped: int) -> bool:
-        budget = max(10, seen // 100) if self._policy.max_skipped is None else self._policy.max_skipped
+        budget = max(10, seen // 100) if self._max_skipped is None else self._max_skipped
         if skipped > budget:
             self._fail(None, f"{skipped} of {seen} samples failed this epoch, over max_skipped={budget}.")
         return skipped <= budget

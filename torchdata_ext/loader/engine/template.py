@@ -21,9 +21,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine import handle
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
-from torchdata_ext.loader.transport.records import WorkerJob
 from torchdata_ext.loader.worker import main, signals
 
 _TEMPLATE_DIED = (
@@ -47,13 +47,13 @@ os.register_at_fork(after_in_child=_close_our_ends)
 class Template:
     """This stands in for multiprocessing's fork context, and starts each worker from the template."""
 
-    def __init__(self, job: WorkerJob) -> None:
+    def __init__(self, config: Config) -> None:
         with handle.starting_lock():
             fill_standard_descriptors()
             ours, theirs = socket_pair()
             _open_ends.add(ours)
             process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, job), name="torchdata_ext.template", daemon=True
+                target=_serve, args=(theirs, config), name="torchdata_ext.template", daemon=True
             )
             with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
                 try:
@@ -72,7 +72,7 @@ class Template:
         if not self._process.is_alive():
             raise ChildProcessError(_TEMPLATE_DIED)
         process = _Offspring(daemon=daemon)
-        process.request = self._channel, replace(args[0], job=None, inherited=[])
+        process.request = self._channel, replace(args[0], config=None, inherited=[])
         return process
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ class _Offspring(BaseProcess):
     _Popen = staticmethod(_Popen)
 
 
-def _serve(end: socket.socket, job: WorkerJob) -> None:
+def _serve(end: socket.socket, config: Config) -> None:
     gc.freeze()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The training process's handler might reap our children.
@@ -147,16 +147,16 @@ def _serve(end: socket.socket, job: WorkerJob) -> None:
                     os.close(children.pop(child))
                     child.close()
             for request in channel.receive() if end in ready else ():
-                _fork(request, [fds.popleft() for _ in range(len(fds))], job, end, children)
+                _fork(request, [fds.popleft() for _ in range(len(fds))], config, end, children)
     finally:
         os._exit(0)  # multiprocessing would wait for the workers, which watch the training process for themselves.
 
 
 def _fork(
-    request: bytearray, fds: list[int], job: WorkerJob, end: socket.socket, children: dict[BaseProcess, int]
+    request: bytearray, fds: list[int], config: Config, end: socket.socket, children: dict[BaseProcess, int]
 ) -> None:
     status = fds.pop()
-    arguments = request, fds, job, end, [status, *children.values()]
+    arguments = request, fds, config, end, [status, *children.values()]
     child = multiprocessing.get_context("fork").Process(target=_become_worker, args=arguments, daemon=True)
     try:
         child.start()
@@ -174,9 +174,9 @@ def _tell(pipe: int, number: int) -> None:
         forkserver.write_signed(pipe, number)
 
 
-def _become_worker(request: bytearray, fds: list[int], job: WorkerJob, end: socket.socket, pipes: list[int]) -> None:
+def _become_worker(request: bytearray, fds: list[int], config: Config, end: socket.socket, pipes: list[int]) -> None:
     util.close_fds(*pipes)  # type: ignore[attr-defined]
     _received[:] = fds
     boot = pickle.loads(request)
     boot.socket.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.
-    main.main(replace(boot, job=job, inherited=[end]))
+    main.main(replace(boot, config=config, inherited=[end]))

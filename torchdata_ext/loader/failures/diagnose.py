@@ -11,9 +11,9 @@ from torch.utils.data import IterableDataset
 
 from torchdata_ext.core.display import listing, printable
 from torchdata_ext.diagnostics.report import FailureReport, Opaque, WorkerCrashError
+from torchdata_ext.loader.config import check_count
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
 from torchdata_ext.loader.failures.trials import Conditions, TrialRunner
-from torchdata_ext.loader.options import check_count
 from torchdata_ext.loader.transport.shipping import Unpicklable
 
 _FEW = 3  # Trials under other conditions, and of hangs, each of which costs the whole timeout.

@@ -13,17 +13,17 @@ import torch
 
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import USUAL_DEPTH, Config
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.engine.driver import Engine, Timeouts, WorkerPositions
+from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.engine.processes import TICK, ProcessPool
 from torchdata_ext.loader.engine.reporter import Reporter
-from torchdata_ext.loader.engine.scheduler import Policy, Task
-from torchdata_ext.loader.history import history_of, settings_of
+from torchdata_ext.loader.engine.scheduler import Task
+from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.epoch import EpochCounter
-from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.order.samplers import Samplers
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
-from torchdata_ext.loader.transport.records import BatchRequest, EpochStart, LoadedStates, Snapshot, Status, WorkerJob
+from torchdata_ext.loader.transport.records import BatchRequest, EpochStart, Snapshot, Status
 from torchdata_ext.loader.user_state import decode_streams
 from torchdata_ext.system.threads import usable_cores
 
@@ -77,8 +77,8 @@ def _main_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_no_trace(loader: DataLoader[Any]) -> Iterator[None]:
-    history_of(loader).checkpointer.lend_seed(settings_of(loader))
-    samplers = Samplers(settings_of(loader).index_sampler(), loader.generator)
+    history_of(loader).checkpointer.lend_seed(config_of(loader))
+    samplers = Samplers(config_of(loader).index_sampler, loader.generator)
     before = samplers.now()
     with random_state.preserved():
         try:
@@ -94,17 +94,28 @@ class TrialRunner:
         self._loader, self._timeout = loader, timeout
         self.usual = Conditions((loader.multiprocessing_context or multiprocessing).get_start_method())
 
-    def _job(self, base_seed: int, conditions: Conditions) -> WorkerJob:
-        job = settings_of(self._loader).job(base_seed, LoadedStates())
-        prepare = _TrialInit(job.worker_init_fn, conditions.threads)
+    def _trial_config(self, base_seed: int, conditions: Conditions) -> Config:
+        """Return the loader's configuration, changed so that the first failure ends the trial."""
+        config = config_of(self._loader)
         return replace(
-            job, worker_init_fn=prepare, num_workers=job.num_workers or 1, on_error="raise", memory_limit=None
+            config,
+            worker_init_fn=_TrialInit(config.worker_init_fn, conditions.threads),
+            num_workers=config.num_workers or 1,
+            auto=False,
+            prefetch_factor=USUAL_DEPTH,
+            in_order=True,
+            timeout=self._timeout,
+            base_seed=base_seed,
+            on_error="raise",
+            stall_warning=None,
+            worker_memory_limit=None,
+            multiprocessing_context=multiprocessing.get_context(conditions.start_method),
         )
 
     def some_batches(self, count: int) -> list[list[Any]]:
         """Indices from the sampler, as lists."""
         with _leaving_no_trace(self._loader):
-            batches = itertools.islice(settings_of(self._loader).index_sampler(), count)
+            batches = itertools.islice(config_of(self._loader).index_sampler, count)
             return [[one] if self._loader.batch_sampler is None else list(one) for one in batches]
 
     def replay(
@@ -112,21 +123,21 @@ class TrialRunner:
     ) -> FailureReport | None:
         """Load `indices` in a new worker that stands where the report's did. None means that it worked."""
         recorded = report.replay if same_streams else {}
-        job, worker = self._job(recorded.get("base_seed", 1), conditions), report.worker or 0
+        config, worker = self._trial_config(recorded.get("base_seed", 1), conditions), report.worker or 0
         key = tuple(recorded["key"]) if recorded.get("key") else None
-        if job.iterable:
+        if config.iterable:
             # It has no indices, so the only way to a batch is through those before it.
-            tasks = [Task(number, job.batch_size, 1) for number in range(report.replay.get("asked", 0) + 1)]
+            tasks = [Task(number, config.batch_size or 1, 1) for number in range(report.replay.get("asked", 0) + 1)]
             start = EpochStart(report.epoch or 0, key, None)
         else:
-            tasks = [Task(report.batch or 0, indices if job.batched else indices[0], len(indices))]
+            tasks = [Task(report.batch or 0, indices if config.batched else indices[0], len(indices))]
             snapshot = Snapshot(decode_streams(recorded["streams"])) if recorded.get("streams") else None
             start = EpochStart(report.epoch or 0, key, snapshot)
-        pool = ProcessPool(job, multiprocessing.get_context(conditions.start_method))
+        pool = ProcessPool(config)
         try:
             with _main_hidden() if self.usual.start_method == "fork" else contextlib.nullcontext():
                 pool.begin(worker, start)
-            found = (self._attempt(pool, worker, task, Reporter(job, start)) for task in tasks)
+            found = (self._attempt(pool, worker, task, Reporter(config, start)) for task in tasks)
             return next(filter(None, found), None)
         finally:
             pool.close(0)
@@ -155,11 +166,13 @@ class TrialRunner:
                 random_state.seed_from("diagnose", number)  # Another order, so that a fault can show on other samples.
             history, epochs = history_of(loader), EpochCounter()
             epochs.next = history.epochs.next + number
-            epoch = Checkpointer(epochs, history.checkpointer.seed).plan(settings_of(loader), None)
-            job = self._job(epoch.base_seed, self.usual)
-            engine = Engine(job, loader.multiprocessing_context, [])
+            epoch = Checkpointer(epochs, history.checkpointer.seed).plan(config_of(loader), None)
+            config = self._trial_config(epoch.base_seed, self.usual)
+            engine = Engine(replace(config, multiprocessing_context=loader.multiprocessing_context), [])
+            if self.usual.start_method != "fork":
+                engine.start_allowance = _IMPORT_SECONDS
             try:
-                self._begin(engine, epoch.feed, epoch.start)
+                engine.begin(config, epoch.feed, epoch.start, WorkerPositions([None] * config.num_workers))
                 while (deadline is None or time.monotonic() < deadline) and (task := engine.next_task()):
                     if task.result and task.result.report is not None:
                         return task.result.report, batches
@@ -171,8 +184,3 @@ class TrialRunner:
             finally:
                 engine.close(0)
         return None, batches
-
-    def _begin(self, engine: Engine, feed: Feed, start: EpochStart) -> None:
-        workers = engine.job.num_workers
-        timeouts = Timeouts(self._timeout, None, 0 if self.usual.start_method == "fork" else _IMPORT_SECONDS)
-        engine.begin(feed, start, WorkerPositions([None] * workers), Policy(workers, 2), timeouts)

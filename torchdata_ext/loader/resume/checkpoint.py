@@ -10,6 +10,7 @@ from torchdata_ext.batching.plans import PlannedSampler, lend_seed, seed_to_lend
 from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.feed import Feed
@@ -24,7 +25,6 @@ from torchdata_ext.loader.order.samplers import (
 )
 from torchdata_ext.loader.resume import other_ranks
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import EpochStart, LoadedStates, Snapshot, UserState
 from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.loader.worker.generators import PrivateGenerators
@@ -66,58 +66,58 @@ class Checkpointer:
     _lent: dict[int | None, int] = field(default_factory=dict)  # What each `seed` of the loader gives its sampler.
     _to_skip: int = 0
 
-    def lend_seed(self, settings: Settings) -> None:
+    def lend_seed(self, config: Config) -> None:
         """Give the loader's seed to one of our samplers that has none."""
-        if isinstance(sampler := sampler_chain(settings.index_sampler())[-1], PlannedSampler):
-            if (seed := settings.options.seed) not in self._lent:
+        if isinstance(sampler := sampler_chain(config.index_sampler)[-1], PlannedSampler):
+            if (seed := config.seed) not in self._lent:
                 self._lent[seed] = seed_to_lend(sampler, seed)
             lend_seed(sampler, self._lent[seed])
 
-    def note(self, settings: Settings) -> LoaderState | RuntimeError:
+    def note(self, config: Config) -> LoaderState | RuntimeError:
         """Return where the loader stands, cheaply, for a caller that reads ahead. `complete` does the rest."""
         try:
-            return self.save(settings, idle_copy=False)
+            return self.save(config, idle_copy=False)
         except RuntimeError as error:
             return error  # Whoever never asks for state must not be stopped by it.
 
-    def complete(self, settings: Settings, noted: LoaderState | RuntimeError) -> LoaderState:
+    def complete(self, config: Config, noted: LoaderState | RuntimeError) -> LoaderState:
         if isinstance(noted, RuntimeError):
             raise noted
-        return replace(noted, dataset=self.save(settings).dataset)
+        return replace(noted, dataset=self.save(config).dataset)
 
-    def encode(self, settings: Settings, state: LoaderState) -> dict[str, Any]:
+    def encode(self, config: Config, state: LoaderState) -> dict[str, Any]:
         """Return a state's stored form, marked as this process's unless it resumes every rank exactly."""
-        loader, chain = settings.loader, sampler_chain(settings.index_sampler())
-        is_keyed = settings.options.seeding == "batch" and not is_stateful(loader.dataset)
-        serves_all = is_keyed and loader.in_order and is_sharded_by_rank(chain)
-        return state.encode(None if serves_all else self.process_number(settings))
+        chain = sampler_chain(config.index_sampler)
+        is_keyed = config.seeding == "batch" and not is_stateful(config.dataset)
+        serves_all = is_keyed and config.in_order and is_sharded_by_rank(chain)
+        return state.encode(None if serves_all else self.process_number(config))
 
-    def process_number(self, settings: Settings) -> int:
+    def process_number(self, config: Config) -> int:
         """Return this process's rank in the job, or without one, the rank that its sampler was given."""
         rank, ranks = rank_and_world_size()
-        return rank if ranks > 1 else share_of(sampler_chain(settings.index_sampler())).rank
+        return rank if ranks > 1 else share_of(sampler_chain(config.index_sampler)).rank
 
-    def save(self, settings: Settings, *, idle_copy: bool = True) -> LoaderState:
+    def save(self, config: Config, *, idle_copy: bool = True) -> LoaderState:
         """Return where the loader stands. `idle_copy` is whether to ask a dataset whose workers have their own."""
         if self._loaded is not None:
             return self._loaded
-        self.lend_seed(settings)
-        last, samplers = self.current, Samplers(settings.index_sampler(), settings.generator)
+        self.lend_seed(config)
+        last, samplers = self.current, Samplers(config.index_sampler, config.generator)
         midway = bool(last and last.engine and not last.finished)  # The feed position then has the samplers' state.
         now, share = samplers.now(states=not midway), self.share or share_of(samplers.chain)
-        state = LoaderState(_fit(settings, samplers), self.epochs.next, self.seed, share.rank, share.ranks, now)
+        state = LoaderState(_fit(config, samplers), self.epochs.next, self.seed, share.rank, share.ranks, now)
         problems = [samplers.problem]
         if last and last.engine and midway:
             state.epoch, state.feed_position = last.start.epoch, last.feed.position()
             state.base_seed, state.position = last.base_seed, last.engine.position()
             problems.append(last.feed.samplers.problem)
-        elif last and last.engine and settings.loader.persistent_workers:
+        elif last and last.engine and config.persistent_workers:
             state.base_seed, state.position = last.base_seed, last.engine.position().between_epochs()
         problems += [snapshot.problem for snapshot in state.position.snapshots if snapshot]
-        dataset, workers = settings.loader.dataset, settings.loader.num_workers
+        dataset, workers = config.dataset, config.num_workers
         if is_stateful(dataset) and (idle_copy if workers else state.feed_position is None):
             try:
-                own = pickle.dumps(dataset.state_dict())  # type: ignore[attr-defined]
+                own = pickle.dumps(dataset.state_dict())
             except Exception as error:
                 # A dataset may have no state until it is iterated, which only its workers' copies are.
                 problems.append(None if workers or last is None else describe_error(error))
@@ -126,21 +126,19 @@ class Checkpointer:
                     state.dataset = own
                 else:
                     state.position = WorkerPositions([Snapshot(state=UserState(own), over=True)])
-        elif (
-            state.feed_position is None and not (workers or settings.iterable) and settings.options.seeding == "worker"
-        ):
-            generators = PrivateGenerators(settings.job(0, self.loads))
+        elif state.feed_position is None and not (workers or config.iterable) and config.seeding == "worker":
+            generators = PrivateGenerators(config)
             if generators.find():
                 state.position = WorkerPositions([Snapshot(over=True, generators=generators.capture())])
         if problem := next(filter(None, problems), None):
             raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
         return state
 
-    def load(self, settings: Settings, state: LoaderState | None, *, exact: bool) -> None:
+    def load(self, config: Config, state: LoaderState | None, *, exact: bool) -> None:
         """Make the next epoch start from `state`, or afresh if that is None."""
         if state is not None:
-            samplers = Samplers(settings.index_sampler(), settings.generator)
-            fit = _fit(settings, samplers)
+            samplers = Samplers(config.index_sampler, config.generator)
+            fit = _fit(config, samplers)
             if runs_users_code(samplers.chain):  # It may make its generator on first use, as Accelerate's does.
                 del fit["number of generators"]
             _check_fit(state, fit)
@@ -157,18 +155,18 @@ class Checkpointer:
         """Make the next epoch over a map-style dataset leave out its first batches without loading them."""
         self._to_skip = batches
 
-    def plan(self, settings: Settings, running: Epoch | None) -> Epoch:
+    def plan(self, config: Config, running: Epoch | None) -> Epoch:
         """Return the next epoch. `running` is the last one, if its workers go on."""
-        samplers = Samplers(settings.index_sampler(), settings.generator)
+        samplers = Samplers(config.index_sampler, config.generator)
         number, share = self.epochs.upcoming(samplers.chain), self.share or share_of(samplers.chain)
         if self._loaded is None:
-            self.lend_seed(settings)
-            planned = self._afresh(settings, number, share, running.base_seed if running else None)
+            self.lend_seed(config)
+            planned = self._afresh(config, number, share, running.base_seed if running else None)
             planned.feed.skip(self._to_skip)
         else:
             before = random_state.capture()
             try:
-                planned = self._from(self._loaded, settings, samplers, number, share)
+                planned = self._from(self._loaded, config, samplers, number, share)
             except BaseException:
                 random_state.restore(before)
                 raise
@@ -176,34 +174,34 @@ class Checkpointer:
         self.epochs.begun(planned.start.epoch, samplers.chain)
         return planned
 
-    def _new_epoch(self, settings: Settings, number: int, share: RankShare) -> Epoch:
-        key, loader = None, settings.loader
-        if settings.options.seeding == "batch":
+    def _new_epoch(self, config: Config, number: int, share: RankShare) -> Epoch:
+        key = None
+        if config.seeding == "batch":
             if self.seed is None:
                 # Ranks must agree on it, or rank 0's state would not resume the others.
-                given = share.shared_seed if settings.options.seed is None else int(settings.options.seed)
-                self.seed = random_state.draw_seed(settings.generator) if given is None else given
-                move_generators(sampler_chain(settings.index_sampler()))
+                given = share.shared_seed if config.seed is None else int(config.seed)
+                self.seed = random_state.draw_seed(config.generator) if given is None else given
+                move_generators(sampler_chain(config.index_sampler))
             key = self.seed, number, 0 if share.draws_alike else share.rank
-        batched, arrays = settings.batched and not settings.iterable, reader_for(loader.dataset) is not None
-        feed = Feed(settings.index_sampler(), settings.generator, batched=batched, key=key and key[:2], arrays=arrays)
+        batched, arrays = config.batched and not config.iterable, reader_for(config.dataset) is not None
+        feed = Feed(config.index_sampler, config.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
         start = EpochStart(number, key, None, self.epochs.call)
-        position = WorkerPositions([None] * (1 if settings.auto else max(loader.num_workers, 1)))
+        position = WorkerPositions([None] * (1 if config.auto else max(config.num_workers, 1)))
         return Epoch(feed, start, base_seed, position, max(share.ranks, rank_and_world_size()[1]))
 
-    def _afresh(self, settings: Settings, number: int, share: RankShare, base_seed: int | None) -> Epoch:
-        planned = self._new_epoch(settings, number, share)
-        drawn = planned.feed.open(fresh=base_seed is None, workers=settings.loader.num_workers > 0)
+    def _afresh(self, config: Config, number: int, share: RankShare, base_seed: int | None) -> Epoch:
+        planned = self._new_epoch(config, number, share)
+        drawn = planned.feed.open(fresh=base_seed is None, workers=config.num_workers > 0)
         planned.base_seed = next(seed for seed in (base_seed, drawn, planned.base_seed) if seed is not None)
         return planned
 
-    def _from(self, state: LoaderState, settings: Settings, samplers: Samplers, number: int, share: RankShare) -> Epoch:
-        loader, same_rank = settings.loader, share.rank == state.rank
-        known_seed = share.shared_seed if settings.options.seed is None else settings.options.seed
+    def _from(self, state: LoaderState, config: Config, samplers: Samplers, number: int, share: RankShare) -> Epoch:
+        same_rank = share.rank == state.rank
+        known_seed = share.shared_seed if config.seed is None else config.seed
         same_seed = state.seed is not None and state.seed == known_seed
         if not same_rank:
-            state = self._for_this_rank(state, settings, samplers, share, same_seed=same_seed)
+            state = self._for_this_rank(state, config, samplers, share, same_seed=same_seed)
         saved, position = state.feed_position, state.position
         if saved is not None and not self.epochs.is_fixed and number in saved.epochs:
             number = state.epoch  # The sampler was told what it had been told then.
@@ -211,12 +209,12 @@ class Checkpointer:
             # set_epoch asked for another epoch, which starts from its top.
             saved, position = (
                 None,
-                position.between_epochs() if loader.persistent_workers else WorkerPositions([]),
+                position.between_epochs() if config.persistent_workers else WorkerPositions([]),
             )
         if saved is not None and self._exact and (share.rank, share.ranks) != (state.rank, state.ranks):
             other_ranks.check_in_order(saved)
         if saved is not None and share.ranks != state.ranks:
-            saved = other_ranks.on_more_or_fewer_ranks(saved, samplers.chain, settings, state.ranks, share.ranks)
+            saved = other_ranks.on_more_or_fewer_ranks(saved, samplers.chain, config, state.ranks, share.ranks)
         elif saved is not None and isinstance(samplers.chain[0], PlannedSampler) and len(saved.pending) == saved.pulled:
             saved = saved.without_read_ahead()  # Nothing has been delivered, so the plan is free to change.
         streams = random_state.capture()
@@ -224,16 +222,16 @@ class Checkpointer:
             # A validation loader from the same checkpoint must not rewind them again later.
             streams = state.now.streams if random_state.claim(state.now.streams, self._loaded_at) else streams
         if state.dataset is not None:
-            loader.dataset.load_state_dict(pickle.loads(state.dataset))  # type: ignore[attr-defined]
+            config.dataset.load_state_dict(pickle.loads(state.dataset))
         if saved is None:
             samplers.load(state.now)
             random_state.restore(streams)
-            planned = self._afresh(settings, number, share, state.base_seed if loader.persistent_workers else None)
+            planned = self._afresh(config, number, share, state.base_seed if config.persistent_workers else None)
         else:
-            planned = self._new_epoch(settings, number, share)
+            planned = self._new_epoch(config, number, share)
             planned.feed.seek(
                 saved,
-                workers=loader.num_workers > 0,
+                workers=config.num_workers > 0,
                 same_rank=same_rank,
                 same_seed=same_seed,
                 exact=self._exact,
@@ -249,34 +247,34 @@ class Checkpointer:
         return planned
 
     def _for_this_rank(
-        self, state: LoaderState, settings: Settings, samplers: Samplers, share: RankShare, *, same_seed: bool
+        self, state: LoaderState, config: Config, samplers: Samplers, share: RankShare, *, same_seed: bool
     ) -> LoaderState:
         key_rank = 0 if share.draws_alike else share.rank
         state = other_ranks.without_random_parts(state, share.rank, key_rank, same_seed=same_seed)
-        if settings.iterable and self._exact:
-            state = other_ranks.with_stream_state_in_workers(state, settings.loader.num_workers)
+        if config.iterable and self._exact:
+            state = other_ranks.with_stream_state_in_workers(state, config.num_workers)
         if self._loaded_at is not None:  # Otherwise the framework gives every rank the generator of rank 0.
-            state = other_ranks.with_own_generators(state, settings, samplers, same_seed=same_seed, exact=self._exact)
+            state = other_ranks.with_own_generators(state, config, samplers, same_seed=same_seed, exact=self._exact)
         return state
 
 
-def _fit(settings: Settings, samplers: Samplers) -> dict[str, Any]:
+def _fit(config: Config, samplers: Samplers) -> dict[str, Any]:
     """Return what must be the same in the loader that resumes."""
-    loader, length = settings.loader, None
-    if not settings.iterable:
+    length = None
+    if not config.iterable:
         with contextlib.suppress(TypeError, NotImplementedError):
-            length = len(loader.dataset)  # type: ignore[arg-type]
+            length = len(config.dataset)
     return {
-        "dataset kind": "iterable" if settings.iterable else "map-style",
+        "dataset kind": "iterable" if config.iterable else "map-style",
         "dataset length": length,
-        "batch_size": loader.batch_size,
-        "drop_last": loader.drop_last,
-        "seeding": settings.options.seeding,
+        "batch_size": config.batch_size,
+        "drop_last": config.drop_last,
+        "seeding": config.seeding,
         "torch samplers": [type(one).__name__ for one in samplers.chain if type(one).__module__.startswith("torch.")],
         "samplers with state": [is_stateful(link) for link in samplers.chain],
         "number of generators": len(samplers.generators),
-        "num_workers": int(loader.num_workers),
-        "persistent_workers": loader.persistent_workers,
+        "num_workers": config.num_workers,
+        "persistent_workers": config.persistent_workers,
     }
 
 

@@ -10,6 +10,7 @@ import torch
 
 from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine.driver import WorkerPositions
 from torchdata_ext.loader.order.feed import FeedPosition
 from torchdata_ext.loader.order.samplers import (
@@ -20,7 +21,6 @@ from torchdata_ext.loader.order.samplers import (
     runs_users_code,
 )
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.transport.records import Snapshot, UserState
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume
 
@@ -52,7 +52,7 @@ def with_stream_state_in_workers(state: LoaderState, workers: int) -> LoaderStat
 
 
 def with_own_generators(
-    state: LoaderState, settings: Settings, samplers: Samplers, *, same_seed: bool, exact: bool
+    state: LoaderState, config: Config, samplers: Samplers, *, same_seed: bool, exact: bool
 ) -> LoaderState:
     """Return the state with this rank's own generators, wherever the ranks seed them apart."""
     is_derived = same_seed and not runs_users_code(samplers.chain)
@@ -89,11 +89,11 @@ def check_in_order(position: FeedPosition) -> None:
 
 
 def on_more_or_fewer_ranks(
-    position: FeedPosition, chain: list[Any], settings: Settings, before: int, ranks: int
+    position: FeedPosition, chain: list[Any], config: Config, before: int, ranks: int
 ) -> FeedPosition:
     if isinstance(chain[0], PlannedSampler):
         return position.without_read_ahead()  # That belongs to the old plan.
-    if settings.iterable or is_sharded_by_rank(chain) or runs_users_code(chain):
+    if config.iterable or is_sharded_by_rank(chain) or runs_users_code(chain):
         raise ValueError(
             f"The state doesn't fit this loader: it is from the middle of an epoch on {before} ranks, and there are "
             f"now {ranks}. Only BucketBatchSampler and BlockShuffleSampler can share out the rest again."

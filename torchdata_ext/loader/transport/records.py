@@ -2,7 +2,7 @@
 
 import enum
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,26 +24,6 @@ class LoadedStates:
     """Whether it was given its state from an epoch's end, which it may take to mean "stay there"."""
     echo: bytes | None = None
     """Its state one batch after a load in mid-epoch. A later epoch that begins so has applied that load again."""
-
-
-@dataclass
-class WorkerJob:
-    """The user's objects, and the options that hold for a worker's whole life."""
-
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    worker_init_fn: Callable[[int], None] | None = None
-    batched: bool = False
-    batch_size: int = 1  # Iterable datasets only.
-    iterable: bool = False
-    drop_last: bool = False
-    num_workers: int = 0
-    base_seed: int = 0
-    on_error: str = "raise"
-    memory_limit: int | None = None
-    concurrency: int | None = None
-    persistent: bool = False
-    loads: LoadedStates = field(default_factory=LoadedStates)
 
 
 class UserState(NamedTuple):

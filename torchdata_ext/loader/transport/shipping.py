@@ -18,7 +18,7 @@ import torch
 
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.diagnostics.scratch import ScratchFile
-from torchdata_ext.loader.transport.records import WorkerJob
+from torchdata_ext.loader.config import Config
 
 
 class Unpicklable(pickle.PicklingError, TypeError):
@@ -37,7 +37,7 @@ def _dumps_by_value(value: Any) -> bytes:
     return file.getvalue()
 
 
-_handles: list[Any] = []  # In a worker, while its job is being unpickled.
+_handles: list[Any] = []  # In a worker, while its config is being unpickled.
 
 
 def _handle_at(position: int) -> Any:
@@ -52,7 +52,7 @@ def _is_handle(value: Any) -> bool:
 
 
 class _KeptDescriptor:
-    """Our duplicate of a descriptor that some object of the job passes to its workers."""
+    """Our duplicate of a descriptor that some object of the config passes to its workers."""
 
     def __init__(self, fd: int) -> None:
         self.fd = os.dup(fd)
@@ -66,7 +66,7 @@ def _unchanged(value: Any) -> Any:
 
 
 class _NumberedDescriptor(NamedTuple):
-    """What `multiprocessing.reduction.DupFd` gives while a job is pickled."""
+    """What `multiprocessing.reduction.DupFd` gives while a config is pickled."""
 
     position: int
 
@@ -75,7 +75,7 @@ class _NumberedDescriptor(NamedTuple):
 
 
 class Shipment:
-    """A job that has been pickled into a file, from which any number of workers can start.
+    """A config that has been pickled into a file, from which any number of workers can start.
 
     The file keeps a large dataset out of multiprocessing's pipe, which blocks until the child has imported torch, or
     for ever if it dies.
@@ -84,32 +84,32 @@ class Shipment:
         known: The classes and functions that were pickled by value.
     """
 
-    def __init__(self, job: WorkerJob, *, portable: bool) -> None:
+    def __init__(self, config: Config, *, portable: bool) -> None:
         self._handles: list[Any] = []
         self._file = ScratchFile.create(portable=portable)
         try:
             try:
-                self.known = self._write(job, main_by_name=False)
+                self.known = self._write(config, main_by_name=False)
             except Unpicklable:
                 # A script's classes may use globals that don't pickle. The worker imports its own.
                 if not hasattr(sys.modules["__main__"], "__file__"):
                     raise
-                self.known = self._write(job, main_by_name=True)
+                self.known = self._write(config, main_by_name=True)
         except BaseException:
             self.close()
             raise
 
-    def _write(self, job: WorkerJob, *, main_by_name: bool) -> list[Any]:
+    def _write(self, config: Config, *, main_by_name: bool) -> list[Any]:
         self._drop_handles()
         buffer = io.BytesIO()
         pickler = _pickler(buffer, main_by_name=main_by_name, reduce_object=self._reduce_handle)
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
-            pickler.dump(job)
+            pickler.dump(config)
         except Exception as error:
             if isinstance(error, OSError | RuntimeError) and limit_advice(error):
                 raise  # The dataset isn't at fault.
-            roots = {name: getattr(job, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+            roots = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
             raise Unpicklable(
                 f"{name_unpicklable(roots, _dumps_by_value)} can't be pickled ({error}), and workers that "
                 "aren't forked need that. Create it on first use in the worker, or drop it in __getstate__."
@@ -149,12 +149,12 @@ class Shipment:
 
 
 class Delivery:
-    """What a `Shipment` unpickles as in the worker: the file that holds its job, and the pickled handles."""
+    """What a `Shipment` unpickles as in the worker: the file that holds its config, and the pickled handles."""
 
     def __init__(self, file: ScratchFile, handles: bytes) -> None:
         self._file, self._handles = file, handles
 
-    def open(self) -> tuple[WorkerJob, list[Any]]:
+    def open(self) -> tuple[Config, list[Any]]:
         unpickler = pickle.Unpickler(io.BytesIO(self._file.read(0)))
         self._file.close(delete=False)
         _handles[:] = pickle.loads(self._handles)

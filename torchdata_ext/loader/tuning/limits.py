@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from torchdata_ext.batching import plans
-from torchdata_ext.loader.settings import Settings
+from torchdata_ext.loader.config import Config
 from torchdata_ext.system import machine
 
 _MOST_WAITING = 32  # Workers for a dataset that mostly waits, on however few cores.
@@ -17,12 +16,12 @@ def most_workers(cores: float) -> int:
     return max(1, min(wanted, machine.descriptor_limit() // _DESCRIPTORS))
 
 
-def worker_counts(settings: Settings, most: int) -> Sequence[int]:
+def worker_counts(config: Config, most: int) -> Sequence[int]:
     """Return the numbers of workers to choose from, in rising order.
 
     Zero is never among them: whatever the user's code changed in place would then stay in the training process.
     """
-    if plans.keeps_to_workers(settings.loader.batch_sampler):
+    if config.keeps_to_workers:
         return [count for count in _BY_LANES if count <= most]
     return range(1, most + 1)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchdata_ext.core.display import counted
-from torchdata_ext.loader.read_ahead import DEEP, USUAL, is_cheap
+from torchdata_ext.loader.config import CHEAP_DEPTH, USUAL_DEPTH, is_cheap
 
 _WAITING = 0.05  # The share of its time that the loop may wait before loading counts as too slow.
 _HEADROOM = 1.3  # Workers kept for each that is busy.
@@ -110,7 +110,7 @@ class TuningPlan(NamedTuple):
 
 
 def first_plan(limits: TuningLimits) -> TuningPlan:
-    return TuningPlan(PoolSize(1, limits.fixed_depth or USUAL))
+    return TuningPlan(PoolSize(1, limits.fixed_depth or USUAL_DEPTH))
 
 
 def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPlan:
@@ -149,7 +149,7 @@ def _forced(setting: PoolSize, limits: TuningLimits) -> tuple[PoolSize, str] | N
     if allowed != setting:
         return allowed, "the loader's options or the machine's limits have changed"
     if limits.spare_bytes < 0:
-        least = PoolSize(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL)
+        least = PoolSize(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL_DEPTH)
         return None if least == setting else (least, "memory is nearly full")
     return None
 
@@ -211,21 +211,21 @@ def _proposals(
     if enough is not None and (fewer := _at_least(enough, limits)) <= 0.8 * workers:
         yield Move.FEWER, PoolSize(fewer, depth), "the last ones added little"
     elif waiting and are_busy and (more := _more(plan, reading, limits)) > workers:
-        yield Move.MORE, PoolSize(more, limits.fixed_depth or (DEEP if cheap else depth)), waited
+        yield Move.MORE, PoolSize(more, limits.fixed_depth or (CHEAP_DEPTH if cheap else depth)), waited
     if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
         yield Move.FEWER, PoolSize(fewer, depth), "more of them were slower"
-    deepens = limits.fixed_depth is None and waiting and depth < DEEP
+    deepens = limits.fixed_depth is None and waiting and depth < CHEAP_DEPTH
     can_get_ahead = cheap or reading.busy_workers < 0.8 * workers
-    if deepens and can_get_ahead and 2 * workers * (DEEP - depth) * reading.batch_bytes < limits.spare_bytes:
-        yield Move.DEEPER, PoolSize(workers, DEEP), waited
+    if deepens and can_get_ahead and 2 * workers * (CHEAP_DEPTH - depth) * reading.batch_bytes < limits.spare_bytes:
+        yield Move.DEEPER, PoolSize(workers, CHEAP_DEPTH), waited
     if plan.idle >= _SURE and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers:
         yield (
             Move.FEWER,
             PoolSize(fewer, depth),
             f"the workers were busy {reading.busy_workers / workers:.0%} of the time",
         )
-    if limits.fixed_depth is None and depth > USUAL and not cheap and reading.wait_share < _WAITING / 2:
-        yield Move.SHALLOWER, PoolSize(workers, USUAL), "the loop hardly waited"
+    if limits.fixed_depth is None and depth > USUAL_DEPTH and not cheap and reading.wait_share < _WAITING / 2:
+        yield Move.SHALLOWER, PoolSize(workers, USUAL_DEPTH), "the loop hardly waited"
 
 
 def _by_cores(workers: int, reading: Reading, limits: TuningLimits) -> float:

@@ -7,11 +7,9 @@ from dataclasses import replace
 
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.report import FailureReport
+from torchdata_ext.loader.config import Config, is_cheap
 from torchdata_ext.loader.engine.resizing import ResizingEngine
-from torchdata_ext.loader.read_ahead import is_cheap
-from torchdata_ext.loader.settings import Settings
 from torchdata_ext.loader.stats import Meter, Totals
-from torchdata_ext.loader.transport.records import WorkerJob
 from torchdata_ext.loader.tuning import limits, policy
 from torchdata_ext.loader.tuning.policy import Reading, TuningLimits, TuningPlan
 from torchdata_ext.loader.user_state import StateThrottle
@@ -59,12 +57,12 @@ class Tuner:
     short, what counts is their whole time with the workers' start and stop, so a reading is then whole epochs.
     """
 
-    def __init__(self, settings: Settings, job: WorkerJob, failures: list[FailureReport], last: "Tuner | None") -> None:
+    def __init__(self, config: Config, failures: list[FailureReport], last: "Tuner | None") -> None:
         cores = machine.core_share()
         most = limits.most_workers(cores)
         self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
-        self.engine = ResizingEngine(replace(job, num_workers=most), settings.loader.multiprocessing_context, failures)
-        self._limits = TuningLimits(limits.worker_counts(settings, self._most), cores)
+        self.engine = ResizingEngine(replace(config, num_workers=most), failures)
+        self._limits = TuningLimits(limits.worker_counts(config, self._most), cores)
         self._plan: TuningPlan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
         self._meter: Meter | None = last._meter if last else None

@@ -11,7 +11,8 @@ from torchdata_ext.compose.batch_dataset import has_own_getitems
 from torchdata_ext.compose.batches import NO_SAMPLE, BatchReader, reader_for
 from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
-from torchdata_ext.loader.transport.records import Notice, WorkerJob, count_of
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.transport.records import Notice, count_of
 from torchdata_ext.loader.worker.collation import quick_collate
 from torchdata_ext.loader.worker.digest import digest
 from torchdata_ext.loader.worker.overlap import ConcurrentFetch
@@ -28,18 +29,21 @@ class Exhausted(Exception):
 class Fetcher:
     """This reads one batch's samples from the dataset and collates them."""
 
-    def __init__(self, job: WorkerJob, crumb: Breadcrumb, *, in_worker: bool) -> None:
-        self._job, self._reader = job, reader_for(job.dataset) if job.batched and not job.iterable else None
+    def __init__(self, config: Config, crumb: Breadcrumb, *, in_worker: bool) -> None:
+        self._config, self._reader = (
+            config,
+            reader_for(config.dataset) if config.batched and not config.iterable else None,
+        )
         self._crumb, self._cells, self._inline = crumb, crumb.cells, not in_worker
         self._unread: Iterator[Any] | None = None
-        stock = torch_private.is_stock_collate(job.collate_fn)
-        self._early = EarlyCopy() if stock and in_worker and job.batched else None
-        self.buffers = BufferWatch(len(set(map(type, leaves(job.dataset, stacks=False)))))
+        stock = torch_private.is_stock_collate(config.collate_fn)
+        self._early = EarlyCopy() if stock and in_worker and config.batched else None
+        self.buffers = BufferWatch(len(set(map(type, leaves(config.dataset, stacks=False)))))
         self._member_buffers: dict[tuple[Any, ...], BufferWatch] = {}
-        self._collate = functools.partial(quick_collate, sending=in_worker) if stock else job.collate_fn
+        self._collate = functools.partial(quick_collate, sending=in_worker) if stock else config.collate_fn
         self.notices: list[Notice] = []
         """Warnings that the training process has yet to hear."""
-        self._concurrent = ConcurrentFetch(job, crumb, self.notices)
+        self._concurrent = ConcurrentFetch(config, crumb, self.notices)
         self.iterator: Iterator[Any] = iter(())
         self.ended = False
         self.digest: int | None = None
@@ -51,11 +55,11 @@ class Fetcher:
 
     def fetch(self, indices: Any, positions: Sequence[int] | None = None) -> Any:
         """`positions` gives each index's place in the sampler's batch, if some were left out."""
-        job, cells = self._job, self._cells
+        config, cells = self._config, self._cells
         cells[PHASE], cells[POSITION], self.uncollated = _LOAD, NO_SAMPLE, None
-        if job.iterable:
+        if config.iterable:
             samples = self._next_samples(indices)
-        elif job.batched:
+        elif config.batched:
             samples = self._read_samples(indices, positions)
             if type(samples) is CoroutineType:  # From an async __getitems__.
                 (samples,) = self._concurrent.awaited([samples], [cells[POSITION]])
@@ -64,11 +68,11 @@ class Fetcher:
         else:
             cells[POSITION] = 0
             self.count = 1
-            samples = job.dataset[indices]
+            samples = config.dataset[indices]
             if self._concurrent.has_async_parts or type(samples) is CoroutineType:
                 (samples,) = self._concurrent.awaited([samples], None)
         cells[PHASE] = _COLLATE
-        if job.batched:
+        if config.batched:
             cells[POSITION] = NO_SAMPLE
         self.uncollated = samples
         batch = self._collate(samples)
@@ -76,7 +80,8 @@ class Fetcher:
         return batch
 
     def _needs_awaiting(self, samples: list[Any]) -> bool:
-        if type(self._job.dataset) in (list, tuple, range):  # Looking at each sample would cost more than reading it.
+        # Looking at each sample would cost more than reading it.
+        if type(self._config.dataset) in (list, tuple, range):
             return False
         return self._concurrent.has_async_parts or CoroutineType in map(type, samples)
 
@@ -96,9 +101,9 @@ class Fetcher:
             raise
         self.count = len(samples)
         self.ended = len(samples) < size
-        if not samples or (self.ended and self._job.drop_last):
+        if not samples or (self.ended and self._config.drop_last):
             raise Exhausted
-        return samples if self._job.batched else samples[0]
+        return samples if self._config.batched else samples[0]
 
     def _take_all(self, count: int) -> list[Any]:
         """Return what `_take` would yield, in less time."""
@@ -133,8 +138,10 @@ class Fetcher:
             self.count = count_of(indices)
             if self._concurrent.has_threads:
                 return self._read_mixed(self._reader, list(indices), positions or range(self.count))
-            return self._reader.read_batch(indices, self._job.collate_fn, functools.partial(self._on_sample, positions))
-        dataset = self._job.dataset
+            return self._reader.read_batch(
+                indices, self._config.collate_fn, functools.partial(self._on_sample, positions)
+            )
+        dataset = self._config.dataset
         # We look through Subset, whose own loop would leave no breadcrumbs.
         while is_stock_subset(dataset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
@@ -183,7 +190,7 @@ class Fetcher:
 
     def _read_mixed(self, reader: BatchReader, indices: list[Any], positions: Sequence[int]) -> list[Any]:
         """Read a sum of our datasets and others. Ours still get their share whole, which a `batch_transform` needs."""
-        dataset, found = self._job.dataset, dict[int, Any]()
+        dataset, found = self._config.dataset, dict[int, Any]()
         ours = [k for k, index in enumerate(indices) if reader_for(holder(dataset, index)) is not None]
         if ours:
             on_sample = functools.partial(self._on_sample, [positions[k] for k in ours])

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchdata_ext.diagnostics.hazards import private_generators
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import WorkerJob
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.worker.wrappers import holder, leaves
 from torchdata_ext.system.generators import reseed, set_state, state_of
 
@@ -26,8 +26,8 @@ class PrivateGenerators:
     In a long sum of datasets, a batch pays only for the generators of the parts that it reads.
     """
 
-    def __init__(self, job: WorkerJob) -> None:
-        self._job = job
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._by_path: dict[str, Any] = {}
         self._labelled: Labelled = []
         self._first_states: dict[int, tuple[Any, int]] = {}  # By id: each generator, and a hash of its state then.
@@ -39,13 +39,13 @@ class PrivateGenerators:
 
     def find(self) -> bool:
         """Look for them anew, and return whether any is at a new path."""
-        known, job, self.is_outdated = self._by_path, self._job, False
-        roots = {"dataset": job.dataset, "collate_fn": job.collate_fn}
+        known, config, self.is_outdated = self._by_path, self._config, False
+        roots = {"dataset": config.dataset, "collate_fn": config.collate_fn}
         self._by_path = _generators_in(roots, every_dataset=False)
-        parts = list(leaves(job.dataset, stacks=False)) if self._by_path else []
+        parts = list(leaves(config.dataset, stacks=False)) if self._by_path else []
         if len(parts) > _LONG_SUM:
             self._part_numbers = {id(part): number for number, part in enumerate(parts)}
-            self._labelled, self._of_parts = self._label(_generators_in({"collate_fn": job.collate_fn})), {}
+            self._labelled, self._of_parts = self._label(_generators_in({"collate_fn": config.collate_fn})), {}
         else:
             self._by_path = _generators_in(roots) if self._by_path else {}
             self._part_numbers, self._labelled = {}, self._label(self._by_path)
@@ -65,7 +65,7 @@ class PrivateGenerators:
         if not self._part_numbers:
             return self._labelled
         labelled = list(self._labelled)
-        parts = (holder(self._job.dataset, index) for index in (indices if self._job.batched else [indices]))
+        parts = (holder(self._config.dataset, index) for index in (indices if self._config.batched else [indices]))
         for key, part in {id(part): part for part in parts}.items():
             if key not in self._of_parts:
                 self._of_parts[key] = self._label(_generators_in({f"part {self._part_numbers.get(key)}": part}))

@@ -27,6 +27,7 @@ from torchdata_ext.diagnostics.copying import CopyWatch
 from torchdata_ext.diagnostics.exceptions import PackedError
 from torchdata_ext.diagnostics.stderr import WriteEnd
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel
 from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.records import (
@@ -38,7 +39,6 @@ from torchdata_ext.loader.transport.records import (
     Ready,
     Snapshot,
     Status,
-    WorkerJob,
     pack,
     unpack,
 )
@@ -66,7 +66,7 @@ class Boot:
     parent: int
     parent_handles_sigterm: bool
     lifeline: Any  # The read end of a pipe, or None on the portable engine.
-    job: Any  # A Job after a fork, and otherwise a Delivery.
+    config: Any  # A Config after a fork, and otherwise a Delivery.
     inherited: list[Any]  # The parent's ends, which a fork copied.
     files: InheritedFiles | None  # None unless the worker is forked.
 
@@ -158,7 +158,7 @@ class _Worker:
         self._codec = MessageCodec()
         self._sent = Snapshot()
         self._broken: BatchResult | None = None  # If start-up failed, the reply to every request.
-        self._runner = Runner(WorkerJob(None, list), boot.worker, crumb, in_worker=True)
+        self._runner = Runner(Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True)
         self._memory: _MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
@@ -173,18 +173,20 @@ class _Worker:
             return None
 
     def _initialise(self, boot: Boot) -> None:
-        job, known = boot.job.open() if isinstance(boot.job, Delivery) else (boot.job, [])
+        config, known = boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
         self._codec = MessageCodec(known)
         shared_files = boot.files.take_over() if boot.files else None
-        random_state.seed_worker(job.base_seed, boot.worker)
-        torch_private.publish_worker_info(boot.worker, job.num_workers, job.base_seed + boot.worker, job.dataset)
+        random_state.seed_worker(config.base_seed, boot.worker)
+        torch_private.publish_worker_info(
+            boot.worker, config.num_workers, config.base_seed + boot.worker, config.dataset
+        )
         slab_collation.install()
-        if job.worker_init_fn is not None:
-            job.worker_init_fn(boot.worker)
-        self._runner = Runner(job, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
-        self._copying = CopyWatch(job.dataset, job.num_workers)
-        if job.memory_limit is not None:
-            self._memory = _MemoryWatch(job.memory_limit)
+        if config.worker_init_fn is not None:
+            config.worker_init_fn(boot.worker)
+        self._runner = Runner(config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
+        self._copying = CopyWatch(config.dataset, config.num_workers)
+        if config.worker_memory_limit is not None:
+            self._memory = _MemoryWatch(config.worker_memory_limit)
         fetch.current.context = fetch.Context(self._slabs.allocate, self._crumb.mark, self._runner.gather)
 
     def serve(self) -> None:

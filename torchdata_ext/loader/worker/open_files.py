@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.hazards import files_under_a_process_lock, stays_inherited, unguarded_files
-from torchdata_ext.loader.transport.records import WorkerJob
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.worker.wrappers import leaves
 
 if sys.platform != "win32":
@@ -44,22 +44,22 @@ class OpenFile(NamedTuple):
 class InheritedFiles:
     """The files that a pool's workers inherit. Make this just before the fork, since positions move on afterwards."""
 
-    def __init__(self, job: WorkerJob) -> None:
+    def __init__(self, config: Config) -> None:
         # A stream's workers may share a position on purpose, and would otherwise each read everything.
-        locked = files_under_a_process_lock({"dataset": job.dataset}) if job.iterable else []
+        locked = files_under_a_process_lock({"dataset": config.dataset}) if config.iterable else []
         shared = set(map(_descriptor_of, locked))
         self._reopened = [file for file in _reopenable_files() if file.fd not in shared]
         self._held: dict[str, OpenFile] = {}  # Those that the dataset holds, by path, if several workers get them.
-        if job.num_workers > 1:
-            self._find_held(job)
+        if config.num_workers > 1:
+            self._find_held(config)
 
-    def _find_held(self, job: WorkerJob) -> None:
-        for reached in unguarded_files({"dataset": job.dataset, "collate_fn": job.collate_fn}):
+    def _find_held(self, config: Config) -> None:
+        for reached in unguarded_files({"dataset": config.dataset, "collate_fn": config.collate_fn}):
             if (fd := _descriptor_of(reached.value)) is None:
                 continue
             if file := OpenFile.of(fd):
                 self._held[reached.path] = file
-            elif stat.S_ISFIFO(os.fstat(fd).st_mode) and stays_inherited(reached, job.worker_init_fn):
+            elif stat.S_ISFIFO(os.fstat(fd).st_mode) and stays_inherited(reached, config.worker_init_fn):
                 raise UnsafeDataset(
                     f"{reached.path} is an open pipe, whose bytes forked workers would take from one another. Open it "
                     "in worker_init_fn or on first use, or use one worker."

@@ -12,7 +12,8 @@ from torchdata_ext.compose.batches import NO_SAMPLE, reader_for
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import Notice, WorkerJob
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.transport.records import Notice
 from torchdata_ext.loader.worker.lanes import SampleThreads, ThreadedBatch
 from torchdata_ext.loader.worker.open_files import ThreadFileWatch
 from torchdata_ext.loader.worker.wrappers import leaves, reads_whole_batches
@@ -42,13 +43,13 @@ def why_no_concurrency(dataset: Any) -> str | None:
     return None
 
 
-def _why_no_effect(job: WorkerJob) -> str | None:
-    if not job.batched:
+def _why_no_effect(config: Config) -> str | None:
+    if not config.batched:
         return "samples overlap only within a batch, and batch_size is None"
-    if reader_for(job.dataset) is not None:
-        if all(reader_for(leaf) is not None for leaf in leaves(job.dataset, stacks=False)):
+    if reader_for(config.dataset) is not None:
+        if all(reader_for(leaf) is not None for leaf in leaves(config.dataset, stacks=False)):
             return "torchdata_ext's datasets read a whole batch at once, and overlap their own remote requests"
-    elif reads_whole_batches(job.dataset):
+    elif reads_whole_batches(config.dataset):
         return "the dataset's __getitems__ reads whole batches. To use __getitem__ instead, set `__getitems__ = None`"
     return None
 
@@ -75,18 +76,18 @@ async def _completed(sample: Any) -> Any:
 class ConcurrentFetch:
     """This loads the samples of one copy of a dataset at once, and leaves the breadcrumb at the one that failed."""
 
-    def __init__(self, job: WorkerJob, crumb: Breadcrumb, notices: list[Notice]) -> None:
-        self._limit, self._crumb, self._notices = job.concurrency or _TASKS, crumb, notices
-        kinds = {_is_async(kind) for kind in set(map(type, leaves(job.dataset, stacks=True)))}
+    def __init__(self, config: Config, crumb: Breadcrumb, notices: list[Notice]) -> None:
+        self._limit, self._crumb, self._notices = config.concurrency or _TASKS, crumb, notices
+        kinds = {_is_async(kind) for kind in set(map(type, leaves(config.dataset, stacks=True)))}
         self.has_async_parts = True in kinds
         """Whether coroutines may stand inside a sample, as they do in a `StackDataset`'s."""
-        self.has_threads = (job.concurrency or 1) > 1 and False in kinds and not job.iterable
-        if self.has_threads and (reason := _why_no_effect(job)):
+        self.has_threads = (config.concurrency or 1) > 1 and False in kinds and not config.iterable
+        if self.has_threads and (reason := _why_no_effect(config)):
             self.has_threads = False
             if not self.has_async_parts:
-                notices.append(Notice("idle concurrency", f"concurrency={job.concurrency} has no effect: {reason}."))
+                notices.append(Notice("idle concurrency", f"concurrency={config.concurrency} has no effect: {reason}."))
         self._threads = SampleThreads(self._limit, crumb)
-        self._files, self._watching = ThreadFileWatch(job.dataset), True
+        self._files, self._watching = ThreadFileWatch(config.dataset), True
 
     def on_threads(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> list[Any]:
         """Return `dataset[index]` for each index."""

@@ -7,15 +7,8 @@ from typing import Any
 
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import (
-    BatchRequest,
-    EpochCall,
-    EpochStart,
-    SeedKey,
-    Snapshot,
-    UserState,
-    WorkerJob,
-)
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.transport.records import BatchRequest, EpochCall, EpochStart, SeedKey, Snapshot, UserState
 from torchdata_ext.loader.user_state import StateThrottle, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators
@@ -24,11 +17,11 @@ from torchdata_ext.loader.worker.generators import PrivateGenerators
 class Progress:
     """The part that both kinds of dataset share: the random state, and the user's state with its anchor."""
 
-    def __init__(self, job: WorkerJob, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        self._job, self._worker, self._fetcher, self._in_worker = job, worker, fetcher, in_worker
+    def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+        self._config, self._worker, self._fetcher, self._in_worker = config, worker, fetcher, in_worker
         self.recoverable = True
         """Whether another copy of the dataset could take over from this one."""
-        self._stateful, self._throttle = is_stateful(job.dataset), StateThrottle()
+        self._stateful, self._throttle = is_stateful(config.dataset), StateThrottle()
         self._key: SeedKey | None = None
         self._count = self._behind = 0
         self._has_begun = False
@@ -50,7 +43,7 @@ class Progress:
     def _repeat(self, call: EpochCall) -> None:
         with random_state.preserved():
             random_state.restore(call.streams)
-            tell_epoch(self._job.dataset, call.epoch)
+            tell_epoch(self._config.dataset, call.epoch)
 
     def begin(self, start: EpochStart) -> None:
         """Start an epoch. Raise if it must go on exactly where the snapshot left off, and can't."""
@@ -92,7 +85,7 @@ class Progress:
             return action()
 
     def _take_state(self, iterator: Any = None) -> UserState | None:
-        holders: list[Any] = [self._job.dataset, None if iterator is self._job.dataset else iterator]
+        holders: list[Any] = [self._config.dataset, None if iterator is self._config.dataset else iterator]
         try:
             with self._throttle.timing():
                 state = UserState(*(pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders))
@@ -118,10 +111,10 @@ class Progress:
 class MapProgress(Progress):
     """The progress of a map-style dataset, which is only its state. The training process has its place."""
 
-    def __init__(self, job: WorkerJob, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        super().__init__(job, worker, fetcher, in_worker=in_worker)
+    def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+        super().__init__(config, worker, fetcher, in_worker=in_worker)
         self._requests: list[tuple[int, Any]] = []
-        self._generators = PrivateGenerators(job)
+        self._generators = PrivateGenerators(config)
         self._is_first_batch = True
 
     def begin(self, start: EpochStart) -> None:
@@ -136,9 +129,9 @@ class MapProgress(Progress):
 
     def go_back(self, snapshot: Snapshot) -> None:
         if snapshot.state is not None:
-            self._load(self._job.dataset, snapshot.state.dataset)
+            self._load(self._config.dataset, snapshot.state.dataset)
         elif snapshot.anchor is not None:
-            self._load(self._job.dataset, snapshot.anchor.dataset)
+            self._load(self._config.dataset, snapshot.anchor.dataset)
             with random_state.preserved():
                 random_state.restore(snapshot.anchor_streams)
                 for number, indices in snapshot.requests[: snapshot.behind]:
@@ -170,7 +163,7 @@ class MapProgress(Progress):
 
     def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
         indices = request.indices
-        if positions is not None and self._job.batched:
+        if positions is not None and self._config.batched:
             everything = list(indices)
             indices = [everything[position] for position in positions]
         if self._state is not None:

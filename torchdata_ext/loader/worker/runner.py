@@ -11,19 +11,20 @@ from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadc
 from torchdata_ext.diagnostics.exceptions import describe_error, format_error
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.records import (
     BatchRequest,
     BatchResult,
     EpochStart,
     Fault,
+    LoadedStates,
     Ready,
     Snapshot,
     Status,
-    WorkerJob,
 )
 from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
 from torchdata_ext.loader.worker.open_files import PositionWatch
-from torchdata_ext.loader.worker.progress import MapProgress
+from torchdata_ext.loader.worker.progress import MapProgress, Progress
 from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
 from torchdata_ext.storage import traffic
@@ -34,18 +35,21 @@ class Runner:
 
     def __init__(
         self,
-        job: WorkerJob,
+        config: Config,
         worker: int,
         crumb: Breadcrumb,
         *,
         in_worker: bool,
         shared_files: PositionWatch | None = None,
+        loads: LoadedStates | None = None,
     ) -> None:
-        self._job, self._crumb, self._shared_files = job, crumb, shared_files
-        self._fetcher = Fetcher(job, crumb, in_worker=in_worker)
-        self._progress = (StreamProgress if job.iterable else MapProgress)(
-            job, worker, self._fetcher, in_worker=in_worker
-        )
+        self._config, self._crumb, self._shared_files = config, crumb, shared_files
+        self._fetcher = Fetcher(config, crumb, in_worker=in_worker)
+        self._progress: Progress
+        if config.iterable:
+            self._progress = StreamProgress(config, worker, self._fetcher, loads or LoadedStates(), in_worker=in_worker)
+        else:
+            self._progress = MapProgress(config, worker, self._fetcher, in_worker=in_worker)
         self.mark, self.snapshot, self._restore = self._fetcher.mark, self._progress.snapshot, self._progress.go_back
         self._start = EpochStart(0, None, None)
         self.notices, self.gather = self._fetcher.notices, self._fetcher.buffers.gather
@@ -65,7 +69,7 @@ class Runner:
         self._crumb.cells[NUMBER] = request.number
         result = BatchResult(Status.BATCH)
         try:
-            if self._job.on_error == "raise" or not self.recoverable:
+            if self._config.on_error == "raise" or not self.recoverable:
                 result.value = self._fetch(request, None)
             else:
                 self._run_with_retries(request, result)
@@ -107,7 +111,7 @@ class Runner:
         before = self.snapshot()
         try:
             if request.stand_in and self._start.key is None:
-                random_state.seed_from(self._job.base_seed, self._start.epoch, "stand-in", request.number)
+                random_state.seed_from(self._config.base_seed, self._start.epoch, "stand-in", request.number)
                 self._attempt(request, result, before._replace(streams=random_state.capture()))
             else:
                 self._attempt(request, result, before)
@@ -116,9 +120,11 @@ class Runner:
                 self._restore(before)
 
     def _attempt(self, request: BatchRequest, result: BatchResult, before: Snapshot) -> None:
-        job = self._job
+        config = self._config
         may_skip = (
-            job.on_error == "skip" and not job.iterable and (isinstance(request.indices, Iterable) or not job.batched)
+            config.on_error == "skip"
+            and not config.iterable
+            and (isinstance(request.indices, Iterable) or not config.batched)
         )
         left_out, careful = set(request.skipped), request.careful and may_skip
         first_fault = None
@@ -158,7 +164,7 @@ class Runner:
             result.faults.append(first_fault)
 
     def _positions(self, request: BatchRequest, left_out: set[int]) -> list[int]:
-        size = len(list(request.indices)) if self._job.batched else 1
+        size = len(list(request.indices)) if self._config.batched else 1
         return [position for position in range(size) if position not in left_out]
 
     def _probe(self, request: BatchRequest, left_out: set[int], result: BatchResult) -> None:
@@ -181,10 +187,10 @@ class Runner:
         cells = self._crumb.cells
         samples = self._fetcher.uncollated
         detail = None
-        if request is not None and cells[POSITION] == NO_SAMPLE and type(samples) is list and self._job.batched:
+        if request is not None and cells[POSITION] == NO_SAMPLE and type(samples) is list and self._config.batched:
             # Samples may refuse to tell their shapes, or contain themselves. The user's error comes first.
             with contextlib.suppress(Exception):
-                indices = None if self._job.iterable else list(request.indices)
+                indices = None if self._config.iterable else list(request.indices)
                 detail = describe_mismatch(samples, indices if len(indices or ()) == len(samples) else None)
         stack = format_error(error)
         source = self._crumb.source()

@@ -4,9 +4,18 @@ import contextlib
 from typing import Any
 
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import BatchRequest, Digests, EpochStart, SeedKey, Snapshot, UserState
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.transport.records import (
+    BatchRequest,
+    Digests,
+    EpochStart,
+    LoadedStates,
+    SeedKey,
+    Snapshot,
+    UserState,
+)
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume, is_stateful
-from torchdata_ext.loader.worker.fetcher import Exhausted
+from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher
 from torchdata_ext.loader.worker.progress import Progress
 
 _MOST_REPLAYED = 100_000
@@ -25,10 +34,13 @@ _NO_STATE = (
 class StreamProgress(Progress):
     """The progress of an iterable dataset. Its state may be incomplete, so each return to a place is checked."""
 
-    _origin: random_state.RandomState | None = None
-    _origin_state: bytes | None = None
-    _digests = Digests()
-    _awaits_echo = False
+    def __init__(self, config: Config, worker: int, fetcher: Fetcher, loads: LoadedStates, *, in_worker: bool) -> None:
+        super().__init__(config, worker, fetcher, in_worker=in_worker)
+        self._loads, self._batch_size = loads, config.batch_size or 1
+        self._origin: random_state.RandomState | None = None
+        self._origin_state: bytes | None = None
+        self._digests = Digests()
+        self._awaits_echo = False
 
     def begin(self, start: EpochStart) -> None:
         snapshot, self._key = start.snapshot or Snapshot(), start.key
@@ -47,13 +59,13 @@ class StreamProgress(Progress):
             if not self._return_to(snapshot, at_any_cost=start.exact) and start.exact:
                 raise inexact_resume(self._why_different())
             return None
-        self._job.loads.may_be_spent |= self._load_final_state(snapshot)
+        self._loads.may_be_spent |= self._load_final_state(snapshot)
         told = self._tell_epoch(start)
         random_state.restore(snapshot.streams)
         self._origin = random_state.capture() if self._key is None else None
         before = (not told and snapshot.state) or (self._take_state() if self._stateful else None)
         self._origin_state, self._problem = before and before.dataset, None  # It may have no state before iter().
-        self._job.loads.untouched = self._job.loads.untouched or self._origin_state
+        self._loads.untouched = self._loads.untouched or self._origin_state
         self._state = self._anchor = self._anchor_streams = self._restored = None
         self._behind, self._digests = 0, Digests()
         return self._open(self._key, 0)
@@ -88,7 +100,7 @@ class StreamProgress(Progress):
         if snapshot.is_midway:
             self._from_origin(snapshot)
         else:
-            self._job.loads.may_be_spent = self._load_final_state(snapshot)
+            self._loads.may_be_spent = self._load_final_state(snapshot)
             if start.told:
                 self._repeat(start.told)
             self._open(snapshot.key or self._key, 0)
@@ -98,7 +110,7 @@ class StreamProgress(Progress):
         """Pass over as many batches as the other rank's worker had made."""
         self._from_origin(snapshot)
         first, last = self._replay(snapshot, snapshot.asked)
-        if self._job.num_workers > 1 and (snapshot.ended or self._fetcher.ended):
+        if self._config.num_workers > 1 and (snapshot.ended or self._fetcher.ended):
             raise inexact_resume(f"The state is another rank's, from after a worker's stream had ended. {SAVE_EACH}")
         self._origin, self._origin_state = snapshot.origin, snapshot.origin_state
         self._state = self._anchor = self._anchor_streams = self._restored = None
@@ -109,20 +121,20 @@ class StreamProgress(Progress):
 
     def _open(self, key: SeedKey | None, count: int) -> None:
         fetcher = self._fetcher
-        fetcher.iterator = self._seeded(key, (self._worker, "iter"), lambda: iter(self._job.dataset))
+        fetcher.iterator = self._seeded(key, (self._worker, "iter"), lambda: iter(self._config.dataset))
         self._count, fetcher.ended = count, False
         self.recoverable = self._stateful or is_stateful(fetcher.iterator)
 
     def _load(self, holder: Any, state: bytes | None) -> None:
-        loads = self._job.loads
-        if state is not None and holder is self._job.dataset and loads.untouched is None:
+        loads = self._loads
+        if state is not None and holder is self._config.dataset and loads.untouched is None:
             loads.untouched = (self._take_state() or UserState()).dataset
         super()._load(holder, state)
 
     def _load_final_state(self, snapshot: Snapshot) -> bool:
         """Give the dataset the state in which an epoch left it. Return whether there was any."""
         if snapshot.state is not None:
-            self._load(self._job.dataset, snapshot.state.dataset)
+            self._load(self._config.dataset, snapshot.state.dataset)
             return snapshot.state.dataset is not None
         if self._stateful and snapshot.behind:
             with random_state.preserved():
@@ -138,8 +150,8 @@ class StreamProgress(Progress):
         exact = True
         if not snapshot.ended:
             exact = self._find_place(snapshot, at_any_cost=at_any_cost)
-        elif self._job.persistent or not self._in_worker:
-            self._job.loads.may_be_spent = self._load_final_state(snapshot)
+        elif self._config.persistent_workers or not self._in_worker:
+            self._loads.may_be_spent = self._load_final_state(snapshot)
         random_state.restore(snapshot.streams)
         self._count, self._fetcher.ended, self._restored = snapshot.asked, snapshot.ended, snapshot
         self._state, self._anchor, self._anchor_streams = snapshot.state, snapshot.anchor, snapshot.anchor_streams
@@ -161,7 +173,7 @@ class StreamProgress(Progress):
             return True
         # Without workers, the loop's own draws between batches make later augmentations differ, which is no fault.
         exact = state_works and state is not None and not self._in_worker
-        may_replay = at_any_cost or snapshot.asked * self._job.batch_size <= _MOST_REPLAYED
+        may_replay = at_any_cost or snapshot.asked * self._batch_size <= _MOST_REPLAYED
         if not exact and snapshot.anchor is not None and may_replay:
             self._from_origin(snapshot)
             if self._replay(snapshot, 1)[0] == wanted.first:
@@ -175,21 +187,21 @@ class StreamProgress(Progress):
         return exact
 
     def _from_origin(self, snapshot: Snapshot) -> None:
-        self._load(self._job.dataset, snapshot.origin_state)
+        self._load(self._config.dataset, snapshot.origin_state)
         random_state.restore(snapshot.origin)
-        self._job.loads.may_be_spent, self._awaits_echo = snapshot.origin_state is not None, False
-        self._job.loads.echo = None
+        self._loads.may_be_spent, self._awaits_echo = snapshot.origin_state is not None, False
+        self._loads.echo = None
         self._open(snapshot.key or self._key, 0)
 
     def _from_state(self, snapshot: Snapshot, state: UserState, count: int) -> None:
         """Load in torchdata's order: the dataset, then `iter()`, then the iterator, which may be the dataset again."""
-        dataset = self._job.dataset
+        dataset = self._config.dataset
         self._load(dataset, state.dataset)
         random_state.restore(snapshot.origin)
         self._open(snapshot.key or self._key, count)
         iterator = self._fetcher.iterator
         self._load(iterator, state.dataset if iterator is dataset else state.iterator)
-        self._job.loads.may_be_spent, self._awaits_echo = False, state.dataset is not None
+        self._loads.may_be_spent, self._awaits_echo = False, state.dataset is not None
 
     def _from_anchor(self, snapshot: Snapshot) -> tuple[int | None, int | None]:
         if snapshot.anchor is None:
@@ -214,7 +226,7 @@ class StreamProgress(Progress):
         return first, self._fetcher.digest
 
     def _next(self, key: SeedKey | None) -> Any:
-        loads = self._job.loads
+        loads = self._loads
         if not self._count and (loads.may_be_spent or loads.echo):
             return self._first_after_a_load(key)
         try:
@@ -224,11 +236,11 @@ class StreamProgress(Progress):
                 self._awaits_echo, loads.echo = False, (self._take_state() or UserState()).dataset
 
     def _one_batch(self, key: SeedKey | None) -> Any:
-        return self._seeded(key, (self._worker, self._count), lambda: self._fetcher.fetch(self._job.batch_size))
+        return self._seeded(key, (self._worker, self._count), lambda: self._fetcher.fetch(self._batch_size))
 
     def _first_after_a_load(self, key: SeedKey | None) -> Any:
         """Make an epoch's first batch, and undo any old load that the dataset applies again, as Hugging Face's do."""
-        loads, before = self._job.loads, random_state.capture()
+        loads, before = self._loads, random_state.capture()
         was_at_end, loads.may_be_spent = loads.may_be_spent, False
         for attempt in range(2 if was_at_end else 1):
             if attempt:
@@ -239,7 +251,7 @@ class StreamProgress(Progress):
                     return batch
                 break
         if loads.untouched is not None:
-            self._load(self._job.dataset, loads.untouched)
+            self._load(self._config.dataset, loads.untouched)
             loads.echo, self._origin_state = None, loads.untouched
             random_state.restore(before)
         self._open(key, 0)
