@@ -6,8 +6,8 @@ from collections import Counter, deque
 import pytest
 
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.scheduler import ATTEMPTS, Assign, CrashSite, Fail, Kill, Scheduler, Spawn
-from torchdata_ext.loader.transport.records import BatchResult, Status
+from torchdata_ext.loader.scheduler import ATTEMPTS, Assign, CrashSite, Fail, Kill, Scheduler, Spawn
+from torchdata_ext.loader.transport.messages import BatchResult, Status
 
 BATCHES = 40
 

@@ -20,16 +20,16 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_transfer
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.config import CHEAP_DEPTH, Config, is_cheap
-from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
-from torchdata_ext.loader.engine.epoch_watch import EpochWatch
-from torchdata_ext.loader.engine.handle import why_portable
-from torchdata_ext.loader.engine.scheduler import Task
+from torchdata_ext.loader.engine import Engine, WorkerPositions
+from torchdata_ext.loader.epoch_watch import EpochWatch
 from torchdata_ext.loader.history import History, config_of, history_of
 from torchdata_ext.loader.order.samplers import runs_users_code
+from torchdata_ext.loader.process import why_portable
 from torchdata_ext.loader.resume.checkpoint import Epoch
+from torchdata_ext.loader.scheduler import Task
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.transport.codec import EncodedBatch
-from torchdata_ext.loader.transport.records import Status
+from torchdata_ext.loader.transport.messages import Status
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.system.exiting import close_at_exit
 

@@ -9,10 +9,10 @@ import torch.multiprocessing
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import OPTION_DEFAULTS, Config, check_count, check_options
-from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
+from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.iterator import decoded
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import EpochStart, Status
+from torchdata_ext.loader.transport.messages import EpochStart, Status
 from torchdata_ext.system.exiting import close_at_exit
 
 T = TypeVar("T")

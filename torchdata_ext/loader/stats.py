@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.kernels import extension
-from torchdata_ext.loader.transport.records import BatchResult
+from torchdata_ext.loader.transport.messages import BatchResult
 from torchdata_ext.storage.traffic import Traffic
 from torchdata_ext.system.threads import usable_cores
 

@@ -15,15 +15,15 @@ from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import USUAL_DEPTH, Config
 from torchdata_ext.loader.dataloader import DataLoader
-from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
-from torchdata_ext.loader.engine.processes import TICK, ProcessPool
-from torchdata_ext.loader.engine.reporter import Reporter
-from torchdata_ext.loader.engine.scheduler import Task
+from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.samplers import Samplers
+from torchdata_ext.loader.processes import TICK, ProcessPool
+from torchdata_ext.loader.reporter import Reporter
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
-from torchdata_ext.loader.transport.records import BatchRequest, EpochStart, Snapshot, Status
+from torchdata_ext.loader.scheduler import Task
+from torchdata_ext.loader.transport.messages import BatchRequest, EpochStart, Snapshot, Status
 from torchdata_ext.loader.user_state import decode_streams
 from torchdata_ext.system.threads import usable_cores
 

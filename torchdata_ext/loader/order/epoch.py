@@ -7,7 +7,7 @@ from torch.utils import data
 
 from torchdata_ext.batching import plans
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import EpochCall
+from torchdata_ext.loader.transport.messages import EpochCall
 from torchdata_ext.loader.user_state import attribute
 
 

@@ -27,7 +27,7 @@ from torchdata_ext.loader.order.samplers import (
     with_own_generator,
 )
 from torchdata_ext.loader.random_state import RandomState
-from torchdata_ext.loader.transport.records import count_of
+from torchdata_ext.loader.transport.messages import count_of
 from torchdata_ext.loader.user_state import StateThrottle, inexact_resume, is_plain
 
 # These draw from the global streams at their first pull, if at all.

@@ -11,7 +11,7 @@ from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
+from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.order.samplers import (
@@ -25,7 +25,7 @@ from torchdata_ext.loader.order.samplers import (
 )
 from torchdata_ext.loader.resume import other_ranks
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.loader.transport.records import EpochStart, LoadedStates, Snapshot, UserState
+from torchdata_ext.loader.transport.messages import EpochStart, LoadedStates, Snapshot, UserState
 from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 from torchdata_ext.system.ranks import rank_and_world_size

@@ -11,7 +11,7 @@ import torch
 from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.driver import WorkerPositions
+from torchdata_ext.loader.engine import WorkerPositions
 from torchdata_ext.loader.order.feed import FeedPosition
 from torchdata_ext.loader.order.samplers import (
     Samplers,
@@ -21,7 +21,7 @@ from torchdata_ext.loader.order.samplers import (
     runs_users_code,
 )
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.loader.transport.records import Snapshot, UserState
+from torchdata_ext.loader.transport.messages import Snapshot, UserState
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume
 
 

@@ -4,11 +4,11 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchdata_ext.loader.engine.driver import WorkerPositions
-from torchdata_ext.loader.engine.scheduler import SkipCounts, SubstituteBatch
+from torchdata_ext.loader.engine import WorkerPositions
 from torchdata_ext.loader.order.feed import FeedPosition
 from torchdata_ext.loader.order.samplers import SamplerSnapshot
-from torchdata_ext.loader.transport.records import Digests, Snapshot, UserState
+from torchdata_ext.loader.scheduler import SkipCounts, SubstituteBatch
+from torchdata_ext.loader.transport.messages import Digests, Snapshot, UserState
 from torchdata_ext.loader.user_state import (
     decode_bytes,
     decode_streams,

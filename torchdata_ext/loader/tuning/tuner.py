@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import Config, is_cheap
-from torchdata_ext.loader.engine.resizing import ResizingEngine
+from torchdata_ext.loader.resizing import ResizingEngine
 from torchdata_ext.loader.stats import Meter, Totals
 from torchdata_ext.loader.tuning import limits, policy
 from torchdata_ext.loader.tuning.policy import Reading, TuningLimits, TuningPlan

@@ -12,7 +12,7 @@ from torchdata_ext.compose.batches import NO_SAMPLE, BatchReader, reader_for
 from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import Notice, count_of
+from torchdata_ext.loader.transport.messages import Notice, count_of
 from torchdata_ext.loader.worker.collation import quick_collate
 from torchdata_ext.loader.worker.digest import digest
 from torchdata_ext.loader.worker.overlap import ConcurrentFetch

@@ -30,7 +30,7 @@ from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel
 from torchdata_ext.loader.transport.codec import MessageCodec
-from torchdata_ext.loader.transport.records import (
+from torchdata_ext.loader.transport.messages import (
     BatchReply,
     BatchRequest,
     BatchResult,

@@ -13,7 +13,7 @@ from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import Notice
+from torchdata_ext.loader.transport.messages import Notice
 from torchdata_ext.loader.worker.lanes import SampleThreads, ThreadedBatch
 from torchdata_ext.loader.worker.open_files import ThreadFileWatch
 from torchdata_ext.loader.worker.wrappers import leaves, reads_whole_batches

@@ -8,7 +8,7 @@ from typing import Any
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import BatchRequest, EpochCall, EpochStart, SeedKey, Snapshot, UserState
+from torchdata_ext.loader.transport.messages import BatchRequest, EpochCall, EpochStart, SeedKey, Snapshot, UserState
 from torchdata_ext.loader.user_state import StateThrottle, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators

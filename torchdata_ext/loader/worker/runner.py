@@ -12,7 +12,7 @@ from torchdata_ext.diagnostics.exceptions import describe_error, format_error
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import (
+from torchdata_ext.loader.transport.messages import (
     BatchRequest,
     BatchResult,
     EpochStart,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import (
+from torchdata_ext.loader.transport.messages import (
     BatchRequest,
     Digests,
     EpochStart,

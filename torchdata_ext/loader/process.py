@@ -18,7 +18,7 @@ from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descript
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.codec import EncodedBatch, MessageCodec
-from torchdata_ext.loader.transport.records import (
+from torchdata_ext.loader.transport.messages import (
     NOT_BEGUN,
     BatchReply,
     BatchRequest,

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine import handle
+from torchdata_ext.loader.process import starting_lock
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.worker import main, signals
 
@@ -48,7 +48,7 @@ class Template:
     """This stands in for multiprocessing's fork context, and starts each worker from the template."""
 
     def __init__(self, config: Config) -> None:
-        with handle.starting_lock():
+        with starting_lock():
             fill_standard_descriptors()
             ours, theirs = socket_pair()
             _open_ends.add(ours)

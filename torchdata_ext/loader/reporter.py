@@ -18,9 +18,9 @@ from torchdata_ext.diagnostics.blackbox import Scene
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Phase
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.engine.scheduler import CrashSite, Task
-from torchdata_ext.loader.transport.records import EpochStart, Fault, Snapshot
+from torchdata_ext.loader.process import WorkerProcess
+from torchdata_ext.loader.scheduler import CrashSite, Task
+from torchdata_ext.loader.transport.messages import EpochStart, Fault, Snapshot
 from torchdata_ext.loader.user_state import encode_streams
 
 

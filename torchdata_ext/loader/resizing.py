@@ -6,8 +6,8 @@ ready, and one that is no longer needed first finishes those that it has.
 
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.driver import Engine, WorkerPositions
-from torchdata_ext.loader.engine.processes import ProcessPool
+from torchdata_ext.loader.engine import Engine, WorkerPositions
+from torchdata_ext.loader.processes import ProcessPool
 
 
 class ResizingEngine(Engine):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchdata_ext.diagnostics.changes import outline
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import EpochStart, Snapshot, UserState
+from torchdata_ext.loader.transport.messages import EpochStart, Snapshot, UserState
 from torchdata_ext.loader.user_state import epoch_takers, is_stateful, to_plain
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 

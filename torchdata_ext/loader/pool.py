@@ -9,8 +9,8 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart, LoadedStates, Snapshot
+from torchdata_ext.loader.process import WorkerProcess
+from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, EpochStart, LoadedStates, Snapshot
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import Recycler
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.handle import WorkerProcess, why_portable
-from torchdata_ext.loader.engine.pool import PoolEvent
-from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, EpochStart
+from torchdata_ext.loader.pool import PoolEvent
+from torchdata_ext.loader.process import WorkerProcess, why_portable
+from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, EpochStart
 from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 
@@ -67,7 +67,7 @@ class ProcessPool:
             return
         self._files = InheritedFiles(config)
         if config.auto or config.on_error != "raise" or config.worker_memory_limit is not None:  # Some may start late.
-            from torchdata_ext.loader.engine.template import Template  # Windows lacks what this imports.
+            from torchdata_ext.loader.template import Template  # Windows lacks what this imports.
 
             self._context = Template(config)
             self._drop_copy = self._context.close

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.records import BatchRequest, BatchResult, Snapshot, Status
+from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, Snapshot, Status
 
 ATTEMPTS = 3
 """Deaths at one place before we call the failure repeatable. Two can be chance."""

@@ -11,13 +11,13 @@ from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.exceptions import add_note
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.engine.pool import InlinePool, Pool
-from torchdata_ext.loader.engine.processes import GRACE, TICK, ProcessPool
-from torchdata_ext.loader.engine.reporter import Finding, Reporter, exception_context
-from torchdata_ext.loader.engine.scheduler import Assign, Fail, Kill, RecordFailure, Scheduler, SkipCounts, Spawn, Task
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.records import BatchRequest, EpochCall, EpochStart, LoadedStates, Snapshot, Status
+from torchdata_ext.loader.pool import InlinePool, Pool
+from torchdata_ext.loader.process import WorkerProcess
+from torchdata_ext.loader.processes import GRACE, TICK, ProcessPool
+from torchdata_ext.loader.reporter import Finding, Reporter, exception_context
+from torchdata_ext.loader.scheduler import Assign, Fail, Kill, RecordFailure, Scheduler, SkipCounts, Spawn, Task
+from torchdata_ext.loader.transport.messages import BatchRequest, EpochCall, EpochStart, LoadedStates, Snapshot, Status
 
 _START_SECONDS = 60.0  # Replacing a worker for being slow to start would never end.
 
