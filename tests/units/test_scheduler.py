@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.scheduler import ATTEMPTS, Assign, CrashSite, Fail, Kill, Scheduler, Spawn
+from torchdata_ext.loader.scheduler import ATTEMPTS, CrashSite, Fail, Kill, Scheduler, Spawn, Task
 from torchdata_ext.loader.transport.messages import BatchResult, Status
 
 BATCHES = 40
@@ -33,9 +33,9 @@ def simulate(rng, config, deadly, kill_rate):
                 scheduler.submit(submitted, [2 * submitted, 2 * submitted + 1], 2)
                 submitted += 1
         assert len(scheduler.tasks()) <= 4 * max(1, config.depth) * config.num_workers + len(deadly)
-        while command := scheduler.next_command():
-            match command:
-                case Assign(worker, request):
+        while scheduler.commands:
+            match scheduler.commands.popleft():
+                case Task(worker=worker) as request:
                     assert all(other.number != request.number for queue in queues for other in queue)
                     queues[worker].append(request)
                 case Kill(worker):

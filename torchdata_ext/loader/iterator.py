@@ -29,7 +29,7 @@ from torchdata_ext.loader.resume.checkpoint import Epoch
 from torchdata_ext.loader.scheduler import Task
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.transport.codec import EncodedBatch
-from torchdata_ext.loader.transport.messages import Status
+from torchdata_ext.loader.transport.messages import BATCH, EMPTY, ERROR
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.system.exiting import close_at_exit
 
@@ -128,30 +128,29 @@ class LoaderIterator(Carrier):
         self._num_yielded, self._untouched, self._is_read_ahead = 0, True, False
         self._reported_length = torch_private.reported_length(loader)
         self._fatal: BaseException | None = None
-        meter.depth, self._in_order = config.depth, config.in_order
+        meter.depth = config.depth
         # The depth decides how soon a change in the loop reaches the batches, so with torch's
         # seeding it is torch's. Where any free worker takes the next batch, it varies with timing.
         is_free = config.fixed_depth is None and config.any_worker and config.in_order
-        self._may_deepen = is_free and not runs_users_code(planned.feed.samplers.chain)
-        self._judge_at = _BATCHES_TO_JUDGE if config.num_workers and not self._tuner else -1
+        may_deepen = is_free and not runs_users_code(planned.feed.samplers.chain)
+        self._judge_at = -1
+        if may_deepen and config.num_workers and not config.auto:
+            self._judge_at = _BATCHES_TO_JUDGE
         if self._tuner:
             self._tuner.begin_epoch(meter, config.fixed_depth)
         self._engine.begin(config, planned.feed, planned.start, planned.position, in_step=planned.ranks > 1)
         self._epoch_watch = EpochWatch(self._engine.config, planned.start)
 
-    def _adapt_to_cheap_batches(self) -> None:
-        """If the batches have turned out cheap, read further ahead where we may, and write requests
-        several at a time.
-        """
+    def _deepen_if_cheap(self) -> None:
+        """Read further ahead for the rest of the epoch, if the batches have turned out cheap."""
         recent = list(self._meter.timeline)[-_BATCHES_TO_JUDGE:]
         seconds = statistics.median(ended - began for _, began, ended, _, _ in recent)
         if not is_cheap(seconds, self._meter.totals().nbytes / self._num_yielded):
             self._judge_at *= 4  # A cold cache may have slowed the first ones.
             return
-        if self._may_deepen:
-            self._meter.depth = CHEAP_DEPTH
-            self._engine.read_ahead(CHEAP_DEPTH)
-        self._engine.gather_requests(self._in_order and self._meter.depth >= CHEAP_DEPTH)
+        self._meter.depth = CHEAP_DEPTH
+        self._engine.resize(self._engine.workers, CHEAP_DEPTH)
+        self._engine.settle()
 
     def _follow_set_epoch(self) -> None:
         """Start again if the epoch has changed. Lightning calls `iter()` first, and `set_epoch` after it."""
@@ -270,22 +269,24 @@ class LoaderIterator(Carrier):
         task = self._next_task(began)
         result = task.result
         assert result is not None
-        if result.status is Status.ERROR:
+        if result.status is ERROR:
             self._meter.add_wait(began)
             try:
                 raise result.value
             finally:
                 result.value = None  # A cycle through this frame would keep the workers alive.
         batch = self._transferred(task) if self._running.transfer else decoded(task)
-        self._meter.add_wait(began)
-        self._meter.add_batch(result, task.worker or 0, began)
+        self._meter.add_batch(result, task.worker, began)
         self._num_yielded += 1
         if self._num_yielded == self._judge_at:
-            self._adapt_to_cheap_batches()
+            self._deepen_if_cheap()
         if log.isEnabledFor(logging.DEBUG):
             log.debug(
                 "batch %d: %d samples, %d bytes, loaded in %.2f ms, waited for %.2f ms",
-                *(task.number, result.samples, result.nbytes, result.seconds * 1e3),
+                task.number,
+                result.samples,
+                result.nbytes,
+                result.seconds * 1e3,
                 (time.perf_counter() - began) * 1e3,
             )
         if self._reported_length is not None and self._num_yielded > self._reported_length:
@@ -307,7 +308,7 @@ class LoaderIterator(Carrier):
             if self._running.transfer:
                 engine.poll(0)  # So that finished batches can start for the device early.
             task = engine.next_task()
-            while task is not None and task.result is not None and task.result.status is Status.EMPTY:
+            while task is not None and task.result is not None and task.result.status is EMPTY:
                 task = engine.next_task()
             if task is None and not engine.closed:
                 engine.refuse_empty_epoch()
@@ -334,6 +335,6 @@ class LoaderIterator(Carrier):
         assert transfer is not None
         mine = started.pop(task.number, None) or _start_transfer(transfer, task)
         for ahead in itertools.islice(self._engine.upcoming(), transfer.depth):
-            if ahead.number not in started and ahead.result and ahead.result.status is Status.BATCH:
+            if ahead.number not in started and ahead.result and ahead.result.status is BATCH:
                 started[ahead.number] = _start_transfer(transfer, ahead)
         return transfer.finish(mine)

@@ -12,7 +12,7 @@ from torchdata_ext.loader.config import OPTION_DEFAULTS, Config, check_count, ch
 from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.iterator import decoded
 from torchdata_ext.loader.order.feed import Feed
-from torchdata_ext.loader.transport.messages import EpochStart, Status
+from torchdata_ext.loader.transport.messages import BATCH, ERROR, EpochStart
 from torchdata_ext.system.exiting import close_at_exit
 
 T = TypeVar("T")
@@ -129,9 +129,9 @@ def parallel_map(
             engine.begin(config, feed, EpochStart(0, key, None), position)
             while task := engine.next_task():
                 assert task.result is not None
-                if task.result.status is Status.ERROR:
+                if task.result.status is ERROR:
                     raise task.result.value
-                if task.result.status is Status.BATCH:
+                if task.result.status is BATCH:
                     yield decoded(task)
             engine.close()
         finally:

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext import loader
@@ -28,6 +29,7 @@ from torchdata_ext.loader.transport.messages import (
     Snapshot,
     Status,
     pack,
+    pack_request,
     unpack,
 )
 from torchdata_ext.loader.transport.segments import MemfdSegments, NamedSegments
@@ -39,7 +41,6 @@ from torchdata_ext.system import memfd
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
-_PLENTY = 4  # Requests for cheap batches.
 _running: set["WorkerProcess"] = set()  # Held, so that the collector doesn't close their sockets before we stop them.
 _starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
 
@@ -64,11 +65,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def starting_lock() -> contextlib.AbstractContextManager[Any]:
-    """Return the lock to hold while forking."""
-    return _starting
-
-
 def _raise(message: str) -> None:
     raise TypeError(message)
 
@@ -83,22 +79,43 @@ class _Poison:
         return _raise, (self._message,)
 
 
-class _GatheringChannel(Channel):
-    """A channel that can keep messages back, to write several at once."""
+class Launcher:
+    """This starts a pool's processes, all with the dataset as it was when the pool was made.
 
-    is_gathering = False
+    That holds even for those that start after the user's code has run again.
 
-    def flush(self) -> None:
-        if not self.is_gathering:
-            super().flush()
+    Attributes:
+        config: What a worker is given: the configuration itself if it is forked, or else a pickle.
+        files: The files that forked workers inherit.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.context = config.multiprocessing_context or multiprocessing.get_context()
+        self.start_method: str = self.context.get_start_method()
+        self.config: Config | Shipment = config
+        self.files: InheritedFiles | None = None
+        self.close: Callable[[], None] = lambda: None
+        if self.start_method != "fork":
+            self.config = Shipment(config.for_workers(), portable=why_portable() is not None)
+            self.close = self.config.close
+            return
+        self.files = InheritedFiles(config)
+        may_replace = config.on_error != "raise" or config.worker_memory_limit is not None
+        if config.auto or may_replace:
+            from torchdata_ext.loader.template import Template  # Windows lacks what this imports.
+
+            with _starting:
+                self.context = Template(config)
+            self.close = self.context.close
 
 
 class WorkerProcess:
-    """One worker process, with its socket, its slabs and the evidence that a report on it would need."""
+    """One worker process, with its socket, its slabs and the evidence that a report on it needs."""
 
-    def __init__(self, number: int, config: Config | Shipment, context: Any, files: InheritedFiles | None) -> None:
+    def __init__(self, number: int, launcher: Launcher) -> None:
+        config = launcher.config
         self.number = number
-        self.start_method: str = context.get_start_method()
+        self.start_method = launcher.start_method
         self.recoverable: bool | None = None
         """None until the worker has begun the epoch."""
         self.started_at = time.monotonic()
@@ -108,8 +125,6 @@ class WorkerProcess:
         self._unanswered: deque[BatchRequest] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
-        self.gathered = 0
-        """The requests that have been kept back."""
         with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
             fill_standard_descriptors()
             segments = NamedSegments() if self.portable else MemfdSegments()
@@ -122,7 +137,7 @@ class WorkerProcess:
             ours, theirs = socket_pair()
             childs.enter_context(theirs)
             on_failure.enter_context(ours).setblocking(False)
-            self.channel = _GatheringChannel(ours, None if self.portable else segments.fds)
+            self.channel = Channel(ours, None if self.portable else segments.fds)
             boot = main.Boot(
                 worker=number,
                 socket=theirs,
@@ -134,7 +149,7 @@ class WorkerProcess:
                 lifeline=None,
                 config=config,
                 inherited=[],
-                files=files,
+                files=launcher.files,
             )
             if not self.portable:
                 boot.lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
@@ -143,7 +158,7 @@ class WorkerProcess:
             self.evidence = Evidence.before_start(self.start_method)
             if self.start_method == "fork":
                 boot.inherited = [end for end in (ours, self.stderr, self._lifeline) if end is not None]
-            self._launch(context, boot)
+            self._launch(launcher.context, boot)
             on_failure.pop_all()
             _running.add(self)
 
@@ -156,27 +171,16 @@ class WorkerProcess:
 
     def begin(self, start: EpochStart) -> None:
         self.recoverable = None
-        self.send_gathered()
         self.channel.post(pack(start, self._slabs.returned()))
 
-    def assign(self, request: BatchRequest, *, gather: bool = False) -> None:
-        """With `gather`, keep the order back while the worker has plenty. Each write costs both sides a system call."""
+    def assign(self, request: BatchRequest) -> None:
         try:
             data = self.codec.dumps_indices(request.indices, forked=self.start_method == "fork")
         except Exception as error:
-            data = pickle.dumps(_Poison(f"The indices can't be pickled, so no worker can get them: {error}"))
-        self.channel.is_gathering = gather and len(self._unanswered) - self.gathered >= _PLENTY
-        self.gathered = self.gathered + 1 if self.channel.is_gathering else 0
+            problem = f"The indices can't be pickled, so no worker can get them: {error}"
+            data = pickle.dumps(_Poison(problem))
         self._unanswered.append(request)
-        self.channel.post(pack(BatchRequest(request.number, data, *request[2:]), self._slabs.returned()))
-
-    def is_running_low(self) -> bool:
-        return len(self._unanswered) - self.gathered < _PLENTY
-
-    def send_gathered(self) -> None:
-        self.channel.is_gathering, self.gathered = False, 0
-        if self.channel.outbox:
-            self.channel.flush()
+        self.channel.post(pack_request(request, data, self._slabs.returned()))
 
     def receive(self) -> list[tuple[int, BatchResult]]:
         """Return each new reply's batch number and result. `EOFError` means that a dead worker has no more."""

@@ -1,6 +1,6 @@
 """Who loads which batch, and what follows a failure: a state machine without I/O.
 
-Events are method calls. Decisions come out of `next_command`, and the driver carries them out in order.
+Events are method calls. Decisions gather in `commands`, and the engine carries them out in order.
 """
 
 import sys
@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, Snapshot, Status
+from torchdata_ext.loader.transport.messages import (
+    BATCH,
+    EMPTY,
+    ERROR,
+    EXHAUSTED,
+    BatchRequest,
+    BatchResult,
+    Snapshot,
+)
 
 ATTEMPTS = 3
 """Deaths at one place before we call the failure repeatable. Two can be chance."""
@@ -19,26 +27,26 @@ ATTEMPTS = 3
 _STRETCH = 4  # How far the window may grow while the loop waits behind a slow batch.
 
 
-@dataclass(slots=True)
-class Task:
-    """One batch, from its submission until it is taken."""
+NO_WORKER = -1
+"""The worker of a task that only carries the sampler's error."""
 
-    number: int
-    indices: Any
-    size: int
-    worker: int | None = None
+
+@dataclass(slots=True)
+class Task(BatchRequest):
+    """One batch, from its submission until it is taken. As a command, it goes to its worker."""
+
+    size: int = 1
+    worker: int = NO_WORKER
     result: BatchResult | None = None
-    skipped: tuple[int, ...] = ()  # Positions that kill workers.
-    strikes: Counter[int] | None = None
+    strikes: Counter[int] | None = None  # The deaths at each position.
     replaces: "Task | None" = None  # The wholly bad batch that this one stands in for.
 
-    def request(self) -> BatchRequest:
-        careful = self.strikes is not None and NO_SAMPLE in self.strikes
-        return BatchRequest(self.number, self.indices, self.skipped, careful, self.replaces is not None)
-
     def left_out(self) -> list[int]:
-        faults = self.result.faults if self.result else []
-        return [*self.skipped, *(fault.position for fault in faults if fault.action == "skipped")]
+        """Return the positions of the samples that were skipped, for a death or an exception."""
+        positions = list(self.skipped)
+        if self.result is not None:
+            positions += [one.position for one in self.result.faults if one.action == "skipped"]
+        return positions
 
     def as_substitute(self) -> "SubstituteBatch":
         return SubstituteBatch(self.indices, self.size, tuple(self.left_out()))
@@ -74,13 +82,6 @@ class Spawn(NamedTuple):
     snapshot: Snapshot | None
 
 
-class Assign(NamedTuple):
-    """The command to give a worker a request."""
-
-    worker: int
-    request: BatchRequest
-
-
 class Kill(NamedTuple):
     """The command to end a worker."""
 
@@ -102,7 +103,7 @@ class Fail(NamedTuple):
     reason: str | None
 
 
-Command = Spawn | Assign | Kill | RecordFailure | Fail
+Command = Task | Spawn | Kill | RecordFailure | Fail
 
 
 @dataclass
@@ -134,7 +135,7 @@ class Scheduler:
         # Workers take turns, as in torch, wherever that shows. Otherwise the least busy is next.
         self._takes_turns = config.in_order and not config.any_worker
         self._is_elastic = config.any_worker and config.num_workers > 0
-        self._commands: deque[Command] = deque()
+        self.commands: deque[Command] = deque()
         self._tasks: dict[int, Task] = {}  # Submitted and not yet taken, by rising number.
         self._slots = [_Slot(*pair) for pair in enumerate(snapshots)]
         self._active = list(self._slots)  # Those that get new batches.
@@ -142,23 +143,12 @@ class Scheduler:
         self._window = config.depth * len(snapshots)
         self._turn = turn
         self._arrived: deque[Task] = deque()
-        self._skip_counts, self._restarts = skip_counts or SkipCounts(), 0
+        self.skip_counts, self._restarts = skip_counts or SkipCounts(), 0
 
-    @property
-    def skip_counts(self) -> SkipCounts:
-        return self._skip_counts
-
-    def add_slots(self, count: int) -> None:
-        """Make room for workers with numbers below `count`, which get batches once `use` names them."""
-        self._slots += [_Slot(worker, None) for worker in range(len(self._slots), count)]
-
-    def use(self, workers: Iterable[int], depth: int) -> None:
-        """Give new batches to these workers, `depth` ahead for each. The others finish what they have."""
-        self._active = [self._slots[worker] for worker in workers]
-        self._window, self._turn = depth * len(self._active), self._turn % len(self._active)
-
-    def active(self) -> list[int]:
-        return [slot.worker for slot in self._active]
+    def use(self, workers: int, depth: int) -> None:
+        """Give new batches to the first `workers`, `depth` ahead for each. Others finish theirs."""
+        self._active = self._slots[:workers]
+        self._window, self._turn = depth * workers, self._turn % workers
 
     def needs(self, worker: int) -> bool:
         """Whether a batch that hasn't been taken is that worker's. It may yet have to load a stand-in."""
@@ -172,15 +162,8 @@ class Scheduler:
         """Return a worker's unanswered tasks, and its snapshot before the first of them."""
         return self._slots[worker].queue, self._slots[worker].snapshot
 
-    def next_command(self) -> Command | None:
-        return self._commands.popleft() if self._commands else None
-
     def is_idle(self) -> bool:
-        return not self._tasks and not self._commands
-
-    def awaits_input(self) -> bool:
-        """Whether all that was submitted has been taken, and more may come."""
-        return self._input_open and not self._tasks and not self._commands
+        return not self._tasks and not self.commands
 
     def end_input(self) -> None:
         self._input_open = False
@@ -200,32 +183,32 @@ class Scheduler:
         return any(not slot.queue for slot in self._active)
 
     def submit(self, number: int, indices: Any, size: int) -> None:
-        task = self._tasks[number] = Task(number, indices, size)
-        self._assign(task, self._choose())
+        slots = self._active
+        slot = slots[0] if len(slots) == 1 else self._choose()
+        self._assign(Task(number, indices, size=size, worker=slot.worker))
 
     def submit_failure(self, number: int, error: Exception) -> None:
-        """The sampler raised. That surfaces after the batches before it."""
-        task = self._tasks[number] = Task(number, None, 0, result=BatchResult(Status.ERROR, error))
+        """Note that the sampler raised. That surfaces after the batches before it."""
+        task = self._tasks[number] = Task(number, None, size=0, result=BatchResult(ERROR, error))
         if not self._in_order:
             self._arrived.append(task)
 
-    def _choose(self) -> int:
-        slots, count = self._active, len(self._active)
-        place = self._turn
+    def _choose(self) -> _Slot:
+        slots, place = self._active, self._turn
         while slots[place].exhausted:
-            place = (place + 1) % count
-        if not self._takes_turns and (least := len(slots[place].queue)):
+            place = (place + 1) % len(slots)
+        if not self._takes_turns and slots[place].queue:
             for other, slot in enumerate(slots):
-                if len(slot.queue) < least and not slot.exhausted:
-                    place, least = other, len(slot.queue)
-        self._turn = (place + 1) % count
-        return slots[place].worker
+                if len(slot.queue) < len(slots[place].queue) and not slot.exhausted:
+                    place = other
+        self._turn = (place + 1) % len(slots)
+        return slots[place]
 
-    def _assign(self, task: Task, worker: int) -> None:
-        task.worker = worker
+    def _assign(self, task: Task) -> None:
+        self._tasks[task.number] = task
         self._unanswered += 1
-        self._slots[worker].queue.append(task)
-        self._commands.append(Assign(worker, task.request()))
+        self._slots[task.worker].queue.append(task)
+        self.commands.append(task)
 
     def done(self, worker: int, number: int, result: BatchResult) -> None:
         slot = self._slots[worker]
@@ -238,7 +221,7 @@ class Scheduler:
         slot.failed_starts = 0
         if task.replaces is None and not self._in_order:
             self._arrived.append(task)
-        if result.status is Status.EXHAUSTED:
+        if result.status is EXHAUSTED:
             slot.exhausted = True
             self._input_open = self._input_open and not all(slot.exhausted for slot in self._slots)
         if result.retiring:
@@ -261,6 +244,7 @@ class Scheduler:
             task, position = self._tasks[site.number], site.position
             task.strikes = strikes = task.strikes or Counter()
             strikes[position] += 1
+            task.careful = NO_SAMPLE in strikes
             if strikes[position] == ATTEMPTS:
                 if config.on_error != "skip" or position == NO_SAMPLE:
                     return self._fail(report, f"This failed {ATTEMPTS} times at the same place.")
@@ -269,17 +253,17 @@ class Scheduler:
                 self._restarts -= ATTEMPTS  # These count against the budget for skips.
         if self._restarts > config.max_restarts:
             return self._fail(report, f"Workers failed over max_restarts={config.max_restarts} times this epoch.")
-        self._commands.append(RecordFailure(report, action))
+        self.commands.append(RecordFailure(report, action))
         self._replace(worker, gently=False)
 
     def _replace(self, worker: int, *, gently: bool) -> None:
         slot = self._slots[worker]
-        self._commands += [Kill(worker, gently), Spawn(worker, slot.snapshot)]
-        self._commands += [Assign(worker, task.request()) for task in slot.queue]
+        self.commands += [Kill(worker, gently), Spawn(worker, slot.snapshot)]
+        self.commands += slot.queue
 
     def _fail(self, report: Any, reason: str | None) -> None:
         self._input_open = False
-        self._commands.append(Fail(report, reason))
+        self.commands.append(Fail(report, reason))
 
     def wind_down(self) -> None:
         """What is under way will be taken and thrown away, so it needs no stand-ins and no budget."""
@@ -288,12 +272,17 @@ class Scheduler:
 
     def abandon(self) -> None:
         self._input_open = False
-        self._tasks, self._commands, self._arrived, self._slots, self._active = {}, deque(), deque(), [], []
+        for container in (self._tasks, self.commands, self._arrived, self._slots, self._active):
+            container.clear()
 
     def head(self) -> Task | None:
+        """Return the task whose turn it is to be delivered, finished or not."""
         if self._in_order:
-            return next(iter(self._tasks.values()), None)
-        return self._tasks[self._arrived[0].number] if self._arrived else None
+            for task in self._tasks.values():
+                return task
+        elif self._arrived:
+            return self._tasks[self._arrived[0].number]
+        return None
 
     def take(self) -> Task | None:
         """Return the next batch to deliver, if it is there."""
@@ -310,50 +299,50 @@ class Scheduler:
     def _settle(self, task: Task) -> bool:
         """Whether a task that may have lost samples can be delivered as it is."""
         assert task.result is not None
-        empty = task.result.status is Status.EMPTY
-        seen = self._skip_counts.seen + (0 if task.replaces else task.size)
-        skipped = self._skip_counts.skipped + len(task.left_out())
+        empty = task.result.status is EMPTY
+        seen = self.skip_counts.seen + (0 if task.replaces else task.size)
+        skipped = self.skip_counts.skipped + len(task.left_out())
         if not self._within_budget(seen, skipped):
             return False
         if empty and self._stand_ins and not self._find_stand_in(task):
             return False
-        can_substitute = self._stand_ins and task.result.status is Status.BATCH
-        self._skip_counts = SkipCounts(
-            seen, skipped, task.as_substitute() if can_substitute else self._skip_counts.substitute
+        can_substitute = self._stand_ins and task.result.status is BATCH
+        self.skip_counts = SkipCounts(
+            seen, skipped, task.as_substitute() if can_substitute else self.skip_counts.substitute
         )
         return not (empty and self._stand_ins)
 
     def _within_budget(self, seen: int, skipped: int) -> bool:
-        budget = max(10, seen // 100) if self._max_skipped is None else self._max_skipped
+        budget = self._max_skipped
+        if budget is None:
+            budget = max(10, seen // 100)
         if skipped > budget:
             self._fail(None, f"{skipped} of {seen} samples failed this epoch, over max_skipped={budget}.")
         return skipped <= budget
 
     def _find_stand_in(self, task: Task) -> bool:
         """Load the previous batch's good samples again, or failing that the next batch's."""
-        substitute = self._skip_counts.substitute
+        substitute = self.skip_counts.substitute
         if substitute is None:
-            # In number order, so that the choice doesn't depend on timing.
-            seen, skipped, _ = self._skip_counts
-            for other in self._tasks.values():
+            seen, skipped, _ = self.skip_counts
+            for other in self._tasks.values():  # In order, so that timing doesn't decide.
                 if other.result is None:
                     return False
-                if other.result.status is Status.BATCH:
+                if other.result.status is BATCH:
                     substitute = other.as_substitute()
                     break
                 seen, skipped = seen + other.size, skipped + len(other.left_out())
                 if not self._within_budget(seen, skipped):
                     return False
         if task.replaces is not None or (substitute is None and not self._input_open):
-            self._fail(None, "Every sample of a batch failed, and no other batch could stand in for it.")
-        elif substitute is not None:
-            gone = set(substitute.left_out)
-            indices = substitute.indices
-            if gone:
-                indices = [index for position, index in enumerate(indices) if position not in gone]
-            stand_in = self._tasks[task.number] = Task(task.number, indices, substitute.size - len(gone))
-            stand_in.replaces = task
-            assert task.worker is not None
-            self._assign(stand_in, task.worker)
-            return True
-        return False
+            reason = "Every sample of a batch failed, and no other batch could stand in for it."
+            self._fail(None, reason)
+            return False
+        if substitute is None:
+            return False
+        indices, gone = substitute.indices, set(substitute.left_out)
+        if gone:
+            indices = [index for position, index in enumerate(indices) if position not in gone]
+        size = substitute.size - len(gone)
+        self._assign(Task(task.number, indices, stand_in=True, size=size, worker=task.worker, replaces=task))
+        return True

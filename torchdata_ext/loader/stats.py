@@ -152,6 +152,9 @@ class Meter:
         self._waited += self.latest - since
 
     def add_batch(self, result: BatchResult, worker: int, asked: float) -> None:
+        """Count a batch that has just arrived, and the loop's wait since it `asked` for it."""
+        self.latest = time.perf_counter()
+        self._waited += self.latest - asked
         if not self._batches:
             self.first = self._waited
         self._batches += 1

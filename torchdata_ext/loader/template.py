@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.process import starting_lock
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.worker import main, signals
 
@@ -48,20 +47,19 @@ class Template:
     """This stands in for multiprocessing's fork context, and starts each worker from the template."""
 
     def __init__(self, config: Config) -> None:
-        with starting_lock():
-            fill_standard_descriptors()
-            ours, theirs = socket_pair()
-            _open_ends.add(ours)
-            process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, config), name="torchdata_ext.template", daemon=True
-            )
-            with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
-                try:
-                    process.start()
-                except BaseException:
-                    _open_ends.discard(ours)
-                    ours.close()
-                    raise
+        fill_standard_descriptors()
+        ours, theirs = socket_pair()
+        _open_ends.add(ours)
+        process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(theirs, config), name="torchdata_ext.template", daemon=True
+        )
+        with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
+            try:
+                process.start()
+            except BaseException:
+                _open_ends.discard(ours)
+                ours.close()
+                raise
         signals.make_terminate_final(process)
         self._process, self._channel = process, Channel(ours)
 

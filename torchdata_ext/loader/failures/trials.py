@@ -19,11 +19,11 @@ from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.samplers import Samplers
-from torchdata_ext.loader.processes import TICK, ProcessPool
+from torchdata_ext.loader.pool import TICK, Pool
 from torchdata_ext.loader.reporter import Reporter
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.scheduler import Task
-from torchdata_ext.loader.transport.messages import BatchRequest, EpochStart, Snapshot, Status
+from torchdata_ext.loader.transport.messages import ERROR, EpochStart, Snapshot
 from torchdata_ext.loader.user_state import decode_streams
 from torchdata_ext.system.threads import usable_cores
 
@@ -127,13 +127,13 @@ class TrialRunner:
         key = tuple(recorded["key"]) if recorded.get("key") else None
         if config.iterable:
             # It has no indices, so the only way to a batch is through those before it.
-            tasks = [Task(number, config.batch_size or 1, 1) for number in range(report.replay.get("asked", 0) + 1)]
+            tasks = [Task(number, config.batch_size or 1) for number in range(report.replay.get("asked", 0) + 1)]
             start = EpochStart(report.epoch or 0, key, None)
         else:
-            tasks = [Task(report.batch or 0, indices if config.batched else indices[0], len(indices))]
+            tasks = [Task(report.batch or 0, indices if config.batched else indices[0])]
             snapshot = Snapshot(decode_streams(recorded["streams"])) if recorded.get("streams") else None
             start = EpochStart(report.epoch or 0, key, snapshot)
-        pool = ProcessPool(config)
+        pool = Pool(config)
         try:
             with _main_hidden() if self.usual.start_method == "fork" else contextlib.nullcontext():
                 pool.begin(worker, start)
@@ -142,16 +142,17 @@ class TrialRunner:
         finally:
             pool.close(0)
 
-    def _attempt(self, pool: ProcessPool, worker: int, task: Task, reporter: Reporter) -> FailureReport | None:
-        handle = pool.process(worker)
-        pool.assign(worker, BatchRequest(task.number, task.indices))
+    def _attempt(self, pool: Pool, worker: int, task: Task, reporter: Reporter) -> FailureReport | None:
+        handle = pool.workers[worker]
+        pool.assign(worker, task)
         since = time.monotonic()
         while True:
-            for event in pool.poll(TICK):
-                if event.result is None:
+            for _, _, result in pool.poll(TICK):
+                if result is None:
                     return reporter.death(handle, task, None).report
-                failed = event.result.status is Status.ERROR
-                return reporter.fault(event.result.faults[-1], task, handle, None) if failed else None
+                if result.status is ERROR:
+                    return reporter.fault(result.faults[-1], task, handle, None)
+                return None
             now = time.monotonic()
             if handle.recoverable is None and handle.start_method != "fork":
                 since = min(now, handle.started_at + _IMPORT_SECONDS)
@@ -176,7 +177,7 @@ class TrialRunner:
                 while (deadline is None or time.monotonic() < deadline) and (task := engine.next_task()):
                     if task.result and task.result.report is not None:
                         return task.result.report, batches
-                    if task.result and task.result.status is Status.ERROR:
+                    if task.result and task.result.status is ERROR:
                         raise task.result.value  # The sampler's own.
                     batches += 1
             except WorkerCrashError as error:

@@ -3,7 +3,7 @@
 import enum
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchdata_ext.loader.random_state import RandomState
@@ -120,8 +120,9 @@ class EpochStart(NamedTuple):
     """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
 
 
-class BatchRequest(NamedTuple):
-    """This asks for one batch. On the wire its indices are pickled by themselves, so that their errors are its own."""
+@dataclass(slots=True)
+class BatchRequest:
+    """This asks for one batch."""
 
     number: int
     indices: Any
@@ -164,7 +165,7 @@ class BatchReply(NamedTuple):
     seconds: float
     began: float
     traffic: tuple[int, ...]
-    faults: list["Fault"]
+    faults: tuple["Fault", ...]
     places: list[tuple[int, int, int]]
     created: list[tuple[int, int]]
     dropped: list[int]
@@ -175,21 +176,26 @@ class BatchReply(NamedTuple):
 
 
 Message = EpochStart | BatchRequest | Ready | BatchReply
-_KINDS: tuple[Any, ...] = EpochStart, BatchRequest, Ready, BatchReply
+
+# A number stands for each class, since looking that up by name costs more than a small batch does.
+_KINDS: tuple[Any, ...] = BatchRequest, BatchReply, EpochStart, Ready
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 
 
-def pack(record: Message, returned: Sequence[int] = ()) -> bytes:
-    """Return a record's bytes, with the numbers of any slabs that go back to the worker beside it.
-
-    A number stands for its class, since looking that up by name would cost more than the rest of a small batch.
-    """
-    return pickle.dumps((_TAGS[type(record)], tuple(record), returned), 5)
+def pack(message: EpochStart | Ready | BatchReply, returned: Sequence[int] = ()) -> bytes:
+    """Return a message's bytes, with the numbers of any slabs that go back to the worker."""
+    return pickle.dumps((_TAGS[type(message)], tuple(message), returned), 5)
 
 
-def unpack(message: bytes | bytearray) -> tuple[Message, Sequence[int]]:
-    tag, fields, returned = pickle.loads(message)
-    return tuple.__new__(_KINDS[tag], fields), returned
+def pack_request(request: BatchRequest, indices: bytes, returned: Sequence[int]) -> bytes:
+    """Do the same for a request. Its indices are pickled apart, so that their errors are its own."""
+    fields = request.number, indices, request.skipped, request.careful, request.stand_in
+    return pickle.dumps((_TAGS[BatchRequest], fields, returned), 5)
+
+
+def unpack(data: bytes | bytearray) -> tuple[Message, Sequence[int]]:
+    tag, fields, returned = pickle.loads(data)
+    return _KINDS[tag](*fields), returned
 
 
 class Status(enum.IntEnum):
@@ -199,6 +205,10 @@ class Status(enum.IntEnum):
     ERROR = 1
     EXHAUSTED = 2  # This worker's iterable dataset has ended.
     EMPTY = 3  # Every sample was skipped.
+
+
+# Each batch asks for these several times, and finding an enum's member costs as much as a call.
+BATCH, ERROR, EXHAUSTED, EMPTY = Status
 
 
 class Fault(NamedTuple):
@@ -225,7 +235,7 @@ class BatchResult:
     seconds: float = 0.0
     began: float = 0.0  # By perf_counter, which all processes share.
     traffic: tuple[int, ...] = ()  # The counts of `Traffic`, if there was any.
-    faults: list[Fault] = field(default_factory=list)
+    faults: tuple[Fault, ...] = ()
     snapshot: Snapshot | None = None
     retiring: bool = False  # The worker is over its memory limit and has stopped.
     report: Any = None  # The `FailureReport` of an exception, which the training process adds.

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.config import Config, is_cheap
-from torchdata_ext.loader.resizing import ResizingEngine
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.engine import Engine
 from torchdata_ext.loader.stats import Meter, Totals
 from torchdata_ext.loader.tuning import limits, policy
 from torchdata_ext.loader.tuning.policy import Reading, TuningLimits, TuningPlan
@@ -61,7 +61,7 @@ class Tuner:
         cores = machine.core_share()
         most = limits.most_workers(cores)
         self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
-        self.engine = ResizingEngine(replace(config, num_workers=most), failures)
+        self.engine = Engine(replace(config, num_workers=most), failures)
         self._limits = TuningLimits(limits.worker_counts(config, self._most), cores)
         self._plan: TuningPlan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
@@ -174,7 +174,6 @@ class Tuner:
         allowed = self._limits._replace(spare_bytes=limits.spare_memory(), worker_bytes=gauge.worker_bytes)
         plan = policy.decide(before, reading, allowed)
         self._plan, self._epochs = plan, Totals()
-        self.engine.gather_requests(allowed.fixed_depth is None and is_cheap(reading.load, reading.batch_bytes))
         self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK
         if plan.setting != before.setting:
             log.debug("auto: %d workers, %d batches ahead: %s", *plan.setting, plan.reason)

@@ -31,6 +31,7 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel
 from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.messages import (
+    ERROR,
     BatchReply,
     BatchRequest,
     BatchResult,
@@ -38,7 +39,6 @@ from torchdata_ext.loader.transport.messages import (
     Notice,
     Ready,
     Snapshot,
-    Status,
     pack,
     unpack,
 )
@@ -168,7 +168,7 @@ class _Worker:
         try:
             return step(argument)
         except Exception as error:
-            self._broken = BatchResult(Status.ERROR)
+            self._broken = BatchResult(ERROR)
             self._runner.record_error(self._broken, error, None)
             return None
 
@@ -241,9 +241,9 @@ class _Worker:
 
     def _carry_out(self, request: BatchRequest) -> BatchResult:
         if self._broken is not None:
-            return BatchResult(Status.ERROR, self._broken.value, faults=self._broken.faults)
+            return BatchResult(ERROR, self._broken.value, faults=self._broken.faults)
         try:
-            request = BatchRequest(request.number, self._codec.loads(request.indices), *request[2:])
+            request.indices = self._codec.loads(request.indices)
         except Exception as error:
             return self._runner.refuse(request, error)
         return self._runner.run(request)
@@ -265,7 +265,7 @@ class _Worker:
         return payload, self._slabs.finish(places)
 
     def _pickle(self, result: BatchResult, large: list[Array] | None) -> bytes:
-        if result.status is Status.ERROR:
+        if result.status is ERROR:
             return self._codec.dumps(PackedError.pack(result.value, self._codec.dumps))
         try:
             return self._codec.dumps(result.value, large)

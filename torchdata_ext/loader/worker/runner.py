@@ -13,6 +13,10 @@ from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import (
+    BATCH,
+    EMPTY,
+    ERROR,
+    EXHAUSTED,
     BatchRequest,
     BatchResult,
     EpochStart,
@@ -20,7 +24,6 @@ from torchdata_ext.loader.transport.messages import (
     LoadedStates,
     Ready,
     Snapshot,
-    Status,
 )
 from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
 from torchdata_ext.loader.worker.open_files import PositionWatch
@@ -67,16 +70,16 @@ class Runner:
     def run(self, request: BatchRequest) -> BatchResult:
         began, before = time.perf_counter(), traffic.total
         self._crumb.cells[NUMBER] = request.number
-        result = BatchResult(Status.BATCH)
+        result = BatchResult(BATCH)
         try:
             if self._config.on_error == "raise" or not self.recoverable:
                 result.value = self._fetch(request, None)
             else:
                 self._run_with_retries(request, result)
-            if result.status is Status.BATCH:
+            if result.status is BATCH:
                 result.samples, result.nbytes = self._fetcher.count, batch_bytes(result.value)
         except Exhausted:
-            result.status = Status.EXHAUSTED
+            result.status = EXHAUSTED
         except Exception as error:
             self.record_error(result, error, request)
         self._progress.after_batch(
@@ -92,7 +95,7 @@ class Runner:
 
     def refuse(self, request: BatchRequest, error: Exception) -> BatchResult:
         """Answer a request whose indices couldn't be unpickled."""
-        result = BatchResult(Status.ERROR)
+        result = BatchResult(ERROR)
         self.record_error(result, error, None)
         self._progress.after_batch(request, clean=False)
         return result
@@ -134,7 +137,7 @@ class Runner:
                 self._restore(before)
             positions = self._positions(request, left_out) if left_out else None
             if positions == []:
-                result.status = Status.EMPTY
+                result.status = EMPTY
                 break
             try:
                 result.value = self._fetch(request, positions)
@@ -151,7 +154,7 @@ class Runner:
                     careful = True
                 elif fault.position == first_fault.position:
                     left_out.add(fault.position)
-                    result.faults.append(fault._replace(action="skipped"))
+                    result.faults += (fault._replace(action="skipped"),)
                     first_fault, careful = None, len(left_out) > 1
                 elif careful:
                     raise  # Failures that move about are no sample's fault.
@@ -161,7 +164,7 @@ class Runner:
                     raise
             self._restore(before)
         if first_fault is not None and not result.faults:
-            result.faults.append(first_fault)
+            result.faults += (first_fault,)
 
     def _positions(self, request: BatchRequest, left_out: set[int]) -> list[int]:
         size = len(list(request.indices)) if self._config.batched else 1
@@ -181,7 +184,7 @@ class Runner:
                     # A collate function may simply refuse a batch of one.
                     if last_try and (fault.phase == Phase.LOAD or fault.position == position):
                         left_out.add(position)
-                        result.faults.append(fault._replace(position=position))
+                        result.faults += (fault._replace(position=position),)
 
     def _fault(self, error: BaseException, request: BatchRequest | None, action: str) -> Fault:
         cells = self._crumb.cells
@@ -198,6 +201,6 @@ class Runner:
         return Fault(cells[POSITION], cells[PHASE], source, name, text, stack, detail, action)
 
     def record_error(self, result: BatchResult, error: Exception, request: BatchRequest | None) -> None:
-        result.status, result.value = Status.ERROR, error
-        result.faults.append(self._fault(error, request, "raised"))
+        result.status, result.value = ERROR, error
+        result.faults += (self._fault(error, request, "raised"),)
         self._fetcher.uncollated = None
