@@ -40,8 +40,8 @@ def simulate(rng, config, deadly, kill_rate):
                     queues[worker].append(request)
                 case Kill(worker):
                     queues[worker].clear()
-                case Spawn(worker, snapshot):
-                    assert snapshot == finished[worker]
+                case Spawn(worker, cursor):
+                    assert cursor == finished[worker]
                 case Fail() as failure:
                     return delivered, failure
         if scheduler.is_idle() and submitted == BATCHES:
@@ -59,7 +59,7 @@ def simulate(rng, config, deadly, kill_rate):
             else:
                 finished[worker] = request.number
                 status = Status.BATCH if kept else Status.EMPTY
-                result = BatchResult(status, [index for _, index in kept], snapshot=request.number)
+                result = BatchResult(status, [index for _, index in kept], cursor=request.number)
                 result.retiring = rng.random() < 0.05
                 scheduler.done(worker, request.number, result)
     raise AssertionError("The schedule never ended.")

@@ -11,6 +11,7 @@ from torchdata_ext.diagnostics.breadcrumb import NUMBER
 from torchdata_ext.diagnostics.exceptions import add_note
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader.config import USUAL_DEPTH, Config
+from torchdata_ext.loader.cursors import Cursor, StreamCursor, batches_asked
 from torchdata_ext.loader.order.feed import Feed
 from torchdata_ext.loader.pool import GRACE, TICK, Pool
 from torchdata_ext.loader.process import WorkerProcess
@@ -26,7 +27,7 @@ from torchdata_ext.loader.scheduler import (
     Spawn,
     Task,
 )
-from torchdata_ext.loader.transport.messages import EXHAUSTED, EpochCall, EpochStart, LoadedStates, Snapshot
+from torchdata_ext.loader.transport.messages import EXHAUSTED, EpochCall, EpochStart, LoadedStates
 
 _START_SECONDS = 60.0  # Replacing a worker for being slow to start would never end.
 
@@ -34,13 +35,13 @@ _START_SECONDS = 60.0  # Replacing a worker for being slow to start would never 
 class WorkerPositions(NamedTuple):
     """Where the workers stand after the batches that have been delivered."""
 
-    snapshots: list[Snapshot | None]
+    cursors: list[Cursor | None]
     turn: int = 0
     """The worker whose batch is next."""
     skip_counts: SkipCounts = SkipCounts()
 
     def between_epochs(self) -> "WorkerPositions":
-        return WorkerPositions([one and one.between_epochs() for one in self.snapshots])
+        return WorkerPositions([one and one.between_epochs() for one in self.cursors])
 
 
 class Engine:
@@ -69,7 +70,7 @@ class Engine:
         self.said: set[str] = set()
         self.closed = self._stuck = False
         self._scheduler = Scheduler(config, [])
-        self._snapshots: list[Snapshot | None] = []
+        self._cursors: list[Cursor | None] = []
         self._turn = 0
         self._last_skipped: FailureReport | None = None
         # The user's calls since the first epoch, which the pool's copy of the dataset has missed.
@@ -92,22 +93,22 @@ class Engine:
             self._missed_epochs += (start.told,)
         self._start, self._feed = start._replace(missed_epochs=self._missed_epochs), feed
         self._reporter = Reporter(self.config, start)
-        self._snapshots, self._turn = list(position.snapshots), position.turn
+        self._cursors, self._turn = list(position.cursors), position.turn
         if self.config.auto:
-            self._snapshots = [None] * self.config.num_workers
+            self._cursors = [None] * self.config.num_workers
         else:
-            self.resize(len(self._snapshots), config.depth)
+            self.resize(len(self._cursors), config.depth)
         # A resumed epoch that began with stand-ins goes on with them.
         stand_ins = in_step or position.skip_counts.substitute is not None
         self._scheduler = Scheduler(
             config,
-            self._snapshots,
+            self._cursors,
             position.turn,
             position.skip_counts,
             stand_ins=stand_ins,
         )
         for worker in sorted(self._pool.workers) or range(self._wanted):
-            self._pool.begin(worker, self._start._replace(snapshot=self._snapshots[worker]))
+            self._pool.begin(worker, self._start._replace(cursor=self._cursors[worker]))
         # Workers that are wanted beyond those of the last epoch wait for `settle`.
         self._use(min(self.workers or self._wanted, self._wanted))
         self._fill(waiting=False)
@@ -179,8 +180,8 @@ class Engine:
         match command:
             case Kill(worker, gently):
                 self._pool.stop(worker, GRACE if gently else 0)
-            case Spawn(worker, snapshot):
-                self._pool.begin(worker, self._start._replace(snapshot=snapshot, replacing=True))
+            case Spawn(worker, cursor):
+                self._pool.begin(worker, self._start._replace(cursor=cursor, replacing=True))
             case RecordFailure(report, action):
                 self._record(replace(report, action=action))
             case Fail(report, reason):
@@ -222,8 +223,8 @@ class Engine:
                 if kind not in self.said:
                     self.said.add(kind)
                     warn(text, RuntimeWarning)
-            self._snapshots[worker] = result.snapshot
-            self._turn = (worker + 1) % len(self._snapshots)
+            self._cursors[worker] = result.cursor
+            self._turn = (worker + 1) % len(self._cursors)
         self._feed.delivered(task.number)
 
     def upcoming(self) -> Iterable[Task]:
@@ -239,9 +240,9 @@ class Engine:
         skip_counts = self._scheduler.skip_counts
         if self.config.auto:  # Its workers keep nothing that a resumed run needs.
             return WorkerPositions([None], 0, skip_counts)
-        if self._pool.inline is not None and self._snapshots:  # Its results carry no snapshots.
-            return WorkerPositions([self._pool.inline.snapshot()], self._turn, skip_counts)
-        return WorkerPositions(list(self._snapshots), self._turn, skip_counts)
+        if self._pool.inline is not None and self._cursors:  # Its results carry no cursors.
+            return WorkerPositions([self._pool.inline.cursor()], self._turn, skip_counts)
+        return WorkerPositions(list(self._cursors), self._turn, skip_counts)
 
     def drain(self) -> None:
         """Let the workers finish what they were given, as torch's do: it moves their streams."""
@@ -253,7 +254,7 @@ class Engine:
     def close(self, grace: float = GRACE) -> None:
         if not self.closed:
             # The dataset may be iterated again before its state is asked for.
-            self._snapshots, self.closed = self.position().snapshots, True
+            self._cursors, self.closed = self.position().cursors, True
             self.processes = []  # Each holds two descriptors, and we may be kept for a checkpoint.
             self._scheduler.abandon()
             self._pool.close(0 if self._stuck else grace)
@@ -308,8 +309,8 @@ class Engine:
 
     # Failures.
 
-    def _situation(self, worker: int) -> tuple[WorkerProcess, Task | None, Snapshot | None]:
-        """Return a worker's process, the task that it is on, and its snapshot before that task."""
+    def _situation(self, worker: int) -> tuple[WorkerProcess, Task | None, Cursor | None]:
+        """Return a worker's process, the task that it is on, and its cursor before that task."""
         handle = self._pool.workers[worker]
         queue, before = self._scheduler.queue(worker)
         if handle.portable:
@@ -317,7 +318,8 @@ class Engine:
             number = handle.blackbox.breadcrumb().cells[NUMBER]
             for unsent, task in enumerate(queue):
                 if unsent and task.number == number:
-                    return handle, task, Snapshot(asked=(max(before.asked, 0) if before else 0) + unsent)
+                    cursor = StreamCursor(asked=batches_asked(before) + unsent)
+                    return handle, task, cursor if self.config.iterable else None
         return handle, queue[0] if queue else None, before
 
     def _lost(self, worker: int, finding: Finding) -> None:
@@ -356,7 +358,7 @@ class Engine:
         assert task.result is not None
         result, handle = task.result, self._pool.workers.get(task.worker)
         for fault in result.faults:
-            report = self._reporter.fault(fault, task, handle, self._snapshots[task.worker])
+            report = self._reporter.fault(fault, task, handle, self._cursors[task.worker])
             if fault.action != "raised":
                 self._record(report)
                 continue

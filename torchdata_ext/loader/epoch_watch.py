@@ -6,7 +6,8 @@ from typing import Any
 
 from torchdata_ext.diagnostics.changes import outline
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.messages import EpochStart, Snapshot, UserState
+from torchdata_ext.loader.cursors import Cursor, MapCursor, StreamCursor, UserState
+from torchdata_ext.loader.transport.messages import EpochStart
 from torchdata_ext.loader.user_state import epoch_takers, is_stateful, to_plain
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
@@ -35,21 +36,21 @@ class EpochWatch:
             return False
         return outline(self._takers) != self._outline
 
-    def for_new_copies(self, snapshots: list[Snapshot | None]) -> list[Snapshot | None]:
+    def for_new_copies(self, cursors: list[Cursor | None]) -> list[Cursor | None]:
         """Return what new workers take over from the old: all that the training process hasn't changed."""
         state, generators = self._own_state(), PrivateGenerators(self._config).capture()
 
-        def carried(old: Snapshot) -> Snapshot:
+        def carried(old: Cursor) -> Cursor:
             if old.state is None and old.behind and state == self._state:
                 return old  # Its state is reached by loading batches again.
             merged = _merged_pickles(self._state, state, old.state.dataset if old.state else None)
-            return Snapshot(
-                streams=old.streams,
-                state=None if merged is None else UserState(merged),
-                generators=_merged_pickles(self._generators, generators, old.generators),
-            )
+            kept = None if merged is None else UserState(dataset=merged)
+            if isinstance(old, StreamCursor):
+                return StreamCursor(streams=old.streams, state=kept)
+            merged = _merged_pickles(self._generators, generators, old.generators)
+            return MapCursor(streams=old.streams, state=kept, generators=merged)
 
-        return [snapshot and carried(snapshot) for snapshot in snapshots]
+        return [cursor and carried(cursor) for cursor in cursors]
 
 
 def _merged_pickles(before: bytes | None, now: bytes | None, workers: bytes | None) -> bytes | None:

@@ -198,7 +198,7 @@ class LoaderIterator(Carrier):
         self._engine.close()
         self._make_engine(config, history, planned)
         self._running.engine = self._engine
-        planned.position = WorkerPositions(self._epoch_watch.for_new_copies(planned.position.snapshots))
+        planned.position = WorkerPositions(self._epoch_watch.for_new_copies(planned.position.cursors))
 
     def deliver_through(self, transfer: Transfer) -> bool:
         """Use a `DevicePrefetcher`'s transfer until the epoch ends. Return False if we transfer already."""

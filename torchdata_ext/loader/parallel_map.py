@@ -126,7 +126,7 @@ def parallel_map(
         close_at_exit(engine)
         try:
             position = WorkerPositions([None] * max(num_workers, 1))
-            engine.begin(config, feed, EpochStart(0, key, None), position)
+            engine.begin(config, feed, EpochStart(epoch=0, key=key), position)
             while task := engine.next_task():
                 assert task.result is not None
                 if task.result.status is ERROR:

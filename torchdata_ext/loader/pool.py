@@ -16,8 +16,9 @@ from torchdata_ext.diagnostics.breadcrumb import Breadcrumb
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, StreamCursor
 from torchdata_ext.loader.process import Launcher, WorkerProcess
-from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, EpochStart, LoadedStates, Snapshot
+from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, EpochStart, LoadedStates
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import Recycler
 
@@ -47,7 +48,7 @@ class InlineWorker:
 
     def begin(self, start: EpochStart) -> None:
         with contextlib.ExitStack() as stack:
-            if start.snapshot is not None and start.snapshot.is_midway:
+            if isinstance(start.cursor, StreamCursor) and start.cursor.is_midway:
                 # Getting back into an epoch draws again what the loop has long since drawn.
                 stack.enter_context(random_state.preserved())
             self._runner.begin(start)
@@ -61,9 +62,9 @@ class InlineWorker:
         finally:
             current.context = outer
 
-    def snapshot(self) -> Snapshot:
+    def cursor(self) -> Cursor:
         """Return where it stands, but for the random state, which is the loop's and saved anyway."""
-        return self._runner.snapshot()._replace(streams=None)
+        return self._runner.cursor()._replace(streams=None)
 
 
 @contextlib.contextmanager
@@ -109,7 +110,7 @@ class Pool:
             self.inline.begin(start._replace(missed_epochs=()))
             return
         if worker in self.workers:  # It already stands where a new one would be brought.
-            start = start._replace(snapshot=None, missed_epochs=())
+            start = start._replace(cursor=None, missed_epochs=())
         else:
             self._add(worker)
         self.workers[worker].begin(start)

@@ -17,16 +17,15 @@ from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
 from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descriptors
 from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, MapCursor, cursor_class
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.codec import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.messages import (
-    NOT_BEGUN,
     BatchReply,
     BatchRequest,
     BatchResult,
     EpochStart,
     Ready,
-    Snapshot,
     Status,
     pack,
     pack_request,
@@ -87,6 +86,7 @@ class Launcher:
     Attributes:
         config: What a worker is given: the configuration itself if it is forked, or else a pickle.
         files: The files that forked workers inherit.
+        blank_cursor: The cursor to which a new worker's first changes apply.
     """
 
     def __init__(self, config: Config) -> None:
@@ -94,6 +94,7 @@ class Launcher:
         self.start_method: str = self.context.get_start_method()
         self.config: Config | Shipment = config
         self.files: InheritedFiles | None = None
+        self.blank_cursor: Cursor = cursor_class(iterable=config.iterable)()
         self.close: Callable[[], None] = lambda: None
         if self.start_method != "fork":
             self.config = Shipment(config.for_workers(), portable=why_portable() is not None)
@@ -121,7 +122,7 @@ class WorkerProcess:
         self.started_at = time.monotonic()
         self.portable = why_portable() is not None
         self.codec = MessageCodec(config.known if isinstance(config, Shipment) else ())
-        self._snapshot = Snapshot()
+        self._cursor = launcher.blank_cursor
         self._unanswered: deque[BatchRequest] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
@@ -198,20 +199,32 @@ class WorkerProcess:
             self._slabs.update(reply.created, reply.dropped)
         large = self._slabs.borrow(reply.places) if reply.places else []
         value = EncodedBatch(self.codec, large.pop() if reply.payload is None else reply.payload, large)
-        request = self._unanswered.popleft()
-        if changes := reply.changes:
-            self._snapshot = Snapshot._make([changes.get(n, old) for n, old in enumerate(self._snapshot)])
-        snapshot = self._snapshot
-        if snapshot.behind and snapshot.asked == NOT_BEGUN:
-            # The worker needn't send us the requests since its anchor, which we gave it.
-            if snapshot.behind == 1:
-                self._since_anchor = []
-            self._since_anchor.append((request.number, request.indices))
-            snapshot = snapshot._replace(requests=self._since_anchor)
-        measures = reply.samples, reply.nbytes, reply.seconds, reply.began, reply.traffic
         return BatchResult(
-            _STATUSES[reply.status], value, *measures, reply.faults, snapshot, reply.retiring, None, reply.notices
+            status=_STATUSES[reply.status],
+            value=value,
+            samples=reply.samples,
+            nbytes=reply.nbytes,
+            seconds=reply.seconds,
+            began=reply.began,
+            traffic=reply.traffic,
+            faults=reply.faults,
+            cursor=self._cursor_after(self._unanswered.popleft(), reply.changes),
+            retiring=reply.retiring,
+            notices=reply.notices,
         )
+
+    def _cursor_after(self, request: BatchRequest, changes: dict[int, Any] | None) -> Cursor:
+        cursor = self._cursor
+        if changes:
+            fields: list[Any] = [changes.get(position, old) for position, old in enumerate(cursor)]
+            cursor = self._cursor = type(cursor)(*fields)
+        if not cursor.behind or not isinstance(cursor, MapCursor):
+            return cursor
+        # The worker needn't send us the requests since its anchor, which we gave it.
+        if cursor.behind == 1:
+            self._since_anchor = []
+        self._since_anchor.append((request.number, request.indices))
+        return cursor._replace(requests=self._since_anchor)
 
     def ask_to_stop(self) -> None:
         """The worker leaves when it next reads or writes."""

@@ -18,9 +18,10 @@ from torchdata_ext.diagnostics.blackbox import Scene
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Phase
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, batches_asked
 from torchdata_ext.loader.process import WorkerProcess
 from torchdata_ext.loader.scheduler import CrashSite, Task
-from torchdata_ext.loader.transport.messages import EpochStart, Fault, Snapshot
+from torchdata_ext.loader.transport.messages import EpochStart, Fault
 from torchdata_ext.loader.user_state import encode_streams
 
 
@@ -63,7 +64,7 @@ class Reporter:
         memory = handle.evidence.memory.resident if handle.evidence.memory else None
         return replace(report, worker=handle.number, pid=handle.pid, start_method=handle.start_method, memory=memory)
 
-    def _with_task(self, report: FailureReport, task: Task, position: int, before: Snapshot | None) -> FailureReport:
+    def _with_task(self, report: FailureReport, task: Task, position: int, before: Cursor | None) -> FailureReport:
         config, key = self._config, self._start.key
         indices = None
         if not config.iterable:
@@ -73,20 +74,20 @@ class Reporter:
         replay = {
             "base_seed": config.base_seed,
             "key": key and list(key),
-            "streams": before and before.streams and encode_streams(before.streams),
-            "asked": max(before.asked, 0) if before else 0,
+            "streams": before and encode_streams(before.streams),
+            "asked": batches_asked(before),
             "skipped": list(task.skipped),
         }
         index = indices[position] if indices and 0 <= position < len(indices) else None
         return replace(report, batch=task.number, indices=indices, index=index, replay=replay)
 
-    def fault(self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Snapshot | None) -> FailureReport:
+    def fault(self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Cursor | None) -> FailureReport:
         cause = causes.explain_exception(fault.error, fault.detail, handle.start_method if handle else None)
         report = self._base(cause, f"raised {fault.type_name}", fault.phase, handle)
         report = replace(report, action=fault.action, source=fault.source, stack=fault.stack.rstrip())
         return report if fault.phase < Phase.LOAD else self._with_task(report, task, fault.position, before)
 
-    def death(self, handle: WorkerProcess, task: Task | None, before: Snapshot | None) -> Finding:
+    def death(self, handle: WorkerProcess, task: Task | None, before: Cursor | None) -> Finding:
         handle.wait_for_exit(time.monotonic() + 0.5)
         code = handle.exit_code
         if code is None:
@@ -99,7 +100,7 @@ class Reporter:
             cause = causes.explain_death(code, handle.evidence, handle.stderr.tail(), starting=starting)
         return self._finding(handle, task, before, cause, event, handle.blackbox.after_death())
 
-    def hang(self, handle: WorkerProcess, task: Task | None, before: Snapshot | None, seconds: float) -> Finding:
+    def hang(self, handle: WorkerProcess, task: Task | None, before: Cursor | None, seconds: float) -> Finding:
         cause, scene = handle.blackbox.during_hang(handle.pid, handle.evidence)
         return self._finding(handle, task, before, cause, f"gave no batch for {seconds:g} s", scene)
 
@@ -107,7 +108,7 @@ class Reporter:
         self,
         handle: WorkerProcess,
         task: Task | None,
-        before: Snapshot | None,
+        before: Cursor | None,
         cause: causes.Cause,
         event: str,
         scene: Scene,

@@ -11,15 +11,8 @@ from typing import Any, NamedTuple
 
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.messages import (
-    BATCH,
-    EMPTY,
-    ERROR,
-    EXHAUSTED,
-    BatchRequest,
-    BatchResult,
-    Snapshot,
-)
+from torchdata_ext.loader.cursors import Cursor
+from torchdata_ext.loader.transport.messages import BATCH, EMPTY, ERROR, EXHAUSTED, BatchRequest, BatchResult
 
 ATTEMPTS = 3
 """Deaths at one place before we call the failure repeatable. Two can be chance."""
@@ -76,10 +69,10 @@ class CrashSite(NamedTuple):
 
 
 class Spawn(NamedTuple):
-    """The command to start a worker from a snapshot."""
+    """The command to start a worker from a cursor."""
 
     worker: int
-    snapshot: Snapshot | None
+    cursor: Cursor | None
 
 
 class Kill(NamedTuple):
@@ -111,7 +104,7 @@ class _Slot:
     """What we know of one worker, whichever process is that worker now."""
 
     worker: int
-    snapshot: Snapshot | None  # After the last batch received, which may be ahead of delivery.
+    cursor: Cursor | None  # After the last batch received, which may be ahead of delivery.
     queue: deque[Task] = field(default_factory=deque)
     exhausted: bool = False
     failed_starts: int = 0
@@ -123,7 +116,7 @@ class Scheduler:
     def __init__(
         self,
         config: Config,
-        snapshots: list[Snapshot | None],
+        cursors: list[Cursor | None],
         turn: int = 0,
         skip_counts: SkipCounts | None = None,
         *,
@@ -137,10 +130,10 @@ class Scheduler:
         self._is_elastic = config.any_worker and config.num_workers > 0
         self.commands: deque[Command] = deque()
         self._tasks: dict[int, Task] = {}  # Submitted and not yet taken, by rising number.
-        self._slots = [_Slot(*pair) for pair in enumerate(snapshots)]
+        self._slots = [_Slot(*pair) for pair in enumerate(cursors)]
         self._active = list(self._slots)  # Those that get new batches.
         self._input_open, self._unanswered = True, 0
-        self._window = config.depth * len(snapshots)
+        self._window = config.depth * len(cursors)
         self._turn = turn
         self._arrived: deque[Task] = deque()
         self.skip_counts, self._restarts = skip_counts or SkipCounts(), 0
@@ -158,9 +151,9 @@ class Scheduler:
         """Return the tasks that have not been taken, by rising number."""
         return self._tasks.values()
 
-    def queue(self, worker: int) -> tuple[Sequence[Task], Snapshot | None]:
-        """Return a worker's unanswered tasks, and its snapshot before the first of them."""
-        return self._slots[worker].queue, self._slots[worker].snapshot
+    def queue(self, worker: int) -> tuple[Sequence[Task], Cursor | None]:
+        """Return a worker's unanswered tasks, and its cursor before the first of them."""
+        return self._slots[worker].queue, self._slots[worker].cursor
 
     def is_idle(self) -> bool:
         return not self._tasks and not self.commands
@@ -217,7 +210,7 @@ class Scheduler:
         task = slot.queue.popleft()
         self._unanswered -= 1
         task.result = result
-        slot.snapshot = result.snapshot
+        slot.cursor = result.cursor
         slot.failed_starts = 0
         if task.replaces is None and not self._in_order:
             self._arrived.append(task)
@@ -258,7 +251,7 @@ class Scheduler:
 
     def _replace(self, worker: int, *, gently: bool) -> None:
         slot = self._slots[worker]
-        self.commands += [Kill(worker, gently), Spawn(worker, slot.snapshot)]
+        self.commands += [Kill(worker, gently), Spawn(worker, slot.cursor)]
         self.commands += slot.queue
 
     def _fail(self, report: Any, reason: str | None) -> None:

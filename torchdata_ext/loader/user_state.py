@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -95,13 +96,26 @@ def decode_bytes(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def encode_streams(streams: RandomState) -> list[str]:
+def encode_streams(streams: RandomState | None) -> list[str] | None:
+    if streams is None:
+        return None
     return [encode_bytes(stream) for stream in streams]
 
 
-def decode_streams(texts: list[str]) -> RandomState:
+def decode_streams(texts: list[str] | None) -> RandomState | None:
+    if not texts:
+        return None
     python, numpy, tensor = map(decode_bytes, texts)
     return python, numpy, tensor
+
+
+def encode_state(pickled: bytes | None) -> dict[str, Any] | None:
+    """Return the stored form of a user's pickled state. The dict tells None from no state."""
+    return None if pickled is None else {"state": to_plain(pickle.loads(pickled))}
+
+
+def decode_state(stored: dict[str, Any] | None) -> bytes | None:
+    return None if stored is None else pickle.dumps(from_plain(stored["state"]))
 
 
 def _each(convert: Callable[[Any], Any], value: Any) -> Any:

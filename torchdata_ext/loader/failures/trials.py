@@ -14,6 +14,7 @@ import torch
 from torchdata_ext.diagnostics.report import FailureReport, WorkerCrashError
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import USUAL_DEPTH, Config
+from torchdata_ext.loader.cursors import MapCursor
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.history import config_of, history_of
@@ -23,7 +24,7 @@ from torchdata_ext.loader.pool import TICK, Pool
 from torchdata_ext.loader.reporter import Reporter
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.scheduler import Task
-from torchdata_ext.loader.transport.messages import ERROR, EpochStart, Snapshot
+from torchdata_ext.loader.transport.messages import ERROR, EpochStart
 from torchdata_ext.loader.user_state import decode_streams
 from torchdata_ext.system.threads import usable_cores
 
@@ -128,11 +129,11 @@ class TrialRunner:
         if config.iterable:
             # It has no indices, so the only way to a batch is through those before it.
             tasks = [Task(number, config.batch_size or 1) for number in range(report.replay.get("asked", 0) + 1)]
-            start = EpochStart(report.epoch or 0, key, None)
+            start = EpochStart(epoch=report.epoch or 0, key=key)
         else:
             tasks = [Task(report.batch or 0, indices if config.batched else indices[0])]
-            snapshot = Snapshot(decode_streams(recorded["streams"])) if recorded.get("streams") else None
-            start = EpochStart(report.epoch or 0, key, snapshot)
+            cursor = MapCursor(streams=decode_streams(recorded.get("streams")))
+            start = EpochStart(epoch=report.epoch or 0, key=key, cursor=cursor)
         pool = Pool(config)
         try:
             with _main_hidden() if self.usual.start_method == "fork" else contextlib.nullcontext():

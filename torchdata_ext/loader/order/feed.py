@@ -32,21 +32,29 @@ from torchdata_ext.loader.user_state import StateThrottle, inexact_resume, is_pl
 
 # These draw from the global streams at their first pull, if at all.
 _DRAW_ONCE = (
-    *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
-    *(data.WeightedRandomSampler, data.SubsetRandomSampler, list, range, itertools.repeat, ArrayBatches),
+    data.BatchSampler,
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.DistributedSampler,
+    data.WeightedRandomSampler,
+    data.SubsetRandomSampler,
+    list,
+    range,
+    itertools.repeat,
+    ArrayBatches,
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FeedPosition:
     """A place in an epoch."""
 
     origin: SamplerSnapshot  # Before the epoch began.
     epochs: list[int | None]  # What `set_epoch` had set.
     fresh: bool  # Whether the epoch began by starting workers.
-    cursor: int = 0  # The first batch not delivered.
+    undelivered: int = 0  # The first batch not delivered.
     snapshot: SamplerSnapshot | None = (
-        None  # The latest before the cursor, if the samplers' own state says where that is.
+        None  # The latest before that one, if the samplers' own state says where that is.
     )
     snapshot_at: int = 0  # The number of batches that had been pulled then.
     pulled: int = 0
@@ -58,18 +66,22 @@ class FeedPosition:
 
     def storable(self) -> "FeedPosition":
         """Do the work that looks at every index. Most feed positions that a framework takes are never stored."""
-        checksum = self.last and _checksum(self.last[1])
+        check = self.check
+        if self.last is not None:
+            number, indices = self.last
+            checksum = _checksum(indices)
+            if checksum is not None:
+                check = number, checksum
         pending = {number: indices if is_plain(indices) else None for number, indices in self.pending.items()}
-        check = (self.last[0], checksum) if self.last and checksum is not None else self.check
         return replace(self, pending=pending, check=check, last=None)
 
     @property
     def has_gaps(self) -> bool:
-        """Whether a batch past the cursor has been delivered."""
-        return len(self.pending) < self.pulled - self.cursor
+        """Whether a batch past the first undelivered one has been delivered."""
+        return len(self.pending) < self.pulled - self.undelivered
 
     def without_read_ahead(self) -> "FeedPosition":
-        return replace(self, pulled=self.cursor, ended=False, pending={}, check=None)
+        return replace(self, pulled=self.undelivered, ended=False, pending={}, check=None)
 
 
 class _Replay(NamedTuple):
@@ -156,7 +168,7 @@ class Feed:
 
     def open(self, *, fresh: bool, workers: bool, own_generator: bool = True) -> int | None:
         """Make torch's calls, in torch's order. Returns the seed that this draws for new workers."""
-        self._opening = FeedPosition(self.samplers.now(), self.samplers.epochs(), fresh)
+        self._opening = FeedPosition(origin=self.samplers.now(), epochs=self.samplers.epochs(), fresh=fresh)
         self._reads_ahead = workers
         if self._key is not None:
             if own_generator and self.samplers.generators and not runs_users_code(self.samplers.chain):
@@ -219,7 +231,9 @@ class Feed:
         chain = self.samplers.chain
         apart = [None if any(one is link for link in chain) else one for one in iterators]
         with self._throttle.timing():
-            snapshot = SamplerSnapshot(self.samplers.states(chain), self.samplers.states(apart), self._private)
+            snapshot = SamplerSnapshot(
+                samplers=self.samplers.states(chain), iterators=self.samplers.states(apart), streams=self._private
+            )
         self._stateful = any(snapshot.samplers + snapshot.iterators)
         if not any(snapshot.iterators) and snapshot.samplers == self._opening.origin.samplers:
             return  # It says nothing about the place, or has gone back to its start.
@@ -252,19 +266,20 @@ class Feed:
         self._iterator, self._tap = iter(()), None
 
     def position(self) -> FeedPosition:
-        cursor = next(iter(self._undelivered), self._pulled)
-        latest = self._undelivered[cursor][1] if self._undelivered else self._snapshot
+        undelivered, latest = self._pulled, self._snapshot
+        if self._undelivered:
+            undelivered, (_, latest) = next(iter(self._undelivered.items()))
         snapshot_at, snapshot = latest if latest and self._moves else (0, None)
         return FeedPosition(
-            self._opening.origin,
-            self._opening.epochs,
-            self._opening.fresh,
-            cursor,
-            snapshot,
-            snapshot_at,
-            self._pulled,
-            self._ended,
-            {number: indices for number, (indices, _) in self._undelivered.items()},
+            origin=self._opening.origin,
+            epochs=self._opening.epochs,
+            fresh=self._opening.fresh,
+            undelivered=undelivered,
+            snapshot=snapshot,
+            snapshot_at=snapshot_at,
+            pulled=self._pulled,
+            ended=self._ended,
+            pending={number: indices for number, (indices, _) in self._undelivered.items()},
             last=self._last,
             own_generator=self._opening.own_generator,
         )
@@ -290,7 +305,7 @@ class Feed:
             self._jump(position, position.snapshot)
         self._opening, self.resumed_epochs = position, position.epochs
         if type(self._source) is itertools.repeat:
-            self._pulled = position.cursor  # An iterable dataset's batches are all alike to us.
+            self._pulled = position.undelivered  # An iterable dataset's batches are all alike to us.
         replay = self._catch_up(position, same_rank)
         if same_rank and replay.agrees is False and not replay.draws_all_along:
             raise ValueError(
@@ -299,7 +314,7 @@ class Feed:
             )
         if not exact:
             return
-        has_replayed = position.snapshot is None or position.snapshot_at < position.cursor
+        has_replayed = position.snapshot is None or position.snapshot_at < position.undelivered
         if replay.draws_all_along and has_replayed and not (same_rank and replay.agrees):
             raise inexact_resume(
                 "The sampler draws from the global random streams all through the epoch, as the training step may. "
@@ -355,4 +370,4 @@ class Feed:
         self._backlog = deque(self._undelivered)
         at_last = random_state.capture()
         drew = position.own_generator or self._drew_at_iter or at_last != at_first or self._private != private
-        return _Replay(all(matches) if matches else None, drew, at_last != after_first)
+        return _Replay(agrees=all(matches) if matches else None, drew=drew, draws_all_along=at_last != after_first)

@@ -151,7 +151,9 @@ class Samplers:
 
     def now(self, *, states: bool = True) -> SamplerSnapshot:
         generators = tuple(map(random_state.generator_state, self.generators))
-        return SamplerSnapshot(self.states(self.chain) if states else (), (), random_state.capture(), generators)
+        return SamplerSnapshot(
+            samplers=self.states(self.chain) if states else (), streams=random_state.capture(), generators=generators
+        )
 
     def load(self, snapshot: SamplerSnapshot) -> None:
         """Put the samplers and their generators back to `snapshot`, but not the global random state."""

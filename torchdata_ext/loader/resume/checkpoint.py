@@ -11,9 +11,10 @@ from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import MapCursor, UserState, cursor_class
 from torchdata_ext.loader.engine import Engine, WorkerPositions
 from torchdata_ext.loader.order.epoch import EpochCounter
-from torchdata_ext.loader.order.feed import Feed
+from torchdata_ext.loader.order.feed import Feed, FeedPosition
 from torchdata_ext.loader.order.samplers import (
     RankShare,
     Samplers,
@@ -25,7 +26,7 @@ from torchdata_ext.loader.order.samplers import (
 )
 from torchdata_ext.loader.resume import other_ranks
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.loader.transport.messages import EpochStart, LoadedStates, Snapshot, UserState
+from torchdata_ext.loader.transport.messages import EpochStart, LoadedStates
 from torchdata_ext.loader.user_state import is_stateful
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 from torchdata_ext.system.ranks import rank_and_world_size
@@ -98,38 +99,40 @@ class Checkpointer:
         return rank if ranks > 1 else share_of(sampler_chain(config.index_sampler)).rank
 
     def save(self, config: Config, *, idle_copy: bool = True) -> LoaderState:
-        """Return where the loader stands. `idle_copy` is whether to ask a dataset whose workers have their own."""
+        """Return where the loader stands.
+
+        `idle_copy` is whether to ask a dataset whose workers have their own copies.
+        """
         if self._loaded is not None:
             return self._loaded
         self.lend_seed(config)
         last, samplers = self.current, Samplers(config.index_sampler, config.generator)
-        midway = bool(last and last.engine and not last.finished)  # The feed position then has the samplers' state.
+        # In mid-epoch, the feed's position has the samplers' state.
+        midway = bool(last and last.engine and not last.finished)
         now, share = samplers.now(states=not midway), self.share or share_of(samplers.chain)
-        state = LoaderState(_fit(config, samplers), self.epochs.next, self.seed, share.rank, share.ranks, now)
+        state = LoaderState(
+            fit=_fit(config, samplers),
+            epoch=self.epochs.next,
+            seed=self.seed,
+            rank=share.rank,
+            ranks=share.ranks,
+            now=now,
+        )
         problems = [samplers.problem]
         if last and last.engine and midway:
             state.epoch, state.feed_position = last.start.epoch, last.feed.position()
             state.base_seed, state.position = last.base_seed, last.engine.position()
             problems.append(last.feed.samplers.problem)
         elif last and last.engine and config.persistent_workers:
-            state.base_seed, state.position = last.base_seed, last.engine.position().between_epochs()
-        problems += [snapshot.problem for snapshot in state.position.snapshots if snapshot]
-        dataset, workers = config.dataset, config.num_workers
-        if is_stateful(dataset) and (idle_copy if workers else state.feed_position is None):
-            try:
-                own = pickle.dumps(dataset.state_dict())
-            except Exception as error:
-                # A dataset may have no state until it is iterated, which only its workers' copies are.
-                problems.append(None if workers or last is None else describe_error(error))
-            else:
-                if workers:
-                    state.dataset = own
-                else:
-                    state.position = WorkerPositions([Snapshot(state=UserState(own), over=True)])
-        elif state.feed_position is None and not (workers or config.iterable) and config.seeding == "worker":
-            generators = PrivateGenerators(config)
-            if generators.find():
-                state.position = WorkerPositions([Snapshot(over=True, generators=generators.capture())])
+            state.base_seed = last.base_seed
+            state.position = last.engine.position().between_epochs()
+        problems += [cursor.problem for cursor in state.position.cursors if cursor]
+        if config.num_workers and idle_copy:
+            _add_idle_dataset(state, config)
+        elif not config.num_workers and not midway:
+            problem = _add_inline_dataset(state, config)
+            if last is not None:  # A dataset may have no state until it is iterated.
+                problems.append(problem)
         if problem := next(filter(None, problems), None):
             raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
         return state
@@ -186,9 +189,15 @@ class Checkpointer:
         batched, arrays = config.batched and not config.iterable, reader_for(config.dataset) is not None
         feed = Feed(config.index_sampler, config.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
-        start = EpochStart(number, key, None, self.epochs.call)
+        start = EpochStart(epoch=number, key=key, told=self.epochs.call)
         position = WorkerPositions([None] * (1 if config.auto else max(config.num_workers, 1)))
-        return Epoch(feed, start, base_seed, position, max(share.ranks, rank_and_world_size()[1]))
+        return Epoch(
+            feed=feed,
+            start=start,
+            base_seed=base_seed,
+            position=position,
+            ranks=max(share.ranks, rank_and_world_size()[1]),
+        )
 
     def _afresh(self, config: Config, number: int, share: RankShare, base_seed: int | None) -> Epoch:
         planned = self._new_epoch(config, number, share)
@@ -197,6 +206,7 @@ class Checkpointer:
         return planned
 
     def _from(self, state: LoaderState, config: Config, samplers: Samplers, number: int, share: RankShare) -> Epoch:
+        """Plan the epoch that follows a loaded state. It is `number`, if that is another one."""
         same_rank = share.rank == state.rank
         known_seed = share.shared_seed if config.seed is None else config.seed
         same_seed = state.seed is not None and state.seed == known_seed
@@ -207,44 +217,54 @@ class Checkpointer:
             number = state.epoch  # The sampler was told what it had been told then.
         if saved is not None and number != state.epoch:
             # set_epoch asked for another epoch, which starts from its top.
-            saved, position = (
-                None,
-                position.between_epochs() if config.persistent_workers else WorkerPositions([]),
-            )
-        if saved is not None and self._exact and (share.rank, share.ranks) != (state.rank, state.ranks):
-            other_ranks.check_in_order(saved)
-        if saved is not None and share.ranks != state.ranks:
-            saved = other_ranks.on_more_or_fewer_ranks(saved, samplers.chain, config, state.ranks, share.ranks)
-        elif saved is not None and isinstance(samplers.chain[0], PlannedSampler) and len(saved.pending) == saved.pulled:
-            saved = saved.without_read_ahead()  # Nothing has been delivered, so the plan is free to change.
-        streams = random_state.capture()
-        if same_rank and self._loaded_at is not None and state.now.streams is not None:
-            # A validation loader from the same checkpoint must not rewind them again later.
-            streams = state.now.streams if random_state.claim(state.now.streams, self._loaded_at) else streams
+            saved = None
+            position = position.between_epochs() if config.persistent_workers else WorkerPositions([])
+        if saved is not None:
+            saved = self._for_these_ranks(saved, state, config, samplers, share)
+        streams = self._streams_to_resume_with(state, same_rank=same_rank)
         if state.dataset is not None:
             config.dataset.load_state_dict(pickle.loads(state.dataset))
         if saved is None:
             samplers.load(state.now)
             random_state.restore(streams)
-            planned = self._afresh(config, number, share, state.base_seed if config.persistent_workers else None)
+            base_seed = state.base_seed if config.persistent_workers else None
+            planned = self._afresh(config, number, share, base_seed)
         else:
             planned = self._new_epoch(config, number, share)
             planned.feed.seek(
-                saved,
-                workers=config.num_workers > 0,
-                same_rank=same_rank,
-                same_seed=same_seed,
-                exact=self._exact,
+                saved, workers=config.num_workers > 0, same_rank=same_rank, same_seed=same_seed, exact=self._exact
             )
             samplers.load(state.now)
             random_state.restore(streams)
             assert state.base_seed is not None
             planned.base_seed = state.base_seed
-        count = len(planned.position.snapshots)
-        snapshots = position.snapshots if len(position.snapshots) == count else planned.position.snapshots
-        planned.position = WorkerPositions(snapshots, position.turn % count, position.skip_counts)
+        blank = planned.position.cursors
+        if len(position.cursors) != len(blank):  # `_check_fit` has seen that they may differ.
+            position = position._replace(cursors=blank)
+        planned.position = position._replace(turn=position.turn % len(blank))
         planned.start = planned.start._replace(exact=self._exact)
         return planned
+
+    def _for_these_ranks(
+        self, saved: FeedPosition, state: LoaderState, config: Config, samplers: Samplers, share: RankShare
+    ) -> FeedPosition:
+        """Return the place in the feed to go on from, or raise if this rank can't take it over."""
+        if self._exact and (share.rank, share.ranks) != (state.rank, state.ranks):
+            other_ranks.check_in_order(saved)
+        if share.ranks != state.ranks:
+            return other_ranks.on_more_or_fewer_ranks(saved, samplers.chain, config, state.ranks, share.ranks)
+        if isinstance(samplers.chain[0], PlannedSampler) and len(saved.pending) == saved.pulled:
+            return saved.without_read_ahead()  # Nothing was delivered, so the plan may change.
+        return saved
+
+    def _streams_to_resume_with(self, state: LoaderState, *, same_rank: bool) -> random_state.RandomState:
+        """Return the saved random state if it is ours to restore, and otherwise the present one."""
+        saved = state.now.streams
+        if not same_rank or saved is None or self._loaded_at is None:
+            return random_state.capture()
+        if random_state.claim(saved, self._loaded_at):
+            return saved
+        return random_state.capture()  # Another loader from the same checkpoint has gone back.
 
     def _for_this_rank(
         self, state: LoaderState, config: Config, samplers: Samplers, share: RankShare, *, same_seed: bool
@@ -256,6 +276,29 @@ class Checkpointer:
         if self._loaded_at is not None:  # Otherwise the framework gives every rank the generator of rank 0.
             state = other_ranks.with_own_generators(state, config, samplers, same_seed=same_seed, exact=self._exact)
         return state
+
+
+def _add_idle_dataset(state: LoaderState, config: Config) -> None:
+    """Add the state of the training process's copy of a dataset whose workers have their own."""
+    if is_stateful(config.dataset):
+        with contextlib.suppress(Exception):  # It may have none, since it is never iterated.
+            state.dataset = pickle.dumps(config.dataset.state_dict())
+
+
+def _add_inline_dataset(state: LoaderState, config: Config) -> str | None:
+    """Add where a dataset without workers stands between epochs, or return why that failed."""
+    if is_stateful(config.dataset):
+        try:
+            own = UserState(dataset=pickle.dumps(config.dataset.state_dict()))
+        except Exception as error:
+            return describe_error(error)
+        kind = cursor_class(iterable=config.iterable)
+        state.position = WorkerPositions([kind(state=own, over=True)])
+    elif not config.iterable and config.seeding == "worker":
+        generators = PrivateGenerators(config)
+        if generators.find():
+            state.position = WorkerPositions([MapCursor(over=True, generators=generators.capture())])
+    return None
 
 
 def _fit(config: Config, samplers: Samplers) -> dict[str, Any]:
@@ -279,7 +322,7 @@ def _fit(config: Config, samplers: Samplers) -> dict[str, Any]:
 
 
 def _check_fit(state: LoaderState, ours: dict[str, Any]) -> None:
-    in_workers = any(one and (one.state or one.anchor) for one in state.position.snapshots)
+    in_workers = any(one and (one.state or one.anchor) for one in state.position.cursors)
     by_batch = ours["seeding"] == "batch" and ours["dataset kind"] == "map-style" and not in_workers
     free = ("num_workers", "persistent_workers") if state.base_seed is None or by_batch else ()
     for name, value in ours.items():

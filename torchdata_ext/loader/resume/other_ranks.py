@@ -11,7 +11,7 @@ import torch
 from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.engine import WorkerPositions
+from torchdata_ext.loader.cursors import Cursor, StreamCursor, UserState
 from torchdata_ext.loader.order.feed import FeedPosition
 from torchdata_ext.loader.order.samplers import (
     Samplers,
@@ -21,7 +21,6 @@ from torchdata_ext.loader.order.samplers import (
     runs_users_code,
 )
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.loader.transport.messages import Snapshot, UserState
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume
 
 
@@ -31,13 +30,10 @@ def without_random_parts(state: LoaderState, rank: int, key_rank: int, *, same_s
     # A stream is tried with this seed. If the one that this rank had is unknown, any other must give the same stream.
     trial_seed = state.seed if same_seed and state.seed is not None else random_state.derive_seed(rank, "trial")
 
-    def adapted(snapshot: Snapshot) -> Snapshot:
-        key = snapshot.key and (trial_seed, snapshot.key[1], key_rank)
-        return snapshot._replace(
-            streams=None, origin=None, anchor_streams=None, generators=None, key=key, is_foreign=True
-        )
+    def adapted(cursor: Cursor) -> Cursor:
+        return cursor.for_another_rank(cursor.key and (trial_seed, cursor.key[1], key_rank))
 
-    position = state.position._replace(snapshots=[one and adapted(one) for one in state.position.snapshots])
+    position = state.position._replace(cursors=[one and adapted(one) for one in state.position.cursors])
     base_seed = state.base_seed and random_state.derive_seed(state.base_seed, rank)
     return replace(state, position=position, base_seed=base_seed)
 
@@ -46,9 +42,9 @@ def with_stream_state_in_workers(state: LoaderState, workers: int) -> LoaderStat
     """Move the state of the training process's copy of a stream to the workers, which check it before they use it."""
     if state.dataset is None:
         return state
-    at_start = Snapshot(state=UserState(state.dataset), over=True, is_foreign=True)
-    snapshots: list[Snapshot | None] = [one or at_start for one in state.position.snapshots or [None] * workers]
-    return replace(state, dataset=None, position=WorkerPositions(snapshots, *state.position[1:]))
+    at_start = StreamCursor(state=UserState(state.dataset), over=True, is_foreign=True)
+    cursors: list[Cursor | None] = [one or at_start for one in state.position.cursors or [None] * workers]
+    return replace(state, dataset=None, position=state.position._replace(cursors=cursors))
 
 
 def with_own_generators(

@@ -6,12 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torchdata_ext.loader.cursors import Cursor, SeedKey
 from torchdata_ext.loader.random_state import RandomState
-
-SeedKey = tuple[int, int, int]
-"""Seed, epoch and rank, from which `seeding="batch"` derives its random state."""
-
-NOT_BEGUN = -1
 
 
 @dataclass
@@ -26,76 +22,6 @@ class LoadedStates:
     """Its state one batch after a load in mid-epoch. A later epoch that begins so has applied that load again."""
 
 
-class UserState(NamedTuple):
-    """The pickled `state_dict()` of a dataset and that of its iterator, where they have one."""
-
-    dataset: bytes | None = None
-    iterator: bytes | None = None
-
-
-class Digests(NamedTuple):
-    """Short hashes of three of an iterable dataset's batches, which show whether it is really back in its place."""
-
-    first: int | None = None
-    """Of the epoch's first batch."""
-    anchored: int | None = None
-    """Of the batch after the anchor."""
-    last: int | None = None
-
-
-class Snapshot(NamedTuple):
-    """All that a new worker needs to carry on where one stood after a batch.
-
-    A costly state isn't taken after every batch. The way back is then to load the anchor, which is an earlier state,
-    and to make the batches since then again. An iterable dataset always has an anchor, since that way can be checked.
-    """
-
-    streams: RandomState | None = None
-    state: UserState | None = None
-    """The present state, if it was taken."""
-    problem: str | None = None
-    """Why `state_dict()` failed."""
-    key: SeedKey | None = None
-    anchor: UserState | None = None
-    """For an iterable dataset, None stands for the start of the epoch."""
-    anchor_streams: RandomState | None = None
-    """The random state after the anchor, or for an iterable dataset without state, before the last batch."""
-    behind: int = 0
-    """The number of batches since the anchor."""
-    requests: Sequence[tuple[int, Any]] = ()
-    """For a map-style dataset, the number and indices of each of those batches. Only the first `behind` count."""
-    # The rest is for iterable datasets.
-    asked: int = NOT_BEGUN
-    """The number of batches asked for in this epoch."""
-    ended: bool = False
-    over: bool = False
-    """Whether the next epoch follows, however far this one had come. A map-style dataset has this one too."""
-    origin: RandomState | None = None
-    """The random state at `iter(dataset)`."""
-    origin_state: bytes | None = None
-    """The dataset's own state at that moment."""
-    digests: Digests | None = None
-    """None if the way back can't be checked."""
-    generators: bytes | None = None
-    """The states of the private generators of a map-style dataset that has no state of its own."""
-    is_foreign: bool = False
-    """Whether another rank saved it, so that an iterable dataset's states and digests may be of other data."""
-
-    @property
-    def is_midway(self) -> bool:
-        """Whether this is a place inside an iterable dataset's epoch."""
-        return self.asked != NOT_BEGUN and not self.over
-
-    def between_epochs(self) -> "Snapshot":
-        """Return what a persistent worker takes with it into the next epoch."""
-        if self.state is None and ((self.anchor and self.anchor.dataset) or self.origin_state):
-            return self._replace(over=True)
-        state = self.state and UserState(self.state.dataset)
-        return Snapshot(
-            self.streams, state, self.problem, over=True, generators=self.generators, is_foreign=self.is_foreign
-        )
-
-
 class EpochCall(NamedTuple):
     """A call of the dataset's `set_epoch` in the training process, which a worker repeats on its own copy."""
 
@@ -105,17 +31,17 @@ class EpochCall(NamedTuple):
 
 
 class EpochStart(NamedTuple):
-    """This begins an epoch, from the top or from a snapshot."""
+    """This begins an epoch, from the top or from a cursor."""
 
     epoch: int
-    key: SeedKey | None
-    snapshot: Snapshot | None
+    key: SeedKey | None = None
+    cursor: Cursor | None = None
     told: EpochCall | None = None
     """The user's call, if they named this epoch, so that a dataset with `set_epoch` must hear of it."""
     replacing: bool = False
     """Whether the worker takes over from one that has gone, and so must fail rather than give other data."""
     exact: bool = True
-    """Whether to refuse a snapshot from which the epoch can't go on exactly."""
+    """Whether to refuse a cursor from which the epoch can't go on exactly."""
     missed_epochs: tuple[EpochCall, ...] = ()
     """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
 
@@ -170,7 +96,7 @@ class BatchReply(NamedTuple):
     created: list[tuple[int, int]]
     dropped: list[int]
     changes: dict[int, Any] | None
-    """The fields of the worker's `Snapshot` that differ from those of its last reply, by position."""
+    """The fields of the worker's `Cursor` that differ from those of its last reply, by position."""
     retiring: bool
     notices: tuple[Notice, ...]
 
@@ -236,7 +162,7 @@ class BatchResult:
     began: float = 0.0  # By perf_counter, which all processes share.
     traffic: tuple[int, ...] = ()  # The counts of `Traffic`, if there was any.
     faults: tuple[Fault, ...] = ()
-    snapshot: Snapshot | None = None
+    cursor: Cursor | None = None
     retiring: bool = False  # The worker is over its memory limit and has stopped.
     report: Any = None  # The `FailureReport` of an exception, which the training process adds.
     notices: tuple[Notice, ...] = ()

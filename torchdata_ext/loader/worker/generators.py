@@ -1,7 +1,7 @@
 """The random generators that a map-style dataset or a collate function holds.
 
 Every worker gets the same copy of these, so under `seeding="batch"` we reseed them for each batch, as we do the global
-streams. Under torch's seeding they run on untouched, and a snapshot has their states.
+streams. Under torch's seeding they run on untouched, and a cursor has their states.
 """
 
 import contextlib

@@ -28,6 +28,7 @@ from torchdata_ext.diagnostics.exceptions import PackedError
 from torchdata_ext.diagnostics.stderr import WriteEnd
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, MapCursor, cursor_class
 from torchdata_ext.loader.transport.channel import Channel
 from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.messages import (
@@ -38,7 +39,6 @@ from torchdata_ext.loader.transport.messages import (
     EpochStart,
     Notice,
     Ready,
-    Snapshot,
     pack,
     unpack,
 )
@@ -156,7 +156,7 @@ class _Worker:
         self._crumb, self._channel = crumb, Channel(boot.socket)
         self._slabs, self._new_fds = SlabWriter(boot.segments), boot.segments.fds
         self._codec = MessageCodec()
-        self._sent = Snapshot()
+        self._sent: Cursor = MapCursor()
         self._broken: BatchResult | None = None  # If start-up failed, the reply to every request.
         self._runner = Runner(Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True)
         self._memory: _MemoryWatch | None = None
@@ -174,7 +174,7 @@ class _Worker:
 
     def _initialise(self, boot: Boot) -> None:
         config, known = boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
-        self._codec = MessageCodec(known)
+        self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
         shared_files = boot.files.take_over() if boot.files else None
         random_state.seed_worker(config.base_seed, boot.worker)
         torch_private.publish_worker_info(
@@ -218,18 +218,25 @@ class _Worker:
         result = self._carry_out(request)
         self._crumb.cells[PHASE], self._crumb.cells[POSITION] = _SEND, NO_SAMPLE
         payload, handover = self._encode(result)
-        snapshot = self._runner.snapshot() if self._broken is None else Snapshot()
-        if snapshot.requests:
-            snapshot = snapshot._replace(requests=())  # The parent has its own list of them.
-        changes = None
-        if snapshot != self._sent:
-            changes = {n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old}
-            self._sent = snapshot
+        changes = self._cursor_changes()
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
-        measures = result.samples, result.nbytes, result.seconds, result.began, result.traffic
-        slabs = handover.places, handover.created, handover.dropped
-        news = changes, retiring, result.notices
-        reply = BatchReply(request.number, int(result.status), payload, *measures, result.faults, *slabs, *news)
+        reply = BatchReply(
+            number=request.number,
+            status=int(result.status),
+            payload=payload,
+            samples=result.samples,
+            nbytes=result.nbytes,
+            seconds=result.seconds,
+            began=result.began,
+            traffic=result.traffic,
+            faults=result.faults,
+            places=handover.places,
+            created=handover.created,
+            dropped=handover.dropped,
+            changes=changes,
+            retiring=retiring,
+            notices=result.notices,
+        )
         sent = self._send(pack(reply))
         self._samples += result.samples
         # After sending, so that the first batch doesn't wait for it.
@@ -238,6 +245,16 @@ class _Worker:
         if sent and retiring:
             self._wait_for_close()
         return sent and not retiring
+
+    def _cursor_changes(self) -> dict[int, Any] | None:
+        """Return the fields in which our cursor differs from the last that we sent, by position."""
+        cursor = self._runner.cursor() if self._broken is None else type(self._sent)()
+        if cursor.behind and isinstance(cursor, MapCursor):
+            cursor = cursor._replace(requests=())  # The parent has its own list of them.
+        if cursor == self._sent:
+            return None
+        pairs, self._sent = zip(cursor, self._sent, strict=True), cursor
+        return {position: new for position, (new, old) in enumerate(pairs) if new != old}
 
     def _carry_out(self, request: BatchRequest) -> BatchResult:
         if self._broken is not None:

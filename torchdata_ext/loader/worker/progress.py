@@ -3,18 +3,25 @@
 import contextlib
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.transport.messages import BatchRequest, EpochCall, EpochStart, SeedKey, Snapshot, UserState
+from torchdata_ext.loader.cursors import MapCursor, SeedKey, StreamCursor, UserState
+from torchdata_ext.loader.transport.messages import BatchRequest, EpochCall, EpochStart
 from torchdata_ext.loader.user_state import StateThrottle, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
+_Cursor = TypeVar("_Cursor", MapCursor, StreamCursor)
 
-class Progress:
+
+def _pickled_state(holder: Any) -> bytes | None:
+    return pickle.dumps(holder.state_dict()) if is_stateful(holder) else None
+
+
+class Progress(Generic[_Cursor]):
     """The part that both kinds of dataset share: the random state, and the user's state with its anchor."""
 
     def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
@@ -30,13 +37,13 @@ class Progress:
         self._anchor_streams: random_state.RandomState | None = None
         self._problem: str | None = None
         # What was restored, until the next batch. A dataset may not report a loaded state until it has moved on.
-        self._restored: Snapshot | None = None
+        self._restored: _Cursor | None = None
 
     def catch_up(self, start: EpochStart) -> None:
         """Give a late worker's copy of the dataset the `set_epoch` calls that the other copies have had."""
         epochs = start.missed_epochs
-        if start.told and start.snapshot is not None and start.snapshot.over:
-            epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the snapshot.
+        if start.told and start.cursor is not None and start.cursor.over:
+            epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the cursor.
         for call in epochs:
             self._repeat(call)
 
@@ -46,11 +53,11 @@ class Progress:
             tell_epoch(self._config.dataset, call.epoch)
 
     def begin(self, start: EpochStart) -> None:
-        """Start an epoch. Raise if it must go on exactly where the snapshot left off, and can't."""
+        """Start an epoch. Raise if it must go on exactly where the cursor left off, and can't."""
         raise NotImplementedError
 
-    def go_back(self, snapshot: Snapshot) -> None:
-        """Return to a snapshot of this epoch, to try a batch again."""
+    def go_back(self, cursor: _Cursor) -> None:
+        """Return to a cursor of this epoch, to try a batch again."""
         raise NotImplementedError
 
     def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
@@ -61,16 +68,19 @@ class Progress:
         """Note that a request is done. It is `clean` if one plain `fetch` did it."""
         raise NotImplementedError
 
-    def _snapshot(self, streams: random_state.RandomState | None) -> Snapshot:
+    def _present(self, streams: random_state.RandomState | None) -> _Cursor:
         raise NotImplementedError
 
-    def snapshot(self) -> Snapshot:
+    def cursor(self) -> _Cursor:
         streams = random_state.capture() if self._key is None else None
-        return self._restored._replace(streams=streams) if self._restored else self._snapshot(streams)
+        if self._restored is not None:
+            return self._restored._replace(streams=streams)
+        return self._present(streams)
 
     def _tell_epoch(self, start: EpochStart) -> bool:
         """Call `set_epoch` on a copy that missed the user's call or whose state undid it, and say whether we did."""
-        missed, self._has_begun = self._has_begun or (start.snapshot is not None and start.snapshot.over), True
+        missed = self._has_begun or (start.cursor is not None and start.cursor.over)
+        self._has_begun = True
         if start.told is None or not missed:
             return False
         self._repeat(start.told)
@@ -85,10 +95,11 @@ class Progress:
             return action()
 
     def _take_state(self, iterator: Any = None) -> UserState | None:
-        holders: list[Any] = [self._config.dataset, None if iterator is self._config.dataset else iterator]
+        if iterator is self._config.dataset:
+            iterator = None
         try:
             with self._throttle.timing():
-                state = UserState(*(pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders))
+                state = UserState(dataset=_pickled_state(self._config.dataset), iterator=_pickled_state(iterator))
         except Exception as error:
             self._problem = describe_error(error)  # Whoever never asks for state must not be stopped by it.
             return None
@@ -108,7 +119,7 @@ class Progress:
                 holder.load_state_dict(pickle.loads(state))
 
 
-class MapProgress(Progress):
+class MapProgress(Progress[MapCursor]):
     """The progress of a map-style dataset, which is only its state. The training process has its place."""
 
     def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
@@ -121,24 +132,24 @@ class MapProgress(Progress):
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
         self._generators.give_back()  # The dataset's `set_epoch` may draw from them.
-        if start.snapshot is not None:
-            self.go_back(start.snapshot)
+        if isinstance(start.cursor, MapCursor):
+            self.go_back(start.cursor)
         if self._tell_epoch(start):
             self._restored = None
         self._generators.is_outdated = True
 
-    def go_back(self, snapshot: Snapshot) -> None:
-        if snapshot.state is not None:
-            self._load(self._config.dataset, snapshot.state.dataset)
-        elif snapshot.anchor is not None:
-            self._load(self._config.dataset, snapshot.anchor.dataset)
+    def go_back(self, cursor: MapCursor) -> None:
+        if cursor.state is not None:
+            self._load(self._config.dataset, cursor.state.dataset)
+        elif cursor.anchor is not None:
+            self._load(self._config.dataset, cursor.anchor.dataset)
             with random_state.preserved():
-                random_state.restore(snapshot.anchor_streams)
-                for number, indices in snapshot.requests[: snapshot.behind]:
-                    self._fetch(snapshot.key, number, indices, None)
-        random_state.restore(snapshot.streams)
-        self._generators.restore(snapshot.generators)
-        self._count, self._restored = 0, snapshot if snapshot.state or snapshot.anchor else None
+                random_state.restore(cursor.anchor_streams)
+                for number, indices in cursor.requests[: cursor.behind]:
+                    self._fetch(cursor.key, number, indices, None)
+        random_state.restore(cursor.streams)
+        self._generators.restore(cursor.generators)
+        self._count, self._restored = 0, cursor if cursor.state or cursor.anchor else None
 
     def _fetch(self, key: SeedKey | None, number: int, indices: Any, positions: list[int] | None) -> Any:
         if key is not None and self._generators.is_outdated:
@@ -169,6 +180,8 @@ class MapProgress(Progress):
         if self._state is not None:
             self._move_anchor()
             self._requests = []
+        if self._key is None and not self._is_first_batch:  # There is nothing to seed or to find.
+            return self._fetcher.fetch(indices, positions)
         return self._fetch(self._key, request.number, indices, positions)
 
     def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
@@ -181,15 +194,20 @@ class MapProgress(Progress):
             self._requests.append((request.number, request.indices))
             self._behind += 1
         else:
-            self._anchor = None  # The next snapshot takes the state itself.
+            self._anchor = None  # The next cursor takes the state itself.
 
-    def _snapshot(self, streams: random_state.RandomState | None) -> Snapshot:
+    def _present(self, streams: random_state.RandomState | None) -> MapCursor:
         if not self._stateful:
-            return Snapshot(streams, generators=self._generators.capture() if self._key is None else None)
+            return MapCursor(streams=streams, generators=self._generators.capture() if self._key is None else None)
         if self._state is None and self._anchor is not None:
-            return Snapshot(
-                streams, None, None, self._key, self._anchor, self._anchor_streams, self._behind, self._requests
+            return MapCursor(
+                streams=streams,
+                key=self._key,
+                anchor=self._anchor,
+                anchor_streams=self._anchor_streams,
+                behind=self._behind,
+                requests=self._requests,
             )
         if self._state is None or not self._in_worker:  # The training loop may have changed its own copy.
             self._state = self._take_state()
-        return Snapshot(streams, self._state, self._problem)
+        return MapCursor(streams=streams, state=self._state, problem=self._problem)

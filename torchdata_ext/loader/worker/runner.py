@@ -1,8 +1,9 @@
 """Carrying out requests in one process, and retrying or skipping on exceptions."""
 
 import contextlib
+import enum
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchdata_ext.compose.batches import NO_SAMPLE
@@ -12,6 +13,7 @@ from torchdata_ext.diagnostics.exceptions import describe_error, format_error
 from torchdata_ext.diagnostics.mismatch import describe_mismatch
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor
 from torchdata_ext.loader.transport.messages import (
     BATCH,
     EMPTY,
@@ -23,7 +25,6 @@ from torchdata_ext.loader.transport.messages import (
     Fault,
     LoadedStates,
     Ready,
-    Snapshot,
 )
 from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
 from torchdata_ext.loader.worker.open_files import PositionWatch
@@ -31,6 +32,28 @@ from torchdata_ext.loader.worker.progress import MapProgress, Progress
 from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
 from torchdata_ext.storage import traffic
+
+
+class _RetryStep(enum.Enum):
+    """What follows an exception in a batch."""
+
+    RETRY = "Load the batch again."
+    SKIP = "Load it again without the sample that failed."
+    PROBE = "Load its samples one by one, to find the bad ones."
+    RAISE = "Give up."
+
+
+def _next_step(fault: Fault, suspect: Fault | None, *, may_skip: bool, careful: bool) -> _RetryStep:
+    """Decide by the first rule that applies. `careful` means that the samples have been probed."""
+    if suspect is None:
+        return _RetryStep.RETRY
+    if not may_skip:
+        return _RetryStep.RAISE
+    if fault.position == suspect.position != NO_SAMPLE:
+        return _RetryStep.SKIP
+    if careful:  # A failure that moves about, or names no sample, is no sample's fault.
+        return _RetryStep.RAISE
+    return _RetryStep.PROBE
 
 
 class Runner:
@@ -48,17 +71,19 @@ class Runner:
     ) -> None:
         self._config, self._crumb, self._shared_files = config, crumb, shared_files
         self._fetcher = Fetcher(config, crumb, in_worker=in_worker)
-        self._progress: Progress
+        self._progress: Progress[Any]
         if config.iterable:
             self._progress = StreamProgress(config, worker, self._fetcher, loads or LoadedStates(), in_worker=in_worker)
         else:
             self._progress = MapProgress(config, worker, self._fetcher, in_worker=in_worker)
-        self.mark, self.snapshot, self._restore = self._fetcher.mark, self._progress.snapshot, self._progress.go_back
-        self._start = EpochStart(0, None, None)
+        self.mark = self._fetcher.mark
+        self.cursor: Callable[[], Cursor] = self._progress.cursor
+        self._restore: Callable[[Any], None] = self._progress.go_back
+        self._start = EpochStart(epoch=0)
         self.notices, self.gather = self._fetcher.notices, self._fetcher.buffers.gather
 
     def begin(self, start: EpochStart) -> Ready:
-        self._start = start._replace(snapshot=None)
+        self._start = start._replace(cursor=None)
         self._progress.catch_up(start)
         self._progress.begin(start)
         return Ready(self.recoverable)
@@ -111,7 +136,7 @@ class Runner:
 
     def _run_with_retries(self, request: BatchRequest, result: BatchResult) -> None:
         """Each attempt starts from the same state, so a retried batch equals one that never failed."""
-        before = self.snapshot()
+        before = self.cursor()
         try:
             if request.stand_in and self._start.key is None:
                 random_state.seed_from(self._config.base_seed, self._start.epoch, "stand-in", request.number)
@@ -122,15 +147,13 @@ class Runner:
             if request.stand_in:
                 self._restore(before)
 
-    def _attempt(self, request: BatchRequest, result: BatchResult, before: Snapshot) -> None:
+    def _attempt(self, request: BatchRequest, result: BatchResult, before: Cursor) -> None:
+        """Load a batch until it works, leaving out each sample that is proved bad, or else raise."""
         config = self._config
-        may_skip = (
-            config.on_error == "skip"
-            and not config.iterable
-            and (isinstance(request.indices, Iterable) or not config.batched)
-        )
+        has_samples = isinstance(request.indices, Iterable) or not config.batched
+        may_skip = config.on_error == "skip" and not config.iterable and has_samples
         left_out, careful = set(request.skipped), request.careful and may_skip
-        first_fault = None
+        suspect: Fault | None = None  # A failure that has been seen once.
         while True:
             if careful:
                 self._probe(request, left_out, result)
@@ -146,25 +169,25 @@ class Runner:
                 raise
             except Exception as error:
                 fault = self._fault(error, request, "retried")
-                if first_fault is None:
-                    first_fault = fault
-                elif not may_skip or before.problem or (careful and fault.position == NO_SAMPLE):
+                if before.problem:  # Without its state, the dataset can't go back.
                     raise
-                elif fault.position == NO_SAMPLE:
-                    careful = True
-                elif fault.position == first_fault.position:
-                    left_out.add(fault.position)
-                    result.faults += (fault._replace(action="skipped"),)
-                    first_fault, careful = None, len(left_out) > 1
-                elif careful:
-                    raise  # Failures that move about are no sample's fault.
-                else:
-                    first_fault, careful = fault, True
-                if before.problem:
-                    raise
+                match _next_step(fault, suspect, may_skip=may_skip, careful=careful):
+                    case _RetryStep.RAISE:
+                        raise
+                    case _RetryStep.RETRY:
+                        suspect = fault
+                    case _RetryStep.PROBE:
+                        careful = True
+                        if fault.position != NO_SAMPLE:
+                            suspect = fault
+                    case _RetryStep.SKIP:
+                        left_out.add(fault.position)
+                        result.faults += (fault._replace(action="skipped"),)
+                        suspect = None
+                        careful = len(left_out) > 1  # With many bad samples, probing is quicker.
             self._restore(before)
-        if first_fault is not None and not result.faults:
-            result.faults += (first_fault,)
+        if suspect is not None and not result.faults:
+            result.faults += (suspect,)
 
     def _positions(self, request: BatchRequest, left_out: set[int]) -> list[int]:
         size = len(list(request.indices)) if self._config.batched else 1
@@ -195,10 +218,16 @@ class Runner:
             with contextlib.suppress(Exception):
                 indices = None if self._config.iterable else list(request.indices)
                 detail = describe_mismatch(samples, indices if len(indices or ()) == len(samples) else None)
-        stack = format_error(error)
-        source = self._crumb.source()
-        name, text = type(error).__name__, describe_error(error)
-        return Fault(cells[POSITION], cells[PHASE], source, name, text, stack, detail, action)
+        return Fault(
+            position=cells[POSITION],
+            phase=cells[PHASE],
+            source=self._crumb.source(),
+            type_name=type(error).__name__,
+            error=describe_error(error),
+            stack=format_error(error),
+            detail=detail,
+            action=action,
+        )
 
     def record_error(self, result: BatchResult, error: Exception, request: BatchRequest | None) -> None:
         result.status, result.value = ERROR, error
