@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
+from torchdata_ext.loader.transport.buffers import estimated_bytes
 from torchdata_ext.loader.transport.codec import MessageCodec
-from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.system import memfd
 
 
@@ -30,10 +30,10 @@ def test_measuring_a_batch_looks_at_few_of_its_leaves():
             next(looks)
             return 3
 
-    assert batch_bytes([[Token()] * 2048] * 32) == 3 * 2048 * 32
-    assert batch_bytes({str(k): [Token()] * 999 for k in range(999)}) == 3 * 999 * 999
+    assert estimated_bytes([[Token()] * 2048] * 32) == 3 * 2048 * 32
+    assert estimated_bytes({str(k): [Token()] * 999 for k in range(999)}) == 3 * 999 * 999
     assert next(looks) <= 128
-    assert batch_bytes({"x": (torch.ones(5), torch.ones(2)), "y": [b"abc"]}) == 31
+    assert estimated_bytes({"x": (torch.ones(5), torch.ones(2)), "y": [b"abc"]}) == 31
 
 
 def test_a_c_library_without_memfd_create_still_has_the_system_call(monkeypatch):

@@ -18,6 +18,7 @@ from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor, StreamCursor
 from torchdata_ext.loader.process import Launcher, WorkerProcess
+from torchdata_ext.loader.transport.buffers import estimated_bytes
 from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, EpochStart, LoadedStates
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import Recycler
@@ -58,9 +59,11 @@ class InlineWorker:
         outer = current.context  # We may ourselves be in a worker, inside a dataset.
         current.context = self._context
         try:
-            return self._runner.run(request)
+            result = self._runner.run(request)
         finally:
             current.context = outer
+        result.nbytes = estimated_bytes(result.value)
+        return result
 
     def cursor(self) -> Cursor:
         """Return where it stands, but for the random state, which is the loop's and saved anyway."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from torchdata_ext.compose.fetch import SMALL
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.loader.transport import flat
+from torchdata_ext.loader.transport import buffers
 from torchdata_ext.loader.transport.reducers import Reducers
 
 _NUMBERS = frozenset({int, float})
@@ -56,10 +56,16 @@ class MessageCodec:
         self._positions = {id(value): position for position, value in enumerate(known)}
         self._reducers = Reducers()
 
+    def dumps_batch(self, batch: Any, large: list[Array]) -> tuple[bytes, int]:
+        """Return a batch's form on the wire and its size. `large` gets what travels in slabs."""
+        if self._reducers.has_our_rule_for_tensors():
+            packed = buffers.pack_batch(batch, large)
+            if packed is not None:
+                return packed
+        return self.dumps(batch, large), buffers.estimated_bytes(batch)
+
     def dumps(self, value: Any, large: list[Array] | None = None) -> bytes:
         """The bytes of large arrays are appended to `large`, if it is given."""
-        if large is not None and self._reducers.has_our_rule_for_tensors() and (short := flat.pack_batch(value, large)):
-            return short
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
@@ -82,7 +88,7 @@ class MessageCodec:
         """Pickle a batch's indices. A worker that wasn't forked may be unable to import their classes."""
         if type(value) is list and _NUMBERS.issuperset(map(type, value)):
             return pickle.dumps(value, 5)
-        if short := flat.pack_indices(value):
+        if short := buffers.pack_indices(value):
             return short
         if forked:
             return self.dumps(value)
@@ -94,10 +100,10 @@ class MessageCodec:
 
     def loads(self, data: Any, large: Sequence[Array] = ()) -> Any:
         form = int(data[-1])
-        if form == flat.BATCH:
-            return flat.unpack_batch(data, large)
-        if form == flat.INDICES:
-            return flat.unpack_indices(data)
+        if form == buffers.BATCH:
+            return buffers.unpack_batch(data, large)
+        if form == buffers.INDICES:
+            return buffers.unpack_indices(data)
         if not self._known:
             return pickle.loads(data, buffers=large)
         unpickler = _KnowingUnpickler(io.BytesIO(data), buffers=large)

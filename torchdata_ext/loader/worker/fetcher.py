@@ -13,10 +13,9 @@ from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice, count_of
-from torchdata_ext.loader.worker.collation import quick_collate
+from torchdata_ext.loader.worker.collate import EarlyCopy, collate
 from torchdata_ext.loader.worker.digest import digest
 from torchdata_ext.loader.worker.overlap import ConcurrentFetch
-from torchdata_ext.loader.worker.slab_collation import EarlyCopy
 from torchdata_ext.loader.worker.wrappers import holder, is_stock_stack, is_stock_subset, leaves, reads_whole_batches
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
@@ -40,7 +39,7 @@ class Fetcher:
         self._early = EarlyCopy() if stock and in_worker and config.batched else None
         self.buffers = BufferWatch(len(set(map(type, leaves(config.dataset, stacks=False)))))
         self._member_buffers: dict[tuple[Any, ...], BufferWatch] = {}
-        self._collate = functools.partial(quick_collate, sending=in_worker) if stock else config.collate_fn
+        self._collate = functools.partial(collate, sending=in_worker) if stock else config.collate_fn
         self.notices: list[Notice] = []
         """Warnings that the training process has yet to hear."""
         self._concurrent = ConcurrentFetch(config, crumb, self.notices)

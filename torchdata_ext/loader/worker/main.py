@@ -45,7 +45,8 @@ from torchdata_ext.loader.transport.messages import (
 from torchdata_ext.loader.transport.segments import Segments
 from torchdata_ext.loader.transport.shipping import Delivery, name_unpicklable
 from torchdata_ext.loader.transport.slabs import Handover, SlabWriter
-from torchdata_ext.loader.worker import signals, slab_collation
+from torchdata_ext.loader.worker import signals
+from torchdata_ext.loader.worker.collate import install_slab_rules
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import libc
@@ -180,7 +181,7 @@ class _Worker:
         torch_private.publish_worker_info(
             boot.worker, config.num_workers, config.base_seed + boot.worker, config.dataset
         )
-        slab_collation.install()
+        install_slab_rules()
         if config.worker_init_fn is not None:
             config.worker_init_fn(boot.worker)
         self._runner = Runner(config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
@@ -266,29 +267,37 @@ class _Worker:
         return self._runner.run(request)
 
     def _encode(self, result: BatchResult) -> tuple[bytes | None, Handover]:
+        """Return a result's value as it travels, and note its size. Failing to is its error."""
         places = []
         try:
             large: list[Array] = []
-            payload: bytes | None = self._pickle(result, large)
-            if payload and len(payload) >= fetch.SMALL:
+            payload: bytes | None
+            if result.status is ERROR:
+                payload = self._encode_error(result.value)
+            else:
+                payload, result.nbytes = self._encode_batch(result.value, large)
+            if len(payload) >= fetch.SMALL:
                 # A full socket would stop us until the loop next asks for a batch.
                 large.append(np.frombuffer(payload, np.uint8))
                 payload = None
             places = [self._slabs.place(data) for data in large]
         except Exception as error:
             self._runner.record_error(result, error, None)
-            payload = self._pickle(result, None)
+            payload = self._encode_error(error)
         result.value, large = None, []
         return payload, self._slabs.finish(places)
 
-    def _pickle(self, result: BatchResult, large: list[Array] | None) -> bytes:
-        if result.status is ERROR:
-            return self._codec.dumps(PackedError.pack(result.value, self._codec.dumps))
+    def _encode_error(self, error: BaseException) -> bytes:
+        return self._codec.dumps(PackedError.pack(error, self._codec.dumps))
+
+    def _encode_batch(self, batch: Any, large: list[Array]) -> tuple[bytes, int]:
         try:
-            return self._codec.dumps(result.value, large)
+            return self._codec.dumps_batch(batch, large)
         except Exception as error:
-            path = name_unpicklable({"batch": result.value}, self._codec.dumps)
-            raise TypeError(f"{path} can't be pickled, so it can't leave the worker: {error}") from error
+            path = name_unpicklable({"batch": batch}, self._codec.dumps)
+            raise TypeError(
+                f"{path} can't be pickled, so it can't leave the worker: {error}",
+            ) from error
 
     def _send(self, message: bytes) -> bool:
         fds = [self._new_fds.popleft() for _ in range(len(self._new_fds))] if self._new_fds else []

@@ -29,7 +29,6 @@ from torchdata_ext.loader.transport.messages import (
 from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
 from torchdata_ext.loader.worker.open_files import PositionWatch
 from torchdata_ext.loader.worker.progress import MapProgress, Progress
-from torchdata_ext.loader.worker.sizes import batch_bytes
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
 from torchdata_ext.storage import traffic
 
@@ -102,7 +101,7 @@ class Runner:
             else:
                 self._run_with_retries(request, result)
             if result.status is BATCH:
-                result.samples, result.nbytes = self._fetcher.count, batch_bytes(result.value)
+                result.samples = self._fetcher.count
         except Exhausted:
             result.status = EXHAUSTED
         except Exception as error:

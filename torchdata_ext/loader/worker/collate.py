@@ -1,16 +1,65 @@
-"""Default collation inside a worker: the same result as torch's, written straight into slabs."""
+"""Default collation: the same batch as torch's, made where it is cheapest to send.
 
+`collate` does the commonest samples itself, since a small batch costs as much as the code that runs
+for it. All else goes to `default_collate`, whose rules in a worker write straight into slabs.
+"""
+
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.loader.transport.reducers import CODES, TensorBytes
 
+_NUMBERS = {int: ("q", CODES[torch.int64]), float: ("d", CODES[torch.float64])}
 _EARLY = 16 * 1024  # Leaves this big are copied as soon as they are made.
+
+
+def collate(samples: Sequence[Any], *, sending: bool) -> Any:
+    """Return what `default_collate` would. When `sending`, small tensors come as `TensorBytes`."""
+    try:
+        if type(samples) is list:  # A dataset's __getitems__ may return anything.
+            return _collate(samples, sending)
+    except Exception:
+        pass  # torch has its own words for what is wrong.
+    return default_collate(samples)  # type: ignore[arg-type]
+
+
+def _collate(column: Any, sending: bool) -> Any:
+    first = column[0]
+    kind = type(first)
+    if kind is tuple or kind is list:
+        return [_collate(part, sending) for part in zip(*column, strict=True)]
+    if kind is dict:
+        return {key: _collate([sample[key] for sample in column], sending) for key in first}
+    if kind is torch.Tensor:
+        if sending and first.nbytes * len(column) < fetch.SMALL:
+            return _small_tensors(column) or default_collate(column)
+    elif kind in _NUMBERS and 8 * len(column) < fetch.SMALL and {kind}.issuperset(map(type, column)):
+        packing, code = _NUMBERS[kind]
+        data = bytearray(array(packing, column))
+        if sending:
+            return TensorBytes(data, code, (len(column),))
+        return torch.from_numpy(np.frombuffer(data, code)).clone()  # So that it can be resized.
+    return default_collate(column)
+
+
+def _small_tensors(column: Any) -> TensorBytes | None:
+    stacked = torch.stack(column)
+    # In torch's workers the first sample sets the dtype.
+    if stacked.dtype is not column[0].dtype or type(stacked) is not torch.Tensor:
+        return None
+    try:
+        data: Any = stacked.numpy()
+    except (TypeError, RuntimeError):  # It has no NumPy form.
+        return None
+    return TensorBytes(bytearray(data), data.dtype.char, data.shape)
 
 
 def _stack_tensors(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -50,15 +99,15 @@ class _CopiedLeaf:
         return self.out.shape[1:]
 
 
-def _join_placed(batch: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+def _join_copied(batch: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
     out = batch[0].out
     if all(type(item) is _CopiedLeaf and item.out is out for item in batch):
         return torch.from_numpy(out if len(batch) == len(out) else out[: len(batch)])
-    rows = [torch.from_numpy(item.out[item.row]) if type(item) is _CopiedLeaf else item for item in batch]
+    rows = [item.out[item.row] if type(item) is _CopiedLeaf else item for item in batch]
     return _stack_tensors([torch.as_tensor(row) if isinstance(row, np.ndarray) else row for row in rows])
 
 
-def install() -> None:
+def install_slab_rules() -> None:
     """Replace torch's rules, which ask for fresh shared memory for every batch.
 
     That also serves a custom collate function that calls `default_collate`.
@@ -68,7 +117,7 @@ def install() -> None:
         rules[torch.Tensor] = _stack_tensors
     if rules.get(np.ndarray) is torch_private.collate_arrays:
         rules[np.ndarray] = _stack_arrays
-    rules[_CopiedLeaf] = _join_placed
+    rules[_CopiedLeaf] = _join_copied
 
 
 def _as_array(leaf: Any) -> Array | None:
@@ -99,8 +148,8 @@ def _plan(node: Any, count: int) -> Any:
         if array is None or array.nbytes < _EARLY:
             return None
         return fetch.empty((count, *array.shape), array.dtype)
-    plans = {key: plan for key, value in _entries(node) if (plan := _plan(value, count)) is not None}
-    return plans or None
+    plans = {key: _plan(value, count) for key, value in _entries(node)}
+    return {key: plan for key, plan in plans.items() if plan is not None} or None
 
 
 def _place(node: Any, plan: Any, row: int) -> Any:
@@ -137,7 +186,9 @@ class EarlyCopy:
         """Yield the samples, with each large leaf in its row of the batch."""
         plan, row = None, 0
         for sample in samples:
-            if not row and (plan := _plan(sample, count)) is None:
+            if not row:
+                plan = _plan(sample, count)
+            if plan is None:
                 self._pause = 64  # Looking costs as much as collating tiny samples.
                 yield sample
                 yield from samples

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from torchdata_ext.loader.transport import flat
+from torchdata_ext.loader.transport import buffers
 from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.reducers import TensorBytes
 
@@ -41,8 +41,9 @@ def test_a_batch_arrives_the_same_either_way():
         makers = choose.choices(PLAIN * 8 + OTHERS, k=choose.randrange(4))
         leaves, large = [make() for make in makers], []
         batch = choose.choice([leaves, dict(zip("abc", leaves, strict=False))])
-        sent = codec.dumps(batch, large)
-        assert (sent[-1] == flat.BATCH) == all(make in PLAIN for make in makers)
+        sent, size = codec.dumps_batch(batch, large)
+        assert size == buffers.estimated_bytes(batch)
+        assert (sent[-1] == buffers.BATCH) == all(make in PLAIN for make in makers)
         found = codec.loads(sent, large)
         assert_same(found, codec.loads(codec.dumps(batch)))
         if dressed in makers:
@@ -51,7 +52,7 @@ def test_a_batch_arrives_the_same_either_way():
 
 def test_a_tensor_that_comes_twice_arrives_as_one():
     codec, large = MessageCodec(), []
-    first, second = codec.loads(codec.dumps([torch.ones(9000)] * 2, large), large)
+    first, second = codec.loads(codec.dumps_batch([torch.ones(9000)] * 2, large)[0], large)
     assert first is second
 
 

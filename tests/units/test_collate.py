@@ -11,7 +11,7 @@ from tests.helpers import assert_same
 from tests.loader.datasets import Pair
 from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.reducers import TensorBytes
-from torchdata_ext.loader.worker.collation import quick_collate
+from torchdata_ext.loader.worker.collate import collate
 
 LEAVES = [
     *(3, -(2**63), 2**63, 0.1, float("inf"), True, "text", b"bytes", None, np.int16(2), np.ones(2), Pair(1, "a")),
@@ -39,11 +39,11 @@ def test_same_batch_or_same_error(sending):
             expected = default_collate(batch)
         except Exception as error:
             with pytest.raises(type(error)):
-                quick_collate(batch, sending=sending)
+                collate(batch, sending=sending)
         else:
-            assert_same(codec.loads(codec.dumps(quick_collate(batch, sending=sending))), expected)
+            assert_same(codec.loads(codec.dumps(collate(batch, sending=sending))), expected)
 
 
 def test_common_samples_take_the_short_way():
-    batch = quick_collate([{"x": (torch.ones(2), 1, 0.5)}] * 2, sending=True)
+    batch = collate([{"x": (torch.ones(2), 1, 0.5)}] * 2, sending=True)
     assert [type(leaf) for leaf in batch["x"]] == [TensorBytes] * 3
