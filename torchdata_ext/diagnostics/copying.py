@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import math
 import sys
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,39 +16,49 @@ import numpy as np
 
 from torchdata_ext.core.display import size
 from torchdata_ext.diagnostics import system
-from torchdata_ext.diagnostics.walk import parts
+from torchdata_ext.diagnostics.walk import parts, walk
 
 _WORTH_A_WARNING = 64_000_000  # Bytes copied, in all workers together.
 _MIN_ITEMS = 32_768
 _SPACING = 256  # Items between two that we read, so that our own reading copies few of the pages that we ask about.
 _FIRST_LOOK = 1024  # Samples. Each later look comes after twice as many.
 _LOOKS = 16
-_MAX_OBJECTS = 500
-_MAX_DEPTH = 8
+
+
+def _is_table(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and type(value) in (pandas.DataFrame, pandas.Series)
+
+
+def _is_long(value: Any) -> bool:
+    """Tell whether this is a container with so many Python objects that copying it may matter."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype == object and value.ndim == 1 and len(value) >= _MIN_ITEMS
+    return (kind in (list, tuple) or issubclass(kind, dict)) and len(value) >= _MIN_ITEMS
+
+
+def _object_columns(path: str, table: Any) -> Iterator[tuple[str, Any]]:
+    columns = [(path, table)]
+    if table.ndim == 2:
+        columns = [(f"{path}[{name!r}]", one) for name, one in itertools.islice(table.items(), 64)]
+    for column_path, column in columns:
+        is_python = column.dtype == object or getattr(column.dtype, "storage", None) == "python"
+        if is_python and len(column) >= _MIN_ITEMS:
+            yield column_path, np.asarray(column.array)
 
 
 def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the long containers of Python objects among a dataset's nearest parts, with their attribute paths."""
-    waiting, seen = deque([("dataset", dataset, 0)]), set[int]()
-    pandas = sys.modules.get("pandas")
-    while waiting and len(seen) < _MAX_OBJECTS:
-        path, value, depth = waiting.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        kind = type(value)
-        if pandas and kind in (pandas.DataFrame, pandas.Series):
-            for name, column in itertools.islice(value.items(), 64) if kind is pandas.DataFrame else [(None, value)]:
-                is_python = column.dtype == object or getattr(column.dtype, "storage", None) == "python"
-                if is_python and len(column) >= _MIN_ITEMS:
-                    yield (path if name is None else f"{path}[{name!r}]"), np.asarray(column.array)
-        elif kind is np.ndarray:
-            if value.dtype == object and value.ndim == 1 and len(value) >= _MIN_ITEMS:
-                yield path, value
-        elif (kind in (list, tuple) or issubclass(kind, dict)) and len(value) >= _MIN_ITEMS:
+    """Yield the long containers of Python objects that a dataset holds, with their paths."""
+
+    def is_leaf(value: Any) -> bool:  # Reading their items would copy the pages that we ask about.
+        return _is_table(value) or _is_long(value)
+
+    for path, value, _ in walk({"dataset": dataset}, into_globals=False, is_leaf=is_leaf):
+        if _is_table(value):
+            yield from _object_columns(path, value)
+        elif _is_long(value):
             yield path, value
-        elif depth < _MAX_DEPTH and not issubclass(kind, type | type(sys)):
-            waiting += [(path + step, part, depth + 1) for _, step, part in parts(value)]
 
 
 def _own_bytes(value: Any, depth: int = 4) -> float:

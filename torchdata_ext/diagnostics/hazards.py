@@ -1,10 +1,15 @@
-"""Finding what corrupts data once a dataset is copied into workers, or shared by threads: files and generators."""
+"""The checks over a walk, which find what goes wrong once a dataset is copied or shared.
 
+Those are private generators, open files, and changes that the workers' copies have missed.
+"""
+
+import contextlib
 import io
 import math
 import random
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +17,7 @@ import numpy as np
 import torch
 
 from torchdata_ext.diagnostics.walk import Owners, Reached, code_names, walk
-from torchdata_ext.system.generators import GENERATORS
+from torchdata_ext.system.generators import GENERATORS, state_of
 
 _GLOBAL = (random.random.__self__, np.random.get_state.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
@@ -20,6 +25,8 @@ _GLOBAL = (random.random.__self__, np.random.get_state.__self__, torch.default_g
 _RESEEDS = {"getpid", "get_worker_info", "initial_seed", "manual_seed", "seed", "default_rng", "RandomState", "Random"}
 _REOPENS = {"getpid", "get_worker_info", "register_at_fork"}
 _TAKES_TURNS = re.compile(r"(?i)(?<![bc])lock|mutex|get_ident|get_native_id|current_thread")
+
+_VALUES = 64  # Of an array, that an outline looks at.
 
 
 def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) -> Iterator[Reached]:
@@ -99,3 +106,26 @@ def _is_renewed_by(worker_init_fn: Any, owners: Owners) -> bool:
     """An init function that reaches for the dataset is there to give each worker its own."""
     names = code_names(worker_init_fn) | code_names(type(worker_init_fn))
     return not names.isdisjoint({"dataset", *(attribute for _, attribute in owners)})
+
+
+def outline(datasets: list[Any]) -> dict[str, Any]:
+    """Describe each part of these datasets briefly, by its path, in a time that doesn't depend on their sizes."""
+    found = {}
+    roots = {f"datasets[{number}]": dataset for number, dataset in enumerate(datasets)}
+    for path, value, _ in walk(roots, into_globals=False):
+        with contextlib.suppress(Exception):  # A proxy may refuse any question.
+            found[path] = _describe(value)
+    return found
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, int | float | str | np.generic | range):
+        return str(value)[:200]
+    if isinstance(value, torch.Tensor) and value.is_cpu and not value.is_shared():  # Workers see a shared one change.
+        value = value.detach().reshape(-1)[:: value.numel() // _VALUES + 1]
+        return str(value.tolist())
+    if isinstance(value, np.ndarray) and not isinstance(value, np.memmap) and not value.dtype.hasobject:
+        return value.shape, zlib.crc32(value.flat[:: value.size // _VALUES + 1].tobytes())
+    if isinstance(value, GENERATORS):
+        return str(state_of(value))
+    return len(value) if type(value) in (list, tuple, dict, set) else type(value).__name__

@@ -9,7 +9,7 @@ import itertools
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,10 +42,20 @@ class Reached(NamedTuple):
     owners: Owners
 
 
-def walk(roots: dict[str, Any], *, every_dataset: bool = False, into_globals: bool = True) -> Iterator[Reached]:
+def walk(
+    roots: dict[str, Any],
+    *,
+    every_dataset: bool = False,
+    into_globals: bool = True,
+    is_leaf: Callable[[Any], bool] = lambda value: False,
+) -> Iterator[Reached]:
     """Yield the objects that `roots` hold or that their code names, the nearest first.
 
-    With `every_dataset`, the time grows with the parts of a sum.
+    Args:
+        roots: The objects to begin from, by the names that their paths begin with.
+        every_dataset: Whether to visit all parts of a long sum. The time then grows with them.
+        into_globals: Whether to follow the names in the user's functions.
+        is_leaf: This picks the objects whose parts must not be touched.
     """
     datasets = deque(Reached(name, root, ()) for name, root in roots.items())
     seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
@@ -56,18 +66,26 @@ def walk(roots: dict[str, Any], *, every_dataset: bool = False, into_globals: bo
             path, value, owners = reached
             if issubclass(type(value), _ATOMS):
                 yield reached
-            elif id(value) not in seen:
-                seen[id(value)] = value
-                yield reached
-                for name, step, part in _steps(value, every_dataset, into_globals) if len(owners) < _MAX_DEPTH else ():
-                    queue = datasets if issubclass(type(part), Dataset) else waiting
-                    queue.append(Reached(path + step, part, (*owners, (type(value), name))))
+                continue
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            yield reached
+            if len(owners) >= _MAX_DEPTH or is_leaf(value):
+                continue
+            for name, step, part in _steps(value, every_dataset, into_globals):
+                queue = datasets if issubclass(type(part), Dataset) else waiting
+                queue.append(Reached(path + step, part, (*owners, (type(value), name))))
 
 
 def _steps(value: Any, every_dataset: bool, into_globals: bool) -> list[WalkStep]:
-    with contextlib.suppress(Exception):  # A proxy may refuse any question.
-        return [*parts(value, every_dataset=every_dataset), *(_named_by_code(value) if into_globals else ())]
-    return []
+    try:
+        steps = list(parts(value, every_dataset=every_dataset))
+        if into_globals:
+            steps += _named_by_code(value)
+    except Exception:  # A proxy may refuse any question.
+        return []
+    return steps
 
 
 def parts(value: Any, *, every_dataset: bool = False) -> Iterator[WalkStep]:

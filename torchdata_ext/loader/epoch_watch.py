@@ -4,7 +4,7 @@ import contextlib
 import pickle
 from typing import Any
 
-from torchdata_ext.diagnostics.changes import outline
+from torchdata_ext.diagnostics.hazards import outline
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor, MapCursor, StreamCursor, UserState
 from torchdata_ext.loader.transport.messages import EpochStart

@@ -18,6 +18,7 @@ import torch
 
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.diagnostics.scratch import ScratchFile
+from torchdata_ext.diagnostics.walk import code_names
 from torchdata_ext.loader.config import Config
 
 
@@ -165,6 +166,7 @@ class Delivery:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield all that pickling an object would reach. The bounded walk skips too much for that."""
     if isinstance(value, Mapping):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | frozenset):
@@ -172,7 +174,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield f" -> {name}", cell.cell_contents
-        used = [name for name in value.__code__.co_names if name in value.__globals__]
+        used = sorted(code_names(value) & value.__globals__.keys())
         yield from ((f" -> {name}", value.__globals__[name]) for name in used)
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
