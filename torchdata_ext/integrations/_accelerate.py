@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
+from torchdata_ext.compat import accelerate_private
 from torchdata_ext.integrations._metrics import trim_metrics
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
 from torchdata_ext.loader.history import config_of, history_of
@@ -115,7 +116,10 @@ def _sharded_between_replicas(accelerator: Any, loader: DataLoader[Any], replica
         raise ValueError("Accelerate can't dispatch batches by this device mesh. Leave dispatch_batches unset.")
     options = ("split_batches", "even_batches", "use_seedable_sampler", "data_seed", "non_blocking")
     prepared = prepare_data_loader(
-        *(loader, accelerator.device, replicas, replica),
+        loader,
+        accelerator.device,
+        replicas,
+        replica,
         put_on_device=accelerator.device_placement,
         rng_types=accelerator.rng_types.copy(),
         dispatch_batches=False,
@@ -131,7 +135,7 @@ def _checked(prepared: Any) -> Any:
 
 
 def _registered(accelerator: Any, prepared: Any) -> Any:
-    prepared._is_accelerate_prepared = True
+    accelerate_private.mark_prepared(prepared)
     return accelerator.prepare_data_loader(prepared)
 
 
@@ -151,10 +155,12 @@ class _StateKeeper:
         prepared = self._prepared
         prepared.set_epoch = self.set_epoch
         prepared.state_dict, prepared.load_state_dict = self.state_dict, self.load_state_dict
-        prepared._update_state_dict = self.note
         if dispatches(prepared):
-            # It asks before each rank's batch, and by the last of those, it is too late for the others.
-            prepared._update_state_dict, prepared._fetch_batches = self.note_if_finished, self.note_and_fetch_step
+            # It asks before each rank's batch, and by the last of those it is too late for the rest.
+            accelerate_private.call_to_note_state(prepared, self.note_if_finished)
+            accelerate_private.call_before_each_step(prepared, self.note)
+        else:
+            accelerate_private.call_to_note_state(prepared, self.note)
 
     def set_epoch(self, epoch: int) -> None:
         type(self._prepared).set_epoch(self._prepared, epoch)
@@ -167,10 +173,6 @@ class _StateKeeper:
     def note_if_finished(self) -> None:
         if self._prepared.end_of_dataloader:
             self.note()
-
-    def note_and_fetch_step(self, iterator: Any) -> Any:
-        self.note()
-        return type(self._prepared)._fetch_batches(self._prepared, iterator)
 
     def state_dict(self) -> dict[str, Any]:
         config = config_of(self._loader)

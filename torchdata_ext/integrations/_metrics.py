@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from torchdata_ext.compat import accelerate_private
+
 _ATTRIBUTE = "_torchdata_ext_last_step"
 
 
@@ -31,7 +33,7 @@ class _LastStep(NamedTuple):
 
 def trim_metrics(accelerator: Any, prepared: Any, loader: data.DataLoader[Any]) -> None:
     """Make `gather_for_metrics` leave out what `loader`'s sampler repeats while `prepared` runs, and nothing else."""
-    prepared._drop_last = True  # Otherwise Accelerate cuts the last step as if it had shared out the data itself.
+    accelerate_private.keep_last_step_whole(prepared)
     if (step := _last_step(loader)) is not None:
         vars(prepared)[_ATTRIBUTE] = step
         accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)

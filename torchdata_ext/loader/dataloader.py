@@ -12,6 +12,7 @@ from torch.utils import data
 
 from torchdata_ext.batching import plans
 from torchdata_ext.compat import torch_private
+from torchdata_ext.compat.sampler_epochs import EpochNote
 from torchdata_ext.compose.batches import prepare_for_workers
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
@@ -19,7 +20,6 @@ from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import OPTION_DEFAULTS, USUAL_DEPTH, AutoWorkers, Config, why_not_auto, worker_count
 from torchdata_ext.loader.history import ATTRIBUTE, History, config_of, history_of
 from torchdata_ext.loader.iterator import LoaderIterator
-from torchdata_ext.loader.order.epoch import EpochNote
 from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.stats import LoaderStats, Meter

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext import loader
+from torchdata_ext.compat.multiprocessing_private import make_terminate_final
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.evidence import Evidence
@@ -167,7 +168,7 @@ class WorkerProcess:
         self.process = context.Process(target=main.main, args=(boot,), daemon=True)
         with signals.deferred_in_child(self.start_method):
             self.process.start()
-        signals.make_terminate_final(self.process)
+        make_terminate_final(self.process)
         self.pid: int = self.process.pid
 
     def begin(self, start: EpochStart) -> None:

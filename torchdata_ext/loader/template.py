@@ -20,6 +20,7 @@ from multiprocessing import connection, context, forkserver, popen_forkserver, r
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from torchdata_ext.compat.multiprocessing_private import make_terminate_final
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
@@ -60,7 +61,7 @@ class Template:
                 _open_ends.discard(ours)
                 ours.close()
                 raise
-        signals.make_terminate_final(process)
+        make_terminate_final(process)
         self._process, self._channel = process, Channel(ours)
 
     def get_start_method(self) -> str:

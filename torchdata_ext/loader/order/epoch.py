@@ -6,25 +6,10 @@ from typing import Any
 from torch.utils import data
 
 from torchdata_ext.batching import plans
+from torchdata_ext.compat.sampler_epochs import EpochNote, mark_epoch
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.transport.messages import EpochCall
 from torchdata_ext.loader.user_state import attribute
-
-
-class EpochNote:
-    """A `set_epoch` for torch's stock samplers, so that a framework's call reaches `seeding="batch"`."""
-
-    epoch: int | None = None
-
-    def __call__(self, epoch: int) -> None:
-        self.epoch = epoch
-
-
-class _Heard(int):
-    """A `DistributedSampler`'s epoch that we have acted on. Any `set_epoch` replaces it, even with an equal one."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
 
 
 class EpochCounter:
@@ -58,7 +43,8 @@ class EpochCounter:
             if isinstance(link, data.DistributedSampler):
                 epoch = attribute(link, "epoch")
                 return None if epoch is self._heard else int(epoch)
-            if isinstance(note := attribute(link, "set_epoch"), EpochNote):
+            note = attribute(link, "set_epoch")
+            if isinstance(note, EpochNote):
                 return note.epoch
         return None
 
@@ -67,7 +53,8 @@ class EpochCounter:
         return self.next if told is None else told
 
     def begun(self, epoch: int, chain: list[Any]) -> None:
-        self.next = self.next if self.is_fixed else epoch + 1
+        if not self.is_fixed:
+            self.next = epoch + 1
         self._hear(chain)
 
     def load(self, epoch: int, chain: list[Any]) -> None:
@@ -78,7 +65,7 @@ class EpochCounter:
 
     def _hear(self, chain: list[Any]) -> None:
         for link in chain:
-            if isinstance(link, data.DistributedSampler) and isinstance(epoch := vars(link).get("epoch"), int):
-                # A mark that another loader of this sampler made serves us too.
-                self._heard = vars(link)["epoch"] = epoch if type(epoch) is _Heard else _Heard(epoch)
+            mark = mark_epoch(link) if isinstance(link, data.DistributedSampler) else None
+            if mark is not None:
+                self._heard = mark
                 return

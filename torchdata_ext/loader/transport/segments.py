@@ -14,6 +14,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from typing import Protocol
 
+from torchdata_ext.compat.multiprocessing_private import descriptor_of
 from torchdata_ext.system import memfd
 from torchdata_ext.system.memory import Mapping
 
@@ -108,4 +109,4 @@ def _mapped(memory: SharedMemory, size: int) -> Mapping:
         return _HeldMapping(memory, size)
     # Its own mapping keeps two descriptors open, and macOS allows a process only 256.
     with contextlib.closing(memory):
-        return Mapping(size, memory._fd)  # type: ignore[attr-defined]
+        return Mapping(size, descriptor_of(memory))

@@ -11,11 +11,12 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from multiprocessing import context, reduction
+from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import torch
 
+from torchdata_ext.compat.multiprocessing_private import pickling_for
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.diagnostics.scratch import ScratchFile
 from torchdata_ext.diagnostics.walk import code_names
@@ -104,9 +105,9 @@ class Shipment:
         self._drop_handles()
         buffer = io.BytesIO()
         pickler = _pickler(buffer, main_by_name=main_by_name, reduce_object=self._reduce_handle)
-        context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
-            pickler.dump(config)
+            with pickling_for(self):
+                pickler.dump(config)
         except Exception as error:
             if isinstance(error, OSError | RuntimeError) and limit_advice(error):
                 raise  # The dataset isn't at fault.
@@ -115,8 +116,6 @@ class Shipment:
                 f"{name_unpicklable(roots, _dumps_by_value)} can't be pickled ({error}), and workers that "
                 "aren't forked need that. Create it on first use in the worker, or drop it in __getstate__."
             ) from error
-        finally:
-            context.set_spawning_popen(None)
         known = list(pickler.by_value)
         pickler.dump(known)
         self._file.write(buffer.getbuffer())
@@ -129,7 +128,8 @@ class Shipment:
         return _handle_at, (len(self._handles) - 1,)
 
     # multiprocessing calls these two on the process that is being started, for which we stand in.
-    DupFd = _NumberedDescriptor
+    def DupFd(self, position: int) -> _NumberedDescriptor:
+        return _NumberedDescriptor(position)
 
     def duplicate_for_child(self, fd: int) -> int:
         self._handles.append(_KeptDescriptor(fd))

@@ -4,7 +4,6 @@ It is equal in every process for equal samples. It reads only a little of each, 
 Stored states hold these hashes, so a change here needs a new version of that format.
 """
 
-import ctypes
 import zlib
 from collections.abc import Mapping
 from itertools import islice
@@ -12,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from torchdata_ext.compat.tensor_memory import some_bytes
 
 _ITEMS = 16
 _VALUES = 256
@@ -31,7 +32,7 @@ def digest(sample: Any, so_far: int = 0) -> int:
 def _own_bytes(node: Any, waiting: list[Any]) -> bytes:
     """Return some bytes of a leaf, or append some of a container's parts to `waiting`."""
     if isinstance(node, torch.Tensor):
-        return _tensor_bytes(node)
+        return some_bytes(node, _VALUES)
     if isinstance(node, (str, bytes)):
         return ascii((len(node), node[:: len(node) // _VALUES + 1])).encode()
     if isinstance(node, (int, float, np.generic)):
@@ -45,13 +46,3 @@ def _own_bytes(node: Any, waiting: list[Any]) -> bytes:
     else:
         waiting += islice(vars(node).values(), _ITEMS)
     return b""
-
-
-def _tensor_bytes(tensor: torch.Tensor) -> bytes:
-    """Return a few hundred of a tensor's bytes. NumPy would make the user's tensor one that can't be resized."""
-    if not tensor.is_cpu or not (address := (tensor := tensor.contiguous()).data_ptr()):
-        return b""
-    size = tensor.nbytes
-    if size <= 3 * _VALUES:
-        return ctypes.string_at(address, size)
-    return b"".join([ctypes.string_at(address + start, _VALUES) for start in (0, size // 2, size - _VALUES)])

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,9 +53,3 @@ def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
         for number in _JOB_SIGNALS if parent_handles_sigterm else [signal.SIGINT]:
             signal.siginterrupt(number, False)  # A decoder's read() must not fail because of a signal that we ignore.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
-
-
-def make_terminate_final(process: Any) -> None:
-    """Let `terminate()` kill this worker. At exit, multiprocessing calls it and then waits for ever."""
-    kill = weakref.WeakMethod(process._popen.kill)  # A cycle would keep the process's pipes open.
-    process._popen.terminate = lambda: (method := kill()) and method()
