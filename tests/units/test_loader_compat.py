@@ -46,6 +46,25 @@ def test_terminate_becomes_a_kill():
     assert process.exitcode == -signal.SIGKILL
 
 
+def test_a_handle_becomes_an_active_child_until_it_has_ended():
+    class Handle:
+        pid, sentinel, code = 12345, -1, None
+
+        def poll(self, timeout=None):
+            return self.code
+
+        def kill(self):
+            self.code = -9
+
+        wait, terminate = poll, kill
+
+    process = multiprocessing_private.as_process(Handle())
+    assert process.pid == 12345 and process.is_alive() and process in multiprocessing.active_children()
+    process.terminate()
+    process.join()
+    assert process.exitcode == -9 and process not in multiprocessing.active_children()
+
+
 @posix
 def test_shared_memory_shows_its_descriptor():
     with contextlib.closing(SharedMemory(create=True, size=4096)) as memory:

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from multiprocessing import context
+from multiprocessing.process import BaseProcess
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Protocol
 
@@ -37,6 +38,43 @@ def make_terminate_final(process: Any) -> None:
             method()
 
     process._popen.terminate = terminate
+
+
+class ChildHandle(Protocol):
+    """What a `multiprocessing.Process` asks of the object that stands for the running child."""
+
+    pid: int
+    sentinel: int
+
+    def poll(self) -> int | None:
+        """Return the exit code, or None while the child lives."""
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Return the same, after waiting up to `timeout` seconds for the child to end."""
+
+    def kill(self) -> None: ...
+
+    def terminate(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _AdoptedProcess(BaseProcess):
+    """A process that somebody else has started."""
+
+    handle: ChildHandle
+
+    @staticmethod
+    def _Popen(process: "_AdoptedProcess") -> ChildHandle:
+        return process.handle
+
+
+def as_process(handle: ChildHandle) -> BaseProcess:
+    """Return a daemon that looks like torch's workers, and is among the `active_children()`."""
+    process = _AdoptedProcess(daemon=True)
+    process.handle = handle
+    process.start()
+    return process
 
 
 def descriptor_of(memory: SharedMemory) -> int:

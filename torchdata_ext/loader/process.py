@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext import loader
@@ -19,6 +18,7 @@ from torchdata_ext.diagnostics.evidence import Evidence
 from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descriptors
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor, MapCursor, cursor_class
+from torchdata_ext.loader.template import Template
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.transport.codec import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.messages import (
@@ -91,24 +91,37 @@ class Launcher:
     """
 
     def __init__(self, config: Config) -> None:
-        self.context = config.multiprocessing_context or multiprocessing.get_context()
-        self.start_method: str = self.context.get_start_method()
+        self._context = config.multiprocessing_context or multiprocessing.get_context()
+        self.start_method: str = self._context.get_start_method()
         self.config: Config | Shipment = config
         self.files: InheritedFiles | None = None
         self.blank_cursor: Cursor = cursor_class(iterable=config.iterable)()
-        self.close: Callable[[], None] = lambda: None
+        self._template: Template | None = None
         if self.start_method != "fork":
             self.config = Shipment(config.for_workers(), portable=why_portable() is not None)
-            self.close = self.config.close
             return
         self.files = InheritedFiles(config)
         may_replace = config.on_error != "raise" or config.worker_memory_limit is not None
         if config.auto or may_replace:
-            from torchdata_ext.loader.template import Template  # Windows lacks what this imports.
-
             with _starting:
-                self.context = Template(config)
-            self.close = self.context.close
+                self._template = Template(config)
+
+    def start(self, boot: main.Boot) -> Any:
+        """Start a worker, and return its process."""
+        with signals.deferred_in_child(self.start_method):
+            if self._template is not None:
+                return self._template.start_worker(boot)
+            process = self._context.Process(target=main.main, args=(boot,), daemon=True)
+            process.start()
+        make_terminate_final(process)
+        return process
+
+    def close(self) -> None:
+        """Let go of the copy of the dataset, so that no more workers can start."""
+        if self._template is not None:
+            self._template.close()
+        if isinstance(self.config, Shipment):
+            self.config.close()
 
 
 class WorkerProcess:
@@ -160,16 +173,10 @@ class WorkerProcess:
             self.evidence = Evidence.before_start(self.start_method)
             if self.start_method == "fork":
                 boot.inherited = [end for end in (ours, self.stderr, self._lifeline) if end is not None]
-            self._launch(launcher.context, boot)
+            self.process = launcher.start(boot)
+            self.pid: int = self.process.pid
             on_failure.pop_all()
             _running.add(self)
-
-    def _launch(self, context: Any, boot: main.Boot) -> None:
-        self.process = context.Process(target=main.main, args=(boot,), daemon=True)
-        with signals.deferred_in_child(self.start_method):
-            self.process.start()
-        make_terminate_final(self.process)
-        self.pid: int = self.process.pid
 
     def begin(self, start: EpochStart) -> None:
         self.recoverable = None
@@ -237,7 +244,7 @@ class WorkerProcess:
         code: int | None = self.process.exitcode
         # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports as dead.
         # So it does with those of a template that was killed.
-        orphaned = code == 255 and system.memory(self.pid) is not None
+        orphaned = code == signals.PARENT_GONE and system.memory(self.pid) is not None
         return None if orphaned else code
 
     def finish(self, deadline: float) -> None:

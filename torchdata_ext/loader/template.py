@@ -7,7 +7,6 @@ of the user's code, and forks a worker whenever it is asked to.
 
 import contextlib
 import gc
-import io
 import multiprocessing
 import os
 import pickle
@@ -16,11 +15,11 @@ import socket
 import time
 from collections import deque
 from dataclasses import replace
-from multiprocessing import connection, context, forkserver, popen_forkserver, reduction, util
+from multiprocessing import connection, reduction
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from torchdata_ext.compat.multiprocessing_private import make_terminate_final
+from torchdata_ext.compat.multiprocessing_private import as_process, make_terminate_final, pickling_for
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
@@ -41,11 +40,12 @@ def _close_our_ends() -> None:
         _open_ends.pop().close()
 
 
-os.register_at_fork(after_in_child=_close_our_ends)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_our_ends)
 
 
 class Template:
-    """This stands in for multiprocessing's fork context, and starts each worker from the template."""
+    """The training process's handle on the template, from which it starts workers."""
 
     def __init__(self, config: Config) -> None:
         fill_standard_descriptors()
@@ -64,15 +64,17 @@ class Template:
         make_terminate_final(process)
         self._process, self._channel = process, Channel(ours)
 
-    def get_start_method(self) -> str:
-        return "fork"
-
-    def Process(self, *, target: Any, args: tuple[main.Boot], daemon: bool) -> BaseProcess:
+    def start_worker(self, boot: main.Boot) -> BaseProcess:
+        """Have the template fork a worker. It has the configuration already."""
         if not self._process.is_alive():
             raise ChildProcessError(_TEMPLATE_DIED)
-        process = _Offspring(daemon=daemon)
-        process.request = self._channel, replace(args[0], config=None, inherited=[])
-        return process
+        descriptors = _DescriptorList()
+        with pickling_for(descriptors):
+            request = reduction.ForkingPickler.dumps(replace(boot, config=None, inherited=[]))
+        status, theirs = multiprocessing.Pipe(duplex=False)
+        with theirs:
+            self._channel.send(bytes(request), [*descriptors.fds, theirs.fileno()])
+        return as_process(_ForkedWorker(status))
 
     def close(self) -> None:
         """End the template. Workers that it has started go on, but their exit codes are lost."""
@@ -93,38 +95,54 @@ class _Received(NamedTuple):
         return _received[self.position]
 
 
-class _Popen(popen_forkserver.Popen):
-    """multiprocessing's handle on its fork server's children suits ours: a pipe brings the pid and the exit code."""
+class _DescriptorList:
+    """This gathers the descriptors of a request as it is pickled, to be sent beside it."""
 
-    DupFd = _Received  # type: ignore[assignment]
-    _fds: list[int]
+    def __init__(self) -> None:
+        self.fds: list[int] = []
 
-    def _launch(self, process: "_Offspring") -> None:
-        (channel, boot), pickled = vars(process).pop("request"), io.BytesIO()
-        context.set_spawning_popen(self)
+    def duplicate_for_child(self, fd: int) -> int:
+        self.fds.append(fd)
+        return len(self.fds) - 1
+
+    def DupFd(self, position: int) -> _Received:
+        return _Received(position)
+
+
+class _ForkedWorker:
+    """Our handle on a child of the template, which sends us its pid and later its exit code."""
+
+    def __init__(self, status: connection.Connection) -> None:
+        self._status, self.sentinel = status, status.fileno()
+        self._exit_code: int | None = None
         try:
-            reduction.dump(boot, pickled)
-        finally:
-            context.set_spawning_popen(None)
-        self.sentinel, status = os.pipe()
-        self.finalizer = util.Finalize(self, os.close, (self.sentinel,))
-        try:
-            channel.send(pickled.getvalue(), [*self._fds, status])
-        finally:
-            os.close(status)
-        try:
-            self.pid = forkserver.read_signed(self.sentinel)
+            self.pid: int = status.recv()
         except EOFError:
             raise ChildProcessError(_TEMPLATE_DIED) from None
         if self.pid < 0:
             raise OSError(-self.pid, os.strerror(-self.pid))
 
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self._exit_code is None and self._status.poll(timeout):
+            try:
+                self._exit_code = self._status.recv()
+            except (EOFError, OSError):
+                self._exit_code = signals.PARENT_GONE
+        return self._exit_code
 
-class _Offspring(BaseProcess):
-    """A child of the template, which the training process can join and kill as if it were its own."""
+    def poll(self) -> int | None:
+        return self.wait(0)
 
-    request: tuple[Channel, main.Boot]
-    _Popen = staticmethod(_Popen)
+    def kill(self) -> None:
+        if self._exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def terminate(self) -> None:
+        self.kill()  # A worker may ignore SIGTERM.
+
+    def close(self) -> None:
+        self._status.close()
 
 
 def _serve(end: socket.socket, config: Config) -> None:
@@ -134,7 +152,7 @@ def _serve(end: socket.socket, config: Config) -> None:
     multiprocessing.current_process().daemon = False  # A daemon may have no children.
     fds: deque[int] = deque()
     channel = Channel(end, fds)
-    children: dict[BaseProcess, int] = {}  # With the pipe on which each one's exit code is awaited.
+    children: dict[BaseProcess, connection.Connection] = {}  # With the pipe on which each one's exit code is awaited.
     try:
         while True:
             # A child's own children can keep its sentinel open, so we also look now and then.
@@ -143,39 +161,44 @@ def _serve(end: socket.socket, config: Config) -> None:
                 child.join(0.05 if child.sentinel in ready else 0)
                 if child.exitcode is not None:
                     _tell(children[child], child.exitcode)
-                    os.close(children.pop(child))
+                    children.pop(child).close()
                     child.close()
-            for request in channel.receive() if end in ready else ():
-                _fork(request, [fds.popleft() for _ in range(len(fds))], config, end, children)
+            if end in ready:
+                for request in channel.receive():
+                    _fork(request, [fds.popleft() for _ in range(len(fds))], config, end, children)
     finally:
         os._exit(0)  # multiprocessing would wait for the workers, which watch the training process for themselves.
 
 
 def _fork(
-    request: bytearray, fds: list[int], config: Config, end: socket.socket, children: dict[BaseProcess, int]
+    request: bytearray,
+    fds: list[int],
+    config: Config,
+    end: socket.socket,
+    children: dict[BaseProcess, connection.Connection],
 ) -> None:
-    status = fds.pop()
-    arguments = request, fds, config, end, [status, *children.values()]
+    status = connection.Connection(fds.pop(), readable=False)
+    arguments = request, fds, config, [end, status, *children.values()]
     child = multiprocessing.get_context("fork").Process(target=_become_worker, args=arguments, daemon=True)
     try:
         child.start()
     except OSError as error:
-        _tell(status, -(error.errno or 1))
-        fds.append(status)
+        with status:
+            _tell(status, -(error.errno or 1))
     else:
         children[child] = status
         _tell(status, child.pid or 0)
-    util.close_fds(*fds)  # type: ignore[attr-defined]
+    for fd in fds:
+        os.close(fd)
 
 
-def _tell(pipe: int, number: int) -> None:
+def _tell(status: connection.Connection, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):
-        forkserver.write_signed(pipe, number)
+        status.send(number)
 
 
-def _become_worker(request: bytearray, fds: list[int], config: Config, end: socket.socket, pipes: list[int]) -> None:
-    util.close_fds(*pipes)  # type: ignore[attr-defined]
+def _become_worker(request: bytearray, fds: list[int], config: Config, inherited: list[Any]) -> None:
     _received[:] = fds
     boot = pickle.loads(request)
     boot.socket.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.
-    main.main(replace(boot, config=config, inherited=[end]))
+    main.main(replace(boot, config=config, inherited=inherited))

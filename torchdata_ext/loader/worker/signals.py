@@ -9,6 +9,9 @@ from typing import Any
 
 from torchdata_ext.diagnostics import system
 
+PARENT_GONE = 255
+"""The exit code that is reported, as by multiprocessing, once a worker's own parent has died."""
+
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
