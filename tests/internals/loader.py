@@ -14,7 +14,7 @@ PLACES = {
     "unpack_batch": "loader.iterator:decoded",
     "send_message": "loader.transport.channel:Channel.send",
     "most_mapped_batches": "loader.transport.slabs:_MAX_LEASES",
-    "segments_as_on_windows": "loader.transport.segments:_WINDOWS",
+    "segments_as_on_windows": "loader.transport.slabs:_WINDOWS",
     "start_worker": "loader.pool:WorkerProcess",
     "selector": "loader.pool:_Selector",
     "health_check_seconds": "loader.pool:TICK",

@@ -9,8 +9,8 @@ from torch.utils.data import default_collate
 
 from tests.helpers import assert_same
 from tests.loader.datasets import Pair
-from torchdata_ext.loader.transport.codec import MessageCodec
-from torchdata_ext.loader.transport.reducers import TensorBytes
+from torchdata_ext.loader.transport.buffers import TensorBytes
+from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.loader.worker.collate import collate
 
 LEAVES = [

@@ -8,8 +8,8 @@ import torch
 
 from tests.helpers import assert_same
 from torchdata_ext.loader.transport import buffers
-from torchdata_ext.loader.transport.codec import MessageCodec
-from torchdata_ext.loader.transport.reducers import TensorBytes
+from torchdata_ext.loader.transport.buffers import TensorBytes
+from torchdata_ext.loader.transport.pickling import MessageCodec
 
 
 def dressed():

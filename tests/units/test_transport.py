@@ -9,7 +9,7 @@ import torch
 
 from tests.helpers import assert_same
 from torchdata_ext.loader.transport.buffers import estimated_bytes
-from torchdata_ext.loader.transport.codec import MessageCodec
+from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.system import memfd
 
 

@@ -14,7 +14,7 @@ from tests.helpers import ENVIRONMENT
 from torchdata_ext import DataLoader, WorkerCrashError
 from torchdata_ext.cli import demo
 from torchdata_ext.diagnostics import causes
-from torchdata_ext.diagnostics.evidence import Evidence
+from torchdata_ext.diagnostics.causes import Evidence
 from torchdata_ext.loader.transport.channel import socket_pair
 
 

@@ -17,8 +17,7 @@ from typing import Any
 
 from torchdata_ext.cli import startup
 from torchdata_ext.core.display import counted, printable
-from torchdata_ext.loader.enabling import LoaderPatch
-from torchdata_ext.loader.shadow import LoaderRecord
+from torchdata_ext.loader.enabling import LoaderPatch, LoaderRecord
 from torchdata_ext.system.ranks import rank_and_world_size
 
 _OPTIONS_VARIABLE = "TORCHDATA_EXT_RUN"

@@ -1,4 +1,8 @@
-"""A worker's flight recorder: its breadcrumb and its stack dumps."""
+"""A worker's flight recorder, which holds its breadcrumb and its stack dumps, and what they show.
+
+If a worker was loading several samples at once, naming the wrong one could get a good sample
+skipped, so in doubt we name none. `diagnose` and `on_error="skip"` then load them one at a time.
+"""
 
 import contextlib
 import faulthandler
@@ -10,14 +14,65 @@ import time
 import traceback
 from typing import NamedTuple
 
-from torchdata_ext.diagnostics import breadcrumb, suspects, system
-from torchdata_ext.diagnostics.breadcrumb import POSITION, Breadcrumb
-from torchdata_ext.diagnostics.causes import Cause, explain_hang
-from torchdata_ext.diagnostics.evidence import Evidence
+from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.diagnostics import breadcrumb, system
+from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, POSITION, Breadcrumb, SampleThread
+from torchdata_ext.diagnostics.causes import Cause, Evidence, explain_hang
 from torchdata_ext.diagnostics.scratch import ScratchFile
 
 # Schedulers use SIGUSR1 and SIGUSR2, so we prefer a real-time signal. Windows has neither.
 _DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+
+
+class Suspect(NamedTuple):
+    """A suspect is a sample's position, with its thread if it has one of its own, or its stack if it is awaiting."""
+
+    position: int
+    thread: SampleThread | None = None
+    stack: str = ""
+
+
+def _thread_of(block: str) -> int | None:
+    """Return the thread that one block of faulthandler's dump describes."""
+    match = re.match(r"(?:Current t|T)hread (0x\w+)", block)
+    return int(match[1], 16) if match else None
+
+
+def _busy(crumb: Breadcrumb) -> list[SampleThread]:
+    """Return the sample threads that are on a sample. Samples start in order, so the first has been at it longest."""
+    return sorted(thread for thread in crumb.sample_threads() if thread.position != IDLE_THREAD)
+
+
+def _only(sample_threads: list[SampleThread]) -> Suspect:
+    return Suspect(sample_threads[0].position, sample_threads[0]) if len(sample_threads) == 1 else Suspect(NO_SAMPLE)
+
+
+def _suspect_of_death(crumb: Breadcrumb, dump: str) -> Suspect:
+    """Return the sample whose thread crashed, or else the only one that was being loaded."""
+    if not (busy := _busy(crumb)):
+        return Suspect(crumb.cells[POSITION])
+    crashed = {_thread_of(line) for line in dump.splitlines() if line.startswith("Current thread")}
+    return _only([thread for thread in busy if thread.ident in crashed] or busy)
+
+
+def _suspect_of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
+    """Return the sample that has waited longest, or the one that keeps all others from running."""
+    position, busy = crumb.cells[POSITION], _busy(crumb)
+    beating = time.monotonic_ns() - crumb.cells[HEARTBEAT] < 3e9 * BEAT
+    if not busy:
+        awaited = crumb.awaited()
+        # An async sample that is running in a frozen worker is what blocks the event loop.
+        is_awaiting = awaited and (beating or position == NO_SAMPLE)
+        return Suspect(awaited[0], None, awaited[1]) if awaited and is_awaiting else Suspect(position)
+    if beating or len(busy) == 1:
+        return _only(busy[:1])
+    # One thread holds the GIL. Those that wait for it wake every 5 ms to ask again, and the holder never does.
+    before = [system.wakeups(pid, thread.native_id) for thread in busy]
+    time.sleep(2 * BEAT)
+    still = [
+        thread for thread, count in zip(busy, before, strict=True) if system.wakeups(pid, thread.native_id) == count
+    ]
+    return _only(still)
 
 
 class Scene(NamedTuple):
@@ -64,12 +119,12 @@ class Blackbox:
     def after_death(self) -> Scene:
         """Return where the worker died."""
         crumb, dump = self.breadcrumb(), self._read_dump()
-        return self._scene(crumb, dump, suspects.of_death(crumb, dump))
+        return self._scene(crumb, dump, _suspect_of_death(crumb, dump))
 
     def during_hang(self, pid: int, evidence: Evidence) -> tuple[Cause, Scene]:
         """Return why a living worker is silent, and where it is."""
         crumb = self.breadcrumb()
-        suspect = suspects.of_hang(crumb, pid)
+        suspect = _suspect_of_hang(crumb, pid)
         thread = suspect.thread.native_id if suspect.thread else pid
         native = "" if suspect.stack else system.native_stack(pid, thread)
         # Before the signal, which wakes the worker from the call that it is blocked in.
@@ -77,7 +132,7 @@ class Blackbox:
         _, stack = self._scene(crumb, self._request_dump(pid), suspect)
         return cause, Scene(crumb, "\n".join(filter(None, [stack, native])))
 
-    def _scene(self, crumb: Breadcrumb, dump: str, suspect: suspects.Suspect) -> Scene:
+    def _scene(self, crumb: Breadcrumb, dump: str, suspect: Suspect) -> Scene:
         crumb.cells[POSITION] = suspect.position
         return Scene(
             crumb, suspect.stack or tidy_stack(dump, self._engine_folder, suspect.thread and suspect.thread.ident)
@@ -117,7 +172,7 @@ def tidy_stack(dump: str, engine_folder: str, ident: int | None = None) -> str:
     for block in re.split(r"^(?=Thread 0x|Current thread|Stack \()", dump, flags=re.MULTILINE):
         frames = [line.strip() for line in block.splitlines() if line.startswith('  File "')]
         ours = [position for position, frame in enumerate(frames) if engine_folder in frame]
-        if ours and ident in (None, suspects.thread_of(block)):
+        if ours and ident in (None, _thread_of(block)):
             # The oldest thread comes last, after the engine's helpers. Below the engine's frames
             # lie those that the parent had when it forked.
             loading = frames[: ours[0] or 1][::-1]

@@ -1,4 +1,8 @@
-"""Keeping our loader inside frameworks that would swap it for torch's. Each is imported only when used."""
+"""Keeping our loader inside frameworks that would swap it for torch's.
+
+`prepare_loader` puts it back inside Accelerate's wrapper, and `LoaderTrainer` does the same for the
+Hugging Face Trainer. Each framework is imported only when it is used.
+"""
 
 from typing import Any
 

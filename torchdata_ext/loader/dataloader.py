@@ -18,14 +18,13 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import OPTION_DEFAULTS, USUAL_DEPTH, AutoWorkers, Config, why_not_auto, worker_count
-from torchdata_ext.loader.history import ATTRIBUTE, History, config_of, history_of
+from torchdata_ext.loader.history import ATTRIBUTE, CountedIterator, EpochCount, History, config_of, history_of
 from torchdata_ext.loader.iterator import LoaderIterator
 from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.stats import LoaderStats, Meter
-from torchdata_ext.loader.torch_iterator import CountedIterator, EpochCount
 from torchdata_ext.loader.user_state import inexact_resume, tell_epoch
-from torchdata_ext.loader.worker.overlap import why_no_concurrency
+from torchdata_ext.loader.worker.concurrency import why_no_concurrency
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -1,6 +1,12 @@
-"""All that a loader keeps beside torch's attributes. It lives under one name, clear of any subclass's own."""
+"""All that a loader keeps beside torch's attributes, under one name that no subclass uses.
 
+That includes how far an epoch on torch's own iterator has come, which tells whether a state is from
+its middle.
+"""
+
+import contextlib
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +17,46 @@ from torchdata_ext.loader.config import Config, check_options, options_in_force
 from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.stats import Meter
-from torchdata_ext.loader.torch_iterator import EpochCount
 from torchdata_ext.loader.tuning.tuner import Tuner
 
 ATTRIBUTE = "_torchdata_ext"
+
+
+@dataclass
+class EpochCount:
+    """The batches that an epoch has delivered. It outlives its iterator, so that it survives a `break`."""
+
+    delivered: int = 0
+    has_ended: bool = False
+
+    def is_midway(self, loader: Any) -> bool:
+        if self.has_ended or not self.delivered:
+            return False
+        with contextlib.suppress(TypeError, NotImplementedError):  # A loop may stop at the length, if there is one.
+            return self.delivered < len(loader)
+        return True
+
+
+class CountedIterator(Iterator[Any]):
+    """This passes on another iterator's batches and attributes, and counts the batches."""
+
+    def __init__(self, batches: Any, count: EpochCount) -> None:
+        self._batches, self._count = batches, count
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._count.has_ended = True
+            raise
+        self._count.delivered += 1
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_batches"), name)
 
 
 @dataclass

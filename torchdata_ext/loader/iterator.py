@@ -28,8 +28,8 @@ from torchdata_ext.loader.process import why_portable
 from torchdata_ext.loader.resume.checkpoint import Epoch
 from torchdata_ext.loader.scheduler import Task
 from torchdata_ext.loader.stats import Meter
-from torchdata_ext.loader.transport.codec import EncodedBatch
 from torchdata_ext.loader.transport.messages import BATCH, EMPTY, ERROR
+from torchdata_ext.loader.transport.pickling import EncodedBatch
 from torchdata_ext.loader.tuning.tuner import Tuner
 from torchdata_ext.system.exiting import close_at_exit
 

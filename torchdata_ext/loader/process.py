@@ -14,13 +14,12 @@ from torchdata_ext import loader
 from torchdata_ext.compat.multiprocessing_private import make_terminate_final
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
-from torchdata_ext.diagnostics.evidence import Evidence
+from torchdata_ext.diagnostics.causes import Evidence
 from torchdata_ext.diagnostics.stderr import StderrRelay, fill_standard_descriptors
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor, MapCursor, cursor_class
 from torchdata_ext.loader.template import Template
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
-from torchdata_ext.loader.transport.codec import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.messages import (
     BatchReply,
     BatchRequest,
@@ -32,9 +31,9 @@ from torchdata_ext.loader.transport.messages import (
     pack_request,
     unpack,
 )
-from torchdata_ext.loader.transport.segments import MemfdSegments, NamedSegments
+from torchdata_ext.loader.transport.pickling import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.shipping import Shipment
-from torchdata_ext.loader.transport.slabs import SlabReader
+from torchdata_ext.loader.transport.slabs import MemfdSegments, NamedSegments, SlabReader
 from torchdata_ext.loader.worker import main, signals
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.system import memfd

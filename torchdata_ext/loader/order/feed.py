@@ -18,10 +18,11 @@ from torch.utils import data
 from torchdata_ext.batching.plans import PlannedSampler, epoch_of
 from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.order.array_batches import ArrayBatches, as_array_batches
 from torchdata_ext.loader.order.samplers import (
+    ArrayBatches,
     Samplers,
     SamplerSnapshot,
+    as_array_batches,
     is_sharded_by_rank,
     runs_users_code,
     with_own_generator,

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.compose.fetch import SMALL
+from torchdata_ext.compose.fetch import NUMPY_DTYPES, SMALL
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.loader.transport.reducers import TensorBytes
+
+CODES = {tensor: numpy.char for tensor, numpy in NUMPY_DTYPES.items()}
 
 BATCH, INDICES = b"BI"
 
@@ -26,6 +27,23 @@ _STRINGS = frozenset({str})
 _LOOKS = 64  # The leaves that an estimate measures.
 _FEW = 4
 _DEEPEST = 6  # This also ends the walk through a batch that contains itself.
+
+
+def tensor_from(buffer: Any, code: str, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> torch.Tensor:
+    # from_numpy gives a storage of exactly this size, so torch.save won't write the whole slab.
+    return torch.from_numpy(np.ndarray(shape, code, buffer, strides=strides))
+
+
+class TensorBytes:
+    """A small tensor's bytes, which unpickle as the tensor."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, data: bytearray, code: str, shape: tuple[int, ...]) -> None:
+        self.fields = data, code, shape
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return tensor_from, (*self.fields, None)
 
 
 def pack_indices(indices: Any) -> bytes | None:

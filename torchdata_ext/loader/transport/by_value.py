@@ -10,8 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchdata_ext.loader.transport.codec import known_reference
-from torchdata_ext.loader.transport.reducers import Reducers
+from torchdata_ext.loader.transport.pickling import Reducers, known_reference
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]

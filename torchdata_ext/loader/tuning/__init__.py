@@ -1,1 +1,5 @@
-"""`num_workers="auto"`: a policy without I/O, and the tuner that measures for it and carries it out."""
+"""`num_workers="auto"`.
+
+The `policy` is a pure function from measurements to a pool's size. The `tuner` takes those
+measurements, and has the engine resized.
+"""

@@ -1,8 +1,9 @@
-"""Measuring a running loader for the policy, and resizing its engine as the policy says."""
+"""Measuring a running loader and its machine for the policy, and resizing its engine."""
 
 import logging
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchdata_ext.diagnostics import system
@@ -10,7 +11,7 @@ from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.engine import Engine
 from torchdata_ext.loader.stats import Meter, Totals
-from torchdata_ext.loader.tuning import limits, policy
+from torchdata_ext.loader.tuning import policy
 from torchdata_ext.loader.tuning.policy import Reading, TuningLimits, TuningPlan
 from torchdata_ext.loader.user_state import StateThrottle
 from torchdata_ext.system import machine
@@ -20,6 +21,34 @@ log = logging.getLogger("torchdata_ext.loader")
 _QUICK, _STEADY = 0.25, 1.0  # The least seconds in a reading, after a change and otherwise.
 _SHORT_EPOCH = 1.0
 _LOOK = 0.01  # Seconds between looks at the pool and the meter, so that cheap batches don't pay for each.
+_MOST_WAITING = 32  # Workers for a dataset that mostly waits, on however few cores.
+_DESCRIPTORS = 16  # That we allow for each worker. It takes six, and the rest are the user's.
+_BY_LANES = (1, 2, 4, 8)  # The counts that BlockShuffleSampler's batches suit by default.
+
+
+def most_workers(cores: float) -> int:
+    wanted = max(_MOST_WAITING // machine.local_ranks(), _MOST_WAITING // 2, round(cores))
+    return max(1, min(wanted, machine.descriptor_limit() // _DESCRIPTORS))
+
+
+def worker_counts(config: Config, most: int) -> Sequence[int]:
+    """Return the numbers of workers to choose from, in rising order.
+
+    Zero is never among them: whatever the user's code changed in place would then stay in the training process.
+    """
+    if config.keeps_to_workers:
+        return [count for count in _BY_LANES if count <= most]
+    return range(1, most + 1)
+
+
+def spare_memory() -> float:
+    """Return the bytes that this rank's workers may still take, which is negative if they should give some back."""
+    if (room := machine.memory_room()) is None:
+        return math.inf
+    reserve = min(room.limit / 20, 1 << 30)
+    # Between one reserve and two they do neither, so that they don't take back at once what they gave.
+    spare = room.free - reserve if room.free < reserve else max(0, room.free - 2 * reserve)
+    return spare / machine.local_ranks()
 
 
 class _Gauge:
@@ -59,10 +88,10 @@ class Tuner:
 
     def __init__(self, config: Config, failures: list[FailureReport], last: "Tuner | None") -> None:
         cores = machine.core_share()
-        most = limits.most_workers(cores)
+        most = most_workers(cores)
         self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
         self.engine = Engine(replace(config, num_workers=most), failures)
-        self._limits = TuningLimits(limits.worker_counts(config, self._most), cores)
+        self._limits = TuningLimits(worker_counts(config, self._most), cores)
         self._plan: TuningPlan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
         self._meter: Meter | None = last._meter if last else None
@@ -171,7 +200,7 @@ class Tuner:
         count, gauge, before = stretch.batches, self._gauge, self._plan
         means = stretch.seconds / count, min(stretch.waited, stretch.seconds) / count, stretch.busy / count
         reading = Reading(stretch.seconds, *means, gauge.cpu_share, stretch.nbytes / count)
-        allowed = self._limits._replace(spare_bytes=limits.spare_memory(), worker_bytes=gauge.worker_bytes)
+        allowed = self._limits._replace(spare_bytes=spare_memory(), worker_bytes=gauge.worker_bytes)
         plan = policy.decide(before, reading, allowed)
         self._plan, self._epochs = plan, Totals()
         self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.loader.transport.reducers import CODES, TensorBytes
+from torchdata_ext.loader.transport.buffers import CODES, TensorBytes
 
 _NUMBERS = {int: ("q", CODES[torch.int64]), float: ("d", CODES[torch.float64])}
 _EARLY = 16 * 1024  # Leaves this big are copied as soon as they are made.

@@ -14,8 +14,8 @@ from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Ph
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice, count_of
 from torchdata_ext.loader.worker.collate import EarlyCopy, collate
+from torchdata_ext.loader.worker.concurrency import ConcurrentFetch
 from torchdata_ext.loader.worker.digest import digest
-from torchdata_ext.loader.worker.overlap import ConcurrentFetch
 from torchdata_ext.loader.worker.wrappers import holder, is_stock_stack, is_stock_subset, leaves, reads_whole_batches
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value

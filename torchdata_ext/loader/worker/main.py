@@ -30,7 +30,6 @@ from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor, MapCursor, cursor_class
 from torchdata_ext.loader.transport.channel import Channel
-from torchdata_ext.loader.transport.codec import MessageCodec
 from torchdata_ext.loader.transport.messages import (
     ERROR,
     BatchReply,
@@ -42,9 +41,9 @@ from torchdata_ext.loader.transport.messages import (
     pack,
     unpack,
 )
-from torchdata_ext.loader.transport.segments import Segments
+from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.loader.transport.shipping import Delivery, name_unpicklable
-from torchdata_ext.loader.transport.slabs import Handover, SlabWriter
+from torchdata_ext.loader.transport.slabs import Handover, Segments, SlabWriter
 from torchdata_ext.loader.worker import signals
 from torchdata_ext.loader.worker.collate import install_slab_rules
 from torchdata_ext.loader.worker.open_files import InheritedFiles

@@ -9,8 +9,7 @@ from typing import Any
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
-from torchdata_ext.diagnostics.exceptions import describe_error, format_error
-from torchdata_ext.diagnostics.mismatch import describe_mismatch
+from torchdata_ext.diagnostics.exceptions import describe_error, describe_mismatch, format_error
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor
