@@ -113,7 +113,9 @@ def format_error(error: BaseException) -> str:
 def _form(leaf: Any) -> str:
     if hasattr(leaf, "shape"):
         return f"shape {tuple(leaf.shape)}"
-    return "a number" if isinstance(leaf, int | float) else "None" if leaf is None else type(leaf).__name__
+    if isinstance(leaf, int | float):
+        return "a number"
+    return "None" if leaf is None else type(leaf).__name__
 
 
 def describe_mismatch(samples: Sequence[Any], indices: Sequence[Any] | None) -> str | None:

@@ -118,11 +118,11 @@ class Reporter:
         report = self._base(cause, event, phase, handle)
         report = replace(report, stack=stack, stderr=handle.stderr.tail(), exit_code=handle.exit_code)
         if task is None or phase < Phase.LOAD or crumb.cells[NUMBER] != task.number:
-            return Finding(report, None, phase < Phase.IDLE)
+            return Finding(report, site=None, starting=phase < Phase.IDLE)
         report = self._with_task(replace(report, source=crumb.source()), task, position, before)
-        return Finding(
-            report, CrashSite(task.number, NO_SAMPLE if cause.kind in causes.ENVIRONMENT else position), False
-        )
+        if cause.kind in causes.ENVIRONMENT:
+            position = NO_SAMPLE
+        return Finding(report, site=CrashSite(task.number, position), starting=False)
 
 
 def _plain(index: Any) -> Any:

@@ -88,8 +88,10 @@ def diagnose(
 
 
 def _signature(report: FailureReport | None) -> str | None:
-    """Equal for failures of one sort."""
-    return None if report is None else "hung" if report.event.startswith("gave no") else report.event
+    """Return a text that is equal for failures of one sort."""
+    if report is None:
+        return None
+    return "hung" if report.event.startswith("gave no") else report.event
 
 
 def narrow(indices: list[Any], fails: Callable[[list[Any]], bool]) -> list[Any]:
@@ -134,9 +136,8 @@ class _Diagnoser:
             done += 1
             failures += filter(None, [self._runner.replay(self._report, indices, conditions)])
         sorts = ", ".join(filter(None, Counter(map(_signature, failures))))
-        self._result.evidence.append(
-            f"{what} ({conditions}) failed {len(failures)} of {done} times{sorts and ': '}{sorts}."
-        )
+        text = f"{what} ({conditions}) failed {len(failures)} of {done} times"
+        self._result.evidence.append(f"{text}: {sorts}." if sorts else f"{text}.")
         return failures, done
 
     def run(self, trials: int, seconds: float) -> Diagnosis:
@@ -154,12 +155,14 @@ class _Diagnoser:
         self._result.reproducer = self._reproducer(indices)
 
     def _vary(self) -> dict[Conditions, bool]:
-        """Whether the batch loads under other conditions."""
+        """Return whether the batch loads under each of some other conditions."""
         method, works = self._runner.usual.start_method, {}
         other = "spawn" if method == "fork" else "fork"
         for conditions in (Conditions(method, "one"), Conditions(other), Conditions("spawn", "many")):
             if conditions.start_method in multiprocessing.get_all_start_methods():
-                count = _FEW if conditions.start_method == "fork" else 1 if conditions.threads == "many" else 2
+                count = _FEW
+                if conditions.start_method != "fork":  # Each of these trials imports torch.
+                    count = 1 if conditions.threads == "many" else 2
                 try:
                     works[conditions] = not self._repeat("The batch", self._batch, conditions, count)[0]
                 except Unpicklable as error:
@@ -168,9 +171,9 @@ class _Diagnoser:
 
     def _explain_steady(self, failures: list[FailureReport]) -> None:
         usual, works, last = self._runner.usual, self._vary(), failures[-1]
-        one_thread = " One thread avoids it too: try OMP_NUM_THREADS=1." * works.get(
-            Conditions(usual.start_method, "one"), 0
-        )
+        one_thread = ""
+        if works.get(Conditions(usual.start_method, "one")):
+            one_thread = " One thread avoids it too: try OMP_NUM_THREADS=1."
         if usual.start_method == "fork" and works.get(Conditions("spawn")):
             advice = f'Pass multiprocessing_context="spawn".{one_thread}'
             summary = f"The same batch fails in a forked worker and loads in a spawned one. {advice}"
@@ -192,9 +195,8 @@ class _Diagnoser:
         tried = 0
         for batch in filter(None, batches):
             tried += 1
-            if _signature(
-                self._runner.replay(self._report, batch, self._runner.usual, same_streams=False)
-            ) != _signature(failure):
+            found = self._runner.replay(self._report, batch, self._runner.usual, same_streams=False)
+            if _signature(found) != _signature(failure):
                 self._result.evidence.append("A batch of other samples did not fail like this.")
                 return False
         if tried:
@@ -227,15 +229,16 @@ class _Diagnoser:
             epoch += 1
             failure, batches = self._runner.run_epoch(epoch, deadline)
             total += batches
-            found += [failure] if failure else []
+            if failure is not None:
+                found.append(failure)
         subjects = ", ".join(one._subject for one in found)
-        self._result.evidence.append(
-            f"Loading {total:,} more batches failed {len(found)} times{(found and ', at ') or ''}{subjects}."
-        )
+        where = f", at {subjects}" if found else ""
+        self._result.evidence.append(f"Loading {total:,} more batches failed {len(found)} times{where}.")
         alike = [one for one in failures + found if _signature(one) == _signature(self._report)] or failures
         if not alike:
-            outside = " A kill from outside would not repeat here." * (self._report.kind in ("killed", "out_of_memory"))
-            self._result.summary = f"Nothing failed in the way that the report describes.{outside}"
+            self._result.summary = "Nothing failed in the way that the report describes."
+            if self._report.kind in ("killed", "out_of_memory"):
+                self._result.summary += " A kill from outside would not repeat here."
             return
         if len({repr(one.index) for one in [self._report, *alike]}) > 1:
             summary = "It strikes at different samples, which load at other times, so skipping would only hide it."

@@ -57,7 +57,8 @@ def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
     """
     if type(sampler) is data.BatchSampler:
         return data.BatchSampler(with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last)
-    if (generator := attribute(sampler, "generator")) is None:
+    generator = attribute(sampler, "generator")
+    if generator is None:
         return sampler
     sampler = copy.copy(sampler)
     seed = random_state.derive_seed(*key, "generator", zlib.crc32(random_state.generator_state(generator)))
@@ -67,8 +68,11 @@ def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
 
 def move_generators(chain: list[Any]) -> None:
     """Draw once from each generator that `with_own_generator` replaces, so that the next loader has another order."""
-    for link in () if runs_users_code(chain) else chain:
-        if (generator := attribute(link, "generator")) is not None:
+    if runs_users_code(chain):
+        return
+    for link in chain:
+        generator = attribute(link, "generator")
+        if generator is not None:
             torch.rand((), generator=generator, device=generator.device)
 
 

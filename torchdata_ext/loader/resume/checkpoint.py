@@ -69,10 +69,11 @@ class Checkpointer:
 
     def lend_seed(self, config: Config) -> None:
         """Give the loader's seed to one of our samplers that has none."""
-        if isinstance(sampler := sampler_chain(config.index_sampler)[-1], PlannedSampler):
-            if (seed := config.seed) not in self._lent:
-                self._lent[seed] = seed_to_lend(sampler, seed)
-            lend_seed(sampler, self._lent[seed])
+        sampler = sampler_chain(config.index_sampler)[-1]
+        if isinstance(sampler, PlannedSampler):
+            if config.seed not in self._lent:
+                self._lent[config.seed] = seed_to_lend(sampler, config.seed)
+            lend_seed(sampler, self._lent[config.seed])
 
     def note(self, config: Config) -> LoaderState | RuntimeError:
         """Return where the loader stands, cheaply, for a caller that reads ahead. `complete` does the rest."""
@@ -190,7 +191,8 @@ class Checkpointer:
         feed = Feed(config.index_sampler, config.generator, batched=batched, key=key and key[:2], arrays=arrays)
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
         start = EpochStart(epoch=number, key=key, told=self.epochs.call)
-        position = WorkerPositions([None] * (1 if config.auto else max(config.num_workers, 1)))
+        workers = 1 if config.auto else max(config.num_workers, 1)
+        position = WorkerPositions([None] * workers)
         return Epoch(
             feed=feed,
             start=start,
@@ -202,7 +204,10 @@ class Checkpointer:
     def _afresh(self, config: Config, number: int, share: RankShare, base_seed: int | None) -> Epoch:
         planned = self._new_epoch(config, number, share)
         drawn = planned.feed.open(fresh=base_seed is None, workers=config.num_workers > 0)
-        planned.base_seed = next(seed for seed in (base_seed, drawn, planned.base_seed) if seed is not None)
+        if base_seed is not None:  # The workers go on.
+            planned.base_seed = base_seed
+        elif drawn is not None:
+            planned.base_seed = drawn
         return planned
 
     def _from(self, state: LoaderState, config: Config, samplers: Samplers, number: int, share: RankShare) -> Epoch:

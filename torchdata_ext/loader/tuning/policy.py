@@ -116,8 +116,9 @@ def first_plan(limits: TuningLimits) -> TuningPlan:
 def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPlan:
     """Return the plan that follows from a reading, which was taken under `plan.setting`."""
     plan = plan._replace(clock=plan.clock + reading.seconds)
-    if (forced := _forced(plan.setting, limits)) is not None:
-        return TuningPlan(*forced, None, plan.clock, plan.tried)
+    forced = _forced(plan, limits)
+    if forced is not None:
+        return forced
     trial, enough = plan.trial, None
     if trial is not None:
         if not _succeeded(trial, reading) and trial.setting.workers in limits.counts:
@@ -132,7 +133,9 @@ def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPl
         if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
             trial = Trial(move, plan.setting, reading)
             text = f"it is trying {move.value}, since {reason}"
-            return TuningPlan(setting, text, trial, plan.clock, _paused(plan, trial), plan.too_many)
+            return TuningPlan(
+                setting, text, trial=trial, clock=plan.clock, tried=_paused(plan, trial), too_many=plan.too_many
+            )
     if plan.reason == _UNMEASURED:
         return plan._replace(reason=_why_unchanged(plan.setting, reading, limits))
     return plan
@@ -140,18 +143,21 @@ def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPl
 
 def within(plan: TuningPlan, limits: TuningLimits) -> TuningPlan:
     """Return the plan, or a new one if the limits no longer allow its setting."""
-    forced = _forced(plan.setting, limits._replace(spare_bytes=math.inf))
-    return plan if forced is None else TuningPlan(*forced, None, plan.clock, plan.tried)
+    return _forced(plan, limits._replace(spare_bytes=math.inf)) or plan
 
 
-def _forced(setting: PoolSize, limits: TuningLimits) -> tuple[PoolSize, str] | None:
-    allowed = PoolSize(_at_most(setting.workers, limits), limits.fixed_depth or setting.depth)
-    if allowed != setting:
-        return allowed, "the loader's options or the machine's limits have changed"
-    if limits.spare_bytes < 0:
-        least = PoolSize(_at_most(max(1, setting.workers * 3 // 4), limits), limits.fixed_depth or USUAL_DEPTH)
-        return None if least == setting else (least, "memory is nearly full")
-    return None
+def _forced(plan: TuningPlan, limits: TuningLimits) -> TuningPlan | None:
+    """Return the plan that the limits demand, or None if they allow this one."""
+    workers, depth = plan.setting
+    allowed = PoolSize(_at_most(workers, limits), limits.fixed_depth or depth)
+    reason = "the loader's options or the machine's limits have changed"
+    if allowed == plan.setting and limits.spare_bytes < 0:
+        fewer = _at_most(max(1, workers * 3 // 4), limits)
+        allowed = PoolSize(fewer, limits.fixed_depth or USUAL_DEPTH)
+        reason = "memory is nearly full"
+    if allowed == plan.setting:
+        return None
+    return TuningPlan(allowed, reason, clock=plan.clock, tried=plan.tried)
 
 
 def _at_most(workers: float, limits: TuningLimits) -> int:
@@ -185,7 +191,7 @@ def _taken_back(plan: TuningPlan, trial: Trial, reading: Reading) -> TuningPlan:
     what = counted(plan.setting.workers, "worker") if trial.move in (Move.MORE, Move.FEWER) else trial.move.value
     too_many = plan.setting.workers if trial.move is Move.MORE else plan.too_many
     reason, crowded = f"{what} ran at {gain:.2f} times this speed", trial.move is Move.MORE and gain < 0.9
-    return TuningPlan(trial.setting, reason, None, plan.clock, tried, too_many, crowded=crowded)
+    return TuningPlan(trial.setting, reason, clock=plan.clock, tried=tried, too_many=too_many, crowded=crowded)
 
 
 def _with_workload(plan: TuningPlan, reading: Reading) -> TuningPlan:

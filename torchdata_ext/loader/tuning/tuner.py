@@ -198,8 +198,14 @@ class Tuner:
 
     def _decide(self, stretch: Totals) -> None:
         count, gauge, before = stretch.batches, self._gauge, self._plan
-        means = stretch.seconds / count, min(stretch.waited, stretch.seconds) / count, stretch.busy / count
-        reading = Reading(stretch.seconds, *means, gauge.cpu_share, stretch.nbytes / count)
+        reading = Reading(
+            seconds=stretch.seconds,
+            period=stretch.seconds / count,
+            waited=min(stretch.waited, stretch.seconds) / count,
+            load=stretch.busy / count,
+            cpu_share=gauge.cpu_share,
+            batch_bytes=stretch.nbytes / count,
+        )
         allowed = self._limits._replace(spare_bytes=spare_memory(), worker_bytes=gauge.worker_bytes)
         plan = policy.decide(before, reading, allowed)
         self._plan, self._epochs = plan, Totals()

@@ -53,6 +53,7 @@ def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
     signal.signal(signal.SIGTERM, on_sigterm if parent_handles_sigterm or sys.platform == "linux" else signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     if hasattr(signal, "pthread_sigmask"):
-        for number in _JOB_SIGNALS if parent_handles_sigterm else [signal.SIGINT]:
+        ignored = _JOB_SIGNALS if parent_handles_sigterm else [signal.SIGINT]
+        for number in ignored:
             signal.siginterrupt(number, False)  # A decoder's read() must not fail because of a signal that we ignore.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
