@@ -30,7 +30,10 @@ def pickling_for(sender: DescriptorSender) -> Iterator[None]:
 
 
 def make_terminate_final(process: Any) -> None:
-    """Let `terminate()` kill this child. At exit, multiprocessing calls it and then waits for ever."""
+    """Let `terminate()` kill this child.
+
+    At exit, multiprocessing calls it and then waits for ever.
+    """
     kill = weakref.WeakMethod(process._popen.kill)  # A cycle would keep the process's pipes open.
 
     def terminate() -> None:

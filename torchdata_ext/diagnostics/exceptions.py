@@ -11,7 +11,7 @@ from torchdata_ext.compose.tree import named_leaves
 from torchdata_ext.core.display import shorten
 
 
-class _Message(str):
+class _UnquotedText(str):
     """This string is its own repr, since KeyError shows a repr, which would put a traceback on one line."""
 
     def __repr__(self) -> str:
@@ -65,7 +65,7 @@ class PackedError:
             return RuntimeError(message)
         vars(error).update({name: attempt(data, None) for name, data in self.attributes.items()})
         original = error.args
-        BaseException.__setattr__(error, "args", (_Message(message),))  # A frozen dataclass would refuse.
+        BaseException.__setattr__(error, "args", (_UnquotedText(message),))  # A frozen dataclass would refuse.
         with contextlib.suppress(Exception):
             if message in str(error):
                 return error

@@ -24,17 +24,20 @@ USUAL_DEPTH = 2
 """The batches that each worker is given ahead, as in torch."""
 
 CHEAP_DEPTH = 8
-"""The same for cheap batches. With fewer, a worker sleeps between them, and waking it costs as much."""
+"""The same for cheap batches.
+
+With fewer, a worker sleeps between them, and waking it costs as much.
+"""
 
 
 def is_cheap(seconds: float, nbytes: float) -> bool:
-    """Tell whether batches that take this long, and are this large, should be read further ahead."""
+    """Tell whether batches that take this long, and are this large, are worth a deeper queue."""
     return seconds < 2e-3 and nbytes < 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Config:
-    """A loader's attributes at one moment. Most can be reassigned, so each `iter()` makes a new one.
+    """A loader's attributes at one moment. Most can be reassigned, so each `iter()` reads anew.
 
     The workers get it too. `DataLoader` describes the fields that have its arguments' names.
     """

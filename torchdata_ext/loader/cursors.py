@@ -81,7 +81,8 @@ class MapCursor(NamedTuple):
     def encode(self) -> dict[str, Any]:
         stored = _encode_shared(self)
         stored["generators"] = encode_state(self.generators)
-        stored["replay"]["orders"] = [[number, to_plain(indices)] for number, indices in self.requests[: self.behind]]
+        requests = self.requests[: self.behind]
+        stored["replay"]["orders"] = [[number, to_plain(indices)] for number, indices in requests]
         return stored
 
     @classmethod
@@ -142,7 +143,13 @@ class StreamCursor(NamedTuple):
 
     def for_another_rank(self, key: SeedKey | None) -> "StreamCursor":
         """Return this without what its worker drew, for a rank that has that `key`."""
-        return self._replace(streams=None, anchor_streams=None, origin=None, key=key, is_foreign=True)
+        return self._replace(
+            streams=None,
+            anchor_streams=None,
+            origin=None,
+            key=key,
+            is_foreign=True,
+        )
 
     def encode(self) -> dict[str, Any]:
         stored = _encode_shared(self)

@@ -17,8 +17,22 @@ from torchdata_ext.compose.batches import prepare_for_workers
 from torchdata_ext.core.warning import warn
 from torchdata_ext.diagnostics.hazards import repeated_numbers_advice
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.config import OPTION_DEFAULTS, USUAL_DEPTH, AutoWorkers, Config, why_not_auto, worker_count
-from torchdata_ext.loader.history import ATTRIBUTE, CountedIterator, EpochCount, History, config_of, history_of
+from torchdata_ext.loader.config import (
+    OPTION_DEFAULTS,
+    USUAL_DEPTH,
+    AutoWorkers,
+    Config,
+    why_not_auto,
+    worker_count,
+)
+from torchdata_ext.loader.history import (
+    ATTRIBUTE,
+    CountedIterator,
+    EpochCount,
+    History,
+    config_of,
+    history_of,
+)
 from torchdata_ext.loader.iterator import LoaderIterator
 from torchdata_ext.loader.order.samplers import sampler_chain
 from torchdata_ext.loader.resume.stored import LoaderState
@@ -32,24 +46,28 @@ _NEED_OUR_ENGINE = ("on_error", "seeding", "device", "worker_memory_limit", "con
 
 
 class DataLoader(data.DataLoader[T_co]):
-    """torch's `DataLoader` on our own workers. It takes the same arguments and gives the same batches.
+    """torch's `DataLoader` on our own workers, with the same arguments and the same batches.
 
     Args:
-        num_workers: As in torch, or `"auto"` for a pool that grows and shrinks as the loop needs. That implies
-            `seeding="batch"`, and needs a map-style dataset without `state_dict()`.
-        on_error: `"raise"`; `"retry"`, which replaces a dead or timed-out worker and redoes its work;
-            or `"skip"`, which also leaves out a sample that keeps failing.
+        num_workers: As in torch, or `"auto"` for a pool that grows and shrinks as the loop needs.
+            That implies `seeding="batch"`, and needs a map-style dataset without `state_dict()`.
+        on_error: `"raise"`; `"retry"`, which replaces a dead or timed-out worker and redoes its
+            work; or `"skip"`, which also leaves out a sample that keeps failing.
         seeding: `"worker"` for torch's random streams. `"batch"` derives them from `seed`, epoch,
             rank and batch number, so that results don't depend on `num_workers`.
-        seed: For `seeding="batch"`. By default a sharded sampler's own, which every rank has, or else one
-            drawn from torch's generator. One of our samplers that has no seed takes this one.
+        seed: For `seeding="batch"`. By default a sharded sampler's own, which every rank has, or
+            else one drawn from torch's generator. One of our samplers that has no seed takes this
+            one.
         device: Where batches arrive. `"auto"` is the current accelerator, or else the CPU.
         stall_warning: Seconds without a batch before a warning shows where the workers are.
         max_restarts: Worker deaths and timeouts that an epoch may survive.
-        max_skipped: Samples that an epoch may skip. By default 10, or 1% of those seen if that is more.
-        worker_memory_limit: Bytes by which a worker may grow before it is replaced, between batches.
-        concurrency: Samples of a batch that each worker loads at once, for a dataset that waits on a network or a slow
-            disk. They run on threads, or as tasks if `__getitem__` is `async`. By default 1, or 64 for tasks.
+        max_skipped: Samples that an epoch may skip. By default 10, or 1% of those seen if that is
+            more.
+        worker_memory_limit: Bytes by which a worker may grow before it is replaced, between
+            batches.
+        concurrency: Samples of a batch that each worker loads at once, for a dataset that waits on
+            a network or a slow disk. They run on threads, or as tasks if `__getitem__` is `async`.
+            By default 1, or 64 for tasks.
     """
 
     def __init__(
@@ -108,7 +126,8 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=in_order,
         )
         if isinstance(batch_sampler, plans.PlannedSampler) and plans.is_sharded(batch_sampler):
-            vars(self)["sampler"] = batch_sampler.sampler  # torch's is unused, and Lightning looks here.
+            # torch's is unused, and Lightning looks here.
+            vars(self)["sampler"] = batch_sampler.sampler
         is_torchs = type(self.sampler) in (data.RandomSampler, data.SequentialSampler)
         if seeding == "batch" and is_torchs and sampler is None:
             vars(self.sampler)["set_epoch"] = EpochNote()
@@ -124,8 +143,8 @@ class DataLoader(data.DataLoader[T_co]):
             "concurrency": concurrency,
         }
         given = {name: value for name, value in options.items() if value != OPTION_DEFAULTS[name]}
-        # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from __getattr__, so that a
-        # loader without our options has torch's attributes and no others.
+        # Lightning and Ignite rebuild a loader from its public attributes. Defaults come from
+        # __getattr__, so that a loader without our options has torch's attributes and no others.
         vars(self).update(given)
         _begin_history(self, given, default_depth)
         _check_config(self, config_of(self))
@@ -138,7 +157,10 @@ class DataLoader(data.DataLoader[T_co]):
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        """Give the default of an option that wasn't set. Anything of a subclass's or a mixin's comes first."""
+        """Give the default of an option that wasn't set.
+
+        Anything of a subclass's or a mixin's comes first.
+        """
         if name not in OPTION_DEFAULTS:
             return getattr(super(), "__getattr__", super().__getattribute__)(name)
         with contextlib.suppress(AttributeError):
@@ -154,7 +176,8 @@ class DataLoader(data.DataLoader[T_co]):
         if not history.iterators:
             reason = why_left_to_torch(self) or torch_private.why_bypassed(self, DataLoader)
             history.meter = Meter(self.num_workers, "torch", reason)
-            if torch_private.missing or not (why_left_to_torch(self) or type(self) is not DataLoader):
+            is_expected = why_left_to_torch(self) or type(self) is not DataLoader
+            if torch_private.missing or not is_expected:
                 warn(reason)
             history.torch_epoch = EpochCount()
             return CountedIterator(batches, history.torch_epoch)
@@ -185,7 +208,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     @stats.setter
     def stats(self, value: Any) -> None:
-        vars(self)["stats"] = value  # Code written for torch's class may have its own use for the name.
+        # Code written for torch's class may have its own use for the name.
+        vars(self)["stats"] = value
 
     @property
     def failures(self) -> list[FailureReport]:
@@ -200,11 +224,14 @@ class DataLoader(data.DataLoader[T_co]):
             vars(self)["failures"] = value
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of later iterations, here, in the samplers and in the dataset. It stays until set again."""
+        """Set the epoch of later iterations, here, in the samplers and in the dataset.
+
+        It stays until set again.
+        """
         history_of(self).epochs.fix(epoch)
         tell_epoch(self.dataset, epoch)
-        links = {id(link): link for link in sampler_chain(self.batch_sampler) + sampler_chain(self.sampler)}
-        for link in links.values():
+        links = sampler_chain(self.batch_sampler) + sampler_chain(self.sampler)
+        for link in {id(link): link for link in links}.values():
             if hasattr(link, "set_epoch"):
                 link.set_epoch(epoch)
 
@@ -223,7 +250,8 @@ class DataLoader(data.DataLoader[T_co]):
     def load_state_dict(self, state_dict: dict[str, Any], *, exact: bool = True) -> None:
         """Make the next `iter()` carry on from a state. That also sets the global random streams.
 
-        If samples could be lost or repeated, this call or the epoch's first batches raise a `ValueError` that says why.
+        If samples could be lost or repeated, this call or the epoch's first batches raise a
+        `ValueError` that says why.
 
         Args:
             state_dict: What `state_dict()` gave, or an empty dict to start afresh.
@@ -236,12 +264,16 @@ class DataLoader(data.DataLoader[T_co]):
         reason = why_left_to_torch(self)
         if exact and state is not None and (state.is_unplaced or (reason and state.feed_position)):
             reason = reason or "The epoch ran on another iterator than ours."
-            raise inexact_resume(f"{reason} That can only begin an epoch again, and the state is from its middle.")
+            raise inexact_resume(
+                f"{reason} That can only begin an epoch again, and the state is from its middle.",
+            )
         history.checkpointer.load(config, None if reason else state, exact=exact)
         history.torch_epoch = None
         running = getattr(self, "_iterator", None)
         if isinstance(running, LoaderIterator):
-            running.invalidate("load_state_dict() stopped this iterator, whose workers had another state.")
+            running.invalidate(
+                "load_state_dict() stopped this iterator, whose workers had another state.",
+            )
 
     def close(self) -> None:
         """Stop all workers. The loader can be iterated again."""
@@ -287,10 +319,12 @@ def _check_config(loader: DataLoader[Any], config: Config) -> None:
     if config.auto and (reason := why_not_auto(config.dataset)):
         raise ValueError(
             'num_workers="auto" would change this dataset\'s batches as the pool grows and '
-            f"shrinks, since {reason}. Give a fixed number of workers."
+            f"shrinks, since {reason}. Give a fixed number of workers.",
         )
     if config.auto and config.seeding != "batch":
-        raise ValueError('num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.')
+        raise ValueError(
+            'num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.',
+        )
     if (config.concurrency or 1) > 1 and (reason := why_no_concurrency(config.dataset)):
         raise ValueError(reason)
     sampler = sampler_chain(config.index_sampler)[-1]
@@ -298,7 +332,9 @@ def _check_config(loader: DataLoader[Any], config: Config) -> None:
         plans.check_covers(sampler, config.dataset)
     reason = why_left_to_torch(loader)
     if reason and any(getattr(config, name) != OPTION_DEFAULTS[name] for name in _NEED_OUR_ENGINE):
-        raise ValueError(f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.")
+        raise ValueError(
+            f"{reason} That has no on_error, seeding, device, worker_memory_limit or concurrency.",
+        )
 
 
 def _advise_on_generators(config: Config) -> None:

@@ -349,7 +349,9 @@ class Engine:
         lines, stacks = ["DataLoader is still waiting."], set[str]()
         for worker in self._busy_workers():
             report = self._reporter.hang(*self._situation(worker), seconds).report
-            lines.append(f"{report._headline} Same stack." if report.stack in stacks else str(report))
+            lines.append(
+                f"{report._headline} Same stack." if report.stack in stacks else str(report),
+            )
             stacks.add(report.stack)
         warn("\n".join(lines), RuntimeWarning)
 
@@ -390,7 +392,7 @@ class Engine:
         warn(text, RuntimeWarning)
 
     def refuse_empty_epoch(self) -> None:
-        """At an epoch's end, raise if every sample was skipped, as a small dataset's budget allows."""
+        """At an epoch's end, raise if every sample was skipped, as a small one's budget allows."""
         counts = self._scheduler.skip_counts
         if 0 < counts.seen == counts.skipped and self._last_skipped is not None:
             self.close(0)

@@ -24,7 +24,10 @@ ATTRIBUTE = "_torchdata_ext"
 
 @dataclass
 class EpochCount:
-    """The batches that an epoch has delivered. It outlives its iterator, so that it survives a `break`."""
+    """The batches that an epoch has delivered.
+
+    It outlives its iterator, so that it survives a `break`.
+    """
 
     delivered: int = 0
     has_ended: bool = False
@@ -32,7 +35,8 @@ class EpochCount:
     def is_midway(self, loader: Any) -> bool:
         if self.has_ended or not self.delivered:
             return False
-        with contextlib.suppress(TypeError, NotImplementedError):  # A loop may stop at the length, if there is one.
+        # A loop may stop at the length, if there is one.
+        with contextlib.suppress(TypeError, NotImplementedError):
             return self.delivered < len(loader)
         return True
 
@@ -80,13 +84,14 @@ class History:
     said: set[str] = field(default_factory=set)
     """The kinds of the workers' notices that the user has had."""
     follows_set_epoch: bool = True
-    """Whether a `set_epoch` between `iter()` and the first `next()` plans the epoch again, as torch's doesn't."""
+    """Whether a `set_epoch` before the first `next()` plans the epoch again, unlike in torch."""
 
     def __post_init__(self) -> None:
         self.checkpointer = Checkpointer(self.epochs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return History, (self.given, self.subclass, Meter(0), self.default_depth)  # A copy starts with a blank history.
+        # A copy starts with a blank history.
+        return History, (self.given, self.subclass, Meter(0), self.default_depth)
 
 
 def history_of(loader: data.DataLoader[Any]) -> History:

@@ -42,7 +42,11 @@ def _meter_for(config: Config) -> Meter:
     reason = why_portable() if config.num_workers else None
     if reason is None:
         return Meter(config.num_workers)
-    return Meter(config.num_workers, "portable", f"Workers run on the portable engine, since {reason}.")
+    return Meter(
+        config.num_workers,
+        "portable",
+        f"Workers run on the portable engine, since {reason}.",
+    )
 
 
 def decoded(task: Task) -> Any:
@@ -78,9 +82,12 @@ class _Running:
 
 
 class LoaderIterator(Carrier):
-    """What `iter(loader)` returns. It holds its loader only weakly, so that dropping either one stops the workers.
+    """What `iter(loader)` returns.
 
-    `_reset`, `_shutdown_workers`, `_workers` and `_num_yielded` have torch's names because others use them.
+    It holds its loader only weakly, so that dropping either one stops the workers.
+
+    `_reset`, `_shutdown_workers`, `_workers` and `_num_yielded` have torch's names because others
+    use them.
     """
 
     def __init__(self, loader: data.DataLoader[Any], config: Config) -> None:
@@ -88,7 +95,9 @@ class LoaderIterator(Carrier):
             raise AssertionError("A DataLoader without workers requires timeout == 0")
         is_tuned = config.auto and config.prefetch_factor is None
         if config.num_workers and not config.prefetch_factor and not is_tuned:
-            raise AssertionError("prefetch_factor must be greater than 0 for a DataLoader with workers")
+            raise AssertionError(
+                "prefetch_factor must be greater than 0 for a DataLoader with workers",
+            )
         self._loader = weakref.ref(loader)
         self._start(loader, config)
 
@@ -106,7 +115,11 @@ class LoaderIterator(Carrier):
         try:
             self._begin(loader, config, planned, meter)
             # After the fork, since looking for an accelerator can spoil it for the children.
-            self._running.transfer = plan_transfer(config.device, loader.pin_memory, loader.pin_memory_device)
+            self._running.transfer = plan_transfer(
+                config.device,
+                loader.pin_memory,
+                loader.pin_memory_device,
+            )
         except BaseException:
             self._engine.close(0)
             raise
@@ -122,7 +135,13 @@ class LoaderIterator(Carrier):
             self._engine = Engine(config, history.failures, history.checkpointer.loads)
         self._workers, self._engine.said = self._engine.processes, history.said
 
-    def _begin(self, loader: data.DataLoader[Any], config: Config, planned: Epoch, meter: Meter) -> None:
+    def _begin(
+        self,
+        loader: data.DataLoader[Any],
+        config: Config,
+        planned: Epoch,
+        meter: Meter,
+    ) -> None:
         self._running.current, planned.engine = planned, self._engine
         self._meter = history_of(loader).meter = meter
         self._num_yielded, self._untouched, self._is_read_ahead = 0, True, False
@@ -138,7 +157,13 @@ class LoaderIterator(Carrier):
             self._judge_at = _BATCHES_TO_JUDGE
         if self._tuner:
             self._tuner.begin_epoch(meter, config.fixed_depth)
-        self._engine.begin(config, planned.feed, planned.start, planned.position, in_step=planned.ranks > 1)
+        self._engine.begin(
+            config,
+            planned.feed,
+            planned.start,
+            planned.position,
+            in_step=planned.ranks > 1,
+        )
         self._epoch_watch = EpochWatch(self._engine.config, planned.start)
 
     def _deepen_if_cheap(self) -> None:
@@ -153,15 +178,22 @@ class LoaderIterator(Carrier):
         self._engine.settle()
 
     def _follow_set_epoch(self) -> None:
-        """Start again if the epoch has changed. Lightning calls `iter()` first, and `set_epoch` after it."""
+        """Start again if the epoch has changed.
+
+        Lightning calls `iter()` first, and `set_epoch` after it.
+        """
         loader, current, self._untouched = self._loader(), self._running.current, False
-        if loader is None or self._engine.closed or history_of(loader).checkpointer.current is not current:
+        if loader is None or self._engine.closed:
             return
-        epochs, feed = history_of(loader).epochs, current.feed
+        history, feed = history_of(loader), current.feed
+        if history.checkpointer.current is not current:
+            return
+        epochs = history.epochs
         told = epochs.told(feed.samplers.chain)
-        is_ours = told == current.start.epoch and (epochs.is_fixed or feed.planned_epoch in (None, told))
+        is_planned = epochs.is_fixed or feed.planned_epoch in (None, told)
+        is_ours = told == current.start.epoch and is_planned
         is_resumed = told in feed.resumed_epochs and not epochs.is_fixed
-        if told is None or is_ours or is_resumed or not history_of(loader).follows_set_epoch:
+        if told is None or is_ours or is_resumed or not history.follows_set_epoch:
             epochs.begun(current.start.epoch, feed.samplers.chain)
             return
         borrowed = self._running.transfer if self._borrowed else None
@@ -194,14 +226,22 @@ class LoaderIterator(Carrier):
         meter.add_wait(began)
 
     def _restart_workers(self, config: Config, history: History, planned: Epoch) -> None:
-        """Give the epoch workers with new copies of the dataset. Their streams and states go on, as torch's would."""
+        """Give the epoch workers with new copies of the dataset.
+
+        Their streams and states go on, as torch's would.
+        """
         self._engine.close()
         self._make_engine(config, history, planned)
         self._running.engine = self._engine
-        planned.position = WorkerPositions(self._epoch_watch.for_new_copies(planned.position.cursors))
+        planned.position = WorkerPositions(
+            self._epoch_watch.for_new_copies(planned.position.cursors),
+        )
 
     def deliver_through(self, transfer: Transfer) -> bool:
-        """Use a `DevicePrefetcher`'s transfer until the epoch ends. Return False if we transfer already."""
+        """Use a `DevicePrefetcher`'s transfer until the epoch ends.
+
+        Return False if we transfer already.
+        """
         if self._running.transfer or self._num_yielded:
             return False
         self._running.transfer, self._borrowed = transfer, True
@@ -220,7 +260,10 @@ class LoaderIterator(Carrier):
         return not self._engine.closed and config_of(loader).auto == (self._tuner is not None)
 
     def invalidate(self, reason: str) -> None:
-        """Stop the workers. If the epoch isn't over, going on with it raises, so that it doesn't look finished."""
+        """Stop the workers.
+
+        If the epoch isn't over, going on with it raises, so that it doesn't look finished.
+        """
         if not self._running.current.finished:
             self._fatal = self._fatal or RuntimeError(f"{reason} Start a new one.")
         self._running.close()
@@ -229,8 +272,8 @@ class LoaderIterator(Carrier):
         self._running.close()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # A `weakref.finalize` would hold the dataset, and so for ever a loader that the dataset refers to.
-        # At exit we have been closed already, and the modules that closing needs may have been emptied.
+        # A `weakref.finalize` would hold the dataset, and so for ever a loader that it refers to.
+        # At exit we are closed already, and the modules that closing needs may have been emptied.
         if not is_finalizing() and "_running" in vars(self):
             self._running.close()
 
@@ -241,7 +284,9 @@ class LoaderIterator(Carrier):
         return len(self._sized)
 
     def __getstate__(self) -> NoReturn:
-        raise NotImplementedError("A DataLoader's iterator can't be pickled. Save loader.state_dict().")
+        raise NotImplementedError(
+            "A DataLoader's iterator can't be pickled. Save loader.state_dict().",
+        )
 
     def __next__(self) -> Any:
         try:
@@ -254,9 +299,14 @@ class LoaderIterator(Carrier):
             raise
 
     def _abandon(self, error: BaseException) -> None:
-        """Stop the workers now. A traceback keeps us alive in a notebook, so we can't leave them to the collector."""
+        """Stop the workers now.
+
+        A traceback keeps us alive in a notebook, so we can't leave them to the collector.
+        """
         if self._fatal is None:
-            self._fatal = RuntimeError(f"This iterator was stopped by {type(error).__name__}. Start a new one.")
+            self._fatal = RuntimeError(
+                f"This iterator was stopped by {type(error).__name__}. Start a new one.",
+            )
             self._engine.close(0)
 
     def _next(self) -> Any:
@@ -291,9 +341,10 @@ class LoaderIterator(Carrier):
             )
         if self._reported_length is not None and self._num_yielded > self._reported_length:
             warn(
-                f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
-                f"(when accessing len(dataloader)), but {self._num_yielded} samples have been fetched. "
-                "For multiprocessing data-loading, this usually means that each worker yields the whole dataset."
+                f"Length of IterableDataset {self._dataset} was reported to be "
+                f"{self._reported_length}(when accessing len(dataloader)), but "
+                f"{self._num_yielded} samples have been fetched. For multiprocessing data-loading, "
+                "this usually means that each worker yields the whole dataset.",
             )
         return batch
 

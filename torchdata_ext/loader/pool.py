@@ -19,7 +19,12 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor, StreamCursor
 from torchdata_ext.loader.process import Launcher, WorkerProcess
 from torchdata_ext.loader.transport.buffers import estimated_bytes
-from torchdata_ext.loader.transport.messages import BatchRequest, BatchResult, EpochStart, LoadedStates
+from torchdata_ext.loader.transport.messages import (
+    BatchRequest,
+    BatchResult,
+    EpochStart,
+    LoadedStates,
+)
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import Recycler
 
@@ -66,7 +71,7 @@ class InlineWorker:
         return result
 
     def cursor(self) -> Cursor:
-        """Return where it stands, but for the random state, which is the loop's and saved anyway."""
+        """Return where it stands, without the loop's random state, which is saved anyway."""
         return self._runner.cursor()._replace(streams=None)
 
 
@@ -137,7 +142,10 @@ class Pool:
                 self._unheard.pop().stderr.start()
 
     def assign(self, worker: int, request: BatchRequest) -> BatchResult | None:
-        """Give a worker a request. Return the result if it is there at once, or leave it to `poll`."""
+        """Give a worker a request.
+
+        Return the result if it is there at once, or leave it to `poll`.
+        """
         if self.inline is not None:
             return self.inline.run(request)
         handle = self.workers[worker]
@@ -151,7 +159,10 @@ class Pool:
         self._selector.modify(handle.channel.socket, events, handle)
 
     def poll(self, timeout: float) -> Iterator[PoolEvent]:
-        """Wait up to `timeout` seconds for events. A worker stopped between two is heard no more."""
+        """Wait up to `timeout` seconds for events.
+
+        A worker stopped between two is heard no more.
+        """
         if self._unheard:
             self.listen()
         if self.workers:  # Windows refuses to wait on no sockets.

@@ -40,12 +40,13 @@ from torchdata_ext.system import memfd
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
-_running: set["WorkerProcess"] = set()  # Held, so that the collector doesn't close their sockets before we stop them.
+# Held, so that the collector doesn't close their sockets before we stop them.
+_running: set["WorkerProcess"] = set()
 _starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
 
 
 def why_portable() -> str | None:
-    """Return the reason that workers must do without what only Linux has, or None if they get the full engine."""
+    """Return the reason that workers must do without what only Linux has, if they must."""
     if os.environ.get("TORCHDATA_EXT_PORTABLE") == "1":
         return "TORCHDATA_EXT_PORTABLE=1 is set"
     return memfd.why_unavailable()
@@ -171,7 +172,8 @@ class WorkerProcess:
                 on_failure.enter_context(self._lifeline)
             self.evidence = Evidence.before_start(self.start_method)
             if self.start_method == "fork":
-                boot.inherited = [end for end in (ours, self.stderr, self._lifeline) if end is not None]
+                ends = ours, self.stderr, self._lifeline
+                boot.inherited = [end for end in ends if end is not None]
             self.process = launcher.start(boot)
             self.pid: int = self.process.pid
             on_failure.pop_all()
@@ -191,7 +193,10 @@ class WorkerProcess:
         self.channel.post(pack_request(request, data, self._slabs.returned()))
 
     def receive(self) -> list[tuple[int, BatchResult]]:
-        """Return each new reply's batch number and result. `EOFError` means that a dead worker has no more."""
+        """Return each new reply's batch number and result.
+
+        `EOFError` means that a dead worker has no more.
+        """
         replies = []
         for message in self.channel.receive():
             record, _ = unpack(message)
@@ -205,7 +210,11 @@ class WorkerProcess:
         if reply.created or reply.dropped:
             self._slabs.update(reply.created, reply.dropped)
         large = self._slabs.borrow(reply.places) if reply.places else []
-        value = EncodedBatch(self.codec, large.pop() if reply.payload is None else reply.payload, large)
+        value = EncodedBatch(
+            self.codec,
+            large.pop() if reply.payload is None else reply.payload,
+            large,
+        )
         return BatchResult(
             status=_STATUSES[reply.status],
             value=value,
@@ -241,8 +250,8 @@ class WorkerProcess:
     def exit_code(self) -> int | None:
         """The worker's exit code, or None while it lives."""
         code: int | None = self.process.exitcode
-        # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports as dead.
-        # So it does with those of a template that was killed.
+        # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports
+        # as dead. So it does with those of a template that was killed.
         orphaned = code == signals.PARENT_GONE and system.memory(self.pid) is not None
         return None if orphaned else code
 

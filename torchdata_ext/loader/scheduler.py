@@ -12,13 +12,19 @@ from typing import Any, NamedTuple
 from torchdata_ext.compose.batches import NO_SAMPLE
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor
-from torchdata_ext.loader.transport.messages import BATCH, EMPTY, ERROR, EXHAUSTED, BatchRequest, BatchResult
+from torchdata_ext.loader.transport.messages import (
+    BATCH,
+    EMPTY,
+    ERROR,
+    EXHAUSTED,
+    BatchRequest,
+    BatchResult,
+)
 
 ATTEMPTS = 3
 """Deaths at one place before we call the failure repeatable. Two can be chance."""
 
 _STRETCH = 4  # How far the window may grow while the loop waits behind a slow batch.
-
 
 NO_WORKER = -1
 """The worker of a task that only carries the sampler's error."""
@@ -111,7 +117,10 @@ class _Slot:
 
 
 class Scheduler:
-    """The state of one epoch's work. Each submitted batch is taken exactly once, unless a `Fail` ends it all."""
+    """The state of one epoch's work.
+
+    Each submitted batch is taken exactly once, unless a `Fail` ends it all.
+    """
 
     def __init__(
         self,
@@ -144,7 +153,10 @@ class Scheduler:
         self._window, self._turn = depth * workers, self._turn % workers
 
     def needs(self, worker: int) -> bool:
-        """Whether a batch that hasn't been taken is that worker's. It may yet have to load a stand-in."""
+        """Whether a batch that hasn't been taken is that worker's.
+
+        It may yet have to load a stand-in.
+        """
         return any(task.worker == worker for task in self._tasks.values())
 
     def tasks(self) -> Iterable[Task]:
@@ -220,13 +232,23 @@ class Scheduler:
         if result.retiring:
             self._replace(worker, gently=True)
 
-    def died(self, worker: int, report: Any, site: CrashSite | None, starting: bool, recoverable: bool) -> None:
+    def died(
+        self,
+        worker: int,
+        report: Any,
+        site: CrashSite | None,
+        starting: bool,
+        recoverable: bool,
+    ) -> None:
         """A worker died or timed out. `site` is None unless it was on one of its queued batches."""
         slot, config = self._slots[worker], self._config
         if config.on_error == "raise":
             return self._fail(report, None)
         if not recoverable:
-            return self._fail(report, "An iterable dataset can be recovered only if it has a state_dict.")
+            return self._fail(
+                report,
+                "An iterable dataset can be recovered only if it has a state_dict.",
+            )
         action = "retried"
         self._restarts += 1
         if starting:
@@ -245,7 +267,10 @@ class Scheduler:
                 action = "skipped"
                 self._restarts -= ATTEMPTS  # These count against the budget for skips.
         if self._restarts > config.max_restarts:
-            return self._fail(report, f"Workers failed over max_restarts={config.max_restarts} times this epoch.")
+            return self._fail(
+                report,
+                f"Workers failed over max_restarts={config.max_restarts} times this epoch.",
+            )
         self.commands.append(RecordFailure(report, action))
         self._replace(worker, gently=False)
 
@@ -259,7 +284,7 @@ class Scheduler:
         self.commands.append(Fail(report, reason))
 
     def wind_down(self) -> None:
-        """What is under way will be taken and thrown away, so it needs no stand-ins and no budget."""
+        """Take no more input. What is under way is thrown away, and needs no stand-ins."""
         self._input_open = False
         self._stand_ins, self._max_skipped = False, sys.maxsize
 
@@ -301,7 +326,9 @@ class Scheduler:
             return False
         can_substitute = self._stand_ins and task.result.status is BATCH
         self.skip_counts = SkipCounts(
-            seen, skipped, task.as_substitute() if can_substitute else self.skip_counts.substitute
+            seen,
+            skipped,
+            task.as_substitute() if can_substitute else self.skip_counts.substitute,
         )
         return not (empty and self._stand_ins)
 
@@ -310,7 +337,10 @@ class Scheduler:
         if budget is None:
             budget = max(10, seen // 100)
         if skipped > budget:
-            self._fail(None, f"{skipped} of {seen} samples failed this epoch, over max_skipped={budget}.")
+            self._fail(
+                None,
+                f"{skipped} of {seen} samples failed this epoch, over max_skipped={budget}.",
+            )
         return skipped <= budget
 
     def _find_stand_in(self, task: Task) -> bool:
@@ -337,5 +367,7 @@ class Scheduler:
         if gone:
             indices = [index for position, index in enumerate(indices) if position not in gone]
         size = substitute.size - len(gone)
-        self._assign(Task(task.number, indices, stand_in=True, size=size, worker=task.worker, replaces=task))
+        self._assign(
+            Task(task.number, indices, stand_in=True, size=size, worker=task.worker, replaces=task),
+        )
         return True

@@ -1,8 +1,9 @@
 """Forking workers in mid-run without forking the training process.
 
-By then that process may have started CUDA or threads, whose locks a child would inherit, and it may have changed the
-dataset. So we fork it once, when torch would fork its workers. That copy is the template. It has one thread, runs none
-of the user's code, and forks a worker whenever it is asked to.
+By then that process may have started CUDA or threads, whose locks a child would inherit, and it may
+have changed the dataset. So we fork it once, when torch would fork its workers. That copy is the
+template. It has one thread, runs none of the user's code, and forks a worker whenever it is asked
+to.
 """
 
 import contextlib
@@ -19,15 +20,19 @@ from multiprocessing import connection, reduction
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from torchdata_ext.compat.multiprocessing_private import as_process, make_terminate_final, pickling_for
+from torchdata_ext.compat.multiprocessing_private import (
+    as_process,
+    make_terminate_final,
+    pickling_for,
+)
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
 from torchdata_ext.loader.worker import main, signals
 
 _TEMPLATE_DIED = (
-    "The process that starts this loader's workers has died, and with it their copy of the dataset. Iterate the loader "
-    "again."
+    "The process that starts this loader's workers has died, and with it their copy of the "
+    "dataset. Iterate the loader again."
 )
 
 _open_ends: set[socket.socket] = set()
@@ -52,9 +57,13 @@ class Template:
         ours, theirs = socket_pair()
         _open_ends.add(ours)
         process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, config), name="torchdata_ext.template", daemon=True
+            target=_serve,
+            args=(theirs, config),
+            name="torchdata_ext.template",
+            daemon=True,
         )
-        with theirs, signals.deferred_in_child("fork"):  # It never unblocks them, so a job's signals pass it by.
+        # It never unblocks them, so a job's signals pass it by.
+        with theirs, signals.deferred_in_child("fork"):
             try:
                 process.start()
             except BaseException:
@@ -82,7 +91,8 @@ class Template:
         self._channel.close()
         self._process.kill()
         deadline = time.monotonic() + 5
-        while self._process.is_alive() and time.monotonic() < deadline:  # join() would also wait for its workers.
+        # join() would also wait for its workers.
+        while self._process.is_alive() and time.monotonic() < deadline:
             self._process.join(0.002)
 
 
@@ -148,15 +158,20 @@ class _ForkedWorker:
 def _serve(end: socket.socket, config: Config) -> None:
     gc.freeze()
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The training process's handler might reap our children.
+    # The training process's handler might reap our children.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # A daemon may have no children.
     fds: deque[int] = deque()
     channel = Channel(end, fds)
-    children: dict[BaseProcess, connection.Connection] = {}  # With the pipe on which each one's exit code is awaited.
+    # With the pipe on which each one's exit code is awaited.
+    children: dict[BaseProcess, connection.Connection] = {}
     try:
         while True:
             # A child's own children can keep its sentinel open, so we also look now and then.
-            ready = connection.wait([end, *(child.sentinel for child in children)], 0.25 if children else None)
+            ready = connection.wait(
+                [end, *(child.sentinel for child in children)],
+                0.25 if children else None,
+            )
             for child in list(children):
                 child.join(0.05 if child.sentinel in ready else 0)
                 if child.exitcode is not None:
@@ -167,7 +182,9 @@ def _serve(end: socket.socket, config: Config) -> None:
                 for request in channel.receive():
                     _fork(request, [fds.popleft() for _ in range(len(fds))], config, end, children)
     finally:
-        os._exit(0)  # multiprocessing would wait for the workers, which watch the training process for themselves.
+        # multiprocessing would wait for the workers, which watch the training process for
+        # themselves.
+        os._exit(0)
 
 
 def _fork(
@@ -179,7 +196,11 @@ def _fork(
 ) -> None:
     status = connection.Connection(fds.pop(), readable=False)
     arguments = request, fds, config, [end, status, *children.values()]
-    child = multiprocessing.get_context("fork").Process(target=_become_worker, args=arguments, daemon=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=_become_worker,
+        args=arguments,
+        daemon=True,
+    )
     try:
         child.start()
     except OSError as error:
@@ -197,7 +218,12 @@ def _tell(status: connection.Connection, number: int) -> None:
         status.send(number)
 
 
-def _become_worker(request: bytearray, fds: list[int], config: Config, inherited: list[Any]) -> None:
+def _become_worker(
+    request: bytearray,
+    fds: list[int],
+    config: Config,
+    inherited: list[Any],
+) -> None:
     _received[:] = fds
     boot = pickle.loads(request)
     boot.socket.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.

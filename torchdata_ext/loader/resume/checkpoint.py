@@ -1,4 +1,7 @@
-"""The one owner of resuming. Every epoch starts from a state: a loaded one, or else where the loader stands."""
+"""The one owner of resuming.
+
+Every epoch starts from a state: a loaded one, or else where the loader stands.
+"""
 
 import contextlib
 import pickle
@@ -34,7 +37,10 @@ from torchdata_ext.system.ranks import rank_and_world_size
 
 @dataclass
 class Epoch:
-    """One epoch, from its plan to its end. It outlives its iterator, so that state survives a `break`."""
+    """One epoch, from its plan to its end.
+
+    It outlives its iterator, so that state survives a `break`.
+    """
 
     feed: Feed
     start: EpochStart
@@ -46,7 +52,8 @@ class Epoch:
     engine: Engine | None = None
     finished: bool = False
     noted: LoaderState | RuntimeError | None = None
-    """Where the loader stood before its latest batch, if the caller has yet to train on that batch."""
+    """Where the loader stood before its latest batch, if the caller has yet to train on that batch.
+    """
 
 
 @dataclass
@@ -64,7 +71,8 @@ class Checkpointer:
     _loaded: LoaderState | None = None
     _loaded_at: float | None = None  # None if the global random state isn't ours to restore.
     _exact: bool = True
-    _lent: dict[int | None, int] = field(default_factory=dict)  # What each `seed` of the loader gives its sampler.
+    # What each `seed` of the loader gives its sampler.
+    _lent: dict[int | None, int] = field(default_factory=dict)
     _to_skip: int = 0
 
     def lend_seed(self, config: Config) -> None:
@@ -76,7 +84,10 @@ class Checkpointer:
             lend_seed(sampler, self._lent[config.seed])
 
     def note(self, config: Config) -> LoaderState | RuntimeError:
-        """Return where the loader stands, cheaply, for a caller that reads ahead. `complete` does the rest."""
+        """Return where the loader stands, cheaply, for a caller that reads ahead.
+
+        `complete` does the rest.
+        """
         try:
             return self.save(config, idle_copy=False)
         except RuntimeError as error:
@@ -88,14 +99,14 @@ class Checkpointer:
         return replace(noted, dataset=self.save(config).dataset)
 
     def encode(self, config: Config, state: LoaderState) -> dict[str, Any]:
-        """Return a state's stored form, marked as this process's unless it resumes every rank exactly."""
+        """Return a state's stored form, marked as this process's unless it serves all ranks."""
         chain = sampler_chain(config.index_sampler)
         is_keyed = config.seeding == "batch" and not is_stateful(config.dataset)
         serves_all = is_keyed and config.in_order and is_sharded_by_rank(chain)
         return state.encode(None if serves_all else self.process_number(config))
 
     def process_number(self, config: Config) -> int:
-        """Return this process's rank in the job, or without one, the rank that its sampler was given."""
+        """Return this process's rank in the job, or else the rank that its sampler was given."""
         rank, ranks = rank_and_world_size()
         return rank if ranks > 1 else share_of(sampler_chain(config.index_sampler)).rank
 
@@ -135,7 +146,9 @@ class Checkpointer:
             if last is not None:  # A dataset may have no state until it is iterated.
                 problems.append(problem)
         if problem := next(filter(None, problems), None):
-            raise RuntimeError(f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}")
+            raise RuntimeError(
+                f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}",
+            )
         return state
 
     def load(self, config: Config, state: LoaderState | None, *, exact: bool) -> None:
@@ -143,7 +156,8 @@ class Checkpointer:
         if state is not None:
             samplers = Samplers(config.index_sampler, config.generator)
             fit = _fit(config, samplers)
-            if runs_users_code(samplers.chain):  # It may make its generator on first use, as Accelerate's does.
+            # It may make its generator on first use, as Accelerate's does.
+            if runs_users_code(samplers.chain):
                 del fit["number of generators"]
             _check_fit(state, fit)
             self.epochs.load(state.epoch, samplers.chain)
@@ -152,11 +166,11 @@ class Checkpointer:
         self._exact = exact
 
     def leave_random_state(self) -> None:
-        """Don't restore the global random state with the loaded state, since a framework restores it itself."""
+        """Don't restore the loaded global random state, since a framework does that itself."""
         self._loaded_at = None
 
     def skip(self, batches: int) -> None:
-        """Make the next epoch over a map-style dataset leave out its first batches without loading them."""
+        """Make a map-style dataset's next epoch pass over its first batches, unloaded."""
         self._to_skip = batches
 
     def plan(self, config: Config, running: Epoch | None) -> Epoch:
@@ -187,8 +201,17 @@ class Checkpointer:
                 self.seed = random_state.draw_seed(config.generator) if given is None else given
                 move_generators(sampler_chain(config.index_sampler))
             key = self.seed, number, 0 if share.draws_alike else share.rank
-        batched, arrays = config.batched and not config.iterable, reader_for(config.dataset) is not None
-        feed = Feed(config.index_sampler, config.generator, batched=batched, key=key and key[:2], arrays=arrays)
+        batched, arrays = (
+            config.batched and not config.iterable,
+            reader_for(config.dataset) is not None,
+        )
+        feed = Feed(
+            config.index_sampler,
+            config.generator,
+            batched=batched,
+            key=key and key[:2],
+            arrays=arrays,
+        )
         base_seed = random_state.derive_seed(*key, "workers") if key else 0
         start = EpochStart(epoch=number, key=key, told=self.epochs.call)
         workers = 1 if config.auto else max(config.num_workers, 1)
@@ -201,7 +224,13 @@ class Checkpointer:
             ranks=max(share.ranks, rank_and_world_size()[1]),
         )
 
-    def _afresh(self, config: Config, number: int, share: RankShare, base_seed: int | None) -> Epoch:
+    def _afresh(
+        self,
+        config: Config,
+        number: int,
+        share: RankShare,
+        base_seed: int | None,
+    ) -> Epoch:
         planned = self._new_epoch(config, number, share)
         drawn = planned.feed.open(fresh=base_seed is None, workers=config.num_workers > 0)
         if base_seed is not None:  # The workers go on.
@@ -210,7 +239,14 @@ class Checkpointer:
             planned.base_seed = drawn
         return planned
 
-    def _from(self, state: LoaderState, config: Config, samplers: Samplers, number: int, share: RankShare) -> Epoch:
+    def _from(
+        self,
+        state: LoaderState,
+        config: Config,
+        samplers: Samplers,
+        number: int,
+        share: RankShare,
+    ) -> Epoch:
         """Plan the epoch that follows a loaded state. It is `number`, if that is another one."""
         same_rank = share.rank == state.rank
         known_seed = share.shared_seed if config.seed is None else config.seed
@@ -222,8 +258,9 @@ class Checkpointer:
             number = state.epoch  # The sampler was told what it had been told then.
         if saved is not None and number != state.epoch:
             # set_epoch asked for another epoch, which starts from its top.
-            saved = None
-            position = position.between_epochs() if config.persistent_workers else WorkerPositions([])
+            saved, position = None, WorkerPositions([])
+            if config.persistent_workers:
+                position = state.position.between_epochs()
         if saved is not None:
             saved = self._for_these_ranks(saved, state, config, samplers, share)
         streams = self._streams_to_resume_with(state, same_rank=same_rank)
@@ -237,7 +274,11 @@ class Checkpointer:
         else:
             planned = self._new_epoch(config, number, share)
             planned.feed.seek(
-                saved, workers=config.num_workers > 0, same_rank=same_rank, same_seed=same_seed, exact=self._exact
+                saved,
+                workers=config.num_workers > 0,
+                same_rank=same_rank,
+                same_seed=same_seed,
+                exact=self._exact,
             )
             samplers.load(state.now)
             random_state.restore(streams)
@@ -251,18 +292,34 @@ class Checkpointer:
         return planned
 
     def _for_these_ranks(
-        self, saved: FeedPosition, state: LoaderState, config: Config, samplers: Samplers, share: RankShare
+        self,
+        saved: FeedPosition,
+        state: LoaderState,
+        config: Config,
+        samplers: Samplers,
+        share: RankShare,
     ) -> FeedPosition:
         """Return the place in the feed to go on from, or raise if this rank can't take it over."""
         if self._exact and (share.rank, share.ranks) != (state.rank, state.ranks):
             other_ranks.check_in_order(saved)
         if share.ranks != state.ranks:
-            return other_ranks.on_more_or_fewer_ranks(saved, samplers.chain, config, state.ranks, share.ranks)
+            return other_ranks.on_more_or_fewer_ranks(
+                saved,
+                samplers.chain,
+                config,
+                state.ranks,
+                share.ranks,
+            )
         if isinstance(samplers.chain[0], PlannedSampler) and len(saved.pending) == saved.pulled:
             return saved.without_read_ahead()  # Nothing was delivered, so the plan may change.
         return saved
 
-    def _streams_to_resume_with(self, state: LoaderState, *, same_rank: bool) -> random_state.RandomState:
+    def _streams_to_resume_with(
+        self,
+        state: LoaderState,
+        *,
+        same_rank: bool,
+    ) -> random_state.RandomState:
         """Return the saved random state if it is ours to restore, and otherwise the present one."""
         saved = state.now.streams
         if not same_rank or saved is None or self._loaded_at is None:
@@ -272,14 +329,27 @@ class Checkpointer:
         return random_state.capture()  # Another loader from the same checkpoint has gone back.
 
     def _for_this_rank(
-        self, state: LoaderState, config: Config, samplers: Samplers, share: RankShare, *, same_seed: bool
+        self,
+        state: LoaderState,
+        config: Config,
+        samplers: Samplers,
+        share: RankShare,
+        *,
+        same_seed: bool,
     ) -> LoaderState:
         key_rank = 0 if share.draws_alike else share.rank
         state = other_ranks.without_random_parts(state, share.rank, key_rank, same_seed=same_seed)
         if config.iterable and self._exact:
             state = other_ranks.with_stream_state_in_workers(state, config.num_workers)
-        if self._loaded_at is not None:  # Otherwise the framework gives every rank the generator of rank 0.
-            state = other_ranks.with_own_generators(state, config, samplers, same_seed=same_seed, exact=self._exact)
+        # Otherwise the framework gives every rank the generator of rank 0.
+        if self._loaded_at is not None:
+            state = other_ranks.with_own_generators(
+                state,
+                config,
+                samplers,
+                same_seed=same_seed,
+                exact=self._exact,
+            )
         return state
 
 
@@ -302,7 +372,9 @@ def _add_inline_dataset(state: LoaderState, config: Config) -> str | None:
     elif not config.iterable and config.seeding == "worker":
         generators = PrivateGenerators(config)
         if generators.find():
-            state.position = WorkerPositions([MapCursor(over=True, generators=generators.capture())])
+            state.position = WorkerPositions(
+                [MapCursor(over=True, generators=generators.capture())],
+            )
     return None
 
 
@@ -312,13 +384,14 @@ def _fit(config: Config, samplers: Samplers) -> dict[str, Any]:
     if not config.iterable:
         with contextlib.suppress(TypeError, NotImplementedError):
             length = len(config.dataset)
+    kinds = [type(link) for link in samplers.chain]
     return {
         "dataset kind": "iterable" if config.iterable else "map-style",
         "dataset length": length,
         "batch_size": config.batch_size,
         "drop_last": config.drop_last,
         "seeding": config.seeding,
-        "torch samplers": [type(one).__name__ for one in samplers.chain if type(one).__module__.startswith("torch.")],
+        "torch samplers": [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.")],
         "samplers with state": [is_stateful(link) for link in samplers.chain],
         "number of generators": len(samplers.generators),
         "num_workers": config.num_workers,
@@ -335,5 +408,5 @@ def _check_fit(state: LoaderState, ours: dict[str, Any]) -> None:
             hint = ' Only seeding="batch", on a map-style dataset without state, lets it change.'
             raise ValueError(
                 f"The state doesn't fit this loader: {name} was {state.fit.get(name)!r} and is now "
-                f"{value!r}.{hint if name == 'num_workers' else ''}"
+                f"{value!r}.{hint if name == 'num_workers' else ''}",
             )

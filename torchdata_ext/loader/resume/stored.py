@@ -27,7 +27,10 @@ _EVERY_RANK = "every rank"
 
 @dataclass(kw_only=True)
 class LoaderState:
-    """Where a loader stands. Each version of the stored form only adds to the contents, so one decoder reads all."""
+    """Where a loader stands.
+
+    Each version of the stored form only adds to the contents, so one decoder reads all.
+    """
 
     fit: dict[str, Any]  # What must be the same in the loader that resumes.
     epoch: int  # The one under way, or else the next.
@@ -39,13 +42,15 @@ class LoaderState:
     base_seed: int | None = None  # None if the next epoch starts new workers.
     position: WorkerPositions = field(default_factory=lambda: WorkerPositions([]))
     feed_position: FeedPosition | None = None  # None between epochs.
-    is_unplaced: bool = False  # Whether torch's own iterator was in mid-epoch, at a place that it doesn't tell.
+    # Whether torch's own iterator was in mid-epoch, at a place that it doesn't tell.
+    is_unplaced: bool = False
 
     def encode(self, process: int | None) -> dict[str, Any]:
-        """Return the stored form, under the number of the process that saves it, or None if it serves every rank.
+        """Return the stored form, under the saving process's number, or None for every rank.
 
-        torch.distributed.checkpoint loads only the keys that a fresh loader's state has, at any depth, and keeps one
-        rank's value of each. It doesn't look inside a tuple, so the contents are one value under one key.
+        torch.distributed.checkpoint loads only the keys that a fresh loader's state has, at any
+        depth, and keeps one rank's value of each. It doesn't look inside a tuple, so the contents
+        are one value under one key.
         """
         return {"format": _FORMAT, "version": _VERSION, _key_of(process): (self._contents(),)}
 
@@ -70,9 +75,13 @@ class LoaderState:
     def decode(cls, data: Any, process: int) -> "LoaderState":
         """Return this process's state, or else the one that there is."""
         if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise ValueError("This is not the state of a torchdata_ext DataLoader. Pass what state_dict() gave.")
+            raise ValueError(
+                "This is not the state of a torchdata_ext DataLoader. Pass what state_dict() gave.",
+            )
         if data.get("version") not in range(1, _VERSION + 1):
-            raise ValueError(f"This state has format version {data.get('version')!r}. Upgrade torchdata_ext.")
+            raise ValueError(
+                f"This state has format version {data.get('version')!r}. Upgrade torchdata_ext.",
+            )
         try:
             if data["version"] >= 3:
                 data = _contents_for(process, data)
@@ -146,7 +155,11 @@ def _decode_skip_counts(data: dict[str, Any] | None) -> SkipCounts:
     substitute = None
     if data["donor"]:
         indices, size, left_out = data["donor"]
-        substitute = SubstituteBatch(indices=from_plain(indices), size=int(size), left_out=tuple(left_out))
+        substitute = SubstituteBatch(
+            indices=from_plain(indices),
+            size=int(size),
+            left_out=tuple(left_out),
+        )
     return SkipCounts(seen=int(data["seen"]), skipped=int(data["skipped"]), substitute=substitute)
 
 

@@ -29,7 +29,12 @@ _FEW = 4
 _DEEPEST = 6  # This also ends the walk through a batch that contains itself.
 
 
-def tensor_from(buffer: Any, code: str, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> torch.Tensor:
+def tensor_from(
+    buffer: Any,
+    code: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+) -> torch.Tensor:
     # from_numpy gives a storage of exactly this size, so torch.save won't write the whole slab.
     return torch.from_numpy(np.ndarray(shape, code, buffer, strides=strides))
 

@@ -12,22 +12,29 @@ from torchdata_ext.loader.random_state import RandomState
 
 @dataclass
 class LoadedStates:
-    """What we have loaded into one copy of an iterable dataset, which may apply it again at every later `iter()`."""
+    """What we have loaded into one copy of a stream, which may apply it again at each `iter()`."""
 
     untouched: bytes | None = None
     """Its pickled state before its first epoch and any load. Loading this undoes the others."""
     may_be_spent: bool = False
-    """Whether it was given its state from an epoch's end, which it may take to mean "stay there"."""
+    """Whether it was given its state from an epoch's end, which it may take to mean "stay there".
+    """
     echo: bytes | None = None
-    """Its state one batch after a load in mid-epoch. A later epoch that begins so has applied that load again."""
+    """Its state one batch after a load in mid-epoch.
+
+    A later epoch that begins so has applied that load again.
+    """
 
 
 class EpochCall(NamedTuple):
-    """A call of the dataset's `set_epoch` in the training process, which a worker repeats on its own copy."""
+    """The training process's call of `dataset.set_epoch`, which a worker repeats on its copy."""
 
     epoch: int
     streams: RandomState
-    """The global random state at the call. A permutation that it draws must be the same in every copy."""
+    """The global random state at the call.
+
+    A permutation that it draws must be the same in every copy.
+    """
 
 
 class EpochStart(NamedTuple):
@@ -37,13 +44,13 @@ class EpochStart(NamedTuple):
     key: SeedKey | None = None
     cursor: Cursor | None = None
     told: EpochCall | None = None
-    """The user's call, if they named this epoch, so that a dataset with `set_epoch` must hear of it."""
+    """The user's call, if they named this epoch. A dataset with `set_epoch` must hear of it."""
     replacing: bool = False
-    """Whether the worker takes over from one that has gone, and so must fail rather than give other data."""
+    """Whether the worker takes over from another, and so must fail rather than give other data."""
     exact: bool = True
     """Whether to refuse a cursor from which the epoch can't go on exactly."""
     missed_epochs: tuple[EpochCall, ...] = ()
-    """For a new worker: the epochs that the user has named since the pool took its copy of the dataset."""
+    """For a new worker: the user's calls since the pool took its copy of the dataset."""
 
 
 @dataclass(slots=True)
@@ -58,7 +65,10 @@ class BatchRequest:
 
 
 def count_of(indices: Any) -> int:
-    """Return the number of a batch's indices, or 1 if they don't say. torch never asks, so they may refuse."""
+    """Return the number of a batch's indices, or 1 if they don't say.
+
+    torch never asks, so they may refuse.
+    """
     try:
         return len(indices)
     except Exception:
@@ -73,14 +83,20 @@ class Ready(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A warning from a worker. Every worker may send it in every epoch, and the user hears of each `kind` once."""
+    """A warning from a worker.
+
+    Every worker may send it in every epoch, and the user hears of each `kind` once.
+    """
 
     kind: str
     text: str
 
 
 class BatchReply(NamedTuple):
-    """A worker's reply to a `BatchRequest`, as it travels. The training process makes a `BatchResult` of it."""
+    """A worker's reply to a `BatchRequest`, as it travels.
+
+    The training process makes a `BatchResult` of it.
+    """
 
     number: int
     status: int
@@ -114,7 +130,10 @@ def pack(message: EpochStart | Ready | BatchReply, returned: Sequence[int] = ())
 
 
 def pack_request(request: BatchRequest, indices: bytes, returned: Sequence[int]) -> bytes:
-    """Do the same for a request. Its indices are pickled apart, so that their errors are its own."""
+    """Do the same for a request.
+
+    Its indices are pickled apart, so that their errors are its own.
+    """
     fields = request.number, indices, request.skipped, request.careful, request.stand_in
     return pickle.dumps((_TAGS[BatchRequest], fields, returned), 5)
 

@@ -18,6 +18,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport.buffers import CODES, TensorBytes
 
 _NUMBERS = {int: ("q", CODES[torch.int64]), float: ("d", CODES[torch.float64])}
+_FEW_NUMBERS = fetch.SMALL // 8
 _EARLY = 16 * 1024  # Leaves this big are copied as soon as they are made.
 
 
@@ -41,7 +42,7 @@ def _collate(column: Any, sending: bool) -> Any:
     if kind is torch.Tensor:
         if sending and first.nbytes * len(column) < fetch.SMALL:
             return _small_tensors(column) or default_collate(column)
-    elif kind in _NUMBERS and 8 * len(column) < fetch.SMALL and {kind}.issuperset(map(type, column)):
+    elif kind in _NUMBERS and len(column) < _FEW_NUMBERS and {kind}.issuperset(map(type, column)):
         packing, code = _NUMBERS[kind]
         data = bytearray(array(packing, column))
         if sending:
@@ -66,7 +67,8 @@ def _stack_tensors(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None)
     first = batch[0]
     if fetch.is_ordinary(first):
         # As in torch's workers, the first sample sets the dtype.
-        return torch.stack(batch, out=fetch.empty_tensor((len(batch), *first.shape), first.dtype))  # type: ignore[arg-type]
+        out = fetch.empty_tensor((len(batch), *first.shape), first.dtype)
+        return torch.stack(batch, out=out)  # type: ignore[arg-type]
     if first.is_nested or first.layout != torch.strided:
         return torch_private.collate_tensors(batch)  # For its errors.
     return torch.stack(batch)  # type: ignore[arg-type]
@@ -78,7 +80,7 @@ def _stack_arrays(batch: Sequence[Array], *, collate_fn_map: Any = None) -> torc
         shape
         and dtype in fetch.TORCH_DTYPES
         and collate_fn_map[torch.Tensor] is _stack_tensors
-        and all(type(item) is np.ndarray and item.shape == shape and item.dtype == dtype for item in batch)
+        and all(type(a) is np.ndarray and a.shape == shape and a.dtype == dtype for a in batch)
     ):
         out = fetch.empty((len(batch), *shape), dtype)
         np.concatenate(batch, out=out.reshape(len(batch) * shape[0], *shape[1:]))
@@ -104,7 +106,9 @@ def _join_copied(batch: Sequence[Any], *, collate_fn_map: Any = None) -> torch.T
     if all(type(item) is _CopiedLeaf and item.out is out for item in batch):
         return torch.from_numpy(out if len(batch) == len(out) else out[: len(batch)])
     rows = [item.out[item.row] if type(item) is _CopiedLeaf else item for item in batch]
-    return _stack_tensors([torch.as_tensor(row) if isinstance(row, np.ndarray) else row for row in rows])
+    return _stack_tensors(
+        [torch.as_tensor(row) if isinstance(row, np.ndarray) else row for row in rows],
+    )
 
 
 def install_slab_rules() -> None:
@@ -136,7 +140,8 @@ def _entries(node: Any) -> Any:
     if kind is list or kind is tuple:
         return enumerate(node)
     # A user's rule for a named tuple must see its real leaves.
-    if kind.__base__ is tuple and hasattr(kind, "_make") and not isinstance(node, tuple(torch_private.collate_fn_map)):
+    is_named = kind.__base__ is tuple and hasattr(kind, "_make")
+    if is_named and not isinstance(node, tuple(torch_private.collate_fn_map)):
         return enumerate(node)
     return ()
 
@@ -159,7 +164,10 @@ def _place(node: Any, plan: Any, row: int) -> Any:
             return node
         plan[row] = array
         return _CopiedLeaf(plan, row)
-    items = {key: _place(value, plan[key], row) if key in plan else value for key, value in _entries(node)}
+    items = dict(_entries(node))
+    for key, part in plan.items():
+        if key in items:
+            items[key] = _place(items[key], part, row)
     if not items:
         return node
     kind = type(node)
@@ -176,7 +184,10 @@ class EarlyCopy:
         self._pause = 0
 
     def is_worth_trying(self) -> bool:
-        """Tell whether to `place` the next batch. After one without large leaves, we leave out many."""
+        """Tell whether to `place` the next batch.
+
+        After one without large leaves, we leave out many.
+        """
         if self._pause:
             self._pause -= 1
             return False
@@ -193,5 +204,6 @@ class EarlyCopy:
                 yield sample
                 yield from samples
                 return
-            sample, row = _place(sample, plan, row), row + 1  # The original goes, so the next can reuse its memory.
+            # The original goes, so the next can reuse its memory.
+            sample, row = _place(sample, plan, row), row + 1
             yield sample

@@ -14,18 +14,23 @@ from torchdata_ext.loader.user_state import StateThrottle, is_stateful, is_stora
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
-_Cursor = TypeVar("_Cursor", MapCursor, StreamCursor)
+_CursorKind = TypeVar("_CursorKind", MapCursor, StreamCursor)
 
 
 def _pickled_state(holder: Any) -> bytes | None:
     return pickle.dumps(holder.state_dict()) if is_stateful(holder) else None
 
 
-class Progress(Generic[_Cursor]):
-    """The part that both kinds of dataset share: the random state, and the user's state with its anchor."""
+class Progress(Generic[_CursorKind]):
+    """What both kinds of dataset share: the random state, and the user's state with its anchor."""
 
     def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        self._config, self._worker, self._fetcher, self._in_worker = config, worker, fetcher, in_worker
+        self._config, self._worker, self._fetcher, self._in_worker = (
+            config,
+            worker,
+            fetcher,
+            in_worker,
+        )
         self.recoverable = True
         """Whether another copy of the dataset could take over from this one."""
         self._stateful, self._throttle = is_stateful(config.dataset), StateThrottle()
@@ -36,11 +41,12 @@ class Progress(Generic[_Cursor]):
         self._anchor: UserState | None = None
         self._anchor_streams: random_state.RandomState | None = None
         self._problem: str | None = None
-        # What was restored, until the next batch. A dataset may not report a loaded state until it has moved on.
-        self._restored: _Cursor | None = None
+        # What was restored, until the next batch. A dataset may not report a loaded state until it
+        # has moved on.
+        self._restored: _CursorKind | None = None
 
     def catch_up(self, start: EpochStart) -> None:
-        """Give a late worker's copy of the dataset the `set_epoch` calls that the other copies have had."""
+        """Give a late worker's dataset the `set_epoch` calls that the other copies have had."""
         epochs = start.missed_epochs
         if start.told and start.cursor is not None and start.cursor.over:
             epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the cursor.
@@ -56,7 +62,7 @@ class Progress(Generic[_Cursor]):
         """Start an epoch. Raise if it must go on exactly where the cursor left off, and can't."""
         raise NotImplementedError
 
-    def go_back(self, cursor: _Cursor) -> None:
+    def go_back(self, cursor: _CursorKind) -> None:
         """Return to a cursor of this epoch, to try a batch again."""
         raise NotImplementedError
 
@@ -68,17 +74,17 @@ class Progress(Generic[_Cursor]):
         """Note that a request is done. It is `clean` if one plain `fetch` did it."""
         raise NotImplementedError
 
-    def _present(self, streams: random_state.RandomState | None) -> _Cursor:
+    def _present(self, streams: random_state.RandomState | None) -> _CursorKind:
         raise NotImplementedError
 
-    def cursor(self) -> _Cursor:
+    def cursor(self) -> _CursorKind:
         streams = random_state.capture() if self._key is None else None
         if self._restored is not None:
             return self._restored._replace(streams=streams)
         return self._present(streams)
 
     def _tell_epoch(self, start: EpochStart) -> bool:
-        """Call `set_epoch` on a copy that missed the user's call or whose state undid it, and say whether we did."""
+        """Repeat a `set_epoch` that this copy missed, or its state undid. Say whether we did."""
         missed = self._has_begun or (start.cursor is not None and start.cursor.over)
         self._has_begun = True
         if start.told is None or not missed:
@@ -86,7 +92,12 @@ class Progress(Generic[_Cursor]):
         self._repeat(start.told)
         return True
 
-    def _seeded(self, key: SeedKey | None, labels: tuple[int | str, ...], action: Callable[[], Any]) -> Any:
+    def _seeded(
+        self,
+        key: SeedKey | None,
+        labels: tuple[int | str, ...],
+        action: Callable[[], Any],
+    ) -> Any:
         if key is None:
             return action()
         # In the training process we only borrow the random state.
@@ -99,28 +110,36 @@ class Progress(Generic[_Cursor]):
             iterator = None
         try:
             with self._throttle.timing():
-                state = UserState(dataset=_pickled_state(self._config.dataset), iterator=_pickled_state(iterator))
+                state = UserState(
+                    dataset=_pickled_state(self._config.dataset),
+                    iterator=_pickled_state(iterator),
+                )
         except Exception as error:
-            self._problem = describe_error(error)  # Whoever never asks for state must not be stopped by it.
+            # Whoever never asks for state must not be stopped by it.
+            self._problem = describe_error(error)
             return None
         self._problem = None
         return state
 
     def _move_anchor(self) -> None:
-        """Before a batch: if we have the present state, that batch is the first after the anchor."""
+        """Before a batch, make the present state the anchor, if we have taken it."""
         if self._state is not None:
             self._anchor, self._state, self._behind = self._state, None, 0
             self._anchor_streams = random_state.capture() if self._key is None else None
 
     def _load(self, holder: Any, state: bytes | None) -> None:
         if state is not None:
-            # A state may hold the global generators, which we restore ourselves and at their own time.
+            # A state may hold the global generators, which we restore ourselves and at their own
+            # time.
             with random_state.preserved():
                 holder.load_state_dict(pickle.loads(state))
 
 
 class MapProgress(Progress[MapCursor]):
-    """The progress of a map-style dataset, which is only its state. The training process has its place."""
+    """The progress of a map-style dataset, which is only its state.
+
+    The training process has its place.
+    """
 
     def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
         super().__init__(config, worker, fetcher, in_worker=in_worker)
@@ -151,25 +170,39 @@ class MapProgress(Progress[MapCursor]):
         self._generators.restore(cursor.generators)
         self._count, self._restored = 0, cursor if cursor.state or cursor.anchor else None
 
-    def _fetch(self, key: SeedKey | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+    def _fetch(
+        self,
+        key: SeedKey | None,
+        number: int,
+        indices: Any,
+        positions: list[int] | None,
+    ) -> Any:
         if key is not None and self._generators.is_outdated:
             self._generators.find()
         batch = self._seeded_fetch(key, number, indices, positions)
         if self._is_first_batch:
             self._is_first_batch, self._generators.is_outdated = False, True
-            # A generator that the dataset made on first use wasn't seeded in time. Loading again would move a state.
+            # A generator that the dataset made on first use wasn't seeded in time. Loading again
+            # would move a state.
             if key is not None and self._generators.find() and not self._stateful:
                 return self._seeded_fetch(key, number, indices, positions)
         return batch
 
-    def _seeded_fetch(self, key: SeedKey | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+    def _seeded_fetch(
+        self,
+        key: SeedKey | None,
+        number: int,
+        indices: Any,
+        positions: list[int] | None,
+    ) -> Any:
         if key is None:
             return self._fetcher.fetch(indices, positions)
         self._generators.seed((*key, number), indices)
         try:
             return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
         finally:
-            if self._stateful or not self._in_worker:  # A state or the training loop would see our seeds.
+            # A state or the training loop would see our seeds.
+            if self._stateful or not self._in_worker:
                 self._generators.give_back()
 
     def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
@@ -189,7 +222,8 @@ class MapProgress(Progress[MapCursor]):
             return
         self._count += 1
         self._state = self._restored = None
-        can_replay = self._in_worker and clean and self._count > 1 and self._anchor and is_storable(request.indices)
+        has_anchor = self._in_worker and self._count > 1 and self._anchor is not None
+        can_replay = has_anchor and clean and is_storable(request.indices)
         if can_replay and not self._throttle.is_due():
             self._requests.append((request.number, request.indices))
             self._behind += 1
@@ -198,7 +232,10 @@ class MapProgress(Progress[MapCursor]):
 
     def _present(self, streams: random_state.RandomState | None) -> MapCursor:
         if not self._stateful:
-            return MapCursor(streams=streams, generators=self._generators.capture() if self._key is None else None)
+            return MapCursor(
+                streams=streams,
+                generators=self._generators.capture() if self._key is None else None,
+            )
         if self._state is None and self._anchor is not None:
             return MapCursor(
                 streams=streams,
@@ -208,6 +245,7 @@ class MapProgress(Progress[MapCursor]):
                 behind=self._behind,
                 requests=self._requests,
             )
-        if self._state is None or not self._in_worker:  # The training loop may have changed its own copy.
+        # The training loop may have changed its own copy.
+        if self._state is None or not self._in_worker:
             self._state = self._take_state()
         return MapCursor(streams=streams, state=self._state, problem=self._problem)

@@ -71,7 +71,13 @@ class Runner:
         self._fetcher = Fetcher(config, crumb, in_worker=in_worker)
         self._progress: Progress[Any]
         if config.iterable:
-            self._progress = StreamProgress(config, worker, self._fetcher, loads or LoadedStates(), in_worker=in_worker)
+            self._progress = StreamProgress(
+                config,
+                worker,
+                self._fetcher,
+                loads or LoadedStates(),
+                in_worker=in_worker,
+            )
         else:
             self._progress = MapProgress(config, worker, self._fetcher, in_worker=in_worker)
         self.mark = self._fetcher.mark
@@ -106,7 +112,8 @@ class Runner:
         except Exception as error:
             self.record_error(result, error, request)
         self._progress.after_batch(
-            request, clean=not (result.faults or request.skipped or request.careful or request.stand_in)
+            request,
+            clean=not (result.faults or request.skipped or request.careful or request.stand_in),
         )
         if self.notices:
             result.notices = tuple(self.notices)
@@ -129,15 +136,21 @@ class Runner:
         except StopIteration as error:
             raise stopped_early() from error
         finally:
-            if self._shared_files is not None:  # Also after an error, which another worker's bytes may have caused.
+            # Also after an error, which another worker's bytes may have caused.
+            if self._shared_files is not None:
                 self._shared_files.check()
 
     def _run_with_retries(self, request: BatchRequest, result: BatchResult) -> None:
-        """Each attempt starts from the same state, so a retried batch equals one that never failed."""
+        """Start each attempt from one state, so that a retried batch is as if it never failed."""
         before = self.cursor()
         try:
             if request.stand_in and self._start.key is None:
-                random_state.seed_from(self._config.base_seed, self._start.epoch, "stand-in", request.number)
+                random_state.seed_from(
+                    self._config.base_seed,
+                    self._start.epoch,
+                    "stand-in",
+                    request.number,
+                )
                 self._attempt(request, result, before._replace(streams=random_state.capture()))
             else:
                 self._attempt(request, result, before)
@@ -146,7 +159,7 @@ class Runner:
                 self._restore(before)
 
     def _attempt(self, request: BatchRequest, result: BatchResult, before: Cursor) -> None:
-        """Load a batch until it works, leaving out each sample that is proved bad, or else raise."""
+        """Load a batch until it works, leaving out each sample that is proved bad, or raise."""
         config = self._config
         has_samples = isinstance(request.indices, Iterable) or not config.batched
         may_skip = config.on_error == "skip" and not config.iterable and has_samples
@@ -211,11 +224,16 @@ class Runner:
         cells = self._crumb.cells
         samples = self._fetcher.uncollated
         detail = None
-        if request is not None and cells[POSITION] == NO_SAMPLE and type(samples) is list and self._config.batched:
-            # Samples may refuse to tell their shapes, or contain themselves. The user's error comes first.
+        in_collation = cells[POSITION] == NO_SAMPLE and type(samples) is list
+        if request is not None and in_collation and self._config.batched:
+            # Samples may refuse to tell their shapes, or contain themselves. The user's error comes
+            # first.
             with contextlib.suppress(Exception):
                 indices = None if self._config.iterable else list(request.indices)
-                detail = describe_mismatch(samples, indices if len(indices or ()) == len(samples) else None)
+                detail = describe_mismatch(
+                    samples,
+                    indices if len(indices or ()) == len(samples) else None,
+                )
         return Fault(
             position=cells[POSITION],
             phase=cells[PHASE],
@@ -227,7 +245,12 @@ class Runner:
             action=action,
         )
 
-    def record_error(self, result: BatchResult, error: Exception, request: BatchRequest | None) -> None:
+    def record_error(
+        self,
+        result: BatchResult,
+        error: Exception,
+        request: BatchRequest | None,
+    ) -> None:
         result.status, result.value = ERROR, error
         result.faults += (self._fault(error, request, "raised"),)
         self._fetcher.uncollated = None

@@ -12,22 +12,39 @@ from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher
 from torchdata_ext.loader.worker.progress import Progress
 
 _MOST_REPLAYED = 100_000
-"""With `exact=False`, the most samples that a worker reads again to make up for a state that lacks something."""
+"""With `exact=False`, the most samples that a worker reads again for an incomplete state."""
 
 _INCOMPLETE_STATE = (
-    "The dataset doesn't give the samples that it gave before. Its state_dict() leaves something out, such as a "
-    "shuffle buffer or a private random generator."
+    "The dataset doesn't give the samples that it gave before. Its state_dict() leaves something "
+    "out, such as a shuffle buffer or a private random generator."
 )
 _NO_STATE = (
-    "The dataset has no state_dict(), and gives other samples when it is read again. Seed it, or give it state_dict() "
-    'and load_state_dict(). If it draws from the global random streams, give the loader seeding="batch".'
+    "The dataset has no state_dict(), and gives other samples when it is read again. Seed it, or "
+    "give it state_dict() and load_state_dict(). If it draws from the global random streams, give "
+    'the loader seeding="batch".'
+)
+_OWN_STREAM = (
+    "The state is another rank's, and this rank's stream depends on a state or on random numbers "
+    f'of its own. {SAVE_EACH} If it only draws from the global streams, seeding="batch" and one '
+    "seed are enough."
 )
 
 
 class StreamProgress(Progress[StreamCursor]):
-    """The progress of an iterable dataset. Its state may be incomplete, so each return to a place is checked."""
+    """The progress of an iterable dataset.
 
-    def __init__(self, config: Config, worker: int, fetcher: Fetcher, loads: LoadedStates, *, in_worker: bool) -> None:
+    Its state may be incomplete, so each return to a place is checked.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        worker: int,
+        fetcher: Fetcher,
+        loads: LoadedStates,
+        *,
+        in_worker: bool,
+    ) -> None:
         super().__init__(config, worker, fetcher, in_worker=in_worker)
         self._loads, self._batch_size = loads, config.batch_size or 1
         self._origin: random_state.RandomState | None = None
@@ -68,16 +85,21 @@ class StreamProgress(Progress[StreamCursor]):
         return self._open(self._key, 0)
 
     def _own_cursor(self, start: EpochStart, foreign: StreamCursor) -> StreamCursor:
-        """Return a cursor that begins from this copy's own state, or raise if that may not be where it stood.
+        """Return a cursor that begins from this copy's own state, or raise if that is in doubt.
 
-        Another rank's state may hold its place in its own share. So we go by our own start, once we have seen that it
-        gives the same first batch as that rank's start does here, with other random numbers wherever ours are unknown.
+        Another rank's state may hold its place in its own share. So we go by our own start, once we
+        have seen that it gives the same first batch as that rank's start does here, with other
+        random numbers wherever ours are unknown.
         """
         own = self._dataset_state() if self._stateful else None
         if foreign.is_midway:
             origin = random_state.capture() if self._key is None else None
             ours = StreamCursor(
-                key=self._key, asked=foreign.asked, ended=foreign.ended, origin=origin, origin_state=own
+                key=self._key,
+                asked=foreign.asked,
+                ended=foreign.ended,
+                origin=origin,
+                origin_state=own,
             )
         elif own is None or foreign.state == UserState(own):
             return StreamCursor()
@@ -88,14 +110,11 @@ class StreamProgress(Progress[StreamCursor]):
             random_state.seed_from("trial")
             is_alike = our_batch == self._first_batch(start, foreign)
         if not is_alike:
-            raise inexact_resume(
-                "The state is another rank's, and this rank's stream depends on a state or on random numbers of its "
-                f'own. {SAVE_EACH} If it only draws from the global streams, seeding="batch" and one seed are enough.'
-            )
+            raise inexact_resume(_OWN_STREAM)
         return ours
 
     def _first_batch(self, start: EpochStart, cursor: StreamCursor) -> int | None:
-        """Return the digest of the first batch of the epoch that the cursor is in, or that follows it."""
+        """Return the digest of the first batch of the epoch that the cursor is in or before."""
         if cursor.is_midway:
             self._from_origin(cursor)
         else:
@@ -110,7 +129,9 @@ class StreamProgress(Progress[StreamCursor]):
         self._from_origin(cursor)
         first, last = self._replay(cursor, cursor.asked)
         if self._config.num_workers > 1 and (cursor.ended or self._fetcher.ended):
-            raise inexact_resume(f"The state is another rank's, from after a worker's stream had ended. {SAVE_EACH}")
+            raise inexact_resume(
+                f"The state is another rank's, from after a worker's stream had ended. {SAVE_EACH}",
+            )
         self._origin, self._origin_state = cursor.origin, cursor.origin_state
         self._state = self._anchor = self._anchor_streams = self._restored = None
         self._behind, self._digests = cursor.asked, Digests(first=first, anchored=first, last=last)
@@ -124,7 +145,11 @@ class StreamProgress(Progress[StreamCursor]):
 
     def _open(self, key: SeedKey | None, count: int) -> None:
         fetcher = self._fetcher
-        fetcher.iterator = self._seeded(key, (self._worker, "iter"), lambda: iter(self._config.dataset))
+        fetcher.iterator = self._seeded(
+            key,
+            (self._worker, "iter"),
+            lambda: iter(self._config.dataset),
+        )
         self._count, fetcher.ended = count, False
         self.recoverable = self._stateful or is_stateful(fetcher.iterator)
 
@@ -146,7 +171,9 @@ class StreamProgress(Progress[StreamCursor]):
 
     def go_back(self, cursor: StreamCursor) -> None:
         if not self._return_to(cursor, at_any_cost=True):
-            raise RuntimeError(f"The work can't be done again without changing the data. {self._why_different()}")
+            raise RuntimeError(
+                f"The work can't be done again without changing the data. {self._why_different()}",
+            )
 
     def _return_to(self, cursor: StreamCursor, *, at_any_cost: bool) -> bool:
         """Go as near to a cursor as we can, and return whether that is exactly there."""
@@ -157,7 +184,11 @@ class StreamProgress(Progress[StreamCursor]):
             self._loads.may_be_spent = self._load_final_state(cursor)
         random_state.restore(cursor.streams)
         self._count, self._fetcher.ended, self._restored = cursor.asked, cursor.ended, cursor
-        self._state, self._anchor, self._anchor_streams = cursor.state, cursor.anchor, cursor.anchor_streams
+        self._state, self._anchor, self._anchor_streams = (
+            cursor.state,
+            cursor.anchor,
+            cursor.anchor_streams,
+        )
         self._origin, self._origin_state = cursor.origin, cursor.origin_state
         self._behind, self._digests = cursor.behind, cursor.digests or Digests()
         return exact
@@ -213,7 +244,7 @@ class StreamProgress(Progress[StreamCursor]):
         self._open(cursor.key or self._key, 0)
 
     def _from_state(self, cursor: StreamCursor, state: UserState, count: int) -> None:
-        """Load in torchdata's order: the dataset, then `iter()`, then the iterator, which may be the dataset again."""
+        """Load in torchdata's order: the dataset, `iter()`, and its result, which may be itself."""
         dataset = self._config.dataset
         self._load(dataset, state.dataset)
         random_state.restore(cursor.origin)
@@ -255,10 +286,14 @@ class StreamProgress(Progress[StreamCursor]):
                 self._awaits_echo, loads.echo = False, self._dataset_state()
 
     def _one_batch(self, key: SeedKey | None) -> Any:
-        return self._seeded(key, (self._worker, self._count), lambda: self._fetcher.fetch(self._batch_size))
+        return self._seeded(
+            key,
+            (self._worker, self._count),
+            lambda: self._fetcher.fetch(self._batch_size),
+        )
 
     def _first_after_a_load(self, key: SeedKey | None) -> Any:
-        """Make an epoch's first batch, and undo any old load that the dataset applies again, as Hugging Face's do."""
+        """Make an epoch's first batch. Hugging Face's datasets redo an old load, which we undo."""
         loads, before = self._loads, random_state.capture()
         was_at_end, loads.may_be_spent = loads.may_be_spent, False
         for attempt in range(2 if was_at_end else 1):
@@ -280,7 +315,8 @@ class StreamProgress(Progress[StreamCursor]):
         if not self._fetcher.ended:
             self._move_anchor()
         if not (self.recoverable or self._in_worker or self._key):
-            # The training step draws between batches, so only with these can the last batch be made again.
+            # The training step draws between batches, so only with these can the last batch be made
+            # again.
             self._anchor_streams = random_state.capture()
         return self._next(self._key)
 
@@ -292,7 +328,8 @@ class StreamProgress(Progress[StreamCursor]):
         if self._behind == 1:
             anchored = last
         self._digests = Digests(first=first, anchored=anchored, last=last)
-        if self.recoverable and self._state is None and (self._count == 1 or not clean or self._throttle.is_due()):
+        is_due = self._count == 1 or not clean or self._throttle.is_due()
+        if self.recoverable and self._state is None and is_due:
             self._state = self._take_state(self._fetcher.iterator)
 
     def _present(self, streams: random_state.RandomState | None) -> StreamCursor:
