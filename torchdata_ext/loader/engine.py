@@ -123,7 +123,8 @@ class Engine:
             task = scheduler.take()
             if task is not None:
                 self._taken(task)
-                self._fill(waiting=False)
+                if self._depth:
+                    self._fill(waiting=False)
                 if task.result is not None and task.result.status is not EXHAUSTED:
                     return task
             elif self._fill(waiting=True):

@@ -304,7 +304,7 @@ class Scheduler:
 
     def take(self) -> Task | None:
         """Return the next batch to deliver, if it is there."""
-        task = self.head()
+        task = self.head() if self._tasks else None
         if task is None or task.result is None:
             return None
         if self._config.on_error == "skip" and not self._settle(task):

@@ -103,13 +103,16 @@ def _checksum(indices: Any) -> int | None:
 
 def _own_copy(indices: Any, *, deep: bool) -> Any:
     """Copy a container that its sampler may fill again, while we keep it for a retry, a report or a checkpoint."""
-    if deep and type(indices) in (list, tuple) and indices and type(indices[-1]) not in (int, str):
-        return type(indices)(_own_copy(item, deep=True) for item in indices)  # Its items may be views of one.
-    if type(indices) in (list, np.ndarray):
+    kind = type(indices)
+    if kind is int:
+        return indices
+    if deep and kind in (list, tuple) and indices and type(indices[-1]) not in (int, str):
+        return kind(_own_copy(item, deep=True) for item in indices)  # They may be views of one.
+    if kind is list or kind is np.ndarray:
         return indices.copy()
-    if type(indices) in (dict, set, deque, array):
+    if kind in (dict, set, deque, array):
         return copy.copy(indices)
-    return indices.clone() if type(indices) is torch.Tensor and indices.is_cpu else indices
+    return indices.clone() if kind is torch.Tensor and indices.is_cpu else indices
 
 
 class _Tap:
