@@ -147,5 +147,8 @@ def _bytes(node: Any, looks: int, depth: int) -> int:
         some = node
     each, total = looks // len(some) or 1, 0
     for child in some:
-        total += _bytes(child, each, depth - 1)
+        if type(child) is torch.Tensor:  # Most batches are a few of these, and a call costs more.
+            total += child.numel() * child.element_size()
+        else:
+            total += _bytes(child, each, depth - 1)
     return total * count // len(some)

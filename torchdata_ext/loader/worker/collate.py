@@ -17,7 +17,7 @@ from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.loader.transport.buffers import CODES, TensorBytes
 
-_NUMBERS = {int: ("q", CODES[torch.int64]), float: ("d", CODES[torch.float64])}
+_NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
 _FEW_NUMBERS = fetch.SMALL // 8
 _EARLY = 16 * 1024  # Leaves this big are copied as soon as they are made.
 
@@ -43,11 +43,11 @@ def _collate(column: Any, sending: bool) -> Any:
         if sending and first.nbytes * len(column) < fetch.SMALL:
             return _small_tensors(column) or default_collate(column)
     elif kind in _NUMBERS and len(column) < _FEW_NUMBERS and {kind}.issuperset(map(type, column)):
-        packing, code = _NUMBERS[kind]
-        data = bytearray(array(packing, column))
+        packing, dtype = _NUMBERS[kind]
+        data = array(packing, column)
         if sending:
-            return TensorBytes(data, code, (len(column),))
-        return torch.from_numpy(np.frombuffer(data, code)).clone()  # So that it can be resized.
+            return TensorBytes(bytearray(data), CODES[dtype], (len(column),))
+        return torch.frombuffer(data, dtype=dtype).clone()  # So that it can be resized.
     return default_collate(column)
 
 
