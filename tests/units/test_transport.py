@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from torchdata_ext.loader.transport.codec import Codec
-from torchdata_ext.loader.worker.sizes import batch_bytes
+from torchdata_ext.loader.transport.buffers import estimated_bytes
+from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.system import memfd
 
 
 @pytest.mark.parametrize("forked", [True, False])
 def test_indices_that_are_views_leave_their_tensor_behind(forked):
-    order, codec = torch.randperm(100_000), Codec()
+    order, codec = torch.randperm(100_000), MessageCodec()
     for indices in (list(order[:64]), order[64:128], order.numpy()[::2000]):
         sent = codec.dumps_indices(indices, forked=forked)
         assert_same(codec.loads(sent), indices)
@@ -30,10 +30,10 @@ def test_measuring_a_batch_looks_at_few_of_its_leaves():
             next(looks)
             return 3
 
-    assert batch_bytes([[Token()] * 2048] * 32) == 3 * 2048 * 32
-    assert batch_bytes({str(k): [Token()] * 999 for k in range(999)}) == 3 * 999 * 999
+    assert estimated_bytes([[Token()] * 2048] * 32) == 3 * 2048 * 32
+    assert estimated_bytes({str(k): [Token()] * 999 for k in range(999)}) == 3 * 999 * 999
     assert next(looks) <= 128
-    assert batch_bytes({"x": (torch.ones(5), torch.ones(2)), "y": [b"abc"]}) == 31
+    assert estimated_bytes({"x": (torch.ones(5), torch.ones(2)), "y": [b"abc"]}) == 31
 
 
 def test_a_c_library_without_memfd_create_still_has_the_system_call(monkeypatch):

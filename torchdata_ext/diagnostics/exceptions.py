@@ -1,13 +1,17 @@
-"""Carrying an exception out of a worker with its type and attributes, even if it won't pickle."""
+"""Carrying an exception out of a worker even if it won't pickle, and putting its cause in words."""
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchdata_ext.compose.tree import named_leaves
+from torchdata_ext.core.display import shorten
 
-class _Message(str):
+
+class _UnquotedText(str):
     """This string is its own repr, since KeyError shows a repr, which would put a traceback on one line."""
 
     def __repr__(self) -> str:
@@ -50,7 +54,7 @@ class PackedError:
         kind: Any = None
         for address, module, name, data in reversed(self.lineage):
             found = attempt(data, None) or _inherited(address, name)
-            # A class made inside the worker has no twin here, so we make one of that name.
+            # A class made inside the worker is unknown here, so we make one of that name.
             kind = found or type(name.rpartition(".")[2], (kind,), {"__module__": module})
         args, base = attempt(self.args, ()), _builtin_base(kind)
         try:
@@ -61,7 +65,7 @@ class PackedError:
             return RuntimeError(message)
         vars(error).update({name: attempt(data, None) for name, data in self.attributes.items()})
         original = error.args
-        BaseException.__setattr__(error, "args", (_Message(message),))  # A frozen dataclass would refuse.
+        BaseException.__setattr__(error, "args", (_UnquotedText(message),))  # A frozen dataclass would refuse.
         with contextlib.suppress(Exception):
             if message in str(error):
                 return error
@@ -104,3 +108,32 @@ def format_error(error: BaseException) -> str:
     return "".join(
         ["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__), describe_error(error)]
     )
+
+
+def _form(leaf: Any) -> str:
+    if hasattr(leaf, "shape"):
+        return f"shape {tuple(leaf.shape)}"
+    if isinstance(leaf, int | float):
+        return "a number"
+    return "None" if leaf is None else type(leaf).__name__
+
+
+def describe_mismatch(samples: Sequence[Any], indices: Sequence[Any] | None) -> str | None:
+    """Name the first sample that differs in form from most, by index or else by its place in the batch."""
+
+    def name(position: int) -> str:
+        return f"item {position} of the batch" if indices is None else f"sample {shorten(str(indices[position]))}"
+
+    forms = [{path: _form(leaf) for path, leaf in named_leaves(sample)} for sample in samples]
+    for path in dict.fromkeys(path for form in forms for path in form):
+        column = [form.get(path, "nothing") for form in forms]
+        usual = Counter(column).most_common(1)[0][0]
+        odd = [position for position, form in enumerate(column) if form != usual]
+        if odd:
+            where = f" at {path}" if path else ""
+            others = f" {len(odd) - 1} more differ." if len(odd) > 1 else ""
+            return (
+                f"Samples differ{where}: {name(odd[0])} has {column[odd[0]]}, "
+                f"but {name(column.index(usual))} has {usual}.{others}"
+            )
+    return None

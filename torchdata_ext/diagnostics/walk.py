@@ -9,7 +9,7 @@ import itertools
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ _SETUP_METHODS = ("__init__", "__post_init__", "__del__", "__exit__", "close", "
 Owners = tuple[tuple[type, str | None], ...]
 """The classes of the objects on the way to a part, and the attribute that led out of each."""
 
-Step = tuple[str | None, str, Any]
+WalkStep = tuple[str | None, str, Any]
 """A part of an object: its attribute name if it has one, its step in a path, and its value."""
 
 
@@ -42,10 +42,20 @@ class Reached(NamedTuple):
     owners: Owners
 
 
-def walk(roots: dict[str, Any], *, every_dataset: bool = False, into_globals: bool = True) -> Iterator[Reached]:
+def walk(
+    roots: dict[str, Any],
+    *,
+    every_dataset: bool = False,
+    into_globals: bool = True,
+    is_leaf: Callable[[Any], bool] = lambda value: False,
+) -> Iterator[Reached]:
     """Yield the objects that `roots` hold or that their code names, the nearest first.
 
-    With `every_dataset`, the time grows with the parts of a sum.
+    Args:
+        roots: The objects to begin from, by the names that their paths begin with.
+        every_dataset: Whether to visit all parts of a long sum. The time then grows with them.
+        into_globals: Whether to follow the names in the user's functions.
+        is_leaf: This picks the objects whose parts must not be touched.
     """
     datasets = deque(Reached(name, root, ()) for name, root in roots.items())
     seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
@@ -56,21 +66,29 @@ def walk(roots: dict[str, Any], *, every_dataset: bool = False, into_globals: bo
             path, value, owners = reached
             if issubclass(type(value), _ATOMS):
                 yield reached
-            elif id(value) not in seen:
-                seen[id(value)] = value
-                yield reached
-                for name, step, part in _steps(value, every_dataset, into_globals) if len(owners) < _MAX_DEPTH else ():
-                    queue = datasets if issubclass(type(part), Dataset) else waiting
-                    queue.append(Reached(path + step, part, (*owners, (type(value), name))))
+                continue
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            yield reached
+            if len(owners) >= _MAX_DEPTH or is_leaf(value):
+                continue
+            for name, step, part in _steps(value, every_dataset, into_globals):
+                queue = datasets if issubclass(type(part), Dataset) else waiting
+                queue.append(Reached(path + step, part, (*owners, (type(value), name))))
 
 
-def _steps(value: Any, every_dataset: bool, into_globals: bool) -> list[Step]:
-    with contextlib.suppress(Exception):  # A proxy may refuse any question.
-        return [*parts(value, every_dataset=every_dataset), *(_named_by_code(value) if into_globals else ())]
-    return []
+def _steps(value: Any, every_dataset: bool, into_globals: bool) -> list[WalkStep]:
+    try:
+        steps = list(parts(value, every_dataset=every_dataset))
+        if into_globals:
+            steps += _named_by_code(value)
+    except Exception:  # A proxy may refuse any question.
+        return []
+    return steps
 
 
-def parts(value: Any, *, every_dataset: bool = False) -> Iterator[Step]:
+def parts(value: Any, *, every_dataset: bool = False) -> Iterator[WalkStep]:
     """Yield what an object holds. Of a long container, that is only some items."""
     kind = type(value)
     if kind in (list, tuple, deque):
@@ -93,7 +111,7 @@ def parts(value: Any, *, every_dataset: bool = False) -> Iterator[Step]:
         yield from _attributes(value)
 
 
-def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterator[Step]:
+def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterator[WalkStep]:
     datasets = Counter[type]()
     for count, (key, item) in enumerate(items):
         kind = type(item)
@@ -108,7 +126,7 @@ def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterat
             yield None, f"[{key!r}]", item
 
 
-def _attributes(value: Any) -> Iterator[Step]:
+def _attributes(value: Any) -> Iterator[WalkStep]:
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__")
         yield from ((name, f".{name}", item) for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES))
@@ -124,7 +142,7 @@ def _slots(kind: Any) -> list[tuple[str, Any]]:
     return [(name, member) for name, member in members if type(member) is types.MemberDescriptorType]
 
 
-def _named_by_code(value: Any) -> Iterator[Step]:
+def _named_by_code(value: Any) -> Iterator[WalkStep]:
     """Yield the generators that an object's class holds, and the globals that the user's own functions name."""
     kind: Any = type(value)
     if kind is types.FunctionType:

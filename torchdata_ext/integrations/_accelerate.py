@@ -4,18 +4,19 @@ import copy
 from typing import Any
 
 from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
+from torchdata_ext.compat import accelerate_private
 from torchdata_ext.integrations._metrics import trim_metrics
-from torchdata_ext.loader.books import books_of, settings_of
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
+from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import (
-    Place,
+    RankShare,
     is_sharded_by_rank,
     mean_batch_size,
-    place_of,
     sampler_chain,
-    shares_of,
+    share_count,
+    share_of,
 )
-from torchdata_ext.loader.resume.stored import State
+from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.system.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
@@ -37,13 +38,13 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
         raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
     ours = copy.copy(loader)
     _tell_deepspeed(accelerator, loader)
-    chain = sampler_chain(settings_of(loader).index_sampler())
+    chain = sampler_chain(config_of(loader).index_sampler)
     if is_sharded_by_rank(chain):
         prepared = _sharded_by_its_sampler(accelerator, ours, chain)
     else:
         prepared = _sharded_by_accelerate(accelerator, ours)
     prepared.base_dataloader = ours
-    _Keeper(prepared, ours).take_over()
+    _StateKeeper(prepared, ours).take_over()
     return prepared
 
 
@@ -58,9 +59,7 @@ def _tell_deepspeed(accelerator: Any, loader: DataLoader[Any]) -> None:
             f"{_MICRO_BATCH} to a number, and call that before prepare_loader."
         )
     if plugin.is_auto(_MICRO_BATCH) and (size := mean_batch_size(loader)) is not None:
-        is_split = accelerator.split_batches and not is_sharded_by_rank(
-            sampler_chain(settings_of(loader).index_sampler())
-        )
+        is_split = accelerator.split_batches and not is_sharded_by_rank(sampler_chain(config_of(loader).index_sampler))
         config[_MICRO_BATCH] = size // accelerator.num_processes if is_split else size
 
 
@@ -78,7 +77,7 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
     if isinstance(chain[0], PlannedSampler) and needs_sharding(chain[0]):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
-    elif (shares := shares_of(chain)) > replicas and replicas < rank_and_world_size()[1]:
+    elif (shares := share_count(chain)) > replicas and replicas < rank_and_world_size()[1]:
         raise ValueError(
             f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel replicas, so "
             f"the ranks of one replica would get different samples. Give it num_replicas={replicas} and rank={replica}."
@@ -97,15 +96,15 @@ def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
         prepared = _checked(accelerator.prepare_data_loader(loader))
     else:
         prepared = _sharded_between_replicas(accelerator, loader, replica, replicas)
-    stock, books = prepared.base_dataloader, books_of(loader)
+    stock, history = prepared.base_dataloader, history_of(loader)
     vars(loader).update(
         {name: getattr(stock, name) for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
     )
     if isinstance(loader.dataset, IterableDatasetShard):
         # Each rank reads the whole stream and keeps its part, so all must draw the same random numbers.
-        books.checkpointer.place = Place(replica, replicas, shared_seed=0, draws_alike=True)
+        history.checkpointer.share = RankShare(replica, replicas, shared_seed=0, draws_alike=True)
     elif dispatches(prepared):
-        books.checkpointer.place = place_of([])._replace(rank=0)  # The other ranks' loaders stand idle.
+        history.checkpointer.share = share_of([])._replace(rank=0)  # The other ranks' loaders stand idle.
     return prepared
 
 
@@ -117,7 +116,10 @@ def _sharded_between_replicas(accelerator: Any, loader: DataLoader[Any], replica
         raise ValueError("Accelerate can't dispatch batches by this device mesh. Leave dispatch_batches unset.")
     options = ("split_batches", "even_batches", "use_seedable_sampler", "data_seed", "non_blocking")
     prepared = prepare_data_loader(
-        *(loader, accelerator.device, replicas, replica),
+        loader,
+        accelerator.device,
+        replicas,
+        replica,
         put_on_device=accelerator.device_placement,
         rng_types=accelerator.rng_types.copy(),
         dispatch_batches=False,
@@ -133,11 +135,11 @@ def _checked(prepared: Any) -> Any:
 
 
 def _registered(accelerator: Any, prepared: Any) -> Any:
-    prepared._is_accelerate_prepared = True
+    accelerate_private.mark_prepared(prepared)
     return accelerator.prepare_data_loader(prepared)
 
 
-class _Keeper:
+class _StateKeeper:
     """This keeps the epoch and the state of our loader on behalf of Accelerate's wrapper.
 
     The wrapper reads one step ahead, so the state has to be noted before each step is read. Noting it is cheap, and
@@ -145,18 +147,20 @@ class _Keeper:
     """
 
     def __init__(self, prepared: Any, loader: DataLoader[Any]) -> None:
-        self._prepared, self._loader, self._checkpointer = prepared, loader, books_of(loader).checkpointer
-        self._noted: State | RuntimeError | None = None
+        self._prepared, self._loader, self._checkpointer = prepared, loader, history_of(loader).checkpointer
+        self._noted: LoaderState | RuntimeError | None = None
         self._finished = False
 
     def take_over(self) -> None:
         prepared = self._prepared
         prepared.set_epoch = self.set_epoch
         prepared.state_dict, prepared.load_state_dict = self.state_dict, self.load_state_dict
-        prepared._update_state_dict = self.note
         if dispatches(prepared):
-            # It asks before each rank's batch, and by the last of those, it is too late for the others.
-            prepared._update_state_dict, prepared._fetch_batches = self.note_if_finished, self.note_and_fetch_step
+            # It asks before each rank's batch, and by the last of those it is too late for the rest.
+            accelerate_private.call_to_note_state(prepared, self.note_if_finished)
+            accelerate_private.call_before_each_step(prepared, self.note)
+        else:
+            accelerate_private.call_to_note_state(prepared, self.note)
 
     def set_epoch(self, epoch: int) -> None:
         type(self._prepared).set_epoch(self._prepared, epoch)
@@ -164,22 +168,18 @@ class _Keeper:
 
     def note(self) -> None:
         self._finished = self._prepared.end_of_dataloader
-        self._noted = self._checkpointer.note(settings_of(self._loader))
+        self._noted = self._checkpointer.note(config_of(self._loader))
 
     def note_if_finished(self) -> None:
         if self._prepared.end_of_dataloader:
             self.note()
 
-    def note_and_fetch_step(self, iterator: Any) -> Any:
-        self.note()
-        return type(self._prepared)._fetch_batches(self._prepared, iterator)
-
     def state_dict(self) -> dict[str, Any]:
-        settings = settings_of(self._loader)
+        config = config_of(self._loader)
         if self._noted is None or why_left_to_torch(self._loader):
             state = self._loader.state_dict()
         else:
-            state = self._checkpointer.encode(settings, self._checkpointer.complete(settings, self._noted))
+            state = self._checkpointer.encode(config, self._checkpointer.complete(config, self._noted))
         return {**state, "_iterator_finished": self._finished}
 
     def load_state_dict(self, state: dict[str, Any], *, exact: bool = True) -> None:

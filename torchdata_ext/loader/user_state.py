@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.loader.random_state import Streams
+from torchdata_ext.loader.random_state import RandomState
 
 _NUMPY = "torchdata_ext.numpy"
 _CHEAP_SECONDS = 200e-6
@@ -40,7 +41,7 @@ def inexact_resume(cause: str) -> ValueError:
     )
 
 
-class Pace:
+class StateThrottle:
     """This spaces out a costly `state_dict()`, so that it takes about 2% of the time. A cheap one is always due."""
 
     _due = 0.0
@@ -95,13 +96,26 @@ def decode_bytes(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def encode_streams(streams: Streams) -> list[str]:
+def encode_streams(streams: RandomState | None) -> list[str] | None:
+    if streams is None:
+        return None
     return [encode_bytes(stream) for stream in streams]
 
 
-def decode_streams(texts: list[str]) -> Streams:
+def decode_streams(texts: list[str] | None) -> RandomState | None:
+    if not texts:
+        return None
     python, numpy, tensor = map(decode_bytes, texts)
     return python, numpy, tensor
+
+
+def encode_state(pickled: bytes | None) -> dict[str, Any] | None:
+    """Return the stored form of a user's pickled state. The dict tells None from no state."""
+    return None if pickled is None else {"state": to_plain(pickle.loads(pickled))}
+
+
+def decode_state(stored: dict[str, Any] | None) -> bytes | None:
+    return None if stored is None else pickle.dumps(from_plain(stored["state"]))
 
 
 def _each(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -1,18 +1,21 @@
-"""A loader's chain of samplers: its state, and what it says about ranks."""
+"""A loader's chain of samplers: its state, what it says about ranks, and its form as arrays."""
 
 import copy
+import functools
 import pickle
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from torchdata_ext.batching.plans import PlannedSampler, is_sharded, rank_count_and_seed, usual_batch_size
+from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.random_state import Streams
+from torchdata_ext.loader.random_state import RandomState
 from torchdata_ext.loader.user_state import attribute, is_stateful
 from torchdata_ext.system.ranks import rank_and_world_size, replica_and_count
 
@@ -54,7 +57,8 @@ def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
     """
     if type(sampler) is data.BatchSampler:
         return data.BatchSampler(with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last)
-    if (generator := attribute(sampler, "generator")) is None:
+    generator = attribute(sampler, "generator")
+    if generator is None:
         return sampler
     sampler = copy.copy(sampler)
     seed = random_state.derive_seed(*key, "generator", zlib.crc32(random_state.generator_state(generator)))
@@ -64,8 +68,11 @@ def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
 
 def move_generators(chain: list[Any]) -> None:
     """Draw once from each generator that `with_own_generator` replaces, so that the next loader has another order."""
-    for link in () if runs_users_code(chain) else chain:
-        if (generator := attribute(link, "generator")) is not None:
+    if runs_users_code(chain):
+        return
+    for link in chain:
+        generator = attribute(link, "generator")
+        if generator is not None:
             torch.rand((), generator=generator, device=generator.device)
 
 
@@ -83,8 +90,8 @@ def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
     return size if isinstance(size, int) else None
 
 
-class Place(NamedTuple):
-    """This process's place among those that share the data. The ranks of one replica of the model have the same."""
+class RankShare(NamedTuple):
+    """This process's share among those that share the data. The ranks of one replica of the model have the same."""
 
     rank: int
     ranks: int
@@ -95,40 +102,40 @@ class Place(NamedTuple):
     """Whether all ranks must draw the same random numbers, since each reads everything and keeps its part."""
 
 
-def _given_places(chain: list[Any]) -> list[Place]:
-    """Return the place that each sampler has been given, even if that is the only share."""
-    places = []
+def _given_shares(chain: list[Any]) -> list[RankShare]:
+    """Return the share that each sampler has been given, even if that is the only share."""
+    shares = []
     for link in chain:
         if isinstance(link, PlannedSampler) and is_sharded(link):
-            places.append(Place(*rank_count_and_seed(link)))
+            shares.append(RankShare(*rank_count_and_seed(link)))
         elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
-            places.append(Place(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0)))
-    return places
+            shares.append(RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0)))
+    return shares
 
 
-def shares_of(chain: list[Any]) -> int:
+def share_count(chain: list[Any]) -> int:
     """Return the number of shares into which the samplers say that they cut the data."""
-    return max((place.ranks for place in _given_places(chain)), default=1)
+    return max((share.ranks for share in _given_shares(chain)), default=1)
 
 
-def place_of(chain: list[Any]) -> Place:
-    given, world_size = _given_places(chain), rank_and_world_size()[1]
-    for place in given:
-        if place.ranks > 1:
-            return place
+def share_of(chain: list[Any]) -> RankShare:
+    given, world_size = _given_shares(chain), rank_and_world_size()[1]
+    for share in given:
+        if share.ranks > 1:
+            return share
     if given and world_size > 1:
         # The states that earlier releases saved with torch's sampler count the job's ranks, and must still fit.
         return given[0] if isinstance(chain[0], PlannedSampler) else given[0]._replace(ranks=world_size)
     replica, replicas = replica_and_count()
-    return Place(replica, world_size, 0 if replicas < world_size else None)
+    return RankShare(replica, world_size, 0 if replicas < world_size else None)
 
 
-class Moment(NamedTuple):
+class SamplerSnapshot(NamedTuple):
     """The samplers' state at one time, pickled so that they can't change it afterwards."""
 
     samplers: tuple[bytes | None, ...] = ()
     iterators: tuple[bytes | None, ...] = ()
-    streams: Streams | None = None
+    streams: RandomState | None = None
     generators: tuple[bytes, ...] = ()
 
 
@@ -149,16 +156,18 @@ class Samplers:
             self.problem = describe_error(error)
             return ()
 
-    def now(self, *, states: bool = True) -> Moment:
+    def now(self, *, states: bool = True) -> SamplerSnapshot:
         generators = tuple(map(random_state.generator_state, self.generators))
-        return Moment(self.states(self.chain) if states else (), (), random_state.capture(), generators)
+        return SamplerSnapshot(
+            samplers=self.states(self.chain) if states else (), streams=random_state.capture(), generators=generators
+        )
 
-    def load(self, moment: Moment) -> None:
-        """Put the samplers and their generators back to `moment`, but not the global random state."""
-        for link, state in zip(self.chain, moment.samplers, strict=False):
+    def load(self, snapshot: SamplerSnapshot) -> None:
+        """Put the samplers and their generators back to `snapshot`, but not the global random state."""
+        for link, state in zip(self.chain, snapshot.samplers, strict=False):
             if state is not None:
                 link.load_state_dict(pickle.loads(state))
-        for generator, state in zip(self.generators, moment.generators, strict=False):
+        for generator, state in zip(self.generators, snapshot.generators, strict=False):
             random_state.set_generator_state(generator, state)
 
     def epochs(self) -> list[int | None]:
@@ -169,3 +178,52 @@ class Samplers:
 
     def draw_from(self, generator: torch.Generator) -> bool:
         return any(attribute(link, "generator") is generator for link in self.chain)
+
+
+class ArrayBatches:
+    """This gives the indices of torch's `BatchSampler` as arrays, and makes the same draws at the same moments.
+
+    torch's Python loop costs as much as reading small rows does, and its list takes 40 bytes a sample.
+    """
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Array]:
+        sampler, size = self._batches.sampler, self._batches.batch_size
+        length, generator = len(sampler), getattr(sampler, "generator", None)
+        if type(sampler) is data.SequentialSampler:
+            order = None
+        else:
+            drawn = generator or torch.Generator().manual_seed(random_state.draw_seed(None))
+            order = torch.randperm(length, generator=drawn, device="cpu").numpy()
+        for start in range(0, length + 1, size):
+            stop = min(start + size, length)
+            if stop - start < size:
+                if generator is not None:
+                    torch.randperm(length, generator=generator)  # torch makes one more as it runs out.
+                if stop == start or self._batches.drop_last:
+                    return
+            yield np.arange(start, stop) if order is None else order[start:stop]
+
+
+def as_array_batches(batches: Any) -> ArrayBatches | None:
+    if type(batches) is not data.BatchSampler:
+        return None
+    sampler: Any = batches.sampler
+    if type(sampler) is data.RandomSampler:
+        plain = not sampler.replacement and len(sampler) == len(sampler.data_source)
+        return ArrayBatches(batches) if plain and _torch_still_agrees() else None
+    return ArrayBatches(batches) if type(sampler) is data.SequentialSampler else None
+
+
+@functools.cache
+def _torch_still_agrees() -> bool:
+    def run(wrap: Any, generator: torch.Generator | None) -> Any:
+        source = generator or torch.default_generator
+        source.manual_seed(0)
+        batches = wrap(data.BatchSampler(data.RandomSampler(range(9), generator=generator), 4, False))
+        return [(list(batch), random_state.generator_state(source)) for batch in batches]
+
+    with random_state.preserved():
+        return all(run(ArrayBatches, one) == run(iter, one) for one in (None, torch.Generator()))

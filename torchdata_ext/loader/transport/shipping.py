@@ -11,14 +11,16 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from multiprocessing import context, reduction
+from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import torch
 
+from torchdata_ext.compat.multiprocessing_private import pickling_for
 from torchdata_ext.diagnostics.causes import limit_advice
 from torchdata_ext.diagnostics.scratch import ScratchFile
-from torchdata_ext.loader.transport.records import Job
+from torchdata_ext.diagnostics.walk import code_names
+from torchdata_ext.loader.config import Config
 
 
 class Unpicklable(pickle.PicklingError, TypeError):
@@ -37,7 +39,7 @@ def _dumps_by_value(value: Any) -> bytes:
     return file.getvalue()
 
 
-_handles: list[Any] = []  # In a worker, while its job is being unpickled.
+_handles: list[Any] = []  # In a worker, while its config is being unpickled.
 
 
 def _handle_at(position: int) -> Any:
@@ -52,7 +54,7 @@ def _is_handle(value: Any) -> bool:
 
 
 class _KeptDescriptor:
-    """Our duplicate of a descriptor that some object of the job passes to its workers."""
+    """Our duplicate of a descriptor that some object of the config passes to its workers."""
 
     def __init__(self, fd: int) -> None:
         self.fd = os.dup(fd)
@@ -66,7 +68,7 @@ def _unchanged(value: Any) -> Any:
 
 
 class _NumberedDescriptor(NamedTuple):
-    """What `multiprocessing.reduction.DupFd` gives while a job is pickled."""
+    """What `multiprocessing.reduction.DupFd` gives while a config is pickled."""
 
     position: int
 
@@ -75,7 +77,7 @@ class _NumberedDescriptor(NamedTuple):
 
 
 class Shipment:
-    """A job that has been pickled into a file, from which any number of workers can start.
+    """A config that has been pickled into a file, from which any number of workers can start.
 
     The file keeps a large dataset out of multiprocessing's pipe, which blocks until the child has imported torch, or
     for ever if it dies.
@@ -84,38 +86,36 @@ class Shipment:
         known: The classes and functions that were pickled by value.
     """
 
-    def __init__(self, job: Job, *, portable: bool) -> None:
+    def __init__(self, config: Config, *, portable: bool) -> None:
         self._handles: list[Any] = []
         self._file = ScratchFile.create(portable=portable)
         try:
             try:
-                self.known = self._write(job, main_by_name=False)
+                self.known = self._write(config, main_by_name=False)
             except Unpicklable:
                 # A script's classes may use globals that don't pickle. The worker imports its own.
                 if not hasattr(sys.modules["__main__"], "__file__"):
                     raise
-                self.known = self._write(job, main_by_name=True)
+                self.known = self._write(config, main_by_name=True)
         except BaseException:
             self.close()
             raise
 
-    def _write(self, job: Job, *, main_by_name: bool) -> list[Any]:
+    def _write(self, config: Config, *, main_by_name: bool) -> list[Any]:
         self._drop_handles()
         buffer = io.BytesIO()
         pickler = _pickler(buffer, main_by_name=main_by_name, reduce_object=self._reduce_handle)
-        context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
-            pickler.dump(job)
+            with pickling_for(self):
+                pickler.dump(config)
         except Exception as error:
             if isinstance(error, OSError | RuntimeError) and limit_advice(error):
                 raise  # The dataset isn't at fault.
-            roots = {name: getattr(job, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+            roots = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
             raise Unpicklable(
                 f"{name_unpicklable(roots, _dumps_by_value)} can't be pickled ({error}), and workers that "
                 "aren't forked need that. Create it on first use in the worker, or drop it in __getstate__."
             ) from error
-        finally:
-            context.set_spawning_popen(None)
         known = list(pickler.by_value)
         pickler.dump(known)
         self._file.write(buffer.getbuffer())
@@ -128,7 +128,8 @@ class Shipment:
         return _handle_at, (len(self._handles) - 1,)
 
     # multiprocessing calls these two on the process that is being started, for which we stand in.
-    DupFd = _NumberedDescriptor
+    def DupFd(self, position: int) -> _NumberedDescriptor:
+        return _NumberedDescriptor(position)
 
     def duplicate_for_child(self, fd: int) -> int:
         self._handles.append(_KeptDescriptor(fd))
@@ -149,12 +150,12 @@ class Shipment:
 
 
 class Delivery:
-    """What a `Shipment` unpickles as in the worker: the file that holds its job, and the pickled handles."""
+    """What a `Shipment` unpickles as in the worker: the file that holds its config, and the pickled handles."""
 
     def __init__(self, file: ScratchFile, handles: bytes) -> None:
         self._file, self._handles = file, handles
 
-    def open(self) -> tuple[Job, list[Any]]:
+    def open(self) -> tuple[Config, list[Any]]:
         unpickler = pickle.Unpickler(io.BytesIO(self._file.read(0)))
         self._file.close(delete=False)
         _handles[:] = pickle.loads(self._handles)
@@ -165,6 +166,7 @@ class Delivery:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield all that pickling an object would reach. The bounded walk skips too much for that."""
     if isinstance(value, Mapping):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | frozenset):
@@ -172,7 +174,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             yield f" -> {name}", cell.cell_contents
-        used = [name for name in value.__code__.co_names if name in value.__globals__]
+        used = sorted(code_names(value) & value.__globals__.keys())
         yield from ((f" -> {name}", value.__globals__[name]) for name in used)
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__

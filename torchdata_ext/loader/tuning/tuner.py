@@ -1,20 +1,19 @@
-"""Measuring a running loader for the policy, and resizing its engine as the policy says."""
+"""Measuring a running loader and its machine for the policy, and resizing its engine."""
 
 import logging
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.engine.resizing import ResizingEngine
-from torchdata_ext.loader.read_ahead import is_cheap
-from torchdata_ext.loader.settings import Settings
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.engine import Engine
 from torchdata_ext.loader.stats import Meter, Totals
-from torchdata_ext.loader.transport.records import Job
-from torchdata_ext.loader.tuning import limits, policy
-from torchdata_ext.loader.tuning.policy import Limits, Plan, Reading
-from torchdata_ext.loader.user_state import Pace
+from torchdata_ext.loader.tuning import policy
+from torchdata_ext.loader.tuning.policy import Reading, TuningLimits, TuningPlan
+from torchdata_ext.loader.user_state import StateThrottle
 from torchdata_ext.system import machine
 
 log = logging.getLogger("torchdata_ext.loader")
@@ -22,6 +21,34 @@ log = logging.getLogger("torchdata_ext.loader")
 _QUICK, _STEADY = 0.25, 1.0  # The least seconds in a reading, after a change and otherwise.
 _SHORT_EPOCH = 1.0
 _LOOK = 0.01  # Seconds between looks at the pool and the meter, so that cheap batches don't pay for each.
+_MOST_WAITING = 32  # Workers for a dataset that mostly waits, on however few cores.
+_DESCRIPTORS = 16  # That we allow for each worker. It takes six, and the rest are the user's.
+_BY_LANES = (1, 2, 4, 8)  # The counts that BlockShuffleSampler's batches suit by default.
+
+
+def most_workers(cores: float) -> int:
+    wanted = max(_MOST_WAITING // machine.local_ranks(), _MOST_WAITING // 2, round(cores))
+    return max(1, min(wanted, machine.descriptor_limit() // _DESCRIPTORS))
+
+
+def worker_counts(config: Config, most: int) -> Sequence[int]:
+    """Return the numbers of workers to choose from, in rising order.
+
+    Zero is never among them: whatever the user's code changed in place would then stay in the training process.
+    """
+    if config.keeps_to_workers:
+        return [count for count in _BY_LANES if count <= most]
+    return range(1, most + 1)
+
+
+def spare_memory() -> float:
+    """Return the bytes that this rank's workers may still take, which is negative if they should give some back."""
+    if (room := machine.memory_room()) is None:
+        return math.inf
+    reserve = min(room.limit / 20, 1 << 30)
+    # Between one reserve and two they do neither, so that they don't take back at once what they gave.
+    spare = room.free - reserve if room.free < reserve else max(0, room.free - 2 * reserve)
+    return spare / machine.local_ranks()
 
 
 class _Gauge:
@@ -31,7 +58,7 @@ class _Gauge:
         self.cpu_share: float | None = 1.0
         self.worker_bytes = 0
         self._last: tuple[list[int], float, float] = [], 0.0, 0.0
-        self._pace = Pace()
+        self._throttle = StateThrottle()
 
     def look(self, pids: list[int], busy: float) -> None:
         """`busy` is the sum of the seconds that the epoch's batches took to load."""
@@ -47,8 +74,8 @@ class _Gauge:
         if follows:
             self.cpu_share = (demand - demand_before) / (busy - busy_before)
         self._last = pids, demand, busy
-        if self._pace.is_due():
-            with self._pace.timing():
+        if self._throttle.is_due():
+            with self._throttle.timing():
                 self.worker_bytes = system.proportional_memory(pids[0])
 
 
@@ -59,13 +86,13 @@ class Tuner:
     short, what counts is their whole time with the workers' start and stop, so a reading is then whole epochs.
     """
 
-    def __init__(self, settings: Settings, job: Job, failures: list[FailureReport], last: "Tuner | None") -> None:
+    def __init__(self, config: Config, failures: list[FailureReport], last: "Tuner | None") -> None:
         cores = machine.core_share()
-        most = limits.most_workers(cores)
+        most = most_workers(cores)
         self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
-        self.engine = ResizingEngine(replace(job, num_workers=most), settings.loader.multiprocessing_context, failures)
-        self._limits = Limits(limits.worker_counts(settings, self._most), cores)
-        self._plan: Plan = last._plan if last else policy.first_plan(self._limits)
+        self.engine = Engine(replace(config, num_workers=most), failures)
+        self._limits = TuningLimits(worker_counts(config, self._most), cores)
+        self._plan: TuningPlan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
         self._meter: Meter | None = last._meter if last else None
         self._by_epochs: bool = last._by_epochs if last else False
@@ -145,7 +172,7 @@ class Tuner:
             self._limits = self._limits._replace(counts=[n for n in self._limits.counts if n <= self._most])
             setting = self._plan.setting._replace(workers=engine.workers)
             self._plan, engine.refusal = self._plan._replace(setting=setting, reason=engine.refusal, trial=None), None
-        # The batches that were ordered before a change, and each new worker's first, say nothing about the new pace.
+        # The batches that were requested before a change, and each new worker's first, say nothing about the new pace.
         self._skip = totals.batches + engine.workers + (engine.backlog() if totals.batches else 0)
         self._publish(engine.workers)
 
@@ -171,12 +198,17 @@ class Tuner:
 
     def _decide(self, stretch: Totals) -> None:
         count, gauge, before = stretch.batches, self._gauge, self._plan
-        means = stretch.seconds / count, min(stretch.waited, stretch.seconds) / count, stretch.busy / count
-        reading = Reading(stretch.seconds, *means, gauge.cpu_share, stretch.nbytes / count)
-        allowed = self._limits._replace(spare_bytes=limits.spare_memory(), worker_bytes=gauge.worker_bytes)
+        reading = Reading(
+            seconds=stretch.seconds,
+            period=stretch.seconds / count,
+            waited=min(stretch.waited, stretch.seconds) / count,
+            load=stretch.busy / count,
+            cpu_share=gauge.cpu_share,
+            batch_bytes=stretch.nbytes / count,
+        )
+        allowed = self._limits._replace(spare_bytes=spare_memory(), worker_bytes=gauge.worker_bytes)
         plan = policy.decide(before, reading, allowed)
         self._plan, self._epochs = plan, Totals()
-        self.engine.gather_orders(allowed.fixed_depth is None and is_cheap(reading.load, reading.batch_bytes))
         self._seconds = _STEADY if plan.setting == before.setting and not plan.idle else _QUICK
         if plan.setting != before.setting:
             log.debug("auto: %d workers, %d batches ahead: %s", *plan.setting, plan.reason)

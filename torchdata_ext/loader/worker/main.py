@@ -27,25 +27,25 @@ from torchdata_ext.diagnostics.copying import CopyWatch
 from torchdata_ext.diagnostics.exceptions import PackedError
 from torchdata_ext.diagnostics.stderr import WriteEnd
 from torchdata_ext.loader import random_state
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, MapCursor, cursor_class
 from torchdata_ext.loader.transport.channel import Channel
-from torchdata_ext.loader.transport.codec import Codec
-from torchdata_ext.loader.transport.records import (
-    Answer,
-    Job,
+from torchdata_ext.loader.transport.messages import (
+    ERROR,
+    BatchReply,
+    BatchRequest,
+    BatchResult,
+    EpochStart,
     Notice,
-    Order,
-    Outcome,
     Ready,
-    Snapshot,
-    Start,
-    Status,
     pack,
     unpack,
 )
-from torchdata_ext.loader.transport.segments import Segments
+from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.loader.transport.shipping import Delivery, name_unpicklable
-from torchdata_ext.loader.transport.slabs import Handover, SlabWriter
-from torchdata_ext.loader.worker import signals, slab_collation
+from torchdata_ext.loader.transport.slabs import Handover, Segments, SlabWriter
+from torchdata_ext.loader.worker import signals
+from torchdata_ext.loader.worker.collate import install_slab_rules
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
 from torchdata_ext.system.memory import libc
@@ -66,7 +66,7 @@ class Boot:
     parent: int
     parent_handles_sigterm: bool
     lifeline: Any  # The read end of a pipe, or None on the portable engine.
-    job: Any  # A Job after a fork, and otherwise a Delivery.
+    config: Any  # A Config after a fork, and otherwise a Delivery.
     inherited: list[Any]  # The parent's ends, which a fork copied.
     files: InheritedFiles | None  # None unless the worker is forked.
 
@@ -155,10 +155,10 @@ class _Worker:
     def __init__(self, boot: Boot, crumb: Breadcrumb) -> None:
         self._crumb, self._channel = crumb, Channel(boot.socket)
         self._slabs, self._new_fds = SlabWriter(boot.segments), boot.segments.fds
-        self._codec = Codec()
-        self._sent = Snapshot()
-        self._broken: Outcome | None = None  # If start-up failed, the answer to every order.
-        self._runner = Runner(Job(None, list), boot.worker, crumb, in_worker=True)
+        self._codec = MessageCodec()
+        self._sent: Cursor = MapCursor()
+        self._broken: BatchResult | None = None  # If start-up failed, the reply to every request.
+        self._runner = Runner(Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True)
         self._memory: _MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
@@ -168,23 +168,25 @@ class _Worker:
         try:
             return step(argument)
         except Exception as error:
-            self._broken = Outcome(Status.ERROR)
+            self._broken = BatchResult(ERROR)
             self._runner.record_error(self._broken, error, None)
             return None
 
     def _initialise(self, boot: Boot) -> None:
-        job, known = boot.job.open() if isinstance(boot.job, Delivery) else (boot.job, [])
-        self._codec = Codec(known)
+        config, known = boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
+        self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
         shared_files = boot.files.take_over() if boot.files else None
-        random_state.seed_worker(job.base_seed, boot.worker)
-        torch_private.publish_worker_info(boot.worker, job.num_workers, job.base_seed + boot.worker, job.dataset)
-        slab_collation.install()
-        if job.worker_init_fn is not None:
-            job.worker_init_fn(boot.worker)
-        self._runner = Runner(job, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
-        self._copying = CopyWatch(job.dataset, job.num_workers)
-        if job.memory_limit is not None:
-            self._memory = _MemoryWatch(job.memory_limit)
+        random_state.seed_worker(config.base_seed, boot.worker)
+        torch_private.publish_worker_info(
+            boot.worker, config.num_workers, config.base_seed + boot.worker, config.dataset
+        )
+        install_slab_rules()
+        if config.worker_init_fn is not None:
+            config.worker_init_fn(boot.worker)
+        self._runner = Runner(config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
+        self._copying = CopyWatch(config.dataset, config.num_workers)
+        if config.worker_memory_limit is not None:
+            self._memory = _MemoryWatch(config.worker_memory_limit)
         fetch.current.context = fetch.Context(self._slabs.allocate, self._crumb.mark, self._runner.gather)
 
     def serve(self) -> None:
@@ -202,34 +204,41 @@ class _Worker:
             except EOFError:
                 return
             record = inbox.popleft()
-            if not (self._answer(record) if type(record) is Order else self._begin(record)):
+            if not (self._reply(record) if type(record) is BatchRequest else self._begin(record)):
                 return
 
-    def _begin(self, start: Start) -> bool:
+    def _begin(self, start: EpochStart) -> bool:
         """Return whether the parent is still listening."""
         self._crumb.cells[PHASE], self._crumb.cells[POSITION] = Phase.INIT, NO_SAMPLE
         ready = None if self._broken else self._guarded(self._runner.begin, start)
         return self._send(pack(ready or Ready(True)))
 
-    def _answer(self, order: Order) -> bool:
+    def _reply(self, request: BatchRequest) -> bool:
         """Return whether to go on."""
-        outcome = self._carry_out(order)
+        result = self._carry_out(request)
         self._crumb.cells[PHASE], self._crumb.cells[POSITION] = _SEND, NO_SAMPLE
-        payload, handover = self._encode(outcome)
-        snapshot = self._runner.snapshot() if self._broken is None else Snapshot()
-        if snapshot.orders:
-            snapshot = snapshot._replace(orders=())  # The parent has its own list of them.
-        changes = None
-        if snapshot != self._sent:
-            changes = {n: new for n, (new, old) in enumerate(zip(snapshot, self._sent, strict=True)) if new != old}
-            self._sent = snapshot
+        payload, handover = self._encode(result)
+        changes = self._cursor_changes()
         retiring = self._memory is not None and self._runner.recoverable and self._memory.exceeded()
-        measures = outcome.samples, outcome.nbytes, outcome.seconds, outcome.began, outcome.traffic
-        slabs = handover.places, handover.created, handover.dropped
-        news = changes, retiring, outcome.notices
-        answer = Answer(order.number, int(outcome.status), payload, *measures, outcome.faults, *slabs, *news)
-        sent = self._send(pack(answer))
-        self._samples += outcome.samples
+        reply = BatchReply(
+            number=request.number,
+            status=int(result.status),
+            payload=payload,
+            samples=result.samples,
+            nbytes=result.nbytes,
+            seconds=result.seconds,
+            began=result.began,
+            traffic=result.traffic,
+            faults=result.faults,
+            places=handover.places,
+            created=handover.created,
+            dropped=handover.dropped,
+            changes=changes,
+            retiring=retiring,
+            notices=result.notices,
+        )
+        sent = self._send(pack(reply))
+        self._samples += result.samples
         # After sending, so that the first batch doesn't wait for it.
         if self._samples >= self._copying.due and (warning := self._copying.look(self._samples)):
             self._runner.notices.append(Notice("copied container", warning))
@@ -237,39 +246,57 @@ class _Worker:
             self._wait_for_close()
         return sent and not retiring
 
-    def _carry_out(self, order: Order) -> Outcome:
-        if self._broken is not None:
-            return Outcome(Status.ERROR, self._broken.value, faults=self._broken.faults)
-        try:
-            order = Order(order.number, self._codec.loads(order.indices), *order[2:])
-        except Exception as error:
-            return self._runner.refuse(order, error)
-        return self._runner.run(order)
+    def _cursor_changes(self) -> dict[int, Any] | None:
+        """Return the fields in which our cursor differs from the last that we sent, by position."""
+        cursor = self._runner.cursor() if self._broken is None else type(self._sent)()
+        if cursor.behind and isinstance(cursor, MapCursor):
+            cursor = cursor._replace(requests=())  # The parent has its own list of them.
+        if cursor == self._sent:
+            return None
+        pairs, self._sent = zip(cursor, self._sent, strict=True), cursor
+        return {position: new for position, (new, old) in enumerate(pairs) if new != old}
 
-    def _encode(self, outcome: Outcome) -> tuple[bytes | None, Handover]:
+    def _carry_out(self, request: BatchRequest) -> BatchResult:
+        if self._broken is not None:
+            return BatchResult(ERROR, self._broken.value, faults=self._broken.faults)
+        try:
+            request.indices = self._codec.loads(request.indices)
+        except Exception as error:
+            return self._runner.refuse(request, error)
+        return self._runner.run(request)
+
+    def _encode(self, result: BatchResult) -> tuple[bytes | None, Handover]:
+        """Return a result's value as it travels, and note its size. Failing to is its error."""
         places = []
         try:
             large: list[Array] = []
-            payload: bytes | None = self._pickle(outcome, large)
-            if payload and len(payload) >= fetch.SMALL:
+            payload: bytes | None
+            if result.status is ERROR:
+                payload = self._encode_error(result.value)
+            else:
+                payload, result.nbytes = self._encode_batch(result.value, large)
+            if len(payload) >= fetch.SMALL:
                 # A full socket would stop us until the loop next asks for a batch.
                 large.append(np.frombuffer(payload, np.uint8))
                 payload = None
             places = [self._slabs.place(data) for data in large]
         except Exception as error:
-            self._runner.record_error(outcome, error, None)
-            payload = self._pickle(outcome, None)
-        outcome.value, large = None, []
+            self._runner.record_error(result, error, None)
+            payload = self._encode_error(error)
+        result.value, large = None, []
         return payload, self._slabs.finish(places)
 
-    def _pickle(self, outcome: Outcome, large: list[Array] | None) -> bytes:
-        if outcome.status is Status.ERROR:
-            return self._codec.dumps(PackedError.pack(outcome.value, self._codec.dumps))
+    def _encode_error(self, error: BaseException) -> bytes:
+        return self._codec.dumps(PackedError.pack(error, self._codec.dumps))
+
+    def _encode_batch(self, batch: Any, large: list[Array]) -> tuple[bytes, int]:
         try:
-            return self._codec.dumps(outcome.value, large)
+            return self._codec.dumps_batch(batch, large)
         except Exception as error:
-            path = name_unpicklable({"batch": outcome.value}, self._codec.dumps)
-            raise TypeError(f"{path} can't be pickled, so it can't leave the worker: {error}") from error
+            path = name_unpicklable({"batch": batch}, self._codec.dumps)
+            raise TypeError(
+                f"{path} can't be pickled, so it can't leave the worker: {error}",
+            ) from error
 
     def _send(self, message: bytes) -> bool:
         fds = [self._new_fds.popleft() for _ in range(len(self._new_fds))] if self._new_fds else []
@@ -283,7 +310,7 @@ class _Worker:
         return True
 
     def _wait_for_close(self) -> None:
-        """Leaving with orders unread would reset the socket, and could lose our last answer."""
+        """Leaving with requests unread would reset the socket, and could lose our last reply."""
         self._crumb.cells[PHASE] = _IDLE
         sys.stdout.flush()
         with contextlib.suppress(EOFError):

@@ -3,79 +3,101 @@
 import contextlib
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
-from torchdata_ext.loader.transport.records import EpochCall, Job, Key, Order, Snapshot, Start, UserState
-from torchdata_ext.loader.user_state import Pace, is_stateful, is_storable, tell_epoch
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import MapCursor, SeedKey, StreamCursor, UserState
+from torchdata_ext.loader.transport.messages import BatchRequest, EpochCall, EpochStart
+from torchdata_ext.loader.user_state import StateThrottle, is_stateful, is_storable, tell_epoch
 from torchdata_ext.loader.worker.fetcher import Fetcher
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
+_CursorKind = TypeVar("_CursorKind", MapCursor, StreamCursor)
 
-class Progress:
-    """The part that both kinds of dataset share: the random state, and the user's state with its anchor."""
 
-    def __init__(self, job: Job, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        self._job, self._worker, self._fetcher, self._in_worker = job, worker, fetcher, in_worker
+def _pickled_state(holder: Any) -> bytes | None:
+    return pickle.dumps(holder.state_dict()) if is_stateful(holder) else None
+
+
+class Progress(Generic[_CursorKind]):
+    """What both kinds of dataset share: the random state, and the user's state with its anchor."""
+
+    def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+        self._config, self._worker, self._fetcher, self._in_worker = (
+            config,
+            worker,
+            fetcher,
+            in_worker,
+        )
         self.recoverable = True
         """Whether another copy of the dataset could take over from this one."""
-        self._stateful, self._pace = is_stateful(job.dataset), Pace()
-        self._key: Key | None = None
+        self._stateful, self._throttle = is_stateful(config.dataset), StateThrottle()
+        self._key: SeedKey | None = None
         self._count = self._behind = 0
         self._has_begun = False
         self._state: UserState | None = None
         self._anchor: UserState | None = None
-        self._anchor_streams: random_state.Streams | None = None
+        self._anchor_streams: random_state.RandomState | None = None
         self._problem: str | None = None
-        # What was restored, until the next batch. A dataset may not report a loaded state until it has moved on.
-        self._restored: Snapshot | None = None
+        # What was restored, until the next batch. A dataset may not report a loaded state until it
+        # has moved on.
+        self._restored: _CursorKind | None = None
 
-    def catch_up(self, start: Start) -> None:
-        """Give a late worker's copy of the dataset the `set_epoch` calls that the other copies have had."""
+    def catch_up(self, start: EpochStart) -> None:
+        """Give a late worker's dataset the `set_epoch` calls that the other copies have had."""
         epochs = start.missed_epochs
-        if start.told and start.snapshot is not None and start.snapshot.over:
-            epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the snapshot.
+        if start.told and start.cursor is not None and start.cursor.over:
+            epochs = epochs[:-1]  # `begin` makes the last call, after it has loaded the cursor.
         for call in epochs:
             self._repeat(call)
 
     def _repeat(self, call: EpochCall) -> None:
         with random_state.preserved():
             random_state.restore(call.streams)
-            tell_epoch(self._job.dataset, call.epoch)
+            tell_epoch(self._config.dataset, call.epoch)
 
-    def begin(self, start: Start) -> None:
-        """Start an epoch. Raise if it must go on exactly where the snapshot left off, and can't."""
+    def begin(self, start: EpochStart) -> None:
+        """Start an epoch. Raise if it must go on exactly where the cursor left off, and can't."""
         raise NotImplementedError
 
-    def go_back(self, snapshot: Snapshot) -> None:
-        """Return to a snapshot of this epoch, to try a batch again."""
+    def go_back(self, cursor: _CursorKind) -> None:
+        """Return to a cursor of this epoch, to try a batch again."""
         raise NotImplementedError
 
-    def fetch(self, order: Order, positions: list[int] | None) -> Any:
+    def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
         """Make a batch, from only the indices at `positions` if those are given."""
         raise NotImplementedError
 
-    def after_batch(self, order: Order, *, clean: bool) -> None:
-        """Note that an order is done. It is `clean` if one plain `fetch` did it."""
+    def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
+        """Note that a request is done. It is `clean` if one plain `fetch` did it."""
         raise NotImplementedError
 
-    def _snapshot(self, streams: random_state.Streams | None) -> Snapshot:
+    def _present(self, streams: random_state.RandomState | None) -> _CursorKind:
         raise NotImplementedError
 
-    def snapshot(self) -> Snapshot:
+    def cursor(self) -> _CursorKind:
         streams = random_state.capture() if self._key is None else None
-        return self._restored._replace(streams=streams) if self._restored else self._snapshot(streams)
+        if self._restored is not None:
+            return self._restored._replace(streams=streams)
+        return self._present(streams)
 
-    def _tell_epoch(self, start: Start) -> bool:
-        """Call `set_epoch` on a copy that missed the user's call or whose state undid it, and say whether we did."""
-        missed, self._has_begun = self._has_begun or (start.snapshot is not None and start.snapshot.over), True
+    def _tell_epoch(self, start: EpochStart) -> bool:
+        """Repeat a `set_epoch` that this copy missed, or its state undid. Say whether we did."""
+        missed = self._has_begun or (start.cursor is not None and start.cursor.over)
+        self._has_begun = True
         if start.told is None or not missed:
             return False
         self._repeat(start.told)
         return True
 
-    def _seeded(self, key: Key | None, labels: tuple[int | str, ...], action: Callable[[], Any]) -> Any:
+    def _seeded(
+        self,
+        key: SeedKey | None,
+        labels: tuple[int | str, ...],
+        action: Callable[[], Any],
+    ) -> Any:
         if key is None:
             return action()
         # In the training process we only borrow the random state.
@@ -84,111 +106,146 @@ class Progress:
             return action()
 
     def _take_state(self, iterator: Any = None) -> UserState | None:
-        holders: list[Any] = [self._job.dataset, None if iterator is self._job.dataset else iterator]
+        if iterator is self._config.dataset:
+            iterator = None
         try:
-            with self._pace.timing():
-                state = UserState(*(pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders))
+            with self._throttle.timing():
+                state = UserState(
+                    dataset=_pickled_state(self._config.dataset),
+                    iterator=_pickled_state(iterator),
+                )
         except Exception as error:
-            self._problem = describe_error(error)  # Whoever never asks for state must not be stopped by it.
+            # Whoever never asks for state must not be stopped by it.
+            self._problem = describe_error(error)
             return None
         self._problem = None
         return state
 
     def _move_anchor(self) -> None:
-        """Before a batch: if we have the present state, that batch is the first after the anchor."""
+        """Before a batch, make the present state the anchor, if we have taken it."""
         if self._state is not None:
             self._anchor, self._state, self._behind = self._state, None, 0
             self._anchor_streams = random_state.capture() if self._key is None else None
 
     def _load(self, holder: Any, state: bytes | None) -> None:
         if state is not None:
-            # A state may hold the global generators, which we restore ourselves and at their own time.
+            # A state may hold the global generators, which we restore ourselves and at their own
+            # time.
             with random_state.preserved():
                 holder.load_state_dict(pickle.loads(state))
 
 
-class MapProgress(Progress):
-    """The progress of a map-style dataset, which is only its state. The training process has its place."""
+class MapProgress(Progress[MapCursor]):
+    """The progress of a map-style dataset, which is only its state.
 
-    def __init__(self, job: Job, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        super().__init__(job, worker, fetcher, in_worker=in_worker)
-        self._orders: list[tuple[int, Any]] = []
-        self._generators = PrivateGenerators(job)
+    The training process has its place.
+    """
+
+    def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
+        super().__init__(config, worker, fetcher, in_worker=in_worker)
+        self._requests: list[tuple[int, Any]] = []
+        self._generators = PrivateGenerators(config)
         self._is_first_batch = True
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: EpochStart) -> None:
         self._key, self._count = start.key, 0
         self._state = self._anchor = self._restored = None
         self._generators.give_back()  # The dataset's `set_epoch` may draw from them.
-        if start.snapshot is not None:
-            self.go_back(start.snapshot)
+        if isinstance(start.cursor, MapCursor):
+            self.go_back(start.cursor)
         if self._tell_epoch(start):
             self._restored = None
         self._generators.is_outdated = True
 
-    def go_back(self, snapshot: Snapshot) -> None:
-        if snapshot.state is not None:
-            self._load(self._job.dataset, snapshot.state.dataset)
-        elif snapshot.anchor is not None:
-            self._load(self._job.dataset, snapshot.anchor.dataset)
+    def go_back(self, cursor: MapCursor) -> None:
+        if cursor.state is not None:
+            self._load(self._config.dataset, cursor.state.dataset)
+        elif cursor.anchor is not None:
+            self._load(self._config.dataset, cursor.anchor.dataset)
             with random_state.preserved():
-                random_state.restore(snapshot.anchor_streams)
-                for number, indices in snapshot.orders[: snapshot.behind]:
-                    self._fetch(snapshot.key, number, indices, None)
-        random_state.restore(snapshot.streams)
-        self._generators.restore(snapshot.generators)
-        self._count, self._restored = 0, snapshot if snapshot.state or snapshot.anchor else None
+                random_state.restore(cursor.anchor_streams)
+                for number, indices in cursor.requests[: cursor.behind]:
+                    self._fetch(cursor.key, number, indices, None)
+        random_state.restore(cursor.streams)
+        self._generators.restore(cursor.generators)
+        self._count, self._restored = 0, cursor if cursor.state or cursor.anchor else None
 
-    def _fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+    def _fetch(
+        self,
+        key: SeedKey | None,
+        number: int,
+        indices: Any,
+        positions: list[int] | None,
+    ) -> Any:
         if key is not None and self._generators.is_outdated:
             self._generators.find()
         batch = self._seeded_fetch(key, number, indices, positions)
         if self._is_first_batch:
             self._is_first_batch, self._generators.is_outdated = False, True
-            # A generator that the dataset made on first use wasn't seeded in time. Loading again would move a state.
+            # A generator that the dataset made on first use wasn't seeded in time. Loading again
+            # would move a state.
             if key is not None and self._generators.find() and not self._stateful:
                 return self._seeded_fetch(key, number, indices, positions)
         return batch
 
-    def _seeded_fetch(self, key: Key | None, number: int, indices: Any, positions: list[int] | None) -> Any:
+    def _seeded_fetch(
+        self,
+        key: SeedKey | None,
+        number: int,
+        indices: Any,
+        positions: list[int] | None,
+    ) -> Any:
         if key is None:
             return self._fetcher.fetch(indices, positions)
         self._generators.seed((*key, number), indices)
         try:
             return self._seeded(key, (number,), lambda: self._fetcher.fetch(indices, positions))
         finally:
-            if self._stateful or not self._in_worker:  # A state or the training loop would see our seeds.
+            # A state or the training loop would see our seeds.
+            if self._stateful or not self._in_worker:
                 self._generators.give_back()
 
-    def fetch(self, order: Order, positions: list[int] | None) -> Any:
-        indices = order.indices
-        if positions is not None and self._job.batched:
+    def fetch(self, request: BatchRequest, positions: list[int] | None) -> Any:
+        indices = request.indices
+        if positions is not None and self._config.batched:
             everything = list(indices)
             indices = [everything[position] for position in positions]
         if self._state is not None:
             self._move_anchor()
-            self._orders = []
-        return self._fetch(self._key, order.number, indices, positions)
+            self._requests = []
+        if self._key is None and not self._is_first_batch:  # There is nothing to seed or to find.
+            return self._fetcher.fetch(indices, positions)
+        return self._fetch(self._key, request.number, indices, positions)
 
-    def after_batch(self, order: Order, *, clean: bool) -> None:
+    def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
         if not self._stateful:
             return
         self._count += 1
         self._state = self._restored = None
-        can_replay = self._in_worker and clean and self._count > 1 and self._anchor and is_storable(order.indices)
-        if can_replay and not self._pace.is_due():
-            self._orders.append((order.number, order.indices))
+        has_anchor = self._in_worker and self._count > 1 and self._anchor is not None
+        can_replay = has_anchor and clean and is_storable(request.indices)
+        if can_replay and not self._throttle.is_due():
+            self._requests.append((request.number, request.indices))
             self._behind += 1
         else:
-            self._anchor = None  # The next snapshot takes the state itself.
+            self._anchor = None  # The next cursor takes the state itself.
 
-    def _snapshot(self, streams: random_state.Streams | None) -> Snapshot:
+    def _present(self, streams: random_state.RandomState | None) -> MapCursor:
         if not self._stateful:
-            return Snapshot(streams, generators=self._generators.capture() if self._key is None else None)
-        if self._state is None and self._anchor is not None:
-            return Snapshot(
-                streams, None, None, self._key, self._anchor, self._anchor_streams, self._behind, self._orders
+            return MapCursor(
+                streams=streams,
+                generators=self._generators.capture() if self._key is None else None,
             )
-        if self._state is None or not self._in_worker:  # The training loop may have changed its own copy.
+        if self._state is None and self._anchor is not None:
+            return MapCursor(
+                streams=streams,
+                key=self._key,
+                anchor=self._anchor,
+                anchor_streams=self._anchor_streams,
+                behind=self._behind,
+                requests=self._requests,
+            )
+        # The training loop may have changed its own copy.
+        if self._state is None or not self._in_worker:
             self._state = self._take_state()
-        return Snapshot(streams, self._state, self._problem)
+        return MapCursor(streams=streams, state=self._state, problem=self._problem)

@@ -4,11 +4,13 @@ import contextlib
 import os
 import signal
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext.diagnostics import system
+
+PARENT_GONE = 255
+"""The exit code that is reported, as by multiprocessing, once a worker's own parent has died."""
 
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -51,12 +53,7 @@ def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
     signal.signal(signal.SIGTERM, on_sigterm if parent_handles_sigterm or sys.platform == "linux" else signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     if hasattr(signal, "pthread_sigmask"):
-        for number in _JOB_SIGNALS if parent_handles_sigterm else [signal.SIGINT]:
+        ignored = _JOB_SIGNALS if parent_handles_sigterm else [signal.SIGINT]
+        for number in ignored:
             signal.siginterrupt(number, False)  # A decoder's read() must not fail because of a signal that we ignore.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
-
-
-def make_terminate_final(process: Any) -> None:
-    """Let `terminate()` kill this worker. At exit, multiprocessing calls it and then waits for ever."""
-    kill = weakref.WeakMethod(process._popen.kill)  # A cycle would keep the process's pipes open.
-    process._popen.terminate = lambda: (method := kill()) and method()

@@ -4,8 +4,10 @@ import contextlib
 import pickle
 from typing import Any
 
-from torchdata_ext.diagnostics.changes import outline
-from torchdata_ext.loader.transport.records import Job, Snapshot, Start, UserState
+from torchdata_ext.diagnostics.hazards import outline
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, MapCursor, StreamCursor, UserState
+from torchdata_ext.loader.transport.messages import EpochStart
 from torchdata_ext.loader.user_state import epoch_takers, is_stateful, to_plain
 from torchdata_ext.loader.worker.generators import PrivateGenerators
 
@@ -16,39 +18,39 @@ class EpochWatch:
     Make it after the workers have started, since sending a dataset to them moves its tensors to shared memory.
     """
 
-    def __init__(self, job: Job, start: Start) -> None:
-        self._takers = epoch_takers(job.dataset) if job.num_workers and job.persistent else []
-        self._job, self._start = job, start
+    def __init__(self, config: Config, start: EpochStart) -> None:
+        self._takers = epoch_takers(config.dataset) if config.num_workers and config.persistent_workers else []
+        self._config, self._start = config, start
         self._state = self._own_state() if self._takers else None
-        self._generators = PrivateGenerators(job).capture() if self._takers else None
+        self._generators = PrivateGenerators(config).capture() if self._takers else None
         self._outline = outline(self._takers)
 
     def _own_state(self) -> bytes | None:
         with contextlib.suppress(Exception):  # A dataset may have no state until it is iterated.
-            return pickle.dumps(self._job.dataset.state_dict()) if is_stateful(self._job.dataset) else None
+            return pickle.dumps(self._config.dataset.state_dict()) if is_stateful(self._config.dataset) else None
         return None
 
-    def copies_are_stale(self, start: Start) -> bool:
+    def copies_are_stale(self, start: EpochStart) -> bool:
         """Whether those datasets have changed in a way that the epoch's `start` won't repeat in the workers."""
         if start.told and (start.epoch != self._start.epoch or not self._start.told):
             return False
         return outline(self._takers) != self._outline
 
-    def for_new_copies(self, snapshots: list[Snapshot | None]) -> list[Snapshot | None]:
+    def for_new_copies(self, cursors: list[Cursor | None]) -> list[Cursor | None]:
         """Return what new workers take over from the old: all that the training process hasn't changed."""
-        state, generators = self._own_state(), PrivateGenerators(self._job).capture()
+        state, generators = self._own_state(), PrivateGenerators(self._config).capture()
 
-        def carried(old: Snapshot) -> Snapshot:
+        def carried(old: Cursor) -> Cursor:
             if old.state is None and old.behind and state == self._state:
                 return old  # Its state is reached by loading batches again.
             merged = _merged_pickles(self._state, state, old.state.dataset if old.state else None)
-            return Snapshot(
-                streams=old.streams,
-                state=None if merged is None else UserState(merged),
-                generators=_merged_pickles(self._generators, generators, old.generators),
-            )
+            kept = None if merged is None else UserState(dataset=merged)
+            if isinstance(old, StreamCursor):
+                return StreamCursor(streams=old.streams, state=kept)
+            merged = _merged_pickles(self._generators, generators, old.generators)
+            return MapCursor(streams=old.streams, state=kept, generators=merged)
 
-        return [snapshot and carried(snapshot) for snapshot in snapshots]
+        return [cursor and carried(cursor) for cursor in cursors]
 
 
 def _merged_pickles(before: bytes | None, now: bytes | None, workers: bytes | None) -> bytes | None:

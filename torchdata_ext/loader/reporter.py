@@ -17,9 +17,11 @@ from torchdata_ext.diagnostics import causes
 from torchdata_ext.diagnostics.blackbox import Scene
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Phase
 from torchdata_ext.diagnostics.report import FailureReport
-from torchdata_ext.loader.engine.handle import WorkerProcess
-from torchdata_ext.loader.engine.supervisor import Place, Task
-from torchdata_ext.loader.transport.records import Fault, Job, Snapshot, Start
+from torchdata_ext.loader.config import Config
+from torchdata_ext.loader.cursors import Cursor, batches_asked
+from torchdata_ext.loader.process import WorkerProcess
+from torchdata_ext.loader.scheduler import CrashSite, Task
+from torchdata_ext.loader.transport.messages import EpochStart, Fault
 from torchdata_ext.loader.user_state import encode_streams
 
 
@@ -34,18 +36,18 @@ def versions() -> dict[str, str]:
 
 
 class Finding(NamedTuple):
-    """The report on a dead or hung worker, with what the supervisor needs to know of it."""
+    """The report on a dead or hung worker, with what the scheduler needs to know of it."""
 
     report: FailureReport
-    place: Place | None  # None if the worker wasn't on a batch.
+    site: CrashSite | None  # None if the worker wasn't on a batch.
     starting: bool
 
 
 class Reporter:
     """This writes the failure reports of one epoch."""
 
-    def __init__(self, job: Job, start: Start) -> None:
-        self._job, self._start = job, start
+    def __init__(self, config: Config, start: EpochStart) -> None:
+        self._config, self._start = config, start
 
     def _base(self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None) -> FailureReport:
         report = FailureReport(
@@ -62,30 +64,30 @@ class Reporter:
         memory = handle.evidence.memory.resident if handle.evidence.memory else None
         return replace(report, worker=handle.number, pid=handle.pid, start_method=handle.start_method, memory=memory)
 
-    def _with_task(self, report: FailureReport, task: Task, position: int, before: Snapshot | None) -> FailureReport:
-        job, key = self._job, self._start.key
+    def _with_task(self, report: FailureReport, task: Task, position: int, before: Cursor | None) -> FailureReport:
+        config, key = self._config, self._start.key
         indices = None
-        if not job.iterable:
+        if not config.iterable:
             indices = [task.indices]
             with contextlib.suppress(Exception):  # __getitems__ may take any object, such as a slice.
-                indices = [_plain(index) for index in task.indices] if job.batched else [_plain(task.indices)]
+                indices = [_plain(index) for index in task.indices] if config.batched else [_plain(task.indices)]
         replay = {
-            "base_seed": job.base_seed,
+            "base_seed": config.base_seed,
             "key": key and list(key),
-            "streams": before and before.streams and encode_streams(before.streams),
-            "asked": max(before.asked, 0) if before else 0,
+            "streams": before and encode_streams(before.streams),
+            "asked": batches_asked(before),
             "skipped": list(task.skipped),
         }
         index = indices[position] if indices and 0 <= position < len(indices) else None
         return replace(report, batch=task.number, indices=indices, index=index, replay=replay)
 
-    def fault(self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Snapshot | None) -> FailureReport:
+    def fault(self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Cursor | None) -> FailureReport:
         cause = causes.explain_exception(fault.error, fault.detail, handle.start_method if handle else None)
         report = self._base(cause, f"raised {fault.type_name}", fault.phase, handle)
         report = replace(report, action=fault.action, source=fault.source, stack=fault.stack.rstrip())
         return report if fault.phase < Phase.LOAD else self._with_task(report, task, fault.position, before)
 
-    def death(self, handle: WorkerProcess, task: Task | None, before: Snapshot | None) -> Finding:
+    def death(self, handle: WorkerProcess, task: Task | None, before: Cursor | None) -> Finding:
         handle.wait_for_exit(time.monotonic() + 0.5)
         code = handle.exit_code
         if code is None:
@@ -98,7 +100,7 @@ class Reporter:
             cause = causes.explain_death(code, handle.evidence, handle.stderr.tail(), starting=starting)
         return self._finding(handle, task, before, cause, event, handle.blackbox.after_death())
 
-    def hang(self, handle: WorkerProcess, task: Task | None, before: Snapshot | None, seconds: float) -> Finding:
+    def hang(self, handle: WorkerProcess, task: Task | None, before: Cursor | None, seconds: float) -> Finding:
         cause, scene = handle.blackbox.during_hang(handle.pid, handle.evidence)
         return self._finding(handle, task, before, cause, f"gave no batch for {seconds:g} s", scene)
 
@@ -106,7 +108,7 @@ class Reporter:
         self,
         handle: WorkerProcess,
         task: Task | None,
-        before: Snapshot | None,
+        before: Cursor | None,
         cause: causes.Cause,
         event: str,
         scene: Scene,
@@ -116,9 +118,11 @@ class Reporter:
         report = self._base(cause, event, phase, handle)
         report = replace(report, stack=stack, stderr=handle.stderr.tail(), exit_code=handle.exit_code)
         if task is None or phase < Phase.LOAD or crumb.cells[NUMBER] != task.number:
-            return Finding(report, None, phase < Phase.IDLE)
+            return Finding(report, site=None, starting=phase < Phase.IDLE)
         report = self._with_task(replace(report, source=crumb.source()), task, position, before)
-        return Finding(report, Place(task.number, NO_SAMPLE if cause.kind in causes.ENVIRONMENT else position), False)
+        if cause.kind in causes.ENVIRONMENT:
+            position = NO_SAMPLE
+        return Finding(report, site=CrashSite(task.number, position), starting=False)
 
 
 def _plain(index: Any) -> Any:
