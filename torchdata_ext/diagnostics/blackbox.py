@@ -14,7 +14,7 @@ import time
 import traceback
 from typing import NamedTuple
 
-from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.diagnostics import breadcrumb, system
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, POSITION, Breadcrumb, SampleThread
 from torchdata_ext.diagnostics.causes import Cause, Evidence, explain_hang

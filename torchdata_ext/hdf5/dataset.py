@@ -25,9 +25,9 @@ from torchdata_ext.compose.batch_dataset import (
     overrides,
     read_alone,
 )
-from torchdata_ext.compose.batches import check_concatenation
 from torchdata_ext.compose.blocks import Blocks
 from torchdata_ext.compose.columns import LazyColumn, Values
+from torchdata_ext.compose.concatenation import check_concatenation
 from torchdata_ext.compose.derived import Divisible
 from torchdata_ext.compose.indices import row_numbers
 from torchdata_ext.compose.options import refuse_option

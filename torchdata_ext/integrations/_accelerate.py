@@ -5,6 +5,7 @@ from typing import Any
 
 from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
 from torchdata_ext.compat import accelerate_private
+from torchdata_ext.compat.device_meshes import accelerates_mesh
 from torchdata_ext.integrations._metrics import trim_metrics
 from torchdata_ext.loader.dataloader import DataLoader, why_left_to_torch
 from torchdata_ext.loader.history import config_of, history_of
@@ -17,7 +18,7 @@ from torchdata_ext.loader.order.samplers import (
     share_of,
 )
 from torchdata_ext.loader.resume.stored import LoaderState
-from torchdata_ext.system.ranks import accelerates_mesh, rank_and_world_size, replica_and_count
+from torchdata_ext.system.ranks import rank_and_world_size, replica_and_count
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.core.display import listing, printable
 from torchdata_ext.diagnostics import causes
 from torchdata_ext.diagnostics.blackbox import Scene

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Cursor
 from torchdata_ext.loader.transport.messages import (

@@ -14,7 +14,7 @@ import types
 from collections.abc import Coroutine, Generator, Iterator, Sequence
 from typing import Any
 
-from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, POSITION, Breadcrumb
 
 SampleCoroutine = Coroutine[Any, Any, Any]

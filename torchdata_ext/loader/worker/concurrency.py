@@ -19,7 +19,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from torchdata_ext.compose import fetch
-from torchdata_ext.compose.batches import NO_SAMPLE, reader_for
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE
+from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, MAX_THREADS, POSITION, Breadcrumb
 from torchdata_ext.loader import random_state

@@ -7,8 +7,8 @@ from types import CoroutineType
 from typing import Any
 
 from torchdata_ext.compat import torch_private
-from torchdata_ext.compose.batch_dataset import has_own_getitems
-from torchdata_ext.compose.batches import NO_SAMPLE, BatchReader, reader_for
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE, has_own_getitems
+from torchdata_ext.compose.batches import BatchReader, reader_for
 from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.config import Config

@@ -18,7 +18,7 @@ import torch
 
 from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
-from torchdata_ext.compose.batches import NO_SAMPLE
+from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
