@@ -10,7 +10,7 @@ from torch.utils import data
 from benchmarks.baselines import recipes
 
 
-class LowLevel(recipes.PerProcess):
+class LowLevel(recipes.OpensLazily):
     """Kept handles with a chunk cache, and h5py's low-level reads of boxes straight into the batch.
 
     A sample is a row, or with a `window` the patch of `x` at each step of `stride`.
@@ -62,7 +62,7 @@ class SlicedPatches(LowLevel):
         return (self.handles()[0][file][box],)
 
 
-class InflatedFrames(recipes.PerProcess):
+class InflatedFrames(recipes.OpensLazily):
     """Frames that are one gzip chunk each, read raw and inflated by libdeflate into the batch."""
 
     def __init__(self, paths):
@@ -109,7 +109,7 @@ class ShuffleBuffer(data.IterableDataset):
                 yield [torch.from_numpy(buffer.take(rows, 0)) for buffer in buffers]
 
 
-class Groups(recipes.PerProcess):
+class Groups(recipes.OpensLazily):
     """A group for each sample, by indexing."""
 
     def __init__(self, paths, each):
@@ -144,7 +144,7 @@ class MappedGroups:
         return [torch.from_numpy(x), torch.from_numpy(self.labels[indices])]
 
 
-class OverFsspec(recipes.PerProcess):
+class OverFsspec(recipes.OpensLazily):
     """h5py over fsspec, with no read-ahead, which would fetch megabytes for each frame. Labels are read once."""
 
     def __init__(self, urls):

@@ -65,7 +65,7 @@ def peers(load, batches, *, with_grain=False):
     return found
 
 
-class Threaded(recipes.PerProcess):
+class Threaded(recipes.OpensLazily):
     """This loads the samples of a batch on threads."""
 
     def __init__(self, dataset, threads=32):

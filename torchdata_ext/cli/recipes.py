@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 
-class PerProcess:
+class OpensLazily:
     """A dataset with this base opens its files once in each process."""
 
     _pid = 0
@@ -32,7 +32,7 @@ class PerProcess:
         return {**vars(self), "_opened": None, "_pid": 0}
 
 
-class OneHDF5File(PerProcess, Dataset[Any]):
+class OneHDF5File(OpensLazily, Dataset[Any]):
     """This is the usual dataset over one HDF5 file, for a `ConcatDataset`."""
 
     def __init__(self, path: str, keys: Sequence[str]) -> None:
@@ -50,7 +50,7 @@ class OneHDF5File(PerProcess, Dataset[Any]):
         return tuple(self.handles()[key][index] for key in self.keys)
 
 
-class MappedHDF5(PerProcess, Dataset[Any]):
+class MappedHDF5(OpensLazily, Dataset[Any]):
     """This is an expert's dataset over equally long, contiguous arrays. It maps them, and takes a batch at a time."""
 
     def __init__(self, paths: Sequence[str], keys: Sequence[str]) -> None:

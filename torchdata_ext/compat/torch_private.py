@@ -19,7 +19,7 @@ missing: str | None = None
 """What this torch lacks. Our loader then hands over to torch's, and our datasets take no shortcuts."""
 
 
-class _Trial(IterableDataset[None]):
+class _StandIn(IterableDataset[None]):
     """This is a dataset, a sample and a batch for `_check_behaviour`."""
 
     def __len__(self) -> int:
@@ -33,7 +33,7 @@ def _check_behaviour() -> None:
     """Raise if torch no longer heeds a name that we override or assign. That would otherwise fail in silence."""
     for name in ("_get_iterator", "_index_sampler"):
         getattr(DataLoader, name)
-    trial = _Trial()
+    trial = _StandIn()
 
     loader = DataLoader(trial)
     len(loader)
@@ -48,11 +48,11 @@ def _check_behaviour() -> None:
     finally:
         _worker._worker_info = earlier
 
-    collate_fn_map[_Trial] = lambda batch, **_: batch[0]
+    collate_fn_map[_StandIn] = lambda batch, **_: batch[0]
     try:
         default_collate([trial])  # A TypeError, unless it looks in that map.
     finally:
-        del collate_fn_map[_Trial]
+        del collate_fn_map[_StandIn]
 
 
 try:

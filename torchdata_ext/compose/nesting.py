@@ -4,6 +4,7 @@ Everything is looked up when it is asked for, as torch does, so a user may chang
 `indices` or `datasets` in place.
 """
 
+import bisect
 import enum
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from torchdata_ext.compose.agreement import Meanings
-from torchdata_ext.compose.batch_dataset import BatchDataset, overrides
+from torchdata_ext.compose.batch_dataset import BatchDataset, has_own_getitems, overrides
 
 
 class DatasetKind(enum.Enum):
@@ -54,20 +55,24 @@ def kind_of(dataset: Any) -> DatasetKind:
         return DatasetKind.OURS
     if Wrapper in type(dataset).__bases__:
         return DatasetKind.SUBSET if isinstance(dataset, Subset) else DatasetKind.SUM
+    if isinstance(dataset, Subset) and not _is_flat(getattr(dataset, "indices", None)):
+        return DatasetKind.FOREIGN
     for base, kind in _TORCH_WRAPPERS.items():
-        if isinstance(dataset, base) and _picks_like(dataset, base) and holds_ours(dataset):
+        if is_stock(dataset, base) and holds_ours(dataset):
             return kind
     return DatasetKind.FOREIGN
 
 
-def _picks_like(dataset: Any, base: Any) -> bool:
-    """Return whether the dataset picks one sample for each index, by the code of torch's class."""
-    own = type(dataset)
-    if own.__getitem__ is not base.__getitem__:
+def _picks_as(dataset: Any, wrapper: Any) -> bool:
+    """Return whether the dataset takes a single sample by the code of this class of torch's."""
+    return getattr(type(dataset), "__getitem__", None) is wrapper.__getitem__
+
+
+def is_stock(dataset: Any, wrapper: Any) -> bool:
+    """Return whether the dataset takes both samples and batches by the code of this class of torch's."""
+    if not isinstance(dataset, wrapper) or not _picks_as(dataset, wrapper):
         return False
-    if getattr(own, "__getitems__", None) is not getattr(base, "__getitems__", None):
-        return False
-    return base is not Subset or _is_flat(getattr(dataset, "indices", None))
+    return getattr(type(dataset), "__getitems__", None) is getattr(wrapper, "__getitems__", None)
 
 
 def _is_flat(indices: Any) -> bool:
@@ -125,3 +130,38 @@ def holds_ours(dataset: Any) -> bool:
         if any(issubclass(one, _WRAPPER_TYPES) for one in types):
             waiting += parts
     return False
+
+
+def reads_whole_batches(dataset: Any) -> bool:
+    """Return whether torch would hand a batch to a `__getitems__` that does more than loop over it."""
+    if is_stock(dataset, Subset) or is_stock(dataset, StackDataset):
+        return any(map(reads_whole_batches, parts_of(dataset)))
+    return has_own_getitems(dataset)
+
+
+def leaves(dataset: Any, *, stacks: bool) -> Iterator[Any]:
+    """Yield the datasets below subsets and sums, and with `stacks` also those below a `StackDataset`."""
+    wrappers = _WRAPPER_TYPES if stacks else (Subset, ConcatDataset)
+    waiting = [dataset]
+    while waiting:
+        dataset = waiting.pop()
+        if any(_picks_as(dataset, wrapper) for wrapper in wrappers):
+            waiting += reversed(parts_of(dataset))
+        else:
+            yield dataset
+
+
+def holder(dataset: Any, index: Any) -> Any:
+    """Return the dataset below subsets and sums that has this sample, or None if the index is bad."""
+    try:
+        while True:
+            if _picks_as(dataset, Subset):
+                dataset, index = dataset.dataset, dataset.indices[index]
+            elif _picks_as(dataset, ConcatDataset):
+                index, ends = range(len(dataset))[index], dataset.cumulative_sizes
+                part = bisect.bisect_right(ends, index)
+                dataset, index = dataset.datasets[part], index - (ends[part - 1] if part else 0)
+            else:
+                return dataset
+    except (IndexError, TypeError):
+        return None

@@ -21,13 +21,13 @@ from torch.utils.data import IterableDataset
 from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.compose.batches import reader_for
+from torchdata_ext.compose.nesting import leaves, reads_whole_batches
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, MAX_THREADS, POSITION, Breadcrumb
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice
 from torchdata_ext.loader.worker.open_files import ThreadFileWatch
-from torchdata_ext.loader.worker.wrappers import leaves, reads_whole_batches
 from torchdata_ext.system.memory import aligned_bytes
 
 _TASKS = 64  # Async samples at once, unless the user says otherwise.

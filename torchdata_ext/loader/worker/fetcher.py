@@ -6,9 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CoroutineType
 from typing import Any
 
+from torch.utils.data import StackDataset, Subset
+
 from torchdata_ext.compat import torch_private
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE, has_own_getitems
 from torchdata_ext.compose.batches import BatchReader, reader_for
+from torchdata_ext.compose.nesting import holder, is_stock, leaves, reads_whole_batches
 from torchdata_ext.compose.reused_buffers import BufferWatch
 from torchdata_ext.diagnostics.breadcrumb import PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.loader.config import Config
@@ -16,7 +19,6 @@ from torchdata_ext.loader.transport.messages import Notice, count_of
 from torchdata_ext.loader.worker.collate import EarlyCopy, collate
 from torchdata_ext.loader.worker.concurrency import ConcurrentFetch
 from torchdata_ext.loader.worker.digest import digest
-from torchdata_ext.loader.worker.wrappers import holder, is_stock_stack, is_stock_subset, leaves, reads_whole_batches
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
 
@@ -142,10 +144,10 @@ class Fetcher:
             )
         dataset = self._config.dataset
         # We look through Subset, whose own loop would leave no breadcrumbs.
-        while is_stock_subset(dataset):
+        while is_stock(dataset, Subset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         self.count = count_of(indices)
-        if is_stock_stack(dataset) and not (self._concurrent.has_threads or reads_whole_batches(dataset)):
+        if is_stock(dataset, StackDataset) and not (self._concurrent.has_threads or reads_whole_batches(dataset)):
             return self._read_stack(dataset, list(indices), positions or range(self.count), ())
         if has_own_getitems(dataset) and not self._concurrent.has_threads:
             if self.count == 1:
@@ -161,9 +163,9 @@ class Fetcher:
         self, dataset: Any, indices: list[Any], positions: Sequence[int], path: tuple[Any, ...]
     ) -> list[Any]:
         """Read member by member, as torch's `StackDataset` does, whose own loop would overwrite a reused buffer."""
-        while is_stock_subset(dataset):
+        while is_stock(dataset, Subset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-        if not is_stock_stack(dataset):
+        if not is_stock(dataset, StackDataset):
             buffers = self._member_buffers.setdefault(path, BufferWatch())
             return buffers.gather(self._each(dataset, zip(positions, indices, strict=True)), indices)
         is_named = isinstance(dataset.datasets, dict)

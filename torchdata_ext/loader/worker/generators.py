@@ -8,10 +8,10 @@ import contextlib
 import pickle
 from typing import Any
 
+from torchdata_ext.compose.nesting import holder, leaves
 from torchdata_ext.diagnostics.hazards import private_generators
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.worker.wrappers import holder, leaves
 from torchdata_ext.system.generators import reseed, set_state, state_of
 
 _LONG_SUM = 32  # Parts.

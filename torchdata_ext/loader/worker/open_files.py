@@ -13,10 +13,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torchdata_ext.compose.nesting import leaves
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.diagnostics.hazards import files_under_a_process_lock, stays_inherited, unguarded_files
 from torchdata_ext.loader.config import Config
-from torchdata_ext.loader.worker.wrappers import leaves
 
 if sys.platform != "win32":
     import fcntl
