@@ -1,9 +1,14 @@
-"""`inspect`: what is in some files, how it would be read, and the Python that loads it."""
+"""`inspect` says what is in some files, and prints the line that loads them.
+
+For HDF5, `arrays` and `writers` find what could be keys, `sources` finds the like groups, and `line`
+draws up calls, of which `trial` runs each until one works. `repack` advises on chunks.
+"""
 
 import argparse
 import json
 
-from torchdata_ext.cli import inspect_hdf5, inspect_speech
+from torchdata_ext.cli.inspect import hdf5 as inspect_hdf5
+from torchdata_ext.cli.inspect import speech as inspect_speech
 from torchdata_ext.cli.targets import sort_paths
 from torchdata_ext.core.display import printable
 

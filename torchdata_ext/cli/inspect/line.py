@@ -9,9 +9,9 @@ from typing import Any
 
 import h5py
 
-from torchdata_ext.cli.inspect_arrays import MAX_OBJECTS, Candidate, candidates_in, child_of, walk
-from torchdata_ext.cli.inspect_sources import MANY, Family, largest_family
-from torchdata_ext.cli.inspect_writers import interpret, writer_of
+from torchdata_ext.cli.inspect.arrays import MAX_OBJECTS, Candidate, candidates_in, child_of, walk
+from torchdata_ext.cli.inspect.sources import MANY, Family, largest_family
+from torchdata_ext.cli.inspect.writers import interpret, writer_of
 from torchdata_ext.core.display import size
 
 _LARGE_SAMPLE = 32 << 20

@@ -7,7 +7,7 @@ import re
 
 import h5py
 
-from torchdata_ext.cli.inspect_arrays import Candidate, attribute_of
+from torchdata_ext.cli.inspect.arrays import Candidate, attribute_of
 from torchdata_ext.core.display import listing
 from torchdata_ext.hdf5.scan import netcdf
 from torchdata_ext.hdf5.scan.opening import text_of

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from torchdata_ext.cli.inspect_arrays import MAX_OBJECTS, candidates_in, child_of, names_in, walk
+from torchdata_ext.cli.inspect.arrays import MAX_OBJECTS, candidates_in, child_of, names_in, walk
 
 _DEPTH = 3
 MANY = 5  # Like members, if their names don't show that they are numbered.

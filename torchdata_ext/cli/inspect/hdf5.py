@@ -7,10 +7,10 @@ from typing import Any
 
 import h5py
 
-from torchdata_ext.cli import inspect_repack
-from torchdata_ext.cli.inspect_arrays import attribute_of, child_of, names_in
-from torchdata_ext.cli.inspect_line import FileArrays, SuggestedCall, key_python
-from torchdata_ext.cli.inspect_trial import TrialResult, training_files, working_line
+from torchdata_ext.cli.inspect import repack
+from torchdata_ext.cli.inspect.arrays import attribute_of, child_of, names_in
+from torchdata_ext.cli.inspect.line import FileArrays, SuggestedCall, key_python
+from torchdata_ext.cli.inspect.trial import TrialResult, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.summary import Summary, summary_of
@@ -33,7 +33,7 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
     with reading(path, "/"):
         contents = FileArrays(file)
         line, named, outcome = working_line(contents, chosen, given)
-        slow, advice = inspect_repack.advise(line, contents.datasets(), chosen if named is given else chosen[:1])
+        slow, advice = repack.advise(line, contents.datasets(), chosen if named is given else chosen[:1])
         source = line.family.paths[0] if line.family else ""
         used = [posixpath.normpath(posixpath.join(source, key.name)) for key in line.keys]
         shapes = dict(itertools.islice(_shapes(file, "", [file.id]), _LISTED))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.cli.inspect_arrays import Candidate, split_named
-from torchdata_ext.cli.inspect_line import FileArrays, SuggestedCall
+from torchdata_ext.cli.inspect.arrays import Candidate, split_named
+from torchdata_ext.cli.inspect.line import FileArrays, SuggestedCall
 from torchdata_ext.compose.columns import LazyColumn
 from torchdata_ext.core.display import counted, size
 from torchdata_ext.core.errors import Mismatch

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import h5py
 
-from torchdata_ext.cli.inspect_arrays import Candidate
-from torchdata_ext.cli.inspect_line import SuggestedCall
+from torchdata_ext.cli.inspect.arrays import Candidate
+from torchdata_ext.cli.inspect.line import SuggestedCall
 from torchdata_ext.core.display import listing, size
 from torchdata_ext.hdf5.scan import filters
 from torchdata_ext.storage.remote.urls import is_url
