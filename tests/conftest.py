@@ -32,7 +32,7 @@ if "forkserver" in multiprocessing.get_all_start_methods():
 QUICK_SEEDS = 4
 TESTS_OF_STARTING = ("test_start_methods.py", "test_same_as_torch.py")
 # These fork the most, which is cheapest before other tests have imported their libraries. The longest come first.
-FIRST = ("test_frameworks.py", "test_enable.py", "loader", "diagnostics", "core", "test_docs.py", "cli", "storage")
+FIRST = ("test_frameworks.py", "test_enable.py", "loader", "diagnostics", "compose", "test_docs.py", "cli", "storage")
 
 
 def _rank(item):

@@ -63,7 +63,7 @@ jobs:
       - name: Test
         run: >-
           python -m pytest -q -n 2 -m "not slow and not soak"
-          tests/units tests/core tests/batching tests/device tests/loader tests/hdf5
+          tests/units tests/compose tests/batching tests/device tests/loader tests/hdf5
           tests/speech/test_formats.py tests/speech/test_segments.py
           tests/test_compatibility.py tests/test_pickles.py
 
@@ -90,7 +90,7 @@ jobs:
       - name: Test what needs neither fork, /proc nor POSIX signals
         run: >-
           python -m pytest -q -m "not slow and not soak"
-          tests/batching tests/core/test_plans.py tests/units/test_torch_private.py
+          tests/batching tests/units/test_torch_private.py
           tests/loader/test_same_as_torch.py tests/loader/test_ranks.py
           tests/hdf5/test_forms.py tests/speech/test_formats.py
           tests/test_compatibility.py tests/test_pickles.py

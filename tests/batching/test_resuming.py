@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.batching.test_mix import assert_in_turns, corpora, flat
-from tests.core.test_plans import LENGTHS, after_one_batch, assert_refused, resumed, states
+from tests.batching.test_plans import LENGTHS, after_one_batch, assert_refused, resumed, states
 from tests.helpers import ROOT
 from torchdata_ext import BucketBatchSampler, DataLoader, Mix, PadCollate
 
