@@ -46,7 +46,7 @@ test-all: $(KERNELS)
 
 soak: $(KERNELS)
 	$(PYTEST) -m soak
-	TORCHDATA_EXT_KERNELS=0 $(PYTEST) tests/hdf5 tests/speech tests/storage
+	TORCHDATA_EXT_KERNELS=0 $(PYTEST) -m "not slow" tests/hdf5 tests/speech tests/storage
 	$(BIN)/python -m tests.loader.soak
 
 lint: .venv/ready

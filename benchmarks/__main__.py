@@ -41,11 +41,10 @@ def beside_baselines(workload, arguments):
 def beside_commit(name, folder, tree, arguments):
     """Measure our side of one workload in the working tree and in another, each in a process of its own."""
     with contextlib.ExitStack() as stack:
-        trees = {"working tree": commits.ROOT, arguments.against: tree}
-        sides = {
-            label: stack.enter_context(commits.OtherProcess(one, name, folder, arguments.stretch))
-            for label, one in trees.items()
-        }
+        now = stack.enter_context(commits.OtherProcess(commits.ROOT, name, folder, arguments.stretch))
+        # At the same setting, or a trial's luck would pass for a change.
+        then = stack.enter_context(commits.OtherProcess(tree, name, folder, arguments.stretch, now.setting))
+        sides = {"working tree": now, arguments.against: then}
         results = {label: Result(side.setting) for label, side in sides.items()}
         interleave({label: side.rate for label, side in sides.items()}, results, arguments.rounds)
     title, unit = WORKLOADS[name].title, WORKLOADS[name].unit

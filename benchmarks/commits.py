@@ -30,10 +30,13 @@ def exported(commit: str, folder: Path) -> Path:
 
 
 class OtherProcess(contextlib.AbstractContextManager):
-    """This holds one workload in a process that imports the package from `tree`, and times it on request."""
+    """This holds one workload in a process that imports the package from `tree`, and times it on request.
 
-    def __init__(self, tree: Path, name: str, folder: Path, stretch: float) -> None:
-        command = [sys.executable, "-P", "-m", __name__, name, str(folder), str(stretch)]
+    It runs at the given `setting`, or else at the one that does best in short trials.
+    """
+
+    def __init__(self, tree: Path, name: str, folder: Path, stretch: float, setting=None) -> None:
+        command = [sys.executable, "-P", "-m", __name__, name, str(folder), str(stretch), json.dumps(setting)]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tree), str(ROOT)])}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, env=environment, text=True, **pipes)
@@ -55,7 +58,7 @@ class OtherProcess(contextlib.AbstractContextManager):
         self._process.wait()
 
 
-def _serve(name: str, folder: Path, stretch: float) -> None:
+def _serve(name: str, folder: Path, stretch: float, setting) -> None:
     import torchdata_ext
     from benchmarks.workloads import WORKLOADS
 
@@ -63,11 +66,12 @@ def _serve(name: str, folder: Path, stretch: float) -> None:
     with contextlib.closing(WORKLOADS[name](folder)) as workload:
         ours = workload.ours()
         gc.freeze()
-        setting = workload.best([ours], stretch)[1]
+        if setting is None:
+            setting = workload.best([ours], stretch)[1]
         print(json.dumps([torchdata_ext.__file__, setting]), flush=True)
         for _ in sys.stdin:
             print(json.dumps(workload.rate(ours, setting, stretch)), flush=True)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
+    _serve(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), json.loads(sys.argv[4]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import random
 import subprocess
@@ -20,6 +21,11 @@ from tests import warm
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
+START_METHODS = [
+    pytest.param(method, marks=() if method == "fork" else pytest.mark.soak)
+    for method in multiprocessing.get_all_start_methods()
+]
+"""For a script in a new interpreter, where any worker that isn't forked takes seconds to import torch."""
 
 
 class Library:

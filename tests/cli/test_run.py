@@ -1,6 +1,5 @@
 """`torchdata-ext run` is `python`, with our engine and a verdict."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -9,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests.helpers import ENVIRONMENT
+from tests.helpers import ENVIRONMENT, START_METHODS
 from torchdata_ext.cli.main import main
 
 RUN = ["-m", "torchdata_ext", "run"]
@@ -58,7 +57,7 @@ def test_options_apply_and_verdicts_follow_an_error(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", START_METHODS)
 def test_child_processes_are_reached(tmp_path, method):
     code = """
         import sys, torch

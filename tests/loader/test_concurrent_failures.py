@@ -102,7 +102,7 @@ def test_a_kill_among_threads_blames_nobody_until_diagnosed():
     assert crash_report(AsyncSlow(bad={5}, fault=sigkill), **AT_ONCE).index == 5
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_diagnose_finds_the_sample_behind_a_kill():
     loader = DataLoader(Slow(bad={5}, fault=sigkill), num_workers=1, **AT_ONCE)
     found = diagnose(loader, trials=2, quiet=True)

@@ -1,12 +1,11 @@
 """A script that ends while it holds a loader, an iterator or a prefetcher prints nothing."""
 
-import multiprocessing
 import subprocess
 import sys
 
 import pytest
 
-from tests.helpers import ENVIRONMENT
+from tests.helpers import ENVIRONMENT, START_METHODS
 
 SCRIPT = """
 import sys
@@ -59,7 +58,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", START_METHODS)
 @pytest.mark.parametrize("way", ["python", "portable", "run"])
 def test_it_ends_quietly(method, way, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)

@@ -56,7 +56,12 @@ class Corpus:
         for number, place in enumerate(index.places):
             if not isinstance(place, Folder):
                 self._file_of[number] = files.add(place.stamp)
-        self._bytes = sum(stamp.size for stamp in files.stamps)
+        total = sum(stamp.size for stamp in files.stamps)
+        self._access = {
+            number: (functools.partial(files.source, file), functools.partial(files.lend, total, file))
+            for number, file in self._file_of.items()
+        }
+        """For each container, the `open` and the `lend` of a `ByteRange` in it."""
         loose = LooseObjects(index) if has_loose_objects(index) else None
         if loose is not None:
             files.add_remote_bytes(loose.nbytes)
@@ -145,10 +150,9 @@ class Corpus:
         place = index.places[number]
         if isinstance(place, Folder):
             return self._loose_source(index.path(row))
-        files, file = self._files, self._file_of[number]
+        open_file, lend = self._access[number]
         start, size = place.extent(index.entry[row])
-        lend = functools.partial(files.lend, self._bytes, file)
-        return ByteRange(functools.partial(files.source, file), start, size, place.is_seqbin, lend)
+        return ByteRange(open_file, start, size, place.is_seqbin, lend)
 
     def _loose_source(self, path: str) -> ByteRange:
         file = LocalFile(path)

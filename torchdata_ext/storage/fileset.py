@@ -144,25 +144,19 @@ class FileSet:
             self.check(self.distinct(files))
             self._read_pieces(files, offsets, out)  # A failing disk gives its own error this way.
 
-    def in_memory(self, total: int, files: list[int]) -> dict[int, memoryview] | None:
-        """Return the bytes of these files by number, or None if they are to be read.
-
-        Only a kernel may touch them, and only a `check` afterwards vouches for what it read.
-        """
-        space = None if self._cold else self.space_for(_SMALL, total)
-        is_mapped = space is not None and (all(map(space.files.__contains__, files)) or self._map(space, files))
-        return space.files if space and is_mapped else None
-
     def lend(self, total: int, file: int, offset: int, size: int, kernel: Callable[[memoryview], None]) -> bool:
         """Run a compiled loop on a range of a mapped file. Return False if the caller must read the range instead."""
-        if (memory := self.in_memory(total, [file])) is None:
+        space = None if self._cold else self.space_for(_SMALL, total)
+        if space is None or not (file in space.files or self._map(space, [file])):
             return False
         try:
-            kernel(memory[file][offset : offset + size])
+            kernel(space.files[file][offset : offset + size])
         except EOFError:
             return False
         finally:
-            self.check([file])  # The rest of a truncated file's last page reads as zeros.
+            # The rest of a truncated file's last page reads as zeros.
+            if self.needs or not self._open.is_unchanged(self.stamps[file]):
+                self.check([file])
         return True
 
     def space_for(self, size: int, total: int) -> AddressSpace | None:

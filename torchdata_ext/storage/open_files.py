@@ -117,6 +117,11 @@ class OpenFiles:
         held: list[Any] = list(map(self._kept.get().get, stamps))
         return OpenFileCheck(held) if extension.level is not None and len(held) <= _ALWAYS and all(held) else None
 
+    def is_unchanged(self, stamp: Stamp) -> bool:
+        """Return True if an open file is as it was when last checked. Otherwise it takes a `check` to know."""
+        kept = self._kept.get().get(stamp)
+        return kept is not None and extension.compiled.unchanged(kept.record, time.monotonic())
+
     def check(self, stamps: list[Stamp]) -> None:
         """Raise `DataError` if any of these files is no longer as it was."""
         own, now = self._kept.get(), time.monotonic()
