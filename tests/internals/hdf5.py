@@ -5,7 +5,7 @@ PLACES = {
     "list_chunks": "hdf5.scan.chunk_index:ChunkIndex._fill",
     "gather_rows": "hdf5.samples.sample_reader:SampleReader.read",
     "read_run": "hdf5.samples.sample_reader:SampleReader.read_run",
-    "one_read_bytes": "hdf5.stores.plain:_ONE_READ",
+    "one_read_bytes": "hdf5.stores.base:ONE_READ",
     "decode_chunk": "hdf5.stores.codecs:FilterPipeline.undo",
     "decode_bands": "hdf5.stores.chunked:DirectDecoder.read_bands",
     "decode_patch_chunks": "hdf5.stores.chunked:DirectDecoder.read_chunks",

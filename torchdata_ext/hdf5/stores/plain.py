@@ -5,9 +5,7 @@ Values go straight from the file into the batch, out of a mapping or by reads of
 
 import math
 import operator
-import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,18 +14,16 @@ from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.scan.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout, front_first
+from torchdata_ext.hdf5.stores import base
 from torchdata_ext.hdf5.stores.base import LayoutStore, as_bytes, flat_bytes, origins_at
 from torchdata_ext.hdf5.stores.boxes import Boxes, split, strides_of
 from torchdata_ext.hdf5.stores.cache import Targets
 from torchdata_ext.hdf5.stores.strided import read_strided
 from torchdata_ext.kernels.boxes import copy_boxes
-from torchdata_ext.storage.local import LocalFile
 
 _PIECES = 1 << 18  # At a time, to bound the index arrays.
 _BLOCK_ROWS = 1 << 19  # Likewise.
 _SHORT = 4096  # Unless they are mapped, shorter regions gain by sharing a read with neighbours.
-_ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
-_HAS_PREADV = hasattr(os, "preadv")
 
 
 class PlainStore(LayoutStore):
@@ -189,7 +185,7 @@ class PlainStore(LayoutStore):
         return self.index.files.mapped(self.index.file[sources], size, self.total) is not None
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        is_large = out.nbytes > _ONE_READ
+        is_large = out.nbytes > base.ONE_READ
         if self.bands is not None:
             super().read_run(source, first, out)
         elif is_large and not self._in_order:
@@ -197,7 +193,8 @@ class PlainStore(LayoutStore):
             origins = origins_at(np.array([first]), out.ndim)
             self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
         elif self.is_contiguous and not is_large:
-            self._read_at(source, self.index.offset.item(source) + first * self._piece_bytes, out)
+            offset = self.index.offset.item(source) + first * self._piece_bytes
+            self._read_at(self.index.file.item(source), offset, out)
         elif is_large or not self._read_run_from_chunks(source, first, out):
             super().read_run(source, first, out)
 
@@ -212,17 +209,8 @@ class PlainStore(LayoutStore):
         if chunk_index.has_gaps or len(out) > count + chunk_index.band_rows:
             return False
         offset = chunk_index.offsets.item(band) + within * self._piece_bytes
-        self._read_at(source, offset, out[:count])
+        file = self.index.file.item(source)
+        self._read_at(file, offset, out[:count])
         if count < len(out):
-            self._read_at(source, chunk_index.offsets.item(band + 1), out[count:])
+            self._read_at(file, chunk_index.offsets.item(band + 1), out[count:])
         return True
-
-    def _read_at(self, source: int, offset: int, out: Any) -> None:
-        """Fill a small array from one place in a source's file."""
-        file = self.index.files.source(self.index.file.item(source))
-        # Making a view of the bytes costs half as much as reading them does.
-        count = 0
-        if _HAS_PREADV and type(file) is LocalFile:
-            count = os.preadv(file.fd, (out,), offset)
-        if count != out.nbytes:
-            file.read_ranges([(offset, flat_bytes(out).data)])

@@ -1,6 +1,7 @@
 """The store that reads through h5py: slower than reading bytes, and right for every dataset."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ from torchdata_ext.hdf5.scan.column_index import ColumnIndex, handle_limit
 from torchdata_ext.hdf5.scan.elsewhere import extents_of
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.scan.opening import reading
+from torchdata_ext.hdf5.stores import base
 from torchdata_ext.hdf5.stores.base import LayoutStore, as_bytes, flat_bytes
 from torchdata_ext.hdf5.stores.boxes import Boxes
+from torchdata_ext.system.cache import Cache
 
 _SPAN_WASTE = 4 * 1024  # Reading this many unwanted bytes costs less than asking for one more row.
 _LARGE = 32 * 1024
@@ -138,6 +141,10 @@ class H5pyStore(LayoutStore):
         has_plain_rows = element.is_plain and layout.row_bytes > 0 and not layout.axis
         self._may_have_extents = has_plain_rows and layout.storage in ("external", "virtual")
         self._extents: dict[int, Array] = {}
+        self._compact: Cache[Array] | None = None
+        """The values of compact datasets, which have at most 64 kB, for slices and single rows."""
+        if layout.storage == "compact" and element.is_plain and layout.row_bytes:
+            self._compact = Cache(cache_bytes, operator.attrgetter("nbytes"))
 
     def _access(self, source: int, row: int) -> H5pyAccess:
         return H5pyAccess(self.index, self.layout, source, row, self._cache_bytes)
@@ -194,11 +201,29 @@ class H5pyStore(LayoutStore):
             out[...] = values_at(dataset, self.layout, (slice(first, first + len(out)),))
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        if self._may_have_extents and self.extents(source).size:
+        if self._compact is not None:
+            values = self._compact.get(source, lambda: self._whole(source))
+            out[...] = values[first : first + len(out)]
+        elif self._may_have_extents and self.extents(source).size:
+            self._read_run_from_extents(source, first, out)
+        else:
+            with self._access(source, first) as dataset:
+                self._read_slice(dataset, first, out)
+
+    def _whole(self, source: int) -> Array:
+        with self._access(source, 0) as dataset:
+            values = values_at(dataset, self.layout, (slice(None),))
+        # Values are kept only if they are the file's own.
+        self.index.files.check([self.index.file.item(source)])
+        return values
+
+    def _read_run_from_extents(self, source: int, first: int, out: Array) -> None:
+        extents = self._extents[source]
+        _, stop, file, start = extents[:, extents[1].searchsorted(first, "right")].tolist()
+        if first + len(out) <= stop and out.nbytes <= base.ONE_READ:
+            self._read_at(file, start + first * self._row_bytes, out)
+        else:
             super().read_run(source, first, out)
-            return
-        with self._access(source, first) as dataset:
-            self._read_slice(dataset, first, out)
 
     def read_boxes(self, boxes: Boxes, out: Array, keep: bool = True) -> None:
         for source in distinct(boxes.sources):
