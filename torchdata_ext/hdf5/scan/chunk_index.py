@@ -150,6 +150,12 @@ class ChunkIndex(SharesArrays):
         bands, within = np.divmod(rows, self.band_rows)
         return bands + self._first(sources), within
 
+    def bands_at(self, sources: Array, rows: Array) -> Array:
+        """Return each row's band."""
+        if len(rows) == 1:  # A slice's missing band, for which NumPy's calls would be most of the time.
+            return np.array([self.first_band(sources.item()) + rows.item() // self.band_rows])
+        return self.locate(sources, rows)[0]
+
     def chunks_at(self, sources: Array, places: Array) -> Array:
         """Return the number of the chunk that holds each place, as an index into the flattened `offsets`."""
         cells = places // self._chunks

@@ -161,7 +161,7 @@ class SlotCache:
             while slot < 0:
                 free = _NO_SLOTS if slot == _COMING else self._free_slots(1)
                 if len(free):
-                    self._fill(free, np.array([key]), functools.partial(decode, _FIRST))
+                    self._fill(free.item(), key, functools.partial(decode, _FIRST))
                 else:
                     self._changed.wait()
                 slot = self._slot_of.item(key)
@@ -218,14 +218,24 @@ class SlotCache:
             self._grow(self._fresh)
         if first + count <= self._count:
             return np.arange(first, first + count)
+        if count == 1:
+            oldest = self._used_at.argmin(axis=0, keepdims=True)
+            return _NO_SLOTS if self._used_at.item(oldest.item()) == _CLAIMED else oldest
         slots = self._used_at.argpartition(min(count, self._count) - 1)[:count]
         return slots[self._used_at[slots] != _CLAIMED]
 
-    def _fill(self, slots: Array, keys: Array, decode: Callable[[Targets], None]) -> None:
-        """Claim slots for these keys, and have `decode` fill them, or else leave them empty."""
+    def _fill(self, slots: Array | int, keys: Array | int, decode: Callable[[Targets], None]) -> None:
+        """Claim slots for these keys, and have `decode` fill them, or else leave them empty.
+
+        One slot and its key come as plain numbers, since an array of one costs several times more.
+        """
         slot_of, memory, done = self._slot_of, self._slots, False
-        is_copy = self._slot_bytes <= _SMALL_SLOT
-        targets = memory[slots] if is_copy else [memory[slot] for slot in slots.tolist()]
+        targets: Targets
+        if isinstance(slots, int):
+            is_copy, targets = False, [memory[slots]]
+        else:
+            is_copy = self._slot_bytes <= _SMALL_SLOT
+            targets = memory[slots] if is_copy else [memory[slot] for slot in slots.tolist()]
         try:
             slot_of[self._key_in[slots]] = _EVICTED
             self._again += int(np.count_nonzero(slot_of[keys] == _EVICTED))
@@ -233,7 +243,7 @@ class SlotCache:
             self._unlocked(decode, targets)
             # Another thread may have grown the array meanwhile.
             if is_copy or memory is not self._slots:
-                self._slots[slots] = targets
+                self._slots[np.atleast_1d(slots)] = targets
             done = True
         finally:
             slot_of[keys], self._key_in[slots] = (slots, keys) if done else (_EVICTED, self._keys)

@@ -166,7 +166,7 @@ class DirectDecoder:
 
     def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         """Fill each target with the band that begins at that row."""
-        bands = self._chunk_index.locate(sources, firsts)[0]
+        bands = self._chunk_index.bands_at(sources, firsts)
         if self._band_is_chunk:
             self._decode(sources, bands, targets, as_stored=True)
             return
