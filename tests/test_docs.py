@@ -8,6 +8,8 @@ from tests.hdf5.files import write
 from tests.helpers import ROOT, run_python
 from tests.speech.corpus import corpus
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -66,6 +66,8 @@ jobs:
           tests/units tests/compose tests/batching tests/device tests/loader tests/hdf5
           tests/speech/test_formats.py tests/speech/test_segments.py
           tests/test_compatibility.py tests/test_pickles.py
+      - name: Test the loader's recovery and start methods
+        run: python -m pytest -q -n 2 -m "slow and not soak" tests/loader
 
   systems:
     name: ${{ matrix.system }}

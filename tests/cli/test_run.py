@@ -11,6 +11,8 @@ import pytest
 from tests.helpers import ENVIRONMENT, START_METHODS
 from torchdata_ext.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 RUN = ["-m", "torchdata_ext", "run"]
 
 
@@ -20,7 +22,6 @@ def python(folder, code, *arguments, **variables):
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
 def test_the_script_sees_and_does_the_same(tmp_path, target):
     code = """
@@ -56,7 +57,6 @@ def test_options_apply_and_verdicts_follow_an_error(tmp_path):
     assert "5 more loaders ran." in done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", START_METHODS)
 def test_child_processes_are_reached(tmp_path, method):
     code = """

@@ -12,7 +12,10 @@ from torch.utils import data
 
 from torchdata_ext import DataLoader
 
-pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="only a fork shares")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="only a fork shares"),
+]
 
 COUNT = 200_000
 

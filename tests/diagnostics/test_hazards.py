@@ -22,7 +22,7 @@ from tests.loader.datasets import Numbers
 from tests.loader.faults import Sometimes, sigkill
 from torchdata_ext import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")]
 RECORDS = np.arange(24).tobytes()
 
 

@@ -22,6 +22,8 @@ from tests.loader.datasets import Augmented, Batched, Counting, LazySampler, Num
 from tests.loader.faults import failing_at, raising, segfault
 from torchdata_ext import DataLoader, WorkerCrashError
 
+pytestmark = pytest.mark.slow
+
 METHODS = multiprocessing.get_all_start_methods()
 needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="only forked workers have a template")
 
@@ -215,7 +217,6 @@ def test_a_late_worker_hears_of_the_epoch(resize):
             assert set(batches) == {epoch}
 
 
-@pytest.mark.slow
 def test_it_grows_for_a_dataset_that_waits_and_shrinks_behind_a_slow_step():
     with DataLoader(Numbers(10**6, lambda _: time.sleep(0.05) or 0), num_workers="auto") as loader:
         iterate_until(loader, lambda stats: stats.num_workers >= 8 and "trying" not in stats.tuning)

@@ -18,7 +18,7 @@ from tests.loader.datasets import Numbers
 from tests.loader.faults import Sometimes, sigkill
 from torchdata_ext import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")]
 SIZE = 40
 METHODS = multiprocessing.get_all_start_methods()
 

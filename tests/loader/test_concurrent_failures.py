@@ -14,6 +14,8 @@ from tests.loader.faults import Sometimes, crash_report, hang_holding_the_gil, r
 from tests.loader.waiting import AsyncSlow, AsyncStuck, Slow, flat, sleep_for_ever
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, diagnose
 
+pytestmark = pytest.mark.slow
+
 both_kinds = pytest.mark.parametrize("kind", [Slow, AsyncSlow])
 AT_ONCE = {"batch_size": 8, "concurrency": 8}
 
@@ -138,7 +140,6 @@ def test_only_the_bad_samples_are_skipped(kind, fault, workers):
     assert sorted(report.index for report in loader.failures if report.action == "skipped") == [2, 5, 15]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("hang", HANGS)
 def test_only_the_hung_sample_is_skipped(hang):
     loader = DataLoader(HANGS[hang][0], num_workers=1, on_error="skip", timeout=1, **AT_ONCE)

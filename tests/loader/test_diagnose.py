@@ -11,6 +11,8 @@ from tests.loader.datasets import Numbers, Stream
 from tests.loader.faults import compile_c, failing_at, segfault
 from torchdata_ext import BucketBatchSampler, DataLoader, FailureReport, WorkerCrashError, diagnose
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def no_spawn(monkeypatch):
@@ -25,7 +27,6 @@ def report_of(loader):
     return FailureReport.from_json(caught.value.report.to_json())
 
 
-@pytest.mark.slow
 def test_a_bad_sample(capsys, forked):
     loader = DataLoader(failing_at({17}, segfault, 40), 8, shuffle=True, num_workers=2)
     found = diagnose(loader, report_of(loader))

@@ -16,7 +16,10 @@ from tests.loader.test_recovery import inject
 from tests.loader.test_resume import saved
 from torchdata_ext import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"),
+]
 
 flaky = raising(OSError("only once"))
 

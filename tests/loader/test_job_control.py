@@ -13,6 +13,8 @@ from tests.helpers import ENVIRONMENT, python_command, run_python
 from tests.loader.datasets import Numbers
 from torchdata_ext import DataLoader
 
+pytestmark = pytest.mark.slow
+
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
@@ -38,7 +40,6 @@ SAVING = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "when"), [("fork", "before"), ("fork", "after"), ("spawn", "before"), ("forkserver", "after")]
 )
@@ -121,7 +122,6 @@ CLOSED = """
 
 @pytest.mark.parametrize(("method", "files"), [("fork", 0), ("spawn", 0), ("fork", 3)])
 @pytest.mark.parametrize("at_start", [False, True])
-@pytest.mark.slow
 def test_closed_standard_descriptors(tmp_path, method, files, at_start):
     script = CLOSED.replace("METHOD", method).replace("FILES", str(files))
     prefix = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"] if at_start else []
@@ -138,7 +138,6 @@ def test_closed_standard_descriptors(tmp_path, method, files, at_start):
         ("FSIZE", 700_000, "4"),
     ],
 )
-@pytest.mark.slow
 def test_limits_get_advice(limit, value, advice, method):
     done = run_python(f"""
         import multiprocessing, resource, traceback, torch

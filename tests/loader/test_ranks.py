@@ -15,6 +15,8 @@ from tests.loader.datasets import Numbers, StatefulSampler
 from tests.loader.test_resume import saved
 from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = np.random.default_rng(0).lognormal(1.5, 0.6, 400)
 NOISY = Numbers(400, lambda index: (index, draw()))
 

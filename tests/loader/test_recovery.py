@@ -16,7 +16,10 @@ from tests.loader.test_resume import random_loader
 from tests.loader.test_same_as_torch import seed_everything, train
 from torchdata_ext import DataLoader, WorkerCrashError
 
-pytestmark = pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"),
+]
 
 bad_value = raising(ValueError("bad value"))
 

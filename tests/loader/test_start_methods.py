@@ -20,6 +20,8 @@ from tests.loader.faults import segfault
 from tests.loader.test_same_as_torch import random_options, train
 from torchdata_ext import DataLoader, WorkerCrashError
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = """
     import dataclasses, torch
     from torchdata_ext import DataLoader

@@ -13,7 +13,7 @@ from tests.remote import services
 from tests.speech.corpus import encode, noise
 from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, SeqbinAudioDataset
 
-pytestmark = pytest.mark.filterwarnings("error:.*read through fsspec")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*read through fsspec")]
 
 ROWS = list(range(0, 64, 2))
 
