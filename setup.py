@@ -1,4 +1,7 @@
-"""Builds the compiled kernels, if there is a compiler for them. The metadata lives in pyproject.toml."""
+"""Builds the compiled kernels, if there is a compiler for them.
+
+The metadata lives in pyproject.toml.
+"""
 
 import sysconfig
 from glob import glob

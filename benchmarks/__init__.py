@@ -1,1 +1,4 @@
-"""Benchmarks. `python -m benchmarks` reruns the README's table, and docs/benchmarks.md gives the method."""
+"""Benchmarks.
+
+`python -m benchmarks` reruns the README's table, and docs/benchmarks.md gives the method.
+"""

@@ -18,7 +18,11 @@ def beside_baselines(workload, arguments):
     sides = {"ours": [workload.ours()], "usual": [workload.usual()], "expert": workload.experts()}
     gc.collect()
     gc.freeze()  # Or the collection before each run takes about as long as the run.
-    chosen = {role: workload.best(contenders, arguments.stretch) for role, contenders in sides.items() if contenders}
+    chosen = {
+        role: workload.best(contenders, arguments.stretch)
+        for role, contenders in sides.items()
+        if contenders
+    }
     workload.check(list(chosen.values()))
     results, runs = {}, {}
     for role, (contender, setting) in chosen.items():
@@ -34,16 +38,27 @@ def beside_baselines(workload, arguments):
     # An expert keeps the usual code if nothing beats it.
     position = max(range(len(baselines)), key=lambda k: baselines[k].rate)
     best = list(chosen.values())[position + 1][0]
-    cells = workload.title, ratio(ours.over(baselines[0])), ratio(ours.over(baselines[position])), best.name
+    cells = (
+        workload.title,
+        ratio(ours.over(baselines[0])),
+        ratio(ours.over(baselines[position])),
+        best.name,
+    )
     return f"| {' | '.join(cells)} |"
 
 
 def beside_commit(name, folder, tree, arguments):
-    """Measure our side of one workload in the working tree and in another, each in a process of its own."""
+    """Measure our side of one workload in the working tree and in another, each in a process of its
+    own.
+    """
     with contextlib.ExitStack() as stack:
-        now = stack.enter_context(commits.OtherProcess(commits.ROOT, name, folder, arguments.stretch))
+        now = stack.enter_context(
+            commits.OtherProcess(commits.ROOT, name, folder, arguments.stretch)
+        )
         # At the same setting, or a trial's luck would pass for a change.
-        then = stack.enter_context(commits.OtherProcess(tree, name, folder, arguments.stretch, now.setting))
+        then = stack.enter_context(
+            commits.OtherProcess(tree, name, folder, arguments.stretch, now.setting)
+        )
         sides = {"working tree": now, arguments.against: then}
         results = {label: Result(side.setting) for label, side in sides.items()}
         interleave({label: side.rate for label, side in sides.items()}, results, arguments.rounds)
@@ -58,9 +73,15 @@ def ratio(value):
 
 
 def main():
-    parser = parser_for(__doc__, WORKLOADS, default=f"the README's, which are all up to {list(README)[-1]}")
-    parser.add_argument("--further", action="store_true", help="run the workloads that the README doesn't show")
-    parser.add_argument("--against", metavar="COMMIT", help="compare the working tree with a commit instead")
+    parser = parser_for(
+        __doc__, WORKLOADS, default=f"the README's, which are all up to {list(README)[-1]}"
+    )
+    parser.add_argument(
+        "--further", action="store_true", help="run the workloads that the README doesn't show"
+    )
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="compare the working tree with a commit instead"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {unknown.pop()!r}")
@@ -79,7 +100,10 @@ def main():
             for name in names:
                 with contextlib.closing(WORKLOADS[name](folder)) as workload:
                     rows.append(beside_baselines(workload, arguments))
-            header = "| Workload | Against the usual code | Against an expert | The expert uses |\n|---|---|---|---|"
+            header = (
+                "| Workload | Against the usual code | Against an expert | The expert uses "
+                "|\n|---|---|---|---|"
+            )
     print("", header, *rows, sep="\n")
 
 

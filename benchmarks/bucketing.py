@@ -33,7 +33,9 @@ def lhotse(lengths):
 
     def plan(epoch):
         with warnings.catch_warnings(action="ignore"):
-            sampler = DynamicBucketingSampler(cuts, max_duration=BUDGET, num_buckets=30, shuffle=True)
+            sampler = DynamicBucketingSampler(
+                cuts, max_duration=BUDGET, num_buckets=30, shuffle=True
+            )
             sampler.set_epoch(epoch)
             return [[int(cut.id) for cut in batch] for batch in sampler]
 
@@ -45,26 +47,41 @@ def mates(batches):
 
 
 def judge(title, lengths):
-    planners = {"torchdata_ext": ours(lengths)} | ({"lhotse": lhotse(lengths)} if installed("lhotse") else {})
+    planners = {"torchdata_ext": ours(lengths)} | (
+        {"lhotse": lhotse(lengths)} if installed("lhotse") else {}
+    )
     epochs, seconds, padding = {name: [] for name in planners}, {name: [] for name in planners}, {}
     for epoch, name in itertools.product(range(3), planners):
         began = time.perf_counter()
         epochs[name].append(planners[name](epoch))
         seconds[name].append(time.perf_counter() - began)
-    print(f"\n{title}\n  {'':<16}{'padding':>9}{'meet again':>12}{'batches':>9}{'largest':>9}{'planning':>11}")
+    print(
+        f"\n{title}\n  "
+        f"{'':<16}{'padding':>9}{'meet again':>12}{'batches':>9}{'largest':>9}{'planning':>11}"
+    )
     for name, (first, second, _) in epochs.items():
         assert sorted(itertools.chain(*first)) == list(range(len(lengths)))
         sizes = [len(batch) * lengths[batch].max() for batch in first]
-        padding[name], again = 1 - lengths.sum() / sum(sizes), len(mates(first) & mates(second)) / len(mates(first))
-        seconds[name], shares = statistics.median(seconds[name]), f"{padding[name]:>9.2%}{again:>12.2%}"
+        padding[name], again = (
+            1 - lengths.sum() / sum(sizes),
+            len(mates(first) & mates(second)) / len(mates(first)),
+        )
+        seconds[name], shares = (
+            statistics.median(seconds[name]),
+            f"{padding[name]:>9.2%}{again:>12.2%}",
+        )
         print(f"  {name:<16}{shares}{len(first):>9,}{max(sizes):>7.0f} s{seconds[name]:>9.3f} s")
 
 
 def librispeech_durations():
     folder = os.environ.get("LIBRISPEECH_DURATIONS")
     if not folder:
-        return print("(set LIBRISPEECH_DURATIONS to a folder of text files with one duration a line)")
-    return np.concatenate([np.loadtxt(os.path.join(folder, name)) for name in sorted(os.listdir(folder))])
+        return print(
+            "(set LIBRISPEECH_DURATIONS to a folder of text files with one duration a line)"
+        )
+    return np.concatenate(
+        [np.loadtxt(os.path.join(folder, name)) for name in sorted(os.listdir(folder))]
+    )
 
 
 def librispeech(arguments):
@@ -84,11 +101,17 @@ def judge_two_lengths(title, seconds):
     """Speaking rates are log-normal around 4 tokens a second, with a deviation of 20%."""
     tokens = np.ceil(seconds * np.random.default_rng(1).lognormal(np.log(4), 0.2, len(seconds)))
     both = np.stack([seconds, tokens], axis=1)
-    print(f"\n{title}\n  {'bucketed by':<20}{'audio padding':>15}{'token padding':>15}{'meet again':>12}{'batches':>9}")
+    print(
+        f"\n{title}\n  "
+        f"{'bucketed by':<20}{'audio padding':>15}{'token padding':>15}"
+        f"{'meet again':>12}{'batches':>9}"
+    )
     for name, lengths in (("seconds", seconds), ("seconds and tokens", both)):
         first, second = map(ours(lengths), range(2))
         assert sorted(itertools.chain(*first)) == list(range(len(seconds)))
-        paddings = 1 - both.sum(axis=0) / sum(len(batch) * both[batch].max(axis=0) for batch in first)
+        paddings = 1 - both.sum(axis=0) / sum(
+            len(batch) * both[batch].max(axis=0) for batch in first
+        )
         again = len(mates(first) & mates(second)) / len(mates(first))
         print(f"  {name:<20}{paddings[0]:>15.2%}{paddings[1]:>15.2%}{again:>12.2%}{len(first):>9,}")
 
@@ -98,7 +121,9 @@ def two_lengths(arguments):
         judge_two_lengths("LibriSpeech, repeated ten times, with tokens", np.tile(seconds, 10))
     random, count = np.random.default_rng(0), 80_000
     judge_two_lengths("uniform, 1-20 s, with tokens", random.uniform(1, 20, count))
-    judge_two_lengths("log-normal, to 60 s, with tokens", random.lognormal(1.5, 0.7, count).clip(0.3, 60))
+    judge_two_lengths(
+        "log-normal, to 60 s, with tokens", random.lognormal(1.5, 0.7, count).clip(0.3, 60)
+    )
 
 
 def mixing(arguments):
@@ -111,7 +136,9 @@ def mixing(arguments):
         times = []
         for epoch in range(arguments.rounds):
             began = time.perf_counter()
-            sampler = BucketBatchSampler(lengths, max_batch_length=BUDGET, mix=Mix(labels, exponent=0.5))
+            sampler = BucketBatchSampler(
+                lengths, max_batch_length=BUDGET, mix=Mix(labels, exponent=0.5)
+            )
             built = time.perf_counter()
             sampler.set_epoch(1000 * epoch)
             next(iter(sampler))
@@ -120,7 +147,10 @@ def mixing(arguments):
         print(f"  labelled by {kind}: {building:.2f} s to build, {planning:.2f} s for each epoch")
     drawn, roots = sampler._whole_plan(0, 1).order, np.sqrt(np.bincount(groups, lengths))
     shares = np.bincount(groups[drawn], lengths[drawn]) / lengths[drawn].sum()
-    print(f"  Every group's share is within {np.abs(shares * roots.sum() / roots - 1).max():.4%} of its weight.")
+    print(
+        f"  Every group's share is within {np.abs(shares * roots.sum() / roots - 1).max():.4%} of "
+        "its weight."
+    )
 
 
 def scale(arguments):
@@ -138,7 +168,8 @@ def scale(arguments):
     tracemalloc.stop()
     building, planning = np.median(times, axis=0)
     print(
-        f"\n10 million items: {building:.2f} s to build, {planning:.2f} s for each epoch, {peak / 1e6:.0f} MB at most"
+        f"\n10 million items: {building:.2f} s to build, {planning:.2f} s for each epoch, "
+        f"{peak / 1e6:.0f} MB at most"
     )
     # Every rank makes the whole plan, so one rank's time is each rank's.
     sampler, began = (
@@ -147,11 +178,14 @@ def scale(arguments):
     )
     order, starts, stops = plan = sampler._whole_plan(0, 1024)
     seconds = time.perf_counter() - began
-    assert (stops > starts).all() and (stops - starts).sum() == len(np.unique(order)) == len(lengths)
+    assert (stops > starts).all() and (stops - starts).sum() == len(np.unique(order)) == len(
+        lengths
+    )
     work = padded_sizes(lengths, plan).reshape(-1, 1024)
     print(
-        f"1,024 ranks: {len(work)} steps each, planned in {seconds:.2f} s. A rank's padded batch is on average "
-        f"{work.mean() / work.max(axis=1).mean():.1%} of its step's largest; the ranks' totals differ by at most "
+        f"1,024 ranks: {len(work)} steps each, planned in {seconds:.2f} s. A rank's padded batch "
+        f"is on average {work.mean() / work.max(axis=1).mean():.1%} of its step's largest; the "
+        "ranks' totals differ by at most "
         f"{1 - work.sum(axis=0).min() / work.sum(axis=0).max():.1%}."
     )
 

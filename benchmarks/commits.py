@@ -1,6 +1,7 @@
 """Running our side of a workload with the package as another commit has it.
 
-The workloads are always the working tree's, and use only public names, so both sides do the same job.
+The workloads are always the working tree's, and use only public names, so both sides do the same
+job.
 """
 
 import contextlib
@@ -19,24 +20,40 @@ def exported(commit: str, folder: Path) -> Path:
     """Write a commit's package to a folder, build its kernels there, and return the folder."""
     folder.mkdir()
     wanted = ["torchdata_ext", "setup.py", "pyproject.toml", "README.md"]
-    archive = subprocess.run(["git", "archive", commit, "--", *wanted], cwd=ROOT, stdout=subprocess.PIPE)
+    archive = subprocess.run(
+        ["git", "archive", commit, "--", *wanted], cwd=ROOT, stdout=subprocess.PIPE
+    )
     if archive.returncode:
         raise SystemExit(f"git can't export {commit!r}.")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=folder, check=True)
-    if bool(list(folder.rglob("_compiled*.so"))) != bool(list((ROOT / "torchdata_ext").rglob("_compiled*.so"))):
+    subprocess.run(
+        [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=folder, check=True
+    )
+    if bool(list(folder.rglob("_compiled*.so"))) != bool(
+        list((ROOT / "torchdata_ext").rglob("_compiled*.so"))
+    ):
         raise SystemExit("Only one side has its kernels built, so they can't be compared.")
     return folder
 
 
 class OtherProcess(contextlib.AbstractContextManager):
-    """This holds one workload in a process that imports the package from `tree`, and times it on request.
+    """This holds one workload in a process that imports the package from `tree`, and times it on
+    request.
 
     It runs at the given `setting`, or else at the one that does best in short trials.
     """
 
     def __init__(self, tree: Path, name: str, folder: Path, stretch: float, setting=None) -> None:
-        command = [sys.executable, "-P", "-m", __name__, name, str(folder), str(stretch), json.dumps(setting)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            __name__,
+            name,
+            str(folder),
+            str(stretch),
+            json.dumps(setting),
+        ]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tree), str(ROOT)])}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, env=environment, text=True, **pipes)

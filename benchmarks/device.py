@@ -60,7 +60,9 @@ def theirs(dataset, workers):
 
 
 def warmed(batches, count=60):
-    """Skip the first batches, during which every side allocates and pins the memory that it will reuse."""
+    """Skip the first batches, during which every side allocates and pins the memory that it will
+    reuse.
+    """
     return arrived(itertools.islice(batches, count, None))
 
 
@@ -69,7 +71,12 @@ def bandwidth(arguments):
     pageable = [torch.ones(SHAPE) for _ in range(8)]
     pinned = pageable[0].pin_memory()
     contenders = [
-        Contender("from workers", lambda n: warmed(ours(Blank(), n, collate_fn=Blank.collate)), [4], checked=False),
+        Contender(
+            "from workers",
+            lambda n: warmed(ours(Blank(), n, collate_fn=Blank.collate)),
+            [4],
+            checked=False,
+        ),
         Contender(
             "from pinned, staging=False",
             lambda _: arrived(DevicePrefetcher(itertools.repeat(pinned), "cuda", staging=False)),
@@ -92,14 +99,18 @@ def bandwidth(arguments):
     ]
     results = compare("bandwidth", contenders, arguments, unit="GB/s", size=gigabytes, seconds=0.5)
     for name in ("from workers", "from pinned, staging=False"):
-        print(f"  {name}: {results[name].over(results['bare pinned copy']):.0%} of a bare pinned copy")
+        print(
+            f"  {name}: {results[name].over(results['bare pinned copy']):.0%} of a bare pinned copy"
+        )
 
 
 def overlap(arguments):
     pageable = torch.rand(SHAPE)
     sources = {
         "torchdata_ext, 8 workers": lambda: ours(Images(), 8),
-        "torchdata_ext, from pageable": lambda: DevicePrefetcher(itertools.repeat(pageable), "cuda"),
+        "torchdata_ext, from pageable": lambda: DevicePrefetcher(
+            itertools.repeat(pageable), "cuda"
+        ),
         "torch, 8 workers, pin_memory=True": lambda: theirs(Images(), 8),
     }
 
@@ -117,15 +128,25 @@ def overlap(arguments):
         steps.append(seconds(itertools.repeat(pageable.cuda())))
         for name, source in sources.items():
             shares[name].append(1 - steps[-1] / seconds(source()))
-    print(f"\nshare of the time spent waiting, behind a step of {statistics.median(steps) / 40 * 1e3:.0f} ms")
+    print(
+        "\nshare of the time spent waiting, behind a step of "
+        f"{statistics.median(steps) / 40 * 1e3:.0f} ms"
+    )
     for name, found in shares.items():
         print(f"  {name:<34}{statistics.median(found):>10.1%}")
 
 
 def loaders(arguments):
     contenders = [
-        Contender("torchdata_ext", lambda n: warmed(ours(Images(), n), 5 * n), WORKERS, normalise=normalise),
-        Contender("torch", lambda n: warmed(theirs(Images(), n), 5 * n), WORKERS, normalise=normalise),
+        Contender(
+            "torchdata_ext",
+            lambda n: warmed(ours(Images(), n), 5 * n),
+            WORKERS,
+            normalise=normalise,
+        ),
+        Contender(
+            "torch", lambda n: warmed(theirs(Images(), n), 5 * n), WORKERS, normalise=normalise
+        ),
     ]
     compare("loaders", contenders, arguments, unit="GB/s", size=gigabytes)
 
@@ -134,18 +155,26 @@ def small(arguments):
     batch = {f"field{k}": torch.full((64, 8), k) for k in range(20)}
 
     def one_by_one(_):
-        return ({key: value.to("cuda", non_blocking=True) for key, value in batch.items()} for _ in itertools.count())
+        return (
+            {key: value.to("cuda", non_blocking=True) for key, value in batch.items()}
+            for _ in itertools.count()
+        )
 
     def on_the_host(moved):
         return {key: value.cpu() for key, value in moved.items()}
 
     contenders = [
         Contender(
-            "torchdata_ext", lambda _: DevicePrefetcher(itertools.repeat(batch), "cuda"), [0], normalise=on_the_host
+            "torchdata_ext",
+            lambda _: DevicePrefetcher(itertools.repeat(batch), "cuda"),
+            [0],
+            normalise=on_the_host,
         ),
         Contender("plain .to() of each", one_by_one, [0], normalise=on_the_host),
     ]
-    compare("20 small tensors", contenders, arguments, unit="batches/s", size=lambda _: 1, seconds=0.3)
+    compare(
+        "20 small tensors", contenders, arguments, unit="batches/s", size=lambda _: 1, seconds=0.3
+    )
 
 
 if __name__ == "__main__":

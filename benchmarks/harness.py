@@ -1,4 +1,6 @@
-"""The one way we measure: equal outputs, each side at its best setting, interleaved runs, medians."""
+"""The one way we measure: equal outputs, each side at its best setting, interleaved
+runs, medians.
+"""
 
 import argparse
 import gc
@@ -20,7 +22,10 @@ WORKER_COUNTS = tuple(sorted({0, 1, 2, CORES}))
 
 @dataclass
 class Contender:
-    """`make(setting)` gives a fresh, endless iterable of batches. The setting is usually a worker count."""
+    """`make(setting)` gives a fresh, endless iterable of batches.
+
+    The setting is usually a worker count.
+    """
 
     name: str
     make: Callable[[Any], Iterable[Any]]
@@ -40,15 +45,21 @@ class Result:
 
     def over(self, other: "Result") -> float:
         """Round by round, so that a slow spell of the machine cancels out."""
-        return statistics.median(ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True))
+        return statistics.median(
+            ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True)
+        )
 
 
-def parser_for(description: str, workloads: Iterable[str], default: str = "all") -> argparse.ArgumentParser:
+def parser_for(
+    description: str, workloads: Iterable[str], default: str = "all"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     about = f"any of {', '.join(workloads)}; by default {default}"
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=about)
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each contender")
-    parser.add_argument("--stretch", type=float, default=1.0, help="make each run this many times as long")
+    parser.add_argument(
+        "--stretch", type=float, default=1.0, help="make each run this many times as long"
+    )
     return parser
 
 
@@ -64,7 +75,10 @@ def parse_arguments(description: str, workloads: Iterable[str]) -> argparse.Name
 
 
 def machine() -> str:
-    return f"{platform.machine()}, {CORES} cores, Python {platform.python_version()}, torch {torch.__version__}"
+    return (
+        f"{platform.machine()}, {CORES} cores, Python {platform.python_version()}, torch "
+        f"{torch.__version__}"
+    )
 
 
 def installed(module: str) -> bool:
@@ -105,22 +119,33 @@ def _are_equal(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
     return np.array_equal(ours, theirs)
 
 
-def check_equal(title: str, contenders: Sequence[Contender], settings: Mapping[str, Any], tolerance: float = 0) -> None:
+def check_equal(
+    title: str, contenders: Sequence[Contender], settings: Mapping[str, Any], tolerance: float = 0
+) -> None:
     """Exit unless the contenders' first batches agree. Floats may differ by the `tolerance`."""
     expected = None
     for contender in (one for one in contenders if one.checked):
-        found = [leaf for batch in first_batches(contender, settings[contender.name], 2) for leaf in batch]
+        found = [
+            leaf
+            for batch in first_batches(contender, settings[contender.name], 2)
+            for leaf in batch
+        ]
         expected = expected or found
         pairs = zip(found, expected, strict=False)
         if len(found) != len(expected) or not all(_are_equal(*pair, tolerance) for pair in pairs):
-            raise SystemExit(f"{title}: {contender.name} and {contenders[0].name} give different batches")
+            raise SystemExit(
+                f"{title}: {contender.name} and {contenders[0].name} give different batches"
+            )
 
 
-def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]) -> float:
+def measure(
+    contender: Contender, setting: Any, seconds: float, size: Callable[[Any], float]
+) -> float:
     """Return the units per second, once the pipeline is running.
 
-    The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count. Workers
-    finish at about the same time, so each must give as many, or a slow contender would get credit for one worker only.
+    The warm-up outlasts any prefetch queue, so batches loaded ahead of the clock don't count.
+    Workers finish at about the same time, so each must give as many, or a slow contender would get
+    credit for one worker only.
     """
     gc.collect()
     torch.manual_seed(0)
@@ -141,7 +166,10 @@ def measure(contender: Contender, setting: Any, seconds: float, size: Callable[[
 
 
 def best_of(trials: Mapping[Any, Callable[[], float]], *, again: bool = True) -> Any:
-    """Return the key of the fastest trial. A slow spell can cut a rate by a third, so close ones are tried again."""
+    """Return the key of the fastest trial.
+
+    A slow spell can cut a rate by a third, so close ones are tried again.
+    """
     if len(trials) == 1:
         return next(iter(trials))
     rates = {key: trial() for key, trial in trials.items()}
@@ -151,7 +179,9 @@ def best_of(trials: Mapping[Any, Callable[[], float]], *, again: bool = True) ->
     return max(rates, key=rates.__getitem__)
 
 
-def best_choice(contenders: Sequence[Contender], seconds: float, size: Callable[[Any], float]) -> tuple[Contender, Any]:
+def best_choice(
+    contenders: Sequence[Contender], seconds: float, size: Callable[[Any], float]
+) -> tuple[Contender, Any]:
     """Return the contender and the setting that do best in short trials."""
     trials = {
         (position, setting): lambda one=one, setting=setting: measure(one, setting, seconds, size)
@@ -162,7 +192,9 @@ def best_choice(contenders: Sequence[Contender], seconds: float, size: Callable[
     return contenders[position], setting
 
 
-def interleave(runs: Mapping[str, Callable[[], float]], results: Mapping[str, Result], rounds: int) -> None:
+def interleave(
+    runs: Mapping[str, Callable[[], float]], results: Mapping[str, Result], rounds: int
+) -> None:
     """Add each run's rate to its result, taking the runs in turn."""
     for _ in range(rounds):
         for name, run in runs.items():
@@ -175,7 +207,10 @@ def report(title: str, unit: str, results: Mapping[str, Result]) -> None:
     print(f"\n{title}\n  {'':<46}{'setting':>8}{unit:>13}{'range':>22}{'ours/this':>11}")
     for name, result in results.items():
         spread = f"{number(min(result.rates))}–{number(max(result.rates))}"
-        line = f"  {name:<46}{result.setting:>8}{number(result.rate):>13}{spread:>22}{ours.over(result):>10.2f}×"
+        line = (
+            "  "
+            f"{name:<46}{result.setting:>8}{number(result.rate):>13}{spread:>22}{ours.over(result):>10.2f}×"
+        )
         print(line, flush=True)
 
 
@@ -193,7 +228,10 @@ def compare(
     settings = {one.name: best_choice([one], seconds / 3, size)[1] for one in contenders}
     check_equal(title, contenders, settings)
     results = {name: Result(setting) for name, setting in settings.items()}
-    runs = {one.name: lambda one=one: measure(one, settings[one.name], seconds, size) for one in contenders}
+    runs = {
+        one.name: lambda one=one: measure(one, settings[one.name], seconds, size)
+        for one in contenders
+    }
     interleave(runs, results, arguments.rounds)
     report(title, unit, results)
     return results
@@ -204,7 +242,9 @@ def number(value: float) -> str:
 
 
 class Endless:
-    """A batch sampler that starts again when it ends, so that a run can last as long as it needs."""
+    """A batch sampler that starts again when it ends, so that a run can last as long as
+    it needs.
+    """
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self.batches = batches

@@ -1,4 +1,5 @@
-"""Every layout, filter and dtype by every way of reading, against h5py with kept handles and the same chunk cache.
+"""Every layout, filter and dtype by every way of reading, against h5py with kept handles and the
+same chunk cache.
 
 Both sides run in this process and are timed by its CPU time, so our threads gain nothing.
 """
@@ -35,7 +36,10 @@ FILTERS = {
     "gzip, fletcher32": {"compression": "gzip", "fletcher32": True},
     "fletcher32": {"fletcher32": True},
     "lzf": {"compression": "lzf"},
-    **{name.lower(): dict(getattr(hdf5plugin, name)()) for name in ("Zstd", "Blosc", "Blosc2", "LZ4", "Bitshuffle")},
+    **{
+        name.lower(): dict(getattr(hdf5plugin, name)())
+        for name in ("Zstd", "Blosc", "Blosc2", "LZ4", "Bitshuffle")
+    },
     "szip": {"compression": "szip"},
     "scaleoffset": {"scaleoffset": 2},
 }
@@ -63,12 +67,18 @@ def write(path, values, storage, chunks, options):
         elif storage == "last axis":
             file["x"] = np.moveaxis(values, 0, -1)
         else:
-            chunks = {"a row a chunk": (1, *values.shape[1:]), "many rows": chunks[: values.ndim]}.get(storage)
+            chunks = {
+                "a row a chunk": (1, *values.shape[1:]),
+                "many rows": chunks[: values.ndim],
+            }.get(storage)
             file.create_dataset("x", data=values, chunks=chunks, **options)
 
 
 def by_h5py(x, axis, patch):
-    """Return the functions that hand-written code could use for each way of reading. The fastest counts."""
+    """Return the functions that hand-written code could use for each way of reading.
+
+    The fastest counts.
+    """
     view = x.asstr() if h5py.check_string_dtype(x.dtype) else x
     get = view.__getitem__ if not axis else lambda rows: np.moveaxis(x[..., rows], -1, 0).copy()
     one = view.__getitem__ if not axis else lambda row: x[..., row]
@@ -79,7 +89,9 @@ def by_h5py(x, axis, patch):
 
     def patches(origins):
         regions = (tuple(map(slice, origin, origin + patch)) for origin in origins)
-        return np.stack([np.moveaxis(x[(*r[1:], r[0])], -1, 0) if axis else view[r] for r in regions])
+        return np.stack(
+            [np.moveaxis(x[(*r[1:], r[0])], -1, 0) if axis else view[r] for r in regions]
+        )
 
     return [[one], [lambda rows: np.array([one(row) for row in rows]), fancy], [get], [patches]]
 
@@ -103,7 +115,9 @@ def ratios(path, axis, patch, size, cache_bytes, arguments):
     # h5py reads a copy, since HDF5 gives all handles of one dataset the cache of the first.
     x = h5py.File(f"{path}.twin", rdcc_nbytes=cache_bytes, rdcc_nslots=100_003, rdcc_w0=0)["x"]
     shape, patch = np.roll(x.shape, -axis), np.array(patch[: x.ndim])
-    open_ours = functools.partial(ConcatHDF5Dataset, path, Column("x", axis=axis), cache_bytes=cache_bytes)
+    open_ours = functools.partial(
+        ConcatHDF5Dataset, path, Column("x", axis=axis), cache_bytes=cache_bytes
+    )
     rows, patches, random, grid = (
         open_ours(),
         open_ours(window=patch.tolist()),
@@ -118,14 +132,22 @@ def ratios(path, axis, patch, size, cache_bytes, arguments):
     ]
     ours = [rows.__getitem__] * 3 + [lambda origins: patches[np.ravel_multi_index(origins.T, grid)]]
     if cache_bytes > x.nbytes:
-        rows[:], rows[:], patches.column(0)[np.linspace(0, len(patches) - 1, 4000).astype(int)], x[...]
+        (
+            rows[:],
+            rows[:],
+            patches.column(0)[np.linspace(0, len(patches) - 1, 4000).astype(int)],
+            x[...],
+        )
     found = []
     for way, draw, mine, theirs in zip(WAYS, draws, ours, by_h5py(x, axis, patch), strict=True):
         requests = [draw() for _ in range(500 if way == "single rows" else 60)]
         if not np.array_equal(comparable(mine(requests[0])), theirs[0](requests[0])):
             raise SystemExit(f"{path.name}: we and h5py give different {way}")
         sides = [(read, itertools.cycle(requests)) for read in (mine, *theirs)]
-        rounds = [[rate(*side, 0.012 * arguments.stretch) for side in sides] for _ in range(arguments.rounds)]
+        rounds = [
+            [rate(*side, 0.012 * arguments.stretch) for side in sides]
+            for _ in range(arguments.rounds)
+        ]
         found.append(statistics.median(one[0] / max(one[1:]) for one in rounds))
     x.file.close()  # Or the next handle would get this one's cache.
     return found
@@ -139,13 +161,22 @@ def layouts():
 
 def dtypes():
     for dtype in TYPES:
-        yield from (("contiguous", "none", dtype), ("many rows", "none", dtype), ("many rows", "gzip", dtype))
+        yield from (
+            ("contiguous", "none", dtype),
+            ("many rows", "none", dtype),
+            ("many rows", "gzip", dtype),
+        )
 
 
 def matrix(cases, kind, folder, arguments):
     """Print a table, and return each cell as its ratio, its way of reading and its name."""
     shape, chunks, patch, size = SHAPES[kind]
-    numbers = np.random.default_rng(0).integers(16, size=(*shape[:-1], shape[-1] // 4)).repeat(4, -1).astype("f4")
+    numbers = (
+        np.random.default_rng(0)
+        .integers(16, size=(*shape[:-1], shape[-1] // 4))
+        .repeat(4, -1)
+        .astype("f4")
+    )
     print(f"\n{kind} of shape {shape[1:]}: our rate over h5py's")
     print(f"  {'':<40}" + "".join(f"{f'cache {share:g} times the data':>48}" for share in SHARES))
     print(f"  {'':<40}" + "".join(f"{way:>12}" for way in WAYS) * len(SHARES))
@@ -158,9 +189,14 @@ def matrix(cases, kind, folder, arguments):
         shutil.copy(path, f"{path}.twin")
         name, line = f"{storage}; {codec}; {dtype}", ""
         for share in SHARES:
-            found = ratios(path, -(storage == "last axis"), patch, size, int(values.nbytes * share), arguments)
+            found = ratios(
+                path, -(storage == "last axis"), patch, size, int(values.nbytes * share), arguments
+            )
             line += "".join(f"{ratio:>11.2f}×" for ratio in found)
-            cells += [(one, way, f"{kind}; {name}; cache {share:g}") for one, way in zip(found, WAYS, strict=True)]
+            cells += [
+                (one, way, f"{kind}; {name}; cache {share:g}")
+                for one, way in zip(found, WAYS, strict=True)
+            ]
         print(f"  {name:<40}{line}", flush=True)
     return cells
 
@@ -169,13 +205,21 @@ def summarise(cells):
     single = sorted(ratio for ratio, way, _ in cells if way == WAYS[0])
     judged = sorted(cell for cell in cells if cell[1] != WAYS[0])
     under = [cell for cell in judged if cell[0] < LEAST]
-    print(f"\n{len(under)} of {len(judged)} cells for batches, slices and patches are under {LEAST:g}×")
+    print(
+        f"\n{len(under)} of {len(judged)} cells for batches, slices and patches are under "
+        f"{LEAST:g}×"
+    )
     for ratio, way, name in under:
         print(f"  {ratio:.2f}×  {name}; {way}")
     for way in WAYS:
         own = [ratio for ratio, its_way, _ in cells if its_way == way]
-        print(f"  {way}: least {min(own):.2f}×, median {statistics.median(own):.2f}×, most {max(own):.2f}×")
-    print(f"  for single rows, {sum(ratio < LEAST for ratio in single)} of {len(single)} are under it")
+        print(
+            f"  {way}: least {min(own):.2f}×, median {statistics.median(own):.2f}×, most "
+            f"{max(own):.2f}×"
+        )
+    print(
+        f"  for single rows, {sum(ratio < LEAST for ratio in single)} of {len(single)} are under it"
+    )
     print(f"  the median of the others: {statistics.median(cell[0] for cell in judged):.2f}×")
 
 

@@ -1,4 +1,6 @@
-"""The second open of a corpus, which maps its stored index, against the first, and what a worker then costs."""
+"""The second open of a corpus, which maps its stored index, against the first, and what a worker
+then costs.
+"""
 
 import argparse
 import gc
@@ -26,7 +28,9 @@ def files(folder, count):
 
     for number in range(1, count):
         add(number)
-    return lambda cache: ConcatHDF5Dataset(folder, ("x", "y"), index_cache=cache), lambda: add(count)
+    return lambda cache: ConcatHDF5Dataset(folder, ("x", "y"), index_cache=cache), lambda: add(
+        count
+    )
 
 
 def groups(folder, count):
@@ -46,13 +50,20 @@ def utterances(folder, count):
             writer.add(b"\0\0" * 8)
     for number in range(1, count // 20_000 + 1):
         os.link(folder / "0.seqbin", folder / f"{number}.seqbin")
-    line = json.dumps({"audio_filepath": "%d.seqbin_%d", "duration": 1.25, "text": "word " * 12}) + "\n"
+    line = (
+        json.dumps({"audio_filepath": "%d.seqbin_%d", "duration": 1.25, "text": "word " * 12})
+        + "\n"
+    )
     with open(folder / "train.jsonl", "w") as manifest:
         manifest.writelines(line % (k // 20_000, k % 20_000 + 1) for k in range(count))
     return lambda cache: SeqbinAudioDataset(folder / "train.jsonl", index_cache=cache), None
 
 
-WORKLOADS = {"files": (files, 5000), "groups": (groups, 200_000), "utterances": (utterances, 2_000_000)}
+WORKLOADS = {
+    "files": (files, 5000),
+    "groups": (groups, 200_000),
+    "utterances": (utterances, 2_000_000),
+}
 
 
 def timed(open_it, cache):
@@ -64,7 +75,11 @@ def timed(open_it, cache):
 
 def private_bytes(_):
     gc.collect()  # As a long run would, which touches every Python object.
-    return sum(part.private_dirty for part in psutil.Process().memory_maps() if not part.path.startswith("/"))
+    return sum(
+        part.private_dirty
+        for part in psutil.Process().memory_maps()
+        if not part.path.startswith("/")
+    )
 
 
 def worker_bytes(dataset, method):
@@ -84,7 +99,9 @@ def run(name, folder, arguments):
         shutil.rmtree(cache, ignore_errors=True)
         first, expected = timed(open_it, cache)
         if not cache.exists():
-            return print(f"\n{count:,} {name} open in {first:.2f} s, which is too quick to be stored")
+            return print(
+                f"\n{count:,} {name} open in {first:.2f} s, which is too quick to be stored"
+            )
         pairs.append((first, statistics.median(timed(open_it, cache)[0] for _ in range(3))))
     dataset = open_it(cache)
     if repr(dataset) != repr(expected) or repr(dataset[-1]) != repr(expected[-1]):
@@ -92,7 +109,8 @@ def run(name, folder, arguments):
     first, second = map(statistics.median, zip(*pairs, strict=True))
     size = sum(path.stat().st_size for path in cache.rglob("*.index"))
     print(
-        f"\n{count:,} {name}: the first open takes {first:.2f} s, the second {second:.3f} s; {size / 1e6:.0f} MB stored"
+        f"\n{count:,} {name}: the first open takes {first:.2f} s, the second {second:.3f} s; "
+        f"{size / 1e6:.0f} MB stored"
     )
     print(f"  the second open is {statistics.median(a / b for a, b in pairs):.0f}× as quick")
     for method in ("fork", "spawn") if arguments.memory else ():
@@ -106,12 +124,17 @@ def run(name, folder, arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; by default all"
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"any of {', '.join(WORKLOADS)}; by default all",
     )
     for workload, (_, default) in WORKLOADS.items():
         parser.add_argument(f"--{workload}", type=int, default=default, help="how many of them")
     parser.add_argument("--rounds", type=int, default=1, help="first opens of each workload")
-    parser.add_argument("--memory", action="store_true", help="also measure what the dataset adds to a worker")
+    parser.add_argument(
+        "--memory", action="store_true", help="also measure what the dataset adds to a worker"
+    )
     parsed = parser.parse_args()
     for workload in parsed.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as scratch:

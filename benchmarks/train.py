@@ -1,4 +1,5 @@
-"""Train a small model for three epochs, as a user's script would, and print the last epoch's mean loss.
+"""Train a small model for three epochs, as a user's script would, and print the last epoch's mean
+loss.
 
 Every side sees the same samples, so their losses agree. Only ours imports our package.
 """
@@ -26,7 +27,9 @@ def images_loader(side, folder, **workers):
 
         return DataLoader(ConcatHDF5Dataset(paths, keys), **shuffled)
     if side == "usual":
-        return data.DataLoader(data.ConcatDataset([recipes.OneHDF5File(path, keys) for path in paths]), **shuffled)
+        return data.DataLoader(
+            data.ConcatDataset([recipes.OneHDF5File(path, keys) for path in paths]), **shuffled
+        )
     dataset = recipes.MappedHDF5(paths, keys)
     batches = recipes.ShuffledBatches(len(dataset), 128)
     return data.DataLoader(dataset, batch_sampler=batches, collate_fn=recipes.unchanged, **workers)
@@ -41,12 +44,16 @@ def speech_loader(side, folder, **workers):
         return DataLoader(dataset, collate_fn=PadCollate(), **options)
     lines = list(map(json.loads, (folder / "packed.jsonl").read_text().splitlines()))
     kind, filters = speech.Stft if side == "usual" else speech.Unfolded, np.load(folder / "mel.npy")
-    dataset = kind([line["file"] for line in lines], [line["text"] for line in lines], torch.tensor(filters))
+    dataset = kind(
+        [line["file"] for line in lines], [line["text"] for line in lines], torch.tensor(filters)
+    )
     return data.DataLoader(dataset, collate_fn=speech.pad_features, **options)
 
 
 def classifier():
-    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 32, 2, 2), nn.Flatten(), nn.Linear(512, 10))
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 32, 2, 2), nn.Flatten(), nn.Linear(512, 10)
+    )
 
 
 def images_loss(model, batch):
@@ -54,17 +61,24 @@ def images_loss(model, batch):
 
 
 def recogniser():
-    return nn.Sequential(nn.Conv1d(80, 64, 8, 8), nn.ReLU(), nn.Conv1d(64, 64, 3, padding=1), nn.Conv1d(64, 9, 1))
+    return nn.Sequential(
+        nn.Conv1d(80, 64, 8, 8), nn.ReLU(), nn.Conv1d(64, 64, 3, padding=1), nn.Conv1d(64, 9, 1)
+    )
 
 
 def speech_loss(model, batch):
     scores = model(batch["features"].transpose(1, 2) / 8).permute(2, 0, 1).log_softmax(2)
-    letters = torch.tensor([ord(letter) - ord("a") + 1 for text in batch["text"] for letter in text])
+    letters = torch.tensor(
+        [ord(letter) - ord("a") + 1 for text in batch["text"] for letter in text]
+    )
     lengths = torch.tensor(list(map(len, batch["text"])))
     return functional.ctc_loss(scores, letters, batch["features_lengths"] // 8, lengths)
 
 
-JOBS = {"hdf5": (images_loader, classifier, images_loss), "speech": (speech_loader, recogniser, speech_loss)}
+JOBS = {
+    "hdf5": (images_loader, classifier, images_loss),
+    "speech": (speech_loader, recogniser, speech_loss),
+}
 
 
 def train(job, side, folder, workers, epochs=EPOCHS):

@@ -9,17 +9,22 @@ from benchmarks.workloads import loader as workloads
 from torchdata_ext import DataLoader
 
 TUNING_SECONDS = 5
-WARM_UP = 1.5  # Large batches are slow until their memory has been touched, which would put more workers behind.
+# Large batches are slow until their memory has been touched, which would put more workers behind.
+WARM_UP = 1.5
 
 # The dataset, the fixed counts to try, and the seconds that a run needs.
 ROWS = {
-    kind.__name__.lower(): (kind, WORKER_COUNTS, 1.5) for kind in (workloads.Tiny, workloads.Large, workloads.Python)
+    kind.__name__.lower(): (kind, WORKER_COUNTS, 1.5)
+    for kind in (workloads.Tiny, workloads.Large, workloads.Python)
 }
 ROWS["waiting"] = workloads.Waiting, (4, 8, 16, 32), 2
 
 
 def rate(loader, warm_up, seconds):
-    """Batches per second, after a warm-up. Workers finish together, so the count is a multiple of theirs."""
+    """Batches per second, after a warm-up.
+
+    Workers finish together, so the count is a multiple of theirs.
+    """
     with loader:
         batches, until = iter(loader), time.perf_counter() + warm_up
         while time.perf_counter() < until:
@@ -50,7 +55,10 @@ def against_fixed(name, arguments):
         for seeding in ("batch", "worker"):
             rates[seeding].append(rate(make(best, seeding), WARM_UP, seconds))
     medians = {side: number(statistics.median(found)) for side, found in rates.items()}
-    ratios = {side: statistics.median(a / b for a, b in zip(rates["auto"], rates[side], strict=True)) for side in rates}
+    ratios = {
+        side: statistics.median(a / b for a, b in zip(rates["auto"], rates[side], strict=True))
+        for side in rates
+    }
     print(f"\n{name}, batches/s\n  auto, which chose {chosen}: {medians['auto']}")
     print(f"  {best} workers, the best of {list(counts)}: {medians['batch']}")
     print(f"  the same with torch's seeding: {medians['worker']}, {ratios['worker']:.2f}×")

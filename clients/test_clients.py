@@ -21,7 +21,10 @@ pytestmark = pytest.mark.parametrize(
 
 
 def compare(make, workers, view=lambda batch: batch, before_epoch=lambda loader, epoch: None):
-    """`make()` gives fresh arguments for a loader. `view` turns a batch into things that we can compare."""
+    """`make()` gives fresh arguments for a loader.
+
+    `view` turns a batch into things that we can compare.
+    """
     runs = []
     for kind in (data.DataLoader, DataLoader):
         seed_everything(1)
@@ -48,12 +51,17 @@ def test_hugging_face_datasets(workers, streaming, form):
     import datasets
 
     rows = np.arange(COUNT * 5000, dtype="f4").reshape(COUNT, 5000)[:, : 5000 if form else 3]
-    table = datasets.Dataset.from_dict({"x": rows, "label": range(COUNT), "text": [f"t{n}" for n in range(COUNT)]})
+    table = datasets.Dataset.from_dict(
+        {"x": rows, "label": range(COUNT), "text": [f"t{n}" for n in range(COUNT)]}
+    )
 
     def make():
         if streaming:
             stream = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=5)
-            return {"dataset": stream.map(lambda _: {"noise": np.random.rand()}).with_format(form), "batch_size": 4}
+            return {
+                "dataset": stream.map(lambda _: {"noise": np.random.rand()}).with_format(form),
+                "batch_size": 4,
+            }
         return {"dataset": table.with_format(form), "batch_size": 4, "shuffle": True}
 
     compare(make, workers, before_epoch=tell_dataset if streaming else lambda *_: None)
@@ -69,7 +77,13 @@ def test_litdata(workers, shuffle, tmp_path):
         cache[n] = {"x": torch.full((5000,), float(n)), "label": n}
     cache.done()
     cache.merge()
-    compare(lambda: {"dataset": litdata.StreamingDataset(str(tmp_path), shuffle=shuffle), "batch_size": 3}, workers)
+    compare(
+        lambda: {
+            "dataset": litdata.StreamingDataset(str(tmp_path), shuffle=shuffle),
+            "batch_size": 3,
+        },
+        workers,
+    )
 
 
 @pytest.mark.parametrize("batch_size", [None, 4])
@@ -81,7 +95,9 @@ def test_webdataset(workers, batch_size, tmp_path):
             shards.write({"__key__": f"s{n}", "x.npy": np.full(5000, n, "f4"), "cls": n})
 
     def make():
-        stream = webdataset.WebDataset(str(tmp_path / "{0..3}.tar"), shardshuffle=4, detshuffle=True, seed=1)
+        stream = webdataset.WebDataset(
+            str(tmp_path / "{0..3}.tar"), shardshuffle=4, detshuffle=True, seed=1
+        )
         stream = stream.compose(webdataset.detshuffle(5, 5)).decode().to_tuple("x.npy", "cls")
         return {"dataset": stream if batch_size else stream.batched(4), "batch_size": batch_size}
 
@@ -97,18 +113,33 @@ def test_monai(workers, cached):
     volumes = torch.rand(COUNT, 1, 24, 24, 24)
 
     def make():
-        items = [{"image": monai.MetaTensor(volume, meta={"case": n}), "label": n} for n, volume in enumerate(volumes)]
+        items = [
+            {"image": monai.MetaTensor(volume, meta={"case": n}), "label": n}
+            for n, volume in enumerate(volumes)
+        ]
         steps = [transforms.ScaleIntensityd("image"), transforms.RandFlipd("image", 0.5)]
         steps += [transforms.RandSpatialCropSamplesd("image", (20, 20, 20), 2)]
         pipeline = transforms.Compose(steps).set_random_state(0)
-        dataset = monai.CacheDataset(items, pipeline, progress=False) if cached else monai.Dataset(items, pipeline)
+        dataset = (
+            monai.CacheDataset(items, pipeline, progress=False)
+            if cached
+            else monai.Dataset(items, pipeline)
+        )
         options = {"collate_fn": monai.list_data_collate, "worker_init_fn": monai.worker_init_fn}
         return {"dataset": dataset, "batch_size": 3, "shuffle": True, **options}
 
     def view(batch):
         image = batch["image"]
         steps = [[step["class"] for step in steps] for steps in image.applied_operations]
-        return type(image), image.as_tensor(), image.affine, image.meta["case"], image.is_batch, steps, batch["label"]
+        return (
+            type(image),
+            image.as_tensor(),
+            image.affine,
+            image.meta["case"],
+            image.is_batch,
+            steps,
+            batch["label"],
+        )
 
     compare(make, workers, view)
 
@@ -118,27 +149,54 @@ def test_pytorch_geometric(workers, mixed):
     from torch_geometric.data import Data, InMemoryDataset
     from torch_geometric.loader.dataloader import Collater
 
-    graphs = [Data(x=torch.rand(n + 1, 900), edge_index=torch.randint(n + 1, (2, 7)), y=n) for n in range(COUNT)]
+    graphs = [
+        Data(x=torch.rand(n + 1, 900), edge_index=torch.randint(n + 1, (2, 7)), y=n)
+        for n in range(COUNT)
+    ]
     dataset = InMemoryDataset()  # Its graphs are views of a few large tensors.
-    dataset.data, dataset.slices = dataset.collate([one.to_heterogeneous() for one in graphs] if mixed else graphs)
-    options = {"dataset": dataset, "batch_size": 4, "shuffle": True, "collate_fn": Collater(dataset)}
-    compare(lambda: options, workers, lambda batch: (batch.to_dict(), batch[1].to_dict(), batch.num_graphs))
+    dataset.data, dataset.slices = dataset.collate(
+        [one.to_heterogeneous() for one in graphs] if mixed else graphs
+    )
+    options = {
+        "dataset": dataset,
+        "batch_size": 4,
+        "shuffle": True,
+        "collate_fn": Collater(dataset),
+    }
+    compare(
+        lambda: options,
+        workers,
+        lambda batch: (batch.to_dict(), batch[1].to_dict(), batch.num_graphs),
+    )
 
 
 @pytest.mark.parametrize("storage", ["memory", "shared", "memmap"])
 def test_tensordict(workers, storage, tmp_path):
     from tensordict import TensorDict
 
-    table = TensorDict({"x": torch.rand(COUNT, 5000), "nested": {"y": torch.arange(COUNT)}}, [COUNT])
-    table = {"memory": lambda: table, "shared": table.share_memory_, "memmap": lambda: table.memmap(tmp_path)}[
-        storage
-    ]()
+    table = TensorDict(
+        {"x": torch.rand(COUNT, 5000), "nested": {"y": torch.arange(COUNT)}}, [COUNT]
+    )
+    table = {
+        "memory": lambda: table,
+        "shared": table.share_memory_,
+        "memmap": lambda: table.memmap(tmp_path),
+    }[storage]()
 
     def view(batch):
-        return batch.batch_size, {key: torch.Tensor.as_subclass(t, torch.Tensor) for key, t in batch.items(True, True)}
+        return batch.batch_size, {
+            key: torch.Tensor.as_subclass(t, torch.Tensor) for key, t in batch.items(True, True)
+        }
 
     compare(
-        lambda: {"dataset": table, "batch_size": 4, "shuffle": True, "collate_fn": lambda batch: batch}, workers, view
+        lambda: {
+            "dataset": table,
+            "batch_size": 4,
+            "shuffle": True,
+            "collate_fn": lambda batch: batch,
+        },
+        workers,
+        view,
     )
 
 
@@ -150,46 +208,70 @@ def test_lhotse(workers, kind, tmp_path):
 
     cuts = []
     for n in range(COUNT):
-        soundfile.write(path := tmp_path / f"{n}.wav", np.random.default_rng(n).uniform(-1, 1, 8000 + 500 * n), 16_000)
+        soundfile.write(
+            path := tmp_path / f"{n}.wav",
+            np.random.default_rng(n).uniform(-1, 1, 8000 + 500 * n),
+            16_000,
+        )
         cuts.append(cut := lhotse.Recording.from_file(path).to_cut())
-        cut.supervisions = [lhotse.SupervisionSegment(f"s{n}", cut.recording_id, 0, cut.duration, text=f"t{n}")]
+        cut.supervisions = [
+            lhotse.SupervisionSegment(f"s{n}", cut.recording_id, 0, cut.duration, text=f"t{n}")
+        ]
     lhotse.CutSet(cuts).to_file(tmp_path / "cuts.jsonl.gz")
 
     def make():
         lazy = lhotse.CutSet.from_file(tmp_path / "cuts.jsonl.gz")
-        dataset = parts.K2SpeechRecognitionDataset(return_cuts=True, input_strategy=parts.AudioSamples())
+        dataset = parts.K2SpeechRecognitionDataset(
+            return_cuts=True, input_strategy=parts.AudioSamples()
+        )
         if kind == "simple":
             sampler = parts.SimpleCutSampler(lazy.to_eager(), max_duration=3, shuffle=True)
         else:
-            sampler = parts.DynamicBucketingSampler(lazy, max_duration=3, num_buckets=2, shuffle=True)
+            sampler = parts.DynamicBucketingSampler(
+                lazy, max_duration=3, num_buckets=2, shuffle=True
+            )
         if kind == "iterable":
             return {"dataset": parts.IterableDatasetWrapper(dataset, sampler), "batch_size": None}
         return {"dataset": dataset, "sampler": sampler, "batch_size": None}
 
     def view(batch):
-        return batch["inputs"], batch["supervisions"]["text"], [cut.id for cut in batch["supervisions"]["cut"]]
+        return (
+            batch["inputs"],
+            batch["supervisions"]["text"],
+            [cut.id for cut in batch["supervisions"]["cut"]],
+        )
 
     if kind == "iterable" and workers.get("persistent_workers"):
-        # Under torch's loader, persistent workers miss the dataset's set_epoch and repeat the first epoch.
+        # Under torch's loader, persistent workers miss the dataset's set_epoch and repeat the first
+        # epoch.
         loaders = DataLoader(**make(), **workers), data.DataLoader(**make(), num_workers=2)
-        ours, theirs = ([one.dataset.set_epoch(n) or list(map(view, one)) for n in range(2)] for one in loaders)
+        ours, theirs = (
+            [one.dataset.set_epoch(n) or list(map(view, one)) for n in range(2)] for one in loaders
+        )
         loaders[0].close()
         return assert_same(ours, theirs)
     compare(
-        make, workers, view, lambda loader, n: (loader.dataset if kind == "iterable" else loader.sampler).set_epoch(n)
+        make,
+        workers,
+        view,
+        lambda loader, n: (loader.dataset if kind == "iterable" else loader.sampler).set_epoch(n),
     )
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_ignite(workers, deterministic):
-    """Its deterministic engine rebuilds the loader from its attributes, around a sampler of its own."""
+    """Its deterministic engine rebuilds the loader from its attributes, around a sampler of its
+    own.
+    """
     from ignite import engine
 
     dataset, runs = data.TensorDataset(torch.rand(COUNT, 3), torch.arange(COUNT)), []
     for kind in (data.DataLoader, DataLoader):
         seed_everything(1)
         runs.append([])
-        trainer = (engine.DeterministicEngine if deterministic else engine.Engine)(lambda _, b: runs[-1].append(b))
+        trainer = (engine.DeterministicEngine if deterministic else engine.Engine)(
+            lambda _, b: runs[-1].append(b)
+        )
         state = trainer.run(kind(dataset, 4, shuffle=True, **workers), max_epochs=2)
         assert type(state.dataloader) is kind and len(runs[-1]) == 12
     assert state.dataloader.stats.batches == 6
@@ -228,7 +310,9 @@ def test_a_hugging_face_stream_loses_nothing_to_a_retry_or_a_resume(workers, tro
 
 @pytest.mark.parametrize("buffer", [None, 5])
 @pytest.mark.parametrize("steps", [3, None])
-def test_a_split_hugging_face_stream_resumes_from_rank_0s_state_and_then_from_its_own(workers, buffer, steps):
+def test_a_split_hugging_face_stream_resumes_from_rank_0s_state_and_then_from_its_own(
+    workers, buffer, steps
+):
     import datasets
     from datasets.distributed import split_dataset_by_node
 

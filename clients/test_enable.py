@@ -35,7 +35,10 @@ def graphs():
     from torch_geometric.data import Data
 
     sizes = [random.randrange(3, 9) for _ in range(19)]
-    return [Data(pos=torch.rand(n, 3), edge_index=torch.randint(n, (2, 2 * n)), y=torch.tensor(n)) for n in sizes]
+    return [
+        Data(pos=torch.rand(n, 3), edge_index=torch.randint(n, (2, 2 * n)), y=torch.tensor(n))
+        for n in sizes
+    ]
 
 
 @workers
@@ -49,7 +52,14 @@ def test_pyg(options):
         dataset.data, dataset.slices = dataset.collate(graphs())
         return DataLoader(dataset, 4, shuffle=True, follow_batch=["pos"], **options)
 
-    stats = compare(make, lambda batch: (type(batch), batch.to_dict(), [one.to_dict() for one in batch.to_data_list()]))
+    stats = compare(
+        make,
+        lambda batch: (
+            type(batch),
+            batch.to_dict(),
+            [one.to_dict() for one in batch.to_data_list()],
+        ),
+    )
     assert (stats.engine, stats.batches) == ("full", 5)
 
 
@@ -73,14 +83,22 @@ def volumes(kind):
         transforms.RandFlipd("image", prob=0.5),
         transforms.RandGaussianNoised("image", prob=0.5),
     ]
-    items = [{"image": np.random.rand(24, 24, 24).astype("f4"), "label": number} for number in range(7)]
+    items = [
+        {"image": np.random.rand(24, 24, 24).astype("f4"), "label": number} for number in range(7)
+    ]
     extra = {"progress": False} if kind == "CacheDataset" else {}
     return getattr(data, kind)(items, transforms.Compose(steps).set_random_state(0), **extra)
 
 
 def plain_volumes(batch):
     image = batch["image"]
-    return type(image), image.as_tensor(), image.affine, repr(image.applied_operations).count("Rand"), batch["label"]
+    return (
+        type(image),
+        image.as_tensor(),
+        image.affine,
+        repr(image.applied_operations).count("Rand"),
+        batch["label"],
+    )
 
 
 @workers
@@ -88,7 +106,9 @@ def plain_volumes(batch):
 def test_monai(kind, options):
     from monai.data import DataLoader
 
-    stats = compare(lambda: DataLoader(volumes(kind), batch_size=2, shuffle=True, **options), plain_volumes)
+    stats = compare(
+        lambda: DataLoader(volumes(kind), batch_size=2, shuffle=True, **options), plain_volumes
+    )
     assert (stats.engine, stats.batches) == ("full", 4)
 
 
@@ -104,8 +124,11 @@ def test_monai_thread_loader():
 def test_monais_thread_workers_stay_on_torch(monkeypatch):
     from monai.data import ThreadDataLoader
 
-    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)  # Those threads leave theirs behind.
+    # Those threads leave theirs behind.
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)
     with enable() as enabled:
-        loader = ThreadDataLoader(list(range(4)), batch_size=2, num_workers=1, use_thread_workers=True)
+        loader = ThreadDataLoader(
+            list(range(4)), batch_size=2, num_workers=1, use_thread_workers=True
+        )
         assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
     assert "_ProcessThreadContext" in enabled.loaders[0].stats.engine_reason

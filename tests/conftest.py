@@ -1,7 +1,8 @@
 """The three tiers: `make test`, the `slow` tests that `make test-all` adds, and `make soak`.
 
-A seeded test leaves all but its first few seeds to the last. So does any test its case for the `spawn` method, under
-which each worker takes seconds to import torch, unless starting is what it tests. `forkserver` pickles as much.
+A seeded test leaves all but its first few seeds to the last. So does any test its case for the
+`spawn` method, under which each worker takes seconds to import torch, unless starting is what it
+tests. `forkserver` pickles as much.
 """
 
 import atexit
@@ -25,14 +26,25 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ.update(WARM_FOLDER=tempfile.mkdtemp(prefix="warm-"), WARM_SESSION=str(os.getpid()))
     atexit.register(shutil.rmtree, os.environ["WARM_FOLDER"], ignore_errors=True)
 
-# A script's forkserver imports what the script does. pytest's would leave each worker to import torch for itself.
+# A script's forkserver imports what the script does. pytest's would leave each worker to import
+# torch for itself.
 if "forkserver" in multiprocessing.get_all_start_methods():
     multiprocessing.set_forkserver_preload(["pytest", "torchdata_ext"])
 
 QUICK_SEEDS = 4
 TESTS_OF_STARTING = ("test_start_methods.py", "test_same_as_torch.py")
-# These fork the most, which is cheapest before other tests have imported their libraries. The longest come first.
-FIRST = ("test_frameworks.py", "test_enable.py", "loader", "diagnostics", "compose", "test_docs.py", "cli", "storage")
+# These fork the most, which is cheapest before other tests have imported their libraries. The
+# longest come first.
+FIRST = (
+    "test_frameworks.py",
+    "test_enable.py",
+    "loader",
+    "diagnostics",
+    "compose",
+    "test_docs.py",
+    "cli",
+    "storage",
+)
 
 
 def _rank(item):
@@ -54,12 +66,16 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or each collection would go through all that is imported, and copy its pages in a forked worker.
+    # Or each collection would go through all that is imported, and copy its pages in a forked
+    # worker.
+    gc.freeze()
 
 
 @pytest.fixture
 def forked():
-    """Fork workers by default, for a test of forking, or one whose workers must inherit a patch or start at once."""
+    """Fork workers by default, for a test of forking, or one whose workers must inherit a patch or
+    start at once.
+    """
     if "fork" not in multiprocessing.get_all_start_methods():
         pytest.skip("needs fork")
     before = multiprocessing.get_start_method(allow_none=True)

@@ -25,11 +25,16 @@ START_METHODS = [
     pytest.param(method, marks=() if method == "fork" else pytest.mark.soak)
     for method in multiprocessing.get_all_start_methods()
 ]
-"""For a script in a new interpreter, where any worker that isn't forked takes seconds to import torch."""
+"""For a script in a new interpreter, where any worker that isn't forked takes seconds to import
+torch.
+"""
 
 
 class Library:
-    """A heavy library, imported on first use, or else the test is skipped. Forks cost more with each that is loaded."""
+    """A heavy library, imported on first use, or else the test is skipped.
+
+    Forks cost more with each that is loaded.
+    """
 
     def __init__(self, name, *also):
         self._names = *also, name
@@ -68,7 +73,9 @@ def assert_same(got, expected, path="batch"):
     """Equal in type, structure, dtype and every value."""
     assert type(got) is type(expected), path
     if isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{path}: {m}")
+        torch.testing.assert_close(
+            got, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{path}: {m}"
+        )
     elif isinstance(expected, np.ndarray):
         np.testing.assert_array_equal(got, expected, err_msg=path, strict=True)
     elif isinstance(expected, Mapping):
@@ -105,7 +112,9 @@ def bytes_read(call):
 
 
 def python_command(code, folder=None, python=(sys.executable,)):
-    """Runs `code` as a script in `folder`, or with no file behind `__main__`, as a notebook does."""
+    """Runs `code` as a script in `folder`, or with no file behind `__main__`, as a
+    notebook does.
+    """
     code = textwrap.dedent(code)
     if folder is None:
         return [*python, "-c", code]
@@ -120,6 +129,8 @@ def run_python(code, folder=None, prefix=(), check=True, fresh=False):
     """torch is already imported, unless the interpreter is `fresh` or a `prefix` starts it."""
     python = [*prefix, sys.executable] if fresh or prefix else warm.python()
     command = python_command(code, folder, python)
-    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, cwd=folder, timeout=170)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=ENVIRONMENT, cwd=folder, timeout=170
+    )
     assert done.returncode == 0 or not check, done.stderr
     return done

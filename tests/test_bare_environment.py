@@ -1,4 +1,6 @@
-"""`make gpu` in a real environment that has only torch, numpy, h5py and pytest, with what those require."""
+"""`make gpu` in a real environment that has only torch, numpy, h5py and pytest, with what those
+require.
+"""
 
 import importlib.metadata
 import os
@@ -15,7 +17,10 @@ from packaging.requirements import Requirement
 
 from tests.helpers import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="it links packages")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="it links packages"),
+]
 
 
 def with_requirements(names):
@@ -25,13 +30,17 @@ def with_requirements(names):
         if distribution.name not in found:
             found[distribution.name] = distribution
             required = map(Requirement, distribution.requires or ())
-            waiting += [one.name for one in required if not one.marker or one.marker.evaluate({"extra": ""})]
+            waiting += [
+                one.name for one in required if not one.marker or one.marker.evaluate({"extra": ""})
+            ]
     return found.values()
 
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    """Return a function that runs a command in a copy of the project, with that environment's Python first."""
+    """Return a function that runs a command in a copy of the project, with that environment's
+    Python first.
+    """
     folder = tmp_path_factory.mktemp("bare")
     venv.create(folder / "env", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder / "env"}))
@@ -41,21 +50,31 @@ def bare(tmp_path_factory):
                 (packages / name).symlink_to(distribution.locate_file(name))
     ignored = shutil.ignore_patterns(".*", "build", "fixtures", "__pycache__", "*.egg-info")
     shutil.copytree(ROOT, folder / "project", ignore=ignored)
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "PYTHON", "TORCHDATA"))}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("PYTEST", "PYTHON", "TORCHDATA"))
+    }
     environment = kept | {"PATH": f"{folder}/env/bin{os.pathsep}{os.environ['PATH']}"}
 
     def run(*command):
-        return subprocess.run(command, cwd=folder / "project", env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=folder / "project", env=environment, capture_output=True, text=True
+        )
 
     return run
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(600)
-@pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("make"), reason="it would run the benchmarks")
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not shutil.which("make"), reason="it would run the benchmarks"
+)
 def test_make_gpu_runs_until_it_needs_the_device(bare):
     done = bare("make", "gpu", "PYTHON=python")
-    assert " passed" in done.stdout and "There is no CUDA device." in done.stderr, done.stdout + done.stderr
+    assert " passed" in done.stdout and "There is no CUDA device." in done.stderr, (
+        done.stdout + done.stderr
+    )
 
 
 def test_plain_and_gzip_files_load_and_their_index_is_stored(bare):
@@ -63,7 +82,9 @@ def test_plain_and_gzip_files_load_and_their_index_is_stored(bare):
 import importlib.util, os, h5py
 from torchdata_ext import ConcatHDF5Dataset, DataLoader
 from tests import internals
-assert not any(map(importlib.util.find_spec, ["platformdirs", "imagecodecs", "hdf5plugin", "tqdm", "psutil"]))
+assert not any(
+    map(importlib.util.find_spec, ["platformdirs", "imagecodecs", "hdf5plugin", "tqdm", "psutil"])
+)
 internals.replace(None, store_index_after=0)
 with h5py.File("a.h5", "w") as file:
     file["x"] = range(4)

@@ -1,4 +1,5 @@
-"""What every later release must keep: names, signatures, stored formats, and the order that a seed gives.
+"""What every later release must keep: names, signatures, stored formats, and the order that a seed
+gives.
 
 The fixtures were written by the release that introduced their version. Never write them again.
 """
@@ -35,7 +36,9 @@ def recorded(name):
 
 
 def signature(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()
+    ]
     return str(inspect.Signature(parameters))
 
 
@@ -46,10 +49,14 @@ def surface():
             value = getattr(module, name)
             found[name] = signature(value.__init__ if isinstance(value, type) else value)
             for base in getattr(value, "__mro__", ()):
-                for member, item in vars(base).items() if base.__module__.startswith("torchdata_ext") else ():
+                for member, item in (
+                    vars(base).items() if base.__module__.startswith("torchdata_ext") else ()
+                ):
                     if member[0] != "_" and (inspect.isroutine(item) or isinstance(item, property)):
                         is_property = isinstance(item, property)
-                        found[f"{name}.{member}"] = "property" if is_property else signature(getattr(value, member))
+                        found[f"{name}.{member}"] = (
+                            "property" if is_property else signature(getattr(value, member))
+                        )
     return found
 
 
@@ -60,11 +67,16 @@ def test_public_names_and_signatures():
 
 
 def loader_of(kind):
-    dataset = Numbers(40, lambda index: (index, random.random(), np.random.randint(99), torch.randint(99, ())))
+    dataset = Numbers(
+        40, lambda index: (index, random.random(), np.random.randint(99), torch.randint(99, ()))
+    )
     if kind == "worker":
         return DataLoader(dataset, 8, shuffle=True, num_workers=2)
     return DataLoader(
-        dataset, batch_sampler=BucketBatchSampler(LENGTHS, max_batch_length=90, seed=0), seeding="batch", seed=5
+        dataset,
+        batch_sampler=BucketBatchSampler(LENGTHS, max_batch_length=90, seed=0),
+        seeding="batch",
+        seed=5,
     )
 
 
@@ -73,13 +85,17 @@ def values(batches):
 
 
 def orders(folder):
-    rows = ConcatHDF5Dataset(write(folder / "a.h5", {"chunks": (4,), "compression": 1}, x=range(40)), cache_bytes=128)
+    rows = ConcatHDF5Dataset(
+        write(folder / "a.h5", {"chunks": (4,), "compression": 1}, x=range(40)), cache_bytes=128
+    )
     samplers = {
         "buckets": BucketBatchSampler(LENGTHS, max_batch_length=90, seed=1),
         "buckets, rank 1 of 3": BucketBatchSampler(LENGTHS, batch_size=4, num_replicas=3, rank=1),
         "blocks": BlockShuffleSampler(rows, 5, seed=1, num_workers=2),
     }
-    return {name: [list(one), list(one)] for name, one in samplers.items()} | {"batch": values(loader_of("batch"))}
+    return {name: [list(one), list(one)] for name, one in samplers.items()} | {
+        "batch": values(loader_of("batch"))
+    }
 
 
 def test_the_order_that_a_seed_gives(tmp_path):
@@ -88,7 +104,10 @@ def test_the_order_that_a_seed_gives(tmp_path):
 
 @pytest.mark.parametrize("kind", ["worker", "batch"])
 def test_loader_state_version_1(kind):
-    stored, loader = torch.load(FIXTURES / f"loader-1-{kind}.pt", weights_only=True), loader_of(kind)
+    stored, loader = (
+        torch.load(FIXTURES / f"loader-1-{kind}.pt", weights_only=True),
+        loader_of(kind),
+    )
     loader.load_state_dict(stored["state"])
     assert values(loader) + values(loader) == stored["rest"]
 
@@ -115,7 +134,8 @@ def test_loader_state_version_2(kind):
 def loader_3(kind):
     seed_everything(0)
     if kind == "generators":
-        return DataLoader(Numbers(16, lambda _, rng=np.random.default_rng(0): rng.random()), 2, num_workers=2)  # noqa: B008
+        private = np.random.default_rng(0)
+        return DataLoader(Numbers(16, lambda _, rng=private: rng.random()), 2, num_workers=2)
     if kind == "keyed":
         generator = torch.Generator().manual_seed(1)
         return DataLoader(range(16), 2, shuffle=True, generator=generator, seeding="batch", seed=5)
@@ -133,7 +153,10 @@ def test_loader_state_version_3(kind):
 
 def test_loader_state_version_2_with_a_generator_under_batch_seeding():
     """Its epoch goes on in the order that the generator itself gave."""
-    stored, loader = torch.load(FIXTURES / "loader-2-generator.pt", weights_only=True), loader_3("keyed")
+    stored, loader = (
+        torch.load(FIXTURES / "loader-2-generator.pt", weights_only=True),
+        loader_3("keyed"),
+    )
     loader.load_state_dict(stored["state"])
     assert stored["state"]["version"] == 2 and numbers(loader) == stored["rest"]
 
@@ -166,6 +189,11 @@ def test_a_torch_whose_private_names_have_moved(tmp_path):
             with h5py.File("a.h5", "w") as file:
                 file["x"] = range(4)
             with pytest.warns(UserWarning, match="collate_numpy_array_fn.*torch's own iterator"):
-                print([batch.tolist() for batch in DataLoader(ConcatHDF5Dataset("a.h5", "x"), 2, num_workers=1)])
+                print(
+                    [
+                        batch.tolist()
+                        for batch in DataLoader(ConcatHDF5Dataset("a.h5", "x"), 2, num_workers=1)
+                    ]
+                )
     """
     assert run_python(script, tmp_path).stdout == "[[0, 1], [2, 3]]\n"

@@ -23,7 +23,9 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
+)
 def test_snippets(page, tmp_path):
     if page.name == "README.md":  # It speaks of the reader's own files.
         (tmp_path / "shards").mkdir()

@@ -1,4 +1,6 @@
-"""`help()` explains every public name with its options, fields and methods, and `??` shows its source."""
+"""`help()` explains every public name with its options, fields and methods, and `??` shows its
+source.
+"""
 
 import ast
 import dataclasses
@@ -21,12 +23,16 @@ PACKAGE = Path(torchdata_ext.__file__).parent
 RESULTS = {
     "LoaderStats": lambda: type(torchdata_ext.DataLoader(range(1)).stats),
     "Diagnosis": lambda: typing.get_type_hints(torchdata_ext.diagnose)["return"],
-    "MapIterator": lambda: typing.get_origin(typing.get_type_hints(torchdata_ext.parallel_map)["return"]),
+    "MapIterator": lambda: typing.get_origin(
+        typing.get_type_hints(torchdata_ext.parallel_map)["return"]
+    ),
     "Picture": lambda: typing.get_type_hints(torchdata_ext.plot)["return"],
 }
 """The types that users get without importing them, found as users find them."""
 
-every_name = pytest.mark.parametrize("name", [*torchdata_ext.__all__, *integrations.__all__, *RESULTS])
+every_name = pytest.mark.parametrize(
+    "name", [*torchdata_ext.__all__, *integrations.__all__, *RESULTS]
+)
 
 
 def public(name):
@@ -40,7 +46,11 @@ def public(name):
 
 
 def our_bases(thing):
-    return [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("torchdata_ext")]
+    return [
+        base
+        for base in getattr(thing, "__mro__", ())
+        if base.__module__.startswith("torchdata_ext")
+    ]
 
 
 def methods(thing):
@@ -59,31 +69,47 @@ def methods(thing):
 
 def options(function):
     parameters = inspect.signature(function).parameters.values()
-    return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} - {"self"}
+    return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} - {
+        "self"
+    }
 
 
 def explained(*docstrings):
-    """The names that have an entry, `name: Words` or `name, other: Words`, or stand in backticks in a sentence."""
+    """The names that have an entry, `name: Words` or `name, other: Words`, or stand in backticks in
+    a sentence.
+    """
     text = "\n".join(filter(None, docstrings))
     entries = re.findall(r"^ +(\w+(?:, \w+)*): +\S+ +\S+", text, re.MULTILINE)
-    return {name for entry in entries for name in entry.split(", ")} | set(re.findall(r"`(\w+)`", text))
+    return {name for entry in entries for name in entry.split(", ")} | set(
+        re.findall(r"`(\w+)`", text)
+    )
 
 
 def fields(thing):
     """The public attributes that the class declares, or that its constructor sets."""
-    found = {field.name for field in dataclasses.fields(thing)} if dataclasses.is_dataclass(thing) else set()
+    found = (
+        {field.name for field in dataclasses.fields(thing)}
+        if dataclasses.is_dataclass(thing)
+        else set()
+    )
     found |= set(getattr(thing, "_fields", ()))
     for base in our_bases(thing):
         for member in ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body:
             if isinstance(member, ast.FunctionDef) and member.name == "__init__":
-                stores = [n for n in ast.walk(member) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)]
+                stores = [
+                    n
+                    for n in ast.walk(member)
+                    if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)
+                ]
                 found |= {node.attr for node in stores if ast.unparse(node.value) == "self"}
     return {name for name in found if name[0] != "_"} - set(methods(thing))
 
 
 def shown(thing):
     """The docstrings that help() shows at its top. It never shows the string below an attribute."""
-    constructor = [base.__init__.__doc__ for base in our_bases(thing) if "__init__" in vars(base)][:1]
+    constructor = [base.__init__.__doc__ for base in our_bases(thing) if "__init__" in vars(base)][
+        :1
+    ]
     return [inspect.cleandoc(text) for text in (thing.__doc__, *constructor) if text]
 
 

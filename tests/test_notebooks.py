@@ -9,7 +9,9 @@ from torchdata_ext import FailureReport, plot
 nbformat, nbclient, kernels = map(Library, ("nbformat", "nbclient", "jupyter_client.manager"))
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
+)
 @pytest.mark.timeout(600)
 @pytest.mark.soak
 def test_notebook(path, request):
@@ -38,7 +40,9 @@ def test_no_worker_outlives_a_rerun_an_interrupt_or_a_crash():
     manager, client = kernels.start_new_kernel()
 
     def run(code):
-        reply = client.execute_interactive(code, timeout=60, output_hook=lambda _: None, stop_on_error=False)["content"]
+        reply = client.execute_interactive(
+            code, timeout=60, output_hook=lambda _: None, stop_on_error=False
+        )["content"]
         return reply.get("ename"), reply.get("evalue")
 
     def workers(count):
@@ -47,12 +51,21 @@ def test_no_worker_outlives_a_rerun_an_interrupt_or_a_crash():
     try:
         run(SETUP)
         for _ in range(2):
-            run("loader = DataLoader(range(9), num_workers=2, persistent_workers=True); list(loader);")
+            run(
+                "loader = DataLoader(range(9), num_workers=2, persistent_workers=True); "
+                "list(loader);"
+            )
             assert workers(2)
         run("del loader")
-        assert run("list(DataLoader(Data(interrupt), sampler=[9], num_workers=2))")[0] == "KeyboardInterrupt"
+        assert (
+            run("list(DataLoader(Data(interrupt), sampler=[9], num_workers=2))")[0]
+            == "KeyboardInterrupt"
+        )
         assert workers(0)
-        assert run("for _ in DataLoader(range(99), num_workers=2): raise KeyboardInterrupt")[0] == "KeyboardInterrupt"
+        assert (
+            run("for _ in DataLoader(range(99), num_workers=2): raise KeyboardInterrupt")[0]
+            == "KeyboardInterrupt"
+        )
         assert workers(0)
         name, text = run("list(DataLoader(Data(os.abort), num_workers=2))")
         assert name == "WorkerCrashError" and "sample 9" in text

@@ -1,4 +1,5 @@
-"""Pickles of transforms, collate functions, columns and samplers load in every later release, and behave as they did.
+"""Pickles of transforms, collate functions, columns and samplers load in every later release, and
+behave as they did.
 
 Each fixture holds what `record` gave in the release that wrote it. Never write one again.
 """
@@ -50,7 +51,9 @@ def buckets(**options):
 
 def blocks(path, rows=None, **options):
     dataset = ConcatHDF5Dataset(path, "x", cache_bytes=128)
-    return BlockShuffleSampler(dataset if rows is None else Subset(dataset, rows), 6, seed=1, **options)
+    return BlockShuffleSampler(
+        dataset if rows is None else Subset(dataset, rows), 6, seed=1, **options
+    )
 
 
 def after_an_epoch(sampler):
@@ -68,7 +71,9 @@ MAKERS = {
     "LogMel, fitted": lambda path: LogMel(bins=4).fitted([SPEECH]),
     "LogSpectrogram": lambda path: LogSpectrogram(max_frequency=200),
     "PadCollate": lambda path: PadCollate(fields=["x"], pad_value={"x": -1}, multiple=4),
-    "PadCollate, buckets": lambda path: PadCollate(buckets=buckets(boundaries=[12]), pad_value={"y": -100}),
+    "PadCollate, buckets": lambda path: PadCollate(
+        buckets=buckets(boundaries=[12]), pad_value={"y": -100}
+    ),
     "Column": lambda path: Column("x", dtype=torch.float32, window=range(-1, 1), pad="edge"),
     "Column, attribute": lambda path: Column("x", attribute="unit"),
     "Column.ROW": lambda path: Column.ROW,
@@ -77,7 +82,9 @@ MAKERS = {
     "BucketBatchSampler, after an epoch": lambda path: after_an_epoch(buckets(largest_first=True)),
     "BucketBatchSampler, set_epoch": lambda path: at_epoch_5(buckets(num_replicas=2, rank=1)),
     "BlockShuffleSampler": lambda path: blocks(path, num_workers=2),
-    "BlockShuffleSampler, after an epoch": lambda path: after_an_epoch(blocks(path, range(35, 4, -1), drop_last=True)),
+    "BlockShuffleSampler, after an epoch": lambda path: after_an_epoch(
+        blocks(path, range(35, 4, -1), drop_last=True)
+    ),
     "BlockShuffleSampler, set_epoch": lambda path: at_epoch_5(blocks(path, num_replicas=2, rank=1)),
 }
 SAMPLERS = [name for name in MAKERS if "Sampler" in name]
@@ -99,7 +106,10 @@ def behaviour(thing, path):
 def record(path):
     things = {name: make(path) for name, make in MAKERS.items()}
     return {
-        name: {"pickle": base64.b64encode(pickle.dumps(thing, 2)).decode(), "behaviour": behaviour(thing, path)}
+        name: {
+            "pickle": base64.b64encode(pickle.dumps(thing, 2)).decode(),
+            "behaviour": behaviour(thing, path),
+        }
         for name, thing in things.items()
     }
 
@@ -115,13 +125,20 @@ def test_a_stored_pickle_behaves_as_it_did(path, release, name):
     thing, expected = stored(release, name)
     new = MAKERS[name](path)
     assert type(thing) is type(new)
-    for one in (pickle.loads(pickle.dumps(thing)), copy.deepcopy(thing), copy.copy(thing), thing, new):
+    for one in (
+        pickle.loads(pickle.dumps(thing)),
+        copy.deepcopy(thing),
+        copy.copy(thing),
+        thing,
+        new,
+    ):
         if name.startswith("Log"):  # The last digits of an FFT depend on the processor.
             np.testing.assert_allclose(behaviour(one, path), expected, atol=1e-3)
         else:
             assert behaviour(one, path) == expected
     if isinstance(thing, Column):
-        new = dataclasses.replace(new, decode=False)  # Both releases gave the stored numbers by default.
+        # Both releases gave the stored numbers by default.
+        new = dataclasses.replace(new, decode=False)
         assert (thing, hash(thing), repr(thing)) == (new, hash(new), repr(new))
 
 
@@ -130,7 +147,10 @@ def test_a_stored_column_still_gives_the_stored_numbers(tmp_path, release):
     with h5py.File(write_rows(tmp_path), "a") as file:
         file["x"].attrs["scale_factor"] = 0.5
     old, new = stored(release, "Column")[0], pickle.loads(pickle.dumps(MAKERS["Column"](None)))
-    assert [ConcatHDF5Dataset(tmp_path, one)[4][0].tolist() for one in (old, new)] == [[3, 4], [1.5, 2]]
+    assert [ConcatHDF5Dataset(tmp_path, one)[4][0].tolist() for one in (old, new)] == [
+        [3, 4],
+        [1.5, 2],
+    ]
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -147,7 +167,9 @@ def test_a_sampler_of_release_0_1_exchanges_states_with_a_new_one(path, name):
 
 def test_a_sampler_of_release_0_1_refuses_a_state_with_other_batches():
     old = stored("0.1", "BucketBatchSampler, after an epoch")[0]
-    other = BucketBatchSampler(LENGTHS, max_batch_length=80, boundaries=old.boundaries, largest_first=True)
+    other = BucketBatchSampler(
+        LENGTHS, max_batch_length=80, boundaries=old.boundaries, largest_first=True
+    )
     with pytest.raises(ValueError, match="batch sizes differ"):
         old.load_state_dict(other.state_dict())
 
@@ -176,7 +198,9 @@ class Louder(LogMel):
 
 def test_a_subclass_stays_itself():
     thing = Louder(bins=4)
-    assert torch.equal(pickle.loads(pickle.dumps(thing))(SPEECH)["features"], thing(SPEECH)["features"])
+    assert torch.equal(
+        pickle.loads(pickle.dumps(thing))(SPEECH)["features"], thing(SPEECH)["features"]
+    )
 
 
 def test_a_pickle_of_a_class_that_this_release_lacks():

@@ -23,7 +23,9 @@ def drawn(subject, **options):
     figure = plot(subject, **options).figure
     figure.savefig(io.BytesIO())
     bars = [axes for axes in figure.axes if axes.get_label() == "<colorbar>"]
-    return [axes for axes in figure.axes if axes not in bars and (axes.images or axes.lines)], next(iter(bars), None)
+    return [axes for axes in figure.axes if axes not in bars and (axes.images or axes.lines)], next(
+        iter(bars), None
+    )
 
 
 def title(axes):
@@ -47,16 +49,23 @@ def test_the_key_is_named_and_samples_share_a_colour_bar(tmp_path):
     for subject in (dataset, dataset.subset([0, 1]), dataset.subset([0]) + dataset.subset([1])):
         panels, bar = drawn(subject)
         assert list(map(title, panels)) == ["0: 7\nt2m", "1: 8\nt2m"] and bar.get_ylabel() == "t2m"
-        assert bar.get_ylim() == (282, 387) and {axes.images[0].get_clim() for axes in panels} == {(282, 387)}
+        assert bar.get_ylim() == (282, 387) and {axes.images[0].get_clim() for axes in panels} == {
+            (282, 387)
+        }
     assert title(drawn(dataset.column("t2m"))[0][0]) == "0\nt2m"
-    assert title(drawn(dataset.subset([0], transform=lambda pair: pair[::-1]))[0][0]) == "0: 7\nsample[0]"
+    assert (
+        title(drawn(dataset.subset([0], transform=lambda pair: pair[::-1]))[0][0])
+        == "0: 7\nsample[0]"
+    )
 
 
 def test_a_volume_is_cut_through_its_middle_on_each_axis():
     volume = RANDOM.random((1, 10, 12, 14))
     panels, _ = drawn([{"raw": volume}])
     assert list(map(title, panels)) == ["0\nraw[0, 5, :, :]", "raw[0, :, 6, :]", "raw[0, :, :, 7]"]
-    for axes, expected in zip(panels, (volume[0, 5], volume[0, :, 6], volume[0, :, :, 7]), strict=True):
+    for axes, expected in zip(
+        panels, (volume[0, 5], volume[0, :, 6], volume[0, :, :, 7]), strict=True
+    ):
         np.testing.assert_array_equal(pixels(axes), expected)
 
 
@@ -74,7 +83,11 @@ def test_a_vector_field_has_lengths_and_arrows(name, vector, axis, right_and_dow
     field = np.moveaxis(np.ones((20, 30, 1)) * vector, -1, axis)
     (axes,), bar = drawn([{name: np.stack([field] * 5)}])
     (arrows,) = axes.collections
-    assert pixels(axes).shape == (20, 30) and (pixels(axes) == 5).all() and bar.get_ylabel() == f"length of {name}"
+    assert (
+        pixels(axes).shape == (20, 30)
+        and (pixels(axes) == 5).all()
+        and bar.get_ylabel() == f"length of {name}"
+    )
     assert set(zip(arrows.U, arrows.V, strict=True)) == {right_and_down}
 
 
@@ -82,7 +95,9 @@ def test_a_vector_field_has_lengths_and_arrows(name, vector, axis, right_and_dow
 @pytest.mark.parametrize("axis", [0, -1])
 def test_a_dim_photograph_keeps_its_colours(scale, axis):
     photo = PHOTO // 2
-    (axes,), bar = drawn([np.moveaxis(photo if scale is None else photo.astype(float) * scale, -1, axis)])
+    (axes,), bar = drawn(
+        [np.moveaxis(photo if scale is None else photo.astype(float) * scale, -1, axis)]
+    )
     np.testing.assert_allclose(pixels(axes), photo if scale is None else photo / 255)
     assert bar is None
 
@@ -98,7 +113,11 @@ def test_encoded_images_are_decoded(tmp_path):
     png = encoded(PHOTO)
     path = write(tmp_path / "a.h5", image=np.array([png]), y=np.ones((1, 99)))
     stored = ConcatHDF5Dataset(path, (Column("image", dtype=bytes), "y"))
-    for subject in (stored, [torch.tensor(list(png), dtype=torch.uint8)], [(Image.fromarray(PHOTO), 3)]):
+    for subject in (
+        stored,
+        [torch.tensor(list(png), dtype=torch.uint8)],
+        [(Image.fromarray(PHOTO), 3)],
+    ):
         np.testing.assert_array_equal(pixels(drawn(subject)[0][0]), PHOTO)
     assert pixels(drawn([encoded(PHOTO, "JPEG")])[0][0]).shape == PHOTO.shape
     depth = PHOTO[..., 0].astype("u2") * 200

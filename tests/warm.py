@@ -1,8 +1,9 @@
 """A stand-in for the `python` command, whose scripts find heavy libraries already imported.
 
-Importing torch takes a new interpreter seconds, and a framework longer. So a server imports them once, and forks for
-each script. The script gets the command's arguments, folder, environment and standard streams, and its own session. It
-ends as any Python program does, and the command then ends likewise. Our own package is never imported beforehand.
+Importing torch takes a new interpreter seconds, and a framework longer. So a server imports them
+once, and forks for each script. The script gets the command's arguments, folder, environment and
+standard streams, and its own session. It ends as any Python program does, and the command then ends
+likewise. Our own package is never imported beforehand.
 
 Tests of starting, of imports and of job control need a true interpreter.
 """
@@ -25,7 +26,10 @@ READ_ON_IMPORT = ("OMP_NUM_THREADS", "HF_HUB_OFFLINE")
 
 
 def python(*libraries):
-    """Return the command. conftest.py names the folder for the servers' sockets, and the process that they end with."""
+    """Return the command.
+
+    conftest.py names the folder for the servers' sockets, and the process that they end with.
+    """
     if sys.platform != "linux":
         return [sys.executable]
     return [sys.executable, "-I", "-S", __file__, "request", ",".join(["torch", *libraries])]
@@ -42,10 +46,24 @@ def _connected(libraries):
         fcntl.flock(log, fcntl.LOCK_EX)
         if not os.path.exists(address):
             with socket.create_server(address, family=socket.AF_UNIX) as listener:
-                command = [sys.executable, "-P", __file__, "serve", libraries, str(listener.fileno())]
-                # Python notes at its start whether stdout can seek, and a script's is usually a pipe.
+                command = [
+                    sys.executable,
+                    "-P",
+                    __file__,
+                    "serve",
+                    libraries,
+                    str(listener.fileno()),
+                ]
+                # Python notes at its start whether stdout can seek, and a script's is usually a
+                # pipe.
                 streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
-                subprocess.Popen(command, pass_fds=[listener.fileno()], cwd="/", start_new_session=True, **streams)
+                subprocess.Popen(
+                    command,
+                    pass_fds=[listener.fileno()],
+                    cwd="/",
+                    start_new_session=True,
+                    **streams,
+                )
         fcntl.flock(log, fcntl.LOCK_UN)  # The server has the file open too.
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
@@ -81,7 +99,10 @@ def _accepted(listener):
 
 
 def _report_end(script, connection):
-    """Send the script's exit code. If the command goes first, as on a timeout, the script is ended."""
+    """Send the script's exit code.
+
+    If the command goes first, as on a timeout, the script is ended.
+    """
     try:
         if connection in select.select([connection, os.pidfd_open(script)], [], [])[0]:
             os.killpg(script, signal.SIGKILL)

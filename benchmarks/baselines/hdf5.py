@@ -17,16 +17,29 @@ class LowLevel(recipes.OpensLazily):
     """
 
     def __init__(self, paths, keys, cache_bytes, window=None, stride=1):
-        self.paths, self.keys, self.cache_bytes, self.window, self.stride = paths, keys, cache_bytes, window, stride
+        self.paths, self.keys, self.cache_bytes, self.window, self.stride = (
+            paths,
+            keys,
+            cache_bytes,
+            window,
+            stride,
+        )
         with h5py.File(paths[0]) as file:
             shape = file[keys[0]].shape
         self.grid = (
             len(paths),
-            *((size - count) // stride + 1 for size, count in zip(shape, window or [1], strict=False)),
+            *(
+                (size - count) // stride + 1
+                for size, count in zip(shape, window or [1], strict=False)
+            ),
         )
 
     def open(self):
-        cache = {"rdcc_nbytes": self.cache_bytes // len(self.paths), "rdcc_nslots": 100_003, "rdcc_w0": 0}
+        cache = {
+            "rdcc_nbytes": self.cache_bytes // len(self.paths),
+            "rdcc_nslots": 100_003,
+            "rdcc_w0": 0,
+        }
         return [[h5py.File(path, **cache)[key] for path in self.paths] for key in self.keys]
 
     def __len__(self):
@@ -35,12 +48,18 @@ class LowLevel(recipes.OpensLazily):
     def __getitems__(self, indices):
         files, *steps = np.unravel_index(indices, self.grid)
         origins = (np.stack(steps, 1) * self.stride).tolist()
-        return [torch.from_numpy(self._read(datasets, files.tolist(), origins)) for datasets in self.handles()]
+        return [
+            torch.from_numpy(self._read(datasets, files.tolist(), origins))
+            for datasets in self.handles()
+        ]
 
     def _read(self, datasets, files, origins):
         first = datasets[0]
         count = self.window or (1, *first.shape[1:])
-        zeros, out = (0,) * (first.ndim - len(origins[0])), np.empty((len(files), *count), first.dtype)
+        zeros, out = (
+            (0,) * (first.ndim - len(origins[0])),
+            np.empty((len(files), *count), first.dtype),
+        )
         memory, stored = h5py.h5s.create_simple(count), first.id.get_type()
         spaces = [dataset.id.get_space() for dataset in datasets]
         for position, (file, origin) in enumerate(zip(files, origins, strict=True)):
@@ -57,7 +76,8 @@ class SlicedPatches(LowLevel):
     def __getitem__(self, index):
         file, *steps = np.unravel_index(index, self.grid)
         box = tuple(
-            slice(step * self.stride, step * self.stride + n) for step, n in zip(steps, self.window, strict=True)
+            slice(step * self.stride, step * self.stride + n)
+            for step, n in zip(steps, self.window, strict=True)
         )
         return (self.handles()[0][file][box],)
 
@@ -97,11 +117,16 @@ class ShuffleBuffer(data.IterableDataset):
     def __iter__(self):
         files = [[h5py.File(path)[key] for key in self.keys] for path in self.paths]
         step = files[0][0].chunks[0]
-        places = [(columns, start) for columns in files for start in range(0, len(columns[0]), step)]
+        places = [
+            (columns, start) for columns in files for start in range(0, len(columns[0]), step)
+        ]
         if worker := data.get_worker_info():
             places = places[worker.id :: worker.num_workers]
         for some in torch.randperm(len(places)).split(self.chunks):
-            pieces = [[one[start : start + step] for one in columns] for columns, start in (places[k] for k in some)]
+            pieces = [
+                [one[start : start + step] for one in columns]
+                for columns, start in (places[k] for k in some)
+            ]
             buffers = [np.concatenate(column) for column in zip(*pieces, strict=True)]
             order = np.random.permutation(len(buffers[0]))
             for first in range(0, len(order), self.batch_size):
@@ -127,10 +152,15 @@ class Groups(recipes.OpensLazily):
 
 
 class MappedGroups:
-    """A pass over the groups notes where each one's values lie, and batches are then taken from mapped files."""
+    """A pass over the groups notes where each one's values lie, and batches are then taken from
+    mapped files.
+    """
 
     def __init__(self, paths, each):
-        self.each, self.maps = each, [np.memmap(path, np.uint8, "r").view(np.ndarray) for path in paths]
+        self.each, self.maps = (
+            each,
+            [np.memmap(path, np.uint8, "r").view(np.ndarray) for path in paths],
+        )
         files = list(map(h5py.File, paths))
         self.offsets = [file[f"{k}/x"].id.get_offset() for file in files for k in range(each)]
         self.labels = np.array([file[f"{k}/y"][()] for file in files for k in range(each)])
@@ -139,13 +169,19 @@ class MappedGroups:
         return len(self.labels)
 
     def __getitems__(self, indices):
-        rows = [self.maps[k // self.each][self.offsets[k] : self.offsets[k] + 4096] for k in indices.tolist()]
+        rows = [
+            self.maps[k // self.each][self.offsets[k] : self.offsets[k] + 4096]
+            for k in indices.tolist()
+        ]
         x = np.concatenate(rows).view(np.float32).reshape(len(rows), -1)
         return [torch.from_numpy(x), torch.from_numpy(self.labels[indices])]
 
 
 class OverFsspec(recipes.OpensLazily):
-    """h5py over fsspec, with no read-ahead, which would fetch megabytes for each frame. Labels are read once."""
+    """h5py over fsspec, with no read-ahead, which would fetch megabytes for each frame.
+
+    Labels are read once.
+    """
 
     def __init__(self, urls):
         self.urls = urls
@@ -155,7 +191,9 @@ class OverFsspec(recipes.OpensLazily):
     def _files(self):
         import fsspec
 
-        return [h5py.File(fsspec.filesystem("http").open(url, cache_type="none")) for url in self.urls]
+        return [
+            h5py.File(fsspec.filesystem("http").open(url, cache_type="none")) for url in self.urls
+        ]
 
     def open(self):
         return [file["x"] for file in self._files()]
@@ -187,7 +225,9 @@ class RangesOnThreads(OverFsspec):
         def fetch(row, index):
             first = self.offsets[index // self.each] + index % self.each * row.size
             wanted = {"Range": f"bytes={first}-{first + row.size - 1}"}
-            row[:] = np.frombuffer(http.request("GET", self.urls[index // self.each], headers=wanted).data, np.uint8)
+            row[:] = np.frombuffer(
+                http.request("GET", self.urls[index // self.each], headers=wanted).data, np.uint8
+            )
 
         list(threads.map(fetch, out.reshape(len(out), -1), indices))
         return [torch.from_numpy(out), torch.from_numpy(self.labels[indices])]

@@ -1,4 +1,7 @@
-"""Other loaders for a user's dataset. Each maps `load` over batches of indices, on threads or in processes."""
+"""Other loaders for a user's dataset.
+
+Each maps `load` over batches of indices, on threads or in processes.
+"""
 
 import contextlib
 import functools
@@ -26,8 +29,11 @@ def _torchdata(load, batches, method):
     from torchdata import nodes
 
     options = {"multiprocessing_context": "fork"} if method == "process" else {}
-    mapper = nodes.ParallelMapper(nodes.IterableWrapper(batches), load, CORES, method=method, **options)
-    threading.excepthook = lambda _: None  # Its threads complain when they are stopped in mid-epoch.
+    mapper = nodes.ParallelMapper(
+        nodes.IterableWrapper(batches), load, CORES, method=method, **options
+    )
+    # Its threads complain when they are stopped in mid-epoch.
+    threading.excepthook = lambda _: None
     try:
         with _one_torch_thread():
             yield from nodes.Loader(mapper)
@@ -38,7 +44,9 @@ def _torchdata(load, batches, method):
 def spdl(load, batches, threads):
     from spdl.pipeline import PipelineBuilder
 
-    builder = PipelineBuilder().add_source(batches).pipe(load, concurrency=threads, output_order="input")
+    builder = (
+        PipelineBuilder().add_source(batches).pipe(load, concurrency=threads, output_order="input")
+    )
     pipeline = builder.add_sink(2).build(num_threads=threads, max_failures=0)
     with _one_torch_thread(), pipeline.auto_stop():
         yield from pipeline.get_iterator()
@@ -50,14 +58,20 @@ def _grain(load, batches, workers):
 
     flags.FLAGS.mark_as_parsed()
     source = grain.MapDataset.source(batches).map(load).to_iter_dataset(grain.ReadOptions(0, 0))
-    return source.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2))
+    return source.mp_prefetch(
+        grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
+    )
 
 
 def peers(load, batches, *, with_grain=False):
     """Grain spawns its workers, which takes seconds, so it is run only where it has a chance."""
     found = []
     if installed("torchdata"):
-        found.append(Contender("torchdata", functools.partial(_torchdata, load, batches), ["thread", "process"]))
+        found.append(
+            Contender(
+                "torchdata", functools.partial(_torchdata, load, batches), ["thread", "process"]
+            )
+        )
     if installed("spdl"):
         found.append(Contender("SPDL", functools.partial(spdl, load, batches), [CORES]))
     if with_grain and installed("grain"):

@@ -12,11 +12,18 @@ WINDOW = torch.hann_window(400)
 def pad_features(samples):
     features, texts = zip(*samples, strict=True)
     lengths = torch.tensor([len(one) for one in features])
-    return {"features": pad_sequence(features, batch_first=True), "features_lengths": lengths, "text": list(texts)}
+    return {
+        "features": pad_sequence(features, batch_first=True),
+        "features_lengths": lengths,
+        "text": list(texts),
+    }
 
 
 class Stft(recipes.LooseAudio):
-    """soundfile and `torch.stft`, as torchaudio's MelSpectrogram computes it. `filters` is `[frequencies, bins]`."""
+    """soundfile and `torch.stft`, as torchaudio's MelSpectrogram computes it.
+
+    `filters` is `[frequencies, bins]`.
+    """
 
     def __init__(self, paths, texts, filters):
         super().__init__(paths, texts)
@@ -24,7 +31,11 @@ class Stft(recipes.LooseAudio):
 
     def __getitem__(self, index):
         audio, text = super().__getitem__(index)
-        power = torch.stft(audio, 400, 160, window=WINDOW, center=False, return_complex=True).abs().square()
+        power = (
+            torch.stft(audio, 400, 160, window=WINDOW, center=False, return_complex=True)
+            .abs()
+            .square()
+        )
         return (power.T @ self.filters).clamp(min=1e-10).log(), text
 
 
@@ -40,7 +51,9 @@ class Unfolded:
 
     def __getitem__(self, index):
         audio = torch.from_numpy(recipes.read_wave(self.paths[index]).astype(np.float32))
-        parts = torch.view_as_real(torch.fft.rfft(audio.unfold(0, 400, 160) * self.window)).flatten(1)
+        parts = torch.view_as_real(torch.fft.rfft(audio.unfold(0, 400, 160) * self.window)).flatten(
+            1
+        )
         return (parts.square_() @ self.filters).clamp_(min=1e-10).log_(), self.texts[index]
 
 

@@ -8,7 +8,9 @@ from benchmarks.harness import WORKER_COUNTS, Contender
 
 
 class Workload:
-    """A workload is one job, done in three ways: by us, by the code that people usually write, and by an expert."""
+    """A workload is one job, done in three ways: by us, by the code that people usually write, and
+    by an expert.
+    """
 
     title: str
     unit = "samples/s"
@@ -26,7 +28,10 @@ class Workload:
         raise NotImplementedError
 
     def experts(self) -> list[Contender]:
-        """Return what an expert might write or install. Only the one that does best in short trials is timed."""
+        """Return what an expert might write or install.
+
+        Only the one that does best in short trials is timed.
+        """
         raise NotImplementedError
 
     def size(self, batch) -> float:
@@ -37,7 +42,9 @@ class Workload:
 
     def check(self, chosen) -> None:
         settings = {contender.name: setting for contender, setting in chosen}
-        harness.check_equal(self.title, [contender for contender, _ in chosen], settings, self.tolerance)
+        harness.check_equal(
+            self.title, [contender for contender, _ in chosen], settings, self.tolerance
+        )
 
     def rate(self, contender, setting, stretch) -> float:
         return harness.measure(contender, setting, self.seconds * stretch, self.size)
@@ -58,7 +65,15 @@ class Workload:
         return folder
 
 
-def loading(name, kind, dataset, settings=WORKER_COUNTS, checked=True, normalise=lambda batch: batch, **options):
+def loading(
+    name,
+    kind,
+    dataset,
+    settings=WORKER_COUNTS,
+    checked=True,
+    normalise=lambda batch: batch,
+    **options,
+):
     """Return a contender that goes through epoch after epoch of a loader of this `kind`."""
 
     def make(workers):

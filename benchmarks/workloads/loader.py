@@ -35,7 +35,9 @@ class OwnDataset(Workload):
 
     def _loading(self, name, kind, dataset=None, **options):
         batches = Endless(self.batches)
-        return loading(name, kind, dataset or self, batch_sampler=batches, collate_fn=self.collate, **options)
+        return loading(
+            name, kind, dataset or self, batch_sampler=batches, collate_fn=self.collate, **options
+        )
 
     def ours(self):
         return self._loading("torchdata_ext", torchdata_ext.DataLoader)
@@ -99,13 +101,19 @@ class Waiting(OwnDataset):
         return super().__getitem__(index)
 
     def ours(self):
-        return self._loading("torchdata_ext, concurrency=32", torchdata_ext.DataLoader, concurrency=32, **self._few)
+        return self._loading(
+            "torchdata_ext, concurrency=32", torchdata_ext.DataLoader, concurrency=32, **self._few
+        )
 
     def usual(self):
         return self._loading("torch", data.DataLoader, settings=(16, 32))
 
     def experts(self):
-        return [self._loading("32 threads in `__getitems__`", data.DataLoader, loaders.Threaded(self), **self._few)]
+        return [
+            self._loading(
+                "32 threads in `__getitems__`", data.DataLoader, loaders.Threaded(self), **self._few
+            )
+        ]
 
     @property
     def _few(self):
@@ -113,21 +121,32 @@ class Waiting(OwnDataset):
 
 
 def _write_images(folder):
-    """Write pictures of 500×375 with detail at every scale, which makes files of about ImageNet's size."""
+    """Write pictures of 500×375 with detail at every scale, which makes files of about ImageNet's
+    size.
+    """
     from PIL import Image
 
     generator = np.random.default_rng(0)
     for number in range(Images.count):
-        layers = [Image.fromarray(generator.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (6, 40, 300)]
+        layers = [
+            Image.fromarray(generator.integers(256, size=(n, n, 3), dtype=np.uint8))
+            for n in (6, 40, 300)
+        ]
         pixels = np.mean([layer.resize((500, 375), Image.BICUBIC) for layer in layers], 0)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg", quality=95)
 
 
 class Images(OwnDataset):
-    """The steps of torchvision's ImageNet recipe. Each index has its own crop, so that all loaders can be compared."""
+    """The steps of torchvision's ImageNet recipe.
+
+    Each index has its own crop, so that all loaders can be compared.
+    """
 
     title, count, seconds = "Your dataset: ImageNet's recipe from JPEG", 64, 1.5
-    mean, std = (torch.tensor(values)[:, None, None] for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    mean, std = (
+        torch.tensor(values)[:, None, None]
+        for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    )
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -141,7 +160,9 @@ class Images(OwnDataset):
             image = file.convert("RGB")
         width, height = (int(side * choose.uniform(0.4, 1)) for side in image.size)
         left, top = choose.randint(0, image.width - width), choose.randint(0, image.height - height)
-        image = image.crop((left, top, left + width, top + height)).resize((224, 224), Image.BILINEAR)
+        image = image.crop((left, top, left + width, top + height)).resize(
+            (224, 224), Image.BILINEAR
+        )
         if choose.random() < 0.5:
             image = image.transpose(Image.FLIP_LEFT_RIGHT)
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()

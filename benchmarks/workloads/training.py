@@ -51,7 +51,10 @@ class WholeRun(Workload):
 
         (contender,), threads = contenders, torch.get_num_threads()
         torch.set_num_threads(1)
-        setting = best_of({workers: functools.partial(trial, workers) for workers in contender.settings}, again=False)
+        setting = best_of(
+            {workers: functools.partial(trial, workers) for workers in contender.settings},
+            again=False,
+        )
         torch.set_num_threads(threads)
         return contender, setting
 
@@ -90,7 +93,9 @@ class OnHDF5(WholeRun):
 def _write_speech(folder):
     speech.write_corpus("wav", 400, folder)
     speech.write_filters(folder)
-    batches = BucketBatchSampler(SeqbinAudioDataset(folder / "packed.jsonl").durations, max_batch_length=200)
+    batches = BucketBatchSampler(
+        SeqbinAudioDataset(folder / "packed.jsonl").durations, max_batch_length=200
+    )
     (folder / "batches.json").write_text(json.dumps(list(batches)))
 
 

@@ -32,15 +32,34 @@ def attention(lengths):
 @pytest.mark.parametrize("seed", range(40))
 def test_two_lengths_give_each_sample_once_within_both_budgets(seed):
     rng = random.Random(seed)
-    pairs = rng.choice([PAIRS, PAIRS.astype(int), PAIRS.astype(np.float32), PAIRS * [1, 0], PAIRS[:90, ::-1] / [4, 1]])
+    pairs = rng.choice(
+        [
+            PAIRS,
+            PAIRS.astype(int),
+            PAIRS.astype(np.float32),
+            PAIRS * [1, 0],
+            PAIRS[:90, ::-1] / [4, 1],
+        ]
+    )
     budget = rng.choice([(80, 300), (200, 190.5), [None, 400], 90, np.array([80, 300]), None])
     options = {"batch_size": 11} if budget is None or rng.random() < 0.3 else {}
     options |= rng.choice(
-        [{}, {}, {"num_buckets": 1}, {"num_buckets": 40}, {"boundaries": [3, 7]}, {"boundaries": [(9, 9), (4, 20)]}]
+        [
+            {},
+            {},
+            {"num_buckets": 1},
+            {"num_buckets": 40},
+            {"boundaries": [3, 7]},
+            {"boundaries": [(9, 9), (4, 20)]},
+        ]
     )
-    options |= {name: rng.random() < 0.5 for name in ("shuffle", "largest_first")} | {"max_batch_length": budget}
+    options |= {name: rng.random() < 0.5 for name in ("shuffle", "largest_first")} | {
+        "max_batch_length": budget
+    }
     ranks = rng.choice([1, 1, 3])
-    samplers = [BucketBatchSampler(pairs, num_replicas=ranks, rank=rank, **options) for rank in range(ranks)]
+    samplers = [
+        BucketBatchSampler(pairs, num_replicas=ranks, rank=rank, **options) for rank in range(ranks)
+    ]
     assert len(samplers[0].boundaries) <= options.get("num_buckets", 1000)
     bounds = [one or np.inf for one in (budget if np.ndim(budget) else (budget, None))]
     for _ in range(2):
@@ -54,7 +73,9 @@ def test_two_lengths_give_each_sample_once_within_both_budgets(seed):
 
 
 def assert_half_the_padding(pairs):
-    one, two = (BucketBatchSampler(lengths, max_batch_length=200) for lengths in (pairs[:, 0], pairs))
+    one, two = (
+        BucketBatchSampler(lengths, max_batch_length=200) for lengths in (pairs[:, 0], pairs)
+    )
     assert paddings(pairs, two).sum() <= paddings(pairs, one).sum() / 2
     assert len(two) < 1.2 * len(one)  # Little padding would be no feat with small batches.
 
@@ -68,7 +89,9 @@ def test_two_lengths_pad_half_as_much_as_one(count):
 
 @needs_shared
 def test_two_lengths_pad_half_as_much_on_librispeech():
-    seconds = np.concatenate([np.loadtxt(path) for path in sorted((SHARED / "speech/durations").iterdir())])
+    seconds = np.concatenate(
+        [np.loadtxt(path) for path in sorted((SHARED / "speech/durations").iterdir())]
+    )
     assert_half_the_padding(with_tokens(seconds))
 
 
@@ -89,15 +112,27 @@ def test_a_plot_shows_the_first_of_two_lengths():
     assert edges == [5, PAIRS[:, 0].max()]
 
 
-@pytest.mark.parametrize("scale", [{"audio": 10, "tokens": 1}, {"tokens": (0, 1), "audio": (10, 0)}])
+@pytest.mark.parametrize(
+    "scale", [{"audio": 10, "tokens": 1}, {"tokens": (0, 1), "audio": (10, 0)}]
+)
 def test_fixed_shapes_on_two_lengths(scale):
-    dataset = Numbers(600, lambda k: {"audio": torch.ones(int(PAIRS[k, 0] * 10)), "tokens": np.ones(int(PAIRS[k, 1]))})
+    dataset = Numbers(
+        600,
+        lambda k: {"audio": torch.ones(int(PAIRS[k, 0] * 10)), "tokens": np.ones(int(PAIRS[k, 1]))},
+    )
     buckets = BucketBatchSampler(PAIRS, max_batch_length=(80, 300), num_buckets=12)
     with warnings.catch_warnings(action="error"):
-        batches = list(DataLoader(dataset, batch_sampler=buckets, collate_fn=PadCollate(buckets=buckets, scale=scale)))
+        batches = list(
+            DataLoader(
+                dataset, batch_sampler=buckets, collate_fn=PadCollate(buckets=buckets, scale=scale)
+            )
+        )
     assert sum(batch["tokens"].sum() for batch in batches) == PAIRS[:, 1].sum()
     for batch in batches:
-        (seconds, tokens), rows = buckets.boundaries[batch["bucket"]], buckets.batch_sizes[batch["bucket"]]
+        (seconds, tokens), rows = (
+            buckets.boundaries[batch["bucket"]],
+            buckets.batch_sizes[batch["bucket"]],
+        )
         assert batch["tokens"].shape == (rows, tokens) and len(batch["audio"]) == rows
         assert batch["audio"].shape[1] == pytest.approx(seconds * 10, abs=1)
 
@@ -105,14 +140,22 @@ def test_fixed_shapes_on_two_lengths(scale):
 def test_a_sample_too_long_in_one_of_two_lengths_is_not_cut():
     buckets = BucketBatchSampler([(2, 8), (4, 8)], batch_size=2, boundaries=[2])
     with pytest.warns(UserWarning, match="longer than its bucket"):
-        batch = PadCollate(buckets=buckets, scale={"a": 1, "b": 1})([{"a": np.ones(2), "b": np.ones(9)}])
-    assert (batch["a"].shape, batch["b"].shape, batch["b"].sum()) == ((2, 2), (2, 10), 9) and batch["bucket"] > 1
+        batch = PadCollate(buckets=buckets, scale={"a": 1, "b": 1})(
+            [{"a": np.ones(2), "b": np.ones(9)}]
+        )
+    assert (batch["a"].shape, batch["b"].shape, batch["b"].sum()) == ((2, 2), (2, 10), 9) and batch[
+        "bucket"
+    ] > 1
     with pytest.raises(ValueError, match="which field follows which"):
         PadCollate(buckets=buckets, scale=16_000)
 
 
-@pytest.mark.parametrize("cost", [attention, np.ceil, lambda d: 20 - np.abs(d - 5).clip(0, 19), lambda d: d * 0 + 7])
-@pytest.mark.parametrize("options", [{}, {"num_buckets": 3}, {"boundaries": [0.01, 4, 8]}, {"largest_first": True}])
+@pytest.mark.parametrize(
+    "cost", [attention, np.ceil, lambda d: 20 - np.abs(d - 5).clip(0, 19), lambda d: d * 0 + 7]
+)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_buckets": 3}, {"boundaries": [0.01, 4, 8]}, {"largest_first": True}]
+)
 def test_the_budget_bounds_count_times_the_greatest_cost(cost, options):
     seconds = PAIRS[:, 0]
     batches = list(BucketBatchSampler(seconds, max_batch_length=100, cost=cost, **options))
@@ -132,7 +175,9 @@ def test_a_cost_sets_batch_sizes_and_leaves_edges_in_the_unit_of_the_lengths():
     assert (sampler.boundaries, sampler.batch_sizes, lengths[0]) == ([100, 200], [8, 2], 20)
 
 
-@pytest.mark.parametrize(("cost", "budget"), [(lambda pair: pair.prod(axis=1), 9000), (attention, (150, 2000))])
+@pytest.mark.parametrize(
+    ("cost", "budget"), [(lambda pair: pair.prod(axis=1), 9000), (attention, (150, 2000))]
+)
 def test_a_cost_of_two_lengths(cost, budget):
     for batch in BucketBatchSampler(PAIRS, max_batch_length=budget, cost=cost):
         assert np.all(len(batch) * cost(PAIRS[batch].max(axis=0, keepdims=True)) <= budget)
@@ -143,11 +188,19 @@ def test_a_cost_of_two_lengths(cost, budget):
     [
         ([[1, 2], [3, np.nan]], {"batch_size": 2}, r"lengths\[1\] is .*nan"),
         ([[1, 2, 3], [4, 5, 6]], {"batch_size": 2}, "np.stack"),
-        ([[1, 2], [3, 40]], {"max_batch_length": (10, 30)}, r"lengths\[1\].*Raise 30 to at least 40"),
+        (
+            [[1, 2], [3, 40]],
+            {"max_batch_length": (10, 30)},
+            r"lengths\[1\].*Raise 30 to at least 40",
+        ),
         ([1, 2], {"max_batch_length": (10, 30)}, "a pair for lengths of shape"),
         ([[1, 2]], {"max_batch_length": (10, 0)}, "positive number"),
         ([1, 2], {"batch_size": 2, "boundaries": [(1, 2)]}, "list of numbers"),
-        ([1, 30], {"max_batch_length": 50, "cost": attention}, r"lengths\[1\] is 30, which costs 60"),
+        (
+            [1, 30],
+            {"max_batch_length": 50, "cost": attention},
+            r"lengths\[1\] is 30, which costs 60",
+        ),
         ([1, 2], {"batch_size": 2, "cost": attention}, "give that too"),
         ([1, 2], {"max_batch_length": 9, "cost": 30}, "must be a function"),
         ([1, 2], {"max_batch_length": 9, "cost": np.sum}, "a number for each sample"),
@@ -168,4 +221,6 @@ def test_uneven_ranks_take_turns_at_the_batches_of_a_single_rank(count, ranks, s
     for rank in range(ranks):
         sampler = BucketBatchSampler(**options, even=False, num_replicas=ranks, rank=rank)
         loader = DataLoader(range(count), batch_sampler=sampler)
-        assert [batch.tolist() for batch in loader] == alone[rank::ranks] and len(loader) == len(alone[rank::ranks])
+        assert [batch.tolist() for batch in loader] == alone[rank::ranks] and len(loader) == len(
+            alone[rank::ranks]
+        )

@@ -15,9 +15,14 @@ def test_structures():
     collate = PadCollate()
     assert_same(collate([SHORT, LONG]), PADDED)
     assert_same(collate([(SHORT, 5), (LONG, 6)]), [PADDED, tensor([5, 6])])
-    assert_same(collate([Pair(SHORT.numpy(), 5), Pair(LONG.numpy(), 6)]), Pair(PADDED, tensor([5, 6])))
+    assert_same(
+        collate([Pair(SHORT.numpy(), 5), Pair(LONG.numpy(), 6)]), Pair(PADDED, tensor([5, 6]))
+    )
     batch = collate([{"in": {"x": x}, "text": "a", "n": tensor(1)} for x in (SHORT, LONG)])
-    assert_same(batch, {"in": {"x": PADDED[0], "x_lengths": PADDED[1]}, "text": ["a", "a"], "n": tensor([1, 1])})
+    assert_same(
+        batch,
+        {"in": {"x": PADDED[0], "x_lengths": PADDED[1]}, "text": ["a", "a"], "n": tensor([1, 1])},
+    )
 
 
 def test_equal_lengths_give_the_same_structure():
@@ -29,7 +34,9 @@ def test_fields_and_their_own_values():
     batch = PadCollate(fields=["x", "tokens"], pad_value={"tokens": -100})(samples)
     assert sorted(batch) == ["fixed", "tokens", "tokens_lengths", "x", "x_lengths"]
     assert_same([batch["x"], batch["tokens"]], [PADDED[0], tensor([[-100], [7]])])
-    assert_same(PadCollate(fields=[1])([(LONG, SHORT), (LONG, LONG)]), [torch.stack([LONG, LONG]), PADDED])
+    assert_same(
+        PadCollate(fields=[1])([(LONG, SHORT), (LONG, LONG)]), [torch.stack([LONG, LONG]), PADDED]
+    )
 
 
 def test_axes():
@@ -43,7 +50,9 @@ def test_axes():
 
 def test_dtypes_are_kept_or_promoted():
     assert_same(PadCollate()([SHORT.bfloat16(), LONG.bfloat16()])[0], PADDED[0].bfloat16())
-    assert_same(PadCollate()([np.array([1], "u1"), np.array([2.5], ">f4")])[0], tensor([[1.0], [2.5]]))
+    assert_same(
+        PadCollate()([np.array([1], "u1"), np.array([2.5], ">f4")])[0], tensor([[1.0], [2.5]])
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,7 +61,11 @@ def test_dtypes_are_kept_or_promoted():
         ({"fields": ["adio"]}, [{"audio": LONG}], "'adio', but samples have 'audio'"),
         ({"pad_value": -1}, [np.zeros(2, "u1")], "doesn't fit"),
         ({}, [{"x": LONG, "x_lengths": 2}], "would overwrite"),
-        ({}, [{"audio": LONG, "sample_rate": rate} for rate in (8000, 16_000)], "mixes the sample rates"),
+        (
+            {},
+            [{"audio": LONG, "sample_rate": rate} for rate in (8000, 16_000)],
+            "mixes the sample rates",
+        ),
     ],
 )
 def test_refusals(options, samples, message):
@@ -63,16 +76,24 @@ def test_refusals(options, samples, message):
 @pytest.mark.parametrize("frames", [(60, 70), (60, 100), (100, 3)])
 def test_the_axis_that_varies_is_time_whichever_is_longer(frames):
     for shape in (lambda n: (n, 80), lambda n: (80, n)):
-        assert PadCollate()([{"audio": torch.ones(shape(n))} for n in frames])["audio_lengths"].tolist() == list(frames)
+        assert PadCollate()([{"audio": torch.ones(shape(n))} for n in frames])[
+            "audio_lengths"
+        ].tolist() == list(frames)
 
 
 def test_where_no_axis_varies_only_channels_tell():
     for shape in [(2, 50), (50, 1), (16, 9000), (1600, 4)]:
-        assert PadCollate()([{"audio": torch.ones(shape)}] * 2)["audio_lengths"].tolist() == [max(shape)] * 2
+        assert (
+            PadCollate()([{"audio": torch.ones(shape)}] * 2)["audio_lengths"].tolist()
+            == [max(shape)] * 2
+        )
     for shape in [(60, 80), (100, 80), (5, 768), (40, 4096)]:
         with pytest.raises(ValueError, match=r"axis=\{'audio': 0\}"):
             PadCollate()([{"audio": torch.ones(shape)}])
-        assert PadCollate(axis={"audio": 0})([{"audio": torch.ones(shape)}])["audio_lengths"] == shape[0]
+        assert (
+            PadCollate(axis={"audio": 0})([{"audio": torch.ones(shape)}])["audio_lengths"]
+            == shape[0]
+        )
 
 
 def test_channels_are_never_padded_and_a_last_batch_of_one_follows_the_others():
@@ -80,4 +101,7 @@ def test_channels_are_never_padded_and_a_last_batch_of_one_follows_the_others():
         PadCollate()([{"audio": torch.ones(channels, 16_000)} for channels in (1, 2)])
     collate = PadCollate()
     for frames in ([300, 200], [300], [60], [2]):
-        assert collate([{"audio": torch.ones(n, 80)} for n in frames])["audio_lengths"].tolist() == frames
+        assert (
+            collate([{"audio": torch.ones(n, 80)} for n in frames])["audio_lengths"].tolist()
+            == frames
+        )

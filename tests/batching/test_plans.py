@@ -1,4 +1,6 @@
-"""A sampler's state names its plan: the epoch is finished on that plan, or the state is refused with the reason."""
+"""A sampler's state names its plan: the epoch is finished on that plan, or the state is refused
+with the reason.
+"""
 
 import hashlib
 import io
@@ -22,8 +24,13 @@ ROWS, CHUNK_BYTES = 1003, 8 * 8
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plans")
-    paths = {n: write(folder / f"{n}.h5", {"chunks": (n,), "compression": 1}, x=range(ROWS)) for n in (8, 10)}
-    return lambda cached=20, chunk=8: ConcatHDF5Dataset(paths[chunk], "x", cache_bytes=cached * CHUNK_BYTES)
+    paths = {
+        n: write(folder / f"{n}.h5", {"chunks": (n,), "compression": 1}, x=range(ROWS))
+        for n in (8, 10)
+    }
+    return lambda cached=20, chunk=8: ConcatHDF5Dataset(
+        paths[chunk], "x", cache_bytes=cached * CHUNK_BYTES
+    )
 
 
 def states(sampler, batches):
@@ -54,9 +61,16 @@ def test_an_epoch_resumed_on_other_workers_ranks_and_caches_has_each_sample_once
     def job(seed):
         dataset, ranks = rows(rng.choice([0, 10, 40, 9999])), rng.choice([1, 2, 3])
         dataset = dataset if chosen is None else Subset(dataset, chosen)
-        options = {"num_workers": rng.choice([None, 0, 2, 3]), "drop_last": drop_last, "num_replicas": ranks}
+        options = {
+            "num_workers": rng.choice([None, 0, 2, 3]),
+            "drop_last": drop_last,
+            "num_replicas": ranks,
+        }
         return [
-            [BlockShuffleSampler(dataset, 16, rank=rank, seed=one, **options) for rank in range(ranks)]
+            [
+                BlockShuffleSampler(dataset, 16, rank=rank, seed=one, **options)
+                for rank in range(ranks)
+            ]
             for one in (seed, 7)
         ]
 
@@ -78,11 +92,15 @@ def test_an_epoch_resumed_on_other_workers_ranks_and_caches_has_each_sample_once
         assert list(sampler) == list(new)
 
 
-@pytest.mark.parametrize(("ranks", "workers", "cached"), [(1, 3, 20), (2, 0, 20), (2, 2, 50), (2, 2, 9999)])
+@pytest.mark.parametrize(
+    ("ranks", "workers", "cached"), [(1, 3, 20), (2, 0, 20), (2, 2, 50), (2, 2, 9999)]
+)
 def test_a_loader_finishes_the_epoch_on_the_saved_plan(rows, ranks, workers, cached):
     def make(rank, ranks, workers, cached):
         dataset = rows(cached)
-        batches = BlockShuffleSampler(dataset, 16, num_workers=workers, num_replicas=ranks, rank=rank)
+        batches = BlockShuffleSampler(
+            dataset, 16, num_workers=workers, num_replicas=ranks, rank=rank
+        )
         return DataLoader(dataset, batch_sampler=batches, num_workers=workers, seeding="batch")
 
     seen = []
@@ -105,7 +123,9 @@ def test_an_iterator_s_state_alone_brings_its_seed():
 
 
 def test_an_epoch_that_had_not_begun_takes_the_new_settings(rows):
-    before, after, fresh = (BlockShuffleSampler(rows(), 16, num_workers=workers) for workers in (2, 3, 3))
+    before, after, fresh = (
+        BlockShuffleSampler(rows(), 16, num_workers=workers) for workers in (2, 3, 3)
+    )
     assert list(resumed(after, states(before, iter(before)))) == list(fresh)
 
 
@@ -121,19 +141,29 @@ def assert_refused(sampler, saved, reason):
     ("change", "reason"),
     [
         ({"lengths": LENGTHS[::-1]}, "sampler: the lengths differ\\."),
-        ({"lengths": LENGTHS[1:]}, "the lengths differ; it had 4 batches of 40 samples, and now has 4 of 39"),
+        (
+            {"lengths": LENGTHS[1:]},
+            "the lengths differ; it had 4 batches of 40 samples, and now has 4 of 39",
+        ),
         ({"batch_size": 15}, "batch_size was 14 and is now 15"),
         ({"max_batch_length": 300}, "max_batch_length was None and is now 300"),
         ({"boundaries": [11]}, "sampler: the boundaries differ\\."),
         ({"boundaries": None, "num_buckets": 5}, "the boundaries differ"),
         ({"shuffle": False}, "shuffle was True and is now False"),
         ({"drop_last": True}, "drop_last was False and is now True"),
-        ({"sortagrad": True, "largest_first": True}, "sortagrad was False and is now True; largest_first was False"),
+        (
+            {"sortagrad": True, "largest_first": True},
+            "sortagrad was False and is now True; largest_first was False",
+        ),
     ],
 )
 def test_buckets_refuse_other_data_and_options(change, reason):
     options = {"lengths": LENGTHS, "batch_size": 14, "boundaries": [12]}
-    assert_refused(BucketBatchSampler(**options | change), after_one_batch(BucketBatchSampler(**options)), reason)
+    assert_refused(
+        BucketBatchSampler(**options | change),
+        after_one_batch(BucketBatchSampler(**options)),
+        reason,
+    )
 
 
 def test_blocks_refuse_other_data_and_options(rows):
@@ -141,15 +171,26 @@ def test_blocks_refuse_other_data_and_options(rows):
     assert_refused(BlockShuffleSampler(rows(chunk=10), 16), saved, "blocks differ")
     assert_refused(BlockShuffleSampler(rows(), 17), saved, "batch_size was 16 and is now 17")
     assert_refused(BlockShuffleSampler(rows(), 16, drop_last=True), saved, "drop_last was False")
-    assert_refused(BlockShuffleSampler(Subset(rows(), range(ROWS)[::-1]), 16), saved, "subset's indices differ")
-    assert_refused(BucketBatchSampler(range(ROWS), batch_size=16), saved, "it is from a BlockShuffleSampler")
+    assert_refused(
+        BlockShuffleSampler(Subset(rows(), range(ROWS)[::-1]), 16), saved, "subset's indices differ"
+    )
+    assert_refused(
+        BucketBatchSampler(range(ROWS), batch_size=16), saved, "it is from a BlockShuffleSampler"
+    )
     saved = after_one_batch(BlockShuffleSampler(Subset(rows(), range(400)), 16))
-    assert_refused(BlockShuffleSampler(Subset(rows(), range(400, 800)), 16), saved, "subset's indices differ")
+    assert_refused(
+        BlockShuffleSampler(Subset(rows(), range(400, 800)), 16), saved, "subset's indices differ"
+    )
 
 
 def test_the_same_plan_in_other_types_is_accepted_and_its_state_is_plain(rows):
     plain = BucketBatchSampler(LENGTHS, batch_size=4, max_batch_length=90, num_replicas=2, rank=0)
-    options = {"batch_size": np.int64(4), "max_batch_length": np.float32(90), "shuffle": np.True_, "rank": 0}
+    options = {
+        "batch_size": np.int64(4),
+        "max_batch_length": np.float32(90),
+        "shuffle": np.True_,
+        "rank": 0,
+    }
     typed = BucketBatchSampler(np.array(LENGTHS, ">f4"), num_replicas=np.int64(2), **options)
     assert after_one_batch(typed) == after_one_batch(plain)
     typed = BlockShuffleSampler(Subset(rows(), range(ROWS)), np.int64(16), num_workers=np.int32(2))
@@ -159,7 +200,9 @@ def test_the_same_plan_in_other_types_is_accepted_and_its_state_is_plain(rows):
 def test_other_formats_and_later_versions_are_refused():
     sampler = BucketBatchSampler(LENGTHS, batch_size=4)
     saved = after_one_batch(sampler)
-    assert_refused(sampler, {key: state | {"version": 4} for key, state in saved.items()}, "version 4.*Upgrade")
+    assert_refused(
+        sampler, {key: state | {"version": 4} for key, state in saved.items()}, "version 4.*Upgrade"
+    )
     assert_refused(sampler, {"sampler": {}, "iterator": {}}, "not a sampler state")
 
 
@@ -183,7 +226,10 @@ def version_2_samplers(dataset, workers):
 
 @pytest.mark.parametrize("kind", ["buckets", "blocks"])
 def test_sampler_state_version_2(rows, kind):
-    """The fixture is from two ranks, with seed 9, two workers and a cache of five chunks. Never write it again."""
+    """The fixture is from two ranks, with seed 9, two workers and a cache of five chunks.
+
+    Never write it again.
+    """
     stored = json.loads((ROOT / "tests/fixtures/sampler-2.json").read_text())[kind]
     sampler = version_2_samplers(rows(8), 3)[kind]
     assert list(itertools.chain(resumed(sampler, stored), sampler)) == stored["rest"]

@@ -1,4 +1,6 @@
-"""Mixes, two lengths, costs and uneven ranks resume exactly, and what they store opens in later releases."""
+"""Mixes, two lengths, costs and uneven ranks resume exactly, and what they store opens in later
+releases.
+"""
 
 import base64
 import itertools
@@ -29,7 +31,10 @@ def test_an_epoch_resumed_on_other_world_sizes_draws_the_same_samples_in_turn(se
     lengths = rng.choice([seconds, seconds, np.stack([seconds, np.arange(995) % 40], axis=1)])
     options = {name: rng.random() < 0.3 for name in ("sortagrad", "largest_first", "drop_last")}
     options["even"] = rng.random() < 0.7
-    options |= {"mix": Mix(groups, weights=[5, 4, 1]) if seed % 4 else None, "cost": rng.choice([None, np.ceil])}
+    options |= {
+        "mix": Mix(groups, weights=[5, 4, 1]) if seed % 4 else None,
+        "cost": rng.choice([None, np.ceil]),
+    }
 
     def job(ranks, seed):
         shared = {"max_batch_length": 100, "seed": seed, "num_replicas": ranks, **options}
@@ -60,7 +65,12 @@ def test_a_loader_s_state_resumes_a_mix(tmp_path, ranks, workers, even):
     lengths, groups = corpora(300, 20)
 
     def job(ranks, workers):
-        options = {"max_batch_length": 60, "mix": Mix(groups, weights=[1, 1]), "num_replicas": ranks, "even": even}
+        options = {
+            "max_batch_length": 60,
+            "mix": Mix(groups, weights=[1, 1]),
+            "num_replicas": ranks,
+            "even": even,
+        }
         samplers = [BucketBatchSampler(lengths, rank=rank, **options) for rank in range(ranks)]
         options = {"collate_fn": list, "num_workers": workers, "seeding": "batch"}
         return [DataLoader(range(320), batch_sampler=sampler, **options) for sampler in samplers]
@@ -74,7 +84,9 @@ def test_a_loader_s_state_resumes_a_mix(tmp_path, ranks, workers, even):
     for loader in after:
         loader.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
     found = [seen + steps_of(after), steps_of(after)]
-    assert [sorted(flat(epoch)) for epoch in found] == [sorted(flat(epoch)) for epoch in expected[1:]]
+    assert [sorted(flat(epoch)) for epoch in found] == [
+        sorted(flat(epoch)) for epoch in expected[1:]
+    ]
     if ranks == 2 or not even:
         assert found == expected[1:]
 
@@ -88,7 +100,10 @@ PAIRS = [(length, k * 5 % 11) for k, length in enumerate(LENGTHS)]
     [
         ({"mix": None}, "mix was True and is now False"),
         ({"mix": Mix(GROUPS, weights=[1, 1, 2])}, "mix's weights or epoch_size differ"),
-        ({"mix": Mix(GROUPS, weights=[1, 1, 1], epoch_size=300)}, "mix's weights or epoch_size differ"),
+        (
+            {"mix": Mix(GROUPS, weights=[1, 1, 1], epoch_size=300)},
+            "mix's weights or epoch_size differ",
+        ),
         ({"mix": Mix(GROUPS[::-1], weights=[1, 1, 1])}, "mix's groups differ"),
         ({"even": False}, "even was True and is now False"),
         ({"cost": np.ceil}, "cost was False and is now True"),
@@ -97,20 +112,35 @@ PAIRS = [(length, k * 5 % 11) for k, length in enumerate(LENGTHS)]
 )
 def test_other_options_are_refused_by_name(change, reason):
     options = {"lengths": LENGTHS, "max_batch_length": 90, "mix": Mix(GROUPS, weights=[1, 1, 1])}
-    assert_refused(BucketBatchSampler(**options | change), after_one_batch(BucketBatchSampler(**options)), reason)
+    assert_refused(
+        BucketBatchSampler(**options | change),
+        after_one_batch(BucketBatchSampler(**options)),
+        reason,
+    )
 
 
 def test_every_state_has_the_latest_version_and_names_its_mix():
-    plain, mixed = (BucketBatchSampler(LENGTHS, batch_size=4, mix=mix) for mix in (None, Mix(GROUPS)))
+    plain, mixed = (
+        BucketBatchSampler(LENGTHS, batch_size=4, mix=mix) for mix in (None, Mix(GROUPS))
+    )
     assert (plain.state_dict()["version"], mixed.state_dict()["version"]) == (3, 3)
     assert_refused(mixed, after_one_batch(plain), "mix was False and is now True")
 
 
 OPTIONS = {
     "mix": {"lengths": LENGTHS, "mix": Mix(GROUPS, weights=[1, 2, 4], epoch_size=600)},
-    "mix, drop_last": {"lengths": LENGTHS, "mix": Mix(GROUPS, weights=[1, 2, 4]), "drop_last": True},
+    "mix, drop_last": {
+        "lengths": LENGTHS,
+        "mix": Mix(GROUPS, weights=[1, 2, 4]),
+        "drop_last": True,
+    },
     "two lengths": {"lengths": PAIRS, "num_buckets": 4},
-    "cost, uneven": {"lengths": LENGTHS, "cost": lambda d: d + d * d / 32, "even": False, "largest_first": True},
+    "cost, uneven": {
+        "lengths": LENGTHS,
+        "cost": lambda d: d + d * d / 32,
+        "even": False,
+        "largest_first": True,
+    },
 }
 
 
@@ -138,7 +168,9 @@ def unpickled(name):
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_a_stored_sampler_gives_the_batches_that_it_gave(kind):
     sampler, expected = unpickled(kind)
-    assert list(sampler) == list(sampler_of(kind)) == expected and repr(sampler) == repr(sampler_of(kind))
+    assert list(sampler) == list(sampler_of(kind)) == expected and repr(sampler) == repr(
+        sampler_of(kind)
+    )
 
 
 def test_a_stored_mix_and_collate_function_behave_as_they_did():
@@ -146,4 +178,7 @@ def test_a_stored_mix_and_collate_function_behave_as_they_did():
     assert list(sampler_of("mix", mix=mix)) == expected
     collate, expected = unpickled("PadCollate")
     batch = collate([{"x": np.arange(length), "y": np.arange(2)} for length in (3, 5)])
-    assert type(collate) is PadCollate and {key: np.asarray(batch[key]).tolist() for key in batch} == expected
+    assert (
+        type(collate) is PadCollate
+        and {key: np.asarray(batch[key]).tolist() for key in batch} == expected
+    )

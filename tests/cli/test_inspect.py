@@ -19,18 +19,32 @@ def ones(*shape, dtype="f4"):
 
 
 def each(pattern, count, **members):
-    return {f"{pattern.format(k)}/{name}": values for k in range(count) for name, values in members.items()}
+    return {
+        f"{pattern.format(k)}/{name}": values
+        for k in range(count)
+        for name, values in members.items()
+    }
 
 
 LAYOUTS = {
     "rows": ({"x": ones(9, 2), "y": ones(9), "mean": ones(2), "title": "text"}, "['x', 'y']", 9),
     "PDEBench 1D": (
-        {"tensor": ones(10, 21, 64), "x-coordinate": ones(64), "y-coordinate": ones(64), "t-coordinate": ones(10)},
+        {
+            "tensor": ones(10, 21, 64),
+            "x-coordinate": ones(64),
+            "y-coordinate": ones(64),
+            "t-coordinate": ones(10),
+        },
         "['tensor']",
         10,
     ),
     "PDEBench 2D": (
-        each("{:04}", 3, data=ones(6, 8, 8, 2), **{"grid/x": ones(8), "grid/y": ones(8), "grid/t": ones(6)}),
+        each(
+            "{:04}",
+            3,
+            data=ones(6, 8, 8, 2),
+            **{"grid/x": ones(8), "grid/y": ones(8), "grid/t": ones(6)},
+        ),
         "['data'], groups='*'",
         18,
     ),
@@ -44,10 +58,22 @@ LAYOUTS = {
         "['x'], groups='run*[0-9]'",
         90,
     ),
-    "splits": ({"x_train": ones(4, 3), "y_train": ones(4), "x_test": ones(4, 2)}, "['x_train', 'y_train']", 4),
+    "splits": (
+        {"x_train": ones(4, 3), "y_train": ones(4), "x_test": ones(4, 2)},
+        "['x_train', 'y_train']",
+        4,
+    ),
     "numbered columns": ({f"f{k}": ones(7) for k in range(5)}, str([f"f{k}" for k in range(5)]), 7),
-    "cameras": ({**each("cam{}", 2, rgb=ones(7, 4, 4)), "y": ones(7)}, "['cam0/rgb', 'cam1/rgb', 'y']", 7),
-    "store": ({f"u{k}": ones(k + 1) for k in range(6)}, "[Column('.', whole=True, ragged=True)], groups='*'", 6),
+    "cameras": (
+        {**each("cam{}", 2, rgb=ones(7, 4, 4)), "y": ones(7)},
+        "['cam0/rgb', 'cam1/rgb', 'y']",
+        7,
+    ),
+    "store": (
+        {f"u{k}": ones(k + 1) for k in range(6)},
+        "[Column('.', whole=True, ragged=True)], groups='*'",
+        6,
+    ),
     "store with one odd shape": (
         {f"u{k}": ones(3 + (k == 1), 2) for k in range(40)},
         "[Column('.', whole=True, ragged=True)], groups='*'",
@@ -64,7 +90,11 @@ LAYOUTS = {
         3,
     ),
     "no offsets": ({"x": ones(4, 3), "split": [0, 0, 1, 2], "mean": ones(2)}, "['x', 'split']", 4),
-    "JPEGs": ({"image": np.array([JPEG] * 3), "y": ones(3)}, "[Column('image', dtype=bytes), 'y']", 3),
+    "JPEGs": (
+        {"image": np.array([JPEG] * 3), "y": ones(3)},
+        "[Column('image', dtype=bytes), 'y']",
+        3,
+    ),
     "opaque": ({"blob": np.array([np.void(b"abc")] * 3)}, "[Column('blob', dtype=bytes)]", 3),
     "volume": (
         {"raw": ones(40, 70, 64, dtype="u1"), "labels": ones(40, 70, 64, dtype="?")},
@@ -85,7 +115,11 @@ def test_the_line_suits_the_layout(tmp_path, capsys, layout):
 def test_what_is_left_out_is_named(tmp_path, capsys):
     path = write(tmp_path / "a.h5", x=ones(9, 2), mean=ones(2), title="text", none=ones(0))
     with h5py.File(path, "a") as file:
-        file["gone"], file["loop"], file["type"] = h5py.SoftLink("/nowhere"), file["/"], np.dtype("f4")
+        file["gone"], file["loop"], file["type"] = (
+            h5py.SoftLink("/nowhere"),
+            file["/"],
+            np.dtype("f4"),
+        )
         file.create_dataset("references", (9, 99), h5py.ref_dtype)
         file[b"\xff"], file["\x1b[2J'\n"] = ones(3), ones(9)
     found, _ = inspected(capsys, path)
@@ -93,14 +127,25 @@ def test_what_is_left_out_is_named(tmp_path, capsys):
     assert set(left_out(found)) == {"mean", "title", "none", "gone", "references"}
     assert main(["inspect", str(path)]) == 0
     text = capsys.readouterr().out
-    assert "That gives 9 samples of (float32[2], float32)." in text and "'mean': not of length 9." in text
+    assert (
+        "That gives 9 samples of (float32[2], float32)." in text
+        and "'mean': not of length 9." in text
+    )
     assert "no tensor form" in text and "\x1b" not in text
 
 
 def test_json_keeps_the_keys_of_the_first_release(tmp_path, capsys):
     (found,) = result(capsys, "inspect", write(tmp_path / "a.h5", title="text"))
     assert {"kind", "files", "datasets", "python", "advice"} <= set(found)
-    assert set(found["datasets"][0]) == {"name", "shape", "dtype", "storage", "advice", "readable", "read_path"}
+    assert set(found["datasets"][0]) == {
+        "name",
+        "shape",
+        "dtype",
+        "storage",
+        "advice",
+        "readable",
+        "read_path",
+    }
     assert found["python"] is None and left_out(found) == {"title": "a single value"}
 
 
@@ -112,13 +157,19 @@ def test_the_largest_dataset_is_found_after_many_small_ones(tmp_path, capsys):
 
 def test_robomimic_s_validation_demos_stay_out(tmp_path, capsys):
     masks = {"mask/train": np.array([b"demo_0", b"demo_2"]), "mask/valid": np.array([b"demo_1"])}
-    _, dataset = inspected(capsys, write(tmp_path / "a.h5", **each("data/demo_{}", 3, actions=ones(4, 7)), **masks))
+    _, dataset = inspected(
+        capsys, write(tmp_path / "a.h5", **each("data/demo_{}", 3, actions=ones(4, 7)), **masks)
+    )
     assert [source.group for source in dataset.sources] == ["data/demo_0", "data/demo_2"]
 
 
 @pytest.mark.parametrize(
     ("shape", "window"),
-    [((3, 100, 512, 512), (1, 5)), ((2, 9, 512, 512, 512), (1, 9, 64, 64, 64)), ((10**4,) * 3, (64, 64, 64))],
+    [
+        ((3, 100, 512, 512), (1, 5)),
+        ((2, 9, 512, 512, 512), (1, 9, 64, 64, 64)),
+        ((10**4,) * 3, (64, 64, 64)),
+    ],
 )
 def test_large_rows_get_a_window(tmp_path, capsys, shape, window):
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -132,7 +183,11 @@ def test_large_rows_get_a_window(tmp_path, capsys, shape, window):
 def test_the_line_is_mended_for_all_the_files(tmp_path, capsys, count):
     for k in range(count):
         odd = k == 1
-        columns = {"kspace": ones(4, 8 + odd), "y": ones(4, dtype="f4" if odd else "i8"), "t": ones(4, dtype="i2")}
+        columns = {
+            "kspace": ones(4, 8 + odd),
+            "y": ones(4, dtype="f4" if odd else "i8"),
+            "t": ones(4, dtype="i2"),
+        }
         write(tmp_path / f"{k}.h5", **columns, **({} if odd else {"z": ones(4)}))
     with h5py.File(tmp_path / "1.h5", "a") as file:
         file["t"].attrs["scale_factor"] = 0.5
@@ -145,16 +200,26 @@ def test_the_line_is_mended_for_all_the_files(tmp_path, capsys, count):
 @pytest.mark.parametrize("other", ["unlike", "damaged"])
 def test_files_that_do_not_join_are_named(tmp_path, capsys, other):
     write(tmp_path / "a.h5", x=ones(4))
-    write(tmp_path / "b.h5", y=ones(4)) if other == "unlike" else (tmp_path / "b.h5").write_text("text")
+    write(tmp_path / "b.h5", y=ones(4)) if other == "unlike" else (tmp_path / "b.h5").write_text(
+        "text"
+    )
     found, dataset = inspected(capsys, tmp_path)
-    assert len(dataset) == 4 and "only the first file" in found["notes"][-1] and "b.h5" in found["notes"][-1]
+    assert (
+        len(dataset) == 4
+        and "only the first file" in found["notes"][-1]
+        and "b.h5" in found["notes"][-1]
+    )
 
 
 def test_files_of_other_splits_stay_out(tmp_path, capsys):
     for name in ("data_train0", "data_train1", "data_test0"):
         write(tmp_path / f"{name}.h5", x=ones(4))
     found, dataset = inspected(capsys, tmp_path)
-    assert len(dataset) == 8 and "data_test0.h5" in found["notes"][-1] and "test0" not in found["python"]
+    assert (
+        len(dataset) == 8
+        and "data_test0.h5" in found["notes"][-1]
+        and "test0" not in found["python"]
+    )
 
 
 def test_patches_fit_the_thinnest_volume(tmp_path, capsys):
@@ -165,7 +230,10 @@ def test_patches_fit_the_thinnest_volume(tmp_path, capsys):
 
 
 def test_no_type_is_chosen_that_would_round_integers(tmp_path, capsys):
-    write(tmp_path / "a.h5", x=ones(2, 9), id=[1, 2**60 + 1]), write(tmp_path / "b.h5", x=ones(2, 9), id=ones(2))
+    (
+        write(tmp_path / "a.h5", x=ones(2, 9), id=[1, 2**60 + 1]),
+        write(tmp_path / "b.h5", x=ones(2, 9), id=ones(2)),
+    )
     found, _ = inspected(capsys, tmp_path)
     assert keys(found) == "['x']" and "id" in left_out(found)
 
@@ -179,7 +247,9 @@ def test_data_that_fails_only_when_read_is_left_out(tmp_path, capsys):
 
 
 @needs_shared
-@pytest.mark.parametrize("path", sorted((SHARED / "public/hdf5").glob("*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((SHARED / "public/hdf5").glob("*/*")), ids=lambda path: path.name
+)
 def test_other_programs_files(path, capsys):
     if path.name == "test_byteshuffle_compressed_datasets_latest.hdf5":
         assert main(["inspect", str(path)]) == 1 and "open for writing" in capsys.readouterr().err
@@ -188,6 +258,11 @@ def test_other_programs_files(path, capsys):
         assert found["left_out"]
     else:
         found, _ = inspected(capsys, path)
-        unnamed = [one["name"] for one in found["datasets"] if repr(one["name"]) not in found["python"]]
-        # A group that has two names is looked at under one, and netCDF's bare dimensions hold nothing.
-        assert all("link" in name or name == "bounds2" for name in set(unnamed) - set(left_out(found)))
+        unnamed = [
+            one["name"] for one in found["datasets"] if repr(one["name"]) not in found["python"]
+        ]
+        # A group that has two names is looked at under one, and netCDF's bare dimensions hold
+        # nothing.
+        assert all(
+            "link" in name or name == "bounds2" for name in set(unnamed) - set(left_out(found))
+        )

@@ -1,4 +1,6 @@
-"""The repacking command that `inspect` prints runs, keeps the values, and leaves nothing to advise."""
+"""The repacking command that `inspect` prints runs, keeps the values, and leaves nothing
+to advise.
+"""
 
 import shutil
 import subprocess
@@ -67,14 +69,18 @@ def test_one_command_repacks_every_file(tmp_path, capsys, names):
 
 def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
     anndata, sparse = map(pytest.importorskip, ("anndata", "scipy.sparse"))
-    anndata.AnnData(sparse.csr_matrix(values(ROWS))).write_h5ad(tmp_path / "a.h5ad", compression="gzip")
+    anndata.AnnData(sparse.csr_matrix(values(ROWS))).write_h5ad(
+        tmp_path / "a.h5ad", compression="gzip"
+    )
     with repacked(capsys, tmp_path) as file:
         assert file["X/data"].chunks is file["X/indices"].chunks is None
     assert anndata.read_h5ad(tmp_path / "a.h5ad.repacked").shape == ROWS
 
 
 def test_a_volume_in_cubes_needs_no_repacking(tmp_path, capsys):
-    found, dataset = inspected(capsys, write(tmp_path / "a.h5", {**GZIP, "chunks": (64,) * 3}, x=values(VOLUME)))
+    found, dataset = inspected(
+        capsys, write(tmp_path / "a.h5", {**GZIP, "chunks": (64,) * 3}, x=values(VOLUME))
+    )
     assert found["advice"] == [] and dataset[0][0].shape == (64, 64, 64)
 
 

@@ -1,4 +1,6 @@
-"""The line that `inspect` prints for files of the writers that it knows gives what those writers read."""
+"""The line that `inspect` prints for files of the writers that it knows gives what those writers
+read.
+"""
 
 import h5py
 import numpy as np
@@ -17,9 +19,13 @@ def test_anndata(tmp_path, capsys, form):
     anndata, pandas, sparse = map(pytest.importorskip, ("anndata", "pandas", "scipy.sparse"))
     x = (RANDOM.random((8, 8)) > 0.7).astype("f4")
     for k, kinds in enumerate(("BT", "AT")):
-        obs = pandas.DataFrame({"kind": pandas.Categorical(list(kinds * 4))}, index=list("abcdefgh"))
+        obs = pandas.DataFrame(
+            {"kind": pandas.Categorical(list(kinds * 4))}, index=list("abcdefgh")
+        )
         stored = x if form == "dense" else getattr(sparse, form)(x)
-        anndata.AnnData(stored, obs, layers={"counts": x.astype("f8")}).write_h5ad(tmp_path / f"{k}.h5ad")
+        anndata.AnnData(stored, obs, layers={"counts": x.astype("f8")}).write_h5ad(
+            tmp_path / f"{k}.h5ad"
+        )
     found, dataset = inspected(capsys, tmp_path)
     assert found["writer"] == "anndata" and {"layers/counts", "var/_index"} <= set(left_out(found))
     kinds = dataset.column("obs/kind")
@@ -34,15 +40,23 @@ def test_anndata(tmp_path, capsys, form):
 def test_no_option_hides_other_genes(tmp_path, capsys, genes):
     anndata, pandas = map(pytest.importorskip, ("anndata", "pandas"))
     for k, names in enumerate(("ab", genes)):
-        anndata.AnnData(np.ones((9, len(names))), var=pandas.DataFrame(index=list(names))).write_h5ad(
-            tmp_path / f"{k}.h5ad"
-        )
+        anndata.AnnData(
+            np.ones((9, len(names))), var=pandas.DataFrame(index=list(names))
+        ).write_h5ad(tmp_path / f"{k}.h5ad")
     found, dataset = inspected(capsys, tmp_path)
-    assert len(dataset.sources) == 1 and "of 'genes'" in found["notes"][-1] and "Column" not in found["python"]
+    assert (
+        len(dataset.sources) == 1
+        and "of 'genes'" in found["notes"][-1]
+        and "Column" not in found["python"]
+    )
 
 
 def test_the_columns_of_a_sparse_matrix_are_not_taken_for_samples(tmp_path, capsys):
-    path = write(tmp_path / "a.h5", y=np.ones(3), **{"x/data": [1.0], "x/indices": [2], "x/indptr": [0, 1, 1]})
+    path = write(
+        tmp_path / "a.h5",
+        y=np.ones(3),
+        **{"x/data": [1.0], "x/indices": [2], "x/indptr": [0, 1, 1]},
+    )
     with h5py.File(path, "a") as file:
         file["x"].attrs.update({"shape": (3, 2), "h5sparse_format": "csc"})
     found, _ = inspected(capsys, path)
@@ -53,7 +67,9 @@ def test_the_columns_of_a_sparse_matrix_are_not_taken_for_samples(tmp_path, caps
 def test_pandas_columns_that_differ_between_files_stay_out(tmp_path, capsys, form):
     pandas, _ = map(pytest.importorskip, ("pandas", "tables"))
     for k, (names, kinds) in enumerate((("mn", "BT"), ("nm", "AB"))):
-        frame = pandas.DataFrame({**dict.fromkeys("abc", np.ones(2)), **dict.fromkeys(names, np.arange(2))})
+        frame = pandas.DataFrame(
+            {**dict.fromkeys("abc", np.ones(2)), **dict.fromkeys(names, np.arange(2))}
+        )
         if form == "table":
             frame["kind"] = pandas.Categorical(list(kinds))
         frame.to_hdf(tmp_path / f"{k}.h5", key="frame", format=form)
@@ -75,7 +91,10 @@ def test_xarray(tmp_path, capsys, order):
     xarray, _ = map(pytest.importorskip, ("xarray", "netCDF4"))
     for k in range(2):
         time = np.datetime64(f"202{k}-01-01", "ns") + np.arange(4) * np.timedelta64(1, "h")
-        variables = {"t2m": (order, 280 + RANDOM.random((4, 4, 4))), "land": (("lat", "lon"), np.ones((4, 4)))}
+        variables = {
+            "t2m": (order, 280 + RANDOM.random((4, 4, 4))),
+            "land": (("lat", "lon"), np.ones((4, 4))),
+        }
         packing = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 270.0 + k, "_FillValue": -1}
         data = xarray.Dataset(variables, {"time": time, "lat": np.arange(4.0)})
         data.to_netcdf(tmp_path / f"{k}.nc", encoding={"t2m": packing})
@@ -87,10 +106,14 @@ def test_xarray(tmp_path, capsys, order):
     assert seconds == expected.time.values.astype("datetime64[s]").astype(int)
 
 
-@pytest.mark.parametrize("options", [{}, {"format": "table"}, {"format": "table", "data_columns": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"format": "table"}, {"format": "table", "data_columns": True}]
+)
 def test_pandas(tmp_path, capsys, options):
     pandas, _ = map(pytest.importorskip, ("pandas", "tables"))
-    frame = pandas.DataFrame({"a": RANDOM.random(5), "b": RANDOM.random(5), "n": range(5), "word": list("vwxyz")})
+    frame = pandas.DataFrame(
+        {"a": RANDOM.random(5), "b": RANDOM.random(5), "n": range(5), "word": list("vwxyz")}
+    )
     frame.to_hdf(tmp_path / "a.h5", key="frame", **options)
     frame[["a"]].to_hdf(tmp_path / "a.h5", key="other", **options)
     found, dataset = inspected(capsys, tmp_path)
@@ -117,8 +140,14 @@ def test_pickles_in_attributes_are_not_loaded(tmp_path, capsys):
 
 
 def test_the_well(tmp_path, capsys):
-    fields = {"t0_fields/density": np.ones((4, 4, 4, 4)), "t1_fields/velocity": np.ones((4, 4, 4, 4, 2))}
-    others = {name: np.ones(4) for name in ("dimensions/time", "dimensions/x", "boundary_conditions/x_wall/mask")}
+    fields = {
+        "t0_fields/density": np.ones((4, 4, 4, 4)),
+        "t1_fields/velocity": np.ones((4, 4, 4, 4, 2)),
+    }
+    others = {
+        name: np.ones(4)
+        for name in ("dimensions/time", "dimensions/x", "boundary_conditions/x_wall/mask")
+    }
     path = write(tmp_path / "a.hdf5", **fields, **others, **{"t0_fields/depth": np.ones((4, 4))})
     with h5py.File(path, "a") as file:
         file["t0_fields/depth"].attrs["sample_varying"] = False
@@ -128,11 +157,23 @@ def test_the_well(tmp_path, capsys):
 
 def test_loom_and_10x_have_cells_in_columns(tmp_path, capsys):
     x = np.arange(9).reshape(3, 3)
-    loom = write(tmp_path / "a.loom", matrix=x, **{"col_attrs/cell": np.ones(3), "row_attrs/gene": np.ones(3)})
+    loom = write(
+        tmp_path / "a.loom",
+        matrix=x,
+        **{"col_attrs/cell": np.ones(3), "row_attrs/gene": np.ones(3)},
+    )
     found, dataset = inspected(capsys, loom)
     assert dataset[1][0].tolist() == [1, 4, 7] and set(left_out(found)) == {"row_attrs/gene"}
-    parts = {"data": [5, 7], "indices": [2, 0], "indptr": [0, 1, 2, 2, 2], "shape": [3, 4], "barcodes": list("abcd")}
-    _, dataset = inspected(capsys, write(tmp_path / "b.h5", **{f"matrix/{name}": one for name, one in parts.items()}))
+    parts = {
+        "data": [5, 7],
+        "indices": [2, 0],
+        "indptr": [0, 1, 2, 2, 2],
+        "shape": [3, 4],
+        "barcodes": list("abcd"),
+    }
+    _, dataset = inspected(
+        capsys, write(tmp_path / "b.h5", **{f"matrix/{name}": one for name, one in parts.items()})
+    )
     assert dataset[0][0].tolist() == [0, 0, 5] and dataset[0][1] == "a"
 
 

@@ -19,14 +19,23 @@ RUN = ["-m", "torchdata_ext", "run"]
 def python(folder, code, *arguments, **variables):
     (folder / "job.py").write_text(textwrap.dedent(code))
     environment = {**ENVIRONMENT, **variables}
-    return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
 def test_the_script_sees_and_does_the_same(tmp_path, target):
     code = """
         import os, random, sys
-        print(__name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path[0], "torch" in sys.modules)
+        print(
+            __name__,
+            __file__,
+            __spec__ and __spec__.name,
+            sys.argv,
+            sys.path[0],
+            "torch" in sys.modules,
+        )
         import numpy, torch
         random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
         print(list(torch.utils.data.DataLoader(range(9), 4, True, num_workers=2)))
@@ -34,7 +43,10 @@ def test_the_script_sees_and_does_the_same(tmp_path, target):
         sys.exit(7)
     """
     arguments = [*target, "--seed", "3", "-m", "-h", "--", "a b"]
-    plain, ours = python(tmp_path, code, *arguments), python(tmp_path, code, *RUN, "--on-error", "retry", *arguments)
+    plain, ours = (
+        python(tmp_path, code, *arguments),
+        python(tmp_path, code, *RUN, "--on-error", "retry", *arguments),
+    )
     assert (ours.returncode, ours.stdout) == (7, plain.stdout)
     assert "torchdata-ext: loader 1, a DataLoader of range:\n  3 batches" in ours.stderr
     assert "the bottleneck" in ours.stderr
@@ -49,7 +61,17 @@ def test_options_apply_and_verdicts_follow_an_error(tmp_path):
             list(DataLoader(range(1)))
         raise KeyError("the script's own")
     """
-    done = python(tmp_path, code, *RUN, "--on-error=skip", "--num-workers", "auto", "--concurrency", "2", "job.py")
+    done = python(
+        tmp_path,
+        code,
+        *RUN,
+        "--on-error=skip",
+        "--num-workers",
+        "auto",
+        "--concurrency",
+        "2",
+        "job.py",
+    )
     assert (done.returncode, done.stdout) == (1, "[0, 1, 3]\n")
     assert 'Traceback (most recent call last):\n  File "' + str(tmp_path / "job.py") in done.stderr
     assert "It survived 1 failure. The last: " in done.stderr
@@ -77,7 +99,9 @@ def test_child_processes_are_reached(tmp_path, method):
 def test_the_users_sitecustomize_still_runs_and_a_signal_shows(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("mark = 'theirs'")
-    code = "import os, sitecustomize; print(sitecustomize.mark, flush=True); os.kill(os.getpid(), 15)"
+    code = (
+        "import os, sitecustomize; print(sitecustomize.mark, flush=True); os.kill(os.getpid(), 15)"
+    )
     paths = os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(tmp_path / "site")])
     done = python(tmp_path, code, *RUN, "job.py", PYTHONPATH=paths)
     assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGTERM, "theirs\n", "")
@@ -92,7 +116,11 @@ def test_a_call_from_python_returns_the_exit_code(tmp_path, capfd):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [([], "give a script"), (["-m"], "give a script"), (["--concurrency", "0", "a.py"], "at least 1")],
+    [
+        ([], "give a script"),
+        (["-m"], "give a script"),
+        (["--concurrency", "0", "a.py"], "at least 1"),
+    ],
 )
 def test_wrong_arguments(arguments, words, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -15,7 +15,9 @@ from tests.speech.corpus import corpus
 from torchdata_ext import Column, ConcatHDF5Dataset, DataLoader, DeviceDataset, SeqbinAudioDataset
 
 
-@pytest.mark.parametrize("chosen", [[4, -1, 4], np.arange(30) % 7 == 0, torch.tensor([9, 2]), slice(3, 9), []])
+@pytest.mark.parametrize(
+    "chosen", [[4, -1, 4], np.arange(30) % 7 == 0, torch.tensor([9, 2]), slice(3, 9), []]
+)
 def test_a_subset_has_its_parents_members(tmp_path, chosen):
     paths, x, y = shards(tmp_path)
     subset = ConcatHDF5Dataset(paths, ("x", "y")).subset(chosen)
@@ -29,7 +31,12 @@ def test_a_subset_has_its_parents_members(tmp_path, chosen):
 
 def test_a_wrong_subset_is_refused_at_once(tmp_path):
     dataset = ConcatHDF5Dataset(shards(tmp_path)[0], "y")
-    for chosen, error in (([30], IndexError), ([True], IndexError), ([[1]], IndexError), ([0.5], TypeError)):
+    for chosen, error in (
+        ([30], IndexError),
+        ([True], IndexError),
+        ([[1]], IndexError),
+        ([0.5], TypeError),
+    ):
         with pytest.raises(error):
             dataset.subset(chosen)
 
@@ -49,7 +56,12 @@ def test_a_transform_assigned_to_a_sum_applies_and_leaves_the_parts_alone(tmp_pa
     a = ConcatHDF5Dataset(shards(tmp_path)[0], "y")
     both = a + a.subset([7])
     both.transform = torch.neg
-    assert both.transform is torch.neg and (both[3], both[-1], (both + a)[3], a[3]) == (-3, -7, -3, 3)
+    assert both.transform is torch.neg and (both[3], both[-1], (both + a)[3], a[3]) == (
+        -3,
+        -7,
+        -3,
+        3,
+    )
     some = both.subset([1, 30])
     some.batch_transform = lambda batch: batch * 10
     for loader in (DataLoader, data.DataLoader):
@@ -58,7 +70,10 @@ def test_a_transform_assigned_to_a_sum_applies_and_leaves_the_parts_alone(tmp_pa
 
 
 def test_an_assignment_that_would_have_no_effect_is_refused(tmp_path):
-    rows, speech = ConcatHDF5Dataset(shards(tmp_path)[0], "y"), SeqbinAudioDataset(corpus(tmp_path, 2)[0])
+    rows, speech = (
+        ConcatHDF5Dataset(shards(tmp_path)[0], "y"),
+        SeqbinAudioDataset(corpus(tmp_path, 2)[0]),
+    )
     for dataset, names in (
         (speech + speech, ("crop", "sample_rate", "speed", "batch_transform")),
         (speech.subset([0]), ("crop", "sample_rate", "batch_transform")),
@@ -82,9 +97,14 @@ def test_a_ragged_batch_is_a_list_however_it_is_put_together(tmp_path):
     for loader in (DataLoader, data.DataLoader):
         for dataset in (whole, whole.subset(range(6)), sum(parts[1:], parts[0])):
             mixed, alike = loader(dataset, batch_sampler=[[4, 0, 2], [0, 1]])
-            assert_same(mixed, {"x": [torch.ones(size) for size in (3, 1, 2)], "y": torch.tensor([2, 0, 1])})
+            assert_same(
+                mixed, {"x": [torch.ones(size) for size in (3, 1, 2)], "y": torch.tensor([2, 0, 1])}
+            )
             assert_same(alike["x"], [torch.ones(1)] * 2)
-    assert len(next(iter(DataLoader(data.StackDataset(whole, whole), 6, num_workers=1)))[1]["x"][5]) == 3
+    assert (
+        len(next(iter(DataLoader(data.StackDataset(whole, whole), 6, num_workers=1)))[1]["x"][5])
+        == 3
+    )
     whole.transform = lambda sample: sample["x"][:1]
     assert next(iter(DataLoader(whole, 6))).shape == (6, 1)
 
@@ -127,7 +147,9 @@ def test_a_sum_has_only_what_every_part_has(tmp_path):
 
 def test_the_column_of_a_sum_keeps_every_value(tmp_path):
     def column(*arrays):
-        a, b = (ConcatHDF5Dataset(write(tmp_path / f"{k}.h5", x=x), "x") for k, x in enumerate(arrays))
+        a, b = (
+            ConcatHDF5Dataset(write(tmp_path / f"{k}.h5", x=x), "x") for k, x in enumerate(arrays)
+        )
         return (a + b).column("x")
 
     promoted = column(np.array([1, 2], "u1"), np.array([-3], "i2"))
@@ -139,17 +161,29 @@ def test_the_column_of_a_sum_keeps_every_value(tmp_path):
 
 @pytest.mark.parametrize("kind", [ConcatHDF5Dataset, Column, SeqbinAudioDataset, DeviceDataset])
 def test_help_explains_every_parameter(kind):
-    methods = [member for name, member in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"]
+    methods = [
+        member for name, member in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"
+    ]
     for function in (kind, *methods):
         for name in set(inspect.signature(function).parameters) - {"self"}:
-            assert f"\n    {name}: " in inspect.getdoc(function).partition("Args:")[2], (function, name)
+            assert f"\n    {name}: " in inspect.getdoc(function).partition("Args:")[2], (
+                function,
+                name,
+            )
 
 
 def test_a_sum_of_2000_parts_stays_flat(tmp_path):
     rows = ConcatHDF5Dataset(write(tmp_path / "many.h5", x=range(2000)), "x")
     parts = [rows.subset([row]) for row in range(2000)]
-    for whole in (sum(parts[1:], parts[0]), functools.reduce(lambda later, part: part + later, parts[::-1])):
-        assert next(iter(DataLoader(whole, 2000))).tolist() == whole.column("x")[:].tolist() == list(range(2000))
+    for whole in (
+        sum(parts[1:], parts[0]),
+        functools.reduce(lambda later, part: part + later, parts[::-1]),
+    ):
+        assert (
+            next(iter(DataLoader(whole, 2000))).tolist()
+            == whole.column("x")[:].tolist()
+            == list(range(2000))
+        )
         assert pickle.loads(pickle.dumps(whole.subset([1999])))[0] == whole[-1] == 1999
 
 

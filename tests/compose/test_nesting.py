@@ -34,7 +34,15 @@ def folder(tmp_path_factory):
     for k, options in enumerate([None, None, {"compression": "gzip"}, {"fletcher32": True}]):
         y = np.arange(9 + k) + 100 * k
         x = (y[:, None] + np.arange(3) / 4).astype("f4")
-        path = write(folder / f"{k}.h5", options, x=x, y=y, wide=x.repeat(2, 1), name=y.astype("S4"), own=x[:, : k + 1])
+        path = write(
+            folder / f"{k}.h5",
+            options,
+            x=x,
+            y=y,
+            wide=x.repeat(2, 1),
+            name=y.astype("S4"),
+            own=x[:, : k + 1],
+        )
         with h5py.File(path, "a") as file:
             file.attrs["number"], file["link"] = k, h5py.ExternalLink(str(folder / "0.h5"), "x")
     corpus(folder, 6)
@@ -94,25 +102,43 @@ def leaf(rng, folder, usual):
 
 def draw_kind(rng):
     family = rng.choices(["hdf5", "speech", "device", "foreign"], [7, 2, 2, 1])[0]
-    return family, rng.choice(KEYS), rng.choice([None, None, noisy, [noisy, list]]), rng.choice([1, 1, 2])
+    return (
+        family,
+        rng.choice(KEYS),
+        rng.choice([None, None, noisy, [noisy, list]]),
+        rng.choice([1, 1, 2]),
+    )
 
 
 def nesting(rng, make, depth):
     if not depth:
         return make()
     parts = [nesting(rng, make, rng.randrange(depth)) for _ in range(rng.randint(1, 3))]
-    first, kind = parts[0], rng.choice(["concat", "concat", "sum", "sum", "subset", "stack", "stacks", "turned"])
+    first, kind = (
+        parts[0],
+        rng.choice(["concat", "concat", "sum", "sum", "subset", "stack", "stacks", "turned"]),
+    )
     if kind == "subset":
         chosen = [rng.randrange(-len(first), len(first)) for _ in range(8)]
         if hasattr(first, "subset") and rng.random() < 0.5:
             return first.subset(chosen)
-        return data.Subset(first, rng.choice([chosen, np.array(chosen), range(len(first) - 1, -1, -2)]))
+        return data.Subset(
+            first, rng.choice([chosen, np.array(chosen), range(len(first) - 1, -1, -2)])
+        )
     if kind == "stack":
         parts = [data.Subset(part, range(min(map(len, parts)))) for part in parts]
-        return data.StackDataset(*parts) if rng.random() < 0.5 else data.StackDataset(a=parts[0], b=parts[-1])
+        return (
+            data.StackDataset(*parts)
+            if rng.random() < 0.5
+            else data.StackDataset(a=parts[0], b=parts[-1])
+        )
     if kind == "stacks":
         return data.ConcatDataset([data.StackDataset(part, part) for part in parts])
-    return first + parts[-1] if kind == "sum" else (Turned if kind == "turned" else data.ConcatDataset)(parts)
+    return (
+        first + parts[-1]
+        if kind == "sum"
+        else (Turned if kind == "turned" else data.ConcatDataset)(parts)
+    )
 
 
 class OneByOne(data.Dataset):
@@ -127,14 +153,20 @@ class OneByOne(data.Dataset):
 
 
 def in_torch(dataset):
-    """The same nesting, made of torch's classes, over leaves that can only be read a sample at a time."""
+    """The same nesting, made of torch's classes, over leaves that can only be read a sample at a
+    time.
+    """
     if isinstance(dataset, data.Subset):
         return data.Subset(in_torch(dataset.dataset), [int(index) for index in dataset.indices])
     if isinstance(dataset, data.ConcatDataset):
-        return (Turned if isinstance(dataset, Turned) else data.ConcatDataset)(map(in_torch, dataset.datasets))
+        return (Turned if isinstance(dataset, Turned) else data.ConcatDataset)(
+            map(in_torch, dataset.datasets)
+        )
     if isinstance(dataset, data.StackDataset):
         if isinstance(dataset.datasets, dict):
-            return data.StackDataset(**{name: in_torch(one) for name, one in dataset.datasets.items()})
+            return data.StackDataset(
+                **{name: in_torch(one) for name, one in dataset.datasets.items()}
+            )
         return data.StackDataset(*map(in_torch, dataset.datasets))
     return dataset if isinstance(dataset, Reversed) else OneByOne(dataset)
 
@@ -147,14 +179,16 @@ def outcome(loader, dataset, indices, collate_fn):
         return error
 
 
-@pytest.mark.filterwarnings("ignore:Using a non-tuple")  # torch indexes a tensor by a key when samples are unlike.
+# torch indexes a tensor by a key when samples are unlike.
+@pytest.mark.filterwarnings("ignore:Using a non-tuple")
 @pytest.mark.parametrize("seed", range(150))
 def test_generated_nestings_equal_torch(folder, seed):
     rng = random.Random(seed)
     usual = draw_kind(rng)
     dataset = nesting(rng, lambda: leaf(rng, folder, usual), rng.randint(1, 3))
     reference, length = in_torch(dataset), len(dataset)
-    # Under the default collate function a ragged column is a list, where torch would try to stack it.
+    # Under the default collate function a ragged column is a list, where torch would try to stack
+    # it.
     default = list if getattr(usual[1], "ragged", False) else None
     for collate_fn in (default, default, PadCollate(), list):
         indices = [rng.randrange(-length, length) for _ in range(rng.choice([1, 2, 12]))]
@@ -177,7 +211,9 @@ NESTINGS = {
     "sum": lambda a, b: a + b,
     "concat": lambda a, b: data.ConcatDataset([a, b]),
     "three": lambda a, b: a + b + a,
-    "subsets": lambda a, b: data.Subset(a.subset([0, 1, 2, 3]) + data.Subset(b, torch.arange(9)), range(13)),
+    "subsets": lambda a, b: data.Subset(
+        a.subset([0, 1, 2, 3]) + data.Subset(b, torch.arange(9)), range(13)
+    ),
     "stacks": lambda a, b: data.ConcatDataset([data.StackDataset(one=a), data.StackDataset(one=b)]),
 }
 
@@ -234,7 +270,9 @@ def centred(batch):
 @pytest.mark.parametrize("collate_fn", [None, torch.stack])
 def test_batch_transform_sees_one_batch_from_the_parts_that_share_it(folder, loader, collate_fn):
     def first(dataset):
-        return next(iter(loader(dataset, batch_sampler=[[0, 9, 2, 11]], collate_fn=collate_fn))).tolist()
+        return next(
+            iter(loader(dataset, batch_sampler=[[0, 9, 2, 11]], collate_fn=collate_fn))
+        ).tolist()
 
     a, b = two_parts(folder, "y", batch_transform=centred)
     assert first(a + b) == [-51, 49, -49, 51]
@@ -250,7 +288,10 @@ def test_batch_transform_through_stacks_and_over_shapes_that_differ(folder):
     (batch,) = next(iter(DataLoader(NESTINGS["stacks"](a, b), batch_sampler=[[0, 9]]))).values()
     assert batch.tolist() == [-50, 50]
     seen = []
-    a, b = (rows(folder, key, [0], batch_transform=lambda batch: seen.append(batch.shape) or batch) for key in KEYS[:2])
+    a, b = (
+        rows(folder, key, [0], batch_transform=lambda batch: seen.append(batch.shape) or batch)
+        for key in KEYS[:2]
+    )
     b.batch_transform = a.batch_transform
     _, lengths = next(iter(DataLoader(a + b, batch_sampler=[[0, 9, 1]], collate_fn=PadCollate())))
     assert (lengths.tolist(), seen) == ([3, 6, 3], [(2, 3), (1, 6)])
@@ -269,7 +310,9 @@ def test_a_failure_names_its_sample_and_source(folder, name, workers):
     a, b = two_parts(folder)
     b.transform = refuse_102
     dataset, bad = NESTINGS[name](a, b), 6 if name == "subsets" else 11
-    loader = DataLoader(dataset, batch_sampler=[[12, 0, bad, 1]], num_workers=workers, on_error="skip")
+    loader = DataLoader(
+        dataset, batch_sampler=[[12, 0, bad, 1]], num_workers=workers, on_error="skip"
+    )
     assert len(list(loader)) == 1
     assert {report.index for report in loader.failures} == {bad}
     assert "1.h5, row 2" in str(loader.failures[0])
@@ -278,9 +321,13 @@ def test_a_failure_names_its_sample_and_source(folder, name, workers):
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_in_workers(folder, method):
     keys = ("x", Column("y", file=lambda path: path))
-    dataset = (rows(folder, keys, [2]) + rows(folder, keys, [2, 0])).subset(slice(3, None), transform=[list])
+    dataset = (rows(folder, keys, [2]) + rows(folder, keys, [2, 0])).subset(
+        slice(3, None), transform=[list]
+    )
     expected = list(data.DataLoader(in_torch(dataset), 8))
-    assert_same(list(DataLoader(dataset, 8, num_workers=1, multiprocessing_context=method)), expected)
+    assert_same(
+        list(DataLoader(dataset, 8, num_workers=1, multiprocessing_context=method)), expected
+    )
     for twin in (pickle.loads(pickle.dumps(dataset)), copy.deepcopy(dataset)):
         assert_same(list(data.DataLoader(twin, 8)), expected)
 
@@ -300,10 +347,15 @@ def test_block_shuffling_decodes_each_chunk_about_once(folder, name, monkeypatch
     dataset = {
         "sum": a + b,
         "subsets": data.Subset(a.subset(torch.randperm(5000)) + b, torch.randperm(10_000)),
-        "stack": data.StackDataset(DeviceDataset(torch.arange(10_000), "cpu"), data.ConcatDataset([a, b])),
+        "stack": data.StackDataset(
+            DeviceDataset(torch.arange(10_000), "cpu"), data.ConcatDataset([a, b])
+        ),
         "subclass": type("Mine", (data.ConcatDataset,), {})([a, b]),
     }[name]
-    batches = [batch[1] if name == "stack" else batch for batch in DataLoader(dataset, batch_sampler=blocks(dataset))]
+    batches = [
+        batch[1] if name == "stack" else batch
+        for batch in DataLoader(dataset, batch_sampler=blocks(dataset))
+    ]
     assert torch.cat(batches).sort().values.tolist() == list(range(10_000))
     assert len(decoded) < 1.1 * 400
 
@@ -330,7 +382,10 @@ def test_speech_is_still_decoded_into_the_padded_batch(folder, monkeypatch):
     a, b = (SeqbinAudioDataset(folder / "a.jsonl") for _ in range(2))
     expected = PadCollate()([b[2], a[0]])
     internals.replace(monkeypatch, decode_apart_from_batch=None)
-    assert_same(list(DataLoader(a + b.subset([1, 2]), batch_sampler=[[7, 0]], collate_fn=PadCollate())), [expected])
+    assert_same(
+        list(DataLoader(a + b.subset([1, 2]), batch_sampler=[[7, 0]], collate_fn=PadCollate())),
+        [expected],
+    )
 
 
 def test_other_peoples_datasets_are_read_as_torch_reads_them():
@@ -368,7 +423,10 @@ def test_work_on_a_whole_part_is_blamed_on_no_sample(folder):
     dataset = rows(folder, "y", [0], transform=torch.neg, batch_transform=fail) + rows(folder, "y")
     with pytest.raises(OSError, match="No") as caught:
         list(DataLoader(dataset, batch_sampler=[[9, 0]]))
-    assert "while loading" in caught.value.__notes__[0] and "loading sample " not in caught.value.__notes__[0]
+    assert (
+        "while loading" in caught.value.__notes__[0]
+        and "loading sample " not in caught.value.__notes__[0]
+    )
 
 
 @LOADERS

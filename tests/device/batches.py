@@ -7,7 +7,9 @@ import torch
 
 
 class Tagged(torch.Tensor):
-    """A subclass whose own rule carries its attribute through `to`, as torchvision's and MONAI's do."""
+    """A subclass whose own rule carries its attribute through `to`, as torchvision's and MONAI's
+    do.
+    """
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -33,8 +35,14 @@ def assorted_tensors(seed):
     torch.manual_seed(seed)
     for _ in range(12):
         shape = [rng.choice([1, 2, 7, 40]) for _ in range(rng.randrange(5))]
-        dtype = rng.choice([torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128])
-        tensor = (torch.randn(shape, dtype=dtype) if dtype.is_complex else torch.rand(shape).mul(2).floor()).to(dtype)
+        dtype = rng.choice(
+            [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
+        )
+        tensor = (
+            torch.randn(shape, dtype=dtype)
+            if dtype.is_complex
+            else torch.rand(shape).mul(2).floor()
+        ).to(dtype)
         tensor = tensor.permute(rng.sample(range(len(shape)), len(shape)))
         if shape and rng.random() < 0.3:
             tensor = tensor[::2]

@@ -19,6 +19,13 @@ class Machine(list):
 @pytest.fixture
 def machine(monkeypatch):
     devices, earlier = Machine(), set(threading.enumerate())
-    internals.replace(monkeypatch, accelerator_for=lambda _: devices.append(Simulated(devices.pinned)) or devices[-1])
+    internals.replace(
+        monkeypatch,
+        accelerator_for=lambda _: devices.append(Simulated(devices.pinned)) or devices[-1],
+    )
     yield devices
-    assert not [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("torchdata_ext")]
+    assert not [
+        thread
+        for thread in set(threading.enumerate()) - earlier
+        if thread.name.startswith("torchdata_ext")
+    ]

@@ -1,7 +1,7 @@
 """A device whose copies complete late and whose streams run out of step.
 
-Work is only queued. It runs when something waits for it, or when `advance` lets a stream get ahead. As on a GPU, it
-holds addresses and not tensors, and freed memory is handed out again at once.
+Work is only queued. It runs when something waits for it, or when `advance` lets a stream get ahead.
+As on a GPU, it holds addresses and not tensors, and freed memory is handed out again at once.
 """
 
 import ctypes
@@ -17,7 +17,9 @@ from tests import internals
 
 def bare(tensor):
     """The same memory, without keeping it allocated."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    span = 1 + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     memory = (ctypes.c_char * (span * tensor.itemsize)).from_address(tensor.data_ptr())
     return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
@@ -49,7 +51,9 @@ class Block:
     def lend(self):
         array = self.memory[:]
         self.lease, self.users = weakref.ref(array), set()
-        weakref.finalize(array, lambda: self.busy_until.extend((user, user.given) for user in self.users))
+        weakref.finalize(
+            array, lambda: self.busy_until.extend((user, user.given) for user in self.users)
+        )
         return torch.from_numpy(array)
 
     def holds(self, tensor):

@@ -31,17 +31,26 @@ def read_slowly(batches):
     return torch.cat(seen).cpu()
 
 
-@pytest.mark.parametrize("options", [{}, {"static": True}, {"staging": False}, {"depth": 1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"static": True}, {"staging": False}, {"depth": 1}], ids=str
+)
 @pytest.mark.parametrize("source", ["list", 0, 2])
 def test_a_slow_consumer_stream_reads_its_own_batches(source, options):
     expected = torch.stack([LARGE[k] for k in range(96)])
-    batches = list(expected.split(4)) if source == "list" else DataLoader(LARGE, 4, num_workers=source)
+    batches = (
+        list(expected.split(4)) if source == "list" else DataLoader(LARGE, 4, num_workers=source)
+    )
     assert_same(read_slowly(DevicePrefetcher(batches, "cuda", **options)), expected)
 
 
 def test_a_dataset_fills_pinned_memory(tmp_path):
     paths, x, _ = shards(tmp_path, row_shape=(1 << 18,))
-    assert_same(read_slowly(DevicePrefetcher(DataLoader(ConcatHDF5Dataset(paths, "x"), 2), "cuda", staging=False)), x)
+    assert_same(
+        read_slowly(
+            DevicePrefetcher(DataLoader(ConcatHDF5Dataset(paths, "x"), 2), "cuda", staging=False)
+        ),
+        x,
+    )
 
 
 def test_workers_fork_again_after_pinning():
@@ -54,8 +63,14 @@ def test_workers_fork_again_after_pinning():
 
 
 def test_cuda_graphs_replay_on_static_batches():
-    batches, graphs, results = [torch.full((8 + k % 2, 256), k, dtype=torch.uint8) for k in range(12)], {}, []
-    for batch in DevicePrefetcher(batches, "cuda", static=True, transform=lambda batch: batch.float()):
+    batches, graphs, results = (
+        [torch.full((8 + k % 2, 256), k, dtype=torch.uint8) for k in range(12)],
+        {},
+        [],
+    )
+    for batch in DevicePrefetcher(
+        batches, "cuda", static=True, transform=lambda batch: batch.float()
+    ):
         if batch.shape not in graphs:
             batch.mean()
             graph = torch.cuda.CUDAGraph()
@@ -70,7 +85,10 @@ def test_cuda_graphs_replay_on_static_batches():
 def test_slices_and_a_device_that_is_not_there():
     count = torch.cuda.device_count()
     (parts,) = DevicePrefetcher([torch.arange(5)], [0, count - 1])
-    assert [(part.device.index, part.tolist()) for part in parts] == [(0, [0, 1, 2]), (count - 1, [3, 4])]
+    assert [(part.device.index, part.tolist()) for part in parts] == [
+        (0, [0, 1, 2]),
+        (count - 1, [3, 4]),
+    ]
     with pytest.raises(RuntimeError, match="isn't there"):
         iter(DevicePrefetcher([], count))
 
@@ -80,7 +98,9 @@ def test_device_dataset():
     address = dataset[:].data_ptr()
     dataset.replace(-torch.arange(100))
     assert dataset[:].data_ptr() == address
-    assert sorted(read_slowly(DataLoader(dataset, 16, shuffle=True)).tolist()) == list(range(-99, 1))
+    assert sorted(read_slowly(DataLoader(dataset, 16, shuffle=True)).tolist()) == list(
+        range(-99, 1)
+    )
 
 
 def test_epochs_strand_no_device_memory():
@@ -142,12 +162,16 @@ def test_a_subclass_does_not_wait_for_the_running_step():
     torch.cuda._sleep(2_000_000_000)
     first = next(batches)
     assert not torch.cuda.current_stream().query()
-    assert first.tag == "left" and torch.equal(first.as_subclass(torch.Tensor).cpu(), image.as_subclass(torch.Tensor))
+    assert first.tag == "left" and torch.equal(
+        first.as_subclass(torch.Tensor).cpu(), image.as_subclass(torch.Tensor)
+    )
 
 
 def test_staging_has_its_own_few_threads():
     for _ in DevicePrefetcher([torch.zeros(8 << 20)] * 4, "cuda"):
-        helpers = [thread for thread in threading.enumerate() if thread.name == "torchdata_ext.staging"]
+        helpers = [
+            thread for thread in threading.enumerate() if thread.name == "torchdata_ext.staging"
+        ]
     assert len(helpers) == min(internals.get("staging_threads"), len(os.sched_getaffinity(0))) - 1
 
 

@@ -23,18 +23,31 @@ def arrived(tensor, source):
 
 def test_a_graph_batch():
     geometric = pytest.importorskip("torch_geometric.data")
-    graphs = [geometric.Data(x=torch.rand(n, 3), edge_index=torch.zeros(2, n).long()) for n in range(2, 10)]
-    loader = DataLoader(graphs, 4, collate_fn=geometric.Batch.from_data_list, num_workers=1, device=DEVICE)
+    graphs = [
+        geometric.Data(x=torch.rand(n, 3), edge_index=torch.zeros(2, n).long())
+        for n in range(2, 10)
+    ]
+    loader = DataLoader(
+        graphs, 4, collate_fn=geometric.Batch.from_data_list, num_workers=1, device=DEVICE
+    )
     for batch, start in zip(loader, (0, 4), strict=True):
-        assert batch.num_graphs == 4 and arrived(batch.x, torch.cat([one.x for one in graphs[start : start + 4]]))
+        assert batch.num_graphs == 4 and arrived(
+            batch.x, torch.cat([one.x for one in graphs[start : start + 4]])
+        )
     assert arrived(moved(graphs[0]).x, graphs[0].x) and graphs[0].x.is_cpu
 
 
 def test_a_tokenizers_batch():
     ids = torch.arange(6).view(2, 3)
-    encoding = pytest.importorskip("transformers").BatchEncoding({"input_ids": ids, "pieces": [ids]})
+    encoding = pytest.importorskip("transformers").BatchEncoding(
+        {"input_ids": ids, "pieces": [ids]}
+    )
     result = moved(encoding)
-    assert type(result) is type(encoding) and arrived(result.input_ids, ids) and arrived(result["pieces"][0], ids)
+    assert (
+        type(result) is type(encoding)
+        and arrived(result.input_ids, ids)
+        and arrived(result["pieces"][0], ids)
+    )
     assert encoding.input_ids is ids
 
 
@@ -69,7 +82,12 @@ def test_subclasses_and_sparse_tensors():
     image.tag = "left"
     tagged, sparse, weight = moved([image, values.to_sparse(), torch.nn.Parameter(values)])
     assert type(tagged) is Tagged and tagged.tag == "left" and arrived(tagged, values)
-    assert sparse.device.type == DEVICE and sparse.is_sparse and weight.requires_grad and arrived(weight, values)
+    assert (
+        sparse.device.type == DEVICE
+        and sparse.is_sparse
+        and weight.requires_grad
+        and arrived(weight, values)
+    )
 
 
 def test_static_says_what_it_cannot_hold():
@@ -93,5 +111,8 @@ def test_mps_gets_blocking_copies_and_no_float64(monkeypatch):
         (batch,) = DataLoader([0.5, 1.5], 2, device="auto")
         dataset = DeviceDataset(torch.ones(4).double(), "auto")
         dataset.replace(torch.zeros(4).double())
-    assert batch.tolist() == [0.5, 1.5] and dataset[[0, 1]].tolist() == next(iter(DataLoader(dataset, 2))).tolist()
+    assert (
+        batch.tolist() == [0.5, 1.5]
+        and dataset[[0, 1]].tolist() == next(iter(DataLoader(dataset, 2))).tolist()
+    )
     assert set(calls) == {(torch.float32, False), (torch.int64, False)}

@@ -14,7 +14,9 @@ from torchdata_ext import ConcatHDF5Dataset, DataLoader, DeviceDataset, DevicePr
 
 def counting_compiler(function):
     graphs = []
-    return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False), graphs
+    return torch.compile(
+        function, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
+    ), graphs
 
 
 def test_no_copy_no_thread_and_no_reading_ahead():
@@ -28,7 +30,9 @@ def test_no_copy_no_thread_and_no_reading_ahead():
 
 def test_static_tensors_keep_their_addresses_from_epoch_to_epoch():
     batches = [{"x": torch.full((2 + k % 2,), k, dtype=torch.uint8), "k": k} for k in range(6)]
-    prefetcher = DevicePrefetcher(batches, "cpu", static=True, transform=lambda batch: {**batch, "x": batch["x"] / 2})
+    prefetcher = DevicePrefetcher(
+        batches, "cpu", static=True, transform=lambda batch: {**batch, "x": batch["x"] / 2}
+    )
     (step, graphs), addresses = counting_compiler(lambda x: x.mean() * 2), set()
     for batch in itertools.chain(prefetcher, prefetcher):
         assert step(batch["x"]) == batch["k"]
@@ -42,11 +46,26 @@ def test_static_tensors_keep_their_addresses_from_epoch_to_epoch():
 def test_slices(size):
     x, texts = torch.arange(size), [f"t{k}" for k in range(size)]
     ragged = [torch.ones(k + 6) for k in range(size)]
-    batch = [x, {"pair": Pair(x * 2, np.arange(size)), "both": [x, x], "text": texts, "ragged": ragged, "bucket": 3}]
+    batch = [
+        x,
+        {
+            "pair": Pair(x * 2, np.arange(size)),
+            "both": [x, x],
+            "text": texts,
+            "ragged": ragged,
+            "bucket": 3,
+        },
+    ]
     (parts,) = DevicePrefetcher([batch], ["cpu"] * 3)
     for part, rows in zip(parts, x.tensor_split(3), strict=True):
-        picked = {"text": [texts[k] for k in rows], "ragged": [ragged[k] for k in rows], "bucket": 3}
-        assert_same(part, [rows, {"pair": Pair(rows * 2, rows.numpy()), "both": [rows, rows], **picked}])
+        picked = {
+            "text": [texts[k] for k in rows],
+            "ragged": [ragged[k] for k in rows],
+            "bucket": 3,
+        }
+        assert_same(
+            part, [rows, {"pair": Pair(rows * 2, rows.numpy()), "both": [rows, rows], **picked}]
+        )
     with pytest.raises(ValueError, match="can't be sliced"):
         list(DevicePrefetcher([(x, torch.ones(9))], ["cpu"] * 2))
 
@@ -76,7 +95,13 @@ def test_indexing_and_replacing():
     view, (step, graphs) = dataset[2:4], counting_compiler(lambda batch: batch["a"].sum())
     assert (dataset[-1]["b"], dataset[[5, 0]]["a"].tolist(), step(view)) == (50, [5, 0], 5)
     dataset.replace({"a": dataset[:]["b"], "b": dataset[:]["a"]})
-    assert (step(view), step(dataset[2:4]), len(graphs), dataset[5]["b"], original["a"][5]) == (50, 50, 1, 5, 5)
+    assert (step(view), step(dataset[2:4]), len(graphs), dataset[5]["b"], original["a"][5]) == (
+        50,
+        50,
+        1,
+        5,
+        5,
+    )
     good = torch.zeros(6, dtype=torch.int64)
     for wrong in (
         {"a": good},
@@ -113,7 +138,9 @@ def test_a_list_is_samples_fields_or_a_question_whatever_its_length(count):
     dataset = DeviceDataset(pairs, "cpu")
     assert_same([dataset[k] for k in range(len(dataset))], pairs)
     assert len(DeviceDataset([torch.rand(count, 8), torch.arange(count)], "cpu")) == count
-    with pytest.raises(ValueError, match=r"torch\.stack\(data\) for samples, or tuple\(data\) for fields"):
+    with pytest.raises(
+        ValueError, match=r"torch\.stack\(data\) for samples, or tuple\(data\) for fields"
+    ):
         DeviceDataset([x for x, _ in pairs], "cpu")
 
 

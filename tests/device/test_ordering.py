@@ -33,13 +33,21 @@ def overwriting(count):
 
 
 def run(machine, seed, source, devices=1, **options):
-    """Whether each step read its own batch, with the streams at random speeds and some loops keeping batches."""
+    """Whether each step read its own batch, with the streams at random speeds and some loops
+    keeping batches.
+    """
     rng, count = random.Random(seed), 24
     batches = overwriting(count)
     if source == "loader":
-        batches = DataLoader(Numbers(count, lambda k: batch_of(k, rows(k))), None, num_workers=seed % 2)
+        batches = DataLoader(
+            Numbers(count, lambda k: batch_of(k, rows(k))), None, num_workers=seed % 2
+        )
     speeds = {"side": rng.choice([0, 0.3, 1]), "consumer": rng.choice([0, 0.1, 1])}
-    seen, kept, keep = [[] for _ in range(devices)], deque(), 0 if options.get("static") else rng.choice([0, 3])
+    seen, kept, keep = (
+        [[] for _ in range(devices)],
+        deque(),
+        0 if options.get("static") else rng.choice([0, 3]),
+    )
 
     def step():
         for device, part, into in zip(machine[-devices:], kept.popleft(), seen, strict=True):
@@ -48,7 +56,9 @@ def run(machine, seed, source, devices=1, **options):
                 if rng.random() < speed:
                     getattr(device, name).advance()
 
-    prefetcher = DevicePrefetcher(batches, ["cpu"] * devices, depth=rng.choice([1, 2, 3]), **options)
+    prefetcher = DevicePrefetcher(
+        batches, ["cpu"] * devices, depth=rng.choice([1, 2, 3]), **options
+    )
     for parts in prefetcher:
         kept.append(parts)
         if len(kept) > keep:
@@ -57,11 +67,16 @@ def run(machine, seed, source, devices=1, **options):
         step()
     for device in machine:
         device.consumer.advance()
-    return all(torch.equal(torch.cat(pieces), rows(step)) for step, *pieces in zip(range(count), *seen, strict=True))
+    return all(
+        torch.equal(torch.cat(pieces), rows(step))
+        for step, *pieces in zip(range(count), *seen, strict=True)
+    )
 
 
 @pytest.mark.parametrize("source", ["generator", "loader"])
-@pytest.mark.parametrize("options", [{}, {"devices": 3}, {"static": True}, {"staging": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"devices": 3}, {"static": True}, {"staging": False}], ids=str
+)
 def test_every_step_reads_its_own_batch(machine, source, options):
     assert all(run(machine, seed, source, **options) for seed in range(16))
     assert machine.pinned_bytes() == 0
@@ -77,7 +92,10 @@ def test_that_fails_without_each_wait_and_event(machine, monkeypatch, missing):
 @pytest.mark.parametrize("workers", [None, 0, 2])
 def test_depth_bounds_device_memory_however_far_the_device_lags(machine, depth, workers):
     batches = [torch.full((64,), step) for step in range(200)]
-    source, seen = batches if workers is None else DataLoader(batches, None, num_workers=workers), []
+    source, seen = (
+        batches if workers is None else DataLoader(batches, None, num_workers=workers),
+        [],
+    )
     for step, batch in enumerate(DevicePrefetcher(source, "cpu", depth=depth)):
         assert len(seen) <= step  # We never wait for a step that the bound doesn't need.
         machine[0].read(batch, seen)
@@ -95,7 +113,14 @@ def test_an_upload_does_not_wait_for_the_step_before_it(machine):
 
 def test_small_tensors_cross_together_and_arrive_apart(machine):
     same = torch.arange(5)
-    batch = [same, same, torch.tensor(True), torch.rand(3).half(), torch.rand(4, 6).T, torch.rand(1 << 16)]
+    batch = [
+        same,
+        same,
+        torch.tensor(True),
+        torch.rand(3).half(),
+        torch.rand(4, 6).T,
+        torch.rand(1 << 16),
+    ]
     (moved,) = DevicePrefetcher([batch], "cpu")
     machine[0].consumer.advance()
     assert_same(moved, batch)
@@ -127,7 +152,9 @@ def test_subclasses_and_objects_move_off_the_training_thread(machine):
 
 def test_pinned_memory_is_bounded_under_varying_shapes_and_freed_by_a_break(machine):
     sizes = random.Random(0).choices(range(1, 1 << 16), k=300)
-    for step, _ in enumerate(DevicePrefetcher((torch.zeros(size, dtype=torch.uint8) for size in sizes), "cpu")):
+    for step, _ in enumerate(
+        DevicePrefetcher((torch.zeros(size, dtype=torch.uint8) for size in sizes), "cpu")
+    ):
         assert machine.pinned_bytes() <= 4 << 16
         if step == 250:
             break
@@ -145,7 +172,9 @@ def test_a_break_frees_the_buffers_beside_persistent_workers(machine):
 def test_without_staging_a_dataset_fills_pinned_memory(machine, tmp_path, monkeypatch):
     paths, x, _ = shards(tmp_path, row_shape=(1 << 16,))
     staged, seen = internals.spy(monkeypatch, "stage"), []
-    for batch in DevicePrefetcher(DataLoader(ConcatHDF5Dataset(paths, "x"), 2), "cpu", staging=False):
+    for batch in DevicePrefetcher(
+        DataLoader(ConcatHDF5Dataset(paths, "x"), 2), "cpu", staging=False
+    ):
         machine[0].read(batch, seen)
     machine[0].consumer.advance()
     assert_same(torch.cat(seen), x)
@@ -158,7 +187,13 @@ def test_layouts_and_types_survive(machine):
         torch.rand(9, 9)[::2, 1],
         torch.ones(0),
     ]
-    batch += [torch.tensor(True), torch.ones(3).bfloat16(), torch.ones(1).expand(4), torch.eye(2).to_sparse(), "text"]
+    batch += [
+        torch.tensor(True),
+        torch.ones(3).bfloat16(),
+        torch.ones(1).expand(4),
+        torch.eye(2).to_sparse(),
+        "text",
+    ]
     (moved,) = DevicePrefetcher([batch], "cpu")
     machine[0].consumer.advance()
     assert_same(moved, batch)
@@ -187,7 +222,11 @@ class Counter:
 def test_errors_and_state_belong_to_the_batch_received(machine):
     prefetcher = DevicePrefetcher(Counter(), "cpu", depth=3)
     batches = iter(prefetcher)
-    assert (prefetcher.state_dict(), next(batches), prefetcher.state_dict()) == ({"next": 0}, 1, {"next": 1})
+    assert (prefetcher.state_dict(), next(batches), prefetcher.state_dict()) == (
+        {"next": 0},
+        1,
+        {"next": 1},
+    )
     assert (prefetcher.iterable.state["next"], next(batches)) == (4, 2)
     with pytest.raises(KeyError, match="third"):
         next(batches)
@@ -197,7 +236,9 @@ def test_errors_and_state_belong_to_the_batch_received(machine):
 
 
 def test_a_loaders_state_counts_what_the_loop_received(machine):
-    first, second = (DevicePrefetcher(DataLoader(range(9), None, num_workers=1), "cpu") for _ in range(2))
+    first, second = (
+        DevicePrefetcher(DataLoader(range(9), None, num_workers=1), "cpu") for _ in range(2)
+    )
     batches = iter(first)
     assert [next(batches) for _ in range(3)] == [0, 1, 2]
     second.load_state_dict(first.state_dict())
@@ -221,7 +262,9 @@ class Lazy:
 
 def test_host_memory_is_held_for_an_objects_own_copy_too(machine, monkeypatch):
     monkeypatch.setattr(Lazy, "stream", lambda: machine[0].current_stream())
-    loader = DataLoader(Numbers(60, lambda index: Lazy(torch.full((1 << 18,), index))), None, num_workers=1)
+    loader = DataLoader(
+        Numbers(60, lambda index: Lazy(torch.full((1 << 18,), index))), None, num_workers=1
+    )
     seen = [batch.values for batch in DevicePrefetcher(loader, "cpu")]
     machine[0].consumer.advance()
     assert [values.unique().tolist() for values in seen] == [[step] for step in range(60)]

@@ -7,7 +7,9 @@ from tests.helpers import assert_same
 from tests.loader.datasets import Numbers, Pair
 from torchdata_ext import DataLoader
 
-needs_no_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+needs_no_gpu = pytest.mark.skipif(
+    torch.accelerator.is_available(), reason="there is an accelerator"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,9 @@ def nested(index):
 @needs_no_gpu
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_without_an_accelerator_batches_stay_on_the_cpu(device):
-    assert_same(list(DataLoader(range(4), 2, num_workers=1, device=device)), list(torch.arange(4).split(2)))
+    assert_same(
+        list(DataLoader(range(4), 2, num_workers=1, device=device)), list(torch.arange(4).split(2))
+    )
 
 
 @pytest.mark.parametrize("workers", [0, 2])

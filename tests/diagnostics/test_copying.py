@@ -14,7 +14,9 @@ from torchdata_ext import DataLoader
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="only a fork shares"),
+    pytest.mark.skipif(
+        "fork" not in multiprocessing.get_all_start_methods(), reason="only a fork shares"
+    ),
 ]
 
 COUNT = 200_000
@@ -38,7 +40,9 @@ class Reading:
 
 
 def warnings_of(dataset, epochs=1, **options):
-    loader = DataLoader(dataset, 64, **{"num_workers": 2, "multiprocessing_context": "fork", **options})
+    loader = DataLoader(
+        dataset, 64, **{"num_workers": 2, "multiprocessing_context": "fork", **options}
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(epochs):
@@ -54,19 +58,33 @@ def test_it_warns_once_with_the_attribute_its_size_and_the_remedy():
 
 
 def frame():
-    return pytest.importorskip("pandas").DataFrame({"number": range(COUNT), "path": names()}, dtype=object)
+    return pytest.importorskip("pandas").DataFrame(
+        {"number": range(COUNT), "path": names()}, dtype=object
+    )
 
 
 @pytest.mark.parametrize(
     ("make", "pick", "path"),
     [
-        (lambda: [{"path": name, "label": "cat"} for name in names()], lambda it, k: it[k]["path"], ""),
+        (
+            lambda: [{"path": name, "label": "cat"} for name in names()],
+            lambda it, k: it[k]["path"],
+            "",
+        ),
         (lambda: [(name, 3) for name in names()], lambda it, k: it[k][0], ""),
-        (lambda: [types.SimpleNamespace(path=name) for name in names()], lambda it, k: it[k].path, ""),
+        (
+            lambda: [types.SimpleNamespace(path=name) for name in names()],
+            lambda it, k: it[k].path,
+            "",
+        ),
         (lambda: dict(enumerate(names())), lambda it, k: it[k], ""),
         (lambda: np.array(names(), object), lambda it, k: it[k], ""),
         (lambda: {"train": tuple(names())}, lambda it, k: it["train"][k], "['train']"),
-        (frame, lambda it, k: vars(it).setdefault("paths", it["path"].to_numpy())[k] if k % 2 else "", "['path']"),
+        (
+            frame,
+            lambda it, k: vars(it).setdefault("paths", it["path"].to_numpy())[k] if k % 2 else "",
+            "['path']",
+        ),
     ],
     ids=["dicts", "tuples", "objects", "dict", "object array", "nested", "pandas"],
 )
@@ -96,14 +114,25 @@ def own_list(self, k):
         lambda: Reading(leaking, paths=names(), table=dict(enumerate(names()))),
         lambda: Reading(own_list),
     ],
-    ids=["the remedy", "small", "shared items", "little read", "growth elsewhere", "made in the worker"],
+    ids=[
+        "the remedy",
+        "small",
+        "shared items",
+        "little read",
+        "growth elsewhere",
+        "made in the worker",
+    ],
 )
 def test_no_false_alarm(make):
     assert warnings_of(make()) == []
 
 
 @pytest.mark.parametrize(
-    "options", [{"multiprocessing_context": "forkserver"}, {"multiprocessing_context": None, "num_workers": 0}]
+    "options",
+    [
+        {"multiprocessing_context": "forkserver"},
+        {"multiprocessing_context": None, "num_workers": 0},
+    ],
 )
 def test_without_a_fork_nothing_grows(options):
     assert warnings_of(Reading(lambda self, k: self.paths[k], paths=names()), **options) == []

@@ -22,12 +22,17 @@ from tests.loader.datasets import Numbers
 from tests.loader.faults import Sometimes, sigkill
 from torchdata_ext import DataLoader
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report"),
+]
 RECORDS = np.arange(24).tobytes()
 
 
 class Records(Numbers):
-    """Two samples meet between their seek and their read, so a shared position always gives wrong bytes."""
+    """Two samples meet between their seek and their read, so a shared position always gives wrong
+    bytes.
+    """
 
     def __init__(self, file, barrier=None):
         self.length, self.file, self.barrier = 24, file, barrier
@@ -56,14 +61,18 @@ def path(tmp_path):
     return tmp_path / "records"
 
 
-@pytest.mark.parametrize("options", [{}, {"on_error": "retry"}, {"persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"on_error": "retry"}, {"persistent_workers": True}], ids=str
+)
 @pytest.mark.parametrize("mode", ["rb", "a+b", "deleted"])
 def test_each_forked_worker_has_its_own_position(path, mode, options, forked):
     with open(path, mode.replace("deleted", "rb"), buffering=0) as file:
         if mode == "deleted":
             path.unlink()
         file.seek(5)
-        with DataLoader(Records(file, multiprocessing.Barrier(2)), 4, num_workers=2, **options) as loader:
+        with DataLoader(
+            Records(file, multiprocessing.Barrier(2)), 4, num_workers=2, **options
+        ) as loader:
             assert flat(loader) == flat(loader) == list(range(24))
         assert file.tell() == 5
 
@@ -71,14 +80,18 @@ def test_each_forked_worker_has_its_own_position(path, mode, options, forked):
 def test_so_it_has_in_a_file_that_a_c_library_opened(tmp_path, forked):
     soundfile.write(tmp_path / "a.wav", np.arange(24, dtype="int16"), 8000)
     with soundfile.SoundFile(tmp_path / "a.wav") as file:
-        assert flat(DataLoader(Sound(file, multiprocessing.Barrier(2)), 4, num_workers=2)) == list(range(24))
+        assert flat(DataLoader(Sound(file, multiprocessing.Barrier(2)), 4, num_workers=2)) == list(
+            range(24)
+        )
 
 
 def test_a_worker_starts_at_the_position_that_the_file_had_at_iter(path, forked):
     with open(path, "rb", buffering=0) as file:
         file.seek(16)
         dies = Sometimes({1}, sigkill)
-        batches = iter(DataLoader(Numbers(1, lambda _: dies() or file.tell()), num_workers=1, on_error="retry"))
+        batches = iter(
+            DataLoader(Numbers(1, lambda _: dies() or file.tell()), num_workers=1, on_error="retry")
+        )
         file.seek(0)
         assert flat(batches) == [16]
 
@@ -88,7 +101,9 @@ def test_reading_a_writable_file_is_refused_with_several_workers(on_error, forke
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(RECORDS)
         assert flat(DataLoader(Records(file), 4, num_workers=1)) == list(range(24))
-        with pytest.raises(RuntimeError, match=r"dataset\.file is a file whose position the workers share"):
+        with pytest.raises(
+            RuntimeError, match=r"dataset\.file is a file whose position the workers share"
+        ):
             next(iter(DataLoader(Records(file), 4, num_workers=2, on_error=on_error)))
 
 
@@ -99,9 +114,13 @@ def test_a_writable_file_that_each_worker_opens_again_or_only_logs_to_is_left_al
         dataset.file = open(path, "rb")  # noqa: SIM115
 
     with open(path, "r+b", buffering=0) as file:
-        assert flat(DataLoader(Records(file), 4, num_workers=2, worker_init_fn=reopen)) == list(range(24))
+        assert flat(DataLoader(Records(file), 4, num_workers=2, worker_init_fn=reopen)) == list(
+            range(24)
+        )
     with tempfile.TemporaryFile(buffering=0) as log:
-        assert flat(DataLoader(Numbers(24, lambda _: log.write(b"x")), 4, num_workers=2)) == [1] * 24
+        assert (
+            flat(DataLoader(Numbers(24, lambda _: log.write(b"x")), 4, num_workers=2)) == [1] * 24
+        )
         assert os.fstat(log.fileno()).st_size == 24
 
 
@@ -141,7 +160,10 @@ def test_objects_that_refuse_questions_stop_nothing(forked):
 def test_a_pipe_is_refused_with_several_workers(forked):
     reading, writing = os.pipe()
     os.close(writing)
-    with open(reading, "rb") as pipe, pytest.raises(RuntimeError, match=r"dataset\.file is an open pipe"):
+    with (
+        open(reading, "rb") as pipe,
+        pytest.raises(RuntimeError, match=r"dataset\.file is an open pipe"),
+    ):
         iter(DataLoader(Records(pipe), num_workers=2))
 
 
@@ -156,7 +178,9 @@ class OpensOnFirstUse(Records):
 def test_threads_that_share_a_file_are_refused(path, options, forked):
     with open(path, "rb") as file:
         for dataset in (Records(file), OpensOnFirstUse(RECORDS)):
-            with pytest.raises(RuntimeError, match=r"dataset\.file is an open file, and samples that load at once"):
+            with pytest.raises(
+                RuntimeError, match=r"dataset\.file is an open file, and samples that load at once"
+            ):
                 next(iter(DataLoader(dataset, 4, concurrency=4, **options)))
 
 
@@ -185,7 +209,13 @@ def test_threads_may_share_a_file_that_is_locked_or_never_moved_and_have_their_o
 
 def test_threads_that_reseed_torchs_generator_are_refused():
     with pytest.raises(RuntimeError, match=r"called torch\.manual_seed"):
-        list(DataLoader(Numbers(8, lambda index: torch.manual_seed(index + 12345) and index), 4, concurrency=4))
+        list(
+            DataLoader(
+                Numbers(8, lambda index: torch.manual_seed(index + 12345) and index),
+                4,
+                concurrency=4,
+            )
+        )
 
 
 GENERATORS = {
@@ -269,7 +299,11 @@ def test_batch_seeding_reseeds_a_private_generator(holder, forked):
 
     expected = two_epochs()
     assert len(set(expected)) == 16
-    assert two_epochs(num_workers=2) == two_epochs(num_workers="auto", persistent_workers=True) == expected
+    assert (
+        two_epochs(num_workers=2)
+        == two_epochs(num_workers="auto", persistent_workers=True)
+        == expected
+    )
 
 
 def test_generators_that_were_seeded_alike_go_on_drawing_alike(forked):
@@ -302,7 +336,9 @@ def test_without_workers_the_generator_is_only_borrowed():
 
 @pytest.mark.filterwarnings("ignore:.*private random generator")
 @pytest.mark.parametrize("kind", GENERATORS)
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
 def test_torchs_seeding_keeps_torchs_numbers_through_resumes_and_retries(kind, options, forked):
     def make(loader=DataLoader, fault=int, **more):
         seed_everything(0)
@@ -320,7 +356,9 @@ def test_torchs_seeding_keeps_torchs_numbers_through_resumes_and_retries(kind, o
             while len(seen) < len(expected):
                 seen += second
             assert_same(seen, expected)
-    with make(fault=Sometimes({7}, sigkill if options else lambda: {}[0]), on_error="retry") as loader:
+    with make(
+        fault=Sometimes({7}, sigkill if options else lambda: {}[0]), on_error="retry"
+    ) as loader:
         assert_same([*loader, *loader], expected)
         assert len(loader.failures) == 1
 
@@ -348,8 +386,15 @@ def test_torchs_seeding_warns_once_of_numbers_that_repeat(forked):
     (warning,) = advice(InItsClass(2), worker_init_fn=lambda _: np.random.seed(0))
     assert warning.filename == __file__ and str(warning.message).startswith("dataset.rng is")
     assert not advice(InItsClass(2), num_workers=0)
-    assert not advice(InItsClass(2), worker_init_fn=lambda worker: data.get_worker_info().dataset.rng.seed(worker))
-    for dataset in (OnlyInInit(), Reseeds(2), Noise(2, random.SystemRandom().random), Noise(2, np.random.rand)):
+    assert not advice(
+        InItsClass(2), worker_init_fn=lambda worker: data.get_worker_info().dataset.rng.seed(worker)
+    )
+    for dataset in (
+        OnlyInInit(),
+        Reseeds(2),
+        Noise(2, random.SystemRandom().random),
+        Noise(2, np.random.rand),
+    ):
         assert not advice(dataset)
 
 

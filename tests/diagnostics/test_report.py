@@ -7,11 +7,15 @@ import pytest
 
 from torchdata_ext import FailureReport, WorkerCrashError
 
-REPORT = FailureReport(kind="killed", event="was killed by SIGKILL", cause="Why.", phase="loading", batch=3, epoch=0)
+REPORT = FailureReport(
+    kind="killed", event="was killed by SIGKILL", cause="Why.", phase="loading", batch=3, epoch=0
+)
 
 
 def test_json_keeps_every_field():
-    report = dataclasses.replace(REPORT, index=(1, "a"), indices=[(1, "a"), [2], "día", 5], replay={"asked": 1})
+    report = dataclasses.replace(
+        REPORT, index=(1, "a"), indices=[(1, "a"), [2], "día", 5], replay={"asked": 1}
+    )
     assert FailureReport.from_json(report.to_json()) == report
 
 
@@ -23,7 +27,8 @@ def test_other_indices_become_plain_or_their_repr():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": "x"}, "not a failure"), ({"version": 9}, "Upgrade"), ({"x": 1}, "damaged")]
+    ("change", "message"),
+    [({"format": "x"}, "not a failure"), ({"version": 9}, "Upgrade"), ({"x": 1}, "damaged")],
 )
 def test_wrong_json(change, message):
     with pytest.raises(ValueError, match=message):

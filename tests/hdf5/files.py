@@ -28,7 +28,10 @@ def shards(folder, row_shape=(4,), mixed=False):
     """Three files of ten rows. If `mixed`, each takes another read path."""
     x, y = np.random.default_rng(0).random((30, *row_shape), np.float32), np.arange(30)
     options = [None, {"compression": "gzip"}, THROUGH_H5PY] if mixed else [None] * 3
-    paths = [write(folder / f"{k}.h5", options[k], x=x[10 * k :][:10], y=y[10 * k :][:10]) for k in range(3)]
+    paths = [
+        write(folder / f"{k}.h5", options[k], x=x[10 * k :][:10], y=y[10 * k :][:10])
+        for k in range(3)
+    ]
     return paths, torch.from_numpy(x), torch.from_numpy(y)
 
 

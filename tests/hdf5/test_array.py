@@ -10,8 +10,27 @@ from tests.hdf5.files import shards, write
 from tests.helpers import assert_same
 from torchdata_ext import ConcatHDF5Dataset
 
-STEPS = [0, -1, 2, 40, np.int64(1), slice(None), slice(1, None, 2), slice(None, None, -7), slice(2, 2), None, ...]
-STEPS += [[2, 0, 2], [], np.array([[0, 1], [-1, 0]]), [True, False, True], np.arange(30) % 4 == 0, True]
+STEPS = [
+    0,
+    -1,
+    2,
+    40,
+    np.int64(1),
+    slice(None),
+    slice(1, None, 2),
+    slice(None, None, -7),
+    slice(2, 2),
+    None,
+    ...,
+]
+STEPS += [
+    [2, 0, 2],
+    [],
+    np.array([[0, 1], [-1, 0]]),
+    [True, False, True],
+    np.arange(30) % 4 == 0,
+    True,
+]
 STEPS += [np.arange(90).reshape(30, 3) % 7 == 0, np.eye(3, dtype=bool)]
 
 
@@ -35,7 +54,9 @@ def test_generated_indices(tmp_path, monkeypatch, row_shape):
 
 def test_text_and_fields(tmp_path):
     records = np.array([(1, 0.5), (2, 1.5)], [("n", "i2"), ("v", "f4")])
-    dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", name=np.array([b"Y1.wav", b"Y2.wav"]), table=records))
+    dataset = ConcatHDF5Dataset(
+        write(tmp_path / "a.h5", name=np.array([b"Y1.wav", b"Y2.wav"]), table=records)
+    )
     assert (dataset.column("name")[1], dataset.column("name").dtype) == ("Y2.wav", object)
     assert_same(dataset.column("table")["v"], records["v"])
     with pytest.raises(KeyError, match="'name', 'table'"):

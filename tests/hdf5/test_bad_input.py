@@ -38,7 +38,9 @@ def test_unequal_columns(tmp_path):
 
 def test_files_that_disagree(tmp_path):
     first = write(tmp_path / "a.h5", x=np.zeros((2, 3)), y=np.zeros(2, "i8"), z=np.zeros(2, "u1"))
-    second = write(tmp_path / "b.h5", x=np.zeros((2, 4)), y=np.zeros(2, "f4"), z=np.full(2, -1, "i1"))
+    second = write(
+        tmp_path / "b.h5", x=np.zeros((2, 4)), y=np.zeros(2, "f4"), z=np.full(2, -1, "i1")
+    )
     with pytest.raises(DataError, match=r"a\.h5 has rows of shape \(3,\).*b\.h5 has \(4,\)"):
         ConcatHDF5Dataset([first, second], "x")
     with pytest.raises(DataError, match=r"a\.h5 holds int64.*b\.h5 holds float32"):

@@ -28,7 +28,10 @@ def cells(path, kinds, categories=None, ordered=False):
 
 @pytest.fixture
 def paths(tmp_path):
-    return [cells(tmp_path / "a.h5ad", ["T", "B", None], ["T", "B"]), cells(tmp_path / "b.h5ad", ["NK", "T"])]
+    return [
+        cells(tmp_path / "a.h5ad", ["T", "B", None], ["T", "B"]),
+        cells(tmp_path / "b.h5ad", ["NK", "T"]),
+    ]
 
 
 def named(dataset, codes):
@@ -38,7 +41,13 @@ def named(dataset, codes):
 def test_all_files_share_one_numbering(paths):
     for key in (KEY, f"{KEY}/codes"):
         dataset = ConcatHDF5Dataset(paths, key)
-        assert dataset.column(0).categories == ["B", "NK", "T"] and dataset[:].tolist() == [2, 0, -1, 1, 2]
+        assert dataset.column(0).categories == ["B", "NK", "T"] and dataset[:].tolist() == [
+            2,
+            0,
+            -1,
+            1,
+            2,
+        ]
     raw = ConcatHDF5Dataset(paths, Column(KEY, decode=False))
     assert raw[:].tolist() == [0, 1, -1, 0, 1] and not hasattr(raw.column(0), "categories")
 
@@ -104,18 +113,32 @@ def test_given_categories_number_training_and_test_files_alike(paths):
 
 def test_a_value_that_the_given_categories_lack(paths):
     column = Column(KEY, categories=["T", "B"])
-    with pytest.raises(DataError, match=r"b\.h5ad has the value 'NK', which Column\(categories=...\) lacks"):
+    with pytest.raises(
+        DataError, match=r"b\.h5ad has the value 'NK', which Column\(categories=...\) lacks"
+    ):
         ConcatHDF5Dataset(paths, column)[:]
-    assert ConcatHDF5Dataset(paths, column, where=lambda rows: rows[KEY] != "NK")[:].tolist() == [0, 1, -1, 0]
+    assert ConcatHDF5Dataset(paths, column, where=lambda rows: rows[KEY] != "NK")[:].tolist() == [
+        0,
+        1,
+        -1,
+        0,
+    ]
 
 
 def test_given_categories_number_strings_numbers_and_attributes(tmp_path, paths):
     with h5py.File(
-        write(tmp_path / "a.h5", word=["dog", "cat"], fixed=np.array([b"dog", b"cat"]), digit=[7, -9]), "a"
+        write(
+            tmp_path / "a.h5", word=["dog", "cat"], fixed=np.array([b"dog", b"cat"]), digit=[7, -9]
+        ),
+        "a",
     ) as file:
         file.attrs["animal"], file["digit"].attrs["_FillValue"] = "dog", -9
     animals = {"categories": ["cat", "dog"]}
-    keys = Column("word", **animals), Column("fixed", dtype="u1", **animals), Column(".", attribute="animal", **animals)
+    keys = (
+        Column("word", **animals),
+        Column("fixed", dtype="u1", **animals),
+        Column(".", attribute="animal", **animals),
+    )
     found = ConcatHDF5Dataset(tmp_path / "a.h5", (*keys, Column("digit", categories=[3, 7])))[:]
     assert [codes.tolist() for codes in found] == [[1, 0], [1, 0], [1, 1], [1, -1]]
     with pytest.raises(DataError, match="the value 'dog'"):
@@ -127,7 +150,10 @@ def test_given_categories_number_strings_numbers_and_attributes(tmp_path, paths)
         ConcatHDF5Dataset(mixed, KEY)
     nullable = cells(tmp_path / "nullable.h5ad", pandas.array([None, "T"], "string"))
     assert ConcatHDF5Dataset(nullable, column)[:].tolist() == [-1, 2]
-    assert ConcatHDF5Dataset(nullable, Column(KEY, categories=["T"], whole=True))[0].tolist() == [-1, 0]
+    assert ConcatHDF5Dataset(nullable, Column(KEY, categories=["T"], whole=True))[0].tolist() == [
+        -1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -149,15 +175,26 @@ def test_wrong_options(options):
 
 def test_ordered_categories_keep_their_order(tmp_path):
     lists = ["none", "mild"], ["mild", "grave"], ["none", "fatal"], ["grave", "mild"]
-    a, b, open_ended, reversed_ = (cells(tmp_path / f"{k}.h5ad", one, one, True) for k, one in enumerate(lists))
-    for dataset in (ConcatHDF5Dataset([b, a], KEY), ConcatHDF5Dataset(b, KEY) + ConcatHDF5Dataset(a, KEY)):
-        assert dataset.column(0).categories == ["none", "mild", "grave"] and dataset.column(0)[:].tolist() == [
+    a, b, open_ended, reversed_ = (
+        cells(tmp_path / f"{k}.h5ad", one, one, True) for k, one in enumerate(lists)
+    )
+    for dataset in (
+        ConcatHDF5Dataset([b, a], KEY),
+        ConcatHDF5Dataset(b, KEY) + ConcatHDF5Dataset(a, KEY),
+    ):
+        assert dataset.column(0).categories == ["none", "mild", "grave"] and dataset.column(0)[
+            :
+        ].tolist() == [
             1,
             2,
             0,
             1,
         ]
-    assert ConcatHDF5Dataset([a, b], KEY, where=lambda rows: rows[KEY] >= "mild")[:].tolist() == [1, 1, 2]
+    assert ConcatHDF5Dataset([a, b], KEY, where=lambda rows: rows[KEY] >= "mild")[:].tolist() == [
+        1,
+        1,
+        2,
+    ]
     for pair in ([a, open_ended], [b, reversed_]):
         with pytest.raises(DataError, match=r"No one order follows.*categories=\["):
             ConcatHDF5Dataset(pair, KEY)
@@ -166,10 +203,18 @@ def test_ordered_categories_keep_their_order(tmp_path):
 @pytest.mark.parametrize("keys", [["X"], ["X", KEY]])
 def test_where_compares_categories_by_name(paths, keys):
     def kept(condition):
-        return ConcatHDF5Dataset(paths, keys, where=lambda rows: condition(rows[KEY])).column("X")[:, 0].tolist()
+        return (
+            ConcatHDF5Dataset(paths, keys, where=lambda rows: condition(rows[KEY]))
+            .column("X")[:, 0]
+            .tolist()
+        )
 
     assert kept(lambda kinds: kinds != "NK") == [0, 1, 2, 1]
-    assert kept(lambda kinds: np.isin(kinds, ["B", "NK"])) == kept(lambda kinds: np.isin(kinds, {"B", "NK"})) == [1, 0]
+    assert (
+        kept(lambda kinds: np.isin(kinds, ["B", "NK"]))
+        == kept(lambda kinds: np.isin(kinds, {"B", "NK"}))
+        == [1, 0]
+    )
     assert kept(lambda kinds: [kind == "T" for kind in kinds]) == [0, 1]
     assert kept(lambda kinds: np.equal(kinds, None)) == kept(pandas.isna) == [2]
     for wrong in (

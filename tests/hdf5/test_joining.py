@@ -19,7 +19,9 @@ anndata, pandas, sparse = map(Library, ("anndata", "pandas", "scipy.sparse"))
 def field(hours=(0, 6), units="m s-1"):
     times = np.datetime64("2022-05-01", "ns") + np.array(hours) * np.timedelta64(1, "h")
     coordinates = {"time": times, "level": [300, 700], "y": [0.1, 0.2, 0.3], "x": [5.0, 6, 7]}
-    return xarray.Dataset({"u": (list(coordinates), np.ones((len(hours), 2, 3, 3)), {"units": units})}, coordinates)
+    return xarray.Dataset(
+        {"u": (list(coordinates), np.ones((len(hours), 2, 3, 3)), {"units": units})}, coordinates
+    )
 
 
 def saved(folder, *datasets):
@@ -33,7 +35,9 @@ def joins(paths, key, **options):
     """Return every way to join these files."""
 
     def parts():
-        return [pickle.loads(pickle.dumps(ConcatHDF5Dataset(path, key, **options))) for path in paths]
+        return [
+            pickle.loads(pickle.dumps(ConcatHDF5Dataset(path, key, **options))) for path in paths
+        ]
 
     return (
         lambda: ConcatHDF5Dataset(paths, key, **options),
@@ -57,7 +61,10 @@ def assert_refused(paths, key, message, **options):
     ("change", "message"),
     [
         (lambda one: one.sortby("y", ascending=False), r"0\.1 at place 0 of 'y', but .* has 0\.3"),
-        (lambda one: one.assign_coords(level=[300, 850]), "700 at place 1 of 'level', but .* has 850"),
+        (
+            lambda one: one.assign_coords(level=[300, 850]),
+            "700 at place 1 of 'level', but .* has 850",
+        ),
         (lambda one: one.assign_coords(x=one.x + 0.001), "of 'x'"),
         (lambda one: one.transpose(..., "x", "y"), r"the dimensions \('time', 'level', 'y', 'x'\)"),
         (lambda one: one.transpose("level", ...), "the dimensions"),
@@ -91,10 +98,31 @@ def test_one_grid_that_is_written_in_another_way_joins(tmp_path, change):
 @pytest.mark.parametrize(
     ("first", "second", "same"),
     [
-        *(("K", "Kelvin", True), ("degC", "degrees_Celsius", True), ("°C", "deg C", True), ("1", "(0 - 1)", True)),
-        *(("kg/m2/s", "kg m-2 s-1", True), ("W/m^2", "W m**-2", True), ("meters", "m", True), ("mb", "hPa", True)),
-        *(("K", "degC", False), ("m", "mm", False), ("Pa", "hPa", False), ("1", "%", False), ("mW", "MW", False)),
-        *(("1e-3", "1e-6", False), ("0.1 mm", "mm", False), ("ms", "s", False), ("1/s", "s", False)),
+        *(
+            ("K", "Kelvin", True),
+            ("degC", "degrees_Celsius", True),
+            ("°C", "deg C", True),
+            ("1", "(0 - 1)", True),
+        ),
+        *(
+            ("kg/m2/s", "kg m-2 s-1", True),
+            ("W/m^2", "W m**-2", True),
+            ("meters", "m", True),
+            ("mb", "hPa", True),
+        ),
+        *(
+            ("K", "degC", False),
+            ("m", "mm", False),
+            ("Pa", "hPa", False),
+            ("1", "%", False),
+            ("mW", "MW", False),
+        ),
+        *(
+            ("1e-3", "1e-6", False),
+            ("0.1 mm", "mm", False),
+            ("ms", "s", False),
+            ("1/s", "s", False),
+        ),
     ],
 )
 def test_units_are_compared_whatever_their_spelling(tmp_path, first, second, same):
@@ -118,15 +146,34 @@ def test_only_the_selected_places_have_to_agree(tmp_path):
     assert_joined(paths, Column("u", select=0))
     assert_refused(paths, Column("u", select=1), "at place 1 of 'level'")
     paths = saved(tmp_path, field(), field().sortby("y", ascending=False))
-    assert len(ConcatHDF5Dataset(paths[0], "u") + ConcatHDF5Dataset(paths[1], Column("u", select=np.s_[:, ::-1]))) == 4
+    assert (
+        len(
+            ConcatHDF5Dataset(paths[0], "u")
+            + ConcatHDF5Dataset(paths[1], Column("u", select=np.s_[:, ::-1]))
+        )
+        == 4
+    )
 
 
 def test_patches_and_ragged_rows_may_come_from_other_regions_but_not_upside_down(tmp_path):
     elsewhere = field().assign_coords(y=[4.0, 5, 6]).isel(y=slice(2))
-    for column, options in ((Column("u"), {"window": (1, 2, 1, 2)}), (Column("u", ragged=True), {})):
+    for column, options in (
+        (Column("u"), {"window": (1, 2, 1, 2)}),
+        (Column("u", ragged=True), {}),
+    ):
         assert_joined(saved(tmp_path, field(), elsewhere), column, **options)
-        assert_refused(saved(tmp_path, field(), elsewhere.isel(y=[1, 0])), column, "'y' from 0.1 to 0.3", **options)
-        assert_refused(saved(tmp_path, field(), field().assign_coords(level=[1, 2])), column, "'level'", **options)
+        assert_refused(
+            saved(tmp_path, field(), elsewhere.isel(y=[1, 0])),
+            column,
+            "'y' from 0.1 to 0.3",
+            **options,
+        )
+        assert_refused(
+            saved(tmp_path, field(), field().assign_coords(level=[1, 2])),
+            column,
+            "'level'",
+            **options,
+        )
 
 
 def test_a_whole_variable_may_have_its_own_times_and_a_coordinate_its_own_values(tmp_path):
@@ -140,7 +187,8 @@ def test_a_whole_variable_may_have_its_own_times_and_a_coordinate_its_own_values
 @pytest.mark.parametrize("encoding", [{}, {"dtype": "S1"}])
 def test_stations_in_another_order(tmp_path, coordinate, encoding):
     stations = xarray.Dataset(
-        {"rain": (("time", "station"), np.ones((3, 2)))}, {coordinate: ("station", ["Oslo", "Bern"])}
+        {"rain": (("time", "station"), np.ones((3, 2)))},
+        {coordinate: ("station", ["Oslo", "Bern"])},
     )
     stations[coordinate].encoding = encoding
     paths = saved(tmp_path, stations, stations.isel(station=[1, 0]))
@@ -150,7 +198,10 @@ def test_stations_in_another_order(tmp_path, coordinate, encoding):
 
 def test_times_of_other_calendars(tmp_path):
     calendars = ("standard", "proleptic_gregorian", "noleap")
-    times = [xarray.date_range("2001", periods=2, calendar=calendar, use_cftime=True) for calendar in calendars]
+    times = [
+        xarray.date_range("2001", periods=2, calendar=calendar, use_cftime=True)
+        for calendar in calendars
+    ]
     paths = saved(tmp_path, *(xarray.Dataset(coords={"time": one}) for one in times))
     assert_joined(paths[:2], "time")
     assert_refused(paths, "time", "noleap calendar")
@@ -160,7 +211,9 @@ def test_enumerations_and_flags_that_number_their_names_differently(tmp_path):
     paths = [tmp_path / f"{k}.h5" for k in range(3)]
     for path, names in zip(paths, ("land sea", "land sea ice", "sea land"), strict=True):
         numbers = {name: number for number, name in enumerate(names.split())}
-        with h5py.File(write(path, enum=np.zeros(2, h5py.enum_dtype(numbers)), flag=[0, 1]), "a") as file:
+        with h5py.File(
+            write(path, enum=np.zeros(2, h5py.enum_dtype(numbers)), flag=[0, 1]), "a"
+        ) as file:
             file["flag"].attrs.update(flag_values=list(numbers.values()), flag_meanings=names)
     for key in ("enum", "flag"):
         assert_joined(paths[:2], key)
@@ -178,7 +231,8 @@ def cells(path, genes, names="xy"):
 
 @pytest.mark.parametrize("key", ["X", "layers/counts", "raw/X"])
 @pytest.mark.parametrize(
-    ("genes", "message"), [("acb", "'b' at place 1 of 'genes', but .* has 'c'"), ("abcd", "nothing at place 3")]
+    ("genes", "message"),
+    [("acb", "'b' at place 1 of 'genes', but .* has 'c'"), ("abcd", "nothing at place 3")],
 )
 def test_other_genes_are_refused(tmp_path, key, genes, message):
     paths = [
@@ -234,7 +288,11 @@ def test_a_companion_must_be_of_the_same_times_and_cells(tmp_path):
     assert len(paired(saved(tmp_path, field(), other_origin), "u")) == 2
     assert len(paired(saved(tmp_path, field(), field((0, 3, 6))), "u", align="linspace")) == 2
     for other, options, message in (
-        (field((0, 12)), {}, "Row 1 of .* is of 2022-05-01T06:00:00, but in .* of 2022-05-01T12:00:00"),
+        (
+            field((0, 12)),
+            {},
+            "Row 1 of .* is of 2022-05-01T06:00:00, but in .* of 2022-05-01T12:00:00",
+        ),
         (field((24, 27, 30)), {"align": "linspace"}, "runs from 2022-05-01T00:00:00"),
         (field().sortby("y", ascending=False), {}, "'y' in different orders"),
     ):
@@ -254,9 +312,15 @@ def test_a_companion_must_be_of_the_same_times_and_cells(tmp_path):
         ([(0,), (6,), (12,)], None),
         ([(0, 24, 96), (120, 144), (216, 240)], None),  # Some days have no data.
         ([(0, 744, 1416), (2160, 2880)], None),  # Months.
-        ([(0, 6), (24, 30), (12, 18)], r"06:00:00, the last time of 'u' in .*1\.nc, on to .* the order of their times"),
+        (
+            [(0, 6), (24, 30), (12, 18)],
+            r"06:00:00, the last time of 'u' in .*1\.nc, on to .* the order of their times",
+        ),
         ([(0, 6), (6, 12)], "without overlaps"),
-        ([(0, 6), (18, 24)], r"0\.nc, on to 2022-05-01T18:00:00, the first of .*1\.nc. Add what is missing"),
+        (
+            [(0, 6), (18, 24)],
+            r"0\.nc, on to 2022-05-01T18:00:00, the first of .*1\.nc. Add what is missing",
+        ),
         ([(0,), (6,), (18,), (24,)], "Add what is missing"),
         ([(6,), (0,)], "the order of their times"),
         ([(0,), (0,)], "without overlaps"),
@@ -265,7 +329,10 @@ def test_a_companion_must_be_of_the_same_times_and_cells(tmp_path):
 def test_a_continuous_series_has_no_jump_in_time(tmp_path, hours, message):
     paths = saved(tmp_path, *map(field, hours))
     if message is None:
-        assert len(ConcatHDF5Dataset(paths, "u", window=2, continuous=True)) == sum(map(len, hours)) - 1
+        assert (
+            len(ConcatHDF5Dataset(paths, "u", window=2, continuous=True))
+            == sum(map(len, hours)) - 1
+        )
         return
     with pytest.raises(DataError, match=message):
         ConcatHDF5Dataset(paths, "u", window=2, continuous=True)
@@ -279,7 +346,14 @@ def test_times_beside_a_plain_dataset_count_too(tmp_path):
             file["time"].attrs["units"] = f"days since 2020-{month}-01"
     with pytest.raises(DataError, match="the order of their times"):
         ConcatHDF5Dataset(tmp_path, "x", window=2, continuous=True)
-    assert len(ConcatHDF5Dataset([tmp_path / "1.h5", tmp_path / "0.h5"], "x", window=2, continuous=True)) == 61
+    assert (
+        len(
+            ConcatHDF5Dataset(
+                [tmp_path / "1.h5", tmp_path / "0.h5"], "x", window=2, continuous=True
+            )
+        )
+        == 61
+    )
 
 
 def test_a_stored_index_is_refused_in_the_same_way(tmp_path, monkeypatch):

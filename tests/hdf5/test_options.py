@@ -12,26 +12,50 @@ from torch.utils import data
 from tests import internals
 from tests.hdf5.files import refused_unless, shards, write
 from tests.helpers import assert_same
-from torchdata_ext import BucketBatchSampler, Column, ConcatHDF5Dataset, DataError, DataLoader, PadCollate
+from torchdata_ext import (
+    BucketBatchSampler,
+    Column,
+    ConcatHDF5Dataset,
+    DataError,
+    DataLoader,
+    PadCollate,
+)
 
-STORAGE = [{}, {}, {"chunks": True}, {"compression": "gzip"}, {"fletcher32": True}, {"scaleoffset": 0}]
+STORAGE = [
+    {},
+    {},
+    {"chunks": True},
+    {"compression": "gzip"},
+    {"fletcher32": True},
+    {"scaleoffset": 0},
+]
 
 
 def random_column(rng, name, window):
     own = rng.choice([None, None, 1, 3, range(-2, 2), range(-4, 5, 3), range(2, 4)])
     pad = rng.choice([None, "edge", -1]) if own or window else None
-    return Column(name, window=own, pad=pad, align=rng.choice([None, "linspace"]), axis=rng.choice([0, 0, 1, -1]))
+    return Column(
+        name,
+        window=own,
+        pad=pad,
+        align=rng.choice([None, "linspace"]),
+        axis=rng.choice([0, 0, 1, -1]),
+    )
 
 
 def by_hand(sources, columns, window, stride, filtered):
     """`sources` hold arrays with the sample axis first, already aligned."""
-    ranges = {n: range(w) if isinstance(w := c.window or window, int) else w for n, c in columns.items()}
+    ranges = {
+        n: range(w) if isinstance(w := c.window or window, int) else w for n, c in columns.items()
+    }
     fitting = [0, *(row for n, c in columns.items() if c.pad is None for row in ranges[n] or ())]
     for number, source in enumerate(sources):
         length = len(source["keep"])
         for start in range(-min(fitting), length - max(fitting), stride):
             used = [start + row for rows in ranges.values() for row in rows or ()]
-            if filtered and not all(source["keep"][row] for row in [start, *used] if 0 <= row < length):
+            if filtered and not all(
+                source["keep"][row] for row in [start, *used] if 0 <= row < length
+            ):
                 continue
             sample = {}
             for name, column in columns.items():
@@ -47,17 +71,26 @@ def by_hand(sources, columns, window, stride, filtered):
 @pytest.mark.parametrize("seed", range(250))
 def test_generated_options(tmp_path, seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
-    window, stride, filtered = rng.choice([None, None, 1, 4]), rng.choice([1, 1, 3]), rng.random() < 0.5
+    window, stride, filtered = (
+        rng.choice([None, None, 1, 4]),
+        rng.choice([1, 1, 3]),
+        rng.random() < 0.5,
+    )
     columns = {name: random_column(rng, name, window) for name in "ab"}
     sources = []
     for file_number in range(2):
         with h5py.File(tmp_path / f"{file_number}.h5", "w") as file:
             for group_number in (2, 10):
-                length, group = rng.choice([1, 3, 25, 40]), file.create_group(f"data/demo_{group_number}")
+                length, group = (
+                    rng.choice([1, 3, 25, 40]),
+                    file.create_group(f"data/demo_{group_number}"),
+                )
                 source = {"keep": numbers.random(length) < 0.85}
                 group["keep"] = source["keep"]
                 for name, column in columns.items():
-                    rows = rng.choice([1, 7, 5 * length]) if column.align and name != "a" else length
+                    rows = (
+                        rng.choice([1, 7, 5 * length]) if column.align and name != "a" else length
+                    )
                     values = numbers.integers(1000, size=(rows, 3, 2))
                     options = dict(rng.choice(STORAGE))
                     stored = np.moveaxis(values, 0, column.axis)
@@ -71,7 +104,13 @@ def test_generated_options(tmp_path, seed):
     expected = list(by_hand(sources, columns, window, stride, filtered))
     with refused_unless(expected):
         dataset = ConcatHDF5Dataset(
-            tmp_path, keys, groups="data/demo_*", window=window, stride=stride, where=where, mmap=seed % 3 > 0
+            tmp_path,
+            keys,
+            groups="data/demo_*",
+            window=window,
+            stride=stride,
+            where=where,
+            mmap=seed % 3 > 0,
         )
     if expected:
         assert len(dataset) == len(expected)
@@ -79,7 +118,8 @@ def test_generated_options(tmp_path, seed):
         assert_same(dataset[order[0]], expected[order[0]])
         assert_same(dataset[:], data.default_collate(expected))
         assert_same(
-            next(iter(DataLoader(dataset, 40, sampler=order))), data.default_collate([expected[k] for k in order])
+            next(iter(DataLoader(dataset, 40, sampler=order))),
+            data.default_collate([expected[k] for k in order]),
         )
         assert_same(dataset.column("b")[order], np.stack([expected[k]["b"] for k in order]))
 
@@ -92,7 +132,12 @@ def test_linspace_is_numpys_to_the_last_bit(tmp_path):
 
 
 def test_where_reads_only_what_it_touches_and_is_not_kept(tmp_path):
-    path = write(tmp_path / "a.h5", x=np.arange(4), split=["train", "test", "train", "test"], other=[1, 1, 0, 0])
+    path = write(
+        tmp_path / "a.h5",
+        x=np.arange(4),
+        split=["train", "test", "train", "test"],
+        other=[1, 1, 0, 0],
+    )
     seen = []
 
     def where(source):
@@ -104,7 +149,9 @@ def test_where_reads_only_what_it_touches_and_is_not_kept(tmp_path):
     assert seen == [["x", "split"]]
     with pytest.raises(DataError, match=r"no samples, since where= leaves no row in .*a\.h5"):
         ConcatHDF5Dataset(path, "x", where=lambda source: False)
-    with pytest.raises(ValueError, match=r"one bool for each of the 4 rows of .*a\.h5, but it gave int64\[2\]"):
+    with pytest.raises(
+        ValueError, match=r"one bool for each of the 4 rows of .*a\.h5, but it gave int64\[2\]"
+    ):
         ConcatHDF5Dataset(path, "x", where=lambda source: [0, 1])
 
 
@@ -122,9 +169,17 @@ def test_a_mask_pairs_with_its_value_outside_a_dict(tmp_path):
 def test_values_per_source(tmp_path):
     for number, width in enumerate((3, 5)):
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
-            file["slices"], file["mask"] = np.full((2, 4, width), number, "c8"), np.ones(width, "f4")
-            file["header"], file["scale"] = f"<xml>{number}", np.array(number + 1, (">i2", "f4")[number])
-            file.attrs.update(max=number / 2, patient=("é", np.bytes_(b"b"))[number], box=[number, 9])
+            file["slices"], file["mask"] = (
+                np.full((2, 4, width), number, "c8"),
+                np.ones(width, "f4"),
+            )
+            file["header"], file["scale"] = (
+                f"<xml>{number}",
+                np.array(number + 1, (">i2", "f4")[number]),
+            )
+            file.attrs.update(
+                max=number / 2, patient=("é", np.bytes_(b"b"))[number], box=[number, 9]
+            )
             file["slices"].attrs["unit"] = "T"
     keys = {
         "slice": Column("slices", ragged=True),
@@ -134,11 +189,18 @@ def test_values_per_source(tmp_path):
         "unit": Column("slices", attribute="unit"),
     }
     dataset = ConcatHDF5Dataset(tmp_path, keys)
-    expected = {"slice": torch.ones(4, 5, dtype=torch.cfloat), "mask": torch.ones(5), "header": "<xml>1"}
+    expected = {
+        "slice": torch.ones(4, 5, dtype=torch.cfloat),
+        "mask": torch.ones(5),
+        "header": "<xml>1",
+    }
     expected |= {"scale": torch.tensor(2.0), "max": torch.tensor(0.5).double(), "patient": "b"}
     assert_same(dataset[3], expected | {"box": torch.tensor([1, 9]), "unit": "T"})
     batch = dataset[[3, 0]]
-    assert ([one.shape for one in batch["slice"]], batch["patient"]) == ([(4, 5), (4, 3)], ["b", "é"])
+    assert ([one.shape for one in batch["slice"]], batch["patient"]) == (
+        [(4, 5), (4, 3)],
+        ["b", "é"],
+    )
     assert dataset.lengths("mask").tolist() == [3, 3, 5, 5]
     assert str(dataset.sources[1]) == str(tmp_path / "1.h5")
     with pytest.raises(DataError, match=r"'mask' in .*0\.h5 has the shape \(3,\).*ragged=True"):
@@ -154,27 +216,39 @@ def test_variable_lengths_bucket_and_pad(tmp_path, form):
         for number, length in enumerate(lengths):
             options = {"compression": "gzip"} if number % 2 else {}
             if form == "vlen":
-                file.require_dataset("x", (6,), h5py.vlen_dtype("f4"))[number] = np.full(length, number)
+                file.require_dataset("x", (6,), h5py.vlen_dtype("f4"))[number] = np.full(
+                    length, number
+                )
             else:
                 name = f"u{number}" + "/x" * (form == "group")
                 file.create_dataset(name, data=np.full(length, number, "f4"), **options)
-    key = "x" if form == "vlen" else Column("." if form == "dataset" else "x", whole=True, ragged=True)
+    key = (
+        "x"
+        if form == "vlen"
+        else Column("." if form == "dataset" else "x", whole=True, ragged=True)
+    )
     dataset = ConcatHDF5Dataset(tmp_path, {"x": key}, groups=None if form == "vlen" else "u*")
     assert dataset.lengths("x").tolist() == lengths
     batches = BucketBatchSampler(dataset.lengths("x"), batch_size=3, num_buckets=1, shuffle=False)
     short, _ = DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate(), num_workers=1)
-    assert_same(short, {"x": torch.tensor([[0.0, 0], [1, 0], [4, 4]]), "x_lengths": torch.tensor([0, 1, 2])})
+    assert_same(
+        short, {"x": torch.tensor([[0.0, 0], [1, 0], [4, 4]]), "x_lengths": torch.tensor([0, 1, 2])}
+    )
 
 
 def test_groups(tmp_path):
-    write(tmp_path / "a.h5", **{"d/e10/x": [3], "d/e2/x": [1, 2], "d/[a]/x": [7], "mask/train": [0]})
+    write(
+        tmp_path / "a.h5", **{"d/e10/x": [3], "d/e2/x": [1, 2], "d/[a]/x": [7], "mask/train": [0]}
+    )
     write(tmp_path / "b.h5")
     assert ConcatHDF5Dataset(tmp_path, groups="/d/e*")[:]["x"].tolist() == [1, 2, 3]
     assert ConcatHDF5Dataset(tmp_path, groups=["d/e10/x", "d/[a]/x"])[:].tolist() == [3, 7]
     with pytest.raises(DataError, match=r"matches 'demo_\*'\. .*a\.h5 has 'd/\[a\]/x', 'd/e10/x'"):
         ConcatHDF5Dataset(tmp_path, "x", groups="demo_*")
     write(tmp_path / "c.h5", **{"other/x": [1]})
-    with pytest.raises(DataError, match=r"Nothing matches groups= in 1 of 3 files, such as .*c\.h5"):
+    with pytest.raises(
+        DataError, match=r"Nothing matches groups= in 1 of 3 files, such as .*c\.h5"
+    ):
         ConcatHDF5Dataset(tmp_path, "x", groups="d/e*")
 
 
@@ -182,26 +256,38 @@ def test_companions_and_dtypes(tmp_path):
     first = write(tmp_path / "a_x.h5", x=np.array([2**40, 1]))
     second = write(tmp_path / "b_x.h5", x=np.array([0.5], "f4"))
     write(tmp_path / "a_y.h5", y=[1, 0])
-    labels = Column("y", file=lambda path: path.with_name(path.name.replace("_x", "_y")), dtype=torch.bool)
+    labels = Column(
+        "y", file=lambda path: path.with_name(path.name.replace("_x", "_y")), dtype=torch.bool
+    )
     assert_same(ConcatHDF5Dataset(first, ("x", labels))[:][1], torch.tensor([True, False]))
     with pytest.raises(FileNotFoundError, match=r"b_y\.h5 is missing.*for .*b_x\.h5"):
         ConcatHDF5Dataset(second, ("x", labels))
     with pytest.raises(DataError, match=r"Column\(dtype=\.\.\.\)"):
         ConcatHDF5Dataset([first, second], "x")
-    assert ConcatHDF5Dataset([first, second], Column("x", dtype="f8"))[:].tolist() == [2**40, 1, 0.5]
+    assert ConcatHDF5Dataset([first, second], Column("x", dtype="f8"))[:].tolist() == [
+        2**40,
+        1,
+        0.5,
+    ]
 
 
 def test_compound_fields_are_promoted(tmp_path):
     write(tmp_path / "a.h5", t=np.array([(1, b"a")], [("n", "u1"), ("s", "S1")]))
     write(tmp_path / "b.h5", t=np.array([(-300, b"long")], [("n", ">i2"), ("s", "S4")]))
-    assert_same(ConcatHDF5Dataset(tmp_path, "t")[:], {"n": torch.tensor([1, -300]).short(), "s": ["a", "long"]})
+    assert_same(
+        ConcatHDF5Dataset(tmp_path, "t")[:],
+        {"n": torch.tensor([1, -300]).short(), "s": ["a", "long"]},
+    )
 
 
 @pytest.mark.parametrize("loader", [data.DataLoader, DataLoader])
 @pytest.mark.parametrize("collate", [None, lambda samples: data.default_collate(samples)])
 def test_transforms(tmp_path, loader, collate):
     paths, x, y = shards(tmp_path)
-    each, whole = (lambda sample: (sample[0] + 1, int(sample[1]))), (lambda batch: (batch[0] * 2, batch[1]))
+    each, whole = (
+        (lambda sample: (sample[0] + 1, int(sample[1]))),
+        (lambda batch: (batch[0] * 2, batch[1])),
+    )
     for options, expected in (
         ({"transform": each}, x + 1),
         ({"batch_transform": whole}, x * 2),
@@ -225,7 +311,8 @@ def test_a_dataset_says_how_it_reads(tmp_path):
     dataset = ConcatHDF5Dataset(paths, {"<b>": "x"})
     assert len(internals.read_paths(dataset)) == 3
     assert (
-        dataset.column("<b>").read_path == "direct; direct, decoded and cached; h5py, because it is filtered by bzip2"
+        dataset.column("<b>").read_path
+        == "direct; direct, decoded and cached; h5py, because it is filtered by bzip2"
     )
     assert "30 samples from 3 files" in repr(dataset) and "float32[4]" in repr(dataset)
     assert "&lt;b&gt;" in dataset._repr_html_() and "<b>" not in dataset._repr_html_()

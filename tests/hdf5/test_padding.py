@@ -22,21 +22,41 @@ def test_generated_padded_patches(tmp_path, seed):
     pad, ragged, axes = rng.choice(["edge", -1]), rng.random() < 0.3, len(window)
     select, patches, masks, origins = rng.choice([None, np.s_[1::2]]), [], [], []
     for number in range(2):
-        shape = (rng.randint(1, 5), rng.randint(2, 9), rng.randint(1, 6) if axes == 3 or ragged else 4, 2)
+        shape = (
+            rng.randint(1, 5),
+            rng.randint(2, 9),
+            rng.randint(1, 6) if axes == 3 or ragged else 4,
+            2,
+        )
         values = np.random.default_rng(number).integers(99, size=shape)
-        write(tmp_path / f"{number}.h5", rng.choice([None, {"compression": "gzip"}, THROUGH_H5PY]), x=values)
+        write(
+            tmp_path / f"{number}.h5",
+            rng.choice([None, {"compression": "gzip"}, THROUGH_H5PY]),
+            x=values,
+        )
         values = values[:, select or slice(None)]
         widths = [(MARGIN, MARGIN)] * axes + [(0, 0)] * (4 - axes)
-        padded = np.pad(values, widths, "edge") if pad == "edge" else np.pad(values, widths, constant_values=pad)
+        padded = (
+            np.pad(values, widths, "edge")
+            if pad == "edge"
+            else np.pad(values, widths, constant_values=pad)
+        )
         real = np.pad(np.ones(values.shape[:axes], bool), MARGIN)
         for origin in itertools.product(*(range(0, size, stride) for size in values.shape[:axes])):
-            region = np.ix_(*(np.array(places) + at + MARGIN for places, at in zip(window, origin, strict=True)))
+            region = np.ix_(
+                *(np.array(places) + at + MARGIN for places, at in zip(window, origin, strict=True))
+            )
             patches.append(padded[region]), masks.append(real[region]), origins.append(origin)
-    keys = {"x": Column("x", window=window, pad=pad, select=select, ragged=ragged), "at": Column.ROW}
+    keys = {
+        "x": Column("x", window=window, pad=pad, select=select, ragged=ragged),
+        "at": Column.ROW,
+    }
     dataset = ConcatHDF5Dataset(tmp_path, keys, stride=stride)
     batch = dataset[:]
     assert_same([one.numpy() for one in batch["x"]], patches)
-    assert_same([batch["x_mask"].numpy(), batch["at"].numpy()], [np.array(masks), np.array(origins)])
+    assert_same(
+        [batch["x_mask"].numpy(), batch["at"].numpy()], [np.array(masks), np.array(origins)]
+    )
     assert_same(dataset[-1]["x"].numpy(), patches[-1])
     if not ragged:
         assert_same(dataset.column("x")[::2, :, -1:], np.array(patches)[::2, :, -1:])
@@ -48,7 +68,9 @@ def test_tiles_with_a_halo_put_a_volume_back_together(tmp_path):
     volume = np.random.default_rng(0).random((9, 10, 7))
     keys = Column("x", window=(range(-1, 5),) * 3, pad="edge"), "x", Column.ROW
     tiles, result = (
-        ConcatHDF5Dataset(write(tmp_path / "a.h5", x=volume), keys, window=(4, 4, 4), stride=4, cover=True),
+        ConcatHDF5Dataset(
+            write(tmp_path / "a.h5", x=volume), keys, window=(4, 4, 4), stride=4, cover=True
+        ),
         0 * volume,
     )
     for (halo, _), tile, (z, y, x) in tiles:
@@ -62,11 +84,18 @@ def test_tiles_with_a_halo_put_a_volume_back_together(tmp_path):
 def test_a_source_that_holds_no_patch_is_refused(tmp_path, shape, cover):
     write(tmp_path / "a.h5", x=np.ones((8, 8, 8))), write(tmp_path / "b.h5", x=np.ones(shape))
     options = {"window": (4, 4, 4), "stride": 4, "cover": cover}
-    with pytest.raises(DataError, match=rf"b\.h5 has the size \{list(shape)}, and the window needs \[4, 4, 4\]"):
+    with pytest.raises(
+        DataError, match=rf"b\.h5 has the size \{list(shape)}, and the window needs \[4, 4, 4\]"
+    ):
         ConcatHDF5Dataset(tmp_path, "x", **options)
     assert len(ConcatHDF5Dataset(tmp_path, Column("x", pad=0), **options)) == 8 + 4
     assert (
-        len(ConcatHDF5Dataset(tmp_path, ("x", Column.SOURCE), where=lambda rows: rows["source"] == 0, **options)) == 8
+        len(
+            ConcatHDF5Dataset(
+                tmp_path, ("x", Column.SOURCE), where=lambda rows: rows["source"] == 0, **options
+            )
+        )
+        == 8
     )
 
 

@@ -28,7 +28,9 @@ def check(got, expected, where):
         assert got == expected.decode(errors="surrogateescape"), where
 
 
-@pytest.mark.parametrize("path", sorted((SHARED / "public/hdf5").glob("*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((SHARED / "public/hdf5").glob("*/*")), ids=lambda path: path.name
+)
 def test_every_dataset(path):
     try:
         file = h5py.File(path)
@@ -42,12 +44,20 @@ def test_every_dataset(path):
                 expected = file[name][...]
             except (OSError, KeyError):
                 expected = None
-            if not isinstance(expected, np.ndarray) or h5py.check_ref_dtype(expected.dtype) or expected.dtype == "f16":
+            if (
+                not isinstance(expected, np.ndarray)
+                or h5py.check_ref_dtype(expected.dtype)
+                or expected.dtype == "f16"
+            ):
                 with pytest.raises(DataError, match=path.name):
                     ConcatHDF5Dataset(path, Column(name, whole=True))[0]
                 continue
             decode = path.suffix != ".nc"  # Any other file gives the stored numbers by default.
-            check(ConcatHDF5Dataset(path, Column(name, whole=True, decode=decode))[0], expected[()], name)
+            check(
+                ConcatHDF5Dataset(path, Column(name, whole=True, decode=decode))[0],
+                expected[()],
+                name,
+            )
             if file[name].shape and len(expected):
                 dataset = ConcatHDF5Dataset(path, Column(name, decode=decode))
                 check(dataset[::-1], expected[::-1], name)

@@ -16,19 +16,31 @@ from tests.helpers import SHARED, assert_same, needs_shared
 from torchdata_ext import ConcatHDF5Dataset, DataLoader
 
 DTYPES = ["u1", "i2", ">i2", "u4", "i8", "f2", "f4", ">f8", "c8", "?"]
-FILTERS = [{}, {}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True}, {"compression": "lzf"}]
+FILTERS = [
+    {},
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True},
+    {"compression": "lzf"},
+]
 FILTERS += [{"shuffle": True}, {"fletcher32": True}, THROUGH_H5PY]
 
 
 def random_file(path, rng, row_shape, dtype):
     """Returns the reader that the file should get."""
     shape = (rng.choice([0, 1, 5, 33, 70]), *row_shape)
-    values = np.random.default_rng(rng.getrandbits(32)).integers(rng.choice([2, 250]), size=shape).astype(dtype)
+    values = (
+        np.random.default_rng(rng.getrandbits(32))
+        .integers(rng.choice([2, 250]), size=shape)
+        .astype(dtype)
+    )
     options = {}
     if shape[0] and rng.random() < 0.75:
         chunks = tuple(rng.choice([1, size, rng.randint(1, size)]) for size in shape)
         options = {"chunks": chunks, "fillvalue": np.ones((), dtype), **rng.choice(FILTERS)}
-    with h5py.File(path, "w", libver=rng.choice([None, "latest"]), userblock_size=rng.choice([0, 0, 512])) as file:
+    with h5py.File(
+        path, "w", libver=rng.choice([None, "latest"]), userblock_size=rng.choice([0, 0, 512])
+    ) as file:
         written = shape[0] // 2 if options and rng.random() < 0.3 else shape[0]
         file.create_dataset("x", shape, dtype, **options)[:written] = values[:written]
         # Before 2.0, HDF5 doesn't say truly where the chunks behind a user block are.
@@ -42,12 +54,19 @@ def random_file(path, rng, row_shape, dtype):
 @pytest.mark.parametrize("seed", range(300))
 def test_generated_files(tmp_path, seed):
     rng = random.Random(seed)
-    row_shape, dtype = rng.choice([(), (1,), (7,), (4, 6), (3, 5, 4), (3, 2100)]), rng.choice(DTYPES)
+    row_shape, dtype = (
+        rng.choice([(), (1,), (7,), (4, 6), (3, 5, 4), (3, 2100)]),
+        rng.choice(DTYPES),
+    )
     paths = [tmp_path / f"{number}.h5" for number in range(rng.randint(1, 4))]
     expected_readers = {random_file(path, rng, row_shape, dtype) for path in paths} - {None}
-    whole = np.concatenate([h5py.File(path)["x"][:] for path in paths]).astype(np.dtype(dtype).newbyteorder("="))
+    whole = np.concatenate([h5py.File(path)["x"][:] for path in paths]).astype(
+        np.dtype(dtype).newbyteorder("=")
+    )
     with refused_unless(len(whole)):
-        dataset = ConcatHDF5Dataset(paths, "x", mmap=rng.random() < 0.7, cache_bytes=rng.choice([0, 2000, 1 << 20]))
+        dataset = ConcatHDF5Dataset(
+            paths, "x", mmap=rng.random() < 0.7, cache_bytes=rng.choice([0, 2000, 1 << 20])
+        )
     if not len(whole):
         return
     assert len(dataset) == len(whole)
@@ -93,7 +112,9 @@ def test_folders_and_globs_are_in_natural_order_and_lists_in_their_own(tmp_path)
 
 
 def test_text_compound_and_ragged_rows(tmp_path):
-    records = np.array([(1, [0.5, 1.5], b"a"), (2, [2.5, 3.5], b"b")], [("n", ">i2"), ("v", "f4", 2), ("s", "S3")])
+    records = np.array(
+        [(1, [0.5, 1.5], b"a"), (2, [2.5, 3.5], b"b")], [("n", ">i2"), ("v", "f4", 2), ("s", "S3")]
+    )
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["name"], file["fixed"], file["record"] = ["día", ""], np.array([b"ab", b"c"]), records
         file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))[0] = [1, 2, 3]
@@ -129,7 +150,9 @@ def test_under_both_loaders(tmp_path, loader, method):
 def test_only_default_collate_gets_a_ready_batch(tmp_path, loader, monkeypatch):
     paths, x, _ = shards(tmp_path)
     dataset = ConcatHDF5Dataset(paths, "x")
-    assert_same(next(iter(loader(dataset, batch_size=3, collate_fn=lambda rows: rows))), list(x[:3]))
+    assert_same(
+        next(iter(loader(dataset, batch_size=3, collate_fn=lambda rows: rows))), list(x[:3])
+    )
     assert_same(dataset.__getitems__([2, 1]), [x[2], x[1]])
     monkeypatch.setattr(torch, "stack", None)
     assert_same(next(iter(loader(data.Subset(dataset, [5, 6]), batch_size=2))), x[5:7])
@@ -155,5 +178,7 @@ def test_threads_and_pickles(tmp_path):
     dataset = ConcatHDF5Dataset(paths, "x", cache_bytes=0)
     batches = [torch.randint(30, (12,)) for _ in range(200)]
     with ThreadPoolExecutor(4) as pool:
-        assert_same(list(pool.map(dataset.__getitem__, batches)), [x[indices] for indices in batches])
+        assert_same(
+            list(pool.map(dataset.__getitem__, batches)), [x[indices] for indices in batches]
+        )
     assert_same(pickle.loads(pickle.dumps(dataset))[:], x)

@@ -1,4 +1,6 @@
-"""Slices and single rows, which have shortcuts of their own, equal h5py's and notice a changed file."""
+"""Slices and single rows, which have shortcuts of their own, equal h5py's and notice a changed
+file.
+"""
 
 import os
 import pickle
@@ -25,11 +27,15 @@ def store(rng, path, kind, values):
         if kind == "external":
             size, holder = cut * values[0].nbytes, f"{path}.raw"
             pieces = [(f"{path}.first", 3, size), (holder, 8, values.nbytes - size)]
-            file.create_dataset("x", data=values, external=rng.choice([pieces, [(holder, 5, values.nbytes)]]))
+            file.create_dataset(
+                "x", data=values, external=rng.choice([pieces, [(holder, 5, values.nbytes)]])
+            )
         elif kind == "virtual":
             layout, holder = h5py.VirtualLayout(values.shape, values.dtype), f"{path}.source"
             with h5py.File(holder, "w") as other:
-                layout[cut:] = h5py.VirtualSource(other.create_dataset("x", data=values[1:]))[cut - 1 :]
+                layout[cut:] = h5py.VirtualSource(other.create_dataset("x", data=values[1:]))[
+                    cut - 1 :
+                ]
             layout[:cut] = h5py.VirtualSource(file.create_dataset("own", data=values[:cut]))
             file.create_virtual_dataset("x", layout)
         elif kind in CHUNKED:
@@ -49,17 +55,26 @@ def store(rng, path, kind, values):
 def test_generated_slices(tmp_path, monkeypatch, kind, seed):
     rng, numbers = random.Random(f"{kind}{seed}"), np.random.default_rng(seed)
     internals.replace(monkeypatch, one_read_bytes=rng.choice([200, 1 << 18]))
-    paths, dtype = [tmp_path / f"{k}.h5" for k in range(rng.choice([1, 3, 10]))], rng.choice(["u1", ">i2", "f4"])
+    paths, dtype = (
+        [tmp_path / f"{k}.h5" for k in range(rng.choice([1, 3, 10]))],
+        rng.choice(["u1", ">i2", "f4"]),
+    )
     for path in paths:
         store(rng, path, kind, numbers.integers(99, size=(rng.choice([2, 30]), 3, 4)).astype(dtype))
     each = [h5py.File(path)["x"][:].astype(dtype.lstrip(">")) for path in paths]
     expected, sources = np.concatenate(each), np.repeat(range(len(each)), list(map(len, each)))
-    dataset = ConcatHDF5Dataset(paths, ("x", Column.SOURCE), cache_bytes=rng.choice([0, 700, 1 << 20]))
+    dataset = ConcatHDF5Dataset(
+        paths, ("x", Column.SOURCE), cache_bytes=rng.choice([0, 700, 1 << 20])
+    )
     taken = internals.spy(monkeypatch, "read_run")
     for turn in range(30):
         dataset = pickle.loads(pickle.dumps(dataset)) if turn == 20 else dataset
         first = rng.randrange(len(expected))
-        for index in (first, slice(first, first + rng.choice([2, 5, 20])), rng.choices(range(len(expected)), k=5)):
+        for index in (
+            first,
+            slice(first, first + rng.choice([2, 5, 20])),
+            rng.choices(range(len(expected)), k=5),
+        ):
             x, source = dataset[index]
             assert_same([x.numpy(), dataset.column(0)[index]], [expected[index]] * 2)
             assert source.tolist() == sources[index].tolist()
@@ -68,12 +83,16 @@ def test_generated_slices(tmp_path, monkeypatch, kind, seed):
         assert all(internals.reads_rows_in_place(dataset))
 
 
-@pytest.mark.parametrize("case", ["gap", "steps", "columns", "other type", "chunks", "flat", "overlap", "half a row"])
+@pytest.mark.parametrize(
+    "case", ["gap", "steps", "columns", "other type", "chunks", "flat", "overlap", "half a row"]
+)
 def test_h5py_reads_what_is_not_plain_rows_elsewhere(tmp_path, case):
     values = np.arange(48, dtype="i4").reshape(12, 4)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         stored = {"other type": values.astype(">i4"), "flat": values.ravel()}.get(case, values)
-        source = h5py.VirtualSource(file.create_dataset("s", data=stored, chunks=(case == "chunks") or None))
+        source = h5py.VirtualSource(
+            file.create_dataset("s", data=stored, chunks=(case == "chunks") or None)
+        )
         layout = h5py.VirtualLayout((6, 4) if case in ("steps", "gap") else (12, 4), "i4")
         if case == "columns":
             layout[:, :2], layout[:, 2:] = source[:, 2:], source[:, :2]
@@ -84,7 +103,9 @@ def test_h5py_reads_what_is_not_plain_rows_elsewhere(tmp_path, case):
         else:
             layout[:] = source[::2] if case == "steps" else source
         if case == "half a row":
-            file.create_dataset("x", data=values, external=[(tmp_path / "a", 0, 24), (tmp_path / "b", 0, 168)])
+            file.create_dataset(
+                "x", data=values, external=[(tmp_path / "a", 0, 24), (tmp_path / "b", 0, 168)]
+            )
         else:
             file.create_virtual_dataset("x", layout, fillvalue=-1)
     with h5py.File(tmp_path / "a.h5") as file:

@@ -15,30 +15,56 @@ from torchdata_ext import ConcatHDF5Dataset as Dataset
 # ruff: noqa: F811
 
 ENUM, TEXT = h5py.enum_dtype({"a": 0, "b": 1}, "i1"), h5py.string_dtype()
-COMPOUND = np.dtype({"names": ["a", "s", "v"], "formats": [">i2", TEXT, ("f4", (2,))], "offsets": [0, 8, 24]})
+COMPOUND = np.dtype(
+    {"names": ["a", "s", "v"], "formats": [">i2", TEXT, ("f4", (2,))], "offsets": [0, 8, 24]}
+)
 
 
 def everything(path, seed):
     """Write groups with every kind of column, and return the keys."""
     with h5py.File(path, "w") as file:
         for group in map(file.create_group, ["é", "g2", "g10"][: 1 + seed % 3]):
-            group.create_dataset("x", data=np.arange(6).reshape(3, 2) + seed, compression=[None, 1][seed % 2])
+            group.create_dataset(
+                "x", data=np.arange(6).reshape(3, 2) + seed, compression=[None, 1][seed % 2]
+            )
             group.create_dataset("fill", (3,), "f4", chunks=(1,), fillvalue=seed)
             group.create_dataset("text", data=["a", "bb", str(seed)], dtype=TEXT)
             group.create_dataset("ragged", (3,), h5py.vlen_dtype("i2"))[0] = [seed, 2]
             group["enum"], group["fixed"] = np.array([0, 1, 0], ENUM), np.array([b"a", b"b", b"cc"])
             group["compound"] = np.array([(seed, "s", (1, 2))] * 3, COMPOUND)
-            group["whole"], group["flat"], group["starts"] = np.ones(1 + seed), np.arange(9), [0, 1, 3 + seed % 5, 9]
+            group["whole"], group["flat"], group["starts"] = (
+                np.ones(1 + seed),
+                np.arange(9),
+                [0, 1, 3 + seed % 5, 9],
+            )
             group["packed"] = np.arange(3, dtype="i2")
-            group["packed"].attrs.update(scale_factor=np.float32(0.1 + seed), _FillValue=np.int16(1))
+            group["packed"].attrs.update(
+                scale_factor=np.float32(0.1 + seed), _FillValue=np.int16(1)
+            )
             group["kind/codes"], group["kind/categories"] = [0, 1, 0], ["a", f"b{seed}"]
-            group["csr/data"], group["csr/indices"], group["csr/indptr"] = [1.0, seed], [0, 3], [0, 1, 1, 2]
+            group["csr/data"], group["csr/indices"], group["csr/indptr"] = (
+                [1.0, seed],
+                [0, 3],
+                [0, 1, 1, 2],
+            )
             group["csr"].attrs.update({"shape": (3, 4), "encoding-type": "csr_matrix"})
-            group.attrs.update(name=f"n{seed}", number=np.float32(seed), words=["a", "b"], raw=np.bytes_(b"r"))
-    keys = {name: name for name in ("x", "fill", "text", "ragged", "enum", "fixed", "compound", "csr", "packed")}
+            group.attrs.update(
+                name=f"n{seed}", number=np.float32(seed), words=["a", "b"], raw=np.bytes_(b"r")
+            )
+    keys = {
+        name: name
+        for name in ("x", "fill", "text", "ragged", "enum", "fixed", "compound", "csr", "packed")
+    }
     keys |= {name: Column(".", attribute=name) for name in ("name", "number", "words", "raw")}
-    keys |= {"whole": Column("whole", whole=True, ragged=True), "flat": Column("flat", offsets="starts")}
-    return keys | {"kind": "kind", "raw numbers": Column("packed", decode=False), "id": Column.SOURCE}
+    keys |= {
+        "whole": Column("whole", whole=True, ragged=True),
+        "flat": Column("flat", offsets="starts"),
+    }
+    return keys | {
+        "kind": "kind",
+        "raw numbers": Column("packed", decode=False),
+        "id": Column.SOURCE,
+    }
 
 
 def test_every_kind_of_column_with_files_added_changed_and_removed(tmp_path, opener):
@@ -75,11 +101,26 @@ def test_parallel_scans_give_the_same(tmp_path, opener, monkeypatch):
 
 
 def test_options(tmp_path, opener):
-    path = write(tmp_path / "a.h5", x=np.arange(12).reshape(3, 4), y=np.array([b"a\0b"] * 3), **{"g/x": [5]})
-    for keys in ("x", "y", Column("x", axis=1), Column("x", whole=True), Column("y", dtype=bytes), ("y", "x")):
+    path = write(
+        tmp_path / "a.h5", x=np.arange(12).reshape(3, 4), y=np.array([b"a\0b"] * 3), **{"g/x": [5]}
+    )
+    for keys in (
+        "x",
+        "y",
+        Column("x", axis=1),
+        Column("x", whole=True),
+        Column("y", dtype=bytes),
+        ("y", "x"),
+    ):
         opener.twice(Dataset, path, keys)
     opener.twice(Dataset, path, "x", groups="g")
-    opener(Dataset, path, Column("x", dtype="f4", select=1), window=2, where=lambda rows: rows["y"] != "")
+    opener(
+        Dataset,
+        path,
+        Column("x", dtype="f4", select=1),
+        window=2,
+        where=lambda rows: rows["y"] != "",
+    )
     assert opener.scanned == []
 
 
@@ -98,7 +139,9 @@ def test_functions_run_at_every_open(tmp_path, opener):
     for name, value in (("a", 1), ("b", 2)):
         assert opener.twice(Dataset, path, "x", groups=lambda _, name=name: [name])[0] == value
     for other in others:
-        assert opener.twice(Dataset, path, Column("a/x", file=lambda _, other=other: other))[0] == int(other.stem)
+        assert opener.twice(Dataset, path, Column("a/x", file=lambda _, other=other: other))[
+            0
+        ] == int(other.stem)
     write(other, pad=np.ones(99), **{"a/x": [5, 6]})
     assert opener.twice(Dataset, path, Column("a/x", file=lambda _: other))[1] == 6
 
@@ -115,7 +158,10 @@ def test_each_file_in_a_chain_of_links(tmp_path, opener, key):
         with h5py.File(write(tmp_path / name, **{"g/x": [value] * value}), "a") as file:
             file["g/x"].attrs["n"] = value
 
-    main, options = link(tmp_path / "main.h5", "far", "middle.h5", "/g"), {"groups": "s*"} if key == "x" else {}
+    main, options = (
+        link(tmp_path / "main.h5", "far", "middle.h5", "/g"),
+        {"groups": "s*"} if key == "x" else {},
+    )
     with h5py.File(main, "a") as file:
         file["soft"] = h5py.SoftLink("far")
     link(tmp_path / "middle.h5", "g", "a.h5", "/g")
@@ -157,7 +203,10 @@ def test_raw_storage_in_another_file(tmp_path, opener, monkeypatch):
     (tmp_path / "raw").write_bytes(b"\1\2")
     monkeypatch.chdir(tmp_path)
     assert opener.twice(Dataset, tmp_path / "a.h5", "x")[1] == 2
-    for change in (lambda: monkeypatch.chdir(tmp_path.parent), lambda: (tmp_path / "raw").write_bytes(b"\1")):
+    for change in (
+        lambda: monkeypatch.chdir(tmp_path.parent),
+        lambda: (tmp_path / "raw").write_bytes(b"\1"),
+    ):
         monkeypatch.chdir(tmp_path)
         change()
         with pytest.raises(DataError, match="missing or too short"):
@@ -199,15 +248,20 @@ def test_chunk_lists(tmp_path, opener, monkeypatch):
         file.create_dataset("x", (3,), "i8", chunks=(2,), compression=1)[2] = 9
     assert read(True) == ([0, 0, 9, 1, 1, 1, 2, 2, 2], [0])
     write(tmp_path / "2.h5", {"chunks": (2,), "compression": 1}, pad=np.arange(99), x=[4] * 3)
-    assert read(False)[0] == [0, 0, 9, 1, 1, 1, 4, 4, 4]  # Listing while reading ends in a stored list too.
+    # Listing while reading ends in a stored list too.
+    assert read(False)[0] == [0, 0, 9, 1, 1, 1, 4, 4, 4]
     assert read(False) == ([0, 0, 9, 1, 1, 1, 4, 4, 4], [])
 
 
 def test_sources_act_as_a_list(tmp_path):
     paths = [
-        write(tmp_path / f"{k}.h5", **{f"{name}/x": [1] for name in names}) for k, names in enumerate(["aé", "", "b"])
+        write(tmp_path / f"{k}.h5", **{f"{name}/x": [1] for name in names})
+        for k, names in enumerate(["aé", "", "b"])
     ]
     dataset = Dataset(paths, "x", groups="*")
     expected = [(str(paths[0]), "a"), (str(paths[0]), "é"), (str(paths[2]), "b")]
-    assert dataset.sources == expected and dataset.sources[np.int64(-1)] == dataset.sources[torch.tensor(2)]
+    assert (
+        dataset.sources == expected
+        and dataset.sources[np.int64(-1)] == dataset.sources[torch.tensor(2)]
+    )
     assert dataset.sources[1:] == expected[1:] and dataset.sources + expected == 2 * expected

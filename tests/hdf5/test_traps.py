@@ -33,7 +33,9 @@ def same_as_h5py(path, reader, name="x"):
 
 def low_level(path, stored, plist=None):
     with h5py.File(path, "w") as file:
-        dataset = h5py.h5d.create(file.id, b"x", stored, h5py.h5s.create_simple(VALUES.shape), plist)
+        dataset = h5py.h5d.create(
+            file.id, b"x", stored, h5py.h5s.create_simple(VALUES.shape), plist
+        )
         dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, VALUES)
     return path
 
@@ -49,13 +51,16 @@ def test_a_user_block_and_data_never_written(tmp_path):
         file["x"] = VALUES
         file.create_dataset("never", (3, 2), "f4", fillvalue=7)
         file.create_dataset("gaps", (30, 2), "f4", chunks=(4, 1), fillvalue=7)[9] = 1
-    chunked = "PlainChunk" if h5py.version.hdf5_version_tuple >= (2, 0) else "H5py"  # Older ones misplace the chunks.
+    # Older ones misplace the chunks.
+    chunked = "PlainChunk" if h5py.version.hdf5_version_tuple >= (2, 0) else "H5py"
     for name, reader in (("x", "Contiguous"), ("never", "H5py"), ("gaps", chunked)):
         same_as_h5py(tmp_path / "a.h5", reader, name)
 
 
 def test_a_filter_skipped_for_one_chunk(tmp_path):
-    values = np.random.default_rng(0).integers(256, size=(4, 500), dtype="u1") * np.uint8([[1], [0], [1], [0]])
+    values = np.random.default_rng(0).integers(256, size=(4, 500), dtype="u1") * np.uint8(
+        [[1], [0], [1], [0]]
+    )
     path = write(tmp_path / "a.h5", {"compression": "lzf", "chunks": (1, 500)}, x=values)
     with h5py.File(path) as file:
         assert [file["x"].id.get_chunk_info(k).filter_mask for k in range(4)] == [1, 0, 1, 0]
@@ -88,7 +93,9 @@ def test_plugins_are_imported_when_needed_and_named_when_missing(tmp_path):
         import sys, pytest
         from torchdata_ext import ConcatHDF5Dataset, DataError
         sys.modules["hdf5plugin"] = None
-        with pytest.raises(DataError, match="a.h5: 'x' is compressed with bzip2.*pip install hdf5plugin"):
+        with pytest.raises(
+            DataError, match="a.h5: 'x' is compressed with bzip2.*pip install hdf5plugin"
+        ):
             ConcatHDF5Dataset("a.h5")
         del sys.modules["hdf5plugin"]
         print(int(ConcatHDF5Dataset("a.h5", "x")[:].sum()))
@@ -137,7 +144,9 @@ def test_links(tmp_path):
     for name in ("x", "soft", "group/y"):
         same_as_h5py(tmp_path / "a.h5", "Contiguous", name)
     (tmp_path / "other.h5").unlink()
-    with pytest.raises(DataError, match=r"'x' is behind a link to other\.h5:/deep/y, which is missing"):
+    with pytest.raises(
+        DataError, match=r"'x' is behind a link to other\.h5:/deep/y, which is missing"
+    ):
         ConcatHDF5Dataset(tmp_path / "a.h5", "x")
     with pytest.raises(DataError, match=r"behind a link to other\.h5:/deep"):
         ConcatHDF5Dataset(tmp_path / "a.h5", "y", groups="gr*")
@@ -146,7 +155,9 @@ def test_links(tmp_path):
 def test_a_virtual_source_that_goes_missing(tmp_path):
     layout = h5py.VirtualLayout((100, 40), "f4")
     for k in range(2):
-        layout[50 * k : 50 * k + 50] = h5py.VirtualSource(write(tmp_path / f"{k}.h5", x=VALUES).name, "x", (50, 40))
+        layout[50 * k : 50 * k + 50] = h5py.VirtualSource(
+            write(tmp_path / f"{k}.h5", x=VALUES).name, "x", (50, 40)
+        )
     with h5py.File(tmp_path / "all.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
     same_as_h5py(tmp_path / "all.h5", "Extents")
@@ -154,7 +165,9 @@ def test_a_virtual_source_that_goes_missing(tmp_path):
     (tmp_path / "1.h5").unlink()
     with pytest.raises(DataError, match=r"1\.h5 was deleted"):
         opened[70]
-    with pytest.raises(DataError, match=r"all\.h5: 'x' is virtual, and its source 1\.h5 is missing"):
+    with pytest.raises(
+        DataError, match=r"all\.h5: 'x' is virtual, and its source 1\.h5 is missing"
+    ):
         ConcatHDF5Dataset(tmp_path / "all.h5")
 
 
@@ -199,7 +212,13 @@ def test_types_whose_bytes_differ_from_numpys(tmp_path):
 
 def test_unaligned_offsets_enums_and_bools(tmp_path):
     colour = np.array([2, 0], h5py.enum_dtype({"red": 0, "blue": 2}, "i2"))
-    path = write(tmp_path / "a.h5", odd=np.ones(3, "u1"), x=VALUES.astype("f8"), colour=colour, flag=[True, False])
+    path = write(
+        tmp_path / "a.h5",
+        odd=np.ones(3, "u1"),
+        x=VALUES.astype("f8"),
+        colour=colour,
+        flag=[True, False],
+    )
     with h5py.File(path) as file:
         assert file["x"].id.get_offset() % 2
     for name in ("x", "colour", "flag"):
@@ -210,7 +229,11 @@ def test_types_with_no_tensor_form(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["long"], file["opaque"] = np.ones(2, np.longdouble), np.void([b"ab"])
         file.create_dataset("refs", (1,), h5py.ref_dtype)
-    for name, message in (("long", r"Column\(dtype"), ("opaque", "no tensor form"), ("refs", "references")):
+    for name, message in (
+        ("long", r"Column\(dtype"),
+        ("opaque", "no tensor form"),
+        ("refs", "references"),
+    ):
         with pytest.raises(DataError, match=rf"'{name}' in .*a\.h5 holds .*{message}"):
             ConcatHDF5Dataset(tmp_path, name)
     assert ConcatHDF5Dataset(tmp_path, Column("long", dtype="f8"))[:].tolist() == [1, 1]
@@ -225,7 +248,9 @@ def test_a_locked_file_names_the_option_that_reads_it(tmp_path):
         print(flush=True)
         input()
     """
-    with subprocess.Popen(python_command(script), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+    with subprocess.Popen(
+        python_command(script), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as writer:
         try:
             writer.stdout.readline()
             with pytest.raises(DataError, match=r"a\.h5 is locked.*locking=False"):
@@ -250,7 +275,9 @@ def test_10000_files_under_256_descriptors(tmp_path):
         dataset = ConcatHDF5Dataset(copies, "x")
         order = torch.randperm(10_000) * 10 + 3
         for workers in (0, 2):
-            got = torch.cat(list(DataLoader(dataset, 1000, sampler=order.tolist(), num_workers=workers)))
+            got = torch.cat(
+                list(DataLoader(dataset, 1000, sampler=order.tolist(), num_workers=workers))
+            )
             assert torch.equal(got, x[torch.tensor(kinds)[order // 10] * 10 + 3])
         print(len(open("/proc/self/maps").readlines()))
     """

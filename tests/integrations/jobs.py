@@ -19,9 +19,18 @@ from torchdata_ext import BucketBatchSampler, DataLoader, DevicePrefetcher
 COUNT = 61
 LENGTHS = np.random.default_rng(0).uniform(1, 10, COUNT)
 RANK = int(os.environ.get("RANK", 0))
-ACCELERATE_ORDERS = ("sharded", "buckets", "shuffle", "shuffle-dispatched", "stream-dispatched", "stream-apart")
+ACCELERATE_ORDERS = (
+    "sharded",
+    "buckets",
+    "shuffle",
+    "shuffle-dispatched",
+    "stream-dispatched",
+    "stream-apart",
+)
 TRAINER_ORDERS = ("buckets", "shuffle", "shuffle-dispatched")
-QUIET = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+QUIET = dict.fromkeys(
+    ["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False
+)
 
 
 def log(run, **values):
@@ -60,7 +69,9 @@ def loader_of(order, dataset=None, budget=40, **options):
         return DataLoader(Stream(), 5, **options)
     if order == "shuffle":
         return DataLoader(dataset or Samples(), 5, shuffle=True, **options)
-    batches = BucketBatchSampler(LENGTHS, max_batch_length=budget, distributed=order == "sharded" or None)
+    batches = BucketBatchSampler(
+        LENGTHS, max_batch_length=budget, distributed=order == "sharded" or None
+    )
     return DataLoader(dataset or Samples(), batch_sampler=batches, **options)
 
 
@@ -76,7 +87,10 @@ def ddp(run):
     if run == "resumed":
         loader.load_state_dict(torch.load("state.pt", weights_only=True))
     else:
-        for refused in (loader_of("buckets"), *(loader_of("sharded", seed=seed, budget=41) for seed in (0, RANK))):
+        for refused in (
+            loader_of("buckets"),
+            *(loader_of("sharded", seed=seed, budget=41) for seed in (0, RANK)),
+        ):
             try:
                 next(iter(refused))
             except ValueError as error:
@@ -148,7 +162,9 @@ def distributed_checkpoint_on_other_ranks():
 
 
 class Strided(torch.utils.data.IterableDataset):
-    """This rank's share of a stream that has no length, which Lightning therefore reads one batch ahead."""
+    """This rank's share of a stream that has no length, which Lightning therefore reads one batch
+    ahead.
+    """
 
     def __iter__(self):
         return map(Samples().__getitem__, range(RANK, 60, int(os.environ.get("WORLD_SIZE", 1))))
@@ -184,13 +200,22 @@ def lightning():
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         strategy = "ddp" if ranks > 1 else "auto"
         trainer = pl.Trainer(
-            accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=3, callbacks=[Save()], **QUIET
+            accelerator="cpu",
+            devices=ranks,
+            strategy=strategy,
+            max_epochs=3,
+            callbacks=[Save()],
+            **QUIET,
         )
         kind, _, prefetched = order.partition("+")
         loader = loader_of(kind, max_restarts=7)
         if kind == "strided":
             loader = DataLoader(Strided(), 5, max_restarts=7, seeding="batch", seed=3)
-        trainer.fit(Model(run), DevicePrefetcher(loader, "cpu") if prefetched else loader, ckpt_path=checkpoint)
+        trainer.fit(
+            Model(run),
+            DevicePrefetcher(loader, "cpu") if prefetched else loader,
+            ckpt_path=checkpoint,
+        )
 
     for order in ("sharded", "shuffle", "sharded+prefetcher", "strided"):
         fit(order, order)
@@ -210,10 +235,15 @@ def accelerate():
 
     def fit(run, order, resume):
         kind, _, variant = order.partition("-")
-        config = DataLoaderConfiguration(dispatch_batches={"dispatched": True, "apart": False}.get(variant))
+        config = DataLoaderConfiguration(
+            dispatch_batches={"dispatched": True, "apart": False}.get(variant)
+        )
         accelerator = Accelerator(cpu=True, dataloader_config=config)
         torch.manual_seed(RANK)
-        model, loader = accelerator.prepare(torch.nn.Linear(2, 1)), prepare_loader(accelerator, loader_of(kind))
+        model, loader = (
+            accelerator.prepare(torch.nn.Linear(2, 1)),
+            prepare_loader(accelerator, loader_of(kind)),
+        )
         accelerator.register_for_checkpointing(loader)
         if resume:
             accelerator.load_state(order)
@@ -253,9 +283,15 @@ def evaluation():
 
     class Model(torch.nn.Linear):
         def forward(self, input_ids, labels):
-            return {"loss": labels.float().mean() + 0 * self.bias, "logits": input_ids[:, :1].float()}
+            return {
+                "loss": labels.float().mean() + 0 * self.bias,
+                "logits": input_ids[:, :1].float(),
+            }
 
-    samples = [{"input_ids": torch.full((int(length),), k), "labels": k} for k, length in enumerate(LENGTHS)]
+    samples = [
+        {"input_ids": torch.full((int(length),), k), "labels": k}
+        for k, length in enumerate(LENGTHS)
+    ]
     buckets = BucketBatchSampler(LENGTHS, max_batch_length=40)
     orders = [
         {"batch_sampler": buckets, "collate_fn": PadCollate(lengths=False, buckets=buckets)},
@@ -266,15 +302,26 @@ def evaluation():
         arguments = TrainingArguments("out", use_cpu=True, report_to="none", disable_tqdm=True)
         trainer = LoaderTrainer(Model(1, 1), arguments, train_loader=loader, eval_loader=loader)
         loss, output = trainer.evaluate()["eval_loss"], trainer.predict()
-        log("evaluation", loss=loss, predictions=output.predictions[:, 0].tolist(), labels=output.label_ids.tolist())
+        log(
+            "evaluation",
+            loss=loss,
+            predictions=output.predictions[:, 0].tolist(),
+            labels=output.label_ids.tolist(),
+        )
 
 
 def remove_the_trainers_hook():
-    """Make the Trainer call Accelerate's function by its name in `transformers.trainer`, as 5.17 does."""
+    """Make the Trainer call Accelerate's function by its name in `transformers.trainer`, as 5.17
+    does.
+    """
     from transformers import Trainer, trainer
 
     source = textwrap.dedent(inspect.getsource(Trainer._run_epoch))
-    exec(source.replace("self.get_resumed_dataloader(", "skip_first_batches("), vars(trainer), found := {})
+    exec(
+        source.replace("self.get_resumed_dataloader(", "skip_first_batches("),
+        vars(trainer),
+        found := {},
+    )
     Trainer._run_epoch = found["_run_epoch"]
     if hasattr(Trainer, "get_resumed_dataloader"):
         del Trainer.get_resumed_dataloader
@@ -297,9 +344,16 @@ def trainer(hook="kept"):
         model, loader = Model(2, 1), loader_of(kind)
         model.run = run
         steps = -(-len(loader) // int(os.environ.get("WORLD_SIZE", 1)))
-        options = {"use_cpu": True, "num_train_epochs": 3, "report_to": "none", "disable_tqdm": True}
+        options = {
+            "use_cpu": True,
+            "num_train_epochs": 3,
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
         options["accelerator_config"] = {"dispatch_batches": bool(variant)}
-        arguments = TrainingArguments(run, save_steps=steps + 2, ddp_find_unused_parameters=False, **options)
+        arguments = TrainingArguments(
+            run, save_steps=steps + 2, ddp_find_unused_parameters=False, **options
+        )
         LoaderTrainer(model, arguments, train_loader=loader).train(
             f"{order}/checkpoint-{steps + 2}" if resume else None
         )

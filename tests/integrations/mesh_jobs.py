@@ -1,4 +1,7 @@
-"""Jobs in which several ranks hold one copy of the model. Each rank is seeded apart, so nothing agrees by luck."""
+"""Jobs in which several ranks hold one copy of the model.
+
+Each rank is seeded apart, so nothing agrees by luck.
+"""
 
 import os
 import sys
@@ -8,7 +11,16 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
-from tests.integrations.jobs import LENGTHS, QUIET, RANK, Samples, Stream, leave_the_group, log, log_batch
+from tests.integrations.jobs import (
+    LENGTHS,
+    QUIET,
+    RANK,
+    Samples,
+    Stream,
+    leave_the_group,
+    log,
+    log_batch,
+)
 from torchdata_ext import BucketBatchSampler, DataLoader
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -30,8 +42,14 @@ def loader_of(order, seed=None):
     if order == "shuffle":
         return DataLoader(Samples(), 5, shuffle=True, seeding="batch", seed=seed)
     if order == "torch's one":
-        return DataLoader(Samples(), 5, sampler=data.DistributedSampler(Samples(), 1, 0), seeding="batch")
-    place = {"num_replicas": 1, "rank": 0} if order == "one" else {"distributed": order == "sharded" or None}
+        return DataLoader(
+            Samples(), 5, sampler=data.DistributedSampler(Samples(), 1, 0), seeding="batch"
+        )
+    place = (
+        {"num_replicas": 1, "rank": 0}
+        if order == "one"
+        else {"distributed": order == "sharded" or None}
+    )
     batches = BucketBatchSampler(LENGTHS, max_batch_length=40, **place)
     return DataLoader(Samples(), batch_sampler=batches, seeding="batch")
 
@@ -43,7 +61,9 @@ def accelerator_with(sizes):
     AcceleratorState._reset_state()
     if "pp" in sizes:  # ParallelismConfig has no such dimension.
         accelerator = Accelerator(cpu=True)
-        accelerator.state.device_mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        accelerator.state.device_mesh = init_device_mesh(
+            "cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+        )
         return accelerator
     config = ParallelismConfig(**{f"{name}_size": size for name, size in sizes.items()})
     with mock.patch.object(ParallelismConfig, "_validate_accelerator"):  # It refuses CPUs.
@@ -57,7 +77,8 @@ def accelerate():
 
     for name, sizes in MESHES.items():
         accelerator = accelerator_with(sizes)
-        seed = 3 if name == "fsdp" else None  # Where each rank is a replica, each would draw its own.
+        # Where each rank is a replica, each would draw its own.
+        seed = 3 if name == "fsdp" else None
         for order in ORDERS:
             loader = prepare_loader(accelerator, loader_of(order, seed))
             for step, batch in enumerate(loader):
@@ -69,7 +90,9 @@ def accelerate():
             for batch in loader:
                 log_batch(f"{name}-{order}-middle", 0, batch)
     try:
-        prepare_loader(accelerator, DataLoader(Samples(), 5, sampler=data.DistributedSampler(Samples())))
+        prepare_loader(
+            accelerator, DataLoader(Samples(), 5, sampler=data.DistributedSampler(Samples()))
+        )
     except ValueError as error:
         log("refused", message=str(error))
 
@@ -95,7 +118,9 @@ def lightning():
     for replicas in (2, 4, 1):
         for order in ("sharded", "shuffle"):
             strategy = pl.pytorch.strategies.ModelParallelStrategy(replicas, RANKS // replicas)
-            trainer = pl.Trainer(accelerator="cpu", devices=RANKS, strategy=strategy, max_epochs=1, **QUIET)
+            trainer = pl.Trainer(
+                accelerator="cpu", devices=RANKS, strategy=strategy, max_epochs=1, **QUIET
+            )
             trainer.fit(Model(f"{replicas}-{order}"), loader_of(order))
 
 

@@ -25,7 +25,9 @@ def launch(folder, ranks, *arguments, launcher=run_ranks):
 def alone(folder, ranks, *arguments):
     """Start one new interpreter, as a user does. Lightning starts any other ranks itself."""
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=folder, env=ENVIRONMENT | OFFLINE, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=folder, env=ENVIRONMENT | OFFLINE, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,11 @@ def test_the_run_is_identical(tmp_path, job, launcher, ranks):
     found, stderr = launch(tmp_path / "ours", ranks, *RUN, *script, launcher=launcher)
     assert len(found) == ranks and len(found[0]["seen"]) > 10
     assert found == expected
-    for who in ["torchdata-ext"] if ranks == 1 else [f"torchdata-ext, rank {rank}" for rank in range(ranks)]:
+    for who in (
+        ["torchdata-ext"]
+        if ranks == 1
+        else [f"torchdata-ext, rank {rank}" for rank in range(ranks)]
+    ):
         assert f"{who}: loader 2, a DataLoader of Noisy" in stderr
     assert "no statistics" not in stderr
 

@@ -18,11 +18,20 @@ def launch(folder, ranks, *arguments, succeeds=True, module="jobs", launcher=run
 
 def logs(folder, run):
     """For each rank, its batches."""
-    return [list(map(json.loads, path.read_text().splitlines())) for path in sorted(folder.glob(f"{run}.*.jsonl"))]
+    return [
+        list(map(json.loads, path.read_text().splitlines()))
+        for path in sorted(folder.glob(f"{run}.*.jsonl"))
+    ]
 
 
 def indices(shares, epoch):
-    return [index for share in shares for batch in share if batch["epoch"] == epoch for index in batch["indices"]]
+    return [
+        index
+        for share in shares
+        for batch in share
+        if batch["epoch"] == epoch
+        for index in batch["indices"]
+    ]
 
 
 def test_ddp_skips_a_bad_sample_is_killed_and_resumes_on_three_ranks(tmp_path):
@@ -32,16 +41,22 @@ def test_ddp_skips_a_bad_sample_is_killed_and_resumes_on_three_ranks(tmp_path):
     assert (len(first), len(resumed)) == (2, 3)
     assert len(set(map(len, first))) == len(set(map(len, resumed))) == 1
     for epoch in range(2):
-        assert sorted(indices(first + resumed, epoch)) == [index for index in range(COUNT) if index != 7]
+        assert sorted(indices(first + resumed, epoch)) == [
+            index for index in range(COUNT) if index != 7
+        ]
     refusals = [line["message"] for share in logs(tmp_path, "refusals") for line in share]
-    assert [sum(text in one for one in refusals) for text in ("isn't sharded", "shares would overlap")] == [2, 1]
+    assert [
+        sum(text in one for one in refusals) for text in ("isn't sharded", "shares would overlap")
+    ] == [2, 1]
 
 
 @both
 def test_distributed_checkpoint(tmp_path, ranks):
     launch(tmp_path, ranks, "distributed_checkpoint")
     for name in CHECKPOINTED:
-        assert len(logs(tmp_path, name)) == ranks and logs(tmp_path, f"{name}-middle") == logs(tmp_path, name), name
+        assert len(logs(tmp_path, name)) == ranks and logs(tmp_path, f"{name}-middle") == logs(
+            tmp_path, name
+        ), name
     if ranks == 2:
         launch(tmp_path, 3, "distributed_checkpoint_on_other_ranks")
         left = [share[: len(share) // 2] for share in logs(tmp_path, "sharded")]
@@ -52,19 +67,30 @@ def check_run(folder, order, ranks, moments=("middle",)):
     shares = logs(folder, order)
     assert len(shares) == ranks and len(set(map(len, shares))) == 1
     steps = len(shares[0]) // 3
-    epochs = [[k for share in shares for b in share[e * steps :][:steps] for k in b["indices"]] for e in range(3)]
+    epochs = [
+        [k for share in shares for b in share[e * steps :][:steps] for k in b["indices"]]
+        for e in range(3)
+    ]
     assert epochs[0] != epochs[1] != epochs[2] != epochs[0]
     for seen in epochs:
         # The frameworks' own sharding repeats a few samples, to even out the ranks.
-        assert sorted(seen if order.startswith(("sharded", "buckets")) else set(seen)) == list(range(COUNT))
+        assert sorted(seen if order.startswith(("sharded", "buckets")) else set(seen)) == list(
+            range(COUNT)
+        )
         assert len(seen) < COUNT + 10
-    noise = [batch["noise"][0] for share in shares for k, batch in enumerate(share, 1) if k % steps or "-" not in order]
+    noise = [
+        batch["noise"][0]
+        for share in shares
+        for k, batch in enumerate(share, 1)
+        if k % steps or "-" not in order
+    ]
     assert len(set(noise)) == len(noise)
     for moment in moments:
         done = 2 * steps if moment == "end" else steps + 2
         resumed, expected = logs(folder, f"{order}-{moment}"), [share[done:] for share in shares]
         if "-" in order and ranks > 1:
-            # Accelerate fills up the last step from the first batch that it has seen, which is now another.
+            # Accelerate fills up the last step from the first batch that it has seen, which is now
+            # another.
             for share in resumed[1:] + expected[1:]:
                 del share[steps - 3]
         assert resumed == expected, (order, moment)
@@ -75,14 +101,21 @@ def test_lightning(tmp_path, ranks):
     launch(tmp_path, ranks, "lightning")
     for order in ("sharded", "shuffle", "sharded+prefetcher"):
         check_run(tmp_path, order, ranks, ("middle", "end"))
-    for whole, resumed in zip(logs(tmp_path, "strided"), logs(tmp_path, "strided-middle"), strict=True):
-        assert [batch["indices"] for batch in resumed] == [batch["indices"] for batch in whole[12 // ranks + 2 :]]
+    for whole, resumed in zip(
+        logs(tmp_path, "strided"), logs(tmp_path, "strided-middle"), strict=True
+    ):
+        assert [batch["indices"] for batch in resumed] == [
+            batch["indices"] for batch in whole[12 // ranks + 2 :]
+        ]
     if ranks == 1:
         check_run(tmp_path, "buckets", 1, ())
         check_run(tmp_path, "shuffle+prefetcher", 1, ())
     else:
         assert not logs(tmp_path, "buckets") and not logs(tmp_path, "shuffle+prefetcher")
-        assert ["DevicePrefetcher" in line["message"] for line in logs(tmp_path, "refused")[1]] == [False, True]
+        assert ["DevicePrefetcher" in line["message"] for line in logs(tmp_path, "refused")[1]] == [
+            False,
+            True,
+        ]
 
 
 @both
@@ -98,7 +131,9 @@ def test_gather_for_metrics_gives_each_sample_of_a_distributed_sampler_once(tmp_
     shares = logs(tmp_path, "metrics")
     assert list(map(len, shares)) == [21] * ranks
     for run in (run for share in shares for run in share):
-        assert sorted(run["tensors"]) == sorted(map(int, run["objects"])) == list(range(run["count"]))
+        assert (
+            sorted(run["tensors"]) == sorted(map(int, run["objects"])) == list(range(run["count"]))
+        )
 
 
 @pytest.mark.parametrize(("ranks", "hook"), [(1, "kept"), (2, "kept"), (1, "removed")])
@@ -109,11 +144,15 @@ def test_hugging_face_trainer(tmp_path, ranks, hook):
 
 
 @both
-def test_the_trainer_weighs_each_evaluated_sample_once_and_predicts_in_the_datasets_order(tmp_path, ranks):
+def test_the_trainer_weighs_each_evaluated_sample_once_and_predicts_in_the_datasets_order(
+    tmp_path, ranks
+):
     launch(tmp_path, ranks, "evaluation")
     runs = [run for share in logs(tmp_path, "evaluation") for run in share]
     assert len(runs) == 2 * ranks
     for run in runs:
         assert run["predictions"] == run["labels"] == list(range(COUNT))
         # Accelerate fills up the last step with repeats, which that step's mean loss has in it.
-        assert run["loss"] == pytest.approx((COUNT - 1) / 2, abs=1e-3 if ranks == 1 or run is runs[0] else 1)
+        assert run["loss"] == pytest.approx(
+            (COUNT - 1) / 2, abs=1e-3 if ranks == 1 or run is runs[0] else 1
+        )

@@ -16,7 +16,8 @@ def check_replicas(folder, run, replicas):
     assert shares == [leaders[replica] for replica in replicas], run
     seen = indices(leaders, 0)
     assert sorted(set(seen)) == list(range(COUNT)) and len(seen) < COUNT + 5 * len(leaders), run
-    assert len(seen) == COUNT or run.endswith(("shuffle", "stream")), run  # Only the frameworks repeat samples.
+    # Only the frameworks repeat samples.
+    assert len(seen) == COUNT or run.endswith(("shuffle", "stream")), run
     assert len({share[0]["noise"][0] for share in leaders}) == len(leaders), run
     return shares
 
@@ -34,7 +35,8 @@ def test_accelerate(tmp_path):
         for order in ORDERS:
             shares = check_replicas(tmp_path, f"{name}-{order}", replicas)
             resumed = logs(tmp_path, f"{name}-{order}-middle")
-            if order == "stream":  # Accelerate fills up the last step from the first batch that it has seen.
+            # Accelerate fills up the last step from the first batch that it has seen.
+            if order == "stream":
                 shares, resumed = ([share[:-1] for share in run] for run in (shares, resumed))
             assert resumed == [share[2:] for share in shares], (name, order)
     assert "num_replicas=2 and rank=1" in logs(tmp_path, "refused")[3][0]["message"]
@@ -52,4 +54,6 @@ def test_an_explicit_single_replica_is_honoured_and_a_mesh_of_the_users_own_is_r
     for order in ("one", "torch's one"):
         check_replicas(tmp_path, order, [0, 0, 0, 0])
     assert not logs(tmp_path, "sharded")
-    assert ["num_replicas and rank" in refusal["message"] for (refusal,) in logs(tmp_path, "refused")] == [True] * 4
+    assert [
+        "num_replicas and rank" in refusal["message"] for (refusal,) in logs(tmp_path, "refused")
+    ] == [True] * 4

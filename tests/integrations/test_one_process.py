@@ -12,7 +12,13 @@ from tests import internals
 from tests.hdf5.files import write
 from tests.helpers import as_rank, assert_same
 from tests.integrations.jobs import COUNT, LENGTHS
-from torchdata_ext import BlockShuffleSampler, BucketBatchSampler, ConcatHDF5Dataset, DataLoader, DevicePrefetcher
+from torchdata_ext import (
+    BlockShuffleSampler,
+    BucketBatchSampler,
+    ConcatHDF5Dataset,
+    DataLoader,
+    DevicePrefetcher,
+)
 from torchdata_ext.integrations import prepare_loader
 
 pytestmark = pytest.mark.slow
@@ -112,9 +118,14 @@ def test_a_prefetcher_shows_a_protocol_just_the_state_that_its_iterable_has():
 
 @pytest.mark.parametrize(
     ("order", "size"),
-    [({"batch_size": 6}, 6), ({"batch_sampler": BucketBatchSampler([2] * COUNT, max_batch_length=2)}, 1)],
+    [
+        ({"batch_size": 6}, 6),
+        ({"batch_sampler": BucketBatchSampler([2] * COUNT, max_batch_length=2)}, 1),
+    ],
 )
-def test_deepspeeds_automatic_micro_batch_size_comes_from_the_loader(accelerator, monkeypatch, order, size):
+def test_deepspeeds_automatic_micro_batch_size_comes_from_the_loader(
+    accelerator, monkeypatch, order, size
+):
     """This runs Accelerate's own code, up to its call of DeepSpeed."""
     from accelerate import DeepSpeedPlugin
     from accelerate.utils import deepspeed
@@ -125,7 +136,9 @@ def test_deepspeeds_automatic_micro_batch_size_comes_from_the_loader(accelerator
     plugin, model = DeepSpeedPlugin(zero_stage=2), torch.nn.Linear(1, 1)
     monkeypatch.setitem(sys.modules, "deepspeed", SimpleNamespace(initialize=initialize))
     for name in ("DummyOptim", "DummyScheduler"):  # Accelerate imports them only beside DeepSpeed.
-        monkeypatch.setattr(f"accelerate.accelerator.{name}", getattr(deepspeed, name), raising=False)
+        monkeypatch.setattr(
+            f"accelerate.accelerator.{name}", getattr(deepspeed, name), raising=False
+        )
     monkeypatch.setattr(type(accelerator), "deepspeed_plugin", plugin)
     with pytest.raises(ValueError, match="requires you to pass at least one"):
         accelerator._prepare_deepspeed(model)
@@ -138,7 +151,10 @@ def test_a_framework_may_shard_an_unsharded_sampler():
     from accelerate.data_loader import BatchSamplerShard
     from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
-    for wrap in (lambda one, rank: BatchSamplerShard(one, 2, rank), lambda one, _: DistributedSamplerWrapper(one)):
+    for wrap in (
+        lambda one, rank: BatchSamplerShard(one, 2, rank),
+        lambda one, _: DistributedSamplerWrapper(one),
+    ):
         seen = set()
         for rank in range(2):
             with as_rank(rank):

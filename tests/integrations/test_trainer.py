@@ -25,9 +25,18 @@ def trainer_for(folder, loader, trainer=(), **options):
     transformers = pytest.importorskip("transformers")
     from torchdata_ext.integrations import LoaderTrainer
 
-    options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", **options}
+    options = {
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        **options,
+    }
     return LoaderTrainer(
-        Recorder(), transformers.TrainingArguments(folder, **options), train_loader=loader, **dict(trainer)
+        Recorder(),
+        transformers.TrainingArguments(folder, **options),
+        train_loader=loader,
+        **dict(trainer),
     )
 
 
@@ -47,7 +56,9 @@ def test_evaluation_collates_whole_samples_as_training_does(tmp_path):
 
 def test_evaluation_adds_no_rows_for_fixed_shapes_and_a_data_collator_comes_first(tmp_path):
     buckets = BucketBatchSampler([4] * 12, batch_size=12)
-    loader = DataLoader(samples(), batch_sampler=buckets, collate_fn=PadCollate(lengths=False, buckets=buckets))
+    loader = DataLoader(
+        samples(), batch_sampler=buckets, collate_fn=PadCollate(lengths=False, buckets=buckets)
+    )
     trainer = trainer_for(tmp_path, loader, {"eval_dataset": samples(3)})
     trainer.evaluate()
     assert trainer.model.seen == [[0, 1, 2]]
@@ -55,8 +66,12 @@ def test_evaluation_adds_no_rows_for_fixed_shapes_and_a_data_collator_comes_firs
 
 
 def test_an_eval_loader_serves_evaluation_during_training(tmp_path):
-    loader, evaluated = (DataLoader(samples(4), size, collate_fn=PadCollate(lengths=False)) for size in (4, 3))
-    trainer = trainer_for(tmp_path, loader, {"eval_loader": evaluated}, eval_strategy="epoch", num_train_epochs=2)
+    loader, evaluated = (
+        DataLoader(samples(4), size, collate_fn=PadCollate(lengths=False)) for size in (4, 3)
+    )
+    trainer = trainer_for(
+        tmp_path, loader, {"eval_loader": evaluated}, eval_strategy="epoch", num_train_epochs=2
+    )
     trainer.train()
     assert trainer.model.seen == [[0, 1, 2, 3], [0, 1, 2], [3]] * 2
     with pytest.raises(ValueError, match="not both"):
@@ -69,7 +84,9 @@ def test_the_rate_counts_the_loaders_samples(tmp_path, options):
     for order in ({"batch_size": 2}, {"batch_sampler": mixed}):
         loader = DataLoader(samples(), **order, collate_fn=PadCollate(lengths=False))
         metrics = trainer_for(tmp_path, loader, **options).train().metrics
-        assert metrics["train_samples_per_second"] / metrics["train_steps_per_second"] == pytest.approx(2, rel=0.02)
+        assert metrics["train_samples_per_second"] / metrics[
+            "train_steps_per_second"
+        ] == pytest.approx(2, rel=0.02)
 
 
 class Reshuffled(data.IterableDataset):
@@ -79,7 +96,9 @@ class Reshuffled(data.IterableDataset):
         self.epoch = epoch
 
     def __iter__(self):
-        order = random.Random(None if self.seed is None else self.seed + self.epoch).sample(range(24), 24)
+        order = random.Random(None if self.seed is None else self.seed + self.epoch).sample(
+            range(24), 24
+        )
         return ({"input_ids": torch.full((3,), k)} for k in order)
 
 
@@ -87,21 +106,37 @@ class Reshuffled(data.IterableDataset):
 @pytest.mark.parametrize("has_state", [True, False])
 def test_a_stream_resumes_in_any_pass(tmp_path, step, has_state):
     whole, resumed = (
-        trainer_for(tmp_path / name, DataLoader(Reshuffled(), 4), max_steps=20, save_strategy="steps", save_steps=3)
+        trainer_for(
+            tmp_path / name,
+            DataLoader(Reshuffled(), 4),
+            max_steps=20,
+            save_strategy="steps",
+            save_steps=3,
+        )
         for name in "ab"
     )
     whole.train()
     if not has_state:
         (tmp_path / f"a/checkpoint-{step}/loader_state_0.pth").unlink()
     resumed.train(str(tmp_path / f"a/checkpoint-{step}"))
-    assert resumed.model.seen == whole.model.seen[step:] and whole.model.seen[:6] != whole.model.seen[6:12]
+    assert (
+        resumed.model.seen == whole.model.seen[step:]
+        and whole.model.seen[:6] != whole.model.seen[6:12]
+    )
 
 
 def test_a_stream_that_cannot_resume_exactly_is_refused_unless_the_data_is_not_skipped(tmp_path):
     def make(**options):
         stream = Reshuffled()
         stream.seed = None
-        return trainer_for(tmp_path, DataLoader(stream, 4), max_steps=4, save_strategy="steps", save_steps=3, **options)
+        return trainer_for(
+            tmp_path,
+            DataLoader(stream, 4),
+            max_steps=4,
+            save_strategy="steps",
+            save_steps=3,
+            **options,
+        )
 
     make().train()
     with pytest.raises(ValueError, match="can't resume exactly"):

@@ -1,4 +1,7 @@
-"""Training scripts that know nothing of this package. Each rank writes down its batches, weights and random state."""
+"""Training scripts that know nothing of this package.
+
+Each rank writes down its batches, weights and random state.
+"""
 
 import json
 import os
@@ -35,7 +38,9 @@ class Model(torch.nn.Module):
 def write_down(rank, model):
     weights = [parameter.tolist() for parameter in model.parameters()]
     draws = [random.random(), np.random.rand(), torch.rand(()).item()]
-    Path(f"rank{rank}.json").write_text(json.dumps({"seen": seen, "weights": weights, "draws": draws}))
+    Path(f"rank{rank}.json").write_text(
+        json.dumps({"seen": seen, "weights": weights, "draws": draws})
+    )
 
 
 def trainer():
@@ -67,7 +72,9 @@ def accelerate():
     accelerator = Accelerator(cpu=True)
     set_seed(0, device_specific=True)
     model, loader = Model(), DataLoader(Noisy(), 4, shuffle=True, num_workers=2)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01), loader)
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), 0.01), loader
+    )
     for epoch in (loader, loader, accelerator.skip_first_batches(loader, 1)):
         for batch in epoch:
             accelerator.backward(model(**batch)["loss"])
@@ -99,7 +106,11 @@ def lightning(strategy):
 
     for epochs, resume in ((2, None), (3, "last.ckpt")):
         lightning.seed_everything(0, workers=True)
-        devices = {"strategy": strategy, "devices": 1 if strategy == "auto" else 2, "accelerator": "cpu"}
+        devices = {
+            "strategy": strategy,
+            "devices": 1 if strategy == "auto" else 2,
+            "accelerator": "cpu",
+        }
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
         job = lightning.Trainer(max_epochs=epochs, **devices, **quiet)
         train = DataLoader(Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True)

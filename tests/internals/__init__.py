@@ -1,8 +1,9 @@
 """The one way in for tests of behaviour, which otherwise use only public names.
 
-Some behaviour needs a limit lowered, so that small inputs take the path of large ones. Some needs a step watched or
-broken. Each such place has a name here that says what it means, so a change to the package changes only this folder.
-Tests of pure units are in `units` and `kernels`, and import what they test.
+Some behaviour needs a limit lowered, so that small inputs take the path of large ones. Some needs a
+step watched or broken. Each such place has a name here that says what it means, so a change to the
+package changes only this folder. Tests of pure units are in `units` and `kernels`, and import what
+they test.
 """
 
 import dataclasses
@@ -50,5 +51,7 @@ def spy(monkeypatch, name):
 
 
 def mapped_index_arrays(corpus, groups):
-    """Return for each large array of a speech and an HDF5 dataset's indexes whether it lies in a mapped file."""
+    """Return for each large array of a speech and an HDF5 dataset's indexes whether it lies in a
+    mapped file.
+    """
     return list(map(shared.is_mapped, speech.index_arrays(corpus) + hdf5.index_arrays(groups)))

@@ -40,8 +40,13 @@ def _read_path(store):
 
 
 def reads_rows_in_place(dataset):
-    """Return for each layout of the first key whether virtual or external rows are read without h5py."""
-    return [store.extents(0).size > 0 for store in dataset._sample_reader.readers[0].stores.by_layout.values()]
+    """Return for each layout of the first key whether virtual or external rows are read without
+    h5py.
+    """
+    return [
+        store.extents(0).size > 0
+        for store in dataset._sample_reader.readers[0].stores.by_layout.values()
+    ]
 
 
 def list_chunks(dataset):
@@ -50,7 +55,11 @@ def list_chunks(dataset):
 
 
 def hdf5_cache_bytes(dataset, name):
-    return dataset._sample_reader.index.files.h5_dataset(0, name, None, 0).id.get_access_plist().get_chunk_cache()[1]
+    return (
+        dataset._sample_reader.index.files.h5_dataset(0, name, None, 0)
+        .id.get_access_plist()
+        .get_chunk_cache()[1]
+    )
 
 
 def chunks_of(dataset, indices):

@@ -41,7 +41,11 @@ def resize(loader, workers, depth=2, wait=True):
     from torchdata_ext.loader.tuning.policy import PoolSize, TuningPlan
 
     running = history_of(loader).tuner
-    running._plan, running._is_settled, running._next_look = TuningPlan(PoolSize(workers, depth)), False, 0
+    running._plan, running._is_settled, running._next_look = (
+        TuningPlan(PoolSize(workers, depth)),
+        False,
+        0,
+    )
     (engine := running.engine).resize(workers, depth)
     while not engine.settle():
         if not wait or engine.workers == workers:

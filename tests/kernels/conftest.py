@@ -5,7 +5,9 @@ from torchdata_ext.kernels import extension
 
 @pytest.fixture(params=range(3), ids=["baseline", "avx2", "avx512"])
 def both(request, monkeypatch):
-    """`both(call)` gives what the call returns with one instruction set's kernels, and with their twins."""
+    """`both(call)` gives what the call returns with one instruction set's kernels, and with their
+    twins.
+    """
     if extension.level is None or request.param > extension.level:
         pytest.skip("no kernels for that instruction set")
 

@@ -1,7 +1,8 @@
-"""Check a build of the kernels against NumPy, on every instruction set: `python standalone.py [the .so file]`.
+"""Check a build of the kernels against NumPy, on every instruction set:
+`python standalone.py [the .so file]`.
 
-It needs no torch, so that it also runs under AddressSanitizer and on an emulated processor. Every buffer ends where
-its allocation does, so that the sanitizer sees a step past it.
+It needs no torch, so that it also runs under AddressSanitizer and on an emulated processor. Every
+buffer ends where its allocation does, so that the sanitizer sees a step past it.
 """
 
 import importlib.util
@@ -44,12 +45,22 @@ def audio(count, format):
     width = format + 2
     wide = np.zeros((count, 4), np.uint8)
     wide[:, 4 - width :] = rng.integers(256, size=(count, width))
-    return misaligned(wide[:, 4 - width :].ravel()), wide.view("<i4")[:, 0].astype(np.float32) / np.float32(2**31)
+    return misaligned(wide[:, 4 - width :].ravel()), wide.view("<i4")[:, 0].astype(
+        np.float32
+    ) / np.float32(2**31)
 
 
 def check_pcm(kernels, level):
-    format, channels, frames = int(rng.integers(4)), int(rng.choice([1, 1, 2, 3, 7])), int(rng.integers(700))
-    (stored, values), channel, out = audio(frames * channels, format), int(rng.integers(-1, channels)), empty(frames)
+    format, channels, frames = (
+        int(rng.integers(4)),
+        int(rng.choice([1, 1, 2, 3, 7])),
+        int(rng.integers(700)),
+    )
+    (stored, values), channel, out = (
+        audio(frames * channels, format),
+        int(rng.integers(-1, channels)),
+        empty(frames),
+    )
     kernels.pcm(level, stored, format, channels, channel, out, rng.random() < 0.5)
     values = values.reshape(frames, channels)
     assert np.array_equal(out, values.mean(1) if channel < 0 else values[:, channel])
@@ -57,8 +68,15 @@ def check_pcm(kernels, level):
 
 def check_features(kernels, level):
     size = int(rng.choice([1, 2, 3, 30, 127, 160, 200, 254, 400, 441, 512, 551, 1102, 1200, 4096]))
-    taps, hop = int(rng.choice([size, rng.integers(1, size + 1)])), int(rng.integers(1, 2 * size + 1))
-    bins, frames, format = int(rng.choice([1, 3, 16, 17, 80])), int(rng.integers(1, 40)), int(rng.integers(4))
+    taps, hop = (
+        int(rng.choice([size, rng.integers(1, size + 1)])),
+        int(rng.integers(1, 2 * size + 1)),
+    )
+    bins, frames, format = (
+        int(rng.choice([1, 3, 16, 17, 80])),
+        int(rng.integers(1, 40)),
+        int(rng.integers(4)),
+    )
     window, emphasis = rng.random(taps, np.float32), float(rng.choice([0, 0.97]))
     filters = rng.random((bins, size // 2 + 1), np.float32)
     stored, values = audio(int(rng.integers(frames * hop + taps)), format)
@@ -88,24 +106,47 @@ def check_gathers(kernels, level):
     counts[0] += 1
     lengths = counts * stride * size + 3
     memory = misaligned(rng.integers(256, size=lengths.sum(), dtype=np.uint8))
-    extents, numbers, ends = np.stack([lengths.cumsum() - lengths, lengths], 1), np.arange(len(counts)), counts.cumsum()
-    runs, indices = np.stack([ends, (counts - ends) * stride, numbers]), rng.integers(ends[-1], size=count)
-    out, (sources, rows) = misaligned(np.zeros((count, size), np.uint8)), np.empty((2, count), np.int64)
+    extents, numbers, ends = (
+        np.stack([lengths.cumsum() - lengths, lengths], 1),
+        np.arange(len(counts)),
+        counts.cumsum(),
+    )
+    runs, indices = (
+        np.stack([ends, (counts - ends) * stride, numbers]),
+        rng.integers(ends[-1], size=count),
+    )
+    out, (sources, rows) = (
+        misaligned(np.zeros((count, size), np.uint8)),
+        np.empty((2, count), np.int64),
+    )
     column = (memory, extents, numbers, np.full(len(counts), 3), size, rng.random() < 0.5)
     threads = int(rng.choice([1, 1, 3]))
     touched = kernels.rows(level, indices, runs, stride, [column], [out], sources, rows, threads)
-    assert np.array_equal(sources, ends.searchsorted(indices, "right")) and touched == sorted(set(sources.tolist()))
+    assert np.array_equal(sources, ends.searchsorted(indices, "right")) and touched == sorted(
+        set(sources.tolist())
+    )
     expected = memory[(extents[sources, 0] + 3 + rows * size)[:, None] + np.arange(size)]
-    assert np.array_equal(rows, (indices - (ends - counts)[sources]) * stride) and np.array_equal(out, expected)
+    assert np.array_equal(rows, (indices - (ends - counts)[sources]) * stride) and np.array_equal(
+        out, expected
+    )
     out[:], offsets = 0, 3 + rows * size
-    assert kernels.pieces(level, (memory, extents, sources, offsets, 0, column[-1]), out, threads) == touched
+    assert (
+        kernels.pieces(level, (memory, extents, sources, offsets, 0, column[-1]), out, threads)
+        == touched
+    )
     assert np.array_equal(out, expected)
     for wrong in (-1, lengths[sources[-1]] - size + 1, 2**63 - 1):
         offsets[-1] = wrong
-        assert kernels.pieces(level, (memory, extents, sources, offsets, 0, False), out, threads) is None
+        assert (
+            kernels.pieces(level, (memory, extents, sources, offsets, 0, False), out, threads)
+            is None
+        )
     for wrong in (-1, ends[-1], 2**63 - 1):
         indices[-1] = wrong
-        assert kernels.rows(level, indices, runs, stride, [column], [out], sources, rows, threads) is None
+        assert (
+            kernels.rows(level, indices, runs, stride, [column], [out], sources, rows, threads)
+            is None
+        )
 
 
 def strided(shape, dtype, lead=()):
@@ -120,7 +161,10 @@ def strided(shape, dtype, lead=()):
 
 
 def check_place(kernels, level):
-    shape, item = tuple(rng.choice([1, 2, 4, 5, 70], int(rng.integers(1, 4)))), int(rng.choice([1, 2, 4, 8]))
+    shape, item = (
+        tuple(rng.choice([1, 2, 4, 5, 70], int(rng.integers(1, 4)))),
+        int(rng.choice([1, 2, 4, 8])),
+    )
     source, target = strided(shape, f"u{item}"), strided(shape, f"u{item}")
     kernels.place(level, source, target)
     assert np.array_equal(source, target)
@@ -149,7 +193,10 @@ def check_densify(kernels, level):
     counts, width = rng.integers(1, 9, int(rng.integers(1, 12))), int(rng.integers(1, 30))
     values = misaligned(rng.normal(size=counts.sum()).astype(rng.choice(["f4", "f8"])), 8)
     indices = misaligned(rng.integers(width, size=len(values)).astype(rng.choice(["i4", "i8"])), 8)
-    expected, kept = np.zeros((len(counts), width), values.dtype), rng.random(width) < rng.choice([0.5, 1])
+    expected, kept = (
+        np.zeros((len(counts), width), values.dtype),
+        rng.random(width) < rng.choice([0.5, 1]),
+    )
     np.add.at(expected, (np.repeat(np.arange(len(counts)), counts), indices), values)
     places = None if kept.all() else np.where(kept, kept.cumsum() - 1, -1)
     out = misaligned(np.ones((len(counts), kept.sum()), values.dtype), 8)
@@ -162,14 +209,19 @@ def check_densify(kernels, level):
 def check_cached_rows(kernels, level):
     slots, band, size, count = (int(rng.integers(1, most)) for most in (9, 6, 70, 40))
     memory = misaligned(rng.integers(256, size=(slots, band, size), dtype=np.uint8))
-    slot_of, used_at = misaligned(np.append(rng.permutation(slots), -1), 8), misaligned(np.zeros(slots, np.int64), 8)
+    slot_of, used_at = (
+        misaligned(np.append(rng.permutation(slots), -1), 8),
+        misaligned(np.zeros(slots, np.int64), 8),
+    )
     sources, rows, out = (
         np.zeros(count, np.int64),
         rng.integers(slots * band, size=count),
         np.empty((count, size), "u1"),
     )
     arguments = level, sources, rows, np.zeros(1, np.int64), band, slot_of, used_at, 5, memory, out
-    assert kernels.cached_rows(*arguments) and np.array_equal(out, memory[slot_of[rows // band], rows % band])
+    assert kernels.cached_rows(*arguments) and np.array_equal(
+        out, memory[slot_of[rows // band], rows % band]
+    )
     assert set(np.flatnonzero(used_at)) == set(slot_of[rows // band])
     rows[-1] = rng.choice([-1, slots * band, (slots + 1) * band, 2**63 - 1])
     assert not kernels.cached_rows(*arguments)
@@ -179,7 +231,9 @@ def check_fletcher32(kernels, level):
     size = int(rng.choice([1, 2, 63, 64, 129, 16_384, 40_001]))
     data = misaligned(rng.integers(rng.choice([0, 255]), 256, size, dtype=np.uint8))
     sums = np.append(data, np.zeros(size % 2, np.uint8)).view(">u2").cumsum(dtype=np.int64)
-    first, second = ((int(total) - 1) % 65535 + 1 if total else 0 for total in (sums[-1], sums.sum()))
+    first, second = (
+        (int(total) - 1) % 65535 + 1 if total else 0 for total in (sums[-1], sums.sum())
+    )
     assert kernels.fletcher32(data) == second << 16 | first
 
 
@@ -209,8 +263,20 @@ def check_refusals(kernels, level):
         (kernels.features, level, plan, bytes_, 0, 0, 0, None, None, floats[:7]),
         (kernels.features, level, plan, bytes_, 0, -1, 0, None, None, floats),
         (kernels.features, level, plan, bytes_, 0, 0, 0, floats[:1], None, floats),
-        (kernels.pieces, level, (bytes_, np.array([0, 16]), np.zeros(2, int), np.zeros(1, int), 0, False), bytes_, 1),
-        (kernels.pieces, level, (bytes_, np.array([0, 16]), np.zeros(3, int), np.zeros(3, int), 0, False), bytes_, 1),
+        (
+            kernels.pieces,
+            level,
+            (bytes_, np.array([0, 16]), np.zeros(2, int), np.zeros(1, int), 0, False),
+            bytes_,
+            1,
+        ),
+        (
+            kernels.pieces,
+            level,
+            (bytes_, np.array([0, 16]), np.zeros(3, int), np.zeros(3, int), 0, False),
+            bytes_,
+            1,
+        ),
         (kernels.unchanged, bytes_, 0.0),
         (kernels.place, level, floats, floats[:7]),
         (kernels.place, level, bytes_.reshape(2, 8), floats),
@@ -233,7 +299,9 @@ def check_unchanged(kernels):
     with tempfile.TemporaryFile() as file:
         status = os.fstat(file.fileno())
         times = *divmod(status.st_mtime_ns, 10**9), *divmod(status.st_ctime_ns, 10**9)
-        record = misaligned(np.array([file.fileno(), 0, *times, status.st_nlink, np.float64(5).view(np.int64)] * 2))
+        record = misaligned(
+            np.array([file.fileno(), 0, *times, status.st_nlink, np.float64(5).view(np.int64)] * 2)
+        )
         assert kernels.unchanged(record, 5.0) and not kernels.unchanged(record, 5.1)
         for field in range(8, 15):
             wrong = record.copy()
@@ -243,11 +311,20 @@ def check_unchanged(kernels):
 
 def main():
     installed = None if sys.argv[1:] else importlib.util.find_spec("torchdata_ext").origin
-    kernels = load(sys.argv[1] if installed is None else Path(installed).parent / "kernels/_compiled.abi3.so")
+    kernels = load(
+        sys.argv[1] if installed is None else Path(installed).parent / "kernels/_compiled.abi3.so"
+    )
     check_unchanged(kernels)
     for level in range(kernels.BEST_LEVEL + 1):
         for _ in range(150):
-            for check in (check_pcm, check_features, check_gathers, check_place, check_boxes, check_densify):
+            for check in (
+                check_pcm,
+                check_features,
+                check_gathers,
+                check_place,
+                check_boxes,
+                check_densify,
+            ):
                 check(kernels, level)
             for check in (check_cached_rows, check_fletcher32):
                 check(kernels, level)

@@ -1,4 +1,6 @@
-"""The kernels for regions, cached rows, sparse rows and checksums against their twins, and against NumPy."""
+"""The kernels for regions, cached rows, sparse rows and checksums against their twins, and against
+NumPy.
+"""
 
 import numpy as np
 import pytest
@@ -13,7 +15,9 @@ from torchdata_ext.kernels.sparse import densify
 def test_boxes_are_identical(both, calls, seed):
     rng = np.random.default_rng(seed)
     axes, item = seed % 4 + 1, int(rng.choice([1, 2, 4, 6, 16]))
-    data = rng.integers(256, size=(*[12] * axes, item), dtype=np.uint8).transpose(*rng.permutation(axes), axes)
+    data = rng.integers(256, size=(*[12] * axes, item), dtype=np.uint8).transpose(
+        *rng.permutation(axes), axes
+    )
     memory, step = data.base.reshape(-1), rng.integers(1, 3, axes)
     expected, records = np.zeros((20, *[4] * axes, item), np.uint8), []
     for number, slot in enumerate(expected):
@@ -37,7 +41,13 @@ def test_boxes_are_identical(both, calls, seed):
 )
 def test_a_box_outside_its_buffer_is_refused(calls, record):
     with pytest.raises(ValueError, match="outside its buffer"):
-        copy_boxes(np.zeros(100, np.uint8), np.array([record]), np.array([[1], [1]]), 1, np.zeros(100, np.uint8))
+        copy_boxes(
+            np.zeros(100, np.uint8),
+            np.array([record]),
+            np.array([[1], [1]]),
+            1,
+            np.zeros(100, np.uint8),
+        )
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -46,7 +56,10 @@ def test_dense_rows_are_identical(both, calls, seed):
     counts, width = rng.integers(9, size=11), 13
     values = rng.normal(size=counts.sum()).astype(("f4", "f8")[seed % 2])
     indices = rng.integers(width, size=len(values)).astype(rng.choice(["i4", "i8"]))
-    expected, kept = np.zeros((11, width), values.dtype), rng.random(width) < (0.5 if seed % 3 else 1)
+    expected, kept = (
+        np.zeros((11, width), values.dtype),
+        rng.random(width) < (0.5 if seed % 3 else 1),
+    )
     for row, index, value in zip(np.repeat(np.arange(11), counts), indices, values, strict=True):
         expected[row, index] += value
     places = None if kept.all() else np.where(kept, np.cumsum(kept) - 1, -1)
@@ -76,14 +89,21 @@ def test_cached_rows_are_identical(both, seed):
         found = cached_rows(sources, rows, firsts, band_rows, slot_of, used_at, 7, memory, out)
         return found and (out.tolist(), set(np.flatnonzero(used_at == 7)))
 
-    assert both(call) == [(memory[slot_of[keys], rows % band_rows].tolist(), set(slot_of[keys]))] * 2
+    assert (
+        both(call) == [(memory[slot_of[keys], rows % band_rows].tolist(), set(slot_of[keys]))] * 2
+    )
     slot_of[keys[-1]] = -2
     assert both(call) == [False, False]
 
 
 def test_cached_rows_stay_inside_their_buffers(calls):
     one, memory, out = np.zeros(1, np.int64), np.zeros((1, 2, 3), "u1"), np.zeros((1, 3), "u1")
-    for sources, rows, slot_of in ((one + 1, one, one), (one, one + 2, one), (one, one - 1, one), (one, one, one + 1)):
+    for sources, rows, slot_of in (
+        (one + 1, one, one),
+        (one, one + 2, one),
+        (one, one - 1, one),
+        (one, one, one + 1),
+    ):
         assert not cached_rows(sources, rows, one, 2, slot_of, one.copy(), 1, memory, out)
     with pytest.raises(ValueError, match="must hold a band"):
         cached_rows(one, one, one, 3, one, one.copy(), 1, memory, out)
@@ -94,6 +114,11 @@ def test_checksums_are_identical(both):
     for size in (1, 2, 63, 64, 65, 129, 16_384, 16_451, 1_000_001):
         lone = np.zeros(size + 1, "u1")
         lone[1:3] = 255  # Its sums are multiples of 65,535.
-        for data in (rng.integers(256, size=size + 1, dtype="u1"), np.full(size + 1, 255, "u1"), lone, lone * 0):
+        for data in (
+            rng.integers(256, size=size + 1, dtype="u1"),
+            np.full(size + 1, 255, "u1"),
+            lone,
+            lone * 0,
+        ):
             ours, theirs = both(lambda data=data: fletcher32(data[1:].data))
             assert ours == theirs

@@ -21,7 +21,10 @@ from torchdata_ext.cli.main import main
 with h5py.File("a.h5", "w") as file:
     file["x"] = np.arange(8)
 soundfile.write("a.wav", np.zeros(800), 8000)
-speech, loader = SeqbinAudioDataset("a.wav", transform=LogMel()), DataLoader(ConcatHDF5Dataset("a.h5", "x"), 8)
+speech, loader = (
+    SeqbinAudioDataset("a.wav", transform=LogMel()),
+    DataLoader(ConcatHDF5Dataset("a.h5", "x"), 8),
+)
 assert next(iter(loader)).tolist() == list(range(8)) and speech[0]["features"].shape == (8, 80)
 print(speech, loader.dataset, loader.stats)
 main(["inspect", "a.h5"]), main(["inspect", "a.wav"])
@@ -29,7 +32,11 @@ main(["inspect", "a.h5"]), main(["inspect", "a.wav"])
 
 
 def build(folder, **environment):
-    shutil.copytree(ROOT / "torchdata_ext", folder / "torchdata_ext", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    shutil.copytree(
+        ROOT / "torchdata_ext",
+        folder / "torchdata_ext",
+        ignore=shutil.ignore_patterns("*.so", "*.pyc"),
+    )
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
@@ -39,7 +46,9 @@ def build(folder, **environment):
 
 def printed(folder, **environment):
     environment = {**ENVIRONMENT, "TORCHDATA_EXT_KERNELS": "", **environment}
-    return subprocess.check_output([sys.executable, "-c", USE], cwd=folder, env=environment, text=True)
+    return subprocess.check_output(
+        [sys.executable, "-c", USE], cwd=folder, env=environment, text=True
+    )
 
 
 @needs_kernels
@@ -52,13 +61,22 @@ def test_every_instruction_set_agrees_with_numpy():
 @needs_kernels
 @pytest.mark.timeout(600)
 def test_under_address_sanitizer(tmp_path):
-    runtime = shutil.which("gcc") and subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    runtime = (
+        shutil.which("gcc")
+        and subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    )
     if not runtime or not os.path.isabs(runtime):
         pytest.skip("no gcc with AddressSanitizer")
     library = build(tmp_path, CC="gcc", CFLAGS="-fsanitize=address", LDFLAGS="-fsanitize=address")
     assert b"__asan_report" in library.read_bytes()
-    environment = {**os.environ, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0:handle_sigbus=0"}
-    assert "level 0 passed" in subprocess.check_output([*STANDALONE, library], env=environment, text=True)
+    environment = {
+        **os.environ,
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0:handle_sigbus=0",
+    }
+    assert "level 0 passed" in subprocess.check_output(
+        [*STANDALONE, library], env=environment, text=True
+    )
 
 
 @pytest.mark.slow
@@ -71,6 +89,8 @@ def test_everything_works_without_a_compiler_and_says_so(tmp_path):
 
 @needs_kernels
 @pytest.mark.slow
-@pytest.mark.parametrize(("switch", "text"), [("0", "because TORCHDATA_EXT_KERNELS=0"), ("1", "compiled, for")])
+@pytest.mark.parametrize(
+    ("switch", "text"), [("0", "because TORCHDATA_EXT_KERNELS=0"), ("1", "compiled, for")]
+)
 def test_datasets_inspect_and_stats_say_which_loops_run(tmp_path, switch, text):
     assert printed(tmp_path, TORCHDATA_EXT_KERNELS=switch).count(text) == 5

@@ -31,7 +31,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps
 
 @pytest.fixture(autouse=True)
 def warm_cache(monkeypatch):
-    """Otherwise the first batches, and any after a look at the disk, would be read rather than mapped."""
+    """Otherwise the first batches, and any after a look at the disk, would be read rather than
+    mapped.
+    """
     internals.replace(monkeypatch, cold_batches=0)
 
 
@@ -49,8 +51,21 @@ def test_one_call_reads_all_plain_columns(tmp_path, both, calls, seed):
     rng, width = random.Random(seed), [3, 5000, 30_000][seed % 3]
     for k, rows in enumerate([12, 0, 20, 9]):
         x = np.random.default_rng(k).random((rows, width), np.float32)
-        write(tmp_path / f"{k}.h5", x=x, y=np.arange(rows), z=np.arange(rows).astype(">i2"), w=np.arange(3) + k)
-    keys = ["x", Column("y", window=range(-1, 2)), "z", Column("w", whole=True), Column.ROW, Column.SOURCE]
+        write(
+            tmp_path / f"{k}.h5",
+            x=x,
+            y=np.arange(rows),
+            z=np.arange(rows).astype(">i2"),
+            w=np.arange(3) + k,
+        )
+    keys = [
+        "x",
+        Column("y", window=range(-1, 2)),
+        "z",
+        Column("w", whole=True),
+        Column.ROW,
+        Column.SOURCE,
+    ]
     where = rng.choice([None, lambda columns: columns["y"] != 5])
     options = {"window": rng.choice([None, 2]), "stride": rng.choice([1, 2]), "where": where}
 
@@ -69,19 +84,27 @@ def test_one_call_reads_all_plain_columns(tmp_path, both, calls, seed):
 
 
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "PCM_32", "FLOAT"])
-@pytest.mark.parametrize("form", [{}, {"mono": False}, {"mono": False, "channels_first": False}, {"sample_rate": 8000}])
+@pytest.mark.parametrize(
+    "form", [{}, {"mono": False}, {"mono": False, "channels_first": False}, {"sample_rate": 8000}]
+)
 @pytest.mark.parametrize("channels", [1, 2, 9])
 def test_audio_straight_into_the_batch(tmp_path, both, subtype, form, channels):
-    entries = [encode(noise(frames, channels, frames), subtype=subtype) for frames in (9000, 40_001, 8300)]
+    entries = [
+        encode(noise(frames, channels, frames), subtype=subtype) for frames in (9000, 40_001, 8300)
+    ]
     dataset = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", entries), **form)
     expected = PadCollate()(list(dataset))
     assert_same(both(lambda: batch_of(dataset)), [expected] * 2)
 
 
-@pytest.mark.parametrize("kind", [("WAV", "PCM_16", "LITTLE"), ("WAV", "PCM_16", "BIG"), ("FLAC",), ("AIFF",)])
+@pytest.mark.parametrize(
+    "kind", [("WAV", "PCM_16", "LITTLE"), ("WAV", "PCM_16", "BIG"), ("FLAC",), ("AIFF",)]
+)
 @pytest.mark.parametrize(("channels", "rate"), [(1, 16_000), (2, 16_000), (1, 8000)])
 def test_features_straight_into_the_batch(tmp_path, both, calls, kind, channels, rate):
-    entries = [encode(noise(frames, channels, frames), rate, *kind) for frames in (9000, 100, 20_001)]
+    entries = [
+        encode(noise(frames, channels, frames), rate, *kind) for frames in (9000, 100, 20_001)
+    ]
     path = write_seqbin(tmp_path / "a.seqbin", entries)
     for transform in (LogMel(level=-20), LogMel.whisper(layout="model")):
         dataset = SeqbinAudioDataset(path, sample_rate=16_000, transform=transform)
@@ -93,31 +116,53 @@ def test_features_straight_into_the_batch(tmp_path, both, calls, kind, channels,
 @pytest.mark.parametrize("seed", range(12))
 def test_plain_wavs_in_a_batch_equal_those_read_alone(tmp_path, calls, seed):
     rng = random.Random(seed)
-    odd = [encode(noise(900), format="FLAC"), encode(noise(900, 2)), encode(noise(900)) + b"LIST\0\0\0\0", b"\1\0"]
+    odd = [
+        encode(noise(900), format="FLAC"),
+        encode(noise(900, 2)),
+        encode(noise(900)) + b"LIST\0\0\0\0",
+        b"\1\0",
+    ]
     for name in "ab":
         entries = [encode(noise(rng.choice([1, 399, 5000, 70_001]), seed=k)) for k in range(11)]
         write_seqbin(tmp_path / f"{name}.seqbin", [*entries, odd[seed % 4]])
     transform = [None, [LogMel(), SpecAugment()], LogMel.whisper(layout="model")][seed % 3]
     part = SeqbinAudioDataset(tmp_path, raw_sample_rate=16_000, transform=transform, fields="id")
-    dataset = part + SeqbinAudioDataset(tmp_path, raw_sample_rate=16_000, transform=transform, fields="id", speed=1)
+    dataset = part + SeqbinAudioDataset(
+        tmp_path, raw_sample_rate=16_000, transform=transform, fields="id", speed=1
+    )
     plain = [k for k in range(48) if k % 12 != 11]
     batches = [rng.choices(plain, k=9) for _ in range(3)] + [[0, 11, 1]]
     torch.manual_seed(seed)
-    got = list(DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate(), generator=torch.Generator()))
+    got = list(
+        DataLoader(
+            dataset, batch_sampler=batches, collate_fn=PadCollate(), generator=torch.Generator()
+        )
+    )
     torch.manual_seed(seed)
     assert_same(got, [PadCollate()([dataset[k] for k in batch]) for batch in batches])
 
 
 def readers(folder, **options):
-    """For small rows, large rows, audio and features: a file, and a call that reads up to its end."""
+    """For small rows, large rows, audio and features: a file, and a call that reads up to
+    its end.
+    """
     for name, shape in (("small", (9000, 4)), ("large", (9, 9000))):
         path = write(folder / f"{name}.h5", x=np.ones(shape, "f4"))
         dataset = ConcatHDF5Dataset(path, "x", **options)
         yield path, lambda dataset=dataset: dataset[:]
-    for name, transform in (("audio", None), ("features", LogMel()), ("plain", None), ("plain features", LogMel())):
+    for name, transform in (
+        ("audio", None),
+        ("features", LogMel()),
+        ("plain", None),
+        ("plain features", LogMel()),
+    ):
         (folder / name).mkdir()
         entries = [encode(noise(9000, seed=k)) for k in range(5)]
-        source = write_seqbin(folder / name / "a.seqbin", entries) if "plain" in name else corpus(folder / name)[0]
+        source = (
+            write_seqbin(folder / name / "a.seqbin", entries)
+            if "plain" in name
+            else corpus(folder / name)[0]
+        )
         dataset = SeqbinAudioDataset(source, transform=transform, **options)
         yield folder / name / "a.seqbin", lambda dataset=dataset: batch_of(dataset)
 
@@ -157,7 +202,10 @@ def test_a_bus_error_elsewhere_still_reaches_its_handler(tmp_path, calls):
         mapped[0]
     """
     result = run_python(script, tmp_path, check=False)
-    assert (result.stdout, result.returncode) == ("survived\n", -signal.SIGBUS) and "Bus error" in result.stderr
+    assert (result.stdout, result.returncode) == (
+        "survived\n",
+        -signal.SIGBUS,
+    ) and "Bus error" in result.stderr
 
 
 @pytest.mark.parametrize("why", ["mmap=False", "too large for memory"])
@@ -184,7 +232,9 @@ def test_large_pieces_are_read_while_the_cache_is_cold(tmp_path, calls, monkeypa
 
 def test_small_labels_beside_data_that_is_too_large_are_mapped(tmp_path, calls, monkeypatch):
     internals.replace(monkeypatch, memory_for_maps=lambda: 100_000)
-    dataset = ConcatHDF5Dataset(write(tmp_path / "a.h5", x=np.ones((99, 999), "f4"), y=np.arange(99)), ("x", "y"))
+    dataset = ConcatHDF5Dataset(
+        write(tmp_path / "a.h5", x=np.ones((99, 999), "f4"), y=np.arange(99)), ("x", "y")
+    )
     for _ in range(2):
         assert_same(dataset[[7, 3]], (torch.ones(2, 999), torch.tensor([7, 3])))
     assert calls == ["rows", "pieces", "rows"]

@@ -18,7 +18,11 @@ def test_pcm_is_identical(both, calls, seed):
     size = frames * channels * int(dtype[2])
     stored = rng.integers(256, size=size + 1, dtype=np.uint8)[1:]
     if dtype == "<f4":
-        stored[:] = rng.choice([0.3, -1e-40, 7e30, np.inf, np.nan, -0.71], size // 4).astype("<f4").view(np.uint8)
+        stored[:] = (
+            rng.choice([0.3, -1e-40, 7e30, np.inf, np.nan, -0.71], size // 4)
+            .astype("<f4")
+            .view(np.uint8)
+        )
     for channel in (pcm.MEAN, channels - 1):
 
         def convert(channel=channel):
@@ -33,7 +37,10 @@ def test_pcm_is_identical(both, calls, seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_chunks_are_identical(both, calls, seed):
     rng = np.random.default_rng(seed)
-    dtype, shape = np.dtype(rng.choice(["u1", ">i2", "f4", "c16"])), tuple(rng.integers(1, 20, seed % 3 + 1))
+    dtype, shape = (
+        np.dtype(rng.choice(["u1", ">i2", "f4", "c16"])),
+        tuple(rng.integers(1, 20, seed % 3 + 1)),
+    )
     stored = rng.integers(256, size=(dtype.itemsize, *shape), dtype=np.uint8)
     plain = np.moveaxis(stored, 0, -1).copy().view(dtype)[..., 0]
     for copy, source in ((chunks.place, plain), (chunks.unshuffle, stored)):
@@ -52,7 +59,9 @@ def test_chunks_are_identical(both, calls, seed):
 @pytest.mark.parametrize(("size", "count"), [(1, 5), (8, 700), (257, 33), (70_001, 64)])
 def test_pieces_are_identical(both, calls, size, count):
     rng = np.random.default_rng(size)
-    mapped = gather.Mapped(rng.integers(256, size=300_000, dtype=np.uint8), np.array([[0, 99_000], [100_001, 199_999]]))
+    mapped = gather.Mapped(
+        rng.integers(256, size=300_000, dtype=np.uint8), np.array([[0, 99_000], [100_001, 199_999]])
+    )
     files, offsets = rng.integers(2, size=count), rng.integers(99_000 - size, size=count)
 
     def gathered():
@@ -67,7 +76,9 @@ def speech_like(count, seed):
     """Noise that falls by 50 dB from low frequencies to high, and swells and fades."""
     noise = np.random.default_rng(seed).normal(size=count + 1)
     spectrum = np.fft.rfft(noise) / (1 + 300 * np.linspace(0, 1, len(noise) // 2 + 1))
-    return (np.fft.irfft(spectrum, len(noise))[1:] * np.sin(np.arange(count) / 900) ** 2).astype(np.float32)
+    return (np.fft.irfft(spectrum, len(noise))[1:] * np.sin(np.arange(count) / 900) ** 2).astype(
+        np.float32
+    )
 
 
 def in_float64(transform, audio, rate):
@@ -87,14 +98,18 @@ def in_float64(transform, audio, rate):
 
 
 @pytest.mark.parametrize("rate", [8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000])
-@pytest.mark.parametrize("transform", [LogMel(), LogSpectrogram(), LogMel.kaldi()], ids=["mel", "density", "kaldi"])
+@pytest.mark.parametrize(
+    "transform", [LogMel(), LogSpectrogram(), LogMel.kaldi()], ids=["mel", "density", "kaldi"]
+)
 def test_features_are_as_close_to_float64_as_twice_the_twins_error(both, calls, transform, rate):
     audio = speech_like(2 * rate + 17, rate)
     exact = in_float64(transform, audio, rate)
     got, twin = both(lambda: transform({"audio": audio, "sample_rate": rate})["features"] - exact)
     assert calls == ["features"]
     # The single largest error is luck: it falls on whichever bin happens to be nearly empty.
-    assert got.abs().mean() <= 2 * twin.abs().mean() and got.abs().quantile(0.999) <= 2 * twin.abs().quantile(0.999)
+    assert got.abs().mean() <= 2 * twin.abs().mean() and got.abs().quantile(
+        0.999
+    ) <= 2 * twin.abs().quantile(0.999)
     assert (got - twin).abs().quantile(0.999) < 1e-3
 
 
@@ -110,11 +125,20 @@ def test_features_with_any_options_on_any_audio(both, calls, seed):
         LogMel.whisper(layout=rng.choice(["time", "model"])),
     ][seed % 4]
     bins = transform._extractor(16_000, None, None).analysis.bins
-    transform.mean, transform.std = rng.choice([(None, None), (torch.rand(bins), torch.rand(bins) + 1)])
+    transform.mean, transform.std = rng.choice(
+        [(None, None), (torch.rand(bins), torch.rand(bins) + 1)]
+    )
     noise = np.random.default_rng(seed).uniform(-1, 1, 9001).astype(np.float32)
-    spoilt = [np.where(np.arange(9001) == 4000, np.float32(value), noise) for value in (np.nan, np.inf, -np.inf)]
+    spoilt = [
+        np.where(np.arange(9001) == 4000, np.float32(value), noise)
+        for value in (np.nan, np.inf, -np.inf)
+    ]
     for audio in (noise, noise[1:][::2], noise[:0], noise[:30], noise[:401], noise * 0, *spoilt):
-        got, twin = both(lambda audio=audio: next(iter(transform({"audio": audio, "sample_rate": 16_000}).values())))
+        got, twin = both(
+            lambda audio=audio: next(
+                iter(transform({"audio": audio, "sample_rate": 16_000}).values())
+            )
+        )
         # Which of NaN and infinity a spoilt frame holds depends on the order of the sums.
         assert torch.equal(got.isfinite(), twin.isfinite())
         torch.testing.assert_close(got[got.isfinite()], twin[twin.isfinite()], atol=5e-3, rtol=0)

@@ -1,4 +1,7 @@
-"""Datasets and samplers for loader tests. They live in a module so that torch can spawn them too."""
+"""Datasets and samplers for loader tests.
+
+They live in a module so that torch can spawn them too.
+"""
 
 import collections
 import random
@@ -17,7 +20,11 @@ def augmented(index, form):
     if form == "tuple":
         return torch.tensor(noise), index
     if form == "dict":
-        return {"x": np.array(noise), "name": f"n{index}", "more": [index / 2, np.int16(index), index > 3]}
+        return {
+            "x": np.array(noise),
+            "name": f"n{index}",
+            "more": [index / 2, np.int16(index), index > 3],
+        }
     if form == "large":
         return Pair(torch.full((3, 80, 80), sum(noise)), index)
     return {"big": np.full(9000, sum(noise)), "nested": (torch.full((5000,), noise[0]), index)}

@@ -65,6 +65,9 @@ class Sometimes:
 def compile_c(folder, source, *flags):
     (folder / "library.c").write_text(source)
     command = ["cc", "-shared", "-fPIC", *flags, "library.c", "-o", "library.so"]
-    if not shutil.which("cc") or subprocess.run(command, cwd=folder, capture_output=True).returncode:
+    if (
+        not shutil.which("cc")
+        or subprocess.run(command, cwd=folder, capture_output=True).returncode
+    ):
         pytest.skip("no C compiler for this")
     return folder / "library.so"

@@ -1,4 +1,6 @@
-"""Kill random workers at random moments under on_error="retry", and check that nothing is lost or leaked."""
+"""Kill random workers at random moments under on_error="retry", and check that nothing is lost or
+leaked.
+"""
 
 import argparse
 import gc
@@ -36,8 +38,16 @@ def digest(batch):
 def held():
     gc.collect()
     me = psutil.Process()
-    slabs = sum("torchdata_ext." in region.path and "memfd" in region.path for region in me.memory_maps(grouped=False))
-    return {"processes": len(me.children()), "descriptors": me.num_fds(), "slabs": slabs, "shm": os.listdir("/dev/shm")}
+    slabs = sum(
+        "torchdata_ext." in region.path and "memfd" in region.path
+        for region in me.memory_maps(grouped=False)
+    )
+    return {
+        "processes": len(me.children()),
+        "descriptors": me.num_fds(),
+        "slabs": slabs,
+        "shm": os.listdir("/dev/shm"),
+    }
 
 
 def soak(kills):
@@ -53,7 +63,9 @@ def soak(kills):
             got.append(digest(batch))
             if step % 12 == 0 and not (timer and timer.is_alive()):
                 # The delay spreads kills over loading, collating, sending and idling.
-                timer = threading.Timer(chance.uniform(0, 0.004), chance.choice(batches._workers).kill)
+                timer = threading.Timer(
+                    chance.uniform(0, 0.004), chance.choice(batches._workers).kill
+                )
                 timer.start()
         timer.join()
         if got != expected:
@@ -63,8 +75,14 @@ def soak(kills):
         if held() != before:
             raise SystemExit(f"Leaked after epoch {epoch}: {before} became {held()}.")
         memory.append(psutil.Process().memory_info().rss / 1e6)
-    print(f"{deaths:,} workers killed in {epoch} epochs of 4,000 samples; each epoch equals its unbroken twin.")
-    print(f"No process, descriptor or slab is left. Memory: {memory[:2][-1]:.1f} MB, then {memory[-1]:.1f} MB.")
+    print(
+        f"{deaths:,} workers killed in {epoch} epochs of 4,000 samples; each epoch equals its "
+        "unbroken twin."
+    )
+    print(
+        f"No process, descriptor or slab is left. Memory: {memory[:2][-1]:.1f} MB, then "
+        f"{memory[-1]:.1f} MB."
+    )
 
 
 def show_delays(what, delays):
@@ -90,7 +108,11 @@ def time_to_end_orphans():
     for _ in range(20):
         read_end, write_end = os.pipe()
         if (parent := os.fork()) == 0:
-            batches = iter(make_loader(collate_fn=lambda _, end=write_end: (os.write(end, b"."), time.sleep(60))))
+            batches = iter(
+                make_loader(
+                    collate_fn=lambda _, end=write_end: (os.write(end, b"."), time.sleep(60))
+                )
+            )
             next(batches)
             os._exit(1)
         os.close(write_end)

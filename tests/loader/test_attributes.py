@@ -21,9 +21,18 @@ def test_a_loader_has_torchs_attributes_and_the_options_that_it_was_given():
     assert public(DataLoader([1])).keys() == public(data.DataLoader([1])).keys()
     loader = DataLoader([1, 2], on_error="retry", seeding="batch", seed=0)
     list(loader)
-    options = {name: value for name, value in public(loader).items() if name not in ("batch_size", "sampler")}
+    options = {
+        name: value
+        for name, value in public(loader).items()
+        if name not in ("batch_size", "sampler")
+    }
     rebuilt = DataLoader(**options)
-    assert (rebuilt.on_error, rebuilt.seed, rebuilt.device, rebuilt.max_restarts) == ("retry", 0, None, 100)
+    assert (rebuilt.on_error, rebuilt.seed, rebuilt.device, rebuilt.max_restarts) == (
+        "retry",
+        0,
+        None,
+        100,
+    )
     assert (len(list(rebuilt)), rebuilt.failures) == (2, [])
 
 
@@ -49,7 +58,10 @@ def test_a_subclass_has_attributes_of_its_own(place):
         for name, value in own.items() if place == "after" else ():
             setattr(self, name, value)
 
-    members = {"class": own, "property": {name: property(lambda _, v=value: v) for name, value in own.items()}}
+    members = {
+        "class": own,
+        "property": {name: property(lambda _, v=value: v) for name, value in own.items()},
+    }
     loader = type("Mine", (DataLoader,), {"__init__": __init__, **members.get(place, {})})()
     for one in (loader, copy.copy(loader)):
         assert [(batch.device.type, batch.item()) for batch in one] == [("cpu", 1), ("cpu", 2)]
@@ -66,7 +78,11 @@ def test_assigning_to_an_option_changes_it(kind):
     loader = kind(Numbers(3, lambda index: 2 // index), 3, device="cpu")
     loader.on_error, loader.device = "skip", "meta"
     (batch,) = loader
-    assert batch.is_meta and batch.shape == (2,) and [report.index for report in loader.failures] == [0]
+    assert (
+        batch.is_meta
+        and batch.shape == (2,)
+        and [report.index for report in loader.failures] == [0]
+    )
 
 
 def test_a_plain_loader_takes_a_device_and_a_note_of_its_seed():
@@ -92,7 +108,11 @@ def test_statistics_say_when_another_iterator_ran():
 
     pipe = DataLoader(data.datapipes.iter.IterableWrapper([1]))
     for loader, reason in ((Own([1]), "Own overrides _get_iterator"), (pipe, "DataPipes run on")):
-        assert len(list(loader)) == 1 and loader.stats.engine == "torch" and reason in str(loader.stats)
+        assert (
+            len(list(loader)) == 1
+            and loader.stats.engine == "torch"
+            and reason in str(loader.stats)
+        )
 
 
 RENAMED = """
@@ -111,11 +131,16 @@ RENAMED = """
 
 @pytest.mark.parametrize("name", ["_get_iterator", "_IterableDataset_len_called"])
 def test_a_torch_that_renames_what_we_override_is_noticed(name):
-    assert run_python(RENAMED.format(module="dataloader", name=name)).stdout == "[[0, 1], [2, 3]] torch\n"
+    assert (
+        run_python(RENAMED.format(module="dataloader", name=name)).stdout
+        == "[[0, 1], [2, 3]] torch\n"
+    )
 
 
 def test_a_torch_that_stops_calling_what_we_override_is_noticed(monkeypatch):
-    monkeypatch.setattr(data.DataLoader, "__iter__", lambda self: data.DataLoader._get_iterator(self))
+    monkeypatch.setattr(
+        data.DataLoader, "__iter__", lambda self: data.DataLoader._get_iterator(self)
+    )
     with pytest.warns(UserWarning, match="didn't call _get_iterator"):
         assert len(list(DataLoader(range(4)))) == 4
 
@@ -137,6 +162,10 @@ def test_a_subclass_may_be_a_dataclass_have_a_mixin_or_pickle_itself():
 
     loader = Mixed(7, [1])
     for one in (loader, copy.copy(loader), copy.deepcopy(loader)):
-        assert next(iter(one)).is_cpu and (one.seed, one.device, one.stats) == (7, "meta", (0.5, 0.2))
+        assert next(iter(one)).is_cpu and (one.seed, one.device, one.stats) == (
+            7,
+            "meta",
+            (0.5, 0.2),
+        )
     with pytest.raises(AttributeError, match="'Mixed' object has no attribute 'other'"):
         _ = loader.other

@@ -61,14 +61,20 @@ def test_resizes_kills_and_resumes_change_nothing(seed, resize, monkeypatch):
     rng = random.Random(seed)
     if rng.random() < 0.2:
         monkeypatch.setenv("TORCHDATA_EXT_PORTABLE", "1")
-    kind, form, size = rng.choice([Augmented, Batched]), rng.choice(["tuple", "dict", "large"]), rng.choice([1, 2, 3])
+    kind, form, size = (
+        rng.choice([Augmented, Batched]),
+        rng.choice(["tuple", "dict", "large"]),
+        rng.choice([1, 2, 3]),
+    )
     order = rng.choice([dict, lambda: {"shuffle": True}, lambda: {"sampler": LazySampler(41)}])
     on_error = rng.choice(["raise", "retry"])
 
     def make(workers):
         persistent = workers != 0 and rng.random() < 0.6
         options = {"persistent_workers": persistent, "on_error": on_error, **order()}
-        return DataLoader(kind(41, form), size, num_workers=workers, seeding="batch", seed=seed, **options)
+        return DataLoader(
+            kind(41, form), size, num_workers=workers, seeding="batch", seed=seed, **options
+        )
 
     seed_everything(seed)
     fixed = make(0)
@@ -96,7 +102,9 @@ def test_resizes_kills_and_resumes_change_nothing(seed, resize, monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_it_resizes_under_each_start_method(method, resize):
     dataset = Numbers(60, lambda index: (where(index), draw()))
-    expected = [noise for _, noise in DataLoader(dataset, None, seed=1, seeding="batch", collate_fn=tuple)]
+    expected = [
+        noise for _, noise in DataLoader(dataset, None, seed=1, seeding="batch", collate_fn=tuple)
+    ]
     options = {"seed": 1, "collate_fn": tuple, "multiprocessing_context": method}
     with DataLoader(dataset, None, num_workers="auto", **options) as loader:
         batches, got = iter(loader), []
@@ -136,7 +144,9 @@ def test_late_workers_come_from_the_process_as_it_was_at_iter(resize):
 
 @needs_fork
 def test_a_killed_template_costs_no_batch(resize):
-    with DataLoader(Numbers(30), None, num_workers="auto", multiprocessing_context="fork") as loader:
+    with DataLoader(
+        Numbers(30), None, num_workers="auto", multiprocessing_context="fork"
+    ) as loader:
         batches = iter(loader)
         (template,) = [one for one in multiprocessing.active_children() if "template" in one.name]
         template.kill()
@@ -190,7 +200,9 @@ def test_skips_and_stand_ins_survive_a_shrinking_pool(resize):
 def test_late_workers_get_the_dataset_that_the_first_one_got(method, resize):
     labels = [0] * 30
     options = {"num_workers": "auto", "persistent_workers": True, "multiprocessing_context": method}
-    with DataLoader(Numbers(30, lambda index: (labels[index], where(index)[0])), None, **options) as loader:
+    with DataLoader(
+        Numbers(30, lambda index: (labels[index], where(index)[0])), None, **options
+    ) as loader:
         list(loader)
         labels[:] = [1] * 30
         batches = iter(loader)
@@ -226,11 +238,16 @@ def test_it_grows_for_a_dataset_that_waits_and_shrinks_behind_a_slow_step():
 
 
 def test_the_users_code_never_runs_in_the_training_process(monkeypatch):
-    """Short, cheap epochs would be quicker there, but what it changes in place would then pile up."""
+    """Short, cheap epochs would be quicker there, but what it changes in place would then
+    pile up.
+    """
     rows, readings = torch.zeros(64), internals.spy(monkeypatch, "tune")
     internals.replace(monkeypatch, quick_epoch_seconds=0)
     loader = DataLoader(
-        Numbers(64, lambda index: rows[index].add_(1)), 8, num_workers="auto", multiprocessing_context="fork"
+        Numbers(64, lambda index: rows[index].add_(1)),
+        8,
+        num_workers="auto",
+        multiprocessing_context="fork",
     )
     while len(readings) < 12:
         assert torch.cat(list(loader)).tolist() == [1] * 64
@@ -252,7 +269,9 @@ def test_it_carries_on_when_the_system_refuses_a_worker(resize, monkeypatch):
 def test_the_policy_is_told_of_cores_and_memory(monkeypatch):
     seen = []
     room = internals.get("room")(free=900, limit=2000)
-    internals.replace(monkeypatch, core_share=lambda: 3.0, local_ranks=lambda: 2, memory_room=lambda: room)
+    internals.replace(
+        monkeypatch, core_share=lambda: 3.0, local_ranks=lambda: 2, memory_room=lambda: room
+    )
     internals.replace(monkeypatch, tune=lambda plan, reading, limits: seen.append(limits) or plan)
     with DataLoader(Numbers(10**6), num_workers="auto") as loader:
         iterate_until(loader, lambda _: seen)
@@ -267,7 +286,9 @@ def test_a_default_socket_timeout_does_not_reach_workers():
         socket.setdefaulttimeout(None)
 
 
-@pytest.mark.parametrize(("dataset", "reason"), [(Stream(), "iterable dataset"), (Counting(), "state_dict")])
+@pytest.mark.parametrize(
+    ("dataset", "reason"), [(Stream(), "iterable dataset"), (Counting(), "state_dict")]
+)
 def test_datasets_whose_results_depend_on_the_workers_are_refused(dataset, reason):
     with pytest.raises(ValueError, match=reason):
         DataLoader(dataset, num_workers="auto")
@@ -289,7 +310,9 @@ def rebuilt(loader):
     return DataLoader(**{name: vars(loader)[name] for name in names})
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one)), rebuilt])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one)), rebuilt]
+)
 def test_a_copy_stays_automatic(clone):
     loader = DataLoader(Augmented(5), num_workers="auto", seed=3)
     expected = list(loader)
@@ -307,7 +330,9 @@ def test_num_workers_reads_as_a_count_that_torch_accepts():
 def test_assigning_switches_it_on_and_off():
     sampler = DistributedSampler(range(9), 1, 0)
     fixed = DataLoader(Augmented(9), sampler=sampler, seeding="batch", seed=1)
-    with DataLoader(Augmented(9), sampler=sampler, num_workers="auto", seed=1, persistent_workers=True) as loader:
+    with DataLoader(
+        Augmented(9), sampler=sampler, num_workers="auto", seed=1, persistent_workers=True
+    ) as loader:
         for workers in ("auto", 3, "auto"):
             loader.num_workers = workers
             assert_same(list(loader), list(fixed))

@@ -16,7 +16,9 @@ def run(loader, global_seed):
 
 
 @pytest.mark.parametrize("kind", [Augmented, Batched])
-@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": EagerSampler(23)}, {"sampler": LazySampler(23)}])
+@pytest.mark.parametrize(
+    "order", [{"shuffle": True}, {"sampler": EagerSampler(23)}, {"sampler": LazySampler(23)}]
+)
 def test_results_depend_on_the_seed_alone(kind, order):
     def make(seed=7, **options):
         return DataLoader(kind(), 3, seeding="batch", seed=seed, **order, **options)
@@ -32,11 +34,15 @@ def test_the_loops_own_streams_are_left_alone():
     seed_everything(0)
     expected = [draw() for _ in range(23)]
     seed_everything(0)
-    assert [draw() for _ in DataLoader(Augmented(), shuffle=True, seeding="batch", seed=0)] == expected
+    assert [
+        draw() for _ in DataLoader(Augmented(), shuffle=True, seeding="batch", seed=0)
+    ] == expected
 
 
 def test_without_a_seed_torchs_generator_gives_one():
-    first, again, other = (run(DataLoader(Augmented(), 23, seeding="batch"), seed) for seed in (0, 0, 1))
+    first, again, other = (
+        run(DataLoader(Augmented(), 23, seeding="batch"), seed) for seed in (0, 0, 1)
+    )
     assert_same(again, first)
     assert not torch.equal(other[0][0], first[0][0])
 
@@ -59,7 +65,9 @@ def test_other_workers_go_on_past_a_slow_sample():
             reached.set()
         return index if index or reached.wait(30) else None
 
-    assert list(DataLoader(Numbers(30, load), None, num_workers=2, seeding="batch")) == list(range(30))
+    assert list(DataLoader(Numbers(30, load), None, num_workers=2, seeding="batch")) == list(
+        range(30)
+    )
 
 
 def order_of(batches):
@@ -74,7 +82,9 @@ def test_with_a_generator_the_order_after_a_break_depends_only_on_the_seeds(stop
         order = {"shuffle": True, "generator": generator}
         if weighted:
             order = {"sampler": data.WeightedRandomSampler([1] * 48, 48, generator=generator)}
-        loader = DataLoader(range(48), 8, **order, num_workers=num_workers, seeding="batch", seed=seed)
+        loader = DataLoader(
+            range(48), 8, **order, num_workers=num_workers, seeding="batch", seed=seed
+        )
         return [order_of(itertools.islice(loader, stop)) for _ in range(2)]
 
     first, second = orders()
@@ -84,12 +94,19 @@ def test_with_a_generator_the_order_after_a_break_depends_only_on_the_seeds(stop
 
 def test_a_loader_that_is_built_again_around_one_generator_has_a_new_order():
     options = {"generator": torch.Generator().manual_seed(0), "seeding": "batch", "seed": 0}
-    assert order_of(DataLoader(range(48), 8, True, **options)) != order_of(DataLoader(range(48), 8, True, **options))
+    assert order_of(DataLoader(range(48), 8, True, **options)) != order_of(
+        DataLoader(range(48), 8, True, **options)
+    )
 
 
 def test_ranks_that_cannot_compare_their_loaders_seeds_do_not_lend_them():
-    shares = [BucketBatchSampler([1] * 200, batch_size=4, num_replicas=2, rank=rank) for rank in range(2)]
-    loaders = [DataLoader(range(200), batch_sampler=one, seeding="batch", seed=42 + k) for k, one in enumerate(shares)]
+    shares = [
+        BucketBatchSampler([1] * 200, batch_size=4, num_replicas=2, rank=rank) for rank in range(2)
+    ]
+    loaders = [
+        DataLoader(range(200), batch_sampler=one, seeding="batch", seed=42 + k)
+        for k, one in enumerate(shares)
+    ]
     assert sorted(order_of([*loaders[0], *loaders[1]])) == list(range(200))
 
 

@@ -1,4 +1,6 @@
-"""What a script changes between epochs, or during one, reaches the batches as it does under torch's loader."""
+"""What a script changes between epochs, or during one, reaches the batches as it does under torch's
+loader.
+"""
 
 import contextlib
 import itertools
@@ -18,18 +20,26 @@ from tests.loader.datasets import Numbers
 from tests.loader.faults import Sometimes, sigkill
 from torchdata_ext import DataLoader
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report"),
+]
 SIZE = 40
 METHODS = multiprocessing.get_all_start_methods()
 
 
 class Changing(data.Dataset):
-    """A sample shows every kind of thing that a script may change. Some reach running workers, and some don't."""
+    """A sample shows every kind of thing that a script may change.
+
+    Some reach running workers, and some don't.
+    """
 
     def __init__(self, folder):
         self.labels, self.rows = [0] * SIZE, torch.zeros(SIZE)
         self.value, self.shared = multiprocessing.Value("q"), torch.zeros(SIZE).share_memory_()
-        self.over_array = torch.from_numpy(np.ctypeslib.as_array(multiprocessing.RawArray("f", SIZE)))
+        self.over_array = torch.from_numpy(
+            np.ctypeslib.as_array(multiprocessing.RawArray("f", SIZE))
+        )
         self.folder = folder
         with contextlib.closing(sqlite3.connect(folder / "db")) as database, database:
             database.execute("create table labels as select 0 as label")
@@ -44,7 +54,8 @@ class Changing(data.Dataset):
         elif what == "text":
             (self.folder / "label.txt").write_text(str(value))
         elif what == "hdf5":
-            with h5py.File(self.folder / "labels.h5", "w") as file:  # This fails if a worker has it open.
+            # This fails if a worker has it open.
+            with h5py.File(self.folder / "labels.h5", "w") as file:
                 file["labels"] = np.full(SIZE, value)
         elif what == "database":
             with contextlib.closing(sqlite3.connect(self.folder / "db")) as database, database:
@@ -59,7 +70,11 @@ class Changing(data.Dataset):
         with contextlib.closing(sqlite3.connect(self.folder / "db")) as database:
             (stored,) = database.execute("select label from labels").fetchone()
         with h5py.File(self.folder / "labels.h5") as file:
-            files = [int(file["labels"][index]), int((self.folder / "label.txt").read_text()), stored]
+            files = [
+                int(file["labels"][index]),
+                int((self.folder / "label.txt").read_text()),
+                stored,
+            ]
         self.rows[index] += 1  # An augmentation in place.
         copied = [self.labels[index], self.rows[index].item()]
         shared = [self.value.value, self.shared[index].item(), self.over_array[index].item()]
@@ -82,13 +97,17 @@ def run_with_changes(seed, folder, kind, **ours):
     folder.mkdir()
     options = {"batch_size": 2, "num_workers": rng.randint(0, 2), "shuffle": rng.random() < 0.5}
     if options["num_workers"]:
-        options.update(persistent_workers=rng.random() < 0.7, prefetch_factor=rng.choice([None, None, 1, 8]))
+        options.update(
+            persistent_workers=rng.random() < 0.7, prefetch_factor=rng.choice([None, None, 1, 8])
+        )
     if rng.random() < 0.5:
         options["generator"] = torch.Generator().manual_seed(seed)
     seed_everything(seed)
     loader = kind(Changing(folder), **options, **ours)
     for epoch in range(1, 4):
-        seen += [(batch, draw()) for batch in itertools.islice(loader, rng.choice([None, len(loader)]))]
+        seen += [
+            (batch, draw()) for batch in itertools.islice(loader, rng.choice([None, len(loader)]))
+        ]
         for what in rng.sample(CHANGES, rng.randint(1, len(CHANGES))):
             loader.dataset.change(what, epoch)
     return seen
@@ -105,11 +124,15 @@ def test_changes_between_epochs_give_torchs_batches(seed, tmp_path, forked):
 
 @pytest.mark.parametrize("workers", [2, "auto"])
 def test_what_workers_share_is_never_stale_under_batch_seeding(workers, tmp_path, forked):
-    with DataLoader(Changing(tmp_path), 4, num_workers=workers, persistent_workers=True, seeding="batch") as loader:
+    with DataLoader(
+        Changing(tmp_path), 4, num_workers=workers, persistent_workers=True, seeding="batch"
+    ) as loader:
         for epoch in range(3):
             for what in CHANGES:
                 loader.dataset.change(what, epoch)
-            assert {value for batch in loader for value in torch.cat(batch[2] + batch[3]).tolist()} == {epoch}
+            assert {
+                value for batch in loader for value in torch.cat(batch[2] + batch[3]).tolist()
+            } == {epoch}
 
 
 class Told(Numbers):
@@ -164,9 +187,15 @@ def values_in(loader):
 @pytest.mark.parametrize("workers", [1, "auto"])
 def test_set_epoch_reaches_persistent_workers(nesting, through, workers):
     told = Told()
-    with DataLoader(NESTINGS[nesting](told), num_workers=workers, persistent_workers=True) as loader:
+    with DataLoader(
+        NESTINGS[nesting](told), num_workers=workers, persistent_workers=True
+    ) as loader:
         target = loader if through == "loader" else told
-        assert [target.set_epoch(epoch) or values_in(loader) for epoch in (1, 2, 4)] == [{1}, {3}, {7}]
+        assert [target.set_epoch(epoch) or values_in(loader) for epoch in (1, 2, 4)] == [
+            {1},
+            {3},
+            {7},
+        ]
 
 
 class Noisy(Told):
@@ -215,7 +244,10 @@ class Permuted(Numbers):
 
     def __init__(self, private):
         super().__init__(24)
-        self.shuffling, self.noise = np.random.default_rng(0) if private else None, np.random.default_rng(1)
+        self.shuffling, self.noise = (
+            np.random.default_rng(0) if private else None,
+            np.random.default_rng(1),
+        )
         self.order = np.arange(24)
 
     def set_epoch(self, epoch):
@@ -228,26 +260,47 @@ class Permuted(Numbers):
 @pytest.mark.parametrize("saved", [["place"], ["place", "epoch"]])
 def test_restarted_workers_keep_what_set_epoch_leaves_alone(saved):
     with DataLoader(GoesOn(saved), 4, num_workers=1, persistent_workers=True) as loader:
-        assert [loader.dataset.set_epoch(epoch) or next(iter(loader))[0] for epoch in range(3)] == [1, 105, 209]
+        assert [loader.dataset.set_epoch(epoch) or next(iter(loader))[0] for epoch in range(3)] == [
+            1,
+            105,
+            209,
+        ]
     with DataLoader(Permuted(True), 8, num_workers=1, persistent_workers=True) as loader:
-        assert len({loader.dataset.set_epoch(epoch) or next(iter(loader))[1][0].item() for epoch in range(3)}) == 3
+        assert (
+            len(
+                {
+                    loader.dataset.set_epoch(epoch) or next(iter(loader))[1][0].item()
+                    for epoch in range(3)
+                }
+            )
+            == 3
+        )
 
 
 @pytest.mark.filterwarnings("ignore:.*private random")
 @pytest.mark.parametrize("private", [False, True])
 @pytest.mark.parametrize("seeding", ["worker", "batch"])
 def test_an_order_that_set_epoch_draws_is_the_same_in_every_worker(private, seeding):
-    with DataLoader(Permuted(private), 4, num_workers=2, persistent_workers=True, seeding=seeding) as loader:
+    with DataLoader(
+        Permuted(private), 4, num_workers=2, persistent_workers=True, seeding=seeding
+    ) as loader:
         for epoch in range(3):
             loader.set_epoch(epoch)
-            assert torch.cat([order for order, _ in loader]).tolist() == loader.dataset.order.tolist()
+            assert (
+                torch.cat([order for order, _ in loader]).tolist() == loader.dataset.order.tolist()
+            )
 
 
 @pytest.mark.parametrize("call", [9, 11])
 def test_a_replacement_worker_gets_every_set_epoch_that_the_lost_one_had(call, forked):
     dataset = Told(Sometimes({call}, sigkill))
     with DataLoader(dataset, num_workers=1, persistent_workers=True, on_error="retry") as loader:
-        assert [loader.set_epoch(epoch) or values_in(loader) for epoch in (1, 2, 4, 8)] == [{1}, {3}, {7}, {15}]
+        assert [loader.set_epoch(epoch) or values_in(loader) for epoch in (1, 2, 4, 8)] == [
+            {1},
+            {3},
+            {7},
+            {15},
+        ]
     assert len(loader.failures) == 1
 
 
@@ -264,7 +317,10 @@ class DiesOnce(Numbers):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_replacement_worker_has_the_dataset_that_the_lost_one_had(method, tmp_path):
     loader = DataLoader(
-        DiesOnce(12, tmp_path / "died"), num_workers=1, on_error="retry", multiprocessing_context=method
+        DiesOnce(12, tmp_path / "died"),
+        num_workers=1,
+        on_error="retry",
+        multiprocessing_context=method,
     )
     for batch in loader:
         assert batch == 1

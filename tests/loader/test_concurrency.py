@@ -1,4 +1,6 @@
-"""`concurrency=N` and `async def __getitem__`: samples overlap, and the batches are those of loading in turn."""
+"""`concurrency=N` and `async def __getitem__`: samples overlap, and the batches are those of
+loading in turn.
+"""
 
 import asyncio
 import contextvars
@@ -18,7 +20,13 @@ from tests.helpers import assert_same, run_python
 from tests.loader.datasets import Stream
 from tests.loader.waiting import AsyncMeeting, AsyncSlow, Meeting, Slow, flat
 from tests.speech.corpus import corpus
-from torchdata_ext import ConcatHDF5Dataset, DataLoader, PadCollate, SeqbinAudioDataset, parallel_map
+from torchdata_ext import (
+    ConcatHDF5Dataset,
+    DataLoader,
+    PadCollate,
+    SeqbinAudioDataset,
+    parallel_map,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -30,7 +38,9 @@ with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 def test_just_so_many_samples_run_at_once(method):
     options = {"num_workers": 1, "multiprocessing_context": method} if method else {}
     both = data.ConcatDataset([Meeting(24, 4), AsyncMeeting(24, 4)])
-    indices, notes = map(torch.cat, zip(*DataLoader(both, 12, concurrency=4, **options), strict=True))
+    indices, notes = map(
+        torch.cat, zip(*DataLoader(both, 12, concurrency=4, **options), strict=True)
+    )
     assert indices.tolist() == [*range(24), *range(24)]
     assert len(notes[:24].unique()) == 4  # The same threads serve each batch.
     assert notes[24:].max() == 4
@@ -38,12 +48,16 @@ def test_just_so_many_samples_run_at_once(method):
 
 @pytest.mark.parametrize(("concurrency", "size"), [(None, 64), (1, 1), (100, 100)])
 def test_async_samples_overlap_unless_told_not_to(concurrency, size):
-    ((indices, running),) = DataLoader(AsyncMeeting(2 * size, size), 2 * size, concurrency=concurrency)
+    ((indices, running),) = DataLoader(
+        AsyncMeeting(2 * size, size), 2 * size, concurrency=concurrency
+    )
     assert (indices.tolist(), running.max()) == (list(range(2 * size)), size)
 
 
 def nested(choose, kinds, depth=0):
-    """Return a random tree of torch's wrappers twice: over datasets that wait, and over plain lists."""
+    """Return a random tree of torch's wrappers twice: over datasets that wait, and over plain
+    lists.
+    """
     shape = choose.choice(["subset", "sum"] + ["leaf"] * depth)
     if shape == "leaf":
         start = choose.randrange(1000)
@@ -52,7 +66,11 @@ def nested(choose, kinds, depth=0):
         parts = zip(*(nested(choose, kinds, depth + 2) for _ in range(2)), strict=True)
         return tuple(map(data.ConcatDataset, parts))
     inner = nested(choose, kinds, depth + 2)
-    chosen = choose.choices(range(-len(inner[0]), len(inner[0])), k=11) if depth else range(len(inner[0]))
+    chosen = (
+        choose.choices(range(-len(inner[0]), len(inner[0])), k=11)
+        if depth
+        else range(len(inner[0]))
+    )
     return tuple(data.Subset(one, [index % len(one) for index in chosen]) for one in inner)
 
 
@@ -62,8 +80,15 @@ def test_the_batches_are_torchs_through_any_wrappers(seed):
     kinds = choose.choice([[Slow], [AsyncSlow], [Slow, AsyncSlow]])
     waiting, plain = nested(choose, kinds)
     if seed % 3 == 0:
-        waiting, plain = data.StackDataset(a=waiting, b=waiting), data.StackDataset(a=plain, b=plain)
-    options = {"batch_size": choose.choice([1, 5, 8]), "shuffle": True, "num_workers": choose.choice([0, 2])}
+        waiting, plain = (
+            data.StackDataset(a=waiting, b=waiting),
+            data.StackDataset(a=plain, b=plain),
+        )
+    options = {
+        "batch_size": choose.choice([1, 5, 8]),
+        "shuffle": True,
+        "num_workers": choose.choice([0, 2]),
+    }
     torch.manual_seed(seed)
     expected = list(data.DataLoader(plain, **options))
     torch.manual_seed(seed)
@@ -72,7 +97,9 @@ def test_the_batches_are_torchs_through_any_wrappers(seed):
 
 def test_the_members_of_a_stack_overlap():
     for kind in (Meeting, AsyncMeeting):
-        (((indices, _), labels),) = DataLoader(data.StackDataset(kind(4, 4), range(4)), 4, concurrency=4)
+        (((indices, _), labels),) = DataLoader(
+            data.StackDataset(kind(4, 4), range(4)), 4, concurrency=4
+        )
         assert indices.tolist() == labels.tolist() == [0, 1, 2, 3]
 
 
@@ -87,9 +114,13 @@ def test_other_ways_to_be_async(workers):
             return await asyncio.gather(*(AsyncSlow()[index] for index in indices))
 
     assert flat(DataLoader(Wrapped(), 8, num_workers=workers)) == list(range(16))
-    assert flat(DataLoader(data.Subset(Batched(), range(9)), 8, num_workers=workers)) == list(range(9))
+    assert flat(DataLoader(data.Subset(Batched(), range(9)), 8, num_workers=workers)) == list(
+        range(9)
+    )
     assert list(map(int, DataLoader(AsyncSlow(4), None, num_workers=workers))) == list(range(4))
-    assert list(map(int, parallel_map(AsyncSlow().__getitem__, range(4), num_workers=workers))) == list(range(4))
+    assert list(
+        map(int, parallel_map(AsyncSlow().__getitem__, range(4), num_workers=workers))
+    ) == list(range(4))
 
 
 @with_and_without_workers
@@ -132,19 +163,27 @@ def test_a_connection_lasts_across_epochs_loaders_and_forks():
 
 @both_kinds
 @with_and_without_workers
-@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: np.random.rand(), lambda: torch.rand(1)])
+@pytest.mark.parametrize(
+    "draw", [lambda: random.random(), lambda: np.random.rand(), lambda: torch.rand(1)]
+)
 def test_drawing_from_a_global_stream_warns_once(kind, workers, draw):
     loader = DataLoader(kind(bad=range(16), fault=draw), 4, num_workers=workers, concurrency=4)
     with pytest.warns(RuntimeWarning, match="global random streams") as caught:
         assert flat(loader) == flat(loader) == list(range(16))
-    assert [one.filename for one in caught if one.category is RuntimeWarning] == [flat.__code__.co_filename]
+    assert [one.filename for one in caught if one.category is RuntimeWarning] == [
+        flat.__code__.co_filename
+    ]
 
 
 @both_kinds
 def test_draws_in_turn_are_repeatable_and_quiet(kind):
     def run(dataset, **options):
         torch.manual_seed(0)
-        return list(DataLoader(dataset, 4, True, collate_fn=lambda batch: torch.rand(1) + batch[0], **options))
+        return list(
+            DataLoader(
+                dataset, 4, True, collate_fn=lambda batch: torch.rand(1) + batch[0], **options
+            )
+        )
 
     assert_same(run(kind(), concurrency=4), run(Slow()))
     drawing = {"bad": range(16), "fault": lambda: torch.rand(1)}
@@ -185,8 +224,12 @@ def test_where_nothing_can_overlap_it_says_why(workers, tmp_path):
 @pytest.mark.parametrize("kind", [Meeting, AsyncMeeting])
 def test_our_datasets_in_a_sum_still_get_their_share_whole(kind, tmp_path):
     write(tmp_path / "a.h5", x=range(4))
-    ours = ConcatHDF5Dataset(tmp_path / "a.h5", ("x", "x"), batch_transform=lambda b: (b[0] + 10 * len(b[0]), b[1]))
-    loader = DataLoader(ours + kind(3, 3), batch_sampler=[[4, 1, 5, 3, 6]], concurrency=3, collate_fn=list)
+    ours = ConcatHDF5Dataset(
+        tmp_path / "a.h5", ("x", "x"), batch_transform=lambda b: (b[0] + 10 * len(b[0]), b[1])
+    )
+    loader = DataLoader(
+        ours + kind(3, 3), batch_sampler=[[4, 1, 5, 3, 6]], concurrency=3, collate_fn=list
+    )
     assert [int(sample[0]) for sample in next(iter(loader))] == [0, 21, 1, 23, 2]
 
 
@@ -197,7 +240,9 @@ def test_a_subclass_of_our_speech_dataset_loads_on_threads(tmp_path):
 
     dataset = Own(corpus(tmp_path)[0])
     options = {"batch_sampler": [list(range(len(dataset))) * 8] * 4, "collate_fn": PadCollate()}
-    assert_same(list(DataLoader(dataset, concurrency=8, **options)), list(DataLoader(dataset, **options)))
+    assert_same(
+        list(DataLoader(dataset, concurrency=8, **options)), list(DataLoader(dataset, **options))
+    )
 
 
 def test_threads_have_the_callers_settings_and_end_with_the_epoch():

@@ -10,7 +10,14 @@ import pytest
 from torch.utils import data
 
 from tests.hdf5.files import write
-from tests.loader.faults import Sometimes, crash_report, hang_holding_the_gil, raising, segfault, sigkill
+from tests.loader.faults import (
+    Sometimes,
+    crash_report,
+    hang_holding_the_gil,
+    raising,
+    segfault,
+    sigkill,
+)
 from tests.loader.waiting import AsyncSlow, AsyncStuck, Slow, flat, sleep_for_ever
 from torchdata_ext import ConcatHDF5Dataset, DataLoader, diagnose
 
@@ -23,7 +30,9 @@ AT_ONCE = {"batch_size": 8, "concurrency": 8}
 @both_kinds
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_names_its_sample_and_the_epoch_goes_on(kind, workers):
-    dataset = data.Subset(data.ConcatDataset([kind(3), kind(bad={2}, fault=raising(KeyError("gone")))]), range(1, 17))
+    dataset = data.Subset(
+        data.ConcatDataset([kind(3), kind(bad={2}, fault=raising(KeyError("gone")))]), range(1, 17)
+    )
     batches = iter(DataLoader(dataset, num_workers=workers, **AT_ONCE))
     with pytest.raises(KeyError, match="loading sample 4, in batch 0"):
         next(batches)
@@ -44,7 +53,11 @@ def test_of_several_errors_the_first_in_the_batch_is_raised(kind):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stop_iteration_is_an_error(kind, workers):
     with pytest.raises(RuntimeError, match=r"(?s)(?=.*StopIteration)(?=.*sample 5,)"):
-        list(DataLoader(kind(bad={5}, fault=raising(StopIteration())), num_workers=workers, **AT_ONCE))
+        list(
+            DataLoader(
+                kind(bad={5}, fault=raising(StopIteration())), num_workers=workers, **AT_ONCE
+            )
+        )
 
 
 def test_a_cancelled_sample_is_an_error_and_a_samples_own_timeout_works():
@@ -83,7 +96,9 @@ def test_a_crash_names_its_sample(kind, fault, cause):
 
 @pytest.mark.parametrize("method", sorted(set(multiprocessing.get_all_start_methods()) - {"fork"}))
 def test_a_crash_names_its_sample_without_fork(method, portable):
-    report = crash_report(Slow(bad={13}, fault=segfault), num_workers=1, multiprocessing_context=method, **AT_ONCE)
+    report = crash_report(
+        Slow(bad={13}, fault=segfault), num_workers=1, multiprocessing_context=method, **AT_ONCE
+    )
     assert (report.kind, report.index) == ("native_crash", 13)
 
 
@@ -113,7 +128,10 @@ def test_diagnose_finds_the_sample_behind_a_kill():
 
 HANGS = {
     "a thread that waits": (Slow(bad={5}, fault=sleep_for_ever), "in sleep_for_ever"),
-    "a thread that holds the GIL": (Slow(bad={5}, fault=hang_holding_the_gil), "in hang_holding_the_gil"),
+    "a thread that holds the GIL": (
+        Slow(bad={5}, fault=hang_holding_the_gil),
+        "in hang_holding_the_gil",
+    ),
     "a task that waits": (AsyncStuck(bad={5}), "in never_answered"),
     "a task that blocks the loop": (AsyncSlow(bad={5}, fault=sleep_for_ever), "in sleep_for_ever"),
 }
@@ -122,7 +140,12 @@ HANGS = {
 @pytest.mark.parametrize("hang", HANGS)
 def test_a_stall_warning_and_a_timeout_name_the_sample(hang):
     dataset, frame = HANGS[hang]
-    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 1.5, "stall_warning": 1}
+    options = {
+        "num_workers": 1,
+        "multiprocessing_context": "fork",
+        "timeout": 1.5,
+        "stall_warning": 1,
+    }
     with pytest.warns(RuntimeWarning, match=rf"(?s)still waiting.*loading sample 5\b.*{frame}"):
         report = crash_report(dataset, **options, **AT_ONCE)
     assert (report.kind, report.index) == ("hang", 5)
@@ -131,13 +154,20 @@ def test_a_stall_warning_and_a_timeout_name_the_sample(hang):
 
 @both_kinds
 @pytest.mark.parametrize(
-    ("fault", "workers"), [(raising(OSError("gone")), 0), (raising(OSError("gone")), 2), (segfault, 2), (sigkill, 2)]
+    ("fault", "workers"),
+    [(raising(OSError("gone")), 0), (raising(OSError("gone")), 2), (segfault, 2), (sigkill, 2)],
 )
 def test_only_the_bad_samples_are_skipped(kind, fault, workers):
-    loader = DataLoader(kind(bad={2, 5, 15}, fault=fault), num_workers=workers, on_error="skip", **AT_ONCE)
+    loader = DataLoader(
+        kind(bad={2, 5, 15}, fault=fault), num_workers=workers, on_error="skip", **AT_ONCE
+    )
     with pytest.warns(RuntimeWarning):
         assert flat(loader) == [index for index in range(16) if index not in (2, 5, 15)]
-    assert sorted(report.index for report in loader.failures if report.action == "skipped") == [2, 5, 15]
+    assert sorted(report.index for report in loader.failures if report.action == "skipped") == [
+        2,
+        5,
+        15,
+    ]
 
 
 @pytest.mark.parametrize("hang", HANGS)
@@ -151,7 +181,9 @@ def test_only_the_hung_sample_is_skipped(hang):
 @pytest.mark.parametrize("fault", [segfault, raising(OSError("busy"))])
 def test_a_passing_fault_is_retried(kind, fault):
     dataset = kind(bad={5}, fault=Sometimes({1}, fault))
-    loader = DataLoader(dataset, num_workers=2, multiprocessing_context="fork", on_error="retry", **AT_ONCE)
+    loader = DataLoader(
+        dataset, num_workers=2, multiprocessing_context="fork", on_error="retry", **AT_ONCE
+    )
     with pytest.warns(RuntimeWarning):
         assert flat(loader) == list(range(16))
     assert [(report.index, report.action) for report in loader.failures] == [(5, "retried")]

@@ -22,9 +22,22 @@ from tests import internals
 from tests.hdf5.files import shards
 from tests.helpers import ENVIRONMENT, python_command
 from tests.loader.datasets import Numbers
-from tests.loader.faults import compile_c, crash_report, failing_at, hang_holding_the_gil, segfault, sigkill
+from tests.loader.faults import (
+    compile_c,
+    crash_report,
+    failing_at,
+    hang_holding_the_gil,
+    segfault,
+    sigkill,
+)
 from tests.speech.corpus import corpus
-from torchdata_ext import ConcatHDF5Dataset, DataLoader, PadCollate, SeqbinAudioDataset, WorkerCrashError
+from torchdata_ext import (
+    ConcatHDF5Dataset,
+    DataLoader,
+    PadCollate,
+    SeqbinAudioDataset,
+    WorkerCrashError,
+)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +89,9 @@ def test_death_before_our_code_runs_with_a_large_dataset(tmp_path):
         from torchdata_ext import DataLoader
         list(DataLoader([b"x" * 10_000_000], num_workers=1, multiprocessing_context="spawn"))
     """
-    done = subprocess.run(python_command(script, tmp_path), capture_output=True, text=True, env=ENVIRONMENT)
+    done = subprocess.run(
+        python_command(script, tmp_path), capture_output=True, text=True, env=ENVIRONMENT
+    )
     assert "exited with status 1 while starting" in done.stderr
     assert "A script must start its loop under" in done.stderr
 
@@ -134,8 +149,12 @@ def test_file_and_row_through_subset_and_concat_dataset(tmp_path):
 
 def test_utterance_while_pcm_is_written_into_the_batch(tmp_path, monkeypatch, forked):
     manifest, audio = corpus(tmp_path)
-    internals.replace(monkeypatch, read_pcm=lambda clip, *_: clip.frames == len(audio[9]) and segfault())
-    report = crash_report(data.Subset(SeqbinAudioDataset(manifest), range(5, 20)), collate_fn=PadCollate())
+    internals.replace(
+        monkeypatch, read_pcm=lambda clip, *_: clip.frames == len(audio[9]) and segfault()
+    )
+    report = crash_report(
+        data.Subset(SeqbinAudioDataset(manifest), range(5, 20)), collate_fn=PadCollate()
+    )
     assert (report.index, report.source) == (4, f"{tmp_path}/a.seqbin, utterance 10")
 
 
@@ -153,7 +172,9 @@ def test_an_oom_kill_is_told_from_another_by_the_kernels_count(monkeypatch):
     internals.replace(monkeypatch, oom_kills=lambda: kills.value)
     assert "counted no OOM kill" in crash_report(failing_at({0}, sigkill)).cause
     assert (
-        crash_report(failing_at({0}, lambda: sigkill(setattr(kills, "value", 1))), 12, num_workers=1).kind
+        crash_report(
+            failing_at({0}, lambda: sigkill(setattr(kills, "value", 1))), 12, num_workers=1
+        ).kind
         == "out_of_memory"
     )
 
@@ -199,10 +220,14 @@ def test_a_stall_warns_with_each_workers_place_and_goes_on():
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: (shown.append(str(message)), release.set())
-        batches = list(DataLoader(failing_at({1, 5}, release.wait), 3, num_workers=2, stall_warning=1))
+        batches = list(
+            DataLoader(failing_at({1, 5}, release.wait), 3, num_workers=2, stall_warning=1)
+        )
     assert len(batches) == 4
     (text,) = shown
-    assert "while loading sample 1" in text and "while loading sample 5" in text and "in load" in text
+    assert (
+        "while loading sample 1" in text and "while loading sample 5" in text and "in load" in text
+    )
 
 
 def test_native_frames_with_py_spy(monkeypatch):
@@ -241,7 +266,10 @@ HUNG = """
         hang_holding_the_gil()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    first, second = (iter(DataLoader(Numbers(9, load), num_workers=1, multiprocessing_context=m)) for m in METHODS)
+    first, second = (
+        iter(DataLoader(Numbers(9, load), num_workers=1, multiprocessing_context=m))
+        for m in METHODS
+    )
     try:
         next(first)
     except KeyboardInterrupt:
@@ -254,7 +282,9 @@ HUNG = """
 def hung_job(methods):
     command = python_command(HUNG.replace("METHODS", repr(methods)))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, env=ENVIRONMENT, start_new_session=True, **pipes) as parent:
+    with subprocess.Popen(
+        command, text=True, env=ENVIRONMENT, start_new_session=True, **pipes
+    ) as parent:
         try:
             yield parent, [psutil.Process(int(parent.stdout.readline())) for _ in methods]
         finally:

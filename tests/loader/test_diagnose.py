@@ -30,15 +30,26 @@ def report_of(loader):
 def test_a_bad_sample(capsys, forked):
     loader = DataLoader(failing_at({17}, segfault, 40), 8, shuffle=True, num_workers=2)
     found = diagnose(loader, report_of(loader))
-    assert (found.verdict, found.indices, found.failed, found.trials) == ("bad sample", [17], 10, 10)
+    assert (found.verdict, found.indices, found.failed, found.trials) == (
+        "bad sample",
+        [17],
+        10,
+        10,
+    )
     text = capsys.readouterr().out
-    assert "(fork) failed 10 of 10" in text and "(spawn) failed 2 of 2" in text and "one thread" in text
+    assert (
+        "(fork) failed 10 of 10" in text
+        and "(spawn) failed 2 of 2" in text
+        and "one thread" in text
+    )
     with pytest.raises(WorkerCrashError, match="sample 17"):
         exec(found.reproducer, {"DataLoader": DataLoader, "loader": loader})
 
 
 def test_bisects_where_no_breadcrumb_helps(no_spawn):
-    loader = DataLoader(range(64), 32, num_workers=1, collate_fn=lambda batch: {37, 58} <= set(batch) and segfault())
+    loader = DataLoader(
+        range(64), 32, num_workers=1, collate_fn=lambda batch: {37, 58} <= set(batch) and segfault()
+    )
     report = report_of(loader)
     assert report.index is None
     assert diagnose(loader, report, trials=2).indices == [37, 58]
@@ -48,7 +59,10 @@ def test_bisects_where_no_breadcrumb_helps(no_spawn):
 def test_replays_the_recorded_random_state(no_spawn, seeding):
     seed_everything(0)
     loader = DataLoader(
-        Numbers(5000, lambda _: random.random() < 0.001 and segfault()), 4, num_workers=2, seeding=seeding
+        Numbers(5000, lambda _: random.random() < 0.001 and segfault()),
+        4,
+        num_workers=2,
+        seeding=seeding,
     )
     found = diagnose(loader, report_of(loader), trials=3)
     assert (found.verdict, found.failed) == ("bad sample", 3)
@@ -80,8 +94,13 @@ def test_exceptions_and_iterable_datasets(no_spawn):
 
 
 def test_when_every_sample_fails_none_is_blamed(no_spawn):
-    for options in ({"dataset": Numbers(9, segfault)}, {"dataset": range(9), "worker_init_fn": segfault}):
-        assert diagnose(DataLoader(num_workers=1, **options), trials=2).verdict == "broken environment"
+    for options in (
+        {"dataset": Numbers(9, segfault)},
+        {"dataset": range(9), "worker_init_fn": segfault},
+    ):
+        assert (
+            diagnose(DataLoader(num_workers=1, **options), trials=2).verdict == "broken environment"
+        )
 
 
 def test_a_kill_from_outside_is_not_reproduced():
@@ -114,7 +133,9 @@ def test_gluons_hang_openmp_used_before_the_fork(tmp_path):
                 return ctypes.CDLL("{compile_c(tmp_path, source, "-fopenmp")}").copy(index)
 
         print("start", Copies()[1], flush=True)
-        loader = DataLoader(Copies(), 2, sampler=range(8), num_workers=1, timeout=1, on_error="skip")
+        loader = DataLoader(
+            Copies(), 2, sampler=range(8), num_workers=1, timeout=1, on_error="skip"
+        )
         try:
             list(loader)
         except WorkerCrashError as error:

@@ -48,7 +48,13 @@ def test_refuses_what_torch_refuses(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"on_error": "ignore"}, {"seeding": "sample"}, {"seed": 1}, {"max_restarts": -1}, {"stall_warning": 0}],
+    [
+        {"on_error": "ignore"},
+        {"seeding": "sample"},
+        {"seed": 1},
+        {"max_restarts": -1},
+        {"stall_warning": 0},
+    ],
 )
 def test_refuses_wrong_options_of_its_own(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -78,7 +84,9 @@ def test_next_after_an_exception(workers):
 def test_several_iterators_and_threads():
     loader = DataLoader(range(40), 4, num_workers=2)
     expected = torch.arange(40).view(10, 4).tolist()
-    assert [(a.tolist(), b.tolist()) for a, b in zip(loader, loader, strict=True)] == [(x, x) for x in expected]
+    assert [(a.tolist(), b.tolist()) for a, b in zip(loader, loader, strict=True)] == [
+        (x, x) for x in expected
+    ]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(values, [loader] * 6)) == [expected] * 6
         batches = pool.submit(iter, loader).result()
@@ -86,9 +94,15 @@ def test_several_iterators_and_threads():
 
 
 def test_workers_end_with_the_epoch_the_iterator_or_close():
-    started = multiprocessing.Semaphore(0)  # A worker that is slow to start is killed rather than waited for.
+    # A worker that is slow to start is killed rather than waited for.
+    started = multiprocessing.Semaphore(0)
     loader = DataLoader(range(40), num_workers=2, worker_init_fn=lambda _: started.release())
-    for stop in (list, lambda batches: batches._shutdown_workers(), lambda _: loader.close(), lambda _: None):
+    for stop in (
+        list,
+        lambda batches: batches._shutdown_workers(),
+        lambda _: loader.close(),
+        lambda _: None,
+    ):
         batches = iter(loader)
         workers = batches._workers
         assert [worker.is_alive() for worker in workers] == [True, True]
@@ -165,7 +179,9 @@ def test_more_items_than_the_reported_length_warn():
 
 def test_datapipes_go_to_torchs_iterator():
     pipe = data.datapipes.iter.IterableWrapper(range(6)).sharding_filter()
-    assert_same(list(DataLoader(pipe, 2, num_workers=2)), list(data.DataLoader(pipe, 2, num_workers=2)))
+    assert_same(
+        list(DataLoader(pipe, 2, num_workers=2)), list(data.DataLoader(pipe, 2, num_workers=2))
+    )
     with pytest.raises(ValueError, match="DataPipes"):
         DataLoader(pipe, on_error="skip")
 
@@ -178,4 +194,6 @@ def test_next_shows_in_the_profiler():
 
 def test_a_loader_inside_a_worker():
     dataset = Numbers(3, lambda index: next(iter(DataLoader([torch.full((9000,), index)] * 2, 2))))
-    assert_same(list(DataLoader(dataset, None, num_workers=1)), [torch.full((2, 9000), n) for n in range(3)])
+    assert_same(
+        list(DataLoader(dataset, None, num_workers=1)), [torch.full((2, 9000), n) for n in range(3)]
+    )

@@ -36,9 +36,14 @@ def story(seed):
     choose = random.Random(seed)
     seed_everything(seed)
     dataset, workers = choose.choice([Augmented, Batched, Stream])(), choose.choice([0, 1, 2])
-    options = {"num_workers": workers, "persistent_workers": bool(workers) and choose.random() < 0.6}
+    options = {
+        "num_workers": workers,
+        "persistent_workers": bool(workers) and choose.random() < 0.6,
+    }
     if not isinstance(dataset, Stream):
-        options["sampler"] = choose.choice([data.RandomSampler(dataset), data.DistributedSampler(dataset, 2, 1)])
+        options["sampler"] = choose.choice(
+            [data.RandomSampler(dataset), data.DistributedSampler(dataset, 2, 1)]
+        )
     loader, seen = data.DataLoader(dataset, choose.choice([None, 4]), **options), []
     for epoch in range(3):
         batches = iter(loader)
@@ -64,7 +69,9 @@ def test_batches_and_random_state_are_torchs(seed):
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_a_crash_is_reported(method):
-    loader = data.DataLoader(failing_at({7}, segfault), 4, num_workers=1, multiprocessing_context=method)
+    loader = data.DataLoader(
+        failing_at({7}, segfault), 4, num_workers=1, multiprocessing_context=method
+    )
     with enable(), pytest.raises(WorkerCrashError) as caught:
         list(loader)
     assert (caught.value.report.index, caught.value.report.start_method) == (7, method)
@@ -75,7 +82,11 @@ def test_failures_outlive_a_loader_that_was_never_named():
         assert len(flat(data.DataLoader(failing_at({7}, segfault), 4, num_workers=1))) == 11
     (ours,) = enabled.loaders
     assert isinstance(ours, DataLoader)
-    assert (ours.failures[-1].index, ours.failures[-1].action, ours.stats.samples) == (7, "skipped", 11)
+    assert (ours.failures[-1].index, ours.failures[-1].action, ours.stats.samples) == (
+        7,
+        "skipped",
+        11,
+    )
 
 
 @pytest.mark.soak
@@ -89,13 +100,18 @@ def test_a_twin_can_be_diagnosed_afterwards():
 def test_nothing_is_kept_alive():
     class Own(data.DataLoader):
         def __init__(self, dataset):
-            super().__init__(dataset, 4, num_workers=1, persistent_workers=True, collate_fn=self.collate)
+            super().__init__(
+                dataset, 4, num_workers=1, persistent_workers=True, collate_fn=self.collate
+            )
 
         def collate(self, samples):
             return samples
 
     with enable() as enabled:
-        for make in (Own, lambda dataset: data.DataLoader(dataset, 4, num_workers=1, persistent_workers=True)):
+        for make in (
+            Own,
+            lambda dataset: data.DataLoader(dataset, 4, num_workers=1, persistent_workers=True),
+        ):
             loader = make(Augmented())
             list(loader)
             dataset = weakref.ref(loader.dataset)
@@ -113,7 +129,8 @@ def test_undoing_it_leaves_loaders_as_they_were():
     before, enabled = dict(vars(loader)), enable(on_error="retry", num_workers=2)
     batches = iter(loader)
     assert not hasattr(loader, "state_dict")
-    assert (loader.num_workers, len(multiprocessing.active_children())) == (1, 3)  # With the template.
+    # With the template.
+    assert (loader.num_workers, len(multiprocessing.active_children())) == (1, 3)
     enabled.close()
     enabled.close()
     assert vars(loader) == before
@@ -184,7 +201,11 @@ def test_some_loaders_stay_on_torch_and_say_why():
     list(running)
     pipe = data.DataLoader(data.datapipes.iter.IterableWrapper(range(4)), 2)
     with enable(on_error="skip") as enabled:
-        for loader, reason in [(Own(range(4), 2), "_get_iterator"), (pipe, "DataPipes"), (running, "already running")]:
+        for loader, reason in [
+            (Own(range(4), 2), "_get_iterator"),
+            (pipe, "DataPipes"),
+            (running, "already running"),
+        ]:
             with pytest.warns(UserWarning, match=f"{reason}.*without on_error"):
                 assert flat(loader) == [0, 1, 2, 3]
             assert reason in enabled.loaders[-1].stats.engine_reason
@@ -206,7 +227,9 @@ def test_options_apply_where_they_can():
         assert len(caught) == 2
         assert [ours.stats.num_workers for ours in enabled.loaders] == [1, 0]
     with enable(num_workers=0):
-        assert flat(data.DataLoader(range(4), num_workers=2, timeout=5, persistent_workers=True)) == [0, 1, 2, 3]
+        assert flat(
+            data.DataLoader(range(4), num_workers=2, timeout=5, persistent_workers=True)
+        ) == [0, 1, 2, 3]
 
 
 def test_auto_gives_the_batches_of_any_fixed_count():
@@ -218,14 +241,21 @@ def test_auto_gives_the_batches_of_any_fixed_count():
     found = epochs(num_workers="auto")
     assert_same(found, epochs(num_workers=2, seeding="batch"))
     assert not torch.equal(found[0][0][0], found[1][0][0])
-    with enable(num_workers="auto") as enabled, pytest.warns(UserWarning, match="'auto' is not applied"):
+    with (
+        enable(num_workers="auto") as enabled,
+        pytest.warns(UserWarning, match="'auto' is not applied"),
+    ):
         assert len(list(data.DataLoader(Stream(8), 4, num_workers=1))) == 2
     assert enabled.loaders[0].stats.num_workers == 1
 
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"batch_size": 4}, TypeError), ({"on_error": "ignore"}, ValueError), ({"seed": 1}, ValueError)],
+    [
+        ({"batch_size": 4}, TypeError),
+        ({"on_error": "ignore"}, ValueError),
+        ({"seed": 1}, ValueError),
+    ],
 )
 def test_bad_options_are_refused_at_once(options, error):
     with pytest.raises(error, match=next(iter(options))):

@@ -1,4 +1,6 @@
-"""Samplers, workers, ranks, kills, skips and repeated resumes together give the batches of an unbroken run."""
+"""Samplers, workers, ranks, kills, skips and repeated resumes together give the batches of an
+unbroken run.
+"""
 
 import random
 
@@ -12,7 +14,12 @@ from tests.loader.test_resume import saved
 from torchdata_ext import BucketBatchSampler, DataLoader
 
 LENGTH, EPOCHS = 36, 2
-SAMPLERS = [datasets.EagerSampler, datasets.CursorSampler, datasets.StatefulSampler, datasets.EpochSampler]
+SAMPLERS = [
+    datasets.EagerSampler,
+    datasets.CursorSampler,
+    datasets.StatefulSampler,
+    datasets.EpochSampler,
+]
 STREAMS = [datasets.StatefulStream, datasets.ResumingStream, datasets.CursorStream]
 
 
@@ -25,11 +32,15 @@ def loader_for(seed, rank, ranks, workers):
     options["persistent_workers"] = rng.random() < 0.4 and workers > 0
     if ranks == 1 and rng.random() < 0.3:
         return DataLoader(rng.choice(STREAMS)(LENGTH), **options)
-    dataset = rng.choice([datasets.Augmented, datasets.Counting] if ranks == 1 else [datasets.Augmented])(LENGTH)
+    dataset = rng.choice(
+        [datasets.Augmented, datasets.Counting] if ranks == 1 else [datasets.Augmented]
+    )(LENGTH)
     place = {"rank": rank, "num_replicas": ranks}
     order = rng.choice(["buckets", "distributed"] + ["shuffle", *SAMPLERS] * (ranks == 1))
     if order == "buckets":
-        options.update(batch_size=1, batch_sampler=BucketBatchSampler(range(LENGTH), batch_size=3, **place))
+        options.update(
+            batch_size=1, batch_sampler=BucketBatchSampler(range(LENGTH), batch_size=3, **place)
+        )
     elif order == "distributed":
         options["sampler"] = data.DistributedSampler(dataset, **place)
     else:
@@ -55,7 +66,9 @@ def train(make, stops):
     return run
 
 
-@pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random")
+@pytest.mark.filterwarnings(
+    "ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"
+)
 @pytest.mark.parametrize("seed", range(80))
 def test_a_troubled_run_equals_an_unbroken_one(seed, monkeypatch, request):
     rng = random.Random(-seed - 1)
@@ -63,7 +76,11 @@ def test_a_troubled_run_equals_an_unbroken_one(seed, monkeypatch, request):
     if rng.random() < 0.5:
         request.getfixturevalue("costly_states")
     is_stream = isinstance(loader_for(seed, 0, ranks, workers).dataset, data.IterableDataset)
-    bad = set() if is_stream else rng.choice([set(), {5}, set(range(9, 18)), set(rng.sample(range(LENGTH), 16))])
+    bad = (
+        set()
+        if is_stream
+        else rng.choice([set(), {5}, set(range(9, 18)), set(rng.sample(range(LENGTH), 16))])
+    )
     augmented, kills = datasets.augmented, [lambda: None]
 
     def sample(index, form):

@@ -10,7 +10,14 @@ from torch.utils import data
 
 from tests import internals
 from tests.helpers import as_rank, assert_same, draw, seed_everything
-from tests.loader.datasets import Augmented, Counting, Numbers, StatefulSampler, StatefulStream, Stream
+from tests.loader.datasets import (
+    Augmented,
+    Counting,
+    Numbers,
+    StatefulSampler,
+    StatefulStream,
+    Stream,
+)
 from tests.loader.faults import Sometimes, failing_at, raising, sigkill
 from tests.loader.test_recovery import inject
 from tests.loader.test_resume import saved
@@ -18,7 +25,9 @@ from torchdata_ext import DataLoader
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"),
+    pytest.mark.filterwarnings(
+        "ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"
+    ),
 ]
 
 flaky = raising(OSError("only once"))
@@ -67,7 +76,11 @@ class Batches:
 @pytest.mark.parametrize("own", [False, True])
 def test_nothing_is_left_after_the_last_partial_batch(workers, own):
     def make():
-        order = {"batch_sampler": Batches(Resetting())} if own else {"batch_size": 6, "sampler": Resetting()}
+        order = (
+            {"batch_sampler": Batches(Resetting())}
+            if own
+            else {"batch_size": 6, "sampler": Resetting()}
+        )
         return DataLoader(range(40), **order, num_workers=workers)
 
     assert torch.cat(resumed_after(7, make, epochs=2)).tolist() == list(range(40)) * 2
@@ -103,8 +116,13 @@ def test_a_reloaded_loader_does_not_look_finished():
 def test_a_distributed_sampler_sets_the_epoch_only_when_it_is_told():
     def noise(calls):
         sampler = data.DistributedSampler(range(4), 2, 0, shuffle=False)
-        loader = DataLoader(Numbers(4, lambda _: random.random()), 2, sampler=sampler, seeding="batch", seed=1)
-        return [(epoch is None or sampler.set_epoch(epoch), next(iter(loader)).tolist())[1] for epoch in calls]
+        loader = DataLoader(
+            Numbers(4, lambda _: random.random()), 2, sampler=sampler, seeding="batch", seed=1
+        )
+        return [
+            (epoch is None or sampler.set_epoch(epoch), next(iter(loader)).tolist())[1]
+            for epoch in calls
+        ]
 
     zero, one, two = noise([0, 1, 2])
     assert noise([None, 0, 1, 1, None]) == [zero, zero, one, one, two]
@@ -139,9 +157,13 @@ class Rewinding(data.IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_dataset_that_is_its_own_iterator_gets_its_state_after_iter(workers):
-    loader = DataLoader(Rewinding(Sometimes({5}, flaky)), None, num_workers=workers, on_error="retry")
+    loader = DataLoader(
+        Rewinding(Sometimes({5}, flaky)), None, num_workers=workers, on_error="retry"
+    )
     assert list(itertools.islice(loader, 20)) == list(range(6))
-    assert resumed_after(4, lambda: DataLoader(Rewinding(), None, num_workers=workers)) == list(range(6))
+    assert resumed_after(4, lambda: DataLoader(Rewinding(), None, num_workers=workers)) == list(
+        range(6)
+    )
 
 
 class HoldsTorchsGenerator(Augmented):
@@ -155,7 +177,9 @@ class HoldsTorchsGenerator(Augmented):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("count", [0, 2])
 def test_a_state_that_holds_torchs_generator(workers, count):
-    loader, resumed = (DataLoader(HoldsTorchsGenerator(), 4, shuffle=True, num_workers=workers) for _ in range(2))
+    loader, resumed = (
+        DataLoader(HoldsTorchsGenerator(), 4, shuffle=True, num_workers=workers) for _ in range(2)
+    )
     batches = iter(loader) if count else loader
     for _ in range(count):
         next(batches)
@@ -165,7 +189,9 @@ def test_a_state_that_holds_torchs_generator(workers, count):
 
 
 class Hub(data.IterableDataset):
-    """Like Hugging Face's streams, its state lacks the shuffle buffer, and is applied again at every later `iter()`."""
+    """Like Hugging Face's streams, its state lacks the shuffle buffer, and is applied again at
+    every later `iter()`.
+    """
 
     at = start = 0
 
@@ -197,7 +223,9 @@ MODES = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
 def test_a_retry_on_a_stream_whose_state_lacks_something_changes_nothing(mode, buffer, call):
     expected = list(DataLoader(Hub(buffer), 3)) * 3
     for fault in [flaky, sigkill] if mode else [flaky]:
-        with DataLoader(Hub(buffer, Sometimes({call}, fault)), 3, **mode, on_error="retry") as loader:
+        with DataLoader(
+            Hub(buffer, Sometimes({call}, fault)), 3, **mode, on_error="retry"
+        ) as loader:
             assert_same([*loader, *loader, *loader], expected)
         assert len(loader.failures) == 1
 
@@ -213,7 +241,9 @@ def test_nor_does_resuming_it(mode, buffer, count, size):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_that_cannot_be_made_again_is_neither_retried_nor_resumed_unasked(workers):
     def make(fault=lambda: None, **options):
-        return DataLoader(Hub(1, fault, lambda: os.urandom(1)[0] / 256), 3, num_workers=workers, **options)
+        return DataLoader(
+            Hub(1, fault, lambda: os.urandom(1)[0] / 256), 3, num_workers=workers, **options
+        )
 
     with pytest.raises(RuntimeError, match="can't be done again without changing the data"):
         list(make(Sometimes({14}, sigkill if workers else flaky), on_error="retry"))
@@ -245,7 +275,8 @@ def test_a_shuffle_buffer_is_filled_again_however_far_that_is(workers, monkeypat
 
     internals.replace(monkeypatch, most_replayed=5)
     assert_same(resumed_after(5, make), list(make()))
-    assert len(torch.cat(resumed_after(5, make, exact=False))) < 30  # It went on from the state, without the buffer.
+    # It went on from the state, without the buffer.
+    assert len(torch.cat(resumed_after(5, make, exact=False))) < 30
 
 
 def drawn_one_by_one(count):
@@ -264,7 +295,9 @@ class DrawingSampler:
         return drawn_one_by_one(40)
 
 
-@pytest.mark.parametrize("source", [{"dataset": DrawingStream()}, {"dataset": range(40), "sampler": DrawingSampler()}])
+@pytest.mark.parametrize(
+    "source", [{"dataset": DrawingStream()}, {"dataset": range(40), "sampler": DrawingSampler()}]
+)
 def test_an_order_that_shares_the_steps_random_stream_is_refused_with_a_remedy_that_works(source):
     def run(step, **options):
         seed_everything(0)
@@ -295,7 +328,11 @@ class OwnIterator(DataLoader):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: DataLoader(data.datapipes.iter.IterableWrapper(range(8)), 2), lambda: OwnIterator(range(8), 2)]
+    "make",
+    [
+        lambda: DataLoader(data.datapipes.iter.IterableWrapper(range(8)), 2),
+        lambda: OwnIterator(range(8), 2),
+    ],
 )
 def test_torchs_iterator_resumes_only_between_epochs(make):
     with pytest.raises(ValueError, match=r"can only begin an epoch again.*exact=False"):
@@ -317,7 +354,11 @@ class Epochs(data.IterableDataset):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_set_epoch_reaches_datasets_in_persistent_workers():
     with DataLoader(Epochs() + Epochs(), None, num_workers=1, persistent_workers=True) as loader:
-        assert [(loader.set_epoch(epoch), list(loader))[1] for epoch in (3, 4, 1)] == [[3, 3], [4, 4], [1, 1]]
+        assert [(loader.set_epoch(epoch), list(loader))[1] for epoch in (3, 4, 1)] == [
+            [3, 3],
+            [4, 4],
+            [1, 1],
+        ]
 
 
 class Reseeded(Counting):
@@ -330,8 +371,12 @@ class Reseeded(Counting):
 def test_a_retry_neither_repeats_nor_loses_the_datasets_set_epoch(monkeypatch, fault, call, forked):
     def run():
         seed_everything(0)
-        with DataLoader(Reseeded(8), 2, num_workers=1, persistent_workers=True, on_error="retry") as loader:
-            return [(loader.set_epoch(epoch), list(loader))[1] for epoch in range(2)], len(loader.failures)
+        with DataLoader(
+            Reseeded(8), 2, num_workers=1, persistent_workers=True, on_error="retry"
+        ) as loader:
+            return [(loader.set_epoch(epoch), list(loader))[1] for epoch in range(2)], len(
+                loader.failures
+            )
 
     expected, _ = run()
     inject(monkeypatch, Sometimes({call}, fault))
@@ -340,10 +385,16 @@ def test_a_retry_neither_repeats_nor_loses_the_datasets_set_epoch(monkeypatch, f
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [Counting, StatefulStream, StatefulSampler])
-def test_a_costly_state_is_rarely_asked_for_and_still_resumes(costly_states, monkeypatch, kind, workers):
+def test_a_costly_state_is_rarely_asked_for_and_still_resumes(
+    costly_states, monkeypatch, kind, workers
+):
     def make():
         seed_everything(0)
-        options = {"dataset": Augmented(60), "sampler": kind(60)} if kind is StatefulSampler else {"dataset": kind(60)}
+        options = (
+            {"dataset": Augmented(60), "sampler": kind(60)}
+            if kind is StatefulSampler
+            else {"dataset": kind(60)}
+        )
         return DataLoader(**options, batch_size=2, num_workers=workers)
 
     calls, state_dict = torch.zeros(()).share_memory_(), kind.state_dict

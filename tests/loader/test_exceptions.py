@@ -51,7 +51,10 @@ def test_a_local_class(workers):
     class Local(ValueError):
         pass
 
-    assert "sample 7" in caught(failing_at({7}, raising(Local(lambda: 0))), Local, num_workers=workers)[1]
+    assert (
+        "sample 7"
+        in caught(failing_at({7}, raising(Local(lambda: 0))), Local, num_workers=workers)[1]
+    )
 
 
 def test_a_class_that_exists_only_in_the_worker():
@@ -77,9 +80,16 @@ def test_stop_iteration_never_shortens_the_epoch(workers, place):
         def __getitems__(self, indices):
             raise StopIteration
 
-    dataset = {"getitem": failing_at({7}, raising(StopIteration())), "getitems": Stopping(), "collate": range(9)}[place]
+    dataset = {
+        "getitem": failing_at({7}, raising(StopIteration())),
+        "getitems": Stopping(),
+        "collate": range(9),
+    }[place]
     collate = (lambda _: next(iter(()))) if place == "collate" else None
-    assert "raised StopIteration" in caught(dataset, RuntimeError, num_workers=workers, collate_fn=collate)[1]
+    assert (
+        "raised StopIteration"
+        in caught(dataset, RuntimeError, num_workers=workers, collate_fn=collate)[1]
+    )
 
 
 @both
@@ -88,4 +98,7 @@ def test_stop_iteration_never_shortens_the_epoch(workers, place):
 def test_a_mismatch_names_the_samples(workers, size, odd):
     dataset = Numbers(99, lambda index: {"x": torch.zeros(size + (index == odd))})
     _, text = caught(dataset, RuntimeError, num_workers=workers, sampler=range(10, 20))
-    assert f"at ['x']: sample {odd} has shape ({size + 1},), but sample {27 - odd} has shape ({size},)" in text
+    assert (
+        f"at ['x']: sample {odd} has shape ({size + 1},), but sample {27 - odd} has shape ({size},)"
+        in text
+    )

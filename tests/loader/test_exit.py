@@ -38,21 +38,33 @@ def begun(iterable):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    method, kind = sys.argv[1], data.DataLoader if sys.argv[2] == "run" else torchdata_ext.DataLoader
+    method, kind = (
+        sys.argv[1],
+        data.DataLoader if sys.argv[2] == "run" else torchdata_ext.DataLoader,
+    )
     workers = {"num_workers": 1, "multiprocessing_context": method}
     finished = kind(Waits(), 8, **workers, persistent_workers=True)
     for batch in finished:
         pass
     held = [begun(kind(Waits(), 8)), begun(kind(Waits(), 8, **workers))]
-    held.append(begun(DevicePrefetcher(kind(Waits(), 8, **workers, persistent_workers=True), "cpu")))
+    held.append(
+        begun(DevicePrefetcher(kind(Waits(), 8, **workers, persistent_workers=True), "cpu"))
+    )
     held.append(begun(DevicePrefetcher([torch.zeros(1)] * 9, "cpu")))
     cycle = kind(Waits(), 8, **workers, persistent_workers=True)
     cycle.dataset.loader, cycle.dataset.batches = cycle, iter(cycle)
     if kind is torchdata_ext.DataLoader:
-        held.append(begun(kind(Waits(), 8, num_workers="auto", multiprocessing_context=method, on_error="retry")))
+        held.append(
+            begun(
+                kind(
+                    Waits(), 8, num_workers="auto", multiprocessing_context=method, on_error="retry"
+                )
+            )
+        )
         held += [begun(kind(Waits(), 8, concurrency=4)), begun(kind(Awaits(), 8))]
         held.append(begun(parallel_map(abs, range(99), **workers)))
-    # Python then empties the modules, ours before this one, so the finalizers run without their globals.
+    # Python then empties the modules, ours before this one, so the finalizers run without
+    # their globals.
     sys.modules_held = list(sys.modules.values())
 """
 

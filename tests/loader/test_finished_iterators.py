@@ -19,9 +19,12 @@ class WindowsSelector(selectors.SelectSelector):
 
 
 @pytest.mark.parametrize("closed_early", [False, True])
-def test_a_finished_iterator_goes_on_raising_stop_iteration_on_windows(monkeypatch, portable, closed_early):
+def test_a_finished_iterator_goes_on_raising_stop_iteration_on_windows(
+    monkeypatch, portable, closed_early
+):
     internals.replace(monkeypatch, selector=WindowsSelector)
-    internals.replace(monkeypatch, health_check_seconds=0)  # Every next() looks at the workers' health.
+    # Every next() looks at the workers' health.
+    internals.replace(monkeypatch, health_check_seconds=0)
     loader = DataLoader(range(4), num_workers=1)
     batches = iter(loader)
     if closed_early:
@@ -32,7 +35,9 @@ def test_a_finished_iterator_goes_on_raising_stop_iteration_on_windows(monkeypat
 
 class CollatesItself(DataLoader):
     def __init__(self, workers):
-        super().__init__(range(8), 4, num_workers=workers, persistent_workers=True, collate_fn=self.collate)
+        super().__init__(
+            range(8), 4, num_workers=workers, persistent_workers=True, collate_fn=self.collate
+        )
 
     def collate(self, samples):
         return samples

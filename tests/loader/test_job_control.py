@@ -15,11 +15,18 @@ from torchdata_ext import DataLoader
 
 pytestmark = pytest.mark.slow
 
-PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+PIPES = {
+    "stdin": subprocess.PIPE,
+    "stdout": subprocess.PIPE,
+    "stderr": subprocess.PIPE,
+    "text": True,
+}
 
 
 def start_job(code, folder=None):
-    return subprocess.Popen(python_command(code, folder), env=ENVIRONMENT, start_new_session=True, **PIPES)
+    return subprocess.Popen(
+        python_command(code, folder), env=ENVIRONMENT, start_new_session=True, **PIPES
+    )
 
 
 SAVING = """
@@ -31,7 +38,9 @@ SAVING = """
 
     if __name__ == "__main__":
         "WHEN" == "before" and handle()
-        loader = DataLoader(range(40), num_workers=2, multiprocessing_context="METHOD", persistent_workers=True)
+        loader = DataLoader(
+            range(40), num_workers=2, multiprocessing_context="METHOD", persistent_workers=True
+        )
         batches = iter(loader)
         "WHEN" == "after" and (next(batches), next(batches), handle())
         print(*[worker.pid for worker in batches._workers], flush=True)
@@ -41,7 +50,8 @@ SAVING = """
 
 
 @pytest.mark.parametrize(
-    ("method", "when"), [("fork", "before"), ("fork", "after"), ("spawn", "before"), ("forkserver", "after")]
+    ("method", "when"),
+    [("fork", "before"), ("fork", "after"), ("spawn", "before"), ("forkserver", "after")],
 )
 def test_workers_outlive_a_sigterm_that_the_script_handles(method, when, tmp_path):
     with start_job(SAVING.replace("METHOD", method).replace("WHEN", when), tmp_path) as job:
@@ -115,7 +125,9 @@ CLOSED = """
                 os.write(1, b"out"), os.write(2, b"err")
             return [os.pread(fd, 7, 1) for fd in files], index
 
-        loader = DataLoader(Numbers(6, load), None, num_workers=2, timeout=60, multiprocessing_context="METHOD")
+        loader = DataLoader(
+            Numbers(6, load), None, num_workers=2, timeout=60, multiprocessing_context="METHOD"
+        )
         assert list(loader) == [[[b"import "] * FILES, n] for n in range(6)]
 """
 
@@ -143,7 +155,9 @@ def test_limits_get_advice(limit, value, advice, method):
         import multiprocessing, resource, traceback, torch
         from torchdata_ext import DataLoader
         rows = [torch.ones(100_000)] * 4
-        loader = DataLoader(rows, num_workers={8 if limit == "NOFILE" else 1}, multiprocessing_context="{method}")
+        loader = DataLoader(
+            rows, num_workers={8 if limit == "NOFILE" else 1}, multiprocessing_context="{method}"
+        )
         resource.setrlimit(resource.RLIMIT_{limit}, ({value}, {value}))
         try:
             print(len(list(loader)))
@@ -178,7 +192,9 @@ def test_workers_dont_preempt_the_loop_unless_the_job_has_a_policy_of_its_own(gi
         from torchdata_ext import DataLoader
         os.sched_setscheduler(0, os.SCHED_{given}, os.sched_param(0))
         policy = lambda _: (os.sched_getscheduler(0), os.nice(0))
-        found = list(DataLoader([0], num_workers=1, collate_fn=policy, multiprocessing_context="fork"))
+        found = list(
+            DataLoader([0], num_workers=1, collate_fn=policy, multiprocessing_context="fork")
+        )
         assert found == [(os.SCHED_{expected}, os.nice(0))], found
         assert os.sched_getscheduler(0) == os.SCHED_{given}
     """

@@ -1,4 +1,5 @@
-"""Odd but legal datasets, samplers, indices and batches give the same run under our loader and torch's.
+"""Odd but legal datasets, samplers, indices and batches give the same run under our loader and
+torch's.
 
 Each dataset and sampler also counts how it is called, and puts the counts in its results.
 """
@@ -58,7 +59,9 @@ SAMPLES = {
     "strided array": lambda n: np.arange(20_000)[::2] + n,
     "mixed types": lambda n: TABLE[n] if n % 3 else TABLE[n].double(),
     "empty": lambda n: (torch.ones(0, 3), [], {}),
-    "mappings": lambda n: collections.OrderedDict(b=TABLE[n], a=collections.UserDict(c=n), d={0: n, 1: TABLE[n]}),
+    "mappings": lambda n: collections.OrderedDict(
+        b=TABLE[n], a=collections.UserDict(c=n), d={0: n, 1: TABLE[n]}
+    ),
     "sequences": lambda n: Row([n, TABLE[n], collections.deque([n, n]), range(2)]),
     "ragged": lambda n: TABLE[n, n:],
     "objects": lambda n: [Record(n), fractions.Fraction(n, 3), None, {n}],
@@ -132,7 +135,9 @@ class Declining(Numbers):
 
 
 class Touchy:
-    """A sampler that answers an unknown attribute with the wrong error, as one over a dict of settings does."""
+    """A sampler that answers an unknown attribute with the wrong error, as one over a dict of
+    settings does.
+    """
 
     def __iter__(self):
         return iter(range(LENGTH))
@@ -172,7 +177,14 @@ SAMPLERS = {
 BATCH_SAMPLERS = {
     "tensors": lambda: torch.arange(LENGTH).split(4),
     "arrays": lambda: np.array_split(np.arange(LENGTH), 3),
-    "others": lambda: [range(3), (4, 5), {6}, array.array("i", [7, 8]), {9: None}, Numbered([10, 0])],
+    "others": lambda: [
+        range(3),
+        (4, 5),
+        {6},
+        array.array("i", [7, 8]),
+        {9: None},
+        Numbered([10, 0]),
+    ],
     "an empty one": lambda: [[1], [], [2]],
 }
 
@@ -196,7 +208,9 @@ def odd_options(seed):
     if rng.random() < 0.3:
         return {"dataset": rng.choice([Rewinding, Bare, Stumbling])(make), **options}
     kind = rng.choice([Numbers, Typed, Whole, Tupled, Declining])
-    dataset = kind(LENGTH, make if kind in (Typed, Whole, Tupled) else lambda index: make(int(index)))
+    dataset = kind(
+        LENGTH, make if kind in (Typed, Whole, Tupled) else lambda index: make(int(index))
+    )
     if kind is Whole:
         options["batch_size"] = options["batch_size"] or 2
     if kind is Whole and rng.random() < 0.3:
@@ -233,7 +247,8 @@ def test_same_run(seed, forked):
     expected = run(data.DataLoader(**odd_options(seed)))
     if multiprocessing.active_children():
         gc.collect()
-    for worker in multiprocessing.active_children():  # torch 2.7 may terminate its workers without waiting for them.
+    # torch 2.7 may terminate its workers without waiting for them.
+    for worker in multiprocessing.active_children():
         worker.join(30)
     assert_same(run(DataLoader(**odd_options(seed))), expected)
 
@@ -241,7 +256,9 @@ def test_same_run(seed, forked):
 @pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("batched", [False, True])
-@pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda items: array.array("i", items)])
+@pytest.mark.parametrize(
+    "kind", [list, np.array, torch.tensor, lambda items: array.array("i", items)]
+)
 def test_a_sampler_may_fill_one_container_again_and_again(kind, batched, workers):
     def sampler():
         box = kind([0, 0])
@@ -252,15 +269,21 @@ def test_a_sampler_may_fill_one_container_again_and_again(kind, batched, workers
     def load(index):
         return 1 // int(index != 7) * int(index) if batched else [int(one) for one in index]
 
-    options = {"batch_sampler": sampler()} if batched else {"sampler": sampler(), "batch_size": None}
-    loader = DataLoader(Numbers(12, load), **options, collate_fn=list, num_workers=workers, on_error="skip")
+    options = (
+        {"batch_sampler": sampler()} if batched else {"sampler": sampler(), "batch_size": None}
+    )
+    loader = DataLoader(
+        Numbers(12, load), **options, collate_fn=list, num_workers=workers, on_error="skip"
+    )
     assert list(itertools.chain(*loader)) == [n for n in range(12) if n != 7 or not batched]
     assert [report.indices for report in loader.failures] == [[6, 7]] * batched
 
 
 def test_a_users_rule_for_a_named_tuple_sees_its_real_leaves(monkeypatch, forked):
     rules = torch.utils.data._utils.collate.default_collate_fn_map
-    monkeypatch.setitem(rules, Pair, lambda batch, collate_fn_map: [type(one.image) for one in batch])
+    monkeypatch.setitem(
+        rules, Pair, lambda batch, collate_fn_map: [type(one.image) for one in batch]
+    )
     assert list(DataLoader(Numbers(2, SAMPLES["rows"]), 2, num_workers=1)) == [[torch.Tensor] * 2]
 
 
@@ -327,7 +350,9 @@ def test_a_retry_has_the_indices_that_were_views_of_a_refilled_tensor(kind):
 
     dies = Sometimes({3}, sigkill)
     dataset = Numbers(12, lambda index: dies() or int(index))
-    loader = DataLoader(dataset, batch_sampler=sampler(), num_workers=1, prefetch_factor=4, on_error="retry")
+    loader = DataLoader(
+        dataset, batch_sampler=sampler(), num_workers=1, prefetch_factor=4, on_error="retry"
+    )
     assert torch.cat(list(loader)).tolist() == list(range(12)) and len(loader.failures) == 1
 
 
@@ -354,6 +379,8 @@ def test_we_ask_no_more_of_indices_and_errors_than_torch_does(workers):
         raise Guarded
 
     batches = [Uncounted([0, 1]), *[Sealed([2])] * (not workers)]  # That one doesn't unpickle.
-    assert torch.cat(list(DataLoader(range(3), batch_sampler=batches, num_workers=workers))).tolist()[:2] == [0, 1]
+    assert torch.cat(
+        list(DataLoader(range(3), batch_sampler=batches, num_workers=workers))
+    ).tolist()[:2] == [0, 1]
     with pytest.raises(Guarded):
         list(DataLoader(Numbers(1, fail), num_workers=workers))

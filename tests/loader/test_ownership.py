@@ -21,7 +21,10 @@ def big(index):
 
 
 def slab_count(pid=None):
-    return sum("torchdata_ext.batch" in region.path for region in psutil.Process(pid).memory_maps(grouped=False))
+    return sum(
+        "torchdata_ext.batch" in region.path
+        for region in psutil.Process(pid).memory_maps(grouped=False)
+    )
 
 
 class Tagged(torch.Tensor):
@@ -30,7 +33,11 @@ class Tagged(torch.Tensor):
 
 def through_worker(value):
     """The worker is forked, so that the value is pickled only on its way back."""
-    options = {"collate_fn": lambda sample: sample, "num_workers": 1, "multiprocessing_context": "fork"}
+    options = {
+        "collate_fn": lambda sample: sample,
+        "num_workers": 1,
+        "multiprocessing_context": "fork",
+    }
     (result,) = DataLoader([value], None, **options)
     return result
 
@@ -41,12 +48,32 @@ def test_every_kind_of_value_arrives(side):
     frozen = square.numpy().copy()
     frozen.flags.writeable = False
     sent = {
-        "dtypes": [square.to(dtype) for dtype in (torch.bfloat16, torch.bool, torch.uint16, torch.complex64)],
-        "layouts": [square.T, square[::2, 1:], square[0].expand(side, side), square[:0], square[0, 0]],
+        "dtypes": [
+            square.to(dtype)
+            for dtype in (torch.bfloat16, torch.bool, torch.uint16, torch.complex64)
+        ],
+        "layouts": [
+            square.T,
+            square[::2, 1:],
+            square[0].expand(side, side),
+            square[:0],
+            square[0, 0],
+        ],
         "lazy": torch.complex(square, square).conj(),
         "sparse": [square.to_sparse(), square.to_sparse_csr()],
-        "subclasses": [square.as_subclass(Tagged), torch.nn.Parameter(square), square.clone().requires_grad_()],
-        "arrays": [frozen, frozen.T, frozen[::2], frozen.astype(">f4"), np.array(["a", None]), np.ma.ones(3)],
+        "subclasses": [
+            square.as_subclass(Tagged),
+            torch.nn.Parameter(square),
+            square.clone().requires_grad_(),
+        ],
+        "arrays": [
+            frozen,
+            frozen.T,
+            frozen[::2],
+            frozen.astype(">f4"),
+            np.array(["a", None]),
+            np.ma.ones(3),
+        ],
         "other": [b"x" * side * 1000, "text", {1, 2}, range(3), None],
     }
     got = through_worker(sent)
@@ -66,10 +93,17 @@ def test_nested_and_quantised_tensors_arrive():
 
 @pytest.mark.parametrize("shape", [(3,), (9000,)])
 def test_mixed_dtypes_and_subclasses_collate_as_in_torch(shape):
-    mixed = [torch.ones(shape), torch.ones(shape, dtype=torch.float64), torch.ones(shape, dtype=torch.int32)]
-    arrays = [one.numpy().copy() for one in mixed]  # Sending a tensor to a worker frees the memory under its views.
+    mixed = [
+        torch.ones(shape),
+        torch.ones(shape, dtype=torch.float64),
+        torch.ones(shape, dtype=torch.int32),
+    ]
+    # Sending a tensor to a worker frees the memory under its views.
+    arrays = [one.numpy().copy() for one in mixed]
     for samples in (mixed, arrays, [torch.ones(shape).as_subclass(Tagged)] * 2):
-        assert_same(*(list(kind(samples, 3, num_workers=1)) for kind in (DataLoader, data.DataLoader)))
+        assert_same(
+            *(list(kind(samples, 3, num_workers=1)) for kind in (DataLoader, data.DataLoader))
+        )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +129,9 @@ def test_autograd_keeps_the_batch():
 
 def test_slabs_are_reused_and_labels_hold_none():
     addresses, labels, before = set(), [], slab_count()
-    for images, label in DataLoader(Numbers(400, lambda index: (big(index), index)), 2, num_workers=2):
+    for images, label in DataLoader(
+        Numbers(400, lambda index: (big(index), index)), 2, num_workers=2
+    ):
         addresses.add(images.data_ptr())
         labels.append(label)
     del images
@@ -140,7 +176,9 @@ def test_kept_batches_can_feed_a_second_loader():
 
 
 def test_many_large_arrays_in_one_batch():
-    (batch,) = DataLoader(Numbers(100, lambda n: np.full(1 << 20, n, "u1")), 100, collate_fn=list, num_workers=1)
+    (batch,) = DataLoader(
+        Numbers(100, lambda n: np.full(1 << 20, n, "u1")), 100, collate_fn=list, num_workers=1
+    )
     assert [int(array[-1]) for array in batch] == list(range(100))
     assert slab_count() < 20
 
@@ -159,7 +197,9 @@ KEEP_5000 = """
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     kept = list(DataLoader(Numbers(5000, lambda n: torch.full((10_000,), n)), num_workers=2))
-    assert all(batch[0, 0] == batch[0, -1] == n for n, batch in enumerate(kept)) and len(kept) == 5000
+    assert (
+        all(batch[0, 0] == batch[0, -1] == n for n, batch in enumerate(kept)) and len(kept) == 5000
+    )
 """
 
 
@@ -171,7 +211,10 @@ def test_keeping_5000_batches_under_256_descriptors():
 def test_keeping_400_mb_with_64_mb_of_dev_shm():
     script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*prefix, "true"], capture_output=True).returncode
+    ):
         pytest.skip("can't make a private /dev/shm here")
     run_python(KEEP_5000, prefix=prefix)
 
@@ -184,25 +227,44 @@ def test_memory_stays_flat_with_varying_shapes_and_nothing_is_left():
         from torchdata_ext import DataLoader
 
         me = psutil.Process()
-        dataset = Numbers(100_000, lambda n: torch.ones(n * 7919 % (400_000 if n % 50 == 0 else 12_000)))
+        dataset = Numbers(
+            100_000, lambda n: torch.ones(n * 7919 % (400_000 if n % 50 == 0 else 12_000))
+        )
 
         def used():
             gc.collect()  # The first one after a fork copies the pages that we share with workers.
             # Without libraries, of which our share moves as other programs come and go.
-            lines = [line for one in [me, *me.children()] for line in open(f"/proc/{one.pid}/smaps_rollup")]
-            return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+            lines = [
+                line
+                for one in [me, *me.children()]
+                for line in open(f"/proc/{one.pid}/smaps_rollup")
+            ]
+            return sum(
+                1024 * int(line.split()[1])
+                for line in lines
+                if line.startswith(("Pss_Anon", "Pss_Shmem"))
+            )
 
         def held():
             slabs = [region for region in me.memory_maps() if "torchdata_ext." in region.path]
-            names = [name for name in os.listdir("/dev/shm") if f"_{me.pid:x}_" in name]  # Other tests run beside us.
+            # Other tests run beside us.
+            names = [name for name in os.listdir("/dev/shm") if f"_{me.pid:x}_" in name]
             return me.num_fds(), me.children(), slabs, names
 
         before = held()
-        sizes = [used() for n, _ in enumerate(DataLoader(dataset, None, num_workers=2)) if n in (20_000, 99_990)]
+        sizes = [
+            used()
+            for n, _ in enumerate(DataLoader(dataset, None, num_workers=2))
+            if n in (20_000, 99_990)
+        ]
         assert sizes[1] - sizes[0] < 10e6, sizes
         for persistent in (False, True):
-            with DataLoader(dataset, None, sampler=range(60), num_workers=2, persistent_workers=persistent) as loader:
-                sizes = [used() for epoch in range(60) if sum(1 for _ in loader) and epoch in (19, 59)]
+            with DataLoader(
+                dataset, None, sampler=range(60), num_workers=2, persistent_workers=persistent
+            ) as loader:
+                sizes = [
+                    used() for epoch in range(60) if sum(1 for _ in loader) and epoch in (19, 59)
+                ]
             assert sizes[1] - sizes[0] < 5e6, sizes
         assert held() == before, (held(), before)
     """)

@@ -33,7 +33,9 @@ def test_an_epoch_goes_on_over_any_world_sizes(seed, tmp_path):
         place = {"rank": rank, "num_replicas": ranks}
         bucketed = BucketBatchSampler(LENGTHS, batch_size=10, sortagrad=seed % 3 == 0, **place)
         return DataLoader(
-            range(400), batch_sampler=bucketed if seed % 2 else BlockShuffleSampler(rows, 10, **place), **options
+            range(400),
+            batch_sampler=bucketed if seed % 2 else BlockShuffleSampler(rows, 10, **place),
+            **options,
         )
 
     seen, state = [], {}
@@ -54,7 +56,10 @@ def test_an_epoch_goes_on_over_any_world_sizes(seed, tmp_path):
 
 
 def test_a_samplers_place_is_the_same_on_every_rank():
-    passes = [iter(BucketBatchSampler(LENGTHS, batch_size=7, rank=rank, num_replicas=2)) for rank in range(2)]
+    passes = [
+        iter(BucketBatchSampler(LENGTHS, batch_size=7, rank=rank, num_replicas=2))
+        for rank in range(2)
+    ]
     assert next(passes[0]) != next(passes[1])
     assert passes[0].state_dict() == passes[1].state_dict()
 
@@ -63,7 +68,9 @@ def rank_loader(rank, kind, **options):
     seed_everything(rank)
     place = {"rank": rank, "num_replicas": 2}
     if kind == "ours":
-        return DataLoader(NOISY, batch_sampler=BucketBatchSampler(LENGTHS, batch_size=50, **place), **options)
+        return DataLoader(
+            NOISY, batch_sampler=BucketBatchSampler(LENGTHS, batch_size=50, **place), **options
+        )
     return DataLoader(NOISY, 50, sampler=data.DistributedSampler(NOISY, **place), **options)
 
 
@@ -75,7 +82,9 @@ def state_after_one_batch(loader):
 
 @pytest.mark.parametrize("kind", ["ours", "torch"])
 def test_rank_0s_state_resumes_every_rank_exactly_under_batch_seeding(kind):
-    (state, _), (_, expected) = (state_after_one_batch(rank_loader(rank, kind, seeding="batch")) for rank in range(2))
+    (state, _), (_, expected) = (
+        state_after_one_batch(rank_loader(rank, kind, seeding="batch")) for rank in range(2)
+    )
     resumed = rank_loader(1, kind, seeding="batch", num_workers=2)
     resumed.load_state_dict(state)
     assert_same(list(resumed), expected)
@@ -90,7 +99,14 @@ def test_other_ranks_reseed_under_worker_seeding(kind):
     for rank in range(2):
         loader = make(rank)
         loader.load_state_dict(state)
-        noise.append({value for _ in range(2) for _, draws in loader for value in torch.cat(draws[:2]).tolist()})
+        noise.append(
+            {
+                value
+                for _ in range(2)
+                for _, draws in loader
+                for value in torch.cat(draws[:2]).tolist()
+            }
+        )
     assert not noise[0] & noise[1]
 
 
@@ -141,10 +157,14 @@ def test_an_unsharded_sampler_is_refused_unless_that_is_meant(loader, tmp_path):
         lambda **o: BlockShuffleSampler(rows, 8, **o),
     ):
         with as_rank(1):
-            with pytest.raises(ValueError, match=r"each of the 2 ranks.*distributed=True.*distributed=False"):
+            with pytest.raises(
+                ValueError, match=r"each of the 2 ranks.*distributed=True.*distributed=False"
+            ):
                 list(loader(rows, batch_sampler=make()))
             for options, samples in [({"distributed": False}, 400), ({"distributed": True}, 200)]:
-                assert sum(map(len, loader(rows, batch_sampler=make(**options)))) == pytest.approx(samples, abs=20)
+                assert sum(map(len, loader(rows, batch_sampler=make(**options)))) == pytest.approx(
+                    samples, abs=20
+                )
 
 
 @pytest.mark.filterwarnings("error")
@@ -181,7 +201,11 @@ class Strided(data.IterableDataset):
 
     def __iter__(self):
         info, held = data.get_worker_info(), []
-        share = range(self.rank, 120, 2)[info.id :: info.num_workers] if info else range(self.rank, 120, 2)
+        share = (
+            range(self.rank, 120, 2)[info.id :: info.num_workers]
+            if info
+            else range(self.rank, 120, 2)
+        )
         for number in share[self.taken :]:
             held.append(number)
             self.taken += 1
@@ -198,7 +222,9 @@ class Strided(data.IterableDataset):
 
 
 def rank_1_resumed_by(saver, make, steps, exact=True):
-    """Return the rest of rank 1's epoch and its next, from an unbroken run and from the state of the rank `saver`."""
+    """Return the rest of rank 1's epoch and its next, from an unbroken run and from the state of
+    the rank `saver`.
+    """
     states = []
     for rank in range(2):
         with as_rank(rank), make(rank) as loader:
@@ -209,7 +235,9 @@ def rank_1_resumed_by(saver, make, steps, exact=True):
             expected = [*batches, *loader] if steps is not None else [*loader, *loader]
     with as_rank(1), make(1) as loader:
         seed_everything(1)
-        loader.load_state_dict(states[0] | states[1] if saver == "both" else states[saver], exact=exact)
+        loader.load_state_dict(
+            states[0] | states[1] if saver == "both" else states[saver], exact=exact
+        )
         return [*loader, *loader], expected
 
 

@@ -1,4 +1,6 @@
-"""The loader reads no further ahead than torch's, unless its seeding has already parted from torch's."""
+"""The loader reads no further ahead than torch's, unless its seeding has already parted from
+torch's.
+"""
 
 import itertools
 import multiprocessing
@@ -54,7 +56,9 @@ def test_slow_or_large_batches_are_not_read_further_ahead():
 @pytest.mark.parametrize("depth", [None, 8])
 def test_a_change_in_mid_epoch_arrives_within_torchs_read_ahead(kind, depth, all_cheap, forked):
     flag, seen = multiprocessing.Value("b"), []
-    for batch in kind(Numbers(100, lambda _: flag.value), None, num_workers=2, prefetch_factor=depth):
+    for batch in kind(
+        Numbers(100, lambda _: flag.value), None, num_workers=2, prefetch_factor=depth
+    ):
         seen.append(batch)
         flag.value = len(seen) >= 40
     assert set(seen[:40]) == {0} and set(seen[40 + 2 * (depth or 2) :]) == {1}

@@ -11,14 +11,24 @@ import pytest
 from tests.helpers import as_rank, assert_same, draw
 from tests.loader import datasets
 from tests.loader.datasets import Numbers
-from tests.loader.faults import Sometimes, crash_report, failing_at, hang_holding_the_gil, raising, segfault, sigkill
+from tests.loader.faults import (
+    Sometimes,
+    crash_report,
+    failing_at,
+    hang_holding_the_gil,
+    raising,
+    segfault,
+    sigkill,
+)
 from tests.loader.test_resume import random_loader
 from tests.loader.test_same_as_torch import seed_everything, train
 from torchdata_ext import DataLoader, WorkerCrashError
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"),
+    pytest.mark.filterwarnings(
+        "ignore:DataLoader.*loader.failures has the report", "ignore:.*private random"
+    ),
 ]
 
 bad_value = raising(ValueError("bad value"))
@@ -44,11 +54,17 @@ def test_a_retried_run_equals_one_without_faults(seed, monkeypatch, forked):
             return loader, train(loader, stops=(None, None))
 
     loader, expected = run()
-    fault = random.Random(seed).choice([sigkill, segfault, bad_value]) if loader.num_workers else bad_value
+    fault = (
+        random.Random(seed).choice([sigkill, segfault, bad_value])
+        if loader.num_workers
+        else bad_value
+    )
     # A second exception could land in the retry of the first, and so be a failure that repeats.
     inject(monkeypatch, Sometimes({2 + seed % 5} if fault is bad_value else {2, 12}, fault))
     if type(loader.dataset) is datasets.Stream:
-        with pytest.raises((ValueError, WorkerCrashError), match=r"bad value|only if it has a state_dict"):
+        with pytest.raises(
+            (ValueError, WorkerCrashError), match=r"bad value|only if it has a state_dict"
+        ):
             run()
     else:
         loader, got = run()
@@ -96,11 +112,17 @@ class InBatches(Numbers):
         ({0, 1, 2, 3, 4, 5, 7}, [[6, 8], [6, 8], [6, 8], [9, 10, 11]]),
     ],
 )
-def test_skip_keeps_batch_mates_and_repeats_them_only_to_keep_ranks_in_step(workers, fault, kind, bad, expected):
-    loader = DataLoader(kind(12, failing_at(bad, fault).function), 3, num_workers=workers, on_error="skip")
+def test_skip_keeps_batch_mates_and_repeats_them_only_to_keep_ranks_in_step(
+    workers, fault, kind, bad, expected
+):
+    loader = DataLoader(
+        kind(12, failing_at(bad, fault).function), 3, num_workers=workers, on_error="skip"
+    )
     with pytest.warns(RuntimeWarning, match="The sample is left out") as caught:
         assert values(loader) == [batch for batch, _ in itertools.groupby(expected)]
-    assert sorted(report.index for report in loader.failures if report.action == "skipped") == sorted(bad)
+    assert sorted(
+        report.index for report in loader.failures if report.action == "skipped"
+    ) == sorted(bad)
     assert not any("repeated" in str(warning.message) for warning in caught)
     with as_rank(0), pytest.warns(RuntimeWarning) as caught:
         assert values(loader) == expected
@@ -115,7 +137,9 @@ def test_skip_without_batching():
 @pytest.mark.parametrize("portable", ["0", "1"])
 def test_skip_leaves_out_a_sample_that_hangs(portable, monkeypatch):
     monkeypatch.setenv("TORCHDATA_EXT_PORTABLE", portable)
-    loader = DataLoader(failing_at({1}, hang_holding_the_gil, 3), 3, num_workers=1, on_error="skip", timeout=0.5)
+    loader = DataLoader(
+        failing_at({1}, hang_holding_the_gil, 3), 3, num_workers=1, on_error="skip", timeout=0.5
+    )
     assert values(loader) == [[0, 2]]
 
 
@@ -123,7 +147,9 @@ def test_skip_leaves_out_a_sample_that_hangs(portable, monkeypatch):
 def test_a_run_with_skips_is_repeatable_whatever_the_fault(seeding):
     def run(fault):
         dataset = Numbers(24, lambda index: (draw(), index in (4, 9, 10, 11) and fault())[0])
-        return train(DataLoader(dataset, 3, num_workers=2, on_error="skip", seeding=seeding), stops=(None,))
+        return train(
+            DataLoader(dataset, 3, num_workers=2, on_error="skip", seeding=seeding), stops=(None,)
+        )
 
     assert_same(run(segfault), run(bad_value))
 
@@ -136,7 +162,9 @@ def test_skip_does_not_hide_a_collation_mismatch():
 @pytest.mark.parametrize(("workers", "fault"), [(0, bad_value), (2, segfault)])
 def test_a_broken_environment_raises_instead_of_emptying_the_dataset(workers, fault):
     options = {"num_workers": workers, "on_error": "skip"}
-    with pytest.raises(WorkerCrashError, match="12 of 15 samples failed this epoch, over max_skipped=10"):
+    with pytest.raises(
+        WorkerCrashError, match="12 of 15 samples failed this epoch, over max_skipped=10"
+    ):
         list(DataLoader(failing_at(range(3, 900), fault, 900), 3, **options))
     with pytest.raises(WorkerCrashError, match=r"max_skipped=10"):
         list(DataLoader(failing_at(range(900), fault, 900), 3, **options))
@@ -168,13 +196,18 @@ def test_a_leaking_worker_is_recycled_and_nothing_changes(kind, monkeypatch, for
             return samples, os.getpid()
 
         seed_everything(0)
-        batches = train(DataLoader(kind(), 2, num_workers=2, collate_fn=collate, **options), stops=(None,))[:-1]
+        batches = train(
+            DataLoader(kind(), 2, num_workers=2, collate_fn=collate, **options), stops=(None,)
+        )[:-1]
         return [batch[0] for batch, _ in batches], len({batch[1] for batch, _ in batches})
 
     expected, _ = run()
     leak = []
     # Not from the heap, which may have that much to spare after other tests.
-    inject(monkeypatch, lambda: leak.append(mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)))
+    inject(
+        monkeypatch,
+        lambda: leak.append(mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)),
+    )
     got, workers = run(worker_memory_limit=28 << 20)
     assert_same(got, expected)
     assert workers > 4

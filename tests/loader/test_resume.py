@@ -15,7 +15,12 @@ from torchdata_ext import BucketBatchSampler, DataLoader
 
 MAPS = [datasets.Augmented, datasets.Batched, datasets.Counting]
 STREAMS = [datasets.Stream, datasets.StatefulStream, datasets.ResumingStream, datasets.CursorStream]
-SAMPLERS = [datasets.EagerSampler, datasets.LazySampler, datasets.CursorSampler, datasets.StatefulSampler]
+SAMPLERS = [
+    datasets.EagerSampler,
+    datasets.LazySampler,
+    datasets.CursorSampler,
+    datasets.StatefulSampler,
+]
 SAMPLERS += [datasets.EpochSampler]
 
 
@@ -32,7 +37,9 @@ def random_loader(seed):
     if kind in MAPS:
         order = rng.choice(["plain", "shuffle", "shuffle", "buckets", *SAMPLERS])
         if order == "buckets":
-            options.update(batch_size=1, batch_sampler=BucketBatchSampler(range(length), batch_size=3))
+            options.update(
+                batch_size=1, batch_sampler=BucketBatchSampler(range(length), batch_size=3)
+            )
         elif order in SAMPLERS:
             options["sampler"] = order(length)
         else:
@@ -67,7 +74,10 @@ def test_from_any_moment(seed):
     exact = type(random_loader(seed).sampler) is not datasets.LazySampler
     boundary = [epoch for _, epoch, _ in states].index(1)
     rng = random.Random(seed)
-    for done, epoch, state in (states[rng.choice([0, boundary - 1, boundary])], rng.choice(states[1:-3])):
+    for done, epoch, state in (
+        states[rng.choice([0, boundary - 1, boundary])],
+        rng.choice(states[1:-3]),
+    ):
         seed_everything(99)
         loader = random_loader(seed)
         loader.load_state_dict(state, exact=exact)
@@ -90,7 +100,9 @@ def test_in_a_new_process_with_other_start_method(tmp_path):
         import torch
         from tests.loader.test_resume import Augmented, DataLoader, train
 
-        loader = DataLoader(Augmented(), 3, shuffle=True, num_workers=2, multiprocessing_context="forkserver")
+        loader = DataLoader(
+            Augmented(), 3, shuffle=True, num_workers=2, multiprocessing_context="forkserver"
+        )
         loader.load_state_dict(torch.load("{tmp_path}/state.pt", weights_only=True))
         torch.save(train(loader, {epoch})[0], "{tmp_path}/rest.pt")
     """)
@@ -124,7 +136,9 @@ def test_out_of_order_state_has_the_gaps():
 
 def test_distributed_samplers_epoch_is_restored():
     def make():
-        return DataLoader(range(20), 2, sampler=data.DistributedSampler(range(20), num_replicas=2, rank=0))
+        return DataLoader(
+            range(20), 2, sampler=data.DistributedSampler(range(20), num_replicas=2, rank=0)
+        )
 
     loader, resumed = make(), make()
     loader.set_epoch(5)

@@ -40,15 +40,22 @@ def random_options(seed):
             options["batch_sampler"] = data.BatchSampler(data.RandomSampler(dataset), 5, False)
             options.update(batch_size=1, drop_last=False)
         elif order != "plain":
-            options["sampler"] = (datasets.EagerSampler if order == "eager" else datasets.LazySampler)(length)
+            options["sampler"] = (
+                datasets.EagerSampler if order == "eager" else datasets.LazySampler
+            )(length)
     return {"dataset": dataset, **options}
 
 
 def train(loader, stops=(None, 2, None)):
     """Every batch, with the draws of a training step between them. One epoch is cut short."""
     seed_everything(5)
-    if isinstance(loader.dataset, data.IterableDataset) and loader.persistent_workers and loader.num_workers > 1:
-        stops = [None] * len(stops)  # How far torch has read ahead at a break then depends on timing.
+    if (
+        isinstance(loader.dataset, data.IterableDataset)
+        and loader.persistent_workers
+        and loader.num_workers > 1
+    ):
+        # How far torch has read ahead at a break then depends on timing.
+        stops = [None] * len(stops)
     run = []
     for stop in stops:
         for step, batch in enumerate(loader):

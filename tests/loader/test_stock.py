@@ -19,7 +19,11 @@ def test_same_run_and_resume(tmp_path, seed):
     def make(kind):
         rng = random.Random(seed)
         generator = rng.choice([None, torch.Generator().manual_seed(seed)])
-        options = {"num_workers": rng.choice([0, 0, 2]), "drop_last": rng.random() < 0.5, "generator": generator}
+        options = {
+            "num_workers": rng.choice([0, 0, 2]),
+            "drop_last": rng.random() < 0.5,
+            "generator": generator,
+        }
         return kind(dataset, rng.choice([1, 6, 7, 10]), rng.random() < 0.8, **options)
 
     loader, resumed = make(DataLoader), make(DataLoader)

@@ -1,4 +1,6 @@
-"""What crosses between processes: other libraries' reducers are obeyed, and nothing brings more than its own bytes."""
+"""What crosses between processes: other libraries' reducers are obeyed, and nothing brings more
+than its own bytes.
+"""
 
 import multiprocessing
 from multiprocessing.reduction import ForkingPickler
@@ -49,12 +51,17 @@ ForkingPickler.register(Scan, reduce_scan)
 @pytest.mark.parametrize("kind", [torch.Tensor, Picture, Slotted, Scan])
 def test_a_row_of_any_class_leaves_its_parent_behind(kind, width):
     whole = torch.rand(50, 20_000)
-    rows = [one.as_subclass(kind) for one in (whole[7, :width], whole[:, 5], whole.bfloat16()[8, :width])]
+    rows = [
+        one.as_subclass(kind)
+        for one in (whole[7, :width], whole[:, 5], whole.bfloat16()[8, :width])
+    ]
     for row in rows:
         row.side = "left"
     got = through_worker(rows)
     assert_same(got, rows)
-    assert [(row.side, row.untyped_storage().nbytes()) for row in got] == [("left", row.nbytes) for row in rows]
+    assert [(row.side, row.untyped_storage().nbytes()) for row in got] == [
+        ("left", row.nbytes) for row in rows
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -75,7 +82,9 @@ def test_rows_with_gradients_or_quantised_values_do_too():
 
 
 def test_a_bare_storage_arrives():
-    storages = through_worker([torch.arange(n, dtype=torch.uint8).untyped_storage() for n in (0, 5)])
+    storages = through_worker(
+        [torch.arange(n, dtype=torch.uint8).untyped_storage() for n in (0, 5)]
+    )
     assert [storage.tolist() for storage in storages] == [[], [0, 1, 2, 3, 4]]
 
 
@@ -101,7 +110,10 @@ def test_a_reducer_that_is_registered_late_or_is_for_an_index():
 def test_a_sampler_over_a_tensor(method):
     options = {"batch_size": 64, "sampler": data.SubsetRandomSampler(torch.arange(500))}
     loader = DataLoader(
-        range(500), **options, num_workers=1, multiprocessing_context=multiprocessing.get_context(method)
+        range(500),
+        **options,
+        num_workers=1,
+        multiprocessing_context=multiprocessing.get_context(method),
     )
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(500))
 
@@ -118,14 +130,21 @@ def test_keeping_labels_does_not_keep_their_images(label, image):
 
 
 def test_keeping_one_of_many_large_arrays_holds_only_a_few_slabs():
-    before, dataset = slab_count(), Numbers(100, lambda n: list(torch.zeros(6, 700_000, dtype=torch.uint8)))
+    before, dataset = (
+        slab_count(),
+        Numbers(100, lambda n: list(torch.zeros(6, 700_000, dtype=torch.uint8))),
+    )
     kept = [batch[1] for batch in DataLoader(dataset, None, num_workers=1)]
     assert len(kept) == 100 and slab_count() - before <= 14
 
 
 def test_an_expanded_tensor_or_a_sliding_window_brings_only_the_memory_that_it_spans():
     line = torch.rand(20_000)
-    views = [line[100:612].expand(16, 512, 512), line.unfold(0, 512, 1), line.bfloat16()[:9].expand(99, 9)]
+    views = [
+        line[100:612].expand(16, 512, 512),
+        line.unfold(0, 512, 1),
+        line.bfloat16()[:9].expand(99, 9),
+    ]
     got = through_worker(views)
     assert_same(got, views)
     assert [one.stride() for one in got] == [one.stride() for one in views]

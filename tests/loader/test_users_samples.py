@@ -1,4 +1,6 @@
-"""A sample is what the user's `__getitem__` returned, even where torch's loader gives something else."""
+"""A sample is what the user's `__getitem__` returned, even where torch's loader gives something
+else.
+"""
 
 import collections
 import itertools
@@ -49,7 +51,9 @@ def test_a_forwarding_wrapper_over_our_datasets_is_never_bypassed(around, loader
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"concurrency": 2}], ids=str)
 def test_nor_is_one_over_any_other_dataset_under_our_loader(around, options):
     dataset = AROUND[around](Shifted(InBatches(4)))
-    assert numbers_in(DataLoader(dataset, 4, **options)) == numbers_in([DeviceDataset(dataset, "cpu")[:]])
+    assert numbers_in(DataLoader(dataset, 4, **options)) == numbers_in(
+        [DeviceDataset(dataset, "cpu")[:]]
+    )
     assert numbers_in(DataLoader(dataset, 4, **options)) == [[100, 101, 102, 103]]
 
 
@@ -108,7 +112,9 @@ def test_a_reused_buffer_gives_each_sample_its_own_row(kind, workers, forked):
     for around, collate in itertools.product(
         (*AROUND.values(), Streamed), (None, lambda rows: data.default_collate(rows))
     ):
-        batches = DataLoader(around(Numbers(18, SCRATCHES[kind]())), 6, num_workers=workers, collate_fn=collate)
+        batches = DataLoader(
+            around(Numbers(18, SCRATCHES[kind]())), 6, num_workers=workers, collate_fn=collate
+        )
         for start, batch in zip((0, 6, 12), batches, strict=True):
             assert set(map(tuple, numbers_in([batch]))) == {tuple(range(start, start + 6))}
 
@@ -121,15 +127,23 @@ def test_so_it_does_in_a_late_part_of_a_sum_and_in_a_transform(tmp_path):
     fresh = Numbers(10, lambda index: np.full(4, index, float))
     assert numbers_in(DataLoader(fresh + Other(4, scratch(4)), 7))[1] == [7, 8, 9, 0, 1, 2, 3]
     load = scratch(4)
-    rows = ConcatHDF5Dataset(write(tmp_path / "a.h5", x=range(6)), "x", transform=lambda x: load(int(x)))
+    rows = ConcatHDF5Dataset(
+        write(tmp_path / "a.h5", x=range(6)), "x", transform=lambda x: load(int(x))
+    )
     assert numbers_in(DataLoader(rows, 3)) == [[0, 1, 2], [3, 4, 5]]
-    assert numbers_in(padded for padded, _ in DataLoader(rows, 3, collate_fn=PadCollate())) == [[0, 1, 2], [3, 4, 5]]
+    assert numbers_in(padded for padded, _ in DataLoader(rows, 3, collate_fn=PadCollate())) == [
+        [0, 1, 2],
+        [3, 4, 5],
+    ]
     assert numbers_in([DeviceDataset(Numbers(6, scratch(4)), "cpu")[:]]) == [list(range(6))]
 
 
 def test_a_buffer_that_changes_only_in_a_later_batch():
     load = scratch(4)
-    assert numbers_in(DataLoader(Numbers(8, lambda index: load(index // 6)), 4)) == [[0] * 4, [0, 0, 1, 1]]
+    assert numbers_in(DataLoader(Numbers(8, lambda index: load(index // 6)), 4)) == [
+        [0] * 4,
+        [0, 0, 1, 1],
+    ]
 
 
 def test_reuse_that_begins_too_late_to_be_mended_is_refused():
@@ -141,8 +155,12 @@ def test_reuse_that_begins_too_late_to_be_mended_is_refused():
 
 def test_a_large_constant_is_copied_once_at_most_and_refused_if_it_then_changes(monkeypatch):
     constant, clones, clone = torch.zeros(300, 300).T, [], torch.Tensor.clone
-    monkeypatch.setattr(torch.Tensor, "clone", lambda self: clones.append(self.shape) or clone(self))
-    batches = iter(DataLoader(Numbers(48, lambda index: constant.fill_(index // 42)), 8, collate_fn=len))
+    monkeypatch.setattr(
+        torch.Tensor, "clone", lambda self: clones.append(self.shape) or clone(self)
+    )
+    batches = iter(
+        DataLoader(Numbers(48, lambda index: constant.fill_(index // 42)), 8, collate_fn=len)
+    )
     assert list(itertools.islice(batches, 5)) == [8] * 5 and len(clones) == 1
     with pytest.raises(RuntimeError, match="into one buffer"):
         next(batches)
@@ -151,5 +169,7 @@ def test_a_large_constant_is_copied_once_at_most_and_refused_if_it_then_changes(
 def test_constants_and_repeated_samples_reach_the_collate_function_untouched():
     constant, cached = torch.full((3,), float("nan")), [np.full(2, index) for index in range(8)]
     dataset = Numbers(8, lambda index: (constant, cached[index]))
-    for batch in DataLoader(dataset, batch_sampler=[[0, 1, 2], [3, 3, 4], [5, 5, 6], [7, 0]], collate_fn=list):
+    for batch in DataLoader(
+        dataset, batch_sampler=[[0, 1, 2], [3, 3, 4], [5, 5, 6], [7, 0]], collate_fn=list
+    ):
         assert all(first is constant and second is cached[second[0]] for first, second in batch)

@@ -1,4 +1,7 @@
-"""Datasets whose samples wait. They wait for one another, so a test passes only if they really overlap."""
+"""Datasets whose samples wait.
+
+They wait for one another, so a test passes only if they really overlap.
+"""
 
 import asyncio
 import threading
@@ -22,20 +25,28 @@ class Meeting:
 
 
 class AsyncMeeting(Meeting):
-    """The same with tasks, and it says how many were in progress. A barrier belongs to one event loop."""
+    """The same with tasks, and it says how many were in progress.
+
+    A barrier belongs to one event loop.
+    """
 
     running = 0
 
     async def __getitem__(self, index):
         self.running += 1
         running = self.running
-        await asyncio.wait_for(vars(self).setdefault("barrier", asyncio.Barrier(self.size)).wait(), 30)
+        await asyncio.wait_for(
+            vars(self).setdefault("barrier", asyncio.Barrier(self.size)).wait(), 30
+        )
         self.running -= 1
         return index, running
 
 
 class Slow:
-    """Later samples finish sooner. Those in `bad` run `fault` while their neighbours are still waiting."""
+    """Later samples finish sooner.
+
+    Those in `bad` run `fault` while their neighbours are still waiting.
+    """
 
     def __init__(self, length=16, bad=(), fault=None, start=0):
         self.length, self.bad, self.fault, self.start = length, bad, fault, start

@@ -32,17 +32,28 @@ def join_readers():
 
 @pytest.fixture(autouse=True, scope="module")
 def leave_no_thread():
-    """A dataset that a traceback still holds keeps its threads for another second, and later tests count threads."""
+    """A dataset that a traceback still holds keeps its threads for another second, and later tests
+    count threads.
+    """
     yield
     join_readers()
 
 
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch):
-    """No credentials of the machine, no metadata service and no proxy. Retries pause only for a moment."""
-    for name in [name for name in os.environ if name.upper().startswith(("AWS_", "FSSPEC_", "GOOGLE_"))]:
+    """No credentials of the machine, no metadata service and no proxy.
+
+    Retries pause only for a moment.
+    """
+    for name in [
+        name for name in os.environ if name.upper().startswith(("AWS_", "FSSPEC_", "GOOGLE_"))
+    ]:
         monkeypatch.delenv(name)
-    settings = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull, "no_proxy": "127.0.0.1"}
+    settings = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }
     for name, value in {**settings, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}.items():
         monkeypatch.setenv(name, value)
     for name in ("HF_HUB_DISABLE_TELEMETRY", "NO_GCE_CHECK"):
@@ -76,9 +87,15 @@ def server(tmp_path):
 @pytest.fixture(scope="session")
 def moto():
     """The options for an S3 server in a process of its own."""
-    environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", "MOTO_EC2_LOAD_DEFAULT_AMIS": "false"}
+    environment = {
+        **os.environ,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "MOTO_EC2_LOAD_DEFAULT_AMIS": "false",
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", MOTO], env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", MOTO], env=environment, text=True, **pipes
+    ) as process:
         endpoint = f"http://127.0.0.1:{int(process.stdout.readline())}"
         yield {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": endpoint}
         process.kill()

@@ -22,13 +22,19 @@ class Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, folder, delay=0.0):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.delay, self.url = Path(folder), delay, f"http://127.0.0.1:{self.server_address[1]}"
+        self.folder, self.delay, self.url = (
+            Path(folder),
+            delay,
+            f"http://127.0.0.1:{self.server_address[1]}",
+        )
         self.log = []  # The path and the bytes sent, for each answer with content.
-        self.faults = []  # What the next requests get: a status, "reset", "stall", "cut", "short" or "shifted".
+        # What the next requests get: a status, "reset", "stall", "cut", "short" or "shifted".
+        self.faults = []
         self.ignores = set()  # Any of "range", "if-match" and "etag".
         self.refusals = {}  # The status for each path that ends in one of these ways.
         self.secret = None  # A text that each request must have, in its query or headers.
-        self.gate = None  # A barrier that requests wait at, to show that they are in flight together.
+        # A barrier that requests wait at, to show that they are in flight together.
+        self.gate = None
         self.stopped = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -46,10 +52,13 @@ class Handler(socketserver.StreamRequestHandler):
         with contextlib.suppress(ConnectionError):
             while line := self.rfile.readline().decode():
                 lines = iter(lambda: self.rfile.readline().decode().strip(), "")
-                headers = {name.lower(): value for name, _, value in (one.partition(": ") for one in lines)}
+                headers = {
+                    name.lower(): value for name, _, value in (one.partition(": ") for one in lines)
+                }
                 self.method, target, _ = line.split()
                 if self.answer(target, headers) == "close":
-                    return self.connection.shutdown(socket.SHUT_RDWR)  # A forked child may hold the socket too.
+                    # A forked child may hold the socket too.
+                    return self.connection.shutdown(socket.SHUT_RDWR)
 
     def head(self, status, length=0, **headers):
         lines = [f"HTTP/1.1 {status} X", f"Content-Length: {length}"]
@@ -57,12 +66,17 @@ class Handler(socketserver.StreamRequestHandler):
         self.wfile.write("\r\n".join([*lines, "", ""]).encode())
 
     def body(self, data, kind):
-        self.head(200, len(data), Content_Type=kind), self.wfile.write(data * (self.method != "HEAD"))
+        (
+            self.head(200, len(data), Content_Type=kind),
+            self.wfile.write(data * (self.method != "HEAD")),
+        )
 
     def answer(self, target, headers):
         server, name = self.server, urllib.parse.unquote(target.partition("?")[0])
         if name == "/.counts":
-            return self.body(json.dumps([len(server.log), sum(server.fetched())]).encode(), "application/json")
+            return self.body(
+                json.dumps([len(server.log), sum(server.fetched())]).encode(), "application/json"
+            )
         time.sleep(server.delay)
         if server.gate is not None:
             server.gate.wait(20)
@@ -86,7 +100,9 @@ class Handler(socketserver.StreamRequestHandler):
         path = server.folder / name.lstrip("/")
         if path.is_dir():
             names = (urllib.parse.quote(one.name) + "/" * one.is_dir() for one in path.iterdir())
-            return self.body("".join(f'<a href="{one}">{one}</a>' for one in names).encode(), "text/html")
+            return self.body(
+                "".join(f'<a href="{one}">{one}</a>' for one in names).encode(), "text/html"
+            )
         if not path.is_file():
             return self.head(404)
         with open(path, "rb") as file:
@@ -95,13 +111,18 @@ class Handler(socketserver.StreamRequestHandler):
     def send(self, name, file, headers, fault):
         server, status = self.server, os.fstat(file.fileno())
         size, tag = status.st_size, f'"{status.st_ino}-{status.st_ctime_ns}"'
-        fields = {"Last_Modified": email.utils.formatdate(status.st_mtime, usegmt=True), "Accept_Ranges": "bytes"}
+        fields = {
+            "Last_Modified": email.utils.formatdate(status.st_mtime, usegmt=True),
+            "Accept_Ranges": "bytes",
+        }
         fields |= {} if "etag" in server.ignores else {"ETag": tag}
         if "if-match" not in server.ignores and headers.get("if-match", tag) != tag:
             return self.head(412)
         first, last, code = 0, size - 1, 200
         if "range" in headers and "range" not in server.ignores:
-            first, last = (int(number) for number in headers["range"].removeprefix("bytes=").split("-"))
+            first, last = (
+                int(number) for number in headers["range"].removeprefix("bytes=").split("-")
+            )
             if first >= size:
                 return self.head(416, Content_Range=f"bytes */{size}", **fields)
             last, code = min(last, size - 1) - (fault == "short"), 206

@@ -1,4 +1,6 @@
-"""Mocks of the Hugging Face Hub, Google Cloud Storage, S3 and a web server, for the real clients to talk to."""
+"""Mocks of the Hugging Face Hub, Google Cloud Storage, S3 and a web server, for the real clients to
+talk to.
+"""
 
 import hashlib
 import http.server
@@ -26,7 +28,10 @@ class Call(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         parts = urllib.parse.urlsplit(self.path)
-        self.name, self.query = urllib.parse.unquote(parts.path), dict(urllib.parse.parse_qsl(parts.query))
+        self.name, self.query = (
+            urllib.parse.unquote(parts.path),
+            dict(urllib.parse.parse_qsl(parts.query)),
+        )
         self.server.answer(self)
 
     do_HEAD = do_CONNECT = do_GET
@@ -35,7 +40,9 @@ class Call(http.server.BaseHTTPRequestHandler):
         if not isinstance(body, bytes):
             body, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
         sent = b"" if self.command == "HEAD" else body
-        self.server.seen.append(Seen(self.command, self.name, self.query, self.headers, status, len(sent)))
+        self.server.seen.append(
+            Seen(self.command, self.name, self.query, self.headers, status, len(sent))
+        )
         self.send_response_only(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
@@ -43,7 +50,9 @@ class Call(http.server.BaseHTTPRequestHandler):
         self.wfile.write(sent)
 
     def reply_object(self, data, headers=None):
-        """Send an object or the range that was asked of it, with an ETag unless other headers are given."""
+        """Send an object or the range that was asked of it, with an ETag unless other headers are
+        given.
+        """
         if data is None:
             return self.reply(404)
         headers = {"ETag": f'"{digest(data)}"'} if headers is None else headers
@@ -53,7 +62,11 @@ class Call(http.server.BaseHTTPRequestHandler):
             return self.reply(200, data, headers)
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         part = data[first : last + 1]
-        self.reply(206, part, {**headers, "Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"})
+        self.reply(
+            206,
+            part,
+            {**headers, "Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"},
+        )
 
 
 _digests = {}
@@ -67,13 +80,19 @@ def digest(data):
 
 def one_level(names, prefix):
     """Return the files directly under a prefix, and the folders."""
-    rests = [name.removeprefix(prefix).partition("/") for name in sorted(names) if name.startswith(prefix)]
+    rests = [
+        name.removeprefix(prefix).partition("/")
+        for name in sorted(names)
+        if name.startswith(prefix)
+    ]
     files = [prefix + first for first, slash, _ in rests if not slash]
     return files, sorted({f"{prefix}{first}/" for first, slash, _ in rests if slash})
 
 
 class Mock(http.server.ThreadingHTTPServer):
-    """A server on loopback that answers by a function, or as a subclass says, and notes each request."""
+    """A server on loopback that answers by a function, or as a subclass says, and notes each
+    request.
+    """
 
     request_queue_size = 512
 
@@ -95,7 +114,10 @@ class Mock(http.server.ThreadingHTTPServer):
 
 
 class Hub(Mock):
-    """This has the dataset o/d. Large files are on another host, by URLs that expire when `epoch` changes."""
+    """This has the dataset o/d.
+
+    Large files are on another host, by URLs that expire when `epoch` changes.
+    """
 
     def __init__(self, token):
         super().__init__()
@@ -119,7 +141,9 @@ class Hub(Mock):
     def answer(self, call):
         if call.headers["Authorization"] != f"Bearer {self.token}":
             return call.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        route = re.fullmatch(r"(?:/api)?/datasets/o/d(?:/(\w+)/([^/]+)/?(.*))?", call.path.partition("?")[0])
+        route = re.fullmatch(
+            r"(?:/api)?/datasets/o/d(?:/(\w+)/([^/]+)/?(.*))?", call.path.partition("?")[0]
+        )
         if route is None:
             return call.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         verb, revision, path = (urllib.parse.unquote(part or "") for part in route.groups())
@@ -132,7 +156,9 @@ class Hub(Mock):
             return call.reply(200, {"id": "o/d", "sha": commit})
         if path not in files or len(files[path]) < 1000:
             return call.reply_object(files.get(path), {"X-Repo-Commit": commit})
-        query = urllib.parse.urlencode({"Expires": self.epoch, "range": call.headers.get("Range", "")})
+        query = urllib.parse.urlencode(
+            {"Expires": self.epoch, "range": call.headers.get("Range", "")}
+        )
         location = f"{self.store.url}/{digest(files[path])}?{query}"
         call.reply(302, headers={"Location": location, "X-Repo-Commit": commit})
 
@@ -142,11 +168,19 @@ class Hub(Mock):
             return call.reply(404, headers={"X-Error-Code": "EntryNotFound"})
         if call.query.get("recursive", "").lower() == "true":
             names = [name for name in files if name.startswith(prefix)]
-        entries = [{"type": "file", "path": one, "size": len(files[one]), "oid": digest(files[one])} for one in names]
-        call.reply(200, entries + [{"type": "directory", "path": one[:-1], "oid": "0"} for one in folders])
+        entries = [
+            {"type": "file", "path": one, "size": len(files[one]), "oid": digest(files[one])}
+            for one in names
+        ]
+        call.reply(
+            200, entries + [{"type": "directory", "path": one[:-1], "oid": "0"} for one in folders]
+        )
 
     def answer_for_store(self, call):
-        if call.query["Expires"] != str(self.epoch) or call.query.get("range") not in (None, call.headers["Range"]):
+        if call.query["Expires"] != str(self.epoch) or call.query.get("range") not in (
+            None,
+            call.headers["Range"],
+        ):
             return call.reply(403)
         call.reply_object(self.blobs[call.name[1:]])
 
@@ -165,7 +199,13 @@ class Gcs(Mock):
     def described(self, name):
         generation = self.objects[name]
         size = str(len(self.generations[generation]))
-        return {"kind": "storage#object", "name": name, "size": size, "generation": generation, "etag": generation[-4:]}
+        return {
+            "kind": "storage#object",
+            "name": name,
+            "size": size,
+            "generation": generation,
+            "etag": generation[-4:],
+        }
 
     def answer(self, call):
         if call.headers["Authorization"] != "Bearer dummy-token":
@@ -191,7 +231,9 @@ class Gcs(Mock):
 
 
 class S3(Mock):
-    """This has the bucket b in one region, and takes only signatures of version 4 for that region."""
+    """This has the bucket b in one region, and takes only signatures of version 4 for
+    that region.
+    """
 
     def __init__(self, region="eu-west-1"):
         super().__init__()
@@ -199,7 +241,9 @@ class S3(Mock):
         self.options = {"endpoint_url": self.url, "key": "dummy-key", "secret": "dummy-secret"}
 
     def fail(self, call, status, code):
-        body = f"<Error><Code>{code}</Code><Message>No</Message><Region>{self.region}</Region></Error>"
+        body = (
+            f"<Error><Code>{code}</Code><Message>No</Message><Region>{self.region}</Region></Error>"
+        )
         call.reply(status, body.encode(), {"x-amz-bucket-region": self.region})
 
     def answer(self, call):
@@ -213,7 +257,9 @@ class S3(Mock):
         if name := call.name[3:]:
             return call.reply_object(self.objects.get(name))
         if call.command == "HEAD":
-            return call.reply(403 if self.denied else 200, headers={"x-amz-bucket-region": self.region})
+            return call.reply(
+                403 if self.denied else 200, headers={"x-amz-bucket-region": self.region}
+            )
         if (prefix := call.query.get("prefix", "")) in self.denied:
             return self.fail(call, 403, "AccessDenied")
         names, folders = one_level(self.objects, prefix)

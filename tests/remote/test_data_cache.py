@@ -26,7 +26,9 @@ def epoch(dataset, **options):
 
 
 @pytest.mark.parametrize("mmap", [True, False])
-@pytest.mark.parametrize("layout", [{}, {"chunks": True, "compression": "gzip"}], ids=["plain", "gzip"])
+@pytest.mark.parametrize(
+    "layout", [{}, {"chunks": True, "compression": "gzip"}], ids=["plain", "gzip"]
+)
 def test_what_any_worker_fetched_serves_every_other(server, tmp_path, mmap, layout):
     urls, options = frames(server, **layout), {"data_cache": tmp_path / "cache", "mmap": mmap}
     expected = epoch(ConcatHDF5Dataset(server.folder, ("x", "y")))
@@ -43,19 +45,28 @@ def test_a_second_epoch_of_speech_asks_for_nothing(server, tmp_path, source):
     dataset = SeqbinAudioDataset(f"{server.url}/{source}", data_cache=tmp_path / "cache")
     first = batches(dataset, num_workers=2)
     server.log.clear()
-    assert_same([batches(dataset), first], [batches(SeqbinAudioDataset(server.folder / source))] * 2)
+    assert_same(
+        [batches(dataset), first], [batches(SeqbinAudioDataset(server.folder / source))] * 2
+    )
     assert not server.log
 
 
 def test_a_new_version_is_never_served_from_the_old_copy(server, tmp_path):
     for value in (1, 2):
         write(server.folder / "a.h5", x=np.full((4, 9000), value))
-        assert ConcatHDF5Dataset(f"{server.url}/a.h5", "x", data_cache=tmp_path / "cache")[:].eq(value).all()
+        assert (
+            ConcatHDF5Dataset(f"{server.url}/a.h5", "x", data_cache=tmp_path / "cache")[:]
+            .eq(value)
+            .all()
+        )
 
 
 def test_the_bound_holds_and_only_idle_copies_make_way(server, tmp_path):
     urls, folder = frames(server, 6), tmp_path / "cache"
-    options, expected = {"data_cache": folder, "data_cache_bytes": 1_000_000}, ConcatHDF5Dataset(server.folder, "x")
+    options, expected = (
+        {"data_cache": folder, "data_cache_bytes": 1_000_000},
+        ConcatHDF5Dataset(server.folder, "x"),
+    )
     first = ConcatHDF5Dataset(urls[:3], "x", **options)
     assert_same(epoch(first, num_workers=2), epoch(expected.subset(slice(120))))
     assert 700_000 < on_disk(folder) <= 1_000_000
@@ -64,7 +75,9 @@ def test_the_bound_holds_and_only_idle_copies_make_way(server, tmp_path):
     assert old <= set(folder.glob("*.copy1")) and on_disk(folder) <= 1_000_000
     for path in old:
         os.utime(path, (0, 0))
-    assert_same(epoch(ConcatHDF5Dataset(urls[3:], "x", **options)), epoch(expected.subset(slice(120, None))))
+    assert_same(
+        epoch(ConcatHDF5Dataset(urls[3:], "x", **options)), epoch(expected.subset(slice(120, None)))
+    )
     assert not old <= set(folder.glob("*.copy1")) and on_disk(folder) <= 1_000_000
     assert_same(first[:], expected[:120])
 
@@ -98,11 +111,16 @@ def test_a_kill_in_mid_write_spoils_nothing(server, tmp_path, call):
     """
     assert run_python(script, tmp_path, check=False).returncode == -signal.SIGKILL
     dataset = ConcatHDF5Dataset(urls, "x", data_cache=tmp_path / "cache")
-    assert_same([epoch(dataset), epoch(dataset)], [epoch(ConcatHDF5Dataset(server.folder, "x"))] * 2)
+    assert_same(
+        [epoch(dataset), epoch(dataset)], [epoch(ConcatHDF5Dataset(server.folder, "x"))] * 2
+    )
 
 
 def test_a_full_disk_costs_only_speed(server, tmp_path, monkeypatch):
-    dataset, pwrite = ConcatHDF5Dataset(frames(server), "x", data_cache=tmp_path / "cache"), os.pwrite
+    dataset, pwrite = (
+        ConcatHDF5Dataset(frames(server), "x", data_cache=tmp_path / "cache"),
+        os.pwrite,
+    )
     block = internals.get("data_cache_block")
 
     def filling(fd, data, offset):
@@ -113,7 +131,10 @@ def test_a_full_disk_costs_only_speed(server, tmp_path, monkeypatch):
         return pwrite(fd, data, offset)
 
     expected = epoch(ConcatHDF5Dataset(server.folder, "x"))
-    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="No space left") as caught:
+    with (
+        monkeypatch.context() as patch,
+        pytest.warns(RuntimeWarning, match="No space left") as caught,
+    ):
         patch.setattr(os, "pwrite", filling)
         assert_same(epoch(dataset), expected)
     assert len(caught) == 1

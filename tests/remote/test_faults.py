@@ -16,10 +16,18 @@ from tests.helpers import assert_same
 from tests.remote.services import Mock
 from tests.remote.test_hdf5 import frames
 from tests.speech.corpus import corpus, encode, noise, write_manifest
-from torchdata_ext import ConcatHDF5Dataset, DataError, DataLoader, PadCollate, SeqbinAudioDataset, WorkerCrashError
+from torchdata_ext import (
+    ConcatHDF5Dataset,
+    DataError,
+    DataLoader,
+    PadCollate,
+    SeqbinAudioDataset,
+    WorkerCrashError,
+)
 from torchdata_ext.cli.main import main
 
-FSSPEC = {"storage_options": {"block_size": 0}}  # An option that only fsspec knows sends requests through it.
+# An option that only fsspec knows sends requests through it.
+FSSPEC = {"storage_options": {"block_size": 0}}
 
 
 @pytest.fixture
@@ -34,9 +42,15 @@ def test_passing_faults_are_retried_and_lasting_ones_named(server, dataset, monk
     server.faults = [fault] * 2
     assert_same(dataset[7], ConcatHDF5Dataset(server.folder, "x")[7])
     server.faults = [fault] * 99
-    named = {"reset": "connection failed", "stall": "stalled", "cut": "too few", "short": "too few"}.get(fault, fault)
+    named = {
+        "reset": "connection failed",
+        "stall": "stalled",
+        "cut": "too few",
+        "short": "too few",
+    }.get(fault, fault)
     with pytest.raises(
-        DataError if fault in ("cut", "short") else ConnectionError, match=f"0.h5.* 4 attempts.*{named}"
+        DataError if fault in ("cut", "short") else ConnectionError,
+        match=f"0.h5.* 4 attempts.*{named}",
     ):
         dataset[7]
 
@@ -66,7 +80,10 @@ def test_a_replaced_object_is_never_read(server, options, ignores):
 def test_a_server_that_ignores_ranges(server, options):
     dataset = ConcatHDF5Dataset(frames(server, 1), "x", **options)
     server.ignores = {"range"}
-    for read in (lambda: dataset[3], lambda: ConcatHDF5Dataset(f"{server.url}/0.h5", "x", **options)):
+    for read in (
+        lambda: dataset[3],
+        lambda: ConcatHDF5Dataset(f"{server.url}/0.h5", "x", **options),
+    ):
         with pytest.raises(DataError, match="ignores requests for a range"):
             read()
 
@@ -123,12 +140,24 @@ def test_secrets_are_told_nowhere(server, tmp_path, monkeypatch, capsys, how):
     monkeypatch.setenv("TORCHDATA_EXT_CACHE", str(tmp_path / "kept"))
     (server.folder / "a.wav").write_bytes(encode(noise(9000)))
     server.secret = base64.b64encode(b"me:hush").decode() if how == "login" else "hush"
-    url = f"{server.url}/a.wav".replace("//", "//me:hush@") if how == "login" else f"{server.url}/a.wav?Signature=hush"
-    source = str(write_manifest(tmp_path / "a.jsonl", [{"audio": url}] * 2)) if how == "entries" else url
+    url = (
+        f"{server.url}/a.wav".replace("//", "//me:hush@")
+        if how == "login"
+        else f"{server.url}/a.wav?Signature=hush"
+    )
+    source = (
+        str(write_manifest(tmp_path / "a.jsonl", [{"audio": url}] * 2)) if how == "entries" else url
+    )
     for _ in range(2):
-        dataset = SeqbinAudioDataset(source, fields=["id"], data_cache=tmp_path / "kept", data_cache_bytes=0)
+        dataset = SeqbinAudioDataset(
+            source, fields=["id"], data_cache=tmp_path / "kept", data_cache_bytes=0
+        )
     assert len(dataset[0]["audio"]) == 9000
-    main(["inspect", source]), main(["verify", source]), main(["pack", source, str(tmp_path / "kept/packed")])
+    (
+        main(["inspect", source]),
+        main(["verify", source]),
+        main(["pack", source, str(tmp_path / "kept/packed")]),
+    )
     loader = DataLoader(dataset, num_workers=1, on_error="skip")
     server.faults = ["reset"] * 999
     told = [str(dataset), str(dataset.column("id")[:]), *capsys.readouterr()]
@@ -139,8 +168,14 @@ def test_secrets_are_told_nowhere(server, tmp_path, monkeypatch, capsys, how):
         dataset[0]
     told += traceback.format_exception(raised.value)
     told += [str(loader.state_dict()), *(str(vars(report)) for report in loader.failures)]
-    told += [path.read_bytes().decode("latin-1") for path in (tmp_path / "kept").rglob("*") if path.is_file()]
-    assert "a.wav" in told[0] and not [text for text in told if "hush" in text or server.secret in text]
+    told += [
+        path.read_bytes().decode("latin-1")
+        for path in (tmp_path / "kept").rglob("*")
+        if path.is_file()
+    ]
+    assert "a.wav" in told[0] and not [
+        text for text in told if "hush" in text or server.secret in text
+    ]
 
 
 def test_resuming_and_retrying_are_as_on_disk(server, tmp_path):
@@ -153,7 +188,9 @@ def test_resuming_and_retrying_are_as_on_disk(server, tmp_path):
     def loader_of(source):
         torch.manual_seed(0)
         dataset = SeqbinAudioDataset(source, crop=0.3, fields=["text"], transform=die_once)
-        return DataLoader(dataset, 4, shuffle=True, num_workers=2, collate_fn=PadCollate(), on_error="retry")
+        return DataLoader(
+            dataset, 4, shuffle=True, num_workers=2, collate_fn=PadCollate(), on_error="retry"
+        )
 
     expected = list(loader_of(corpus(server.folder)[0]))
     (tmp_path / "armed").touch()

@@ -38,10 +38,23 @@ def test_any_layout_gives_what_the_local_file_gives(server, seed):
     for k in range(3):
         rows = shape[0] + k
         x = np.random.default_rng(k).integers(99, size=(rows, *shape[1:]), dtype="i4")
-        path = write(server.folder / f"{k}.h5", LAYOUTS[(seed + k * (seed > 9)) % 5], x=x, y=np.arange(rows))
+        path = write(
+            server.folder / f"{k}.h5", LAYOUTS[(seed + k * (seed > 9)) % 5], x=x, y=np.arange(rows)
+        )
         with h5py.File(path, "a") as file:
-            file["text"], file["whole"], file.attrs["k"] = [f"row {n}" for n in range(rows)], np.arange(k + 2.0), k
-    keys = ["x", "y", "text", Column("x", select=np.s_[1:5]), Column("whole", whole=True, ragged=True), Column.SOURCE]
+            file["text"], file["whole"], file.attrs["k"] = (
+                [f"row {n}" for n in range(rows)],
+                np.arange(k + 2.0),
+                k,
+            )
+    keys = [
+        "x",
+        "y",
+        "text",
+        Column("x", select=np.s_[1:5]),
+        Column("whole", whole=True, ragged=True),
+        Column.SOURCE,
+    ]
     options = rng.choice([{}, {"window": 3}, {"where": lambda columns: columns["y"] % 3 > 0}])
     if seed % 4 == 3:
         keys, options = ["x", Column.ROW], {"window": (2, 30), "stride": 3}
@@ -59,7 +72,9 @@ def test_folders_globs_and_redirects(server, source):
     frames(server, 11, 2, 3)
     (server.folder / "notes.txt").write_text("x")
     dataset = ConcatHDF5Dataset(server.url + source, "y")
-    assert [one.file.rpartition("/")[2] for one in dataset.sources] == [f"{k}.h5" for k in range(len(dataset) // 2)]
+    assert [one.file.rpartition("/")[2] for one in dataset.sources] == [
+        f"{k}.h5" for k in range(len(dataset) // 2)
+    ]
     assert dataset[:].tolist() == [0, 1] * (1 if "moved" in source else 11)
 
 
@@ -71,12 +86,16 @@ def test_any_file_system_of_fsspec(tmp_path):
     for url in (f"memory:/{tmp_path}/b", f"memory:/{tmp_path}/b/*.h5", path.as_uri()):
         assert_same(ConcatHDF5Dataset(url, "x")[[8, 1]], ConcatHDF5Dataset(path, "x")[[8, 1]])
     dataset = ConcatHDF5Dataset(f"memory:/{tmp_path}/b/a.h5", "x")
-    fsspec.filesystem("memory").put_file(str(write(path, x=np.ones((9, 10_000), int))), f"{tmp_path}/b/a.h5")
+    fsspec.filesystem("memory").put_file(
+        str(write(path, x=np.ones((9, 10_000), int))), f"{tmp_path}/b/a.h5"
+    )
     with pytest.raises(DataError, match="replaced"):
         dataset[0]
 
 
-@pytest.mark.parametrize("layout", [{}, {"chunks": (1, 20_000), "compression": "gzip"}], ids=["plain", "gzip"])
+@pytest.mark.parametrize(
+    "layout", [{}, {"chunks": (1, 20_000), "compression": "gzip"}], ids=["plain", "gzip"]
+)
 def test_a_batch_is_fetched_at_once_and_with_little_waste(server, layout):
     dataset = ConcatHDF5Dataset(frames(server, **layout), "x")
     dataset[[1, 41, 81]], server.log.clear()
@@ -118,32 +137,51 @@ def test_plain_shuffling_of_small_rows_warns_once(server):
 
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
 def test_workers_after_the_parent_has_read(server, context):
-    dataset, local = ConcatHDF5Dataset(frames(server), ("x", "y")), ConcatHDF5Dataset(server.folder, ("x", "y"))
+    dataset, local = (
+        ConcatHDF5Dataset(frames(server), ("x", "y")),
+        ConcatHDF5Dataset(server.folder, ("x", "y")),
+    )
     dataset[:5], server.log.clear()
     server.faults = [503, "reset"]
     loader = DataLoader(dataset, 8, num_workers=2, multiprocessing_context=context)
     assert_same(list(loader), list(DataLoader(local, 8)))
     stats = loader.stats
-    assert (stats.requests, stats.remote_bytes, stats.retries) == (len(server.log) + 2, sum(server.fetched()), 2)
+    assert (stats.requests, stats.remote_bytes, stats.retries) == (
+        len(server.log) + 2,
+        sum(server.fetched()),
+        2,
+    )
     assert "2 of them retries" in str(stats)
     assert_same(dataset[:5], local[:5])
 
 
-@pytest.mark.parametrize("layout", [{}, {"chunks": True, "compression": "gzip"}], ids=["plain", "gzip"])
+@pytest.mark.parametrize(
+    "layout", [{}, {"chunks": True, "compression": "gzip"}], ids=["plain", "gzip"]
+)
 def test_threads(server, layout):
     dataset = ConcatHDF5Dataset(frames(server, **layout), "x", cache_bytes=200_000)
-    local, batches = ConcatHDF5Dataset(server.folder, "x"), np.random.default_rng(0).integers(120, size=(24, 5))
+    local, batches = (
+        ConcatHDF5Dataset(server.folder, "x"),
+        np.random.default_rng(0).integers(120, size=(24, 5)),
+    )
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(6) as pool:
-        assert_same(list(pool.map(dataset.__getitem__, batches)), [local[batch] for batch in batches])
+        assert_same(
+            list(pool.map(dataset.__getitem__, batches)), [local[batch] for batch in batches]
+        )
 
 
 def test_a_sum_of_parts_with_their_own_options(server):
     urls, server.secret = frames(server), "open-sesame"
     parts = [ConcatHDF5Dataset(urls[0], "x", storage_options={"headers": {"X-Key": "open-sesame"}})]
-    parts += [ConcatHDF5Dataset(f"{urls[1]}?token=open-sesame", "x"), ConcatHDF5Dataset(server.folder / "2.h5", "x")]
+    parts += [
+        ConcatHDF5Dataset(f"{urls[1]}?token=open-sesame", "x"),
+        ConcatHDF5Dataset(server.folder / "2.h5", "x"),
+    ]
     batches = [[0, 119, 41, 80, 3]]
     got = DataLoader(parts[0] + parts[1] + parts[2], batch_sampler=batches)
-    assert_same(list(got), list(DataLoader(ConcatHDF5Dataset(server.folder, "x"), batch_sampler=batches)))
+    assert_same(
+        list(got), list(DataLoader(ConcatHDF5Dataset(server.folder, "x"), batch_sampler=batches))
+    )
 
 
 @pytest.mark.parametrize("key", ["link", "soft", "group/x", "virtual", "outside"])
@@ -151,7 +189,10 @@ def test_data_in_other_files_is_refused(server, key):
     """HDF5 would follow a link into the file that has it, and give that one's `x`."""
     other = write(server.folder / "other.h5", x=np.ones(4))
     with h5py.File(write(server.folder / "a.h5", x=np.zeros(4)), "a") as file:
-        file["link"], file["group"] = h5py.ExternalLink("other.h5", "x"), h5py.ExternalLink("other.h5", "/")
+        file["link"], file["group"] = (
+            h5py.ExternalLink("other.h5", "x"),
+            h5py.ExternalLink("other.h5", "/"),
+        )
         file["soft"], layout = h5py.SoftLink("/link"), h5py.VirtualLayout((4,), "f8")
         layout[:] = h5py.VirtualSource(str(other), "x", (4,))
         file.create_virtual_dataset("virtual", layout)
@@ -164,6 +205,10 @@ def test_files_that_are_not_what_they_should_be(server):
     path = write(server.folder / "cut.h5", x=np.ones(9000))
     path.write_bytes(path.read_bytes()[:9000])
     (server.folder / "text.h5").write_text("<html>"), (server.folder / "empty.h5").touch()
-    for name, problem in (("cut", "is truncated"), ("text", "is not an HDF5"), ("empty", "is not an HDF5")):
+    for name, problem in (
+        ("cut", "is truncated"),
+        ("text", "is not an HDF5"),
+        ("empty", "is not an HDF5"),
+    ):
         with pytest.raises(DataError, match=f"{name}.h5 {problem}"):
             ConcatHDF5Dataset(f"{server.url}/{name}.h5", "x")

@@ -30,7 +30,9 @@ DATA = hdf5()
 def redirect(start):
     """A front that sends each request to `front.target` on a store, which has `store.objects`."""
     store = start(Mock(lambda call: call.reply_object(store.objects.get(call.name))))
-    front = start(Mock(lambda call: call.reply(307, headers={"Location": store.url + front.target})))
+    front = start(
+        Mock(lambda call: call.reply(307, headers={"Location": store.url + front.target}))
+    )
     store.objects, front.target = {"/first": DATA}, "/first"
     return front, store
 
@@ -70,24 +72,35 @@ def test_credentials_stay_with_their_host(redirect):
     assert_rows(ConcatHDF5Dataset(f"{url}/a.h5", "x", storage_options={"headers": headers}))
     private = {"X-Api-Key", "Cookie", "Authorization"}
     assert private <= set(front.seen[0].headers)
-    assert all(private.isdisjoint(one.headers) and one.headers["User-Agent"] == "mine" for one in store.seen)
+    assert all(
+        private.isdisjoint(one.headers) and one.headers["User-Agent"] == "mine"
+        for one in store.seen
+    )
 
 
 def test_credentials_follow_a_redirect_within_their_host(server):
     (server.folder / "a.h5").write_bytes(DATA)
     server.secret = "hush"
-    assert_rows(ConcatHDF5Dataset(f"{server.url}/moved/a.h5", "x", storage_options={"headers": {"X-Key": "hush"}}))
+    assert_rows(
+        ConcatHDF5Dataset(
+            f"{server.url}/moved/a.h5", "x", storage_options={"headers": {"X-Key": "hush"}}
+        )
+    )
 
 
 def test_no_relative_path_leads_to_another_host(server, start):
     other = start(Mock(lambda call: call.reply_object(encode(noise(99)))))
-    write_manifest(server.folder / "a.jsonl", [{"audio": f"../{other.url.removeprefix('http://')}/a.wav"}])
+    write_manifest(
+        server.folder / "a.jsonl", [{"audio": f"../{other.url.removeprefix('http://')}/a.wav"}]
+    )
     with pytest.raises(FileNotFoundError):
         SeqbinAudioDataset(f"{server.url}/a.jsonl")
     assert not other.seen
 
 
-@pytest.mark.parametrize(("location", "problem"), [("/a.h5", "more than 10 times"), ("file:///a.h5", "other than")])
+@pytest.mark.parametrize(
+    ("location", "problem"), [("/a.h5", "more than 10 times"), ("file:///a.h5", "other than")]
+)
 def test_redirects_that_lead_nowhere(start, location, problem):
     front = start(Mock(lambda call: call.reply(302, headers={"Location": location})))
     with pytest.raises(ConnectionError, match=problem):
@@ -96,7 +109,11 @@ def test_redirects_that_lead_nowhere(start, location, problem):
 
 def limited(start, pauses, status, headers, count=1):
     return start(
-        Mock(lambda call: call.reply(status, b"", headers) if len(pauses) < count else call.reply_object(DATA))
+        Mock(
+            lambda call: (
+                call.reply(status, b"", headers) if len(pauses) < count else call.reply_object(DATA)
+            )
+        )
     )
 
 
@@ -120,7 +137,11 @@ def test_a_rate_limit_is_waited_out_with_one_notice(start, pauses, headers, opti
 
 @pytest.mark.parametrize(
     ("status", "headers", "least"),
-    [(429, {"Retry-After": "2"}, 2), (429, {"Retry-After": "soon"}, 0), (503, {"RateLimit": '"api";r=9;t=200'}, 0)],
+    [
+        (429, {"Retry-After": "2"}, 2),
+        (429, {"Retry-After": "soon"}, 0),
+        (503, {"RateLimit": '"api";r=9;t=200'}, 0),
+    ],
 )
 def test_a_short_pause_has_no_notice(start, pauses, status, headers, least):
     server = limited(start, pauses, status, headers)
@@ -139,13 +160,19 @@ def test_a_pause_of_a_day_is_refused_at_once(start, pauses):
 @pytest.mark.parametrize("scheme", ["http://", ""])
 def test_a_proxy_gets_its_login_for_reads_listings_and_tunnels(start, monkeypatch, scheme):
     def answer(call):
-        if call.headers["Proxy-Authorization"] != f"Basic {base64.b64encode(b'me:hush@/').decode()}":
+        if (
+            call.headers["Proxy-Authorization"]
+            != f"Basic {base64.b64encode(b'me:hush@/').decode()}"
+        ):
             return call.reply(407)
         if call.command == "CONNECT":
             return call.reply(502)
         call.reply(200, b'<a href="a.h5">') if call.name == "/" else call.reply_object(DATA)
 
-    proxy, behind = start(Mock(answer)), [start(Mock(lambda call: call.reply(404))) for _ in range(2)]
+    proxy, behind = (
+        start(Mock(answer)),
+        [start(Mock(lambda call: call.reply(404))) for _ in range(2)],
+    )
     monkeypatch.delenv("no_proxy"), monkeypatch.delenv("NO_PROXY", raising=False)
 
     def log_in(password):
@@ -174,13 +201,20 @@ def test_a_manifest_means_the_same_files_over_http(server):
     url = f"{server.url}/{urllib.parse.quote(folder.name)}/"
     local = list(SeqbinAudioDataset(manifest, fields=["id"]))
     assert_same(list(SeqbinAudioDataset(f"{url}a.jsonl", fields=["id"])), local)
-    assert_same(list(SeqbinAudioDataset(shutil.move(manifest, server.folder), root=url, fields=["id"])), local)
+    assert_same(
+        list(SeqbinAudioDataset(shutil.move(manifest, server.folder), root=url, fields=["id"])),
+        local,
+    )
     spelt = [{"audio": url + urllib.parse.quote(f"{name}.wav")} for name in NAMES]
     for source in (spelt, url, f"{url}*.wav"):
-        assert sorted(len(sample["audio"]) for sample in SeqbinAudioDataset(source)) == list(range(300, 309))
+        assert sorted(len(sample["audio"]) for sample in SeqbinAudioDataset(source)) == list(
+            range(300, 309)
+        )
 
 
-@pytest.mark.parametrize("target", ["/o/a%2Fb.h5", "/a+b%2B.h5", "/%7Ea%28%3D(.h5?Signature=a%2Bb+c"])
+@pytest.mark.parametrize(
+    "target", ["/o/a%2Fb.h5", "/a+b%2B.h5", "/%7Ea%28%3D(.h5?Signature=a%2Bb+c"]
+)
 def test_a_url_reaches_its_server_with_the_spelling_that_matters(start, target):
     server = start(Mock(lambda call: call.reply_object(DATA if call.path == target else None)))
     assert_rows(ConcatHDF5Dataset(server.url + target, "x"))
@@ -203,7 +237,9 @@ def test_an_object_without_a_version_is_cached_for_one_dataset_only(start, tmp_p
         assert not server.seen
 
 
-@pytest.mark.parametrize(("age", "tag", "waits"), [(0, None, 1), (0, "{:x}-9", 1), (0, "hash", 0), (1, None, 0)])
+@pytest.mark.parametrize(
+    ("age", "tag", "waits"), [(0, None, 1), (0, "{:x}-9", 1), (0, "hash", 0), (1, None, 0)]
+)
 def test_a_version_that_is_the_current_second_is_waited_out(start, monkeypatch, age, tag, waits):
     now, slept = int(time.time()), []
     dates = {"Date": now, "Last-Modified": now - age}
@@ -211,7 +247,11 @@ def test_a_version_that_is_the_current_second_is_waited_out(start, monkeypatch, 
     if tag is not None:
         headers["ETag"] = f'"{tag.format(now)}"'
     internals.replace(monkeypatch, http_clock=types.SimpleNamespace(sleep=slept.append))
-    assert_rows(ConcatHDF5Dataset(f"{start(Mock(lambda call: call.reply_object(DATA, headers))).url}/a.h5", "x"))
+    assert_rows(
+        ConcatHDF5Dataset(
+            f"{start(Mock(lambda call: call.reply_object(DATA, headers))).url}/a.h5", "x"
+        )
+    )
     assert slept == [1] * waits
 
 
@@ -225,9 +265,13 @@ MISTAKES = {
     "index_cache": lambda url: SeqbinAudioDataset("a.wav", index_cache=url),
     "index_cache as a Path": lambda url: SeqbinAudioDataset("a.wav", index_cache=Path(url)),
     "another scheme": lambda url: ConcatHDF5Dataset(url.replace("http", "memory")),
-    "an unknown scheme": lambda url: ConcatHDF5Dataset(url.replace("http", "htpp").partition("?")[0]),
+    "an unknown scheme": lambda url: ConcatHDF5Dataset(
+        url.replace("http", "htpp").partition("?")[0]
+    ),
     "a bare slash in the password": lambda url: ConcatHDF5Dataset(url.replace("hush@", "hush/1@")),
-    "a header": lambda url: ConcatHDF5Dataset(url, storage_options={"headers": {"X-Key": "hush\n"}}),
+    "a header": lambda url: ConcatHDF5Dataset(
+        url, storage_options={"headers": {"X-Key": "hush\n"}}
+    ),
 }
 
 
@@ -236,14 +280,18 @@ def test_a_misplaced_url_is_refused_without_its_secrets(server, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     with pytest.raises((ValueError, TypeError)) as raised:
         MISTAKES[mistake](f"{server.url}/a.h5?sig=hush".replace("//", "//me:hush@"))
-    assert "hush" not in told(raised.value) and [path.name for path in tmp_path.iterdir()] == ["served"]
+    assert "hush" not in told(raised.value) and [path.name for path in tmp_path.iterdir()] == [
+        "served"
+    ]
     if mistake in ("a Path", "speech"):
         assert "as a string" in str(raised.value)
 
 
 def told(error):
     """Return what a traceback shows, without the lines of source."""
-    return "".join(part for part in traceback.format_exception(error) if not part.startswith("  File"))
+    return "".join(
+        part for part in traceback.format_exception(error) if not part.startswith("  File")
+    )
 
 
 def test_a_local_folder_may_be_named_like_a_scheme(tmp_path):
@@ -256,11 +304,15 @@ def test_the_signed_archive_of_a_manifest_keeps_its_secrets(server, tmp_path, mo
     internals.replace(monkeypatch, store_index_after=0)
     tar(server.folder / "a.tar", {"u.wav": encode(noise(500))})
     server.secret = "hush"
-    manifest = write_manifest(tmp_path / "a.jsonl", [{"audio": f"tar:{server.url}/a.tar?sig=hush#u.wav"}])
+    manifest = write_manifest(
+        tmp_path / "a.jsonl", [{"audio": f"tar:{server.url}/a.tar?sig=hush#u.wav"}]
+    )
     for _ in range(2):
         dataset = SeqbinAudioDataset(manifest, index_cache=tmp_path / "kept")
         assert len(dataset[0]["audio"]) == 500
-    assert not [path for path in (tmp_path / "kept").rglob("*.index") if b"hush" in path.read_bytes()]
+    assert not [
+        path for path in (tmp_path / "kept").rglob("*.index") if b"hush" in path.read_bytes()
+    ]
     server.secret = "another"
     with pytest.raises(PermissionError, match=r"a\.tar") as raised:
         dataset[0]
@@ -273,7 +325,9 @@ def test_a_chain_keeps_its_secrets(server, tmp_path, monkeypatch):
         archive.writestr("inner/a.h5", DATA)
     server.secret = "hush"
     for path in ("inner/a.h5", "*/*.h5"):
-        dataset = ConcatHDF5Dataset(f"zip://{path}::{server.url}/a.zip?sig=hush", "x", index_cache=tmp_path / "kept")
+        dataset = ConcatHDF5Dataset(
+            f"zip://{path}::{server.url}/a.zip?sig=hush", "x", index_cache=tmp_path / "kept"
+        )
         assert dataset[3].shape == (2500,)
         assert [one.file for one in dataset.sources] == [f"zip://inner/a.h5::{server.url}/a.zip"]
     stored = [path.read_bytes() for path in (tmp_path / "kept").rglob("*.index")]

@@ -33,14 +33,21 @@ def site(start, monkeypatch):
             else:
                 call.reply(fault)
         elif call.name in site.pages:
-            call.reply(200, "".join(f'<a href="{link}">x</a>' for link in site.pages[call.name]).encode())
+            call.reply(
+                200, "".join(f'<a href="{link}">x</a>' for link in site.pages[call.name]).encode()
+            )
         else:
             call.reply_object(site.files.get(call.name))
 
     internals.replace(monkeypatch, attempts=3)
     site = start(Mock(answer))
     site.faults = {}
-    site.pages = {"/c/": ["ann/", "bob/"], "/c/ann/": ["1.wav"], "/c/bob/": ["2.wav", "b.trans.txt"], "/login": []}
+    site.pages = {
+        "/c/": ["ann/", "bob/"],
+        "/c/ann/": ["1.wav"],
+        "/c/bob/": ["2.wav", "b.trans.txt"],
+        "/login": [],
+    }
     site.files = {"/c/ann/1.wav": encode(noise(100)), "/c/bob/2.wav": encode(noise(200))}
     site.files["/c/bob/b.trans.txt"] = b"2 SAID\n"
     return site
@@ -70,7 +77,9 @@ def test_a_subfolder_that_is_refused_is_named(site, source, fault):
 @ROUTES
 @pytest.mark.parametrize("path", ["/c/bob/", "/c/bob/b.trans.txt"])
 def test_an_outage_does_not_pass_for_a_missing_transcript(site, path, options):
-    assert SeqbinAudioDataset(f"{site.url}/c/bob/2.wav", storage_options=options)[0]["text"] == "SAID"
+    assert (
+        SeqbinAudioDataset(f"{site.url}/c/bob/2.wav", storage_options=options)[0]["text"] == "SAID"
+    )
     site.faults[path] = [503] * 99
     with pytest.raises(ConnectionError, match="503"):
         SeqbinAudioDataset(f"{site.url}/c/bob/2.wav", storage_options=options)
@@ -82,7 +91,11 @@ def test_links_are_read_as_a_browser_reads_them(site, options):
     site.pages["/c/ann/"] = [*links, "?C=N;O=D", "#top", "../", "../bob/2.wav", "/"]
     site.files |= {"/c/ann/3.wav": encode(noise(300)), "/c/ann/4 .wav": encode(noise(400))}
     dataset = SeqbinAudioDataset(f"{site.url}/c/ann/", fields=["id"], storage_options=options)
-    assert [(sample["id"], len(sample["audio"])) for sample in dataset] == [("1", 100), ("3", 300), ("4 ", 400)]
+    assert [(sample["id"], len(sample["audio"])) for sample in dataset] == [
+        ("1", 100),
+        ("3", 300),
+        ("4 ", 400),
+    ]
 
 
 @pytest.mark.parametrize("source", ["", "/*/*.wav", "/**"])

@@ -34,7 +34,9 @@ def test_each_kind_of_speech_source(moto, upload, tmp_path):
     sources, bucket = lay_out(tmp_path), upload()
     for source in [*sources, "libri", "libri/**/*.flac"]:
         remote = SeqbinAudioDataset(f"{bucket}/{source}", storage_options=moto, fields=["id"])
-        assert_same(batches(remote), batches(SeqbinAudioDataset(f"{tmp_path}/{source}", fields=["id"])))
+        assert_same(
+            batches(remote), batches(SeqbinAudioDataset(f"{tmp_path}/{source}", fields=["id"]))
+        )
 
 
 @pytest.mark.filterwarnings("ignore:.*read through fsspec")
@@ -43,7 +45,9 @@ def test_reads_are_pinned_whether_signed_or_not(moto, upload, tmp_path, monkeypa
     through_fsspec = internals.spy(monkeypatch, "read_through_fsspec")
     if signing != "works":
         wrong = f"{moto['endpoint_url']}/no-such-bucket/x?Signature=hush"
-        monkeypatch.setattr("s3fs.S3FileSystem.sign", lambda *_, **__: None if signing == "is impossible" else wrong)
+        monkeypatch.setattr(
+            "s3fs.S3FileSystem.sign", lambda *_, **__: None if signing == "is impossible" else wrong
+        )
     for k in range(2):
         write(tmp_path / f"{k}.h5", x=np.random.default_rng(k).random((6, 3000)))
     bucket, local = upload(), ConcatHDF5Dataset(tmp_path, "x")

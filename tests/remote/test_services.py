@@ -40,7 +40,9 @@ def hub(start):
 
 
 def from_hub(hub, path="/a.h5", **options):
-    return ConcatHDF5Dataset(f"hf://datasets/o/d{path}", "x", storage_options=hub.options, index_cache=False, **options)
+    return ConcatHDF5Dataset(
+        f"hf://datasets/o/d{path}", "x", storage_options=hub.options, index_cache=False, **options
+    )
 
 
 def test_the_hub_gives_only_the_rows_and_is_asked_once_for_a_file(hub):
@@ -67,7 +69,14 @@ def test_workers_read_the_commit_that_was_opened_without_the_api(hub, context):
 
 @pytest.mark.parametrize(
     ("path", "seeds"),
-    [("", [0]), ("/more", [1]), ("/*/*.h5", [1]), ("/**/*.h5", [0, 1, 2]), ("/more/deep/", [2]), ("@main/a.h5", [0])],
+    [
+        ("", [0]),
+        ("/more", [1]),
+        ("/*/*.h5", [1]),
+        ("/**/*.h5", [0, 1, 2]),
+        ("/more/deep/", [2]),
+        ("@main/a.h5", [0]),
+    ],
 )
 def test_folders_and_globs_of_the_hub(hub, path, seeds):
     assert np.array_equal(from_hub(hub, path)[:], np.concatenate(list(map(table, seeds))))
@@ -81,7 +90,12 @@ def test_revisions_of_the_hub(hub, spelling):
 
 def test_a_corpus_on_the_hub_opens_in_a_few_calls(hub):
     sounds = {f"clips/{k}.wav": encode(noise(900 + k, seed=k)) for k in range(30)}
-    hub.commit({**sounds, "list.csv": "".join(["path,text\n", *(f"{name},x\n" for name in sounds)]).encode()})
+    hub.commit(
+        {
+            **sounds,
+            "list.csv": "".join(["path,text\n", *(f"{name},x\n" for name in sounds)]).encode(),
+        }
+    )
     dataset = SeqbinAudioDataset("hf://datasets/o/d/list.csv", storage_options=hub.options)
     assert [len(sample["audio"]) for sample in dataset] == list(range(900, 930))
     assert len(hub.api_calls()) <= 5
@@ -98,7 +112,9 @@ def test_the_data_cache_outlasts_a_commit_to_other_files(hub, tmp_path):
 
 def test_the_client_of_the_hub_reads_what_we_cant_at_the_same_commit(hub):
     dataset, answer = from_hub(hub), hub.store.answer
-    hub.store.answer = lambda call: call.reply(400) if call.headers["Accept-Encoding"] == "identity" else answer(call)
+    hub.store.answer = lambda call: (
+        call.reply(400) if call.headers["Accept-Encoding"] == "identity" else answer(call)
+    )
     hub.commit({"a.h5": hdf5(7)}), hub.store.seen.clear()
     with pytest.warns(RuntimeWarning, match="read through fsspec"):
         assert_rows(dataset)
@@ -110,15 +126,29 @@ def test_a_bucket_of_the_hub_gives_only_the_rows_and_never_mixed_ones(start):
         if "/resolve/" in call.name:
             return call.reply_object(server.data)
         if "/tree" in call.name:
-            entry = {"type": "file", "path": "a.h5", "size": len(server.data), "xetHash": services.digest(server.data)}
+            entry = {
+                "type": "file",
+                "path": "a.h5",
+                "size": len(server.data),
+                "xetHash": services.digest(server.data),
+            }
             return call.reply(200, [entry])
         call.reply(
-            200, {"id": "o/b", "private": False, "createdAt": "2030-01-01T00:00:00Z", "size": 1, "totalFiles": 1}
+            200,
+            {
+                "id": "o/b",
+                "private": False,
+                "createdAt": "2030-01-01T00:00:00Z",
+                "size": 1,
+                "totalFiles": 1,
+            },
         )
 
     server = start(services.Mock(answer))
     server.data = hdf5()
-    dataset = ConcatHDF5Dataset("hf://buckets/o/b/a.h5", "x", storage_options={"endpoint": server.url, "token": False})
+    dataset = ConcatHDF5Dataset(
+        "hf://buckets/o/b/a.h5", "x", storage_options={"endpoint": server.url, "token": False}
+    )
     server.seen.clear()
     assert_rows(dataset)
     assert sum(one.nbytes for one in server.seen if "/resolve/" in one.path) == table()[ROWS].nbytes
@@ -153,10 +183,14 @@ def gcs(start):
 
 @pytest.mark.parametrize("payer", [False, True])
 def test_a_read_from_gcs_is_one_pinned_request(gcs, payer):
-    dataset = ConcatHDF5Dataset("gs://b/a.h5", "x", storage_options={**gcs.options, "requester_pays": payer})
+    dataset = ConcatHDF5Dataset(
+        "gs://b/a.h5", "x", storage_options={**gcs.options, "requester_pays": payer}
+    )
     gcs.seen.clear()
     assert_rows(dataset)
-    expected = {"alt": "media", "generation": gcs.objects["a.h5"]} | ({"userProject": "mine"} if payer else {})
+    expected = {"alt": "media", "generation": gcs.objects["a.h5"]} | (
+        {"userProject": "mine"} if payer else {}
+    )
     assert [one.query for one in gcs.seen] == [expected] * len(ROWS)
     assert gcs.sent() == table()[ROWS].nbytes
 
@@ -169,7 +203,8 @@ def test_gcs_never_gives_another_generation(gcs):
     gcs.is_versioned = True
     assert_rows(dataset)
     answer = gcs.answer
-    gcs.answer = lambda call: (call.query.pop("generation", None), answer(call))  # As an emulator might.
+    # As an emulator might.
+    gcs.answer = lambda call: (call.query.pop("generation", None), answer(call))
     with pytest.raises(DataError, match=r"a\.h5 was changed or replaced"):
         dataset[3]
 
@@ -177,14 +212,23 @@ def test_gcs_never_gives_another_generation(gcs):
 @pytest.fixture
 def s3(start):
     s3 = start(services.S3())
-    s3.objects = {name: hdf5(seed) for seed, name in enumerate(["a.h5", "more/b.h5", "more/deep/c #1.h5"])}
+    s3.objects = {
+        name: hdf5(seed) for seed, name in enumerate(["a.h5", "more/b.h5", "more/deep/c #1.h5"])
+    }
     return s3
 
 
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 @pytest.mark.parametrize(
     ("path", "seeds"),
-    [("more", [1]), ("*.h5", [0]), ("m*/b*", [1]), ("*/*/*.h5", [2]), ("**/*.h5", [0, 1, 2]), ("*/b.h5", [1])],
+    [
+        ("more", [1]),
+        ("*.h5", [0]),
+        ("m*/b*", [1]),
+        ("*/*/*.h5", [2]),
+        ("**/*.h5", [0, 1, 2]),
+        ("*/b.h5", [1]),
+    ],
 )
 def test_folders_and_globs_of_buckets(request, scheme, path, seeds):
     mock = request.getfixturevalue({"gs": "gcs", "s3": "s3"}[scheme])
@@ -202,7 +246,9 @@ def test_a_read_from_s3_is_one_request_of_version_4(s3, options):
     for dataset in (opened, pickle.loads(pickle.dumps(opened))):
         s3.seen.clear()
         assert_rows(dataset)
-        assert [(one.query["X-Amz-Algorithm"], one.status) for one in s3.seen] == [("AWS4-HMAC-SHA256", 206)] * 32
+        assert [(one.query["X-Amz-Algorithm"], one.status) for one in s3.seen] == [
+            ("AWS4-HMAC-SHA256", 206)
+        ] * 32
 
 
 def test_a_bucket_that_refuses_signed_urls_is_read_with_a_warning(s3):

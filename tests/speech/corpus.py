@@ -22,7 +22,9 @@ def encode(audio, rate=16_000, format="WAV", subtype=None, endian=None):
 
 def decode(data):
     """By soundfile, as `[channels, time]`."""
-    return torch.from_numpy(soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].T.copy())
+    return torch.from_numpy(
+        soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].T.copy()
+    )
 
 
 def write_seqbin(path, entries):
@@ -39,7 +41,9 @@ def write_manifest(path, lines):
 
 def corpus(folder, count=20, format="WAV"):
     """A manifest over one seqbin file, and each utterance's audio. Texts are the indices."""
-    entries = [encode(noise(3000 + 917 * (k * 7 % count), seed=k), format=format) for k in range(count)]
+    entries = [
+        encode(noise(3000 + 917 * (k * 7 % count), seed=k), format=format) for k in range(count)
+    ]
     write_seqbin(folder / "a.seqbin", entries)
     audio = [decode(entry)[0] for entry in entries]
     lines = [

@@ -13,8 +13,31 @@ from tests.speech.encoders import FIXTURES
 from tests.speech.test_manifests import DIALECTS, WAVS
 from torchdata_ext import DataError, SeqbinAudioDataset
 
-WORDS = [b"\0", b"\xff\xff\xff\x7f", b"\xff" * 8, b"\0" * 4, b'"', b"\n", b",", b"\t", b"|", b"[" * 2000, b"{}", b"[]"]
-WORDS += [b"null", b"-1", b"1e999", b"9" * 5000, b"\\u0000", b"\\ud800", b"tar:a.wav#", b".seqbin_1", b"/" * 5000]
+WORDS = [
+    b"\0",
+    b"\xff\xff\xff\x7f",
+    b"\xff" * 8,
+    b"\0" * 4,
+    b'"',
+    b"\n",
+    b",",
+    b"\t",
+    b"|",
+    b"[" * 2000,
+    b"{}",
+    b"[]",
+]
+WORDS += [
+    b"null",
+    b"-1",
+    b"1e999",
+    b"9" * 5000,
+    b"\\u0000",
+    b"\\ud800",
+    b"tar:a.wav#",
+    b".seqbin_1",
+    b"/" * 5000,
+]
 KALDI = {
     "kaldi/wav.scp": "a a.wav\nb b.wav\n",
     "kaldi/segments": "u a 0.1 0.4\nv b 0 -1\n",
@@ -25,15 +48,21 @@ KALDI = {
 
 def mutated(data, rng, reach):
     for _ in range(rng.choice([1, 1, 2, 5])):
-        place, word = rng.randrange(min(len(data), reach) + 1), rng.choice([rng.randbytes(1), rng.choice(WORDS)])
+        place, word = (
+            rng.randrange(min(len(data), reach) + 1),
+            rng.choice([rng.randbytes(1), rng.choice(WORDS)]),
+        )
         data = (
-            data[:place] + rng.choice([word, word, b""]) + data[place + rng.choice([0, 1, len(word), len(word), 9]) :]
+            data[:place]
+            + rng.choice([word, word, b""])
+            + data[place + rng.choice([0, 1, len(word), len(word), 9]) :]
         )
     return data[: rng.randrange(len(data) + 1)] if rng.random() < 0.1 else data
 
 
 def read_all(dataset):
-    # Not list(dataset), which takes any IndexError for the end, and stops at the first damaged sample.
+    # Not list(dataset), which takes any IndexError for the end, and stops at the first damaged
+    # sample.
     for index in range(len(dataset)):
         with contextlib.suppress(DataError):
             dataset[index]

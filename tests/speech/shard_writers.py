@@ -1,4 +1,7 @@
-"""Shards as other tools write them. `python -m tests.speech.shard_writers FOLDER` made those in tests/fixtures."""
+"""Shards as other tools write them.
+
+`python -m tests.speech.shard_writers FOLDER` made those in tests/fixtures.
+"""
 
 import io
 import sys
@@ -30,7 +33,9 @@ def lhotse_cuts(folder):
         (folder / f"u{k}.wav").write_bytes(data)
         cut = lhotse.Recording.from_file(folder / f"u{k}.wav").to_cut()
         cut.supervisions = [
-            lhotse.SupervisionSegment(f"s{k}", f"u{k}", 0, cut.duration, text=TEXTS[k], speaker=f"p{k}")
+            lhotse.SupervisionSegment(
+                f"s{k}", f"u{k}", 0, cut.duration, text=TEXTS[k], speaker=f"p{k}"
+            )
         ]
         cuts.append(cut)
     return lhotse.CutSet.from_cuts(cuts)
@@ -49,17 +54,27 @@ def write_webdataset(folder):
     folder.mkdir()
     with webdataset.ShardWriter(str(folder / "part-%02d.tar"), maxcount=2, verbose=0) as writer:
         for k, data in enumerate(WAVS):
-            writer.write({"__key__": f"u{k}", "wav": data, "txt": TEXTS[k], "json": {"speaker": f"p{k}"}})
+            writer.write(
+                {"__key__": f"u{k}", "wav": data, "txt": TEXTS[k], "json": {"speaker": f"p{k}"}}
+            )
 
 
 def write_hugging_face(folder):
     import datasets
 
     audio = [{"bytes": data, "path": f"u{k}.wav"} for k, data in enumerate(WAVS)]
-    rows = datasets.Dataset.from_dict({"audio": audio, "sentence": TEXTS, "speaker": ["p0", "p1", "p2"]})
-    rows.cast_column("audio", datasets.Audio()).to_parquet(folder / "data/train-00000-of-00001.parquet")
+    rows = datasets.Dataset.from_dict(
+        {"audio": audio, "sentence": TEXTS, "speaker": ["p0", "p1", "p2"]}
+    )
+    rows.cast_column("audio", datasets.Audio()).to_parquet(
+        folder / "data/train-00000-of-00001.parquet"
+    )
 
 
 if __name__ == "__main__":
-    for name, write in (("shar", write_shar), ("webdataset", write_webdataset), ("parquet", write_hugging_face)):
+    for name, write in (
+        ("shar", write_shar),
+        ("webdataset", write_webdataset),
+        ("parquet", write_hugging_face),
+    ):
         write(Path(sys.argv[1]) / name)

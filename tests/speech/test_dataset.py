@@ -11,7 +11,13 @@ from tests.helpers import SHARED, assert_same, needs_shared
 from tests.speech.corpus import corpus, decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import BucketBatchSampler, DataError, DataLoader, PadCollate, SeqbinAudioDataset
 
-DIRECT = [("WAV", "PCM_16"), ("WAV", "PCM_32"), ("WAV", "FLOAT"), ("WAVEX", "PCM_16"), ("RF64", "PCM_16")]
+DIRECT = [
+    ("WAV", "PCM_16"),
+    ("WAV", "PCM_32"),
+    ("WAV", "FLOAT"),
+    ("WAVEX", "PCM_16"),
+    ("RF64", "PCM_16"),
+]
 DIRECT += [("FLAC", "PCM_16"), ("FLAC", "PCM_24"), ("FLAC", "PCM_S8"), ("WAV", "PCM_24")]
 DECODED = [("WAV", "ULAW"), ("OGG", "VORBIS"), ("OGG", "OPUS"), ("AIFF", "PCM_16")]
 
@@ -34,18 +40,24 @@ def test_equals_soundfile(tmp_path, seed, monkeypatch):
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_32", "FLOAT"])
 def test_pcm_longer_than_a_block(tmp_path, subtype):
     entry = encode(noise(internals.get("pcm_block") // 2 + 7, 3), 8000, "WAV", subtype)
-    assert_same(SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [entry]), mono=False)[0]["audio"], decode(entry))
+    assert_same(
+        SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [entry]), mono=False)[0]["audio"],
+        decode(entry),
+    )
 
 
 def test_raw_pcm(tmp_path):
     samples = np.array([-1, 0, 32767, -32768], "<i2")
     dataset = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [samples]))
-    assert_same(dataset[0], {"audio": torch.tensor([-1, 0, 32767, -32768]) / 32768, "sample_rate": 8000})
+    assert_same(
+        dataset[0], {"audio": torch.tensor([-1, 0, 32767, -32768]) / 32768, "sample_rate": 8000}
+    )
 
 
 @pytest.mark.parametrize("loader", [data.DataLoader, DataLoader])
 @pytest.mark.parametrize(
-    ("method", "format"), [(None, "WAV"), (None, "FLAC"), ("fork", "WAV"), ("forkserver", "WAV"), ("spawn", "WAV")]
+    ("method", "format"),
+    [(None, "WAV"), (None, "FLAC"), ("fork", "WAV"), ("forkserver", "WAV"), ("spawn", "WAV")],
 )
 def test_padded_batches_under_both_loaders(tmp_path, loader, method, format):
     manifest, audio = corpus(tmp_path, format=format)
@@ -78,9 +90,14 @@ def test_pcm_goes_straight_into_the_batch_only_for_pad_collate(tmp_path, loader,
 def test_loose_files_fields_and_transform(tmp_path):
     (tmp_path / "wavs").mkdir()
     (tmp_path / "wavs/a.wav").write_bytes(encode(noise(800)))
-    manifest = write_manifest(tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": "día", "speaker": 7}])
+    manifest = write_manifest(
+        tmp_path / "a.jsonl", [{"audio_filepath": "a.wav", "text": "día", "speaker": 7}]
+    )
     dataset = SeqbinAudioDataset(
-        manifest, root=tmp_path / "wavs", fields=["speaker"], transform=lambda s: {**s, "audio": len(s["audio"])}
+        manifest,
+        root=tmp_path / "wavs",
+        fields=["speaker"],
+        transform=lambda s: {**s, "audio": len(s["audio"])},
     )
     assert dataset[0] == {"audio": 800, "sample_rate": 16_000, "text": "día", "speaker": 7}
     assert dataset.durations.tolist() == [0.05]
@@ -111,11 +128,18 @@ def test_real_digits_come_out_once_each_and_exact(tmp_path):
     recordings = {path.stem: path for path in (SHARED / "speech/fsdd/recordings").iterdir()}
     assert len(recordings) == 3000
     write_seqbin(tmp_path / "all.seqbin", [path.read_bytes() for path in recordings.values()])
-    lines = [{"path": f"all.seqbin_{number}", "text": name} for number, name in enumerate(recordings, 1)]
+    lines = [
+        {"path": f"all.seqbin_{number}", "text": name} for number, name in enumerate(recordings, 1)
+    ]
     dataset = SeqbinAudioDataset(write_manifest(tmp_path / "all.jsonl", lines))
     sampler = BucketBatchSampler(dataset.durations, max_batch_length=20)
     for batch in DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollate(), num_workers=2):
-        for row, length, name in zip(batch["audio"], batch["audio_lengths"], batch["text"], strict=True):
-            assert row[:length].numpy().tobytes() == soundfile.read(recordings.pop(name), dtype="float32")[0].tobytes()
+        for row, length, name in zip(
+            batch["audio"], batch["audio_lengths"], batch["text"], strict=True
+        ):
+            assert (
+                row[:length].numpy().tobytes()
+                == soundfile.read(recordings.pop(name), dtype="float32")[0].tobytes()
+            )
             assert not row[length:].any()
     assert not recordings

@@ -10,7 +10,11 @@ librosa, signal = Library("librosa"), Library("scipy.signal")
 
 
 def sample(frames, rate):
-    return {"audio": torch.from_numpy(noise(frames)[:, 0]).float(), "sample_rate": rate, "text": "x"}
+    return {
+        "audio": torch.from_numpy(noise(frames)[:, 0]).float(),
+        "sample_rate": rate,
+        "text": "x",
+    }
 
 
 @pytest.mark.parametrize("rate", [8000, 16_000, 22_050])
@@ -18,7 +22,9 @@ def test_log_spectrogram_is_scipys(rate):
     one, size, hop = sample(250_000, rate), int(rate * 0.02), int(rate * 0.01)
     audio = one["audio"].double().numpy()
     audio *= 0.1 / np.sqrt(np.mean(audio**2))
-    hertz, _, power = signal.spectrogram(audio, rate, np.hanning(size), size, size - hop, detrend=False)
+    hertz, _, power = signal.spectrogram(
+        audio, rate, np.hanning(size), size, size - hop, detrend=False
+    )
     got = LogSpectrogram()(one)
     assert list(got) == ["features", "sample_rate", "text"]
     np.testing.assert_allclose(got["features"].exp(), power.T + 1e-14, rtol=1e-3, atol=1e-11)
@@ -26,10 +32,15 @@ def test_log_spectrogram_is_scipys(rate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rate", "bins", "low", "high"), [(16_000, 80, 0, None), (22_050, 40, 1200, 7600)])
+@pytest.mark.parametrize(
+    ("rate", "bins", "low", "high"), [(16_000, 80, 0, None), (22_050, 40, 1200, 7600)]
+)
 def test_log_mel_is_librosas(rate, bins, low, high):
     one, size = sample(250_000, rate), int(rate * 0.025)
-    spectrum = np.abs(librosa.stft(one["audio"].numpy(), n_fft=size, hop_length=rate // 100, center=False)) ** 2
+    spectrum = (
+        np.abs(librosa.stft(one["audio"].numpy(), n_fft=size, hop_length=rate // 100, center=False))
+        ** 2
+    )
     expected = librosa.filters.mel(sr=rate, n_fft=size, n_mels=bins, fmin=low, fmax=high) @ spectrum
     got = LogMel(bins=bins, min_frequency=low, max_frequency=high)(one)["features"]
     np.testing.assert_allclose(got, np.log(expected.T), atol=2e-3)

@@ -1,4 +1,6 @@
-"""What is refused, and in which words: damage in real encoders' files, missing extras, and files that are no audio."""
+"""What is refused, and in which words: damage in real encoders' files, missing extras, and files
+that are no audio.
+"""
 
 import gzip
 import random
@@ -17,9 +19,12 @@ from torchdata_ext import DataError, DataLoader, PadCollate, SeqbinAudioDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will fail when read")
 
-# These record no length and have no checksum, so nothing tells a file that was cut from a shorter recording.
+# These record no length and have no checksum, so nothing tells a file that was cut from a shorter
+# recording.
 UNSIZED = {name for name in RECIPES if "piped" in name and name not in {*FLAC, *OGG}}
-UNSIZED |= {name for name, recipe in RECIPES.items() if name.endswith((".mp3", ".mp2")) and recipe.late}
+UNSIZED |= {
+    name for name, recipe in RECIPES.items() if name.endswith((".mp3", ".mp2")) and recipe.late
+}
 UNSIZED |= {"opus_live.webm", "ffmpeg.ac3", "video.ts", "video.m2ts"}
 
 
@@ -28,7 +33,9 @@ def opened(folder, data, *, packed=False):
     if packed:
         return SeqbinAudioDataset(write_seqbin(path.with_suffix(".seqbin"), [data]), mono=False)
     path.write_bytes(data)
-    return SeqbinAudioDataset(write_manifest(path.with_suffix(".jsonl"), [{"path": path.name}]), mono=False)
+    return SeqbinAudioDataset(
+        write_manifest(path.with_suffix(".jsonl"), [{"path": path.name}]), mono=False
+    )
 
 
 def refusal(folder, data, **options):
@@ -40,7 +47,12 @@ def refusal(folder, data, **options):
 @kinds(set(RECIPES) - UNSIZED)
 def test_a_file_cut_short_is_refused(tmp_path, name):
     data = (FIXTURES / name).read_bytes()
-    size = {"padding_before.mp3": 1500, "padding_after.mp3": 1200, "joined.mp3": 1200, "joined_tags.mp3": 1200}
+    size = {
+        "padding_before.mp3": 1500,
+        "padding_after.mp3": 1200,
+        "joined.mp3": 1200,
+        "joined_tags.mp3": 1200,
+    }
     reason = refusal(tmp_path, data[: size.get(name, len(data) * 3 // 10)], packed=True)
     assert reason and "no audio format" not in reason
 
@@ -53,7 +65,17 @@ def test_a_changed_or_missing_byte_is_refused_where_there_are_checksums(tmp_path
         assert refusal(tmp_path, data[:place] + data[place + 1 :])
 
 
-@kinds(["lame_cbr.mp3", "ffmpeg_cbr_piped.mp3", "joined.mp3", "adts.aac", "aac.m4a", "opus.webm", "opus_live.webm"])
+@kinds(
+    [
+        "lame_cbr.mp3",
+        "ffmpeg_cbr_piped.mp3",
+        "joined.mp3",
+        "adts.aac",
+        "aac.m4a",
+        "opus.webm",
+        "opus_live.webm",
+    ]
+)
 def test_a_hole_is_refused_where_frames_lead_from_one_to_the_next(tmp_path, name):
     data = (FIXTURES / name).read_bytes()
     middle = len(data) * 55 // 100
@@ -64,8 +86,17 @@ def test_a_hole_is_refused_where_frames_lead_from_one_to_the_next(tmp_path, name
 def test_without_pyav_the_error_names_the_format_and_the_extra(tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "av", None)
     data = (FIXTURES / name).read_bytes()
-    reason = refusal(tmp_path, data + bytes(len(data) % 2 * (not name.endswith(".aac"))), packed=True)
-    words = {"m4a": "m4a", "mp4": "MP4", "aac": "AAC", "webm": "WebM", "mkv": "Matroska", "wma": "WMA"}
+    reason = refusal(
+        tmp_path, data + bytes(len(data) % 2 * (not name.endswith(".aac"))), packed=True
+    )
+    words = {
+        "m4a": "m4a",
+        "mp4": "MP4",
+        "aac": "AAC",
+        "webm": "WebM",
+        "mkv": "Matroska",
+        "wma": "WMA",
+    }
     assert words.get(name.partition(".")[2], "it is ") in reason
     assert "torchdata_ext[av]" in reason and "damaged" not in reason and "Replace" not in reason
 
@@ -148,7 +179,8 @@ def test_joined_files_of_two_rates_are_refused(tmp_path):
 def test_a_wav_whose_size_counts_its_header_is_whole(tmp_path, counted):
     entry = encode(noise(1000))
     assert_same(
-        opened(tmp_path, entry[:40] + struct.pack("<I", 2000 + counted) + entry[44:])[0]["audio"], decode(entry)
+        opened(tmp_path, entry[:40] + struct.pack("<I", 2000 + counted) + entry[44:])[0]["audio"],
+        decode(entry),
     )
 
 

@@ -1,4 +1,6 @@
-"""Pretrained models' front ends, against the extractors that those models were trained with, and SpecAugment."""
+"""Pretrained models' front ends, against the extractors that those models were trained with, and
+SpecAugment.
+"""
 
 import pickle
 
@@ -40,7 +42,9 @@ def test_whisper_is_transformers(source, bins):
     np.testing.assert_allclose(
         whole["input_features"], extractor(audio, sampling_rate=16_000).input_features[0], atol=1e-4
     )
-    unpadded = extractor(audio, sampling_rate=16_000, padding=False, truncation=False).input_features[0]
+    unpadded = extractor(
+        audio, sampling_rate=16_000, padding=False, truncation=False
+    ).input_features[0]
     np.testing.assert_allclose(LogMel.whisper(bins)(sample)["features"], unpadded.T, atol=1e-4)
 
 
@@ -53,11 +57,17 @@ def test_whisper_names_the_remedy_for_other_rates_and_long_audio():
         LogMel.whisper(layout="bins")
 
 
-@pytest.mark.parametrize(("rate", "bins"), [(16_000, 80), (8000, 23), (22_050, 40), (44_100, 80), (48_000, 80)])
+@pytest.mark.parametrize(
+    ("rate", "bins"), [(16_000, 80), (8000, 23), (22_050, 40), (44_100, 80), (48_000, 80)]
+)
 @pytest.mark.parametrize("source", [30_001, *REAL])
 def test_kaldi_is_kaldi_native_fbanks(source, rate, bins):
     options, audio = kaldi_native_fbank.FbankOptions(), recording(source)
-    options.frame_opts.dither, options.frame_opts.samp_freq, options.mel_opts.num_bins = 0, rate, bins
+    options.frame_opts.dither, options.frame_opts.samp_freq, options.mel_opts.num_bins = (
+        0,
+        rate,
+        bins,
+    )
     bank = kaldi_native_fbank.OnlineFbank(options)
     bank.accept_waveform(rate, (audio * 32768).tolist())
     expected = np.stack([bank.get_frame(k) for k in range(bank.num_frames_ready)])
@@ -66,11 +76,15 @@ def test_kaldi_is_kaldi_native_fbanks(source, rate, bins):
     assert np.abs(got - expected).mean() < 5e-5
 
 
-@pytest.mark.parametrize("transform", [LogMel.kaldi(), LogMel.whisper(), LogMel.whisper(layout="model")])
+@pytest.mark.parametrize(
+    "transform", [LogMel.kaldi(), LogMel.whisper(), LogMel.whisper(layout="model")]
+)
 def test_front_ends_can_be_fitted_and_pickled(tmp_path, transform):
     dataset = SeqbinAudioDataset(corpus(tmp_path, 4)[0])
     dataset.transform = pickle.loads(pickle.dumps(transform.fitted(dataset)))
-    frames = torch.cat([one["features"] if "features" in one else one["input_features"].T for one in dataset])
+    frames = torch.cat(
+        [one["features"] if "features" in one else one["input_features"].T for one in dataset]
+    )
     assert frames.mean(0).abs().max() < 1e-3 and (frames.std(0) - 1).abs().max() < 1e-2
 
 
@@ -79,13 +93,17 @@ def test_spec_augment_masks_whole_stretches_and_bands_within_their_limits(key):
     torch.manual_seed(0)
     features, widths = torch.rand(50, 12) + 1, set()
     given = features.clone() if key == "features" else features.T.clone()
-    augment = SpecAugment(time_masks=1, time_share=0.1, frequency_masks=1, frequency_width=3, value=0)
+    augment = SpecAugment(
+        time_masks=1, time_share=0.1, frequency_masks=1, frequency_width=3, value=0
+    )
     reached = torch.zeros(50, dtype=torch.bool)
     for _ in range(400):
         got = augment({key: given, "text": "x"})[key]
         masked = (got if key == "features" else got.T) != features
         times, bands = masked.all(1), masked.all(0)
-        assert torch.equal(masked, times[:, None] | bands) and got.count_nonzero() == (~masked).sum()
+        assert (
+            torch.equal(masked, times[:, None] | bands) and got.count_nonzero() == (~masked).sum()
+        )
         widths.add((int(times.sum()), int(bands.sum())))
         reached |= times
     assert widths == {(frames, bins) for frames in range(6) for bins in range(4)} and reached.all()
@@ -94,7 +112,10 @@ def test_spec_augment_masks_whole_stretches_and_bands_within_their_limits(key):
 def test_spec_augment_leaves_whispers_padding_alone():
     sample = LogMel.whisper(layout="model")({"audio": recording(32_000), "sample_rate": 16_000})
     torch.manual_seed(0)
-    changed = SpecAugment(time_masks=9, frequency_masks=0)(sample)["input_features"] != sample["input_features"]
+    changed = (
+        SpecAugment(time_masks=9, frequency_masks=0)(sample)["input_features"]
+        != sample["input_features"]
+    )
     assert changed[:, :202].all(0).sum() > 40 and not changed[:, 202:].any()
 
 

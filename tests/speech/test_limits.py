@@ -30,7 +30,9 @@ EXPANDING = {
 def refuse_all():
     Path("a.wav").touch()
     for name, (head, piece, mebibytes, _) in EXPANDING.items():
-        Path(name).write_bytes(gzip.compress(head) + gzip.compress(piece * ((1 << 20) // len(piece))) * mebibytes)
+        Path(name).write_bytes(
+            gzip.compress(head) + gzip.compress(piece * ((1 << 20) // len(piece))) * mebibytes
+        )
     for name, size in (("tiny.seqbin", 4 << 28), ("zeros.seqbin", 1 << 36)):
         with open(name, "wb") as file:
             file.write(struct.pack("<iii", 1, (1 << 28) - 9, 4))
@@ -45,7 +47,9 @@ def refuse_all():
         Path(name).unlink()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It needs a limit on address space, and sparse files.")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="It needs a limit on address space, and sparse files."
+)
 def test_input_past_a_limit_is_refused(tmp_path):
     run_python("from tests.speech.test_limits import refuse_all; refuse_all()", tmp_path)
 

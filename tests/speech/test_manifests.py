@@ -10,7 +10,9 @@ from tests.helpers import assert_same
 from tests.speech.corpus import decode, encode, noise, write_manifest, write_seqbin
 from torchdata_ext import DataError, SeqbinAudioDataset
 
-WAVS = {name: encode(noise(frames, seed=frames), 1000) for name, frames in (("a", 500), ("b", 1250))}
+WAVS = {
+    name: encode(noise(frames, seed=frames), 1000) for name, frames in (("a", 500), ("b", 1250))
+}
 AUDIO = {name: decode(data)[0] for name, data in WAVS.items()}
 
 
@@ -28,16 +30,24 @@ def load(folder, content, name="manifest", **options):
 
 def check(dataset, texts=("día", "two")):
     assert dataset.durations.tolist() == [0.5, 1.25]
-    expected = [{"audio": AUDIO[n], "sample_rate": 1000, "text": t} for n, t in zip("ab", texts, strict=True)]
+    expected = [
+        {"audio": AUDIO[n], "sample_rate": 1000, "text": t}
+        for n, t in zip("ab", texts, strict=True)
+    ]
     assert_same([dataset[0], dataset[1]], expected)
 
 
 DIALECTS = [
-    '{"audio_filepath": "a.wav", "duration": 0.5, "text": "día"}\n{"audio_filepath": "./b.wav", "text": "two"}',
-    '{"Feat": "a.wav", "feat_shape": [0.5], "TEXT": "día"}\n{"path": "b.wav", "duration": "1.25", "text": "two"}',
-    '{"input": [{"feat": "a.wav", "shape": [0.5, 80]}], "output": [{"text": "día"}]}\n{"wav": "b.wav", "text": "two"}',
-    '{\n"x": {"wav": "{data_root}/a.wav", "wrd": "día"},\n"y": {"wav": "$data_root/b.wav", "wrd": "two"}\n}',
-    '[{"audio": {"path": "a.wav"}, "sentence": "día"}, {"audio": {"path": "b.wav"}, "sentence": "two"}]',
+    '{"audio_filepath": "a.wav", "duration": 0.5, "text": "día"}\n{"audio_filepath": "./b.wav", '
+    '"text": "two"}',
+    '{"Feat": "a.wav", "feat_shape": [0.5], "TEXT": "día"}\n{"path": "b.wav", "duration": "1.25", '
+    '"text": "two"}',
+    '{"input": [{"feat": "a.wav", "shape": [0.5, 80]}], "output": [{"text": "día"}]}\n{"wav": '
+    '"b.wav", "text": "two"}',
+    '{\n"x": {"wav": "{data_root}/a.wav", "wrd": "día"},\n"y": {"wav": "$data_root/b.wav", "wrd": '
+    '"two"}\n}',
+    '[{"audio": {"path": "a.wav"}, "sentence": "día"}, {"audio": {"path": "b.wav"}, "sentence": '
+    '"two"}]',
     "wav_filename,wav_filesize,transcript\na.wav,1,día\nb.wav,2,two",
     "client_id\tpath\tsentence\tage\nx\ta.wav\tdía\t\nx\tb\ttwo\t",
     "sep=;\nAudio Filepath;Duration;Text;\na.wav;0,5;día;\n;;;\nb.wav;1,25;two;",
@@ -101,10 +111,14 @@ def test_kaldi(folder):
     (folder / "segments").write_text("s1 u2 0.25 1\ns2 u2 1 -1\nu1 u1\n")
     dataset = SeqbinAudioDataset(folder, fields=["id"])
     assert dataset.durations.tolist() == [0.75, 0.25, 0.5]
-    assert_same(dataset[0], {"audio": AUDIO["b"][250:1000], "sample_rate": 1000, "text": "one", "id": "s1"})
+    assert_same(
+        dataset[0], {"audio": AUDIO["b"][250:1000], "sample_rate": 1000, "text": "one", "id": "s1"}
+    )
 
 
-@pytest.mark.parametrize(("name", "content"), [("wav.scp", "u1 touch ran |"), ("a.jsonl", '{"wav": "touch ran |"}')])
+@pytest.mark.parametrize(
+    ("name", "content"), [("wav.scp", "u1 touch ran |"), ("a.jsonl", '{"wav": "touch ran |"}')]
+)
 def test_a_command_is_refused(folder, name, content):
     with pytest.raises(DataError, match="line 1: this is a command"):
         load(folder, content, name)
@@ -201,7 +215,10 @@ def test_printing_shows_what_is_left_out(folder):
 
 def test_the_index_takes_under_100_bytes_a_line_beyond_the_text(tmp_path):
     write_seqbin(tmp_path / "a.seqbin", [b"\0\0"] * 1000)
-    rows = [{"audio_filepath": f"a.seqbin_{k % 1000 + 1}", "duration": 1.5, "text": "x" * 20} for k in range(50_000)]
+    rows = [
+        {"audio_filepath": f"a.seqbin_{k % 1000 + 1}", "duration": 1.5, "text": "x" * 20}
+        for k in range(50_000)
+    ]
     manifest = write_manifest(tmp_path / "a.jsonl", rows)
     tracemalloc.start()
     dataset = SeqbinAudioDataset(manifest)

@@ -39,10 +39,17 @@ def seconds(dataset):
     return [len(sample["audio"]) / sample["sample_rate"] for sample in dataset]
 
 
-@pytest.mark.parametrize("names", [("start", "end"), ("start_sec", "end_sec"), ("from", "to"), ("begin_ms", "end_ms")])
+@pytest.mark.parametrize(
+    "names", [("start", "end"), ("start_sec", "end_sec"), ("from", "to"), ("begin_ms", "end_ms")]
+)
 @pytest.mark.parametrize(
     "cells",
-    [("0.5s", "1.5s"), ("8 000", "24 000"), [datetime.timedelta(seconds=k) for k in (1, 2)], ("0m01", "0m02")],
+    [
+        ("0.5s", "1.5s"),
+        ("8 000", "24 000"),
+        [datetime.timedelta(seconds=k) for k in (1, 2)],
+        ("0m01", "0m02"),
+    ],
     ids=str,
 )
 def test_bounds_that_do_not_parse_are_refused(names, cells):
@@ -54,7 +61,9 @@ def test_bounds_that_do_not_parse_are_refused(names, cells):
 
 @pytest.mark.parametrize("cells", ["2024-05-01 10:00:00,2024-05-01 10:00:04", "Paris,Rome", ","])
 def test_dates_and_words_are_no_bounds(cells):
-    assert seconds(SeqbinAudioDataset(manifest(f"path,start,end\n{write('a.wav', 4)},{cells}"))) == [4]
+    assert seconds(
+        SeqbinAudioDataset(manifest(f"path,start,end\n{write('a.wav', 4)},{cells}"))
+    ) == [4]
 
 
 @pytest.mark.parametrize("stored", ["loose", "seqbin"])
@@ -68,33 +77,57 @@ def test_audio_shorter_than_its_line_says(stored, format, options):
     dataset = SeqbinAudioDataset(rows, **options)
     assert len(dataset[0]["audio"])
     for read in (lambda: dataset[1], lambda: list(DataLoader(dataset, 2, collate_fn=PadCollate()))):
-        with pytest.raises(DataError, match=r"lasts 2\.00 s, but its manifest gives 4\.00 s.*'duration': None"):
+        with pytest.raises(
+            DataError, match=r"lasts 2\.00 s, but its manifest gives 4\.00 s.*'duration': None"
+        ):
             read()
     assert SeqbinAudioDataset(rows, columns={"duration": None}).durations.tolist() == [2, 2]
 
 
 def test_pack_and_inspect_keep_the_evidence_of_a_short_recording(capsys):
     source = manifest(f"path,duration\n{write('a.wav', 2)},4\na.wav,2")
-    assert main(["pack", source, "packed", "--workers=1"]) == 1 and "gives 4.00 s" in capsys.readouterr().err
+    assert (
+        main(["pack", source, "packed", "--workers=1"]) == 1
+        and "gives 4.00 s" in capsys.readouterr().err
+    )
     assert "gives 4.00 s" in result(capsys, "inspect", source, code=1)[0]["problems"][0]["reason"]
-    assert len(result(capsys, "pack", source, "packed", "--skip-bad", "--workers=1")["skipped"]) == 1
+    assert (
+        len(result(capsys, "pack", source, "packed", "--skip-bad", "--workers=1")["skipped"]) == 1
+    )
 
 
 @pytest.mark.parametrize("lacking", [{}, {"text": None}, {"text": float("nan")}])
 def test_a_missing_text_needs_a_rule(lacking):
-    rows = [{"path": write("a.wav"), **own} for own in ({"text": ""}, lacking, {"text": "x"}, lacking)]
-    with pytest.raises(DataError, match=r"2 of 4 utterances have no text\. The first is .*item 1\. Pass missing_text="):
+    rows = [
+        {"path": write("a.wav"), **own} for own in ({"text": ""}, lacking, {"text": "x"}, lacking)
+    ]
+    with pytest.raises(
+        DataError,
+        match=r"2 of 4 utterances have no text\. The first is .*item 1\. Pass missing_text=",
+    ):
         SeqbinAudioDataset(rows)
-    assert [sample["text"] for sample in SeqbinAudioDataset(rows, missing_text="empty")] == ["", "", "x", ""]
+    assert [sample["text"] for sample in SeqbinAudioDataset(rows, missing_text="empty")] == [
+        "",
+        "",
+        "x",
+        "",
+    ]
     kept = SeqbinAudioDataset(rows, missing_text="drop", speed=(1, 2))
     assert [sample["text"] for sample in kept] == list(kept.column("text")) == ["", "x"] * 2
     assert kept.durations.tolist() == [1, 1, 0.5, 0.5] and "4 without a text" in repr(kept)
 
 
 def test_the_commands_need_that_rule_too(capsys):
-    write("kaldi/a.wav"), manifest("u a.wav\nv a.wav\n", "kaldi/wav.scp"), manifest("v hello\n", "kaldi/text")
+    (
+        write("kaldi/a.wav"),
+        manifest("u a.wav\nv a.wav\n", "kaldi/wav.scp"),
+        manifest("v hello\n", "kaldi/text"),
+    )
     assert main(["pack", "kaldi", "packed"]) == 1 and "--missing-text" in capsys.readouterr().err
-    assert "wav.scp, line 1" in result(capsys, "verify", "kaldi", "--workers=1", code=1)["problems"][0]["reason"]
+    assert (
+        "wav.scp, line 1"
+        in result(capsys, "verify", "kaldi", "--workers=1", code=1)["problems"][0]["reason"]
+    )
     assert len(eval(result(capsys, "inspect", "kaldi", "--missing-text=drop")[0]["python"])) == 1
     result(capsys, "pack", "kaldi", "packed", "--missing-text=drop", "--workers=1")
     assert list(SeqbinAudioDataset("packed").column("text")) == ["hello"]
@@ -122,13 +155,19 @@ def test_whisper_refuses_what_it_cannot_hold():
     with pytest.raises(ValueError, match=r"long\.wav.* lasts 31\.00 s.*max_duration=30"):
         SeqbinAudioDataset(files, transform=[whisper, SpecAugment()])
     with pytest.raises(ValueError, match="max_duration=30"):
-        list(DataLoader(SeqbinAudioDataset(files).subset([1], transform=whisper), collate_fn=PadCollate()))
+        list(
+            DataLoader(
+                SeqbinAudioDataset(files).subset([1], transform=whisper), collate_fn=PadCollate()
+            )
+        )
     for options, count in (({"max_duration": 30}, 1), ({"crop": 30}, 2)):
         assert len(list(SeqbinAudioDataset(files, transform=whisper, **options))) == count
 
 
 @pytest.mark.parametrize("source", ["loose", "seqbin"])
-@pytest.mark.parametrize("after", [[], [lambda sample: {"input_features": sample["input_features"]}, SpecAugment()]])
+@pytest.mark.parametrize(
+    "after", [[], [lambda sample: {"input_features": sample["input_features"]}, SpecAugment()]]
+)
 def test_whispers_mask_is_that_of_transformers(source, after):
     extractor = pytest.importorskip("transformers").WhisperFeatureExtractor()
     files = [write(f"{k}.wav", length) for k, length in enumerate((1, 2.003, 30))]
@@ -138,7 +177,11 @@ def test_whispers_mask_is_that_of_transformers(source, after):
         files = write_seqbin("a.seqbin", [Path(name).read_bytes() for name in files])
     dataset = SeqbinAudioDataset(files, transform=[LogMel.whisper(layout="model"), *after])
     (batch,) = DataLoader(dataset, 3, collate_fn=PadCollate(mask={"input_features": "mask"}))
-    assert np.array_equal(batch["mask"], expected) and batch["input_features_lengths"].tolist() == [100, 201, 3000]
+    assert np.array_equal(batch["mask"], expected) and batch["input_features_lengths"].tolist() == [
+        100,
+        201,
+        3000,
+    ]
 
 
 def test_a_mask_is_not_made_up_for_features_that_were_padded_elsewhere():
@@ -152,7 +195,10 @@ def test_a_mask_is_not_made_up_for_features_that_were_padded_elsewhere():
 @pytest.mark.parametrize("collate", [None, list, PadCollate()])
 @pytest.mark.parametrize("transform", [None, LogMel(), lambda sample: sample["audio"][:9]])
 def test_the_parts_of_a_sum_never_mix_rates(loader, collate, transform):
-    low, high = (SeqbinAudioDataset(write(f"{rate}.wav", 1, rate), transform=transform) for rate in (8000, RATE))
+    low, high = (
+        SeqbinAudioDataset(write(f"{rate}.wav", 1, rate), transform=transform)
+        for rate in (8000, RATE)
+    )
     with pytest.raises(ValueError, match=r"8000 Hz in .* and 16000 Hz in .*sample_rate="):
         list(loader((low + high).subset([0, 1]), 2, collate_fn=collate))
     assert len(list(loader(low + high, 1, collate_fn=collate))) == 2
@@ -169,9 +215,14 @@ def test_the_members_of_a_stack_may_differ_in_rate():
 def test_no_file_is_borrowed_from_the_working_folder(missing, column):
     for name in ("own/a.wav", "a.wav", "b.wav"):
         write(name), manifest("words", name.replace(".wav", ".txt"))
-    rows = [{"path": "a.wav", "clean": "a.wav", "text_filepath": "a.txt", "duration": 1} for _ in range(5000)]
+    rows = [
+        {"path": "a.wav", "clean": "a.wav", "text_filepath": "a.txt", "duration": 1}
+        for _ in range(5000)
+    ]
     rows[missing][column] = rows[missing][column].replace("a.", "b.")
-    with pytest.raises((FileNotFoundError, DataError), match=rf"line {missing + 1}: .* in \S+/own\b(?! or)"):
+    with pytest.raises(
+        (FileNotFoundError, DataError), match=rf"line {missing + 1}: .* in \S+/own\b(?! or)"
+    ):
         SeqbinAudioDataset(write_manifest(Path("own/a.jsonl"), rows), audio_fields=["clean"])
 
 
@@ -181,8 +232,13 @@ def test_no_file_is_borrowed_from_the_working_folder(missing, column):
 def test_a_segment_without_a_start_begins_at_zero(first):
     write("a.wav", 4), write("b.wav", 4)
     rows = [{**first, "duration": 1}, *[{"path": "a.wav", "offset": 2, "duration": 1}] * 5000]
-    rows += [{"path": "b.wav", "offset": None, "duration": 3.9}, {"path": write("c.wav", 4), "duration": 3}]
-    dataset = SeqbinAudioDataset([{**row, "clean": "a.wav"} for row in rows], audio_fields=["clean"])
+    rows += [
+        {"path": "b.wav", "offset": None, "duration": 3.9},
+        {"path": write("c.wav", 4), "duration": 3},
+    ]
+    dataset = SeqbinAudioDataset(
+        [{**row, "clean": "a.wav"} for row in rows], audio_fields=["clean"]
+    )
     ends = dataset.subset([0, 1, -2, -1])
     assert seconds(ends) == [len(sample["clean"]) / RATE for sample in ends] == [1, 1, 4, 4]
     assert_same(dataset[0]["audio"], SeqbinAudioDataset("a.wav")[0]["audio"][:RATE])
@@ -201,7 +257,9 @@ def test_audio_without_a_header_has_its_lines_rate():
         rate({"duration": 2})
 
 
-@pytest.mark.parametrize("flags", [["--flac"], ["--flac", "--sample-rate=8000"], ["--sample-rate=8000"]])
+@pytest.mark.parametrize(
+    "flags", [["--flac"], ["--flac", "--sample-rate=8000"], ["--sample-rate=8000"]]
+)
 def test_pack_flattens_no_peak(capsys, flags):
     Path("a.wav").write_bytes(encode(2 * np.sin(np.arange(4000) / 20), subtype="FLOAT"))
     result(capsys, "pack", "a.wav", "packed", "--workers=1", *flags)
@@ -214,13 +272,17 @@ def test_pack_writes_no_secret(capsys):
     line = {"path": write("a.wav"), "id": url, "page": url, "more": {"links": [f"see {url} too"]}}
     result(capsys, "pack", write_manifest(Path("a.jsonl"), [line]), "packed", "--workers=1")
     written = Path("packed/manifest.jsonl").read_text()
-    assert "SECRET" not in written and json.loads(written)["more"] == {"links": ["see https://files.invalid/a.pdf too"]}
+    assert "SECRET" not in written and json.loads(written)["more"] == {
+        "links": ["see https://files.invalid/a.pdf too"]
+    }
 
 
 @pytest.mark.parametrize(
     "above", ["# made on Monday, by hand", "#path|text", "My corpus", "My corpus,,", "// a\n\n# b"]
 )
-@pytest.mark.parametrize("rows", ["a.wav|one two", "a|one two", "a.wav,one two", "path,text\na.wav,one two"])
+@pytest.mark.parametrize(
+    "rows", ["a.wav|one two", "a|one two", "a.wav,one two", "path,text\na.wav,one two"]
+)
 def test_a_title_or_comment_above_a_list(above, rows):
     write("a.wav")
     assert list(SeqbinAudioDataset(manifest(f"{above}\n{rows}")).column("text")) == ["one two"]
@@ -254,9 +316,20 @@ def test_an_option_is_not_assigned_in_vain(option):
 @pytest.mark.parametrize("version", [3, 4])
 def test_an_id3_tag_of_size_zero_before_its_cover(version):
     mp3, picture = encode(noise(RATE), format="MP3"), np.random.default_rng(0).bytes(200_000)
-    size = bytes(len(picture) >> (7 if version == 4 else 8) * k & (127 if version == 4 else 255) for k in (3, 2, 1, 0))
+    size = bytes(
+        len(picture) >> (7 if version == 4 else 8) * k & (127 if version == 4 else 255)
+        for k in (3, 2, 1, 0)
+    )
     tag = (
-        b"ID3" + bytes([version]) + bytes(6) + b"TSSE\0\0\0\2\0\0\0x" + b"APIC" + size + bytes(2) + picture + bytes(10)
+        b"ID3"
+        + bytes([version])
+        + bytes(6)
+        + b"TSSE\0\0\0\2\0\0\0x"
+        + b"APIC"
+        + size
+        + bytes(2)
+        + picture
+        + bytes(10)
     )
     Path("a.mp3").write_bytes(tag + mp3), Path("b.mp3").write_bytes(mp3)
     tagged, plain = SeqbinAudioDataset(["a.mp3", "b.mp3"])
@@ -270,13 +343,20 @@ def test_the_default_audio_track_is_read(container, default):
         streams = [file.add_stream("flac", rate=RATE, layout="mono") for _ in range(2)]
         streams[default].disposition = av.stream.Disposition.default
         for number, stream in enumerate(streams):
-            frame = av.AudioFrame.from_ndarray(np.full((1, RATE), 8192 * (number + 1), np.int16), "s16", "mono")
+            frame = av.AudioFrame.from_ndarray(
+                np.full((1, RATE), 8192 * (number + 1), np.int16), "s16", "mono"
+            )
             frame.sample_rate, frame.pts = RATE, 0
             file.mux(stream.encode(frame) + stream.encode(None))
-    assert SeqbinAudioDataset([{"path": "a.video"}])[0]["audio"].unique().tolist() == [0.25 * (default + 1)]
+    assert SeqbinAudioDataset([{"path": "a.video"}])[0]["audio"].unique().tolist() == [
+        0.25 * (default + 1)
+    ]
 
 
 def test_a_list_that_an_option_names_is_padded():
     samples = [{"labels": [1, 2, 3], "ids": [7]}, {"labels": [4, 5, 6], "ids": []}]
     batch = PadCollate(pad_value={"labels": -100}, mask={"ids": "mask"})(samples)
-    assert (batch["labels"].tolist(), batch["mask"].tolist()) == ([[1, 2, 3], [4, 5, 6]], [[1], [0]])
+    assert (batch["labels"].tolist(), batch["mask"].tolist()) == (
+        [[1, 2, 3], [4, 5, 6]],
+        [[1], [0]],
+    )

@@ -48,7 +48,11 @@ def test_a_crop_is_any_stretch_of_its_segment_alike(tmp_path, name, bounds):
         starts.append(int((whole == piece[0]).nonzero()))
         assert len(piece) == 20 and torch.equal(piece, whole[starts[-1] :][:20])
     counts = np.bincount(starts)
-    assert len(counts) == len(whole) - 19 and counts.min() > 12 and dataset.durations.tolist() == [20 / 16_000]
+    assert (
+        len(counts) == len(whole) - 19
+        and counts.min() > 12
+        and dataset.durations.tolist() == [20 / 16_000]
+    )
 
 
 @pytest.mark.parametrize("format", ["MP3", "OGG"])
@@ -69,7 +73,9 @@ def test_shorter_audio_comes_whole_and_filters_see_the_length_before_the_crop(tm
     assert (dataset.durations * 16_000).round().tolist() == np.minimum(lengths, 8000).tolist()
     assert [len(sample["audio"]) for sample in dataset] == np.minimum(lengths, 8000).tolist()
     assert torch.equal(dataset[0]["audio"], audio[0])
-    assert len(SeqbinAudioDataset(manifest, crop=0.5, min_duration=0.7)) == (lengths >= 11_200).sum()
+    assert (
+        len(SeqbinAudioDataset(manifest, crop=0.5, min_duration=0.7)) == (lengths >= 11_200).sum()
+    )
 
 
 @pytest.mark.parametrize("format", ["wav", "flac"])
@@ -83,12 +89,19 @@ def test_a_crop_reads_only_its_piece(tmp_path, format):
 
 @pytest.mark.parametrize("speed", [1, 0.9])
 def test_audio_fields_are_cropped_at_the_same_moment(tmp_path, speed):
-    line = {"audio": ramp(tmp_path, "a.wav", 48_000), "clean": ramp(tmp_path, "b.flac", 160_000, 48_000)}
-    dataset = SeqbinAudioDataset([{**line, "offset": 0.5}], audio_fields=["clean"], crop=0.25, speed=speed)
+    line = {
+        "audio": ramp(tmp_path, "a.wav", 48_000),
+        "clean": ramp(tmp_path, "b.flac", 160_000, 48_000),
+    }
+    dataset = SeqbinAudioDataset(
+        [{**line, "offset": 0.5}], audio_fields=["clean"], crop=0.25, speed=speed
+    )
     samples = [dataset[0] for _ in range(8)]
     for sample in samples:
         assert len(sample["audio"]) == len(sample["clean"]) == 4000
-        torch.testing.assert_close(sample["audio"][500:-500], sample["clean"][500:-500], atol=4e-6, rtol=0)
+        torch.testing.assert_close(
+            sample["audio"][500:-500], sample["clean"][500:-500], atol=4e-6, rtol=0
+        )
     assert len({sample["audio"][999].item() for sample in samples}) > 1
 
 
@@ -97,11 +110,16 @@ def test_audio_fields_are_cropped_at_the_same_moment(tmp_path, speed):
 def test_crops_at_any_speed_and_rate_have_one_length(tmp_path, stored, rate, crop):
     path = write_seqbin(tmp_path / "a.seqbin", [encode(noise(stored), stored)])
     dataset = SeqbinAudioDataset(path, crop=crop, speed=(0.87, 1, 1.13), sample_rate=rate)
-    assert next(iter(DataLoader(dataset, 3)))["audio"].shape == (3, int(round(crop * (rate or stored), 5)))
+    assert next(iter(DataLoader(dataset, 3)))["audio"].shape == (
+        3,
+        int(round(crop * (rate or stored), 5)),
+    )
 
 
 def test_speed_changes_pitch_and_length_together(tmp_path):
-    soundfile.write(tmp_path / "a.wav", np.sin(2 * np.pi * 1000 * np.arange(44_100) / 44_100) / 2, 44_100)
+    soundfile.write(
+        tmp_path / "a.wav", np.sin(2 * np.pi * 1000 * np.arange(44_100) / 44_100) / 2, 44_100
+    )
     dataset = SeqbinAudioDataset(tmp_path / "a.wav", speed=SPEEDS, sample_rate=16_000)
     for sample, speed in zip(dataset, SPEEDS, strict=True):
         expected = np.sin(2 * np.pi * 1000 * speed * np.arange(int(16_000 / speed)) / 16_000) / 2
@@ -111,7 +129,11 @@ def test_speed_changes_pitch_and_length_together(tmp_path):
 def test_each_utterance_comes_once_at_each_speed(tmp_path):
     manifest, audio = corpus(tmp_path, 5)
     dataset = SeqbinAudioDataset(manifest, speed=SPEEDS)
-    assert list(dataset.column("text")[:]) == [sample["text"] for sample in dataset] == list("01234") * 3
+    assert (
+        list(dataset.column("text")[:])
+        == [sample["text"] for sample in dataset]
+        == list("01234") * 3
+    )
     assert_same([dataset[k]["audio"] for k in range(5, 10)], audio)
     assert re.search(r"speeds +0.9, 1, 1.1", str(dataset))
     short = SeqbinAudioDataset(manifest, speed=SPEEDS, max_duration=0.39)
@@ -126,7 +148,9 @@ def test_speed_keeps_durations_the_budget_and_fixed_shapes(tmp_path):
     batches = BucketBatchSampler(dataset.durations, max_batch_length=9, num_buckets=4)
     for batch in DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate()):
         assert batch["audio"].numel() <= 9 * 16_000
-    fixed = DataLoader(dataset, batch_sampler=batches, collate_fn=PadCollate(buckets=batches, scale=16_000))
+    fixed = DataLoader(
+        dataset, batch_sampler=batches, collate_fn=PadCollate(buckets=batches, scale=16_000)
+    )
     assert len({batch["audio"].shape for batch in fixed}) <= 4
 
 
@@ -136,17 +160,23 @@ def test_resampling_alone_gives_what_soxr_gives(tmp_path, seed):
     stored, rate = rng.sample([8000, 11_025, 16_000, 22_050, 44_100, 48_000], 2)
     entries = [encode(noise(frames), stored) for frames in (0, 1, *rng.sample(range(3000), 8))]
     dataset = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", entries), sample_rate=rate)
-    expected = [torch.from_numpy(soxr.resample(decode(entry)[0].numpy(), stored, rate)) for entry in entries]
+    expected = [
+        torch.from_numpy(soxr.resample(decode(entry)[0].numpy(), stored, rate)) for entry in entries
+    ]
     assert_same([sample["audio"] for sample in dataset], expected)
 
 
 def test_an_absurd_rate_is_refused_before_the_batch_is_allocated(tmp_path):
-    dataset = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", [encode(noise(99), 1)]), sample_rate=48_000)
+    dataset = SeqbinAudioDataset(
+        write_seqbin(tmp_path / "a.seqbin", [encode(noise(99), 1)]), sample_rate=48_000
+    )
     with pytest.raises(DataError, match="rate of 1 Hz"):
         list(DataLoader(dataset, collate_fn=PadCollate()))
 
 
-@pytest.mark.parametrize("options", [{"speed": ()}, {"speed": (90, 100)}, {"speed": "1"}, {"speed": float("nan")}])
+@pytest.mark.parametrize(
+    "options", [{"speed": ()}, {"speed": (90, 100)}, {"speed": "1"}, {"speed": float("nan")}]
+)
 def test_bad_speeds(tmp_path, options):
     with pytest.raises(ValueError, match="speed must be"):
         SeqbinAudioDataset(tmp_path, **options)
@@ -167,14 +197,33 @@ def louder(sample):
 def test_the_direct_path_is_the_steps_one_by_one(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     entries = [
-        encode(noise(rng.randrange(9000), 2, k), rng.choice([8000, 16_000]), rng.choice(["WAV", "FLAC", "AIFF"]))
+        encode(
+            noise(rng.randrange(9000), 2, k),
+            rng.choice([8000, 16_000]),
+            rng.choice(["WAV", "FLAC", "AIFF"]),
+        )
         for k in range(4)
     ]
-    features = rng.choice([LogMel.kaldi(), LogMel.whisper(layout="model"), LogMel.whisper(), LogSpectrogram()])
+    features = rng.choice(
+        [LogMel.kaldi(), LogMel.whisper(layout="model"), LogMel.whisper(), LogSpectrogram()]
+    )
     masks = SpecAugment(time_width=5)
-    steps = [[], [], [features], [features, masks], [features, masks, masks], [louder, features, masks, dict]][seed % 6]
-    options = {"crop": rng.choice([None, 0.2]), "speed": rng.choice([None, SPEEDS]), "mono": seed % 6 > 0}
-    plain = SeqbinAudioDataset(write_seqbin(tmp_path / "a.seqbin", entries), sample_rate=16_000, **options)
+    steps = [
+        [],
+        [],
+        [features],
+        [features, masks],
+        [features, masks, masks],
+        [louder, features, masks, dict],
+    ][seed % 6]
+    options = {
+        "crop": rng.choice([None, 0.2]),
+        "speed": rng.choice([None, SPEEDS]),
+        "mono": seed % 6 > 0,
+    }
+    plain = SeqbinAudioDataset(
+        write_seqbin(tmp_path / "a.seqbin", entries), sample_rate=16_000, **options
+    )
     dataset, collate = plain.subset(slice(None), transform=steps), PadCollate()
 
     def by_hand(index):
@@ -188,7 +237,9 @@ def test_the_direct_path_is_the_steps_one_by_one(tmp_path, monkeypatch, seed):
     expected, after = collate([by_hand(index) for index in indices]), torch.rand(())
     torch.manual_seed(seed)
     direct = internals.spy(monkeypatch, "decode_into_batch")
-    (batch,) = DataLoader(dataset, batch_sampler=[indices], collate_fn=collate, generator=torch.Generator())
+    (batch,) = DataLoader(
+        dataset, batch_sampler=[indices], collate_fn=collate, generator=torch.Generator()
+    )
     assert bool(direct) == (louder not in steps)
     assert_same((batch, torch.rand(())), (expected, after))
 
@@ -208,14 +259,20 @@ def recipe(folder, steps=(), **options):
         (folder / format).mkdir(exist_ok=True)
         manifest = folder / format / "a.jsonl"
         manifest = manifest if manifest.exists() else corpus(folder / format, 10, format)[0]
-        parts.append(SeqbinAudioDataset(manifest, transform=[*steps, LogMel.kaldi(), SpecAugment()], **own))
+        parts.append(
+            SeqbinAudioDataset(manifest, transform=[*steps, LogMel.kaldi(), SpecAugment()], **own)
+        )
     train = parts[0] + parts[1]
-    batches = BucketBatchSampler(train.durations, max_batch_length=2, mix=Mix(train, weights=[1, 1]))
+    batches = BucketBatchSampler(
+        train.durations, max_batch_length=2, mix=Mix(train, weights=[1, 1])
+    )
     seed_everything(0)
     return DataLoader(train, batch_sampler=batches, collate_fn=PadCollate(), **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "seeding": "batch"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "seeding": "batch"}]
+)
 def test_a_whole_recipe_resumes_exactly(tmp_path, options):
     expected, loader = list(recipe(tmp_path, **options)), recipe(tmp_path, **options)
     batches = iter(loader)
@@ -249,9 +306,16 @@ def test_whisper_hears_the_words(whisper_tiny):
     path = SHARED / "public/audio/speech/transcripts.jsonl"
     speech = SeqbinAudioDataset(path, sample_rate=16_000, transform=LogMel.whisper(layout="model"))
     batch = next(iter(DataLoader(speech.subset([2, 3]), 2, collate_fn=PadCollate(lengths=False))))
-    tokens = WhisperForConditionalGeneration.from_pretrained(whisper_tiny).generate(**batch, language="en")
-    heard = WhisperTokenizer.from_pretrained(whisper_tiny).batch_decode(tokens, skip_special_tokens=True)
-    assert "system is established for the frequent formal review" in heard[0] and "small dog" in heard[1]
+    tokens = WhisperForConditionalGeneration.from_pretrained(whisper_tiny).generate(
+        **batch, language="en"
+    )
+    heard = WhisperTokenizer.from_pretrained(whisper_tiny).batch_decode(
+        tokens, skip_special_tokens=True
+    )
+    assert (
+        "system is established for the frequent formal review" in heard[0]
+        and "small dog" in heard[1]
+    )
 
 
 def test_a_batch_may_have_more_loose_files_than_descriptors(tmp_path):

@@ -1,4 +1,6 @@
-"""A segment of a long recording equals that slice of the whole, and costs the same wherever it lies."""
+"""A segment of a long recording equals that slice of the whole, and costs the same wherever it
+lies.
+"""
 
 import functools
 import io
@@ -17,24 +19,34 @@ RATE = 16_000
 
 
 def uneven(seconds, channels=1, seed=0):
-    """Stretches of silence and of noise at many levels, so that a sample's place in the file is hard to guess."""
+    """Stretches of silence and of noise at many levels, so that a sample's place in the file is
+    hard to guess.
+    """
     rng = np.random.default_rng(seed)
-    levels = rng.choice([0, 0, 0.001, 0.1, 1], 12).repeat(-(-seconds * RATE // 12))[: seconds * RATE]
+    levels = rng.choice([0, 0, 0.001, 0.1, 1], 12).repeat(-(-seconds * RATE // 12))[
+        : seconds * RATE
+    ]
     return noise(seconds * RATE, channels, seed) * levels[:, None]
 
 
 def segments(folder, data, bounds):
     (folder / "long").write_bytes(data)
-    lines = [{"path": "long", "offset": first / RATE, "end_time": stop / RATE} for first, stop in bounds]
+    lines = [
+        {"path": "long", "offset": first / RATE, "end_time": stop / RATE} for first, stop in bounds
+    ]
     return SeqbinAudioDataset(write_manifest(folder / "a.jsonl", lines), mono=False)
 
 
 def some_bounds(frames, block, seed, count=40):
     rng = random.Random(seed)
     firsts = [
-        rng.choice([k, k // block * block, max(k // block * block - 1, 0)]) for k in rng.sample(range(frames), count)
+        rng.choice([k, k // block * block, max(k // block * block - 1, 0)])
+        for k in rng.sample(range(frames), count)
     ]
-    return [(k, min(k + rng.choice([1, block, block + 1, RATE]), frames)) for k in [0, frames - 1, *firsts]]
+    return [
+        (k, min(k + rng.choice([1, block, block + 1, RATE]), frames))
+        for k in [0, frames - 1, *firsts]
+    ]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -42,7 +54,9 @@ def some_bounds(frames, block, seed, count=40):
 def test_flac_segments_are_exact(tmp_path, monkeypatch, seed, fast):
     if not fast:
         internals.replace(monkeypatch, fast_flac_decoder=lambda: None)
-    entry = encode(uneven(60, 1 + seed % 3, seed), format="FLAC", subtype=("PCM_16", "PCM_24")[seed % 2])
+    entry = encode(
+        uneven(60, 1 + seed % 3, seed), format="FLAC", subtype=("PCM_16", "PCM_24")[seed % 2]
+    )
     whole, bounds = decode(entry), some_bounds(60 * RATE, 4096, seed)
     dataset = segments(tmp_path, entry, bounds)
     for row, (first, stop) in enumerate(bounds):
@@ -50,11 +64,16 @@ def test_flac_segments_are_exact(tmp_path, monkeypatch, seed, fast):
 
 
 def test_a_damaged_flac_frame_never_shifts_a_segment(tmp_path):
-    entry, bounds = encode(noise(20 * RATE), format="FLAC"), [(k * 2000, k * 2000 + 9000) for k in range(150)]
+    entry, bounds = (
+        encode(noise(20 * RATE), format="FLAC"),
+        [(k * 2000, k * 2000 + 9000) for k in range(150)],
+    )
     whole, header = decode(entry), entry.index(b"\xff\xf8\xc5\x08\x20")
     for place in (header, header + 4, header + 100):
         dataset, refused = (
-            segments(tmp_path, entry[:place] + b"\x55" + entry[place + 1 :] + bytes(place % 7), bounds),
+            segments(
+                tmp_path, entry[:place] + b"\x55" + entry[place + 1 :] + bytes(place % 7), bounds
+            ),
             0,
         )
         for row, (first, stop) in enumerate(bounds):
@@ -67,7 +86,10 @@ def test_a_damaged_flac_frame_never_shifts_a_segment(tmp_path):
 
 @pytest.mark.parametrize("copies", [0, 2])
 def test_a_missing_or_repeated_flac_frame_never_changes_a_segment(tmp_path, copies):
-    """Every checksum holds here. After libsndfile's own seek, such a segment comes with silence or shifted."""
+    """Every checksum holds here.
+
+    After libsndfile's own seek, such a segment comes with silence or shifted.
+    """
     entry = encode(noise(20 * RATE), format="FLAC")
     start, stop = (entry.index(b"\xff\xf8\xc5\x08" + bytes([number])) for number in (32, 33))
     whole, bounds = decode(entry), [(k, k + 9000) for k in range(100_000, 160_000, 1000)]

@@ -1,4 +1,6 @@
-"""Every open here is compared with one that uses no store, in its samples, durations and warnings."""
+"""Every open here is compared with one that uses no store, in its samples, durations
+and warnings.
+"""
 
 import io
 import os
@@ -26,7 +28,10 @@ def wav(path, frames=800):
 def tar(path, text, count=3):
     with tarfile.open(path, "w") as archive:
         for k in range(count):
-            for name, data in ((f"{k}.wav", encode(noise(500 + k))), (f"{k}.txt", f"{text}{k}".encode())):
+            for name, data in (
+                (f"{k}.wav", encode(noise(500 + k))),
+                (f"{k}.txt", f"{text}{k}".encode()),
+            ):
                 (member := tarfile.TarInfo(name)).size = len(data)
                 archive.addfile(member, io.BytesIO(data))
 
@@ -44,12 +49,26 @@ def test_a_changed_manifest_or_container(tmp_path, opener):
 def test_options(tmp_path, opener):
     write_seqbin(tmp_path / "a.seqbin", [b"\1\0" * 800] * 2)
     line = {"path": "a.seqbin_1", "text": "a", "other": "é", "n": 1, "noisy": "a.seqbin_2", "id": 7}
-    manifest = write_manifest(tmp_path / "a.jsonl", [line, line | {"n": 2.5, "noisy": None, "offset": 0.05}])
-    choices = [{}, {"raw_sample_rate": 4000}, {"columns": {"text": "other"}}, {"columns": {"offset": None}}]
-    for options in [*choices, {"fields": ["n", "id"]}, {"fields": ["other"]}, {"audio_fields": ["noisy"]}]:
+    manifest = write_manifest(
+        tmp_path / "a.jsonl", [line, line | {"n": 2.5, "noisy": None, "offset": 0.05}]
+    )
+    choices = [
+        {},
+        {"raw_sample_rate": 4000},
+        {"columns": {"text": "other"}},
+        {"columns": {"offset": None}},
+    ]
+    for options in [
+        *choices,
+        {"fields": ["n", "id"]},
+        {"fields": ["other"]},
+        {"audio_fields": ["noisy"]},
+    ]:
         opener.twice(Speech, [manifest, manifest], **options)
     assert opener(Speech, [manifest, manifest], fields=["n"]).column("n").dtype == float
-    opener(Speech, [manifest, manifest], speed=(1, 2), sample_rate=4000, min_duration=0.03).durations[0] = 1
+    opener(
+        Speech, [manifest, manifest], speed=(1, 2), sample_rate=4000, min_duration=0.03
+    ).durations[0] = 1
     assert opener.scanned == []
 
 
@@ -76,7 +95,9 @@ def test_root_working_folder_and_home(tmp_path, opener, monkeypatch):
 def test_a_loose_file_that_has_gone(tmp_path, opener, count, mixed):
     paths = [wav(tmp_path / f"audio/{k}.wav", 9) for k in range(count)]
     names = [str(path) if mixed and k % 2 else f"audio/{path.name}" for k, path in enumerate(paths)]
-    manifest = write_manifest(tmp_path / "a.jsonl", [{"path": name, "duration": 1} for name in names])
+    manifest = write_manifest(
+        tmp_path / "a.jsonl", [{"path": name, "duration": 1} for name in names]
+    )
     opener.twice(Speech, manifest)
     (tmp_path / "checkpoint.pt").touch()
     opener(Speech, manifest)
@@ -93,7 +114,11 @@ def test_only_new_and_changed_files_are_measured(tmp_path, opener, monkeypatch, 
         if form == "manifest" and len(lines) != len(listed):
             write_manifest(tmp_path / "a.jsonl", lines)
             listed[:] = lines
-        return {"folder": tmp_path / "audio", "manifest": tmp_path / "a.jsonl", "dicts": iter(lines)}[form]
+        return {
+            "folder": tmp_path / "audio",
+            "manifest": tmp_path / "a.jsonl",
+            "dicts": iter(lines),
+        }[form]
 
     def opened():
         measured.clear()
@@ -105,7 +130,9 @@ def test_only_new_and_changed_files_are_measured(tmp_path, opener, monkeypatch, 
         wav(tmp_path / f"audio/{k}.wav", 100 * k)
     assert opened() == ([100, 200, 300], [0, 1, 2])
     assert opened() == ([100, 200, 300], [])
-    rewrite_unnoticeably(tmp_path / "audio/2.wav", (16_000).to_bytes(4, "little"), (8000).to_bytes(4, "little"))
+    rewrite_unnoticeably(
+        tmp_path / "audio/2.wav", (16_000).to_bytes(4, "little"), (8000).to_bytes(4, "little")
+    )
     assert opened() == ([100, 400, 300], [1])
     wav(tmp_path / "audio/0.wav", 50)
     assert opened() == ([50, 100, 400, 300], [0])
@@ -121,7 +148,12 @@ def test_a_measured_segment_follows_its_line(tmp_path, opener):
 def test_kaldi_tables_that_come_change_and_go(tmp_path, opener):
     (tmp_path / "wav.scp").write_text(f"a {wav(tmp_path / 'x.wav', 16_000)}\n")
     opener.twice(Speech, tmp_path)
-    for name, text in [("text", "a one"), ("text", "a two"), ("utt2dur", "a 0.9"), ("segments", "a a 0 0.5")]:
+    for name, text in [
+        ("text", "a one"),
+        ("text", "a two"),
+        ("utt2dur", "a 0.9"),
+        ("segments", "a a 0 0.5"),
+    ]:
         (tmp_path / name).write_text(text)
         opener.twice(Speech, tmp_path)
     (tmp_path / "segments").unlink()
@@ -135,7 +167,12 @@ def test_kaldi_tables_that_come_change_and_go(tmp_path, opener):
         ("audio", None, "audio/1/2/1-2.trans.txt", "1_2_3 "),
         ("audio", None, "transcripts.txt", "1_2_3\t"),
         ("train.tsv", "{}\naudio/1/2/1_2_3.wav\t800\n", "train.wrd", ""),
-        ("a.json", '{{"audio_filepath": "audio/1/2/1_2_3.wav", "text_filepath": "t.txt"}}\n', "t.txt", ""),
+        (
+            "a.json",
+            '{{"audio_filepath": "audio/1/2/1_2_3.wav", "text_filepath": "t.txt"}}\n',
+            "t.txt",
+            "",
+        ),
     ],
 )
 def test_texts_in_side_files(tmp_path, opener, source, content, side, prefix):
@@ -155,7 +192,10 @@ def test_only_new_and_changed_shards_are_scanned(tmp_path, opener):
     opener.twice(Speech, tmp_path, fields=["id"])
     tar(tmp_path / "a.tar", "a")
     tar(tmp_path / "c.tar", "new", 5)
-    assert len(opener(Speech, tmp_path, fields=["id"])) == 14 and opener.scanned == ["a.tar", "c.tar"]
+    assert len(opener(Speech, tmp_path, fields=["id"])) == 14 and opener.scanned == [
+        "a.tar",
+        "c.tar",
+    ]
     opener(Speech, [tmp_path / "d.tar", tmp_path / "b.tar"], fields=["id"])
     assert opener.scanned == []
 
@@ -174,7 +214,10 @@ def test_the_archives_and_side_fields_of_a_shar_folder(tmp_path, opener):
 def test_warnings_come_again(tmp_path, opener):
     wav(tmp_path / "x.wav")
     (tmp_path / "bad.wav").write_bytes(b"RIFF")
-    a = write_manifest(tmp_path / "a.jsonl", [{"path": "x.wav", "text": "a", "n": 1}, {"path": "x.wav", "_skipme": 1}])
+    a = write_manifest(
+        tmp_path / "a.jsonl",
+        [{"path": "x.wav", "text": "a", "n": 1}, {"path": "x.wav", "_skipme": 1}],
+    )
     b = write_manifest(tmp_path / "b.jsonl", [{"path": "bad.wav"}])
     opener.twice(Speech, [a, b], fields=["n"], missing_text="empty")
     assert len(opener.warnings) == 2 and "bad.wav, utterance 2" in opener.warnings[-1]
@@ -187,7 +230,11 @@ def test_parallel_scans_give_the_same(tmp_path, opener, monkeypatch):
     for k in range(7):
         tar(tmp_path / f"{k}.tar", str(k))
         wav(tmp_path / f"audio/{k}.wav", 100 + k).with_suffix(".txt").write_text("words")
-    source = [tmp_path / "audio", tmp_path / "*.tar", {"path": str(tmp_path / "audio/1.wav"), "text": "x"}]
+    source = [
+        tmp_path / "audio",
+        tmp_path / "*.tar",
+        {"path": str(tmp_path / "audio/1.wav"), "text": "x"},
+    ]
     expected = opener(Speech, source)
     fork_at_once(monkeypatch)
     opener.folder /= "other"

@@ -69,9 +69,20 @@ def texts(dataset):
         ("ID,duration,wav,start,stop\nu,9,a.wav,500,500", 500, 9000),
         ({"u": {"wav": {"file": "a.wav", "start": 500}}}, 500, 9000),
         ({"audio_filepath": "a.wav", "offset": 2, "duration": 0}, 2000, 9000),
-        ({"audio_filepath": "a.wav", "offset": 0.5, "duration": 1, "source_audio_offset": 70}, 500, 1500),
+        (
+            {"audio_filepath": "a.wav", "offset": 0.5, "duration": 1, "source_audio_offset": 70},
+            500,
+            1500,
+        ),
         ({"key": "u", "wav": "a.wav", "txt": "x", "start": 1, "end": 2.5}, 1000, 2500),
-        ({"version": "v1", "audios": [{"path": "a.wav", "segments": [{"begin_time": 1, "end_time": 2}]}]}, 1000, 2000),
+        (
+            {
+                "version": "v1",
+                "audios": [{"path": "a.wav", "segments": [{"begin_time": 1, "end_time": 2}]}],
+            },
+            1000,
+            2000,
+        ),
         ("id\taudio\tn_frames\ttgt_text\nu\ta.wav:100:250\t250\tx", 100, 350),
         *((f"path,duration\na.wav,{unknown}", 0, 9000) for unknown in ("NaN", "n/a", "#N/A", "")),
     ],
@@ -87,7 +98,10 @@ def test_segments(content, first, stop):
     [
         ("path,stop_time\na.wav,3", "'stop_time'"),
         ("path,end_time\na.wav,3\na.wav,5", "'end_time'"),
-        ('{"path": "a.wav", "start_time": 1, "end_time": 2}\n{"path": "b.wav", "end_time": 4}', "line 2.*'end_time'"),
+        (
+            '{"path": "a.wav", "start_time": 1, "end_time": 2}\n{"path": "b.wav", "end_time": 4}',
+            "line 2.*'end_time'",
+        ),
         ("path,debut,end_time\na.wav,2,3", "'end_time'"),
         ("path,duration,end_time\na.wav,1,3", "'end_time'"),
         ("path,t_from,end_time\na.wav,2,3", "'t_from'"),
@@ -111,12 +125,20 @@ def test_half_a_segment_is_refused_by_name(content, named):
 
 
 def test_lines_of_several_toolkits_in_one_manifest():
-    rows = [{"wav": "a.wav", "begin_time": 1, "end_time": 2}, {"wav": "a.wav", "offset": 3, "duration": 2}]
+    rows = [
+        {"wav": "a.wav", "begin_time": 1, "end_time": 2},
+        {"wav": "a.wav", "offset": 3, "duration": 2},
+    ]
     rows.append({"wav": {"file": "a.wav", "start": 5, "stop": 9}})
-    assert_same([one["audio"] for one in SeqbinAudioDataset(rows)], [WHOLE[1000:2000], WHOLE[3000:5000], WHOLE[5:9]])
+    assert_same(
+        [one["audio"] for one in SeqbinAudioDataset(rows)],
+        [WHOLE[1000:2000], WHOLE[3000:5000], WHOLE[5:9]],
+    )
 
 
-@pytest.mark.parametrize("mark", ["$data_root", "${data_folder}", "{data_folder}", "$data_folder", "{root}"])
+@pytest.mark.parametrize(
+    "mark", ["$data_root", "${data_folder}", "{data_folder}", "$data_folder", "{root}"]
+)
 def test_speechbrain_roots(mark):
     assert len(load(f"ID,wav\nu,{mark}/a.wav")) == len(load(f"{mark}/a.wav|some words")) == 1
 
@@ -125,7 +147,10 @@ def test_fairseq_zip():
     with zipfile.ZipFile("audio.zip", "w") as archive:
         archive.writestr("features.npy", b"\x93NUMPY" + bytes(99))
         archive.writestr("u.wav", DATA)
-    features, audio = (f"{one.header_offset + 30 + len(one.filename)}:{one.file_size}" for one in archive.infolist())
+    features, audio = (
+        f"{one.header_offset + 30 + len(one.filename)}:{one.file_size}"
+        for one in archive.infolist()
+    )
     assert_same(load(f"id\taudio\nu\taudio.zip:{audio}")[0]["audio"], WHOLE)
     with pytest.raises(DataError, match="holds features, not audio"):
         load(f"id\taudio\nu\taudio.zip:{features}")
@@ -133,7 +158,10 @@ def test_fairseq_zip():
 
 def test_nemo_texts_in_files_and_lines_to_skip(folder):
     (folder / "a.txt").write_text("hello\n")
-    rows = [{"audio_filepath": "gone.wav", "_skipme": 1}, {"audio_filename": "a.wav", "text_filepath": "a.txt"}]
+    rows = [
+        {"audio_filepath": "gone.wav", "_skipme": 1},
+        {"audio_filename": "a.wav", "text_filepath": "a.txt"},
+    ]
     assert texts(SeqbinAudioDataset(rows)) == ["hello"]
 
 
@@ -149,8 +177,16 @@ def test_mls(folder, source):
 def test_fleurs(folder):
     (folder / "audio/dev").mkdir(parents=True)
     (folder / "a.wav").rename(folder / "audio/dev/1001.wav")
-    dataset = load('903\t1001.wav\t"Hi, you.\thi you\th i | y o u |\t32000\tFEMALE\n', "dev.tsv", fields="gender")
-    assert (dataset[0]["text"], dataset[0]["gender"], dataset.durations[0]) == ("hi you", "FEMALE", 2)
+    dataset = load(
+        '903\t1001.wav\t"Hi, you.\thi you\th i | y o u |\t32000\tFEMALE\n',
+        "dev.tsv",
+        fields="gender",
+    )
+    assert (dataset[0]["text"], dataset[0]["gender"], dataset.durations[0]) == (
+        "hi you",
+        "FEMALE",
+        2,
+    )
 
 
 @pytest.mark.parametrize(
@@ -161,10 +197,16 @@ def test_fleurs(folder):
         ("a.wav|yes|0\nb.wav|file|1", ["yes", "file"]),
         ("a.wav|one two|p225\nb.wav|three four|p226", ["one two", "three four"]),
         ("a.wav|anna|ZH|你好\nb.wav|anna|EN|hi there", ["你好", "hi there"]),
-        ("a|In 1450, he|In fourteen fifty, he\nb|Mr. X|Mister X", ["In fourteen fifty, he", "Mister X"]),
+        (
+            "a|In 1450, he|In fourteen fifty, he\nb|Mr. X|Mister X",
+            ["In fourteen fifty, he", "Mister X"],
+        ),
         ("a|1|one\nb|2|two", ["one", "two"]),
         ("a|good bye\nb|play song.mp3", ["good bye", "play song.mp3"]),
-        ('sep=|\na.wav|"one\ntwo"|0\nb.wav|three four|1\na.wav|five six|1', ["one\ntwo", "three four", "five six"]),
+        (
+            'sep=|\na.wav|"one\ntwo"|0\nb.wav|three four|1\na.wav|five six|1',
+            ["one\ntwo", "three four", "five six"],
+        ),
         ("a.wav\tone, two\nb.wav\tthree", ["one, two", "three"]),
         ('a.wav,"one, two"\nb.wav,three', ["one, two", "three"]),
         ('"a.wav|one, ""two""|0"\nb.wav|three four|1', ['one, "two"', "three four"]),
@@ -174,9 +216,13 @@ def test_the_text_of_a_list_without_a_header(content, expected):
     assert texts(load(content)) == expected
 
 
-@pytest.mark.parametrize("content", ["a.wav|yes|anna", "a.wav|good morning|Anna Smith", "a.wav|ab cd|xy zw|0"])
+@pytest.mark.parametrize(
+    "content", ["a.wav|yes|anna", "a.wav|good morning|Anna Smith", "a.wav|ab cd|xy zw|0"]
+)
 def test_an_unclear_list_asks(content):
-    with pytest.raises(DataError, match=r"may be column_2 .* or column_3 .*columns=\{'text': 'column_2'\}"):
+    with pytest.raises(
+        DataError, match=r"may be column_2 .* or column_3 .*columns=\{'text': 'column_2'\}"
+    ):
         load(content)
     assert texts(load(content, columns={"text": "column_2"})) == [content.split("|")[1]]
 
@@ -204,9 +250,13 @@ def test_a_text_that_seems_lost_is_said(content, message):
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_the_csv_module_writes(delimiter, seed, monkeypatch):
-    internals.replace(monkeypatch, manifest_block=40 if seed % 2 else 1000)  # So that some cells span two blocks.
+    # So that some cells span two blocks.
+    internals.replace(monkeypatch, manifest_block=40 if seed % 2 else 1000)
     rng, file = random.Random(seed), io.StringIO()
-    cells = ["x" + "".join(rng.choices(["a", " b", ",", ";", '"', "\n", "\n\n", "\tc"], k=4)) + "y" for _ in range(20)]
+    cells = [
+        "x" + "".join(rng.choices(["a", " b", ",", ";", '"', "\n", "\n\n", "\tc"], k=4)) + "y"
+        for _ in range(20)
+    ]
     order = slice(None, None, rng.choice([1, -1]))
     csv.writer(file, delimiter=delimiter).writerows(
         row[order] for row in [["path", "text"], *(["a.wav", c] for c in cells)]
@@ -244,7 +294,10 @@ def test_kaldi_channels_and_open_ends(folder):
         ("/opt/sph2pipe_v2.5/sph2pipe -f wav -p -c 2 a.wav |", BOTH[1]),
         ("sox a.wav -t wav - remix 1 |", BOTH[0]),
         ("flac -cds a.wav | sox -t wav - -c 1 -b 16 -t wav - |", WHOLE),
-        ("ffmpeg -nostdin -i a.wav -ac 1 -ar 2000 -f wav - 2>/dev/null |", soxr.resample(WHOLE.numpy(), 1000, 2000)),
+        (
+            "ffmpeg -nostdin -i a.wav -ac 1 -ar 2000 -f wav - 2>/dev/null |",
+            soxr.resample(WHOLE.numpy(), 1000, 2000),
+        ),
     ],
 )
 def test_a_command_that_only_decodes(command, expected):
@@ -267,7 +320,10 @@ def test_commands_against_the_programs(command):
         pytest.skip("The program isn't installed.")
     with open("piped.wav", "wb") as file:
         subprocess.run(command.split(), stdout=file, stderr=subprocess.DEVNULL, check=True)
-    ours, theirs = load(f"u {command} |", "wav.scp", mono=False), SeqbinAudioDataset("piped.wav", mono=False)
+    ours, theirs = (
+        load(f"u {command} |", "wav.scp", mono=False),
+        SeqbinAudioDataset("piped.wav", mono=False),
+    )
     torch.testing.assert_close(ours[0]["audio"], theirs[0]["audio"], atol=2**-15, rtol=0)
 
 
@@ -310,7 +366,9 @@ def test_a_refusal_names_the_real_cause(content, cause):
     assert "root=" not in str(error.value) and "damaged" not in str(error.value)
 
 
-@pytest.mark.parametrize("content", ["path\ngone.wav", "path,duration\na.wav,long", "path,duration\n{name},1"])
+@pytest.mark.parametrize(
+    "content", ["path\ngone.wav", "path,duration\na.wav,long", "path,duration\n{name},1"]
+)
 def test_control_characters_stay_text(folder, content):
     (folder / (name := "\x1b[2J\a.wav")).write_bytes(b"RIFF")
     with pytest.raises((DataError, FileNotFoundError), match=r"\\x1b\[2J") as error:
@@ -323,11 +381,19 @@ def test_a_mono_file_is_read_under_its_one_channel(folder, channels):
     data = encode(noise(100), 1000)
     for k in range(len(channels)):
         (folder / f"{k}.wav").write_bytes(data)
-    samples = list(SeqbinAudioDataset([{"path": f"{k}.wav", "channel": one} for k, one in enumerate(channels)] * 2))
-    assert_same([sample["audio"] for sample in samples], [decode(data).reshape(-1)] * 2 * len(channels))
+    samples = list(
+        SeqbinAudioDataset(
+            [{"path": f"{k}.wav", "channel": one} for k, one in enumerate(channels)] * 2
+        )
+    )
+    assert_same(
+        [sample["audio"] for sample in samples], [decode(data).reshape(-1)] * 2 * len(channels)
+    )
 
 
-@pytest.mark.parametrize(("stored", "sides"), [(1, "AB"), (1, (0, 1)), (2, ("agent", "customer")), (2, ("A", "other"))])
+@pytest.mark.parametrize(
+    ("stored", "sides"), [(1, "AB"), (1, (0, 1)), (2, ("agent", "customer")), (2, ("A", "other"))]
+)
 def test_two_sides_of_one_file_never_get_the_same_mix(folder, stored, sides):
     (folder / "call.wav").write_bytes(encode(noise(100, stored), 1000))
     rows = [{"path": "call.wav", "channel": side, "duration": 0.1} for side in sides]
@@ -376,7 +442,12 @@ def test_a_doubtful_text_in_a_list_is_asked_for(content):
     ("line", "columns", "text", "frames"),
     [
         ({"path": "a.wav", "transcript": "hi", "text_filepath": "gone.txt"}, {}, "hi", 9000),
-        ({"path": "a.wav", "label": "hi", "text_filepath": "gone.txt"}, {"text": "label"}, "hi", 9000),
+        (
+            {"path": "a.wav", "label": "hi", "text_filepath": "gone.txt"},
+            {"text": "label"},
+            "hi",
+            9000,
+        ),
         ({"path": "a.wav", "text_filepath": None}, {}, None, 9000),
         ({"path": "a.wav", "txt": [4, 2]}, {}, None, 9000),
         ({"audio": {"path": "a.wav", "bytes": "UklG"}, "text": "hi"}, {}, "hi", 9000),
@@ -389,7 +460,10 @@ def test_a_toolkits_name_that_is_used_in_another_way(line, columns, text, frames
 
 
 def test_gigaspeech_from_hugging_face(folder):
-    content = "sid,speaker,text_tn,begin_time,end_time,path,aid\nb,N/A,HI <PERIOD>,0.25,9.0,audio/POD1.wav,POD1"
+    content = (
+        "sid,speaker,text_tn,begin_time,end_time,path,aid\nb,N/A,HI "
+        "<PERIOD>,0.25,9.0,audio/POD1.wav,POD1"
+    )
     with pytest.raises(FileNotFoundError, match=r"whole recording.*'audio': 'sid'"):
         load(content)
     segment = load(content, columns={"audio": "sid"}, fields="id")[0]

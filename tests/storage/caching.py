@@ -11,7 +11,9 @@ from tests.helpers import assert_same
 
 
 class Opener:
-    """This opens datasets through a store of its own, and checks each against one that is opened without."""
+    """This opens datasets through a store of its own, and checks each against one that is opened
+    without.
+    """
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.scanned, self.warnings = folder, [], []
@@ -32,7 +34,8 @@ class Opener:
             self.scanned.clear()
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # Python's own, from 3.12.
+                # Python's own, from 3.12.
+                warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
                 dataset = kind(*arguments, **options, index_cache=index_cache)
             self.warnings, scanned = [str(one.message) for one in caught], list(self.scanned)
             found.append([described(dataset), self.warnings])
@@ -61,7 +64,12 @@ def described(dataset):
 
     with warnings.catch_warnings(action="ignore"):
         samples = list(map(sample, range(len(dataset))))
-    return [samples, repr(dataset), getattr(dataset, "durations", None), list(getattr(dataset, "sources", ()))]
+    return [
+        samples,
+        repr(dataset),
+        getattr(dataset, "durations", None),
+        list(getattr(dataset, "sources", ())),
+    ]
 
 
 @pytest.fixture

@@ -17,7 +17,10 @@ from torchdata_ext import SeqbinAudioDataset
 
 def large_manifest(folder, count=4000):
     corpus(folder, 2)
-    lines = [{"audio_filepath": "a.seqbin_1", "duration": 0.1, "text": f"{k:>1000}"} for k in range(count)]
+    lines = [
+        {"audio_filepath": "a.seqbin_1", "duration": 0.1, "text": f"{k:>1000}"}
+        for k in range(count)
+    ]
     return write_manifest(folder / "large.jsonl", lines)
 
 
@@ -67,7 +70,8 @@ def test_a_full_disk_leaves_nothing(tmp_path):
         internals.replace(None, store_index_after=0)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-        assert len(SeqbinAudioDataset({str(large_manifest(tmp_path))!r}, index_cache="cache")) == 4000
+        manifest = {str(large_manifest(tmp_path))!r}
+        assert len(SeqbinAudioDataset(manifest, index_cache="cache")) == 4000
     """
     run_python(code, tmp_path)
     assert os.listdir(tmp_path / "cache/indexes") == []
@@ -125,7 +129,11 @@ SHARING = """
 
     def seen(samples):
         speech, groups = torch.utils.data.get_worker_info().dataset.datasets
-        return internals.mapped_index_arrays(speech, groups), int(samples[0]["text"]), int(samples[1])
+        return (
+            internals.mapped_index_arrays(speech, groups),
+            int(samples[0]["text"]),
+            int(samples[1]),
+        )
 
     if __name__ == "__main__":
         internals.replace(None, store_index_after=0, map_index_from=1)
@@ -147,6 +155,9 @@ def test_workers_map_the_entry_even_after_it_is_deleted(tmp_path, how):
     large_manifest(tmp_path)
     write(tmp_path / "a.h5", {"chunks": (2,)}, **{"g/x": range(9)})
     done = subprocess.run(
-        [*python_command(SHARING, tmp_path, warm.python()), *how], env=ENVIRONMENT, cwd=tmp_path, capture_output=True
+        [*python_command(SHARING, tmp_path, warm.python()), *how],
+        env=ENVIRONMENT,
+        cwd=tmp_path,
+        capture_output=True,
     )
     assert done.returncode == 0, done.stderr.decode()

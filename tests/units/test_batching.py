@@ -28,7 +28,9 @@ def test_edges_pad_least(seed):
         return np.asarray(edges)[np.searchsorted(edges, lengths)].sum()
 
     *inner, longest = np.unique(lengths)
-    assert padded(best_edges(lengths, 4)) == min(padded([*some, longest]) for some in itertools.combinations(inner, 3))
+    assert padded(best_edges(lengths, 4)) == min(
+        padded([*some, longest]) for some in itertools.combinations(inner, 3)
+    )
 
 
 def random_line(seed, count, total):
@@ -39,7 +41,11 @@ def random_line(seed, count, total):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_late_epoch_goes_on_from_all_the_earlier_ones_without_planning_them(seed):
-    (line, widths), shift, drawn = random_line(seed, 30, 77), seed * 987_654_321, [np.zeros(30, int)]
+    (line, widths), shift, drawn = (
+        random_line(seed, 30, 77),
+        seed * 987_654_321,
+        [np.zeros(30, int)],
+    )
     for epoch in range(300):
         drawn.append(drawn[-1] + rounding.teeth(line, shift + int(f"{epoch:032b}"[::-1], 2)))
         assert np.all(rounding.drawn_in(line, epoch + 1, shift) == drawn[-1])
@@ -51,8 +57,15 @@ def test_a_late_epoch_goes_on_from_all_the_earlier_ones_without_planning_them(se
 
 @pytest.mark.parametrize("seed", range(10))
 def test_an_epoch_has_as_many_batches_as_the_worst_one_needs(seed):
-    (line, _), buckets, sizes = random_line(seed, 40, 200), np.arange(40) % 5, np.array([9, 7, 4, 2, 1])
-    needs = [np.ceil(np.bincount(buckets, rounding.teeth(line, shift)) / sizes).sum() for shift in -line[1] % 2**32]
+    (line, _), buckets, sizes = (
+        random_line(seed, 40, 200),
+        np.arange(40) % 5,
+        np.array([9, 7, 4, 2, 1]),
+    )
+    needs = [
+        np.ceil(np.bincount(buckets, rounding.teeth(line, shift)) / sizes).sum()
+        for shift in -line[1] % 2**32
+    ]
     assert rounding.most_batches(line, buckets, sizes) == max(needs)
 
 
@@ -74,7 +87,9 @@ def test_labels_that_share_a_slot_stay_apart(monkeypatch, dtype):
 def test_an_unread_sample_is_read_once_and_into_the_batch_even_beside_a_tensor():
     targets = []
     unread = Pending((1,), np.dtype("f4"), lambda out: (targets.append(out), out.fill(1)))
-    collate = PadCollate(mask={"x": "m"}, buckets=BucketBatchSampler([1, 2], batch_size=2, num_buckets=1))
+    collate = PadCollate(
+        mask={"x": "m"}, buckets=BucketBatchSampler([1, 2], batch_size=2, num_buckets=1)
+    )
     batch = collate([{"x": unread}, {"x": LONG}])
     assert_same([batch["x"], batch["m"]], [PADDED, MASK])
     assert len(targets) == 1 and np.shares_memory(targets[0], batch["x"].numpy())
@@ -84,7 +99,10 @@ def test_an_unread_sample_is_read_once_and_into_the_batch_even_beside_a_tensor()
 def test_a_fingerprint_is_what_the_docs_say():
     numbers = range(300_000)
     stored = struct.pack(f"<q{len(numbers)}d", len(numbers), *numbers)
-    assert sampler_state.fingerprint(np.array(numbers, ">i4")) == hashlib.sha256(stored).hexdigest()[:16]
+    assert (
+        sampler_state.fingerprint(np.array(numbers, ">i4"))
+        == hashlib.sha256(stored).hexdigest()[:16]
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -93,11 +111,18 @@ def test_a_tiling_agrees_with_a_list_of_its_samples(seed):
     for _ in range(rng.randint(1, 3)):
         widths = [rng.choices([1, 2, 5], k=rng.randint(1, 3)) for _ in range(rng.randint(1, 3))]
         grids.append([np.cumsum([0, *axis]) for axis in widths])
-        cells = np.meshgrid(*(np.repeat(np.arange(len(axis)), axis) for axis in widths), indexing="ij")
-        expected += (np.ravel_multi_index(cells, list(map(len, widths))).ravel() + len(set(expected))).tolist()
+        cells = np.meshgrid(
+            *(np.repeat(np.arange(len(axis)), axis) for axis in widths), indexing="ij"
+        )
+        expected += (
+            np.ravel_multi_index(cells, list(map(len, widths))).ravel() + len(set(expected))
+        ).tolist()
     tiling, sizes = Tiling(grids), np.bincount(expected)
     tiles, before = np.arange(tiling.count), np.cumsum(sizes) - sizes
     assert tiling.tiles_of(np.arange(tiling.length)).tolist() == expected
-    assert tiling.sizes(tiles).tolist() == sizes.tolist() and tiling.samples_before(tiles).tolist() == before.tolist()
+    assert (
+        tiling.sizes(tiles).tolist() == sizes.tolist()
+        and tiling.samples_before(tiles).tolist() == before.tolist()
+    )
     found = tiling.samples(tiles.repeat(sizes), np.arange(tiling.length) - before.repeat(sizes))
     assert found.tolist() == np.argsort(expected, kind="stable").tolist()

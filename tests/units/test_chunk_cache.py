@@ -30,7 +30,12 @@ def test_a_slot_that_is_decoded_while_the_cache_grows_is_kept(by_run):
 
 
 def test_other_threads_read_while_one_decodes():
-    cache, begun, finish, decoded = SlotCache((2,), np.dtype(int), 9, 32), threading.Event(), threading.Event(), []
+    cache, begun, finish, decoded = (
+        SlotCache((2,), np.dtype(int), 9, 32),
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
 
     def read(band):
         def decode(positions, targets):

@@ -14,9 +14,32 @@ from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.loader.worker.collate import collate
 
 LEAVES = [
-    *(3, -(2**63), 2**63, 0.1, float("inf"), True, "text", b"bytes", None, np.int16(2), np.ones(2), Pair(1, "a")),
-    *(torch.tensor(1.5), torch.arange(6).reshape(2, 3).T, torch.ones(0, 2), torch.ones(9000), torch.tensor([True])),
-    *(torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.cfloat).conj()),
+    *(
+        3,
+        -(2**63),
+        2**63,
+        0.1,
+        float("inf"),
+        True,
+        "text",
+        b"bytes",
+        None,
+        np.int16(2),
+        np.ones(2),
+        Pair(1, "a"),
+    ),
+    *(
+        torch.tensor(1.5),
+        torch.arange(6).reshape(2, 3).T,
+        torch.ones(0, 2),
+        torch.ones(9000),
+        torch.tensor([True]),
+    ),
+    *(
+        torch.ones(2, dtype=torch.bfloat16),
+        torch.ones(2, requires_grad=True),
+        torch.ones(2, dtype=torch.cfloat).conj(),
+    ),
     torch.arange(24.0).reshape(2, 3, 2, 2).contiguous(memory_format=torch.channels_last),
 ]
 
@@ -24,7 +47,9 @@ LEAVES = [
 def sample(shape, strays, depth=0):
     if depth < 2 and shape.random() < 0.6:
         items = [sample(shape, strays, depth + 1) for _ in range(shape.randrange(4))]
-        return shape.choice([tuple, list, lambda values: dict(zip("abc", values, strict=False))])(items)
+        return shape.choice([tuple, list, lambda values: dict(zip("abc", values, strict=False))])(
+            items
+        )
     leaf = shape.choice(LEAVES)
     return strays.choice(LEAVES[:6]) if strays.random() < 0.05 else leaf
 

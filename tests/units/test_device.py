@@ -11,14 +11,19 @@ def test_a_device_keeps_one_stream(monkeypatch):
     made = []
     monkeypatch.setattr(torch, "Stream", lambda device, priority: made.append(priority))
     device = torch.device("xpu", 7)
-    assert backend.accelerator_for(device) is backend.accelerator_for(torch.device("xpu:7")) and made == [-1]
+    assert backend.accelerator_for(device) is backend.accelerator_for(
+        torch.device("xpu:7")
+    ) and made == [-1]
     backend.accelerator_for.cache_clear()
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, (2 << 20) - 1, (2 << 20) + 1, (9 << 20) + 513])
 def test_copy_threads_share_the_bytes_exactly(monkeypatch, nbytes):
     monkeypatch.setattr(staging, "usable_cores", lambda: 64)
-    source, target = torch.randint(1, 256, (nbytes + 9,), dtype=torch.uint8), torch.zeros(nbytes + 9, dtype=torch.uint8)
+    source, target = (
+        torch.randint(1, 256, (nbytes + 9,), dtype=torch.uint8),
+        torch.zeros(nbytes + 9, dtype=torch.uint8),
+    )
     copier = staging.Copier()
     copier.copy(target.data_ptr(), source.data_ptr(), nbytes)
     copier.close()

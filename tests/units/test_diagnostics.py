@@ -26,5 +26,12 @@ def test_an_ordinary_dataset_is_looked_at_once():
     ],
 )
 def test_verdicts(figures, advice):
-    usual = {"batches": 9, "seconds": 10, "wait_share": 0.5, "num_workers": 2, "latency": 0.1, "latency_p95": 0.1}
+    usual = {
+        "batches": 9,
+        "seconds": 10,
+        "wait_share": 0.5,
+        "num_workers": 2,
+        "latency": 0.1,
+        "latency_p95": 0.1,
+    }
     assert advice in str(LoaderStats(**usual | figures))

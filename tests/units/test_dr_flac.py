@@ -13,7 +13,9 @@ def test_miniaudio_exposes(name):
     assert callable(getattr(miniaudio.lib, name))
 
 
-@pytest.mark.parametrize(("wanted", "outcome"), [(400, (400, True)), (500, (500, False)), (600, (500, False))])
+@pytest.mark.parametrize(
+    ("wanted", "outcome"), [(400, (400, True)), (500, (500, False)), (600, (500, False))]
+)
 def test_decoding_counts_what_is_there(wanted, outcome):
     entry, out = encode(noise(500, 2), format="FLAC"), np.empty((wanted, 2), np.float32)
     assert dr_flac.decode(entry, wanted, out) == outcome

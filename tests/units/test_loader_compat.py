@@ -16,9 +16,16 @@ import pytest
 import torch
 from torch.utils import data
 
-from torchdata_ext.compat import accelerate_private, multiprocessing_private, sampler_epochs, tensor_memory
+from torchdata_ext.compat import (
+    accelerate_private,
+    multiprocessing_private,
+    sampler_epochs,
+    tensor_memory,
+)
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has handles in place of descriptors")
+posix = pytest.mark.skipif(
+    sys.platform == "win32", reason="Windows has handles in place of descriptors"
+)
 
 
 @posix
@@ -38,7 +45,9 @@ def test_a_descriptor_goes_to_the_sender_while_it_stands_for_a_child():
 
 @posix
 def test_terminate_becomes_a_kill():
-    process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,), daemon=True)
+    process = multiprocessing.get_context("fork").Process(
+        target=time.sleep, args=(30,), daemon=True
+    )
     process.start()
     multiprocessing_private.make_terminate_final(process)
     process.terminate()
@@ -59,7 +68,9 @@ def test_a_handle_becomes_an_active_child_until_it_has_ended():
         wait, terminate = poll, kill
 
     process = multiprocessing_private.as_process(Handle())
-    assert process.pid == 12345 and process.is_alive() and process in multiprocessing.active_children()
+    assert (
+        process.pid == 12345 and process.is_alive() and process in multiprocessing.active_children()
+    )
     process.terminate()
     process.join()
     assert process.exitcode == -9 and process not in multiprocessing.active_children()
@@ -83,7 +94,9 @@ def test_any_set_epoch_replaces_a_mark_and_copies_stay_apart():
     assert sampler.epoch is not mark
 
 
-@pytest.mark.parametrize("tensor", [torch.arange(3), torch.arange(600.0).reshape(20, 30).T, torch.ones(0)])
+@pytest.mark.parametrize(
+    "tensor", [torch.arange(3), torch.arange(600.0).reshape(20, 30).T, torch.ones(0)]
+)
 def test_a_tensors_bytes_are_those_of_its_copy(tensor):
     whole = expected = tensor.clone().numpy().tobytes()
     if len(whole) > 3 * 16:
@@ -97,10 +110,14 @@ def test_accelerate_uses_the_names_that_we_set():
     accelerate = pytest.importorskip("accelerate")
     wrappers, notes = accelerate.data_loader, []
     shard = wrappers.DataLoaderShard(range(5), batch_size=2)
-    assert shard._drop_last is False and "_drop_last" in inspect.getsource(wrappers.DataLoaderStateMixin)
+    assert shard._drop_last is False and "_drop_last" in inspect.getsource(
+        wrappers.DataLoaderStateMixin
+    )
     accelerate_private.call_to_note_state(shard, lambda: notes.append("state"))
     assert len(list(shard)) == 3 and len(notes) >= 3
-    assert "_is_accelerate_prepared" in inspect.getsource(accelerate.Accelerator.prepare_data_loader)
+    assert "_is_accelerate_prepared" in inspect.getsource(
+        accelerate.Accelerator.prepare_data_loader
+    )
     assert "self._fetch_batches(" in inspect.getsource(wrappers.DataLoaderDispatcher.__iter__)
 
 

@@ -18,7 +18,9 @@ def path(tmp_path):
 def test_ranges_are_filled_or_refused(path, system, monkeypatch):
     preadv = os.preadv
     if system == "short reads":
-        monkeypatch.setattr(os, "preadv", lambda fd, buffers, offset: preadv(fd, [buffers[0][:2]], offset))
+        monkeypatch.setattr(
+            os, "preadv", lambda fd, buffers, offset: preadv(fd, [buffers[0][:2]], offset)
+        )
     monkeypatch.setattr(local, "_HAS_PREADV", system != "no preadv")
     source, out = local.Stamp.of(path).open(), memoryview(bytearray(7))
     source.read_ranges([(95, out[:5]), (50, out[5:5]), (1, out[5:])])
@@ -40,8 +42,12 @@ def test_identity_follows_the_contents(path):
 def test_no_read_is_larger_than_macos_allows(path, monkeypatch):
     sizes, preadv, pread = [], os.preadv, os.pread
     monkeypatch.setattr(local, "_MOST_AT_ONCE", 30)
-    monkeypatch.setattr(os, "preadv", lambda fd, out, offset: sizes.append(len(out[0])) or preadv(fd, out, offset))
-    monkeypatch.setattr(os, "pread", lambda fd, size, offset: sizes.append(size) or pread(fd, size, offset))
+    monkeypatch.setattr(
+        os, "preadv", lambda fd, out, offset: sizes.append(len(out[0])) or preadv(fd, out, offset)
+    )
+    monkeypatch.setattr(
+        os, "pread", lambda fd, size, offset: sizes.append(size) or pread(fd, size, offset)
+    )
     source, out = local.LocalFile(path), memoryview(bytearray(99))
     source.read_ranges([(1, out)])
     assert out == source.read(1, 99) == bytes(range(1, 100)) and max(sizes) == 30

@@ -7,7 +7,9 @@ import torch
 
 from torchdata_ext.system import machine
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="these limits are Linux's")
+pytestmark = pytest.mark.skipif(
+    not hasattr(os, "sched_getaffinity"), reason="these limits are Linux's"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +20,9 @@ def alone(monkeypatch):
 
 def write(root, files):
     for name, text in files.items():
-        (path := root / name.replace("@", "sys/fs/cgroup")).parent.mkdir(parents=True, exist_ok=True)
+        (path := root / name.replace("@", "sys/fs/cgroup")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
         path.write_text(f"{text}\n")
     return root
 
@@ -30,10 +34,18 @@ def pin(monkeypatch, own, parents):
 @pytest.mark.parametrize(
     ("line", "files", "cores"),
     [
-        ("0::/job/step", {"@/job/cpu.max": "250000 100000", "@/job/step/cpu.max": "max 100000"}, 2.5),
+        (
+            "0::/job/step",
+            {"@/job/cpu.max": "250000 100000", "@/job/step/cpu.max": "max 100000"},
+            2.5,
+        ),
         ("0::/", {"@/cpu.max": "max 100000"}, math.inf),
         # A container sees its own group as the root, under the host's name for it.
-        ("4:cpu,cpuacct:/docker/1f", {"@/cpu/cpu.cfs_quota_us": 50000, "@/cpu/cpu.cfs_period_us": 100000}, 0.5),
+        (
+            "4:cpu,cpuacct:/docker/1f",
+            {"@/cpu/cpu.cfs_quota_us": 50000, "@/cpu/cpu.cfs_period_us": 100000},
+            0.5,
+        ),
         ("4:cpu:/", {"@/cpu/cpu.cfs_quota_us": -1, "@/cpu/cpu.cfs_period_us": 100000}, math.inf),
     ],
 )
@@ -46,14 +58,30 @@ def test_cpu_quota(tmp_path, monkeypatch, line, files, cores):
 
 @pytest.mark.parametrize(
     ("line", "folder", "names"),
-    [("0::/job/step", "@/job", machine._MEMORY_FILES[0]), ("4:memory:/job", "@/memory/job", machine._MEMORY_FILES[1])],
+    [
+        ("0::/job/step", "@/job", machine._MEMORY_FILES[0]),
+        ("4:memory:/job", "@/memory/job", machine._MEMORY_FILES[1]),
+    ],
 )
 def test_memory_room_is_the_tightest_and_counts_idle_cache_as_free(tmp_path, line, folder, names):
     assert machine.memory_room(tmp_path) is None
-    write(tmp_path, {"proc/self/cgroup": line, "proc/meminfo": "MemTotal:  64 kB\nMemFree: 1 kB\nMemAvailable:  32 kB"})
+    write(
+        tmp_path,
+        {
+            "proc/self/cgroup": line,
+            "proc/meminfo": "MemTotal:  64 kB\nMemFree: 1 kB\nMemAvailable:  32 kB",
+        },
+    )
     assert machine.memory_room(tmp_path) == (32 << 10, 64 << 10)
     limit, use, cache = names
-    write(tmp_path, {f"{folder}/{limit}": 9000, f"{folder}/{use}": 8000, f"{folder}/memory.stat": f"a 1\n{cache} 500"})
+    write(
+        tmp_path,
+        {
+            f"{folder}/{limit}": 9000,
+            f"{folder}/{use}": 8000,
+            f"{folder}/memory.stat": f"a 1\n{cache} 500",
+        },
+    )
     assert machine.memory_room(tmp_path) == (1500, 9000)
 
 

@@ -21,9 +21,15 @@ class Rare:
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [(DataLoader, "fork"), (DataLoader, "forkserver"), (data.DataLoader, "forkserver")]
+    ("kind", "method"),
+    [(DataLoader, "fork"), (DataLoader, "forkserver"), (data.DataLoader, "forkserver")],
 )
 def test_any_worker_may_be_the_one(kind, method):
     dataset = Rare()
-    assert list(kind(dataset, None, num_workers=2, multiprocessing_context=method)) == [False, True, False, False]
+    assert list(kind(dataset, None, num_workers=2, multiprocessing_context=method)) == [
+        False,
+        True,
+        False,
+        False,
+    ]
     assert not dataset.once.take() and not pickle.loads(pickle.dumps(dataset)).once.take()

@@ -11,7 +11,9 @@ from torchdata_ext.storage import local, open_files
 from torchdata_ext.storage.open_files import OpenFiles
 from torchdata_ext.system.machine import cgroup_limits
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="an open file can't be replaced there")
+pytestmark = pytest.mark.skipif(
+    sys.platform == "win32", reason="an open file can't be replaced there"
+)
 
 
 @pytest.fixture
@@ -37,12 +39,16 @@ def looked_up(monkeypatch):
 
 def test_paths_are_looked_up_only_on_a_timer(stamps, looked_up, monkeypatch):
     now, files = [0.0], OpenFiles()
-    monkeypatch.setattr(open_files, "descriptor_limit", lambda: 4 * (len(open_files._kept_in_process) + 1))
+    monkeypatch.setattr(
+        open_files, "descriptor_limit", lambda: 4 * (len(open_files._kept_in_process) + 1)
+    )
     monkeypatch.setattr(open_files.time, "monotonic", lambda: now[0])
     for now[0], expected in ((0, 200), (1, 0), (4.9, 0), (5.1, 200), (6, 0)):
         looked_up.clear()
         files.check(stamps)
-        assert [files.get(stamp).read(9, 1)[0] for stamp in stamps] == list(range(200)) and len(looked_up) == expected
+        assert [files.get(stamp).read(9, 1)[0] for stamp in stamps] == list(range(200)) and len(
+            looked_up
+        ) == expected
 
 
 def test_datasets_share_a_quarter_of_the_descriptors(stamps, monkeypatch):
@@ -87,7 +93,9 @@ def test_a_renumbered_inode_is_accepted_once(stamps, monkeypatch):
     files.check([stamp])
     os.replace(shutil.copy2(stamp.path, stamp.path + "x"), stamp.path)
     monkeypatch.setattr(open_files, "_PATH_SECONDS", -1)
-    monkeypatch.setattr(local, "_digest", lambda *arguments: digests.append(1) or digest(*arguments))
+    monkeypatch.setattr(
+        local, "_digest", lambda *arguments: digests.append(1) or digest(*arguments)
+    )
     for _ in range(3):
         files.check([stamp])
     assert len(digests) == 1

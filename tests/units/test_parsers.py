@@ -17,12 +17,22 @@ from torchdata_ext.speech.containers import plain_listing, tarfile_listing
 @pytest.mark.parametrize("seed", range(60))
 def test_the_quick_listing_of_a_tar_equals_tarfiles(tmp_path, seed):
     rng, path = random.Random(seed), str(tmp_path / "a.tar")
-    format, is_simple = rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT]), seed % 3 == 0
+    format, is_simple = (
+        rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT]),
+        seed % 3 == 0,
+    )
     with tarfile.open(path, "w", format=format) as archive:
         for k in range(5):
-            info = tarfile.TarInfo(rng.choice(["", "./", "é/", "x" * 99 + "/"][: 4 - is_simple]) + f"{k}.wav")
-            info.type = rng.choice([tarfile.REGTYPE] * 5 + [tarfile.DIRTYPE, tarfile.LNKTYPE][: 2 - is_simple])
-            info.size, info.mtime = rng.choice([0, 1, 512, 700]) * info.isreg(), rng.choice([1, 1.5])
+            info = tarfile.TarInfo(
+                rng.choice(["", "./", "é/", "x" * 99 + "/"][: 4 - is_simple]) + f"{k}.wav"
+            )
+            info.type = rng.choice(
+                [tarfile.REGTYPE] * 5 + [tarfile.DIRTYPE, tarfile.LNKTYPE][: 2 - is_simple]
+            )
+            info.size, info.mtime = (
+                rng.choice([0, 1, 512, 700]) * info.isreg(),
+                rng.choice([1, 1.5]),
+            )
             info.linkname = "0.wav" * info.islnk()
             archive.addfile(info, io.BytesIO(rng.randbytes(info.size)))
     if seed % 3 == 1:
@@ -33,7 +43,9 @@ def test_the_quick_listing_of_a_tar_equals_tarfiles(tmp_path, seed):
         assert listing == tarfile_listing(path)
 
 
-@pytest.mark.parametrize("name", ["lame_vbr.mp3", "lame_cbr.mp3", "lame_checksums.mp3", "ffmpeg.mp2"])
+@pytest.mark.parametrize(
+    "name", ["lame_vbr.mp3", "lame_cbr.mp3", "lame_checksums.mp3", "ffmpeg.mp2"]
+)
 def test_a_run_of_mp3_frames_ends_where_their_headers_say(name):
     data, starts = 2 * (FIXTURES / name).read_bytes(), [0]
     while length := mp3.frame_length(data[starts[-1] :]):
@@ -74,12 +86,20 @@ def test_public_manifests(name, count, text):
     listing, (records,) = Formats(roles).records(str(SHARED / "public/manifests" / name), ["."])
     block = SchemaCache(roles).block(listing, records)
     assert len(block.paths) == count
-    assert block.texts is None if text is None else all(block.texts) and block.texts[-1].startswith(text)
+    assert (
+        block.texts is None
+        if text is None
+        else all(block.texts) and block.texts[-1].startswith(text)
+    )
 
 
 @pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
 def test_ogg_without_an_end_flag_is_whole(tmp_path, subtype):
     entry = encode(noise(40_000), format="OGG", subtype=subtype)
-    *pages, last = (page for page, _ in ogg.pages(lambda at, n: entry[at : at + n], 0, len(entry), check=True))
-    unflagged = b"".join(page.packed() for page in [*pages, last._replace(flags=last.flags & ~ogg.LAST)])
+    *pages, last = (
+        page for page, _ in ogg.pages(lambda at, n: entry[at : at + n], 0, len(entry), check=True)
+    )
+    unflagged = b"".join(
+        page.packed() for page in [*pages, last._replace(flags=last.flags & ~ogg.LAST)]
+    )
     assert_same(opened(tmp_path, unflagged)[0]["audio"], decode(entry))

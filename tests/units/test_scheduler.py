@@ -13,7 +13,9 @@ BATCHES = 40
 
 
 def config_with(workers, depth, **options):
-    return Config(dataset=None, collate_fn=list, num_workers=workers, prefetch_factor=depth, **options)
+    return Config(
+        dataset=None, collate_fn=list, num_workers=workers, prefetch_factor=depth, **options
+    )
 
 
 def simulate(rng, config, deadly, kill_rate):
@@ -36,7 +38,9 @@ def simulate(rng, config, deadly, kill_rate):
         while scheduler.commands:
             match scheduler.commands.popleft():
                 case Task(worker=worker) as request:
-                    assert all(other.number != request.number for queue in queues for other in queue)
+                    assert all(
+                        other.number != request.number for queue in queues for other in queue
+                    )
                     queues[worker].append(request)
                 case Kill(worker):
                     queues[worker].clear()
@@ -51,7 +55,9 @@ def simulate(rng, config, deadly, kill_rate):
             scheduler.died(worker, "killed", None, False, True)
         elif queues[worker]:
             request = queues[worker].popleft()
-            kept = [(k, index) for k, index in enumerate(request.indices) if k not in request.skipped]
+            kept = [
+                (k, index) for k, index in enumerate(request.indices) if k not in request.skipped
+            ]
             if fatal := [k for k, index in kept if index in deadly]:
                 requests[request.number] += 1
                 assert requests[request.number] <= 2 * ATTEMPTS
@@ -70,7 +76,9 @@ def test_each_batch_is_delivered_once_or_the_epoch_fails(seed):
     rng = random.Random(seed)
     turns, on_error = rng.random() < 0.5, rng.choice(["raise", "retry", "skip", "skip"])
     workers, depth, in_order = rng.randint(1, 4), rng.randint(0, 3), rng.random() < 0.7
-    config = config_with(workers, depth, in_order=in_order, seeding="worker" if turns else "batch", on_error=on_error)
+    config = config_with(
+        workers, depth, in_order=in_order, seeding="worker" if turns else "batch", on_error=on_error
+    )
     deadly = rng.choice([set(), set(), {7}, {0, 1, 2, 3, 20, 21, 78}, set(range(30, 60))])
     kill_rate = 0 if on_error == "raise" else 0.02
     delivered, failure = simulate(rng, config, deadly, kill_rate)
@@ -85,7 +93,9 @@ def test_each_batch_is_delivered_once_or_the_epoch_fails(seed):
 
 
 def test_restarts_have_a_budget():
-    _, failure = simulate(random.Random(0), config_with(2, 2, on_error="retry", max_restarts=5), set(), 0.5)
+    _, failure = simulate(
+        random.Random(0), config_with(2, 2, on_error="retry", max_restarts=5), set(), 0.5
+    )
     assert "max_restarts=5" in failure.reason
 
 

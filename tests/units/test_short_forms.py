@@ -26,12 +26,29 @@ PLAIN = [
         lambda: torch.rand(2) > 0,
     ),
     *(lambda: torch.rand(2, dtype=torch.half), lambda: torch.rand(5000, dtype=torch.cfloat)),
-    *(lambda: TensorBytes(bytearray(b"abcd"), "h", (2, 1)), lambda: TensorBytes(bytearray(), "f", (2, 0))),
+    *(
+        lambda: TensorBytes(bytearray(b"abcd"), "h", (2, 1)),
+        lambda: TensorBytes(bytearray(), "f", (2, 0)),
+    ),
 ]
 OTHERS = [
-    *(dressed, lambda: torch.rand(3, 2).T, lambda: torch.ones(0), lambda: torch.ones(2, requires_grad=True)),
-    *(lambda: torch.ones(2).bfloat16(), lambda: torch.ones(2).cfloat().conj(), lambda: torch.eye(2).to_sparse()),
-    *(lambda: torch.nn.Parameter(torch.ones(2)), lambda: np.ones(2), lambda: "text", lambda: [torch.ones(2)]),
+    *(
+        dressed,
+        lambda: torch.rand(3, 2).T,
+        lambda: torch.ones(0),
+        lambda: torch.ones(2, requires_grad=True),
+    ),
+    *(
+        lambda: torch.ones(2).bfloat16(),
+        lambda: torch.ones(2).cfloat().conj(),
+        lambda: torch.eye(2).to_sparse(),
+    ),
+    *(
+        lambda: torch.nn.Parameter(torch.ones(2)),
+        lambda: np.ones(2),
+        lambda: "text",
+        lambda: [torch.ones(2)],
+    ),
 ]
 
 
@@ -47,7 +64,10 @@ def test_a_batch_arrives_the_same_either_way():
         found = codec.loads(sent, large)
         assert_same(found, codec.loads(codec.dumps(batch)))
         if dressed in makers:
-            assert list(found.values() if type(found) is dict else found)[makers.index(dressed)].note == "kept"
+            assert (
+                list(found.values() if type(found) is dict else found)[makers.index(dressed)].note
+                == "kept"
+            )
 
 
 def test_a_tensor_that_comes_twice_arrives_as_one():
@@ -57,7 +77,14 @@ def test_a_tensor_that_comes_twice_arrives_as_one():
 
 
 @pytest.mark.parametrize(
-    "indices", [np.arange(9)[::-2], np.arange(0), np.arange(4).reshape(2, 2), np.arange(3, dtype="i4"), np.array(3)]
+    "indices",
+    [
+        np.arange(9)[::-2],
+        np.arange(0),
+        np.arange(4).reshape(2, 2),
+        np.arange(3, dtype="i4"),
+        np.array(3),
+    ],
 )
 def test_indices(indices):
     codec = MessageCodec()

@@ -18,7 +18,9 @@ def test_where_the_store_is(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHDATA_EXT_CACHE", str(tmp_path / "a"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    assert store.store_for(True).folder == store.store_for("a").folder == str(tmp_path / "a/indexes")
+    assert (
+        store.store_for(True).folder == store.store_for("a").folder == str(tmp_path / "a/indexes")
+    )
     monkeypatch.delenv("TORCHDATA_EXT_CACHE")
     assert store.store_for(True).folder == str(tmp_path / "torchdata_ext/indexes")
     assert store.store_for(False) is None
@@ -63,7 +65,9 @@ def test_source_that_changed_after_it_was_imported_names_nothing(monkeypatch):
 
 def test_files_that_have_not_settled_never_match(tmp_path, monkeypatch):
     (path := tmp_path / "a").touch()
-    assert dependencies.signature(str(path), since=time.time_ns() - 10**10) == dependencies.UNSETTLED
+    assert (
+        dependencies.signature(str(path), since=time.time_ns() - 10**10) == dependencies.UNSETTLED
+    )
     assert (
         dependencies.signature(str(path), since=time.time_ns())
         == dependencies.signature(str(path))

@@ -14,9 +14,12 @@ from torchdata_ext.loader import random_state
 
 def test_our_arguments_begin_with_torchs():
     theirs, ours = (
-        list(inspect.signature(kind.__init__).parameters.values()) for kind in (data.DataLoader, DataLoader)
+        list(inspect.signature(kind.__init__).parameters.values())
+        for kind in (data.DataLoader, DataLoader)
     )
-    assert [(p.name, p.kind, p.default) for p in ours[: len(theirs)]] == [(p.name, p.kind, p.default) for p in theirs]
+    assert [(p.name, p.kind, p.default) for p in ours[: len(theirs)]] == [
+        (p.name, p.kind, p.default) for p in theirs
+    ]
     assert {p.kind for p in ours[len(theirs) :]} == {inspect.Parameter.KEYWORD_ONLY}
 
 
@@ -35,7 +38,9 @@ def test_the_fetchers_collate_function_is_found_only_from_a_direct_call():
 
 def test_a_users_collate_rule_turns_the_shortcuts_off(monkeypatch):
     assert torch_private.is_stock_collate(data.default_collate)
-    monkeypatch.setitem(torch_private.collate_fn_map, torch.Tensor, lambda batch, collate_fn_map: batch)
+    monkeypatch.setitem(
+        torch_private.collate_fn_map, torch.Tensor, lambda batch, collate_fn_map: batch
+    )
     assert not torch_private.is_stock_collate(data.default_collate)
 
 

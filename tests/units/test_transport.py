@@ -37,6 +37,7 @@ def test_measuring_a_batch_looks_at_few_of_its_leaves():
 
 
 def test_a_c_library_without_memfd_create_still_has_the_system_call(monkeypatch):
-    monkeypatch.setattr(memfd, "libc", lambda real=memfd.libc(): types.SimpleNamespace(syscall=real.syscall))  # noqa: B008
+    old = types.SimpleNamespace(syscall=memfd.libc().syscall)
+    monkeypatch.setattr(memfd, "libc", lambda: old)
     with open(memfd.create("old"), "rb") as file:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:old")

@@ -8,7 +8,14 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from torchdata_ext.loader.tuning.policy import PoolSize, Reading, TuningLimits, decide, first_plan, within
+from torchdata_ext.loader.tuning.policy import (
+    PoolSize,
+    Reading,
+    TuningLimits,
+    decide,
+    first_plan,
+    within,
+)
 
 CORES = [1, 2, 3, 4, 8, 16, 32, 64, 128]
 
@@ -46,16 +53,25 @@ WORK = {
 def reading_of(work, cores, setting):
     workers, depth = setting
     load = work.cpu + work.wait
-    disk = work.wait / min(workers, work.sample_threads) * (1 + work.thrash * max(0, workers - work.sample_threads))
+    disk = (
+        work.wait
+        / min(workers, work.sample_threads)
+        * (1 + work.thrash * max(0, workers - work.sample_threads))
+    )
     cpu = (
-        (work.cpu + work.step_cpu + 2 * work.handover) / cores * (1 + 0.01 * max(0, workers * work.cpu / load - cores))
+        (work.cpu + work.step_cpu + 2 * work.handover)
+        / cores
+        * (1 + 0.01 * max(0, workers * work.cpu / load - cores))
     )
     supply = max((load + work.handover) / workers, disk, cpu)
     period = max(supply, work.step + work.handover) / (1 - work.bursts / depth**1.5)
-    if supply > work.step + work.handover:  # The workers never rest, so whatever holds them up counts as loading.
+    # The workers never rest, so whatever holds them up counts as loading.
+    if supply > work.step + work.handover:
         load = max(load, supply * workers - work.handover)
     queued = load - work.cpu - work.wait if cpu >= disk else 0
-    return Reading(0, period, period - work.step, load, (work.cpu + queued) / load, work.batch_bytes)
+    return Reading(
+        0, period, period - work.step, load, (work.cpu + queued) / load, work.batch_bytes
+    )
 
 
 def limits_for(cores):
@@ -78,16 +94,26 @@ def run(work, limits, seconds, *, noise=0.0, seed=0, plan=None, tells_cpu=True):
 
 
 def best_period(work, limits):
-    return min(reading_of(work, limits.cores, PoolSize(workers, 2)).period for workers in limits.counts)
+    return min(
+        reading_of(work, limits.cores, PoolSize(workers, 2)).period for workers in limits.counts
+    )
 
 
 def speed_after(history, since, best):
     spans = [(b[0] - a[0], a[2]) for a, b in itertools.pairwise(history) if a[0] >= since]
-    return best * sum(seconds / period for seconds, period in spans) / sum(seconds for seconds, _ in spans)
+    return (
+        best
+        * sum(seconds / period for seconds, period in spans)
+        / sum(seconds for seconds, _ in spans)
+    )
 
 
 def changes(history, since=0):
-    return [b[0] for a, b in itertools.pairwise(history) if a[1].setting != b[1].setting and b[0] >= since]
+    return [
+        b[0]
+        for a, b in itertools.pairwise(history)
+        if a[1].setting != b[1].setting and b[0] >= since
+    ]
 
 
 @pytest.mark.parametrize("name", WORK)
@@ -101,7 +127,9 @@ def test_it_soon_nears_the_best_count_and_then_stays_there(name, cores):
     assert not changes(history, since=250)
     kept = [plan.setting for _, plan, _ in history if plan.trial is None]
     visited = [setting for setting, _ in itertools.groupby(kept)]
-    assert len(visited) == len(set(visited)), "It went back to a setting that it had left for a better one."
+    assert len(visited) == len(set(visited)), (
+        "It went back to a setting that it had left for a better one."
+    )
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -115,7 +143,10 @@ def test_noise_cannot_keep_it_moving(seed):
 
 @pytest.mark.parametrize("cores", CORES)
 def test_workers_that_compute_never_outnumber_the_cores(cores):
-    assert max(plan.setting.workers for _, plan, _ in run(Work(cpu=1), limits_for(cores), 300)) == cores
+    assert (
+        max(plan.setting.workers for _, plan, _ in run(Work(cpu=1), limits_for(cores), 300))
+        == cores
+    )
 
 
 @pytest.mark.parametrize("cores", [8, 128])
@@ -132,7 +163,9 @@ def test_it_gives_workers_back_behind_a_longer_step_and_takes_them_again(cores):
 def test_it_keeps_to_the_counts_and_the_depth_that_it_is_given():
     limits = TuningLimits((1, 2, 4, 8), 6, fixed_depth=3)
     for work in WORK.values():
-        assert {plan.setting for _, plan, _ in run(work, limits, 100)} <= {(n, 3) for n in limits.counts}
+        assert {plan.setting for _, plan, _ in run(work, limits, 100)} <= {
+            (n, 3) for n in limits.counts
+        }
 
 
 def test_read_ahead_grows_where_that_helps_and_shrinks_once_it_does_not():
@@ -148,7 +181,11 @@ def test_it_stays_within_memory_and_yields_to_pressure():
         free -= 12e9 * (step == 100)
         spare = free - plan.setting.workers * 1e9
         assert spare >= 0 or 100 <= step < 105
-        plan = decide(plan, reading_of(work, 128, plan.setting)._replace(seconds=1), limits._replace(spare_bytes=spare))
+        plan = decide(
+            plan,
+            reading_of(work, 128, plan.setting)._replace(seconds=1),
+            limits._replace(spare_bytes=spare),
+        )
         if step == 99:
             assert plan.setting.workers >= 16
     assert 5 <= plan.setting.workers <= 8
@@ -163,6 +200,9 @@ def test_new_limits_apply_at_once():
 def test_deciding_changes_nothing_and_repeats():
     limits = limits_for(8)
     for _, plan, _ in run(WORK["thrashing disk"], limits, 30):
-        reading, before = reading_of(WORK["images"], 8, plan.setting)._replace(seconds=1), copy.deepcopy(plan)
+        reading, before = (
+            reading_of(WORK["images"], 8, plan.setting)._replace(seconds=1),
+            copy.deepcopy(plan),
+        )
         assert decide(plan, reading, limits) == decide(plan, reading, limits)
         assert plan == before

@@ -42,7 +42,10 @@ def test_status_3_may_be_an_abort(monkeypatch):
     assert "abort()" in causes.explain_death(3, Evidence("spawn"), "", starting=False).text
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="the worker must inherit the patch")
+@pytest.mark.skipif(
+    "fork" not in multiprocessing.get_all_start_methods(),
+    reason="the worker must inherit the patch",
+)
 def test_the_demo_crashes_where_ctypes_catches_faults_in_calls(monkeypatch, tmp_path):
     def guarded(*_):
         raise OSError("exception: access violation reading 0x0000000000000001")
@@ -51,7 +54,14 @@ def test_the_demo_crashes_where_ctypes_catches_faults_in_calls(monkeypatch, tmp_
     write(tmp_path / "a.h5", labels=range(5000))
     options = {"worker_init_fn": demo._no_core_file, "multiprocessing_context": "fork"}
     with pytest.raises(WorkerCrashError) as caught:
-        list(DataLoader(demo._Fragile([tmp_path / "a.h5"], "labels"), sampler=[4321], num_workers=1, **options))
+        list(
+            DataLoader(
+                demo._Fragile([tmp_path / "a.h5"], "labels"),
+                sampler=[4321],
+                num_workers=1,
+                **options,
+            )
+        )
     assert (caught.value.report.kind, caught.value.report.index) == ("native_crash", 4321)
 
 
@@ -59,9 +69,12 @@ def test_commands_print_on_a_cp1252_console(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["波形"] = [[1.0, 2.0]] * 9
     command = [sys.executable, "-m", "torchdata_ext", "inspect", str(tmp_path / "a.h5")]
-    done = subprocess.run(command, capture_output=True, env={**ENVIRONMENT, "PYTHONIOENCODING": "cp1252"})
+    done = subprocess.run(
+        command, capture_output=True, env={**ENVIRONMENT, "PYTHONIOENCODING": "cp1252"}
+    )
     assert done.returncode == 0, done.stderr
-    assert rb"\u6ce2\u5f62" in done.stdout  # Which Python reads as the same name, in the code that is printed.
+    # Which Python reads as the same name, in the code that is printed.
+    assert rb"\u6ce2\u5f62" in done.stdout
 
 
 def test_a_tcp_pair_sends_small_messages_at_once(monkeypatch):

@@ -15,7 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from torchdata_ext.audio import libsndfile, tags
-from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, ReadBytes, Recording, Unsupported, too_few
+from torchdata_ext.audio.recording import (
+    ByteRange,
+    Damaged,
+    FileView,
+    ReadBytes,
+    Recording,
+    Unsupported,
+    too_few,
+)
 from torchdata_ext.compat import dr_flac
 from torchdata_ext.core.arrays import Array
 
@@ -51,7 +59,9 @@ _CRC8 = bytes(map(_crc8, range(256)))
 
 
 def parse_frame_header(header: bytes) -> tuple[int, int] | None:
-    """Return the number in a frame's header, and the frame's samples, or None if it is no intact header."""
+    """Return the number in a frame's header, and the frame's samples, or None if it is no intact
+    header.
+    """
     if len(header) < 6 or header[0] != 0xFF or header[1] & 0xFE != 0xF8:
         return None
     number, place = header[4], 5
@@ -85,15 +95,20 @@ class FlacFrame(NamedTuple):
 
 @functools.lru_cache(64)
 def _sync(start: bytes, rate: int, form: int) -> re.Pattern[bytes]:
-    """Match the start of a header with one stream's rate, channels and bits, which audio hardly has by chance."""
+    """Match the start of a header with one stream's rate, channels and bits, which audio hardly has
+    by chance.
+    """
     rates = bytes(block << 4 | rate for block in range(1, 16))
-    layouts = (1, 8, 9, 10) if form >> 4 in (1, 8, 9, 10) else (form >> 4,)  # Stereo is coded in four ways.
+    # Stereo is coded in four ways.
+    layouts = (1, 8, 9, 10) if form >> 4 in (1, 8, 9, 10) else (form >> 4,)
     forms = bytes(layout << 4 | form & 15 for layout in layouts)
     return re.compile(b"%s[%s][%s]" % (start, re.escape(rates), re.escape(forms)))
 
 
 class FrameFinder:
-    """This finds the frames of the stream whose first frame is at `start`, and which ends at `stop`."""
+    """This finds the frames of the stream whose first frame is at `start`, and which ends at
+    `stop`.
+    """
 
     def __init__(self, read: ReadBytes, head: bytes, start: int, stop: int) -> None:
         header = read(start, _LONGEST_HEADER)
@@ -110,8 +125,12 @@ class FrameFinder:
         found = parse_frame_header(header)
         return found and FlacFrame(found[0] * self._unit, offset, found[1])
 
-    def _headers(self, read: ReadBytes, start: int, stop: int, step: int) -> Iterator[tuple[int, bytes]]:
-        """Yield what looks like a header, after its offset, in a range that is read in growing steps."""
+    def _headers(
+        self, read: ReadBytes, start: int, stop: int, step: int
+    ) -> Iterator[tuple[int, bytes]]:
+        """Yield what looks like a header, after its offset, in a range that is read in growing
+        steps.
+        """
         while start < stop:
             step = min(step, stop - start, _PIECE)
             data = read(start, step + _LONGEST_HEADER)
@@ -140,12 +159,16 @@ class FrameFinder:
         return None
 
     def near(self, read: ReadBytes, sample: int, low: FlacFrame, high: FlacFrame) -> FlacFrame:
-        """Return a frame that starts at a sample or shortly before, given a frame on either side of it."""
+        """Return a frame that starts at a sample or shortly before, given a frame on either side of
+        it.
+        """
         ceiling, tries = high.offset, 0  # No header lies between `ceiling` and `high`.
         while sample - low.sample > _NEAR * self._block and ceiling - low.offset > _NEAR_BYTES:
             tries += 1
             if tries % 4:
-                share = (sample - _NEAR // 2 * self._block - low.sample) / (high.sample - low.sample)
+                share = (sample - _NEAR // 2 * self._block - low.sample) / (
+                    high.sample - low.sample
+                )
                 guess = low.offset + 1 + int(share * (ceiling - low.offset - 1))
             else:  # Halving bounds the search where the bitrate varies much.
                 guess = (low.offset + ceiling) // 2
@@ -159,13 +182,19 @@ class FrameFinder:
     def around(
         self, read: ReadBytes, first: int, last: int, low: FlacFrame, end: FlacFrame
     ) -> tuple[FlacFrame, FlacFrame]:
-        """Return the frame that holds sample `first` and the one after that of `last`, passing on from `low`."""
+        """Return the frame that holds sample `first` and the one after that of `last`, passing on
+        from `low`.
+        """
         per_sample = (end.offset - self.first.offset) / (end.sample - self.first.sample)
         step = int(1.25 * per_sample * (last - low.sample + self._block)) + 256
         unread = (first - low.sample) // self._block - 1  # Headers that can be neither of the two.
         for offset, header in self._headers(read, low.offset + 1, end.offset, step):
             unread -= 1
-            if unread < 0 and (frame := self._frame(offset, header)) and low.sample < frame.sample < end.sample:
+            if (
+                unread < 0
+                and (frame := self._frame(offset, header))
+                and low.sample < frame.sample < end.sample
+            ):
                 if frame.sample > last:
                     return low, frame
                 low = frame if frame.sample <= first else low
@@ -216,7 +245,9 @@ def _as_stream(head: bytes, data: bytes, claimed: int) -> bytes:
 
 
 def decode_frames(head: bytes, data: bytes, count: int) -> Array:
-    """Decode a run of whole frames with `count` samples in all, from the stream that starts with `head`."""
+    """Decode a run of whole frames with `count` samples in all, from the stream that starts with
+    `head`.
+    """
     stream = _as_stream(head, data, count)
     info = stream_info(stream)
     assert info is not None
@@ -271,7 +302,9 @@ class _FlacStream:
         self._known = [first, FlacFrame(end, frames.stop, 0)]
         self._probed = False
 
-    def _true_end(self, read: ReadBytes, last: FlacFrame | None, stated: int, *, is_copy: bool) -> int:
+    def _true_end(
+        self, read: ReadBytes, last: FlacFrame | None, stated: int, *, is_copy: bool
+    ) -> int:
         """Return where a stream ends whose last frame is not the one that its header promises."""
         first = self._frames.first
         if stated and last and last.sample + last.samples - first.sample > stated:
@@ -295,9 +328,13 @@ class _FlacStream:
         They shorten each search, and show if the numbers start again.
         """
         first, end = self._known[0], self._known[-1]
-        starts = [first.offset + 1 + k * (end.offset - first.offset) // _PROBES for k in range(1, _PROBES + 1)]
+        starts = [
+            first.offset + 1 + k * (end.offset - first.offset) // _PROBES
+            for k in range(1, _PROBES + 1)
+        ]
         found = (
-            self._frames.following(read, start, min(stop, end.offset)) for start, stop in itertools.pairwise(starts)
+            self._frames.following(read, start, min(stop, end.offset))
+            for start, stop in itertools.pairwise(starts)
         )
         known = [first, *filter(None, found), end]
         if any(one.sample + one.samples > other.sample for one, other in itertools.pairwise(known)):

@@ -58,7 +58,9 @@ def _opened(source: Any) -> Iterator[Any]:
 
 
 def _in_memory(data: bytes, size: int = 0) -> Any:
-    """Return something that `_opened` takes, which holds these bytes, padded with zeros to at least `size`."""
+    """Return something that `_opened` takes, which holds these bytes, padded with zeros to at least
+    `size`.
+    """
     if memfd.why_unavailable() is not None:
         return io.BytesIO(data.ljust(size, b"\0"))
     # From a Python file, libsndfile would take the GIL again for every read.
@@ -76,7 +78,8 @@ def _read(file: Any, count: int, size: int) -> Array:
     It allocates in pieces, as a header may claim any length.
     """
     step, pieces, left = max(1 << 16, 64 * size // file.channels), [], count
-    file.seekable = lambda: False  # Or soundfile seeks after each read, which disturbs lossy decoders.
+    # Or soundfile seeks after each read, which disturbs lossy decoders.
+    file.seekable = lambda: False
     while left:
         wanted = min(left, step)
         pieces.append(file.read(wanted, "float32", always_2d=True))
@@ -90,7 +93,9 @@ def decode(data: bytes, count: int, channels: int, *, padded_to: int = 0) -> Arr
     """Decode the first `count` frames of a stream that we put together."""
     with _opened(_in_memory(data, padded_to)) as file:
         if file.channels != channels:
-            raise Damaged(f"its header gives {channels} channels, and its audio has {file.channels}")
+            raise Damaged(
+                f"its header gives {channels} channels, and its audio has {file.channels}"
+            )
         return _read(file, count, len(data))
 
 

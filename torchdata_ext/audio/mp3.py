@@ -1,7 +1,8 @@
 """Walking the frames of MPEG audio.
 
-libsndfile guesses the length of a file without a Xing header, stops at the first of several joined files, and seeks by
-reading from the start. So we count the frames and trim the encoder's delay, and give it only the frames to decode.
+libsndfile guesses the length of a file without a Xing header, stops at the first of several joined
+files, and seeks by reading from the start. So we count the frames and trim the encoder's delay, and
+give it only the frames to decode.
 """
 
 import bisect
@@ -12,7 +13,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchdata_ext.audio import libsndfile, tags
-from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, JoinedRecording, ReadBytes, Recording
+from torchdata_ext.audio.recording import (
+    ByteRange,
+    Damaged,
+    FileView,
+    JoinedRecording,
+    ReadBytes,
+    Recording,
+)
 from torchdata_ext.core.arrays import Array
 
 _KBITS = {
@@ -22,15 +30,18 @@ _KBITS = {
     (False, 1): (32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
 }
 _LOW_KBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-_SYNC = re.compile(rb"\xff(?=[\xe2-\xe7\xf2-\xf7\xfa-\xfd][\x10-\xef])")  # Not layer I, which PCM often resembles.
+# Not layer I, which PCM often resembles.
+_SYNC = re.compile(rb"\xff(?=[\xe2-\xe7\xf2-\xf7\xfa-\xfd][\x10-\xef])")
 _PIECE = 1 << 20
 LONGEST = 5800  # Bytes, at the 640 kbit/s of a free bitrate.
 _CHAIN = 5  # Frames in a row, which other data doesn't form by chance.
 _DECODER_DELAY = 529
-SLACK = 2  # Frames by which a Xing header may be off: encoders differ on counting it, and a partial frame.
+# Frames by which a Xing header may be off: encoders differ on counting it, and a partial frame.
+SLACK = 2
 
 _STRIDE = 8  # Frames from one remembered offset to the next.
-_MAX_JUNK = 4096  # Bytes around the frames that are no known tag, such as a part of a frame in a captured stream.
+# Bytes around the frames that are no known tag, such as a part of a frame in a captured stream.
+_MAX_JUNK = 4096
 
 
 class MpegForm(NamedTuple):
@@ -59,22 +70,33 @@ class MpegForm(NamedTuple):
 
 @functools.lru_cache(1024)
 def parse(header: bytes) -> tuple[MpegForm | None, int]:
-    """Return a frame's form, or None if this is no frame header, and its bytes, or 0 if its bitrate is free."""
+    """Return a frame's form, or None if this is no frame header, and its bytes, or 0 if its bitrate
+    is free.
+    """
     if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:
         return None, 0
     version, layer = header[1] >> 3 & 3, 4 - (header[1] >> 1 & 3)
     bitrate, rate, padding = header[2] >> 4, header[2] >> 2 & 3, header[2] >> 1 & 1
     if version == 1 or layer == 4 or bitrate == 15 or rate == 3:
         return None, 0
-    form = MpegForm((44100, 48000, 32000)[rate] >> {3: 0, 2: 1, 0: 2}[version], 1 if header[3] >> 6 == 3 else 2, layer)
+    form = MpegForm(
+        (44100, 48000, 32000)[rate] >> {3: 0, 2: 1, 0: 2}[version],
+        1 if header[3] >> 6 == 3 else 2,
+        layer,
+    )
     if not bitrate:
         return form, 0
-    bits, slot = 1000 * _KBITS.get((version == 3, layer), _LOW_KBITS)[bitrate - 1], 4 if layer == 1 else 1
+    bits, slot = (
+        1000 * _KBITS.get((version == 3, layer), _LOW_KBITS)[bitrate - 1],
+        4 if layer == 1 else 1,
+    )
     return form, (form.samples // 8 // slot * bits // form.rate + padding) * slot
 
 
 def frame_length(header: bytes) -> int:
-    """Return the bytes in the layer II or III frame that has this header, or 0 if it is no such header."""
+    """Return the bytes in the layer II or III frame that has this header, or 0 if it is no such
+    header.
+    """
     if header[:1] != b"\xff":
         return 0
     form, length = parse(header[:4])
@@ -83,27 +105,36 @@ def frame_length(header: bytes) -> int:
 
 @functools.lru_cache(64)
 def run_of(count: int, start: bytes, form: MpegForm) -> re.Pattern[bytes]:
-    """Match so many audio frames of one form that begin with these two bytes, ten times as fast as a loop would."""
+    """Match so many audio frames of one form that begin with these two bytes, ten times as fast as
+    a loop would.
+    """
     lengths: dict[int, bytes] = {}
     mode = 0xC0 if form.channels == 1 else 0
     for byte in range(256):
         found, length = parse(start + bytes([byte, mode]))
         if found == form and length:
             lengths[length] = lengths.get(length, b"") + re.escape(bytes([byte]))
-    ahead = b"(?=.[%s](?!.{%d}(?:Xing|Info)))" % (b"\xc0-\xff" if mode else b"\0-\xbf", form.side_info)
+    ahead = b"(?=.[%s](?!.{%d}(?:Xing|Info)))" % (
+        b"\xc0-\xff" if mode else b"\0-\xbf",
+        form.side_info,
+    )
     rests = b"|".join(b"[%s].{%d}" % (third, length - 3) for length, third in lengths.items())
     return re.compile(b"(?:%s%s(?:%s)){%d}" % (start, ahead, rests, count), re.DOTALL)
 
 
 def free_length(start: bytes) -> int:
-    """Return the unpadded bytes in each frame of a stream whose bitrate is free, from where the second one starts."""
+    """Return the unpadded bytes in each frame of a stream whose bitrate is free, from where the
+    second one starts.
+    """
     second = re.escape(start[:2]) + b"[%s]" % re.escape(bytes([start[2] & ~2, start[2] | 2]))
     match = re.compile(second).search(start, 24)
     return match.start() - (start[2] >> 1 & 1) if match else 0
 
 
 def is_chain(read: ReadBytes, position: int, size: int) -> bool:
-    """Tell whether several frames of one form follow each other from `position`, or at least two up to the end."""
+    """Tell whether several frames of one form follow each other from `position`, or at least two up
+    to the end.
+    """
     first, length = parse(read(position, 4))
     free = free_length(read(position, LONGEST)) if first and not length else 0
     for frames in range(_CHAIN):
@@ -129,7 +160,8 @@ def find_frames(read: ReadBytes, start: int, stop: int, size: int) -> int | None
 
 
 def silenced(data: bytes, form: MpegForm, length_of: Callable[[bytes], int]) -> bytes:
-    """Return layer III frames in which the first, which borrow bytes from before the start, are silent.
+    """Return layer III frames in which the first, which borrow bytes from before the start, are
+    silent.
 
     libsndfile would print errors for these, and lose the bytes that later frames borrow from them.
     """
@@ -139,13 +171,20 @@ def silenced(data: bytes, form: MpegForm, length_of: Callable[[bytes], int]) -> 
         if int.from_bytes(data[side : side + 2], "big") >> spare <= there:
             break
         rest = data[side + form.side_info : place + length]
-        pieces += [data[place:side], (there << spare).to_bytes(2, "big").ljust(form.side_info, b"\0"), rest]
+        pieces += [
+            data[place:side],
+            (there << spare).to_bytes(2, "big").ljust(form.side_info, b"\0"),
+            rest,
+        ]
         place, there = place + length, there + len(rest)
     return b"".join([*pieces, data[place:]])
 
 
 class Xing(NamedTuple):
-    """This is what the frame without audio at the start of a stream says. Its counts are 0 where it gives none."""
+    """This is what the frame without audio at the start of a stream says.
+
+    Its counts are 0 where it gives none.
+    """
 
     frames: int
     size: int
@@ -157,7 +196,11 @@ class Xing(NamedTuple):
         total = frames * form.samples
         if not self.frames:
             return 0, total
-        stop = total if frames > self.frames + SLACK else self.frames * form.samples - self.padding + _DECODER_DELAY
+        stop = (
+            total
+            if frames > self.frames + SLACK
+            else self.frames * form.samples - self.padding + _DECODER_DELAY
+        )
         first = min(self.delay + _DECODER_DELAY, total)
         return first, max(first, min(stop, total))
 
@@ -165,27 +208,40 @@ class Xing(NamedTuple):
 def xing_in(frame: bytes, form: MpegForm) -> Xing | None:
     """Return what a frame says of its stream, or None if it holds audio."""
     tag = frame[4 + form.side_info :]
-    if form.layer != 3 or tag[:4] not in (b"Xing", b"Info") or len(tag) < 8 or any(frame[6 : 4 + form.side_info]):
+    if (
+        form.layer != 3
+        or tag[:4] not in (b"Xing", b"Info")
+        or len(tag) < 8
+        or any(frame[6 : 4 + form.side_info])
+    ):
         return None
     place, fields = 8, []
-    for bit, width in enumerate((4, 4, 100, 4)):  # Frames, bytes, a table for seeking, and a quality.
+    # Frames, bytes, a table for seeking, and a quality.
+    for bit, width in enumerate((4, 4, 100, 4)):
         width *= tag[7] >> bit & 1
         fields.append(tag[place : place + width])
         place += width
     lame = tag[place : place + 24]
     gaps = int.from_bytes(lame[21:], "big") if len(lame) == 24 and lame[0] else 0
-    return Xing(int.from_bytes(fields[0], "big"), int.from_bytes(fields[1], "big"), gaps >> 12, gaps & 0xFFF)
+    return Xing(
+        int.from_bytes(fields[0], "big"), int.from_bytes(fields[1], "big"), gaps >> 12, gaps & 0xFFF
+    )
 
 
 def xing_at(read: ReadBytes, position: int) -> tuple[MpegForm, Xing] | None:
-    """Return the form and the Xing header of the frame at `position`, or None if it is no such frame."""
+    """Return the form and the Xing header of the frame at `position`, or None if it is no such
+    frame.
+    """
     start = read(position, 256)
     form, length = parse(start[:4])
     return (form, xing) if form and (xing := xing_in(start[: length or None], form)) else None
 
 
 class _MpegStream(Recording):
-    """A stream is a run of frames of one form, under at most one Xing header. It can be read once it is finished."""
+    """A stream is a run of frames of one form, under at most one Xing header.
+
+    It can be read once it is finished.
+    """
 
     def __init__(self, read: ReadBytes, position: int, form: MpegForm) -> None:
         start = read(position, LONGEST)
@@ -206,7 +262,10 @@ class _MpegStream(Recording):
         return length or self._free + (header[2] >> 1 & 1)
 
     def walk(self, read: ReadBytes, position: int) -> bool:
-        """Take the whole frames from `position` on, up to anything else. Return whether there were any."""
+        """Take the whole frames from `position` on, up to anything else.
+
+        Return whether there were any.
+        """
         if not self._length(read(position, 4)):
             return False
         offsets, count, start, step = self._offsets, self._count, position, 4 * LONGEST
@@ -227,7 +286,8 @@ class _MpegStream(Recording):
             position += place
             if place < step:
                 break
-            step = min(4 * step, _PIECE)  # A file of many short streams must not be read again for each.
+            # A file of many short streams must not be read again for each.
+            step = min(4 * step, _PIECE)
         if position > start:
             if start > self.end:
                 self._gaps.append((self.end, start))
@@ -235,13 +295,19 @@ class _MpegStream(Recording):
         return position > start
 
     def finish(self, *, is_last: bool) -> None:
-        """Work out the length. A last stream that is cut short keeps its stated one, as its start is still good."""
+        """Work out the length.
+
+        A last stream that is cut short keeps its stated one, as its start is still good.
+        """
         xing = self._xing or Xing(0, 0, 0, 0)
         is_short = self._count < xing.frames - SLACK
         if is_short and not is_last:
             raise self._cut_short()
         self._first, stop = xing.bounds(self.form, xing.frames if is_short else self._count)
-        self.frames, self.weight = stop - self._first, 8 * len(self._offsets) + 100 * len(self._gaps)
+        self.frames, self.weight = (
+            stop - self._first,
+            8 * len(self._offsets) + 100 * len(self._gaps),
+        )
 
     def is_whole(self) -> bool:
         """Tell whether a Xing header vouches that no frame is missing."""
@@ -249,12 +315,17 @@ class _MpegStream(Recording):
 
     def _cut_short(self) -> Damaged:
         stated = self._xing.frames if self._xing else 0
-        return Damaged(f"it is cut short: the header gives {stated:,} MPEG frames, and {self._count:,} are there")
+        return Damaged(
+            f"it is cut short: the header gives {stated:,} MPEG frames, and {self._count:,} are "
+            "there"
+        )
 
     def _lead(self, read: ReadBytes, frame: int) -> int:
-        """Return the number of the offset from which to decode, for a segment that starts in this frame.
+        """Return the number of the offset from which to decode, for a segment that starts in this
+        frame.
 
-        The frames just before it overlap it, and in layer III they may borrow bytes from still earlier ones.
+        The frames just before it overlap it, and in layer III they may borrow bytes from still
+        earlier ones.
         """
         low = max(frame - 3, 0) // _STRIDE
         lacking = self.form.reservoir if self.form.layer == 3 else 0
@@ -266,7 +337,9 @@ class _MpegStream(Recording):
 
     def _bytes(self, read: ReadBytes, start: int, stop: int) -> bytes:
         pieces = []
-        for gap in self._gaps[bisect.bisect(self._gaps, (start,)) : bisect.bisect(self._gaps, (stop,))]:
+        for gap in self._gaps[
+            bisect.bisect(self._gaps, (start,)) : bisect.bisect(self._gaps, (stop,))
+        ]:
             pieces.append(read(start, gap[0] - start))
             start = gap[1]
         return b"".join([*pieces, read(start, stop - start)])
@@ -278,10 +351,13 @@ class _MpegStream(Recording):
         if needed > self._count:
             raise self._cut_short()
         low, high = self._lead(read, first // each), needed // _STRIDE + 1
-        data = self._bytes(read, self._offsets[low], self._offsets[high] if high < len(self._offsets) else self.end)
+        data = self._bytes(
+            read, self._offsets[low], self._offsets[high] if high < len(self._offsets) else self.end
+        )
         skipped, frames = first - low * _STRIDE * each, needed - low * _STRIDE
         data = silenced(data, self.form, self._length) if self.form.layer == 3 else data
-        # libsndfile wants two frames, and stops at a length that it guesses from the file's size and the first frame's.
+        # libsndfile wants two frames, and stops at a length that it guesses from the file's size
+        # and the first frame's.
         if self._count - low * _STRIDE == 1:
             data *= 2
         size = (frames + 2) * (self._length(data[:4]) + 4)
@@ -289,12 +365,16 @@ class _MpegStream(Recording):
 
 
 def _started(read: ReadBytes, position: int, size: int, *, is_first: bool) -> _MpegStream | None:
-    """Return the stream that starts at `position`, walked as far as it goes, or None if none starts there."""
+    """Return the stream that starts at `position`, walked as far as it goes, or None if none starts
+    there.
+    """
     form, length = parse(read(position, 4))
     if form is None or position + length > size:
         return None
     # One frame of another form in the midst of a stream is a damaged header.
-    if not (xing_at(read, position) or is_chain(read, position, size)) and not (is_first and position + length == size):
+    if not (xing_at(read, position) or is_chain(read, position, size)) and not (
+        is_first and position + length == size
+    ):
         return None
     stream = _MpegStream(read, position, form)
     stream.walk(read, stream.end)
@@ -302,7 +382,10 @@ def _started(read: ReadBytes, position: int, size: int, *, is_first: bool) -> _M
 
 
 def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording:
-    """Walk all frames. Only tags and zeros may lie between them, unless Xing headers show that none is lost."""
+    """Walk all frames.
+
+    Only tags and zeros may lie between them, unless Xing headers show that none is lost.
+    """
     streams, position, size = list[_MpegStream](), view.start, view.stop
     read = FileView(0, size).reader(read)
     while (position := tags.skip_with_padding(read, position)) < size:
@@ -313,12 +396,18 @@ def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording:
             position = stream.end
         else:
             found = find_frames(read, position + 1, size, size)
-            junk = read(position, min((found or tags.end_of_audio(read, size)) - position, _MAX_JUNK))
+            junk = read(
+                position, min((found or tags.end_of_audio(read, size)) - position, _MAX_JUNK)
+            )
             is_brief = len(junk) < _MAX_JUNK and b"Xing" not in junk and b"Info" not in junk
             is_outside = not streams or found is None
-            is_between_files = streams and streams[-1].is_whole() and (found is None or xing_at(read, found))
+            is_between_files = (
+                streams and streams[-1].is_whole() and (found is None or xing_at(read, found))
+            )
             if not ((is_brief and is_outside) or is_between_files):
-                raise Damaged(f"its MPEG frames are damaged from byte {position:,} to {found or size:,}")
+                raise Damaged(
+                    f"its MPEG frames are damaged from byte {position:,} to {found or size:,}"
+                )
             position = found or size
     if not streams:
         raise Damaged("it is cut short or damaged: it has no run of MPEG frames")
@@ -328,13 +417,19 @@ def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording:
 
 
 def starts_soon(read: ReadBytes, start: int, size: int) -> bool:
-    """Tell whether a chain of frames begins at `start`, or after some padding or a part of a frame."""
+    """Tell whether a chain of frames begins at `start`, or after some padding or a part of
+    a frame.
+    """
     start = tags.skip_with_padding(read, start)
-    return is_chain(read, start, size) or find_frames(read, start, start + _MAX_JUNK, size) is not None
+    return (
+        is_chain(read, start, size) or find_frames(read, start, start + _MAX_JUNK, size) is not None
+    )
 
 
 def stated_size(read: ReadBytes, size: int) -> tuple[int, int] | None:
-    """Return the frames and rate from a Xing header that accounts for the whole file, without walking it."""
+    """Return the frames and rate from a Xing header that accounts for the whole file, without
+    walking it.
+    """
     start = tags.skip(read, 0)
     if not (found := xing_at(read, start)):
         return None

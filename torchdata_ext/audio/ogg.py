@@ -16,7 +16,14 @@ from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from torchdata_ext.audio import flac, libsndfile, tags
-from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, JoinedRecording, ReadBytes, Recording
+from torchdata_ext.audio.recording import (
+    ByteRange,
+    Damaged,
+    FileView,
+    JoinedRecording,
+    ReadBytes,
+    Recording,
+)
 from torchdata_ext.core.arrays import Array
 
 CONTINUED, FIRST, LAST = 1, 2, 4
@@ -27,13 +34,17 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 # Recorders and ffmpeg's segmenter leave out the flag on the last page. These writers never do.
 _ALWAYS_ENDS = re.compile(rb"ENCODER=(libsndfile|opusenc)")
-# libsndfile doesn't sign its Opus files. It writes padding in place of comments, and pages of about a second.
+# libsndfile doesn't sign its Opus files. It writes padding in place of comments, and pages of about
+# a second.
 _UNSIGNED = re.compile(rb"OpusTags.\0\0\0libopus [0-9.]+\0{500}", re.DOTALL)
 _LONG_PAGE = 45_000
 
 
 class OggPage(NamedTuple):
-    """A page holds pieces of packets, whose sizes are its `lacing`. A piece under 255 bytes ends its packet."""
+    """A page holds pieces of packets, whose sizes are its `lacing`.
+
+    A piece under 255 bytes ends its packet.
+    """
 
     flags: int
     granule: int  # The samples up to the end of its last whole packet, as the writer counts them.
@@ -53,34 +64,52 @@ def _checksum(page: bytes) -> int:
     return int.from_bytes(mirrored.to_bytes(4, "little").translate(_MIRRORED), "big")
 
 
-def pages(read: ReadBytes, position: int, stop: int, *, check: bool) -> Iterator[tuple[OggPage, int]]:
-    """Yield each page with the offset of its end. With `check`, each must be intact and follow the one before."""
+def pages(
+    read: ReadBytes, position: int, stop: int, *, check: bool
+) -> Iterator[tuple[OggPage, int]]:
+    """Yield each page with the offset of its end.
+
+    With `check`, each must be intact and follow the one before.
+    """
     expected: dict[int, int] = {}
     while position < stop:
         head = read(position, _HEADER.size + 255)
         if head[:4] != b"OggS" or len(head) < _HEADER.size:
-            if (after := tags.skip_with_padding(read, position)) > position and (head[0] or not expected):
+            if (after := tags.skip_with_padding(read, position)) > position and (
+                head[0] or not expected
+            ):
                 position = after
                 continue
             if not expected and b"OggS" not in read(position, 2 * _LONGEST):
                 return  # Every stream has ended, so these bytes are no audio.
-            raise Damaged(f"it is cut short or damaged: its Ogg pages stop at byte {position:,}, before the last")
+            raise Damaged(
+                f"it is cut short or damaged: its Ogg pages stop at byte {position:,}, before the "
+                "last"
+            )
         _, flags, granule, serial, number, checksum, pieces = _HEADER.unpack_from(head)
         lacing = head[_HEADER.size : _HEADER.size + pieces]
         data = read(position, _HEADER.size + pieces + sum(lacing))
         if check:
             in_order = flags & FIRST or number == expected.get(serial)
             if not in_order or _checksum(data[:22] + bytes(4) + data[26:]) != checksum:
-                raise Damaged(f"its Ogg page at byte {position:,} is damaged, cut short or out of order")
+                raise Damaged(
+                    f"its Ogg page at byte {position:,} is damaged, cut short or out of order"
+                )
         expected[serial] = number + 1
         if flags & LAST:
             del expected[serial]
         position += len(data)
-        yield OggPage(flags, granule, serial, number, lacing, data[_HEADER.size + pieces :]), position
+        yield (
+            OggPage(flags, granule, serial, number, lacing, data[_HEADER.size + pieces :]),
+            position,
+        )
 
 
 class EndedPackets(NamedTuple):
-    """These are the packets that end on one page. Each lies in `data` from one of the `bounds` to the next."""
+    """These are the packets that end on one page.
+
+    Each lies in `data` from one of the `bounds` to the next.
+    """
 
     data: bytes
     bounds: list[int]
@@ -89,13 +118,23 @@ class EndedPackets(NamedTuple):
         return [self.data[start:stop] for start, stop in pairwise(self.bounds)]
 
     def first_bytes(self) -> bytes:
-        """Return the first byte of each packet. An hour has so many packets that a loop over them would show."""
+        """Return the first byte of each packet.
+
+        An hour has so many packets that a loop over them would show.
+        """
         starts = self.bounds[:-1]
-        return bytes(itemgetter(*starts)(self.data)) if len(starts) > 1 else bytes(self.data[start] for start in starts)
+        return (
+            bytes(itemgetter(*starts)(self.data))
+            if len(starts) > 1
+            else bytes(self.data[start] for start in starts)
+        )
 
 
 class PacketJoiner:
-    """This puts a stream's packets together from its pages. It leaves out empty ones, which hold no audio."""
+    """This puts a stream's packets together from its pages.
+
+    It leaves out empty ones, which hold no audio.
+    """
 
     def __init__(self) -> None:
         self.unfinished = bytearray()
@@ -124,24 +163,33 @@ def header_pages(packets: list[bytes]) -> list[OggPage]:
             flags = CONTINUED if k else 0
             if not found:
                 flags = FIRST
-            found.append(OggPage(flags, 0, 0, len(found), lacing[k : k + 255], packet[255 * k : 255 * (k + 255)]))
+            found.append(
+                OggPage(
+                    flags, 0, 0, len(found), lacing[k : k + 255], packet[255 * k : 255 * (k + 255)]
+                )
+            )
     return found
 
 
 PacketCounter = Callable[[EndedPackets], int]
-"""A function that takes the packets of one page after another, and returns the samples that each page adds."""
+"""A function that takes the packets of one page after another, and returns the samples that each
+page adds.
+"""
 
 _NO_COMMENTS = bytes(8)
 _NOT_VORBIS_AUDIO = bytes(range(1, 256, 2))  # The first bytes of such packets.
-# The top five bits of an Opus packet give the length of a frame, here in units of 2.5 ms. The low two give one or two
-# frames, or else say that the next byte has their number.
+# The top five bits of an Opus packet give the length of a frame, here in units of 2.5 ms. The low
+# two give one or two frames, or else say that the next byte has their number.
 _OPUS_UNIT = 120
 _OPUS_FRAME = (4, 8, 16, 24) * 3 + (4, 8) * 2 + (1, 2, 4, 8) * 4
 _OPUS_PACKET = bytes(_OPUS_FRAME[byte >> 3] * (1, 2, 2, 0)[byte & 3] for byte in range(256))
 
 
 class OggCodec(Protocol):
-    """A codec is made from the header packets of one stream. Its counts are in the unit of the stream's granules."""
+    """A codec is made from the header packets of one stream.
+
+    Its counts are in the unit of the stream's granules.
+    """
 
     rate: int
     channels: int
@@ -156,10 +204,14 @@ class OggCodec(Protocol):
         """Start counting as a decoder would that starts on the next page."""
 
     def decode(self, pages: Sequence[OggPage], frames: int) -> Array:
-        """Decode the first `frames` of some pages, whose granules were counted from the first of them."""
+        """Decode the first `frames` of some pages, whose granules were counted from the first of
+        them.
+        """
 
 
-def _through_libsndfile(headers: list[bytes], pages: Sequence[OggPage], frames: int, channels: int) -> Array:
+def _through_libsndfile(
+    headers: list[bytes], pages: Sequence[OggPage], frames: int, channels: int
+) -> Array:
     stream = header_pages(headers)
     for page in pages:
         stream.append(page._replace(flags=page.flags & CONTINUED, serial=0, number=len(stream)))
@@ -168,15 +220,23 @@ def _through_libsndfile(headers: list[bytes], pages: Sequence[OggPage], frames: 
 
 
 class Opus:
-    """Opus counts at 48 kHz. Like libsndfile, we decode at the lowest of its rates that holds the original's."""
+    """Opus counts at 48 kHz.
+
+    Like libsndfile, we decode at the lowest of its rates that holds the original's.
+    """
 
     def __init__(self, headers: list[bytes]) -> None:
         head = headers[0]
         self.channels, delay, original = struct.unpack_from("<BHI", head, 9)
-        self.rate = next((rate for rate in (8000, 12_000, 16_000, 24_000) if 0 < original <= rate), 48_000)
+        self.rate = next(
+            (rate for rate in (8000, 12_000, 16_000, 24_000) if 0 < original <= rate), 48_000
+        )
         self.delay: int | None = delay
         self.ticks, self.lead = 48_000 // self.rate, 48_000
-        self._headers = [head[:10] + struct.pack("<HI", 0, self.rate) + head[16:], b"OpusTags" + _NO_COMMENTS]
+        self._headers = [
+            head[:10] + struct.pack("<HI", 0, self.rate) + head[16:],
+            b"OpusTags" + _NO_COMMENTS,
+        ]
 
     def counter(self) -> PacketCounter:
         return self._count
@@ -194,12 +254,15 @@ class Opus:
 
 
 class Vorbis:
-    """In Vorbis, a packet adds a quarter of its block and a quarter of the one before, and the first adds nothing."""
+    """In Vorbis, a packet adds a quarter of its block and a quarter of the one before, and the
+    first adds nothing.
+    """
 
     def __init__(self, headers: list[bytes]) -> None:
         self.channels, self.rate, sizes = struct.unpack_from("<BI12xB", headers[0], 11)
         self._blocks = 1 << (sizes & 15), 1 << (sizes >> 4)
-        # After a zero bit, a packet starts with the number of its mode, which says whether its block is long.
+        # After a zero bit, a packet starts with the number of its mode, which says whether its
+        # block is long.
         modes = self._modes(headers[2])
         modes += [0] * ((1 << (len(modes) - 1).bit_length()) - len(modes))
         self._is_long = bytes(modes[byte >> 1 & len(modes) - 1] for byte in range(256))
@@ -211,12 +274,17 @@ class Vorbis:
     def _modes(setup: bytes) -> list[int]:
         """Return whether each mode has long blocks.
 
-        The modes end the setup header, so reading backwards saves parsing its codebooks. Each is a flag, 32 zero
-        bits and a byte under 64, and six bits before the first give their number less one.
+        The modes end the setup header, so reading backwards saves parsing its codebooks. Each is a
+        flag, 32 zero bits and a byte under 64, and six bits before the first give their number less
+        one.
         """
         bits = int.from_bytes(setup[-400:], "little")
         place, flags, found = bits.bit_length() - 1, list[int](), list[int]()
-        while (place := place - 41) >= 6 and not bits >> place + 1 & 0xC0_FFFF_FFFF and len(flags) < 64:
+        while (
+            (place := place - 41) >= 6
+            and not bits >> place + 1 & 0xC0_FFFF_FFFF
+            and len(flags) < 64
+        ):
             flags.insert(0, bits >> place & 1)
             if bits >> place - 6 & 63 == len(flags) - 1:
                 found = flags.copy()
@@ -271,14 +339,18 @@ CODECS: dict[bytes, tuple[Callable[[list[bytes]], OggCodec], int]] = {
 
 
 class _OggStream(Recording):
-    """A stream takes the pages of one Opus, Vorbis or FLAC recording. It can be read once it is finished."""
+    """A stream takes the pages of one Opus, Vorbis or FLAC recording.
+
+    It can be read once it is finished.
+    """
 
     _codec: OggCodec
 
     def __init__(self, first: OggPage) -> None:
         self.serial, (self._make, self._header_count) = first.serial, CODECS[first.body[:5]]
         self._packets, self._headers = PacketJoiner(), list[bytes]()
-        # The ends of the pages that end with a packet, where decoding can start, and the count up to each.
+        # The ends of the pages that end with a packet, where decoding can start, and the count up
+        # to each.
         self._offsets, self._counts = array("q"), array("q")
         self._count = self._granule = self._delay = self._excess = 0
         self._ended = False
@@ -295,9 +367,15 @@ class _OggStream(Recording):
             if self._counter(packets._replace(bounds=packets.bounds[missing:])):
                 raise Damaged("its Ogg audio starts on the same page as its header")
         elif added := self._counter(packets):
-            # A granule that falls short of the packets trims the audio: on the last page, or on Vorbis's first.
+            # A granule that falls short of the packets trims the audio: on the last page, or on
+            # Vorbis's first.
             self._excess = max(added - (page.granule - self._granule), 0)
-            if not self._count and not self._ended and self._codec.delay is None and page.granule > 0:
+            if (
+                not self._count
+                and not self._ended
+                and self._codec.delay is None
+                and page.granule > 0
+            ):
                 self._delay, self._excess = self._excess, 0
             self._count, self._granule = self._count + added, page.granule
         elif packets.data and not self._count and self._codec.delay is None:
@@ -311,7 +389,11 @@ class _OggStream(Recording):
             self._codec = self._make(self._headers)
         except struct.error:
             raise Damaged("its Ogg header is too short") from None
-        self.rate, self.channels, self._delay = self._codec.rate, self._codec.channels, self._codec.delay or 0
+        self.rate, self.channels, self._delay = (
+            self._codec.rate,
+            self._codec.channels,
+            self._codec.delay or 0,
+        )
         if not (self.rate and self.channels):
             raise Damaged(f"its Ogg header gives {self.channels} channels at {self.rate} Hz")
         self._counter = self._codec.counter()
@@ -338,7 +420,10 @@ class _OggStream(Recording):
         read = source.reader()
         codec, counts = self._codec, self._counts
         first += self._delay // codec.ticks
-        low = max(bisect.bisect_right(counts, first * codec.ticks - codec.lead) - 1, bisect.bisect_right(counts, 0) - 1)
+        low = max(
+            bisect.bisect_right(counts, first * codec.ticks - codec.lead) - 1,
+            bisect.bisect_right(counts, 0) - 1,
+        )
         high = bisect.bisect_left(counts, (first + count) * codec.ticks)
         packets, counter, granule, chosen = PacketJoiner(), codec.counter(), 0, []
         for page, _ in pages(read, self._offsets[low], self._offsets[high], check=False):
@@ -350,7 +435,10 @@ class _OggStream(Recording):
 
 
 def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording | None:
-    """Check every page, and find the first audio stream of each joined file. Return None if one has none of ours."""
+    """Check every page, and find the first audio stream of each joined file.
+
+    Return None if one has none of ours.
+    """
     links: list[_OggStream | None] = []
     starting = False
     for page, end in pages(read, view.start, view.stop, check=True):

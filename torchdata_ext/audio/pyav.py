@@ -1,4 +1,6 @@
-"""Decoding through PyAV: m4a, AAC, WebM, the audio in video, and other codecs that libsndfile lacks."""
+"""Decoding through PyAV: m4a, AAC, WebM, the audio in video, and other codecs that libsndfile
+lacks.
+"""
 
 import contextlib
 import itertools
@@ -38,11 +40,19 @@ class _NotInstalled(Unsupported):
 
 def _samples(frame: Any) -> Array:
     """Return a decoded frame as float32 `[frames, channels]`."""
-    dtype, channels = np.dtype(_DTYPES[frame.format.name.removesuffix("p")]), frame.layout.nb_channels
+    dtype, channels = (
+        np.dtype(_DTYPES[frame.format.name.removesuffix("p")]),
+        frame.layout.nb_channels,
+    )
     if frame.format.is_planar:
-        audio = np.stack([np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes[:channels]], axis=1)
+        audio = np.stack(
+            [np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes[:channels]],
+            axis=1,
+        )
     else:
-        audio = np.frombuffer(frame.planes[0], dtype, frame.samples * channels).reshape(-1, channels)
+        audio = np.frombuffer(frame.planes[0], dtype, frame.samples * channels).reshape(
+            -1, channels
+        )
     audio = audio.astype(np.float32, copy=not frame.format.is_planar)
     if dtype.kind != "f":
         audio *= 2.0 ** (1 - 8 * dtype.itemsize)
@@ -59,7 +69,11 @@ class _Track:
     def __init__(self, container: Any, name: str, *, timed: bool) -> None:
         if not container.streams.audio:
             raise Unsupported(f"it is {name} with no audio stream")
-        defaults = [one for one in container.streams.audio if one.disposition & type(one.disposition).default]
+        defaults = [
+            one
+            for one in container.streams.audio
+            if one.disposition & type(one.disposition).default
+        ]
         self._container, self._stream = container, (defaults or container.streams.audio)[0]
         for stream in container.streams:  # So that the bytes of a video are passed over.
             if stream.index != self._stream.index:
@@ -81,14 +95,19 @@ class _Track:
     def _undropped(self) -> int:
         """Return the samples of an Opus encoder's delay that are still there.
 
-        FFmpeg 8 counts the delay in Matroska at the original's rate, but drops that many samples at 48 kHz.
+        FFmpeg 8 counts the delay in Matroska at the original's rate, but drops that many samples at
+        48 kHz.
         """
         head = self._stream.codec_context.extradata or b""
         if head[:8] != b"OpusHead" or len(head) < 16 or len(self._opening) < 2:
             return 0
         delay, original = struct.unpack_from("<HI", head, 10)
         dropped = self._opening[1].samples - self._opening[0].samples
-        return delay - dropped if 0 < dropped < delay and dropped == round(delay * original / 48_000) else 0
+        return (
+            delay - dropped
+            if 0 < dropped < delay and dropped == round(delay * original / 48_000)
+            else 0
+        )
 
     def _decode(self) -> Iterator[Any]:
         for packet in self._container.demux(self._stream):
@@ -97,14 +116,18 @@ class _Track:
             yield from packet.decode()
 
     def has_even_times(self) -> bool:
-        """Tell whether each packet's time is what counting frames of one size gives. This uses the track up.
+        """Tell whether each packet's time is what counting frames of one size gives.
 
-        Joining and pausing leave gaps and overlaps, after which a time is no guide to the place in the decoded audio.
+        This uses the track up.
+
+        Joining and pausing leave gaps and overlaps, after which a time is no guide to the place in
+        the decoded audio.
         """
         if len(self._opening) < 3:
             return False
         rest = (packet.pts for packet in self._container.demux(self._stream) if packet.size)
-        times = np.array([self._opening[1].pts, self._opening[2].pts, *rest], np.float64)  # A missing one is NaN.
+        # A missing one is NaN.
+        times = np.array([self._opening[1].pts, self._opening[2].pts, *rest], np.float64)
         tick = float(self._stream.time_base * self.rate)
         errors = (times - times[0]) * tick - np.arange(len(times)) * self._opening[1].samples
         # Matroska rounds times to milliseconds.
@@ -116,7 +139,9 @@ class _Track:
         """Return the number of a frame's first sample, from its timestamp."""
         # The first frame may have lost the encoder's delay, so we count from the second.
         first, second, _ = self._opening
-        frames = round((frame.pts - second.pts) * self._stream.time_base * self.rate / second.samples)
+        frames = round(
+            (frame.pts - second.pts) * self._stream.time_base * self.rate / second.samples
+        )
         return first.samples - self._late + frames * second.samples
 
     def _seek(self, sample: int) -> Iterator[Any]:
@@ -125,7 +150,9 @@ class _Track:
         return self._decode()
 
     def frames(self, first: int = 0) -> Iterator[tuple[int, Any]]:
-        """Yield decoded frames, each after the number of its first sample, from some way before sample `first`."""
+        """Yield decoded frames, each after the number of its first sample, from some way before
+        sample `first`.
+        """
         position, frames = -self._late, itertools.chain(self._opening, self._decoded)
         if self._timed and first > 2 * _LEAD * self.rate:
             rest = self._seek(first - int(_LEAD * self.rate))
@@ -141,7 +168,9 @@ class _Track:
             position += frame.samples
 
     def stated(self) -> int:
-        """Return the number of samples by the container's word, which in most formats is an estimate, or else 0."""
+        """Return the number of samples by the container's word, which in most formats is an
+        estimate, or else 0.
+        """
         seconds = self._stream.duration and self._stream.duration * self._stream.time_base
         return int((seconds or (self._container.duration or 0) / 1e6) * self.rate)
 

@@ -18,7 +18,9 @@ Kernel = Callable[[memoryview], None]
 
 
 class Damaged(Exception):
-    """This error says what is wrong with some audio, and leaves it to the caller to say where that is."""
+    """This error says what is wrong with some audio, and leaves it to the caller to say where that
+    is.
+    """
 
     remedy = "Replace it, or leave it out."
 
@@ -76,7 +78,9 @@ class ByteRange(NamedTuple):
 
 
 class FileView(NamedTuple):
-    """A view is the file that a decoder gets to see: a mended `header`, then the recording from `start` to `stop`."""
+    """A view is the file that a decoder gets to see: a mended `header`, then the recording from
+    `start` to `stop`.
+    """
 
     start: int
     stop: int
@@ -98,12 +102,16 @@ class FileView(NamedTuple):
         return read_view
 
     def within(self, outer: "FileView") -> "FileView":
-        """Return the same view, for a file that lies in the part of a recording that `outer` shows."""
+        """Return the same view, for a file that lies in the part of a recording that
+        `outer` shows.
+        """
         return self._replace(start=self.start + outer.start, stop=self.stop + outer.start)
 
 
 class ViewFile(io.RawIOBase):
-    """This shows a view as a Python file, so that a library can read a header or a segment without the rest."""
+    """This shows a view as a Python file, so that a library can read a header or a segment without
+    the rest.
+    """
 
     def __init__(self, view: FileView, read: ReadBytes) -> None:
         self._read, self._size, self._position = view.reader(read), view.size, 0

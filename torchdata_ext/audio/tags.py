@@ -7,14 +7,17 @@ from torchdata_ext.audio.recording import ReadBytes
 ID3 = rb"ID3[\x02-\x04]\x00.[\x00-\x7f]{4}"
 _ID3 = re.compile(ID3, re.DOTALL)
 _ID3_FRAME = re.compile(rb"(?!RIF[FX]|RF64|FORM|NIST)[A-Z][A-Z0-9]{3}.{6}", re.DOTALL)
-_ID3V1_SIZE, _APE_FRAME = 128, 32  # An APE tag has a footer of this size, and may have a header like it.
+# An APE tag has a footer of this size, and may have a header like it.
+_ID3V1_SIZE, _APE_FRAME = 128, 32
 
 
 def _length(start: bytes) -> int:
     """Return the size of the tag that begins with these 32 bytes, or 0 if none does."""
     if _ID3.match(start):
         has_footer = start[3] == 4 and start[5] & 0x10
-        return (20 if has_footer else 10) + sum(byte << 7 * k for k, byte in enumerate(reversed(start[6:10])))
+        return (20 if has_footer else 10) + sum(
+            byte << 7 * k for k, byte in enumerate(reversed(start[6:10]))
+        )
     if start[:8] == b"APETAGEX" and len(start) == _APE_FRAME:
         is_header = start[23] & 0x20
         return _APE_FRAME + (int.from_bytes(start[12:16], "little") if is_header else 0)
@@ -22,7 +25,10 @@ def _length(start: bytes) -> int:
 
 
 def skip(read: ReadBytes, position: int) -> int:
-    """Return the offset after any tags at `position`. It lies past the end if the last tag is cut short."""
+    """Return the offset after any tags at `position`.
+
+    It lies past the end if the last tag is cut short.
+    """
     while length := _length(start := read(position, _APE_FRAME)):
         position += length
         if start[:3] == b"ID3" and not any(start[6:10]):
@@ -31,7 +37,9 @@ def skip(read: ReadBytes, position: int) -> int:
 
 
 def _after_frames(read: ReadBytes, position: int, version: int) -> int:
-    """Return the end of an ID3 tag whose size is 0, as ffmpeg leaves it when it writes a cover picture to a pipe."""
+    """Return the end of an ID3 tag whose size is 0, as ffmpeg leaves it when it writes a cover
+    picture to a pipe.
+    """
     first, bits = position, 7 if version == 4 else 8
     while _ID3_FRAME.match(header := read(position, 10)):
         position += 10 + sum(byte << bits * k for k, byte in enumerate(reversed(header[4:8])))

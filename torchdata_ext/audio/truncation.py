@@ -1,4 +1,5 @@
-"""Comparing the sizes in a header with the file: one cut short is refused, and a streamed one gets its true size.
+"""Comparing the sizes in a header with the file: one cut short is refused, and a streamed one gets
+its true size.
 
 Decoders read what is left of the first in silence, and may find no audio in the second.
 """
@@ -18,14 +19,26 @@ _SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 _MATROSKA_ELEMENTS = {
     *(_SEGMENT, _CLUSTER),
     *map(
-        bytes.fromhex, ["1a45dfa3", "114d9b74", "1549a966", "1654ae6b", "1c53bb6b", "1941a469", "1043a770", "1254c367"]
+        bytes.fromhex,
+        [
+            "1a45dfa3",
+            "114d9b74",
+            "1549a966",
+            "1654ae6b",
+            "1c53bb6b",
+            "1941a469",
+            "1043a770",
+            "1254c367",
+        ],
     ),
     *map(bytes.fromhex, ["e7", "a7", "ab", "a3", "a0", "af", "5854", "ec", "bf"]),  # In a cluster.
 }
 
 
 class _ChunkedFormat(NamedTuple):
-    """This describes a format made of named chunks: where the `first` starts, and which one holds the `audio`."""
+    """This describes a format made of named chunks: where the `first` starts, and which one holds
+    the `audio`.
+    """
 
     first: int
     header: str  # A name and a size, for `struct`. The size is last.
@@ -43,7 +56,9 @@ _CHUNKED = {
 
 
 def checked(read: ReadBytes, size: int) -> FileView:
-    """Return the view of a file to decode, or raise `Damaged` if its header promises more bytes than it has."""
+    """Return the view of a file to decode, or raise `Damaged` if its header promises more bytes
+    than it has.
+    """
     head = read(0, 1024)
     if head[:4] in _CHUNKED:
         return _chunked(_CHUNKED[head[:4]], read, size)
@@ -67,7 +82,9 @@ def checked(read: ReadBytes, size: int) -> FileView:
 
 
 def _check_single(read: ReadBytes, end: int) -> None:
-    """Refuse a file in which another like it starts at `end`, as decoders would stop there in silence."""
+    """Refuse a file in which another like it starts at `end`, as decoders would stop there in
+    silence.
+    """
     if read(end, 4) == read(0, 4):
         raise Unsupported(_JOINED)
 
@@ -77,7 +94,8 @@ def _chunked(form: _ChunkedFormat, read: ReadBytes, size: int) -> FileView:
     first, stop = start + form.preamble, size
     magic = read(0, 12)
     if start and read(first, 12) == magic:
-        # sox, through libsndfile, writes the header to a pipe twice before the samples, and again after them.
+        # sox, through libsndfile, writes the header to a pipe twice before the samples, and again
+        # after them.
         stop -= first if size >= 3 * first and read(size - first, 12) == magic else 0
         first *= 2
     elif start + length <= size or (form.counted and start + length < size + form.alignment):
@@ -85,9 +103,16 @@ def _chunked(form: _ChunkedFormat, read: ReadBytes, size: int) -> FileView:
         return FileView(0, size)  # Wave64 writers may count padding that they leave out.
     elif length < _STREAMED:
         raise cut_short(length, size - start)
-    width, header = struct.calcsize(form.header[0] + form.header[-1]), read(0, start + form.preamble)
+    width, header = (
+        struct.calcsize(form.header[0] + form.header[-1]),
+        read(0, start + form.preamble),
+    )
     length = min(max(stop - first, 0) + form.preamble + form.counted, 256**width - 1)
-    header = header[: start - width] + struct.pack(form.header[0] + form.header[-1], length) + header[start:]
+    header = (
+        header[: start - width]
+        + struct.pack(form.header[0] + form.header[-1], length)
+        + header[start:]
+    )
     if form.counted:  # Wave64 also has the size of the whole file.
         header = header[:16] + struct.pack("<Q", len(header) + max(stop - first, 0)) + header[24:]
     return FileView(min(first, stop), stop, header)
@@ -107,12 +132,20 @@ def _audio_chunk(form: _ChunkedFormat, read: ReadBytes, size: int) -> tuple[int,
 
 
 def _sphere_audio(head: bytes, size: int) -> tuple[int, int]:
-    fields = {name: int(value) for name, value in re.findall(rb"\n(\w+) -(?:i|s1) ([0-9]{1,18})", head)}
-    if not head[8:15].strip().isdigit() or b"embedded" in head:  # Compressed, so its size is unknown.
+    fields = {
+        name: int(value) for name, value in re.findall(rb"\n(\w+) -(?:i|s1) ([0-9]{1,18})", head)
+    }
+    # Compressed, so its size is unknown.
+    if not head[8:15].strip().isdigit() or b"embedded" in head:
         return 0, 0
-    start, one_channel = int(head[8:15]), fields.get(b"sample_count", 0) * fields.get(b"sample_n_bytes", 1)
+    start, one_channel = (
+        int(head[8:15]),
+        fields.get(b"sample_count", 0) * fields.get(b"sample_n_bytes", 1),
+    )
     # Some writers count the samples of all channels together.
-    return start, one_channel * (1 if start + one_channel == size else fields.get(b"channel_count", 1))
+    return start, one_channel * (
+        1 if start + one_channel == size else fields.get(b"channel_count", 1)
+    )
 
 
 def _last_box(read: ReadBytes, size: int) -> tuple[int, int]:
@@ -131,7 +164,9 @@ def _last_box(read: ReadBytes, size: int) -> tuple[int, int]:
 
 
 def _element(data: bytes) -> tuple[bytes, int, int | None]:
-    """Return a Matroska element's name, the bytes of its header, and those of its body if the writer knew them."""
+    """Return a Matroska element's name, the bytes of its header, and those of its body if the
+    writer knew them.
+    """
     name = data[: 9 - data[0].bit_length()] if data else b""
     width = 9 - sum(data[len(name) : len(name) + 1]).bit_length()
     unknown = (1 << 7 * width) - 1
@@ -147,7 +182,10 @@ def _matroska_segment(head: bytes) -> tuple[int, int]:
 
 
 def check_matroska(read: ReadBytes, size: int) -> None:
-    """Raise `Damaged` unless each block leads to the next. FFmpeg skips from a damaged one to the next cluster."""
+    """Raise `Damaged` unless each block leads to the next.
+
+    FFmpeg skips from a damaged one to the next cluster.
+    """
     position, end = 0, None  # A live recording has no stated end, and may stop anywhere.
     while position + 12 <= size:
         name, header, length = _element(read(position, 12))

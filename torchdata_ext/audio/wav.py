@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from torchdata_ext.audio import tags
-from torchdata_ext.audio.recording import ByteRange, Damaged, FileView, Kernel, ReadBytes, Recording, cut_short
+from torchdata_ext.audio.recording import (
+    ByteRange,
+    Damaged,
+    FileView,
+    Kernel,
+    ReadBytes,
+    Recording,
+    cut_short,
+)
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels import pcm
 from torchdata_ext.system.memory import aligned_bytes
@@ -20,7 +28,8 @@ MPEG_CODECS = (0x50, 0x55)
 LIBSNDFILE_CODECS = (_PCM, 0x02, _FLOAT, 0x06, 0x07, 0x11, 0x31, 0x38, 0x40, _EXTENSIBLE)
 _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _DTYPES = {(_PCM, 16): "i2", (_PCM, 24): "i3", (_PCM, 32): "i4", (_FLOAT, 32): "f4"}
-# Writers that can't seek leave this size or more, or else 0. sox rounds 0x7FFFF000 down to whole frames.
+# Writers that can't seek leave this size or more, or else 0. sox rounds 0x7FFFF000 down to whole
+# frames.
 _STREAMED = 0x7FFF0000
 _MAX_CHUNKS = 1000
 PLAIN_HEADER = 44
@@ -153,7 +162,9 @@ class WavSamples(NamedTuple):
         if header[:4] == b"RF64" and header[12:16] == b"ds64":
             header[20:36] = struct.pack("<QQ", self.offset + self.size - 8, self.size)
         else:
-            header[-4:] = min(self.size, 0xFFFFFFFF).to_bytes(4, "big" if header[:4] == b"RIFX" else "little")
+            header[-4:] = min(self.size, 0xFFFFFFFF).to_bytes(
+                4, "big" if header[:4] == b"RIFX" else "little"
+            )
         return FileView(self.offset, self.offset + self.size, bytes(header))
 
 
@@ -162,7 +173,12 @@ def rate_if_plain(head: bytes, size: int) -> int | None:
 
     That kind is mono 16-bit PCM, whose 44 bytes of header are followed by its samples alone.
     """
-    if head[:4] == b"RIFF" and head[8:24] == _PLAIN_START and head[32:40] == b"\2\0\x10\0data" and size >= PLAIN_HEADER:
+    if (
+        head[:4] == b"RIFF"
+        and head[8:24] == _PLAIN_START
+        and head[32:40] == b"\2\0\x10\0data"
+        and size >= PLAIN_HEADER
+    ):
         rate, bytes_per_second, length = struct.unpack_from("<II8xI", head, 24)
         if rate and bytes_per_second == 2 * rate and length == size - PLAIN_HEADER:
             return rate
@@ -170,7 +186,9 @@ def rate_if_plain(head: bytes, size: int) -> int | None:
 
 
 def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:
-    """Walk a wav file's chunks to its samples, and raise `Damaged` if the header and the size disagree."""
+    """Walk a wav file's chunks to its samples, and raise `Damaged` if the header and the size
+    disagree.
+    """
 
     def fetch(offset: int, count: int) -> bytes:
         return head[offset : offset + count] if offset + count <= len(head) else read(offset, count)
@@ -195,7 +213,9 @@ def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:
             if long_size is not None and length == 0xFFFFFFFF:
                 length = long_size
             found = WavSamples(position, length, *form)
-            return found if length == size - position else _measured(found, head, fetch, size, order)
+            return (
+                found if length == size - position else _measured(found, head, fetch, size, order)
+            )
         position += length
         # Some writers leave out the pad byte after a chunk of odd length.
         if length % 2 and fetch(position, 4) not in (b"data", b"fmt ", b"LIST"):
@@ -203,13 +223,19 @@ def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:
     raise Damaged("its wav header has no format or no data")
 
 
-def _measured(stated: WavSamples, head: bytes, read: ReadBytes, size: int, order: str) -> WavSamples:
+def _measured(
+    stated: WavSamples, head: bytes, read: ReadBytes, size: int, order: str
+) -> WavSamples:
     """Find the true extent of samples that, by their header, don't end where the file does."""
     start, length, there = stated.offset, stated.size, size - stated.offset
     to_the_end = stated._replace(size=there, misstated=True)
     if length > there:
         # Some recorders write the size of the file, or of its RIFF chunk, in place of the samples'.
-        if length in (size, size - 8) or (length >= _STREAMED and head[:4] != b"RF64") or length == 0xFFFFFFFF:
+        if (
+            length in (size, size - 8)
+            or (length >= _STREAMED and head[:4] != b"RF64")
+            or length == 0xFFFFFFFF
+        ):
             return to_the_end
         raise cut_short(length, there)
     after = read(start + length, 9)
@@ -221,7 +247,9 @@ def _measured(stated: WavSamples, head: bytes, read: ReadBytes, size: int, order
             return to_the_end  # A stream that outgrew its placeholder.
     end = min(struct.unpack_from(f"{order}I", head, 4)[0] + 8, size)
     if (inside := end - start - length) >= _STRAY and not _is_metadata(after):
-        raise Damaged(f"its header gives {length:,} bytes of audio, but {inside:,} more follow them")
+        raise Damaged(
+            f"its header gives {length:,} bytes of audio, but {inside:,} more follow them"
+        )
     end = max(end, start + length)
     for place in (end, end + 1) if size - end >= 44 else ():
         following = read(place := tags.skip(read, place), 12)
@@ -231,7 +259,9 @@ def _measured(stated: WavSamples, head: bytes, read: ReadBytes, size: int, order
 
 
 def _is_metadata(start: bytes) -> bool:
-    """Tell whether the bytes after the audio are filler or a chunk's name, perhaps after a pad byte."""
+    """Tell whether the bytes after the audio are filler or a chunk's name, perhaps after a pad
+    byte.
+    """
     return not any(start) or any(start[k : k + 3].replace(b"_", b"").isalnum() for k in (0, 1))
 
 

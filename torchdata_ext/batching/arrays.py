@@ -1,4 +1,6 @@
-"""One field's values from every sample of a batch: bringing them to one dtype, and writing them out padded."""
+"""One field's values from every sample of a batch: bringing them to one dtype, and writing them out
+padded.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,19 +13,28 @@ from torchdata_ext.compose.batch_dataset import Pending
 
 
 class Ragged(NamedTuple):
-    """This holds one field's arrays from every sample of a batch, with the axis to pad and their lengths on it."""
+    """This holds one field's arrays from every sample of a batch, with the axis to pad and their
+    lengths on it.
+    """
 
     items: list[Any]
     axis: int
     lengths: list[int]
 
     def padded(self, rows: int, width: int, value: Any, what: str) -> torch.Tensor:
-        """Return the items as one tensor. A `Pending` one fills its part itself, which need not be contiguous."""
+        """Return the items as one tensor.
+
+        A `Pending` one fills its part itself, which need not be contiguous.
+        """
         items, axis, lengths = self
         first, lead = items[0], (slice(None),) * axis
         shape = (rows, *first.shape[:axis], width, *first.shape[axis + 1 :])
         value = _fitted(value, first.dtype, what)
-        out: Any = first.new_empty(shape) if isinstance(first, torch.Tensor) else fetch.empty(shape, first.dtype)
+        out: Any = (
+            first.new_empty(shape)
+            if isinstance(first, torch.Tensor)
+            else fetch.empty(shape, first.dtype)
+        )
         for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
             if isinstance(item, Pending):
                 item.fill(out[(row, *lead, slice(length))])
@@ -36,7 +47,10 @@ class Ragged(NamedTuple):
 
 
 def mask_of(lengths: torch.Tensor, width: int) -> torch.Tensor:
-    """Return rows of 1 for data and 0 for padding. They are int32, since some models do arithmetic that bool lacks."""
+    """Return rows of 1 for data and 0 for padding.
+
+    They are int32, since some models do arithmetic that bool lacks.
+    """
     mask = fetch.empty((len(lengths), width), np.dtype(np.int32))
     for row, length in zip(mask, lengths.tolist(), strict=True):
         row[:length], row[length:] = 1, 0
@@ -44,20 +58,32 @@ def mask_of(lengths: torch.Tensor, width: int) -> torch.Tensor:
 
 
 def as_arrays(values: Sequence[Any]) -> list[Any]:
-    """Convert the values to one dtype: as NumPy arrays and `Pending` ones where possible, and otherwise as tensors."""
+    """Convert the values to one dtype: as NumPy arrays and `Pending` ones where possible, and
+    otherwise as tensors.
+    """
     first = values[0]
-    alike = all(isinstance(value, Pending | np.ndarray) and value.dtype == first.dtype for value in values)
+    alike = all(
+        isinstance(value, Pending | np.ndarray) and value.dtype == first.dtype for value in values
+    )
     if alike and first.dtype in fetch.TORCH_DTYPES:
         return list(values)
-    # A `Pending` value stays unread if it can, also beside tensors, as in a batch from both wav and FLAC files.
-    tensors = [_as_tensor(np.empty(0, value.dtype) if isinstance(value, Pending) else value) for value in values]
+    # A `Pending` value stays unread if it can, also beside tensors, as in a batch from both wav and
+    # FLAC files.
+    tensors = [
+        _as_tensor(np.empty(0, value.dtype) if isinstance(value, Pending) else value)
+        for value in values
+    ]
     # An empty list has no dtype of its own.
-    typed = [t for t, value in zip(tensors, values, strict=True) if t.numel() or hasattr(value, "dtype")]
+    typed = [
+        t for t, value in zip(tensors, values, strict=True) if t.numel() or hasattr(value, "dtype")
+    ]
     dtype = typed[0].dtype if typed else torch.int64
     for tensor in typed:
         if tensor.dtype != dtype:
             dtype = torch.promote_types(dtype, tensor.dtype)
-    as_numpy = dtype in fetch.NUMPY_DTYPES and all(tensor.is_cpu and not tensor.requires_grad for tensor in tensors)
+    as_numpy = dtype in fetch.NUMPY_DTYPES and all(
+        tensor.is_cpu and not tensor.requires_grad for tensor in tensors
+    )
     items: list[Any] = []
     for value, tensor in zip(values, tensors, strict=True):
         if isinstance(value, Pending):
@@ -81,5 +107,7 @@ def _fitted(value: Any, dtype: Any, what: str) -> Any:
     if isinstance(dtype, np.dtype) and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not (low <= value <= high and value == int(value)):
-            raise ValueError(f"pad_value {value} doesn't fit {what}, which is {dtype}. Give one for each field.")
+            raise ValueError(
+                f"pad_value {value} doesn't fit {what}, which is {dtype}. Give one for each field."
+            )
     return value

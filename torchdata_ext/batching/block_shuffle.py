@@ -24,24 +24,31 @@ _LISTED = 1 << 20  # The most patches whose order is listed rather than computed
 
 @pickled_by_public_name
 class BlockShuffleSampler(PlannedSampler, Displayed):
-    """A batch sampler that shuffles compressed HDF5 data so that each chunk is decoded about once an epoch.
+    """A batch sampler that shuffles compressed HDF5 data so that each chunk is decoded about once
+    an epoch.
 
-    A block is the samples that begin in one chunk. Blocks are shuffled and gathered into pools that fit the
-    dataset's cache, and samples are shuffled within a pool. Batches come from several pools in turn, so that
-    each worker has its own. Data that isn't compressed, or that fits the cache, is shuffled fully.
+    A block is the samples that begin in one chunk. Blocks are shuffled and gathered into pools that
+    fit the dataset's cache, and samples are shuffled within a pool. Batches come from several pools
+    in turn, so that each worker has its own. Data that isn't compressed, or that fits the cache, is
+    shuffled fully.
 
-    An epoch that is resumed with other workers, ranks or `cache_bytes` is finished with the pools that it began with.
+    An epoch that is resumed with other workers, ranks or `cache_bytes` is finished with the pools
+    that it began with.
 
     Args:
-        dataset: A `ConcatHDF5Dataset`, or any nesting of subsets, sums and `StackDataset`s over our datasets.
+        dataset: A `ConcatHDF5Dataset`, or any nesting of subsets, sums and `StackDataset`s over our
+            datasets.
         batch_size: The number of samples in a batch.
-        seed: Together with the epoch's number, this decides the order. Give every rank the same. By default it is the
-            `seed` of our loader, or else 0.
-        num_workers: The loader's worker count. The default suits 0, 1, 2, 4 and 8, with smaller pools than need be.
+        seed: Together with the epoch's number, this decides the order. Give every rank the same. By
+            default it is the `seed` of our loader, or else 0.
+        num_workers: The loader's worker count. The default suits 0, 1, 2, 4 and 8, with smaller
+            pools than need be.
         drop_last: Leave out the partial batch.
-        distributed: Take only this rank's share, asking torch.distributed when first needed. False says that every
-            rank is meant to get all batches. Under several ranks, one of the two is required.
-        num_replicas, rank: The number of ranks and this one's, to take a share without asking torch.distributed.
+        distributed: Take only this rank's share, asking torch.distributed when first needed. False
+            says that every rank is meant to get all batches. Under several ranks, one of the two is
+            required.
+        num_replicas, rank: The number of ranks and this one's, to take a share without asking
+            torch.distributed.
     """
 
     _kind = "BlockShuffleSampler"
@@ -67,7 +74,8 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         self._lanes = _LANES if num_workers is None else max(num_workers, 1)
         if (blocks := blocks_of(dataset)) is None:
             raise TypeError(
-                f"BlockShuffleSampler needs a ConcatHDF5Dataset, or a subset or sum, not {type(dataset).__name__}."
+                "BlockShuffleSampler needs a ConcatHDF5Dataset, or a subset or sum, not "
+                f"{type(dataset).__name__}."
             )
         self._tiling: Tiling | None = None
         """The blocks, if they are of patches that are too many to list."""
@@ -76,8 +84,11 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         else:
             blocks = blocks.listed()
         places, capacity = blocks.places, blocks.capacity
-        # Hashed now, so that the indices needn't be kept. Taking every row in order is the same as no subset.
-        whole = places is None or (len(places) == blocks.edges[-1] and np.array_equal(places, np.arange(len(places))))
+        # Hashed now, so that the indices needn't be kept. Taking every row in order is the same as
+        # no subset.
+        whole = places is None or (
+            len(places) == blocks.edges[-1] and np.array_equal(places, np.arange(len(places)))
+        )
         self._given: Identity | None = {
             "drop_last": bool(drop_last),
             "subset's indices": "all" if whole else fingerprint(places),
@@ -100,14 +111,24 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
             "batch_size": int(self._size),
             "dataset length": self._length,
             **(self._given or {}),
-            "dataset's blocks": fingerprint(self._edges if self._tiling is None else np.append(self._tiling.edges, -1)),
+            "dataset's blocks": fingerprint(
+                self._edges if self._tiling is None else np.append(self._tiling.edges, -1)
+            ),
         }
 
     def _settings(self) -> Settings:
-        """Add the lanes of each rank, and the blocks in a pool, which is 0 if the samples are shuffled fully."""
-        return {**super()._settings(), "lanes": int(self._lanes), "pool": 0 if self._is_full else int(self._pool)}
+        """Add the lanes of each rank, and the blocks in a pool, which is 0 if the samples are
+        shuffled fully.
+        """
+        return {
+            **super()._settings(),
+            "lanes": int(self._lanes),
+            "pool": 0 if self._is_full else int(self._pool),
+        }
 
-    def _plan(self, epoch: int, random: np.random.RandomState, ranks: int, settings: Settings) -> Plan:
+    def _plan(
+        self, epoch: int, random: np.random.RandomState, ranks: int, settings: Settings
+    ) -> Plan:
         pool, count = settings["pool"], self._counts()[0]
         lanes = settings["lanes"] * ranks if pool else 1
         sizes = np.minimum(self._size, self._samples - self._size * np.arange(count))
@@ -116,15 +137,22 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
         stops = np.empty(count, np.int64)
         stops[by_lane] = np.cumsum(sizes[by_lane])
         starts = stops - sizes
-        order = self._pooled(random, starts[:lanes], pool) if pool else random.permutation(self._length)
-        return Plan(order if self._members is None else self._members[order], *split_to_multiple(starts, stops, ranks))
+        order = (
+            self._pooled(random, starts[:lanes], pool) if pool else random.permutation(self._length)
+        )
+        return Plan(
+            order if self._members is None else self._members[order],
+            *split_to_multiple(starts, stops, ranks),
+        )
 
     def _own_plan(self, epoch: int, earlier: Sequence[EpochPart], settings: Settings) -> Plan:
         if self._tiling is None:
             return super()._own_plan(epoch, earlier, settings)
         (rank, ranks), pool = self._rank_and_count(), settings["pool"]
         legs = [*earlier, EpochPart(ranks, 0)]
-        batches = Batches(self._samples, self._size, settings["lanes"] * legs[0].ranks if pool else 1)
+        batches = Batches(
+            self._samples, self._size, settings["lanes"] * legs[0].ranks if pool else 1
+        )
         for leg in legs:
             steps_per_rank(len(batches), batches.samples, leg.ranks)
             batches.split_for(leg.ranks)
@@ -149,10 +177,16 @@ class BlockShuffleSampler(PlannedSampler, Displayed):
     def _summary(self) -> Summary:
         title = f"BlockShuffleSampler: {counted(self._counts()[0], 'batch')} of {self._size}"
         if self._is_full:
-            return Summary(title, note="It shuffles fully, since the data isn't in many-row chunks or fits the cache.")
+            return Summary(
+                title,
+                note=(
+                    "It shuffles fully, since the data isn't in many-row chunks or fits the cache."
+                ),
+            )
         blocks = self._block_count()
         note = (
-            f"A batch is drawn from {self._pool:,} of {blocks:,} blocks, of about {self._length // blocks:,} samples "
-            f"each. {self._lanes} such pools take turns. A larger cache_bytes in the dataset mixes more."
+            f"A batch is drawn from {self._pool:,} of {blocks:,} blocks, of about "
+            f"{self._length // blocks:,} samples each. {self._lanes} such pools take turns. A "
+            "larger cache_bytes in the dataset mixes more."
         )
         return Summary(title, note=note)

@@ -1,4 +1,7 @@
-"""An epoch's plan for samples that are too many to list. Each batch is worked out when it is asked for."""
+"""An epoch's plan for samples that are too many to list.
+
+Each batch is worked out when it is asked for.
+"""
 
 import numpy as np
 
@@ -15,7 +18,8 @@ _ROUNDS = 8
 def shuffled(ranks: Array, sizes: Array, keys: Array) -> Array:
     """Return where each rank goes in the permutation of `range(size)` that its key chooses.
 
-    This is a Feistel network over the next power of four, applied again until the result is in range.
+    This is a Feistel network over the next power of four, applied again until the result is in
+    range.
     """
     found, limits = ranks.astype(np.uint64), sizes.astype(np.uint64)
     halves = ((np.frexp(sizes - 1)[1] + 1) // 2).astype(np.uint64)
@@ -40,30 +44,44 @@ def _mixed(numbers: Array) -> Array:
 
 
 class TileOrder:
-    """This order has every sample once: pool after pool of random tiles, with the samples shuffled within each.
+    """This order has every sample once: pool after pool of random tiles, with the samples shuffled
+    within each.
 
-    If even the tiles are too many to list, strips of consecutive ones are drawn instead. A band of `pool` strips then
-    gives one pool for the first tile of each strip, one for the second, and so on.
+    If even the tiles are too many to list, strips of consecutive ones are drawn instead. A band of
+    `pool` strips then gives one pool for the first tile of each strip, one for the second, and so
+    on.
 
     Args:
         pool: The tiles in a pool, or 0 to shuffle all the samples together.
         lanes: How many stretches of the order are read in turn.
     """
 
-    def __init__(self, tiling: Tiling, pool: int, random: np.random.RandomState, lanes: int) -> None:
+    def __init__(
+        self, tiling: Tiling, pool: int, random: np.random.RandomState, lanes: int
+    ) -> None:
         self._tiling = tiling = tiling if pool else Tiling([[np.array([0, tiling.length])]])
-        self._key, self._depth = random.randint(1 << 63, dtype=np.uint64), -(-tiling.count // _STRIPS)
+        self._key, self._depth = (
+            random.randint(1 << 63, dtype=np.uint64),
+            -(-tiling.count // _STRIPS),
+        )
         firsts = np.arange(0, tiling.count, self._depth)
         strips, self._pool = random.permutation(len(firsts)), min(max(pool, 1), len(firsts))
         sizes = np.diff(tiling.samples_before(firsts), append=tiling.length)[strips]
         self._bands = np.append(firsts[strips], np.full(-len(strips) % self._pool, tiling.count))
-        self._before = np.append(0, np.cumsum(np.add.reduceat(sizes, np.arange(0, len(sizes), self._pool))))
+        self._before = np.append(
+            0, np.cumsum(np.add.reduceat(sizes, np.arange(0, len(sizes), self._pool)))
+        )
         self._pages: Cache[Array] = Cache(2 * lanes)
 
     def __getitem__(self, places: slice) -> Array:
         first, last = places.start // _PAGE, (places.stop - 1) // _PAGE
-        pieces = [self._page(page)[max(places.start - page * _PAGE, 0) :] for page in range(first, last + 1)]
-        return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces))[: places.stop - places.start]
+        pieces = [
+            self._page(page)[max(places.start - page * _PAGE, 0) :]
+            for page in range(first, last + 1)
+        ]
+        return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces))[
+            : places.stop - places.start
+        ]
 
     def _page(self, page: int) -> Array:
         stop = min((page + 1) * _PAGE, self._tiling.length)
@@ -78,20 +96,30 @@ class TileOrder:
         edges = np.append(0, np.cumsum(sizes)) + self._before[first]
         pool_edges = edges[:: self._pool]
         pools = pool_edges.searchsorted(places, "right") - 1
-        starts, keys = pool_edges[pools], _mixed((pools + first * self._depth).astype(np.uint64) + self._key)
+        starts, keys = (
+            pool_edges[pools],
+            _mixed((pools + first * self._depth).astype(np.uint64) + self._key),
+        )
         places = starts + shuffled(places - starts, pool_edges[pools + 1] - starts, keys)
         slots = edges.searchsorted(places, "right") - 1
         return self._tiling.samples(tiles[slots], places - edges[slots])
 
 
 class Batches:
-    """These are an epoch's batches as places in its order. Batch k is in lane `k % lanes`, which is one stretch of it.
+    """These are an epoch's batches as places in its order.
+
+    Batch k is in lane `k % lanes`, which is one stretch of it.
 
     Only the first few are listed, so that they can be halved when the ranks need more batches.
     """
 
     def __init__(self, samples: int, size: int, lanes: int) -> None:
-        self._size, self._lanes, self._count, self._short = size, lanes, -(-samples // size), -samples % size
+        self._size, self._lanes, self._count, self._short = (
+            size,
+            lanes,
+            -(-samples // size),
+            -samples % size,
+        )
         self._listed: list[tuple[int, int]] = []
         self._next = 0
 
@@ -103,7 +131,10 @@ class Batches:
         if number < len(self._listed):
             return self._listed[number]
         number += self._next - len(self._listed)
-        (turn, lane), (turns, longer) = divmod(number, self._lanes), divmod(self._count, self._lanes)
+        (turn, lane), (turns, longer) = (
+            divmod(number, self._lanes),
+            divmod(self._count, self._lanes),
+        )
         start = (lane * turns + min(lane, longer) + turn) * self._size
         start -= self._short if lane > (self._count - 1) % self._lanes else 0
         return start, start + self._size - (self._short if number == self._count - 1 else 0)
@@ -124,11 +155,16 @@ class Batches:
             more = min(ranks, self._count - self._next)
             starts, stops = np.array([self[k] for k in range(len(self._listed) + more)]).T
             starts, stops = split_fullest(starts, stops, missing)
-            self._listed, self._next = list(zip(starts.tolist(), stops.tolist(), strict=True)), self._next + more
+            self._listed, self._next = (
+                list(zip(starts.tolist(), stops.tolist(), strict=True)),
+                self._next + more,
+            )
 
 
 class Ends:
-    """This stands in for the array of the starts, or with `end` 1 the stops, of one rank's batches."""
+    """This stands in for the array of the starts, or with `end` 1 the stops, of one
+    rank's batches.
+    """
 
     def __init__(self, batches: Batches, rank: int, ranks: int, end: int) -> None:
         self._batches, self._numbers, self._end = batches, range(rank, len(batches), ranks), end

@@ -20,9 +20,16 @@ _PIECE = 1 << 18  # Samples at a time, to bound memory.
 
 
 def edges_for(
-    lengths: Array, limits: BatchLimits, passes: Array | None, num_buckets: int | None, boundaries: Any
+    lengths: Array,
+    limits: BatchLimits,
+    passes: Array | None,
+    num_buckets: int | None,
+    boundaries: Any,
 ) -> Array:
-    """Return each bucket's upper edge, or pair of edges. `passes` says how often each sample comes in an epoch."""
+    """Return each bucket's upper edge, or pair of edges.
+
+    `passes` says how often each sample comes in an epoch.
+    """
     check_count("num_buckets", num_buckets)
     given = None if boundaries is None else _checked_boundaries(boundaries, lengths.ndim)
     if given is not None and num_buckets is not None:
@@ -34,7 +41,9 @@ def edges_for(
     longest = np.array([column.max() for column in columns(lengths)], np.float64)
     if given is not None and given.ndim == 2:
         edges = np.unique(np.minimum(given, longest), axis=0)
-        return np.vstack([edges, longest]) if buckets_of(lengths, edges).max() == len(edges) else edges
+        return (
+            np.vstack([edges, longest]) if buckets_of(lengths, edges).max() == len(edges) else edges
+        )
     bands = None if given is None else np.append(given[given < longest[0]], longest[0])
     if lengths.ndim == 2:
         count = num_buckets or default_pair_count(limits.batches(passes))
@@ -42,16 +51,22 @@ def edges_for(
     if bands is not None:
         return bands
     typical = lengths if passes is None else np.append(typical_lengths(lengths, passes), longest)
-    return best_edges(typical, num_buckets or default_bucket_count(limits.batches(passes)), limits.cost_of)
+    return best_edges(
+        typical, num_buckets or default_bucket_count(limits.batches(passes)), limits.cost_of
+    )
 
 
 def _checked_boundaries(boundaries: Any, lengths: int) -> Array:
     given = np.asarray(boundaries, np.float64)
     if given.shape[1:] == (2,) and lengths == 2:
         if not (given >= 0).all():
-            raise ValueError(f"boundaries must be pairs of lengths that aren't negative, not {boundaries!r}.")
+            raise ValueError(
+                f"boundaries must be pairs of lengths that aren't negative, not {boundaries!r}."
+            )
     elif given.ndim != 1:
-        raise ValueError("boundaries must be a list of numbers, or of pairs for lengths of shape [N, 2].")
+        raise ValueError(
+            "boundaries must be a list of numbers, or of pairs for lengths of shape [N, 2]."
+        )
     elif not (np.diff(given, prepend=0) > 0).all():
         raise ValueError(f"boundaries must be positive and rising, not {boundaries!r}.")
     return given
@@ -82,7 +97,9 @@ def _buckets_of_pairs(lengths: Array, edges: Array) -> Array:
     reach = np.append(bands, max(bands[-1], float(lengths[:, 0].max(initial=0))))
     members, bounds = members_of(buckets_of(lengths[:, 0], reach), len(reach))
     buckets, left = np.full(len(lengths), len(edges), np.uint16), members[:0]
-    for band, (first, seconds) in enumerate(zip(firsts, np.split(edges[:, 1], firsts[1:]), strict=True)):
+    for band, (first, seconds) in enumerate(
+        zip(firsts, np.split(edges[:, 1], firsts[1:]), strict=True)
+    ):
         # What is too long in its second length for one band goes on to the next.
         left = np.concatenate([left, members[bounds[band] : bounds[band + 1]]])
         places = np.searchsorted(seconds, lengths[left, 1])
@@ -92,14 +109,20 @@ def _buckets_of_pairs(lengths: Array, edges: Array) -> Array:
 
 
 def members_of(buckets: Array, count: int) -> tuple[Array, Array]:
-    """Return the sample numbers, bucket after bucket, and where each bucket begins and the last one ends."""
+    """Return the sample numbers, bucket after bucket, and where each bucket begins and the last one
+    ends.
+    """
     pieces = [buckets[start : start + _PIECE] for start in range(0, len(buckets), _PIECE)]
     counts = [np.bincount(piece, minlength=count) for piece in pieces]
     bounds = np.append(0, np.cumsum(sum(counts, np.zeros(count, np.int64))))
-    members, free = np.empty(len(buckets), np.int32 if len(buckets) < 2**31 else np.int64), bounds[:-1].copy()
+    members, free = (
+        np.empty(len(buckets), np.int32 if len(buckets) < 2**31 else np.int64),
+        bounds[:-1].copy(),
+    )
     positions = np.arange(min(_PIECE, len(buckets)), dtype=np.uint32)
     for number, (piece, sizes) in enumerate(zip(pieces, counts, strict=True)):
-        # Sorting keys that end in their own position is several times as fast as a stable `argsort`.
+        # Sorting keys that end in their own position is several times as fast as a stable
+        # `argsort`.
         keys = np.multiply(piece, _PIECE, dtype=np.uint32) | positions[: len(piece)]
         keys.sort()
         places = np.repeat(free - (np.cumsum(sizes) - sizes), sizes) + positions[: len(piece)]

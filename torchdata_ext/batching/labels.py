@@ -1,4 +1,6 @@
-"""Numbering the groups of a mix, from a label for each sample or from the parts of a sum of datasets."""
+"""Numbering the groups of a mix, from a label for each sample or from the parts of a sum of
+datasets.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +17,10 @@ _PIECE = 1 << 16  # Labels at a time, to stay in the processor's cache.
 
 
 def parts_of(dataset: Any) -> tuple[list[Any], Array]:
-    """Return the numbers of a sum's parts, and each sample's. A subset of a sum keeps the sum's numbers."""
+    """Return the numbers of a sum's parts, and each sample's.
+
+    A subset of a sum keeps the sum's numbers.
+    """
     if isinstance(dataset, Subset):
         labels, codes = parts_of(dataset.dataset)
         return labels, codes[np.asarray(dataset.indices, np.intp)]
@@ -44,8 +49,12 @@ def labels_of(groups: Any) -> tuple[list[Any], Array]:
         array = groups.numpy(force=True) if isinstance(groups, torch.Tensor) else np.asarray(groups)
         array = array[:, 0] if array.shape[1:] == (1,) else array
         if array.ndim != 1:
-            what = f"an array of shape {array.shape}" if array.ndim else f"a {type(groups).__name__}"
-            raise ValueError(f"groups must be one label for each sample, or a sum of datasets, not {what}.")
+            what = (
+                f"an array of shape {array.shape}" if array.ndim else f"a {type(groups).__name__}"
+            )
+            raise ValueError(
+                f"groups must be one label for each sample, or a sum of datasets, not {what}."
+            )
         if array.dtype.kind in "biufSU":
             few, slots, places = _by_value(array) or _by_hash(array)
             labels, codes = _numbered(few.tolist())
@@ -55,15 +64,23 @@ def labels_of(groups: Any) -> tuple[list[Any], Array]:
         else:
             labels, codes = _numbered(array.tolist())
     # pandas' NA is neither equal nor unequal to itself.
-    if missing := [code for code, label in enumerate(labels) if label is None or (label == label) is not True]:
+    if missing := [
+        code for code, label in enumerate(labels) if label is None or (label == label) is not True
+    ]:
         index = np.isin(codes, missing).argmax()
         raise ValueError(f"groups[{index}] is {labels[codes[index]]}. Give every sample a label.")
     return labels, codes
 
 
 def _by_value(array: Array) -> tuple[Array, Array, Array] | None:
-    """Return what `_by_hash` does, if the labels are small whole numbers, each of which can be its own slot."""
-    if array.dtype.kind not in "iu" or not len(array) or not 0 <= array.min() <= array.max() < 1 << _SLOT_BITS:
+    """Return what `_by_hash` does, if the labels are small whole numbers, each of which can be its
+    own slot.
+    """
+    if (
+        array.dtype.kind not in "iu"
+        or not len(array)
+        or not 0 <= array.min() <= array.max() < 1 << _SLOT_BITS
+    ):
         return None
     used = np.zeros(1 << _SLOT_BITS, bool)
     used[array] = True
@@ -71,13 +88,20 @@ def _by_value(array: Array) -> tuple[Array, Array, Array] | None:
 
 
 def _by_hash(array: Array) -> tuple[Array, Array, Array]:
-    """Put the labels in a table. Return those that it holds, their slots, and the slot of each of the array's.
+    """Put the labels in a table.
 
-    This is a hash table without probing: a label whose slot is taken by another gets a new one at the end. On millions
-    of strings it is many times as fast as a dict or `np.unique`.
+    Return those that it holds, their slots, and the slot of each of the array's.
+
+    This is a hash table without probing: a label whose slot is taken by another gets a new one at
+    the end. On millions of strings it is many times as fast as a dict or `np.unique`.
     """
     array, word = np.ascontiguousarray(array), np.dtype(f"u{math.gcd(array.itemsize, 8)}")
-    factors = np.random.RandomState(0).randint(1 << 64, size=array.itemsize // word.itemsize, dtype=np.uint64) | 1
+    factors = (
+        np.random.RandomState(0).randint(
+            1 << 64, size=array.itemsize // word.itemsize, dtype=np.uint64
+        )
+        | 1
+    )
     owners, places = np.full(1 << _SLOT_BITS, -1), np.empty(len(array), np.int32)
     extras, count = [], len(owners)
     for start in range(0, len(array), _PIECE):
@@ -97,7 +121,9 @@ def _by_hash(array: Array) -> tuple[Array, Array, Array]:
 
 def _numbered(groups: Sequence[Any]) -> tuple[list[Any], Array]:
     if len(groups) and isinstance(groups[0], Dataset):
-        raise TypeError("groups is a list of datasets. Pass their sum, such as a + b, as you do to the loader.")
+        raise TypeError(
+            "groups is a list of datasets. Pass their sum, such as a + b, as you do to the loader."
+        )
     try:
         names = {label: plain(label) for label in dict.fromkeys(groups)}
     except TypeError as error:
@@ -108,11 +134,16 @@ def _numbered(groups: Sequence[Any]) -> tuple[list[Any], Array]:
         labels = sorted(set(names.values()), key=repr)
     numbers = {label: number for number, label in enumerate(labels)}
     codes = {label: numbers[name] for label, name in names.items()}
-    return labels, np.fromiter(map(codes.__getitem__, groups), np.min_scalar_type(len(labels)), len(groups))
+    return labels, np.fromiter(
+        map(codes.__getitem__, groups), np.min_scalar_type(len(labels)), len(groups)
+    )
 
 
 def plain(value: Any) -> Any:
-    """Return Python's own form of a value. Equal tensors are different keys, and h5py gives text as bytes."""
+    """Return Python's own form of a value.
+
+    Equal tensors are different keys, and h5py gives text as bytes.
+    """
     if isinstance(value, np.generic | np.ndarray | torch.Tensor) and math.prod(value.shape) == 1:
         value = value.item()
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -1,4 +1,6 @@
-"""What a batch may hold: the checks on lengths and budgets, and the batch size that they give each bucket."""
+"""What a batch may hold: the checks on lengths and budgets, and the batch size that they give each
+bucket.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,10 +18,16 @@ def checked_lengths(lengths: Any) -> Array:
     """Return the lengths as an array of shape [N] or [N, 2]."""
     array = np.asarray(lengths)
     if array.shape[1:] not in ((), (2,)) or not array.ndim or array.dtype.kind not in "iuf":
-        hint = " For two lengths, use np.stack([seconds, tokens], axis=1)." if array.ndim == 2 else ""
-        raise ValueError(f"lengths must be one number for each sample, such as dataset.durations, or two.{hint}")
+        hint = (
+            " For two lengths, use np.stack([seconds, tokens], axis=1)." if array.ndim == 2 else ""
+        )
+        raise ValueError(
+            f"lengths must be one number for each sample, such as dataset.durations, or two.{hint}"
+        )
     if (index := _first_bad(array)) is not None:
-        raise ValueError(f"lengths[{index}] is {array[index]}. Correct that length, or leave the sample out.")
+        raise ValueError(
+            f"lengths[{index}] is {array[index]}. Correct that length, or leave the sample out."
+        )
     return array
 
 
@@ -40,10 +48,17 @@ def _first_bad(array: Array) -> int | None:
 
 
 class BatchLimits:
-    """These are the limits on a batch of the given lengths. The sampler doesn't keep them, as `cost` may not pickle."""
+    """These are the limits on a batch of the given lengths.
+
+    The sampler doesn't keep them, as `cost` may not pickle.
+    """
 
     def __init__(
-        self, lengths: Array, batch_size: int | None, max_batch_length: Any, cost: Callable[[Any], Any] | None
+        self,
+        lengths: Array,
+        batch_size: int | None,
+        max_batch_length: Any,
+        cost: Callable[[Any], Any] | None,
     ) -> None:
         check_count("batch_size", batch_size)
         self._batch_size, self._cost = batch_size and int(batch_size), cost
@@ -55,30 +70,41 @@ class BatchLimits:
             if cost is not None:
                 raise ValueError("cost counts against max_batch_length, so give that too.")
         if cost is not None and not callable(cost):
-            raise TypeError(f"cost must be a function of an array of lengths, not {short_repr(cost)}.")
+            raise TypeError(
+                f"cost must be a function of an array of lengths, not {short_repr(cost)}."
+            )
         self.costs = self.cost_of(lengths)
         """What each sample takes of the budget, or of each of two."""
         if len(self._budgets) > self.costs.ndim:
-            raise ValueError("cost gives one number for each sample, so max_batch_length must be one number too.")
+            raise ValueError(
+                "cost gives one number for each sample, so max_batch_length must be one number too."
+            )
         for costs, budget in zip(columns(self.costs), self._budgets, strict=False):
             if budget is not None and len(costs) and float(costs.max()) > budget:
                 index = np.flatnonzero(costs.astype(np.float64) > budget)[0]
                 costing = "" if cost is None else f", which costs {self.costs[index]}"
                 raise ValueError(
-                    f"lengths[{index}] is {lengths[index]}{costing}, over max_batch_length={max_batch_length}. Raise "
-                    f"{'that' if len(self._budgets) == 1 else format(budget, 'g')} to at least {costs.max()}, or "
-                    "leave long samples out (for speech, with max_duration)."
+                    f"lengths[{index}] is {lengths[index]}{costing}, over "
+                    f"max_batch_length={max_batch_length}. Raise "
+                    f"{'that' if len(self._budgets) == 1 else format(budget, 'g')} to at least "
+                    f"{costs.max()}, or leave long samples out (for speech, with max_duration)."
                 )
 
     def cost_of(self, lengths: Array) -> Array:
         if self._cost is None:
             return lengths
-        # The function gets a copy, which it may change, in a type in which a square doesn't overflow.
+        # The function gets a copy, which it may change, in a type in which a square doesn't
+        # overflow.
         costs = np.asarray(self._cost(lengths.astype(np.float64)), np.float64)
         if costs.shape not in (lengths.shape, lengths.shape[:1]):
-            raise ValueError(f"cost must give a number for each sample, but made {costs.shape} of {lengths.shape}.")
+            raise ValueError(
+                f"cost must give a number for each sample, but made {costs.shape} of "
+                f"{lengths.shape}."
+            )
         if (index := _first_bad(costs)) is not None:
-            raise ValueError(f"cost gives {costs[index]} for the length {lengths[index]}. It must be 0 or more.")
+            raise ValueError(
+                f"cost gives {costs[index]} for the length {lengths[index]}. It must be 0 or more."
+            )
         return costs
 
     def identity(self) -> Identity:
@@ -88,24 +114,35 @@ class BatchLimits:
         return found if self._cost is None else found | {"cost": True}
 
     def batches(self, passes: Array | None) -> float:
-        """Return how many batches the samples would fill without padding, if each came `passes` times."""
-        needs = [(len(self.costs) if passes is None else passes.sum()) / (self._batch_size or math.inf)]
+        """Return how many batches the samples would fill without padding, if each came `passes`
+        times.
+        """
+        needs = [
+            (len(self.costs) if passes is None else passes.sum()) / (self._batch_size or math.inf)
+        ]
         for costs, budget in zip(columns(self.costs), self._budgets, strict=False):
-            total = costs.sum(dtype=np.float64) if passes is None else np.einsum("i,i", costs, passes)
+            total = (
+                costs.sum(dtype=np.float64) if passes is None else np.einsum("i,i", costs, passes)
+            )
             needs.append(total / (budget or math.inf))
         return float(max(needs))
 
     def batch_sizes(self, edges: Array, members: Array, bounds: Array, samples: int) -> list[int]:
-        """Return the most samples that a batch of each bucket may have, in an epoch of so many `samples`."""
+        """Return the most samples that a batch of each bucket may have, in an epoch of so many
+        `samples`.
+        """
         costs = self.cost_of(edges)
         if self._cost is not None and len(members):
             # The budget must hold even if a shorter sample costs more than its bucket's edge.
             used = np.flatnonzero(np.diff(bounds))
-            costs[used] = np.maximum(costs[used], np.maximum.reduceat(self.costs[members], bounds[used]))
+            costs[used] = np.maximum(
+                costs[used], np.maximum.reduceat(self.costs[members], bounds[used])
+            )
             costs = np.maximum.accumulate(costs) if edges.ndim == 1 else costs
         sizes = [self._batch_size or max(samples, 1)] * len(edges)
         for column, budget in zip(columns(costs).tolist(), self._budgets, strict=False):
-            # A corner of two edges may cost more than the budget, although each sample below it fits.
+            # A corner of two edges may cost more than the budget, although each sample below it
+            # fits.
             sizes = [
                 size if budget is None or size * cost <= budget else max(int(budget // cost), 1)
                 for size, cost in zip(sizes, column, strict=True)
@@ -118,7 +155,10 @@ def _checked_budgets(given: Any, lengths: int) -> list[float | None]:
     is_pair = isinstance(given, Sequence) or np.ndim(given) > 0
     budgets = list(given) if is_pair else [given]
     if is_pair and (len(budgets), lengths) != (2, 2):
-        raise ValueError(f"max_batch_length must be one number, or a pair for lengths of shape [N, 2], not {given!r}.")
+        raise ValueError(
+            "max_batch_length must be one number, or a pair for lengths of shape [N, 2], not "
+            f"{given!r}."
+        )
     if not all(budget is None or 0 < budget < np.inf for budget in budgets):
         raise ValueError(f"max_batch_length must be a positive number, not {given!r}.")
     return [None if budget is None else float(budget) for budget in budgets]

@@ -16,7 +16,10 @@ from torchdata_ext.core.pickles import pickled_by_public_name
 from torchdata_ext.core.summary import Displayed, Summary
 
 _MAX_EPOCH = 10**9
-"""The most samples in an epoch. Quotas are fixed-point numbers, which overflow a little above this."""
+"""The most samples in an epoch.
+
+Quotas are fixed-point numbers, which overflow a little above this.
+"""
 
 _MAX_SAMPLES = 2 * 10**9
 """The most samples to draw from. The product of two places among them must fit in 63 bits."""
@@ -24,19 +27,23 @@ _MAX_SAMPLES = 2 * 10**9
 
 @pickled_by_public_name
 class Mix(Displayed):
-    """A mix gives each group of samples its share of an epoch. Pass it to `BucketBatchSampler` as `mix`.
+    """A mix gives each group of samples its share of an epoch.
 
-    Groups may be corpora, languages, speakers or classes. A group with a large share is repeated, and one with a
-    small share goes on in the next epoch from where it stopped.
+    Pass it to `BucketBatchSampler` as `mix`.
+
+    Groups may be corpora, languages, speakers or classes. A group with a large share is repeated,
+    and one with a small share goes on in the next epoch from where it stopped.
 
     Args:
-        groups: A label for each sample, or a sum of datasets such as `a + b + c`, whose parts count from 0.
-        weights: Each group's share of the epoch's summed length, on any scale: a mapping from label to weight, or a
-            list in the order of the parts or of the sorted labels. A weight of 0 leaves the group out.
-        exponent: Without `weights`, a group's weight is its summed length to this power. 1 keeps the natural
-            shares, and 0 makes them equal.
-        epoch_size: The summed length of an epoch over all ranks, in the unit of the sampler's lengths. By default it
-            is that of all the samples.
+        groups: A label for each sample, or a sum of datasets such as `a + b + c`, whose parts count
+            from 0.
+        weights: Each group's share of the epoch's summed length, on any scale: a mapping from label
+            to weight, or a list in the order of the parts or of the sorted labels. A weight of 0
+            leaves the group out.
+        exponent: Without `weights`, a group's weight is its summed length to this power. 1 keeps
+            the natural shares, and 0 makes them equal.
+        epoch_size: The summed length of an epoch over all ranks, in the unit of the sampler's
+            lengths. By default it is that of all the samples.
     """
 
     _dataset: Any = None
@@ -48,13 +55,22 @@ class Mix(Displayed):
     _epoch_size: float | None
 
     def __init__(
-        self, groups: Any, *, weights: Any = None, exponent: float = 1.0, epoch_size: float | None = None
+        self,
+        groups: Any,
+        *,
+        weights: Any = None,
+        exponent: float = 1.0,
+        epoch_size: float | None = None,
     ) -> None:
         if not (isinstance(exponent, Real) and math.isfinite(exponent)):
             raise ValueError(f"exponent must be a finite number, not {short_repr(exponent)}.")
         if weights is not None and exponent != 1:
-            raise ValueError("Give weights or exponent, not both: exponent only decides the default weights.")
-        if epoch_size is not None and not (isinstance(epoch_size, Real) and 0 < float(epoch_size) < math.inf):
+            raise ValueError(
+                "Give weights or exponent, not both: exponent only decides the default weights."
+            )
+        if epoch_size is not None and not (
+            isinstance(epoch_size, Real) and 0 < float(epoch_size) < math.inf
+        ):
             raise ValueError(f"epoch_size must be a positive number, not {short_repr(epoch_size)}.")
         if isinstance(groups, Dataset):
             self._dataset = groups
@@ -62,9 +78,14 @@ class Mix(Displayed):
         else:
             self._labels, codes = labels_of(groups)
         if not 0 < len(codes) <= _MAX_SAMPLES:
-            raise ValueError(f"A Mix needs at least one sample and at most {_MAX_SAMPLES:,}, but has {len(codes):,}.")
+            raise ValueError(
+                f"A Mix needs at least one sample and at most {_MAX_SAMPLES:,}, but has "
+                f"{len(codes):,}."
+            )
         self._codes, self._counts = codes, _sums(codes, len(self._labels)).astype(np.int64)
-        self._weights = None if weights is None else _checked_weights(weights, self._labels, self._counts)
+        self._weights = (
+            None if weights is None else _checked_weights(weights, self._labels, self._counts)
+        )
         self._exponent, self._epoch_size = float(exponent), epoch_size and float(epoch_size)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,19 +93,32 @@ class Mix(Displayed):
         return {name: value for name, value in vars(self).items() if name != "_dataset"}
 
     def _summary(self) -> Summary:
-        title = f"Mix: {counted(len(self._codes), 'sample')} in {counted(len(self._labels), 'group')}"
+        title = (
+            f"Mix: {counted(len(self._codes), 'sample')} in {counted(len(self._labels), 'group')}"
+        )
         if (durations := getattr(self._dataset, "durations", None)) is not None:
             return shares_of(self, np.asarray(durations)).sheet()._replace(title=title)
         weights = np.sign(self._counts) if self._weights is None else self._weights
         shares = [_percent(share) for share in weights / weights.sum()]
-        if self._weights is None and self._exponent:  # The shares depend on lengths, which only the sampler has.
+        # The shares depend on lengths, which only the sampler has.
+        if self._weights is None and self._exponent:
             shares = [f"by length ** {self._exponent:g}".removesuffix(" ** 1")] * len(shares)
-        rows = list(zip(map(str, self._labels), map("{:,}".format, self._counts), shares, strict=True))
-        return Summary(title, ("group", "samples", "share"), rows, "Print the sampler for hours and passes an epoch.")
+        rows = list(
+            zip(map(str, self._labels), map("{:,}".format, self._counts), shares, strict=True)
+        )
+        return Summary(
+            title,
+            ("group", "samples", "share"),
+            rows,
+            "Print the sampler for hours and passes an epoch.",
+        )
 
 
 class Shares(NamedTuple):
-    """This is a mix applied to the samples' lengths. All but `codes` have one item for each group."""
+    """This is a mix applied to the samples' lengths.
+
+    All but `codes` have one item for each group.
+    """
 
     codes: Array
     """The number of each sample's group."""
@@ -102,7 +136,8 @@ class Shares(NamedTuple):
 
     def for_epoch_of(self, samples: float) -> "Shares":
         """Return the same shares for an epoch of that many samples."""
-        # Rounding makes a whole number of passes exactly whole, and hides how machines differ in the last digit.
+        # Rounding makes a whole number of passes exactly whole, and hides how machines differ in
+        # the last digit.
         mantissas, exponents = np.frexp(self.passes * (samples / self.samples))
         return self._replace(passes=np.ldexp(np.rint(mantissas * 2**34), exponents - 34))
 
@@ -123,17 +158,25 @@ class Shares(NamedTuple):
 
 
 def shares_of(mix: Mix, lengths: Array) -> Shares:
-    """Work out how often each group comes, given one length for each sample. A method would be a public name."""
+    """Work out how often each group comes, given one length for each sample.
+
+    A method would be a public name.
+    """
     if not isinstance(mix, Mix):
-        raise TypeError(f"mix must be a Mix, such as Mix(labels, weights=...), not {type(mix).__name__}.")
+        raise TypeError(
+            f"mix must be a Mix, such as Mix(labels, weights=...), not {type(mix).__name__}."
+        )
     if len(lengths) != len(mix._codes):
-        raise ValueError(f"The mix has {counted(len(mix._codes), 'sample')}, but there are {len(lengths):,} lengths.")
+        raise ValueError(
+            f"The mix has {counted(len(mix._codes), 'sample')}, but there are {len(lengths):,} "
+            "lengths."
+        )
     totals = _sums(mix._codes, len(mix._labels), lengths)
     used = mix._counts > 0 if mix._weights is None else mix._weights > 0
     if (lacking := np.flatnonzero(used & (totals == 0))).size:
         raise ValueError(
-            f"Every length in group {short_repr(mix._labels[lacking[0]])} is 0, so it can't have a share of the "
-            "summed length. Correct its lengths, or give it the weight 0."
+            f"Every length in group {short_repr(mix._labels[lacking[0]])} is 0, so it can't have a "
+            "share of the summed length. Correct its lengths, or give it the weight 0."
         )
     if mix._weights is None:
         logs = mix._exponent * np.log(totals[used])  # A plain power could overflow.
@@ -145,17 +188,23 @@ def shares_of(mix: Mix, lengths: Array) -> Shares:
     shares = Shares(mix._codes, mix._labels, mix._counts, totals, passes)
     if not 0.5 < shares.samples <= _MAX_EPOCH:
         raise ValueError(
-            f"An epoch of this mix would have {shares.samples:.3g} samples, and must have from 1 to {_MAX_EPOCH:,}. "
-            f"Check epoch_size, which is in the unit of the lengths. They sum to {_number(totals.sum())}."
+            f"An epoch of this mix would have {shares.samples:.3g} samples, and must have from 1 "
+            f"to {_MAX_EPOCH:,}. Check epoch_size, which is in the unit of the lengths. They sum "
+            f"to {_number(totals.sum())}."
         )
     return shares
 
 
 def _sums(codes: Array, groups: int, lengths: Array | None = None) -> Array:
-    """Return each group's summed length, or else its count. Pieces save converting the whole arrays to wider types."""
+    """Return each group's summed length, or else its count.
+
+    Pieces save converting the whole arrays to wider types.
+    """
     sums, step = np.zeros(groups), max(1 << 16, groups)
     for piece in (slice(start, start + step) for start in range(0, len(codes), step)):
-        sums += np.bincount(codes[piece], None if lengths is None else lengths[piece].astype(np.float64), groups)
+        sums += np.bincount(
+            codes[piece], None if lengths is None else lengths[piece].astype(np.float64), groups
+        )
     return sums
 
 
@@ -173,25 +222,38 @@ def _checked_weights(weights: Any, labels: list[Any], counts: Array) -> Array:
     if hasattr(weights, "items"):  # A pandas Series is no Mapping, but goes by label too.
         given = {plain(label): weight for label, weight in weights.items()}
         if unknown := given.keys() - set(labels):
-            raise ValueError(f"weights names {listing(sorted(unknown, key=repr), len(unknown))}, not a group. {known}")
+            raise ValueError(
+                f"weights names {listing(sorted(unknown, key=repr), len(unknown))}, not a group. "
+                f"{known}"
+            )
         if lacking := [label for label in labels if label not in given]:
-            raise ValueError(f"weights lacks {listing(lacking, len(lacking))}. A weight of 0 leaves a group out.")
+            raise ValueError(
+                f"weights lacks {listing(lacking, len(lacking))}. A weight of 0 leaves a group out."
+            )
         weights = [given[label] for label in labels]
     elif isinstance(weights, np.ndarray | torch.Tensor):
         weights = weights.tolist()
     if isinstance(weights, str) or not isinstance(weights, Sequence):
-        raise TypeError(f"weights must be a list, or a mapping from label to weight, not {short_repr(weights)}.")
+        raise TypeError(
+            f"weights must be a list, or a mapping from label to weight, not {short_repr(weights)}."
+        )
     if len(weights) != len(labels):
-        raise ValueError(f"weights has {counted(len(weights), 'item')} for {counted(len(labels), 'group')}. {known}")
+        raise ValueError(
+            f"weights has {counted(len(weights), 'item')} for {counted(len(labels), 'group')}. "
+            f"{known}"
+        )
     weights = list(map(plain, weights))
     for label, weight, count in zip(labels, weights, counts, strict=True):
         if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
             raise ValueError(
-                f"The weight of group {short_repr(label)} is {short_repr(weight)}. It must be a finite number, "
-                "and not negative."
+                f"The weight of group {short_repr(label)} is {short_repr(weight)}. It must be a "
+                "finite number, and not negative."
             )
         if weight and not count:
-            raise ValueError(f"Group {short_repr(label)} has the weight {weight} but no samples. Give it the weight 0.")
+            raise ValueError(
+                f"Group {short_repr(label)} has the weight {weight} but no samples. Give it the "
+                "weight 0."
+            )
     if not any(weights):
         raise ValueError(f"All weights are 0. {known}")
     return np.array(weights, np.float64) / float(max(weights))

@@ -25,10 +25,14 @@ _IGNORED_LABEL = -100
 """The class that torch's losses and those of transformers leave out."""
 
 _CHANNELS_AND_SAMPLES = ((2, 2), (8, 1280), (64, 8192))
-"""Up to this many rows beside more than that many columns are channels of audio, and no model's features."""
+"""Up to this many rows beside more than that many columns are channels of audio, and no model's
+features.
+"""
 
 _MODEL_INPUTS = ("input_features", "input_values", "input_ids")
-"""A batch with one of these fields is for a model of transformers, whose `generate` refuses any unknown argument."""
+"""A batch with one of these fields is for a model of transformers, whose `generate` refuses any
+unknown argument.
+"""
 
 _AUDIO_FIELDS = {"audio", "features", "input_features", "input_values"}
 _WHISPER_SHAPES = ((80, 3000), (128, 3000))
@@ -42,22 +46,26 @@ class PadCollate:
     `(padded, lengths)` pair. Other fields collate as in torch.
 
     Args:
-        fields: The keys or tuple positions to pad. By default, every array with at least one axis, and every list of
-            numbers that another option names.
+        fields: The keys or tuple positions to pad. By default, every array with at least one axis,
+            and every list of numbers that another option names.
         pad_value: One value, or a mapping from field to value, with 0 for the rest.
         axis: The sample's axis to pad, or a mapping from field to axis. By default the first, and
-            for 2-D `audio` its time axis. If a batch doesn't show which that is, you are asked for it.
+            for 2-D `audio` its time axis. If a batch doesn't show which that is, you are asked for
+            it.
         multiple: Round the padded length up to a multiple of this, or a mapping from field to that.
-        buckets: The loader's sampler, for fixed shapes. Each batch is then padded to its bucket's edge, filled
-            up to the bucket's size with rows of length 0, and gains `bucket`, a number that stands for its shape.
-            In those rows a signed integer is -100 and a string is empty. Other numbers need a `pad_value` by name.
-        scale: For fixed shapes, a field's items for each unit of the sampler's lengths, such as the sample
-            rate, or a mapping from field to that. The edge times this is rounded up. For buckets on two lengths, it
-            names two fields in the order of the lengths, or gives each field a pair.
-        mask: A mapping from a padded field of a dict to the name of a new one, `[batch, padded length]`, that is
-            1 for data and 0 for padding.
-        lengths: If false, no lengths are given. A batch with `input_features`, `input_values` or `input_ids` is then
-            taken to be a model's arguments, and also leaves out `sample_rate`, `bucket` and a `text` of strings.
+        buckets: The loader's sampler, for fixed shapes. Each batch is then padded to its bucket's
+            edge, filled up to the bucket's size with rows of length 0, and gains `bucket`, a number
+            that stands for its shape. In those rows a signed integer is -100 and a string is empty.
+            Other numbers need a `pad_value` by name.
+        scale: For fixed shapes, a field's items for each unit of the sampler's lengths, such as the
+            sample rate, or a mapping from field to that. The edge times this is rounded up. For
+            buckets on two lengths, it names two fields in the order of the lengths, or gives each
+            field a pair.
+        mask: A mapping from a padded field of a dict to the name of a new one,
+            `[batch, padded length]`, that is 1 for data and 0 for padding.
+        lengths: If false, no lengths are given. A batch with `input_features`, `input_values` or
+            `input_ids` is then taken to be a model's arguments, and also leaves out `sample_rate`,
+            `bucket` and a `text` of strings.
     """
 
     _varying_axis: int | None = None
@@ -75,7 +83,9 @@ class PadCollate:
         lengths: bool = True,
     ) -> None:
         multiples: Any = list(multiple.values()) if isinstance(multiple, Mapping) else [multiple]
-        if not (multiples and all(isinstance(value, Integral) and int(value) > 0 for value in multiples)):
+        if not (
+            multiples and all(isinstance(value, Integral) and int(value) > 0 for value in multiples)
+        ):
             raise ValueError(f"multiple must be positive, and an integer, not {multiple!r}.")
         self._shapes = None if buckets is None else Shapes(buckets)
         self._multiple, self._scale = multiple, checked_scale(scale, self._shapes)
@@ -85,7 +95,9 @@ class PadCollate:
         self._fields = None if fields is None else set(fields)
         self._pad_value, self._axis = pad_value, axis
         options = (self._fields, pad_value, axis, multiple, scale, self._masks)
-        self._named = set().union(*(option for option in options if isinstance(option, set | Mapping)))
+        self._named = set().union(
+            *(option for option in options if isinstance(option, set | Mapping))
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade("PadCollate", state))
@@ -94,7 +106,11 @@ class PadCollate:
         """Collate a list of samples into one batch, padding the fields that vary in length."""
         shape = None if self._shapes is None else self._shape_for(samples, self._shapes)
         batch = self._checked(samples, _Collation(set(), set(), shape))
-        if not self._gives_lengths and isinstance(batch, Mapping) and any(name in batch for name in _MODEL_INPUTS):
+        if (
+            not self._gives_lengths
+            and isinstance(batch, Mapping)
+            and any(name in batch for name in _MODEL_INPUTS)
+        ):
             return _model_arguments(batch)
         return batch if shape is None else _with_bucket(batch, shape.key)
 
@@ -103,9 +119,14 @@ class PadCollate:
     def _shape_for(self, samples: Sequence[Any], shapes: Shapes) -> Shape:
         lengths: dict[Field | None, list[int]] = {}
         self._checked(samples, _Collation(set(), set(), None, lengths))
-        scales: Any = self._scale if isinstance(self._scale, Mapping) else dict.fromkeys(lengths, self._scale)
+        scales: Any = (
+            self._scale if isinstance(self._scale, Mapping) else dict.fromkeys(lengths, self._scale)
+        )
         if not scales or set(scales) - set(lengths):
-            raise ValueError(f"Fixed shapes need scale's fields to be padded, but those padded are {list(lengths)}.")
+            raise ValueError(
+                "Fixed shapes need scale's fields to be padded, but those padded are "
+                f"{list(lengths)}."
+            )
         return shapes.choose(lengths, scales, len(samples))
 
     def _checked(self, samples: Sequence[Any], job: "_Collation") -> Any:
@@ -117,7 +138,9 @@ class PadCollate:
                 f"{listing(sorted(there, key=str), len(there)) or 'no fields'}."
             )
         if job.lengths is None and (unmasked := self._masks.keys() - job.masked):
-            raise ValueError(f"mask names {unmasked.pop()!r}, which is not a padded field of a dict.")
+            raise ValueError(
+                f"mask names {unmasked.pop()!r}, which is not a padded field of a dict."
+            )
         return batch
 
     def _pads(self, value: Any, name: Field | None) -> bool:
@@ -148,9 +171,12 @@ class PadCollate:
                 raise RuntimeError(f"Samples hold lists of different lengths.{hint}")
             names = getattr(first, "_fields", None)
             if name is None or names:
-                labels = [n if names and n in self._named else k for k, n in enumerate(names or first)]
+                labels = [
+                    n if names and n in self._named else k for k, n in enumerate(names or first)
+                ]
             else:
-                labels = [f"{name}[{k}]" for k in range(len(first))]  # Positions name only the top level.
+                # Positions name only the top level.
+                labels = [f"{name}[{k}]" for k in range(len(first))]
             columns = zip(zip(*values, strict=True), labels, strict=True)
             parts = [self._collate(column, label, job) for column, label in columns]
             return type(first)(*parts) if names else parts
@@ -167,7 +193,9 @@ class PadCollate:
             column = [value[key] for value in values]
             if type(None) in set(map(type, column)):  # One of several corpora lacks this field.
                 job.seen.add(key)
-                batch[key] = [value.read() if isinstance(value, Pending) else value for value in column]
+                batch[key] = [
+                    value.read() if isinstance(value, Pending) else value for value in column
+                ]
                 batch[key] += [None] * (job.shape.rows - len(column) if job.shape else 0)
                 continue
             if job.lengths is not None or not self._pads(first[key], key):
@@ -187,7 +215,11 @@ class PadCollate:
         shapes = [tuple(item.shape) for item in items]
         axis = _for_field(self._axis, name, None)
         if axis is None:
-            axis = self._time_axis(shapes) if name == "audio" and all(len(shape) == 2 for shape in shapes) else 0
+            axis = (
+                self._time_axis(shapes)
+                if name == "audio" and all(len(shape) == 2 for shape in shapes)
+                else 0
+            )
         if not -len(shapes[0]) <= axis < len(shapes[0]):
             raise ValueError(f"Can't pad {_what(name)} on axis {axis}: the shape is {shapes[0]}.")
         axis %= len(shapes[0])
@@ -195,23 +227,29 @@ class PadCollate:
         for shape in shapes:
             if len(shape) != len(shapes[0]) or (shape[:axis], shape[axis + 1 :]) != others:
                 raise RuntimeError(
-                    f"Can't pad {_what(name)} on axis {axis} alone: shapes {shapes[0]} and {shape} differ elsewhere. "
-                    "Pass axis= if another one varies."
+                    f"Can't pad {_what(name)} on axis {axis} alone: shapes {shapes[0]} and {shape} "
+                    "differ elsewhere. Pass axis= if another one varies."
                 )
         return Ragged(items, axis, [shape[axis] for shape in shapes])
 
     def _time_axis(self, shapes: list[tuple[int, ...]]) -> int:
-        """Return the axis along which 2-D audio runs: that beside the channels, or else the one seen to vary."""
+        """Return the axis along which 2-D audio runs: that beside the channels, or else the one
+        seen to vary.
+        """
         evident = set(map(_axis_beside_channels, shapes))
         if evident in ({0}, {1}) and self._varying_axis is None:
             return evident.pop() or 0
         for axis in (0, 1):
-            if any(shape[axis] != shapes[0][axis] for shape in shapes) and self._varying_axis is None:
+            if (
+                any(shape[axis] != shapes[0][axis] for shape in shapes)
+                and self._varying_axis is None
+            ):
                 self._varying_axis = axis
         if self._varying_axis is None and max(shapes[0]) > 2:
             raise ValueError(
-                f"PadCollate can't tell which axis of 'audio' is time, since every sample in this batch has the shape "
-                f"{shapes[0]}. Pass axis={{'audio': 0}} if it is the first, or axis={{'audio': 1}}."
+                "PadCollate can't tell which axis of 'audio' is time, since every sample in this "
+                f"batch has the shape {shapes[0]}. Pass axis={{'audio': 0}} if it is the first, or "
+                "axis={'audio': 1}."
             )
         return 1 if self._varying_axis is None else self._varying_axis
 
@@ -220,17 +258,30 @@ class PadCollate:
     ) -> tuple[torch.Tensor, torch.Tensor, int]:
         """Return the padded field, its lengths, and the length that it was padded to."""
         ragged = self._measure(values, name)
-        rows, width = (job.shape.rows, job.shape.lengths.get(name)) if job.shape else (len(values), None)
-        width = round_up(max(ragged.lengths) if width is None else width, _for_field(self._multiple, name, 1))
+        rows, width = (
+            (job.shape.rows, job.shape.lengths.get(name)) if job.shape else (len(values), None)
+        )
+        width = round_up(
+            max(ragged.lengths) if width is None else width, _for_field(self._multiple, name, 1)
+        )
         padded = ragged.padded(rows, width, _for_field(self._pad_value, name, 0), _what(name))
         lengths = ragged.lengths
         if (own := self._unpadded_lengths(values, name)) is not None:
             lengths, width = own, padded.shape[-1]
-        return padded, torch.from_numpy(np.array(lengths + [0] * (rows - len(values)), np.int64)), width
+        return (
+            padded,
+            torch.from_numpy(np.array(lengths + [0] * (rows - len(values)), np.int64)),
+            width,
+        )
 
     def _unpadded_lengths(self, values: Sequence[Any], name: Field | None) -> list[int] | None:
-        """Return the frames of audio in Whisper's input, which comes padded already, or None for any other field."""
-        if getattr(values[0], "shape", None) not in _WHISPER_SHAPES and unpadded.length_of(values[0]) is None:
+        """Return the frames of audio in Whisper's input, which comes padded already, or None for
+        any other field.
+        """
+        if (
+            getattr(values[0], "shape", None) not in _WHISPER_SHAPES
+            and unpadded.length_of(values[0]) is None
+        ):
             return None
         lengths = [length for length in map(unpadded.length_of, values) if length is not None]
         if len(lengths) == len(values):
@@ -239,8 +290,9 @@ class PadCollate:
             return None
         if name in self._masks:
             raise ValueError(
-                "These 'input_features' are padded already, and only those straight from LogMel.whisper or SpecAugment "
-                "tell where their audio ends. Make the mask in your transform, or leave out mask=."
+                "These 'input_features' are padded already, and only those straight from "
+                "LogMel.whisper or SpecAugment tell where their audio ends. Make the mask in your "
+                "transform, or leave out mask=."
             )
         return [value.shape[-1] for value in values]
 
@@ -255,19 +307,26 @@ class PadCollate:
         return batch
 
     def _filler(self, name: Field | None, dtype: torch.dtype) -> float:
-        """Return what an unpadded field has in the rows that fill a fixed shape. It must not pass for a real label."""
+        """Return what an unpadded field has in the rows that fill a fixed shape.
+
+        It must not pass for a real label.
+        """
         if isinstance(self._pad_value, Mapping) and name in self._pad_value:
             return _for_field(self._pad_value, name, 0)
         if dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
             return _IGNORED_LABEL
         raise ValueError(
-            f"This batch needs rows to fill its fixed shape, and any value of {_what(name)} in them could pass for a "
-            f"real one. Name one that your loss leaves out, as in pad_value={{{name!r}: 0}} with a mask by length."
+            f"This batch needs rows to fill its fixed shape, and any value of {_what(name)} in "
+            "them could pass for a real one. Name one that your loss leaves out, as in "
+            f"pad_value={{{name!r}: 0}} with a mask by length."
         )
 
 
 def without_fixed_shapes(collate_fn: Any) -> Any:
-    """Return a collate function that adds no rows to a batch. Any other than ours comes back as it is."""
+    """Return a collate function that adds no rows to a batch.
+
+    Any other than ours comes back as it is.
+    """
     if not isinstance(collate_fn, PadCollate) or collate_fn._shapes is None:
         return collate_fn
     plain = copy.copy(collate_fn)
@@ -291,13 +350,17 @@ class _Collation(NamedTuple):
 def _checked_masks(mask: Any) -> dict[Field, str]:
     masks = {} if mask is None else mask
     if not (isinstance(masks, Mapping) and all(isinstance(name, str) for name in masks.values())):
-        raise TypeError(f"mask must map fields to names, as in {{'audio': 'attention_mask'}}, not {mask!r}.")
+        raise TypeError(
+            f"mask must map fields to names, as in {{'audio': 'attention_mask'}}, not {mask!r}."
+        )
     if len(set(masks.values())) < len(masks):
         raise ValueError(f"Each mask needs a name of its own, but mask is {mask!r}.")
     return dict(masks)
 
 
-def _add(batch: MutableMapping[Any, Any], sample: Mapping[Any, Any], name: str, value: Any, maker: str) -> None:
+def _add(
+    batch: MutableMapping[Any, Any], sample: Mapping[Any, Any], name: str, value: Any, maker: str
+) -> None:
     if name in sample or name in batch:
         raise ValueError(f"Samples already have a field {name!r}, which {maker} would overwrite.")
     batch[name] = value
@@ -306,10 +369,16 @@ def _add(batch: MutableMapping[Any, Any], sample: Mapping[Any, Any], name: str, 
 def _with_bucket(batch: Any, key: int) -> Any:
     if isinstance(batch, MutableMapping):
         if "bucket" in batch:
-            raise ValueError("Samples already have a field 'bucket', which fixed shapes would overwrite.")
+            raise ValueError(
+                "Samples already have a field 'bucket', which fixed shapes would overwrite."
+            )
         batch["bucket"] = key
         return batch
-    return (batch, key) if isinstance(batch, torch.Tensor) or hasattr(batch, "_fields") else type(batch)([*batch, key])
+    return (
+        (batch, key)
+        if isinstance(batch, torch.Tensor) or hasattr(batch, "_fields")
+        else type(batch)([*batch, key])
+    )
 
 
 def _model_arguments(batch: Any) -> Any:
@@ -335,7 +404,10 @@ def _for_field(option: Any, name: Field | None, default: Any) -> Any:
 
 
 def _axis_beside_channels(shape: tuple[int, ...]) -> int | None:
-    """Return the time axis of 2-D audio if the other can only be channels. 60 frames of 80 mel bins get no answer."""
+    """Return the time axis of 2-D audio if the other can only be channels.
+
+    60 frames of 80 mel bins get no answer.
+    """
     short, long = sorted(shape)
     fits = any(short <= channels and long > samples for channels, samples in _CHANNELS_AND_SAMPLES)
     return int(shape[1] == long) if fits else None
@@ -346,12 +418,20 @@ def _with_all_fields(samples: Sequence[Any]) -> Sequence[Any]:
     names = dict.fromkeys(name for sample in samples for name in sample)
     lacking = [name for name in names if not all(name in sample for sample in samples)]
     if needed := {"sample_rate", *_AUDIO_FIELDS, *_MODEL_INPUTS}.intersection(lacking):
-        raise KeyError(f"Only some samples have {min(needed)!r}. Give the parts of a sum the same kind of transform.")
-    warn(f"Some samples of a batch have no {listing(sorted(lacking, key=str), len(lacking))}, and get None.")
+        raise KeyError(
+            f"Only some samples have {min(needed)!r}. Give the parts of a sum the same kind of "
+            "transform."
+        )
+    warn(
+        f"Some samples of a batch have no {listing(sorted(lacking, key=str), len(lacking))}, and "
+        "get None."
+    )
     return [{**names, **sample} for sample in samples]
 
 
 def _check_one_rate(samples: Sequence[Any]) -> None:
     rates = sorted({int(sample["sample_rate"]) for sample in samples})
     if len(rates) > 1:
-        raise ValueError(f"This batch mixes the sample rates {rates}. Give the dataset sample_rate= to resample.")
+        raise ValueError(
+            f"This batch mixes the sample rates {rates}. Give the dataset sample_rate= to resample."
+        )

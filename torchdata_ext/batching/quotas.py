@@ -1,7 +1,8 @@
-"""Which samples an epoch of a mix draws, worked out for any epoch without going through the earlier ones.
+"""Which samples an epoch of a mix draws, worked out for any epoch without going through the earlier
+ones.
 
-A cell is the samples of one group in one bucket. It goes through its samples in cycles, each in a new order, and has a
-quota for each epoch, which is rarely a whole number.
+A cell is the samples of one group in one bucket. It goes through its samples in cycles, each in a
+new order, and has a quota for each epoch, which is rarely a whole number.
 """
 
 import itertools
@@ -28,13 +29,19 @@ def _continued_fraction(terms: tuple[int, ...]) -> float:
     return 1 / (terms[0] + _continued_fraction(terms[1:])) if terms else _GOLDEN
 
 
-_STRIDES = np.array([_continued_fraction(terms) for terms in itertools.product((1, 2, 3), repeat=5)])
-"""Fractions of a circle whose multiples cover it evenly, because their continued fractions have only small terms."""
+_STRIDES = np.array(
+    [_continued_fraction(terms) for terms in itertools.product((1, 2, 3), repeat=5)]
+)
+"""Fractions of a circle whose multiples cover it evenly, because their continued fractions have
+only small terms.
+"""
 
 
 @pickled_by_public_name
 class Quotas:
-    """This holds the cells of a mix, bucket after bucket, and draws each epoch's samples from them."""
+    """This holds the cells of a mix, bucket after bucket, and draws each epoch's samples
+    from them.
+    """
 
     batches: int
     """The number of batches that is enough for every epoch."""
@@ -42,14 +49,25 @@ class Quotas:
     """The number of samples in an epoch, or the least if it varies."""
 
     _line: Line
-    """The cells' quotas: their samples in an epoch, or with a `_batch_line` their shares of their bucket."""
+    """The cells' quotas: their samples in an epoch, or with a `_batch_line` their shares of their
+    bucket.
+    """
     _batch_line: Line | None = None
     """Each bucket's batches in an epoch, if several buckets have to give full ones."""
 
     def __init__(
-        self, shares: Shares, lengths: Array, members: Array, bounds: Array, batch_sizes: list[int], drop_last: bool
+        self,
+        shares: Shares,
+        lengths: Array,
+        members: Array,
+        bounds: Array,
+        batch_sizes: list[int],
+        drop_last: bool,
     ) -> None:
-        """`members[bounds[k]:bounds[k + 1]]` are the samples of bucket k. They are reordered in place, into cells."""
+        """`members[bounds[k]:bounds[k + 1]]` are the samples of bucket k.
+
+        They are reordered in place, into cells.
+        """
         self._members, self._batch_sizes = members, np.array(batch_sizes)
         groups = self._find_cells(shares, lengths, bounds)
         self.samples = round(shares.samples)
@@ -57,9 +75,13 @@ class Quotas:
             self.samples = self._some_batches(self.samples / batch_sizes[0]) * batch_sizes[0]
         shares = shares.for_epoch_of(self.samples)
         if drop_last and len(batch_sizes) > 1:
-            shares = shares.for_epoch_of(self._share_out_batches(shares.passes[groups] * self._sizes))
+            shares = shares.for_epoch_of(
+                self._share_out_batches(shares.passes[groups] * self._sizes)
+            )
         else:
-            self._line = line_of(shares.passes[groups] * self._sizes, self.samples, _line_order(groups))
+            self._line = line_of(
+                shares.passes[groups] * self._sizes, self.samples, _line_order(groups)
+            )
             self.batches = most_batches(self._line, self._buckets, self._batch_sizes)
         # Stored pickles must name neither that class nor those of the user's labels.
         self._shares = tuple(shares._replace(labels=list(map(str, shares.labels))))
@@ -70,8 +92,12 @@ class Quotas:
         starts = [np.zeros(0, np.intp)] * (len(bounds) - 1)
 
         def sort(bucket: int) -> None:
-            codes = _sort_by(keys, self._members[bounds[bucket] : bounds[bucket + 1]]) >> length_bits
-            starts[bucket] = bounds[bucket] + np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
+            codes = (
+                _sort_by(keys, self._members[bounds[bucket] : bounds[bucket + 1]]) >> length_bits
+            )
+            starts[bucket] = bounds[bucket] + np.flatnonzero(
+                np.append(True, codes[1:] != codes[:-1])
+            )
 
         _for_each(sort, np.flatnonzero(np.diff(bounds)).tolist(), len(self._members))
         self._firsts = np.concatenate(starts)
@@ -81,13 +107,16 @@ class Quotas:
 
     def _some_batches(self, batches: float) -> int:
         if not (whole := math.floor(batches + 1e-6)):
-            raise ValueError(f"drop_last leaves nothing of an epoch of {counted(self.samples, 'sample')}.")
+            raise ValueError(
+                f"drop_last leaves nothing of an epoch of {counted(self.samples, 'sample')}."
+            )
         return whole
 
     def _share_out_batches(self, quotas: Array) -> float:
         """Give each bucket a quota of full batches, and return the samples in an average epoch.
 
-        Dropping each bucket's partial batch would starve a rare length. This way it fills a batch now and then.
+        Dropping each bucket's partial batch would starve a rare length. This way it fills a batch
+        now and then.
         """
         totals = np.bincount(self._buckets, quotas, len(self._batch_sizes))
         batches = totals / self._batch_sizes
@@ -95,10 +124,15 @@ class Quotas:
         kept = self.batches / math.fsum(batches)
         lows, highs = self._batch_line = line_of(batches * kept, self.batches)
         least = (highs - lows) >> BITS
-        self.samples = int(least @ self._batch_sizes + (self.batches - least.sum()) * self._batch_sizes.min())
+        self.samples = int(
+            least @ self._batch_sizes + (self.batches - least.sum()) * self._batch_sizes.min()
+        )
         parts = np.split(quotas, np.flatnonzero(np.diff(self._buckets)) + 1)
         lines = [line_of(part / (math.fsum(part) or 1), 1) for part in parts]
-        self._line = np.concatenate([line[0] for line in lines]), np.concatenate([line[1] for line in lines])
+        self._line = (
+            np.concatenate([line[0] for line in lines]),
+            np.concatenate([line[1] for line in lines]),
+        )
         return math.fsum(totals) * kept
 
     def shares(self) -> Shares:
@@ -114,19 +148,29 @@ class Quotas:
         if self._batch_line is None:
             before, after = (drawn_in(self._line, epochs, shift) for epochs in ends)
         else:
-            # A round is one sample of the cell's bucket. With one shift, all buckets would round a group the same way.
+            # A round is one sample of the cell's bucket. With one shift, all buckets would round a
+            # group the same way.
             shifts = (shift + self._buckets * int(_GOLDEN * ONE)) % ONE
-            samples = (drawn_in(self._batch_line, epochs, shift) * self._batch_sizes for epochs in ends)
-            before, after = (drawn_in(self._line, rounds[self._buckets], shifts) for rounds in samples)
+            samples = (
+                drawn_in(self._batch_line, epochs, shift) * self._batch_sizes for epochs in ends
+            )
+            before, after = (
+                drawn_in(self._line, rounds[self._buckets], shifts) for rounds in samples
+            )
         return before, after - before
 
     def bounds(self, epoch: int, seed: int) -> Array:
-        """Return where each bucket begins among the epoch's samples, and where the last one ends."""
+        """Return where each bucket begins among the epoch's samples, and where the last
+        one ends.
+        """
         counts = np.bincount(self._buckets, self._draws(epoch, seed)[1], len(self._batch_sizes))
         return np.append(0, np.cumsum(counts.astype(np.int64)))
 
     def draw(self, epoch: int, seed: int, random: np.random.RandomState) -> Array:
-        """Return the epoch's samples, bucket after bucket. Within a bucket, they are in the order to deliver them."""
+        """Return the epoch's samples, bucket after bucket.
+
+        Within a bucket, they are in the order to deliver them.
+        """
         before, counts = self._draws(epoch, seed)
         drawing = np.flatnonzero(counts)
         order, starts = np.empty(counts.sum(), self._members.dtype), np.cumsum(counts) - counts
@@ -135,25 +179,40 @@ class Quotas:
         def fill(cells: Array) -> None:
             # Each bucket has its own stream, so that the number of threads makes no difference.
             own = np.random.RandomState(np.random.PCG64([entropy, int(cells[0])]))
-            samples, start = self._from_cells(cells, before[cells], counts[cells], seed, own), starts[cells[0]]
+            samples, start = (
+                self._from_cells(cells, before[cells], counts[cells], seed, own),
+                starts[cells[0]],
+            )
             order[start : start + len(samples)] = samples[interleaving(counts[cells], own)]
 
-        _for_each(fill, np.split(drawing, np.flatnonzero(np.diff(self._buckets[drawing])) + 1), len(order))
+        _for_each(
+            fill, np.split(drawing, np.flatnonzero(np.diff(self._buckets[drawing])) + 1), len(order)
+        )
         return order
 
-    def _from_cells(self, cells: Array, before: Array, count: Array, seed: int, random: np.random.RandomState) -> Array:
-        """Return the next `count` samples of each cell. A run is the part of one cycle that falls in this epoch."""
+    def _from_cells(
+        self, cells: Array, before: Array, count: Array, seed: int, random: np.random.RandomState
+    ) -> Array:
+        """Return the next `count` samples of each cell.
+
+        A run is the part of one cycle that falls in this epoch.
+        """
         sizes = self._sizes[cells]
         runs = (before + count - 1) // sizes - before // sizes + 1
-        cells, before, count, sizes = (np.repeat(column, runs) for column in (cells, before, count, sizes))
+        cells, before, count, sizes = (
+            np.repeat(column, runs) for column in (cells, before, count, sizes)
+        )
         cycles = before // sizes + ramps(runs)
         begins = np.maximum(before - cycles * sizes, 0)
         spans = np.minimum(before + count - cycles * sizes, sizes) - begins
-        # A cycle strides around its cell, which is sorted by length, so any part of it has the cell's mean length.
-        # That only decides which epoch a sample falls in, since each run is then shuffled.
+        # A cycle strides around its cell, which is sorted by length, so any part of it has the
+        # cell's mean length. That only decides which epoch a sample falls in, since each run is
+        # then shuffled.
         strides, offsets = np.ones_like(sizes), np.zeros_like(sizes)
         partial = spans < sizes
-        strides[partial], offsets[partial] = _walks(sizes[partial], _hash(seed, cells[partial], cycles[partial]))
+        strides[partial], offsets[partial] = _walks(
+            sizes[partial], _hash(seed, cells[partial], cycles[partial])
+        )
         places = shuffled_within(spans, random)
         places += np.repeat(begins - (np.cumsum(spans) - spans), spans)
         places *= np.repeat(strides, spans)
@@ -164,7 +223,9 @@ class Quotas:
 
 
 def _for_each(function: Callable[[Any], None], buckets: list[Any], samples: int) -> None:
-    """Call the function for each bucket, on several threads if there are enough samples to pay for them."""
+    """Call the function for each bucket, on several threads if there are enough samples to pay for
+    them.
+    """
     if samples >= _MANY:
         return run_all(function, buckets)
     for bucket in buckets:
@@ -172,12 +233,15 @@ def _for_each(function: Callable[[Any], None], buckets: list[Any], samples: int)
 
 
 def _sort_keys(shares: Shares, lengths: Array) -> tuple[Array, int]:
-    """Return a 32-bit key for each sample, which sorts by group and then by length, and how many bits the length has.
+    """Return a 32-bit key for each sample, which sorts by group and then by length, and how many
+    bits the length has.
 
-    A bucket's samples lie all over memory, so fetching one small key for each is much quicker than group and length.
+    A bucket's samples lie all over memory, so fetching one small key for each is much quicker than
+    group and length.
     """
     length_bits = 32 - len(shares.labels).bit_length()
-    keys = np.abs(lengths, dtype=np.float32).view(np.uint32)  # Floats without a sign sort as their bits do.
+    # Floats without a sign sort as their bits do.
+    keys = np.abs(lengths, dtype=np.float32).view(np.uint32)
     keys >>= 31 - length_bits
     keys |= np.left_shift(shares.codes, length_bits, dtype=np.uint32)
     return keys, length_bits
@@ -195,7 +259,8 @@ def _sort_by(keys: Array, members: Array) -> Array:
 def _line_order(groups: Array) -> Array:
     """Return the order of the cells on the line: by group, and within a group around its buckets.
 
-    Each group starts at another bucket, or groups that are alike would all round up their longest in the same epoch.
+    Each group starts at another bucket, or groups that are alike would all round up their longest
+    in the same epoch.
     """
     order, counts = np.argsort(groups, kind="stable"), np.bincount(groups)
     turns = (np.arange(len(counts)) * _GOLDEN % 1 * counts).astype(np.intp)
@@ -205,7 +270,10 @@ def _line_order(groups: Array) -> Array:
 
 
 def _hash(seed: int, *columns: Array) -> Array:
-    """Return a random 63-bit number for each row. This is SplitMix64, since seeding a generator for each is slow."""
+    """Return a random 63-bit number for each row.
+
+    This is SplitMix64, since seeding a generator for each is slow.
+    """
     state = np.zeros(1, np.uint64)
     for column in (np.array([seed % 2**64], np.uint64), *columns):
         state = state + column.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
@@ -215,7 +283,9 @@ def _hash(seed: int, *columns: Array) -> Array:
 
 
 def _walks(sizes: Array, keys: Array) -> tuple[Array, Array]:
-    """Return a stride and a start for a walk around each circle of `sizes` places, which visits every place once."""
+    """Return a stride and a start for a walk around each circle of `sizes` places, which visits
+    every place once.
+    """
     rest, choices = np.divmod(keys, len(_STRIDES))
     strides = np.rint(sizes * _STRIDES[choices]).astype(np.int64)
     while (shared := np.gcd(strides, sizes) > 1).any():
@@ -224,7 +294,10 @@ def _walks(sizes: Array, keys: Array) -> tuple[Array, Array]:
 
 
 def _wrap(places: Array, sizes: Array, spans: Array) -> None:
-    """Reduce each run of places modulo its size. Dividing floats is several times as fast, and exact below 2 ** 53."""
+    """Reduce each run of places modulo its size.
+
+    Dividing floats is several times as fast, and exact below 2 ** 53.
+    """
     each = np.repeat(sizes, spans)
     each *= (places / each).astype(np.int64) if sizes.max() < 1 << 26 else places // each
     places -= each

@@ -1,4 +1,7 @@
-"""Shuffling and interleaving many runs of items at once. The runs lie end to end, and are given by their lengths."""
+"""Shuffling and interleaving many runs of items at once.
+
+The runs lie end to end, and are given by their lengths.
+"""
 
 import numpy as np
 
@@ -22,10 +25,13 @@ def shuffled_within(spans: Array, random: np.random.RandomState) -> Array:
 
 
 def interleaving(counts: Array, random: np.random.RandomState) -> Array | slice:
-    """Return an order that spreads each run of `counts` items evenly through the whole, and keeps its own order."""
+    """Return an order that spreads each run of `counts` items evenly through the whole, and keeps
+    its own order.
+    """
     if len(counts) == 1:
         return slice(None)
-    # Item k of a run comes at a random time in the k-th of as many equal slots as the run has items.
+    # Item k of a run comes at a random time in the k-th of as many equal slots as the run has
+    # items.
     times = ramps(counts)
     times <<= 16
     times |= random.randint(1 << 16, size=len(times), dtype=np.uint16)
@@ -35,7 +41,8 @@ def interleaving(counts: Array, random: np.random.RandomState) -> Array | slice:
 
 
 def _order_of(keys: Array) -> Array:
-    """Return the stable order of the keys, which are overwritten, and must leave enough bits free for a position.
+    """Return the stable order of the keys, which are overwritten, and must leave enough bits free
+    for a position.
 
     Sorting keys that end in their own position is several times as fast as a stable `argsort`.
     """

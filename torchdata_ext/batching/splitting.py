@@ -1,4 +1,6 @@
-"""Splitting batches, so that every rank takes as many steps and no sample is repeated or dropped."""
+"""Splitting batches, so that every rank takes as many steps and no sample is repeated
+or dropped.
+"""
 
 import heapq
 
@@ -31,7 +33,10 @@ def split_fullest(starts: Array, stops: Array, missing: int) -> tuple[Array, Arr
 
 
 def steps_per_rank(batches: int, samples: int, ranks: int) -> int:
-    """Return how many batches each rank gets after splitting. Too few samples for that is a `ValueError`."""
+    """Return how many batches each rank gets after splitting.
+
+    Too few samples for that is a `ValueError`.
+    """
     steps = -(-batches // ranks)
     if steps * ranks > samples:
         raise ValueError(

@@ -1,4 +1,6 @@
-"""Cutting buckets into batches, and ordering those in steps, in each of which every rank takes one batch."""
+"""Cutting buckets into batches, and ordering those in steps, in each of which every rank takes one
+batch.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +14,9 @@ from torchdata_ext.core.arrays import Array
 
 
 def cut(bounds: Array, sizes: list[int], drop_last: bool = False) -> tuple[Array, Array]:
-    """Return where the batches start and stop, for buckets that lie between `bounds` and have these batch sizes."""
+    """Return where the batches start and stop, for buckets that lie between `bounds` and have these
+    batch sizes.
+    """
     starts, stops = [], []
     for low, high, size in zip(bounds[:-1], bounds[1:], sizes, strict=True):
         starts.append(np.arange(low, high - (size - 1 if drop_last else 0), size))
@@ -21,7 +25,9 @@ def cut(bounds: Array, sizes: list[int], drop_last: bool = False) -> tuple[Array
 
 
 def per_batch(reduction: np.ufunc, lengths: Array, plan: Plan) -> Array:
-    """Reduce the lengths of each of the plan's batches to one number, such as their sum or maximum."""
+    """Reduce the lengths of each of the plan's batches to one number, such as their sum
+    or maximum.
+    """
     by_start = np.argsort(plan.starts)
     cuts = np.stack([plan.starts[by_start], plan.stops[by_start]], axis=1).ravel()
     found = np.empty(len(by_start))
@@ -40,10 +46,14 @@ def padding(lengths: Array, plan: Plan) -> float:
     return float(1 - per_batch(np.add, lengths, plan).sum() / padded) if padded else 0.0
 
 
-def in_steps(rising: Plan, random: np.random.RandomState | None, ranks: int, costs: Array | None) -> Plan:
-    """Order the batches in steps of similar length, so that no rank waits for another's longer batch.
+def in_steps(
+    rising: Plan, random: np.random.RandomState | None, ranks: int, costs: Array | None
+) -> Plan:
+    """Order the batches in steps of similar length, so that no rank waits for another's longer
+    batch.
 
-    The steps are shuffled if `random` is given. The largest comes first if the samples' `costs` are.
+    The steps are shuffled if `random` is given. The largest comes first if the samples' `costs`
+    are.
     """
     plan = Plan(rising.order, *split_to_multiple(rising.starts, rising.stops, ranks))
     steps = np.arange(len(plan.starts)).reshape(-1, ranks)
@@ -61,9 +71,11 @@ def in_turns(
     costs: Array | None,
     buckets_of: Callable[[Array], Array],
 ) -> Plan:
-    """Order the batches of a mix as `in_steps` does, but so that each bucket's samples come in the order given.
+    """Order the batches of a mix as `in_steps` does, but so that each bucket's samples come in the
+    order given.
 
-    Each bucket's steps are also spread evenly through the epoch, and with them any group that has few buckets.
+    Each bucket's steps are also spread evenly through the epoch, and with them any group that has
+    few buckets.
     """
     plan = Plan(rising.order, *split_to_multiple(rising.starts, rising.stops, ranks))
     if not len(plan.starts):
@@ -73,28 +85,43 @@ def in_turns(
     if random is not None:
         steps = steps[_spread(buckets[::ranks], random)]
     if costs is not None:
-        # Which samples a batch gets depends on its place, so it is judged by the longest of its bucket.
+        # Which samples a batch gets depends on its place, so it is judged by the longest of its
+        # bucket.
         _, firsts, numbers = np.unique(buckets, return_index=True, return_inverse=True)
-        longest = [np.maximum.reduceat(per_batch(np.maximum, column, plan), firsts) for column in columns(costs)]
+        longest = [
+            np.maximum.reduceat(per_batch(np.maximum, column, plan), firsts)
+            for column in columns(costs)
+        ]
         _move_to_front(steps, _loads([counts * column[numbers] for column in longest]))
-    # The steps have settled each batch's bucket and size. It now takes the next samples of that bucket.
+    # The steps have settled each batch's bucket and size. It now takes the next samples of that
+    # bucket.
     counts, buckets = counts[steps.ravel()], buckets[steps.ravel()]
     in_turn = np.argsort(buckets, kind="stable")
     shifts = plan.starts - np.cumsum(plan.stops - plan.starts) + (plan.stops - plan.starts)
     stops = np.empty_like(counts)
-    stops[in_turn] = np.cumsum(counts[in_turn]) + shifts  # After a resume, there are gaps between the buckets.
+    # After a resume, there are gaps between the buckets.
+    stops[in_turn] = np.cumsum(counts[in_turn]) + shifts
     return Plan(plan.order, stops - counts, stops)
 
 
 def _spread(buckets: Array, random: np.random.RandomState) -> Array:
-    """Return a random order of steps, given their rising buckets, in which each bucket's are evenly spaced."""
+    """Return a random order of steps, given their rising buckets, in which each bucket's are evenly
+    spaced.
+    """
     counts = np.bincount(buckets)
     return shuffled_within(counts, random)[interleaving(counts[counts > 0], random)]
 
 
 def _loads(sizes: list[Array]) -> Array:
-    """Return one number for each batch. Two padded sizes are in different units, so each counts by its largest."""
-    return sizes[0] if len(sizes) == 1 else np.sum([size / (size.max() or 1) for size in sizes], axis=0)
+    """Return one number for each batch.
+
+    Two padded sizes are in different units, so each counts by its largest.
+    """
+    return (
+        sizes[0]
+        if len(sizes) == 1
+        else np.sum([size / (size.max() or 1) for size in sizes], axis=0)
+    )
 
 
 def _move_to_front(steps: Array, loads: Array) -> None:

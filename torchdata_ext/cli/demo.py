@@ -52,9 +52,15 @@ def _write_speech(folder: Path, random: np.random.Generator) -> tuple[list[str],
     import soundfile
 
     seconds = np.arange(12 * _RATE) / _RATE
-    tones = {name: (8000 * np.sin(2 * np.pi * pitch * seconds)).astype(np.int16) for name, pitch in _NOTES.items()}
+    tones = {
+        name: (8000 * np.sin(2 * np.pi * pitch * seconds)).astype(np.int16)
+        for name, pitch in _NOTES.items()
+    }
     paths, texts = [], random.choice(list(_NOTES), 600).tolist()
-    with SeqbinWriter(folder / "notes.seqbin") as writer, open(folder / "notes.jsonl", "w") as manifest:
+    with (
+        SeqbinWriter(folder / "notes.seqbin") as writer,
+        open(folder / "notes.jsonl", "w") as manifest,
+    ):
         for text in texts:
             frames = int(random.integers(2 * _RATE, len(seconds)))
             wav = io.BytesIO()
@@ -63,7 +69,11 @@ def _write_speech(folder: Path, random: np.random.Generator) -> tuple[list[str],
             number = writer.add(wav.getbuffer())
             paths.append(str(folder / f"{number}.wav"))
             Path(paths[-1]).write_bytes(wav.getbuffer())
-            line = {"audio_filepath": f"notes.seqbin_{number}", "duration": frames / _RATE, "text": text}
+            line = {
+                "audio_filepath": f"notes.seqbin_{number}",
+                "duration": frames / _RATE,
+                "text": text,
+            }
             print(json.dumps(line), file=manifest)
     return paths, texts
 
@@ -79,19 +89,28 @@ def _prepare_speech(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _train(name: str, loader: Any, prepare: Prepare) -> tuple[float, float]:
-    """Fit a linear classifier, and return the samples per second and the share of them that it got right."""
+    """Fit a linear classifier, and return the samples per second and the share of them that it got
+    right.
+    """
     torch.manual_seed(0)
     weights = torch.zeros(64, 4, requires_grad=True)
     samples = correct = 0
     began = time.perf_counter()
-    with tqdm(total=_EPOCHS * len(loader), desc=f"  {name}", unit="batch", leave=False, disable=None) as bar:
+    with tqdm(
+        total=_EPOCHS * len(loader), desc=f"  {name}", unit="batch", leave=False, disable=None
+    ) as bar:
         for _ in range(_EPOCHS):
             for batch in loader:
                 inputs, labels = prepare(batch)
                 scores = inputs @ weights
-                (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(scores, labels), weights)
+                (gradient,) = torch.autograd.grad(
+                    torch.nn.functional.cross_entropy(scores, labels), weights
+                )
                 weights.data -= 0.1 * gradient
-                samples, correct = samples + len(labels), correct + int((scores.argmax(1) == labels).sum())
+                samples, correct = (
+                    samples + len(labels),
+                    correct + int((scores.argmax(1) == labels).sum()),
+                )
                 bar.update()
     return samples / (time.perf_counter() - began), correct / samples
 
@@ -110,13 +129,18 @@ def _at_its_best(name: str, make: Callable[..., Any], prepare: Prepare) -> float
 def _compare(title: str, loaders: dict[str, Callable[..., Any]], prepare: Prepare) -> None:
     print(title)
     usual, expert, ours = (_at_its_best(name, make, prepare) for name, make in loaders.items())
-    print(f"  With a tiny model's training included, we run at {ours / usual:.1f} times the usual code's rate,")
+    print(
+        f"  With a tiny model's training included, we run at {ours / usual:.1f} times the usual "
+        "code's rate,"
+    )
     print(f"  and {ours / expert:.1f} times the expert's.\n")
 
 
 def _compare_on_hdf5(shards: list[str], keys: tuple[str, ...]) -> None:
     shuffled: dict[str, Any] = {"batch_size": 250, "shuffle": True}
-    files: data.Dataset[Any] = data.ConcatDataset([recipes.OneHDF5File(path, keys) for path in shards])
+    files: data.Dataset[Any] = data.ConcatDataset(
+        [recipes.OneHDF5File(path, keys) for path in shards]
+    )
     mapped = recipes.MappedHDF5(shards, keys)
     whole: dict[str, Any] = {
         "batch_sampler": recipes.ShuffledBatches(len(mapped), 250),
@@ -137,10 +161,16 @@ def _compare_on_speech(folder: Path, paths: list[str], texts: list[str]) -> None
     loose, in_batches = recipes.LooseAudio(paths, texts), recipes.WaveBatches(paths, texts)
     loaders: dict[str, Callable[..., Any]] = {
         "The usual code: soundfile": functools.partial(torchs, loose, collate_fn=recipes.pad_audio),
-        "An expert's: wave and NumPy": functools.partial(torchs, in_batches, collate_fn=recipes.unchanged),
-        "torchdata_ext": functools.partial(DataLoader, speech, batch_sampler=batches, collate_fn=PadCollate()),
+        "An expert's: wave and NumPy": functools.partial(
+            torchs, in_batches, collate_fn=recipes.unchanged
+        ),
+        "torchdata_ext": functools.partial(
+            DataLoader, speech, batch_sampler=batches, collate_fn=PadCollate()
+        ),
     }
-    _compare("Speech: 600 recordings of 2 to 12 s, in padded batches of 200 s", loaders, _prepare_speech)
+    _compare(
+        "Speech: 600 recordings of 2 to 12 s, in padded batches of 200 s", loaders, _prepare_speech
+    )
 
 
 class _Fragile(ConcatHDF5Dataset):
@@ -149,7 +179,8 @@ class _Fragile(ConcatHDF5Dataset):
     def __getitem__(self, index: Any) -> Any:
         sample = super().__getitem__(index)
         if index == 4321:
-            # Not a call such as string_at, in which ctypes on Windows turns the fault into an OSError.
+            # Not a call such as string_at, in which ctypes on Windows turns the fault into an
+            # OSError.
             return ctypes.c_char.from_address(1).value
         return sample
 
@@ -171,7 +202,9 @@ def run() -> None:
         _compare_on_speech(folder, *_write_speech(folder, random))
         print("A crash, on purpose: sample 4321 reads from a bad address.")
         try:
-            for _ in DataLoader(_Fragile(shards, keys), 64, num_workers=2, worker_init_fn=_no_core_file):
+            for _ in DataLoader(
+                _Fragile(shards, keys), 64, num_workers=2, worker_init_fn=_no_core_file
+            ):
                 pass
         except WorkerCrashError as error:
             print(f"WorkerCrashError: {error}")

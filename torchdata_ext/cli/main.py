@@ -15,7 +15,10 @@ from torchdata_ext.storage import paths
 from torchdata_ext.storage.remote.urls import is_url
 from torchdata_ext.system.threads import usable_cores
 
-_EXIT_CODES = "Exit codes: 0 for success, 1 for bad or missing data, 2 for wrong arguments, 130 for an interrupt."
+_EXIT_CODES = (
+    "Exit codes: 0 for success, 1 for bad or missing data, 2 for wrong arguments, 130 for an "
+    "interrupt."
+)
 _FLAGS = {
     "split=": "--split NAME",
     "missing_text=": "--missing-text drop|empty",
@@ -43,17 +46,30 @@ def _role_and_name(text: str) -> tuple[str, str | None]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("torchdata-ext", description="Fast data loading for PyTorch.", epilog=_EXIT_CODES)
+    parser = argparse.ArgumentParser(
+        "torchdata-ext", description="Fast data loading for PyTorch.", epilog=_EXIT_CODES
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, action: Callable[[argparse.Namespace], int | None], about: str) -> Callable[..., Any]:
+    def command(
+        name: str, action: Callable[[argparse.Namespace], int | None], about: str
+    ) -> Callable[..., Any]:
         one = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
         one.set_defaults(run=action)
         return one.add_argument
 
     def reads_data(add: Callable[..., Any], *, workers: bool = True) -> None:
-        add("--split", action="append", metavar="NAME", help="a split of a corpus's folder; repeat it for several")
-        add("--missing-text", choices=("drop", "empty"), help="what to do with an utterance that alone has no text")
+        add(
+            "--split",
+            action="append",
+            metavar="NAME",
+            help="a split of a corpus's folder; repeat it for several",
+        )
+        add(
+            "--missing-text",
+            choices=("drop", "empty"),
+            help="what to do with an utterance that alone has no text",
+        )
         add("--root", help="where a manifest's relative paths start")
         add(
             "--column",
@@ -61,31 +77,74 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="ROLE=NAME",
-            help="a manifest's name for audio, text, id, channel, duration, offset, end, first_sample or end_sample",
+            help=(
+                "a manifest's name for audio, text, id, channel, duration, offset, end, "
+                "first_sample or end_sample"
+            ),
         )
-        add("--raw-sample-rate", type=_at_least(1), default=8000, metavar="HZ", help="of seqbin entries with no header")
+        add(
+            "--raw-sample-rate",
+            type=_at_least(1),
+            default=8000,
+            metavar="HZ",
+            help="of seqbin entries with no header",
+        )
         if workers:
-            add("--workers", type=_at_least(1), default=min(usable_cores(), 16), metavar="N", help="worker processes")
+            add(
+                "--workers",
+                type=_at_least(1),
+                default=min(usable_cores(), 16),
+                metavar="N",
+                help="worker processes",
+            )
         add("--json", action="store_true", help="print the result as JSON")
 
-    add = command("inspect", inspect.run, "show what is in HDF5 files or a speech corpus, and the Python that loads it")
+    add = command(
+        "inspect",
+        inspect.run,
+        "show what is in HDF5 files or a speech corpus, and the Python that loads it",
+    )
     add("paths", nargs="+", metavar="PATH")
     reads_data(add, workers=False)
-    add = command("verify", verify.run, "read every sample in crash-proof workers, and list each bad one")
+    add = command(
+        "verify", verify.run, "read every sample in crash-proof workers, and list each bad one"
+    )
     add("paths", nargs="+", metavar="PATH")
     reads_data(add)
-    add = command("pack", pack.run, "turn manifests, audio, tar or parquet files into seqbin shards and a manifest")
+    add = command(
+        "pack",
+        pack.run,
+        "turn manifests, audio, tar or parquet files into seqbin shards and a manifest",
+    )
     add("sources", nargs="+", metavar="SOURCE")
-    add("output", type=_local, metavar="OUTPUT", help="a new folder, which appears only when it is complete")
-    add("--flac", action="store_true", help="store as FLAC: half the size of wav, and slower to load")
+    add(
+        "output",
+        type=_local,
+        metavar="OUTPUT",
+        help="a new folder, which appears only when it is complete",
+    )
+    add(
+        "--flac",
+        action="store_true",
+        help="store as FLAC: half the size of wav, and slower to load",
+    )
     add("--sample-rate", type=_at_least(1), metavar="HZ", help="resample, to 16 bits")
     add(
         "--audio-field",
         action="append",
         metavar="NAME",
-        help="a further column of audio to cut and pack, or '' for none; by default each that names audio files",
+        help=(
+            "a further column of audio to cut and pack, or '' for none; by default each that names "
+            "audio files"
+        ),
     )
-    add("--shard-mb", type=_at_least(0.001, float), default=2000, metavar="MB", help="the size of a shard (2000)")
+    add(
+        "--shard-mb",
+        type=_at_least(0.001, float),
+        default=2000,
+        metavar="MB",
+        help="the size of a shard (2000)",
+    )
     add(
         "--offset-bytes",
         type=int,
@@ -93,10 +152,18 @@ def _parser() -> argparse.ArgumentParser:
         default=4,
         help="8 allows larger shards, but not the original reader",
     )
-    add("--skip-bad", action="store_true", help="leave out and list damaged audio, instead of stopping")
+    add(
+        "--skip-bad",
+        action="store_true",
+        help="leave out and list damaged audio, instead of stopping",
+    )
     add("--overwrite", action="store_true", help="replace the output of an earlier run")
     reads_data(add)
-    command("demo", lambda _: demo.run(), "train on generated data beside torch's loader, and show a crash report")
+    command(
+        "demo",
+        lambda _: demo.run(),
+        "train on generated data beside torch's loader, and show a crash report",
+    )
     about = "run a script with our engine under every torch loader, and print each loader's verdict"
     run.add_arguments(commands.add_parser("run", help=about, description=about))
     return parser
@@ -123,7 +190,8 @@ def _local(path: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does. Windows' cp1252 lacks most characters.
+        # As stderr does. Windows' cp1252 lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     if "script" in arguments:
         return run.launch(arguments, replace_this_process=argv is None)

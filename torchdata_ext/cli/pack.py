@@ -32,12 +32,15 @@ _OURS = re.compile(r"manifest\.jsonl|shard-[0-9]+\.seqbin")
 _TOGETHER = 8  # Utterances in one task.
 
 
-def _entries(corpus: Corpus, storing: Storing, rows: list[int]) -> list[PackedUtterance] | Exception:
+def _entries(
+    corpus: Corpus, storing: Storing, rows: list[int]
+) -> list[PackedUtterance] | Exception:
     try:
         corpus.begin_batch(rows)
         return [entry_of(corpus, storing, row) for row in rows]
     except (ValueError, OSError) as error:
-        return error  # Raised here, it would reach the user with the worker's traceback in its message.
+        # Raised here, it would reach the user with the worker's traceback in its message.
+        return error
 
 
 def _flattened(results: Iterable[list[PackedUtterance] | Exception]) -> Iterator[PackedUtterance]:
@@ -57,11 +60,20 @@ def _write(
             needed = sum(len(data) + offset_bytes for data in entry.audio.values())
             if writer is None or needed > room:
                 shard.close()
-                name, shards, room = f"shard-{shards:05}.seqbin", shards + 1, limit - 12 - offset_bytes
+                name, shards, room = (
+                    f"shard-{shards:05}.seqbin",
+                    shards + 1,
+                    limit - 12 - offset_bytes,
+                )
                 writer = shard.enter_context(SeqbinWriter(folder / name, offset_bytes=offset_bytes))
             places = {field: f"{name}_{writer.add(data)}" for field, data in entry.audio.items()}
             manifest.write(line_of(corpus, entry, places))
-            room, count, total, seconds = room - needed, count + 1, total + needed, seconds + entry.seconds
+            room, count, total, seconds = (
+                room - needed,
+                count + 1,
+                total + needed,
+                seconds + entry.seconds,
+            )
         manifest.flush()
         os.fsync(manifest.fileno())
     if not count:
@@ -71,7 +83,9 @@ def _write(
 
 @contextlib.contextmanager
 def _naming_a_full_disk(output: str) -> Iterator[None]:
-    """Add the output's path to an error about space, since a failed write doesn't know its file's name."""
+    """Add the output's path to an error about space, since a failed write doesn't know its file's
+    name.
+    """
     try:
         yield
     except OSError as error:
@@ -115,18 +129,26 @@ def run(arguments: argparse.Namespace) -> int:
         corpus = _corpus(arguments, scratch)
         dropped = dropped_rows(corpus.index, arguments.missing_text)
         rows = np.arange(len(corpus.index)) if dropped is None else np.flatnonzero(~dropped)
-        tasks = (rows[first : first + _TOGETHER].tolist() for first in range(0, len(rows), _TOGETHER))
+        tasks = (
+            rows[first : first + _TOGETHER].tolist() for first in range(0, len(rows), _TOGETHER)
+        )
         load = functools.partial(_entries, corpus, Storing(arguments.flac, arguments.sample_rate))
         with parallel_map(load, tasks, num_workers=arguments.workers) as results:
             entries = progress(_flattened(results), "Packing", "utterance", len(rows))
             summary = _write(folder, corpus, good(entries), limit, arguments.offset_bytes)
-    manifest, audio_fields = os.path.join(arguments.output, "manifest.jsonl"), list(corpus.audio_fields)
+    manifest, audio_fields = (
+        os.path.join(arguments.output, "manifest.jsonl"),
+        list(corpus.audio_fields),
+    )
     if arguments.json:
         print(json.dumps({"manifest": manifest, **summary, "skipped": skipped}))
         return 0
     for error in skipped:
         print(printable(f"Left out: {error}"), file=sys.stderr)
-    utterances, shards = counted(summary["utterances"], "utterance"), counted(summary["shards"], "shard")
+    utterances, shards = (
+        counted(summary["utterances"], "utterance"),
+        counted(summary["shards"], "shard"),
+    )
     amounts = f"{utterances}, {summary['hours']:,.2f} hours, in {shards}"
     options = f", audio_fields={audio_fields!r}" if audio_fields else ""
     call = f"SeqbinAudioDataset({manifest!r}{options})"

@@ -1,4 +1,6 @@
-"""What `pack` stores for one utterance: the bytes of its recordings, and its line in the new manifest."""
+"""What `pack` stores for one utterance: the bytes of its recordings, and its line in the new
+manifest.
+"""
 
 import io
 import json
@@ -24,7 +26,9 @@ _MAY_HOLD_FLOATS = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"caff", b".snd", b"dns.
 
 
 class Storing(NamedTuple):
-    """This is how the user wants audio stored: as FLAC or as it comes, and at this rate or at its own."""
+    """This is how the user wants audio stored: as FLAC or as it comes, and at this rate or at its
+    own.
+    """
 
     flac: bool
     rate: int | None
@@ -43,7 +47,9 @@ class PackedUtterance(NamedTuple):
 
 
 class _PackedRecording(NamedTuple):
-    """This is one recording as it will be stored, with its length and which part of its source it is."""
+    """This is one recording as it will be stored, with its length and which part of its source it
+    is.
+    """
 
     data: bytes
     seconds: float
@@ -60,7 +66,9 @@ def _rounded(audio: Array, bits: int) -> Array:
 
 
 def _encode(audio: Array, rate: int, *, flac: bool, exact: bool) -> bytes:
-    """Encode audio as a wav or FLAC file: in 16 bits, or in the fewest that keep it `exact`. FLAC has at most 24.
+    """Encode audio as a wav or FLAC file: in 16 bits, or in the fewest that keep it `exact`.
+
+    FLAC has at most 24.
 
     Audio that passes full scale stays a wav of floats, since integers would flatten its peaks.
     """
@@ -82,14 +90,19 @@ def _encode(audio: Array, rate: int, *, flac: bool, exact: bool) -> bytes:
 
 
 def _is_lossless(audio: Array, head: bytes, source: ByteRange, frames: int) -> bool:
-    """Return whether decoded audio was stored at its full precision, which a lossy decoder's floats weren't."""
+    """Return whether decoded audio was stored at its full precision, which a lossy decoder's floats
+    weren't.
+    """
     if head.startswith(_MAY_HOLD_FLOATS) and source.size >= 3 * frames:
         return True
     return head.startswith(b"fLaC") or _fits(audio, 24)
 
 
 def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
-    """Prepare one recording. It is decoded even if it is only copied, so that damage shows and durations are exact."""
+    """Prepare one recording.
+
+    It is decoded even if it is only copied, so that damage shows and durations are exact.
+    """
     request = corpus.request(row, AudioForm(storing.rate))
     audio, source, recording = request.read(), request.source, request.recording
     parts = []
@@ -128,11 +141,15 @@ def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
                     error += f" It is the field {name!r}; --audio-field says which fields to pack."
                 return PackedUtterance(row, error=error)
     own = stored["audio_filepath"]
-    return PackedUtterance(row, {name: one.data for name, one in stored.items()}, own.seconds, own.part)
+    return PackedUtterance(
+        row, {name: one.data for name, one in stored.items()}, own.seconds, own.part
+    )
 
 
 def _without_secrets(value: Any) -> Any:
-    """Return a field without the password and the query of any URL in it, since a packed corpus gets passed on."""
+    """Return a field without the password and the query of any URL in it, since a packed corpus
+    gets passed on.
+    """
     if isinstance(value, dict):
         return {key: _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -151,7 +168,8 @@ def line_of(corpus: Corpus, entry: PackedUtterance, places: dict[str, str]) -> s
         line["text"] = index.texts[row]
     line["id"] = _without_secrets(index.id(row))
     origin = corpus.where(row) if index.entry[row] else index.path(row)
-    if index.path(row).endswith(".seqbin"):  # What is packed again keeps the place that it first came from.
+    # What is packed again keeps the place that it first came from.
+    if index.path(row).endswith(".seqbin"):
         origin = fields.pop("origin", origin)
     line["origin"] = f"{origin}, {entry.part}" if entry.part else origin
     for key, value in fields.items():

@@ -1,6 +1,7 @@
 """How people load HDF5 and audio with torch alone: the usual way, and an expert's.
 
-The demo and the benchmarks compare with these. The benchmarks load this file by itself, so it imports nothing of ours.
+The demo and the benchmarks compare with these. The benchmarks load this file by itself, so it
+imports nothing of ours.
 """
 
 import os
@@ -51,24 +52,32 @@ class OneHDF5File(OpensLazily, Dataset[Any]):
 
 
 class MappedHDF5(OpensLazily, Dataset[Any]):
-    """This is an expert's dataset over equally long, contiguous arrays. It maps them, and takes a batch at a time."""
+    """This is an expert's dataset over equally long, contiguous arrays.
+
+    It maps them, and takes a batch at a time.
+    """
 
     def __init__(self, paths: Sequence[str], keys: Sequence[str]) -> None:
         self.layouts: list[list[Any]] = [[] for _ in keys]
         for path in paths:
             with h5py.File(path) as file:
                 for layouts, key in zip(self.layouts, keys, strict=True):
-                    layouts.append((path, file[key].dtype, "r", file[key].id.get_offset(), file[key].shape))
+                    layouts.append(
+                        (path, file[key].dtype, "r", file[key].id.get_offset(), file[key].shape)
+                    )
                 self.each = len(file[keys[0]])
 
     def open(self) -> Any:
-        return [[np.memmap(*layout).view(np.ndarray) for layout in layouts] for layouts in self.layouts]
+        return [
+            [np.memmap(*layout).view(np.ndarray) for layout in layouts] for layouts in self.layouts
+        ]
 
     def __len__(self) -> int:
         return self.each * len(self.layouts[0])
 
     def __getitems__(self, indices: Any) -> list[torch.Tensor]:
-        # In the order of the files, each file's rows are taken straight into the batch, and none is copied twice.
+        # In the order of the files, each file's rows are taken straight into the batch, and none is
+        # copied twice.
         indices = np.sort(indices)
         bounds = indices.searchsorted(np.arange(len(self.layouts[0]) + 1) * self.each).tolist()
         rows, batch = indices % self.each, []
@@ -81,7 +90,9 @@ class MappedHDF5(OpensLazily, Dataset[Any]):
 
 
 class ShuffledBatches:
-    """These are the full batches that torch's `shuffle=True` gives, as arrays, which are quicker than lists."""
+    """These are the full batches that torch's `shuffle=True` gives, as arrays, which are quicker
+    than lists.
+    """
 
     def __init__(self, length: int, size: int) -> None:
         self.length, self.size = length, size
@@ -119,7 +130,11 @@ class LooseAudio(Dataset[Any]):
 def pad_audio(samples: Sequence[tuple[torch.Tensor, str]]) -> dict[str, Any]:
     audio, texts = zip(*samples, strict=True)
     lengths = torch.tensor([len(one) for one in audio])
-    return {"audio": pad_sequence(list(audio), batch_first=True), "audio_lengths": lengths, "text": list(texts)}
+    return {
+        "audio": pad_sequence(list(audio), batch_first=True),
+        "audio_lengths": lengths,
+        "text": list(texts),
+    }
 
 
 def read_wave(path: str) -> Any:
@@ -128,7 +143,9 @@ def read_wave(path: str) -> Any:
 
 
 class WaveBatches(LooseAudio):
-    """This is an expert's dataset over mono 16-bit wav files, which converts each straight into the padded batch."""
+    """This is an expert's dataset over mono 16-bit wav files, which converts each straight into the
+    padded batch.
+    """
 
     read = staticmethod(read_wave)
 
@@ -140,4 +157,8 @@ class WaveBatches(LooseAudio):
             np.multiply(samples, np.float32(2**-15), out=row[: len(samples)])
             row[len(samples) :] = 0
         texts = [self.texts[index] for index in indices]
-        return {"audio": torch.from_numpy(audio), "audio_lengths": torch.tensor(lengths), "text": texts}
+        return {
+            "audio": torch.from_numpy(audio),
+            "audio_lengths": torch.tensor(lengths),
+            "text": texts,
+        }

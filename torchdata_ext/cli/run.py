@@ -1,8 +1,8 @@
 """`torchdata-ext run`: a script on our engine, with each loader's verdict at the end.
 
-The script gets a new Python, exactly as if the user had typed `python script.py`. Its environment makes that process,
-and every Python below it, run `startup/sitecustomize.py`. So the ranks that Lightning or `mp.spawn` start are reached
-too.
+The script gets a new Python, exactly as if the user had typed `python script.py`. Its environment
+makes that process, and every Python below it, run `startup/sitecustomize.py`. So the ranks that
+Lightning or `mp.spawn` start are reached too.
 """
 
 import argparse
@@ -29,21 +29,60 @@ def _count_or_auto(text: str) -> int | str:
 
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "num_workers": {"type": _count_or_auto, "metavar": "N", "help": "a number, or auto; by default each loader's own"},
+    "num_workers": {
+        "type": _count_or_auto,
+        "metavar": "N",
+        "help": "a number, or auto; by default each loader's own",
+    },
     "concurrency": {"type": int, "metavar": "N", "help": "samples that each worker loads at once"},
-    "on_error": {"choices": ("raise", "retry", "skip"), "help": "what follows a crash or a bad sample"},
-    "seeding": {"choices": ("worker", "batch"), "help": "batch makes results independent of the workers"},
+    "on_error": {
+        "choices": ("raise", "retry", "skip"),
+        "help": "what follows a crash or a bad sample",
+    },
+    "seeding": {
+        "choices": ("worker", "batch"),
+        "help": "batch makes results independent of the workers",
+    },
     "seed": {"type": int, "metavar": "N", "help": "for --seeding batch"},
     "device": {"help": "where batches arrive, such as cuda or auto"},
-    "stall_warning": {"type": float, "metavar": "SECONDS", "help": "the wait before a warning shows the workers"},
-    "timeout": {"type": float, "metavar": "SECONDS", "help": "the wait before a worker counts as hung"},
-    "max_restarts": {"type": int, "metavar": "N", "help": "deaths and timeouts that an epoch may survive"},
+    "stall_warning": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "the wait before a warning shows the workers",
+    },
+    "timeout": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "the wait before a worker counts as hung",
+    },
+    "max_restarts": {
+        "type": int,
+        "metavar": "N",
+        "help": "deaths and timeouts that an epoch may survive",
+    },
     "max_skipped": {"type": int, "metavar": "N", "help": "samples that an epoch may skip"},
-    "worker_memory_limit": {"type": int, "metavar": "BYTES", "help": "the growth at which a worker is replaced"},
-    "prefetch_factor": {"type": int, "metavar": "N", "help": "batches that each worker loads ahead"},
-    "persistent_workers": {"action": argparse.BooleanOptionalAction, "help": "keep workers between epochs"},
-    "pin_memory": {"action": argparse.BooleanOptionalAction, "help": "deliver batches in pinned memory"},
-    "multiprocessing_context": {"choices": ("fork", "forkserver", "spawn"), "help": "how workers start"},
+    "worker_memory_limit": {
+        "type": int,
+        "metavar": "BYTES",
+        "help": "the growth at which a worker is replaced",
+    },
+    "prefetch_factor": {
+        "type": int,
+        "metavar": "N",
+        "help": "batches that each worker loads ahead",
+    },
+    "persistent_workers": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "keep workers between epochs",
+    },
+    "pin_memory": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "deliver batches in pinned memory",
+    },
+    "multiprocessing_context": {
+        "choices": ("fork", "forkserver", "spawn"),
+        "help": "how workers start",
+    },
 }
 
 
@@ -53,8 +92,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     for name, details in _FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", **details)
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
-    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a file, and its arguments")
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a file, and its arguments"
+    )
     parser.set_defaults(refuse=parser.error)
 
 
@@ -69,14 +112,17 @@ def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
         arguments.refuse("give a script, or -m and a module")
     # argparse ends the module's arguments at a "--", and gives the rest to the script.
     target = ["-m", *arguments.module, *arguments.script] if arguments.module else arguments.script
-    unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []  # As torchrun starts us.
+    # As torchrun starts us.
+    unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
     command = [sys.executable, *unbuffered, *target]
     paths = os.pathsep.join(filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": paths, _OPTIONS_VARIABLE: json.dumps(options)}
     if replace_this_process and os.name == "posix":
-        os.execve(sys.executable, command, environment)  # So that signals and the exit status need no relay.
+        # So that signals and the exit status need no relay.
+        os.execve(sys.executable, command, environment)
     with subprocess.Popen(command, env=environment) as script:
-        before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the script too, and it decides.
+        # Ctrl-C reaches the script too, and it decides.
+        before = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
             return script.wait()
         finally:
@@ -85,7 +131,10 @@ def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
 
 @functools.cache
 def patch_of(pid: int) -> LoaderPatch:
-    """Return the patch of the process that calls this. A forked rank gets its own, and prints its own verdicts."""
+    """Return the patch of the process that calls this.
+
+    A forked rank gets its own, and prints its own verdicts.
+    """
     patch = LoaderPatch(json.loads(os.environ.get(_OPTIONS_VARIABLE, "{}")))
     rank, ranks = rank_and_world_size()  # By the end, the process group may be gone.
     who = f"torchdata-ext, rank {rank}" if ranks > 1 else "torchdata-ext"
@@ -98,7 +147,9 @@ def _verdict(number: int, record: LoaderRecord) -> str:
     loader = record.loader()
     lines = [f"loader {number}, a {record.name}:", *str(loader.stats).splitlines()]
     if failures := loader.failures:
-        lines.append(f"It survived {counted(len(failures), 'failure')}. The last: {failures[-1]._headline}")
+        lines.append(
+            f"It survived {counted(len(failures), 'failure')}. The last: {failures[-1]._headline}"
+        )
     return "\n  ".join(lines)
 
 

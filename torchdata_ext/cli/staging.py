@@ -15,14 +15,21 @@ def _check(target: Path, ours: re.Pattern[str], overwrite: bool) -> None:
         return
     names = os.listdir(target)
     if foreign := [name for name in names if not ours.fullmatch(name)]:
-        raise FileExistsError(errno.EEXIST, f"Give a new or empty folder; this one holds {foreign[0]!r}", str(target))
+        raise FileExistsError(
+            errno.EEXIST, f"Give a new or empty folder; this one holds {foreign[0]!r}", str(target)
+        )
     if names and not overwrite:
-        raise FileExistsError(errno.EEXIST, "This folder was packed before; --overwrite replaces it", str(target))
+        raise FileExistsError(
+            errno.EEXIST, "This folder was packed before; --overwrite replaces it", str(target)
+        )
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Hold a lock on a folder. It ends with our process, so whatever a killed run left is known to be stale."""
+    """Hold a lock on a folder.
+
+    It ends with our process, so whatever a killed run left is known to be stale.
+    """
     if sys.platform == "win32":
         yield
         return
@@ -33,7 +40,9 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise FileExistsError(errno.EEXIST, "Another run is writing this folder", str(folder)) from None
+            raise FileExistsError(
+                errno.EEXIST, "Another run is writing this folder", str(folder)
+            ) from None
         except OSError:
             pass  # Some network file systems have no locks.
         yield
@@ -45,12 +54,15 @@ def _locked(folder: Path) -> Iterator[None]:
 def staged_folder(target: Path, ours: re.Pattern[str], *, overwrite: bool) -> Iterator[Path]:
     """Yield a hidden folder to write in, which becomes `target` if the block ends without an error.
 
-    An existing folder is replaced only with `overwrite`, and only if all the names in it match `ours`.
+    An existing folder is replaced only with `overwrite`, and only if all the names in it match
+    `ours`.
     """
     target = target.resolve()
     _check(target, ours, overwrite)
     if target == Path.cwd() or os.path.ismount(target):
-        raise ValueError(f"{target} can't be swapped for the finished output. Give a new folder inside it.")
+        raise ValueError(
+            f"{target} can't be swapped for the finished output. Give a new folder inside it."
+        )
     hidden = target.with_name(f".{target.name}.unfinished")
     hidden.mkdir(parents=True, exist_ok=True)
     new, old = hidden / "new", hidden / "old"

@@ -41,4 +41,8 @@ def speech_sources(given: Sequence[str], arguments: argparse.Namespace) -> Corpu
 
 
 def _has_signature(path: str) -> bool:
-    return paths.stamp_of(path).open().read_some(0, 4) == b"\x89HDF" if is_url(path) else h5py.is_hdf5(path)
+    return (
+        paths.stamp_of(path).open().read_some(0, 4) == b"\x89HDF"
+        if is_url(path)
+        else h5py.is_hdf5(path)
+    )

@@ -40,7 +40,9 @@ class Problem(NamedTuple):
 
 
 class VerifyTask(NamedTuple):
-    """A task is some rows for a worker to read: of one HDF5 dataset, or, with no `path`, of the speech corpus."""
+    """A task is some rows for a worker to read: of one HDF5 dataset, or, with no `path`, of the
+    speech corpus.
+    """
 
     rows: range
     path: str = ""
@@ -50,7 +52,9 @@ class VerifyTask(NamedTuple):
 
 
 def _list_tasks(path: str) -> tuple[list[VerifyTask], list[Problem], list[str]]:
-    """Return the tasks that read an HDF5 file, the problems found already, and the datasets with no tensor form."""
+    """Return the tasks that read an HDF5 file, the problems found already, and the datasets with no
+    tensor form.
+    """
     tasks, problems, unread = list[VerifyTask](), list[Problem](), list[str]()
     try:
         file = open_file(path, None)
@@ -75,7 +79,10 @@ def _list_tasks(path: str) -> tuple[list[VerifyTask], list[Problem], list[str]]:
         length, layout = shape[0] if shape else 1, field.layouts[0]
         chunk = layout.band_rows if layout.filters else 1
         step = chunk * math.ceil(min(_TASK_BYTES / max(field.sample_bytes, 1), 1 << 16) / chunk)
-        tasks += [VerifyTask(range(length)[k : k + step], path, name, not shape, chunk) for k in range(0, length, step)]
+        tasks += [
+            VerifyTask(range(length)[k : k + step], path, name, not shape, chunk)
+            for k in range(0, length, step)
+        ]
     return tasks, problems, unread
 
 
@@ -88,12 +95,17 @@ def _place(corpus: Corpus | None, task: VerifyTask) -> tuple[str, str]:
     if not task.path and corpus is not None:
         path, unit, number = corpus.place(task.rows[0])
         return path, f"{unit} {number}"
-    rows = f"row {task.rows[0]}" if len(task.rows) == 1 else f"rows {task.rows[0]} to {task.rows[-1]}"
+    rows = (
+        f"row {task.rows[0]}" if len(task.rows) == 1 else f"rows {task.rows[0]} to {task.rows[-1]}"
+    )
     return task.path, repr(task.name) if task.whole else f"{task.name!r}, {rows}"
 
 
 def _halves(task: VerifyTask) -> list[VerifyTask]:
-    """Split a task in two. The list is empty if it is one sample, or one chunk, whose rows fail together."""
+    """Split a task in two.
+
+    The list is empty if it is one sample, or one chunk, whose rows fail together.
+    """
     middle = len(task.rows) // task.chunk // 2 * task.chunk or task.chunk
     if middle >= len(task.rows):
         return []
@@ -101,7 +113,9 @@ def _halves(task: VerifyTask) -> list[VerifyTask]:
 
 
 def _utterance(corpus: Corpus, row: int) -> list[Problem]:
-    """Decode an utterance, and compare its length with the duration that a sampler would plan with."""
+    """Decode an utterance, and compare its length with the duration that a sampler would
+    plan with.
+    """
     request = corpus.request(row)
     seconds = len(request.read()) / request.rate
     if corpus.segment(row) is not None:  # Its bounds give both.
@@ -112,7 +126,13 @@ def _utterance(corpus: Corpus, row: int) -> list[Problem]:
     if abs(seconds - stated) <= margin(stated):
         return []
     path, unit, number = corpus.place(row)
-    return [Problem(path, f"{unit} {number}", f"it lasts {seconds:,.2f} s, but its {witness} gives {stated:,.2f} s")]
+    return [
+        Problem(
+            path,
+            f"{unit} {number}",
+            f"it lasts {seconds:,.2f} s, but its {witness} gives {stated:,.2f} s",
+        )
+    ]
 
 
 def _check(corpus: Corpus | None, task: VerifyTask) -> list[Problem]:
@@ -129,28 +149,45 @@ def _check(corpus: Corpus | None, task: VerifyTask) -> list[Problem]:
     return []
 
 
-def _safely(function: Callable[[Any], Any], items: Iterable[Any], workers: int, crashed: list[Any]) -> Iterator[Any]:
-    """Map a function over items in workers. An item that kills one has no result, and its report goes to `crashed`."""
+def _safely(
+    function: Callable[[Any], Any], items: Iterable[Any], workers: int, crashed: list[Any]
+) -> Iterator[Any]:
+    """Map a function over items in workers.
+
+    An item that kills one has no result, and its report goes to `crashed`.
+    """
     options: dict[str, Any] = {"on_error": "skip", "max_skipped": sys.maxsize, "timeout": _TIMEOUT}
-    with parallel_map(function, items, num_workers=workers, stall_warning=None, **options) as results:
+    with parallel_map(
+        function, items, num_workers=workers, stall_warning=None, **options
+    ) as results:
         yield from results
         crashed += [report for report in results.failures if report.action == "skipped"]
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # These say that a sample was skipped, which we list ourselves, or give advice for a training loop.
+    # These say that a sample was skipped, which we list ourselves, or give advice for a training
+    # loop.
     warnings.simplefilter("ignore", RuntimeWarning)
     hdf5, speech = sort_paths(arguments.paths)
     tasks, problems, unread, corpus = list[VerifyTask](), list[Problem](), list[str](), None
     crashed: list[Any] = []
     for found in (
-        progress(_safely(_list_tasks, hdf5, arguments.workers, crashed), "Opening", "file", len(hdf5)) if hdf5 else ()
+        progress(
+            _safely(_list_tasks, hdf5, arguments.workers, crashed), "Opening", "file", len(hdf5)
+        )
+        if hdf5
+        else ()
     ):
         tasks, problems, unread = tasks + found[0], problems + found[1], unread + found[2]
-    problems += [Problem(report.index, "the file", f"The worker {report.event}. {report.cause}") for report in crashed]
+    problems += [
+        Problem(report.index, "the file", f"The worker {report.event}. {report.cause}")
+        for report in crashed
+    ]
     if speech:
         rejects = Rejects(tolerant=True)
-        index = build_index(speech_sources(speech, arguments), Roles(dict(arguments.column), ()), rejects)
+        index = build_index(
+            speech_sources(speech, arguments), Roles(dict(arguments.column), ()), rejects
+        )
         if len(rejects.found) == 1 and not (len(index) or hdf5):
             raise DataError(*rejects.found)  # Most likely the wrong path.
         problems += [Problem(*reject) for reject in rejects.found.values()]
@@ -161,21 +198,44 @@ def run(arguments: argparse.Namespace) -> int:
         for note in index.notes.values():
             warn(note)
         corpus = Corpus(index, arguments.raw_sample_rate)
-        tasks += [VerifyTask(range(len(index))[k : k + _UTTERANCES]) for k in range(0, len(index), _UTTERANCES)]
+        tasks += [
+            VerifyTask(range(len(index))[k : k + _UTTERANCES])
+            for k in range(0, len(index), _UTTERANCES)
+        ]
     samples = sum(len(task.rows) for task in tasks)
     while tasks:
         crashed, check = [], functools.partial(_check, corpus)
-        for found in progress(_safely(check, tasks, arguments.workers, crashed), "Reading", "piece", len(tasks)):
+        for found in progress(
+            _safely(check, tasks, arguments.workers, crashed), "Reading", "piece", len(tasks)
+        ):
             problems += found
         tasks = [half for report in crashed for half in _halves(report.index)]
         for report in crashed:
             if not _halves(report.index):
-                problems.append(Problem(*_place(corpus, report.index), f"The worker {report.event}. {report.cause}"))
+                problems.append(
+                    Problem(
+                        *_place(corpus, report.index), f"The worker {report.event}. {report.cause}"
+                    )
+                )
     if arguments.json:
-        print(json.dumps({"samples": samples, "problems": [one._asdict() for one in problems], "unread": unread}))
+        print(
+            json.dumps(
+                {
+                    "samples": samples,
+                    "problems": [one._asdict() for one in problems],
+                    "unread": unread,
+                }
+            )
+        )
     else:
         for problem in problems:
-            print(printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " "))
-        left = f" {len(unread):,} datasets have no tensor form, and were not read." if unread else ""
-        print(f"Checked {samples:,} rows and utterances. Problems: {len(problems) or 'none'}.{left}")
+            print(
+                printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " ")
+            )
+        left = (
+            f" {len(unread):,} datasets have no tensor form, and were not read." if unread else ""
+        )
+        print(
+            f"Checked {samples:,} rows and utterances. Problems: {len(problems) or 'none'}.{left}"
+        )
     return 1 if problems else 0

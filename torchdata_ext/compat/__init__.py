@@ -1,5 +1,7 @@
-"""All that relies on another library's internals: private names, frames on the stack, and the layout of objects.
+"""All that relies on another library's internals: private names, frames on the stack, and the
+layout of objects.
 
-Each use proves itself before it is trusted, and otherwise falls back to a public call or to no shortcut. A test checks
-each against the installed library, so that a new release which moves one fails there first.
+Each use proves itself before it is trusted, and otherwise falls back to a public call or to no
+shortcut. A test checks each against the installed library, so that a new release which moves one
+fails there first.
 """

@@ -1,4 +1,6 @@
-"""Telling from the stack which framework is calling, where it does something that it tells no loader or sampler."""
+"""Telling from the stack which framework is calling, where it does something that it tells no
+loader or sampler.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -15,11 +17,15 @@ def _frames() -> Iterator[FrameType]:
 
 
 def is_sharding() -> bool:
-    """Whether the caller is Accelerate, or a wrapper like Lightning's, either of which keeps one rank's share."""
+    """Whether the caller is Accelerate, or a wrapper like Lightning's, either of which keeps one
+    rank's share.
+    """
     for frame in _frames():
         if frame.f_globals.get("__name__") == "accelerate.data_loader":
             return True
-        if "self" in frame.f_code.co_varnames and issubclass(type(frame.f_locals.get("self")), DistributedSampler):
+        if "self" in frame.f_code.co_varnames and issubclass(
+            type(frame.f_locals.get("self")), DistributedSampler
+        ):
             return True
     return False
 
@@ -40,8 +46,12 @@ def is_lightning_fitting() -> bool:
 
 
 def is_lightning_prefetching() -> bool:
-    """Whether Lightning takes this batch while it makes its iterator, and so stays one ahead of its training step."""
-    prefetches = any(frame.f_code.co_name == "__iter__" and _in_module(frame, ".fetchers") for frame in _frames())
+    """Whether Lightning takes this batch while it makes its iterator, and so stays one ahead of its
+    training step.
+    """
+    prefetches = any(
+        frame.f_code.co_name == "__iter__" and _in_module(frame, ".fetchers") for frame in _frames()
+    )
     return prefetches and is_lightning_fitting()
 
 

@@ -7,17 +7,24 @@ import torch.distributed
 
 
 def accelerates_mesh() -> Any:
-    """Return the device mesh of the job's `Accelerator`, or None. This neither imports nor starts Accelerate."""
+    """Return the device mesh of the job's `Accelerator`, or None.
+
+    This neither imports nor starts Accelerate.
+    """
     holder = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     state = getattr(holder, "_shared_state", {})
-    return state.get("ds_device_mesh") or state.get("device_mesh")  # DeepSpeed's tensor parallelism has the first.
+    # DeepSpeed's tensor parallelism has the first.
+    return state.get("ds_device_mesh") or state.get("device_mesh")
 
 
 def mesh_groups() -> list[tuple[str, Any]]:
-    """Return the name and the process group of each device mesh dimension that this rank is in, oldest first.
+    """Return the name and the process group of each device mesh dimension that this rank is in,
+    oldest first.
 
     A dimension that spans the whole job uses the default group, and isn't listed.
     """
     groups = getattr(getattr(torch.distributed.distributed_c10d, "_world", None), "pg_map", ())
     named = ((getattr(group, "group_desc", ""), group) for group in groups)
-    return [(name.removeprefix("mesh_"), group) for name, group in named if name.startswith("mesh_")]
+    return [
+        (name.removeprefix("mesh_"), group) for name, group in named if name.startswith("mesh_")
+    ]

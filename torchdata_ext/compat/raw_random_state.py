@@ -1,7 +1,8 @@
-"""The raw memory of Python's and NumPy's global generators, as a quick way to see whether they have moved.
+"""The raw memory of Python's and NumPy's global generators, as a quick way to see whether they have
+moved.
 
-Nothing promises where that memory is, so each reader first proves itself on a private generator. If it can't, it
-returns None, and the caller asks the public getter every time.
+Nothing promises where that memory is, so each reader first proves itself on a private generator. If
+it can't, it returns None, and the caller asks the public getter every time.
 """
 
 import ctypes
@@ -34,13 +35,16 @@ def _twister(generator: np.random.MT19937) -> Any:
 
 
 def _follows_python(generator: random.Random, fields: Any) -> bool:
-    generator.random()  # The first draw renews all the words, and the second only moves the position.
+    # The first draw renews all the words, and the second only moves the position.
+    generator.random()
     before = fields.raw
     generator.random()
     return before != fields.raw and array("I", generator.getstate()[1][:-1]).tobytes() in fields.raw
 
 
-def _follows_numpy(generator: np.random.MT19937, legacy: np.random.RandomState, fields: Any) -> bool:
+def _follows_numpy(
+    generator: np.random.MT19937, legacy: np.random.RandomState, fields: Any
+) -> bool:
     legacy.normal()  # This makes a pair, and the next call only takes the other out of the fields.
     state, before = generator.state["state"], fields.raw
     cached = struct.pack("d", legacy.normal())
@@ -50,7 +54,9 @@ def _follows_numpy(generator: np.random.MT19937, legacy: np.random.RandomState, 
 
 @functools.cache
 def _global_fields(getter: Callable[..., Any]) -> Any:
-    """Return the fields of the generator that `getter` is a method of, or None if they don't show its state."""
+    """Return the fields of the generator that `getter` is a method of, or None if they don't show
+    its state.
+    """
     owner = getattr(getter, "__self__", None)
     if sys.implementation.name != "cpython":  # Elsewhere, id() is no address.
         return None
@@ -59,7 +65,11 @@ def _global_fields(getter: Callable[..., Any]) -> Any:
         return _fields(owner, kind) if _follows_python(trial, _fields(trial, kind)) else None
     if type(owner) is np.random.RandomState:
         legacy = np.random.RandomState(generator := np.random.MT19937(1))
-        return _fields(owner, type(owner)) if _follows_numpy(generator, legacy, _fields(legacy, type(owner))) else None
+        return (
+            _fields(owner, type(owner))
+            if _follows_numpy(generator, legacy, _fields(legacy, type(owner)))
+            else None
+        )
     return None
 
 

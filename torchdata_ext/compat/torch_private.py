@@ -16,7 +16,10 @@ from torch.utils.data import (
 )
 
 missing: str | None = None
-"""What this torch lacks. Our loader then hands over to torch's, and our datasets take no shortcuts."""
+"""What this torch lacks.
+
+Our loader then hands over to torch's, and our datasets take no shortcuts.
+"""
 
 
 class _StandIn(IterableDataset[None]):
@@ -30,7 +33,10 @@ class _StandIn(IterableDataset[None]):
 
 
 def _check_behaviour() -> None:
-    """Raise if torch no longer heeds a name that we override or assign. That would otherwise fail in silence."""
+    """Raise if torch no longer heeds a name that we override or assign.
+
+    That would otherwise fail in silence.
+    """
     for name in ("_get_iterator", "_index_sampler"):
         getattr(DataLoader, name)
     trial = _StandIn()
@@ -116,7 +122,9 @@ def calling_collate_fn() -> Callable[..., Any] | None:
 
 
 def asked_dataset() -> Any:
-    """From a function that `__getitems__` calls: the object on which torch looked that method up, if torch did."""
+    """From a function that `__getitems__` calls: the object on which torch looked that method up,
+    if torch did.
+    """
     frame = None if missing else sys._getframe(2).f_back
     if frame is None:
         return None
@@ -126,7 +134,9 @@ def asked_dataset() -> Any:
 
 
 def concatenated_parts() -> Any:
-    """From a function that `__len__` calls: the parts of the `ConcatDataset` being made, if that is what asks."""
+    """From a function that `__len__` calls: the parts of the `ConcatDataset` being made, if that is
+    what asks.
+    """
     frame = None if missing else sys._getframe(2).f_back
     if frame is None or frame.f_code is not _CUMSUM:
         return None
@@ -135,7 +145,9 @@ def concatenated_parts() -> Any:
 
 def publish_worker_info(worker: int, num_workers: int, seed: int, dataset: Any) -> None:
     """Feed `torch.utils.data.get_worker_info`."""
-    _worker._worker_info = _worker.WorkerInfo(id=worker, num_workers=num_workers, seed=seed, dataset=dataset)
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker, num_workers=num_workers, seed=seed, dataset=dataset
+    )
 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:
@@ -144,14 +156,19 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
-    """Return what torch's iterator would take its indices from. A subclass may have overridden it."""
+    """Return what torch's iterator would take its indices from.
+
+    A subclass may have overridden it.
+    """
     if missing:
         return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return loader._index_sampler
 
 
 def default_store() -> Any:
-    """Return the key-value store of the default process group, or None if this torch doesn't show it."""
+    """Return the key-value store of the default process group, or None if this torch doesn't show
+    it.
+    """
     getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
     return getter() if getter else None
 
@@ -160,4 +177,7 @@ def why_bypassed(loader: DataLoader[Any], ours: type) -> str:
     """Explain an `iter(loader)` that never reached the `_get_iterator` of the class `ours`."""
     if type(loader)._get_iterator is not ours._get_iterator:  # type: ignore[attr-defined]
         return f"{type(loader).__name__} overrides _get_iterator, so it runs on its own iterator."
-    return f"In torch {torch.__version__}, iter() didn't call _get_iterator, so loaders run on torch's own iterator."
+    return (
+        f"In torch {torch.__version__}, iter() didn't call _get_iterator, so loaders run on "
+        "torch's own iterator."
+    )

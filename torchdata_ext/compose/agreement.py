@@ -1,4 +1,6 @@
-"""Whether the parts of a sum mean the same by the same number, and by the same place in a sample."""
+"""Whether the parts of a sum mean the same by the same number, and by the same place in
+a sample.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
@@ -7,7 +9,9 @@ from torchdata_ext.core.errors import Mismatch
 
 
 class Meaning(Protocol):
-    """A meaning is what a dataset knows of one key's values, such as their units, axes and categories."""
+    """A meaning is what a dataset knows of one key's values, such as their units, axes and
+    categories.
+    """
 
     @property
     def name(self) -> str:
@@ -18,7 +22,9 @@ class Meaning(Protocol):
         """What each code stands for, if the values are codes."""
 
     def joined(self, other: Any) -> "Meaning":
-        """Return the meaning of both end to end, or raise `DataError` if they contradict each other."""
+        """Return the meaning of both end to end, or raise `DataError` if they contradict each
+        other.
+        """
 
 
 Meanings = Mapping[Hashable, Meaning]
@@ -26,7 +32,9 @@ Meanings = Mapping[Hashable, Meaning]
 
 
 def joined_meanings(first: Meanings, second: Meanings) -> Meanings:
-    """Return the meanings of two datasets end to end, in which categories may have other codes than in either."""
+    """Return the meanings of two datasets end to end, in which categories may have other codes than
+    in either.
+    """
     both = dict(first)
     for key, meaning in second.items():
         known = both.get(key, meaning)
@@ -36,12 +44,19 @@ def joined_meanings(first: Meanings, second: Meanings) -> Meanings:
 
 def renumbered_keys(own: Meanings, whole: Meanings) -> list[Hashable]:
     """Return the keys whose categories have other codes in the whole than in this part of it."""
-    return [key for key, meaning in own.items() if meaning.categories not in (None, whole[key].categories)]
+    return [
+        key
+        for key, meaning in own.items()
+        if meaning.categories not in (None, whole[key].categories)
+    ]
 
 
 def other_codes(name: str, reason: str) -> Mismatch:
-    """Return the error for parts whose categories differ, and can't be renumbered for that reason."""
+    """Return the error for parts whose categories differ, and can't be renumbered for
+    that reason.
+    """
     return Mismatch(
-        f"The parts of this sum have different categories for {name!r}, so their codes disagree, and {reason}. Give "
-        "each part the same list in Column(categories=[...]), or open all the files as one dataset."
+        f"The parts of this sum have different categories for {name!r}, so their codes disagree, "
+        f"and {reason}. Give each part the same list in Column(categories=[...]), or open all the "
+        "files as one dataset."
     )

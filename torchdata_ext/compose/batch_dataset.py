@@ -1,4 +1,5 @@
-"""The base of our datasets, and how they hand a batch to a collate function without splitting and restacking it.
+"""The base of our datasets, and how they hand a batch to a collate function without splitting and
+restacking it.
 
 The shortcuts here go only to collate functions known to understand them. Everyone else gets a
 plain list of plain samples.
@@ -78,14 +79,19 @@ def for_collate(samples: Iterable[Any], collate_fn: object) -> Any:
 
 def as_batch(samples: Iterable[Any]) -> Any:
     """Return the samples in the form that a `batch_transform` takes."""
-    return samples.batch if isinstance(samples, Stacked) else stack(fetch.current.context.gather(samples))
+    return (
+        samples.batch
+        if isinstance(samples, Stacked)
+        else stack(fetch.current.context.gather(samples))
+    )
 
 
 class BatchDataset(Dataset[Any]):
     """A map-style dataset that reads a batch at a time.
 
-    A subclass defines `_samples`, and any other of the hooks below. They begin with an underscore to keep them out of
-    the datasets' public names, and only the readers in `compose.batches` call them.
+    A subclass defines `_samples`, and any other of the hooks below. They begin with an underscore
+    to keep them out of the datasets' public names, and only the readers in `compose.batches` call
+    them.
     """
 
     _meanings: Meanings = MappingProxyType({})
@@ -94,13 +100,17 @@ class BatchDataset(Dataset[Any]):
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterable[Any]:
         """Return the samples before any batch transform, as `Stacked` if they were read whole.
 
-        Work on all of them is done before this returns. A user's `transform` waits until its sample is asked for, so
-        that the parts of a sum draw random numbers in the order of the batch, as they do in torch.
+        Work on all of them is done before this returns. A user's `transform` waits until its sample
+        is asked for, so that the parts of a sum draw random numbers in the order of the batch, as
+        they do in torch.
         """
         raise NotImplementedError
 
     def _samples_beside(self, notes: dict[Any, Any]) -> "Read":
-        """Return `_samples` for one part of a batch. All its parts get the same `notes`, to see that they agree."""
+        """Return `_samples` for one part of a batch.
+
+        All its parts get the same `notes`, to see that they agree.
+        """
         return self._samples
 
     def _batch_step(self) -> Callable[[Any], Any] | None:
@@ -108,19 +118,29 @@ class BatchDataset(Dataset[Any]):
         return None
 
     def _join_key(self) -> Hashable:
-        """Return a key that is equal for the parts of a sum that one call can read, or None if this is read alone."""
+        """Return a key that is equal for the parts of a sum that one call can read, or None if this
+        is read alone.
+        """
         return None
 
     def _joined(self, datasets: Sequence[Any], whole: "OuterSum") -> tuple["Read", list[range]]:
-        """Return that call, and its indices for the samples of each of `datasets`, which all have our key."""
+        """Return that call, and its indices for the samples of each of `datasets`, which all have
+        our key.
+        """
         raise NotImplementedError
 
     def _renumbered(self, whole: Meanings) -> "BatchDataset":
-        """Return a copy whose categories have the codes of a sum. Only a dataset that has categories is asked."""
+        """Return a copy whose categories have the codes of a sum.
+
+        Only a dataset that has categories is asked.
+        """
         raise NotImplementedError
 
     def _before_workers(self, whole: "OuterSum | None") -> None:
-        """Do once what each new worker would do again. `whole` is the sum that this is a part of, if any."""
+        """Do once what each new worker would do again.
+
+        `whole` is the sum that this is a part of, if any.
+        """
 
     def _storage_blocks(self) -> Blocks:
         """Return which samples are stored together."""
@@ -157,7 +177,9 @@ def read_alone(dataset: BatchDataset, indices: Any, collate_fn: object, on_sampl
 
 
 def overrides(dataset: BatchDataset, *methods: str) -> bool:
-    """Return whether a user's subclass replaced any of these methods, which a fast path must then not bypass."""
+    """Return whether a user's subclass replaced any of these methods, which a fast path must then
+    not bypass.
+    """
     kind = type(dataset)
     if "_samples" in kind.__dict__:
         return False
@@ -166,14 +188,20 @@ def overrides(dataset: BatchDataset, *methods: str) -> bool:
 
 
 def forwarding_wrapper(dataset: Any) -> Any:
-    """From `__getitems__`: the wrapper whose `__getattr__` led torch to this dataset, past its own `__getitem__`."""
+    """From `__getitems__`: the wrapper whose `__getattr__` led torch to this dataset, past its own
+    `__getitem__`.
+    """
     asked = torch_private.asked_dataset()
     return asked if asked is not dataset and _only_forwards_getitems(asked) else None
 
 
 def _only_forwards_getitems(dataset: Any) -> bool:
     kind = type(dataset)
-    if not hasattr(kind, "__getattr__") or hasattr(kind, "__getitems__") or not hasattr(kind, "__getitem__"):
+    if (
+        not hasattr(kind, "__getattr__")
+        or hasattr(kind, "__getitems__")
+        or not hasattr(kind, "__getitem__")
+    ):
         return False
     return inspect.getattr_static(dataset, "__getitems__", None) is None
 
@@ -181,8 +209,9 @@ def _only_forwards_getitems(dataset: Any) -> bool:
 def has_own_getitems(dataset: Any) -> bool:
     """Return whether a batch's indices should go to a `__getitems__` that isn't ours.
 
-    Ours would only loop over a subclass's `__getitem__`. One that a wrapper's `__getattr__` forwards would bypass the
-    wrapper's `__getitem__`, and so would those of torch's wrappers around it.
+    Ours would only loop over a subclass's `__getitem__`. One that a wrapper's `__getattr__`
+    forwards would bypass the wrapper's `__getitem__`, and so would those of torch's wrappers around
+    it.
     """
     getitems = getattr(dataset, "__getitems__", None)
     if not callable(getitems) or getattr(getitems, "__func__", None) is BatchDataset.__getitems__:

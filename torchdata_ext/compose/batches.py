@@ -24,7 +24,14 @@ from torchdata_ext.compose.batch_dataset import (
 from torchdata_ext.compose.blocks import Blocks, end_to_end
 from torchdata_ext.compose.concatenation import meanings_of
 from torchdata_ext.compose.indices import as_array, by_part, checked_indices, flat
-from torchdata_ext.compose.nesting import DatasetKind, holds_ours, kind_of, named_parts, ours_in, parts_of
+from torchdata_ext.compose.nesting import (
+    DatasetKind,
+    holds_ours,
+    kind_of,
+    named_parts,
+    ours_in,
+    parts_of,
+)
 from torchdata_ext.compose.shares import BatchMerger, LeafIndices
 from torchdata_ext.core.arrays import Array
 
@@ -43,7 +50,9 @@ class BatchReader:
         self._kind = kind
 
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
-        """Return the samples in a form that `collate_fn` understands, or as a list if that is None."""
+        """Return the samples in a form that `collate_fn` understands, or as a list if that
+        is None.
+        """
         dataset, kind = self._dataset, self._kind
         while kind is DatasetKind.SUBSET:
             indices = _looked_up(dataset, indices)
@@ -59,7 +68,9 @@ class BatchReader:
 
 
 def reader_for(dataset: Any) -> BatchReader | None:
-    """Return the dataset's batch reader, or None if it has none or one would bypass a user's code."""
+    """Return the dataset's batch reader, or None if it has none or one would bypass a
+    user's code.
+    """
     kind = kind_of(dataset)
     return None if kind is DatasetKind.FOREIGN else BatchReader(dataset, kind)
 
@@ -76,7 +87,9 @@ def _read_shares(dataset: Any, indices: Array, collate_fn: object, on_sample: On
     return samples
 
 
-def route(dataset: Any, positions: Array, indices: Array, outer: OuterSum | None) -> list[LeafIndices]:
+def route(
+    dataset: Any, positions: Array, indices: Array, outer: OuterSum | None
+) -> list[LeafIndices]:
     """Follow indices down to the datasets that hold their samples.
 
     Args:
@@ -87,7 +100,9 @@ def route(dataset: Any, positions: Array, indices: Array, outer: OuterSum | None
     if kind is DatasetKind.SUBSET:
         return route(dataset.dataset, positions, _looked_up(dataset, indices), outer)
     if kind is DatasetKind.STACK:
-        members = {name: route(one, positions, indices, outer) for name, one in named_parts(dataset)}
+        members = {
+            name: route(one, positions, indices, outer) for name, one in named_parts(dataset)
+        }
         return [LeafIndices(dataset, positions, indices, outer, members=members)]
     if kind is not DatasetKind.SUM:
         return [LeafIndices(dataset, positions, indices, outer, is_ours=kind is DatasetKind.OURS)]

@@ -13,18 +13,26 @@ _MOST_HANDS = 1 << 20
 
 
 class Blocks(NamedTuple):
-    """Blocks are the runs of samples that are decoded together, such as those in one compressed chunk."""
+    """Blocks are the runs of samples that are decoded together, such as those in one compressed
+    chunk.
+    """
 
     edges: Array
     """The rising places in storage at which blocks begin, and then the end of the last."""
     capacity: int = 1
-    """How many blocks the cache holds. Nothing else here depends on the cache, so a plan resumes with another."""
+    """How many blocks the cache holds.
+
+    Nothing else here depends on the cache, so a plan resumes with another.
+    """
     nbytes: int = 0
     """How much data lies in blocks, which is 0 if samples are as cheap to read in any order."""
     places: Array | None = None
     """Each sample's place in storage, or None if that is its index."""
     tiling: Tiling | None = None
-    """The blocks of patches, which may be too many to list. It stands in for `edges` and `places`."""
+    """The blocks of patches, which may be too many to list.
+
+    It stands in for `edges` and `places`.
+    """
 
     @classmethod
     def none(cls, length: int) -> "Blocks":
@@ -44,7 +52,9 @@ class Blocks(NamedTuple):
         return self.taken(np.arange(self.tiling.length))
 
     def fitted(self, length: int) -> "Blocks":
-        """Describe exactly that many samples, since a subclass's `__len__` may give more or fewer than are stored."""
+        """Describe exactly that many samples, since a subclass's `__len__` may give more or fewer
+        than are stored.
+        """
         if self.tiling is not None:
             return self if self.tiling.length == length else Blocks.none(length)
         if self.places is not None:
@@ -54,12 +64,18 @@ class Blocks(NamedTuple):
     def taken(self, indices: Array) -> "Blocks":
         """Describe a subset."""
         if self.tiling is not None and self.nbytes:
-            tiles, places = np.unique(self.tiling.tiles_of(indices % self.tiling.length), return_inverse=True)
+            tiles, places = np.unique(
+                self.tiling.tiles_of(indices % self.tiling.length), return_inverse=True
+            )
             return Blocks(np.arange(len(tiles) + 1), self.capacity, self.nbytes, places)
-        return self._replace(places=indices if self.places is None else self.places[indices], tiling=None)
+        return self._replace(
+            places=indices if self.places is None else self.places[indices], tiling=None
+        )
 
     def members(self) -> tuple[Array | None, Array]:
-        """Return the samples in storage order, or None if they are in it, and the edges of the blocks among them."""
+        """Return the samples in storage order, or None if they are in it, and the edges of the
+        blocks among them.
+        """
         if self.places is None:
             return None, np.unique(self.edges)
         members = np.argsort(self.places, kind="stable")
@@ -75,11 +91,14 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     counts = [len(part.members()[1]) - 1 if part.nbytes else 0 for part in parts]
     if not any(counts):
         return Blocks.none(sum(lengths))
-    size = sum(length for length, count in zip(lengths, counts, strict=True) if count) // sum(counts)
+    size = sum(length for length, count in zip(lengths, counts, strict=True) if count) // sum(
+        counts
+    )
     edges, places, start = [], [], 0
     for part, length in zip(parts, lengths, strict=True):
         if not part.nbytes:
-            # As one block it would fill one stretch of the epoch. So deal it out, as cards, into blocks like the rest.
+            # As one block it would fill one stretch of the epoch. So deal it out, as cards, into
+            # blocks like the rest.
             count, rows = max(1, length // size), np.arange(length)
             depth = -(-length // count)
             part = Blocks(np.arange(count + 1) * depth, places=rows % count * depth + rows // count)
@@ -94,23 +113,35 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
 
 def _capacity(parts: Sequence[Blocks], counts: Sequence[int], everything: int) -> int:
     """A pool may fall wholly in any one part. If each fits its own cache, every block does."""
-    short = [part.capacity for part, count in zip(parts, counts, strict=True) if count > max(part.capacity, 1)]
+    short = [
+        part.capacity
+        for part, count in zip(parts, counts, strict=True)
+        if count > max(part.capacity, 1)
+    ]
     return min(short, default=everything)
 
 
 def _tiled_sum(parts: Sequence[Blocks]) -> Blocks:
     """Describe a sum that has patches in it, without listing any."""
     tilings = [part.tiling or Tiling([[np.unique(part.edges)]]) for part in parts]
-    counts = [tiling.count if part.nbytes else 0 for part, tiling in zip(parts, tilings, strict=True)]
+    counts = [
+        tiling.count if part.nbytes else 0 for part, tiling in zip(parts, tilings, strict=True)
+    ]
     if not any(counts):
         return Blocks.tiled([[np.array([0, sum(tiling.length for tiling in tilings)])]])
-    size = sum(tiling.length for tiling, count in zip(tilings, counts, strict=True) if count) // sum(counts)
+    size = sum(
+        tiling.length for tiling, count in zip(tilings, counts, strict=True) if count
+    ) // sum(counts)
     grids: list[Grid] = []
     for part, tiling in zip(parts, tilings, strict=True):
         if part.nbytes:
             grids += tiling.grids
         else:  # It is dealt out as cards, and what is left over is one more block.
-            depth, rest = divmod(tiling.length, count := min(max(1, tiling.length // size), _MOST_HANDS))
+            depth, rest = divmod(
+                tiling.length, count := min(max(1, tiling.length // size), _MOST_HANDS)
+            )
             grids += [[np.array([0, depth]), np.arange(count + 1)], [np.array([0, rest])]]
     everything = sum(math.prod(len(edges) - 1 for edges in grid) for grid in grids)
-    return Blocks.tiled(grids, _capacity(parts, counts, everything), sum(part.nbytes for part in parts))
+    return Blocks.tiled(
+        grids, _capacity(parts, counts, everything), sum(part.nbytes for part in parts)
+    )

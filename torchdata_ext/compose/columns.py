@@ -17,7 +17,9 @@ _PIECE_ROWS = 1 << 18
 
 
 class MissingField(KeyError):
-    """This error says that a corpus lacks a field, which a sum may fill with None if another part has it."""
+    """This error says that a corpus lacks a field, which a sum may fill with None if another part
+    has it.
+    """
 
 
 class Values(NamedTuple):
@@ -37,13 +39,20 @@ class Values(NamedTuple):
 
 
 ReadPart = Callable[[Array, Picks], Array]
-"""Returns those rows with only the picked places on each later axis, and reads no more than it must."""
+"""Returns those rows with only the picked places on each later axis, and reads no more than it
+must.
+"""
 ReadRun = Callable[[int, int], Array | None]
-"""Returns the rows from a start up to a greater stop, sooner than by their numbers, or None if it can't."""
+"""Returns the rows from a start up to a greater stop, sooner than by their numbers, or None if it
+can't.
+"""
 
 
 class LazyColumn:
-    """An array on disk whose item i is one key's value in sample i, before any transform. It takes NumPy's indexing."""
+    """An array on disk whose item i is one key's value in sample i, before any transform.
+
+    It takes NumPy's indexing.
+    """
 
     def __init__(
         self,
@@ -68,8 +77,9 @@ class LazyColumn:
         """What each code stands for, in a column of categories."""
         if self._values.categories is None:
             raise AttributeError(
-                f"{self._values.name!r} has no list of categories. That takes anndata's categories without "
-                "decode=False, or Column(categories=[...]), and in a sum one of these in every part."
+                f"{self._values.name!r} has no list of categories. That takes anndata's categories "
+                "without decode=False, or Column(categories=[...]), and in a sum one of these in "
+                "every part."
             )
         return list(self._values.categories)
 
@@ -77,7 +87,9 @@ class LazyColumn:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return printable(f"<column {self._values.name!r}: {len(self):,} × {self._values.kind}, {self.read_path}>")
+        return printable(
+            f"<column {self._values.name!r}: {len(self):,} × {self._values.kind}, {self.read_path}>"
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -94,21 +106,29 @@ class LazyColumn:
             elif type(index) is int and (found := self._run(index, index + 1)) is not None:
                 return found[0]
         if isinstance(index, str):
-            return self._in_pieces(np.arange(len(self)), self._values.nbytes, lambda some: self._read(some)[index])
+            return self._in_pieces(
+                np.arange(len(self)), self._values.nbytes, lambda some: self._read(some)[index]
+            )
         if not (isinstance(index, tuple | bool) or index is None or index is Ellipsis):
             first = index if isinstance(index, slice) else np.asarray(index)
             if isinstance(first, slice) or first.ndim == 1:
                 return self._gather(row_numbers(first, len(self)), None)
         (rows, *picks), rest = cut_of(index, self.shape)
-        return self._gather(as_places(rows), None if lengths_of(picks) == self.shape[1:] else tuple(picks))[rest]
+        return self._gather(
+            as_places(rows), None if lengths_of(picks) == self.shape[1:] else tuple(picks)
+        )[rest]
 
     def _gather(self, rows: Array, picks: Picks | None) -> Array:
         """Return these rows, whole or with only those places on the later axes."""
         if picks is None:
             return self._in_pieces(rows, self._values.nbytes, self._read)
         if (part := self._part) is None:
-            return self._in_pieces(rows, self._values.nbytes, lambda some: taken(self._read(some), picks))
-        return self._in_pieces(rows, math.prod(lengths_of(picks)) * self.dtype.itemsize, lambda some: part(some, picks))
+            return self._in_pieces(
+                rows, self._values.nbytes, lambda some: taken(self._read(some), picks)
+            )
+        return self._in_pieces(
+            rows, math.prod(lengths_of(picks)) * self.dtype.itemsize, lambda some: part(some, picks)
+        )
 
     def _in_pieces(self, rows: Array, row_bytes: int, read: Callable[[Array], Array]) -> Array:
         """Read a few rows at a time, so that what `read` drops takes no memory."""
@@ -145,28 +165,43 @@ def _read_at(column: LazyColumn, chosen: Array, rows: Array, picks: Picks | None
 
 
 def joined_column(columns: Sequence[Any]) -> LazyColumn:
-    """Return columns end to end, still unread. If no one type and shape keeps every value, each is an object."""
+    """Return columns end to end, still unread.
+
+    If no one type and shape keeps every value, each is an object.
+    """
     known = [column._values for column in columns if isinstance(column, LazyColumn)]
     dtypes, shape = {column.dtype for column in columns}, columns[0].shape[1:]
-    dtype = np.result_type(*dtypes) if all(one.kind in "biufc" for one in dtypes) else columns[0].dtype
+    dtype = (
+        np.result_type(*dtypes) if all(one.kind in "biufc" for one in dtypes) else columns[0].dtype
+    )
     rounds = dtype.kind in "fc" and any(one.kind in "iu" and one.itemsize == 8 for one in dtypes)
     unlike = len(dtypes) > 1 and any(one.kind not in "biufc" for one in dtypes)
     if rounds or unlike or any(column.shape[1:] != shape for column in columns):
         dtype, shape = np.dtype(object), ()
     kind = "; ".join(dict.fromkeys(one.kind for one in known))
     read_path = "; ".join(dict.fromkeys(one.read_path for one in known))
-    categories = known[0].categories if all(one.categories == known[0].categories for one in known) else None
-    values = Values(known[0].name, shape, dtype, max(one.nbytes for one in known), kind, read_path, categories)
+    categories = (
+        known[0].categories if all(one.categories == known[0].categories for one in known) else None
+    )
+    values = Values(
+        known[0].name, shape, dtype, max(one.nbytes for one in known), kind, read_path, categories
+    )
     ends = np.cumsum([len(column) for column in columns])
     read = functools.partial(_read_joined, columns, ends, values)
     return LazyColumn(read, int(ends[-1]), values, read if len(known) == len(columns) else None)
 
 
-def _read_joined(columns: Sequence[Any], ends: Array, values: Values, rows: Array, picks: Picks | None = None) -> Array:
-    out = np.empty((len(rows), *(values.shape if picks is None else lengths_of(picks))), values.dtype)
+def _read_joined(
+    columns: Sequence[Any], ends: Array, values: Values, rows: Array, picks: Picks | None = None
+) -> Array:
+    out = np.empty(
+        (len(rows), *(values.shape if picks is None else lengths_of(picks))), values.dtype
+    )
     for part, positions, own in by_part(rows, ends):
         found = columns[part][own] if picks is None else columns[part]._gather(own, picks)
-        out[positions] = found if found.shape[1:] == out.shape[1:] else np.fromiter(found, object, len(found))
+        out[positions] = (
+            found if found.shape[1:] == out.shape[1:] else np.fromiter(found, object, len(found))
+        )
     return out
 
 

@@ -12,14 +12,18 @@ from torchdata_ext.compose.nesting import Wrapper, holds_ours, named_parts, part
 
 
 def meanings_of(dataset: Any) -> Meanings:
-    """Return what the keys of our datasets in this one stand for. It is a `DataError` if they disagree."""
+    """Return what the keys of our datasets in this one stand for.
+
+    It is a `DataError` if they disagree.
+    """
     if isinstance(dataset, BatchDataset | Wrapper):
         return dataset._meanings
     return _agreed_meanings([dataset]) if holds_ours(dataset) else {}
 
 
 def check_concatenation(dataset: BatchDataset | Wrapper) -> None:
-    """From `__len__`: if torch's `ConcatDataset` is being made of this and others, raise unless they agree.
+    """From `__len__`: if torch's `ConcatDataset` is being made of this and others, raise unless
+    they agree.
 
     That is the only moment at which they can be compared, since torch then asks each for one
     sample at a time.
@@ -44,7 +48,10 @@ def _agreed_meanings(parts: Sequence[Any]) -> Meanings:
 
 
 def _each_meanings(parts: Sequence[Any]) -> list[Meanings]:
-    """Return the meanings of each of our datasets. A key inside a stack begins with its member's name."""
+    """Return the meanings of each of our datasets.
+
+    A key inside a stack begins with its member's name.
+    """
     found: list[Meanings] = []
     waiting: list[tuple[tuple[Any, ...], Any]] = [((), part) for part in reversed(parts)]
     while waiting:

@@ -14,7 +14,13 @@ from torchdata_ext.compat import torch_private
 from torchdata_ext.compose.agreement import Meanings, joined_meanings, other_codes, renumbered_keys
 from torchdata_ext.compose.batch_dataset import BatchDataset, forwarding_wrapper, ignore_position
 from torchdata_ext.compose.batches import reader_for
-from torchdata_ext.compose.columns import LazyColumn, MissingField, column_at, column_of_none, joined_column
+from torchdata_ext.compose.columns import (
+    LazyColumn,
+    MissingField,
+    column_at,
+    column_of_none,
+    joined_column,
+)
 from torchdata_ext.compose.concatenation import check_concatenation, meanings_of
 from torchdata_ext.compose.indices import flat, row_numbers
 from torchdata_ext.compose.nesting import Wrapper
@@ -36,7 +42,10 @@ class _Default(enum.Enum):
 
 
 class _IfPossible:
-    """This gives a method that only some instances have. Unlike a property, it lets users assign to the name."""
+    """This gives a method that only some instances have.
+
+    Unlike a property, it lets users assign to the name.
+    """
 
     def __init__(self, make: Callable[[Any], Any]) -> None:
         self._make, self.__doc__ = make, make.__doc__
@@ -60,42 +69,56 @@ def _summands(dataset: Any) -> list[Any]:
 
 
 def _renumbered(dataset: Any, whole: Meanings) -> Any:
-    """Return a dataset whose categories have the codes that they have in the whole: itself, or else a copy."""
+    """Return a dataset whose categories have the codes that they have in the whole: itself, or else
+    a copy.
+    """
     own = meanings_of(dataset)
     if not (keys := renumbered_keys(own, whole)):
         return dataset
     if isinstance(dataset, BatchDataset):
         return dataset._renumbered(whole)
     if type(dataset) is DatasetSum:
-        return DatasetSum([_renumbered(part, whole) for part in dataset.datasets], {key: whole[key] for key in own})
+        return DatasetSum(
+            [_renumbered(part, whole) for part in dataset.datasets],
+            {key: whole[key] for key in own},
+        )
     if type(dataset) not in (DatasetSubset, Subset):
-        raise other_codes(own[keys[0]].name, f"those inside a {type(dataset).__name__} can't be renumbered")
+        raise other_codes(
+            own[keys[0]].name, f"those inside a {type(dataset).__name__} can't be renumbered"
+        )
     twin = copy.copy(dataset)
     twin.dataset = _renumbered(dataset.dataset, whole)
     return twin
 
 
 class _Transforms:
-    """This gives a sum or a subset one attribute for a kind of transform, which the datasets below it apply."""
+    """This gives a sum or a subset one attribute for a kind of transform, which the datasets below
+    it apply.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
-        self.__doc__ = f"The `{name}` of all the datasets in this one. Setting it leaves the originals alone."
+        self.__doc__ = (
+            f"The `{name}` of all the datasets in this one. Setting it leaves the originals alone."
+        )
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
         first, *others = (getattr(dataset, self._name) for dataset in _transformed(instance))
         if any(other is not first for other in others):
-            raise AttributeError(f"The parts of this dataset have a different {self._name} each. Set one for them all.")
+            raise AttributeError(
+                f"The parts of this dataset have a different {self._name} each. Set one for them "
+                "all."
+            )
         return first
 
     def __set__(self, instance: Any, transform: Transform) -> None:
         for dataset in _transformed(instance):
             if not (isinstance(dataset, Divisible) and hasattr(dataset, self._name)):
                 raise AttributeError(
-                    f"This dataset can't take a {self._name}, since its part {type(dataset).__name__} wouldn't apply "
-                    "it. Give it to each part that can."
+                    f"This dataset can't take a {self._name}, since its part "
+                    f"{type(dataset).__name__} wouldn't apply it. Give it to each part that can."
                 )
         vars(instance).update(vars(_detached(instance)))
         for dataset in _transformed(instance):
@@ -103,7 +126,9 @@ class _Transforms:
 
 
 class _Derived:
-    """This base of sums and subsets reads their batches, and heeds assignments meant for the datasets in them."""
+    """This base of sums and subsets reads their batches, and heeds assignments meant for the
+    datasets in them.
+    """
 
     transform: Any = _Transforms()
     batch_transform = _Transforms()
@@ -128,14 +153,18 @@ class Divisible(Summable):
 
     transform: Transform
 
-    def subset(self, indices_or_mask: Any, *, transform: Transform | _Default = _Default.PARENTS) -> "DatasetSubset":
+    def subset(
+        self, indices_or_mask: Any, *, transform: Transform | _Default = _Default.PARENTS
+    ) -> "DatasetSubset":
         """Return some of the samples as a dataset, without opening or indexing any file again.
 
         It has `durations`, `column()`, `lengths()` and `subset()` if this dataset has them.
 
         Args:
-            indices_or_mask: The indices of the samples, in the order wanted, or a bool for each sample, or a slice.
-            transform: The subset's own transform, in place of this dataset's. None means that it has none.
+            indices_or_mask: The indices of the samples, in the order wanted, or a bool for each
+                sample, or a slice.
+            transform: The subset's own transform, in place of this dataset's. None means that it
+                has none.
         """
         return DatasetSubset(self, indices_or_mask, transform)
 
@@ -179,7 +208,9 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
 
     @_IfPossible
     def lengths(self) -> Callable[..., Array]:
-        """`lengths(name=0)` gives the length of each sample in one key, if the parent has that method."""
+        """`lengths(name=0)` gives the length of each sample in one key, if the parent has that
+        method.
+        """
         whole = self.dataset.lengths  # type: ignore[attr-defined]
         return lambda name=0: whole(name)[self._rows]
 
@@ -188,7 +219,9 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
 
 
 class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
-    """Datasets end to end, as `a + b` gives them. It reads a batch at a time, under torch's loader too.
+    """Datasets end to end, as `a + b` gives them.
+
+    It reads a batch at a time, under torch's loader too.
 
     Its parts agree in units and coordinates, and have one numbering of their categories.
     """
@@ -211,7 +244,9 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
         return self._agreed
 
     def _of_each(self, name: str) -> list[Any]:
-        """Raise AttributeError unless every part has this member, so that `hasattr` tells the truth."""
+        """Raise AttributeError unless every part has this member, so that `hasattr` tells the
+        truth.
+        """
         return [getattr(part, name) for part in self.datasets]
 
     @functools.cached_property
@@ -226,25 +261,37 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 
     @_IfPossible
     def lengths(self) -> Callable[..., Array]:
-        """`lengths(name=0)` gives the length of each sample in one key, if every part has that method."""
+        """`lengths(name=0)` gives the length of each sample in one key, if every part has that
+        method.
+        """
         each = self._of_each("lengths")
         return lambda name=0: np.concatenate([lengths(name) for lengths in each])
 
     @_IfPossible
     def subset(self) -> Callable[..., DatasetSubset]:
-        """`subset(indices_or_mask, *, transform=)` gives some of the samples, if every part has that method."""
+        """`subset(indices_or_mask, *, transform=)` gives some of the samples, if every part has
+        that method.
+        """
         for part in _transformed(self):
             if not isinstance(part, Divisible):
-                raise AttributeError(f"This sum has no subset(), since its part {type(part).__name__} has none.")
+                raise AttributeError(
+                    f"This sum has no subset(), since its part {type(part).__name__} has none."
+                )
         return Divisible.subset.__get__(self)
 
     def _summary(self) -> Summary:
         rows = [(str(number), _title(part)) for number, part in enumerate(self.datasets)]
-        return Summary(f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}", (), rows)
+        return Summary(
+            f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}", (), rows
+        )
 
 
-def _joined(parts: list[Any], columns: list[Callable[..., LazyColumn]], name: str | int) -> LazyColumn:
-    """Return the parts' columns end to end, with None for a corpus that lacks a field which another has."""
+def _joined(
+    parts: list[Any], columns: list[Callable[..., LazyColumn]], name: str | int
+) -> LazyColumn:
+    """Return the parts' columns end to end, with None for a corpus that lacks a field which another
+    has.
+    """
     found, lacking = [], {}
     for number, (part, column) in enumerate(zip(parts, columns, strict=True)):
         try:
@@ -255,12 +302,19 @@ def _joined(parts: list[Any], columns: list[Callable[..., LazyColumn]], name: st
     if len(lacking) == len(parts):
         raise lacking[0]
     if lacking:
-        warn(f"Part {min(lacking)} of this sum has no {name!r} among its fields=, so its samples get None.")
+        warn(
+            f"Part {min(lacking)} of this sum has no {name!r} among its fields=, so its samples "
+            "get None."
+        )
     return joined_column(found)
 
 
 def _title(dataset: Any) -> str:
-    return repr(dataset).partition("\n")[0] if isinstance(dataset, Displayed) else type(dataset).__name__
+    return (
+        repr(dataset).partition("\n")[0]
+        if isinstance(dataset, Displayed)
+        else type(dataset).__name__
+    )
 
 
 def _transformed(dataset: Any) -> Iterator[Any]:
@@ -273,7 +327,9 @@ def _transformed(dataset: Any) -> Iterator[Any]:
 
 
 def _below(dataset: Any) -> Iterator[Any]:
-    """Yield the datasets below our sums and subsets and below torch's, as `random_split` makes them."""
+    """Yield the datasets below our sums and subsets and below torch's, as `random_split` makes
+    them.
+    """
     for inner in _transformed(dataset):
         if isinstance(inner, Subset):
             yield from _below(inner.dataset)
@@ -282,7 +338,9 @@ def _below(dataset: Any) -> Iterator[Any]:
 
 
 def _detached(dataset: Any) -> Any:
-    """Return a copy that shares the index and the files, and whose transforms can be changed on their own."""
+    """Return a copy that shares the index and the files, and whose transforms can be changed on
+    their own.
+    """
     twin = copy.copy(dataset)
     if isinstance(twin, DatasetSum):
         twin.datasets = [_detached(part) for part in twin.datasets]

@@ -29,7 +29,9 @@ TORCH_DTYPES = {numpy: tensor for tensor, numpy in NUMPY_DTYPES.items()}
 
 
 class Context(NamedTuple):
-    """A context has the functions by which a dataset allocates its batch, marks its place and lists its samples."""
+    """A context has the functions by which a dataset allocates its batch, marks its place and lists
+    its samples.
+    """
 
     allocate: Callable[[int], Array]
     mark: Callable[[str, str, int], None]
@@ -68,7 +70,9 @@ def is_ordinary(tensor: Any) -> bool:
     )
 
 
-def with_class(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+def with_class(
+    tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]
+) -> torch.Tensor:
     """Return an ordinary tensor's memory as an instance of `kind` with these attributes."""
     if kind is not torch.Tensor:
         tensor = tensor.as_subclass(kind)
@@ -77,7 +81,10 @@ def with_class(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[
 
 
 def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Return an uninitialised array for a batch, from the context's memory. The caller owns it like any other."""
+    """Return an uninitialised array for a batch, from the context's memory.
+
+    The caller owns it like any other.
+    """
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < SMALL:
         return np.empty(shape, dtype)

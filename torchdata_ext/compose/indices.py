@@ -24,7 +24,8 @@ def checked_indices(indices: Any, length: int) -> Array:
     array = indices if type(indices) is np.ndarray else as_array(indices)
     if array.dtype == _INT64 and array.size:
         unsigned = array.view(_UINT64)
-        if unsigned.item(unsigned.argmax()) < length:  # On a batch, max() takes several times as long.
+        # On a batch, max() takes several times as long.
+        if unsigned.item(unsigned.argmax()) < length:
             return array
     if array.size == 0:
         return array.astype(np.int64)
@@ -32,7 +33,9 @@ def checked_indices(indices: Any, length: int) -> Array:
         raise TypeError(f"Indices must be integers, not {array.dtype.name}.")
     low, high = int(array.min()), int(array.max())
     if low < -length or high >= length:
-        raise IndexError(f"Index {high if high >= length else low} is out of range for {length} samples.")
+        raise IndexError(
+            f"Index {high if high >= length else low} is out of range for {length} samples."
+        )
     array = array.astype(np.int64, copy=False)
     return np.where(array < 0, array + length, array) if low < 0 else array
 
@@ -59,17 +62,24 @@ def flat(indices: Array) -> Array:
 def by_part(indices: Array, ends: Any) -> list[tuple[int, Array, Array]]:
     """Share checked indices among parts that lie end to end.
 
-    Each part that gets any has an entry: its number, the positions in `indices` that are its own, and their rows in it.
+    Each part that gets any has an entry: its number, the positions in `indices` that are its own,
+    and their rows in it.
     """
     if len(ends) == 2:
         second = indices >= ends[0]
         low, high = (~second).nonzero()[0], second.nonzero()[0]
-        return [share for share in ((0, low, indices[low]), (1, high, indices[high] - ends[0])) if len(share[1])]
+        return [
+            share
+            for share in ((0, low, indices[low]), (1, high, indices[high] - ends[0]))
+            if len(share[1])
+        ]
     parts = np.searchsorted(ends, indices, "right")
     order = parts.argsort(kind="stable")
     parts, rows = parts[order], indices[order]
     starts = [0, *((parts[1:] != parts[:-1]).nonzero()[0] + 1).tolist()] if len(parts) else []
     return [
         (part, order[start:stop], rows[start:stop] - ends[part - 1] if part else rows[start:stop])
-        for part, start, stop in zip(parts[starts].tolist(), starts, [*starts[1:], None], strict=False)
+        for part, start, stop in zip(
+            parts[starts].tolist(), starts, [*starts[1:], None], strict=False
+        )
     ]

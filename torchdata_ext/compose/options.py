@@ -13,7 +13,11 @@ _ASSIGNABLE = ("transform", "batch_transform")
 @functools.cache
 def _options_of(kind: type) -> frozenset[str]:
     constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
-    parameters = [one for constructor in constructors for one in inspect.signature(constructor).parameters.values()]
+    parameters = [
+        one
+        for constructor in constructors
+        for one in inspect.signature(constructor).parameters.values()
+    ]
     return frozenset(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
 
 
@@ -25,5 +29,6 @@ def refuse_option(name: str, datasets: Iterable[Any]) -> None:
         kind: type = type(dataset)
         if isinstance(dataset, BatchDataset) and name in _options_of(kind):
             raise AttributeError(
-                f"Assigning {name} would have no effect. Pass {name}= when you make the {kind.__name__}."
+                f"Assigning {name} would have no effect. Pass {name}= when you make the "
+                f"{kind.__name__}."
             )

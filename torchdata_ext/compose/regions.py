@@ -1,4 +1,6 @@
-"""Splitting a NumPy index into the places that it needs on each axis, and what is left to do in memory."""
+"""Splitting a NumPy index into the places that it needs on each axis, and what is left to do in
+memory.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -19,7 +21,9 @@ _NOTHING = np.dtype([])  # An array of this type has a shape and takes no memory
 
 
 class Cut(NamedTuple):
-    """A cut is an index in two stages: read every combination of `picks`, and then index that with `rest`."""
+    """A cut is an index in two stages: read every combination of `picks`, and then index that with
+    `rest`.
+    """
 
     picks: Picks
     rest: tuple[Any, ...]
@@ -31,21 +35,30 @@ class Cut(NamedTuple):
     @property
     def only_reshapes(self) -> bool:
         """Whether `rest` leaves every value where it is."""
-        return all(step is None or step is Ellipsis or step is _ALL or type(step) is int for step in self.rest)
+        return all(
+            step is None or step is Ellipsis or step is _ALL or type(step) is int
+            for step in self.rest
+        )
 
     def axes(self) -> tuple[int, tuple[int | None, ...]]:
-        """Return where a leading axis would end up, and the original axis that each one of the result runs along.
+        """Return where a leading axis would end up, and the original axis that each one of the
+        result runs along.
 
-        The latter is None unless a rising slice made the axis. NumPy may move axes, so we watch what it does.
+        The latter is None unless a rising slice made the axis. NumPy may move axes, so we watch
+        what it does.
         """
         sizes, steps = [2], list[Any]([_ALL])
         for step in self.rest:
             if step is Ellipsis:
-                sizes += range(len(sizes) + 2, len(sizes) + 2 + len(self.picks) - sum(map(axes_in, self.rest)))
+                sizes += range(
+                    len(sizes) + 2, len(sizes) + 2 + len(self.picks) - sum(map(axes_in, self.rest))
+                )
             elif axes_in(step):
                 sizes.append(len(sizes) + 2 if step is _ALL else 1)
             if isinstance(step, np.ndarray):
-                step = np.ones((), bool) if step.dtype == bool else np.zeros((1,) * step.ndim, np.intp)
+                step = (
+                    np.ones((), bool) if step.dtype == bool else np.zeros((1,) * step.ndim, np.intp)
+                )
             steps.append(step)
         found = np.empty(sizes, _NOTHING)[tuple(steps)].shape
         return found.index(2), tuple(size - 3 if size > 2 else None for size in found if size != 2)
@@ -57,7 +70,10 @@ class Cut(NamedTuple):
 
 
 def cut_of(index: Any, shape: Sequence[int]) -> Cut:
-    """Return the cut that does to an array of this shape what the index does. A wrong one raises as in NumPy."""
+    """Return the cut that does to an array of this shape what the index does.
+
+    A wrong one raises as in NumPy.
+    """
     steps = [_normal(step) for step in (index if isinstance(index, tuple) else (index,))]
     left = len(shape) - sum(map(axes_in, steps))
     if left < 0:
@@ -67,7 +83,9 @@ def cut_of(index: Any, shape: Sequence[int]) -> Cut:
     picks: list[Pick] = []
     rest: list[Any] = []
     for step in steps:
-        sizes = tuple(shape[len(picks) : len(picks) + (left if step is Ellipsis else axes_in(step))])
+        sizes = tuple(
+            shape[len(picks) : len(picks) + (left if step is Ellipsis else axes_in(step))]
+        )
         if step is Ellipsis or not sizes:
             picks += map(range, sizes)
             rest.append(step)
@@ -88,7 +106,9 @@ def _normal(step: Any) -> Any:
         return step
     array = np.asarray(step, np.intp if isinstance(step, list) and not step else None)
     if array.dtype.kind not in "biu":
-        raise IndexError(f"An index is made of integers, slices, masks, None and an ellipsis, not {step!r}.")
+        raise IndexError(
+            f"An index is made of integers, slices, masks, None and an ellipsis, not {step!r}."
+        )
     return operator.index(array) if array.ndim == 0 and array.dtype != bool else array
 
 
@@ -101,7 +121,10 @@ def _split(step: Any, size: int) -> tuple[Pick, Any]:
             raise IndexError(f"Index {step} is out of range for an axis of {size}.")
         return range(step % size, step % size + 1), 0
     if step.size and not -size <= step.min() <= step.max() < size:
-        raise IndexError(f"Index {step.max() if step.max() >= size else step.min()} is out of range for {size} items.")
+        raise IndexError(
+            f"Index {step.max() if step.max() >= size else step.min()} is out of range for {size} "
+            "items."
+        )
     unique, inverse = np.unique(checked_indices(step, size), return_inverse=True)
     return unique, inverse.reshape(step.shape)
 
@@ -132,7 +155,10 @@ def narrowed(pick: Pick, inner: Pick) -> Pick:
 
 
 def taken(array: Array, picks: Sequence[Pick | None], first_axis: int = 1) -> Array:
-    """Return every combination of `picks`, which are for the axes from `first_axis` on. None keeps a whole axis."""
+    """Return every combination of `picks`, which are for the axes from `first_axis` on.
+
+    None keeps a whole axis.
+    """
     for axis, pick in enumerate(picks, first_axis):
         if pick is not None and len(pick) != array.shape[axis]:
             array = array.take(as_places(pick), axis)

@@ -1,8 +1,9 @@
 """Keeping a batch's samples apart when a dataset writes each of them into the same buffer.
 
-By the time a second sample shows that a buffer is reused, the first is lost. So we copy the first few samples of each
-class of dataset as they are made, and from then on only the parts that samples were seen to share. The copies are
-delivered only once a shared part has been seen to change: most sharing is of constants, which we leave as they are.
+By the time a second sample shows that a buffer is reused, the first is lost. So we copy the first
+few samples of each class of dataset as they are made, and from then on only the parts that samples
+were seen to share. The copies are delivered only once a shared part has been seen to change: most
+sharing is of constants, which we leave as they are.
 """
 
 import copy
@@ -27,7 +28,8 @@ _LARGEST_PROBED = 64 << 20  # Bytes. A collate function may be handed a huge arr
 _MOST_FIELDS = 64  # A longer list or dict is one value, such as a sequence of tokens.
 _MAX_DEPTH = 6  # Which also ends the walk through a sample that contains itself.
 _LONGEST = 4096  # Items. A longer list or dict is taken for a table that samples refer to.
-_LARGE = 1 << 16  # Bytes. We compare only some values of a larger array, and copy it only on evidence or in a probe.
+# Bytes. We compare only some values of a larger array, and copy it only on evidence or in a probe.
+_LARGE = 1 << 16
 _PROBED_VALUES, _WATCHED_VALUES = 1 << 16, 256
 
 
@@ -36,7 +38,9 @@ def _is_mapping(node: Any) -> bool:
 
 
 def _plain_items(mapping: Any) -> Any:
-    """Return what a mapping holds, without running a subclass's code, which may load values lazily."""
+    """Return what a mapping holds, without running a subclass's code, which may load
+    values lazily.
+    """
     return dict.items(mapping if isinstance(mapping, dict) else mapping.data)
 
 
@@ -53,11 +57,14 @@ def _fields(node: Any, path: Path) -> Iterable[tuple[Hashable, Any]]:
 
 
 def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> None:
-    """Note each part that some of these samples share, with the number of them that repeat another's."""
+    """Note each part that some of these samples share, with the number of them that repeat
+    another's.
+    """
     first = column[0]
     kind = type(first)
     if kind is torch.Tensor:
-        distinct = len(set(map(kind.data_ptr, column)))  # Each sample may have its own view of the buffer.
+        # Each sample may have its own view of the buffer.
+        distinct = len(set(map(kind.data_ptr, column)))
     elif kind is np.ndarray or _memory_of(first):
         distinct = len(set(map(id, column)))
     else:
@@ -70,12 +77,18 @@ def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> 
 
 
 def _memory_of(node: Any) -> int | None:
-    """Return a key for the memory of a part that could be overwritten and that we can copy, or else None."""
+    """Return a key for the memory of a part that could be overwritten and that we can copy, or else
+    None.
+    """
     kind = type(node)
     if kind is list or _is_mapping(node):
         return id(node) if len(node) <= _LONGEST else None
     if kind is np.ndarray:
-        return address_of(node) if node.flags.writeable and node.size and not node.dtype.hasobject else None
+        return (
+            address_of(node)
+            if node.flags.writeable and node.size and not node.dtype.hasobject
+            else None
+        )
     return node.data_ptr() if is_ordinary(node) and node.numel() and not vars(node) else None
 
 
@@ -105,16 +118,28 @@ def _is_large(part: Any) -> bool:
 
 
 def _contents(part: Any, values: int) -> Any:
-    """Return what changes when a part is overwritten. For an array that is bytes, so that NaN equals itself."""
+    """Return what changes when a part is overwritten.
+
+    For an array that is bytes, so that NaN equals itself.
+    """
     kind = type(part)
     if kind is torch.Tensor:
         if part.nbytes > _LARGE:
             part = part.take(torch.arange(0, part.numel(), part.numel() // values + 1))
         part = part.contiguous()
-        return ctypes.string_at(part.data_ptr(), part.nbytes)  # NumPy would make it a tensor that can't be resized.
+        # NumPy would make it a tensor that can't be resized.
+        return ctypes.string_at(part.data_ptr(), part.nbytes)
     if kind is np.ndarray:
-        return part.flat[:: part.size // values + 1].tobytes() if part.nbytes > _LARGE else part.tobytes()
-    return list(map(id, part)) if kind is list else [(key, id(value)) for key, value in _plain_items(part)]
+        return (
+            part.flat[:: part.size // values + 1].tobytes()
+            if part.nbytes > _LARGE
+            else part.tobytes()
+        )
+    return (
+        list(map(id, part))
+        if kind is list
+        else [(key, id(value)) for key, value in _plain_items(part)]
+    )
 
 
 class _SavedPart(NamedTuple):
@@ -128,7 +153,9 @@ class _SavedPart(NamedTuple):
 
 
 class _BatchCopier:
-    """This copies parts of one batch's samples as they are made, and notes which are shared and which overwritten."""
+    """This copies parts of one batch's samples as they are made, and notes which are shared and
+    which overwritten.
+    """
 
     def __init__(self, watched: set[Path], overwritten: set[Path]) -> None:
         self.watched, self.overwritten = list(watched), set(overwritten)
@@ -166,13 +193,19 @@ class _BatchCopier:
             if path not in self.shared:
                 self.shared.add(path)
                 self.watched = list({*self.watched, path})
-            if path in self.overwritten or _contents(earlier.part, earlier.values) != earlier.contents:
+            if (
+                path in self.overwritten
+                or _contents(earlier.part, earlier.values) != earlier.contents
+            ):
                 self.overwritten.add(path)
                 if earlier.copy is earlier.part:
                     self.uncopied.add(path)
             elif earlier.part is part:
-                if not probing and earlier.values > _WATCHED_VALUES:  # The probe has found it constant.
-                    earlier = earlier._replace(values=_WATCHED_VALUES, contents=_contents(part, _WATCHED_VALUES))
+                # The probe has found it constant.
+                if not probing and earlier.values > _WATCHED_VALUES:
+                    earlier = earlier._replace(
+                        values=_WATCHED_VALUES, contents=_contents(part, _WATCHED_VALUES)
+                    )
                     self._latest[path] = earlier
                 return earlier.copy
         if _is_large(part) and not probing and path not in self.overwritten:
@@ -186,7 +219,9 @@ class _BatchCopier:
 
 
 class BufferWatch:
-    """This gathers the batches of one copy of a dataset, whose samples come from so many classes of dataset."""
+    """This gathers the batches of one copy of a dataset, whose samples come from so many classes of
+    dataset.
+    """
 
     def __init__(self, classes: int = 1) -> None:
         self._classes, self._probed = classes, set[Hashable]()
@@ -196,18 +231,31 @@ class BufferWatch:
 
     @property
     def is_copying(self) -> bool:
-        """Whether the next batch must go through `gather`. Otherwise it is enough to `check` it afterwards."""
+        """Whether the next batch must go through `gather`.
+
+        Otherwise it is enough to `check` it afterwards.
+        """
         return bool(self._watched) or len(self._probed) < self._classes
 
     def gather(
-        self, samples: Iterable[Any], indices: Sequence[Any] = (), class_of: Callable[[Any], type] | None = None
+        self,
+        samples: Iterable[Any],
+        indices: Sequence[Any] = (),
+        class_of: Callable[[Any], type] | None = None,
     ) -> list[Any]:
-        """Return the samples, each as it was when it was made. `class_of` gives the class that holds an index."""
+        """Return the samples, each as it was when it was made.
+
+        `class_of` gives the class that holds an index.
+        """
         is_probing = len(self._probed) < (self._classes if class_of else 1)
         if not (is_probing or self._watched):
             return self.check(list(samples), indices)
         copier, counts = _BatchCopier(self._watched, self._overwritten), Counter[Hashable]()
-        classes = map(class_of, indices) if class_of and is_probing and self._classes > 1 else itertools.repeat(None)
+        classes = (
+            map(class_of, indices)
+            if class_of and is_probing and self._classes > 1
+            else itertools.repeat(None)
+        )
         originals, copies = [], []
         for sample, kind in zip(samples, classes, strict=False):
             originals.append(sample)
@@ -220,8 +268,9 @@ class BufferWatch:
         self._watched, self._overwritten = copier.shared | copier.overwritten, copier.overwritten
         if lost := self._overwritten & (self._missed | copier.uncopied):
             raise UnsafeDataset(
-                f"The dataset has begun to write sample{''.join(f'[{key!r}]' for key in min(lost, key=len))} into one "
-                "buffer for every sample, so a batch may have had equal rows. Return a copy of that buffer."
+                "The dataset has begun to write "
+                f"sample{''.join(f'[{key!r}]' for key in min(lost, key=len))} into one buffer for "
+                "every sample, so a batch may have had equal rows. Return a copy of that buffer."
             )
         if self._overwritten:
             originals = list(map(_with_copies, originals, copies))
@@ -230,18 +279,24 @@ class BufferWatch:
         return self.check(originals, indices)
 
     def check(self, samples: list[Any], indices: Sequence[Any] = ()) -> list[Any]:
-        """Return the samples, after a look at whether the last two share a part. Every batch pays for this."""
+        """Return the samples, after a look at whether the last two share a part.
+
+        Every batch pays for this.
+        """
         self._note_sharing(samples[-2:], indices[-2:])
         return samples
 
     def _note_sharing(self, samples: list[Any], indices: Sequence[Any]) -> None:
-        """Have later batches copy the parts that these samples share, unless a repeated index explains that."""
+        """Have later batches copy the parts that these samples share, unless a repeated index
+        explains that.
+        """
         found: dict[Path, int] = {}
         try:
             if len(samples) > 1:
                 _shared_paths(samples, (), found)
             repeats = len(indices) - len(set(indices)) if found else 0
-        except (LookupError, TypeError, RuntimeError):  # The samples are unlike, or hold tensors without storage.
+        # The samples are unlike, or hold tensors without storage.
+        except (LookupError, TypeError, RuntimeError):
             repeats = 0
         if found:
             new = {path for path, count in found.items() if count > repeats} - self._watched

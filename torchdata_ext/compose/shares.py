@@ -1,4 +1,6 @@
-"""Reading a batch whose samples come from several datasets, and putting them back in the order asked for."""
+"""Reading a batch whose samples come from several datasets, and putting them back in the order
+asked for.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -48,7 +50,9 @@ class BatchMerger:
         self._begun = False
 
     def read(self, shares: list[LeafIndices]) -> Found:
-        """Return the samples of all these shares, whole if possible, and after their batch transforms."""
+        """Return the samples of all these shares, whole if possible, and after their batch
+        transforms.
+        """
         found, notes = [], dict[Any, Any]()
         waiting: list[tuple[Callable[[Any], Any], Found]] = []
         for group in _grouped(shares, _key):
@@ -69,7 +73,9 @@ class BatchMerger:
         return self._in_order(found)
 
     def blame_nobody(self) -> None:
-        """Take back the last sample's position and source, before work that a crash report mustn't lay on it."""
+        """Take back the last sample's position and source, before work that a crash report mustn't
+        lay on it.
+        """
         if self._count > 1:
             self._on_sample(NO_SAMPLE)
             fetch.unmark()
@@ -78,10 +84,16 @@ class BatchMerger:
         on_sample = self._on_sample
         if on_sample is ignore_position or len(positions) == self._count:
             return on_sample
-        return lambda position: on_sample(position if position == NO_SAMPLE else positions.item(position))
+        return lambda position: on_sample(
+            position if position == NO_SAMPLE else positions.item(position)
+        )
 
     def _ours(self, shares: list[LeafIndices], notes: dict[Any, Any]) -> Found:
-        dataset, whole, read = shares[0].dataset, shares[0].outer_sum, shares[0].dataset._samples_beside(notes)
+        dataset, whole, read = (
+            shares[0].dataset,
+            shares[0].outer_sum,
+            shares[0].dataset._samples_beside(notes),
+        )
         spots, each = [share.positions for share in shares], [share.indices for share in shares]
         if whole is not None and dataset._join_key() is not None:
             read, spans = dataset._joined([share.dataset for share in shares], whole)
@@ -101,15 +113,24 @@ class BatchMerger:
         return positions, read(indices, self._collate_fn, self._telling(positions))
 
     def _foreign(self, share: LeafIndices) -> Found:
-        """Call just what torch would: `__getitems__` if there is one, except below a `ConcatDataset`."""
-        dataset, indices, on_sample = share.dataset, share.indices.tolist(), self._telling(share.positions)
+        """Call just what torch would: `__getitems__` if there is one, except below a
+        `ConcatDataset`.
+        """
+        dataset, indices, on_sample = (
+            share.dataset,
+            share.indices.tolist(),
+            self._telling(share.positions),
+        )
         self._begun = True
         if share.outer_sum is None and has_own_getitems(dataset):
             on_sample(0)
             self.blame_nobody()
             samples = dataset.__getitems__(indices)
             if len(samples) != len(indices):
-                raise ValueError(f"{type(dataset).__name__} gave {len(samples)} samples for {len(indices)} indices.")
+                raise ValueError(
+                    f"{type(dataset).__name__} gave {len(samples)} samples for {len(indices)} "
+                    "indices."
+                )
             return share.positions, samples
 
         def read(position: int, index: int) -> Any:
@@ -123,18 +144,31 @@ class BatchMerger:
         first, columns = shares[0], list[Any]()
         names = list(first.members or ())
         for name in names:
-            positions, samples = self.read([one for share in shares for one in (share.members or {})[name]])
-            # torch reads member by member, except below a ConcatDataset, and random transforms can tell.
-            columns.append(samples if first.outer_sum or isinstance(samples, Stacked) else list(samples))
+            positions, samples = self.read(
+                [one for share in shares for one in (share.members or {})[name]]
+            )
+            # torch reads member by member, except below a ConcatDataset, and random transforms can
+            # tell.
+            columns.append(
+                samples if first.outer_sum or isinstance(samples, Stacked) else list(samples)
+            )
 
         def shaped(values: Iterable[Any]) -> Any:
-            return dict(zip(names, values, strict=True)) if _is_named(first.dataset) else tuple(values)
+            return (
+                dict(zip(names, values, strict=True)) if _is_named(first.dataset) else tuple(values)
+            )
 
         def each() -> Iterable[Any]:
             return (shaped(values) for values in zip(*columns, strict=True))
 
-        if all(isinstance(one, Stacked) and form_of(one.batch, one.count, lists=one.has_lists) for one in columns):
-            batch, has_lists = shaped(one.batch for one in columns), any(one.has_lists for one in columns)
+        if all(
+            isinstance(one, Stacked) and form_of(one.batch, one.count, lists=one.has_lists)
+            for one in columns
+        ):
+            batch, has_lists = (
+                shaped(one.batch for one in columns),
+                any(one.has_lists for one in columns),
+            )
             return positions, Stacked(batch, len(positions), each, has_lists=has_lists)
         return positions, each()
 

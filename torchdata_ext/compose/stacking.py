@@ -27,21 +27,36 @@ def steps_of(transform: Transform) -> Sequence[Callable[[Any], Any]]:
 
 
 def identity_of(function: object) -> Hashable:
-    """Return a key that is equal only for the same function. Each look at a method makes a new object."""
-    return (id(function.__self__), id(function.__func__)) if inspect.ismethod(function) else id(function)
+    """Return a key that is equal only for the same function.
+
+    Each look at a method makes a new object.
+    """
+    return (
+        (id(function.__self__), id(function.__func__))
+        if inspect.ismethod(function)
+        else id(function)
+    )
 
 
 class Stacked:
-    """A batch that was read whole. Iterating it gives the samples, for a collate function that needs them.
+    """A batch that was read whole.
+
+    Iterating it gives the samples, for a collate function that needs them.
 
     Args:
-        has_lists: Its lists stay lists where it is merged with another, since their items may not stack.
+        has_lists: Its lists stay lists where it is merged with another, since their items may not
+            stack.
     """
 
     __slots__ = ("_samples", "batch", "count", "has_lists")
 
     def __init__(
-        self, batch: Any, count: int, samples: Callable[[], Iterable[Any]] | None = None, *, has_lists: bool = False
+        self,
+        batch: Any,
+        count: int,
+        samples: Callable[[], Iterable[Any]] | None = None,
+        *,
+        has_lists: bool = False,
     ) -> None:
         self.batch, self.count, self._samples, self.has_lists = batch, count, samples, has_lists
 
@@ -54,14 +69,19 @@ def _like(original: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def stack(samples: Sequence[Any]) -> Any:
-    """Make a batch of samples. Arrays of unequal shapes, and whatever is no number, stay in a list."""
+    """Make a batch of samples.
+
+    Arrays of unequal shapes, and whatever is no number, stay in a list.
+    """
     first = samples[0]
     if isinstance(first, Mapping):
         return {key: stack([sample[key] for sample in samples]) for key in first}
     if isinstance(first, tuple):
         return _like(first, [stack(column) for column in zip(*samples, strict=True)])
     is_array = isinstance(first, torch.Tensor | np.ndarray)
-    if isinstance(first, Number) or (is_array and all(sample.shape == first.shape for sample in samples)):
+    if isinstance(first, Number) or (
+        is_array and all(sample.shape == first.shape for sample in samples)
+    ):
         return default_collate(list(samples))
     return list(samples)
 
@@ -78,31 +98,45 @@ def split(batch: Any, count: int) -> list[Any]:
         return [batch] * count
     if len(batch) != count:
         raise ValueError(
-            f"batch_transform gave {len(batch)} items for {count} samples, so its result can't be split into "
-            "samples. Keep the batch's size, and return several fields as a tuple or a dict."
+            f"batch_transform gave {len(batch)} items for {count} samples, so its result can't be "
+            "split into samples. Keep the batch's size, and return several fields as a tuple or a "
+            "dict."
         )
     return list(batch)
 
 
 def form_of(batch: Any, count: int, *, lists: bool = False) -> Hashable | None:
-    """Return a key that is equal for batches that `merge` can join, or None if it can't take this one.
+    """Return a key that is equal for batches that `merge` can join, or None if it can't take this
+    one.
 
-    Without `lists`, a batch has a form only if it is just what `default_collate` would make of its samples.
+    Without `lists`, a batch has a form only if it is just what `default_collate` would make of its
+    samples.
     """
     kind = type(batch)
     if kind is torch.Tensor:
         shape = batch.shape
-        fits = shape and shape[0] == count and batch.layout == torch.strided and not batch.requires_grad
+        fits = (
+            shape
+            and shape[0] == count
+            and batch.layout == torch.strided
+            and not batch.requires_grad
+        )
         return (batch.dtype, shape[1:], batch.device) if fits else None
     if kind is dict or kind is tuple or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
         names: Any = tuple(batch) if kind is dict else kind
-        forms = [form_of(value, count, lists=lists) for value in (batch.values() if kind is dict else batch)]
+        forms = [
+            form_of(value, count, lists=lists)
+            for value in (batch.values() if kind is dict else batch)
+        ]
         return None if None in forms else (names, *forms)
     return list if lists and kind is list and len(batch) == count else None
 
 
 def merge(batches: Sequence[Any], places: Sequence[Array]) -> Any:
-    """Join batches of one form. `places` gives the row of the result that each of their rows becomes."""
+    """Join batches of one form.
+
+    `places` gives the row of the result that each of their rows becomes.
+    """
     first, count = batches[0], sum(map(len, places))
     if isinstance(first, dict):
         return {key: merge([batch[key] for batch in batches], places) for key in first}
@@ -117,4 +151,6 @@ def merge(batches: Sequence[Any], places: Sequence[Array]) -> Any:
             out[rows] = batch.numpy(force=True)
         return torch.from_numpy(out)
     order = torch.from_numpy(np.concatenate(places).argsort())
-    return torch.cat(list(batches)).index_select(0, order.to(first.device, non_blocking=first.is_cuda))
+    return torch.cat(list(batches)).index_select(
+        0, order.to(first.device, non_blocking=first.is_cuda)
+    )

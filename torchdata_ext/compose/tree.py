@@ -16,7 +16,9 @@ def _is_dataclass(node: object) -> bool:
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any, stop: Stop = None) -> Any:
-    """Apply `function` to what mappings, lists, tuples and dataclasses hold, keeping their types."""
+    """Apply `function` to what mappings, lists, tuples and dataclasses hold, keeping
+    their types.
+    """
     if stop is not None and stop(node):
         return function(node)
     if isinstance(node, Mapping):
@@ -38,7 +40,9 @@ def map_leaves(function: Callable[[Any], Any], node: Any, stop: Stop = None) -> 
     if _is_dataclass(node):
         instance = copy.copy(node)
         for field in dataclasses.fields(node):
-            object.__setattr__(instance, field.name, map_leaves(function, getattr(node, field.name), stop))
+            object.__setattr__(
+                instance, field.name, map_leaves(function, getattr(node, field.name), stop)
+            )
         return instance
     return function(node)
 
@@ -54,7 +58,9 @@ def _steps(node: Any) -> Iterator[tuple[str, Any]] | None:
 
 
 def only_scalars(node: Any) -> bool:
-    """Tell whether this is a list of plain numbers or strings, which a search for tensors can pass over."""
+    """Tell whether this is a list of plain numbers or strings, which a search for tensors can pass
+    over.
+    """
     return type(node) is list and _SCALARS.issuperset(map(type, node))
 
 
@@ -63,7 +69,9 @@ def children(node: Any) -> list[Any]:
 
 
 def named_leaves(node: Any, path: str = "", stop: Stop = None) -> Iterator[tuple[str, Any]]:
-    """Yield each leaf of a nested batch after the Python that reaches it, such as `['audio'][0]`."""
+    """Yield each leaf of a nested batch after the Python that reaches it, such
+    as `['audio'][0]`.
+    """
     steps = None if stop is not None and stop(node) else _steps(node)
     if steps is None:
         yield path, node

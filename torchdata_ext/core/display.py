@@ -52,7 +52,9 @@ def size(nbytes: float) -> str:
 
 
 def progress(items: Iterable[T], what: str, unit: str, total: int | None = None) -> Iterable[T]:
-    """Wrap items in a progress bar, which appears after a second of work, on a terminal or in a notebook."""
+    """Wrap items in a progress bar, which appears after a second of work, on a terminal or in a
+    notebook.
+    """
     try:
         from tqdm import tqdm
     except ImportError:

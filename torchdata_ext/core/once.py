@@ -18,14 +18,17 @@ class Once:
         if context.get_spawning_popen() is None:
             return Once, (bool(self._flag[0]),)
         if self._block is None:
-            # Only a fork shares an anonymous mapping. This kind costs descriptors, so it waits until it is needed.
+            # Only a fork shares an anonymous mapping. This kind costs descriptors, so it waits
+            # until it is needed.
             done, self._block = self._flag[0], heap.BufferWrapper(1)
             self._flag = self._block.create_memoryview()
             self._flag[0] = done
         return Once, (False, self._block)
 
     def take(self) -> bool:
-        """Return True to the first caller alone, or to each of two that call at the same instant."""
+        """Return True to the first caller alone, or to each of two that call at the
+        same instant.
+        """
         if self._flag[0]:
             return False
         self._flag[0] = True

@@ -12,7 +12,9 @@ _CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0"
 
 
 class Summary(NamedTuple):
-    """A summary is what an object shows of itself: a title, a table and a note, which render as text or as HTML."""
+    """A summary is what an object shows of itself: a title, a table and a note, which render as
+    text or as HTML.
+    """
 
     title: str
     header: Sequence[str] = ()
@@ -26,15 +28,26 @@ class Summary(NamedTuple):
         return [*self.rows[:_MAX_ROWS], *more]
 
     def text(self) -> str:
-        table = [[shorten(_line(cell), 120) for cell in row] for row in (self.header, *self._shown_rows()) if row]
-        widths = [max(len(row[k]) for row in table if len(row) > k) for k in range(len(table[0]) if table else 0)]
+        table = [
+            [shorten(_line(cell), 120) for cell in row]
+            for row in (self.header, *self._shown_rows())
+            if row
+        ]
+        widths = [
+            max(len(row[k]) for row in table if len(row) > k)
+            for k in range(len(table[0]) if table else 0)
+        ]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         blocks = [f"{caption}\n{printable(text)}" for caption, text in self.blocks]
         return "\n".join(filter(None, [_line(self.title), *lines, printable(self.note), *blocks]))
 
     def html(self) -> str:
         def row(tag: str, cells: Sequence[str]) -> str:
-            return "<tr>" + "".join(f'<{tag} style="{_CELL}">{escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="{_CELL}">{escaped(cell)}</{tag}>' for cell in cells)
+                + "</tr>"
+            )
 
         rows = [row("th", self.header)] if self.header else []
         rows += [row("td", cells) for cells in self._shown_rows()]
@@ -43,7 +56,9 @@ class Summary(NamedTuple):
             parts.append(f'<table style="margin-left:0">{"".join(rows)}</table>')
         if self.note:
             parts.append(f"<p>{escaped(self.note)}</p>")
-        parts += [f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>" for caption, text in self.blocks]
+        parts += [
+            f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>" for caption, text in self.blocks
+        ]
         # Those classes keep MathJax from reading a name's dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -57,7 +72,9 @@ def escaped(text: str) -> str:
 
 
 class Displayed:
-    """This base class gives an object a repr and a notebook display, both from the summary that `_summary` returns."""
+    """This base class gives an object a repr and a notebook display, both from the summary that
+    `_summary` returns.
+    """
 
     def _summary(self) -> Summary:
         raise NotImplementedError

@@ -8,7 +8,9 @@ import torch
 
 from torchdata_ext.core.display import printable
 
-_LIBRARIES = tuple(os.path.join(os.path.dirname(path), "") for path in (os.path.dirname(__file__), torch.__file__))
+_LIBRARIES = tuple(
+    os.path.join(os.path.dirname(path), "") for path in (os.path.dirname(__file__), torch.__file__)
+)
 
 
 def warn(text: str, category: type[Warning] = UserWarning) -> None:

@@ -21,28 +21,45 @@ def check_device_name(device: DeviceLike | None) -> None:
     try:
         torch.device(device)
     except (RuntimeError, TypeError):
-        raise ValueError(f'device must be "auto" or a device such as "cuda:0", not {device!r}.') from None
+        raise ValueError(
+            f'device must be "auto" or a device such as "cuda:0", not {device!r}.'
+        ) from None
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    if device != "auto" and type(device) is not int and torch.device(device).type in ("cpu", "meta"):
+    if (
+        device != "auto"
+        and type(device) is not int
+        and torch.device(device).type in ("cpu", "meta")
+    ):
         return torch.device(torch.device(device).type)
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
     if accelerator is None:
         if device == "auto":
             return torch.device("cpu")
         raise RuntimeError(
-            f'device={device!r} needs an accelerator, and torch finds none. "auto" falls back to the CPU.'
+            f'device={device!r} needs an accelerator, and torch finds none. "auto" falls back to '
+            "the CPU."
         )
     chosen = accelerator if device == "auto" else torch.device(device)
     count = torch.accelerator.device_count()
     if chosen.type != accelerator.type or (chosen.index or 0) >= count:
-        raise RuntimeError(f"device={device!r} isn't there: torch finds {count} {accelerator.type} device(s).")
-    return torch.device(chosen.type, torch.accelerator.current_device_index() if chosen.index is None else chosen.index)
+        raise RuntimeError(
+            f"device={device!r} isn't there: torch finds {count} {accelerator.type} device(s)."
+        )
+    return torch.device(
+        chosen.type,
+        torch.accelerator.current_device_index() if chosen.index is None else chosen.index,
+    )
 
 
 def narrowed_for(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Return the tensor in the nearest type that the device has. Floats collate to float64, which MPS lacks."""
+    """Return the tensor in the nearest type that the device has.
+
+    Floats collate to float64, which MPS lacks.
+    """
     if device.type != "mps" or tensor.dtype not in _NARROWER:
         return tensor
     warn(f"MPS has no {tensor.dtype}, so such tensors arrive as {_NARROWER[tensor.dtype]}.")
@@ -50,7 +67,8 @@ def narrowed_for(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def temporary_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move a pageable tensor that is about to be freed, without waiting for the device where that is safe.
+    """Move a pageable tensor that is about to be freed, without waiting for the device where that
+    is safe.
 
     CUDA has read pageable memory by the time that the call returns. MPS reads it later.
     """
@@ -58,15 +76,22 @@ def temporary_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Ten
 
 
 class Accelerator:
-    """One device and our side stream on it. Only `synchronize` waits for the device to do the work."""
+    """One device and our side stream on it.
+
+    Only `synchronize` waits for the device to do the work.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # With a high priority, splitting a packed upload doesn't queue behind the training step's kernels.
+        # With a high priority, splitting a packed upload doesn't queue behind the training step's
+        # kernels.
         self.side: Any = torch.Stream(device, priority=-1)
 
     def bind_thread(self) -> None:
-        """Make this the calling thread's device. Otherwise every rank would open a context on device 0."""
+        """Make this the calling thread's device.
+
+        Otherwise every rank would open a context on device 0.
+        """
         torch.accelerator.set_device_index(self.device.index)
 
     def pinned(self, nbytes: int) -> torch.Tensor:
@@ -79,7 +104,10 @@ class Accelerator:
         return torch.accelerator.current_stream(self.device)
 
     def use_stream(self, stream: Any) -> None:
-        """Make `stream` current on the calling thread. Memory that the thread allocates then belongs to it."""
+        """Make `stream` current on the calling thread.
+
+        Memory that the thread allocates then belongs to it.
+        """
         torch.accelerator.set_stream(stream)
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
@@ -87,7 +115,9 @@ class Accelerator:
         return host.to(self.device, non_blocking=True)
 
     def split(self, packed: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
-        """Copy consecutive runs of bytes on the device into tensors that each have their own storage."""
+        """Copy consecutive runs of bytes on the device into tensors that each have their own
+        storage.
+        """
         return torch.ops.aten.split_with_sizes_copy.default(packed, sizes)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -110,7 +140,9 @@ class Accelerator:
 
 
 class Cuda(Accelerator):
-    """An NVIDIA or AMD device, for which `torch.cuda` offers events that a thread can wait for without spinning."""
+    """An NVIDIA or AMD device, for which `torch.cuda` offers events that a thread can wait for
+    without spinning.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.side = device, torch.cuda.Stream(device, priority=-1)
@@ -132,7 +164,8 @@ class Cuda(Accelerator):
 def accelerator_for(device: torch.device) -> Accelerator | None:
     """Return the device's one `Accelerator`, or None for a device with no streams or pinned memory.
 
-    torch's allocator caches memory by stream, so a new stream for each epoch would strand the last epoch's batches.
+    torch's allocator caches memory by stream, so a new stream for each epoch would strand the last
+    epoch's batches.
     """
     if device.type in _NO_STREAMS:
         return None

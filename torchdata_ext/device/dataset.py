@@ -29,13 +29,17 @@ _NO_WORKERS = "A DeviceDataset gathers its batches on the device. Use num_worker
 
 
 class DeviceDataset(Summable, BatchDataset, Displayed):
-    """This dataset is uploaded once, and gathers its batches on the device. Use it with `num_workers=0`.
+    """This dataset is uploaded once, and gathers its batches on the device.
+
+    Use it with `num_workers=0`.
 
     `dataset[i]` is a sample, a slice is a view, and a list of indices or a mask gives a batch.
 
     Args:
-        data: Tensors of one length, alone or in tuples and dicts, or a dataset or list of like samples.
-        device: Where to keep the data: a `torch.device`, its name, or `"auto"` for an accelerator if there is one.
+        data: Tensors of one length, alone or in tuples and dicts, or a dataset or list of like
+            samples.
+        device: Where to keep the data: a `torch.device`, its name, or `"auto"` for an accelerator
+            if there is one.
     """
 
     def __init__(self, data: Any, device: DeviceLike) -> None:
@@ -58,46 +62,82 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
             pass  # Checking it would wait for the device, which checks it too.
         elif not isinstance(index, slice):
             rows = row_numbers(index, self._length)
-            index = int(rows) if rows.ndim == 0 else temporary_to_device(torch.tensor(rows), self.device)
-        return self._shaped(_signed(store)[: self._length][index].view(store.dtype) for store in self._stores.values())
+            index = (
+                int(rows)
+                if rows.ndim == 0
+                else temporary_to_device(torch.tensor(rows), self.device)
+            )
+        return self._shaped(
+            _signed(store)[: self._length][index].view(store.dtype)
+            for store in self._stores.values()
+        )
 
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterable[Any]:
         if get_worker_info() is not None:
             raise ValueError(_NO_WORKERS)
-        rows = temporary_to_device(torch.tensor(checked_indices(indices, self._length)), self.device)
-        columns = [_signed(store).index_select(0, rows).view(store.dtype) for store in self._stores.values()]
-        return Stacked(self._shaped(columns), len(rows), lambda: map(self._shaped, zip(*columns, strict=True)))
+        rows = temporary_to_device(
+            torch.tensor(checked_indices(indices, self._length)), self.device
+        )
+        columns = [
+            _signed(store).index_select(0, rows).view(store.dtype)
+            for store in self._stores.values()
+        ]
+        return Stacked(
+            self._shaped(columns), len(rows), lambda: map(self._shaped, zip(*columns, strict=True))
+        )
 
     def _before_workers(self, whole: OuterSum | None) -> None:
         raise ValueError(_NO_WORKERS)
 
     def replace(self, data: Any) -> None:
-        """Swap the contents, at the same addresses. There may be fewer samples than at first, but not more.
+        """Swap the contents, at the same addresses.
+
+        There may be fewer samples than at first, but not more.
 
         Args:
-            data: The new contents, in any form that the constructor takes, with the same parts, types and shapes.
+            data: The new contents, in any form that the constructor takes, with the same parts,
+                types and shapes.
         """
         _, columns = _columns(data, self.device)
         if columns.keys() != self._stores.keys():
-            raise ValueError(f"The new data has the parts {list(columns)}, not {list(self._stores)}. The old stays.")
+            raise ValueError(
+                f"The new data has the parts {list(columns)}, not {list(self._stores)}. The old "
+                "stays."
+            )
         for path, column in columns.items():
             store = self._stores[path]
-            if (column.dtype, column.shape[1:]) != (store.dtype, store.shape[1:]) or len(column) > self._capacity:
-                raise ValueError(f"data{path} is {_kind(column)}, which doesn't fit {_kind(store)}. The old stays.")
+            if (column.dtype, column.shape[1:]) != (store.dtype, store.shape[1:]) or len(
+                column
+            ) > self._capacity:
+                raise ValueError(
+                    f"data{path} is {_kind(column)}, which doesn't fit {_kind(store)}. The old "
+                    "stays."
+                )
         own = {store.untyped_storage().data_ptr() for store in self._stores.values()}
-        columns = {p: one.clone() if one.untyped_storage().data_ptr() in own else one for p, one in columns.items()}
+        columns = {
+            p: one.clone() if one.untyped_storage().data_ptr() in own else one
+            for p, one in columns.items()
+        }
         for path, column in columns.items():
             self._stores[path][: len(column)].copy_(column)
             self._length = len(column)
 
     def _summary(self) -> Summary:
         total = size(sum(store.nbytes for store in self._stores.values()))
-        rows = [(f"data{path}", _kind(store[: self._length])) for path, store in self._stores.items()]
-        return Summary(f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}", (), rows)
+        rows = [
+            (f"data{path}", _kind(store[: self._length])) for path, store in self._stores.items()
+        ]
+        return Summary(
+            f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}",
+            (),
+            rows,
+        )
 
 
 def _signed(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the same memory in a type that torch can gather, which its wider unsigned ones are not."""
+    """Return the same memory in a type that torch can gather, which its wider unsigned ones are
+    not.
+    """
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
@@ -108,18 +148,29 @@ def _kind(tensor: torch.Tensor) -> str:
 def _holds_samples(data: Any) -> bool:
     """Whether `data` is a dataset or a list of samples, rather than a tensor for each field."""
     if not isinstance(data, list):
-        return isinstance(data, Dataset) or not (isinstance(data, torch.Tensor | np.ndarray) or children(data))
+        return isinstance(data, Dataset) or not (
+            isinstance(data, torch.Tensor | np.ndarray) or children(data)
+        )
     if not any(isinstance(item, torch.Tensor | np.ndarray) and item.ndim for item in data):
         return True
-    if len({(type(item), getattr(item, "shape", None), getattr(item, "dtype", None)) for item in data}) == 1:
+    if (
+        len(
+            {
+                (type(item), getattr(item, "shape", None), getattr(item, "dtype", None))
+                for item in data
+            }
+        )
+        == 1
+    ):
         raise ValueError(
-            f"DeviceDataset can't tell whether a list of {len(data)} like tensors holds samples or fields. "
-            "Pass torch.stack(data) for samples, or tuple(data) for fields."
+            f"DeviceDataset can't tell whether a list of {len(data)} like tensors holds samples or "
+            "fields. Pass torch.stack(data) for samples, or tuple(data) for fields."
         )
     if len({(getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in data}) == 1:
         raise ValueError(
-            f"DeviceDataset can't tell whether these {len(data)} tensors of unlike shapes are fields, or samples that "
-            "need padding. Pass tuple(data) for fields, or pad the samples and pass torch.stack(data)."
+            f"DeviceDataset can't tell whether these {len(data)} tensors of unlike shapes are "
+            "fields, or samples that need padding. Pass tuple(data) for fields, or pad the samples "
+            "and pass torch.stack(data)."
         )
     return False
 
@@ -132,11 +183,19 @@ def _columns(data: Any, device: torch.device) -> tuple[Any, dict[str, torch.Tens
     columns = {}
     for path, leaf in named.items():
         if not isinstance(leaf, torch.Tensor | np.ndarray) or not leaf.ndim:
-            raise TypeError(f"data{path} must be a tensor with a row for each sample, not {type(leaf).__name__}.")
-        column = torch.as_tensor(np.require(leaf, requirements=["C", "W"]) if isinstance(leaf, np.ndarray) else leaf)
+            raise TypeError(
+                f"data{path} must be a tensor with a row for each sample, not "
+                f"{type(leaf).__name__}."
+            )
+        column = torch.as_tensor(
+            np.require(leaf, requirements=["C", "W"]) if isinstance(leaf, np.ndarray) else leaf
+        )
         columns[path] = narrowed_for(column.detach(), device)
     if len({len(column) for column in columns.values()}) != 1:
-        raise ValueError(f"The tensors must have one length, but they are {', '.join(map(_kind, columns.values()))}.")
+        raise ValueError(
+            "The tensors must have one length, but they are "
+            f"{', '.join(map(_kind, columns.values()))}."
+        )
     return map_leaves(lambda _: None, sample), columns
 
 
@@ -148,13 +207,18 @@ def _read(dataset: Any) -> tuple[Any, dict[str, Any]]:
     for start in progress(range(0, length, _TOGETHER), "Reading", "batch"):
         indices = list(range(start, min(start + _TOGETHER, length)))
         in_batches = isinstance(dataset, BatchDataset) or has_own_getitems(dataset)
-        samples = dataset.__getitems__(indices) if in_batches else buffers.gather(dataset[k] for k in indices)
+        samples = (
+            dataset.__getitems__(indices)
+            if in_batches
+            else buffers.gather(dataset[k] for k in indices)
+        )
         first = first if start else samples[0]
         leaves = [dict(named_leaves(sample)) for sample in samples]
         for path, piece in default_collate(leaves).items():
             if not isinstance(piece, torch.Tensor):
                 raise TypeError(
-                    f"sample{path} is {type(leaves[0][path]).__name__}, which a device can't hold. Leave it out."
+                    f"sample{path} is {type(leaves[0][path]).__name__}, which a device can't hold. "
+                    "Leave it out."
                 )
             if not start:
                 columns[path] = piece.new_empty((length, *piece.shape[1:]))

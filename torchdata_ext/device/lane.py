@@ -19,7 +19,9 @@ class Turn(NamedTuple):
     stream: Any
     """The consumer's current stream."""
     after: Any
-    """The event of the training step that must end before this batch takes device memory, or None."""
+    """The event of the training step that must end before this batch takes device memory,
+    or None.
+    """
 
 
 class Sent(NamedTuple):
@@ -41,17 +43,29 @@ class _HostBuffer:
 
 
 class DeviceLane:
-    """One device's share of a transfer. `turn` and `receive` run on the consumer's thread, and the rest on ours."""
+    """One device's share of a transfer.
+
+    `turn` and `receive` run on the consumer's thread, and the rest on ours.
+    """
 
     def __init__(
-        self, accelerator: Accelerator, device: torch.device, depth: int, copier: Copier, *, staging: bool
+        self,
+        accelerator: Accelerator,
+        device: torch.device,
+        depth: int,
+        copier: Copier,
+        *,
+        staging: bool,
     ) -> None:
         """With `staging` off, the device reads tensors that are already pinned where they are."""
         self._staging = staging
         self.accelerator, self._device, self._depth = accelerator, device, depth
-        self._slots = deque(_HostBuffer(StagingBuffer(accelerator, copier)) for _ in range(depth + 1))
+        self._slots = deque(
+            _HostBuffer(StagingBuffer(accelerator, copier)) for _ in range(depth + 1)
+        )
         self._steps: deque[Any] = deque(maxlen=depth + 1)
-        self._stepping_on: Any = None  # The stream that got the last batch, until its step has an event.
+        # The stream that got the last batch, until its step has an event.
+        self._stepping_on: Any = None
 
     def _mark_step(self) -> None:
         """The consumer is back for more, so its step on the last batch has been queued."""
@@ -60,16 +74,26 @@ class DeviceLane:
             self._stepping_on = None
 
     def turn(self, ahead: int) -> Turn:
-        """Admit a batch that has `ahead` undelivered ones before it. Batch n waits for step n - depth - 1."""
+        """Admit a batch that has `ahead` undelivered ones before it.
+
+        Batch n waits for step n - depth - 1.
+        """
         self._mark_step()
         back = max(self._depth + 1 - ahead, 1)
-        return Turn(self.accelerator.current_stream(), self._steps[-back] if back <= len(self._steps) else None)
+        return Turn(
+            self.accelerator.current_stream(),
+            self._steps[-back] if back <= len(self._steps) else None,
+        )
 
     def send(self, batch: Any, turn: Turn) -> Sent:
         """Queue the batch's copies."""
         accelerator, values = self.accelerator, list[Any]()
         map_movables(values.append, batch)
-        tensors = {n: tensor for n, value in enumerate(values) if (tensor := plain_tensor(value)) is not None}
+        tensors = {
+            n: tensor
+            for n, value in enumerate(values)
+            if (tensor := plain_tensor(value)) is not None
+        }
         small = [n for n, one in tensors.items() if one.nbytes < _PACKED_BELOW and one is values[n]]
         packed = {n: tensors.pop(n) for n in small} if len(small) > 1 else {}
         slot = self._free_slot()
@@ -78,22 +102,32 @@ class DeviceLane:
             accelerator.synchronize(turn.after)
         accelerator.use_stream(accelerator.side)
         try:
-            moved = {n: accelerator.upload(with_class_of(values[n], host)) for n, host in hosts.items()}
+            moved = {
+                n: accelerator.upload(with_class_of(values[n], host)) for n, host in hosts.items()
+            }
             if pack is not None:
-                # Views of one storage would share autograd's version counter, and torch.save refuses them.
-                pieces = accelerator.split(accelerator.upload(pack), [one.nbytes for one in packed.values()])
+                # Views of one storage would share autograd's version counter, and torch.save
+                # refuses them.
+                pieces = accelerator.split(
+                    accelerator.upload(pack), [one.nbytes for one in packed.values()]
+                )
                 moved.update(zip(packed, map(shaped_like, packed.values(), pieces), strict=True))
         finally:  # After a failure, earlier copies are still under way.
             slot.event = accelerator.record(accelerator.side)
         borrowed = list(moved.values())
         if len(moved) < len(values):
-            moved |= self._move_rest({n: value for n, value in enumerate(values) if n not in moved}, slot, turn.stream)
+            moved |= self._move_rest(
+                {n: value for n, value in enumerate(values) if n not in moved}, slot, turn.stream
+            )
         each = (moved[n] for n in range(len(values)))
         return Sent(map_movables(lambda _: next(each), batch), borrowed, slot.event)
 
     def _move_rest(self, values: dict[int, Any], slot: _HostBuffer, stream: Any) -> dict[int, Any]:
-        """Move objects and odd tensors on the consumer's stream, since we can't see all their memory to lend it."""
-        slot.sources += values.values()  # An object's own copy from pinned memory may not have finished on return.
+        """Move objects and odd tensors on the consumer's stream, since we can't see all their
+        memory to lend it.
+        """
+        # An object's own copy from pinned memory may not have finished on return.
+        slot.sources += values.values()
         self.accelerator.use_stream(stream)
         try:
             return {n: move(value, self._device) for n, value in values.items()}
@@ -117,12 +151,20 @@ class DeviceLane:
         tensors: dict[int, torch.Tensor],
         packed: list[torch.Tensor],
     ) -> tuple[dict[int, torch.Tensor], torch.Tensor | None]:
-        """Return a pinned twin of each of `tensors`, and the bytes of the `packed` ones, if there are any."""
+        """Return a pinned twin of each of `tensors`, and the bytes of the `packed` ones, if there
+        are any.
+        """
         unstaged = {} if self._staging else tensors
-        hosts = {n: one for n, one in unstaged.items() if is_dense(one) and self.accelerator.is_pinned(one)}
+        hosts = {
+            n: one
+            for n, one in unstaged.items()
+            if is_dense(one) and self.accelerator.is_pinned(one)
+        }
         slot.sources = list(hosts.values())
         pageable = {n: tensor for n, tensor in tensors.items() if n not in hosts}
-        runs = slot.buffer.fill([[tensor] for tensor in pageable.values()] + ([packed] if packed else []))
+        runs = slot.buffer.fill(
+            [[tensor] for tensor in pageable.values()] + ([packed] if packed else [])
+        )
         hosts.update(zip(pageable, map(shaped_like, pageable.values(), runs), strict=True))
         return hosts, runs[-1] if packed else None
 

@@ -23,21 +23,26 @@ _PASSED_ON = ("set_epoch", "stats", "failures", "dataset", "sampler", "batch_sam
 
 
 class DevicePrefetcher:
-    """A prefetcher copies any iterable's next batches to a device while the current training step runs.
+    """A prefetcher copies any iterable's next batches to a device while the current training step
+    runs.
 
-    It moves tensors and objects with their own `to`, also inside dicts, lists, tuples and dataclasses.
-    It has `set_epoch`, `state_dict`, `load_state_dict`, `stats`, `failures`, `dataset`, `sampler`, `batch_sampler` and
-    `close` if the iterable has them. Its state counts only the batches that you have received.
+    It moves tensors and objects with their own `to`, also inside dicts, lists, tuples and
+    dataclasses. It has `set_epoch`, `state_dict`, `load_state_dict`, `stats`, `failures`,
+    `dataset`, `sampler`, `batch_sampler` and `close` if the iterable has them. Its state counts
+    only the batches that you have received.
 
     Args:
         iterable: The source of batches, such as a loader of ours or of torch's.
-        device: A device, `"auto"`, or a list of devices, which gives a list with one slice of the batch for each.
+        device: A device, `"auto"`, or a list of devices, which gives a list with one slice of the
+            batch for each.
         depth: How many batches may be on their way.
-        static: Refill one set of tensors for each batch shape. A batch is then valid until the next is asked for.
+        static: Refill one set of tensors for each batch shape. A batch is then valid until the next
+            is asked for.
         transform: Maps a batch that is on the device to the batch that you get.
         max_shapes: The most shapes that `static` accepts.
-        staging: False copies pinned tensors from where they are, so the iterable must not write to them again.
-            Our datasets then fill pinned memory directly, under our loader with no workers.
+        staging: False copies pinned tensors from where they are, so the iterable must not write to
+            them again. Our datasets then fill pinned memory directly, under our loader with no
+            workers.
     """
 
     def __init__(
@@ -53,7 +58,12 @@ class DevicePrefetcher:
     ) -> None:
         sliced = isinstance(device, list | tuple)
         self._devices: list[Any] = list(device) if sliced else [device]  # type: ignore[arg-type]
-        if operator.index(depth) < 1 or operator.index(max_shapes) < 1 or not self._devices or None in self._devices:
+        if (
+            operator.index(depth) < 1
+            or operator.index(max_shapes) < 1
+            or not self._devices
+            or None in self._devices
+        ):
             raise ValueError("depth and max_shapes must be at least 1, and there must be a device.")
         for one in self._devices:
             backend.check_device_name(one)
@@ -81,7 +91,9 @@ class DevicePrefetcher:
         has_state = hasattr(self.iterable, "state_dict")
         batches = iter(self.iterable)
         # After any workers have forked, since looking for an accelerator can spoil it for them.
-        transfer = Transfer(self._route._replace(devices=[backend.resolve_device(one) for one in self._devices]))
+        transfer = Transfer(
+            self._route._replace(devices=[backend.resolve_device(one) for one in self._devices])
+        )
         if isinstance(batches, Carrier) and batches.deliver_through(transfer):
             return _Borrowing(batches, transfer)
         state = self.iterable.state_dict if has_state and transfer.depth else None
@@ -91,18 +103,24 @@ class DevicePrefetcher:
         return len(self.iterable)
 
     def __getattr__(self, name: str) -> Any:
-        """Pass on the members that frameworks look for in a loader, each only if the iterable has it."""
+        """Pass on the members that frameworks look for in a loader, each only if the iterable has
+        it.
+        """
         if name not in _PASSED_ON:
             raise AttributeError(f"'DevicePrefetcher' object has no attribute {name!r}")
         return getattr(self.iterable, name)
 
 
 class _PrefetchedIterable:
-    """A prefetcher's iterable and its state. The prefetcher holds these methods, and its own would make a cycle."""
+    """A prefetcher's iterable and its state.
+
+    The prefetcher holds these methods, and its own would make a cycle.
+    """
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
-        self.received: list[Any] = []  # The state after the last batch handed over, while we read ahead of it.
+        # The state after the last batch handed over, while we read ahead of it.
+        self.received: list[Any] = []
 
     def state_dict(self) -> Any:
         """Return the iterable's state after the last batch that you have received."""
@@ -113,21 +131,30 @@ class _PrefetchedIterable:
         return copy.deepcopy(self.received[0])
 
     def load_state_dict(self, state_dict: Any, **options: Any) -> None:
-        """Load a state into the iterable, with any options that it takes, such as our loader's `exact`."""
+        """Load a state into the iterable, with any options that it takes, such as our loader's
+        `exact`.
+        """
         self.received = []
         self.iterable.load_state_dict(state_dict, **options)
 
 
 def _check_sharding(iterable: Any) -> None:
-    """Lightning gives a loader a `DistributedSampler` of its own accord, but can't give one to a prefetcher."""
+    """Lightning gives a loader a `DistributedSampler` of its own accord, but can't give one to a
+    prefetcher.
+    """
     if not isinstance(iterable, data.DataLoader) or (replicas := replica_and_count()[1]) == 1:
         return
     is_stock = type(iterable.batch_sampler) in (data.BatchSampler, type(None))
     sampler = getattr(iterable.batch_sampler, "sampler", iterable.sampler)
-    if is_stock and type(sampler) in (data.RandomSampler, data.SequentialSampler) and callers.is_lightning_fitting():
+    if (
+        is_stock
+        and type(sampler) in (data.RandomSampler, data.SequentialSampler)
+        and callers.is_lightning_fitting()
+    ):
         raise ValueError(
-            f"Lightning can't shard a loader inside a DevicePrefetcher, so each of the {replicas} ranks would train on "
-            "all of its dataset. Give the loader a DistributedSampler, with num_replicas=1 and rank=0 if that is meant."
+            f"Lightning can't shard a loader inside a DevicePrefetcher, so each of the {replicas} "
+            "ranks would train on all of its dataset. Give the loader a DistributedSampler, with "
+            "num_replicas=1 and rank=0 if that is meant."
         )
 
 
@@ -137,9 +164,11 @@ def _close(transfer: Transfer, owner: int) -> None:
 
 
 class _Borrowing(Iterator[Any]):
-    """This iterator lends a transfer to our loader's iterator, and takes it back when the loop lets go.
+    """This iterator lends a transfer to our loader's iterator, and takes it back when the loop lets
+    go.
 
-    A loader with persistent workers keeps its own iterator, so only this one is dropped at a `break`.
+    A loader with persistent workers keeps its own iterator, so only this one is dropped at a
+    `break`.
     """
 
     def __init__(self, batches: Any, transfer: Transfer) -> None:
@@ -153,10 +182,13 @@ class _Borrowing(Iterator[Any]):
 class _ReadAhead(Iterator[Any]):
     """This iterator takes batches early from any iterable, and starts their copies to the device.
 
-    The iterable runs on the caller's thread, since it may share the global random state with the training step.
+    The iterable runs on the caller's thread, since it may share the global random state with the
+    training step.
     """
 
-    def __init__(self, batches: Iterator[Any], transfer: Transfer, state: Any, received: list[Any]) -> None:
+    def __init__(
+        self, batches: Iterator[Any], transfer: Transfer, state: Any, received: list[Any]
+    ) -> None:
         self._batches: Iterator[Any] | None = batches
         self._transfer, self._state, self._received = transfer, state, received
         self._ahead: deque[tuple[Future[Any], list[Any]]] = deque()

@@ -16,8 +16,15 @@ _LEAST_FOR_A_THREAD = 1 << 20
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Return the strides that `tensor.to(device)` would give. They keep a layout such as channels_last."""
-    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+    """Return the strides that `tensor.to(device)` would give.
+
+    They keep a layout such as channels_last.
+    """
+    return (
+        tensor.stride()
+        if tensor.is_contiguous()
+        else torch.empty_like(tensor, device="meta").stride()
+    )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -33,7 +40,8 @@ def shaped_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
 class Copier:
     """This copies memory on a fixed few threads, since one thread can't keep up with the bus.
 
-    `Tensor.copy_` would start a whole OpenMP team in a plain script, and use a single thread under torchrun.
+    `Tensor.copy_` would start a whole OpenMP team in a plain script, and use a single thread under
+    torchrun.
     """
 
     def __init__(self) -> None:
@@ -48,7 +56,11 @@ class Copier:
             self._helpers.append(Background("staging"))
         share = round_up(-(-nbytes // count), _ALIGNMENT)
         pending = [
-            helper.submit(functools.partial(ctypes.memmove, target + start, source + start, min(share, nbytes - start)))
+            helper.submit(
+                functools.partial(
+                    ctypes.memmove, target + start, source + start, min(share, nbytes - start)
+                )
+            )
             for helper, start in zip(self._helpers, range(share, nbytes, share), strict=False)
         ]
         ctypes.memmove(target, source, share)
@@ -61,7 +73,10 @@ class Copier:
 
 
 class StagingBuffer:
-    """Pinned memory for one batch. Its owner must not fill it again until every copy from it has finished."""
+    """Pinned memory for one batch.
+
+    Its owner must not fill it again until every copy from it has finished.
+    """
 
     def __init__(self, accelerator: Accelerator, copier: Copier) -> None:
         self._accelerator, self._copier = accelerator, copier

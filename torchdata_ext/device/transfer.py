@@ -35,11 +35,15 @@ class TransferOptions(NamedTuple):
 
 
 class Transfer:
-    """This moves batches along a route. The consumer calls `start` up to `depth` batches ahead of `finish`."""
+    """This moves batches along a route.
+
+    The consumer calls `start` up to `depth` batches ahead of `finish`.
+    """
 
     def __init__(self, route: TransferOptions) -> None:
         self._route, self._copier = route, Copier()
-        self._lanes: dict[int, DeviceLane] = {}  # By position in the route. A device without streams has none.
+        # By position in the route. A device without streams has none.
+        self._lanes: dict[int, DeviceLane] = {}
         for position, device in enumerate(route.devices):
             if accelerator := backend.accelerator_for(device):
                 self._lanes[position] = DeviceLane(
@@ -53,7 +57,9 @@ class Transfer:
             self._thread.submit(self._first.bind_thread)
 
     def pinned_allocator(self) -> Callable[[int], Array] | None:
-        """Return an allocator for datasets to fill, or None if the copy may not start from their memory."""
+        """Return an allocator for datasets to fill, or None if the copy may not start from their
+        memory.
+        """
         first = self._first
         if first is None or self._route.staging:
             return None
@@ -61,7 +67,9 @@ class Transfer:
 
     def start(self, load: Callable[[], Any]) -> Future[Any]:
         """Begin to move the batch that `load` returns."""
-        turns = {position: lane.turn(len(self._undelivered)) for position, lane in self._lanes.items()}
+        turns = {
+            position: lane.turn(len(self._undelivered)) for position, lane in self._lanes.items()
+        }
         send = functools.partial(self._send, load, turns)
         if self._thread is not None:
             self._undelivered.add(started := self._thread.submit(send))
@@ -83,22 +91,31 @@ class Transfer:
     def finish(self, started: Future[Any]) -> Any:
         """Return the batch, safe to use on the caller's current stream."""
         self._undelivered.discard(started)
-        batches = [self._receive(position, share) for position, share in enumerate(started.result())]
+        batches = [
+            self._receive(position, share) for position, share in enumerate(started.result())
+        ]
         return batches if self._route.sliced else batches[0]
 
     def _receive(self, position: int, share: Any) -> Any:
         route, lane = self._route, self._lanes.get(position)
         device = route.devices[position]
-        batch = lane.receive(share) if lane else map_movables(lambda value: move(value, device), share)
+        batch = (
+            lane.receive(share) if lane else map_movables(lambda value: move(value, device), share)
+        )
         if route.transform is not None:
             batch = route.transform(batch)
         if route.static is None:
             return batch
         # On the caller's stream, and so after the step that read the last batch from these tensors.
-        return route.static.refill(position, batch, lane.accelerator.copy if lane else torch.Tensor.copy_)
+        return route.static.refill(
+            position, batch, lane.accelerator.copy if lane else torch.Tensor.copy_
+        )
 
     def _release(self) -> None:
-        """Free the host memory. The transfer thread does so as it ends, since a finalizer may be what closes us."""
+        """Free the host memory.
+
+        The transfer thread does so as it ends, since a finalizer may be what closes us.
+        """
         self._copier.close()
         for lane in self._lanes.values():
             lane.close()
@@ -109,7 +126,9 @@ class Transfer:
 
 
 class Carrier(abc.ABC):
-    """An iterator that can start a transfer for batches that it hasn't yet delivered, as our loader's can."""
+    """An iterator that can start a transfer for batches that it hasn't yet delivered, as our
+    loader's can.
+    """
 
     @abc.abstractmethod
     def deliver_through(self, transfer: Transfer) -> bool:
@@ -121,14 +140,18 @@ class Carrier(abc.ABC):
 
 
 class Pinning:
-    """This serves `pin_memory=True`. The memory is torch's, since we can't see the user's copies from it."""
+    """This serves `pin_memory=True`.
+
+    The memory is torch's, since we can't see the user's copies from it.
+    """
 
     depth = 2
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._thread = Background("pinning")
         self._thread.submit(accelerator.bind_thread)
-        self._thread.submit(lambda: torch.set_num_threads(1))  # As torch's thread does, or each copy takes every core.
+        # As torch's thread does, or each copy takes every core.
+        self._thread.submit(lambda: torch.set_num_threads(1))
 
     def start(self, load: Callable[[], Any]) -> Future[Any]:
         return self._thread.submit(lambda: torch_private.pin_memory(load()))
@@ -140,7 +163,9 @@ class Pinning:
         self._thread.close()
 
 
-def plan_transfer(device: DeviceLike | None, pin_memory: bool, pin_memory_device: str) -> Transfer | Pinning | None:
+def plan_transfer(
+    device: DeviceLike | None, pin_memory: bool, pin_memory_device: str
+) -> Transfer | Pinning | None:
     """None if batches are already where they should be. The warnings are torch's."""
     target = None if device is None else backend.resolve_device(device)
     if target is not None and target.type != "cpu":

@@ -16,16 +16,27 @@ from typing import NamedTuple
 
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.diagnostics import breadcrumb, system
-from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, POSITION, Breadcrumb, SampleThread
+from torchdata_ext.diagnostics.breadcrumb import (
+    BEAT,
+    HEARTBEAT,
+    IDLE_THREAD,
+    POSITION,
+    Breadcrumb,
+    SampleThread,
+)
 from torchdata_ext.diagnostics.causes import Cause, Evidence, explain_hang
 from torchdata_ext.diagnostics.scratch import ScratchFile
 
 # Schedulers use SIGUSR1 and SIGUSR2, so we prefer a real-time signal. Windows has neither.
-_DUMP_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+_DUMP_SIGNAL = (
+    signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
+)
 
 
 class Suspect(NamedTuple):
-    """A suspect is a sample's position, with its thread if it has one of its own, or its stack if it is awaiting."""
+    """A suspect is a sample's position, with its thread if it has one of its own, or its stack if
+    it is awaiting.
+    """
 
     position: int
     thread: SampleThread | None = None
@@ -39,12 +50,19 @@ def _thread_of(block: str) -> int | None:
 
 
 def _busy(crumb: Breadcrumb) -> list[SampleThread]:
-    """Return the sample threads that are on a sample. Samples start in order, so the first has been at it longest."""
+    """Return the sample threads that are on a sample.
+
+    Samples start in order, so the first has been at it longest.
+    """
     return sorted(thread for thread in crumb.sample_threads() if thread.position != IDLE_THREAD)
 
 
 def _only(sample_threads: list[SampleThread]) -> Suspect:
-    return Suspect(sample_threads[0].position, sample_threads[0]) if len(sample_threads) == 1 else Suspect(NO_SAMPLE)
+    return (
+        Suspect(sample_threads[0].position, sample_threads[0])
+        if len(sample_threads) == 1
+        else Suspect(NO_SAMPLE)
+    )
 
 
 def _suspect_of_death(crumb: Breadcrumb, dump: str) -> Suspect:
@@ -63,27 +81,36 @@ def _suspect_of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
         awaited = crumb.awaited()
         # An async sample that is running in a frozen worker is what blocks the event loop.
         is_awaiting = awaited and (beating or position == NO_SAMPLE)
-        return Suspect(awaited[0], None, awaited[1]) if awaited and is_awaiting else Suspect(position)
+        return (
+            Suspect(awaited[0], None, awaited[1]) if awaited and is_awaiting else Suspect(position)
+        )
     if beating or len(busy) == 1:
         return _only(busy[:1])
-    # One thread holds the GIL. Those that wait for it wake every 5 ms to ask again, and the holder never does.
+    # One thread holds the GIL. Those that wait for it wake every 5 ms to ask again, and the holder
+    # never does.
     before = [system.wakeups(pid, thread.native_id) for thread in busy]
     time.sleep(2 * BEAT)
     still = [
-        thread for thread, count in zip(busy, before, strict=True) if system.wakeups(pid, thread.native_id) == count
+        thread
+        for thread, count in zip(busy, before, strict=True)
+        if system.wakeups(pid, thread.native_id) == count
     ]
     return _only(still)
 
 
 class Scene(NamedTuple):
-    """A scene is where a dead or hung worker was: its breadcrumb, and the stack of the sample that it names."""
+    """A scene is where a dead or hung worker was: its breadcrumb, and the stack of the sample that
+    it names.
+    """
 
     crumb: Breadcrumb
     stack: str
 
 
 class Blackbox:
-    """The file in which a worker notes what it is doing, and which the training process reads when that goes wrong."""
+    """The file in which a worker notes what it is doing, and which the training process reads when
+    that goes wrong.
+    """
 
     def __init__(self, *, portable: bool, engine_folder: str) -> None:
         """Stacks leave out the frames of files in `engine_folder`, and all that called them."""
@@ -110,8 +137,12 @@ class Blackbox:
     def record_exit(self, error: BaseException) -> None:
         """In the worker: faulthandler doesn't see `sys.exit`. This writes in its format."""
         frames = reversed(traceback.extract_tb(error.__traceback__))
-        lines = [f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames]
-        self._log.write(f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace"))
+        lines = [
+            f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames
+        ]
+        self._log.write(
+            f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace")
+        )
 
     def breadcrumb(self) -> Breadcrumb:
         return Breadcrumb(bytearray(self._log.read(0, breadcrumb.SIZE)))
@@ -135,7 +166,9 @@ class Blackbox:
     def _scene(self, crumb: Breadcrumb, dump: str, suspect: Suspect) -> Scene:
         crumb.cells[POSITION] = suspect.position
         return Scene(
-            crumb, suspect.stack or tidy_stack(dump, self._engine_folder, suspect.thread and suspect.thread.ident)
+            crumb,
+            suspect.stack
+            or tidy_stack(dump, self._engine_folder, suspect.thread and suspect.thread.ident),
         )
 
     def _read_dump(self) -> str:

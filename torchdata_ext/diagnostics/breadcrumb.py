@@ -44,7 +44,8 @@ class SampleThread(NamedTuple):
 
 
 class Breadcrumb:
-    """A breadcrumb is the shared memory in which a worker notes its phase, batch, sample and file as it goes.
+    """A breadcrumb is the shared memory in which a worker notes its phase, batch, sample and file
+    as it goes.
 
     The worker writes it, and the training process reads it after the worker has died or hung.
     """
@@ -59,15 +60,23 @@ class Breadcrumb:
         """Note the place that the current sample is read from, such as `(path, "row", 17)`."""
         cells = self.cells
         if (path, unit) != self._place:
-            text = f"{path}, {unit}".encode(errors="surrogateescape")[_TEXT - SIZE :] if path else b""
+            text = (
+                f"{path}, {unit}".encode(errors="surrogateescape")[_TEXT - SIZE :] if path else b""
+            )
             cells[_TEXT_LENGTH] = 0
             self._bytes[_TEXT : _TEXT + len(text)] = text
             cells[_TEXT_LENGTH] = len(text)
             self._place = path, unit
-        cells[_ROW], cells[_MARK_NUMBER], cells[_MARK_POSITION] = number, cells[NUMBER], cells[POSITION]
+        cells[_ROW], cells[_MARK_NUMBER], cells[_MARK_POSITION] = (
+            number,
+            cells[NUMBER],
+            cells[POSITION],
+        )
 
     def source(self) -> str | None:
-        """Return the last marked place as text, or None unless it was marked for the current sample."""
+        """Return the last marked place as text, or None unless it was marked for the current
+        sample.
+        """
         cells = self.cells
         if not cells[_TEXT_LENGTH] or cells[PHASE] not in (Phase.LOAD, Phase.COLLATE):
             return None
@@ -81,15 +90,26 @@ class Breadcrumb:
         notes its sample's position.
         """
         cells, cell = self.cells, _FIRST_THREAD + 3 * number
-        cells[cell], cells[cell + 1], cells[cell + 2] = IDLE_THREAD, threading.get_ident(), threading.get_native_id()
+        cells[cell], cells[cell + 1], cells[cell + 2] = (
+            IDLE_THREAD,
+            threading.get_ident(),
+            threading.get_native_id(),
+        )
         return cell
 
     def sample_threads(self) -> list[SampleThread]:
         cells = self.cells[_FIRST_THREAD:].tolist()
-        return [SampleThread(*cells[start : start + 3]) for start in range(0, len(cells), 3) if cells[start + 1]]
+        return [
+            SampleThread(*cells[start : start + 3])
+            for start in range(0, len(cells), 3)
+            if cells[start + 1]
+        ]
 
     def note_awaited(self, position: int, stack: str) -> None:
-        """Note the async sample that has waited longest, which no dump of threads shows. No stack means no sample."""
+        """Note the async sample that has waited longest, which no dump of threads shows.
+
+        No stack means no sample.
+        """
         text = stack.encode(errors="replace")[_AWAITED_STACK - _TEXT :]
         self.cells[_AWAITED_LENGTH] = 0
         self._bytes[_AWAITED_STACK : _AWAITED_STACK + len(text)] = text

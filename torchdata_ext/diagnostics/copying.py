@@ -1,8 +1,9 @@
 """Noticing that a forked worker is copying a dataset's big container of Python objects.
 
-Reading an object writes its reference count, and the first write to an inherited page copies that page. We see how far
-that has gone by reading a few items ourselves: one whose page is still shared costs a page fault, and one whose page
-has been copied costs none. That ties the growth to one attribute, whatever else the worker's memory is doing.
+Reading an object writes its reference count, and the first write to an inherited page copies that
+page. We see how far that has gone by reading a few items ourselves: one whose page is still shared
+costs a page fault, and one whose page has been copied costs none. That ties the growth to one
+attribute, whatever else the worker's memory is doing.
 """
 
 import contextlib
@@ -20,7 +21,8 @@ from torchdata_ext.diagnostics.walk import parts, walk
 
 _WORTH_A_WARNING = 64_000_000  # Bytes copied, in all workers together.
 _MIN_ITEMS = 32_768
-_SPACING = 256  # Items between two that we read, so that our own reading copies few of the pages that we ask about.
+# Items between two that we read, so that our own reading copies few of the pages that we ask about.
+_SPACING = 256
 _FIRST_LOOK = 1024  # Samples. Each later look comes after twice as many.
 _LOOKS = 16
 
@@ -62,17 +64,25 @@ def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _own_bytes(value: Any, depth: int = 4) -> float:
-    """Estimate the memory that reading an item copies: the first page of each object that nothing else shares."""
+    """Estimate the memory that reading an item copies: the first page of each object that nothing
+    else shares.
+    """
     kind, inside = type(value), list[Any]()
     if kind in (list, tuple, dict):
         inside = list(itertools.islice(value.values() if kind is dict else value, 16))
     elif kind.__module__ != "builtins":
         inside = [part for _, _, part in itertools.islice(parts(value), 16)]
     # An object that many items share, such as a label's name, counts for next to nothing.
-    total = sum(_own_bytes(part, depth - 1) for part in inside if sys.getrefcount(part) < 8) if depth else 0
+    total = (
+        sum(_own_bytes(part, depth - 1) for part in inside if sys.getrefcount(part) < 8)
+        if depth
+        else 0
+    )
     if inside and kind in (list, tuple, dict):
         total *= len(value) / len(inside)
-    return total + min(sys.getsizeof(value) if kind.__module__ == "builtins" else kind.__basicsize__ + 64, 4096)
+    return total + min(
+        sys.getsizeof(value) if kind.__module__ == "builtins" else kind.__basicsize__ + 64, 4096
+    )
 
 
 class _LongContainer:
@@ -87,8 +97,13 @@ class _LongContainer:
         self._faults_at_first, read = self._read()
         some = read[:: len(read) // 16 or 1]
         del read
-        self.nbytes = self._length * sum(_own_bytes(one) for one in some if sys.getrefcount(one) < 8) / len(some)
-        # Without faults it was never shared: the worker wasn't forked, or made the container itself.
+        self.nbytes = (
+            self._length
+            * sum(_own_bytes(one) for one in some if sys.getrefcount(one) < 8)
+            / len(some)
+        )
+        # Without faults it was never shared: the worker wasn't forked, or made the container
+        # itself.
         self.is_shared = self._faults_at_first >= (8 if self._values else self._count / 2)
 
     def _read(self) -> tuple[int, list[Any]]:
@@ -104,7 +119,9 @@ class _LongContainer:
         return system.page_faults() - before, read
 
     def share_copied(self) -> float:
-        """Return a share of the container that has surely been copied by now, allowing for chance."""
+        """Return a share of the container that has surely been copied by now, allowing
+        for chance.
+        """
         if not self._looks_left or len(self._items) != self._length:
             return 0.0
         share = 1 - self._read()[0] / self._faults_at_first
@@ -126,10 +143,17 @@ class CopyWatch:
     def look(self, samples: int) -> str | None:
         """Return the warning, if it is time for it."""
         self.due = math.inf
-        with contextlib.suppress(Exception):  # A proxy may refuse any question, and a warning must never fail a load.
+        # A proxy may refuse any question, and a warning must never fail a load.
+        with contextlib.suppress(Exception):
             if self._containers is None:
-                found = (_LongContainer(*one) for one in itertools.islice(_containers(self._dataset), 16))
-                large = [one for one in found if one.is_shared and one.nbytes * self._workers >= _WORTH_A_WARNING]
+                found = (
+                    _LongContainer(*one) for one in itertools.islice(_containers(self._dataset), 16)
+                )
+                large = [
+                    one
+                    for one in found
+                    if one.is_shared and one.nbytes * self._workers >= _WORTH_A_WARNING
+                ]
                 self._containers = sorted(large, key=lambda one: -one.nbytes)
             else:
                 for one in self._containers:
@@ -143,7 +167,8 @@ class CopyWatch:
 def _warning(container: _LongContainer, workers: int) -> str:
     return (
         f"The workers' memory is growing, because each is copying {container.path}. It holds about "
-        f"{size(container.nbytes)} of Python objects, and reading an object copies its page, so this can reach "
-        f"{size(container.nbytes * workers)}. Store it without a Python object for each item: as NumPy arrays of "
-        "numbers or fixed-width strings, as tensors, or as a pyarrow table."
+        f"{size(container.nbytes)} of Python objects, and reading an object copies its page, so "
+        f"this can reach {size(container.nbytes * workers)}. Store it without a Python object for "
+        "each item: as NumPy arrays of numbers or fixed-width strings, as tensors, or as a pyarrow "
+        "table."
     )

@@ -12,7 +12,9 @@ from torchdata_ext.core.display import shorten
 
 
 class _UnquotedText(str):
-    """This string is its own repr, since KeyError shows a repr, which would put a traceback on one line."""
+    """This string is its own repr, since KeyError shows a repr, which would put a traceback on one
+    line.
+    """
 
     def __repr__(self) -> str:
         return str(self)
@@ -20,9 +22,12 @@ class _UnquotedText(str):
 
 @dataclass
 class PackedError:
-    """This is an exception taken apart in a worker, so that the parts that pickle can be put together again."""
+    """This is an exception taken apart in a worker, so that the parts that pickle can be put
+    together again.
+    """
 
-    lineage: list[tuple[int, str, str, bytes | None]]  # Address, module, name and pickle of each base.
+    # Address, module, name and pickle of each base.
+    lineage: list[tuple[int, str, str, bytes | None]]
     args: bytes | None
     attributes: dict[str, bytes | None]
 
@@ -44,7 +49,9 @@ class PackedError:
         )
 
     def unpack(self, message: str, loads: Callable[[bytes], Any]) -> BaseException:
-        """Rebuild the exception with its type and attributes, and with `message` as its text or as a note."""
+        """Rebuild the exception with its type and attributes, and with `message` as its text or as
+        a note.
+        """
 
         def attempt(data: bytes | None, default: Any) -> Any:
             with contextlib.suppress(Exception):
@@ -65,7 +72,8 @@ class PackedError:
             return RuntimeError(message)
         vars(error).update({name: attempt(data, None) for name, data in self.attributes.items()})
         original = error.args
-        BaseException.__setattr__(error, "args", (_UnquotedText(message),))  # A frozen dataclass would refuse.
+        # A frozen dataclass would refuse.
+        BaseException.__setattr__(error, "args", (_UnquotedText(message),))
         with contextlib.suppress(Exception):
             if message in str(error):
                 return error
@@ -81,7 +89,11 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 def _builtin_base(kind: type) -> Any:
-    return next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException))
+    return next(
+        base
+        for base in kind.__mro__
+        if base.__module__ == "builtins" and issubclass(base, BaseException)
+    )
 
 
 def _subclasses(kind: type[BaseException]) -> Iterator[type]:
@@ -91,8 +103,17 @@ def _subclasses(kind: type[BaseException]) -> Iterator[type]:
 
 
 def _inherited(address: int, name: str) -> type | None:
-    """Find an exception class by address and name: after a fork, a local class has the same in both processes."""
-    return next((kind for kind in _subclasses(BaseException) if (id(kind), kind.__qualname__) == (address, name)), None)
+    """Find an exception class by address and name: after a fork, a local class has the same in both
+    processes.
+    """
+    return next(
+        (
+            kind
+            for kind in _subclasses(BaseException)
+            if (id(kind), kind.__qualname__) == (address, name)
+        ),
+        None,
+    )
 
 
 def describe_error(error: BaseException) -> str:
@@ -102,11 +123,18 @@ def describe_error(error: BaseException) -> str:
 
 
 def format_error(error: BaseException) -> str:
-    """Return the traceback as text. The full form asks the error for attributes, which its class may refuse."""
+    """Return the traceback as text.
+
+    The full form asks the error for attributes, which its class may refuse.
+    """
     with contextlib.suppress(Exception):
         return "".join(traceback.format_exception(error))
     return "".join(
-        ["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__), describe_error(error)]
+        [
+            "Traceback (most recent call last):\n",
+            *traceback.format_tb(error.__traceback__),
+            describe_error(error),
+        ]
     )
 
 
@@ -119,10 +147,16 @@ def _form(leaf: Any) -> str:
 
 
 def describe_mismatch(samples: Sequence[Any], indices: Sequence[Any] | None) -> str | None:
-    """Name the first sample that differs in form from most, by index or else by its place in the batch."""
+    """Name the first sample that differs in form from most, by index or else by its place in the
+    batch.
+    """
 
     def name(position: int) -> str:
-        return f"item {position} of the batch" if indices is None else f"sample {shorten(str(indices[position]))}"
+        return (
+            f"item {position} of the batch"
+            if indices is None
+            else f"sample {shorten(str(indices[position]))}"
+        )
 
     forms = [{path: _form(leaf) for path, leaf in named_leaves(sample)} for sample in samples]
     for path in dict.fromkeys(path for form in forms for path in form):

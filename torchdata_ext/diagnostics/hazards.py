@@ -22,7 +22,16 @@ from torchdata_ext.system.generators import GENERATORS, state_of
 _GLOBAL = (random.random.__self__, np.random.get_state.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 # Code that mentions one of these has most likely dealt with the matter.
-_RESEEDS = {"getpid", "get_worker_info", "initial_seed", "manual_seed", "seed", "default_rng", "RandomState", "Random"}
+_RESEEDS = {
+    "getpid",
+    "get_worker_info",
+    "initial_seed",
+    "manual_seed",
+    "seed",
+    "default_rng",
+    "RandomState",
+    "Random",
+}
 _REOPENS = {"getpid", "get_worker_info", "register_at_fork"}
 _TAKES_TURNS = re.compile(r"(?i)(?<![bc])lock|mutex|get_ident|get_native_id|current_thread")
 
@@ -30,7 +39,9 @@ _VALUES = 64  # Of an array, that an outline looks at.
 
 
 def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) -> Iterator[Reached]:
-    """Yield the random generators that `roots` hold, other than the global ones and the system's."""
+    """Yield the random generators that `roots` hold, other than the global ones and
+    the system's.
+    """
     for reached in walk(roots, every_dataset=every_dataset):
         kind = type(reached.value)
         is_copied = issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom)
@@ -39,19 +50,27 @@ def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) ->
 
 
 def repeated_numbers_advice(roots: dict[str, Any], worker_init_fn: Any) -> str | None:
-    """Return a warning if loading uses a private generator, and nothing suggests that each worker reseeds it."""
+    """Return a warning if loading uses a private generator, and nothing suggests that each worker
+    reseeds it.
+    """
     for path, _, owners in private_generators(roots):
-        if _is_used(owners) and not _names_around(owners) & _RESEEDS and not _is_renewed_by(worker_init_fn, owners):
+        if (
+            _is_used(owners)
+            and not _names_around(owners) & _RESEEDS
+            and not _is_renewed_by(worker_init_fn, owners)
+        ):
             return (
-                f"{path} is a private random generator. Unless it is reseeded, each worker draws the same numbers from "
-                'its copy in every epoch, as in torch. Use the global functions, or pass seeding="batch", '
-                "which reseeds a map-style dataset's generators for each batch."
+                f"{path} is a private random generator. Unless it is reseeded, each worker draws "
+                "the same numbers from its copy in every epoch, as in torch. Use the global "
+                'functions, or pass seeding="batch", which reseeds a map-style dataset\'s '
+                "generators for each batch."
             )
     return None
 
 
 def unguarded_files(roots: dict[str, Any], samples: float = math.inf) -> Iterator[Reached]:
-    """Yield the open, readable files that `roots` hold, unless their owners' code seems to take turns at them.
+    """Yield the open, readable files that `roots` hold, unless their owners' code seems to take
+    turns at them.
 
     A container with an item for each of so many `samples` holds no file that they share.
     """
@@ -59,16 +78,22 @@ def unguarded_files(roots: dict[str, Any], samples: float = math.inf) -> Iterato
     for reached in walk(roots):
         if type(reached.value) in (list, tuple, dict) and len(reached.value) >= samples:
             for_each_sample += (f"{reached.path}[",)
-        elif _is_open_file(reached.value) and not (_takes_turns(reached) or reached.path.startswith(for_each_sample)):
+        elif _is_open_file(reached.value) and not (
+            _takes_turns(reached) or reached.path.startswith(for_each_sample)
+        ):
             yield reached
 
 
 def files_under_a_process_lock(roots: dict[str, Any]) -> list[Any]:
-    """Return the open files that workers seem to take turns at, each going on where another stopped."""
+    """Return the open files that workers seem to take turns at, each going on where another
+    stopped.
+    """
     found = list(walk(roots))
     if not any(type(value).__module__ == "multiprocessing.synchronize" for _, value, _ in found):
         return []
-    return [reached.value for reached in found if _is_open_file(reached.value) and _takes_turns(reached)]
+    return [
+        reached.value for reached in found if _is_open_file(reached.value) and _takes_turns(reached)
+    ]
 
 
 def _takes_turns(file: Reached) -> bool:
@@ -76,9 +101,15 @@ def _takes_turns(file: Reached) -> bool:
 
 
 def stays_inherited(file: Reached, worker_init_fn: Any) -> bool:
-    """Tell whether loading uses this file, while nothing suggests that a forked worker opens its own."""
+    """Tell whether loading uses this file, while nothing suggests that a forked worker opens its
+    own.
+    """
     owners = file.owners
-    return _is_used(owners) and not _names_around(owners) & _REOPENS and not _is_renewed_by(worker_init_fn, owners)
+    return (
+        _is_used(owners)
+        and not _names_around(owners) & _REOPENS
+        and not _is_renewed_by(worker_init_fn, owners)
+    )
 
 
 def _is_open_file(value: Any) -> bool:
@@ -99,7 +130,9 @@ def _names_around(owners: Owners) -> frozenset[str]:
 
 def _is_used(owners: Owners) -> bool:
     """Tell whether the owners' code names each attribute on the way to an object."""
-    return _names_around(owners).issuperset(attribute for _, attribute in owners if attribute is not None)
+    return _names_around(owners).issuperset(
+        attribute for _, attribute in owners if attribute is not None
+    )
 
 
 def _is_renewed_by(worker_init_fn: Any, owners: Owners) -> bool:
@@ -109,7 +142,9 @@ def _is_renewed_by(worker_init_fn: Any, owners: Owners) -> bool:
 
 
 def outline(datasets: list[Any]) -> dict[str, Any]:
-    """Describe each part of these datasets briefly, by its path, in a time that doesn't depend on their sizes."""
+    """Describe each part of these datasets briefly, by its path, in a time that doesn't depend on
+    their sizes.
+    """
     found = {}
     roots = {f"datasets[{number}]": dataset for number, dataset in enumerate(datasets)}
     for path, value, _ in walk(roots, into_globals=False):
@@ -121,10 +156,15 @@ def outline(datasets: list[Any]) -> dict[str, Any]:
 def _describe(value: Any) -> Any:
     if isinstance(value, int | float | str | np.generic | range):
         return str(value)[:200]
-    if isinstance(value, torch.Tensor) and value.is_cpu and not value.is_shared():  # Workers see a shared one change.
+    # Workers see a shared one change.
+    if isinstance(value, torch.Tensor) and value.is_cpu and not value.is_shared():
         value = value.detach().reshape(-1)[:: value.numel() // _VALUES + 1]
         return str(value.tolist())
-    if isinstance(value, np.ndarray) and not isinstance(value, np.memmap) and not value.dtype.hasobject:
+    if (
+        isinstance(value, np.ndarray)
+        and not isinstance(value, np.memmap)
+        and not value.dtype.hasobject
+    ):
         return value.shape, zlib.crc32(value.flat[:: value.size // _VALUES + 1].tobytes())
     if isinstance(value, GENERATORS):
         return str(state_of(value))

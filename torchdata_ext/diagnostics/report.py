@@ -17,12 +17,14 @@ _STDERR_LINES = 5
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class FailureReport:
-    """A report says what failed in a loader, on which sample, and probably why. Print it to read it.
+    """A report says what failed in a loader, on which sample, and probably why.
+
+    Print it to read it.
 
     Attributes:
         kind: The class of failure: "exception", "native_crash", "exit", "killed", "out_of_memory",
-            "truncated_mapping", "descriptor_limit", "memory_limit", "cuda_after_fork", "openmp_after_fork",
-            "threads_at_fork" or "hang".
+            "truncated_mapping", "descriptor_limit", "memory_limit", "cuda_after_fork",
+            "openmp_after_fork", "threads_at_fork" or "hang".
         event: What happened to the worker, such as "was killed by SIGSEGV".
         cause: What was seen, and what it suggests. An inference says "probably".
         advice: What to try, or an empty string.
@@ -73,14 +75,22 @@ class FailureReport:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "FailureReport":
-        """Rebuild a report from the `text` that `to_json` gave, in this release or an earlier one."""
+        """Rebuild a report from the `text` that `to_json` gave, in this release or an
+        earlier one.
+        """
         values = json.loads(text)
         if not isinstance(values, dict) or values.pop("format", None) != _FORMAT:
-            raise ValueError("This JSON is not a failure report. Pass what FailureReport.to_json() gave.")
+            raise ValueError(
+                "This JSON is not a failure report. Pass what FailureReport.to_json() gave."
+            )
         if (version := values.pop("version", None)) != _VERSION:
-            raise ValueError(f"This report has format version {version!r}. Upgrade torchdata_ext to read it.")
+            raise ValueError(
+                f"This report has format version {version!r}. Upgrade torchdata_ext to read it."
+            )
         try:
-            values["index"], values["indices"] = map(_decode_index, (values["index"], values["indices"]))
+            values["index"], values["indices"] = map(
+                _decode_index, (values["index"], values["indices"])
+            )
             return cls(**values)
         except (KeyError, TypeError) as error:
             raise ValueError(f"This failure report is damaged: {error}") from None
@@ -95,7 +105,11 @@ class FailureReport:
 
     @property
     def _headline(self) -> str:
-        who = "DataLoader" if self.worker is None else f"DataLoader worker (pid {self.pid}, id {self.worker})"
+        who = (
+            "DataLoader"
+            if self.worker is None
+            else f"DataLoader worker (pid {self.pid}, id {self.worker})"
+        )
         what = f" {self._subject}" if self.batch is not None else ""
         return f"{who} {self.event} while {self.phase}{what}."
 
@@ -118,12 +132,19 @@ class FailureReport:
     def __str__(self) -> str:
         lines = [self._headline]
         for label, text in self._rows():
-            wrapped = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False, max_lines=5)
+            wrapped = textwrap.wrap(
+                text, 96, break_long_words=False, break_on_hyphens=False, max_lines=5
+            )
             lines += [f"  {'' if n else label + ':':<8}{line}" for n, line in enumerate(wrapped)]
-        for title, text, count in (("Stack", self.stack, _STACK_LINES), ("Stderr", self.stderr, _STDERR_LINES)):
+        for title, text, count in (
+            ("Stack", self.stack, _STACK_LINES),
+            ("Stderr", self.stderr, _STDERR_LINES),
+        ):
             if text:
                 lines.append(f"  {title}, most recent last:")
-                lines += [f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]]
+                lines += [
+                    f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]
+                ]
         return display.printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
@@ -139,14 +160,19 @@ class FailureReport:
 
 
 def _encode_index(index: Any) -> Any:
-    """Convert an index for JSON, which has no tuples. An index of any other type is kept as its repr."""
+    """Convert an index for JSON, which has no tuples.
+
+    An index of any other type is kept as its repr.
+    """
     if hasattr(index, "tolist"):
         index = index.tolist()
     if isinstance(index, list):
         return [_encode_index(item) for item in index]
     if isinstance(index, tuple):
         return {"tuple": [_encode_index(item) for item in index]}
-    plain = index is None or (isinstance(index, int | float | str) and not isinstance(index, Opaque))
+    plain = index is None or (
+        isinstance(index, int | float | str) and not isinstance(index, Opaque)
+    )
     return index if plain else {"repr": repr(index)}
 
 
@@ -169,7 +195,8 @@ class WorkerCrashError(RuntimeError):
     """This error means that a worker died or timed out, or that failures ran over their budget.
 
     Args:
-        report: The `FailureReport` with the details, which the error keeps as its attribute `report`.
+        report: The `FailureReport` with the details, which the error keeps as its attribute
+            `report`.
         preface: A line for the message to start with, before the report.
     """
 

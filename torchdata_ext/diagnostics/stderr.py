@@ -15,14 +15,19 @@ _LAST_WORDS = 1.0  # The most seconds to wait for a dead worker's last lines to 
 
 
 def fill_standard_descriptors() -> None:
-    """Open the null device on any of descriptors 0 to 2 that is closed, so that no socket of ours gets its output."""
+    """Open the null device on any of descriptors 0 to 2 that is closed, so that no socket of ours
+    gets its output.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
 def _has_stderr() -> bool:
-    """Whether descriptor 2 is still stderr. Once that has been closed, any file may get its number."""
+    """Whether descriptor 2 is still stderr.
+
+    Once that has been closed, any file may get its number.
+    """
     try:
         os.write(2, b"")
     except OSError:
@@ -40,7 +45,8 @@ class WriteEnd:
         if sys.platform == "win32":
             import msvcrt
 
-            return _reopen, (reduction.DupHandle(msvcrt.get_osfhandle(self._fd), 0x40000000),)  # GENERIC_WRITE
+            # GENERIC_WRITE
+            return _reopen, (reduction.DupHandle(msvcrt.get_osfhandle(self._fd), 0x40000000),)
         return _reopen, (reduction.DupFd(self._fd),)
 
     def become_stderr(self) -> None:
@@ -61,7 +67,9 @@ def _reopen(handle: Any) -> WriteEnd:
 
 
 class StderrRelay:
-    """The training process's end. A thread reads it, so nothing waits for the training loop or piles up in memory.
+    """The training process's end.
+
+    A thread reads it, so nothing waits for the training loop or piles up in memory.
 
     The thread takes no lock, which makes it harmless to a later fork.
     """
@@ -93,7 +101,8 @@ class StderrRelay:
         """Pass on the last of what a dead worker wrote."""
         try:
             self.start()
-        except RuntimeError:  # No thread can start at the limit on processes, or while Python exits.
+        # No thread can start at the limit on processes, or while Python exits.
+        except RuntimeError:
             self.close()
         if self._thread is not None and self._thread is not threading.current_thread():
             deadline = time.monotonic() + _LAST_WORDS
@@ -102,7 +111,10 @@ class StderrRelay:
                 self._thread.join(0.005)
 
     def _has_work(self) -> bool:
-        """Whether the thread has more to do. If not, one of the worker's own children is holding the pipe open."""
+        """Whether the thread has more to do.
+
+        If not, one of the worker's own children is holding the pipe open.
+        """
         if sys.platform == "win32":
             return True
         waiting, fd = select.poll(), self._fd
@@ -115,7 +127,10 @@ class StderrRelay:
         return "\n".join(lines[-_TAIL_LINES:])
 
     def close(self) -> None:
-        """Close the pipe. While the thread runs, only it may call this; a forked child has no such thread."""
+        """Close the pipe.
+
+        While the thread runs, only it may call this; a forked child has no such thread.
+        """
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)

@@ -20,7 +20,9 @@ def _read(path: str) -> str:
 
 
 class Memory(NamedTuple):
-    """This is a process's memory in bytes: its address space, what is in RAM, and the part of that not shared."""
+    """This is a process's memory in bytes: its address space, what is in RAM, and the part of that
+    not shared.
+    """
 
     virtual: int
     resident: int
@@ -33,13 +35,19 @@ def memory(pid: int) -> Memory | None:
 
 
 def proportional_memory(pid: int) -> int:
-    """Return a process's anonymous memory, with pages shared after a fork divided among their sharers. It is slow."""
+    """Return a process's anonymous memory, with pages shared after a fork divided among their
+    sharers.
+
+    It is slow.
+    """
     match = re.search(r"^Pss_Anon:\s+(\d+)", _read(f"/proc/{pid}/smaps_rollup"), re.MULTILINE)
     return int(match[1]) * 1024 if match else 0
 
 
 def page_faults() -> int:
-    """Return how many pages this thread has had mapped or copied so far, or 0 where that isn't counted."""
+    """Return how many pages this thread has had mapped or copied so far, or 0 where that isn't
+    counted.
+    """
     if sys.platform == "win32":
         return 0
     import resource
@@ -58,7 +66,9 @@ def count(pid: int, what: str) -> int | None:
 def limits(pid: int) -> tuple[int | None, int | None]:
     """Return a process's limits on descriptors and on address space, each None if there is none."""
     text = _read(f"/proc/{pid}/limits")
-    files, space = (re.search(rf"Max {name}\s+(\d+)", text) for name in ("open files", "address space"))
+    files, space = (
+        re.search(rf"Max {name}\s+(\d+)", text) for name in ("open files", "address space")
+    )
     return int(files[1]) if files else None, int(space[1]) if space else None
 
 
@@ -69,7 +79,9 @@ def handles_signal(pid: int, number: int) -> bool:
 
 
 def oom_kills() -> int | None:
-    """Return how many processes the kernel has killed for memory in our cgroup, or else on the machine."""
+    """Return how many processes the kernel has killed for memory in our cgroup, or else on the
+    machine.
+    """
     group = re.search(r"^0::(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     for path in (f"/sys/fs/cgroup{group[1] if group else ''}/memory.events", "/proc/vmstat"):
         if match := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
@@ -78,7 +90,9 @@ def oom_kills() -> int | None:
 
 
 class MappedRegion(NamedTuple):
-    """A region is a range of a process's addresses that shows a file, from byte `offset` of that file on."""
+    """A region is a range of a process's addresses that shows a file, from byte `offset` of that
+    file on.
+    """
 
     start: int
     stop: int
@@ -91,18 +105,31 @@ _LIBRARY = re.compile(r"\.so[.\d]*$")
 
 
 def mapped_files(pid: int, *, libraries: bool) -> list[MappedRegion]:
-    """Return the files that a process has mapped. Libraries are nearly all of them, and take milliseconds to parse."""
+    """Return the files that a process has mapped.
+
+    Libraries are nearly all of them, and take milliseconds to parse.
+    """
     lines = (line for line in _read(f"/proc/{pid}/maps").split("\n") if "/" in line)
-    found = filter(None, (_REGION.match(line) for line in lines if libraries or not _LIBRARY.search(line)))
-    return [MappedRegion(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4]) for match in found]
+    found = filter(
+        None, (_REGION.match(line) for line in lines if libraries or not _LIBRARY.search(line))
+    )
+    return [
+        MappedRegion(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4])
+        for match in found
+    ]
 
 
 def truncated(regions: list[MappedRegion]) -> str | None:
-    """Return the path of a mapped data file that is now shorter than its mapping, if there is one."""
+    """Return the path of a mapped data file that is now shorter than its mapping, if there
+    is one.
+    """
     for region in regions:
         if os.path.isfile(region.path):
             with contextlib.suppress(OSError):
-                if os.path.getsize(region.path) <= region.offset + region.stop - region.start - mmap.PAGESIZE:
+                if (
+                    os.path.getsize(region.path)
+                    <= region.offset + region.stop - region.start - mmap.PAGESIZE
+                ):
                     return region.path
     return None
 
@@ -113,7 +140,11 @@ def waiting_on_lock(pid: int, thread: int) -> bool:
 
 def wakeups(pid: int, thread: int) -> int | None:
     """Return how often a thread has gone to sleep of its own accord."""
-    match = re.search(r"^voluntary_ctxt_switches:\s+(\d+)", _read(f"/proc/{pid}/task/{thread}/status"), re.MULTILINE)
+    match = re.search(
+        r"^voluntary_ctxt_switches:\s+(\d+)",
+        _read(f"/proc/{pid}/task/{thread}/status"),
+        re.MULTILINE,
+    )
     return int(match[1]) if match else None
 
 
@@ -123,7 +154,14 @@ def blocked_in(pid: int, thread: int) -> str | None:
     if len(words) < 3:
         return None
     counter = int(words[-1], 16)
-    return next((Path(r.path).name for r in mapped_files(pid, libraries=True) if r.start <= counter < r.stop), None)
+    return next(
+        (
+            Path(r.path).name
+            for r in mapped_files(pid, libraries=True)
+            if r.start <= counter < r.stop
+        ),
+        None,
+    )
 
 
 def shared_memory_free() -> int | None:
@@ -131,7 +169,9 @@ def shared_memory_free() -> int | None:
 
 
 def native_stack(pid: int, thread: int) -> str:
-    """Return a thread's native frames above its innermost Python frame, oldest first, if py-spy can get them."""
+    """Return a thread's native frames above its innermost Python frame, oldest first, if py-spy can
+    get them.
+    """
     program = shutil.which("py-spy")
     if program is None:
         return ""

@@ -1,6 +1,7 @@
 """A bounded walk over the user's objects, which calls none of their loading code.
 
-It can miss things. So what it finds may lead to a repair, advice or a refusal, and what it misses permits nothing.
+It can miss things. So what it finds may lead to a repair, advice or a refusal, and what it misses
+permits nothing.
 """
 
 import contextlib
@@ -23,9 +24,28 @@ _MAX_DEPTH = 12
 _MAX_ATTRIBUTES = 200
 _FEW = 8  # Of a container's data, and of its datasets of each class. The rest are usually alike.
 _CODE_ITEMS = 256  # Transforms and generators all differ, so we look further for those.
-_ATOMS = (str, bytes, int, float, type, types.NoneType, types.ModuleType, np.ndarray, np.generic, torch.Tensor)
+_ATOMS = (
+    str,
+    bytes,
+    int,
+    float,
+    type,
+    types.NoneType,
+    types.ModuleType,
+    np.ndarray,
+    np.generic,
+    torch.Tensor,
+)
 _OPAQUE_MODULES = ("logging", "h5py", "multiprocessing")
-_SETUP_METHODS = ("__init__", "__post_init__", "__del__", "__exit__", "close", "state_dict", "load_state_dict")
+_SETUP_METHODS = (
+    "__init__",
+    "__post_init__",
+    "__del__",
+    "__exit__",
+    "close",
+    "state_dict",
+    "load_state_dict",
+)
 
 Owners = tuple[tuple[type, str | None], ...]
 """The classes of the objects on the way to a part, and the attribute that led out of each."""
@@ -104,9 +124,15 @@ def parts(value: Any, *, every_dataset: bool = False) -> Iterator[WalkStep]:
     elif kind in (types.MethodType, types.BuiltinMethodType):
         yield None, ".__self__", value.__self__
     elif kind is functools.partial:
-        yield from ((None, f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+        yield from (
+            (None, f".{name}", getattr(value, name)) for name in ("func", "args", "keywords")
+        )
     elif kind.__module__.startswith("torchdata_ext"):
-        yield from ((None, f".{name}", item) for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_")
+        yield from (
+            (None, f".{name}", item)
+            for name, item in getattr(value, "__dict__", {}).items()
+            if name[0] != "_"
+        )
     elif not kind.__module__.startswith(_OPAQUE_MODULES):
         yield from _attributes(value)
 
@@ -129,7 +155,10 @@ def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterat
 def _attributes(value: Any) -> Iterator[WalkStep]:
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__")
-        yield from ((name, f".{name}", item) for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES))
+        yield from (
+            (name, f".{name}", item)
+            for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES)
+        )
     kind: Any = type(value)
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):
@@ -138,12 +167,18 @@ def _attributes(value: Any) -> Iterator[WalkStep]:
 
 @functools.lru_cache(256)
 def _slots(kind: Any) -> list[tuple[str, Any]]:
-    members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
-    return [(name, member) for name, member in members if type(member) is types.MemberDescriptorType]
+    members = (
+        pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items()
+    )
+    return [
+        (name, member) for name, member in members if type(member) is types.MemberDescriptorType
+    ]
 
 
 def _named_by_code(value: Any) -> Iterator[WalkStep]:
-    """Yield the generators that an object's class holds, and the globals that the user's own functions name."""
+    """Yield the generators that an object's class holds, and the globals that the user's own
+    functions name.
+    """
     kind: Any = type(value)
     if kind is types.FunctionType:
         functions = [value]
@@ -157,8 +192,15 @@ def _named_by_code(value: Any) -> Iterator[WalkStep]:
 
 @functools.lru_cache(256)
 def _class_members(kind: Any) -> tuple[list[types.FunctionType], list[str]]:
-    """Return the functions that a class runs after construction, and the names of the generators that it holds."""
-    members = [pair for base in kind.__mro__ for pair in vars(base).items() if pair[0] not in _SETUP_METHODS]
+    """Return the functions that a class runs after construction, and the names of the generators
+    that it holds.
+    """
+    members = [
+        pair
+        for base in kind.__mro__
+        for pair in vars(base).items()
+        if pair[0] not in _SETUP_METHODS
+    ]
     functions = [function for _, member in members if (function := _plain_function(member))]
     return functions, [name for name, member in members if issubclass(type(member), GENERATORS)]
 
@@ -184,7 +226,9 @@ def _plain_function(member: Any) -> types.FunctionType | None:
 
 
 def code_names(user: Any) -> frozenset[str]:
-    """Return the global and attribute names that a function uses, or that a class uses after construction."""
+    """Return the global and attribute names that a function uses, or that a class uses after
+    construction.
+    """
     functions = _class_members(user)[0] if isinstance(user, type) else [_plain_function(user)]
     return frozenset().union(*(_names_in(function.__code__) for function in functions if function))
 

@@ -69,32 +69,38 @@ class _JoinedReader(NamedTuple):
 class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     """This dataset gives the rows of many HDF5 files, end to end, and reads them a batch at a time.
 
-    `dataset[i]` is a sample. A slice, a list of indices or a mask gives a batch. `a + b` joins datasets.
+    `dataset[i]` is a sample. A slice, a list of indices or a mask gives a batch. `a + b` joins
+    datasets.
 
     Args:
         files: A path or URL, a folder or a glob, in natural order, or a list, in its own order.
         keys: One HDF5 path or `Column` gives bare samples, a sequence gives tuples, and a mapping
             gives dicts. None gives a dict of all the datasets.
-        groups: A pattern such as `"data/demo_*"`, or several. Each group that matches is a source of rows, as each
-            file is otherwise, and keys are relative to it. A function takes an open `h5py.File` and returns its names.
-        window: A sample is this many consecutive rows of one source. A tuple gives patches of that shape over the
-            leading axes of each dataset, numbered in C order within a source.
+        groups: A pattern such as `"data/demo_*"`, or several. Each group that matches is a source
+            of rows, as each file is otherwise, and keys are relative to it. A function takes an
+            open `h5py.File` and returns its names.
+        window: A sample is this many consecutive rows of one source. A tuple gives patches of that
+            shape over the leading axes of each dataset, numbered in C order within a source.
         stride: The distance from one sample to the next, on every axis or as a tuple for each.
-        cover: On each axis, add one more window flush with the far edge if the stride leaves a rest.
-        continuous: The sources are one long series, and windows cross from one into the next. If the files
-            have times, these must run on from one source to the next.
-        where: A function that takes a mapping from name to one source's whole column, and returns a mask of the
-            rows to keep. The columns are decoded, and categories are their names.
-        transform: A function that maps a sample to a sample, or a list of them, which are applied in order.
-        batch_transform: A function that maps a batch to a batch, after `transform`. In a sum, it gets one batch from
-            all the parts that have this same function and whose samples stack.
+        cover: On each axis, add one more window flush with the far edge if the stride leaves a
+            rest.
+        continuous: The sources are one long series, and windows cross from one into the next. If
+            the files have times, these must run on from one source to the next.
+        where: A function that takes a mapping from name to one source's whole column, and returns a
+            mask of the rows to keep. The columns are decoded, and categories are their names.
+        transform: A function that maps a sample to a sample, or a list of them, which are applied
+            in order.
+        batch_transform: A function that maps a batch to a batch, after `transform`. In a sum, it
+            gets one batch from all the parts that have this same function and whose samples stack.
         locking: False reads files that a writer has locked. None leaves that to HDF5.
         mmap: False never maps a file, for file systems where one can vanish in mid-read.
         cache_bytes: The most decoded data that each process keeps of each compressed column.
-        index_cache: The folder in which a slow open stores its index for the next, or False for none. True means
-            `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.
-        storage_options: Options for fsspec, such as an endpoint or credentials, for sources that are URLs.
-        data_cache: A local folder that keeps what is fetched from URLs, for all workers, ranks and later runs.
+        index_cache: The folder in which a slow open stores its index for the next, or False for
+            none. True means `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.
+        storage_options: Options for fsspec, such as an endpoint or credentials, for sources that
+            are URLs.
+        data_cache: A local folder that keeps what is fetched from URLs, for all workers, ranks and
+            later runs.
         data_cache_bytes: The most disk space that folder may take.
     """
 
@@ -126,21 +132,32 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         patch, store, began = as_patch(window), store_for(index_cache), time.perf_counter()
         self.transform, self.batch_transform = transform, batch_transform
         with paths.opening(storage_options, data_cache, data_cache_bytes):
-            found = paths.find_files(_without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files")
+            found = paths.find_files(
+                _without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files"
+            )
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
             keys = default_keys(found, patterns, locking) if keys is None else keys
             self._form = _form_of(keys)
             names, columns = _named_columns(keys)
             file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
-            index = open_index(found, columns, patterns, file_set, began, continuous=bool(continuous))
-            # Before shapes are compared, since other genes or another grid are the better explanation.
+            index = open_index(
+                found, columns, patterns, file_set, began, continuous=bool(continuous)
+            )
+            # Before shapes are compared, since other genes or another grid are the better
+            # explanation.
             claims = [
-                agreed_claims(column_index, column, () if continuous else (as_patch(column.window) or patch)[1:])
+                agreed_claims(
+                    column_index,
+                    column,
+                    () if continuous else (as_patch(column.window) or patch)[1:],
+                )
                 for column_index, column in zip(index.columns, columns, strict=True)
             ]
             places = patch if is_patch(window) else next(iter(patch), None)
             steps = strides if isinstance(stride, Sequence) else strides[0]
-            options = SampleOptions(names, columns, places, steps, bool(cover), bool(continuous), cache_bytes)
+            options = SampleOptions(
+                names, columns, places, steps, bool(cover), bool(continuous), cache_bytes
+            )
             self._sample_reader = sample_reader = SampleReader(index, options, where)
         for name, reader in zip(names, sample_reader.readers, strict=True):
             if reader.pad is not None and self._form is dict and f"{name}_mask" in names:
@@ -148,9 +165,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         self._stackable = all(reader.is_stackable for reader in sample_reader.readers)
         self._needs_lists = any(reader.needs_list for reader in sample_reader.readers)
         self._meanings = {}
-        for number, (name, column, reader) in enumerate(zip(names, columns, sample_reader.readers, strict=True)):
+        for number, (name, column, reader) in enumerate(
+            zip(names, columns, sample_reader.readers, strict=True)
+        ):
             if claims[number] or reader.categories is not None:
-                listings, is_given = listings_of(index.columns[number]), column.categories is not None
+                listings, is_given = (
+                    listings_of(index.columns[number]),
+                    column.categories is not None,
+                )
                 meaning = KeyMeaning(name, claims[number], listings, reader.categories, is_given)
                 self._meanings[self._places()[number]] = meaning
 
@@ -177,23 +199,35 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             if known == name:
                 return name, reader
         raise KeyError(
-            f"There is no key {name!r}. The keys are {listing(sample_reader.names, len(sample_reader.names))}."
+            f"There is no key {name!r}. The keys are "
+            f"{listing(sample_reader.names, len(sample_reader.names))}."
         )
 
     def column(self, name: str | int) -> LazyColumn:
-        """Return one key as a lazy array over all files. Item i is its value in sample i, before any transform.
+        """Return one key as a lazy array over all files.
+
+        Item i is its value in sample i, before any transform.
 
         Args:
             name: The key's name, or its position in `keys`.
         """
         name, reader = self._named_reader(name)
-        dtype = np.dtype(object) if reader.ragged or kind_of(reader.dtype) == "text" else reader.dtype
+        dtype = (
+            np.dtype(object) if reader.ragged or kind_of(reader.dtype) == "text" else reader.dtype
+        )
         shape = () if reader.ragged else reader.shape
-        path, read = kinds.read_path(reader), functools.partial(self._sample_reader.read_column, reader)
-        described = Values(name, shape, dtype, reader.sample_bytes, reader.describe(), path, reader.categories)
+        path, read = (
+            kinds.read_path(reader),
+            functools.partial(self._sample_reader.read_column, reader),
+        )
+        described = Values(
+            name, shape, dtype, reader.sample_bytes, reader.describe(), path, reader.categories
+        )
         plan = self._sample_reader.plan_runs([reader])
         run = None if plan is None else functools.partial(self._sample_reader.read_column_run, plan)
-        return LazyColumn(read, self._sample_reader.length, described, read if reader.reads_parts else None, run)
+        return LazyColumn(
+            read, self._sample_reader.length, described, read if reader.reads_parts else None, run
+        )
 
     def lengths(self, name: str | int = 0) -> Array:
         """Return the length of each sample's first axis in one key, for `BucketBatchSampler`.
@@ -221,13 +255,17 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         indices = row_numbers(index, len(self))
         if indices.ndim == 0:
             if is_untransformed:
-                return self._shaped([values.to_sample(rows) for rows in self._sample_reader.read(indices[None])])
+                return self._shaped(
+                    [values.to_sample(rows) for rows in self._sample_reader.read(indices[None])]
+                )
             return read_alone(self, indices[None], None, ignore_position)[0]
         batch = as_batch(self._samples(indices, None, ignore_position, as_one=True))
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     def _run(self, index: Any) -> Any:
-        """Return a sample or a slice as one run of rows, or None if it has to be read as a batch."""
+        """Return a sample or a slice as one run of rows, or None if it has to be read as
+        a batch.
+        """
         sample_reader, plan = self._sample_reader, self._sample_reader.run_plan
         if plan is None:
             return None
@@ -245,7 +283,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         columns: Any = sample_reader.read_run(plan, start, stop)
         if columns is None:
             return None
-        return convert(columns[0]) if self._form is str else self._shaped(list(map(convert, columns)))
+        return (
+            convert(columns[0]) if self._form is str else self._shaped(list(map(convert, columns)))
+        )
 
     def _samples(
         self,
@@ -259,7 +299,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         columns = sample_reader.read(indices, on_sample)
 
         def each() -> list[Any]:
-            return [self._shaped(readers) for readers in zip(*map(values.to_samples, columns), strict=True)]
+            return [
+                self._shaped(readers)
+                for readers in zip(*map(values.to_samples, columns), strict=True)
+            ]
 
         if steps and len(indices):
             return _transformed(each(), steps, sample_reader, indices, on_sample)
@@ -275,10 +318,15 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         """Give a value for each of the sample reader's outputs the form that `keys` had."""
         sample_reader = self._sample_reader
         if self._form is dict:
-            return {name: value for (name, _), value in zip(sample_reader.outputs, found, strict=True)}
+            return {
+                name: value for (name, _), value in zip(sample_reader.outputs, found, strict=True)
+            }
         if len(found) > len(sample_reader.readers):
             each = iter(found)
-            found = [next(each) if reader.pad is None else (next(each), next(each)) for reader in sample_reader.readers]
+            found = [
+                next(each) if reader.pad is None else (next(each), next(each))
+                for reader in sample_reader.readers
+            ]
         return tuple(found) if self._form is tuple else found[0]
 
     def _batch_step(self) -> Callable[[Any], Any] | None:
@@ -287,7 +335,12 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def _join_key(self) -> Hashable:
         step = self.batch_transform
         steps = map(identity_of, steps_of(self.transform))
-        return self._sample_reader.likeness, self._form, None if step is None else identity_of(step), *steps
+        return (
+            self._sample_reader.likeness,
+            self._form,
+            None if step is None else identity_of(step),
+            *steps,
+        )
 
     def _joined(self, datasets: Sequence[Any], whole: OuterSum) -> tuple[Read, list[range]]:
         parts = [dataset._sample_reader for dataset in datasets]
@@ -295,14 +348,19 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return functools.partial(self._samples, sample_reader=reader), [spans[one] for one in parts]
 
     def _joined_reader(self, needed: list[SampleReader], whole: OuterSum) -> _JoinedReader:
-        """Return one reader for all the parts like this one, which halves the cost of small rows."""
+        """Return one reader for all the parts like this one, which halves the cost of
+        small rows.
+        """
         likeness = self._sample_reader.likeness
         joined = whole.memo.get(likeness)
         if joined is not None and all(map(joined.spans.__contains__, needed)):
             return joined
         alike = []
         for dataset in whole.datasets():
-            if isinstance(dataset, ConcatHDF5Dataset) and dataset._sample_reader.likeness == likeness:
+            if (
+                isinstance(dataset, ConcatHDF5Dataset)
+                and dataset._sample_reader.likeness == likeness
+            ):
                 alike.append(dataset._sample_reader)
         parts = list(dict.fromkeys(alike + needed))
         spans, start = {}, 0
@@ -314,16 +372,26 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return joined
 
     def _places(self) -> Sequence[Hashable]:
-        """Return where each key is in a sample, by which it is matched with those of other parts of a sum."""
-        return self._sample_reader.names if self._form is dict else range(len(self._sample_reader.names))
+        """Return where each key is in a sample, by which it is matched with those of other parts of
+        a sum.
+        """
+        return (
+            self._sample_reader.names
+            if self._form is dict
+            else range(len(self._sample_reader.names))
+        )
 
     def _renumbered(self, whole: Meanings) -> "ConcatHDF5Dataset":
         keys = renumbered_keys(self._meanings, whole)
         is_subclassed = overrides(self, "__getitem__", "__getitems__")
         if is_subclassed or steps_of(self.transform) or self.batch_transform is not None:
-            raise other_codes(whole[keys[0]].name, "a part's own code or transform may count on those that it has")
+            raise other_codes(
+                whole[keys[0]].name, "a part's own code or transform may count on those that it has"
+            )
         places = enumerate(self._places())
-        categories = {number: whole[place].categories or [] for number, place in places if place in keys}
+        categories = {
+            number: whole[place].categories or [] for number, place in places if place in keys
+        }
         other = copy.copy(self)
         other._sample_reader = self._sample_reader.renumbered(categories)
         other._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
@@ -342,19 +410,23 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         files = list(dict.fromkeys(source.file for source in self.sources))
         groups = f"{counted(len(self.sources), 'group')} of " if self.sources[0].group else ""
         names = files[0] if len(files) == 1 else f"{len(files):,} files, {files[0]} to {files[-1]}"
-        rows = [(name, f.describe(), kinds.storage(f), kinds.read_path(f)) for name, f in self._sample_reader.outputs]
+        rows = [
+            (name, f.describe(), kinds.storage(f), kinds.read_path(f))
+            for name, f in self._sample_reader.outputs
+        ]
         title = f"{type(self).__name__}: {counted(len(self), 'sample')} from {groups}{names}"
         note = f"Kernels: {extension.describe()}."
         lost = self._sample_reader.grid.lost_windows
         if lost:
             note = (
-                f"The boundaries between sources cost {counted(lost, 'window')}. If the sources are one series, "
-                f"continuous=True lets windows cross them.\n{note}"
+                f"The boundaries between sources cost {counted(lost, 'window')}. If the sources "
+                f"are one series, continuous=True lets windows cross them.\n{note}"
             )
         short = self._sample_reader.grid.short_sources
         if short:
             note = (
-                f"Sources that are shorter than the window give no samples: {short:,} of {len(self.sources):,}.\n{note}"
+                f"Sources that are shorter than the window give no samples: {short:,} of "
+                f"{len(self.sources):,}.\n{note}"
             )
         return Summary(title, ("key", "sample", "storage", "read path"), rows, note)
 
@@ -368,7 +440,9 @@ def _listed(sizes: Any) -> Any:
 
 
 def _without_handles(files: Any) -> Any:
-    """Return `files`, unless it has an object of h5py's, whose iteration would give us the names in it."""
+    """Return `files`, unless it has an object of h5py's, whose iteration would give us the names in
+    it.
+    """
     is_one = isinstance(files, str | os.PathLike | h5py.HLObject)
     entries = [files] if is_one else list(files)
     for entry in entries:
@@ -388,7 +462,9 @@ def _transformed(
     indices: Any,
     on_sample: OnSample,
 ) -> Iterator[Any]:
-    for position, (sample, (source, row)) in enumerate(zip(samples, sample_reader.places(indices), strict=True)):
+    for position, (sample, (source, row)) in enumerate(
+        zip(samples, sample_reader.places(indices), strict=True)
+    ):
         on_sample(position)
         fetch.mark(str(sample_reader.sources[source]), "row", row)
         for step in steps:
@@ -406,15 +482,28 @@ def _form_of(keys: object) -> type:
     return str if isinstance(keys, ColumnKey) else tuple
 
 
-def _named_columns(keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey]) -> tuple[list[str], list[Column]]:
-    given = [keys] if isinstance(keys, ColumnKey) else list(keys.values() if isinstance(keys, Mapping) else keys)
+def _named_columns(
+    keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey],
+) -> tuple[list[str], list[Column]]:
+    given = (
+        [keys]
+        if isinstance(keys, ColumnKey)
+        else list(keys.values() if isinstance(keys, Mapping) else keys)
+    )
     if not given:
         raise ValueError("keys is empty. Name a dataset, or pass None for all of them.")
     columns = [key if isinstance(key, Column) else Column(key) for key in given]
-    names = list(keys) if isinstance(keys, Mapping) else [column.attribute or column.path for column in columns]
+    names = (
+        list(keys)
+        if isinstance(keys, Mapping)
+        else [column.attribute or column.path for column in columns]
+    )
     return names, columns
 
 
 def first_field(dataset: ConcatHDF5Dataset) -> ColumnReader:
-    """Return the reader of the dataset's first column, for the command line. A method would be a public name."""
+    """Return the reader of the dataset's first column, for the command line.
+
+    A method would be a public name.
+    """
     return dataset._sample_reader.readers[0]

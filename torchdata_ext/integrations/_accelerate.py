@@ -26,17 +26,20 @@ _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
     """Like `accelerator.prepare(loader)`, but the result keeps our engine, options and state.
 
-    Our samplers give each process its share, unless they were made with `distributed=False`. Under a device
-    mesh, the processes that hold one copy of the model get the same share.
+    Our samplers give each process its share, unless they were made with `distributed=False`. Under
+    a device mesh, the processes that hold one copy of the model get the same share.
 
-    Under DeepSpeed, call this before `accelerator.prepare`. It then fills in a micro batch size of "auto".
+    Under DeepSpeed, call this before `accelerator.prepare`. It then fills in a micro batch size of
+    "auto".
 
     Args:
         accelerator: The job's `accelerate.Accelerator`.
         loader: One of our loaders, which is copied and left as it is.
     """
     if not isinstance(loader, DataLoader):
-        raise TypeError(f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}.")
+        raise TypeError(
+            f"prepare_loader needs a torchdata_ext DataLoader, not {type(loader).__name__}."
+        )
     ours = copy.copy(loader)
     _tell_deepspeed(accelerator, loader)
     chain = sampler_chain(config_of(loader).index_sampler)
@@ -50,17 +53,21 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
 
 
 def _tell_deepspeed(accelerator: Any, loader: DataLoader[Any]) -> None:
-    """`accelerator.prepare` takes a micro batch size of "auto" from the loaders that it gets, and it gets none."""
+    """`accelerator.prepare` takes a micro batch size of "auto" from the loaders that it gets, and
+    it gets none.
+    """
     if (plugin := accelerator.deepspeed_plugin) is None:
         return
     config = plugin.deepspeed_config
     if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 and accelerates_mesh() is None:
         raise ValueError(
-            "Under DeepSpeed's tensor parallelism, only accelerator.prepare tells which ranks share a batch. Set "
-            f"{_MICRO_BATCH} to a number, and call that before prepare_loader."
+            "Under DeepSpeed's tensor parallelism, only accelerator.prepare tells which ranks "
+            f"share a batch. Set {_MICRO_BATCH} to a number, and call that before prepare_loader."
         )
     if plugin.is_auto(_MICRO_BATCH) and (size := mean_batch_size(loader)) is not None:
-        is_split = accelerator.split_batches and not is_sharded_by_rank(sampler_chain(config_of(loader).index_sampler))
+        is_split = accelerator.split_batches and not is_sharded_by_rank(
+            sampler_chain(config_of(loader).index_sampler)
+        )
         config[_MICRO_BATCH] = size // accelerator.num_processes if is_split else size
 
 
@@ -80,11 +87,17 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
         vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
     elif (shares := share_count(chain)) > replicas and replicas < rank_and_world_size()[1]:
         raise ValueError(
-            f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel replicas, so "
-            f"the ranks of one replica would get different samples. Give it num_replicas={replicas} and rank={replica}."
+            f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel "
+            "replicas, so the ranks of one replica would get different samples. Give it "
+            f"num_replicas={replicas} and rank={replica}."
         )
-    options = {"put_on_device": accelerator.device_placement, "non_blocking": accelerator.non_blocking}
-    prepared = _checked(prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options))
+    options = {
+        "put_on_device": accelerator.device_placement,
+        "non_blocking": accelerator.non_blocking,
+    }
+    prepared = _checked(
+        prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options)
+    )
     trim_metrics(accelerator, prepared, loader)
     return _registered(accelerator, prepared)
 
@@ -93,28 +106,43 @@ def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
     from accelerate.data_loader import IterableDatasetShard
 
     (replica, replicas), mesh = replica_and_count(), accelerates_mesh()
-    if mesh is None or replicas == rank_and_world_size()[1] or (replicas, mesh.mesh_dim_names) == (1, ("tp",)):
+    if (
+        mesh is None
+        or replicas == rank_and_world_size()[1]
+        or (replicas, mesh.mesh_dim_names) == (1, ("tp",))
+    ):
         prepared = _checked(accelerator.prepare_data_loader(loader))
     else:
         prepared = _sharded_between_replicas(accelerator, loader, replica, replicas)
     stock, history = prepared.base_dataloader, history_of(loader)
     vars(loader).update(
-        {name: getattr(stock, name) for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")}
+        {
+            name: getattr(stock, name)
+            for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
+        }
     )
     if isinstance(loader.dataset, IterableDatasetShard):
-        # Each rank reads the whole stream and keeps its part, so all must draw the same random numbers.
+        # Each rank reads the whole stream and keeps its part, so all must draw the same random
+        # numbers.
         history.checkpointer.share = RankShare(replica, replicas, shared_seed=0, draws_alike=True)
     elif dispatches(prepared):
-        history.checkpointer.share = share_of([])._replace(rank=0)  # The other ranks' loaders stand idle.
+        # The other ranks' loaders stand idle.
+        history.checkpointer.share = share_of([])._replace(rank=0)
     return prepared
 
 
-def _sharded_between_replicas(accelerator: Any, loader: DataLoader[Any], replica: int, replicas: int) -> Any:
-    """Accelerate's own arithmetic overlooks pipeline stages, and its dispatching knows only tensor parallelism."""
+def _sharded_between_replicas(
+    accelerator: Any, loader: DataLoader[Any], replica: int, replicas: int
+) -> Any:
+    """Accelerate's own arithmetic overlooks pipeline stages, and its dispatching knows only tensor
+    parallelism.
+    """
     from accelerate.data_loader import prepare_data_loader
 
     if accelerator.dispatch_batches:
-        raise ValueError("Accelerate can't dispatch batches by this device mesh. Leave dispatch_batches unset.")
+        raise ValueError(
+            "Accelerate can't dispatch batches by this device mesh. Leave dispatch_batches unset."
+        )
     options = ("split_batches", "even_batches", "use_seedable_sampler", "data_seed", "non_blocking")
     prepared = prepare_data_loader(
         loader,
@@ -131,7 +159,9 @@ def _sharded_between_replicas(accelerator: Any, loader: DataLoader[Any], replica
 
 def _checked(prepared: Any) -> Any:
     if "base_dataloader" not in vars(prepared):
-        raise RuntimeError("prepare_loader needs Accelerate 1.0 or later, on a device other than XLA.")
+        raise RuntimeError(
+            "prepare_loader needs Accelerate 1.0 or later, on a device other than XLA."
+        )
     return prepared
 
 
@@ -143,12 +173,16 @@ def _registered(accelerator: Any, prepared: Any) -> Any:
 class _StateKeeper:
     """This keeps the epoch and the state of our loader on behalf of Accelerate's wrapper.
 
-    The wrapper reads one step ahead, so the state has to be noted before each step is read. Noting it is cheap, and
-    the rest of the work waits until somebody asks for the state.
+    The wrapper reads one step ahead, so the state has to be noted before each step is read. Noting
+    it is cheap, and the rest of the work waits until somebody asks for the state.
     """
 
     def __init__(self, prepared: Any, loader: DataLoader[Any]) -> None:
-        self._prepared, self._loader, self._checkpointer = prepared, loader, history_of(loader).checkpointer
+        self._prepared, self._loader, self._checkpointer = (
+            prepared,
+            loader,
+            history_of(loader).checkpointer,
+        )
         self._noted: LoaderState | RuntimeError | None = None
         self._finished = False
 
@@ -157,7 +191,8 @@ class _StateKeeper:
         prepared.set_epoch = self.set_epoch
         prepared.state_dict, prepared.load_state_dict = self.state_dict, self.load_state_dict
         if dispatches(prepared):
-            # It asks before each rank's batch, and by the last of those it is too late for the rest.
+            # It asks before each rank's batch, and by the last of those it is too late for the
+            # rest.
             accelerate_private.call_to_note_state(prepared, self.note_if_finished)
             accelerate_private.call_before_each_step(prepared, self.note)
         else:
@@ -180,7 +215,9 @@ class _StateKeeper:
         if self._noted is None or why_left_to_torch(self._loader):
             state = self._loader.state_dict()
         else:
-            state = self._checkpointer.encode(config, self._checkpointer.complete(config, self._noted))
+            state = self._checkpointer.encode(
+                config, self._checkpointer.complete(config, self._noted)
+            )
         return {**state, "_iterator_finished": self._finished}
 
     def load_state_dict(self, state: dict[str, Any], *, exact: bool = True) -> None:

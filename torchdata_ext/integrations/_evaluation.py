@@ -1,4 +1,6 @@
-"""Evaluating on one of our loaders in the Trainer, whose loop takes all batches to be of one size and in order."""
+"""Evaluating on one of our loaders in the Trainer, whose loop takes all batches to be of one size
+and in order.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +14,9 @@ from torchdata_ext.loader.history import config_of
 
 
 class Evaluation:
-    """This gathers what the model gives for a loader's batches, weighing samples alike, in the dataset's order."""
+    """This gathers what the model gives for a loader's batches, weighing samples alike, in the
+    dataset's order.
+    """
 
     def __init__(self, accelerator: Any, loader: Any, prepared: Any) -> None:
         self._accelerator, self.loader, self.prepared = accelerator, loader, prepared
@@ -21,7 +25,10 @@ class Evaluation:
         self._loss_rows: int | None = None
         self._shares = 1 if self._sampler is None else plans.rank_count_and_seed(self._sampler)[1]
         if self._sampler is not None and self._shares > 1 and not plans.is_even(self._sampler):
-            raise ValueError("The Trainer gathers after each step, so every rank needs as many. Leave out even=False.")
+            raise ValueError(
+                "The Trainer gathers after each step, so every rank needs as many. Leave out "
+                "even=False."
+            )
 
     def restarted(self) -> Any:
         """Return the prepared loader at epoch 0, so that every evaluation has the same batches."""
@@ -45,20 +52,29 @@ class Evaluation:
         return gather
 
     def _gather_unlike(self, tensor: Any) -> Any:
-        """Gather tensors whose number of rows differs between ranks, from one rank of each replica."""
+        """Gather tensors whose number of rows differs between ranks, from one rank of
+        each replica.
+        """
         accelerator = self._accelerator
         if not isinstance(tensor, torch.Tensor) or not tensor.ndim:
             return tensor
         assert self._sampler is not None
-        own = torch.tensor([[plans.rank_count_and_seed(self._sampler)[0], len(tensor)]], device=tensor.device)
-        padded = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(accelerator.num_processes)
+        own = torch.tensor(
+            [[plans.rank_count_and_seed(self._sampler)[0], len(tensor)]], device=tensor.device
+        )
+        padded = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(
+            accelerator.num_processes
+        )
         shares = {
-            share: part[:rows] for (share, rows), part in zip(accelerator.gather(own).tolist(), padded, strict=True)
+            share: part[:rows]
+            for (share, rows), part in zip(accelerator.gather(own).tolist(), padded, strict=True)
         }
         return torch.cat([shares[share] for share in sorted(shares)])
 
     def in_dataset_order(self, output: Any) -> Any:
-        """Return the loop's output with its rows in the dataset's order, if our sampler gave each sample once."""
+        """Return the loop's output with its rows in the dataset's order, if our sampler gave each
+        sample once.
+        """
         if self._sampler is None or output.predictions is None:
             return output
         order = plans.order_over_ranks(self._sampler, 0)
@@ -67,7 +83,11 @@ class Evaluation:
             return output
 
         def reordered(values: Any) -> Any:
-            return values[rows] if isinstance(values, np.ndarray) and values.shape[:1] == rows.shape else values
+            return (
+                values[rows]
+                if isinstance(values, np.ndarray) and values.shape[:1] == rows.shape
+                else values
+            )
 
         predictions, labels = map_leaves(reordered, (output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels)

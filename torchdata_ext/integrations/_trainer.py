@@ -24,7 +24,10 @@ _STATE_FILE = "loader_state_{rank}.pth"
 
 
 class _Epochs:
-    """This numbers a resumed run's passes as the unbroken run would. The Trainer counts a stream's from 0 again."""
+    """This numbers a resumed run's passes as the unbroken run would.
+
+    The Trainer counts a stream's from 0 again.
+    """
 
     def __init__(self, prepared: Any) -> None:
         self._set_epoch, prepared.set_epoch = prepared.set_epoch, self.set_epoch
@@ -39,39 +42,62 @@ class _Epochs:
         if self._resumed is not None:
             self._offset, self._resumed = self._resumed - epoch, None
         self._set_epoch(epoch + self._offset)
-        self._prepared.iteration = epoch  # The wrapper calls us again with this when it is iterated.
+        # The wrapper calls us again with this when it is iterated.
+        self._prepared.iteration = epoch
 
 
 class LoaderTrainer(Trainer):  # type: ignore[misc]
-    """A `transformers.Trainer` that trains on one of our loaders, and keeps its state in each checkpoint.
+    """A `transformers.Trainer` that trains on one of our loaders, and keeps its state in each
+    checkpoint.
 
     To combine it with another trainer, list it first: `class Mine(LoaderTrainer, Seq2SeqTrainer)`.
 
     Args:
-        train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its collate function.
+        train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its
+            collate function.
         eval_loader: The loader for `evaluate()` and `predict()`, in place of an `eval_dataset`.
     """
 
     gather_function: Any
 
     def __init__(
-        self, *args: Any, train_loader: DataLoader[Any], eval_loader: DataLoader[Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        train_loader: DataLoader[Any],
+        eval_loader: DataLoader[Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        given = dict(zip(("model", "args", "data_collator", "train_dataset", "eval_dataset"), args, strict=False))
+        given = dict(
+            zip(
+                ("model", "args", "data_collator", "train_dataset", "eval_dataset"),
+                args,
+                strict=False,
+            )
+        )
         defaults = {"train_dataset": train_loader.dataset}
         if eval_loader is not None:
             if (given | kwargs).get("eval_dataset") is not None:
                 raise ValueError("Give LoaderTrainer an eval_loader or an eval_dataset, not both.")
             defaults["eval_dataset"] = eval_loader.dataset
-        defaults = {name: value for name, value in defaults.items() if name not in given and kwargs.get(name) is None}
+        defaults = {
+            name: value
+            for name, value in defaults.items()
+            if name not in given and kwargs.get(name) is None
+        }
         super().__init__(*args, **(kwargs | defaults))
         if self.args.auto_find_batch_size:
-            raise ValueError("auto_find_batch_size can't shrink train_loader's batches. Set their size in the loader.")
+            raise ValueError(
+                "auto_find_batch_size can't shrink train_loader's batches. Set their size in the "
+                "loader."
+            )
         self.train_loader, self.eval_loader = train_loader, eval_loader
-        self._collates_as_loader = (given | kwargs).get("data_collator") is None and _is_batched(train_loader)
+        self._collates_as_loader = (given | kwargs).get("data_collator") is None and _is_batched(
+            train_loader
+        )
         if self._collates_as_loader:
             self.data_collator = without_fixed_shapes(train_loader.collate_fn)
-        self._evaluation: Evaluation | None = None  # That of the last of our loaders to be evaluated.
+        # That of the last of our loaders to be evaluated.
+        self._evaluation: Evaluation | None = None
         self._is_evaluating = False
         self._saved_state: dict[str, Any] | None = None
 
@@ -97,7 +123,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return dataloader
 
     def _rest_of_stream(self, dataloader: Any, num_batches: int) -> Iterator[Any]:
-        """Read past so many batches, over as many passes as that takes, and yield the rest of the last pass."""
+        """Read past so many batches, over as many passes as that takes, and yield the rest of the
+        last pass.
+        """
         for epoch in itertools.count():
             dataloader.set_epoch(epoch)
             batches = iter(dataloader)
@@ -110,7 +138,10 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def _save_rng_state(self, output_dir: str) -> None:
         """The Trainer calls this on every rank, for each checkpoint that it can resume from."""
         super()._save_rng_state(output_dir)
-        torch.save(self._prepared.state_dict(), Path(output_dir, _STATE_FILE.format(rank=self.args.process_index)))
+        torch.save(
+            self._prepared.state_dict(),
+            Path(output_dir, _STATE_FILE.format(rank=self.args.process_index)),
+        )
 
     def _read_state(self, checkpoint: str | None) -> dict[str, Any] | None:
         if checkpoint is not None and not self.args.ignore_data_skip:
@@ -123,7 +154,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         self._saved_state = self._read_state(kwargs.get("resume_from_checkpoint"))
         if hasattr(Trainer, "get_resumed_dataloader"):
             return super()._inner_training_loop(*args, **kwargs)
-        # Older releases have no such hook. They call this function, which would go back to torch's engine.
+        # Older releases have no such hook. They call this function, which would go back to torch's
+        # engine.
         theirs = trainer.skip_first_batches
 
         def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
@@ -153,7 +185,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return super().num_examples(dataloader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Return the batches of `eval_dataset`, which may be one of our loaders, and by default is `eval_loader`."""
+        """Return the batches of `eval_dataset`, which may be one of our loaders, and by default is
+        `eval_loader`.
+        """
         if (loader := self._loader_for(eval_dataset)) is not None:
             return self._prepared_for_evaluation(loader)
         with self._keeping_columns():
@@ -166,28 +200,39 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             return super().get_test_dataloader(test_dataset)
 
     def predict(self, test_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Predict on `test_dataset`, which may be one of our loaders, and by default is `eval_loader`."""
+        """Predict on `test_dataset`, which may be one of our loaders, and by default is
+        `eval_loader`.
+        """
         if test_dataset is None and self.eval_loader is None:
-            raise ValueError("predict() needs a dataset or a loader, since this trainer has no eval_loader.")
+            raise ValueError(
+                "predict() needs a dataset or a loader, since this trainer has no eval_loader."
+            )
         return super().predict(test_dataset, *args, **kwargs)
 
     def _loader_for(self, subject: Any) -> DataLoader[Any] | None:
         if isinstance(subject, DataLoader):
             return subject
-        if self.eval_loader is not None and (subject is None or subject is self.eval_loader.dataset):
+        if self.eval_loader is not None and (
+            subject is None or subject is self.eval_loader.dataset
+        ):
             return self.eval_loader
         return None
 
     def _prepared_for_evaluation(self, loader: DataLoader[Any]) -> Any:
-        if self._evaluation is None or self._evaluation.loader is not loader:  # Persistent workers are kept with it.
+        # Persistent workers are kept with it.
+        if self._evaluation is None or self._evaluation.loader is not loader:
             plain = copy.copy(loader)
             plain.collate_fn = without_fixed_shapes(loader.collate_fn)
-            self._evaluation = Evaluation(self.accelerator, loader, prepare_loader(self.accelerator, plain))
+            self._evaluation = Evaluation(
+                self.accelerator, loader, prepare_loader(self.accelerator, plain)
+            )
         return self._evaluation.restarted()
 
     @contextlib.contextmanager
     def _keeping_columns(self) -> Iterator[None]:
-        """The user's collate function gets whole samples in training, and may need what the model doesn't take."""
+        """The user's collate function gets whole samples in training, and may need what the model
+        doesn't take.
+        """
         before = self.args.remove_unused_columns
         if self._collates_as_loader and self.data_collator is not data.default_collate:
             self.args.remove_unused_columns = False

@@ -1,28 +1,41 @@
 """The compiled loops. Each releases the GIL, and most take the instruction set to use as `level`.
 
-Each raises ValueError if its buffers don't fit one another, and EOFError if it reads a mapped page that the file has
-lost. A `format` is 0 to 3, for little-endian int16, int24, int32 and float32.
+Each raises ValueError if its buffers don't fit one another, and EOFError if it reads a mapped page
+that the file has lost. A `format` is 0 to 3, for little-endian int16, int24, int32 and float32.
 """
 
 from typing import Any, TypeAlias
 
 _Buffer: TypeAlias = Any
 _Column: TypeAlias = tuple[_Buffer, _Buffer, _Buffer, _Buffer, int, bool]
-"""Mapped memory; each file's start and size in it; each source's file and offset; a row's bytes; whether to stream."""
+"""Mapped memory; each file's start and size in it; each source's file and offset; a row's bytes;
+whether to stream.
+"""
 
 BEST_LEVEL: int
 MAX_WINDOW: int
 MAX_ITEM: int
 
 def unchanged(records: _Buffer, now: float, /) -> bool:
-    """Tell whether every open file is as its record says, and none is overdue. `storage.open_files` packs them."""
+    """Tell whether every open file is as its record says, and none is overdue.
+
+    `storage.open_files` packs them.
+    """
 
 def plan(
-    window: _Buffer, size: int, hop: int, emphasis: float, filters: _Buffer, offset: float, floor: float, /
+    window: _Buffer,
+    size: int,
+    hop: int,
+    emphasis: float,
+    filters: _Buffer,
+    offset: float,
+    floor: float,
+    /,
 ) -> object | None:
     """Prepare for `features`, or return None if the FFT's `size` has a large prime factor.
 
-    `filters` has a row of weights for each bin. A bin is `log(max(weights @ powers + offset, floor))`.
+    `filters` has a row of weights for each bin. A bin is `log(max(weights @ powers + offset,
+    floor))`.
     """
 
 def features(
@@ -39,15 +52,27 @@ def features(
 ) -> None:
     """Write as many frames of log features as `out` holds. Silence follows the samples.
 
-    Unless it is 0, `mirrored` is the length at which the audio is mirrored, with frames centred on their places, and
-    `power` is the mean square that the audio is first scaled to.
+    Unless it is 0, `mirrored` is the length at which the audio is mirrored, with frames centred on
+    their places, and `power` is the mean square that the audio is first scaled to.
     """
 
-def pcm(level: int, samples: _Buffer, format: int, channels: int, channel: int, out: _Buffer, stream: bool, /) -> None:
+def pcm(
+    level: int,
+    samples: _Buffer,
+    format: int,
+    channels: int,
+    channel: int,
+    out: _Buffer,
+    stream: bool,
+    /,
+) -> None:
     """Write one channel as float32, or with `channel` -1 the mean of all."""
 
 def pieces(level: int, column: _Column, out: _Buffer, threads: int, /) -> list[int] | None:
-    """Fill row k of `out` from source k. Return the files that were read, or None if a piece isn't mapped."""
+    """Fill row k of `out` from source k.
+
+    Return the files that were read, or None if a piece isn't mapped.
+    """
 
 def rows(
     level: int,
@@ -61,16 +86,26 @@ def rows(
     threads: int,
     /,
 ) -> list[int] | None:
-    """Write each index's source and row, and fill each column's `out`. Return as `pieces` does for the first column.
+    """Write each index's source and row, and fill each column's `out`.
 
-    `runs` has three rows: each run's end among the indices, the row that index 0 would have in it, and its source.
+    Return as `pieces` does for the first column.
+
+    `runs` has three rows: each run's end among the indices, the row that index 0 would have in it,
+    and its source.
     """
 
 def place(level: int, source: _Buffer, target: _Buffer, /) -> None:
-    """Copy between strided arrays. If `source` has one more axis, its first counts the bytes of an item."""
+    """Copy between strided arrays.
 
-def boxes(level: int, memory: _Buffer, records: _Buffer, steps: _Buffer, item: int, out: _Buffer, /) -> None:
-    """Copy strided boxes of items from `memory` to `out`, as `kernels.boxes.copy_boxes` describes."""
+    If `source` has one more axis, its first counts the bytes of an item.
+    """
+
+def boxes(
+    level: int, memory: _Buffer, records: _Buffer, steps: _Buffer, item: int, out: _Buffer, /
+) -> None:
+    """Copy strided boxes of items from `memory` to `out`, as
+    `kernels.boxes.copy_boxes` describes.
+    """
 
 def cached_rows(
     level: int,

@@ -7,17 +7,28 @@ from torchdata_ext.kernels import chunks, extension
 
 
 def copy_boxes(memory: Array, records: Array, steps: Array, item: int, out: Array) -> None:
-    """Copy boxes of items between two flat arrays of bytes. A box that leaves either is a ValueError.
+    """Copy boxes of items between two flat arrays of bytes.
 
-    The kernel raises `EOFError` if `memory` maps a file that has shrunk. Its twin relies on the caller to check.
+    A box that leaves either is a ValueError.
+
+    The kernel raises `EOFError` if `memory` maps a file that has shrunk. Its twin relies on the
+    caller to check.
 
     Args:
-        records: A contiguous row of int64 for each box: its offset in `memory`, that in `out`, and its shape.
-        steps: Two contiguous rows of int64, with the bytes between neighbours on each axis in `memory` and in `out`.
+        records: A contiguous row of int64 for each box: its offset in `memory`, that in `out`, and
+            its shape.
+        steps: Two contiguous rows of int64, with the bytes between neighbours on each axis in
+            `memory` and in `out`.
         item: The bytes in an item.
     """
     if extension.level is not None:
         return extension.compiled.boxes(extension.level, memory, records, steps, item, out)
-    dtype, (apart, out_apart) = np.dtype(f"u{item}" if item in (1, 2, 4, 8) else f"V{item}"), steps.tolist()
+    dtype, (apart, out_apart) = (
+        np.dtype(f"u{item}" if item in (1, 2, 4, 8) else f"V{item}"),
+        steps.tolist(),
+    )
     for offset, target, *shape in records.tolist():
-        chunks.place(np.ndarray(shape, dtype, memory, offset, apart), np.ndarray(shape, dtype, out, target, out_apart))
+        chunks.place(
+            np.ndarray(shape, dtype, memory, offset, apart),
+            np.ndarray(shape, dtype, out, target, out_apart),
+        )

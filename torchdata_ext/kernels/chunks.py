@@ -1,4 +1,6 @@
-"""The loops over an HDF5 chunk: its checksum, and copying it into rows while undoing the shuffle filter."""
+"""The loops over an HDF5 chunk: its checksum, and copying it into rows while undoing the shuffle
+filter.
+"""
 
 import numpy as np
 
@@ -30,7 +32,9 @@ def place(source: Array, target: Array) -> None:
 
 
 def unshuffle(planes: Array, target: Array) -> None:
-    """Fill `target` from shuffled bytes, in which `planes[k]` has its shape and holds byte k of every value."""
+    """Fill `target` from shuffled bytes, in which `planes[k]` has its shape and holds byte k of
+    every value.
+    """
     if extension.level is not None and len(planes) <= extension.compiled.MAX_ITEM:
         extension.compiled.place(extension.level, planes, target)
         return

@@ -6,7 +6,10 @@ import platform
 import sysconfig
 
 level: int | None = None
-"""The instruction set that the kernels use, or None if their twins run. 1 is AVX2, 2 is AVX-512, and 0 the rest."""
+"""The instruction set that the kernels use, or None if their twins run.
+
+1 is AVX2, 2 is AVX-512, and 0 the rest.
+"""
 
 _SWITCH = "TORCHDATA_EXT_KERNELS"
 _switched_off = os.environ.get(_SWITCH) == "0"

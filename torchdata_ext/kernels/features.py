@@ -15,15 +15,18 @@ _MOST_GAIN = 1e15
 
 
 class Analysis:
-    """An analysis is what turns audio of one sample rate into features, and is the same for every utterance.
+    """An analysis is what turns audio of one sample rate into features, and is the same for every
+    utterance.
 
     Args:
         window: What each frame is multiplied by. Its length is the frame's.
         hop: The samples from one frame's start to the next.
-        filters: A matrix from powers to bins, or a number of bins to keep of the one-sided power spectrum.
+        filters: A matrix from powers to bins, or a number of bins to keep of the one-sided power
+            spectrum.
         least: The floor under each filter's power, or what is added to each bin of a spectrum.
         size: The length that zeros fill a frame up to, for the FFT.
-        emphasis: If not 0, each frame loses its mean, and then each sample this much of the one before.
+        emphasis: If not 0, each frame loses its mean, and then each sample this much of the one
+            before.
     """
 
     def __init__(
@@ -35,7 +38,13 @@ class Analysis:
         size: int | None = None,
         emphasis: float = 0.0,
     ) -> None:
-        self.window, self.hop, self.filters, self.least, self.emphasis = window, hop, filters, least, emphasis
+        self.window, self.hop, self.filters, self.least, self.emphasis = (
+            window,
+            hop,
+            filters,
+            least,
+            emphasis,
+        )
         self.taps, self.size = len(window), size or len(window)
         self.bins = filters if isinstance(filters, int) else filters.shape[1]
         self.plan = self._plan()
@@ -50,7 +59,9 @@ class Analysis:
         else:
             matrix, offset = self.filters.T.contiguous().numpy(), 0.0
         window = self.window.numpy()
-        return extension.compiled.plan(window, self.size, self.hop, self.emphasis, matrix, offset, self.least)
+        return extension.compiled.plan(
+            window, self.size, self.hop, self.emphasis, matrix, offset, self.least
+        )
 
     def powers(self, frames: torch.Tensor, window: torch.Tensor, out: torch.Tensor) -> None:
         """Write the power in each bin of these frames."""
@@ -61,16 +72,20 @@ class Analysis:
         squares = spectrum.mul_(spectrum)
         if isinstance(self.filters, int):
             torch.add(squares[:, : self.bins, 0], squares[:, : self.bins, 1], out=out)
-            # The window counts each bin twice, but the first, and an even window's last, have no negative twin.
+            # The window counts each bin twice, but the first, and an even window's last, have no
+            # negative twin.
             out[:, :: (self.size + 1) // 2] *= 0.5
             out += self.least
         else:
-            # Not straight into `out`: BLAS would round by its address, which differs from run to run.
+            # Not straight into `out`: BLAS would round by its address, which differs from run to
+            # run.
             torch.clamp((squares[..., 0] + squares[..., 1]) @ self.filters, min=self.least, out=out)
 
 
 class Scaling(NamedTuple):
-    """This holds the mean square to scale the audio to, and what to subtract from the features and multiply them by."""
+    """This holds the mean square to scale the audio to, and what to subtract from the features and
+    multiply them by.
+    """
 
     power: float | None
     mean: torch.Tensor | None
@@ -83,10 +98,20 @@ class Extractor:
     def __init__(self, analysis: Analysis, scaling: Scaling) -> None:
         self.analysis, self._scaling = analysis, scaling
         given = [values for values in scaling[1:] if values is not None]
-        per_bin = all(one.is_cpu and one.dtype == torch.float32 and one.shape == (analysis.bins,) for one in given)
-        self._level = extension.level if per_bin and analysis.plan is not None and scaling.power != 0 else None
+        per_bin = all(
+            one.is_cpu and one.dtype == torch.float32 and one.shape == (analysis.bins,)
+            for one in given
+        )
+        self._level = (
+            extension.level
+            if per_bin and analysis.plan is not None and scaling.power != 0
+            else None
+        )
         if self._level is not None:
-            arrays = (None if one is None else np.ascontiguousarray(one.numpy(force=True)) for one in scaling[1:])
+            arrays = (
+                None if one is None else np.ascontiguousarray(one.numpy(force=True))
+                for one in scaling[1:]
+            )
             self._mean, self._scale = arrays
 
     def unpadded_length(self, samples: int) -> int | None:
@@ -94,30 +119,49 @@ class Extractor:
         return None
 
     def shape(self, samples: int) -> tuple[int, int]:
-        """Return the frames and bins for audio of that length. Audio shorter than a window is padded to one."""
+        """Return the frames and bins for audio of that length.
+
+        Audio shorter than a window is padded to one.
+        """
         analysis = self.analysis
         return max(samples - analysis.taps, 0) // analysis.hop + 1, analysis.bins
 
     def is_compiled(self, dtype: str) -> bool:
-        """Tell whether the kernel takes samples of this type. It alone may read from a mapped file."""
+        """Tell whether the kernel takes samples of this type.
+
+        It alone may read from a mapped file.
+        """
         return self._level is not None and dtype in FORMATS
 
     def from_floats(self, audio: Array, out: Array) -> None:
         """Fill `out`, which is contiguous float32 and has our `shape`, from a float32 vector."""
-        self.from_stored(np.ascontiguousarray(audio).data.cast("B") if len(audio) else memoryview(b""), "<f4", out)
+        self.from_stored(
+            np.ascontiguousarray(audio).data.cast("B") if len(audio) else memoryview(b""),
+            "<f4",
+            out,
+        )
 
     def from_stored(self, samples: memoryview, dtype: str, out: Array) -> None:
-        """Do the same from the bytes of mono samples, which are float32 or of a type for which this `is_compiled`."""
+        """Do the same from the bytes of mono samples, which are float32 or of a type for which this
+        `is_compiled`.
+        """
         self._frames(samples, dtype, 0, out)
 
     def _frames(self, samples: memoryview, dtype: str, mirrored: int, out: Array) -> None:
-        """Write `len(out)` frames. With `mirrored`, they are centred, in audio of that length with mirrored ends."""
+        """Write `len(out)` frames.
+
+        With `mirrored`, they are centred, in audio of that length with mirrored ends.
+        """
         if self._level is None:
             audio = np.frombuffer(samples, dtype)
-            self._twin(torch.from_numpy(audio if audio.flags.writeable else audio.copy()), mirrored, out)
+            self._twin(
+                torch.from_numpy(audio if audio.flags.writeable else audio.copy()), mirrored, out
+            )
             return
         plan, power, format = self.analysis.plan, self._scaling.power or 0.0, FORMATS[dtype]
-        extension.compiled.features(self._level, plan, samples, format, mirrored, power, self._mean, self._scale, out)
+        extension.compiled.features(
+            self._level, plan, samples, format, mirrored, power, self._mean, self._scale, out
+        )
 
     def _twin(self, audio: torch.Tensor, mirrored: int, features: Array) -> None:
         analysis, (wanted, mean, scale), pad = self.analysis, self._scaling, torch.nn.functional.pad
@@ -125,11 +169,15 @@ class Extractor:
         if wanted is not None and (power := float(audio.dot(audio)) / max(len(audio), 1)):
             window = window * min(math.sqrt(wanted / power), _MOST_GAIN)
         if mirrored:
-            audio = pad(pad(audio, (0, mirrored - len(audio)))[None], (analysis.taps // 2,) * 2, "reflect")[0]
+            audio = pad(
+                pad(audio, (0, mirrored - len(audio)))[None], (analysis.taps // 2,) * 2, "reflect"
+            )[0]
         elif len(audio) < analysis.taps:
             audio = pad(audio, (0, analysis.taps - len(audio)))
         frames = audio.unfold(0, analysis.taps, analysis.hop)[: len(features)]
-        for some, out in zip(frames.split(_BLOCK), torch.from_numpy(features).split(_BLOCK), strict=True):
+        for some, out in zip(
+            frames.split(_BLOCK), torch.from_numpy(features).split(_BLOCK), strict=True
+        ):
             analysis.powers(some, window, out)
             out.log_()
             if mean is not None:

@@ -12,14 +12,19 @@ _STREAMED_PIECE = 4096  # Smaller pieces are copied at half the rate if they go 
 
 
 class Mapped(NamedTuple):
-    """This shows files side by side in `memory`. Row k of `extents` has file k's start and size, or 0 if unmapped."""
+    """This shows files side by side in `memory`.
+
+    Row k of `extents` has file k's start and size, or 0 if unmapped.
+    """
 
     memory: Array
     extents: Array
 
 
 class MappedRows(NamedTuple):
-    """This says that the value for row r of source s begins `offsets[s] + r * row_bytes` into file `files[s]`."""
+    """This says that the value for row r of source s begins `offsets[s] + r * row_bytes` into file
+    `files[s]`.
+    """
 
     mapped: Mapped
     files: Array
@@ -31,16 +36,24 @@ class MappedRows(NamedTuple):
 def pieces(mapped: Mapped, files: Array, offsets: Array, out: Array) -> None:
     """Fill each row of `out`, a contiguous matrix of bytes, from its own file and offset.
 
-    The kernel raises `EOFError` for a piece that its file doesn't have. Its twin relies on the caller to check.
+    The kernel raises `EOFError` for a piece that its file doesn't have. Its twin relies on the
+    caller to check.
     """
     size, level = out.shape[1], extension.level
     if level is None:
-        everywhere = np.ndarray(len(mapped.memory) - size + 1, f"V{size}", mapped.memory, strides=(1,))
+        everywhere = np.ndarray(
+            len(mapped.memory) - size + 1, f"V{size}", mapped.memory, strides=(1,)
+        )
         out.view(everywhere.dtype)[:, 0] = everywhere[mapped.extents[:, 0][files] + offsets]
         return
     files, offsets = np.ascontiguousarray(files, np.int64), np.ascontiguousarray(offsets, np.int64)
     stream = out.nbytes >= extension.STREAM_FROM and size >= _STREAMED_PIECE
-    if extension.compiled.pieces(level, (*mapped, files, offsets, 0, stream), out, _threads_for(out.nbytes)) is None:
+    if (
+        extension.compiled.pieces(
+            level, (*mapped, files, offsets, 0, stream), out, _threads_for(out.nbytes)
+        )
+        is None
+    ):
         raise EOFError("A piece lies beyond the end of its file.")
 
 
@@ -50,7 +63,8 @@ class Gather:
     Its twin is the general path of whoever made it.
 
     Args:
-        runs: Three rows, with each run's end among the indices, the row that index 0 would have in it, and its source.
+        runs: Three rows, with each run's end among the indices, the row that index 0 would have in
+            it, and its source.
         stride: The rows from one index to the next.
     """
 
@@ -58,7 +72,9 @@ class Gather:
         self._runs, self._stride = np.ascontiguousarray(runs, np.int64).data, stride
         self._bytes = sum(column.value_bytes for column in columns)
         # A memoryview gives up its address several times faster than an array does.
-        buffers = [[array.data for array in (*one.mapped, one.files, one.offsets)] for one in columns]
+        buffers = [
+            [array.data for array in (*one.mapped, one.files, one.offsets)] for one in columns
+        ]
         self._cached, self._streamed = (
             [
                 (a, b, c, d, one.row_bytes, stream and one.value_bytes >= _STREAMED_PIECE)
@@ -67,16 +83,27 @@ class Gather:
             for stream in (False, True)
         )
 
-    def __call__(self, level: int, indices: Array, outs: list[Array], sources: Array, rows: Array) -> list[int] | None:
-        """Fill `outs`, and each index's source and row, and return the files that the first column read.
+    def __call__(
+        self, level: int, indices: Array, outs: list[Array], sources: Array, rows: Array
+    ) -> list[int] | None:
+        """Fill `outs`, and each index's source and row, and return the files that the first column
+        read.
 
-        Return None if an index is out of range or a file is not mapped yet, and raise `EOFError` if one has shrunk.
+        Return None if an index is out of range or a file is not mapped yet, and raise `EOFError` if
+        one has shrunk.
         """
         nbytes = len(indices) * self._bytes
-        columns, threads = self._cached if nbytes < extension.STREAM_FROM else self._streamed, _threads_for(nbytes)
-        return extension.compiled.rows(level, indices, self._runs, self._stride, columns, outs, sources, rows, threads)
+        columns, threads = (
+            self._cached if nbytes < extension.STREAM_FROM else self._streamed,
+            _threads_for(nbytes),
+        )
+        return extension.compiled.rows(
+            level, indices, self._runs, self._stride, columns, outs, sources, rows, threads
+        )
 
 
 def _threads_for(nbytes: int) -> int:
-    """A large copy is shared among the cores that this process may use, since one core can't fill the memory bus."""
+    """A large copy is shared among the cores that this process may use, since one core can't fill
+    the memory bus.
+    """
     return threads_to_spare() if nbytes >= extension.STREAM_FROM else 1

@@ -9,23 +9,40 @@ MEAN = -1
 """Stands in a channel's place for the mean of all channels."""
 
 FORMATS = {"<i2": 0, "<i3": 1, "<i4": 2, "<f4": 3}
-"""The kernels' number for each type of sample that they know. A type is spelled as in NumPy, with "i3" for 24 bits."""
+"""The kernels' number for each type of sample that they know.
+
+A type is spelled as in NumPy, with "i3" for 24 bits.
+"""
 
 _SCALES = {"i2": np.float32(2**-15), "i3": np.float32(2**-31), "i4": np.float32(2**-31)}
-_PAIRWISE = 8  # From this many channels on, NumPy adds in another order than the kernel, and so rounds differently.
+# From this many channels on, NumPy adds in another order than the kernel, and so rounds
+# differently.
+_PAIRWISE = 8
 
 
 def is_compiled(dtype: str, channels: int, channel: int) -> bool:
     """Tell whether `convert` uses the kernel, which alone may read from a mapped file."""
-    return extension.level is not None and dtype in FORMATS and (channel != MEAN or channels < _PAIRWISE)
+    return (
+        extension.level is not None
+        and dtype in FORMATS
+        and (channel != MEAN or channels < _PAIRWISE)
+    )
 
 
-def convert(samples: memoryview, dtype: str, channels: int, channel: int, out: Array, stream: bool = False) -> None:
-    """Fill `out`, a contiguous float32 vector, with one channel of interleaved samples, or with their `MEAN`."""
+def convert(
+    samples: memoryview, dtype: str, channels: int, channel: int, out: Array, stream: bool = False
+) -> None:
+    """Fill `out`, a contiguous float32 vector, with one channel of interleaved samples, or with
+    their `MEAN`.
+    """
     if extension.level is not None and is_compiled(dtype, channels, channel):
-        extension.compiled.pcm(extension.level, samples, FORMATS[dtype], channels, channel, out, stream)
+        extension.compiled.pcm(
+            extension.level, samples, FORMATS[dtype], channels, channel, out, stream
+        )
         return
-    values = (_widened(samples) if dtype == "<i3" else np.frombuffer(samples, dtype)).reshape(-1, channels)
+    values = (_widened(samples) if dtype == "<i3" else np.frombuffer(samples, dtype)).reshape(
+        -1, channels
+    )
     averaged = channel == MEAN and channels > 1
     floats = np.empty(values.shape, np.float32) if averaged else out
     floats[...] = values if averaged else values[:, channel]

@@ -19,17 +19,25 @@ def cached_rows(
     memory: Array,
     out: Array,
 ) -> bool:
-    """Fill `out[k]` with row `rows[k]` of `sources[k]`. Return False instead if one of them is in no slot.
+    """Fill `out[k]` with row `rows[k]` of `sources[k]`.
+
+    Return False instead if one of them is in no slot.
 
     Args:
-        firsts: The key of each source's first band of `band_rows` rows. The later bands have the next keys.
+        firsts: The key of each source's first band of `band_rows` rows. The later bands have the
+            next keys.
         slot_of: Each key's position in `memory`, or a negative number.
         used_at: For each slot, a number that is set to `clock` if it is used.
     """
     if extension.level is not None and type(slot_of) is np.ndarray:
-        sources, rows = np.ascontiguousarray(sources, np.int64), np.ascontiguousarray(rows, np.int64)
+        sources, rows = (
+            np.ascontiguousarray(sources, np.int64),
+            np.ascontiguousarray(rows, np.int64),
+        )
         call = extension.compiled.cached_rows
-        return call(extension.level, sources, rows, firsts, band_rows, slot_of, used_at, clock, memory, out)
+        return call(
+            extension.level, sources, rows, firsts, band_rows, slot_of, used_at, clock, memory, out
+        )
     bands, within = np.divmod(rows, band_rows)
     slots = slot_of[bands + firsts[sources]]
     if slots.item(slots.argmin()) < 0:

@@ -323,7 +323,8 @@ def _check_config(loader: DataLoader[Any], config: Config) -> None:
         )
     if config.auto and config.seeding != "batch":
         raise ValueError(
-            'num_workers="auto" needs seeding="batch", under which batches don\'t depend on the workers.',
+            'num_workers="auto" needs seeding="batch", under which batches don\'t depend on '
+            "the workers.",
         )
     if (config.concurrency or 1) > 1 and (reason := why_no_concurrency(config.dataset)):
         raise ValueError(reason)

@@ -29,7 +29,13 @@ from torchdata_ext.loader.stats import LoaderStats
 from torchdata_ext.loader.worker.concurrency import why_no_concurrency
 
 _ATTRIBUTE = "_torchdata_ext_shadow"
-_TORCH_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
+_TORCH_OPTIONS = (
+    "num_workers",
+    "prefetch_factor",
+    "persistent_workers",
+    "timeout",
+    "multiprocessing_context",
+)
 _OPTIONS = (*OPTION_DEFAULTS, *_TORCH_OPTIONS, "pin_memory")
 
 Iterate = Callable[[data.DataLoader[Any]], Any]
@@ -75,16 +81,21 @@ def _torchs_attributes() -> tuple[str, ...]:
 
 
 def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
-    """Return the reason that this loader must stay on the iterator that it has, or None if ours can replace that."""
+    """Return the reason that this loader must stay on the iterator that it has, or None if ours can
+    replace that.
+    """
     if reason := why_left_to_torch(loader):  # type: ignore[arg-type]
         return reason
     kind, context = type(loader), loader.multiprocessing_context
     for name in ("_get_iterator", "_auto_collation"):
-        if name in vars(loader) or getattr(kind, name, None) is not getattr(data.DataLoader, name, None):
+        if name in vars(loader) or getattr(kind, name, None) is not getattr(
+            data.DataLoader, name, None
+        ):
             return f"{kind.__name__} overrides {name}, so it runs on its own iterator."
     if context is not None and not type(context).__module__.startswith("multiprocessing."):
         return (
-            f"Its workers come from {type(context).__name__}, so it runs on torch's own iterator."  # MONAI's threads.
+            # MONAI's threads.
+            f"Its workers come from {type(context).__name__}, so it runs on torch's own iterator."
         )
     if not isinstance(getattr(loader, "_iterator", None), LoaderIterator | None):
         return "Its persistent workers were already running, so it stays on torch's own iterator."
@@ -92,7 +103,10 @@ def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
 
 
 def _fitting(options: dict[str, Any], dataset: Any) -> dict[str, Any]:
-    """Return the options that suit this dataset. One script has many loaders, so we warn of the rest and go on."""
+    """Return the options that suit this dataset.
+
+    One script has many loaders, so we warn of the rest and go on.
+    """
     reasons = {}
     if (options.get("concurrency") or 1) > 1:
         reasons["concurrency"] = why_no_concurrency(dataset)
@@ -103,7 +117,10 @@ def _fitting(options: dict[str, Any], dataset: Any) -> dict[str, Any]:
         reasons["num_workers"] = "What an iterable dataset gives depends on the number of workers."
     for name, reason in reasons.items():
         if reason:
-            warn(f"{name}={options[name]!r} is not applied to the loader of {type(dataset).__name__}. {reason}")
+            warn(
+                f"{name}={options[name]!r} is not applied to the loader of "
+                f"{type(dataset).__name__}. {reason}"
+            )
     return {name: value for name, value in options.items() if not reasons.get(name)}
 
 
@@ -114,14 +131,18 @@ class ShadowLoader(DataLoader[Any]):
 
     _record: LoaderRecord | None = None
 
-    def __init__(self, original: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]) -> None:
+    def __init__(
+        self, original: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]
+    ) -> None:
         self._wanted = options
         options = _fitting(options, original.dataset)
         ours = {name: value for name, value in options.items() if name in OPTION_DEFAULTS}
         name = f"{type(original).__name__} of {type(original.dataset).__name__}"
-        samplers = tuple(type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original)))
-        # A program may build a loader for each epoch. Only like loaders count, so that ranks still agree on the seed
-        # when one of them alone validates.
+        samplers = tuple(
+            type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original))
+        )
+        # A program may build a loader for each epoch. Only like loaders count, so that ranks still
+        # agree on the seed when one of them alone validates.
         number = sum((record.name, record.samplers) == (name, samplers) for record in records)
         if number and ours.get("seed") is not None:
             ours["seed"] = derive_seed(ours["seed"], "loader", number)
@@ -133,10 +154,13 @@ class ShadowLoader(DataLoader[Any]):
         records.append(self._record)
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]) -> "ShadowLoader":
+    def of(
+        cls, loader: data.DataLoader[Any], options: dict[str, Any], records: list[LoaderRecord]
+    ) -> "ShadowLoader":
         """Return this loader's shadow loader for these options. A new one is added to `records`."""
         link = vars(loader).get(_ATTRIBUTE)
-        if link is not None and link.shadow._original() is loader:  # A shallow copy has another loader's link.
+        # A shallow copy has another loader's link.
+        if link is not None and link.shadow._original() is loader:
             if link.shadow._wanted is options:
                 return link.shadow
             link.shadow.detach()
@@ -149,12 +173,16 @@ class ShadowLoader(DataLoader[Any]):
         return vars(self).get("_indices", self.batch_sampler)
 
     def begin_epoch(self, loader: data.DataLoader[Any]) -> Any:
-        """Return an iterator in place of `iter(loader)`, or None if that loader must make its own."""
+        """Return an iterator in place of `iter(loader)`, or None if that loader must make
+        its own.
+        """
         self._follow(loader)
         if reason := _why_not_ours(loader):
             if self._wanted and "stats" not in vars(self):
                 warn(f"{reason} It goes without {', '.join(self._wanted)}.")
-            self.stats = LoaderStats(num_workers=loader.num_workers, engine="torch", engine_reason=reason)
+            self.stats = LoaderStats(
+                num_workers=loader.num_workers, engine="torch", engine_reason=reason
+            )
             self._iterator = None
             return None
         vars(self).pop("stats", None)
@@ -191,7 +219,10 @@ class ShadowLoader(DataLoader[Any]):
             self.prefetch_factor = 2
 
     def detach(self) -> None:
-        """Leave torch's loader as it was. An epoch that is under way goes on, and its workers end with it."""
+        """Leave torch's loader as it was.
+
+        An epoch that is under way goes on, and its workers end with it.
+        """
         loader = self._original()
         link = None if loader is None else vars(loader).get(_ATTRIBUTE)
         if link is not None and link.shadow is self:
@@ -211,10 +242,15 @@ class LoaderPatch:
 
     def __init__(self, options: dict[str, Any]) -> None:
         if unknown := options.keys() - _OPTIONS:
-            raise TypeError(f"enable() has no option {min(unknown)!r}. It takes {', '.join(_OPTIONS)}.")
-        DataLoader(data.Subset(data.Dataset(), ()), **{"num_workers": 1, **options})  # For its checks.
+            raise TypeError(
+                f"enable() has no option {min(unknown)!r}. It takes {', '.join(_OPTIONS)}."
+            )
+        # For its checks.
+        DataLoader(data.Subset(data.Dataset(), ()), **{"num_workers": 1, **options})
         # A loader that can't take "auto" would otherwise be left with a seed that it refuses.
-        self._options = {**options, "seeding": "batch"} if options.get("seed") is not None else dict(options)
+        self._options = (
+            {**options, "seeding": "batch"} if options.get("seed") is not None else dict(options)
+        )
         self.records: list[LoaderRecord] = []
         self.is_on = True
 
@@ -233,7 +269,10 @@ _replacements: dict[Any, tuple[LoaderPatch, Iterate]] = {}
 
 
 class Enabled:
-    """What `enable` returns. Leaving its `with` block, or calling `close()`, gives torch its own engine back."""
+    """What `enable` returns.
+
+    Leaving its `with` block, or calling `close()`, gives torch its own engine back.
+    """
 
     def __init__(self, patch: LoaderPatch) -> None:
         self._patch, self._kept = patch, list[ShadowLoader]()
@@ -248,20 +287,28 @@ class Enabled:
 
     @property
     def loaders(self) -> list[DataLoader[Any]]:
-        """One of our loaders for each of torch's that was iterated, in order, with its `stats` and `failures`.
+        """One of our loaders for each of torch's that was iterated, in order, with its `stats` and
+        `failures`.
 
         Where the program has dropped its loader, ours has those two and no dataset.
         """
         return [record.loader() for record in self._patch.records]
 
     def close(self) -> None:
-        """Undo `enable`. An epoch that is under way goes on to its end, and the next one runs on torch's engine."""
+        """Undo `enable`.
+
+        An epoch that is under way goes on to its end, and the next one runs on torch's engine.
+        """
         self._patch.is_on = False
-        self._kept = [shadow for record in self._patch.records if (shadow := record.living()) is not None]
+        self._kept = [
+            shadow for record in self._patch.records if (shadow := record.living()) is not None
+        ]
         for shadow in self._kept:
             shadow.detach()
         # One that somebody has wrapped since must stay, and only passes calls on.
-        while (top := data.DataLoader.__iter__) in _replacements and not _replacements[top][0].is_on:
+        while (top := data.DataLoader.__iter__) in _replacements and not _replacements[top][
+            0
+        ].is_on:
             data.DataLoader.__iter__ = _replacements.pop(top)[1]  # type: ignore[method-assign]
 
     def __enter__(self) -> Self:
@@ -272,14 +319,17 @@ class Enabled:
 
 
 def enable(**options: Any) -> Enabled:
-    """Run every torch `DataLoader` in this process on our engine, from its next epoch on, whoever built it.
+    """Run every torch `DataLoader` in this process on our engine, from its next epoch on, whoever
+    built it.
 
-    Without options, the batches and the random state are the same as on torch's engine. The result is a context
-    manager. Its exit, or its `close()`, undoes this, and its `loaders` have the `stats` and `failures`.
+    Without options, the batches and the random state are the same as on torch's engine. The result
+    is a context manager. Its exit, or its `close()`, undoes this, and its `loaders` have the
+    `stats` and `failures`.
 
     Args:
-        options: Any option that our `DataLoader` adds to torch's, such as `on_error` or `concurrency`. Also torch's
-            `num_workers` (which may be "auto"), `prefetch_factor`, `persistent_workers`, `timeout`,
-            `multiprocessing_context` and `pin_memory`, which then replace what each loader was given.
+        options: Any option that our `DataLoader` adds to torch's, such as `on_error` or
+            `concurrency`. Also torch's `num_workers` (which may be "auto"), `prefetch_factor`,
+            `persistent_workers`, `timeout`, `multiprocessing_context` and `pin_memory`, which then
+            replace what each loader was given.
     """
     return Enabled(LoaderPatch(options))

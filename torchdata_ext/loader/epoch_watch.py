@@ -1,4 +1,6 @@
-"""Noticing a call of the dataset's own `set_epoch`, which doesn't reach the copies in persistent workers."""
+"""Noticing a call of the dataset's own `set_epoch`, which doesn't reach the copies in persistent
+workers.
+"""
 
 import contextlib
 import pickle
@@ -15,11 +17,14 @@ from torchdata_ext.loader.worker.generators import PrivateGenerators
 class EpochWatch:
     """This remembers what the datasets that have `set_epoch` were like when the last epoch began.
 
-    Make it after the workers have started, since sending a dataset to them moves its tensors to shared memory.
+    Make it after the workers have started, since sending a dataset to them moves its tensors to
+    shared memory.
     """
 
     def __init__(self, config: Config, start: EpochStart) -> None:
-        self._takers = epoch_takers(config.dataset) if config.num_workers and config.persistent_workers else []
+        self._takers = (
+            epoch_takers(config.dataset) if config.num_workers and config.persistent_workers else []
+        )
         self._config, self._start = config, start
         self._state = self._own_state() if self._takers else None
         self._generators = PrivateGenerators(config).capture() if self._takers else None
@@ -27,17 +32,25 @@ class EpochWatch:
 
     def _own_state(self) -> bytes | None:
         with contextlib.suppress(Exception):  # A dataset may have no state until it is iterated.
-            return pickle.dumps(self._config.dataset.state_dict()) if is_stateful(self._config.dataset) else None
+            return (
+                pickle.dumps(self._config.dataset.state_dict())
+                if is_stateful(self._config.dataset)
+                else None
+            )
         return None
 
     def copies_are_stale(self, start: EpochStart) -> bool:
-        """Whether those datasets have changed in a way that the epoch's `start` won't repeat in the workers."""
+        """Whether those datasets have changed in a way that the epoch's `start` won't repeat in the
+        workers.
+        """
         if start.told and (start.epoch != self._start.epoch or not self._start.told):
             return False
         return outline(self._takers) != self._outline
 
     def for_new_copies(self, cursors: list[Cursor | None]) -> list[Cursor | None]:
-        """Return what new workers take over from the old: all that the training process hasn't changed."""
+        """Return what new workers take over from the old: all that the training process hasn't
+        changed.
+        """
         state, generators = self._own_state(), PrivateGenerators(self._config).capture()
 
         def carried(old: Cursor) -> Cursor:
@@ -66,4 +79,6 @@ def _merged(before: Any, now: Any, workers: Any) -> Any:
     # A generator's state is a dict too, whose parts belong together.
     if not all(isinstance(one, dict) for one in (before, now, workers)) or "bit_generator" in now:
         return now
-    return {key: _merged(before.get(key), value, workers.get(key, value)) for key, value in now.items()}
+    return {
+        key: _merged(before.get(key), value, workers.get(key, value)) for key, value in now.items()
+    }

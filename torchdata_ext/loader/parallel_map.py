@@ -77,13 +77,15 @@ def parallel_map(
 
     Args:
         fn: The function to apply.
-        iterable: The items. At most `4 * prefetch_factor * num_workers` are read ahead, so they may be endless.
+        iterable: The items. At most `4 * prefetch_factor * num_workers` are read ahead, so they may
+            be endless.
         num_workers: The number of processes, or 0 to work in this one.
         ordered: False gives each result as soon as it is ready.
         prefetch_factor: How many items each worker is usually given ahead.
         timeout: Seconds without a result after which a worker counts as hung, or 0 for never.
-        on_error: `"raise"` ends the map at an error. `"retry"` does the item again, and `"skip"` also leaves out one
-            that keeps failing, which is then the `index` of a report in the result's `failures`.
+        on_error: `"raise"` ends the map at an error. `"retry"` does the item again, and `"skip"`
+            also leaves out one that keeps failing, which is then the `index` of a report in the
+            result's `failures`.
         seed: Each item gets a random state of its own, from this and its position.
         multiprocessing_context: The start method, by name or as a context.
         stall_warning: Seconds without a result before a warning shows where the workers are.

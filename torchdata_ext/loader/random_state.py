@@ -39,7 +39,9 @@ def _python() -> bytes:
 def _numpy() -> bytes:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
-        return b"J" + json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+        return (
+            b"J" + json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+        )
     raw = raw_random_state.numpy(generator)
     known, packed = _seen["numpy"]
     if raw is None or raw != known:
@@ -79,7 +81,8 @@ def restore(streams: RandomState | None) -> None:
 
 
 def claim(streams: RandomState, since: float) -> bool:
-    """Return True if nobody has gone back to this saved state since that time, and note that the caller now does.
+    """Return True if nobody has gone back to this saved state since that time, and note that the
+    caller now does.
 
     A process has one random state, however many loaders have saved it.
     """

@@ -31,7 +31,11 @@ def versions() -> dict[str, str]:
         ours = importlib.metadata.version("torchdata_ext")
     except importlib.metadata.PackageNotFoundError:
         ours = "not installed"
-    found = {"Python": platform.python_version(), "torch": torch.__version__, "NumPy": np.__version__}
+    found = {
+        "Python": platform.python_version(),
+        "torch": torch.__version__,
+        "NumPy": np.__version__,
+    }
     return {name: str(version) for name, version in {**found, "torchdata_ext": ours}.items()}
 
 
@@ -49,7 +53,9 @@ class Reporter:
     def __init__(self, config: Config, start: EpochStart) -> None:
         self._config, self._start = config, start
 
-    def _base(self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None) -> FailureReport:
+    def _base(
+        self, cause: causes.Cause, event: str, phase: int, handle: WorkerProcess | None
+    ) -> FailureReport:
         report = FailureReport(
             kind=cause.kind,
             event=event,
@@ -62,15 +68,28 @@ class Reporter:
         if handle is None:
             return report
         memory = handle.evidence.memory.resident if handle.evidence.memory else None
-        return replace(report, worker=handle.number, pid=handle.pid, start_method=handle.start_method, memory=memory)
+        return replace(
+            report,
+            worker=handle.number,
+            pid=handle.pid,
+            start_method=handle.start_method,
+            memory=memory,
+        )
 
-    def _with_task(self, report: FailureReport, task: Task, position: int, before: Cursor | None) -> FailureReport:
+    def _with_task(
+        self, report: FailureReport, task: Task, position: int, before: Cursor | None
+    ) -> FailureReport:
         config, key = self._config, self._start.key
         indices = None
         if not config.iterable:
             indices = [task.indices]
-            with contextlib.suppress(Exception):  # __getitems__ may take any object, such as a slice.
-                indices = [_plain(index) for index in task.indices] if config.batched else [_plain(task.indices)]
+            # __getitems__ may take any object, such as a slice.
+            with contextlib.suppress(Exception):
+                indices = (
+                    [_plain(index) for index in task.indices]
+                    if config.batched
+                    else [_plain(task.indices)]
+                )
         replay = {
             "base_seed": config.base_seed,
             "key": key and list(key),
@@ -81,26 +100,42 @@ class Reporter:
         index = indices[position] if indices and 0 <= position < len(indices) else None
         return replace(report, batch=task.number, indices=indices, index=index, replay=replay)
 
-    def fault(self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Cursor | None) -> FailureReport:
-        cause = causes.explain_exception(fault.error, fault.detail, handle.start_method if handle else None)
+    def fault(
+        self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Cursor | None
+    ) -> FailureReport:
+        cause = causes.explain_exception(
+            fault.error, fault.detail, handle.start_method if handle else None
+        )
         report = self._base(cause, f"raised {fault.type_name}", fault.phase, handle)
-        report = replace(report, action=fault.action, source=fault.source, stack=fault.stack.rstrip())
-        return report if fault.phase < Phase.LOAD else self._with_task(report, task, fault.position, before)
+        report = replace(
+            report, action=fault.action, source=fault.source, stack=fault.stack.rstrip()
+        )
+        return (
+            report
+            if fault.phase < Phase.LOAD
+            else self._with_task(report, task, fault.position, before)
+        )
 
     def death(self, handle: WorkerProcess, task: Task | None, before: Cursor | None) -> Finding:
         handle.wait_for_exit(time.monotonic() + 0.5)
         code = handle.exit_code
         if code is None:
             event = "closed its connection"
-            cause = causes.Cause("exit", "Code in the worker probably closed descriptors that weren't its own.", "")
+            cause = causes.Cause(
+                "exit", "Code in the worker probably closed descriptors that weren't its own.", ""
+            )
         else:
             handle.stderr.finish()
             starting = handle.blackbox.breadcrumb().cells[PHASE] == Phase.START
             event = causes.describe_exit(code)
-            cause = causes.explain_death(code, handle.evidence, handle.stderr.tail(), starting=starting)
+            cause = causes.explain_death(
+                code, handle.evidence, handle.stderr.tail(), starting=starting
+            )
         return self._finding(handle, task, before, cause, event, handle.blackbox.after_death())
 
-    def hang(self, handle: WorkerProcess, task: Task | None, before: Cursor | None, seconds: float) -> Finding:
+    def hang(
+        self, handle: WorkerProcess, task: Task | None, before: Cursor | None, seconds: float
+    ) -> Finding:
         cause, scene = handle.blackbox.during_hang(handle.pid, handle.evidence)
         return self._finding(handle, task, before, cause, f"gave no batch for {seconds:g} s", scene)
 
@@ -116,7 +151,9 @@ class Reporter:
         crumb, stack = scene
         phase, position = crumb.cells[PHASE], crumb.cells[POSITION]
         report = self._base(cause, event, phase, handle)
-        report = replace(report, stack=stack, stderr=handle.stderr.tail(), exit_code=handle.exit_code)
+        report = replace(
+            report, stack=stack, stderr=handle.stderr.tail(), exit_code=handle.exit_code
+        )
         if task is None or phase < Phase.LOAD or crumb.cells[NUMBER] != task.number:
             return Finding(report, site=None, starting=phase < Phase.IDLE)
         report = self._with_task(replace(report, source=crumb.source()), task, position, before)
@@ -127,7 +164,9 @@ class Reporter:
 
 def _plain(index: Any) -> Any:
     """A sampler over a tensor or an array gives scalars that print and compare awkwardly."""
-    return index.item() if isinstance(index, np.generic | torch.Tensor) and index.ndim == 0 else index
+    return (
+        index.item() if isinstance(index, np.generic | torch.Tensor) and index.ndim == 0 else index
+    )
 
 
 def exception_context(report: FailureReport, fault: Fault) -> str:

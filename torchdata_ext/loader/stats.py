@@ -23,7 +23,8 @@ class LoaderStats(Displayed):
         samples: The number of samples in them.
         seconds: The time from `iter()` to the latest batch.
         samples_per_second: The rate over that time.
-        bytes_per_second: The same in bytes. The size of a long list is estimated from a few of its items.
+        bytes_per_second: The same in bytes. The size of a long list is estimated from a few of its
+            items.
         batch_bytes: The mean size of a batch.
         latency: The median time that a worker took for a batch, over the last 512.
         latency_p95: The time within which 95% of those were made.
@@ -66,7 +67,9 @@ class LoaderStats(Displayed):
             return f"Loading is not the bottleneck: {waited}, so there is nothing to change."
         cores = usable_cores()
         if self.tuning and self.first_batch <= self.wait_share * self.seconds / 2:
-            change = "the workers are tuned as it runs, so make samples cheaper or give it more cores"
+            change = (
+                "the workers are tuned as it runs, so make samples cheaper or give it more cores"
+            )
         elif not self.num_workers:
             change = "set num_workers to load while the step runs"
         elif self.first_batch > self.wait_share * self.seconds / 2:
@@ -74,11 +77,18 @@ class LoaderStats(Displayed):
         elif self.worker_use > 0.8 and self.num_workers < cores:
             change = f"the workers are busy, so raise num_workers towards {cores}"
         elif self.worker_use > 0.8:
-            change = "every core has a busy worker, so make samples cheaper (or add workers if they wait on I/O)"
+            change = (
+                "every core has a busy worker, so make samples cheaper (or add workers if they "
+                "wait on I/O)"
+            )
         elif self.latency_p95 > 3 * self.latency:
-            change = 'slow batches hold up the rest, so raise prefetch_factor or use seeding="batch"'
+            change = (
+                'slow batches hold up the rest, so raise prefetch_factor or use seeding="batch"'
+            )
         else:
-            change = "the workers have time to spare, so use larger batches or a higher prefetch_factor"
+            change = (
+                "the workers have time to spare, so use larger batches or a higher prefetch_factor"
+            )
         return f"Loading is the bottleneck: {waited}; {change}."
 
     def _summary(self) -> Summary:
@@ -88,21 +98,34 @@ class LoaderStats(Displayed):
             return Summary("No batch has been loaded yet.")
         rows = [
             ("rate", f"{self.samples_per_second:,.0f} samples/s, {size(self.bytes_per_second)}/s"),
-            ("to load a batch", f"{self.latency * 1e3:.3g} ms (95%: {self.latency_p95 * 1e3:.3g} ms)"),
-            ("workers", f"{self.num_workers}, {self.worker_use:.0%} busy" if self.num_workers else "none"),
+            (
+                "to load a batch",
+                f"{self.latency * 1e3:.3g} ms (95%: {self.latency_p95 * 1e3:.3g} ms)",
+            ),
+            (
+                "workers",
+                f"{self.num_workers}, {self.worker_use:.0%} busy" if self.num_workers else "none",
+            ),
             ("kernels", extension.describe()),
         ]
         if self.tuning:
-            ahead = f"{counted(self.prefetch_factor, 'batch')} ahead for each; " if self.num_workers else ""
+            ahead = (
+                f"{counted(self.prefetch_factor, 'batch')} ahead for each; "
+                if self.num_workers
+                else ""
+            )
             rows.insert(3, ("auto", f"{ahead}{self.tuning}"))
         if self.requests:
             fetched = (
-                f"{counted(self.requests, 'request')} for {size(self.remote_bytes)}, {self.retries:,} of them retries"
+                f"{counted(self.requests, 'request')} for {size(self.remote_bytes)}, "
+                f"{self.retries:,} of them retries"
             )
             rows.append(("remote", fetched))
         if self.engine_reason:
             rows.append(("engine", self.engine_reason))
-        title = f"{counted(self.batches, 'batch')} of {size(self.batch_bytes)} in {self.seconds:.2f} s"
+        title = (
+            f"{counted(self.batches, 'batch')} of {size(self.batch_bytes)} in {self.seconds:.2f} s"
+        )
         return Summary(title, (), rows, self._verdict())
 
 
@@ -122,7 +145,9 @@ class Totals(NamedTuple):
 class Meter:
     """This adds up one epoch's batches and waits, and makes `LoaderStats` of them."""
 
-    def __init__(self, num_workers: int, engine: str = "full", engine_reason: str | None = None) -> None:
+    def __init__(
+        self, num_workers: int, engine: str = "full", engine_reason: str | None = None
+    ) -> None:
         self._workers, self._engine, self._reason = num_workers, engine, engine_reason
         self._began = self.latest = time.perf_counter()
         self._batches = self._samples = self._bytes = 0
@@ -130,7 +155,8 @@ class Meter:
         self._traffic = Traffic()
         self.depth = 0
         self.tuning: str | None = None
-        self._resized, self._worker_seconds = self._began, 0.0  # The second is the workers' time up to the first.
+        # The second is the workers' time up to the first.
+        self._resized, self._worker_seconds = self._began, 0.0
         self.timeline: deque[tuple[int, float, float, float, float]] = deque(maxlen=512)
         """For each batch: its worker, and when loading and the loop's wait began and ended."""
 
@@ -145,7 +171,9 @@ class Meter:
 
     def totals(self, now: float | None = None) -> Totals:
         """Return the epoch's sums up to `now`, or else to the end of the loop's latest wait."""
-        return Totals(self._batches, (now or self.latest) - self._began, self._waited, self._busy, self._bytes)
+        return Totals(
+            self._batches, (now or self.latest) - self._began, self._waited, self._busy, self._bytes
+        )
 
     def add_wait(self, since: float) -> None:
         self.latest = time.perf_counter()
@@ -163,7 +191,9 @@ class Meter:
         self._busy += result.seconds
         if result.traffic:
             self._traffic = self._traffic.plus(Traffic(*result.traffic))
-        self.timeline.append((worker, result.began, result.began + result.seconds, asked, self.latest))
+        self.timeline.append(
+            (worker, result.began, result.began + result.seconds, asked, self.latest)
+        )
 
     def read(self) -> LoaderStats:
         setup = LoaderStats(
@@ -175,7 +205,10 @@ class Meter:
         )
         if not self._batches:
             return setup
-        seconds, latencies = self.latest - self._began, sorted(one[2] - one[1] for one in self.timeline.copy())
+        seconds, latencies = (
+            self.latest - self._began,
+            sorted(one[2] - one[1] for one in self.timeline.copy()),
+        )
         return replace(
             setup,
             batches=self._batches,

@@ -21,7 +21,9 @@ SAVE_EACH = "Save each rank's state and load it on that rank."
 
 
 def attribute(holder: Any, name: str, default: Any = None) -> Any:
-    """Look for an attribute that torch never asks for, and that a user's object may therefore refuse with any error."""
+    """Look for an attribute that torch never asks for, and that a user's object may therefore
+    refuse with any error.
+    """
     try:
         return getattr(holder, name, default)
     except Exception:
@@ -29,20 +31,27 @@ def attribute(holder: Any, name: str, default: Any = None) -> Any:
 
 
 def is_stateful(value: object) -> bool:
-    """Whether this follows torchdata's protocol. Asking the class keeps a forwarding `__getattr__` out of it."""
+    """Whether this follows torchdata's protocol.
+
+    Asking the class keeps a forwarding `__getattr__` out of it.
+    """
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
 def inexact_resume(cause: str) -> ValueError:
     """Return the refusal of a state from which samples might be lost or repeated."""
     return ValueError(
-        f"The loader can't resume exactly, so samples could be lost or repeated. {cause} To go on all the same, call "
-        "load_state_dict(state, exact=False). Where a framework makes that call, override it in a subclass."
+        f"The loader can't resume exactly, so samples could be lost or repeated. {cause} To go on "
+        "all the same, call load_state_dict(state, exact=False). Where a framework makes that "
+        "call, override it in a subclass."
     )
 
 
 class StateThrottle:
-    """This spaces out a costly `state_dict()`, so that it takes about 2% of the time. A cheap one is always due."""
+    """This spaces out a costly `state_dict()`, so that it takes about 2% of the time.
+
+    A cheap one is always due.
+    """
 
     _due = 0.0
 
@@ -51,16 +60,21 @@ class StateThrottle:
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        began = time.thread_time()  # Not the clock, or a busy machine would make every state look costly.
+        # Not the clock, or a busy machine would make every state look costly.
+        began = time.thread_time()
         try:
             yield
         finally:
             cost = time.thread_time() - began
-            self._due = time.perf_counter() + _WAIT_PER_COST * cost if cost > _CHEAP_SECONDS else 0.0
+            self._due = (
+                time.perf_counter() + _WAIT_PER_COST * cost if cost > _CHEAP_SECONDS else 0.0
+            )
 
 
 def epoch_takers(dataset: Any) -> list[Any]:
-    """Return the dataset if it has `set_epoch`, or else those inside torch's wrappers that have, each once."""
+    """Return the dataset if it has `set_epoch`, or else those inside torch's wrappers that have,
+    each once.
+    """
     takers, waiting = {}, [dataset]
     while waiting:
         dataset = waiting.pop()
@@ -78,7 +92,8 @@ def _wrapped_by(dataset: Any) -> list[Any]:
         members = attribute(dataset, "datasets")
         if isinstance(members, dict):
             return list(members.values())
-        if isinstance(members, list | tuple):  # A chain may hold an iterator, which we must not use up.
+        # A chain may hold an iterator, which we must not use up.
+        if isinstance(members, list | tuple):
             return list(members)
     return []
 
@@ -126,7 +141,9 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 def to_plain(value: Any) -> Any:
     """Return a user's state with its NumPy values spelled out. Other objects stay as they are."""
-    if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcU":
+    if (
+        type(value) is np.ndarray or isinstance(value, np.generic)
+    ) and value.dtype.kind in "biufcU":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_NUMPY: value.dtype.str, "shape": shape, "data": encode_bytes(value.tobytes())}
     return _each(to_plain, value)

@@ -29,8 +29,12 @@ class _Shown(NamedTuple):
 
 
 def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
-    """Draw each sample in a column of panels. Fields share one scale, which the colour bar gives."""
-    new_figure(1)  # If matplotlib is missing, that should be the error, since it also brings the image decoder.
+    """Draw each sample in a column of panels.
+
+    Fields share one scale, which the colour bar gives.
+    """
+    # If matplotlib is missing, that should be the error, since it also brings the image decoder.
+    new_figure(1)
     shown = [_shown(subject, index, sample) for index, sample in samples]
     columns, depth = min(len(shown), _COLUMNS), max(len(one.views) for one in shown)
     rows = -(-len(shown) // columns) * depth
@@ -46,7 +50,14 @@ def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
             what = shorten(f"{one.name}{view.place}"[::-1], 28)[::-1]
             set_title(axes, "\n".join(filter(None, [one.caption * (row == 0), what])))
             if (image := _draw(axes, view)) is not None:
-                images.append((image, f"length of {one.name or 'the vectors'}" if view.kind == "vectors" else one.name))
+                images.append(
+                    (
+                        image,
+                        f"length of {one.name or 'the vectors'}"
+                        if view.kind == "vectors"
+                        else one.name,
+                    )
+                )
     if images:
         _colour_bar(figure, grid, images)
     return Picture(figure)
@@ -54,17 +65,23 @@ def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
 
 def _shown(subject: Any, index: int, sample: Any) -> _Shown:
     leaves = _named(subject, sample)
-    found = [(name, _as_array(leaf, f"{name or 'The image'} of sample {index}")) for name, leaf in leaves]
+    found = [
+        (name, _as_array(leaf, f"{name or 'The image'} of sample {index}")) for name, leaf in leaves
+    ]
     arrays = [(name, array) for name, array in found if array is not None]
     if not arrays:
         raise ValueError(f"Sample {index} has no array or encoded image to show.")
     values = [array.item() for _, array in arrays if array.size == 1]
     values += [leaf for _, leaf in leaves if isinstance(leaf, str | int | float)]
-    labels = ", ".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)
+    labels = ", ".join(
+        f"{value:.3g}" if isinstance(value, float) else str(value) for value in values
+    )
     name, array = max(arrays, key=lambda pair: pair[1].size)
     if array.dtype.kind == "c":
         name, array = f"abs({name})" if name else "abs", np.abs(array)
-    return _Shown(shorten(f"{index}: {labels}" if labels else str(index), 28), name, views_of(name, array))
+    return _Shown(
+        shorten(f"{index}: {labels}" if labels else str(index), 28), name, views_of(name, array)
+    )
 
 
 def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
@@ -74,7 +91,9 @@ def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
     elif isinstance(sample, Mapping):
         tops = [(str(key), value) for key, value in sample.items()]
     elif isinstance(sample, tuple | list):
-        names = getattr(sample, "_fields", None) or [_key(subject, k) or f"sample[{k}]" for k in range(len(sample))]
+        names = getattr(sample, "_fields", None) or [
+            _key(subject, k) or f"sample[{k}]" for k in range(len(sample))
+        ]
         tops = list(zip(names, sample, strict=True))
     else:
         tops = [(_key(subject, 0), sample)]
@@ -82,9 +101,13 @@ def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
 
 
 def _key(dataset: Any, position: int) -> str:
-    """Return the name of one of our datasets' keys, unless a transform may have put something else in its place."""
+    """Return the name of one of our datasets' keys, unless a transform may have put something else
+    in its place.
+    """
     parts = getattr(dataset, "datasets", [dataset])
-    if any(getattr(part, "transform", None) or getattr(part, "batch_transform", None) for part in parts):
+    if any(
+        getattr(part, "transform", None) or getattr(part, "batch_transform", None) for part in parts
+    ):
         return ""
     try:
         column = dataset.column(position)
@@ -94,12 +117,15 @@ def _key(dataset: Any, position: int) -> str:
 
 
 def _as_array(leaf: Any, what: str) -> Array | None:
-    """Return a leaf as an array of numbers, which for an encoded image are its pixels, or None if it is neither."""
+    """Return a leaf as an array of numbers, which for an encoded image are its pixels, or None if
+    it is neither.
+    """
     from PIL import Image
 
     if isinstance(leaf, torch.Tensor):
         leaf = leaf.detach().cpu()
-        is_narrow = leaf.is_floating_point() and leaf.element_size() < 4  # NumPy lacks most of those types.
+        # NumPy lacks most of those types.
+        is_narrow = leaf.is_floating_point() and leaf.element_size() < 4
         leaf = (leaf.float() if is_narrow else leaf).numpy(force=True)
     is_array = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
     if isinstance(leaf, bytes) or (is_array and leaf.dtype == np.uint8 and leaf.ndim == 1):
@@ -117,7 +143,8 @@ def _as_array(leaf: Any, what: str) -> Array | None:
 
 
 def _pixels(image: Any) -> Array:
-    is_measured = image.mode.startswith(("I", "F"))  # Such as depth in 16 bits, which colours would clip.
+    # Such as depth in 16 bits, which colours would clip.
+    is_measured = image.mode.startswith(("I", "F"))
     if is_measured:
         return np.asarray(image)
     return np.asarray(image.convert("RGBA" if image.mode in ("RGBA", "LA") else "RGB"))
@@ -134,9 +161,15 @@ def _draw(axes: Any, view: PanelValues) -> Any:
     if view.kind == "colours":
         axes.imshow(_colours(values), aspect=aspect)
         return None
-    field = values.astype(float) if view.kind == "field" else np.linalg.norm(values.astype(float), axis=2)
+    field = (
+        values.astype(float)
+        if view.kind == "field"
+        else np.linalg.norm(values.astype(float), axis=2)
+    )
     # Smoothing would invent labels between those of a segmentation.
-    image = axes.imshow(field, aspect=aspect, interpolation="antialiased" if values.dtype.kind == "f" else "nearest")
+    image = axes.imshow(
+        field, aspect=aspect, interpolation="antialiased" if values.dtype.kind == "f" else "nearest"
+    )
     if view.kind == "vectors":
         _arrows(axes, view)
     return image
@@ -156,12 +189,30 @@ def _colours(values: Array) -> Array:
 
 
 def _arrows(axes: Any, view: PanelValues) -> None:
-    steps = [min(math.ceil(max(view.values.shape[:2]) / _ARROWS), length) for length in view.values.shape[:2]]
-    y, x = (np.arange(step // 2, length, step) for step, length in zip(steps, view.values.shape, strict=False))
-    down, right = (np.ma.masked_invalid(view.values[np.ix_(y, x)][..., k].astype(float)) for k in view.arrows)
+    steps = [
+        min(math.ceil(max(view.values.shape[:2]) / _ARROWS), length)
+        for length in view.values.shape[:2]
+    ]
+    y, x = (
+        np.arange(step // 2, length, step)
+        for step, length in zip(steps, view.values.shape, strict=False)
+    )
+    down, right = (
+        np.ma.masked_invalid(view.values[np.ix_(y, x)][..., k].astype(float)) for k in view.arrows
+    )
     if longest := np.ma.filled(np.hypot(down, right), 0).max():
         scale = longest / (0.9 * max(steps))
-        axes.quiver(x, y, right, down, color="white", angles="xy", scale_units="xy", scale=scale, pivot="middle")
+        axes.quiver(
+            x,
+            y,
+            right,
+            down,
+            color="white",
+            angles="xy",
+            scale_units="xy",
+            scale=scale,
+            pivot="middle",
+        )
 
 
 def _colour_bar(figure: Any, grid: Any, images: list[tuple[Any, str]]) -> None:

@@ -22,28 +22,39 @@ _MAX_SECONDS = 60  # Of each player, since notebooks store the audio.
 
 
 def plot(subject: Any, *, indices: Sequence[int] | None = None) -> Picture:
-    """Draw a dataset, a sampler or a loader. The picture shows itself in a notebook, and has a matplotlib `figure`.
+    """Draw a dataset, a sampler or a loader.
+
+    The picture shows itself in a notebook, and has a matplotlib `figure`.
 
     Args:
-        subject: A dataset, for the largest array or encoded image of its samples, or `dataset.column(name)` for
-            another; a `BucketBatchSampler`, for its lengths and buckets; or our `DataLoader`, for the timeline of its
-            latest batches.
-        indices: Which of a dataset's samples to show, at most 16. By default a few from all over it.
+        subject: A dataset, for the largest array or encoded image of its samples, or
+            `dataset.column(name)` for another; a `BucketBatchSampler`, for its lengths and buckets;
+            or our `DataLoader`, for the timeline of its latest batches.
+        indices: Which of a dataset's samples to show, at most 16. By default a few from all over
+            it.
     """
     if isinstance(subject, BucketBatchSampler):
         return _lengths(subject)
     if isinstance(subject, DataLoader):
         return _timeline(subject)
     if isinstance(subject, Mapping):
-        raise TypeError("plot takes a dataset, and not a dict. For a batch, pass one of its values, as in batch[key].")
+        raise TypeError(
+            "plot takes a dataset, and not a dict. For a batch, pass one of its values, as in "
+            "batch[key]."
+        )
     if not (hasattr(subject, "__getitem__") and hasattr(subject, "__len__")):
-        raise TypeError(f"plot takes a dataset, a BucketBatchSampler or our DataLoader, not {type(subject).__name__}.")
+        raise TypeError(
+            "plot takes a dataset, a BucketBatchSampler or our DataLoader, not "
+            f"{type(subject).__name__}."
+        )
     if indices is None:
         indices = np.linspace(0, len(subject) - 1, min(len(subject), 4)).astype(int).tolist()
     if not 1 <= len(indices) <= _MAX_SAMPLES:
         raise ValueError(f"plot shows from 1 to {_MAX_SAMPLES} samples, not {len(indices)}.")
     samples = [(index, subject[index]) for index in indices]
-    is_speech = isinstance(samples[0][1], Mapping) and {"audio", "sample_rate"} <= set(samples[0][1])
+    is_speech = isinstance(samples[0][1], Mapping) and {"audio", "sample_rate"} <= set(
+        samples[0][1]
+    )
     return _speech(samples) if is_speech else draw_samples(subject, samples)
 
 
@@ -51,14 +62,26 @@ def _speech(samples: list[tuple[int, Any]]) -> Picture:
     figure, grid = new_figure(1.5 * len(samples) + 0.3, len(samples), 2)
     players = []
     for (left, right), (index, sample) in zip(grid, samples, strict=True):
-        audio, rate = torch.as_tensor(sample["audio"]).detach().float().cpu(), int(sample["sample_rate"])
-        audio = (audio.mean(int(np.argmin(audio.shape))) if audio.ndim == 2 else audio)[: _MAX_SECONDS * rate]
+        audio, rate = (
+            torch.as_tensor(sample["audio"]).detach().float().cpu(),
+            int(sample["sample_rate"]),
+        )
+        audio = (audio.mean(int(np.argmin(audio.shape))) if audio.ndim == 2 else audio)[
+            : _MAX_SECONDS * rate
+        ]
         caption = f"{index}: {sample.get('text', '')}"
         left.plot(np.arange(len(audio)) / rate, audio.numpy(), color=BLUE, linewidth=0.4)
         set_title(left, shorten(caption, 60))
         spectrum = LogSpectrogram()({"audio": audio, "sample_rate": rate})["features"].numpy().T
         extent = (0, max(len(audio), 1) / rate, 0, rate / 2000)
-        right.imshow(spectrum, origin="lower", aspect="auto", extent=extent, vmin=spectrum.max() - 16, cmap="magma")
+        right.imshow(
+            spectrum,
+            origin="lower",
+            aspect="auto",
+            extent=extent,
+            vmin=spectrum.max() - 16,
+            cmap="magma",
+        )
         right.set_ylabel("kHz")
         file = io.BytesIO()
         with wave.open(file, "wb") as writer:
@@ -66,7 +89,8 @@ def _speech(samples: list[tuple[int, Any]]) -> Picture:
             writer.writeframes((audio.clamp(-1, 1) * 32767).short().numpy().tobytes())
         source = f"data:audio/wav;base64,{as_base64(file)}"
         players.append(
-            f'<p><audio controls style="vertical-align:middle" src="{source}"></audio> {escaped(caption)}</p>'
+            f'<p><audio controls style="vertical-align:middle" src="{source}"></audio> '
+            f"{escaped(caption)}</p>"
         )
     for axes in grid[-1]:
         axes.set_xlabel("seconds")
@@ -79,7 +103,15 @@ def _lengths(sampler: BucketBatchSampler) -> Picture:
     if lengths.ndim == 2:  # Of two lengths, the first is shown.
         lengths, edges = lengths[:, 0], np.unique(edges[:, 0])
     axes.hist(lengths, bins=120, color=BLUE, label="samples")
-    axes.vlines(edges, 0, 1, ORANGE, linewidth=0.8, label="bucket edges", transform=axes.get_xaxis_transform())
+    axes.vlines(
+        edges,
+        0,
+        1,
+        ORANGE,
+        linewidth=0.8,
+        label="bucket edges",
+        transform=axes.get_xaxis_transform(),
+    )
     axes.set(xlabel="length", ylabel="samples")
     axes.legend()
     set_title(axes, summary_of(sampler).title)
@@ -92,17 +124,23 @@ def _timeline(loader: DataLoader[Any]) -> Picture:
     if not len(moments):
         raise ValueError("This loader has delivered no batch yet. Iterate it first.")
     workers, times = moments[:, 0], (moments[:, 1:] - moments[:, 1:].min()) * 1e3
-    count = max(meter.read().num_workers, int(workers.max()) + 1) if loader.num_workers else 0  # A pool may shrink.
+    # A pool may shrink.
+    count = max(meter.read().num_workers, int(workers.max()) + 1) if loader.num_workers else 0
     names = [f"worker {k}" for k in range(count)] or ["loading"]
     figure, ((axes,),) = new_figure(1.4 + 0.3 * len(names))
     for lane in range(len(names)):
         spans = [(start, stop - start) for start, stop in times[workers == lane, :2]]
         axes.broken_barh(spans, (lane - 0.4, 0.8), color=BLUE, edgecolor="white", linewidth=0.3)
-    axes.broken_barh([(start, stop - start) for start, stop in times[:, 2:]], (len(names) - 0.4, 0.8), color=ORANGE)
+    axes.broken_barh(
+        [(start, stop - start) for start, stop in times[:, 2:]],
+        (len(names) - 0.4, 0.8),
+        color=ORANGE,
+    )
     axes.set_yticks(range(len(names) + 1), [*names, "loop waits"])
     axes.set(xlabel="ms", ylim=(len(names) + 0.6, -0.6))
     set_title(
         axes,
-        f"The last {len(moments)} batches. The loop waited {meter.read().wait_share:.0%} of the epoch.",
+        f"The last {len(moments)} batches. The loop waited {meter.read().wait_share:.0%} of the "
+        "epoch.",
     )
     return Picture(figure)

@@ -1,4 +1,6 @@
-"""Deciding what an array is, from its shape, type, values and name, and which flat views of it to draw."""
+"""Deciding what an array is, from its shape, type, values and name, and which flat views of it to
+draw.
+"""
 
 import re
 from typing import Literal, NamedTuple
@@ -7,13 +9,17 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 
-_VECTOR_NAMES = re.compile(r"veloc|momentum|magnetic|flow|wind(?!ow)|displace|force|vector|t1_fields", re.IGNORECASE)
+_VECTOR_NAMES = re.compile(
+    r"veloc|momentum|magnetic|flow|wind(?!ow)|displace|force|vector|t1_fields", re.IGNORECASE
+)
 _FEW = 8  # Channels, or steps of a window. A longer axis is one of space or time.
 _NORMALISED = 5  # A standardised photograph has no larger value.
 
 
 class PanelValues(NamedTuple):
-    """These are one panel's values: a line, a field of numbers, RGB or RGBA colours, or vectors on the last axis."""
+    """These are one panel's values: a line, a field of numbers, RGB or RGBA colours, or vectors on
+    the last axis.
+    """
 
     kind: Literal["line", "field", "colours", "vectors"]
     values: Array
@@ -24,13 +30,19 @@ class PanelValues(NamedTuple):
 
 
 def views_of(name: str, array: Array) -> list[PanelValues]:
-    """Return one view of an array, or of a volume the middle slice across each of its three axes."""
+    """Return one view of an array, or of a volume the middle slice across each of its
+    three axes.
+    """
     axes = [axis for axis, length in enumerate(array.shape) if length != 1]
     if len(axes) < 2 or not array.size:
         return [PanelValues("line", array.ravel())]
     kind, channel = _channels(name, array, axes)
     space = [axis for axis in axes if axis != channel]
-    if kind == "field" and len(space) > 2 and array.shape[space[-1]] <= _FEW < array.shape[space[-3]]:
+    if (
+        kind == "field"
+        and len(space) > 2
+        and array.shape[space[-1]] <= _FEW < array.shape[space[-3]]
+    ):
         space.pop()  # Of several quantities on a last axis, the first is shown.
     is_deep = len(space) > 2 and min(array.shape[axis] for axis in space[-3:]) > _FEW
     planes = [space[-2:]]
@@ -57,8 +69,12 @@ def views_of(name: str, array: Array) -> list[PanelValues]:
     return views
 
 
-def _channels(name: str, array: Array, axes: list[int]) -> tuple[Literal["field", "colours", "vectors"], int | None]:
-    """Return whether an array has colours or vectors, and on which axis: the last, or else the one before the image."""
+def _channels(
+    name: str, array: Array, axes: list[int]
+) -> tuple[Literal["field", "colours", "vectors"], int | None]:
+    """Return whether an array has colours or vectors, and on which axis: the last, or else the one
+    before the image.
+    """
     if len(axes) < 3:
         return "field", None
     last = array.shape[axes[-1]] <= 4

@@ -27,8 +27,10 @@ from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.sharing import shared
 
 _BLOCK = tarfile.BLOCKSIZE
-_AHEAD = 3 * _BLOCK  # Enough for a small pax header, its records, and the header that they are about.
-_NUMBERS = re.compile(rb"([0-7]{11})[\0 ].{12}([0-7]{6})\0 ([05x])", re.DOTALL)  # Size, time, checksum and type.
+# Enough for a small pax header, its records, and the header that they are about.
+_AHEAD = 3 * _BLOCK
+# Size, time, checksum and type.
+_NUMBERS = re.compile(rb"([0-7]{11})[\0 ].{12}([0-7]{6})\0 ([05x])", re.DOTALL)
 _PAX_RECORD = re.compile(rb"([0-9]{1,4}) (path|[mac]time)=([^\n]*)\n")
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
@@ -38,7 +40,9 @@ _CORRUPT = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
 
 class Listing(NamedTuple):
-    """A listing has the name of each file in an archive, the bytes that it spans, and where the last one ends."""
+    """A listing has the name of each file in an archive, the bytes that it spans, and where the
+    last one ends.
+    """
 
     names: list[str]
     spans: list[tuple[int, int]]
@@ -46,18 +50,29 @@ class Listing(NamedTuple):
 
 
 def _header(block: bytes) -> tuple[bytes, int, bytes] | None:
-    """Return the name, size and type in a header, or None unless it is an intact one of a kind that we know."""
-    if len(block) < _BLOCK or block[345] or not (match := _NUMBERS.match(block, 124)):  # A long name goes on at 345.
+    """Return the name, size and type in a header, or None unless it is an intact one of a kind that
+    we know.
+    """
+    # A long name goes on at 345.
+    if len(block) < _BLOCK or block[345] or not (match := _NUMBERS.match(block, 124)):
         return None
-    # The low half of Adler-32 is 1 plus the sum of the bytes, if that is small enough. The field counts as spaces.
-    total = sum(zlib.adler32(part) & 0xFFFF for part in (block[:148], block[156:400], block[400:_BLOCK])) - 3
+    # The low half of Adler-32 is 1 plus the sum of the bytes, if that is small enough. The field
+    # counts as spaces.
+    total = (
+        sum(
+            zlib.adler32(part) & 0xFFFF for part in (block[:148], block[156:400], block[400:_BLOCK])
+        )
+        - 3
+    )
     if total + 8 * ord(" ") != int(match[2], 8):
         return None
     return block[:100].partition(b"\0")[0], int(match[1], 8), match[3]
 
 
 def _pax_path(records: bytes) -> bytes | None:
-    """Return the path in pax records, which is empty if they have only times, or None if they say anything else."""
+    """Return the path in pax records, which is empty if they have only times, or None if they say
+    anything else.
+    """
     path, position = b"", 0
     while position < len(records):
         if not (match := _PAX_RECORD.match(records, position)) or int(match[1]) != len(match[0]):
@@ -67,12 +82,17 @@ def _pax_path(records: bytes) -> bytes | None:
 
 
 def plain_listing(path: str) -> Listing | None:
-    """List an archive of regular files and folders, or return None if it has anything else, or may be damaged."""
+    """List an archive of regular files and folders, or return None if it has anything else, or may
+    be damaged.
+    """
     file, names, spans, offset = paths.open_for_skipping(path), [], [], 0
     while (data := file.read_some(offset, _AHEAD))[:_BLOCK] != bytes(_BLOCK):
         header, long_name = _header(data[:_BLOCK]), b""
         if header and header[2] == b"x":
-            if not 0 < header[1] <= _BLOCK or (found := _pax_path(data[_BLOCK : _BLOCK + header[1]])) is None:
+            if (
+                not 0 < header[1] <= _BLOCK
+                or (found := _pax_path(data[_BLOCK : _BLOCK + header[1]])) is None
+            ):
                 return None
             header, long_name, offset = _header(data[2 * _BLOCK :]), found, offset + 2 * _BLOCK
         if header is None or header[2] == b"x":
@@ -92,9 +112,15 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 
 
 def tarfile_listing(path: str) -> Listing:
-    """List any archive, in which a hard link spans its target's bytes. Raise `tarfile.TarError` if it is damaged."""
+    """List any archive, in which a hard link spans its target's bytes.
+
+    Raise `tarfile.TarError` if it is damaged.
+    """
     names, spans, latest = [], [], dict[str, tuple[int, int]]()
-    with paths.open_binary(path) as file, tarfile.open(None, "r:", file, encoding="utf-8") as archive:
+    with (
+        paths.open_binary(path) as file,
+        tarfile.open(None, "r:", file, encoding="utf-8") as archive,
+    ):
         for member in progress(_members(archive), f"Indexing {posixpath.basename(path)}", "file"):
             if member.isreg() and not member.issparse():
                 spans.append((member.offset_data, member.offset_data + member.size))
@@ -115,7 +141,9 @@ class Folder(NamedTuple):
 
 
 class AudioContainer(NamedTuple):
-    """A seqbin file or an archive, whose entry K, counted from 1, spans `starts[K - 1]` to `stops[K - 1]`."""
+    """A seqbin file or an archive, whose entry K, counted from 1, spans `starts[K - 1]` to
+    `stops[K - 1]`.
+    """
 
     stamp: Stamp
     starts: Array
@@ -159,7 +187,9 @@ def open_seqbin(path: str) -> AudioContainer:
 
 def needs_packing(path: str, what: str) -> DataError:
     """Make the error for a file whose audio can't be read at random."""
-    remedy = "Convert it with `torchdata-ext pack SOURCE FOLDER`, and --split for one split of a folder."
+    remedy = (
+        "Convert it with `torchdata-ext pack SOURCE FOLDER`, and --split for one split of a folder."
+    )
     return DataError(f"{path} is {what}, which allows no seeking. {remedy}")
 
 
@@ -182,7 +212,9 @@ def is_tar(path: str) -> bool:
         return True  # Even if it is too damaged to show that.
     try:
         with paths.open_binary(path) as raw, raw if module is None else module.open(raw) as file:
-            return bool(file.read(262)[257:] == b"ustar") or (module is None and path.lower().endswith(".tar"))
+            return bool(file.read(262)[257:] == b"ustar") or (
+                module is None and path.lower().endswith(".tar")
+            )
     except ConnectionError:
         raise
     except (*_CORRUPT, OSError):
@@ -194,7 +226,11 @@ def is_compressed(path: str) -> bool:
 
 
 def _decompressed(path: str, scratch: str) -> str:
-    with paths.open_binary(path) as raw, _compression(path).open(raw) as packed, scratch_file(scratch) as plain:
+    with (
+        paths.open_binary(path) as raw,
+        _compression(path).open(raw) as packed,
+        scratch_file(scratch) as plain,
+    ):
         try:
             shutil.copyfileobj(packed, plain, 1 << 20)
         except (*_CORRUPT, OSError) as error:
@@ -212,7 +248,10 @@ def _only_zeros_follow(stamp: Stamp, offset: int) -> bool:
 
 
 def open_tar(path: str, scratch: str | None = None) -> Archive:
-    """Index a tar archive. A compressed one is refused, unless there is a `scratch` folder to unpack it in."""
+    """Index a tar archive.
+
+    A compressed one is refused, unless there is a `scratch` folder to unpack it in.
+    """
     if (compressed := is_compressed(path)) and scratch is None:
         raise DataError(f"{needs_packing(path, 'a compressed tar archive')} Or decompress it.")
     stamp = dependencies.stamp(_decompressed(path, scratch) if compressed and scratch else path)
@@ -223,4 +262,9 @@ def open_tar(path: str, scratch: str | None = None) -> Archive:
     starts, stops = np.array(spans, np.int64).reshape(-1, 2).T.copy()
     container = AudioContainer(stamp, starts, stops, False, path if compressed else "")
     # tarfile takes a damaged header for the end of the archive.
-    return Archive(container, names, {name: k for k, name in enumerate(names, 1)}, _only_zeros_follow(stamp, end))
+    return Archive(
+        container,
+        names,
+        {name: k for k, name in enumerate(names, 1)},
+        _only_zeros_follow(stamp, end),
+    )

@@ -17,7 +17,15 @@ from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
 from torchdata_ext.speech.manifests.records import MIX
 from torchdata_ext.speech.remote import LooseObjects, RemoteAudio, has_loose_objects
-from torchdata_ext.speech.request import SLACK, AudioForm, AudioRequest, Crop, SegmentBounds, raw_rate, wrong_length
+from torchdata_ext.speech.request import (
+    SLACK,
+    AudioForm,
+    AudioRequest,
+    Crop,
+    SegmentBounds,
+    raw_rate,
+    wrong_length,
+)
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.local import LocalFile
 from torchdata_ext.storage.open_files import descriptor_limit
@@ -58,7 +66,10 @@ class Corpus:
                 self._file_of[number] = files.add(place.stamp)
         total = sum(stamp.size for stamp in files.stamps)
         self._access = {
-            number: (functools.partial(files.source, file), functools.partial(files.lend, total, file))
+            number: (
+                functools.partial(files.source, file),
+                functools.partial(files.lend, total, file),
+            )
             for number, file in self._file_of.items()
         }
         """For each container, the `open` and the `lend` of a `ByteRange` in it."""
@@ -217,8 +228,10 @@ class Corpus:
             return None
         if channels == 1 and self._number("one_of_sides", row):
             raise AudioMismatch(
-                "it is mono, and the manifest names it with several channels, whose texts would all get their mix",
-                "Give the file that has them apart, or pass columns={'channel': None} if they are no channels.",
+                "it is mono, and the manifest names it with several channels, whose texts would "
+                "all get their mix",
+                "Give the file that has them apart, or pass columns={'channel': None} if they are "
+                "no channels.",
             )
         # Calls that were split into a file for each side still have their column.
         if channels == 1 and (channel <= 0 or self._number("channel", row) is None):
@@ -270,11 +283,15 @@ class Corpus:
             spans = times["end"] - np.nan_to_num(times.get("offset", 0))
             durations = np.where(np.isnan(spans), durations, np.maximum(spans, 0))
         for role in {"first_sample", "end_sample"} & set(times):
-            durations[~np.isnan(times[role])] = np.nan  # SpeechBrain's may be that of the whole file.
+            # SpeechBrain's may be that of the whole file.
+            durations[~np.isnan(times[role])] = np.nan
         return durations
 
-    def durations(self, measured: tuple[Array, Array] | None = None) -> tuple[Array, list[DataError]]:
-        """Return each row's seconds, from the manifest or else the header, and errors for those that count as 0.
+    def durations(
+        self, measured: tuple[Array, Array] | None = None
+    ) -> tuple[Array, list[DataError]]:
+        """Return each row's seconds, from the manifest or else the header, and errors for those
+        that count as 0.
 
         Args:
             measured: Rows whose headers have been read already, and their seconds.

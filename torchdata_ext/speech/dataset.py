@@ -36,13 +36,28 @@ from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.speech.masks import MaskedFeatures, fused
 from torchdata_ext.speech.request import AudioForm
 from torchdata_ext.speech.samples import Utterances
-from torchdata_ext.speech.selection import Metadata, MissingText, UtteranceSelection, checked_choices, dropped_rows
+from torchdata_ext.speech.selection import (
+    Metadata,
+    MissingText,
+    UtteranceSelection,
+    checked_choices,
+    dropped_rows,
+)
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
 
 _FIXED_OPTIONS = {
-    *("sample_rate", "mono", "channels_first", "crop", "speed", "min_duration", "max_duration", "raw_sample_rate"),
+    *(
+        "sample_rate",
+        "mono",
+        "channels_first",
+        "crop",
+        "speed",
+        "min_duration",
+        "max_duration",
+        "raw_sample_rate",
+    ),
     *("fields", "audio_fields", "columns", "missing_text"),
 }
 
@@ -53,36 +68,49 @@ RATE_LABEL = "sample rate"
 class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     """This dataset gives utterances from manifests, shards or audio files.
 
-    A sample is a dict of `audio` (float32), `sample_rate`, and `text` if the corpus has any. `durations` has the
-    seconds of each sample, for `BucketBatchSampler`. `a + b` joins datasets.
+    A sample is a dict of `audio` (float32), `sample_rate`, and `text` if the corpus has any.
+    `durations` has the seconds of each sample, for `BucketBatchSampler`. `a + b` joins datasets.
 
     Args:
-        source: A manifest, a `.seqbin` file, a tar archive, a folder or glob of these or of audio files, or a list.
-            Each may be a URL. It may also be an iterable of dicts, each like a manifest's line.
-        split: The split of a corpus's folder to read, such as `"train"`, or a list of them. A folder that has several
-            is refused without it.
-        root: Where a manifest's relative paths start. By default its folder, or the working folder if none is there.
-        sample_rate: Resample to this rate, in Hz. By default audio keeps the rate that it is stored at.
+        source: A manifest, a `.seqbin` file, a tar archive, a folder or glob of these or of audio
+            files, or a list. Each may be a URL. It may also be an iterable of dicts, each like a
+            manifest's line.
+        split: The split of a corpus's folder to read, such as `"train"`, or a list of them. A
+            folder that has several is refused without it.
+        root: Where a manifest's relative paths start. By default its folder, or the working folder
+            if none is there.
+        sample_rate: Resample to this rate, in Hz. By default audio keeps the rate that it is stored
+            at.
         mono: Average the channels, for `[time]`. Otherwise audio is `[channels, time]`.
         channels_first: If false, audio that isn't mono is `[time, channels]`.
-        crop: Give a random piece of this many seconds, drawn from torch's stream, and decode no more than that.
-            Shorter audio comes whole. Samples then have no `text`, unless `fields` names it.
-        speed: Factors such as `(0.9, 1, 1.1)`. Each utterance is then a sample at each, with pitch and tempo changed.
-        min_duration: Leave out samples of fewer seconds than this, at their speed and before any crop.
+        crop: Give a random piece of this many seconds, drawn from torch's stream, and decode no
+            more than that. Shorter audio comes whole. Samples then have no `text`, unless `fields`
+            names it.
+        speed: Factors such as `(0.9, 1, 1.1)`. Each utterance is then a sample at each, with pitch
+            and tempo changed.
+        min_duration: Leave out samples of fewer seconds than this, at their speed and before any
+            crop.
         max_duration: Leave out samples of more seconds than this, likewise.
-        raw_sample_rate: The rate of seqbin entries that have no header, unless their lines give one.
-        transform: A function that maps a sample to a sample, or a list of them, which are applied in order.
+        raw_sample_rate: The rate of seqbin entries that have no header, unless their lines give
+            one.
+        transform: A function that maps a sample to a sample, or a list of them, which are applied
+            in order.
         fields: More of the manifest's fields to put in each sample. Every source has `"id"`.
-        audio_fields: More of the manifest's fields that hold audio, which are cut and resampled as `audio` is.
-        columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`, `offset` and `end`
-            (seconds), `first_sample` and `end_sample`, where they aren't the usual ones. None switches one off.
-        missing_text: What becomes of an utterance that has no text where others have. `"drop"` leaves it out, and
-            `"empty"` gives it `""`. By default the corpus is refused.
-        mmap: False never maps a seqbin file or tar archive, which then adds nothing to a process's resident memory.
-        index_cache: The folder in which a slow open stores its index for the next, or False for none. True means
-            `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.
-        storage_options: Options for fsspec, such as an endpoint or credentials, for sources that are URLs.
-        data_cache: A local folder that keeps what is fetched from URLs, for all workers, ranks and later runs.
+        audio_fields: More of the manifest's fields that hold audio, which are cut and resampled as
+            `audio` is.
+        columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`,
+            `offset` and `end` (seconds), `first_sample` and `end_sample`, where they aren't the
+            usual ones. None switches one off.
+        missing_text: What becomes of an utterance that has no text where others have. `"drop"`
+            leaves it out, and `"empty"` gives it `""`. By default the corpus is refused.
+        mmap: False never maps a seqbin file or tar archive, which then adds nothing to a process's
+            resident memory.
+        index_cache: The folder in which a slow open stores its index for the next, or False for
+            none. True means `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.
+        storage_options: Options for fsspec, such as an endpoint or credentials, for sources that
+            are URLs.
+        data_cache: A local folder that keeps what is fetched from URLs, for all workers, ranks and
+            later runs.
         data_cache_bytes: The most disk space that folder may take.
     """
 
@@ -116,7 +144,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
                 raise ValueError(f"A sample rate must be a positive integer, not {rate!r}.")
         fields, audio_fields = _names("fields", fields), _names("audio_fields", audio_fields)
         if taken := {*fields, "text", "id"} & set(audio_fields):
-            raise ValueError(f"audio_fields has {taken.pop()!r}, which is a field that holds no audio.")
+            raise ValueError(
+                f"audio_fields has {taken.pop()!r}, which is a field that holds no audio."
+            )
         if missing_text not in (None, "drop", "empty"):
             raise ValueError(f"missing_text must be 'drop' or 'empty', not {missing_text!r}.")
         sources = CorpusSources(source, root, checked_splits(split))
@@ -126,7 +156,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         with paths.opening(storage_options, data_cache, data_cache_bytes):
             index, measured = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
             if not len(index):
-                raise DataError(f"{_described(source)} has no utterance. Give a manifest or a shard with at least one.")
+                raise DataError(
+                    f"{_described(source)} has no utterance. Give a manifest or a shard with at "
+                    "least one."
+                )
             dropped = dropped_rows(index, missing_text)
             for note in index.notes.values():
                 warn(note)
@@ -134,7 +167,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             corpus = Corpus(index, raw_sample_rate, mmap)
             durations, errors = corpus.durations(measured)
         if errors:
-            warn(f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: {errors[0]}")
+            warn(
+                f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: "
+                f"{errors[0]}"
+            )
         selection = UtteranceSelection(durations, choices, dropped)
         form = AudioForm(sample_rate, mono, channels_first)
         self._core = Utterances(corpus, selection, metadata, form)
@@ -154,7 +190,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         # A subclass may have its own use for such a name.
         if name in _FIXED_OPTIONS and type(self) is SeqbinAudioDataset:
             raise AttributeError(
-                f"{name} is fixed when the dataset is made. Make another, with {name}= as you want it."
+                f"{name} is fixed when the dataset is made. Make another, with {name}= as you want "
+                "it."
             )
         super().__setattr__(name, value)
 
@@ -165,7 +202,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         return next(self._samples([index], None, ignore_position))
 
     def column(self, name: str) -> LazyColumn:
-        """Return one field of every sample as a lazy array. No audio is read, and `transform` isn't applied.
+        """Return one field of every sample as a lazy array.
+
+        No audio is read, and `transform` isn't applied.
 
         Args:
             name: `"text"`, `"id"`, or one of `fields`.
@@ -181,7 +220,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     def _samples_at_one_rate(
         self, rates: dict[int, str], indices: Any, collate_fn: object, on_sample: OnSample
     ) -> Iterator[Any]:
-        """Return the samples. `rates` has the rate of the batch's samples so far, with the place of one of them."""
+        """Return the samples.
+
+        `rates` has the rate of the batch's samples so far, with the place of one of them.
+        """
         chosen = checked_indices(indices, len(self))
         return self._core.samples(chosen, steps_of(self.transform), rates, collate_fn, on_sample)
 

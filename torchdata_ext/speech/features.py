@@ -30,7 +30,9 @@ def _hann(size: int, periodic: bool) -> torch.Tensor:
 
 
 def _triangles(places: Array, edges: Array) -> Array:
-    """Return each place's weight in each filter, which rises from one edge to the next and falls to the third."""
+    """Return each place's weight in each filter, which rises from one edge to the next and falls to
+    the third.
+    """
     rising, falling = places[:, None] - edges[:-2], edges[2:] - places[:, None]
     return np.minimum(rising / np.diff(edges)[:-1], falling / np.diff(edges)[1:]).clip(0)
 
@@ -39,14 +41,22 @@ def _triangles(places: Array, edges: Array) -> Array:
 def _density_analysis(size: int, hop: int, rate: int, high: float) -> Analysis:
     """Return SciPy's power spectral density, in symmetric Hann windows, up to `high` Hz."""
     window = _hann(size, False).float()
-    return Analysis(window * (2 / (window.square().sum() * rate)).sqrt(), hop, int(high * size / rate) + 1, 1e-14)
+    return Analysis(
+        window * (2 / (window.square().sum() * rate)).sqrt(),
+        hop,
+        int(high * size / rate) + 1,
+        1e-14,
+    )
 
 
 @functools.lru_cache(16)
 def _mel_analysis(size: int, hop: int, rate: int, bins: int, low: float, high: float) -> Analysis:
     """Return librosa's mel filters, which are Slaney's, in periodic Hann windows."""
     step = math.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz, which is 15 mel.
-    ends = [hertz * 0.015 if hertz < 1000 else 15 + math.log(hertz / 1000) / step for hertz in (low, high)]
+    ends = [
+        hertz * 0.015 if hertz < 1000 else 15 + math.log(hertz / 1000) / step
+        for hertz in (low, high)
+    ]
     mels = np.linspace(ends[0], ends[1], bins + 2)
     edges = np.where(mels < 15, mels / 0.015, 1000 * np.exp(step * (mels - 15)))
     filters = _triangles(np.fft.rfftfreq(size, 1 / rate), edges) * 2 / (edges[2:] - edges[:-2])
@@ -55,31 +65,50 @@ def _mel_analysis(size: int, hop: int, rate: int, bins: int, low: float, high: f
 
 @functools.lru_cache(16)
 def _kaldi_analysis(taps: int, hop: int, rate: int, bins: int, low: float, high: float) -> Analysis:
-    """Return Kaldi's filters, which are triangles on HTK's mel scale, in Povey's window padded to a power of two."""
+    """Return Kaldi's filters, which are triangles on HTK's mel scale, in Povey's window padded to a
+    power of two.
+    """
     size = 1 << (taps - 1).bit_length()
     edges = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bins + 2)
-    filters = torch.from_numpy(_triangles(np.log1p(np.fft.rfftfreq(size, 1 / rate) / 700), edges)).float()
+    filters = torch.from_numpy(
+        _triangles(np.log1p(np.fft.rfftfreq(size, 1 / rate) / 700), edges)
+    ).float()
     window = _hann(taps, False) ** 0.85 * 32768  # Kaldi takes 16-bit samples as they are.
     return Analysis(window.float(), hop, filters, torch.finfo(torch.float32).eps, size, 0.97)
 
 
 def check_fits(seconds: float, what: str) -> None:
-    """Raise if Whisper's input can't hold some audio. What is cut off would still be in the text."""
+    """Raise if Whisper's input can't hold some audio.
+
+    What is cut off would still be in the text.
+    """
     if seconds > _FRAMES * _HOP / _RATE + SLACK:
         raise ValueError(
-            f"Whisper's input holds 30 s, and {what} lasts {seconds:.2f} s. Give the dataset max_duration=30, or cut "
-            "long recordings into segments."
+            f"Whisper's input holds 30 s, and {what} lasts {seconds:.2f} s. Give the dataset "
+            "max_duration=30, or cut long recordings into segments."
         )
 
 
 class WhisperExtractor(Extractor):
-    """This extractor gives `[time, bins]`, or if `whole`, the `[bins, 3000]` of audio padded to 30 s."""
+    """This extractor gives `[time, bins]`, or if `whole`, the `[bins, 3000]` of audio padded to 30
+    s.
+    """
 
-    def __init__(self, rate: int, bins: int, whole: bool, mean: torch.Tensor | None, std: torch.Tensor | None) -> None:
+    def __init__(
+        self, rate: int, bins: int, whole: bool, mean: torch.Tensor | None, std: torch.Tensor | None
+    ) -> None:
         if rate != _RATE:
-            raise ValueError(f"Whisper takes audio at 16 kHz, not {rate} Hz. Give the dataset sample_rate=16_000.")
-        shift, scale = (torch.full((bins,), value, dtype=torch.float32, device="cpu") for value in (-_UNIT, 1 / _UNIT))
-        super().__init__(_mel_analysis(_TAPS, _HOP, _RATE, bins, 0.0, _RATE / 2), Scaling(None, shift, scale))
+            raise ValueError(
+                f"Whisper takes audio at 16 kHz, not {rate} Hz. Give the dataset "
+                "sample_rate=16_000."
+            )
+        shift, scale = (
+            torch.full((bins,), value, dtype=torch.float32, device="cpu")
+            for value in (-_UNIT, 1 / _UNIT)
+        )
+        super().__init__(
+            _mel_analysis(_TAPS, _HOP, _RATE, bins, 0.0, _RATE / 2), Scaling(None, shift, scale)
+        )
         self._whole, self._statistics = whole, (mean, std)
 
     def shape(self, samples: int) -> tuple[int, int]:
@@ -89,7 +118,8 @@ class WhisperExtractor(Extractor):
         return self.analysis.bins, _FRAMES
 
     def unpadded_length(self, samples: int) -> int | None:
-        return min(-(-samples // _HOP), _FRAMES) if self._whole else None  # As transformers' mask counts them.
+        # As transformers' mask counts them.
+        return min(-(-samples // _HOP), _FRAMES) if self._whole else None
 
     def from_stored(self, samples: memoryview, dtype: str, out: Array) -> None:
         count = len(samples) // int(dtype[2])
@@ -98,7 +128,9 @@ class WhisperExtractor(Extractor):
             np.maximum(out, out.max() - _RANGE, out=out)
         else:
             # The frames after these hold only padding, so their value is known.
-            heard = np.empty((min((count + _TAPS // 2) // _HOP + 1, _FRAMES), self.analysis.bins), np.float32)
+            heard = np.empty(
+                (min((count + _TAPS // 2) // _HOP + 1, _FRAMES), self.analysis.bins), np.float32
+            )
             self._frames(samples, dtype, _FRAMES * _HOP, heard)
             floor = heard.max() - _RANGE
             out[:, : len(heard)] = np.maximum(heard, floor, out=heard).T
@@ -111,27 +143,39 @@ class WhisperExtractor(Extractor):
 
 
 class Features:
-    """This base class cuts audio into windows, and turns each one's power spectrum into normalised log features."""
+    """This base class cuts audio into windows, and turns each one's power spectrum into normalised
+    log features.
+    """
 
     _key = "features"
 
     def __init__(self, window: float, hop: float, level: float | None, mean: Any, std: Any) -> None:
         if not (0 < window <= 1 and 0 < hop <= 1):
-            raise ValueError(f"window and hop are in seconds, up to 1, but they are {window!r} and {hop!r}.")
+            raise ValueError(
+                f"window and hop are in seconds, up to 1, but they are {window!r} and {hop!r}."
+            )
         self._window, self._hop, self._level = window, hop, level
-        self.mean, self.std = (None if v is None else torch.as_tensor(v, dtype=torch.float32) for v in (mean, std))
+        self.mean, self.std = (
+            None if v is None else torch.as_tensor(v, dtype=torch.float32) for v in (mean, std)
+        )
 
     def _analysis(self, size: int, hop: int, rate: int) -> Analysis:
         """Return the window and filters for frames of `size` samples."""
         raise NotImplementedError
 
-    def _extractor(self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None) -> Extractor:
+    def _extractor(
+        self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None
+    ) -> Extractor:
         size, hop = max(1, int(self._window * rate + 1e-6)), max(1, int(self._hop * rate + 1e-6))
         power = None if self._level is None else 10 ** (self._level / 10)
-        return Extractor(self._analysis(size, hop, rate), Scaling(power, mean, None if std is None else 1 / std))
+        return Extractor(
+            self._analysis(size, hop, rate), Scaling(power, mean, None if std is None else 1 / std)
+        )
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a copy of the sample in which `features`, `[time, bins]`, takes the place of `audio`."""
+        """Return a copy of the sample in which `features`, `[time, bins]`, takes the place of
+        `audio`.
+        """
         features = self._features(sample, self.mean, self.std)
         made = {}
         for key in sample:  # The features take the place of the audio in the order of the keys too.
@@ -141,10 +185,15 @@ class Features:
                 made[key] = sample[key]
         return made
 
-    def _features(self, sample: Mapping[str, Any], mean: torch.Tensor | None, std: torch.Tensor | None) -> torch.Tensor:
+    def _features(
+        self, sample: Mapping[str, Any], mean: torch.Tensor | None, std: torch.Tensor | None
+    ) -> torch.Tensor:
         audio = torch.as_tensor(sample["audio"], dtype=torch.float32).numpy(force=True)
         if audio.ndim != 1:
-            raise ValueError(f"{type(self).__name__} needs mono audio, [time], but got the shape {list(audio.shape)}.")
+            raise ValueError(
+                f"{type(self).__name__} needs mono audio, [time], but got the shape "
+                f"{list(audio.shape)}."
+            )
         extractor = self._extractor(int(sample["sample_rate"]), mean, std)
         features = np.empty(extractor.shape(len(audio)), np.float32)
         extractor.from_floats(audio, features)
@@ -162,14 +211,24 @@ class Features:
         for index in progress(chosen, "Measuring features", "utterance"):
             sample = dataset[index]
             if "audio" not in sample:
-                raise ValueError("fitted() needs a dataset whose samples still have audio. Set its transform after.")
+                raise ValueError(
+                    "fitted() needs a dataset whose samples still have audio. Set its transform "
+                    "after."
+                )
             features = self._features(sample, None, None).double()
             features = features if self._key == "features" else features.T
-            count, sums, squares = count + len(features), sums + features.sum(0), squares + features.square().sum(0)
+            count, sums, squares = (
+                count + len(features),
+                sums + features.sum(0),
+                squares + features.square().sum(0),
+            )
         if not count:
             raise ValueError("fitted() needs at least one utterance.")
         fitted, mean = copy.copy(self), sums / count
-        fitted.mean, fitted.std = mean.float(), (squares / count - mean.square()).clamp(min=1e-10).sqrt().float()
+        fitted.mean, fitted.std = (
+            mean.float(),
+            (squares / count - mean.square()).clamp(min=1e-10).sqrt().float(),
+        )
         return fitted
 
 
@@ -177,15 +236,16 @@ class Features:
 class LogSpectrogram(Features):
     """This transform replaces a sample's `audio` with DeepSpeech2's `features`, `[time, bins]`.
 
-    They are the log of the power spectral density, in symmetric Hann windows. Frames start at the first sample, and a
-    partial one at the end is left out.
+    They are the log of the power spectral density, in symmetric Hann windows. Frames start at the
+    first sample, and a partial one at the end is left out.
 
     Args:
         window: The length of a frame, in seconds.
         hop: The seconds from one frame's start to the next.
         max_frequency: Leave out the bins above this many Hz.
         level: First scale the audio to this RMS level, in dB. None leaves it.
-        mean, std: A value for each bin to subtract from the features, and one to divide by. `fitted` measures them.
+        mean, std: A value for each bin to subtract from the features, and one to divide by.
+            `fitted` measures them.
     """
 
     def __init__(
@@ -209,16 +269,19 @@ class LogSpectrogram(Features):
 class LogMel(Features):
     """This transform replaces a sample's `audio` with log-mel `features`, `[time, bins]`.
 
-    They are the natural log of mel power, with librosa's filters (Slaney's) in periodic Hann windows. Frames start at
-    the first sample, and a partial one at the end is left out. `whisper()` and `kaldi()` give those front ends.
+    They are the natural log of mel power, with librosa's filters (Slaney's) in periodic Hann
+    windows. Frames start at the first sample, and a partial one at the end is left out. `whisper()`
+    and `kaldi()` give those front ends.
 
     Args:
         bins: The number of mel filters.
         window: The length of a frame, in seconds.
         hop: The seconds from one frame's start to the next.
-        min_frequency, max_frequency: The range of the filters in Hz, by default up to half the sample rate.
+        min_frequency, max_frequency: The range of the filters in Hz, by default up to half the
+            sample rate.
         level: First scale the audio to this RMS level, in dB. None leaves it.
-        mean, std: A value for each bin to subtract from the features, and one to divide by. `fitted` measures them.
+        mean, std: A value for each bin to subtract from the features, and one to divide by.
+            `fitted` measures them.
     """
 
     _style = "librosa"
@@ -237,7 +300,9 @@ class LogMel(Features):
     ) -> None:
         super().__init__(window, hop, level, mean, std)
         if bins < 1 or not 0 <= min_frequency < (max_frequency or math.inf):
-            raise ValueError("bins must be at least 1, and min_frequency from 0 to below max_frequency.")
+            raise ValueError(
+                "bins must be at least 1, and min_frequency from 0 to below max_frequency."
+            )
         self._bins, self._low, self._high = bins, min_frequency, max_frequency
 
     @classmethod
@@ -245,9 +310,11 @@ class LogMel(Features):
         """Return the front end of Whisper, which takes audio at 16 kHz.
 
         Args:
-            bins: The number of mel filters: 128 for large-v3 and its turbo, and 80 for the other models.
-            layout: "time" gives `features`, `[time, bins]`. "model" gives `input_features`, `[bins, 3000]`, of the
-                audio padded to 30 s, which is what the model takes. Longer audio is refused.
+            bins: The number of mel filters: 128 for large-v3 and its turbo, and 80 for the other
+                models.
+            layout: "time" gives `features`, `[time, bins]`. "model" gives `input_features`,
+                `[bins, 3000]`, of the audio padded to 30 s, which is what the model takes. Longer
+                audio is refused.
         """
         if layout not in ("time", "model"):
             raise ValueError(f'layout must be "time" or "model", not {layout!r}.')
@@ -257,7 +324,8 @@ class LogMel(Features):
 
     @classmethod
     def kaldi(cls, bins: int = 80) -> Self:
-        """Return Kaldi's filter bank, with its default options and no dither, on samples scaled as 16-bit integers.
+        """Return Kaldi's filter bank, with its default options and no dither, on samples scaled as
+        16-bit integers.
 
         Args:
             bins: The number of mel filters.
@@ -270,7 +338,9 @@ class LogMel(Features):
         analyse = _kaldi_analysis if self._style == "kaldi" else _mel_analysis
         return analyse(size, hop, rate, self._bins, self._low, _highest(self._high, rate))
 
-    def _extractor(self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None) -> Extractor:
+    def _extractor(
+        self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None
+    ) -> Extractor:
         if self._style == "whisper":
             return WhisperExtractor(rate, self._bins, self._key != "features", mean, std)
         return super()._extractor(rate, mean, std)
@@ -278,5 +348,7 @@ class LogMel(Features):
 
 def _highest(frequency: float | None, rate: int) -> float:
     if frequency is not None and frequency > rate / 2:
-        raise ValueError(f"max_frequency={frequency} is over half of this audio's sample rate, {rate} Hz.")
+        raise ValueError(
+            f"max_frequency={frequency} is over half of this audio's sample rate, {rate} Hz."
+        )
     return rate / 2 if frequency is None else frequency

@@ -23,7 +23,13 @@ from torchdata_ext.speech.containers import AudioContainer
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.manifests.index import CorpusIndex, decode_index, encode_index
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.sources import CorpusSources, IndexBuilder, Unit, note_gaps, reading_of
+from torchdata_ext.speech.manifests.sources import (
+    CorpusSources,
+    IndexBuilder,
+    Unit,
+    note_gaps,
+    reading_of,
+)
 from torchdata_ext.speech.remote import has_loose_objects
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.filenames import PathLike
@@ -45,7 +51,10 @@ class Measured(NamedTuple):
     seconds: Array
     """NaN where that failed. Every open tries again, and so has its own error to report."""
     keys: Array
-    """For a loose file, a digest of all that its duration follows from. A container is checked as a whole instead."""
+    """For a loose file, a digest of all that its duration follows from.
+
+    A container is checked as a whole instead.
+    """
 
     def between(self, first: int, stop: int) -> "Measured":
         """Return those of these rows, counted from `first`."""
@@ -61,12 +70,20 @@ def _key(index: CorpusIndex, row: int, since: int | None = None) -> int:
     path = index.path(row)
     if (signature := dependencies.signature(path, since)) == dependencies.UNSETTLED:
         return _NEVER
-    times = sorted((role, value) for role, values in index.times.items() if not math.isnan(value := values.item(row)))
-    return int.from_bytes(hashlib.blake2b(ascii((path, signature, times)).encode(), digest_size=8).digest())
+    times = sorted(
+        (role, value)
+        for role, values in index.times.items()
+        if not math.isnan(value := values.item(row))
+    )
+    return int.from_bytes(
+        hashlib.blake2b(ascii((path, signature, times)).encode(), digest_size=8).digest()
+    )
 
 
 def are_current(index: CorpusIndex, measured: Measured, first: int) -> bool:
-    """Return whether the loose files among these rows, which count from `first`, are still as they were measured."""
+    """Return whether the loose files among these rows, which count from `first`, are still as they
+    were measured.
+    """
     loose = np.asarray(index.entry)[measured.rows + first] == 0
     if has_loose_objects(index):
         paths.look_up(map(index.path, map(int, measured.rows[loose] + first)))
@@ -134,7 +151,9 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
 
     packages = ("speech", "audio")
 
-    def __init__(self, store: Store | None, sources: CorpusSources, roles: Roles, raw_rate: int) -> None:
+    def __init__(
+        self, store: Store | None, sources: CorpusSources, roles: Roles, raw_rate: int
+    ) -> None:
         self._raw_rate, self._known, self._pid = raw_rate, dict[int, float](), os.getpid()
         self._jobs: list[Callable[[], tuple[CorpusIndex, _UnitSummary]]] = []
         root, names, variants = sources.root, [], []
@@ -153,14 +172,25 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
                 variants.append("")
             self._jobs.append(job)
         self.notes = lister.index.notes
-        options = sorted(roles.chosen.items()), roles.fields.names, roles.audio_fields, int(raw_rate)
-        super().__init__(store, (options, os.path.expanduser("~"), _decoders() if store else None), names, variants)
+        options = (
+            sorted(roles.chosen.items()),
+            roles.fields.names,
+            roles.audio_fields,
+            int(raw_rate),
+        )
+        super().__init__(
+            store,
+            (options, os.path.expanduser("~"), _decoders() if store else None),
+            names,
+            variants,
+        )
 
     def scan(self, number: int) -> _IndexedUnits:
         access = paths.current_access()
         taken = access.secrets_taken
         index, summary = self._jobs[number]()
-        if access.secrets_taken != taken:  # The index lacks its URLs' signatures, and only this process has them.
+        # The index lacks its URLs' signatures, and only this process has them.
+        if access.secrets_taken != taken:
             dependencies.never_holds()
             if os.getpid() != self._pid:
                 raise Unstorable("The parent must read this unit itself.")
@@ -176,11 +206,15 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
             summaries.append(summary._replace(first=first, stop=len(index)))
             columns.append(measured._replace(rows=measured.rows + first))
         index.freeze()
-        return _IndexedUnits(index, Measured(*map(np.concatenate, zip(*columns, strict=True))), summaries)
+        return _IndexedUnits(
+            index, Measured(*map(np.concatenate, zip(*columns, strict=True))), summaries
+        )
 
     def split(self, whole: _IndexedUnits, number: int) -> _IndexedUnits:
         summary = whole.summaries[number]
-        return _IndexedUnits(whole.utterances, whole.measured.between(summary.first, summary.stop), [summary])
+        return _IndexedUnits(
+            whole.utterances, whole.measured.between(summary.first, summary.stop), [summary]
+        )
 
     def encode(self, whole: _IndexedUnits) -> tuple[Any, dict[str, Array]]:
         meta, arrays = encode_index(whole.utterances)
@@ -188,10 +222,14 @@ class _CorpusIndexer(Indexer[_IndexedUnits]):
 
     def decode(self, meta: Any, arrays: dict[str, Array]) -> _IndexedUnits:
         measured = Measured(*(arrays[name] for name in Measured._fields))
-        return _IndexedUnits(decode_index(meta[0], arrays), measured, [_UnitSummary(*one) for one in meta[1]])
+        return _IndexedUnits(
+            decode_index(meta[0], arrays), measured, [_UnitSummary(*one) for one in meta[1]]
+        )
 
     def is_current(self, whole: _IndexedUnits, number: int) -> bool:
-        return are_current(whole.utterances, self.split(whole, number).measured, whole.summaries[number].first)
+        return are_current(
+            whole.utterances, self.split(whole, number).measured, whole.summaries[number].first
+        )
 
     def learn_from(self, whole: _IndexedUnits) -> None:
         self._known = whole.measured.by_key()
@@ -204,15 +242,22 @@ def _unchecked(indexed: tuple[CorpusIndex, _UnitSummary]) -> tuple[CorpusIndex, 
 
 @functools.cache
 def _decoders() -> list[str]:
-    """Return what changes when a package that measures durations is installed or replaced, without importing it."""
+    """Return what changes when a package that measures durations is installed or replaced, without
+    importing it.
+    """
     specs = map(importlib.util.find_spec, DECODERS)
-    return [dependencies.signature(spec.origin or "").rsplit(" ", 2)[0] if spec else "" for spec in specs]
+    return [
+        dependencies.signature(spec.origin or "").rsplit(" ", 2)[0] if spec else ""
+        for spec in specs
+    ]
 
 
 def open_index(
     sources: CorpusSources, roles: Roles, raw_rate: int, store: Store | None
 ) -> tuple[CorpusIndex, tuple[Array, Array]]:
-    """Return what `build_index` does, and the rows whose durations had to be measured, with their seconds."""
+    """Return what `build_index` does, and the rows whose durations had to be measured, with their
+    seconds.
+    """
     began = time.perf_counter()
     indexer = _CorpusIndexer(store, sources, roles, raw_rate)
     index, measured, summaries = indexer.run(began)
@@ -226,5 +271,7 @@ def open_index(
         index.lacks_text(summary.first_without_text)
         for kind, text in summary.notes.items():
             index.note(kind, text)
-    note_gaps(index, roles, next((one.without_manifest for one in summaries if one.without_manifest), ""))
+    note_gaps(
+        index, roles, next((one.without_manifest for one in summaries if one.without_manifest), "")
+    )
     return index, (measured.rows, measured.seconds)

@@ -20,7 +20,10 @@ SampleTransform = Callable[[Any], Any]
 
 
 class DrawnMasks(NamedTuple):
-    """These are the masks drawn for one utterance. Each is a width and a start, as shares of what is possible."""
+    """These are the masks drawn for one utterance.
+
+    Each is a width and a start, as shares of what is possible.
+    """
 
     augment: "SpecAugment"
     draws: list[list[float]]
@@ -41,7 +44,9 @@ class DrawnMasks(NamedTuple):
         value, times = augment._value, augment._time_masks
         if value is None:  # einsum adds in vectors, and so several times as fast as mean() does.
             value = np.einsum("ij->j", features).sum(dtype=np.float64) / features.size
-        for stretch in _slices(self.draws[:times], min(augment._time_width, int(augment._time_share * frames)), frames):
+        for stretch in _slices(
+            self.draws[:times], min(augment._time_width, int(augment._time_share * frames)), frames
+        ):
             features[stretch] = value
         for band in _slices(self.draws[times:], min(augment._frequency_width, bins), bins):
             features[:, band] = value
@@ -49,11 +54,12 @@ class DrawnMasks(NamedTuple):
 
 @pickled_by_public_name
 class SpecAugment:
-    """This transform masks random stretches of time and bands of frequency in a sample's `features`, `[time, bins]`.
+    """This transform masks random stretches of time and bands of frequency in a sample's
+    `features`, `[time, bins]`.
 
-    It takes Whisper's `input_features`, `[bins, time]`, too, and leaves their padding alone. Widths and places are
-    uniform, and drawn from torch's random stream. It warps no time. The defaults are the masks of the paper's policy
-    LD, with a limit for short audio.
+    It takes Whisper's `input_features`, `[bins, time]`, too, and leaves their padding alone. Widths
+    and places are uniform, and drawn from torch's random stream. It warps no time. The defaults are
+    the masks of the paper's policy LD, with a limit for short audio.
 
     Args:
         time_masks: The number of stretches of time.
@@ -76,29 +82,50 @@ class SpecAugment:
     ) -> None:
         counts = time_masks, time_width, frequency_masks, frequency_width
         if not all(isinstance(count, Integral) and count >= 0 for count in counts):
-            raise ValueError(f"The numbers and widths of masks must be integers from 0 up, but they are {counts}.")
+            raise ValueError(
+                "The numbers and widths of masks must be integers from 0 up, but they are "
+                f"{counts}."
+            )
         if not 0 <= time_share <= 1:
             raise ValueError(f"time_share must be from 0 to 1, not {time_share!r}.")
-        self._time_masks, self._time_width, self._frequency_masks, self._frequency_width = map(int, counts)
+        self._time_masks, self._time_width, self._frequency_masks, self._frequency_width = map(
+            int, counts
+        )
         self._time_share, self._value = float(time_share), None if value is None else float(value)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of the sample with masked features. The sample itself stays as it is."""
         key = next((key for key in ("features", "input_features") if key in sample), None)
         if key is None:
-            raise ValueError("SpecAugment needs a sample's features. Put it after LogMel or LogSpectrogram.")
+            raise ValueError(
+                "SpecAugment needs a sample's features. Put it after LogMel or LogSpectrogram."
+            )
         given = torch.as_tensor(sample[key])
         if given.ndim != 2 or not given.is_floating_point():
-            raise ValueError(f"SpecAugment needs one utterance's floats, but got {given.dtype}{list(given.shape)}.")
-        features = given.detach().to("cpu", torch.promote_types(given.dtype, torch.float32), copy=True).contiguous()
+            raise ValueError(
+                "SpecAugment needs one utterance's floats, but got "
+                f"{given.dtype}{list(given.shape)}."
+            )
+        features = (
+            given.detach()
+            .to("cpu", torch.promote_types(given.dtype, torch.float32), copy=True)
+            .contiguous()
+        )
         DrawnMasks.draw(self).apply(features.numpy(), key)
-        return {**sample, key: unpadded.marked(features.to(given.device, given.dtype), unpadded.length_of(given))}
+        return {
+            **sample,
+            key: unpadded.marked(features.to(given.device, given.dtype), unpadded.length_of(given)),
+        }
 
 
 def _before_padding(features: Array) -> Array:
     """Return `[bins, time]` without the padding at its end, in which every frame is the same."""
     changes = np.flatnonzero((features != features[:, -1:]).any(axis=0))
-    return features[:, : changes[-1] + 1] if len(changes) and changes[-1] < features.shape[1] - 2 else features
+    return (
+        features[:, : changes[-1] + 1]
+        if len(changes) and changes[-1] < features.shape[1] - 2
+        else features
+    )
 
 
 def _slices(draws: list[list[float]], widest: int, length: int) -> list[slice]:
@@ -111,16 +138,23 @@ def _slices(draws: list[list[float]], widest: int, length: int) -> list[slice]:
 
 
 class MaskedFeatures:
-    """This is a step that makes features, together with any `SpecAugment` right after it, which masks them in place."""
+    """This is a step that makes features, together with any `SpecAugment` right after it, which
+    masks them in place.
+    """
 
     def __init__(self, features: Features) -> None:
         self._features, self.key = features, features._key
         self.augments: list[SpecAugment] = []
-        self.extractor = functools.cache(lambda rate: features._extractor(rate, features.mean, features.std))
+        self.extractor = functools.cache(
+            lambda rate: features._extractor(rate, features.mean, features.std)
+        )
         """Gives the extractor for a sample rate."""
 
     def draw(self) -> list[DrawnMasks]:
-        """Draw one sample's masks. Drawing when the sample is made keeps the order that separate steps would have."""
+        """Draw one sample's masks.
+
+        Drawing when the sample is made keeps the order that separate steps would have.
+        """
         return [DrawnMasks.draw(augment) for augment in self.augments]
 
     def mask(self, features: Array, drawn: list[DrawnMasks]) -> None:
@@ -134,7 +168,10 @@ class MaskedFeatures:
 
 
 def fused(steps: Sequence[SampleTransform]) -> list[SampleTransform]:
-    """Return steps that do the same, with ours as `MaskedFeatures`. One with a user's `__call__` stays as it is."""
+    """Return steps that do the same, with ours as `MaskedFeatures`.
+
+    One with a user's `__call__` stays as it is.
+    """
     result: list[SampleTransform] = []
     for step in steps:
         if isinstance(step, Features) and type(step).__call__ is Features.__call__:

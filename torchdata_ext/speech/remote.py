@@ -14,7 +14,8 @@ from torchdata_ext.storage.remote.batches import RemoteFiles
 from torchdata_ext.storage.remote.objects import RemoteStamp
 from torchdata_ext.storage.remote.urls import is_url
 
-_FETCHED_WHOLE = 512 << 10  # A smaller recording comes sooner whole than by a request for its header and another.
+# A smaller recording comes sooner whole than by a request for its header and another.
+_FETCHED_WHOLE = 512 << 10
 
 
 def has_loose_objects(index: CorpusIndex) -> bool:
@@ -23,11 +24,17 @@ def has_loose_objects(index: CorpusIndex) -> bool:
 
 
 class LooseObjects:
-    """This keeps a size and a version for each row, in arrays, since a stamp for each would take ten times as much."""
+    """This keeps a size and a version for each row, in arrays, since a stamp for each would take
+    ten times as much.
+    """
 
     def __init__(self, index: CorpusIndex) -> None:
         self._access = paths.current_access()
-        loose = (row for row, entry in enumerate(index.entry) if not entry and index.place[row] != NOWHERE)
+        loose = (
+            row
+            for row, entry in enumerate(index.entry)
+            if not entry and index.place[row] != NOWHERE
+        )
         urls = {row: path for row in loose if is_url(path := index.path(row))}
         paths.look_up(urls.values())
         self._sizes, versions = np.full(len(index), -1), [b""] * len(index)
@@ -50,12 +57,18 @@ class RemoteAudio:
         self._index, self._files, self._loose = index, files, loose
 
     def _locate(self, row: int) -> tuple[RemoteStamp, int, int, bool] | None:
-        """Return the object that holds a recording, its offset and size there, and whether it may lack a header."""
+        """Return the object that holds a recording, its offset and size there, and whether it may
+        lack a header.
+        """
         index = self._index
         place = index.places[index.place[row]]
         if not isinstance(place, Folder):
             stamp = place.stamp
-            return (stamp, *place.extent(index.entry[row]), place.is_seqbin) if isinstance(stamp, RemoteStamp) else None
+            return (
+                (stamp, *place.extent(index.entry[row]), place.is_seqbin)
+                if isinstance(stamp, RemoteStamp)
+                else None
+            )
         if self._loose is None or not is_url(path := index.path(row)):
             return None
         stamp = self._loose.stamp(row, path)
@@ -69,11 +82,17 @@ class RemoteAudio:
         source = self._files.source(stamp)
         return ByteRange(lambda: source, start, size, may_be_raw, source.lend, is_remote=True)
 
-    def fetch_ahead(self, rows: Iterable[int], is_cut: Callable[[int], bool], rehearse: Callable[[int], None]) -> None:
-        """Start on these rows' audio. Of a long recording that is cut, only what `rehearse` reads is fetched."""
+    def fetch_ahead(
+        self, rows: Iterable[int], is_cut: Callable[[int], bool], rehearse: Callable[[int], None]
+    ) -> None:
+        """Start on these rows' audio.
+
+        Of a long recording that is cut, only what `rehearse` reads is fetched.
+        """
         whole, segments = dict[RemoteStamp, list[tuple[int, int]]](), []
         for row in rows:
-            with contextlib.suppress(FileNotFoundError):  # Reading the row raises it again, and names the sample.
+            # Reading the row raises it again, and names the sample.
+            with contextlib.suppress(FileNotFoundError):
                 if (found := self._locate(row)) is None:
                     continue
                 stamp, start, size, _ = found

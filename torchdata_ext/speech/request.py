@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.audio.recording import AudioMismatch, ByteRange, Damaged, Recording, too_few, with_channel
+from torchdata_ext.audio.recording import (
+    AudioMismatch,
+    ByteRange,
+    Damaged,
+    Recording,
+    too_few,
+    with_channel,
+)
 from torchdata_ext.audio.wav import PcmRecording, brief_floats
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.kernels.features import Extractor
@@ -32,30 +39,40 @@ def margin(stated: float) -> float:
     return 0.05 * stated + SLACK
 
 
-def wrong_length(index: CorpusIndex, row: int, seconds: float, *, is_raw: bool = False) -> AudioMismatch | None:
-    """Return the error for a row that is read whole and lasts this long, unless that fits its line."""
+def wrong_length(
+    index: CorpusIndex, row: int, seconds: float, *, is_raw: bool = False
+) -> AudioMismatch | None:
+    """Return the error for a row that is read whole and lasts this long, unless that fits
+    its line.
+    """
     stated = index.times["duration"].item(row)
     if is_raw and abs(seconds - stated) > margin(stated):
         return AudioMismatch(
-            f"it has no header, and lasts {seconds:,.2f} s at the rate assumed, but its manifest gives {stated:,.2f} s",
-            "Pass its true rate as raw_sample_rate=, or columns={'duration': None} if the durations are wrong.",
+            f"it has no header, and lasts {seconds:,.2f} s at the rate assumed, but its manifest "
+            f"gives {stated:,.2f} s",
+            "Pass its true rate as raw_sample_rate=, or columns={'duration': None} if the "
+            "durations are wrong.",
         )
     if seconds < stated - margin(stated):
         return AudioMismatch(
             f"it lasts {seconds:,.2f} s, but its manifest gives {stated:,.2f} s",
-            "If it is cut short, copy it again. If the durations are wrong, pass columns={'duration': None}.",
+            "If it is cut short, copy it again. If the durations are wrong, pass "
+            "columns={'duration': None}.",
         )
     described = index.times["described"].item(row) if "described" in index.times else 0
     if 0 < described < seconds - OVERSHOOT:
         return AudioMismatch(
             f"it lasts {seconds:,.2f} s, but its metadata has a segment of {described:,.2f} s",
-            "To cut it, pass columns={'offset': ..., 'end': ...}. To read it whole, pass columns={'offset': None}.",
+            "To cut it, pass columns={'offset': ..., 'end': ...}. To read it whole, pass "
+            "columns={'offset': None}.",
         )
     return None
 
 
 def raw_rate(index: CorpusIndex, row: int, nbytes: int, default: int) -> int:
-    """Return the rate of 16-bit audio without a header: its line's, unless its duration only fits the `default`."""
+    """Return the rate of 16-bit audio without a header: its line's, unless its duration only fits
+    the `default`.
+    """
     own = index.times["raw_rate"].item(row) if "raw_rate" in index.times else math.nan
     if math.isnan(own):
         return default
@@ -137,7 +154,8 @@ class Crop:
             raise AudioMismatch(
                 f"it lasts {frames / rate:.2f} s, and crop= would cut it at the same moment as "
                 f"audio of {self._needed:.2f} s",
-                "For a clip of its own, such as an enrolment, leave out crop= and cut the audio in a transform.",
+                "For a clip of its own, such as an enrolment, leave out crop= and cut the audio "
+                "in a transform.",
             )
         return min(round(self._start * rate), frames)
 

@@ -1,4 +1,6 @@
-"""What the index says of each sample: its utterance, speed and duration, and its text and fields."""
+"""What the index says of each sample: its utterance, speed and duration, and its text
+and fields.
+"""
 
 import functools
 import json
@@ -30,26 +32,38 @@ class Choices(NamedTuple):
     max_duration: float | None
 
 
-def checked_choices(speed: object, crop: object, least: float | None, most: float | None) -> Choices:
+def checked_choices(
+    speed: object, crop: object, least: float | None, most: float | None
+) -> Choices:
     given = tuple(speed) if isinstance(speed, Iterable) else (speed,)
     if speed is None:
         given = (1,)
-    if not given or not all(isinstance(one, Real) and _SLOWEST <= float(one) <= _FASTEST for one in given):
-        raise ValueError(f"speed must be factors from {_SLOWEST} to {_FASTEST}, such as (0.9, 1, 1.1), not {speed!r}.")
-    if crop is not None and (isinstance(crop, bool) or not isinstance(crop, Real) or not 0 < float(crop) < math.inf):
+    if not given or not all(
+        isinstance(one, Real) and _SLOWEST <= float(one) <= _FASTEST for one in given
+    ):
+        raise ValueError(
+            f"speed must be factors from {_SLOWEST} to {_FASTEST}, such as (0.9, 1, 1.1), not "
+            f"{speed!r}."
+        )
+    if crop is not None and (
+        isinstance(crop, bool) or not isinstance(crop, Real) or not 0 < float(crop) < math.inf
+    ):
         raise ValueError(f"crop must be a positive number of seconds, not {crop!r}.")
     return Choices(tuple(map(float, given)), None if crop is None else float(crop), least, most)
 
 
 def dropped_rows(index: CorpusIndex, missing_text: MissingText) -> Array | None:
-    """Return which rows to leave out since they lack a text that others have, or raise unless the user has a rule."""
+    """Return which rows to leave out since they lack a text that others have, or raise unless the
+    user has a rule.
+    """
     if missing_text == "empty" or index.with_text in (0, len(index)):
         return None
     if missing_text == "drop":
         return np.asarray(index.has_text) == 0
     raise DataError(
         f"{len(index) - index.with_text:,} of {len(index):,} utterances have no text. The first is "
-        f"{index.first_without_text}. Pass missing_text='drop' to leave them out, or 'empty' if they are silence."
+        f"{index.first_without_text}. Pass missing_text='drop' to leave them out, or 'empty' if "
+        "they are silence."
     )
 
 
@@ -73,11 +87,13 @@ class UtteranceSelection:
         self._kept = np.flatnonzero(~is_out) if is_out.any() else None
         if self._kept is not None and not len(self._kept):
             raise ValueError(
-                f"min_duration and max_duration leave no utterance. They last from {durations.min():.2f} to "
-                f"{durations.max():.2f} s."
+                "min_duration and max_duration leave no utterance. They last from "
+                f"{durations.min():.2f} to {durations.max():.2f} s."
             )
         durations = durations if self._kept is None else durations[self._kept]
-        self.durations: Array = durations if choices.crop is None else np.minimum(durations, choices.crop)
+        self.durations: Array = (
+            durations if choices.crop is None else np.minimum(durations, choices.crop)
+        )
 
     def locate(self, indices: Array) -> tuple[list[int], list[float]]:
         """Return these samples' rows in the corpus, and their speeds."""
@@ -91,26 +107,37 @@ class UtteranceSelection:
         """Return every sample's row, or None if those are all the rows in their order."""
         if len(self.choices.speeds) == 1:
             return self._kept
-        return (np.arange(len(self.durations)) if self._kept is None else self._kept) % max(self._utterances, 1)
+        return (np.arange(len(self.durations)) if self._kept is None else self._kept) % max(
+            self._utterances, 1
+        )
 
 
 class Metadata:
     """This gives the rows' texts, ids and fields: by row for a sample, or by name for a column.
 
-    `names` are the fields that a sample has, and `stored` describes those of them that are in `index.fields`. A sample
-    that `is_cropped` has no text unless `names` has it, since that is the text of the whole.
+    `names` are the fields that a sample has, and `stored` describes those of them that are in
+    `index.fields`. A sample that `is_cropped` has no text unless `names` has it, since that is the
+    text of the whole.
     """
 
-    def __init__(self, index: CorpusIndex, names: Sequence[str], stored: Fields, *, is_cropped: bool) -> None:
+    def __init__(
+        self, index: CorpusIndex, names: Sequence[str], stored: Fields, *, is_cropped: bool
+    ) -> None:
         if "text" in names and not index.with_text:
-            raise DataError("fields has 'text', but this corpus has no texts. Name their column in columns=.")
+            raise DataError(
+                "fields has 'text', but this corpus has no texts. Name their column in columns=."
+            )
         self._index, self._names = index, [name for name in names if name != "text"]
         self._gives_text = "text" in names or (index.with_text > 0 and not is_cropped)
         self._dtypes = {name: stored.dtype(name, len(index)) for name in stored.names}
 
     def _stored(self, row: int) -> dict[str, Any]:
         text = self._index.fields[row]  # It is empty for a source that has no manifest.
-        return dict(zip(self._dtypes, json.loads(text), strict=True)) if text else dict.fromkeys(self._dtypes)
+        return (
+            dict(zip(self._dtypes, json.loads(text), strict=True))
+            if text
+            else dict.fromkeys(self._dtypes)
+        )
 
     def fill(self, sample: dict[str, Any], row: int) -> None:
         """Put a row's text and fields into its sample."""
@@ -118,15 +145,24 @@ class Metadata:
             sample["text"] = self._index.texts[row]
         if self._names:
             stored = self._stored(row)
-            sample.update((name, self._index.id(row) if name == "id" else stored[name]) for name in self._names)
+            sample.update(
+                (name, self._index.id(row) if name == "id" else stored[name])
+                for name in self._names
+            )
 
     def column(self, name: str, rows: Array | None) -> LazyColumn:
         """Return a field of these rows, or with None of all rows."""
         usual = ["text", "id"] if self._index.with_text else ["id"]
         known = dict.fromkeys([*usual, *self._dtypes])
         if name not in known:
-            remedy = "This corpus has no texts." if name == "text" else "Name any other field in fields= first."
-            raise MissingField(f"There is no column {name!r}, only {listing(known, len(known))}. {remedy}")
+            remedy = (
+                "This corpus has no texts."
+                if name == "text"
+                else "Name any other field in fields= first."
+            )
+            raise MissingField(
+                f"There is no column {name!r}, only {listing(known, len(known))}. {remedy}"
+            )
         dtype = self._dtypes.get(name, np.dtype(object))
         values = Values(name, (), dtype, 100, dtype.name, "from the index")
         length = len(self._index if rows is None else rows)
@@ -136,4 +172,8 @@ class Metadata:
         own = (wanted if rows is None else rows[wanted]).tolist()
         if name in self._dtypes:
             return np.fromiter((self._stored(row)[name] for row in own), dtype, len(own))
-        return np.fromiter(map(self._index.id if name == "id" else self._index.texts.__getitem__, own), dtype, len(own))
+        return np.fromiter(
+            map(self._index.id if name == "id" else self._index.texts.__getitem__, own),
+            dtype,
+            len(own),
+        )

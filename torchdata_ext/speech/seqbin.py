@@ -23,8 +23,11 @@ from torchdata_ext.storage.remote.urls import is_url
 
 _HEADER = struct.Struct("<iii")  # Version, entries, bytes per offset.
 _VERSION = 1
-_PIECE = 1 << 20  # Offsets that are checked at a time, so that a wrong count is refused before its table is in memory.
-# More entries than this must be large enough on average to be utterances. A shard of 2 GB has some tens of thousands.
+# Offsets that are checked at a time, so that a wrong count is refused before its table is in
+# memory.
+_PIECE = 1 << 20
+# More entries than this must be large enough on average to be utterances. A shard of 2 GB has some
+# tens of thousands.
 MAX_TINY_ENTRIES, _TINY = 5_000_000, 64
 
 
@@ -33,10 +36,15 @@ def _are_too_many(count: int, size: int) -> bool:
 
 
 def read_offsets(stamp: Stamp) -> Array:
-    """Return a seqbin file's table. Entry k, counted from 0, spans `offsets[k]` to `offsets[k + 1]`."""
+    """Return a seqbin file's table.
+
+    Entry k, counted from 0, spans `offsets[k]` to `offsets[k + 1]`.
+    """
 
     def refuse(problem: str) -> DataError:
-        return DataError(f"{stamp.path} is not a complete seqbin file: {problem}. Copy or pack it again.")
+        return DataError(
+            f"{stamp.path} is not a complete seqbin file: {problem}. Copy or pack it again."
+        )
 
     file = stamp.open()
     if stamp.size < _HEADER.size:
@@ -48,13 +56,19 @@ def read_offsets(stamp: Stamp) -> Array:
     if count < 0 or table_end > stamp.size:
         raise refuse(f"byte 4 gives {count:,} entries, which its {stamp.size:,} bytes can't hold")
     if _are_too_many(count, stamp.size - table_end):
-        raise refuse(f"byte 4 gives {count:,} entries, and over {MAX_TINY_ENTRIES:,} must average {_TINY} bytes")
+        raise refuse(
+            f"byte 4 gives {count:,} entries, and over {MAX_TINY_ENTRIES:,} must average {_TINY} "
+            "bytes"
+        )
     pieces, last = [], table_end
     for done in range(0, count + 1, _PIECE):
         data = file.read(_HEADER.size + width * done, width * min(_PIECE, count + 1 - done))
         piece = np.frombuffer(data, f"<i{width}").astype(np.int64)
         if (wrong := np.flatnonzero(piece < np.append(last, piece[:-1]))).size:
-            raise refuse(f"offset {done + wrong[0]} of its table is {piece[wrong[0]]:,}, which points backwards")
+            raise refuse(
+                f"offset {done + wrong[0]} of its table is {piece[wrong[0]]:,}, which points "
+                "backwards"
+            )
         pieces.append(piece)
         last = piece[-1]
     offsets = np.concatenate(pieces)
@@ -91,7 +105,9 @@ class SeqbinReader(Sequence[bytes]):
             return [self[position] for position in range(len(self))[index]]
         index = operator.index(index)
         if not -len(self) <= index < len(self):
-            raise IndexError(f"Index {index} is out of range: {self._stamp.path} has {len(self)} entries.")
+            raise IndexError(
+                f"Index {index} is out of range: {self._stamp.path} has {len(self)} entries."
+            )
         start, stop = self._offsets[index % len(self) :][:2].tolist()
         self._stamp.check()
         file = self._stamp.open() if is_url(self._stamp.path) else self._files.get(self._stamp)
@@ -108,11 +124,13 @@ class SeqbinReader(Sequence[bytes]):
 
 
 class SeqbinWriter:
-    """A writer makes a seqbin file, which appears whole when the `with` block ends without an error.
+    """A writer makes a seqbin file, which appears whole when the `with` block ends without an
+    error.
 
     Args:
         path: Where to put the file. Its folder must exist.
-        offset_bytes: The width of an offset. The original reader knows only 4, which holds under 2 GiB. 8 has no limit.
+        offset_bytes: The width of an offset. The original reader knows only 4, which holds under 2
+            GiB. 8 has no limit.
         overwrite: Replace a file that is already there.
     """
 
@@ -131,19 +149,28 @@ class SeqbinWriter:
 
     def _refuse_to_overwrite(self) -> None:
         if not self._overwrite and os.path.lexists(self._path):
-            raise FileExistsError(errno.EEXIST, "File exists; pass overwrite=True to replace it", self._path)
+            raise FileExistsError(
+                errno.EEXIST, "File exists; pass overwrite=True to replace it", self._path
+            )
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def add(self, data: Any) -> int:
-        """Append an audio file's bytes, or raw PCM. Returns K, as in the manifest's `NAME.seqbin_K`."""
+        """Append an audio file's bytes, or raw PCM. Returns K, as in the manifest's
+        `NAME.seqbin_K`.
+        """
         view = memoryview(data)
         size = _HEADER.size + self._width * (len(self._ends) + 1) + self._ends[-1] + view.nbytes
         if self._width == 4 and size >= 2**31:
-            raise ValueError(f"{self._path} would reach 2 GiB. Start another file, or pass offset_bytes=8.")
+            raise ValueError(
+                f"{self._path} would reach 2 GiB. Start another file, or pass offset_bytes=8."
+            )
         if _are_too_many(len(self._ends), self._ends[-1] + view.nbytes):
-            raise ValueError(f"{self._path} would have over {MAX_TINY_ENTRIES:,} tiny entries. Start another file.")
+            raise ValueError(
+                f"{self._path} would have over {MAX_TINY_ENTRIES:,} tiny entries. Start another "
+                "file."
+            )
         try:
             self._entries.write(view if view.c_contiguous else view.tobytes())
         except OSError:

@@ -1,6 +1,8 @@
-"""What an index depends on, noted while it is built, so that a stored one can be checked before it is used.
+"""What an index depends on, noted while it is built, so that a stored one can be checked before it
+is used.
 
-Code that builds an index asks the file system through this module. A fact is a question with the answer that it had.
+Code that builds an index asks the file system through this module. A fact is a question with the
+answer that it had.
 """
 
 import contextlib
@@ -19,18 +21,25 @@ Fact = tuple[str, str, str]
 """The kind of question, what it is about, and the answer."""
 
 UNSETTLED = "?"
-"""The signature of a file that could change without showing it. It counts as equal to none, not even itself."""
+"""The signature of a file that could change without showing it.
+
+It counts as equal to none, not even itself.
+"""
 
 _SECOND = 10**9
 _TICK = 12 * 10**6  # A file's times come from a clock that may advance only every 10 ms.
-_SINGLY = 32  # After so many questions about the files of one folder, its own signature answers for the rest.
+# After so many questions about the files of one folder, its own signature answers for the rest.
+_SINGLY = 32
 
 
 def signature(path: str, since: int | None = None) -> str:
-    """Return a text that changes whenever a file does, or a folder's list of names. It is empty if nothing is there.
+    """Return a text that changes whenever a file does, or a folder's list of names.
+
+    It is empty if nothing is there.
 
     Args:
-        since: For a signature that will be stored, the `time.time_ns()` at which the work on this file began.
+        since: For a signature that will be stored, the `time.time_ns()` at which the work on this
+            file began.
     """
     if is_url(path):
         if not paths.is_file(path):
@@ -42,11 +51,14 @@ def signature(path: str, since: int | None = None) -> str:
         return ""
     if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         return UNSETTLED
-    # Unlike the time of modification, the time of change can't be set back, as `cp -p` and `tar` do.
+    # Unlike the time of modification, the time of change can't be set back, as `cp -p` and `tar`
+    # do.
     changed = status.st_ctime_ns
     if since is not None:
         age = time.time_ns() - changed
-        if (changed > since and age > -_TICK) or (changed % _SECOND == 0 and abs(age) < 2 * _SECOND):
+        if (changed > since and age > -_TICK) or (
+            changed % _SECOND == 0 and abs(age) < 2 * _SECOND
+        ):
             return UNSETTLED
         if 0 <= age < _TICK:  # A second write in the same tick would leave the times as they are.
             time.sleep((_TICK - age) / _SECOND)
@@ -97,7 +109,8 @@ class Checker:
         self._answers: dict[tuple[str, str], str] = {}
 
     def holds(self, facts: list[Fact]) -> bool:
-        if any(answer == UNSETTLED for _, _, answer in facts):  # First, since its URLs may need secrets to be asked.
+        # First, since its URLs may need secrets to be asked.
+        if any(answer == UNSETTLED for _, _, answer in facts):
             return False
         try:
             return self._agree(facts)
@@ -128,13 +141,17 @@ def depends_on(kind: str, about: str = "") -> None:
 
 
 def never_holds() -> None:
-    """Note that the work depends on something which can't be checked, so that it is done again at every open."""
+    """Note that the work depends on something which can't be checked, so that it is done again at
+    every open.
+    """
     if (watch := current()) is not None:
         watch.answers["signature", ""] = UNSETTLED
 
 
 def will_read(path: str) -> None:
-    """Note that the work depends on a file's content or a folder's names, which it is about to read."""
+    """Note that the work depends on a file's content or a folder's names, which it is about to
+    read.
+    """
     if (watch := current()) is not None and ("signature", path) not in watch.answers:
         watch.answers["signature", path] = signature(path, watch.began)
 
@@ -145,7 +162,11 @@ def isfile(path: str) -> bool:
         folder = os.path.dirname(path)
         watch.asked[folder] += 1
         # A link's target can come and go without a trace in the link's folder.
-        if watch.asked[folder] > _SINGLY and ("is file", path) not in watch.answers and not os.path.islink(path):
+        if (
+            watch.asked[folder] > _SINGLY
+            and ("is file", path) not in watch.answers
+            and not os.path.islink(path)
+        ):
             will_read(folder or ".")
             return os.path.isfile(path)
     note("is file", path, found := paths.is_file(path))

@@ -21,7 +21,8 @@ if sys.platform != "win32":
 
 VERSION = 1
 _MAGIC = b"torchdata_ext.index\n"
-_HEAD = struct.Struct("<20sIQI")  # The magic, the version, and the description's length and checksum.
+# The magic, the version, and the description's length and checksum.
+_HEAD = struct.Struct("<20sIQI")
 _MAPPED_FROM = 1 << 18  # A smaller entry isn't worth a descriptor.
 _STEP = 1 << 30
 
@@ -37,7 +38,8 @@ def _bytes_of(values: Array) -> Array:
 @functools.cache
 def _quickest_crc32() -> Callable[[Any, int], int]:
     try:
-        from imagecodecs import deflate_crc32  # Several times as fast as zlib's, which takes most of a second open.
+        # Several times as fast as zlib's, which takes most of a second open.
+        from imagecodecs import deflate_crc32
     except ImportError:  # A checkout runs with only torch, NumPy and h5py.
         return zlib.crc32
     return deflate_crc32
@@ -51,7 +53,10 @@ def _checksum(values: Array) -> int:
 
 
 class Draft:
-    """A draft is an entry that is ready to be written. Its `description` differs if anything in it does."""
+    """A draft is an entry that is ready to be written.
+
+    Its `description` differs if anything in it does.
+    """
 
     def __init__(self, meta: Any, arrays: Mapping[str, Array]) -> None:
         self._arrays, table, end = arrays, {}, 0
@@ -59,32 +64,44 @@ class Draft:
             assert values.dtype.kind in "biuf"
             table[name] = values.dtype.str, values.shape, end, _checksum(values)
             end += round_up(values.nbytes, ALIGNMENT)
-        self.description = json.dumps({"meta": meta, "arrays": table, "bytes": end}, separators=(",", ":")).encode()
+        self.description = json.dumps(
+            {"meta": meta, "arrays": table, "bytes": end}, separators=(",", ":")
+        ).encode()
         self.size = round_up(_HEAD.size + len(self.description), ALIGNMENT) + end
 
     def pieces(self) -> Iterator[Any]:
         """Yield the file's bytes."""
         head = _HEAD.pack(_MAGIC, VERSION, len(self.description), zlib.crc32(self.description))
-        for data in (head + self.description, *(_bytes_of(values).data for values in self._arrays.values())):
+        for data in (
+            head + self.description,
+            *(_bytes_of(values).data for values in self._arrays.values()),
+        ):
             yield data
             yield bytes(-len(data) % ALIGNMENT)
 
 
 class StoredIndex:
-    """This is an open stored index. Opening it checks the description, and `arrays` checks the rest."""
+    """This is an open stored index.
+
+    Opening it checks the description, and `arrays` checks the rest.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
         with open(path, "rb") as file:
             if sys.platform != "win32":
-                with contextlib.suppress(OSError):  # The lock lasts as long as the mapping. See `remove_if_unused`.
+                # The lock lasts as long as the mapping. See `remove_if_unused`.
+                with contextlib.suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             is_large = os.fstat(file.fileno()).st_size >= _MAPPED_FROM
             self._data: Any = MappedFile.of(file.fileno()) if is_large else file.read()
         magic, version, length, checksum = _HEAD.unpack(self._data[: _HEAD.size].ljust(_HEAD.size))
         if (magic, version) != (_MAGIC, VERSION) or length > len(self._data):
             raise Unusable(path)
-        if not length or zlib.crc32(text := self._data[_HEAD.size : _HEAD.size + length]) != checksum:
+        if (
+            not length
+            or zlib.crc32(text := self._data[_HEAD.size : _HEAD.size + length]) != checksum
+        ):
             raise Unusable(path)
         description = json.loads(text)
         self.meta, self._table = description["meta"], description["arrays"]
@@ -96,14 +113,18 @@ class StoredIndex:
         """Return the arrays, which are read-only."""
         found = {}
         for name, (dtype, shape, offset, checksum) in self._table.items():
-            found[name] = np.frombuffer(self._data, dtype, int(np.prod(shape)), self._start + offset).reshape(shape)
+            found[name] = np.frombuffer(
+                self._data, dtype, int(np.prod(shape)), self._start + offset
+            ).reshape(shape)
             if _checksum(found[name]) != checksum:
                 raise Unusable(self.path)
         return found
 
 
 def remove_if_unused(path: str) -> bool:
-    """Delete an entry unless a process has it mapped: on a network file system, that would kill the process."""
+    """Delete an entry unless a process has it mapped: on a network file system, that would kill the
+    process.
+    """
     try:
         if sys.platform != "win32":
             with open(path, "r+b") as file:

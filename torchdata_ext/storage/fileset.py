@@ -33,7 +33,9 @@ _Read = tuple[int, int, int, int]
 
 
 class FileSet:
-    """A file set numbers a dataset's files, checks that they stay as they were, and gathers rows from them."""
+    """A file set numbers a dataset's files, checks that they stay as they were, and gathers rows
+    from them.
+    """
 
     def __init__(self, *, use_mmap: bool) -> None:
         self.stamps: list[Stamp] = []
@@ -63,12 +65,16 @@ class FileSet:
         return self._numbers[file]
 
     def add_remote_bytes(self, nbytes: int) -> None:
-        """Note that the dataset has so much more in remote objects, which need not be among the numbered files."""
+        """Note that the dataset has so much more in remote objects, which need not be among the
+        numbered files.
+        """
         self.is_remote, self._can_map, self._remote_bytes = True, False, self._remote_bytes + nbytes
         self.remote.may_map = self.use_mmap and self._remote_bytes <= memory_limit() // 4
 
     def add_all(self, other: "FileSet") -> Array:
-        """Take in another set's files, as they were when it stamped them, and return their numbers here."""
+        """Take in another set's files, as they were when it stamped them, and return their numbers
+        here.
+        """
         numbers = [self.add(stamp) for stamp in other.stamps]
         for file, needed in other.needs.items():
             self.needs.setdefault(numbers[file], set()).update(numbers[one] for one in needed)
@@ -76,7 +82,10 @@ class FileSet:
 
     @property
     def must_check_first(self) -> bool:
-        """Whether reading a truncated file could kill the process. The kernels survive it, and their twins don't."""
+        """Whether reading a truncated file could kill the process.
+
+        The kernels survive it, and their twins don't.
+        """
         return self._can_map and extension.level is None
 
     @property
@@ -84,7 +93,10 @@ class FileSet:
         return self._can_map and len(self.stamps) <= _MAX_MAPPED
 
     def check(self, files: list[int]) -> None:
-        """Raise `DataError` if one of these files has changed. Only a check after reading vouches for what was read."""
+        """Raise `DataError` if one of these files has changed.
+
+        Only a check after reading vouches for what was read.
+        """
         if self.needs:
             files = [*files, *{other for file in files for other in self.needs.get(file, ())}]
         stamps = list(map(self.stamps.__getitem__, files))
@@ -98,11 +110,15 @@ class FileSet:
         return None if self.is_remote else self._open.watch([self.stamps[file] for file in needed])
 
     def distinct(self, files: Array) -> list[int]:
-        return np.bincount(files).nonzero()[0].tolist() if len(self.stamps) <= 64 else distinct(files)
+        return (
+            np.bincount(files).nonzero()[0].tolist() if len(self.stamps) <= 64 else distinct(files)
+        )
 
     def source(self, file: int) -> ByteSource:
         stamp = self.stamps[file]
-        return self.remote.source(stamp) if isinstance(stamp, RemoteStamp) else self._open.get(stamp)
+        return (
+            self.remote.source(stamp) if isinstance(stamp, RemoteStamp) else self._open.get(stamp)
+        )
 
     def note_batch(self) -> None:
         """Note, once for each batch, whether the process has been to the disk since the last."""
@@ -115,11 +131,16 @@ class FileSet:
             self._blocks = blocks
 
     def is_cold(self) -> bool:
-        """Return whether recent batches went to the disk, so that asking ahead is worth its system calls."""
+        """Return whether recent batches went to the disk, so that asking ahead is worth its system
+        calls.
+        """
         return self._cold > 0 or self.is_remote
 
     def prefetch(self, ranges: Iterable[tuple[int, int, int]]) -> None:
-        """Have the disk or the server work on all of these at once. Each is a file, an offset and a size."""
+        """Have the disk or the server work on all of these at once.
+
+        Each is a file, an offset and a size.
+        """
         remote: dict[RemoteStamp, list[tuple[int, int]]] = {}
         for file, offset, size in ranges:
             if isinstance(stamp := self.stamps[file], RemoteStamp):
@@ -130,11 +151,15 @@ class FileSet:
             self.remote.source(stamp).expect_all(own)
 
     def gather(self, files: Array, offsets: Array, out: Array, total: int) -> None:
-        """Fill each row of `out`, a matrix of bytes, from its own file and offset, out of `total` bytes like them."""
+        """Fill each row of `out`, a matrix of bytes, from its own file and offset, out of `total`
+        bytes like them.
+        """
         size = out.shape[1]
         # On a cold cache, one large read beats the many faults that the same bytes would take.
         space = self.space_for(size, total) if size < _SMALL or not self._cold else None
-        if space is None or not (len(space.files) == len(self.stamps) or self._map(space, self.distinct(files))):
+        if space is None or not (
+            len(space.files) == len(self.stamps) or self._map(space, self.distinct(files))
+        ):
             return self._read_pieces(files, offsets, out)
         if self._cold:
             space.prefetch(files, offsets, size)
@@ -144,8 +169,13 @@ class FileSet:
             self.check(self.distinct(files))
             self._read_pieces(files, offsets, out)  # A failing disk gives its own error this way.
 
-    def lend(self, total: int, file: int, offset: int, size: int, kernel: Callable[[memoryview], None]) -> bool:
-        """Run a compiled loop on a range of a mapped file. Return False if the caller must read the range instead."""
+    def lend(
+        self, total: int, file: int, offset: int, size: int, kernel: Callable[[memoryview], None]
+    ) -> bool:
+        """Run a compiled loop on a range of a mapped file.
+
+        Return False if the caller must read the range instead.
+        """
         space = None if self._cold else self.space_for(_SMALL, total)
         if space is None or not (file in space.files or self._map(space, [file])):
             return False
@@ -160,10 +190,11 @@ class FileSet:
         return True
 
     def space_for(self, size: int, total: int) -> AddressSpace | None:
-        """Return where to map files for pieces of that size, out of `total` bytes, or None if they are to be read.
+        """Return where to map files for pieces of that size, out of `total` bytes, or None if they
+        are to be read.
 
-        Mapped pages count as resident and need page tables, so data that can't stay in memory is never mapped. Large
-        pieces gain less by it, so they may take only a quarter of the memory.
+        Mapped pages count as resident and need page tables, so data that can't stay in memory is
+        never mapped. Large pieces gain less by it, so they may take only a quarter of the memory.
         """
         small = size < _SMALL
         if not self._can_map or not (small or extension.level is not None):
@@ -193,8 +224,14 @@ class FileSet:
         size, flat = out.shape[1], out.reshape(-1).data
         places: Sequence[int] = range(0, out.nbytes + 1, size)
         if size < _SMALL:  # Neighbours in one read.
-            firsts = np.flatnonzero(np.append(True, (np.diff(offsets) != size) | (np.diff(files) != 0)))
-            files, offsets, places = files[firsts], offsets[firsts], [*(firsts * size).tolist(), out.nbytes]
+            firsts = np.flatnonzero(
+                np.append(True, (np.diff(offsets) != size) | (np.diff(files) != 0))
+            )
+            files, offsets, places = (
+                files[firsts],
+                offsets[firsts],
+                [*(firsts * size).tolist(), out.nbytes],
+            )
         # File by file, since there may be more files than descriptors.
         reads = sorted(zip(files.tolist(), offsets.tolist(), places, places[1:], strict=False))
         if self.is_remote:
@@ -205,8 +242,12 @@ class FileSet:
             self.prefetch((file, offset, stop - start) for file, offset, start, stop in reads)
 
         def read(first: int) -> None:
-            for file, some in itertools.groupby(reads[first : first + step], operator.itemgetter(0)):
-                self.source(file).read_ranges([(offset, flat[start:stop]) for _, offset, start, stop in some])
+            for file, some in itertools.groupby(
+                reads[first : first + step], operator.itemgetter(0)
+            ):
+                self.source(file).read_ranges(
+                    [(offset, flat[start:stop]) for _, offset, start, stop in some]
+                )
 
         threaded = out.nbytes >= _THREADED_BATCH and out.nbytes // len(reads) >= _THREADED_READ
         step = max(1, len(reads) // 8) if threaded else len(reads)
@@ -217,7 +258,9 @@ class FileSet:
         remote, local = [], list[_Read]()
         for file, some in itertools.groupby(reads, operator.itemgetter(0)):
             if isinstance(stamp := self.stamps[file], RemoteStamp):
-                remote.append((stamp, [(offset, flat[start:stop]) for _, offset, start, stop in some]))
+                remote.append(
+                    (stamp, [(offset, flat[start:stop]) for _, offset, start, stop in some])
+                )
             else:
                 local += some
         self.remote.gather(remote)

@@ -1,4 +1,6 @@
-"""Spreading the scan of many files over processes, since h5py and Python's parsers run on one thread at a time."""
+"""Spreading the scan of many files over processes, since h5py and Python's parsers run on one
+thread at a time.
+"""
 
 import contextlib
 import io
@@ -21,26 +23,41 @@ _WAITING = 16
 
 
 def _processes(waits: bool) -> int:
-    """Return how many processes may be forked. Spawning would import torch and run the user's script in each."""
-    is_main = threading.current_thread() is threading.main_thread() and not multiprocessing.current_process().daemon
+    """Return how many processes may be forked.
+
+    Spawning would import torch and run the user's script in each.
+    """
+    is_main = (
+        threading.current_thread() is threading.main_thread()
+        and not multiprocessing.current_process().daemon
+    )
     if sys.platform != "linux" or not is_main:
         return 1
     return _WAITING if waits else threads_to_spare()
 
 
-def map_in_processes(function: Callable[[T], R], items: Sequence[T], *, waits: bool = False) -> Iterator[R]:
-    """Yield the function's result for each item, in order. It begins here, and forks if the rest would take long.
+def map_in_processes(
+    function: Callable[[T], R], items: Sequence[T], *, waits: bool = False
+) -> Iterator[R]:
+    """Yield the function's result for each item, in order.
+
+    It begins here, and forks if the rest would take long.
 
     What fails in another process is done again in this one, so errors are those of a plain loop.
 
     Args:
-        waits: The function mostly waits for a server, so more processes than cores are worth having.
+        waits: The function mostly waits for a server, so more processes than cores are worth
+            having.
     """
     began, processes = time.perf_counter(), _processes(waits)
     for done, item in enumerate(items, 1):
         yield function(item)
         elapsed, left = time.perf_counter() - began, len(items) - done
-        if min(processes, left) > 1 and elapsed >= TRIAL_SECONDS and elapsed / done * left >= WORTH_SECONDS:
+        if (
+            min(processes, left) > 1
+            and elapsed >= TRIAL_SECONDS
+            and elapsed / done * left >= WORTH_SECONDS
+        ):
             step = max(1, min(int(_RUN_SECONDS * done / elapsed), left // processes))
             runs = [items[first : first + step] for first in range(done, len(items), step)]
             yield from _forked(function, runs, min(processes, len(runs)))
@@ -58,7 +75,9 @@ def _forked(function: Callable[[T], R], runs: list[Sequence[T]], count: int) -> 
                 readers[child] = reader
                 with writer:
                     own = dict(list(enumerate(runs))[child::count])
-                    process = context.Process(target=_serve, args=(function, own, writer, readers), daemon=True)
+                    process = context.Process(
+                        target=_serve, args=(function, own, writer, readers), daemon=True
+                    )
                     process.start()
                 children.append(process)
         for number, run in enumerate(runs):
@@ -83,8 +102,11 @@ def _receive(readers: dict[int, Connection], results: dict[int, Any]) -> None:
                 readers.pop(child).close()
 
 
-def _serve(function: Callable[[T], R], runs: dict[int, Sequence[T]], writer: Connection, readers: Any) -> None:
-    for reader in readers.values():  # Otherwise sending would block for ever once the parent has been killed.
+def _serve(
+    function: Callable[[T], R], runs: dict[int, Sequence[T]], writer: Connection, readers: Any
+) -> None:
+    # Otherwise sending would block for ever once the parent has been killed.
+    for reader in readers.values():
         reader.close()
     sys.stderr = io.StringIO()  # The parent shows the progress.
     with contextlib.suppress(BaseException):

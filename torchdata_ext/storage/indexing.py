@@ -1,4 +1,6 @@
-"""Getting an index: mapped whole if it is stored and current, and otherwise joined from old and new pieces."""
+"""Getting an index: mapped whole if it is stored and current, and otherwise joined from old and new
+pieces.
+"""
 
 import contextlib
 import json
@@ -30,24 +32,30 @@ class Unstorable(Exception):
 class Indexer(Generic[Piece]):
     """An indexer makes the index of a list of units, which are usually files. A subclass says how.
 
-    A `Piece` is the index of one unit or of several. It must follow from `options`, the unit's name and variant, and
-    the facts that `scan` notes.
+    A `Piece` is the index of one unit or of several. It must follow from `options`, the unit's name
+    and variant, and the facts that `scan` notes.
 
     Args:
         options: Plain values that hold for all units.
         names: The path of each unit.
-        variants: Whatever else sets each unit's piece apart, such as the result of a user's function.
+        variants: Whatever else sets each unit's piece apart, such as the result of a user's
+            function.
     """
 
     packages: tuple[str, ...]
     """The subpackages whose code makes the pieces."""
     activity, unit = "Opening", "file"
 
-    def __init__(self, store: Store | None, options: Any, names: list[str], variants: list[str]) -> None:
+    def __init__(
+        self, store: Store | None, options: Any, names: list[str], variants: list[str]
+    ) -> None:
         self.store, self._options, self.names, self._variants = store, options, names, variants
 
     def scan(self, number: int) -> Piece:
-        """Index one unit. This may run in a forked process, so it should warn of nothing and change nothing."""
+        """Index one unit.
+
+        This may run in a forked process, so it should warn of nothing and change nothing.
+        """
         raise NotImplementedError
 
     def join(self, pieces: Sequence[Piece]) -> Piece:
@@ -73,17 +81,23 @@ class Indexer(Generic[Piece]):
         """Take from an outdated index whatever may save work within `scan`."""
 
     def run(self, began: float) -> Piece:
-        """Return the index, and store it if the open, which `began` at that `time.perf_counter()`, was slow."""
+        """Return the index, and store it if the open, which `began` at that `time.perf_counter()`,
+        was slow.
+        """
         search = _Search(self)
         if (whole := search.run()) is not None:
             return whole
         found = search.reusable()
-        # Half of an index that was worth storing is worth it too, however quickly it has been put together.
+        # Half of an index that was worth storing is worth it too, however quickly it has been put
+        # together.
         is_worthy = bool(found) and 2 * len(found) >= search.donor_units
         missing = [number for number in range(len(self.names)) if number not in found]
         waits = any(map(is_url, self.names))
         scanned = progress(
-            map_in_processes(self._watched, missing, waits=waits), self.activity, self.unit, len(missing)
+            map_in_processes(self._watched, missing, waits=waits),
+            self.activity,
+            self.unit,
+            len(missing),
         )
         found.update(zip(missing, scanned, strict=True))
         pieces, noted = zip(*map(found.pop, range(len(self.names))), strict=True)
@@ -92,9 +106,15 @@ class Indexer(Generic[Piece]):
         if self.store is not None and (is_worthy or time.perf_counter() - began >= WORTH_SECONDS):
             with contextlib.suppress(Unstorable, Unusable):
                 meta, arrays = self.encode(whole)
-                described = {"names": self.names, "variants": self._variants, "facts": noted, "index": meta}
+                described = {
+                    "names": self.names,
+                    "variants": self._variants,
+                    "facts": noted,
+                    "index": meta,
+                }
                 if (entry := self.store.add(prefix, Draft(described, arrays))) is not None:
-                    return self.decode(entry.meta["index"], entry.arrays())  # Mapped, this is shared from the start.
+                    # Mapped, this is shared from the start.
+                    return self.decode(entry.meta["index"], entry.arrays())
         return whole
 
     def stored(self) -> Piece | None:
@@ -102,19 +122,31 @@ class Indexer(Generic[Piece]):
         return _Search(self).run(exact=True)
 
     def _watched(self, number: int) -> tuple[Piece, list[Fact]]:
-        with dependencies.watching(watch := None if self.store is None else dependencies.DependencyLog()):
+        with dependencies.watching(
+            watch := None if self.store is None else dependencies.DependencyLog()
+        ):
             return self.scan(number), [] if watch is None else watch.facts()
 
 
 class _Search(Generic[Piece]):
-    """A search looks for an indexer's entry, and keeps the one that has most of its units in case there is none."""
+    """A search looks for an indexer's entry, and keeps the one that has most of its units in case
+    there is none.
+    """
 
     def __init__(self, indexer: Indexer[Piece]) -> None:
-        self._indexer, self._units = indexer, list(zip(indexer.names, indexer._variants, strict=True))
+        self._indexer, self._units = (
+            indexer,
+            list(zip(indexer.names, indexer._variants, strict=True)),
+        )
         self._checker, self.prefix, self.donor_units = dependencies.Checker(), "", 0
         self._donor: tuple[Piece, list[list[Fact]], dict[int, int]] | None = None
         if indexer.store is not None:
-            code = VERSION, sys.byteorder, code_digest("core", "storage", *indexer.packages), type(indexer).__name__
+            code = (
+                VERSION,
+                sys.byteorder,
+                code_digest("core", "storage", *indexer.packages),
+                type(indexer).__name__,
+            )
             # A file that is added to a corpus seldom changes the folder that all of them are in.
             folder = os.path.dirname(os.path.commonprefix(indexer.names))  # noqa: RUF071
             self._family = digest(repr((code, indexer._options, folder)))
@@ -127,7 +159,9 @@ class _Search(Generic[Piece]):
         names.sort(key=lambda name: not name.startswith(self.prefix))
         for name in names[:_MAX_TRIED]:
             with contextlib.suppress(Unusable):
-                if (entry := store.open(name)) is not None and (whole := self._try(entry)) is not None:
+                if (entry := store.open(name)) is not None and (
+                    whole := self._try(entry)
+                ) is not None:
                     store.used(entry)
                     return whole
         return None
@@ -145,7 +179,9 @@ class _Search(Generic[Piece]):
         current = {
             ours: theirs
             for ours, theirs in pairs
-            if theirs is not None and self._checker.holds(meta["facts"][theirs]) and indexer.is_current(whole, theirs)
+            if theirs is not None
+            and self._checker.holds(meta["facts"][theirs])
+            and indexer.is_current(whole, theirs)
         }
         if is_same and len(current) == len(units):
             return whole
@@ -160,4 +196,7 @@ class _Search(Generic[Piece]):
         whole, noted, current = self._donor
         if len(current) < len(self._units):
             self._indexer.learn_from(whole)
-        return {ours: (self._indexer.split(whole, theirs), noted[theirs]) for ours, theirs in current.items()}
+        return {
+            ours: (self._indexer.split(whole, theirs), noted[theirs])
+            for ours, theirs in current.items()
+        }

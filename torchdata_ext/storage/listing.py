@@ -1,7 +1,8 @@
 """The files in a folder, or of a glob, on disk or remote.
 
-`glob.glob` and fsspec both take a folder that can't be listed for an empty one, which makes a dataset smaller in
-silence. Here that is an error, and only folders that could hold a match are listed.
+`glob.glob` and fsspec both take a folder that can't be listed for an empty one, which makes a
+dataset smaller in silence. Here that is an error, and only folders that could hold a match are
+listed.
 """
 
 import errno
@@ -23,11 +24,15 @@ _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS  # These include the `._name` twins that macOS leaves.
+    # These include the `._name` twins that macOS leaves.
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def fits(name: str, part: str) -> bool:
-    """Return whether a name matches one part of a glob. As in a shell, no wildcard matches a hidden name."""
+    """Return whether a name matches one part of a glob.
+
+    As in a shell, no wildcard matches a hidden name.
+    """
     if not glob.has_magic(part):
         return name == part
     return (part.startswith(".") or not _is_hidden(name)) and fnmatch.fnmatch(name, part)
@@ -44,10 +49,15 @@ def _all_fit(names: Sequence[str], parts: Sequence[str]) -> bool:
 
 
 class Tree:
-    """A tree finds files among folders. This one is the local disk, and a subclass reaches others."""
+    """A tree finds files among folders.
+
+    This one is the local disk, and a subclass reaches others.
+    """
 
     lists_cheaply = False
-    """Whether one listing of all that is below a folder costs less than one for each of its subfolders."""
+    """Whether one listing of all that is below a folder costs less than one for each of its
+    subfolders.
+    """
 
     def split(self, pattern: str) -> tuple[str, list[str]]:
         """Return the folder at which a glob starts, and its parts from there."""
@@ -64,7 +74,10 @@ class Tree:
         return map(function, paths)
 
     def children(self, folder: str, wanted: Callable[[str], bool], prefix: str) -> dict[str, bool]:
-        """Return whether each wanted name in a folder is a folder. All wanted names begin with `prefix`."""
+        """Return whether each wanted name in a folder is a folder.
+
+        All wanted names begin with `prefix`.
+        """
         with os.scandir(folder or ".") as entries:
             return {entry.name: entry.is_dir() for entry in entries if wanted(entry.name)}
 
@@ -75,7 +88,9 @@ class Tree:
         return any(os.path.samefile(folder, above) for above in Path(folder).parents[:depth])
 
     def files_below(self, folder: str) -> Iterable[str] | None:
-        """Return the relative paths of the files at any depth in a folder, or None if it must be walked for that."""
+        """Return the relative paths of the files at any depth in a folder, or None if it must be
+        walked for that.
+        """
         return None
 
     def is_file(self, path: str) -> bool:
@@ -87,10 +102,12 @@ class Tree:
     def _entries(
         self, folders: list[str], wanted: Callable[[str], bool], prefix: str, were_listed: bool
     ) -> Iterator[tuple[int, str, bool]]:
-        """Yield the position of each folder with each wanted name in it, and whether that is a folder.
+        """Yield the position of each folder with each wanted name in it, and whether that is a
+        folder.
 
         Args:
-            were_listed: The folders come from a listing, so one that is missing is a fault and not a mismatch.
+            were_listed: The folders come from a listing, so one that is missing is a fault and not
+                a mismatch.
         """
 
         def children(folder: str) -> dict[str, bool]:
@@ -99,11 +116,15 @@ class Tree:
             except (FileNotFoundError, NotADirectoryError):
                 if not were_listed:
                     return {}
-                problem = "This folder is in its parent's listing, but can't be found. Try again, or name the files"
+                problem = (
+                    "This folder is in its parent's listing, but can't be found. Try again, or "
+                    "name the files"
+                )
                 raise OSError(errno.EIO, problem, folder) from None
             except PermissionError as error:
                 problem = (
-                    f"{error.strerror}. Files in this folder would be left out: allow listing it, or name the files"
+                    f"{error.strerror}. Files in this folder would be left out: allow listing it, "
+                    "or name the files"
                 )
                 raise PermissionError(errno.EACCES, problem, error.filename or folder) from None
 
@@ -124,7 +145,9 @@ class Tree:
                 return self._find_deep(folders, rest, were_listed)
             else:
                 prefix = re.split(r"[*?\[]", part)[0]
-                entries = self._entries(folders, functools.partial(fits, part=part), prefix, were_listed)
+                entries = self._entries(
+                    folders, functools.partial(fits, part=part), prefix, were_listed
+                )
                 wants_folders, were_listed = len(rest) > 1, True
                 paths = [
                     self.join(folders[number], name)
@@ -146,7 +169,9 @@ class Tree:
                 folders.append(top)
                 trails.append(())
             else:
-                found += [self.join(top, path) for path in below if _all_fit(path.split("/"), parts)]
+                found += [
+                    self.join(top, path) for path in below if _all_fit(path.split("/"), parts)
+                ]
         while folders:
             inner, inner_trails = [], []
             for number, name, is_folder in self._entries(folders, wanted, "", were_listed):
@@ -155,7 +180,11 @@ class Tree:
                     found.append(path)
                 elif is_folder:
                     if self.is_loop(path, len(trail)):
-                        raise OSError(errno.ELOOP, "This link leads back up, so files would repeat. Remove it", path)
+                        raise OSError(
+                            errno.ELOOP,
+                            "This link leads back up, so files would repeat. Remove it",
+                            path,
+                        )
                     inner.append(path)
                     inner_trails.append(trail)
             folders, trails, were_listed = inner, inner_trails, True

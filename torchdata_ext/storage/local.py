@@ -14,7 +14,10 @@ _MOST_AT_ONCE = 1 << 30  # macOS refuses a read of 2 GiB.
 
 
 class Stamp(NamedTuple):
-    """A stamp records a file as it was when we indexed it. Offsets into it hold only while it stays so."""
+    """A stamp records a file as it was when we indexed it.
+
+    Offsets into it hold only while it stays so.
+    """
 
     path: str
     size: int
@@ -28,7 +31,9 @@ class Stamp(NamedTuple):
     def of(cls, path: str) -> "Stamp":
         file = LocalFile(path)
         status = os.fstat(file.fd)
-        return cls(path, status.st_size, status.st_mtime_ns, status.st_ino, _digest(file, status.st_size))
+        return cls(
+            path, status.st_size, status.st_mtime_ns, status.st_ino, _digest(file, status.st_size)
+        )
 
     def open(self) -> "LocalFile":
         """Open the file, which must be as it was."""
@@ -47,7 +52,10 @@ class Stamp(NamedTuple):
         return DataError(f"{self.path} was deleted or moved after it was opened. Restore it.")
 
     def check(self, file: "LocalFile | None" = None) -> int:
-        """Raise `DataError` if the file at our path, or this open one, is no longer as it was. Return its inode."""
+        """Raise `DataError` if the file at our path, or this open one, is no longer as it was.
+
+        Return its inode.
+        """
         try:
             status = os.stat(self.path if file is None else file.fd)
         except FileNotFoundError:
@@ -59,11 +67,16 @@ class Stamp(NamedTuple):
         elif (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             change = "was changed or replaced"
         # Network mounts may renumber a file, so a new inode alone proves nothing.
-        elif status.st_ino != self.inode and _digest(file or LocalFile(self.path), self.size) != self.digest:
+        elif (
+            status.st_ino != self.inode
+            and _digest(file or LocalFile(self.path), self.size) != self.digest
+        ):
             change = "was replaced"
         else:
             return status.st_ino
-        raise DataError(f"{self.path} {change} after it was opened. Open it again once it is complete.")
+        raise DataError(
+            f"{self.path} {change} after it was opened. Open it again once it is complete."
+        )
 
 
 def _digest(file: "LocalFile", size: int) -> int:
@@ -71,7 +84,10 @@ def _digest(file: "LocalFile", size: int) -> int:
 
 
 class LocalFile:
-    """A local file as a `ByteSource`. Its descriptor is read by position only, and closes with its last reference."""
+    """A local file as a `ByteSource`.
+
+    Its descriptor is read by position only, and closes with its last reference.
+    """
 
     fd = -1
 
@@ -107,7 +123,11 @@ class LocalFile:
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in ranges:
-            count = os.preadv(self.fd, [buffer], offset) if _HAS_PREADV and len(buffer) <= _MOST_AT_ONCE else 0
+            count = (
+                os.preadv(self.fd, [buffer], offset)
+                if _HAS_PREADV and len(buffer) <= _MOST_AT_ONCE
+                else 0
+            )
             if count < len(buffer):
                 self._fill(buffer[count:], offset + count)
 
@@ -120,7 +140,9 @@ class LocalFile:
                 count = len(data := self.read_some(offset, len(piece)))
                 piece[:count] = data
             if not count:
-                raise DataError(f"{self.path} is truncated: it has no byte {offset:,}. Copy it again.")
+                raise DataError(
+                    f"{self.path} is truncated: it has no byte {offset:,}. Copy it again."
+                )
             rest, offset = rest[count:], offset + count
 
     def expect(self, offset: int, size: int) -> None:

@@ -11,10 +11,12 @@ from torchdata_ext.system.memory import Mapping, MappingView, round_up
 
 
 class AddressSpace:
-    """An address space has room for all files side by side, so that one call gathers a batch from any of them.
+    """An address space has room for all files side by side, so that one call gathers a batch from
+    any of them.
 
     Args:
-        scattered: The pieces that will be read are small, so the kernel should not read around them.
+        scattered: The pieces that will be read are small, so the kernel should not read around
+            them.
     """
 
     def __init__(self, stamps: list[Stamp], *, scattered: bool) -> None:

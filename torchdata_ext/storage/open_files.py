@@ -1,6 +1,7 @@
 """Keeping a dataset's files open, and noticing through their descriptors when one has changed.
 
-On a network file system, looking up a path is a round trip to a server, while asking an open descriptor is not.
+On a network file system, looking up a path is a round trip to a server, while asking an open
+descriptor is not.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ if sys.platform != "win32":
 
 _PATH_SECONDS = 5.0  # Another machine can replace a file without our descriptor showing it.
 _ALWAYS, _MOST = 8, 8192
-_SELECT_LIMIT = 1024  # select() fails on descriptors from this number on, so the lower ones are left to others.
+# select() fails on descriptors from this number on, so the lower ones are left to others.
+_SELECT_LIMIT = 1024
 _RECORD = struct.Struct("7qd")  # What the kernel compares, as kernels/c/call_files.c lays it out.
 
 _kept_in_process: "weakref.WeakSet[_Kept]" = weakref.WeakSet()
@@ -42,11 +44,17 @@ def _signs(fd: int) -> tuple[int, int, int, int]:
 
 
 class _Kept:
-    """This is an open file, with what its descriptor showed when its path was last found in order."""
+    """This is an open file, with what its descriptor showed when its path was last found
+    in order.
+    """
 
     def __init__(self, file: LocalFile) -> None:
         self.file = file
-        if sys.platform != "win32" and file.fd < _SELECT_LIMIT and descriptor_limit() >= 4 * _SELECT_LIMIT:
+        if (
+            sys.platform != "win32"
+            and file.fd < _SELECT_LIMIT
+            and descriptor_limit() >= 4 * _SELECT_LIMIT
+        ):
             with contextlib.suppress(OSError):
                 low, file.fd = file.fd, fcntl.fcntl(file.fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
                 os.close(low)
@@ -62,21 +70,29 @@ class _Kept:
 
 
 class OpenFileCheck:
-    """This keeps a few files open, and tells at the least cost that they are as they were when last checked."""
+    """This keeps a few files open, and tells at the least cost that they are as they were when last
+    checked.
+    """
 
     def __init__(self, held: list[_Kept]) -> None:
         self._held, self._records = held, b"".join([kept.record for kept in held])
 
     def holds(self) -> bool:
-        """Return True if nothing has changed. Otherwise it takes a `check` to know, and then a new watch."""
+        """Return True if nothing has changed.
+
+        Otherwise it takes a `check` to know, and then a new watch.
+        """
         return extension.compiled.unchanged(self._records, time.monotonic())
 
 
 class OpenFiles:
-    """These are the files that a dataset keeps open. Neither a fork nor a pickle carries them along.
+    """These are the files that a dataset keeps open.
 
-    All datasets of a process share a quarter of its limit on descriptors, and each may keep a few in any case. Giving
-    up a file only drops a reference, so it never closes under a thread that is reading it.
+    Neither a fork nor a pickle carries them along.
+
+    All datasets of a process share a quarter of its limit on descriptors, and each may keep a few
+    in any case. Giving up a file only drops a reference, so it never closes under a thread that is
+    reading it.
     """
 
     def __init__(self) -> None:
@@ -87,7 +103,9 @@ class OpenFiles:
         return OpenFiles, ()
 
     def _has_room(self) -> bool:
-        return len(self._kept.get()) < _ALWAYS or len(_kept_in_process) < min(descriptor_limit() // 4, _MOST)
+        return len(self._kept.get()) < _ALWAYS or len(_kept_in_process) < min(
+            descriptor_limit() // 4, _MOST
+        )
 
     def get(self, stamp: Stamp) -> ByteSource:
         """Return the file, which is checked against its stamp if it has to be opened."""
@@ -95,7 +113,8 @@ class OpenFiles:
         kept = own.get(stamp)
         if kept is None:
             if not self._has_room():
-                with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # Another thread was quicker.
+                # Another thread was quicker.
+                with contextlib.suppress(KeyError, RuntimeError, StopIteration):
                     del own[next(iter(own))]
             kept = self._open(stamp)
         return kept.file
@@ -107,18 +126,29 @@ class OpenFiles:
         return kept
 
     def _accept(self, stamp: Stamp, file: LocalFile | None) -> None:
-        """Check a file, and remember a new inode, so that its contents are compared only the first time."""
+        """Check a file, and remember a new inode, so that its contents are compared only the first
+        time.
+        """
         known = self._renumbered.get(stamp, stamp)
         if (inode := known.check(file)) != known.inode:
             self._renumbered[stamp] = stamp._replace(inode=inode)
 
     def watch(self, stamps: list[Stamp]) -> OpenFileCheck | None:
-        """Return a watch on these files, or None without the kernels, or unless they are few and open."""
+        """Return a watch on these files, or None without the kernels, or unless they are few and
+        open.
+        """
         held: list[Any] = list(map(self._kept.get().get, stamps))
-        return OpenFileCheck(held) if extension.level is not None and len(held) <= _ALWAYS and all(held) else None
+        return (
+            OpenFileCheck(held)
+            if extension.level is not None and len(held) <= _ALWAYS and all(held)
+            else None
+        )
 
     def is_unchanged(self, stamp: Stamp) -> bool:
-        """Return True if an open file is as it was when last checked. Otherwise it takes a `check` to know."""
+        """Return True if an open file is as it was when last checked.
+
+        Otherwise it takes a `check` to know.
+        """
         kept = self._kept.get().get(stamp)
         return kept is not None and extension.compiled.unchanged(kept.record, time.monotonic())
 
@@ -126,8 +156,11 @@ class OpenFiles:
         """Raise `DataError` if any of these files is no longer as it was."""
         own, now = self._kept.get(), time.monotonic()
         if extension.level is not None:
-            held: list[Any] = list(map(own.get, stamps))  # So that no other thread closes one during the call.
-            if all(held) and extension.compiled.unchanged(b"".join([kept.record for kept in held]), now):
+            # So that no other thread closes one during the call.
+            held: list[Any] = list(map(own.get, stamps))
+            if all(held) and extension.compiled.unchanged(
+                b"".join([kept.record for kept in held]), now
+            ):
                 return
         for stamp in stamps:
             kept = own.get(stamp)

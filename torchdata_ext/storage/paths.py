@@ -1,7 +1,8 @@
 """What `os.path` and `open` do, for paths and URLs alike.
 
-A dataset opens its sources within `opening`, which says how to reach them. What is learnt there about a remote object
-holds until the end of that block, so every part of an index describes the same version.
+A dataset opens its sources within `opening`, which says how to reach them. What is learnt there
+about a remote object holds until the end of that block, so every part of an index describes the
+same version.
 """
 
 import contextlib
@@ -44,15 +45,24 @@ def current_access() -> Access:
 
 @contextlib.contextmanager
 def opening(
-    options: Mapping[str, Any] | None = None, cache: PathLike | None = None, cache_bytes: int = DATA_CACHE_BYTES
+    options: Mapping[str, Any] | None = None,
+    cache: PathLike | None = None,
+    cache_bytes: int = DATA_CACHE_BYTES,
 ) -> Iterator[None]:
-    """Reach URLs with these options in this block. Without any, an enclosing block's stay in force."""
+    """Reach URLs with these options in this block.
+
+    Without any, an enclosing block's stay in force.
+    """
     if operator.index(cache_bytes) < 0:
         raise ValueError(f"data_cache_bytes must be at least 0, not {cache_bytes!r}.")
     if not isinstance(options, Mapping | None):
-        raise TypeError(f"storage_options must be a dict of fsspec's options, not a {type(options).__name__}.")
+        raise TypeError(
+            f"storage_options must be a dict of fsspec's options, not a {type(options).__name__}."
+        )
     own = None if options or cache is not None else _current.get()
-    token = _current.set(own or Catalog(Access(options, None if cache is None else DataCache(cache, cache_bytes))))
+    token = _current.set(
+        own or Catalog(Access(options, None if cache is None else DataCache(cache, cache_bytes)))
+    )
     try:
         yield
     finally:
@@ -60,14 +70,24 @@ def opening(
 
 
 def name_of(given: PathLike) -> str:
-    """Return what a user gave as a path, or as a URL without its secrets. Only that may be shown or stored."""
+    """Return what a user gave as a path, or as a URL without its secrets.
+
+    Only that may be shown or stored.
+    """
     path = os.fspath(given)
     if not is_url(path):
         if is_folded_url(path):
-            raise ValueError(f"{scrubbed(path)} is a URL that lost a slash, as in a pathlib.Path. Give it as a string.")
+            raise ValueError(
+                f"{scrubbed(path)} is a URL that lost a slash, as in a pathlib.Path. Give it as a "
+                "string."
+            )
         return os.path.expanduser(path)
     if path[:7].lower() == "file://":
-        return urllib.request.url2pathname(path[7:].removeprefix("localhost")) if "%" in path else path[7:]
+        return (
+            urllib.request.url2pathname(path[7:].removeprefix("localhost"))
+            if "%" in path
+            else path[7:]
+        )
     return _now().name_of(path)
 
 
@@ -87,7 +107,8 @@ def join(folder: str, *names: str) -> str:
 
 
 def absolute(path: str) -> str:
-    return path if is_url(path) else os.path.join(os.getcwd(), path)  # abspath would fold `link/..` wrongly.
+    # abspath would fold `link/..` wrongly.
+    return path if is_url(path) else os.path.join(os.getcwd(), path)
 
 
 def look_up(paths: Iterable[str]) -> None:
@@ -116,7 +137,8 @@ def exists(path: str) -> bool:
 
 
 def matching(folder: str, pattern: str) -> list[str]:
-    """Return the paths in a folder whose names match, or none if it is missing or listing it is refused.
+    """Return the paths in a folder whose names match, or none if it is missing or listing it is
+    refused.
 
     The caller must allow for such a refusal. A listing that fails in any other way is an error.
     """
@@ -136,8 +158,14 @@ def stamp_of(path: str) -> Stamp:
 
 
 def reachable(stamp: Stamp) -> Stamp:
-    """Return a stamp that was stored, or made in another process, with this block's way to its object."""
-    return RemoteStamp.pinned(_now().access, stamp.path, stamp.size, stamp.version) if is_url(stamp.path) else stamp
+    """Return a stamp that was stored, or made in another process, with this block's way to its
+    object.
+    """
+    return (
+        RemoteStamp.pinned(_now().access, stamp.path, stamp.size, stamp.version)
+        if is_url(stamp.path)
+        else stamp
+    )
 
 
 def size_of(path: str) -> int:
@@ -159,7 +187,9 @@ def open_for_skipping(path: str) -> LocalFile | RemoteStream:
 
 
 def open_for_ranges(stamp: Stamp, ranges: Iterable[tuple[int, int]]) -> ByteSource:
-    """Open a file from which these ranges, each an offset and a size, are about to be read one by one."""
+    """Open a file from which these ranges, each an offset and a size, are about to be read one by
+    one.
+    """
     if not isinstance(stamp, RemoteStamp):
         return stamp.open()
     (file := RemoteFiles().source(stamp)).expect_all(ranges)
@@ -167,14 +197,21 @@ def open_for_ranges(stamp: Stamp, ranges: Iterable[tuple[int, int]]) -> ByteSour
 
 
 def find_files(
-    source: PathLike | Iterable[PathLike], wanted: Callable[[str], bool], what: str, *, deep: bool = False
+    source: PathLike | Iterable[PathLike],
+    wanted: Callable[[str], bool],
+    what: str,
+    *,
+    deep: bool = False,
 ) -> list[str]:
-    """Return the absolute paths of the files that a path, a folder, a glob, or a list of these stands for.
+    """Return the absolute paths of the files that a path, a folder, a glob, or a list of these
+    stands for.
 
-    Lists keep their order; the rest are in natural order. `wanted` picks a folder's files by name, `what` names them in
-    errors, and `deep` searches subfolders too.
+    Lists keep their order; the rest are in natural order. `wanted` picks a folder's files by name,
+    `what` names them in errors, and `deep` searches subfolders too.
     """
-    given = [os.fspath(path) for path in ([source] if isinstance(source, str | os.PathLike) else source)]
+    given = [
+        os.fspath(path) for path in ([source] if isinstance(source, str | os.PathLike) else source)
+    ]
     if not given:
         raise ValueError(f"The list of {what} is empty.")
     # A URL without a query goes first, since it has no other name to take.
@@ -183,10 +220,15 @@ def find_files(
     look_up(path for path in paths if not (glob.has_magic(path) or path.endswith("/")))
     files: list[str] = []
     for path in paths:
-        if is_url(path) and "*" in path:  # Asking for an object of that name might be answered with 403.
+        # Asking for an object of that name might be answered with 403.
+        if is_url(path) and "*" in path:
             found, problem = _globbed(path), "No file matches this pattern"
         elif is_folder(path):
-            found = [name for name in _tree(path).find(path, ["**" if deep else "*"]) if wanted(name.lower())]
+            found = [
+                name
+                for name in _tree(path).find(path, ["**" if deep else "*"])
+                if wanted(name.lower())
+            ]
             problem = f"No {what} in this folder"
         elif exists(path):
             found, problem = [path], ""

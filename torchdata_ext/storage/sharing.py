@@ -1,4 +1,6 @@
-"""Arrays in a mapped file, which reach a spawned worker as that file's descriptor instead of as copies."""
+"""Arrays in a mapped file, which reach a spawned worker as that file's descriptor instead of as
+copies.
+"""
 
 import mmap
 import os
@@ -18,7 +20,10 @@ _passable: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
 
 class MappedFile(mmap.mmap):
-    """This is a whole file, mapped read-only. It keeps a descriptor, so workers get it even after it is deleted."""
+    """This is a whole file, mapped read-only.
+
+    It keeps a descriptor, so workers get it even after it is deleted.
+    """
 
     fd: int | None = None
 
@@ -61,9 +66,11 @@ def _view(file: MappedFile, offset: int, dtype: str, shape: tuple[int, ...]) -> 
 
 
 def shared(value: Any) -> Any:
-    """Return what to pickle in place of a value that may be an array or a memoryview in a mapped file.
+    """Return what to pickle in place of a value that may be an array or a memoryview in a mapped
+    file.
 
-    Only a starting process gets the file itself. Any other pickle has the values, since it may outlive the file.
+    Only a starting process gets the file itself. Any other pickle has the values, since it may
+    outlive the file.
     """
     if isinstance(value, memoryview):
         return _Call(memoryview, shared(np.asarray(value)))

@@ -1,7 +1,10 @@
-"""The folder of stored indexes. Any process may add to it at any time, and nothing that goes wrong in it is an error.
+"""The folder of stored indexes.
 
-An entry is named FAMILY-LIST-CONTENT.index. Entries of one family were made by the same code with the same options,
-and those of one list from the same files, though perhaps from other versions of them.
+Any process may add to it at any time, and nothing that goes wrong in it is an error.
+
+An entry is named FAMILY-LIST-CONTENT.index. Entries of one family were made by the same code with
+the same options, and those of one list from the same files, though perhaps from other versions of
+them.
 """
 
 import contextlib
@@ -27,17 +30,23 @@ _OURS = re.compile(r"([0-9a-f]{24}-[0-9a-f]{24})-[0-9a-f]{24}\.index(\.\w+\.part
 
 def digest(data: str | bytes) -> str:
     """Return a short name for some data."""
-    return hashlib.sha256(data.encode(errors="surrogatepass") if isinstance(data, str) else data).hexdigest()[:24]
+    return hashlib.sha256(
+        data.encode(errors="surrogatepass") if isinstance(data, str) else data
+    ).hexdigest()[:24]
 
 
 @functools.cache
 def code_digest(*packages: str) -> str:
-    """Return a name for the source of these packages of ours, since other code may make another index."""
+    """Return a name for the source of these packages of ours, since other code may make another
+    index.
+    """
     root = Path(__file__).parent.parent
     paths = sorted(path for package in packages for path in (root / package).rglob("*.py"))
     source = b"".join(path.read_bytes() for path in paths)
     # After an upgrade under a running process, the source is no longer that of the code which runs.
-    is_running = bool(paths) and not any(_IMPORTED < path.stat().st_ctime <= time.time() for path in paths)
+    is_running = bool(paths) and not any(
+        _IMPORTED < path.stat().st_ctime <= time.time() for path in paths
+    )
     return digest(source if is_running else os.urandom(16))
 
 
@@ -60,12 +69,17 @@ def store_for(index_cache: bool | PathLike) -> "Store | None":
     folder = os.fspath(index_cache) if isinstance(index_cache, str | os.PathLike) else ""
     if not folder or "://" in folder or is_folded_url(folder):
         shown = scrubbed(repr(index_cache))
-        raise TypeError(f"index_cache must be True, False or the path of a local folder, not {shown}.")
+        raise TypeError(
+            f"index_cache must be True, False or the path of a local folder, not {shown}."
+        )
     return Store(os.path.join(Path(os.path.expanduser(index_cache)).absolute(), "indexes"))
 
 
 class Store:
-    """A store finds, adds and evicts entries. An entry's time of modification is that of its last use."""
+    """A store finds, adds and evicts entries.
+
+    An entry's time of modification is that of its last use.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -95,7 +109,10 @@ class Store:
             os.utime(entry.path)
 
     def add(self, prefix: str, draft: Draft) -> StoredIndex | None:
-        """Store an entry, unless another process has stored the same, and return it. Return None if that fails."""
+        """Store an entry, unless another process has stored the same, and return it.
+
+        Return None if that fails.
+        """
         name = f"{prefix}-{digest(draft.description)}.index"
         with contextlib.suppress(OSError):
             if not self._is_whole(name):
@@ -120,7 +137,8 @@ class Store:
             with open(fd, "wb") as file:
                 file.writelines(draft.pieces())
             try:
-                os.link(partial, path)  # Unlike a rename, this never replaces a file that another process has mapped.
+                # Unlike a rename, this never replaces a file that another process has mapped.
+                os.link(partial, path)
             except OSError:
                 if not self._is_whole(name):
                     os.replace(partial, path)
@@ -128,17 +146,30 @@ class Store:
             Path(partial).unlink(missing_ok=True)
 
     def _make_room(self, prefix: str, size: int) -> bool:
-        """Evict old versions, what killed writers left, and the least recently used. Return whether `size` fits."""
+        """Evict old versions, what killed writers left, and the least recently used.
+
+        Return whether `size` fits.
+        """
         if size > MAX_BYTES:
             return False
         files = self._files()
-        versions = [name for name, _ in files if name.startswith(prefix) and name.endswith(".index")]
+        versions = [
+            name for name, _ in files if name.startswith(prefix) and name.endswith(".index")
+        ]
         outdated = versions[_MAX_VERSIONS - 1 :]
         total, count = size + sum(status.st_size for _, status in files), 1 + len(files)
         for name, status in reversed(files):
-            is_abandoned = name.endswith(".partial") and time.time() - status.st_mtime > _ABANDONED_SECONDS
-            is_unwanted = is_abandoned or name in outdated or total > MAX_BYTES or count > MAX_ENTRIES
+            is_abandoned = (
+                name.endswith(".partial") and time.time() - status.st_mtime > _ABANDONED_SECONDS
+            )
+            is_unwanted = (
+                is_abandoned or name in outdated or total > MAX_BYTES or count > MAX_ENTRIES
+            )
             if is_unwanted and remove_if_unused(os.path.join(self.folder, name)):
                 total, count = total - status.st_size, count - 1
         # The disk's last free space is more use to the user's checkpoints.
-        return total <= MAX_BYTES and count <= MAX_ENTRIES and 2 * size <= shutil.disk_usage(self.folder).free
+        return (
+            total <= MAX_BYTES
+            and count <= MAX_ENTRIES
+            and 2 * size <= shutil.disk_usage(self.folder).free
+        )

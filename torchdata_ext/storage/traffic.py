@@ -7,7 +7,9 @@ from torchdata_ext.system.per_process import PerProcess
 
 
 class Traffic(NamedTuple):
-    """This counts requests, the bytes of data that they brought, and how many of them were repeats."""
+    """This counts requests, the bytes of data that they brought, and how many of them
+    were repeats.
+    """
 
     requests: int = 0
     nbytes: int = 0
@@ -18,7 +20,10 @@ class Traffic(NamedTuple):
 
 
 total = Traffic()
-"""All that was counted so far. It is replaced and never changed, so `is` tells whether there has been more."""
+"""All that was counted so far.
+
+It is replaced and never changed, so `is` tells whether there has been more.
+"""
 
 _lock = PerProcess(threading.Lock)
 

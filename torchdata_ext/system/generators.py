@@ -41,6 +41,8 @@ def reseed(generator: Any, seed: int) -> None:
         try:
             generator.seed(divmod(seed, 1 << 32))
         except TypeError:  # NumPy reseeds only its default kind.
-            generator.set_state(getattr(np.random, state_of(generator)["bit_generator"])(seed).state)
+            generator.set_state(
+                getattr(np.random, state_of(generator)["bit_generator"])(seed).state
+            )
     else:
         generator.manual_seed(seed)

@@ -23,7 +23,12 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 # Those of torchrun and Accelerate, Open MPI, MPICH and Slurm's srun.
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+_LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
@@ -46,7 +51,9 @@ def _field(path: Path, name: str) -> int:
 
 @functools.cache
 def memory_limit() -> int:
-    """Return the bytes of RAM on this Linux machine, or fewer if a container or a batch system allows fewer."""
+    """Return the bytes of RAM on this Linux machine, or fewer if a container or a batch system
+    allows fewer.
+    """
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_limits(_ROOT)])
 
 
@@ -68,26 +75,43 @@ class Room(NamedTuple):
 
 
 def memory_room(root: Path = _ROOT) -> Room | None:
-    """Return the room under the tightest limit, be it the machine's or a control group's. Only Linux tells."""
+    """Return the room under the tightest limit, be it the machine's or a control group's.
+
+    Only Linux tells.
+    """
     rooms = []
     with contextlib.suppress(OSError, ValueError):
-        rooms.append(Room(*(_field(root / "proc/meminfo", name) << 10 for name in ("MemAvailable", "MemTotal"))))
+        rooms.append(
+            Room(
+                *(
+                    _field(root / "proc/meminfo", name) << 10
+                    for name in ("MemAvailable", "MemTotal")
+                )
+            )
+        )
     for folder in _groups(root, "memory"):
         for limit_file, use_file, idle_cache in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
-                if (limit := int((folder / limit_file).read_text())) < 1 << 62:  # Version 1 writes "none" as 2 ** 63.
-                    used = int((folder / use_file).read_text()) - _field(folder / "memory.stat", idle_cache)
+                # Version 1 writes "none" as 2 ** 63.
+                if (limit := int((folder / limit_file).read_text())) < 1 << 62:
+                    used = int((folder / use_file).read_text()) - _field(
+                        folder / "memory.stat", idle_cache
+                    )
                     rooms.append(Room(limit - used, limit))
     return min(rooms, default=None)
 
 
 def cpu_quota(root: Path = _ROOT) -> float:
-    """Return the cores' worth of time that our control groups allow, which is infinite if they set no limit."""
+    """Return the cores' worth of time that our control groups allow, which is infinite if they set
+    no limit.
+    """
     cores = math.inf
     for folder in _groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quota, period = map(
+                    int, " ".join((folder / name).read_text() for name in names).split()
+                )
                 cores = min(cores, quota / period) if quota > 0 else cores
     return cores
 
@@ -97,28 +121,35 @@ def local_ranks() -> int:
     for name in _LOCAL_RANKS:
         if match := re.match(r"[1-9]\d*", os.environ.get(name, "")):  # Slurm writes "4(x2)".
             return int(match[0])
-    # Lightning and `mp.spawn` tell only the whole job's size. A machine seldom has more ranks than it has GPUs.
+    # Lightning and `mp.spawn` tell only the whole job's size. A machine seldom has more ranks than
+    # it has GPUs.
     ranks = max(int(os.environ.get("WORLD_SIZE") or 1), rank_and_world_size()[1])
     return min(ranks, torch.cuda.device_count() or ranks) if ranks > 1 else 1
 
 
 def core_share(root: Path = _ROOT) -> float:
-    """Return the cores that this rank may use, by its affinity, its control groups and the ranks beside it."""
+    """Return the cores that this rank may use, by its affinity, its control groups and the ranks
+    beside it.
+    """
     own = shared = usable_cores()
     if hasattr(os, "sched_getaffinity"):
-        with contextlib.suppress(OSError):  # A launcher that pins each rank to its own cores has shared them out.
+        # A launcher that pins each rank to its own cores has shared them out.
+        with contextlib.suppress(OSError):
             shared = len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
     return min(own, min(shared, cpu_quota(root)) / local_ranks())
 
 
 def cpu_demand(pid: int) -> float | None:
-    """Return the seconds for which a process has run or has waited for a core, or None where the system doesn't say."""
+    """Return the seconds for which a process has run or has waited for a core, or None where the
+    system doesn't say.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
     except (OSError, IndexError):
         return None
-    with contextlib.suppress(OSError, ValueError):  # This is finer, but counts only the main thread.
+    # This is finer, but counts only the main thread.
+    with contextlib.suppress(OSError, ValueError):
         ran, queued, _ = map(int, Path(f"/proc/{pid}/schedstat").read_bytes().split())
         return max(seconds, ran / 1e9) + queued / 1e9
     return seconds

@@ -1,6 +1,7 @@
 """Linux's nameless files in memory, on every Python.
 
-conda's and some of uv's Pythons are built against an old C library, and so lack `os.memfd_create` on any kernel.
+conda's and some of uv's Pythons are built against an old C library, and so lack `os.memfd_create`
+on any kernel.
 """
 
 import ctypes
@@ -13,7 +14,8 @@ import sys
 from torchdata_ext.system.memory import libc
 
 _CLOSE_ON_EXEC = 1
-_SYSTEM_CALLS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}  # For a glibc before 2.27, which has no wrapper.
+# For a glibc before 2.27, which has no wrapper.
+_SYSTEM_CALLS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
 def create(name: str) -> int:
@@ -21,7 +23,9 @@ def create(name: str) -> int:
     if hasattr(libc(), "memfd_create"):
         fd = libc().memfd_create(name.encode(), _CLOSE_ON_EXEC)
     else:
-        fd = libc().syscall(ctypes.c_long(_SYSTEM_CALLS.get(platform.machine(), -1)), name.encode(), _CLOSE_ON_EXEC)
+        fd = libc().syscall(
+            ctypes.c_long(_SYSTEM_CALLS.get(platform.machine(), -1)), name.encode(), _CLOSE_ON_EXEC
+        )
     if fd < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return fd

@@ -29,7 +29,10 @@ def address_of(array: Array) -> int:
 
 
 def aligned_bytes(nbytes: int) -> Array:
-    """Return uninitialised bytes. A large block starts on a cache line, where large copies run fastest."""
+    """Return uninitialised bytes.
+
+    A large block starts on a cache line, where large copies run fastest.
+    """
     if nbytes < _LARGE:
         return np.empty(nbytes, np.uint8)
     padded = np.empty(nbytes + ALIGNMENT, np.uint8)
@@ -38,7 +41,9 @@ def aligned_bytes(nbytes: int) -> Array:
 
 
 class _Loan:
-    """A loan is the base of every array over a recycled block, and hands the block back when the last of them goes."""
+    """A loan is the base of every array over a recycled block, and hands the block back when the
+    last of them goes.
+    """
 
     def __init__(self, block: Array, free: deque[Array]) -> None:
         self._block, self._free = block, free
@@ -66,7 +71,8 @@ class Recycler:
                 break
             self._free.appendleft(block)
         else:
-            block = self._make(nbytes + nbytes // 4)  # Room for the next batch to be a little larger.
+            # Room for the next batch to be a little larger.
+            block = self._make(nbytes + nbytes // 4)
         return np.asarray(_Loan(block, self._free))[:nbytes]
 
 
@@ -90,7 +96,9 @@ def _map(address: int | None, size: int, protection: int, flags: int, fd: int) -
 
 
 class Mapping:
-    """A mapping is a range of address space, which is unmapped when the last reference to it goes."""
+    """A mapping is a range of address space, which is unmapped when the last reference to
+    it goes.
+    """
 
     address = 0
 
@@ -116,7 +124,8 @@ class Mapping:
 
 
 class MappingView:
-    """A view is the base of every array and tensor over a mapping, so it lives exactly as long as any of them.
+    """A view is the base of every array and tensor over a mapping, so it lives exactly as long as
+    any of them.
 
     `np.asarray(view)` gives the bytes.
     """

@@ -1,7 +1,8 @@
 """This process's place in a torch.distributed job.
 
-A replica is one copy of the model. Under tensor, context or pipeline parallelism it spans several ranks, which must all
-be given the same batches. Data is therefore shared out between replicas rather than ranks.
+A replica is one copy of the model. Under tensor, context or pipeline parallelism it spans several
+ranks, which must all be given the same batches. Data is therefore shared out between replicas
+rather than ranks.
 """
 
 import math
@@ -27,9 +28,11 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def replica_and_count() -> tuple[int, int]:
-    """Return this process's replica and the number of replicas, by Accelerate's or Lightning's device mesh.
+    """Return this process's replica and the number of replicas, by Accelerate's or Lightning's
+    device mesh.
 
-    Any other mesh is left alone, since it may serve something else, such as a second model that only generates.
+    Any other mesh is left alone, since it may serve something else, such as a second model that
+    only generates.
     """
     rank, ranks = rank_and_world_size()
     if ranks == 1:
@@ -40,22 +43,28 @@ def replica_and_count() -> tuple[int, int]:
 
 
 def value_of_first_rank(name: str, value: str) -> str | None:
-    """Return the value that the first rank to get here gave for this use of a name, or None if we can't ask.
+    """Return the value that the first rank to get here gave for this use of a name, or None if we
+    can't ask.
 
     Unlike a collective, this never waits.
     """
     if rank_and_world_size()[1] == 1 or (store := torch_private.default_store()) is None:
         return None
     _asked[name] += 1
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart.
+    # torchrun's store outlives a restart.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     try:
-        return store.compare_set(f"torchdata_ext/{attempt}/{name}/{_asked[name]}", "", value).decode()
+        return store.compare_set(
+            f"torchdata_ext/{attempt}/{name}/{_asked[name]}", "", value
+        ).decode()
     except (RuntimeError, NotImplementedError):  # Not every kind of store has this operation.
         return None
 
 
 def has_unused_mesh() -> bool:
-    """Whether a mesh seems to spread a replica over several ranks, and `replica_and_count` doesn't go by it."""
+    """Whether a mesh seems to spread a replica over several ranks, and `replica_and_count` doesn't
+    go by it.
+    """
     ranks = rank_and_world_size()[1]
     if ranks == 1 or replica_and_count()[1] < ranks:
         return False
@@ -64,20 +73,26 @@ def has_unused_mesh() -> bool:
 
 def _place_in(mesh: Any, rank: int, ranks: int) -> tuple[int, int]:
     sizes = mesh.shape
-    if (size := math.prod(sizes)) < ranks:  # It describes one replica, and each has a run of that many ranks.
+    # It describes one replica, and each has a run of that many ranks.
+    if (size := math.prod(sizes)) < ranks:
         return rank // size, ranks // size
     replica, replicas = 0, 1
-    for name, coordinate, size in zip(mesh.mesh_dim_names, mesh.get_coordinate(), sizes, strict=True):
+    for name, coordinate, size in zip(
+        mesh.mesh_dim_names, mesh.get_coordinate(), sizes, strict=True
+    ):
         if name not in _WITHIN_A_REPLICA:
             replica, replicas = replica * size + coordinate, replicas * size
     return replica, replicas
 
 
 def _place_in_lightnings_mesh() -> tuple[int, int] | None:
-    """Lightning shows its mesh to no loader, so this goes by the process groups of the latest one."""
+    """Lightning shows its mesh to no loader, so this goes by the process groups of the
+    latest one.
+    """
     for name, group in reversed(mesh_groups()):
         if name == "data_parallel":
             return group.rank(), group.size()
         if name == "tensor_parallel" and group.size() == 1:
-            break  # The data-parallel dimension may then be the whole job, which gets no group of its own.
+            # The data-parallel dimension may then be the whole job, which gets no group of its own.
+            break
     return None

@@ -1,4 +1,6 @@
-"""Threads for work that releases the GIL: spread over this process's cores, or done in the background."""
+"""Threads for work that releases the GIL: spread over this process's cores, or done in the
+background.
+"""
 
 import os
 import queue
@@ -19,14 +21,18 @@ def usable_cores() -> int:
 
 
 def threads_to_spare() -> int:
-    """Return this process's share of the cores, beside the other workers and the other ranks on the machine."""
+    """Return this process's share of the cores, beside the other workers and the other ranks on the
+    machine.
+    """
     info = get_worker_info()
     sharers = (info.num_workers if info else 1) * int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return max(1, min(usable_cores() // sharers, _MAX_THREADS))
 
 
 def run_all(function: Callable[[T], None], items: Sequence[T]) -> None:
-    """Call a function on each item, on threads that end with the call, so that none is alive at a later fork."""
+    """Call a function on each item, on threads that end with the call, so that none is alive at a
+    later fork.
+    """
     if len(items) == 1:
         return function(items[0])
     waiting = iter(items)
@@ -58,14 +64,18 @@ def run_all(function: Callable[[T], None], items: Sequence[T]) -> None:
 class Background:
     """One thread that runs calls in order, and then `at_end`.
 
-    Finalizers close it, on any thread and at any moment. A `ThreadPoolExecutor` would take a global lock there, which
-    the interrupted code may hold.
+    Finalizers close it, on any thread and at any moment. A `ThreadPoolExecutor` would take a global
+    lock there, which the interrupted code may hold.
     """
 
     def __init__(self, name: str, at_end: Callable[[], None] = lambda: None) -> None:
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
+            queue.SimpleQueue()
+        )
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, args=(at_end,), name=f"torchdata_ext.{name}", daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve, args=(at_end,), name=f"torchdata_ext.{name}", daemon=True
+        )
         self._thread.start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
@@ -81,7 +91,9 @@ class Background:
         at_end()
 
     def _run_next(self) -> bool:
-        """Run one call in a frame of its own, so that nothing of it is held while we wait for the next."""
+        """Run one call in a frame of its own, so that nothing of it is held while we wait for the
+        next.
+        """
         if (item := self._calls.get()) is None:
             return False
         future, call = item
@@ -92,7 +104,8 @@ class Background:
                 future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
-            del item, future, call  # The error's traceback holds this frame, and they would close a cycle.
+            # The error's traceback holds this frame, and they would close a cycle.
+            del item, future, call
         return True
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """`inspect` says what is in some files, and prints the line that loads them.
 
-For HDF5, `arrays` and `writers` find what could be keys, `sources` finds the like groups, and `line`
-draws up calls, of which `trial` runs each until one works. `repack` advises on chunks.
+For HDF5, `arrays` and `writers` find what could be keys, `sources` finds the like groups, and
+`line` draws up calls, of which `trial` runs each until one works. `repack` advises on chunks.
 """
 
 import argparse

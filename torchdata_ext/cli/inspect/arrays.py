@@ -21,16 +21,24 @@ from torchdata_ext.storage.filenames import natural_key
 
 MAX_OBJECTS = 5000
 """How many datasets and groups of a file are looked at."""
-_ENCODED = re.compile(rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG\r\n|GIF8[79]a|RIFF....(WEBP|WAVE)", re.DOTALL)
+_ENCODED = re.compile(
+    rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG\r\n|GIF8[79]a|RIFF....(WEBP|WAVE)", re.DOTALL
+)
 _PEEKED_BYTES = 16 << 20
-_AXES = re.compile(r"(^|/)(dimensions|grid|coords|coordinates)/[^/]+$|[-_]coord(inate)?s?$", re.IGNORECASE)
+_AXES = re.compile(
+    r"(^|/)(dimensions|grid|coords|coordinates)/[^/]+$|[-_]coord(inate)?s?$", re.IGNORECASE
+)
 _OFFSETS = re.compile(r"offset|start|ptr|split|idx|index|bound|cum", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation|set)?(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation|set)?(?![a-z])", re.IGNORECASE
+)
 
 
 @dataclass
 class Candidate:
-    """A candidate is a dataset, or a group that stands for one array, which might become a key of the line."""
+    """A candidate is a dataset, or a group that stands for one array, which might become a key of
+    the line.
+    """
 
     name: str
     node: Any
@@ -38,15 +46,22 @@ class Candidate:
     nbytes: int = 0
     options: dict[str, Any] = field(default_factory=dict)
     dimension: str = ""
-    """What its rows count, where the file tells. Arrays of one length belong together only if this agrees too."""
+    """What its rows count, where the file tells.
+
+    Arrays of one length belong together only if this agrees too.
+    """
     rank: int = 0
-    """The array of the highest rank leads the line, and among equals the one with the most bytes."""
+    """The array of the highest rank leads the line, and among equals the one with the
+    most bytes.
+    """
     unfit: str = ""
     """Why it is no data for samples, or empty if it is."""
     note: str = ""
     """What a user needs to know about its values."""
     is_local: bool = False
-    """Whether its numbers mean something else in each file, which nothing in the library decodes."""
+    """Whether its numbers mean something else in each file, which nothing in the
+    library decodes.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,7 +77,9 @@ class Candidate:
     def is_numbers(self) -> bool:
         """Whether it is one rectangular dataset of numbers, and is read as such."""
         is_cut = "offsets" in self.options or self.options.get("dtype") is bytes
-        return isinstance(self.node, h5py.Dataset) and self.node.dtype.kind in "biufc" and not is_cut
+        return (
+            isinstance(self.node, h5py.Dataset) and self.node.dtype.kind in "biufc" and not is_cut
+        )
 
     def attribute(self, name: str) -> str:
         return attribute_of(self.node, name)
@@ -88,7 +105,9 @@ def names_in(group: h5py.Group) -> list[str]:
 
 
 def _members_of_array(group: h5py.Group) -> tuple[str, ...]:
-    """Return the members that together are one sparse matrix, or one categorical or nullable column, if any are."""
+    """Return the members that together are one sparse matrix, or one categorical or nullable
+    column, if any are.
+    """
     if is_nullable(group):
         return "values", "mask"
     forms = (("data", "indices", "indptr"), ("codes", "categories"))
@@ -96,7 +115,10 @@ def _members_of_array(group: h5py.Group) -> tuple[str, ...]:
 
 
 def walk(top: Any, skipped: frozenset[str] = frozenset()) -> Iterator[tuple[str, Any]]:
-    """Yield the name and node of what lies below `top`, shallowest first. A node that can't be opened is None."""
+    """Yield the name and node of what lies below `top`, shallowest first.
+
+    A node that can't be opened is None.
+    """
     waiting, seen = deque([("", top)]), {top.id}
     while waiting:
         prefix, group = waiting.popleft()
@@ -115,7 +137,9 @@ def walk(top: Any, skipped: frozenset[str] = frozenset()) -> Iterator[tuple[str,
 
 
 def split_named(name: str) -> str:
-    """Return "train", "val", "dev" or "test" if a name says that it is of this split, and otherwise ""."""
+    """Return "train", "val", "dev" or "test" if a name says that it is of this split, and otherwise
+    "".
+    """
     split = _SPLIT.search(name)
     return split[1].lower() if split else ""
 
@@ -124,7 +148,9 @@ def candidates_in(nodes: list[tuple[str, Any]]) -> list[Candidate]:
     """Return a candidate for each array among these named nodes."""
     found = []
     for name, node in sorted(nodes, key=lambda pair: natural_key(pair[0])):
-        if isinstance(node, h5py.Datatype) or (isinstance(node, h5py.Group) and not _members_of_array(node)):
+        if isinstance(node, h5py.Datatype) or (
+            isinstance(node, h5py.Group) and not _members_of_array(node)
+        ):
             continue
         one = Candidate(name, node, dimension=split_named(name))
         try:
@@ -158,7 +184,9 @@ def _describe_dataset(one: Candidate) -> None:
 
 
 def _first_value(node: h5py.Dataset, kind: str) -> bytes:
-    """Return the bytes of the first value, if the dataset is of a kind that can hold encoded files."""
+    """Return the bytes of the first value, if the dataset is of a kind that can hold
+    encoded files.
+    """
     if kind == "number" and node.dtype == "u1" and node.ndim == 2 and node.shape[1] > 64:
         index: Any = (0, slice(16))
     elif kind in ("text", "ragged") and node.dtype.itemsize <= _PEEKED_BYTES:
@@ -182,7 +210,10 @@ def _describe_group(one: Candidate) -> None:
         one.options["axis"] = 1
         form = group_form(Column(one.name, axis=1), group, one.name, group.file.filename)
         if not is_by_cells(group):
-            one.unfit = "stored by columns (CSC). To read its rows, convert it with tocsr() and write the file again"
+            one.unfit = (
+                "stored by columns (CSC). To read its rows, convert it with tocsr() and write the "
+                "file again"
+            )
     assert form is not None and form.width is not None
     shape = (len(group["indptr"]) - 1, form.width)
     one.stored_shape = shape[::-1] if one.options else shape
@@ -192,10 +223,13 @@ def _describe_group(one: Candidate) -> None:
 def _cut_by_offsets(found: list[Candidate]) -> None:
     """Make ragged rows of the flat arrays for which the file has n + 1 offsets."""
     plain = [one for one in found if one.is_numbers and one.stored_shape and not one.unfit]
-    lengths = Counter(one.stored_shape[0] for one in plain if not _OFFSETS.search(posixpath.basename(one.name)))
+    lengths = Counter(
+        one.stored_shape[0] for one in plain if not _OFFSETS.search(posixpath.basename(one.name))
+    )
     for offsets in plain:
         node = offsets.node
-        # An array that is as long as its neighbours, such as "split" or "index", is only a column beside them.
+        # An array that is as long as its neighbours, such as "split" or "index", is only a column
+        # beside them.
         if node.dtype.kind not in "iu" or node.ndim != 1 or len(node) < 2 or lengths[len(node)]:
             continue
         with contextlib.suppress(*H5PY_ERRORS):
@@ -203,6 +237,10 @@ def _cut_by_offsets(found: list[Candidate]) -> None:
             if node[0] != 0 or not lengths[total]:
                 continue
             for flat in plain:
-                if flat.stored_shape[0] == total and "offsets" not in flat.options and flat is not offsets:
+                if (
+                    flat.stored_shape[0] == total
+                    and "offsets" not in flat.options
+                    and flat is not offsets
+                ):
                     flat.options["offsets"], flat.stored_shape = offsets.name, (len(node) - 1,)
                     offsets.unfit = "offsets into other arrays"

@@ -26,28 +26,55 @@ _HEADER = ("dataset", "shape", "type", "storage", "read path")
 
 
 def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
-    """Return what `--json` prints about some files, and their summary. `given` is how the line should name them."""
+    """Return what `--json` prints about some files, and their summary.
+
+    `given` is how the line should name them.
+    """
     chosen, given, on_files = training_files(files, given)
     path = chosen[0]
     file = open_file(path, None)
     with reading(path, "/"):
         contents = FileArrays(file)
         line, named, outcome = working_line(contents, chosen, given)
-        slow, advice = repack.advise(line, contents.datasets(), chosen if named is given else chosen[:1])
+        slow, advice = repack.advise(
+            line, contents.datasets(), chosen if named is given else chosen[:1]
+        )
         source = line.family.paths[0] if line.family else ""
         used = [posixpath.normpath(posixpath.join(source, key.name)) for key in line.keys]
         shapes = dict(itertools.islice(_shapes(file, "", [file.id]), _LISTED))
         is_cut = len(shapes) == _LISTED
-        shapes |= {name: file[name].shape for name in used[:_LISTED] if isinstance(file[name], h5py.Dataset)}
-    datasets = [_dataset(path, name, shape, advice if name in slow else None) for name, shape in shapes.items()]
-    found: dict[str, Any] = {"kind": "hdf5", "files": files, "datasets": datasets, "writer": contents.writer}
-    found |= {"python": line.python(named) if line.keys else None, "advice": [advice] * bool(advice)}
+        shapes |= {
+            name: file[name].shape
+            for name in used[:_LISTED]
+            if isinstance(file[name], h5py.Dataset)
+        }
+    datasets = [
+        _dataset(path, name, shape, advice if name in slow else None)
+        for name, shape in shapes.items()
+    ]
+    found: dict[str, Any] = {
+        "kind": "hdf5",
+        "files": files,
+        "datasets": datasets,
+        "writer": contents.writer,
+    }
+    found |= {
+        "python": line.python(named) if line.keys else None,
+        "advice": [advice] * bool(advice),
+    }
     found |= {"samples": len(outcome.dataset or ()), "notes": _notes(line, outcome) + on_files}
     found |= {"left_out": [{"name": name, "reason": reason} for name, reason in line.left_out]}
     # The summary shows only its first rows, so the line's own datasets come first.
-    ordered = sorted(datasets, key=lambda one: not {one["name"], posixpath.dirname(one["name"])} & set(used))
-    rows = [(d["name"], str(list(d["shape"] or ())), d["dtype"], d["storage"], d["read_path"]) for d in ordered]
-    title = path if len(chosen) == 1 else f"{len(chosen):,} HDF5 files, of which the first is {path}"
+    ordered = sorted(
+        datasets, key=lambda one: not {one["name"], posixpath.dirname(one["name"])} & set(used)
+    )
+    rows = [
+        (d["name"], str(list(d["shape"] or ())), d["dtype"], d["storage"], d["read_path"])
+        for d in ordered
+    ]
+    title = (
+        path if len(chosen) == 1 else f"{len(chosen):,} HDF5 files, of which the first is {path}"
+    )
     title += f", in the layout of {contents.writer}" * bool(contents.writer)
     title += f" (its first {_LISTED} datasets)" * is_cut
     return found, Summary(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
@@ -58,14 +85,26 @@ def explanation(found: dict[str, Any]) -> list[str]:
     reasons: dict[str, list[str]] = {}
     for one in found["left_out"]:
         reasons.setdefault(one["reason"], []).append(one["name"])
-    lines = [f"{listing(names, len(names), _SHOWN)}: {reason}." for reason, names in reasons.items()]
-    lines[_SHOWN:] = [f"{len(lines) - _SHOWN} more lines, which --json has."] * (len(lines) > _SHOWN)
-    heading = "It leaves out:" if found["python"] else "No line that loads samples was found" + ".:"[bool(lines)]
+    lines = [
+        f"{listing(names, len(names), _SHOWN)}: {reason}." for reason, names in reasons.items()
+    ]
+    lines[_SHOWN:] = [f"{len(lines) - _SHOWN} more lines, which --json has."] * (
+        len(lines) > _SHOWN
+    )
+    heading = (
+        "It leaves out:"
+        if found["python"]
+        else "No line that loads samples was found" + ".:"[bool(lines)]
+    )
     return found["notes"] + ["\n    ".join([heading, *lines])] * bool(lines or not found["python"])
 
 
-def _shapes(group: h5py.Group, prefix: str, above: list[Any]) -> Iterator[tuple[str, tuple[int, ...] | None]]:
-    """Yield the name and shape of each dataset and broken link, apart from PyTables' search indexes."""
+def _shapes(
+    group: h5py.Group, prefix: str, above: list[Any]
+) -> Iterator[tuple[str, tuple[int, ...] | None]]:
+    """Yield the name and shape of each dataset and broken link, apart from PyTables' search
+    indexes.
+    """
     for name in names_in(group):
         node = child_of(group, name)
         if isinstance(node, h5py.Group):
@@ -75,13 +114,24 @@ def _shapes(group: h5py.Group, prefix: str, above: list[Any]) -> Iterator[tuple[
             yield prefix + name, None if node is None else node.shape
 
 
-def _dataset(path: str, name: str, shape: tuple[int, ...] | None, advice: str | None) -> dict[str, Any]:
-    found = {"name": name, "shape": shape, "dtype": "", "storage": "", "advice": advice, "readable": False}
+def _dataset(
+    path: str, name: str, shape: tuple[int, ...] | None, advice: str | None
+) -> dict[str, Any]:
+    found = {
+        "name": name,
+        "shape": shape,
+        "dtype": "",
+        "storage": "",
+        "advice": advice,
+        "readable": False,
+    }
     errors = []
     for dtype in (None, bytes):
         try:
             field = first_field(
-                ConcatHDF5Dataset(path, Column(name, whole=not (shape and shape[0]), decode=False, dtype=dtype))
+                ConcatHDF5Dataset(
+                    path, Column(name, whole=not (shape and shape[0]), decode=False, dtype=dtype)
+                )
             )
         except DataError as error:
             errors.append(str(error).replace(path, "this file"))
@@ -95,8 +145,13 @@ def _notes(line: SuggestedCall, outcome: TrialResult) -> list[str]:
     if outcome.dataset is None:
         return []
     kinds = [row[1] for row in summary_of(outcome.dataset).rows]
-    sample = ", ".join(kinds[:_SHOWN]) + f" and {len(kinds) - _SHOWN:,} more" * (len(kinds) > _SHOWN)
+    sample = ", ".join(kinds[:_SHOWN]) + f" and {len(kinds) - _SHOWN:,} more" * (
+        len(kinds) > _SHOWN
+    )
     noted = [key for key in line.keys if key.note][:_SHOWN]
-    on_keys = [f"{key_python(key) if 'fields' in key.options else repr(key.name)} {key.note}." for key in noted]
+    on_keys = [
+        f"{key_python(key) if 'fields' in key.options else repr(key.name)} {key.note}."
+        for key in noted
+    ]
     gives = f"That gives {counted(len(outcome.dataset), 'sample')} of ({sample})."
     return [gives, *on_keys, *line.notes, *(f"It warns: {text}" for text in outcome.warned)]

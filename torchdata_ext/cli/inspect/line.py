@@ -18,13 +18,17 @@ _LARGE_SAMPLE = 32 << 20
 _PATCH_VALUES = 64**3
 _TIME_STEPS = 5
 _MIN_SIDE = 32  # Of a volume.
-_VOLUME_NAMES = re.compile(r"(?<![a-z])(raw|vol|volumes?|ct|mri|em|tomogram)(?![a-z])", re.IGNORECASE)
+_VOLUME_NAMES = re.compile(
+    r"(?<![a-z])(raw|vol|volumes?|ct|mri|em|tomogram)(?![a-z])", re.IGNORECASE
+)
 _VOLUME_ATTRIBUTES = ("resolution", "spacing", "voxel_size", "element_size_um")
 
 
 @dataclass
 class SuggestedCall:
-    """This is a suggested call of `ConcatHDF5Dataset`, with what it leaves out of the file and why."""
+    """This is a suggested call of `ConcatHDF5Dataset`, with what it leaves out of the file
+    and why.
+    """
 
     keys: list[Candidate]
     """The first is the main data."""
@@ -38,29 +42,40 @@ class SuggestedCall:
 
     def python(self, files: Any) -> str:
         parts = [repr(files), f"[{', '.join(map(key_python, self.keys))}]"]
-        parts += [f"groups={self.groups}"] * bool(self.groups) + [f"window={self.window}"] * bool(self.window)
+        parts += [f"groups={self.groups}"] * bool(self.groups) + [f"window={self.window}"] * bool(
+            self.window
+        )
         parts += [f"stride={self.window}", "cover=True"] * self.is_tiled
         return f"ConcatHDF5Dataset({', '.join(parts)})"
 
 
 def key_python(key: Candidate) -> str:
-    options = "".join(f", {name}={'bytes' if value is bytes else repr(value)}" for name, value in key.options.items())
+    options = "".join(
+        f", {name}={'bytes' if value is bytes else repr(value)}"
+        for name, value in key.options.items()
+    )
     return f"Column({key.name!r}{options})" if options else repr(key.name)
 
 
 class FileArrays:
-    """The contents of a file are its arrays as their writer means them, from which lines are drawn up."""
+    """The contents of a file are its arrays as their writer means them, from which lines are drawn
+    up.
+    """
 
     def __init__(self, file: h5py.File) -> None:
         self._file, self.found, self._is_partial = file, list[Candidate](), False
         self._family = family = largest_family(file)
         self._look(frozenset(family.paths if family else ()))
-        self.writer = writer_of(file, self.found + (candidates_in(family.inside()) if family else []))
+        self.writer = writer_of(
+            file, self.found + (candidates_in(family.inside()) if family else [])
+        )
         if family and not _are_sources(family, self.writer, self.found):
             self._family = None
             self._look(frozenset())
         self._outside = [one.name for one in self.found] if self._family else []
-        self.found = interpret(self.writer, candidates_in(self._family.inside()) if self._family else self.found)
+        self.found = interpret(
+            self.writer, candidates_in(self._family.inside()) if self._family else self.found
+        )
 
     def _look(self, skipped: frozenset[str]) -> None:
         nodes = list(itertools.islice(walk(self._file, skipped), MAX_OBJECTS + 1))
@@ -68,15 +83,28 @@ class FileArrays:
 
     def datasets(self) -> list[h5py.Dataset]:
         """Return the datasets that were looked at, which in a family are those of one member."""
-        nodes = [one.node for one in self.found] + [child_of(self._file, name) for name in self._outside]
-        nodes += [child_of(node, name) for node in nodes if isinstance(node, h5py.Group) for name in node]
+        nodes = [one.node for one in self.found] + [
+            child_of(self._file, name) for name in self._outside
+        ]
+        nodes += [
+            child_of(node, name) for node in nodes if isinstance(node, h5py.Group) for name in node
+        ]
         return [node for node in nodes if isinstance(node, h5py.Dataset)]
 
     def line(self) -> SuggestedCall:
-        """Return the best line of the arrays not yet found unfit. It has no keys if none is left."""
+        """Return the best line of the arrays not yet found unfit.
+
+        It has no keys if none is left.
+        """
         usable = [one for one in self.found if not one.unfit]
-        line = SuggestedCall([], self._family, left_out=[(one.name, one.unfit) for one in self.found if one.unfit])
-        main = max((one for one in usable if one.shape), key=lambda one: (one.rank, one.nbytes), default=None)
+        line = SuggestedCall(
+            [], self._family, left_out=[(one.name, one.unfit) for one in self.found if one.unfit]
+        )
+        main = max(
+            (one for one in usable if one.shape),
+            key=lambda one: (one.rank, one.nbytes),
+            default=None,
+        )
         if self._family and usable and (main is None or _is_one_sample(main, usable)):
             for one in sorted(usable, key=lambda one: -one.nbytes):
                 _add_whole(line, one)
@@ -92,12 +120,23 @@ class FileArrays:
 
     def _add_groups(self, line: SuggestedCall, family: Family) -> None:
         line.groups, parent = repr(family.pattern), posixpath.dirname(family.paths[0])
-        line.left_out += [(f"/{name}", "outside the groups") for name in self._outside if name != "mask/train"]
+        line.left_out += [
+            (f"/{name}", "outside the groups") for name in self._outside if name != "mask/train"
+        ]
         # robomimic lists its training demos here, and the others are for validation.
         listed = child_of(self._file, "mask/train")
-        if isinstance(listed, h5py.Dataset) and listed.ndim == 1 and h5py.check_string_dtype(listed.dtype):
-            line.groups = f"lambda file: [{parent + '/'!r} + name for name in file['mask/train'].asstr()]"
-            line.notes.append(f"It takes the groups that 'mask/train' lists. For all, use groups={family.pattern!r}.")
+        if (
+            isinstance(listed, h5py.Dataset)
+            and listed.ndim == 1
+            and h5py.check_string_dtype(listed.dtype)
+        ):
+            line.groups = (
+                f"lambda file: [{parent + '/'!r} + name for name in file['mask/train'].asstr()]"
+            )
+            line.notes.append(
+                "It takes the groups that 'mask/train' lists. For all, use "
+                f"groups={family.pattern!r}."
+            )
 
 
 def _are_sources(family: Family, writer: str | None, outside: list[Candidate]) -> bool:
@@ -108,19 +147,29 @@ def _are_sources(family: Family, writer: str | None, outside: list[Candidate]) -
     inside = candidates_in(family.inside())
     rows = max(inside, key=lambda one: one.nbytes).shape[:1] if inside else ()
     # "camera1" and "camera2" beside labels of their length are columns.
-    if len(family.paths) < MANY and rows and any(one.shape[:1] == rows for one in outside if not one.unfit):
+    if (
+        len(family.paths) < MANY
+        and rows
+        and any(one.shape[:1] == rows for one in outside if not one.unfit)
+    ):
         return False
     return family.nbytes() >= max((one.nbytes for one in outside), default=0)
 
 
 def _is_one_sample(main: Candidate, usable: list[Candidate]) -> bool:
-    """Return whether each member of a family is one sample, rather than a run of them such as an episode."""
+    """Return whether each member of a family is one sample, rather than a run of them such as an
+    episode.
+    """
     shape = main.shape
     if len(shape) > 3 or main.nbytes > _LARGE_SAMPLE or not isinstance(main.node, h5py.Dataset):
         return False
     if any(one.options.keys() & {"offsets", "axis"} for one in usable):
         return False
-    is_picture = len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3, 4)) and main.node.dtype == "u1"
+    is_picture = (
+        len(shape) == 3
+        and (shape[0] in (1, 3) or shape[2] in (1, 3, 4))
+        and main.node.dtype == "u1"
+    )
     together = sum(one.shape[:1] == shape[:1] for one in usable)
     return main.name == "." or is_picture or (together < len(usable) and together < 3)
 
@@ -139,7 +188,9 @@ def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> 
     for one in usable:
         one.options.pop("whole", None)
         if not one.shape:
-            line.left_out.append((one.name, "a single value, which Column(whole=True) gives to every sample"))
+            line.left_out.append(
+                (one.name, "a single value, which Column(whole=True) gives to every sample")
+            )
         elif one.shape[0] != main.shape[0]:
             line.left_out.append((one.name, f"not of length {main.shape[0]:,}"))
         elif one.dimension not in (main.dimension, "") and main.dimension:
@@ -151,7 +202,9 @@ def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> 
     line.keys.append(main)
     for one in beside:
         if axes and not (one.is_numbers and one.shape[:axes] == main.shape[:axes]):
-            line.left_out.append((one.name, f"without the axes that the window runs over, {list(main.shape[:axes])}"))
+            line.left_out.append(
+                (one.name, f"without the axes that the window runs over, {list(main.shape[:axes])}")
+            )
         elif not axes and one.row_bytes > _LARGE_SAMPLE:
             line.left_out.append((one.name, f"{size(one.row_bytes)} a row"))
         else:
@@ -165,7 +218,10 @@ def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -
         return
     if _is_volume(main, beside):
         line.window, line.is_tiled = tuple(min(length, 64) for length in shape), True
-        line.notes.append("It cuts a volume into patches. For a stack of images, leave out window, stride and cover.")
+        line.notes.append(
+            "It cuts a volume into patches. For a stack of images, leave out window, stride and "
+            "cover."
+        )
     elif main.row_bytes > _LARGE_SAMPLE:
         steps = min(_TIME_STEPS, _LARGE_SAMPLE * shape[1] // main.row_bytes)
         if len(shape) > 3 and steps:
@@ -174,12 +230,21 @@ def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -
             long = sum(length > _MIN_SIDE for length in shape[1:]) or 1
             side = 2 ** int(math.log2(_PATCH_VALUES) / long)
             line.window, line.is_tiled = (1, *(min(length, side) for length in shape[1:])), True
-        line.notes.append(f"A row of {main.name!r} has {size(main.row_bytes)}, so the window takes a part of one.")
+        line.notes.append(
+            f"A row of {main.name!r} has {size(main.row_bytes)}, so the window takes a part of one."
+        )
 
 
 def _is_volume(main: Candidate, beside: list[Candidate]) -> bool:
-    """Return whether an array is one volume. A stack of images has the same shape, so this takes some other sign."""
-    if len(main.shape) != 3 or min(main.shape) < _MIN_SIDE or any(len(one.shape) < 3 for one in beside):
+    """Return whether an array is one volume.
+
+    A stack of images has the same shape, so this takes some other sign.
+    """
+    if (
+        len(main.shape) != 3
+        or min(main.shape) < _MIN_SIDE
+        or any(len(one.shape) < 3 for one in beside)
+    ):
         return False
     chunks = main.node.chunks or (1,)
     has_cubes = len(set(chunks)) == 1 and chunks[0] >= _MIN_SIDE and chunks[0] < main.shape[1]

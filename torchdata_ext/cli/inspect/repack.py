@@ -1,4 +1,6 @@
-"""Advice for HDF5 data that is stored in a way that is slow for its line, with the command that repacks it."""
+"""Advice for HDF5 data that is stored in a way that is slow for its line, with the command that
+repacks it.
+"""
 
 import glob
 import math
@@ -16,14 +18,17 @@ from torchdata_ext.storage.remote.urls import is_url
 
 _LARGE_SAMPLE = 16 * 1024  # A smaller one is too little to compress on its own.
 _WORTH_REPACKING = 1 << 20
-_MAX_WASTE = 4  # Of values decoded to those used. A patch that is off the chunks' grid always wastes some.
+# Of values decoded to those used. A patch that is off the chunks' grid always wastes some.
+_MAX_WASTE = 4
 _BUILT_IN = range(1, 7)  # The filters that HDF5 itself has.
 _LZO = 305  # Only PyTables has this filter.
 _NEWEST_SUPERBLOCK = 3
 
 
 class _Slow(NamedTuple):
-    """This is a dataset that would be quicker to read in other chunks, or with None in contiguous storage."""
+    """This is a dataset that would be quicker to read in other chunks, or with None in contiguous
+    storage.
+    """
 
     node: h5py.Dataset
     problem: str
@@ -38,7 +43,11 @@ def _filters(node: h5py.Dataset) -> tuple[int, ...]:
 
 def _slow_parts(key: Candidate, line: SuggestedCall, copies: int) -> list[_Slow]:
     is_group = isinstance(key.node, h5py.Group)
-    nodes = [key.node[name] for name in ("data", "indices", "codes") if name in key.node] if is_group else [key.node]
+    nodes = (
+        [key.node[name] for name in ("data", "indices", "codes") if name in key.node]
+        if is_group
+        else [key.node]
+    )
     found = []
     for node in nodes:
         codes = _filters(node)
@@ -50,21 +59,33 @@ def _slow_parts(key: Candidate, line: SuggestedCall, copies: int) -> list[_Slow]
             order = [axis, *(other for other in range(node.ndim) if other != axis)]
             for place, length in zip(order, line.window or (1,), strict=False):
                 box[place] = length
-        decoded = math.prod(-(-own // step) * step for own, step in zip(box, node.chunks, strict=True))
+        decoded = math.prod(
+            -(-own // step) * step for own, step in zip(box, node.chunks, strict=True)
+        )
         is_large = math.prod(box) * node.dtype.itemsize >= _LARGE_SAMPLE
-        chunks = tuple(box) if is_large and not (is_flat or line.family or key.options.get("ragged")) else None
+        chunks = (
+            tuple(box)
+            if is_large and not (is_flat or line.family or key.options.get("ragged"))
+            else None
+        )
         if line.window and decoded > _MAX_WASTE * math.prod(box):
             problem = f"each window decodes {decoded // math.prod(box):,} times its size"
             found.append(_Slow(node, problem, _steps_apart(chunks, line, axis), True))
         elif not line.window and rows > box[axis] and not key.options.get("whole"):
-            found.append(_Slow(node, f"a chunk has {rows:,} {'values' if is_flat else 'rows'}", chunks, True))
-        elif not filters.can_decode(tuple(code for code in codes if code != filters.BITSHUFFLE), ()):
+            found.append(
+                _Slow(node, f"a chunk has {rows:,} {'values' if is_flat else 'rows'}", chunks, True)
+            )
+        elif not filters.can_decode(
+            tuple(code for code in codes if code != filters.BITSHUFFLE), ()
+        ):
             names = " and ".join(map(filters.filter_name, codes))
             found.append(_Slow(node, f"h5py has to undo {names}", chunks, False))
     return found
 
 
-def _steps_apart(chunks: tuple[int, ...] | None, line: SuggestedCall, axis: int) -> tuple[int, ...] | None:
+def _steps_apart(
+    chunks: tuple[int, ...] | None, line: SuggestedCall, axis: int
+) -> tuple[int, ...] | None:
     """Windows over time overlap, so each step gets a chunk of its own."""
     if chunks is None or line.is_tiled:
         return chunks
@@ -72,11 +93,20 @@ def _steps_apart(chunks: tuple[int, ...] | None, line: SuggestedCall, axis: int)
     return (*chunks[:time], 1, *chunks[time + 1 :])
 
 
-def advise(line: SuggestedCall, datasets: list[h5py.Dataset], files: list[str]) -> tuple[list[str], str | None]:
-    """Return the names of the line's slow datasets and the advice for them all, given the first file's datasets."""
+def advise(
+    line: SuggestedCall, datasets: list[h5py.Dataset], files: list[str]
+) -> tuple[list[str], str | None]:
+    """Return the names of the line's slow datasets and the advice for them all, given the first
+    file's datasets.
+    """
     copies = len(files) * (len(line.family.paths) if line.family else 1)
     # An external link's dataset is in a file that the command would not touch.
-    slow = [one for key in line.keys for one in _slow_parts(key, line, copies) if one.node.file.filename == files[0]]
+    slow = [
+        one
+        for key in line.keys
+        for one in _slow_parts(key, line, copies)
+        if one.node.file.filename == files[0]
+    ]
     slow = list({one.node.name: one for one in slow}.values())
     if not slow:
         return [], None
@@ -86,14 +116,23 @@ def advise(line: SuggestedCall, datasets: list[h5py.Dataset], files: list[str]) 
     blocks_help = any(one.blocks_help for one in slow)
     codes = {code for node in datasets for code in _filters(node) if code not in _BUILT_IN}
     # h5repack leaves out a dataset whose filter it lacks, and still reports success.
-    if lacking := sorted(code for code in codes if code in (filters.LZF, _LZO) or not filters.load_plugin(code)):
-        lost = f"h5repack lacks {filters.filter_name(lacking[0])}, and would leave those datasets out"
-        return names, f"{text}{' Use BlockShuffleSampler.' * blocks_help} Write the file again to change that: {lost}."
+    if lacking := sorted(
+        code for code in codes if code in (filters.LZF, _LZO) or not filters.load_plugin(code)
+    ):
+        lost = (
+            f"h5repack lacks {filters.filter_name(lacking[0])}, and would leave those datasets out"
+        )
+        return (
+            names,
+            f"{text}{' Use BlockShuffleSampler.' * blocks_help} Write the file again to change "
+            f"that: {lost}.",
+        )
     if is_url(files[0]):
         remedy = "To repack, inspect a local copy: h5repack takes no URL."
         return names, f"{text}{' Use BlockShuffleSampler.' * blocks_help} {remedy}"
     text += " Use BlockShuffleSampler, or repack" if blocks_help else " Repack"
-    # h5repack's options can't spell a name with a comma or a colon, and a family has too many names.
+    # h5repack's options can't spell a name with a comma or a colon, and a family has too many
+    # names.
     if line.family or any(set(name) & set(",:") for name in names):
         text, options = f"{text} with nothing compressed", ["-f", "NONE", "-l", "CONTI"]
     else:
@@ -110,11 +149,20 @@ def _options(one: _Slow) -> list[str]:
     if one.chunks is None:
         return ["-f", f"{name}:NONE", "-l", f"{name}:CONTI"]
     shuffle = ["-f", f"{name}:SHUF"] * (one.node.dtype.itemsize > 1)
-    return [*shuffle, "-f", f"{name}:GZIP=4", "-l", f"{name}:CHUNK={'x'.join(map(str, one.chunks))}"]
+    return [
+        *shuffle,
+        "-f",
+        f"{name}:GZIP=4",
+        "-l",
+        f"{name}:CHUNK={'x'.join(map(str, one.chunks))}",
+    ]
 
 
 def _command(options: list[str], files: list[str], *, needs_plugins: bool) -> str:
-    """Return one shell command. Its outputs end in `.repacked`, so that a folder doesn't give each sample twice."""
+    """Return one shell command.
+
+    Its outputs end in `.repacked`, so that a folder doesn't give each sample twice.
+    """
     command = shlex.join(["h5repack", *options])
     if needs_plugins:
         import hdf5plugin
@@ -124,6 +172,8 @@ def _command(options: list[str], files: list[str], *, needs_plugins: bool) -> st
     if len(files) == 1:
         return f"{command} {shlex.join([files[0], f'{files[0]}.repacked'])}"
     folder, suffix = os.path.dirname(files[0]), os.path.splitext(files[0])[1]
-    is_folder = suffix and set(glob.glob(f"{glob.escape(folder)}/*{glob.escape(suffix)}")) == set(files)
+    is_folder = suffix and set(glob.glob(f"{glob.escape(folder)}/*{glob.escape(suffix)}")) == set(
+        files
+    )
     words = f"{shlex.quote(folder)}/*{shlex.quote(suffix)}" if is_folder else shlex.join(files)
     return f'(for f in {words}; do {command} "$f" "$f.repacked" || exit; done)'

@@ -1,4 +1,6 @@
-"""Finding the many like groups or datasets of an HDF5 file that `groups=` should make its sources."""
+"""Finding the many like groups or datasets of an HDF5 file that `groups=` should make
+its sources.
+"""
 
 import fnmatch
 import glob
@@ -30,21 +32,33 @@ class Family(NamedTuple):
     def inside(self) -> list[tuple[str, Any]]:
         """Return what the first member has, by the names that keys would use."""
         first = self.nodes[0]
-        return [(".", first)] if isinstance(first, h5py.Dataset) else list(itertools.islice(walk(first), MAX_OBJECTS))
+        return (
+            [(".", first)]
+            if isinstance(first, h5py.Dataset)
+            else list(itertools.islice(walk(first), MAX_OBJECTS))
+        )
 
     def nbytes(self) -> int:
         return len(self.paths) * sum(one.nbytes for one in candidates_in(self.inside()))
 
 
 def largest_family(file: h5py.File) -> Family | None:
-    """Return the family with the most bytes among the shallowest ones, or None if the file has none."""
+    """Return the family with the most bytes among the shallowest ones, or None if the file has
+    none.
+    """
     parents = [("", file)]
     for _ in range(_DEPTH):
         listed = [(prefix, group, names_in(group)) for prefix, group in parents]
         if families := [family for parent in listed if (family := _family_in(*parent))]:
             return max(families, key=Family.nbytes)
-        below = ((posixpath.join(at, name), child_of(group, name)) for at, group, names in listed for name in names)
-        groups = (pair for pair in itertools.islice(below, MAX_OBJECTS) if isinstance(pair[1], h5py.Group))
+        below = (
+            (posixpath.join(at, name), child_of(group, name))
+            for at, group, names in listed
+            for name in names
+        )
+        groups = (
+            pair for pair in itertools.islice(below, MAX_OBJECTS) if isinstance(pair[1], h5py.Group)
+        )
         parents = list(itertools.islice(groups, _PARENTS))
     return None
 
@@ -58,10 +72,14 @@ def _family_in(prefix: str, group: h5py.Group, names: list[str]) -> Family | Non
             continue
         places = sorted({k * (len(members) - 1) // (_COMPARED - 1) for k in range(_COMPARED)})
         nodes = [child_of(group, members[place]) for place in places]
-        # One odd name among numbered ones, such as "meta", is no member even if the few compared don't include it.
+        # One odd name among numbered ones, such as "meta", is no member even if the few compared
+        # don't include it.
         has_strays = members is names and len(names) > count > 0.8 * len(names)
         if not has_strays and _are_alike(nodes, len(members), is_numbered=count == len(members)):
-            patterns = ["*", *(glob.escape(stem).replace("0", digits) for digits in ("[0-9]*", "*[0-9]"))]
+            patterns = [
+                "*",
+                *(glob.escape(stem).replace("0", digits) for digits in ("[0-9]*", "*[0-9]")),
+            ]
             for pattern in patterns:
                 if [name for name in names if fnmatch.fnmatchcase(name, pattern)] == members:
                     paths = [posixpath.join(prefix, name) for name in members]

@@ -23,11 +23,17 @@ _WORTH_PACKING = 1000  # Loose files.
 
 
 class _Survey:
-    """A survey counts the rates and read paths of the recordings that it is shown, and lists their problems."""
+    """A survey counts the rates and read paths of the recordings that it is shown, and lists their
+    problems.
+    """
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
-        self.rates, self.paths, self.problems = Counter[int](), Counter[str](), list[dict[str, str]]()
+        self.rates, self.paths, self.problems = (
+            Counter[int](),
+            Counter[str](),
+            list[dict[str, str]](),
+        )
 
     def add(self, row: int) -> None:
         try:
@@ -67,7 +73,11 @@ def _command(name: str, arguments: argparse.Namespace, *paths: str) -> str:
 
 def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Summary]:
     """Return what `--json` prints about a corpus, and the summary that is printed otherwise."""
-    options = {"root": arguments.root, "columns": dict(arguments.column), "raw_sample_rate": arguments.raw_sample_rate}
+    options = {
+        "root": arguments.root,
+        "columns": dict(arguments.column),
+        "raw_sample_rate": arguments.raw_sample_rate,
+    }
     split = arguments.split[0] if len(arguments.split or ()) == 1 else arguments.split
     options = {"split": split, **options, "missing_text": arguments.missing_text}
     options = {name: value for name, value in options.items() if value and value != 8000}
@@ -82,24 +92,40 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
     advice, seen = [], f"of {counted(survey.paths.total(), 'recording')} looked at"
     if len(rates) > 1:
         options["sample_rate"] = rates[0][0]
-        advice.append(f"Sample rates differ, so it needs sample_rate=. The commonest is {rates[0][0]} Hz.")
+        advice.append(
+            f"Sample rates differ, so it needs sample_rate=. The commonest is {rates[0][0]} Hz."
+        )
     if (np.asarray(corpus.index.entry)[recordings] == 0).sum() >= _WORTH_PACKING:
         advice.append(
-            f"Loose files are slow to open. Pack them:\n    {_command('pack', arguments, *sources, 'packed')}"
+            "Loose files are slow to open. Pack them:\n    "
+            f"{_command('pack', arguments, *sources, 'packed')}"
         )
     if problems := survey.problems:
-        lines = ["{file}, {place}: {reason}".format(**one).replace("\n", " ") for one in problems[:_SHOWN]]
+        lines = [
+            "{file}, {place}: {reason}".format(**one).replace("\n", " ")
+            for one in problems[:_SHOWN]
+        ]
         advice.append("\n    ".join([f"{len(problems)} {seen} can't be read:", *lines]))
         advice.append(f"To check every utterance:\n    {_command('verify', arguments, *sources)}")
     written = "".join(f", {name}={value!r}" for name, value in options.items())
     python = f"SeqbinAudioDataset({sources[0] if len(sources) == 1 else sources!r}{written})"
     found = {"kind": "speech", "utterances": len(dataset), "recordings": len(recordings)}
     found |= {"hours": float(dataset.durations.sum()) / 3600, "sample_rates": sorted(survey.rates)}
-    found |= {"read_paths": dict(survey.paths), "python": python, "advice": advice, "problems": problems}
+    found |= {
+        "read_paths": dict(survey.paths),
+        "python": python,
+        "advice": advice,
+        "problems": problems,
+    }
     summary = summary_of(dataset)
     rows = [row for row in summary.rows if row[0] != RATE_LABEL]
     if rates:
         counts = [f"{count} at {rate} Hz" for rate, count in rates]
         rows.append((RATE_LABEL, ", ".join([*counts, seen])))
-    rows += [("read path", ", ".join([*(f"{count} {name}" for name, count in survey.paths.items()), seen]))]
+    rows += [
+        (
+            "read path",
+            ", ".join([*(f"{count} {name}" for name, count in survey.paths.items()), seen]),
+        )
+    ]
     return found, summary._replace(rows=rows)

@@ -44,21 +44,32 @@ def run_line(line: SuggestedCall, files: Any, *, reads: bool = True) -> TrialRes
         warnings.filterwarnings("ignore", category=RuntimeWarning)
         try:
             # Whatever comes from the file or the command line is in the text only as its repr.
-            dataset = eval(line.python(files), {"ConcatHDF5Dataset": ConcatHDF5Dataset, "Column": Column})
+            dataset = eval(
+                line.python(files), {"ConcatHDF5Dataset": ConcatHDF5Dataset, "Column": Column}
+            )
             if not reads:
                 return TrialResult(dataset)
             columns = map(dataset.column, range(len(line.keys)))
-            if (nbytes := sum(one.size // len(one) * one.dtype.itemsize for one in columns)) > _MAX_SAMPLE:
+            if (
+                nbytes := sum(one.size // len(one) * one.dtype.itemsize for one in columns)
+            ) > _MAX_SAMPLE:
                 return TrialResult(None, f"a sample would take {size(nbytes)}")
             for index in {0, len(dataset) - 1}:
                 dataset[index]
         except _ERRORS as error:
-            return TrialResult(None, str(error) or type(error).__name__, is_mismatch=isinstance(error, Mismatch))
+            return TrialResult(
+                None, str(error) or type(error).__name__, is_mismatch=isinstance(error, Mismatch)
+            )
     return TrialResult(dataset, warned=tuple(dict.fromkeys(str(one.message) for one in caught)))
 
 
-def working_line(contents: FileArrays, files: list[str], given: Any) -> tuple[SuggestedCall, Any, TrialResult]:
-    """Return the best line that works, the files that it names, and its outcome. It has no keys if none works."""
+def working_line(
+    contents: FileArrays, files: list[str], given: Any
+) -> tuple[SuggestedCall, Any, TrialResult]:
+    """Return the best line that works, the files that it names, and its outcome.
+
+    It has no keys if none works.
+    """
     for _ in range(_MAX_FAILURES):
         line = contents.line()
         if not line.keys:
@@ -77,9 +88,13 @@ def working_line(contents: FileArrays, files: list[str], given: Any) -> tuple[Su
 def _for_all_files(
     contents: FileArrays, first: SuggestedCall, of_first: TrialResult, files: list[str], given: Any
 ) -> tuple[SuggestedCall, Any, TrialResult]:
-    """Widen a line that works for the first file to all of them, or else keep it and say what stands in the way."""
+    """Widen a line that works for the first file to all of them, or else keep it and say what
+    stands in the way.
+    """
     keys = [dataclasses.replace(key, options=dict(key.options)) for key in first.keys]
-    line = dataclasses.replace(first, keys=keys, left_out=list(first.left_out), notes=list(first.notes))
+    line = dataclasses.replace(
+        first, keys=keys, left_out=list(first.left_out), notes=list(first.notes)
+    )
     # Most keys that don't join show it in a few files, where finding them is cheap.
     few = [files[k * (len(files) - 1) // (_FEW_FILES - 1)] for k in range(_FEW_FILES)]
     for some in [few, given] if len(files) > _FEW_FILES else [given]:
@@ -88,22 +103,32 @@ def _for_all_files(
     if outcome.dataset is not None and contents.writer == "pandas":
         outcome = _with_like_columns(line, files, given)
     if outcome.dataset is None:
-        first.notes.append(f"It has only the first file, since the others don't join it: {outcome.error}")
+        first.notes.append(
+            f"It has only the first file, since the others don't join it: {outcome.error}"
+        )
         return first, files[0], of_first
     return line, given, outcome
 
 
 def _with_like_columns(line: SuggestedCall, files: list[str], given: Any) -> TrialResult:
-    """Leave out the keys whose columns are not the same in every file. pandas pickles what its tables hold."""
-    reasons = {key.note: "codes that each file numbers in its own way" for key in line.keys if key.is_local}
+    """Leave out the keys whose columns are not the same in every file.
+
+    pandas pickles what its tables hold.
+    """
+    reasons = {
+        key.note: "codes that each file numbers in its own way" for key in line.keys if key.is_local
+    }
     for path in files[1:]:
         with reading(path, "/"):
             theirs = {
-                (one.name, repr(one.options.get("fields"))): one.note for one in FileArrays(open_file(path, None)).found
+                (one.name, repr(one.options.get("fields"))): one.note
+                for one in FileArrays(open_file(path, None)).found
             }
         for key in line.keys:
             if (note := theirs.get((key.name, repr(key.options.get("fields"))), "")) != key.note:
-                reasons.setdefault(key.note, f"it {key.note}, but in {path} it {note or 'has others'}")
+                reasons.setdefault(
+                    key.note, f"it {key.note}, but in {path} it {note or 'has others'}"
+                )
     if line.keys[0].note in reasons:
         return TrialResult(None, f"{line.keys[0].name!r}: {reasons[line.keys[0].note]}.")
     line.left_out += [(key.name, reasons[key.note]) for key in line.keys if key.note in reasons]
@@ -112,19 +137,27 @@ def _with_like_columns(line: SuggestedCall, files: list[str], given: Any) -> Tri
 
 
 def training_files(files: list[str], given: Any) -> tuple[list[str], Any, list[str]]:
-    """If the files' names tell training data from other splits, return only the former, their name, and a note."""
+    """If the files' names tell training data from other splits, return only the former, their name,
+    and a note.
+    """
     shared = len(posixpath.dirname(os.path.commonprefix(files)))  # noqa: RUF071
     splits = [split_named(file[shared:]) for file in files]
     if "train" not in splits or not set(splits) - {"train", ""}:
         return files, given, []
     chosen = [file for file, split in zip(files, splits, strict=True) if split == "train"]
     others = [file for file in files if file not in chosen]
-    note = f"It takes the files for training, and leaves out {counted(len(others), 'other')}, such as {others[0]}."
+    note = (
+        f"It takes the files for training, and leaves out {counted(len(others), 'other')}, such as "
+        f"{others[0]}."
+    )
     return chosen, chosen[0] if len(chosen) == 1 else chosen, [note]
 
 
 def _mend(line: SuggestedCall, files: Any) -> TrialResult:
-    """Run a line. If it fails, add the options that its keys need, and leave out those that fail even so."""
+    """Run a line.
+
+    If it fails, add the options that its keys need, and leave out those that fail even so.
+    """
     outcome = run_line(line, files)
     if outcome.dataset is not None:
         return outcome
@@ -145,7 +178,9 @@ def _mend(line: SuggestedCall, files: Any) -> TrialResult:
 def _fit_window(line: SuggestedCall, files: Any) -> None:
     """Shrink the patches to what the smallest source holds."""
     rows = dataclasses.replace(line.keys[0], options=line.keys[0].options | {"ragged": True})
-    dataset = run_line(dataclasses.replace(line, keys=[rows], window=(), is_tiled=False), files, reads=False).dataset
+    dataset = run_line(
+        dataclasses.replace(line, keys=[rows], window=(), is_tiled=False), files, reads=False
+    ).dataset
     if dataset is not None and (index := first_field(dataset).index) is not None:
         row_shapes = [layout.row_shape for layout in index.used_layouts()]
         least = [int(index.rows[index.rows > 0].min()), *map(min, zip(*row_shapes, strict=False))]
@@ -153,7 +188,9 @@ def _fit_window(line: SuggestedCall, files: Any) -> None:
 
 
 def _mend_key(line: SuggestedCall, key: Candidate, files: Any) -> TrialResult:
-    """Try a key beside the line's main one: as it is, then with shapes that vary, then with types that do."""
+    """Try a key beside the line's main one: as it is, then with shapes that vary, then with types
+    that do.
+    """
     outcomes = []
     for more in _REMEDIES if key.is_numbers else _REMEDIES[:-1]:
         changed = dataclasses.replace(key, options=key.options | more)
@@ -168,12 +205,20 @@ def _mend_key(line: SuggestedCall, key: Candidate, files: Any) -> TrialResult:
 
 
 def _may_be_rounded(column: LazyColumn) -> bool:
-    """Return whether some samples from all over a column have numbers too large for float64 to hold as integers."""
+    """Return whether some samples from all over a column have numbers too large for float64 to hold
+    as integers.
+    """
     count = min(len(column), max(2, _CHECKED_VALUES * len(column) // max(column.size, 1)))
-    return bool((abs(column[np.linspace(0, len(column) - 1, count).astype(np.int64)]) >= 2**53).any())
+    return bool(
+        (abs(column[np.linspace(0, len(column) - 1, count).astype(np.int64)]) >= 2**53).any()
+    )
 
 
 def _reason(outcome: TrialResult, files: Any) -> str:
     is_one = isinstance(files, str) and paths.is_file(files)
-    text = outcome.error.replace(os.path.join(os.getcwd(), files), "this file") if is_one else outcome.error
+    text = (
+        outcome.error.replace(os.path.join(os.getcwd(), files), "this file")
+        if is_one
+        else outcome.error
+    )
     return text.removesuffix(" Leave it out with keys=.").rstrip(".")

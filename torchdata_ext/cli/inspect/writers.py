@@ -1,4 +1,6 @@
-"""What the programs that write HDF5 files mean by them: which arrays are data, and which axis counts samples."""
+"""What the programs that write HDF5 files mean by them: which arrays are data, and which axis
+counts samples.
+"""
 
 import dataclasses
 import pickletools
@@ -22,8 +24,12 @@ _ANNDATA_PARTS = {
 
 
 def writer_of(file: h5py.File, found: list[Candidate]) -> str | None:
-    """Return the name of the program or convention that a file follows, if it is one that we know."""
-    if attribute_of(file, "encoding-type") == "anndata" or all(name in file for name in ("X", "obs", "var")):
+    """Return the name of the program or convention that a file follows, if it is one that
+    we know.
+    """
+    if attribute_of(file, "encoding-type") == "anndata" or all(
+        name in file for name in ("X", "obs", "var")
+    ):
         return "anndata"
     if all(name in file for name in ("matrix", "row_attrs", "col_attrs")):
         return "loom"
@@ -52,7 +58,9 @@ def _anndata(one: Candidate) -> None:
     part = one.name.partition("/")[0]
     one.dimension, one.rank = "cells", int(one.name == "X")
     if part not in ("X", "obs", "obsm"):
-        one.unfit = _ANNDATA_PARTS.get(part, "per gene" if part.startswith("var") else "not per cell")
+        one.unfit = _ANNDATA_PARTS.get(
+            part, "per gene" if part.startswith("var") else "not per cell"
+        )
     elif "__categories/" in one.name:
         one.unfit = "the names of categories"
     elif one.attribute("encoding-type").startswith("nullable"):
@@ -66,11 +74,15 @@ def _loom(one: Candidate) -> None:
     if one.name == "matrix":
         one.options["axis"] = 1
     elif not one.name.startswith("col_attrs/"):
-        one.unfit = "another version of the matrix" if one.name.startswith("layers/") else "not per cell"
+        one.unfit = (
+            "another version of the matrix" if one.name.startswith("layers/") else "not per cell"
+        )
 
 
 def _well(one: Candidate) -> None:
-    if one.attribute("sample_varying") in ("False", "0") or one.name.startswith("boundary_conditions/"):
+    if one.attribute("sample_varying") in ("False", "0") or one.name.startswith(
+        "boundary_conditions/"
+    ):
         one.unfit = "no part of a trajectory"
 
 
@@ -98,21 +110,42 @@ def _dimensions(one: Candidate) -> list[str]:
 def _is_time(file: h5py.File, dimension: str) -> bool:
     if not dimension:
         return False
-    return bool(_TIME.fullmatch(posixpath.basename(dimension))) or " since " in attribute_of(file[dimension], "units")
+    return bool(_TIME.fullmatch(posixpath.basename(dimension))) or " since " in attribute_of(
+        file[dimension], "units"
+    )
 
 
 def _netcdf(found: list[Candidate]) -> list[Candidate]:
-    """Take samples along time if some variable has it, and otherwise along the largest one's first dimension."""
-    found = [one for one in found if not (isinstance(one.node, h5py.Dataset) and netcdf.is_bare(one.node))]
-    arrays = [one for one in found if isinstance(one.node, h5py.Dataset) and one.stored_shape and one.nbytes]
+    """Take samples along time if some variable has it, and otherwise along the largest one's first
+    dimension.
+    """
+    found = [
+        one
+        for one in found
+        if not (isinstance(one.node, h5py.Dataset) and netcdf.is_bare(one.node))
+    ]
+    arrays = [
+        one
+        for one in found
+        if isinstance(one.node, h5py.Dataset) and one.stored_shape and one.nbytes
+    ]
     bounds = {one.attribute("bounds") for one in found}
     coordinates = {name for one in found for name in one.attribute("coordinates").split()}
     for one in arrays:
         if posixpath.basename(one.name) in bounds:
             one.unfit = "the bounds of a coordinate"
-        is_coordinate = posixpath.basename(one.name) in coordinates or one.attribute("CLASS") == "DIMENSION_SCALE"
-        one.rank = -1 if is_coordinate else any(_is_time(one.node.file, name) for name in _dimensions(one))
-    main = max((one for one in arrays if not one.unfit), key=lambda one: (one.rank, one.nbytes), default=None)
+        is_coordinate = (
+            posixpath.basename(one.name) in coordinates
+            or one.attribute("CLASS") == "DIMENSION_SCALE"
+        )
+        one.rank = (
+            -1 if is_coordinate else any(_is_time(one.node.file, name) for name in _dimensions(one))
+        )
+    main = max(
+        (one for one in arrays if not one.unfit),
+        key=lambda one: (one.rank, one.nbytes),
+        default=None,
+    )
     if main is None:
         return found
     file, dimensions = main.node.file, _dimensions(main)
@@ -151,18 +184,27 @@ def _pandas(one: Candidate) -> list[Candidate]:
         one.unfit = "pandas' index and column names"
         return [one]
     items = one.node.parent.get(last.replace("values", "items")) if last != "values" else None
-    names = [] if items is None or items.dtype.hasobject else [text_of(name) for name in items[...].tolist()]
-    if one.attribute("shape"):  # pandas stores one dummy value for an empty array, and the true shape here.
+    names = (
+        []
+        if items is None or items.dtype.hasobject
+        else [text_of(name) for name in items[...].tolist()]
+    )
+    # pandas stores one dummy value for an empty array, and the true shape here.
+    if one.attribute("shape"):
         one.unfit = "empty"
     elif one.attribute("PSEUDOATOM") == "object":
-        one.unfit = f"pandas pickled {listing(names, len(names)) or 'it'}. Write text with format='table'"
+        one.unfit = (
+            f"pandas pickled {listing(names, len(names)) or 'it'}. Write text with format='table'"
+        )
     elif names:
         one.note = _columns_note(names, one.attribute("value_type"))
     return [one]
 
 
 def _pandas_table(table: Candidate) -> list[Candidate]:
-    """Split a table into a key for each type of number, as pandas' fixed format does, since a tensor has one type."""
+    """Split a table into a key for each type of number, as pandas' fixed format does, since a
+    tensor has one type.
+    """
     dtype = table.node.dtype
     members: dict[str, list[str]] = {}
     for name in dtype.names:
@@ -172,28 +214,47 @@ def _pandas_table(table: Candidate) -> list[Candidate]:
         members.setdefault(kind, []).append(name)
     parts = []
     for kind, names in members.items():
-        columns = [column for name in names for column in _listed(table.attribute(f"{name}_kind")) or [name]]
-        one = dataclasses.replace(table, options={"fields": names}, note=_columns_note(columns, kind))
+        columns = [
+            column
+            for name in names
+            for column in _listed(table.attribute(f"{name}_kind")) or [name]
+        ]
+        one = dataclasses.replace(
+            table, options={"fields": names}, note=_columns_note(columns, kind)
+        )
         one.nbytes = table.stored_shape[0] * sum(dtype[name].itemsize for name in names)
         one.is_local = kind == "category"
         if kind in ("index", "text"):
-            what = "its index" if kind == "index" else f"the text in {listing(columns, len(columns))}"
+            what = (
+                "its index" if kind == "index" else f"the text in {listing(columns, len(columns))}"
+            )
             one.unfit = f"{what}. Without fields=, a sample is a dict of all the members"
         parts.append(one)
     return parts
 
 
 def _listed(pickled: str) -> list[str]:
-    """Return the names in a list that PyTables pickled. Loading the pickle could run code from the file."""
+    """Return the names in a list that PyTables pickled.
+
+    Loading the pickle could run code from the file.
+    """
     try:
         steps = list(pickletools.genops(pickled.encode(errors="surrogateescape")))
     except ValueError:
         return []
-    return [str(value) for code, value, _ in steps if code.name in ("UNICODE", "STRING", "INT", "LONG", "FLOAT")]
+    return [
+        str(value)
+        for code, value, _ in steps
+        if code.name in ("UNICODE", "STRING", "INT", "LONG", "FLOAT")
+    ]
 
 
 def _columns_note(names: list[str], kind: str) -> str:
     note = f"has the column{'s' * (len(names) > 1)} {listing(names, len(names))}"
     if kind == "category":
         return f"{note}, as codes that each file numbers in its own way"
-    return f"{note}, as the integers of {kind}" if kind.startswith(("datetime64", "timedelta64")) else note
+    return (
+        f"{note}, as the integers of {kind}"
+        if kind.startswith(("datetime64", "timedelta64"))
+        else note
+    )

@@ -1,1 +1,3 @@
-"""The folder that `torchdata-ext run` puts on PYTHONPATH. Every module in it shadows one of the script's."""
+"""The folder that `torchdata-ext run` puts on PYTHONPATH. Every module in it shadows one of the
+script's.
+"""

@@ -1,7 +1,9 @@
-"""Python runs this at start-up in every process below `torchdata-ext run`, and it arranges for our engine.
+"""Python runs this at start-up in every process below `torchdata-ext run`, and it arranges for our
+engine.
 
-It imports neither torch nor torchdata_ext, since a script may first set variables such as CUDA_VISIBLE_DEVICES, and
-most of a job's processes load no data. Those may also be an older Python, so the syntax here is plain.
+It imports neither torch nor torchdata_ext, since a script may first set variables such as
+CUDA_VISIBLE_DEVICES, and most of a job's processes load no data. Those may also be an older Python,
+so the syntax here is plain.
 """
 
 from __future__ import annotations
@@ -23,7 +25,10 @@ def _take_over(loader_class: Any) -> None:
         try:
             from torchdata_ext.cli import run
         except ImportError as error:
-            warnings.warn(f"torchdata-ext run leaves the loaders of {sys.executable} to torch: {error}", stacklevel=2)
+            warnings.warn(
+                f"torchdata-ext run leaves the loaders of {sys.executable} to torch: {error}",
+                stacklevel=2,
+            )
             return replaced(loader)
         return run.patch_of(os.getpid()).iterate(loader, replaced)
 
@@ -31,12 +36,18 @@ def _take_over(loader_class: Any) -> None:
 
 
 class _Watcher:
-    """This finder lets the others find the module of torch's loader, and acts once that module has run."""
+    """This finder lets the others find the module of torch's loader, and acts once that module has
+    run.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "torch.utils.data.dataloader":
             return None
-        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        later = [
+            finder
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]
+            if hasattr(finder, "find_spec")
+        ]
         specs = (finder.find_spec(name, path, target) for finder in later)
         spec: Any = next(filter(None, specs), None)
         if spec is not None:
@@ -44,7 +55,8 @@ class _Watcher:
 
             def execute_and_take_over(module: Any) -> None:
                 execute(module)
-                if module.__name__ == name:  # One loader may serve many modules, as a zip file's does.
+                # One loader may serve many modules, as a zip file's does.
+                if module.__name__ == name:
                     _take_over(module.DataLoader)
 
             spec.loader.exec_module = execute_and_take_over
@@ -52,7 +64,11 @@ class _Watcher:
 
 
 def _run_the_one_that_we_hide() -> None:
-    others = [folder for folder in sys.path if os.path.abspath(folder) != os.path.dirname(os.path.abspath(__file__))]
+    others = [
+        folder
+        for folder in sys.path
+        if os.path.abspath(folder) != os.path.dirname(os.path.abspath(__file__))
+    ]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)

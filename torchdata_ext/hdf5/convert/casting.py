@@ -38,18 +38,32 @@ def common_dtype(
     for number, element in enumerate(elements):
         if asked is not None:
             if element.kind != "number" or (element.dtype.kind == "c" and asked.kind != "c"):
-                raise DataError(f"{where(number)} holds {_name(element)}, which can't be converted to {asked}.")
+                raise DataError(
+                    f"{where(number)} holds {_name(element)}, which can't be converted to {asked}."
+                )
         elif not has_tensor_form(element.dtype):
-            remedy = "Convert it with Column(dtype=...)" if element.kind == "number" else "Leave it out with keys="
-            remedy += ", or read it with Column(dtype=bytes)" * (element.kind == "other" and element.dtype.kind == "V")
-            raise DataError(f"{where(number)} holds {_name(element)}, which has no tensor form. {remedy}.")
+            remedy = (
+                "Convert it with Column(dtype=...)"
+                if element.kind == "number"
+                else "Leave it out with keys="
+            )
+            remedy += ", or read it with Column(dtype=bytes)" * (
+                element.kind == "other" and element.dtype.kind == "V"
+            )
+            raise DataError(
+                f"{where(number)} holds {_name(element)}, which has no tensor form. {remedy}."
+            )
     common = _common(elements) if asked is None else asked
     if common is None:
         number = next(k for k in range(len(elements)) if _common(elements[: k + 1]) is None)
-        remedy = " Choose one with Column(dtype=...)." if first.kind == elements[number].kind == "number" else ""
+        remedy = (
+            " Choose one with Column(dtype=...)."
+            if first.kind == elements[number].kind == "number"
+            else ""
+        )
         raise DataError(
-            f"{where(0)} holds {_name(first)}, but {where(number)} holds {_name(elements[number])}, and no type "
-            f"has every value of these files.{remedy}"
+            f"{where(0)} holds {_name(first)}, but {where(number)} holds "
+            f"{_name(elements[number])}, and no type has every value of these files.{remedy}"
         )
     return common
 
@@ -57,7 +71,9 @@ def common_dtype(
 def _name(element: Element) -> str:
     if h5py.check_ref_dtype(element.dtype):
         return "references"
-    return {"text": "text", "ragged": f"arrays of {element.ragged}"}.get(element.kind) or str(element.dtype)
+    return {"text": "text", "ragged": f"arrays of {element.ragged}"}.get(element.kind) or str(
+        element.dtype
+    )
 
 
 def _common(elements: Sequence[Element]) -> np.dtype[Any] | None:
@@ -76,7 +92,9 @@ def _common(elements: Sequence[Element]) -> np.dtype[Any] | None:
 def common_number(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
     """Return the type that holds every value of these, if there is one."""
     common = np.dtype(np.result_type(*set(dtypes)).newbyteorder("=").str)
-    rounds = common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
+    rounds = common.kind in "fc" and any(
+        dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes
+    )
     return None if rounds else common
 
 
@@ -84,7 +102,10 @@ def _common_compound(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
     """Field by field. Fixed strings, above all, often have each file's own width."""
     fields = []
     for name in dtypes[0].names or ():
-        if any(dtype.names != dtypes[0].names or dtype[name].shape != dtypes[0][name].shape for dtype in dtypes):
+        if any(
+            dtype.names != dtypes[0].names or dtype[name].shape != dtypes[0][name].shape
+            for dtype in dtypes
+        ):
             return None
         common = _common([Element.of(dtype[name]) for dtype in dtypes])
         if common is None:
@@ -102,7 +123,10 @@ class Unrepresentable(DataError):
             what, remedy = "a missing value or NaN", "Choose a float dtype"
         else:
             what, remedy = f"the value {value}", "Choose a wider dtype"
-        return cls(f"{where} has {what}, which {dtype} can't hold. {remedy}, or leave such rows out with where=.")
+        return cls(
+            f"{where} has {what}, which {dtype} can't hold. {remedy}, or leave such rows out with "
+            "where=."
+        )
 
 
 @functools.cache
@@ -117,7 +141,9 @@ def is_safe(stored: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 
 def cast(values: Array, out: Array, sources: Array | int, where: Namer) -> None:
-    """Assign `values[k]`, which comes from `sources[k]`, to `out[k]`, or raise if its type can't hold one."""
+    """Assign `values[k]`, which comes from `sources[k]`, to `out[k]`, or raise if its type can't
+    hold one.
+    """
     if is_safe(values.dtype, out.dtype) or not values.size:
         out[...] = values
         return
@@ -132,7 +158,11 @@ def cast(values: Array, out: Array, sources: Array | int, where: Namer) -> None:
     elif (position := _outside(values, out.dtype)) < 0:
         out[...] = values
         return
-    source = sources if isinstance(sources, int) else int(sources[position // (values.size // len(values))])
+    source = (
+        sources
+        if isinstance(sources, int)
+        else int(sources[position // (values.size // len(values))])
+    )
     raise Unrepresentable.of(where(source), values.flat[position], out.dtype)
 
 

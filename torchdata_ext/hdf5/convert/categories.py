@@ -32,7 +32,9 @@ def listings_of(index: ColumnIndex) -> dict[Categories, str]:
 
 
 def united(listings: Mapping[Categories, str]) -> list[Any]:
-    """Return all these categories in one list: in their own order if they have one, and otherwise sorted."""
+    """Return all these categories in one list: in their own order if they have one, and otherwise
+    sorted.
+    """
     names = dict.fromkeys(name for one in listings for name in one.names)
     ordered = [one for one in listings if one.is_ordered]
     if not ordered:
@@ -40,10 +42,16 @@ def united(listings: Mapping[Categories, str]) -> list[Any]:
             return sorted(names)
         except TypeError:
             text, numbers = (
-                next(where for one, where in listings.items() if any(isinstance(n, str) == kind for n in one.names))
+                next(
+                    where
+                    for one, where in listings.items()
+                    if any(isinstance(n, str) == kind for n in one.names)
+                )
                 for kind in (True, False)
             )
-            raise Mismatch(f"The categories of {text} are text, but those of {numbers} numbers. Convert one.") from None
+            raise Mismatch(
+                f"The categories of {text} are text, but those of {numbers} numbers. Convert one."
+            ) from None
     earlier: dict[Any, set[Any]] = {name: set() for name in names}
     for one in ordered:
         for before, name in itertools.pairwise(one.names):
@@ -58,8 +66,9 @@ def united(listings: Mapping[Categories, str]) -> list[Any]:
         first = ordered[0]
         other = next(one for one in reversed(list(listings)) if one != first)
         raise Mismatch(
-            f"{listings[first]} has the ordered categories {listing(first.names, len(first.names))}, and "
-            f"{listings[other]} has {listing(other.names, len(other.names))}. No one order follows from the files, so "
+            f"{listings[first]} has the ordered categories "
+            f"{listing(first.names, len(first.names))}, and {listings[other]} has "
+            f"{listing(other.names, len(other.names))}. No one order follows from the files, so "
             "give it with Column(categories=[...])."
         )
     return order
@@ -81,22 +90,29 @@ class Codebook:
         codes = np.fromiter(map(self.code, names), np.int64, len(names))
         unlisted = np.flatnonzero(codes == _UNLISTED)
         if len(unlisted):
-            raise self.unlisted(names[unlisted[0]], sources[unlisted[0] // (found.size // len(found))])
+            raise self.unlisted(
+                names[unlisted[0]], sources[unlisted[0] // (found.size // len(found))]
+            )
         return codes.reshape(found.shape)
 
     def unlisted(self, name: Any, source: int) -> DataError:
         return Unrepresentable(
-            f"{self._where(source)} has the value {short_repr(name)}, which Column(categories=...) lacks. Add it to "
-            "the list, or leave such rows out with where=."
+            f"{self._where(source)} has the value {short_repr(name)}, which Column(categories=...) "
+            "lacks. Add it to the list, or leave such rows out with where=."
         )
 
 
 class Lookup(Conversion):
     """This conversion gives codes for the strings or numbers that another conversion gives."""
 
-    def __init__(self, request: ConversionRequest, inner: Conversion, categories: Sequence[Any]) -> None:
+    def __init__(
+        self, request: ConversionRequest, inner: Conversion, categories: Sequence[Any]
+    ) -> None:
         if any(element.kind not in ("number", "text") for element in request.elements):
-            raise DataError(f"{request.where(0)} holds neither strings nor numbers, so it can't have categories=.")
+            raise DataError(
+                f"{request.where(0)} holds neither strings nor numbers, so it can't have "
+                "categories=."
+            )
         super().__init__(request._replace(elements=[_CODE]))
         self._inner, self._codebook = inner, Codebook(categories, request.where_source)
         self.categories, self.keeps_shape = self._codebook.categories, inner.keeps_shape
@@ -117,12 +133,17 @@ class Lookup(Conversion):
 
 
 class Recoding(Conversion):
-    """This conversion turns each source's own codes into positions in one list. A missing value stays -1.
+    """This conversion turns each source's own codes into positions in one list.
 
-    If the list is given, some sources may store the names themselves, as anndata does where none repeats.
+    A missing value stays -1.
+
+    If the list is given, some sources may store the names themselves, as anndata does where none
+    repeats.
     """
 
-    def __init__(self, request: ConversionRequest, index: ColumnIndex, given: Sequence[Any] | None) -> None:
+    def __init__(
+        self, request: ConversionRequest, index: ColumnIndex, given: Sequence[Any] | None
+    ) -> None:
         super().__init__(request._replace(elements=[_CODE]))
         layouts, lists = list(index.layouts), list[tuple[Any, ...]]()
         self._is_coded = np.zeros(len(index.rows), bool)
@@ -131,21 +152,36 @@ class Recoding(Conversion):
             self._is_coded[source] = isinstance(coding, Categories)
             lists.append(coding.names if isinstance(coding, Categories) else ())
             if rows and self._is_coded[source] and element.dtype.kind not in "iu":
-                raise DataError(f"{index.where(source)} has categories, but holds {element.dtype} instead of codes.")
-            if rows and not self._is_coded[source] and (given is None or coding not in (None, Missing(b""))):
-                raise Mismatch(
-                    f"{index.where(source)} has no categories, as other sources have. List all the names in "
-                    'Column(categories=[...]), or make the column categorical with astype("category") before writing.'
+                raise DataError(
+                    f"{index.where(source)} has categories, but holds {element.dtype} instead of "
+                    "codes."
                 )
-        self._codebook = Codebook(united(listings_of(index)) if given is None else given, index.where)
+            if (
+                rows
+                and not self._is_coded[source]
+                and (given is None or coding not in (None, Missing(b"")))
+            ):
+                raise Mismatch(
+                    f"{index.where(source)} has no categories, as other sources have. List all the "
+                    "names in Column(categories=[...]), or make the column categorical with "
+                    'astype("category") before writing.'
+                )
+        self._codebook = Codebook(
+            united(listings_of(index)) if given is None else given, index.where
+        )
         self.categories, starts = self._codebook.categories, dict.fromkeys(lists, 0)
         self._names: list[Any] = []
         for names in starts:
             starts[names] = len(self._names) + 1
             self._names += [None, *names]
         self._table = np.array(list(map(self._codebook.code, self._names)), np.int64)
-        self._starts, self._counts = np.array([(starts[names], len(names)) for names in lists], np.int64).T
-        self._is_complete, self._is_all_coded = _UNLISTED not in self._table, self._is_coded[index.rows > 0].all()
+        self._starts, self._counts = np.array(
+            [(starts[names], len(names)) for names in lists], np.int64
+        ).T
+        self._is_complete, self._is_all_coded = (
+            _UNLISTED not in self._table,
+            self._is_coded[index.rows > 0].all(),
+        )
 
     def is_copy(self, element: Element) -> bool:
         return False
@@ -163,9 +199,14 @@ class Recoding(Conversion):
         wrong = (own < MISSING) | (own >= self._counts[sources].reshape(each))
         if wrong.any():
             where = self._where(sources[np.nonzero(wrong)[0][0]])
-            raise DataError(f"{where} has the code {raw[wrong][0]}, for which it lists no category. Write it again.")
+            raise DataError(
+                f"{where} has the code {raw[wrong][0]}, for which it lists no category. Write it "
+                "again."
+            )
         places = own + self._starts[sources].reshape(each)
         codes = self._table[places]
         if not self._is_complete and (unlisted := codes == _UNLISTED).any():
-            raise self._codebook.unlisted(self._names[places[unlisted][0]], sources[np.nonzero(unlisted)[0][0]])
+            raise self._codebook.unlisted(
+                self._names[places[unlisted][0]], sources[np.nonzero(unlisted)[0][0]]
+            )
         return codes

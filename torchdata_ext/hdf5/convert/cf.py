@@ -1,4 +1,6 @@
-"""The arithmetic of the CF conventions, in the same types and order as xarray's, so that the values are equal."""
+"""The arithmetic of the CF conventions, in the same types and order as xarray's, so that the values
+are equal.
+"""
 
 from typing import Any, NamedTuple
 
@@ -27,26 +29,31 @@ class _PackingKind(NamedTuple):
 
 
 class Unpacking(Conversion):
-    """This conversion turns the stored numbers into the values that each source's attributes give them."""
+    """This conversion turns the stored numbers into the values that each source's attributes give
+    them.
+    """
 
     def __init__(self, request: ConversionRequest, index: ColumnIndex) -> None:
         for number, element in enumerate(request.elements):
             if element.dtype.kind not in "biuf":
                 raise DataError(
-                    f"{request.where(number)} holds {element.dtype}, and CF's attributes are for real numbers. "
-                    "Column(decode=False) gives it as it is stored."
+                    f"{request.where(number)} holds {element.dtype}, and CF's attributes are for "
+                    "real numbers. Column(decode=False) gives it as it is stored."
                 )
         wants_integers = request.asked is not None and request.asked.kind in "biu"
         layouts, kinds, fills = list(index.layouts), dict[_PackingKind, int](), []
         self._numbers = np.tile([1.0, 0.0, 1.0, 1.0, 0.0], (len(index.rows), 1))
-        """For each source: scale, offset, seconds in so many units, those units, and the seconds at 0."""
+        """For each source: scale, offset, seconds in so many units, those units, and the seconds at
+        0.
+        """
         self._kind = np.zeros(len(index.rows), np.int64)
         for source in np.flatnonzero(index.rows).tolist():
             packing: Packing = index.codings.get(source, Packing())
             if wants_integers and packing.rescales:
                 raise DataError(
-                    f"{index.where(source)} is packed, and decodes to fractions and NaN, which {request.asked} can't "
-                    "hold. Choose a float dtype, or decode=False for the stored numbers."
+                    f"{index.where(source)} is packed, and decodes to fractions and NaN, which "
+                    f"{request.asked} can't hold. Choose a float dtype, or decode=False for the "
+                    "stored numbers."
                 )
             stored = layouts[index.layout[source]].element.dtype.newbyteorder("=")
             if stored.kind in "iu" and packing.unsigned in ("true", "false"):
@@ -56,7 +63,10 @@ class Unpacking(Conversion):
             unpacked = stored if wants_integers and not is_time else _unpacked(packing, stored)
             kind = _PackingKind(stored, unpacked, packing.rescales, is_time, len(own))
             self._kind[source] = kinds.setdefault(kind, len(kinds))
-            self._numbers[source, :2] = 1 if packing.scale is None else packing.scale, packing.offset or 0
+            self._numbers[source, :2] = (
+                1 if packing.scale is None else packing.scale,
+                packing.offset or 0,
+            )
             if packing.time is not None:
                 self._numbers[source, 2:] = _clock(packing.time, index.where(source))
             fills.append((source, own))
@@ -73,8 +83,9 @@ class Unpacking(Conversion):
             used = np.flatnonzero(index.rows)
             is_time = np.array([kind.is_time for kind in self._kinds])[self._kind[used]]
             raise Mismatch(
-                f"{index.where(used[is_time][0])} has units of time, but {index.where(used[~is_time][0])} has none, so "
-                "they would count differently. Give it its units, or read both with decode=False."
+                f"{index.where(used[is_time][0])} has units of time, but "
+                f"{index.where(used[~is_time][0])} has none, so they would count differently. Give "
+                "it its units, or read both with decode=False."
             )
 
     def is_copy(self, element: Element) -> bool:
@@ -106,10 +117,14 @@ class Unpacking(Conversion):
             values[...] = raw
         if missing is not None:
             if values.dtype.kind != "f":
-                raise Unrepresentable.of(self._where(sources[np.nonzero(missing)[0][0]]), np.nan, out.dtype)
+                raise Unrepresentable.of(
+                    self._where(sources[np.nonzero(missing)[0][0]]), np.nan, out.dtype
+                )
             np.copyto(values, np.nan, where=missing)
         if kind.is_packed or kind.is_time:
-            scale, offset, seconds, units, zero = (one.reshape(each) for one in self._numbers[sources].T)
+            scale, offset, seconds, units, zero = (
+                one.reshape(each) for one in self._numbers[sources].T
+            )
             if kind.is_packed:
                 values *= scale.astype(kind.unpacked)
                 values += offset.astype(kind.unpacked)
@@ -126,20 +141,30 @@ def _fills(packing: Packing, stored: np.dtype[Any]) -> list[Any]:
             return list(np.array(packing.fills, _FLOAT64).astype(stored))
     if stored.kind not in "iu":
         return []
-    limits, whole = np.iinfo(stored), [int(one) for one in packing.fills if np.isfinite(one) and one == int(one)]
+    limits, whole = (
+        np.iinfo(stored),
+        [int(one) for one in packing.fills if np.isfinite(one) and one == int(one)],
+    )
     if packing.unsigned:  # They have the same wrong sign.
         whole = [(one - limits.min) % (1 << limits.bits) + limits.min for one in whole]
-    if packing.time is not None and stored == np.int64:  # NumPy's "not a time", which xarray stores as it is.
+    # NumPy's "not a time", which xarray stores as it is.
+    if packing.time is not None and stored == np.int64:
         whole.append(limits.min)
     return [one for one in dict.fromkeys(whole) if limits.min <= one <= limits.max]
 
 
 def _unpacked(packing: Packing, stored: np.dtype[Any]) -> np.dtype[Any]:
     if packing.scale is not None or packing.offset is not None:
-        is_single = [one is not None and one.dtype == _FLOAT32 for one in (packing.scale, packing.offset)]
+        is_single = [
+            one is not None and one.dtype == _FLOAT32 for one in (packing.scale, packing.offset)
+        ]
         if packing.offset is None:
             return _FLOAT32 if is_single[0] else _FLOAT64
-        return _FLOAT32 if all(is_single) and not (stored.kind in "iu" and stored.itemsize == 4) else _FLOAT64
+        return (
+            _FLOAT32
+            if all(is_single) and not (stored.kind in "iu" and stored.itemsize == 4)
+            else _FLOAT64
+        )
     if packing.time is not None:
         return _FLOAT64
     if packing.fills and stored.kind in "iu":
@@ -151,7 +176,11 @@ def _clock(units: TimeUnits, where: str) -> tuple[float, float, float]:
     try:
         return units.clock()
     except ValueError as error:
-        what = f"{units.unit} since {units.since} in the calendar {units.calendar!r}" if units.since else units.unit
+        what = (
+            f"{units.unit} since {units.since} in the calendar {units.calendar!r}"
+            if units.since
+            else units.unit
+        )
         raise DataError(
             f"{where} counts {what}, which can't be decoded ({error}). Read it with decode=False."
         ) from None

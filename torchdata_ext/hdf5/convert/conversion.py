@@ -14,7 +14,9 @@ from torchdata_ext.hdf5.scan.layout import BYTES, Element
 
 
 class ConversionRequest(NamedTuple):
-    """A request says which types a column's sources store, and which one the user asks for, if any."""
+    """A request says which types a column's sources store, and which one the user asks for,
+    if any.
+    """
 
     elements: Sequence[Element]
     asked: np.dtype[Any] | None
@@ -24,7 +26,9 @@ class ConversionRequest(NamedTuple):
 
 
 class Conversion:
-    """This plainest conversion gives every source's values one type, and raises if that can't hold one of them."""
+    """This plainest conversion gives every source's values one type, and raises if that can't hold
+    one of them.
+    """
 
     keeps_shape = True
     gives_none = False
@@ -32,7 +36,10 @@ class Conversion:
     categories: list[Any] | None = None
 
     def __init__(self, request: ConversionRequest) -> None:
-        self.dtype, self._where = common_dtype(request.elements, request.asked, request.where), request.where_source
+        self.dtype, self._where = (
+            common_dtype(request.elements, request.asked, request.where),
+            request.where_source,
+        )
 
     def shape(self, stored: tuple[int, ...], element: Element) -> tuple[int, ...]:
         """Return the shape of the value that is made of one with this stored shape."""
@@ -47,7 +54,9 @@ class Conversion:
         return element.dtype == self.dtype
 
     def works_in_place(self, element: Element) -> bool:
-        """Return whether such values may be read into `out`, which `apply` then gets as `raw` too."""
+        """Return whether such values may be read into `out`, which `apply` then gets as
+        `raw` too.
+        """
         return False
 
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
@@ -72,22 +81,36 @@ class Members(Conversion):
             there = element.dtype.names or ()
             for name in names:
                 if name not in there:
-                    has = f"It has {listing(there, len(there), 30)}" if there else "It is not of a compound type"
+                    has = (
+                        f"It has {listing(there, len(there), 30)}"
+                        if there
+                        else "It is not of a compound type"
+                    )
                     raise DataError(f"{where(number)} has no member {name!r}. {has}.")
                 if element.dtype[name].base.kind not in "biufc":
-                    raise DataError(f"The member {name!r} of {where(number)} is no number, so leave it out of fields=.")
+                    raise DataError(
+                        f"The member {name!r} of {where(number)} is no number, so leave it out of "
+                        "fields=."
+                    )
                 if element.dtype[name].shape != elements[0].dtype[name].shape:
-                    raise DataError(f"The member {name!r} has one shape in {where(0)} and another in {where(number)}.")
+                    raise DataError(
+                        f"The member {name!r} has one shape in {where(0)} and another in "
+                        f"{where(number)}."
+                    )
         members = [Element.of(element.dtype[name]) for element in elements for name in names]
         for number, element in enumerate(elements if asked is None else ()):
             if common_number([element.dtype[name].base for name in names]) is None:
                 kinds = ", ".join(f"{name!r} is {element.dtype[name].base.name}" for name in names)
                 raise DataError(
-                    f"fields= puts members of {where(number)} into one array, but {kinds}, and no type holds them all "
-                    'exactly. Add dtype="float64", which is exact up to 2**53, or give each type a Column of its own.'
+                    f"fields= puts members of {where(number)} into one array, but {kinds}, and no "
+                    'type holds them all exactly. Add dtype="float64", which is exact up to 2**53, '
+                    "or give each type a Column of its own."
                 )
         super().__init__(
-            request._replace(elements=members, where=lambda k: f"{names[k % len(names)]!r} of {where(k // len(names))}")
+            request._replace(
+                elements=members,
+                where=lambda k: f"{names[k % len(names)]!r} of {where(k // len(names))}",
+            )
         )
         self._widths = [(name, math.prod(elements[0].dtype[name].shape)) for name in names]
 
@@ -97,12 +120,19 @@ class Members(Conversion):
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
         start = 0
         for name, width in self._widths:
-            cast(raw[name].reshape(*raw.shape, width), out[..., start : start + width], sources, self._where)
+            cast(
+                raw[name].reshape(*raw.shape, width),
+                out[..., start : start + width],
+                sources,
+                self._where,
+            )
             start += width
 
 
 class ToBytes(Conversion):
-    """This conversion makes `bytes` of each opaque value, string or array of variable length, or of a row of uint8."""
+    """This conversion makes `bytes` of each opaque value, string or array of variable length, or of
+    a row of uint8.
+    """
 
     def __init__(self, request: ConversionRequest) -> None:
         elements, where = request.elements, request.where
@@ -110,7 +140,8 @@ class ToBytes(Conversion):
             is_opaque = one.dtype.kind == "V" and not one.dtype.names
             if not (is_opaque or one.kind == "text" or _is_byte(one.dtype) or _is_byte(one.ragged)):
                 raise DataError(
-                    f"{where(number)} holds {one.dtype}, but dtype=bytes takes opaque, string or uint8 data."
+                    f"{where(number)} holds {one.dtype}, but dtype=bytes takes opaque, string or "
+                    "uint8 data."
                 )
         self.dtype, self.keeps_shape = BYTES, not any(_is_byte(one.dtype) for one in elements)
 

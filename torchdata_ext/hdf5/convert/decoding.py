@@ -16,11 +16,15 @@ from torchdata_ext.hdf5.scan.layout import Element
 
 
 class ToStrings(Conversion):
-    """This conversion makes strings of netCDF's text, whose last axis may count characters, and None of its fills."""
+    """This conversion makes strings of netCDF's text, whose last axis may count characters, and
+    None of its fills.
+    """
 
     def __init__(self, request: ConversionRequest, index: ColumnIndex, joins: bool) -> None:
         super().__init__(request)
-        self._texts = {source: one for source, one in index.codings.items() if isinstance(one, TextCoding)}
+        self._texts = {
+            source: one for source, one in index.codings.items() if isinstance(one, TextCoding)
+        }
         self._joins, self.keeps_shape = joins, not joins
         self.gives_none = any(text.fills for text in self._texts.values())
         for source, text in self._texts.items():
@@ -28,7 +32,8 @@ class ToStrings(Conversion):
                 b" ".decode(text.encoding, "ignore")
             except LookupError:
                 raise DataError(
-                    f"{index.where(source)} has the unknown encoding {text.encoding!r}. Read it with decode=False."
+                    f"{index.where(source)} has the unknown encoding {text.encoding!r}. Read it "
+                    "with decode=False."
                 ) from None
 
     def joins(self, element: Element) -> bool:
@@ -43,22 +48,32 @@ class ToStrings(Conversion):
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
         if raw.shape != out.shape:
             width = raw.shape[-1]
-            raw = np.ascontiguousarray(raw).view(f"S{width}") if width else np.zeros(out.shape, "S1")
+            raw = (
+                np.ascontiguousarray(raw).view(f"S{width}") if width else np.zeros(out.shape, "S1")
+            )
         for position, source in enumerate(sources.tolist()):
             encoding, _, fills = self._texts.get(source, TextCoding("utf-8", False, ()))
             stored = raw[position, ...].ravel().tolist()
-            texts = [one.decode(encoding, "surrogateescape") if isinstance(one, bytes) else one for one in stored]
-            out[position, ...] = np.array([None if one in fills else one for one in texts], object).reshape(
-                out.shape[1:]
-            )
+            texts = [
+                one.decode(encoding, "surrogateescape") if isinstance(one, bytes) else one
+                for one in stored
+            ]
+            out[position, ...] = np.array(
+                [None if one in fills else one for one in texts], object
+            ).reshape(out.shape[1:])
 
 
 class Widening(Conversion):
-    """This conversion gives a nullable column a type that can say that a value is missing. Its reader then does so."""
+    """This conversion gives a nullable column a type that can say that a value is missing.
+
+    Its reader then does so.
+    """
 
     def __init__(self, request: ConversionRequest) -> None:
         if request.asked is None and all(one.kind == "number" for one in request.elements):
-            request = request._replace(asked=np.result_type(np.float32, *(one.dtype for one in request.elements)))
+            request = request._replace(
+                asked=np.result_type(np.float32, *(one.dtype for one in request.elements))
+            )
         super().__init__(request)
         self.gives_none = self.dtype.hasobject
 
@@ -82,7 +97,10 @@ def conversion_of(index: ColumnIndex, column: Column) -> Conversion:
     layouts = index.used_layouts()
     asked = None if column.dtype is bytes else as_dtype(column.dtype)
     request = ConversionRequest(
-        [one.element for one in layouts], asked, functools.partial(index.where_with, layouts), index.where
+        [one.element for one in layouts],
+        asked,
+        functools.partial(index.where_with, layouts),
+        index.where,
     )
     kinds = {type(coding): source for source, coding in index.codings.items() if index.rows[source]}
     if Categories in kinds:
@@ -90,22 +108,30 @@ def conversion_of(index: ColumnIndex, column: Column) -> Conversion:
     if len(kinds) > 1 or Positions in kinds:
         one, other = _unlike_sources(index)
         raise Mismatch(
-            f"{index.where(one)} and {index.where(other)} code their values in different ways. Write them alike, or "
-            "open them as separate datasets."
+            f"{index.where(one)} and {index.where(other)} code their values in different ways. "
+            "Write them alike, or open them as separate datasets."
         )
     if not kinds:
         return conversion_for(request, column)
     if column.categories is not None:
-        return Lookup(request, _decoding(request._replace(asked=None), index, column, *kinds), column.categories)
+        return Lookup(
+            request,
+            _decoding(request._replace(asked=None), index, column, *kinds),
+            column.categories,
+        )
     return _decoding(request, index, column, *kinds)
 
 
-def _decoding(request: ConversionRequest, index: ColumnIndex, column: Column, kind: type) -> Conversion:
+def _decoding(
+    request: ConversionRequest, index: ColumnIndex, column: Column, kind: type
+) -> Conversion:
     if kind is Packing:
         return Unpacking(request, index)
     if kind is Missing:
         return Widening(request)
-    has_characters = any(coding.is_characters for coding in index.codings.values() if isinstance(coding, TextCoding))
+    has_characters = any(
+        coding.is_characters for coding in index.codings.values() if isinstance(coding, TextCoding)
+    )
     arrays = [layout for layout in index.used_layouts() if layout.element.dtype == "S1"]
     has_own_axis = column.whole or all(layout.axis < len(layout.row_shape) for layout in arrays)
     return ToStrings(request, index, has_characters and has_own_axis)

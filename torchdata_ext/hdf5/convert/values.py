@@ -42,14 +42,17 @@ def _ragged(value: Array) -> Any:
 
 def _numbers(rows: Array) -> torch.Tensor:
     ready = rows.dtype.isnative and rows.flags.c_contiguous and rows.flags.aligned
-    # NumPy's flags ignore the stride of a single row, which in a compound's member is that of the whole compound.
+    # NumPy's flags ignore the stride of a single row, which in a compound's member is that of the
+    # whole compound.
     ready = ready and not any(stride % rows.itemsize for stride in rows.strides)
     return torch.from_numpy(rows) if ready else _tensor(rows)
 
 
 def to_samples(rows: ColumnValues) -> Sequence[Any]:
     if isinstance(rows, list):
-        return [_numbers(row) if row.dtype.kind in "biufc" else to_samples(row[None])[0] for row in rows]
+        return [
+            _numbers(row) if row.dtype.kind in "biufc" else to_samples(row[None])[0] for row in rows
+        ]
     kind = kind_of(rows.dtype)
     if kind == "number":
         return _numbers(rows).unbind()

@@ -18,7 +18,9 @@ from torchdata_ext.hdf5.stores.column_stores import ColumnStores
 
 
 class PlainRows(NamedTuple):
-    """This says that the value at row r of source s starts at `offset[s] + (r + first_row) * row_bytes`."""
+    """This says that the value at row r of source s starts at
+    `offset[s] + (r + first_row) * row_bytes`.
+    """
 
     column_index: ColumnIndex
     first_row: int
@@ -52,8 +54,13 @@ class ColumnReader:
         """Return the value at each of those rows of those sources, without any window."""
         raise NotImplementedError
 
-    def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> values.ColumnValues:
-        """Return the values of the samples at those rows. `corners` has a patch's place on each later axis."""
+    def read_samples(
+        self, sources: Array, rows: Array, corners: Array | None
+    ) -> values.ColumnValues:
+        """Return the values of the samples at those rows.
+
+        `corners` has a patch's place on each later axis.
+        """
         return self.read(sources, rows)
 
     def read_run(self, source: int, first: int, count: int) -> values.ColumnValues:
@@ -61,15 +68,21 @@ class ColumnReader:
         return self.read_samples(np.full(count, source), np.arange(first, first + count), None)
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Array:
-        """Return every combination of `picks` from each of those values, and read no more than that needs."""
+        """Return every combination of `picks` from each of those values, and read no more than that
+        needs.
+        """
         raise NotImplementedError
 
     def bytes_in_files(self) -> PlainRows | None:
-        """Return where each value lies, if it is one stretch of a file's bytes that needs no converting."""
+        """Return where each value lies, if it is one stretch of a file's bytes that needs no
+        converting.
+        """
         return None
 
     def lengths(self, sources: Array, rows: Array) -> Array:
-        """Return the length of the first axis of each of those samples' values, if this reader is `ragged`."""
+        """Return the length of the first axis of each of those samples' values, if this reader is
+        `ragged`.
+        """
         raise NotImplementedError
 
     @property
@@ -78,7 +91,9 @@ class ColumnReader:
 
     @property
     def needs_list(self) -> bool:
-        """Whether a batch has to be a list, since torch's collate function may fail on its values."""
+        """Whether a batch has to be a list, since torch's collate function may fail on
+        its values.
+        """
         return self.ragged or self.gives_none or kind_of(self.dtype) == "ragged"
 
     @property
@@ -124,14 +139,18 @@ class OriginReader(ColumnReader):
 
 
 class Series:
-    """A series numbers the rows of all sources, end to end, for windows that cross from one into the next."""
+    """A series numbers the rows of all sources, end to end, for windows that cross from one into
+    the next.
+    """
 
     def __init__(self, lengths: Array) -> None:
         self._ends = np.cumsum(lengths)
         self.starts, self.length = self._ends - lengths, int(lengths.sum())
 
     def locate(self, places: Array) -> tuple[Array, Array]:
-        """Return the source and row of each place in the series, or of the nearest end if it lies outside."""
+        """Return the source and row of each place in the series, or of the nearest end if it lies
+        outside.
+        """
         places = np.clip(places, 0, self.length - 1)
         sources = self._ends.searchsorted(places, "right")
         return sources, places - self.starts[sources]
@@ -173,9 +192,13 @@ class RowReader(ColumnReader):
         self._lengths, self._aligned = row_options.lengths, column.align is not None
         self._series = row_options.series if self.window not in (None, range(1)) else None
         if self.pad is not None and self.window is None:
-            raise ValueError(f"{column.path!r} has pad= but no window, of its own or from the dataset.")
+            raise ValueError(
+                f"{column.path!r} has pad= but no window, of its own or from the dataset."
+            )
         if self._series and column.ragged:
-            raise ValueError(f"{column.path!r} is ragged, so its windows can't be continuous across sources.")
+            raise ValueError(
+                f"{column.path!r} is ragged, so its windows can't be continuous across sources."
+            )
 
     def _settle(self, column: Column, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> None:
         """Finish the constructor, once the subclass has its stores."""
@@ -183,12 +206,22 @@ class RowReader(ColumnReader):
         self.shape = (len(self.window), *row_shape) if self.window else row_shape
         self.layouts = [layout for stores in self.all_stores for layout in stores.layouts]
         if self.pad not in (None, "edge") and not _fits(self.pad, dtype):
-            raise ValueError(f'pad={self.pad} doesn\'t fit {column.path!r}, which is {self.describe()}. Try "edge".')
+            raise ValueError(
+                f"pad={self.pad} doesn't fit {column.path!r}, which is {self.describe()}. Try "
+                '"edge".'
+            )
 
     def _read(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, picks: Picks | None
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        picks: Picks | None,
     ) -> values.ColumnValues:
-        """Return the value at each of the column's own rows, or at `window` from there, with only `picks` of a row."""
+        """Return the value at each of the column's own rows, or at `window` from there, with only
+        `picks` of a row.
+        """
         raise NotImplementedError
 
     def read(self, sources: Array, rows: Array) -> values.ColumnValues:
@@ -202,7 +235,9 @@ class RowReader(ColumnReader):
         found = (rows * (last / np.maximum(main_last, 1))).astype(np.int64)
         return np.where((rows == main_last) & (main_last > 0), last, found)
 
-    def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> values.ColumnValues:
+    def read_samples(
+        self, sources: Array, rows: Array, corners: Array | None
+    ) -> values.ColumnValues:
         if self.window is None:
             return self._read(sources, self._own_rows(sources, rows), None, None, None)
         return self._read_windows(sources, rows, self.window, corners if self.patch else None, None)
@@ -211,7 +246,9 @@ class RowReader(ColumnReader):
         if self.window is None:
             return self._read(sources, self._own_rows(sources, rows), None, None, picks)
         corners = corners if self.patch else None
-        return self._read_windows(sources, rows, narrowed(self.window, picks[0]), corners, picks[1:])
+        return self._read_windows(
+            sources, rows, narrowed(self.window, picks[0]), corners, picks[1:]
+        )
 
     def _read_windows(
         self, sources: Array, rows: Array, window: Pick, corners: Array | None, picks: Picks | None
@@ -219,13 +256,21 @@ class RowReader(ColumnReader):
         size = len(window)
         if self._reads_windows and not self._aligned:
             always_fits = not size or (self.pad is None and self._series is None)
-            if always_fits or ((rows + window[0] >= 0) & (rows + window[-1] < self._lengths[sources])).all():
+            if (
+                always_fits
+                or ((rows + window[0] >= 0) & (rows + window[-1] < self._lengths[sources])).all()
+            ):
                 return self._read(sources, rows, window, corners, picks)
         wanted = rows[:, None] + as_places(window)
         if self._series is None:
-            owners, places = np.repeat(sources, size), np.clip(wanted, 0, self._lengths[sources, None] - 1).ravel()
+            owners, places = (
+                np.repeat(sources, size),
+                np.clip(wanted, 0, self._lengths[sources, None] - 1).ravel(),
+            )
         else:
-            owners, places = self._series.locate((wanted + self._series.starts[sources, None]).ravel())
+            owners, places = self._series.locate(
+                (wanted + self._series.starts[sources, None]).ravel()
+            )
         corners = None if corners is None else np.repeat(corners, size, axis=0)
         flat = self._read(owners, self._own_rows(owners, places), None, corners, picks)
         out: Any

@@ -1,10 +1,21 @@
-"""Rows of an ordinary HDF5 dataset, and the regions that `select`, patches and `column()` ask for."""
+"""Rows of an ordinary HDF5 dataset, and the regions that `select`, patches and `column()`
+ask for.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from torchdata_ext.compose.regions import Cut, Pick, Picks, as_places, cut_of, lengths_of, narrowed, taken
+from torchdata_ext.compose.regions import (
+    Cut,
+    Pick,
+    Picks,
+    as_places,
+    cut_of,
+    lengths_of,
+    narrowed,
+    taken,
+)
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column
@@ -17,28 +28,38 @@ from torchdata_ext.hdf5.stores.base import LayoutStore, origins_at
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
 from torchdata_ext.hdf5.stores.plain import PlainStore
 
-_OWN_MEMORY = 128 * 1024  # Up to this many bytes, asking the fetch context for memory costs more than it could save.
+# Up to this many bytes, asking the fetch context for memory costs more than it could save.
+_OWN_MEMORY = 128 * 1024
 
 
 class RowView:
-    """A view is a row of one stored shape as `select` leaves it. Patches and `column()` narrow it further."""
+    """A view is a row of one stored shape as `select` leaves it.
+
+    Patches and `column()` narrow it further.
+    """
 
     def __init__(self, select: Any, row_shape: tuple[int, ...], where: str) -> None:
         self._cut: Cut | None = None
         self.picks: Picks = tuple(map(range, row_shape))
         self.shape, self._lead = row_shape, 0
         self.along: tuple[int | None, ...] = tuple(range(len(row_shape)))
-        """For each axis of the view, the stored axis of a row that it runs along, if a rising slice made it."""
+        """For each axis of the view, the stored axis of a row that it runs along, if a rising slice
+        made it.
+        """
         if select is not None:
             try:
                 self._cut = cut = cut_of(select, row_shape)
                 self.picks, self.shape, (self._lead, self.along) = cut.picks, cut.shape, cut.axes()
             except (IndexError, TypeError, ValueError) as error:
-                raise DataError(f"select doesn't fit {where}, whose rows have the shape {row_shape}. {error}") from None
+                raise DataError(
+                    f"select doesn't fit {where}, whose rows have the shape {row_shape}. {error}"
+                ) from None
         self.only_reshapes = self._cut is None or self._cut.only_reshapes
 
     def narrowed(self, inner: list[Pick | None]) -> tuple[Picks, tuple[int, ...]]:
-        """Return the stored picks and the shape of the view, with only `inner` of its leading axes."""
+        """Return the stored picks and the shape of the view, with only `inner` of its
+        leading axes.
+        """
         picks, shape = list(self.picks), list(self.shape)
         for axis, (stored, pick) in enumerate(zip(self.along, inner, strict=False)):
             if stored is not None and pick is not None:
@@ -46,7 +67,9 @@ class RowView:
         return tuple(picks), tuple(shape)
 
     def stored_axis(self, axis: int) -> tuple[int, range]:
-        """Return the stored axis, counted with the sample axis, that an axis of a patch runs along, and its places."""
+        """Return the stored axis, counted with the sample axis, that an axis of a patch runs along,
+        and its places.
+        """
         stored = self.along[axis]
         assert stored is not None
         places = self.picks[stored]
@@ -54,7 +77,9 @@ class RowView:
         return stored + 1, places
 
     def origins(self, rows: Array, corners: Array | None, axes: int) -> Array:
-        """Return where the picks count from, for patches at these corners on so many leading axes of the view."""
+        """Return where the picks count from, for patches at these corners on so many leading axes
+        of the view.
+        """
         origins = origins_at(rows, 1 + len(self.picks))
         if corners is not None:
             for axis in range(axes):
@@ -122,10 +147,16 @@ class DenseReader(RowReader):
             shapes = [self._value_shape(number, []) for number in self.views]
         axes = min(map(len, shapes))
         if len(self.patch) > axes and column.window is not None:
-            raise ValueError(f"The window of {column.path!r} has {len(self.patch) + 1} axes, and its data {axes + 1}.")
+            raise ValueError(
+                f"The window of {column.path!r} has {len(self.patch) + 1} axes, and its data "
+                f"{axes + 1}."
+            )
         self.patch = self.patch[:axes]
         if any(None in view.along[: len(self.patch)] for view in self.views.values()):
-            raise ValueError(f"On the axes that patches run over, the select of {column.path!r} must be rising slices.")
+            raise ValueError(
+                f"On the axes that patches run over, the select of {column.path!r} must be rising "
+                "slices."
+            )
 
     def _value_shape(self, number: int, inner: list[Pick | None]) -> tuple[int, ...]:
         return self._conversion.shape(self.views[number].narrowed(inner)[1], self._elements[number])
@@ -134,7 +165,9 @@ class DenseReader(RowReader):
         (first, shape), *others = self._shapes.items()
         for number, other in others:
             if other != shape and not self.ragged:
-                here, there = (self.index.where_with(list(self.index.layouts), k) for k in (first, number))
+                here, there = (
+                    self.index.where_with(list(self.index.layouts), k) for k in (first, number)
+                )
                 raise DataError(
                     f"{here} has rows of shape {shape}, but {there} has {other}. "
                     "If they differ on purpose, use Column(ragged=True)."
@@ -158,10 +191,19 @@ class DenseReader(RowReader):
         if self._aligned or self.pad is not None or window.step != 1 or self.patch or self._series:
             return None
         plain = self._as_stored and isinstance(store, PlainStore) and store.is_contiguous
-        return PlainRows(store.index, window.start, store.layout.row_bytes, store.total) if plain else None
+        return (
+            PlainRows(store.index, window.start, store.layout.row_bytes, store.total)
+            if plain
+            else None
+        )
 
     def _read(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, picks: Picks | None
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        picks: Picks | None,
     ) -> values.ColumnValues:
         if self._as_stored and window is None and corners is None and picks is None:
             out = values.new_batch((len(rows), *self.views[self._first].shape), self.dtype)
@@ -222,8 +264,12 @@ class DenseReader(RowReader):
         self._conversion.apply_to_run(raw, source, out)
         return out
 
-    def _narrowing(self, corners: Array | None, picks: Picks | None) -> tuple[list[Pick | None], list[Pick | None]]:
-        """Return what to read of each axis of a view, and what to take of each axis of the value afterwards."""
+    def _narrowing(
+        self, corners: Array | None, picks: Picks | None
+    ) -> tuple[list[Pick | None], list[Pick | None]]:
+        """Return what to read of each axis of a view, and what to take of each axis of the value
+        afterwards.
+        """
         inner: list[Pick | None] = [] if corners is None else list(self.patch)
         later: list[Pick | None] = []
         along = self.views[self._first].along
@@ -246,7 +292,9 @@ class DenseReader(RowReader):
         inner: list[Pick | None],
         out: Array,
     ) -> None:
-        """Read the samples of one layout, by way of the stored type and shape if those are not the final ones."""
+        """Read the samples of one layout, by way of the stored type and shape if those are not the
+        final ones.
+        """
         if not out.size:
             return
         view, element = self.views[number], self._elements[number]
@@ -258,7 +306,9 @@ class DenseReader(RowReader):
         raw = out.reshape(shape) if in_place else np.empty(shape, element.dtype)
         if raw.size and inner:
             origins = view.origins(rows, corners, len(self.patch))
-            store.read_region(sources, origins, (range(1) if window is None else window, *picks), raw)
+            store.read_region(
+                sources, origins, (range(1) if window is None else window, *picks), raw
+            )
         elif raw.size:
             _read_rows(store, sources, rows, window, raw)
         if not (in_place and is_copy):
@@ -268,7 +318,9 @@ class DenseReader(RowReader):
             self._conversion.apply(raw, np.repeat(sources, count), target)
 
 
-def _read_rows(store: LayoutStore, sources: Array, rows: Array, window: Pick | None, out: Array) -> None:
+def _read_rows(
+    store: LayoutStore, sources: Array, rows: Array, window: Pick | None, out: Array
+) -> None:
     """Fill `out`, which has an axis for the window even if there is none."""
     if isinstance(window, range) and window.step == 1:
         return store.read_windows(sources, rows + window.start, out)
@@ -278,7 +330,10 @@ def _read_rows(store: LayoutStore, sources: Array, rows: Array, window: Pick | N
 
 
 class PaddedReader(DenseReader):
-    """This reader reads what a source has of each patch, and fills in the rest. Its base pads the first axis."""
+    """This reader reads what a source has of each patch, and fills in the rest.
+
+    Its base pads the first axis.
+    """
 
     def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
         super().__init__(index, column, row_options)
@@ -294,15 +349,23 @@ class PaddedReader(DenseReader):
         return mask
 
     def _gather(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, inner: list[Pick | None]
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        inner: list[Pick | None],
     ) -> values.ColumnValues:
         wanted = [as_places(pick) for pick in inner[: len(self.patch)] if pick is not None]
         if corners is None or not all(map(len, wanted)):
             return super()._gather(sources, rows, window, corners, inner)
         corners = corners[:, : len(wanted)]
-        # How far each patch sticks out at both ends of each axis. Those for which this is alike are read together.
+        # How far each patch sticks out at both ends of each axis. Those for which this is alike are
+        # read together.
         before = np.maximum(0, -(corners + [places[0] for places in wanted]))
-        after = np.maximum(0, corners + [places[-1] for places in wanted] - (self._extents[sources] - 1))
+        after = np.maximum(
+            0, corners + [places[-1] for places in wanted] - (self._extents[sources] - 1)
+        )
         if not (before.any() or after.any()):
             return super()._gather(sources, rows, window, corners, inner)
         kinds = np.unique(np.hstack([before, after]), axis=0, return_inverse=True)[1].ravel()
@@ -312,9 +375,13 @@ class PaddedReader(DenseReader):
             if self.ragged:
                 for position in chosen.tolist():
                     one = [position]
-                    found[position] = self._alike(sources[one], rows[one], window, corners[one], inner, wanted)[0]
+                    found[position] = self._alike(
+                        sources[one], rows[one], window, corners[one], inner, wanted
+                    )[0]
                 continue
-            some = self._alike(sources[chosen], rows[chosen], window, corners[chosen], inner, wanted)
+            some = self._alike(
+                sources[chosen], rows[chosen], window, corners[chosen], inner, wanted
+            )
             if found is None:
                 found = values.new_batch((len(rows), *some.shape[1:]), self.dtype)
             found[chosen] = some
@@ -331,12 +398,17 @@ class PaddedReader(DenseReader):
     ) -> Array:
         """Read patches that all stick out by as much as the first does."""
         lows, highs = -corners[0], self._extents[sources[0]] - 1 - corners[0]
-        nearest = [np.clip(places, low, high) for places, low, high in zip(wanted, lows, highs, strict=True)]
+        nearest = [
+            np.clip(places, low, high)
+            for places, low, high in zip(wanted, lows, highs, strict=True)
+        ]
         stored = [np.unique(places) for places in nearest]
         picks = [*map(_as_pick, stored), *inner[len(wanted) :]]
         found = np.asarray(super()._gather(sources, rows, window, corners, picks))
         first_axis = 1 if window is None else 2
-        for axis, (places, near, read) in enumerate(zip(wanted, nearest, stored, strict=True), first_axis):
+        for axis, (places, near, read) in enumerate(
+            zip(wanted, nearest, stored, strict=True), first_axis
+        ):
             outside = places != near
             if outside.any():
                 found = found.take(read.searchsorted(near), axis)
@@ -348,4 +420,8 @@ class PaddedReader(DenseReader):
 def _as_pick(places: Array) -> Pick:
     """Return evenly spaced places as a range, which is read in one piece."""
     step = int(places[1] - places[0]) if len(places) > 1 else 1
-    return range(int(places[0]), int(places[-1]) + 1, step) if (np.diff(places) == step).all() else places
+    return (
+        range(int(places[0]), int(places[-1]) + 1, step)
+        if (np.diff(places) == step).all()
+        else places
+    )

@@ -21,7 +21,11 @@ from torchdata_ext.hdf5.scan.layout import Layout
 
 
 def reader_for(
-    index: HDF5Index, number: int, column: Column, row_options: RowOptions, source_ids: Array | None = None
+    index: HDF5Index,
+    number: int,
+    column: Column,
+    row_options: RowOptions,
+    source_ids: Array | None = None,
 ) -> ColumnReader:
     """Return the reader for the index's column of that number."""
     column_index = index.columns[number]
@@ -35,7 +39,9 @@ def reader_for(
         return AttributeReader(index.attributes[number], column, where)
     if is_dimension(column_index):
         if column.whole:
-            return AttributeReader([np.arange(size) for (size,) in column_index.shapes], column, column_index.where)
+            return AttributeReader(
+                [np.arange(size) for (size,) in column_index.shapes], column, column_index.where
+            )
         return PositionReader(column_index, column, row_options)
     if has_missing(column_index):
         return (
@@ -46,7 +52,9 @@ def reader_for(
     if column.whole:
         return WholeReader(column_index, column)
     if column_index.others:
-        return (SparseReader if column_index.widths else RaggedReader)(column_index, column, row_options)
+        return (SparseReader if column_index.widths else RaggedReader)(
+            column_index, column, row_options
+        )
     return (DenseReader if column.pad is None else PaddedReader)(column_index, column, row_options)
 
 
@@ -56,7 +64,11 @@ def _some(texts: list[str]) -> str:
 
 
 def _storage(layout: Layout) -> str:
-    text = layout.storage if layout.chunks is None else f"chunks {list(layout.stored_order(layout.chunks))}"
+    text = (
+        layout.storage
+        if layout.chunks is None
+        else f"chunks {list(layout.stored_order(layout.chunks))}"
+    )
     return " + ".join([text, *map(filter_name, layout.filters)])
 
 

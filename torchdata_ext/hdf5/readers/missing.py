@@ -1,7 +1,8 @@
 """Columns that don't store all their values.
 
 anndata's nullable columns have a mask, and their missing values decode to NaN, or among strings to
-None. netCDF's dimensions without coordinates hold nothing, and read as 0, 1, 2 and so on, as in xarray.
+None. netCDF's dimensions without coordinates hold nothing, and read as 0, 1, 2 and so on, as in
+xarray.
 """
 
 import dataclasses
@@ -31,12 +32,18 @@ def has_missing(index: ColumnIndex) -> bool:
 
 
 class _MissingMasks:
-    """This marks the values that a column's masks say are missing, and only then numbers any categories."""
+    """This marks the values that a column's masks say are missing, and only then numbers any
+    categories.
+    """
 
     def __init__(self, index: ColumnIndex, column: Column) -> None:
         if column.offsets is not None or column.select is not None:
-            raise DataError(f"{index.where(0)} has missing values, so offsets= and select= need decode=False.")
-        masks = [getattr(index.codings.get(source), "bits", b"") for source in range(len(index.rows))]
+            raise DataError(
+                f"{index.where(0)} has missing values, so offsets= and select= need decode=False."
+            )
+        masks = [
+            getattr(index.codings.get(source), "bits", b"") for source in range(len(index.rows))
+        ]
         sizes = np.array(list(map(len, masks)))
         self._bits, self._where = np.frombuffer(b"".join(masks), np.uint8), index.where
         self._starts, self._has_mask = np.cumsum(sizes) - sizes, sizes > 0
@@ -70,16 +77,25 @@ class NullableReader(DenseReader):
     def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
         self._masks = masks = _MissingMasks(index, column)
         # Its rows are single values, so none can differ in shape, and the pad is of the final type.
-        super().__init__(index, dataclasses.replace(masks.column, ragged=False, pad=None), row_options)
+        super().__init__(
+            index, dataclasses.replace(masks.column, ragged=False, pad=None), row_options
+        )
         self.reads_runs, self.pad = False, column.pad
         if masks.codebook is not None:
             self.categories, self.gives_none = masks.codebook.categories, False
         self._settle(column, self.dtype if masks.codebook is None else masks.code_dtype, ())
 
     def _read(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, picks: Picks | None
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        picks: Picks | None,
     ) -> values.ColumnValues:
-        return self._masks.apply(np.asarray(super()._read(sources, rows, window, corners, picks)), sources, rows)
+        return self._masks.apply(
+            np.asarray(super()._read(sources, rows, window, corners, picks)), sources, rows
+        )
 
 
 class NullableWholeReader(WholeReader):
@@ -90,7 +106,11 @@ class NullableWholeReader(WholeReader):
         super().__init__(index, masks.column)
         self.reads_parts = False
         if masks.codebook is not None:
-            self.dtype, self.categories, self.gives_none = masks.code_dtype, masks.codebook.categories, False
+            self.dtype, self.categories, self.gives_none = (
+                masks.code_dtype,
+                masks.codebook.categories,
+                False,
+            )
 
     def _one(self, source: int, out: Array) -> Array:
         found = super()._one(source, np.empty(out.shape, self._conversion.dtype))
@@ -101,7 +121,9 @@ class NullableWholeReader(WholeReader):
 def is_dimension(index: ColumnIndex) -> bool:
     """Return whether a column is a dimension without coordinates in every source."""
     codings = index.codings.values()
-    return len(codings) == len(index.rows) and all(isinstance(coding, Positions) for coding in codings)
+    return len(codings) == len(index.rows) and all(
+        isinstance(coding, Positions) for coding in codings
+    )
 
 
 class PositionReader(RowReader):
@@ -110,14 +132,24 @@ class PositionReader(RowReader):
     def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
         super().__init__(column, row_options)
         if column.select is not None or column.offsets is not None:
-            raise ValueError(f"{column.path!r} is a dimension without coordinates, so it takes no select or offsets.")
-        request = ConversionRequest([Element.of(np.dtype(np.int64))], as_dtype(column.dtype), index.where, index.where)
+            raise ValueError(
+                f"{column.path!r} is a dimension without coordinates, so it takes no select or "
+                "offsets."
+            )
+        request = ConversionRequest(
+            [Element.of(np.dtype(np.int64))], as_dtype(column.dtype), index.where, index.where
+        )
         self._conversion, self._own_lengths = conversion_for(request, column), index.rows
         self.all_stores, self.patch, self.categories = [], (), self._conversion.categories
         self._settle(column, self._conversion.dtype, ())
 
     def _read(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, picks: Picks | None
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        picks: Picks | None,
     ) -> values.ColumnValues:
         out = values.new_batch(rows.shape, self.dtype)
         self._conversion.apply(rows, sources, out)

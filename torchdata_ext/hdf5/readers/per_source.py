@@ -49,15 +49,23 @@ class WholeReader(_PerSourceReader):
     def __init__(self, index: ColumnIndex, column: Column) -> None:
         self.index, self.ragged, self.layouts = index, column.ragged, index.used_layouts()
         self._conversion = conversion = conversion_of(index, column)
-        self.dtype, self.categories, self.shapes = conversion.dtype, conversion.categories, index.shapes
+        self.dtype, self.categories, self.shapes = (
+            conversion.dtype,
+            conversion.categories,
+            index.shapes,
+        )
         self.gives_none = conversion.gives_none
         if not conversion.keeps_shape:
             pairs = zip(index.shapes, index.layout.tolist(), strict=True)
-            self.shapes = [conversion.shape(shape, self.layouts[number].element) for shape, number in pairs]
+            self.shapes = [
+                conversion.shape(shape, self.layouts[number].element) for shape, number in pairs
+            ]
         self.shape = self.shapes[0]
         if not self.ragged:
             _check_shapes(self.shapes, index.where)
-        self._all_direct = all(not layout.declined and conversion.is_copy(layout.element) for layout in self.layouts)
+        self._all_direct = all(
+            not layout.declined and conversion.is_copy(layout.element) for layout in self.layouts
+        )
         self._total = self.sample_bytes * len(self.shapes)
         self.reads_parts = conversion.keeps_shape and not self.ragged and self.sample_bytes > _SMALL
 
@@ -66,10 +74,15 @@ class WholeReader(_PerSourceReader):
         if index.files.is_remote and (self.ragged or not self._all_direct):
             self._fetch_ahead(sources.tolist())
         if self.ragged:
-            return [self._one(source, np.empty(self.shapes[source], self.dtype)) for source in sources.tolist()]
+            return [
+                self._one(source, np.empty(self.shapes[source], self.dtype))
+                for source in sources.tolist()
+            ]
         out = values.new_batch((len(sources), *self.shapes[0]), self.dtype)
         if self._all_direct and out.size:
-            index.files.gather(index.file[sources], index.offset[sources], as_bytes(out), self._total)
+            index.files.gather(
+                index.file[sources], index.offset[sources], as_bytes(out), self._total
+            )
         else:
             for position, source in enumerate(sources.tolist()):
                 self._one(source, out[position, ...])
@@ -97,7 +110,9 @@ class WholeReader(_PerSourceReader):
             with H5pyAccess(index, layout, source, 0) as dataset:
                 raw[...] = values_at(dataset, layout, ()) if dataset.shape else dataset[...]
         else:
-            index.files.source(int(index.file[source])).read_ranges([(int(index.offset[source]), flat_bytes(raw).data)])
+            index.files.source(int(index.file[source])).read_ranges(
+                [(int(index.offset[source]), flat_bytes(raw).data)]
+            )
         if not is_copy:
             self._conversion.apply(raw[None], np.array([source]), out[None])
         return out
@@ -105,30 +120,46 @@ class WholeReader(_PerSourceReader):
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Array:
         out = np.empty((len(sources), *lengths_of(picks)), self.dtype)
         spans = (
-            [pick if isinstance(pick, range) else range(pick[0], pick[-1] + 1) for pick in picks] if out.size else []
+            [pick if isinstance(pick, range) else range(pick[0], pick[-1] + 1) for pick in picks]
+            if out.size
+            else []
         )
         region = tuple(slice(span.start, span.stop, span.step) for span in spans)
-        inner = [None if pick is span else as_places(pick) - span.start for pick, span in zip(picks, spans)]  # noqa: B905
+        inner = [
+            None if pick is span else as_places(pick) - span.start
+            for pick, span in zip(picks, spans, strict=False)
+        ]
         for position, source in enumerate(sources.tolist() if out.size else ()):
             layout = self.layouts[self.index.layout[source]]
             with H5pyAccess(self.index, layout, source, spans[0].start) as dataset:
                 raw = taken(values_at(dataset, layout, region)[None], inner)
-            self._conversion.apply(raw, sources[position : position + 1], out[position : position + 1])
+            self._conversion.apply(
+                raw, sources[position : position + 1], out[position : position + 1]
+            )
         return out
 
 
 class AttributeReader(_PerSourceReader):
-    """This reader gives an attribute of each sample's source, or other values that are known on opening."""
+    """This reader gives an attribute of each sample's source, or other values that are known on
+    opening.
+    """
 
     def __init__(self, found: list[Any], column: Column, where: Callable[[int], str]) -> None:
         stored = [
-            np.array(value, h5py.string_dtype()) if isinstance(value, str) else np.asarray(value) for value in found
+            np.array(value, h5py.string_dtype()) if isinstance(value, str) else np.asarray(value)
+            for value in found
         ]
         elements = [Element.of(array.dtype) for array in stored]
         asked = None if column.dtype is bytes else as_dtype(column.dtype)
-        conversion, ragged = conversion_for(ConversionRequest(elements, asked, where, where), column), column.ragged
+        conversion, ragged = (
+            conversion_for(ConversionRequest(elements, asked, where, where), column),
+            column.ragged,
+        )
         self.categories = conversion.categories
-        self.shapes = [conversion.shape(array.shape, element) for array, element in zip(stored, elements, strict=True)]
+        self.shapes = [
+            conversion.shape(array.shape, element)
+            for array, element in zip(stored, elements, strict=True)
+        ]
         self.shape, self.ragged, self.dtype = self.shapes[0], ragged, conversion.dtype
         if not ragged:
             _check_shapes(self.shapes, where)

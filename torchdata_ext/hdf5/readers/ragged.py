@@ -25,14 +25,20 @@ class _FlatValues:
     """This reads runs of rows from a flat dataset, and gives them end to end."""
 
     def __init__(self, index: ColumnIndex, column: Column, cache_bytes: int) -> None:
-        self.stores, self.conversion = ColumnStores(index, cache_bytes, banded=False), conversion_of(index, column)
+        self.stores, self.conversion = (
+            ColumnStores(index, cache_bytes, banded=False),
+            conversion_of(index, column),
+        )
         layouts = self.stores.layouts
         self._stored_shape = layouts[0].row_shape
         self.row_shape = self.conversion.shape(self._stored_shape, layouts[0].element)
         for number, layout in enumerate(layouts):
             if layout.row_shape != self._stored_shape:
                 here, there = (index.where_with(layouts, k) for k in (0, number))
-                raise DataError(f"{here} has rows of shape {self._stored_shape}, but {there} has {layout.row_shape}.")
+                raise DataError(
+                    f"{here} has rows of shape {self._stored_shape}, but {there} has "
+                    f"{layout.row_shape}."
+                )
 
     def read(self, sources: Array, starts: Array, counts: Array) -> Array:
         total, shape, axes = int(counts.sum()), self._stored_shape, 1 + len(self._stored_shape)
@@ -68,7 +74,10 @@ class OffsetsReader(RowReader):
     def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
         super().__init__(column, row_options)
         if self.patch:
-            raise ValueError(f"{column.path!r} is sparse or has offsets, so patches can't run over its later axes.")
+            raise ValueError(
+                f"{column.path!r} is sparse or has offsets, so patches can't run over its later "
+                "axes."
+            )
         offsets = index.others["offsets"]
         self.index, self._own_lengths = index, offsets.rows - 1
         pairs = RowOptions((range(2),), offsets.rows, row_options.cache_bytes)
@@ -79,14 +88,17 @@ class OffsetsReader(RowReader):
         return self.spans(sources, self._own_rows(sources, rows))[0]
 
     def spans(self, sources: Array, rows: Array) -> tuple[Array, Array]:
-        """Return where each of the column's own rows starts in the flat dataset, and its length there."""
+        """Return where each of the column's own rows starts in the flat dataset, and its length
+        there.
+        """
         starts, stops = np.asarray(self._offsets.read_samples(sources, rows, None)).T
         wrong = (starts < 0) | (stops < starts) | (stops > self.index.rows[sources])
         if wrong.any():
             k = int(wrong.argmax())
             raise DataError(
-                f"{self._offsets.index.where(sources[k])} gives row {rows[k]} the offsets {starts[k]} and {stops[k]}. "
-                f"They must rise, from 0 to at most {self.index.rows[sources[k]]:,}."
+                f"{self._offsets.index.where(sources[k])} gives row {rows[k]} the offsets "
+                f"{starts[k]} and {stops[k]}. They must rise, from 0 to at most "
+                f"{self.index.rows[sources[k]]:,}."
             )
         return starts, stops - starts
 
@@ -97,7 +109,9 @@ class RaggedReader(OffsetsReader):
     def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
         super().__init__(index, column, row_options)
         if self.window is not None:
-            raise ValueError(f"{column.path!r} has offsets, and rows of varying length make no window.")
+            raise ValueError(
+                f"{column.path!r} has offsets, and rows of varying length make no window."
+            )
         self._joins_bytes = column.dtype is bytes and not conversion_of(index, column).keeps_shape
         stored = dataclasses.replace(column, dtype=None) if self._joins_bytes else column
         self._flat = flat = _FlatValues(index, stored, row_options.cache_bytes)
@@ -110,13 +124,23 @@ class RaggedReader(OffsetsReader):
         self._settle(column, BYTES if self._joins_bytes else flat.conversion.dtype, ())
 
     def _read(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, picks: Picks | None
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        picks: Picks | None,
     ) -> values.ColumnValues:
         starts, counts = self.spans(sources, rows)
         flat = self._flat.read(sources, starts, counts)
-        found = [flat[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
+        found = [
+            flat[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(counts).tolist()])
+        ]
         if self._select is not None:
-            found = [self._selected(*one) for one in zip(found, sources.tolist(), rows.tolist(), strict=True)]
+            found = [
+                self._selected(*one)
+                for one in zip(found, sources.tolist(), rows.tolist(), strict=True)
+            ]
         return (
             np.fromiter((row.tobytes() for row in found), object, len(found)).view(BYTES)
             if self._joins_bytes
@@ -127,7 +151,9 @@ class RaggedReader(OffsetsReader):
         try:
             return np.array(value[self._select], value.dtype)
         except IndexError as error:
-            raise DataError(f"select doesn't fit row {row} of {self.index.where(source)}: {error}.") from None
+            raise DataError(
+                f"select doesn't fit row {row} of {self.index.where(source)}: {error}."
+            ) from None
 
     def lengths(self, sources: Array, rows: Array) -> Array:
         counts = self.spans(sources, self._own_rows(sources, rows))[1]
@@ -135,7 +161,10 @@ class RaggedReader(OffsetsReader):
             return counts
         sizes, firsts, inverse = np.unique(counts, return_index=True, return_inverse=True)
         stand_ins = [np.empty((size, *self._flat.row_shape), []) for size in sizes]
-        shapes = [self._selected(one, sources[k], rows[k]).shape for one, k in zip(stand_ins, firsts, strict=True)]
+        shapes = [
+            self._selected(one, sources[k], rows[k]).shape
+            for one, k in zip(stand_ins, firsts, strict=True)
+        ]
         return np.array([(*shape, 1)[0] for shape in shapes], np.int64)[inverse]
 
 
@@ -148,13 +177,22 @@ class SparseReader(OffsetsReader):
         for source, other in enumerate(index.widths):
             if other != width:
                 raise DataError(
-                    f"{index.where(0)} has rows of {width:,} values, but {index.where(source)} {other:,}. Write them "
-                    "with the same columns, or open them as separate datasets."
+                    f"{index.where(0)} has rows of {width:,} values, but {index.where(source)} "
+                    f"{other:,}. Write them with the same columns, or open them as separate "
+                    "datasets."
                 )
         self._values = _FlatValues(index, column, row_options.cache_bytes // 2)
-        self._indices = _FlatValues(index.others["indices"], Column("indices"), row_options.cache_bytes // 2)
-        if self._values.conversion.dtype.kind not in "biufc" or self._indices.conversion.dtype.kind not in "iu":
-            raise DataError(f"{index.where(0)} is part of a sparse matrix, which must have numbers at integer indices.")
+        self._indices = _FlatValues(
+            index.others["indices"], Column("indices"), row_options.cache_bytes // 2
+        )
+        if (
+            self._values.conversion.dtype.kind not in "biufc"
+            or self._indices.conversion.dtype.kind not in "iu"
+        ):
+            raise DataError(
+                f"{index.where(0)} is part of a sparse matrix, which must have numbers at integer "
+                "indices."
+            )
         self.stores, self.all_stores = (
             self._values.stores,
             [self._values.stores, self._indices.stores, self._offsets.stores],
@@ -167,17 +205,31 @@ class SparseReader(OffsetsReader):
         self._settle(column, self._values.conversion.dtype, self._view.shape)
 
     def _read(
-        self, sources: Array, rows: Array, window: Pick | None, corners: Array | None, picks: Picks | None
+        self,
+        sources: Array,
+        rows: Array,
+        window: Pick | None,
+        corners: Array | None,
+        picks: Picks | None,
     ) -> values.ColumnValues:
         starts, counts = self.spans(sources, rows)
-        found, indices = self._values.read(sources, starts, counts), self._indices.read(sources, starts, counts)
+        found, indices = (
+            self._values.read(sources, starts, counts),
+            self._indices.read(sources, starts, counts),
+        )
         out = values.new_batch((len(rows), *self._view.shape), self.dtype)
         in_place = self._view.only_reshapes
-        dense = out.reshape(len(rows), self._kept) if in_place else np.empty((len(rows), self._kept), self.dtype)
+        dense = (
+            out.reshape(len(rows), self._kept)
+            if in_place
+            else np.empty((len(rows), self._kept), self.dtype)
+        )
         wrong = densify(found, indices, counts, self._width, self._places, dense)
         if wrong is not None:
             where = self._indices.stores.index.where(sources[wrong])
-            raise DataError(f"{where} has an index outside the {self._width:,} values of row {rows[wrong]}.")
+            raise DataError(
+                f"{where} has an index outside the {self._width:,} values of row {rows[wrong]}."
+            )
         if not in_place:
             out[...] = self._view.finish(dense)
         return out

@@ -1,4 +1,5 @@
-"""What a key's values stand for, and whether the sources of a dataset or the parts of a sum agree on it.
+"""What a key's values stand for, and whether the sources of a dataset or the parts of a sum agree
+on it.
 
 Each source makes claims about units and axes. Sources that are to be one series must also follow
 each other in time.
@@ -44,7 +45,10 @@ _SLACK = 1.5  # Months differ by less than this factor, and one missing time dou
 
 @dataclass(frozen=True)
 class Claim:
-    """A claim is one thing that a source says of a column. It is compared with others on the same subject."""
+    """A claim is one thing that a source says of a column.
+
+    It is compared with others on the same subject.
+    """
 
     index: ColumnIndex
     source: int
@@ -56,8 +60,8 @@ class Claim:
 
     def _refuse(self, other: "Claim", ours: str, theirs: str, remedy: str) -> NoReturn:
         raise Mismatch(
-            f"{self.index.where(self.source)} has {ours}, but {other.index.where(other.source)} has {theirs}. "
-            f'{remedy}, or pass Column(join="position") to join them as they are.'
+            f"{self.index.where(self.source)} has {ours}, but {other.index.where(other.source)} "
+            f'has {theirs}. {remedy}, or pass Column(join="position") to join them as they are.'
         )
 
 
@@ -83,7 +87,9 @@ class AxisPosition(Claim):
 
     def check(self, other: Claim) -> None:
         if self.value[0] != other.value[0]:
-            self._refuse(other, f"the dimensions {self.value[1]}", str(other.value[1]), "Transpose one")
+            self._refuse(
+                other, f"the dimensions {self.value[1]}", str(other.value[1]), "Transpose one"
+            )
 
 
 @dataclass(frozen=True)
@@ -94,20 +100,29 @@ class Coordinates(Claim):
     pick: Pick
     """The places that `select` takes."""
     slides: bool
-    """Whether patches lie at several places along the axis, so that a place in a sample has no one label."""
+    """Whether patches lie at several places along the axis, so that a place in a sample has no one
+    label.
+    """
     ragged: bool
 
     def check(self, other: "Coordinates") -> None:
         if self.value.digest == other.value.digest:
             return
         may_differ = self.slides or other.slides
-        if self.ragged and other.ragged and not self.value.is_text and self.value.size != other.value.size:
+        if (
+            self.ragged
+            and other.ragged
+            and not self.value.is_text
+            and self.value.size != other.value.size
+        ):
             may_differ = True
         if may_differ and self.value.direction * other.value.direction >= 0:
             return
         ours, theirs = self._labels(), other._labels()
         if may_differ:
-            one, two = (f"from {labels.shown(0)} to {labels.shown(-1)}" for labels in (ours, theirs))
+            one, two = (
+                f"from {labels.shown(0)} to {labels.shown(-1)}" for labels in (ours, theirs)
+            )
             self._refuse(other, f"{self.value.name!r} {one}", f"it {two}", "Reverse one")
         place = ours.first_difference(theirs)
         if place is not None:
@@ -120,17 +135,24 @@ class Coordinates(Claim):
         files, dimension = self.index.files, self.value
         stamp = files.stamps[self.index.file[self.source]]
         with reading(dimension.file or stamp.path, dimension.labels):
-            labels = Labels.read(open_file(dimension.file or stamp, files.locking), dimension.labels)
+            labels = Labels.read(
+                open_file(dimension.file or stamp, files.locking), dimension.labels
+            )
         return labels._replace(values=labels.values[as_places(self.pick)])
 
 
 def claims_of(
-    index: ColumnIndex, source: int, description: Description, column: Column, patch: tuple[range, ...]
+    index: ColumnIndex,
+    source: int,
+    description: Description,
+    column: Column,
+    patch: tuple[range, ...],
 ) -> Iterator[tuple[Hashable, Claim]]:
     """Yield each claim in a source's description after its subject.
 
     Args:
-        patch: The window's places on the axes after the first, unless patches are to cross between sources.
+        patch: The window's places on the axes after the first, unless patches are to cross between
+            sources.
     """
     if description.units:
         yield "units", Units(index, source, description.units)
@@ -155,7 +177,10 @@ def claims_of(
     for axis, (dimension, pick) in enumerate(zip(inner, view.picks, strict=True)):
         if dimension.labels and len(pick):
             slides = axis in windows and len(windows[axis]) != lengths_of(view.picks)[axis]
-            yield ("labels", axis, *form), Coordinates(index, source, dimension, pick, slides, column.ragged)
+            yield (
+                ("labels", axis, *form),
+                Coordinates(index, source, dimension, pick, slides, column.ragged),
+            )
 
 
 def _normal(units: str) -> Hashable:
@@ -163,7 +188,10 @@ def _normal(units: str) -> Hashable:
     symbol = _symbol(re.sub(r"[\s_]", "", units))
     if symbol in _SPELLINGS:
         return () if symbol == "1" else ((symbol, 1),)
-    factors = [(_symbol(word), int(power or 1) * (-1 if slash else 1)) for slash, word, power in _FACTOR.findall(units)]
+    factors = [
+        (_symbol(word), int(power or 1) * (-1 if slash else 1))
+        for slash, word, power in _FACTOR.findall(units)
+    ]
     # Whatever else it has, such as a number, counts as it is written.
     rest = re.sub(r"[\s.*]+(?!\d)", "", _FACTOR.sub("", units)).strip()
     return tuple(sorted(factors)) if rest in ("", "1") else (rest, *factors)
@@ -171,7 +199,9 @@ def _normal(units: str) -> Hashable:
 
 def _symbol(word: str) -> str:
     plain = word.lower().replace("degrees", "degree")
-    return _SYMBOLS.get(plain) or _SYMBOLS.get(plain.removesuffix("s") if len(plain) > 4 else plain, word)
+    return _SYMBOLS.get(plain) or _SYMBOLS.get(
+        plain.removesuffix("s") if len(plain) > 4 else plain, word
+    )
 
 
 Claims = dict[Hashable, Claim]
@@ -190,39 +220,50 @@ class KeyMeaning(NamedTuple):
     """Whether the user chose `categories`."""
 
     def joined(self, other: "KeyMeaning") -> "KeyMeaning":
-        claims, listings = _agreed(self.claims, other.claims.items()), self.listings | other.listings
+        claims, listings = (
+            _agreed(self.claims, other.claims.items()),
+            self.listings | other.listings,
+        )
         if (self.categories is None) != (other.categories is None):
             raise Mismatch(
-                f"{self.name!r} gives the codes of categories in one part of this sum, and other values in another. "
-                "Give each part the same list in Column(categories=[...])."
+                f"{self.name!r} gives the codes of categories in one part of this sum, and other "
+                "values in another. Give each part the same list in Column(categories=[...])."
             )
         if self.categories is None:
             categories = None
         elif self.is_given or other.is_given:
             categories = _given(self, other) if self.is_given else _given(other, self)
         else:
-            categories = self.categories if len(listings) == len(self.listings) else united(listings)
+            categories = (
+                self.categories if len(listings) == len(self.listings) else united(listings)
+            )
         return KeyMeaning(self.name, claims, listings, categories, self.is_given or other.is_given)
 
 
 def _given(chosen: KeyMeaning, other: KeyMeaning) -> list[Any] | None:
     if other.is_given and other.categories != chosen.categories:
         raise Mismatch(
-            f"The parts of this sum were given different categories for {chosen.name!r}, so their codes disagree. "
-            "Give each the same list in Column(categories=[...])."
+            f"The parts of this sum were given different categories for {chosen.name!r}, so their "
+            "codes disagree. Give each the same list in Column(categories=[...])."
         )
     return chosen.categories
 
 
 def agreed_claims(index: ColumnIndex, column: Column, patch: tuple[range, ...]) -> Claims:
-    """Return what the sources of a column claim, or raise `DataError` if two contradict each other."""
+    """Return what the sources of a column claim, or raise `DataError` if two contradict
+    each other.
+    """
     firsts: dict[Hashable, int] = {}
     for source, description in index.descriptions.items():
         if index.rows[source]:
-            firsts.setdefault((description.units, description.flags, description.dimensions), source)
+            firsts.setdefault(
+                (description.units, description.flags, description.dimensions), source
+            )
     claims: Claims = {}
     for source in firsts.values():
-        claims = _agreed(claims, claims_of(index, source, index.descriptions[source], column, patch))
+        claims = _agreed(
+            claims, claims_of(index, source, index.descriptions[source], column, patch)
+        )
     return claims
 
 
@@ -236,32 +277,53 @@ def _agreed(known: Claims, more: Iterable[tuple[Hashable, Claim]]) -> Claims:
 
 
 def check_continuity(index: ColumnIndex) -> None:
-    """Raise `DataError` if the step from one source's last time to the next one's first is unlike the other steps."""
-    periods = [(source, one.period) for source, one in sorted(index.descriptions.items()) if one.period is not None]
+    """Raise `DataError` if the step from one source's last time to the next one's first is unlike
+    the other steps.
+    """
+    periods = [
+        (source, one.period)
+        for source, one in sorted(index.descriptions.items())
+        if one.period is not None
+    ]
     joins = []
     for (source, period), (following, later) in itertools.pairwise(periods):
         is_adjacent = not index.rows[source + 1 : following].any()
-        if is_adjacent and period.time_units == later.time_units and np.isfinite(later.first - period.last):
+        if (
+            is_adjacent
+            and period.time_units == later.time_units
+            and np.isfinite(later.first - period.last)
+        ):
             joins.append((later.first - period.last, source, following))
     if not joins:
         return
-    steps = [step for _, one in periods for step in (one.least_step, one.greatest_step) if step is not None]
+    steps = [
+        step
+        for _, one in periods
+        for step in (one.least_step, one.greatest_step)
+        if step is not None
+    ]
     # Sources of one row have no steps of their own, and say nothing against time running forwards.
     direction = -1 if steps and statistics.median(steps) < 0 else 1
-    usual = [step * direction for step in steps] or [statistics.median_low(abs(step) for step, _, _ in joins)]
+    usual = [step * direction for step in steps] or [
+        statistics.median_low(abs(step) for step, _, _ in joins)
+    ]
     least, greatest = max(min(usual), 0) / _SLACK, max(usual) * _SLACK
     order = "Give the files as a list in the order of their times, without overlaps"
     gap = "Add what is missing, or open each unbroken stretch as a dataset and add those together"
     # A wrong order also leaves gaps, so it is reported first.
-    wrong = [(join, order) for join in joins if join[0] * direction < least or (not steps and not join[0])]
+    wrong = [
+        (join, order)
+        for join in joins
+        if join[0] * direction < least or (not steps and not join[0])
+    ]
     wrong += [(join, gap) for join in joins if join[0] * direction > greatest]
     if wrong:
         (_, source, following), remedy = wrong[0]
         end, start = dict(periods)[source], dict(periods)[following]
         raise Mismatch(
-            f"With continuous=True, windows would run from {_shown(end, end.last)}, the last time of "
-            f"{index.where(source)}, on to {_shown(start, start.first)}, the first of {index.where(following)}. "
-            f"{remedy}."
+            f"With continuous=True, windows would run from {_shown(end, end.last)}, the last time "
+            f"of {index.where(source)}, on to {_shown(start, start.first)}, the first of "
+            f"{index.where(following)}. {remedy}."
         )
 
 

@@ -30,7 +30,10 @@ ReadWhole = Callable[[ColumnReader, int], Array]
 
 
 def names_of(codes: Array, categories: Sequence[Any], is_ordered: bool) -> Array:
-    """Return the category of each code. A missing one is None among strings, and NaN among numbers."""
+    """Return the category of each code.
+
+    A missing one is None among strings, and NaN among numbers.
+    """
     codes = codes.astype(np.int64, copy=False)
     if not categories or isinstance(categories[0], str):
         names = np.array([*categories, None], object)[codes].view(CategoryNames)
@@ -40,7 +43,9 @@ def names_of(codes: Array, categories: Sequence[Any], is_ordered: bool) -> Array
 
 
 class CategoryNames(np.ndarray[Any, Any]):
-    """This array of strings compares as pandas' categories do, and refuses numbers, which would never be equal."""
+    """This array of strings compares as pandas' categories do, and refuses numbers, which would
+    never be equal.
+    """
 
     ranks: dict[str, int] | None = None
 
@@ -65,7 +70,9 @@ class CategoryNames(np.ndarray[Any, Any]):
         try:
             return np.array([ranks[name] for name in names.ravel().tolist()]).reshape(names.shape)
         except KeyError as error:
-            raise ValueError(f"{error} is none of the ordered categories {list(self.ranks)}.") from None
+            raise ValueError(
+                f"{error} is none of the ordered categories {list(self.ranks)}."
+            ) from None
 
 
 def _plain(operand: Any) -> Array:
@@ -75,14 +82,16 @@ def _plain(operand: Any) -> Array:
     array = np.array(list(operand) if isinstance(operand, set | frozenset) else operand, object)
     if any(isinstance(value, Number | bytes) for value in array.flat):
         raise TypeError(
-            f"In where=, categories are their names, as strings, so they can't be compared with {operand!r}. "
-            "A missing one is None."
+            "In where=, categories are their names, as strings, so they can't be compared with "
+            f"{operand!r}. A missing one is None."
         )
     return array
 
 
 class RowFilter:
-    """A row filter calls `where` for one source at a time, with the decoded values of whatever it asks for."""
+    """A row filter calls `where` for one source at a time, with the decoded values of whatever it
+    asks for.
+    """
 
     def __init__(
         self,
@@ -113,7 +122,10 @@ class RowFilter:
         return np.broadcast_to(mask, length)
 
     def key(self, number: int, source: int) -> Array:
-        """Return one of the keys. If its `dtype` or `categories` can't hold some rows, these may be those to drop."""
+        """Return one of the keys.
+
+        If its `dtype` or `categories` can't hold some rows, these may be those to drop.
+        """
         _, column, reader = self._keys[number]
         index = self._index.columns[number]
         try:
@@ -123,8 +135,12 @@ class RowFilter:
         if column.categories is not None and isinstance(coding, Categories):
             categories = tuple(dict.fromkeys([*column.categories, *coding.names]))
         if (number, categories) not in self._unconverted:
-            plain = dataclasses.replace(column, dtype=None, categories=categories, window=None, pad=None)
-            self._unconverted[number, categories] = reader_for(self._index, number, plain, self._row_options)
+            plain = dataclasses.replace(
+                column, dtype=None, categories=categories, window=None, pad=None
+            )
+            self._unconverted[number, categories] = reader_for(
+                self._index, number, plain, self._row_options
+            )
         reader = self._unconverted[number, categories]
         return _named(self._read(reader, source), reader, index)
 
@@ -136,7 +152,10 @@ class RowFilter:
             file = open_file(path, locking)
             found = open_object(file, name, path)
             # Indexing takes far longer than reading a small dataset, and most are not coded.
-            if isinstance(found, h5py.h5d.DatasetID) and coding_of(file, name, OpenDataset.of(found)) is None:
+            if (
+                isinstance(found, h5py.h5d.DatasetID)
+                and coding_of(file, name, OpenDataset.of(found)) is None
+            ):
                 other_files(found, path, name, locking)  # For its checks.
                 return values.to_numpy(read_whole(h5py.Dataset(found)))
         column, first = Column(key, whole=True, join="position"), np.zeros(1, np.int64)
@@ -148,12 +167,16 @@ class RowFilter:
 def _named(found: Array, reader: ColumnReader, index: ColumnIndex) -> Array:
     if reader.categories is None or reader.ragged:
         return found
-    is_ordered = any(isinstance(coding, Categories) and coding.is_ordered for coding in index.codings.values())
+    is_ordered = any(
+        isinstance(coding, Categories) and coding.is_ordered for coding in index.codings.values()
+    )
     return names_of(found, reader.categories, is_ordered)
 
 
 class _SourceColumns(Mapping[str, Any]):
-    """This mapping gives `where` the whole columns of one source, by key or by any other path in the source."""
+    """This mapping gives `where` the whole columns of one source, by key or by any other path in
+    the source.
+    """
 
     def __init__(self, rows: RowFilter, source: int) -> None:
         self._rows, self._source = rows, source

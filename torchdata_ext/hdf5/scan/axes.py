@@ -13,14 +13,21 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.scan import netcdf
-from torchdata_ext.hdf5.scan.codings import Categories, Packing, coding_of, has_characters, time_units
+from torchdata_ext.hdf5.scan.codings import (
+    Categories,
+    Packing,
+    coding_of,
+    has_characters,
+    time_units,
+)
 from torchdata_ext.hdf5.scan.layout import OpenDataset
 from torchdata_ext.hdf5.scan.opening import note_links, read_whole, text_of
 from torchdata_ext.storage.store import digest
 
 _TIME = re.compile(r"(valid_)?time", re.IGNORECASE)
 _CELLS, _GENES = ("cells", "obs"), ("genes", "var")
-# The name of an array, and for each of its axes a dimension and the places where that may be labelled.
+# The name of an array, and for each of its axes a dimension and the places where that may be
+# labelled.
 _TABLES: dict[str, list[tuple[str, ...]]] = {
     r"raw/X": [_CELLS, ("genes", "raw/var")],
     r"X|layers/[^/]+": [_CELLS, _GENES],
@@ -45,7 +52,9 @@ class Labels(NamedTuple):
 
     @classmethod
     def read(cls, file: h5py.File, name: str) -> "Labels":
-        """Return the decoded values of a dataset with one axis, or the index of one of anndata's early tables."""
+        """Return the decoded values of a dataset with one axis, or the index of one of anndata's
+        early tables.
+        """
         node = file[name]
         values = read_whole(node)
         if values.dtype.names:
@@ -79,7 +88,10 @@ class Labels(NamedTuple):
     def digest(self) -> str:
         if self.is_text:
             return digest(ascii(self.values.tolist()))
-        return digest(self.values.tobytes() + f"{self.values.dtype.str}{self.time_units}".encode(errors="replace"))
+        return digest(
+            self.values.tobytes()
+            + f"{self.values.dtype.str}{self.time_units}".encode(errors="replace")
+        )
 
     def direction(self) -> int:
         """Return 1 for numbers that rise, -1 for numbers that fall, and 0 for all other labels."""
@@ -98,7 +110,9 @@ class Labels(NamedTuple):
         return repr(value) if self.is_text else f"{value!s} {self.time_units}".strip()
 
     def first_difference(self, other: "Labels") -> int | None:
-        """Return the first place whose labels differ by more than rounding, or None if there is none."""
+        """Return the first place whose labels differ by more than rounding, or None if there is
+        none.
+        """
         count = min(len(self.values), len(other.values))
         ours, theirs = self.values[:count], other.values[:count]
         if self.time_units != other.time_units and self.time_units and other.time_units:
@@ -114,14 +128,18 @@ class Labels(NamedTuple):
         return None if len(self.values) == len(other.values) else count
 
     def _tolerance(self) -> float:
-        """Return a distance that covers the rounding of float32, and is far below that between two labels."""
+        """Return a distance that covers the rounding of float32, and is far below that between two
+        labels.
+        """
         values = np.unique(self.values[np.isfinite(self.values)].astype(np.float64))
         rounding = 1.0 if self.is_dates else 1e-6 * np.abs(values).max(initial=0)
         return min(rounding, np.diff(values).min(initial=np.inf) / 10)
 
 
 class Axis(NamedTuple):
-    """An axis has the name of its dimension and the dataset with its labels, as far as the file tells."""
+    """An axis has the name of its dimension and the dataset with its labels, as far as the file
+    tells.
+    """
 
     dimension: str = ""
     size: int = 0
@@ -131,7 +149,9 @@ class Axis(NamedTuple):
 
 
 class AxisFinder:
-    """An axis finder keeps the names and labels that it has read, since a file's arrays share them."""
+    """An axis finder keeps the names and labels that it has read, since a file's arrays
+    share them.
+    """
 
     def __init__(self) -> None:
         self._names: dict[h5py.h5d.DatasetID, str] = {}
@@ -146,7 +166,9 @@ class AxisFinder:
         return self._labels[key]
 
     def axes(self, file: h5py.File, name: str, stored: OpenDataset) -> list[Axis]:
-        """Return the axes of the array that a key names, or an empty list if the file says nothing of them."""
+        """Return the axes of the array that a key names, or an empty list if the file says nothing
+        of them.
+        """
         dataset, shape, _, attributes = stored
         if "DIMENSION_LIST" in attributes or netcdf.is_scale(dataset, attributes):
             axes = self._of_variable(h5py.Dataset(dataset), shape)
@@ -161,7 +183,9 @@ class AxisFinder:
                 axes.append(Axis(size=size))
                 continue
             name = self._name_of(scale, group)
-            holder, labels = self._auxiliary(variable, scale) if netcdf.is_bare(scale) else (scale, name)
+            holder, labels = (
+                self._auxiliary(variable, scale) if netcdf.is_bare(scale) else (scale, name)
+            )
             if labels and _count(holder) == size:
                 axes.append(Axis(posixpath.basename(name), size, file, labels))
             else:
@@ -169,31 +193,57 @@ class AxisFinder:
         return axes[:-1] if len(axes) > 1 and has_characters(variable) else axes
 
     def _name_of(self, scale: h5py.Dataset, group: h5py.Group) -> str:
-        """HDF5 searches the whole file for the name of what a reference leads to, so look in this group first."""
+        """HDF5 searches the whole file for the name of what a reference leads to, so look in this
+        group first.
+        """
         if scale.id not in self._names:
             own = netcdf.name_of(scale)
-            is_here = own and isinstance(group.get(own, getlink=True), h5py.HardLink) and group[own] == scale
+            is_here = (
+                own
+                and isinstance(group.get(own, getlink=True), h5py.HardLink)
+                and group[own] == scale
+            )
             self._names[scale.id] = posixpath.join(group.name, own) if is_here else scale.name or ""
         return self._names[scale.id]
 
-    def _auxiliary(self, variable: h5py.Dataset, scale: h5py.Dataset) -> tuple[h5py.Dataset | None, str]:
-        """Return a coordinate and its name, such as the stations', along a dimension that has none of its own."""
+    def _auxiliary(
+        self, variable: h5py.Dataset, scale: h5py.Dataset
+    ) -> tuple[h5py.Dataset | None, str]:
+        """Return a coordinate and its name, such as the stations', along a dimension that has none
+        of its own.
+        """
         for name in sorted(text_of(variable.attrs.get("coordinates", "")).split()):
             node = variable.parent.get(name)
-            if isinstance(node, h5py.Dataset) and _count(node) is not None and netcdf.scale_of(node, 0) == scale:
+            if (
+                isinstance(node, h5py.Dataset)
+                and _count(node) is not None
+                and netcdf.scale_of(node, 0) == scale
+            ):
                 return node, node.name
         return None, ""
 
     def times(self, file: h5py.File, name: str, axis: Axis, rows: int) -> Labels | None:
-        """Return the time of each row of an array: from its axis, or else from itself or a "time" beside it."""
+        """Return the time of each row of an array: from its axis, or else from itself or a "time"
+        beside it.
+        """
         labels = self.labels(axis)
-        if labels is not None and not labels.is_text and (labels.time_units or _TIME.fullmatch(axis.dimension)):
+        if (
+            labels is not None
+            and not labels.is_text
+            and (labels.time_units or _TIME.fullmatch(axis.dimension))
+        ):
             return labels
-        for other in () if labels is not None else (name, posixpath.join(posixpath.dirname(name), "time")):
+        for other in (
+            () if labels is not None else (name, posixpath.join(posixpath.dirname(name), "time"))
+        ):
             if other in file:
                 note_links(file, other)
                 node = file.get(other)
-                is_fit = isinstance(node, h5py.Dataset) and node.shape == (rows,) and node.dtype.kind in "iuf"
+                is_fit = (
+                    isinstance(node, h5py.Dataset)
+                    and node.shape == (rows,)
+                    and node.dtype.kind in "iuf"
+                )
                 if is_fit and (units := time_units(node.attrs)) is not None and units.since:
                     return self.labels(Axis("time", rows, file, other))
         return None
@@ -222,7 +272,9 @@ def _of_table(file: h5py.File, name: str, shape: tuple[int, ...]) -> list[Axis]:
 
 
 def _labels_at(file: h5py.File, name: str, size: int) -> str:
-    """Return the dataset with so many labels at this place, or "", since other programs use these names too."""
+    """Return the dataset with so many labels at this place, or "", since other programs use these
+    names too.
+    """
     if name not in file:
         return ""
     note_links(file, name)
@@ -230,8 +282,16 @@ def _labels_at(file: h5py.File, name: str, size: int) -> str:
     is_table = posixpath.basename(name) in ("obs", "var")
     if isinstance(node, h5py.Group):
         # A table names its index, which is itself a group if it is nullable or categorical.
-        members = [text_of(node.attrs["_index"])] if "_index" in node.attrs else [] if is_table else ["values", "codes"]
-        return next(filter(None, (_labels_at(file, posixpath.join(name, one), size) for one in members)), "")
+        members = (
+            [text_of(node.attrs["_index"])]
+            if "_index" in node.attrs
+            else []
+            if is_table
+            else ["values", "codes"]
+        )
+        return next(
+            filter(None, (_labels_at(file, posixpath.join(name, one), size) for one in members)), ""
+        )
     if not isinstance(node, h5py.Dataset) or node.shape != (size,):
         return ""
     is_early_table = (node.dtype.names or ("",))[0] in ("index", "_index")

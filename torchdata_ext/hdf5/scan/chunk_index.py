@@ -25,7 +25,10 @@ UNWRITTEN = 0
 
 
 class ChunkTables(NamedTuple):
-    """These tables have a row for each band, and a cell for each chunk of it. Only decoding needs the last two."""
+    """These tables have a row for each band, and a cell for each chunk of it.
+
+    Only decoding needs the last two.
+    """
 
     offsets: Array
     sizes: Array
@@ -34,7 +37,9 @@ class ChunkTables(NamedTuple):
     @classmethod
     def unwritten(cls, bands: int, cells: int, is_decoded: bool) -> "ChunkTables":
         shape = bands * is_decoded, cells
-        return cls(np.zeros((bands, cells), np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.uint8))
+        return cls(
+            np.zeros((bands, cells), np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.uint8)
+        )
 
     def part(self, first: int, stop: int) -> "ChunkTables":
         return ChunkTables(*(table[first:stop] for table in self))
@@ -61,14 +66,27 @@ class ChunkLister(Indexer[ListedChunks]):
     packages, activity = ("hdf5",), "Indexing chunks"
 
     def __init__(
-        self, index: ColumnIndex, layout: Layout, sources: Array, bands: Array, fill: Callable[[int, ChunkTables], None]
+        self,
+        index: ColumnIndex,
+        layout: Layout,
+        sources: Array,
+        bands: Array,
+        fill: Callable[[int, ChunkTables], None],
     ) -> None:
         self._index, self._layout, self._fill = index, layout, fill
         breaks = np.flatnonzero(np.diff(index.file[sources])) + 1
         self.runs, self._bands = np.split(sources, breaks), np.split(bands, breaks)
         stamps = [index.files.stamps[index.file[run[0]]] for run in self.runs]
         variants = [
-            digest(json.dumps([stamp, [index.place(source)[1] for source in run.tolist()], index.rows[run].tolist()]))
+            digest(
+                json.dumps(
+                    [
+                        stamp,
+                        [index.place(source)[1] for source in run.tolist()],
+                        index.rows[run].tolist(),
+                    ]
+                )
+            )
             for stamp, run in zip(stamps, self.runs, strict=True)
         ]
         options = index.key, repr(layout)
@@ -78,12 +96,15 @@ class ChunkLister(Indexer[ListedChunks]):
         return ChunkTables.unwritten(bands, self._layout.cell_steps[0], self._layout.is_decoded)
 
     def scan(self, number: int) -> ListedChunks:
-        if not is_url(self.names[number]):  # The version in a remote stamp says all, and is part of the variant.
+        # The version in a remote stamp says all, and is part of the variant.
+        if not is_url(self.names[number]):
             dependencies.will_read(self.names[number])
         bounds = [0, *np.cumsum(self._bands[number]).tolist()]
         chunks = self._tables(bounds[-1])
         with contextlib.suppress(DataError, OSError):
-            for source, first, stop in zip(self.runs[number].tolist(), bounds, bounds[1:], strict=False):
+            for source, first, stop in zip(
+                self.runs[number].tolist(), bounds, bounds[1:], strict=False
+            ):
                 self._fill(source, chunks.part(first, stop))
             return ListedChunks(chunks, [0, bounds[-1]], [])
         dependencies.never_holds()
@@ -96,8 +117,11 @@ class ChunkLister(Indexer[ListedChunks]):
         chunks = self._tables(bounds[-1])
         for piece, first, stop in zip(pieces, bounds, bounds[1:], strict=False):
             for ours, theirs in zip(chunks.part(first, stop), piece.chunks, strict=True):
-                np.copyto(ours, theirs, where=theirs != 0)  # A sparse volume's untouched pages take no memory.
-        return ListedChunks(chunks, bounds, [number for number, piece in enumerate(pieces) if piece.failed])
+                # A sparse volume's untouched pages take no memory.
+                np.copyto(ours, theirs, where=theirs != 0)
+        return ListedChunks(
+            chunks, bounds, [number for number, piece in enumerate(pieces) if piece.failed]
+        )
 
     def split(self, whole: ListedChunks, number: int) -> ListedChunks:
         first, stop = whole.bounds[number : number + 2]
@@ -114,8 +138,8 @@ class ChunkIndex(SharesArrays):
     """A chunk index has the offset of every chunk of the sources that share one layout.
 
     A band is the chunks that hold the same rows. Bands are numbered through all sources.
-    A source is listed when first read, so that opening a dataset stays quick. Once that has taken long, and before
-    workers start, all the rest are listed, and the list is stored.
+    A source is listed when first read, so that opening a dataset stays quick. Once that has taken
+    long, and before workers start, all the rest are listed, and the list is stored.
     """
 
     def __init__(self, index: ColumnIndex, layout: Layout) -> None:
@@ -134,7 +158,9 @@ class ChunkIndex(SharesArrays):
         self._is_everything = len(self._sources) == len(index.rows)
 
     def _first(self, sources: Any) -> Any:
-        return self._first_band[sources if self._is_everything else np.searchsorted(self._sources, sources)]
+        return self._first_band[
+            sources if self._is_everything else np.searchsorted(self._sources, sources)
+        ]
 
     def first_band(self, source: int) -> int:
         """Return the number of a source's first band."""
@@ -152,18 +178,24 @@ class ChunkIndex(SharesArrays):
 
     def bands_at(self, sources: Array, rows: Array) -> Array:
         """Return each row's band."""
-        if len(rows) == 1:  # A slice's missing band, for which NumPy's calls would be most of the time.
+        # A slice's missing band, for which NumPy's calls would be most of the time.
+        if len(rows) == 1:
             return np.array([self.first_band(sources.item()) + rows.item() // self.band_rows])
         return self.locate(sources, rows)[0]
 
     def chunks_at(self, sources: Array, places: Array) -> Array:
-        """Return the number of the chunk that holds each place, as an index into the flattened `offsets`."""
+        """Return the number of the chunk that holds each place, as an index into the flattened
+        `offsets`.
+        """
         cells = places // self._chunks
         cells[:, 0] = self.locate(sources, places[:, 0])[0]
         return cells @ self._layout.cell_steps
 
     def list_all(self) -> None:
-        """List every source now, rather than in each worker in each epoch. A bad file fails when it is read."""
+        """List every source now, rather than in each worker in each epoch.
+
+        A bad file fails when it is read.
+        """
         if self._unlisted:
             began, self._seconds = time.perf_counter() - max(self._seconds, 0), -math.inf
             lister = self._lister()
@@ -174,7 +206,9 @@ class ChunkIndex(SharesArrays):
 
     def _adopt(self, lister: ChunkLister, listed: ListedChunks) -> None:
         unlisted = {source for number in listed.failed for source in lister.runs[number].tolist()}
-        self.offsets, self.sizes, self.masks = map(np.copy, listed.chunks) if unlisted else listed.chunks
+        self.offsets, self.sizes, self.masks = (
+            map(np.copy, listed.chunks) if unlisted else listed.chunks
+        )
         self.has_gaps, self._unlisted = not self.offsets.all(), unlisted
 
     def _list(self, source: int) -> None:
@@ -185,7 +219,8 @@ class ChunkIndex(SharesArrays):
                 self._adopt(lister, listed)
         elif self._seconds > indexing.WORTH_SECONDS:
             self.list_all()
-        # These are taken first, since another thread may put a stored list, which is read-only, in their place.
+        # These are taken first, since another thread may put a stored list, which is read-only, in
+        # their place.
         unlisted, tables = self._unlisted, ChunkTables(self.offsets, self.sizes, self.masks)
         if source in unlisted and all(table.flags.writeable for table in tables):
             began, first = time.perf_counter(), int(self._first(source))
@@ -216,8 +251,14 @@ class ChunkIndex(SharesArrays):
         inside = (cells < grid).all(axis=1)
         masks, offsets, sizes = table[inside, -3:].T
         full = math.prod(self._chunks) * layout.element.dtype.itemsize
-        if ((offsets <= 0) | (sizes <= 0) | (offsets + (sizes if layout.filters else full) > stamp.size)).any():
-            raise DataError(f"{path}: {name!r} has a chunk beyond the end of the file. Copy it again.")
+        if (
+            (offsets <= 0)
+            | (sizes <= 0)
+            | (offsets + (sizes if layout.filters else full) > stamp.size)
+        ).any():
+            raise DataError(
+                f"{path}: {name!r} has a chunk beyond the end of the file. Copy it again."
+            )
         flat = np.ravel_multi_index(tuple(cells[inside].T), grid)
         out.offsets.flat[flat] = offsets
         if layout.is_decoded:

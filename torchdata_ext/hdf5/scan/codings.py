@@ -20,7 +20,12 @@ from torchdata_ext.hdf5.scan.opening import note_links, read_whole, text_of
 _OTHER_UNITS = {"week": (604_800, 1), "u": (1, 1e6), "nanosecond": (1, 1e9), "n": (1, 1e9)}
 """The units that cftime lacks, without their last "s", and the seconds in so many of them."""
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_CALENDARS = {
+    "gregorian": "standard",
+    "proleptic_gregorian": "standard",
+    "365_day": "noleap",
+    "366_day": "all_leap",
+}
 """Other names of calendars that count the same seconds since 1970."""
 _DATES = (
     r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)",
@@ -28,17 +33,25 @@ _DATES = (
     rf"(?P<day>\d\d?)[- ](?P<month>{'|'.join(_MONTHS)})[- ](?P<year>\d{{4}})",
 )
 _TIME = r"(?:(?:t|_|\s+)(?P<hour>\d\d?)(?::?(?P<minute>\d\d?)(?::?(?P<second>\d\d?(?:\.\d*)?))?)?)?"
-_ZONE = r"\s*(?:z|utc|gmt)?\s*(?:(?P<sign>[-+]|(?<=\s))(?P<zone_hours>\d\d??)(?::?(?P<zone_minutes>\d\d))?)?"
+_ZONE = (
+    r"\s*(?:z|utc|gmt)?\s*"
+    r"(?:(?P<sign>[-+]|(?<=\s))(?P<zone_hours>\d\d??)(?::?(?P<zone_minutes>\d\d))?)?"
+)
 
 _SINCE = re.compile(r"\s*([A-Za-z]+)\s+since\s+([-+]?\d.*)", re.DOTALL)
 _FILLS = ("_FillValue", "missing_value")
-_CF_NAMES = frozenset({"scale_factor", "add_offset", "units", "dtype", "_Unsigned", "calendar", *_FILLS})
+_CF_NAMES = frozenset(
+    {"scale_factor", "add_offset", "units", "dtype", "_Unsigned", "calendar", *_FILLS}
+)
 _SIGNS = _CF_NAMES | netcdf.MARKS | {"categories", "_Encoding"}
 """A dataset that has none of these attributes is not coded, unless the group around it says so."""
 
 
 class TimeUnits(NamedTuple):
-    """Time units say what a variable counts, and from when. A duration has no `since` and no `calendar`."""
+    """Time units say what a variable counts, and from when.
+
+    A duration has no `since` and no `calendar`.
+    """
 
     unit: str
     since: str = ""
@@ -51,7 +64,8 @@ class TimeUnits(NamedTuple):
         return f"seconds since 1970 in the {_CALENDARS.get(self.calendar, self.calendar)} calendar"
 
     def clock(self) -> tuple[float, float, float]:
-        """Return the seconds in so many units, those units, and the seconds from 1970 to the count's 0.
+        """Return the seconds in so many units, those units, and the seconds from 1970 to the
+        count's 0.
 
         Raises:
             ValueError: If the unit has no fixed length, or the date or the calendar is unknown.
@@ -62,7 +76,9 @@ class TimeUnits(NamedTuple):
 
 
 def _length_of(unit: str, calendar: str) -> tuple[float, float]:
-    """Return whole seconds and how many units make them, since a fraction would round the values."""
+    """Return whole seconds and how many units make them, since a fraction would round
+    the values.
+    """
     import cftime
 
     if unit.removesuffix("s") in _OTHER_UNITS:
@@ -87,12 +103,15 @@ def _seconds_since_1970(text: str, calendar: str) -> float:
     if month in _MONTHS:
         month = str(_MONTHS.index(month) + 1)
     try:
-        day = cftime.num2date(0, f"seconds since {match['year']}-{month}-{match['day'] or 1}", calendar)
+        day = cftime.num2date(
+            0, f"seconds since {match['year']}-{month}-{match['day'] or 1}", calendar
+        )
         midnight = float(cftime.date2num(day, "seconds since 1970-01-01"))
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from None
     hour, minute, second, zone_hours, zone_minutes = (
-        float(match[part] or 0) for part in ("hour", "minute", "second", "zone_hours", "zone_minutes")
+        float(match[part] or 0)
+        for part in ("hour", "minute", "second", "zone_hours", "zone_minutes")
     )
     zone = zone_hours * 3600 + zone_minutes * 60
     if match["sign"] == "-":
@@ -133,13 +152,17 @@ class TextCoding(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """This says which values of a nullable column are missing, with a bit for each row, or no bytes if none is."""
+    """This says which values of a nullable column are missing, with a bit for each row, or no bytes
+    if none is.
+    """
 
     bits: bytes
 
 
 class Positions(NamedTuple):
-    """This stands for a netCDF dimension without coordinates, whose values are the positions along it."""
+    """This stands for a netCDF dimension without coordinates, whose values are the positions along
+    it.
+    """
 
     size: int
 
@@ -148,26 +171,38 @@ Coding = Packing | Categories | TextCoding | Missing | Positions
 
 
 def is_nullable(group: h5py.Group) -> bool:
-    return text_of(group.attrs.get("encoding-type", "")).startswith("nullable") and {"values", "mask"} <= group.keys()
+    return (
+        text_of(group.attrs.get("encoding-type", "")).startswith("nullable")
+        and {"values", "mask"} <= group.keys()
+    )
 
 
-def coding_of(file: h5py.File, name: str, stored: OpenDataset, *, is_member: bool = False) -> Coding | None:
+def coding_of(
+    file: h5py.File, name: str, stored: OpenDataset, *, is_member: bool = False
+) -> Coding | None:
     """Return a dataset's coding, or None if its values are what is stored.
 
     Args:
-        is_member: The key names the group around the dataset, which is thus known to stand for one array.
+        is_member: The key names the group around the dataset, which is thus known to stand for one
+            array.
     """
     dataset, shape, _, names = stored
-    if name.endswith(("codes", "values")) and (coding := _of_group(file, name, dataset, is_member)) is not None:
+    if (
+        name.endswith(("codes", "values"))
+        and (coding := _of_group(file, name, dataset, is_member)) is not None
+    ):
         return coding
-    is_netcdf = not netcdf.MARKS.isdisjoint(names) or (shape == () and h5py.h5a.exists(file.id, b"_NCProperties"))
+    is_netcdf = not netcdf.MARKS.isdisjoint(names) or (
+        shape == () and h5py.h5a.exists(file.id, b"_NCProperties")
+    )
     if _SIGNS.isdisjoint(names) and not is_netcdf:
         return None
     node = h5py.Dataset(dataset)
     if "NAME" in names and netcdf.is_bare(node):
         return Positions(netcdf.size_of(node))
     if "categories" in names and isinstance(listed := node.attrs["categories"], h5py.Reference):
-        return _categories(node.file[listed], node.file[listed])  # As anndata wrote them before 0.8.
+        # As anndata wrote them before 0.8.
+        return _categories(node.file[listed], node.file[listed])
     found = {one: node.attrs[one] for one in names & _CF_NAMES}
     if h5py.check_string_dtype(node.dtype):
         return _text(node, found) if is_netcdf else None
@@ -180,10 +215,14 @@ def coding_of(file: h5py.File, name: str, stored: OpenDataset, *, is_member: boo
     return _packing(found, f"{name!r} in {file.filename}")
 
 
-def _of_group(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, is_member: bool) -> Coding | None:
+def _of_group(
+    file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, is_member: bool
+) -> Coding | None:
     parent, last = posixpath.split(name)
     group = file[parent or "/"]
-    if last == "codes" and (is_member or text_of(group.attrs.get("encoding-type", "")) == "categorical"):
+    if last == "codes" and (
+        is_member or text_of(group.attrs.get("encoding-type", "")) == "categorical"
+    ):
         listing = posixpath.join(parent, "categories")
         note_links(file, listing)
         if isinstance(file[listing], h5py.Group):
@@ -196,7 +235,9 @@ def _of_group(file: h5py.File, name: str, dataset: h5py.h5d.DatasetID, is_member
 
 
 def _categories(listing: h5py.Dataset, holder: h5py.HLObject) -> Categories:
-    names = tuple(text_of(name) if isinstance(name, bytes) else name for name in read_whole(listing).tolist())
+    names = tuple(
+        text_of(name) if isinstance(name, bytes) else name for name in read_whole(listing).tolist()
+    )
     return Categories(names, bool(holder.attrs.get("ordered", False)))
 
 
@@ -205,45 +246,62 @@ def _missing(file: h5py.File, name: str, shape: tuple[int, ...]) -> Missing:
     mask = read_whole(file[name])
     if mask.shape != shape or mask.ndim != 1:
         raise DataError(
-            f"{file.filename}: {name!r} has the shape {mask.shape}, and its values {shape}. Write it again."
+            f"{file.filename}: {name!r} has the shape {mask.shape}, and its values {shape}. Write "
+            "it again."
         )
     return Missing(np.packbits(mask).tobytes() if mask.any() else b"")
 
 
 def _text(dataset: h5py.Dataset, found: Mapping[str, Any]) -> TextCoding | None:
     fills = tuple(text_of(fill) for name in _FILLS for fill in _values(found.get(name, ())))
-    text = TextCoding(text_of(dataset.attrs.get("_Encoding", "utf-8")), has_characters(dataset), fills)
+    text = TextCoding(
+        text_of(dataset.attrs.get("_Encoding", "utf-8")), has_characters(dataset), fills
+    )
     return None if text == ("utf-8", False, ()) else text
 
 
 def has_characters(dataset: h5py.Dataset) -> bool:
-    """As in xarray, the last axis counts characters unless it has coordinates, or serves another purpose too."""
+    """As in xarray, the last axis counts characters unless it has coordinates, or serves another
+    purpose too.
+    """
     if dataset.dtype != "S1" or not dataset.shape:
         return False
     scale = netcdf.scale_of(dataset, -1)
     if scale is None:
         return dataset.is_scale  # netCDF attaches no dimensions to a coordinate variable.
     users = netcdf.users_of(scale)
-    return netcdf.is_bare(scale) and all(user.dtype.kind == "S" and axis == user.ndim - 1 for user, axis in users)
+    return netcdf.is_bare(scale) and all(
+        user.dtype.kind == "S" and axis == user.ndim - 1 for user, axis in users
+    )
 
 
 def _units_of_bounds(dataset: h5py.Dataset, name: str) -> dict[str, Any]:
-    """Return the units and calendar of the coordinate whose bounds this dataset holds, since CF lets it omit them."""
+    """Return the units and calendar of the coordinate whose bounds this dataset holds, since CF
+    lets it omit them.
+    """
     if dataset.ndim != 2 or (coordinate := netcdf.scale_of(dataset, 0)) is None:
         return {}
     is_bounds = text_of(coordinate.attrs.get("bounds", "")) == name
-    return {one: coordinate.attrs[one] for one in ("units", "calendar") if is_bounds and one in coordinate.attrs}
+    return {
+        one: coordinate.attrs[one]
+        for one in ("units", "calendar")
+        if is_bounds and one in coordinate.attrs
+    }
 
 
 def time_units(attributes: Mapping[str, Any]) -> TimeUnits | None:
-    """Return the units of a variable with these attributes, if it holds times, or durations as xarray marks them."""
+    """Return the units of a variable with these attributes, if it holds times, or durations as
+    xarray marks them.
+    """
     units = text_of(attributes.get("units", ""))
     if units and text_of(attributes.get("dtype", "")).startswith("timedelta64"):
         return TimeUnits(units.lower())
     since = _SINCE.match(units)
     if since is None:
         return None
-    return TimeUnits(since[1].lower(), since[2].strip(), text_of(attributes.get("calendar", "standard")).lower())
+    return TimeUnits(
+        since[1].lower(), since[2].strip(), text_of(attributes.get("calendar", "standard")).lower()
+    )
 
 
 def _values(attribute: Any) -> list[Any]:
@@ -251,7 +309,10 @@ def _values(attribute: Any) -> list[Any]:
 
 
 def _numbers(attribute: Any) -> list[Any]:
-    """Return the numbers in an attribute. Some writers give them as text, and a word such as "none" holds none."""
+    """Return the numbers in an attribute.
+
+    Some writers give them as text, and a word such as "none" holds none.
+    """
     numbers = []
     for value in _values(attribute):
         if isinstance(value, str | bytes):
@@ -278,7 +339,9 @@ def _packing(found: Mapping[str, Any], where: str) -> Packing | None:
     packing = Packing(
         scale=factor("scale_factor"),
         offset=factor("add_offset"),
-        fills=tuple(fill for name in _FILLS for fill in _numbers(found.get(name, ())) if not np.isnan(fill)),
+        fills=tuple(
+            fill for name in _FILLS for fill in _numbers(found.get(name, ())) if not np.isnan(fill)
+        ),
         unsigned=text_of(found.get("_Unsigned", "")).lower(),
         time=time_units(found),
         is_bool=text_of(found.get("dtype", "")) == "bool",

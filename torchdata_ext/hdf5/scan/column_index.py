@@ -34,7 +34,12 @@ class HDF5Files(FileSet):
     """This file set also keeps the most recently used HDF5 datasets open in h5py."""
 
     def __init__(
-        self, *, locking: bool | None, use_mmap: bool, warned: Once | None = None, store: Store | None = None
+        self,
+        *,
+        locking: bool | None,
+        use_mmap: bool,
+        warned: Once | None = None,
+        store: Store | None = None,
     ) -> None:
         super().__init__(use_mmap=use_mmap)
         self.locking, self.store = locking, store
@@ -48,7 +53,10 @@ class HDF5Files(FileSet):
         self._h5_datasets: Cache[h5py.Dataset] = Cache(2 * handle_limit())
 
     def h5_dataset(self, file: int, name: str, layout: Layout, cache_bytes: int) -> h5py.Dataset:
-        """Return an open dataset. If it has to be opened, HDF5 may keep `cache_bytes` of its chunks."""
+        """Return an open dataset.
+
+        If it has to be opened, HDF5 may keep `cache_bytes` of its chunks.
+        """
 
         def open_it() -> h5py.Dataset:
             path = self.stamps[file].path
@@ -60,26 +68,35 @@ class HDF5Files(FileSet):
             slots = min(cache_bytes // layout.chunk_bytes | 1, _MOST_SLOTS) if layout.chunks else 0
             access.set_chunk_cache(max(slots, _CHUNK_SLOTS) if cache_bytes else 1, cache_bytes, 0.0)
             try:
-                dataset = h5py.Dataset(h5py.h5d.open(handle.id, name.encode(), access), readonly=True)
+                dataset = h5py.Dataset(
+                    h5py.h5d.open(handle.id, name.encode(), access), readonly=True
+                )
             except KeyError:
                 open_dataset(handle, name, path)  # For its message.
                 raise
-            if dataset.is_virtual:  # Its sources may need hdf5plugin, which perhaps only another process has imported.
+            # Its sources may need hdf5plugin, which perhaps only another process has imported.
+            if dataset.is_virtual:
                 load_plugin(BLOSC)
             return dataset
 
         return self._h5_datasets.get((file, name), open_it)
 
     def mapped(self, files: Array, size: int, total: int) -> Mapped | None:
-        """Return memory that shows these files, or None if such pieces, out of `total` bytes, are to be read."""
+        """Return memory that shows these files, or None if such pieces, out of `total` bytes, are
+        to be read.
+        """
         space = None if self.is_cold() else self.space_for(size, total)
-        if space is None or not (len(space.files) == len(self.stamps) or self._map(space, self.distinct(files))):
+        if space is None or not (
+            len(space.files) == len(self.stamps) or self._map(space, self.distinct(files))
+        ):
             return None
         return space.mapped
 
 
 class ColumnIndex(SharesArrays):
-    """A column's index has parallel arrays of each source's layout, file, offset and number of rows."""
+    """A column's index has parallel arrays of each source's layout, file, offset and number of
+    rows.
+    """
 
     _last_place: tuple[int, tuple[str, str]] = (-1, ("", ""))
 
@@ -87,11 +104,15 @@ class ColumnIndex(SharesArrays):
         self.files, self.sources, self.key = files, sources, key
         self.layouts: dict[Layout, int] = {}
         self.linked: dict[int, str] = {}
-        """The dataset's own name, for sources behind an external link, or in a group that the key names."""
+        """The dataset's own name, for sources behind an external link, or in a group that the key
+        names.
+        """
         self.shapes: list[tuple[int, ...]] = []
         """The shape in each source, if the dataset is read whole."""
         self.others: dict[str, ColumnIndex] = {}
-        """The datasets that say where rows lie in this flat one: "offsets", and for a sparse matrix "indices"."""
+        """The datasets that say where rows lie in this flat one: "offsets", and for a sparse matrix
+        "indices".
+        """
         self.widths: list[int] = []
         """The length of a dense row in each source, if this holds the values of a sparse matrix."""
         self.codings: dict[int, Any] = {}
@@ -101,12 +122,19 @@ class ColumnIndex(SharesArrays):
         self.layout = self.file = self.offset = self.rows = np.zeros(0, np.int64)
 
     @classmethod
-    def joined(cls, files: HDF5Files, sources: Sequence[Source], some: Sequence["ColumnIndex"]) -> "ColumnIndex":
+    def joined(
+        cls, files: HDF5Files, sources: Sequence[Source], some: Sequence["ColumnIndex"]
+    ) -> "ColumnIndex":
         """Put the same column of several datasets end to end, and add their files to `files`."""
         index, start, entries = cls(files, sources, some[0].key), 0, []
         for one in some:
-            layouts = np.array([index.layouts.setdefault(kind, len(index.layouts)) for kind in one.layouts], np.int64)
-            entries.append([layouts[one.layout], files.add_all(one.files)[one.file], one.offset, one.rows])
+            layouts = np.array(
+                [index.layouts.setdefault(kind, len(index.layouts)) for kind in one.layouts],
+                np.int64,
+            )
+            entries.append(
+                [layouts[one.layout], files.add_all(one.files)[one.file], one.offset, one.rows]
+            )
             index.linked.update({start + source: name for source, name in one.linked.items()})
             index.codings.update({start + source: coding for source, coding in one.codings.items()})
             index.shapes += one.shapes
@@ -134,6 +162,11 @@ class ColumnIndex(SharesArrays):
         return np.flatnonzero(self.layout == self.layouts[layout])
 
     def used_layouts(self) -> list[Layout]:
-        """Return the layouts of sources that have rows. Empty files often have placeholder types and shapes."""
+        """Return the layouts of sources that have rows.
+
+        Empty files often have placeholder types and shapes.
+        """
         layouts = list(self.layouts)
-        return [layouts[number] for number in sorted(set(self.layout[self.rows > 0].tolist()) or {0})]
+        return [
+            layouts[number] for number in sorted(set(self.layout[self.rows > 0].tolist()) or {0})
+        ]

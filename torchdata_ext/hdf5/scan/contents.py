@@ -1,4 +1,6 @@
-"""What scans found in files, as plain data that can be sent between processes, divided by file and joined again."""
+"""What scans found in files, as plain data that can be sent between processes, divided by file and
+joined again.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -66,7 +68,9 @@ def joined(files: Sequence[ScannedFiles]) -> ScannedFiles:
             if bool(one.widths) != bool(some[0].widths):
                 first, other = sources[0], files[number].sources[0]
                 name = other.name_of(one.key)
-                raise DataError(f"{name!r} is a sparse matrix in only one of {first} and {other}. Convert one.")
+                raise DataError(
+                    f"{name!r} is a sparse matrix in only one of {first} and {other}. Convert one."
+                )
         columns.append(_joined_column(some, [numbers[number] for number in used]))
     by_column = zip(*(file.attributes for file in files), strict=True)
     attributes = [[value for values in column for value in values] for column in by_column]
@@ -77,7 +81,10 @@ def joined(files: Sequence[ScannedFiles]) -> ScannedFiles:
 def _joined_column(some: Sequence[ScannedColumn], files: list[list[int]]) -> ScannedColumn:
     known: dict[Layout, int] = {}
     layouts = [[known.setdefault(layout, len(known)) for layout in one.layouts] for one in some]
-    entries, counts = np.concatenate([one.entries for one in some], axis=1), [one.entries.shape[1] for one in some]
+    entries, counts = (
+        np.concatenate([one.entries for one in some], axis=1),
+        [one.entries.shape[1] for one in some],
+    )
     for row, numbers in enumerate((layouts, files)):
         sizes = np.array(list(map(len, numbers)))
         table = np.array([number for own in numbers for number in own], np.int64)
@@ -91,8 +98,15 @@ def _joined_column(some: Sequence[ScannedColumn], files: list[list[int]]) -> Sca
         [shape for one in some for shape in one.shapes],
         [width for one in some for width in one.widths],
         {first + source: coding for first, one in firsts for source, coding in one.codings.items()},
-        {first + source: described for first, one in firsts for source, described in one.descriptions.items()},
-        {role: _joined_column([one.others[role] for one in some], files) for role in some[0].others},
+        {
+            first + source: described
+            for first, one in firsts
+            for source, described in one.descriptions.items()
+        },
+        {
+            role: _joined_column([one.others[role] for one in some], files)
+            for role in some[0].others
+        },
     )
 
 
@@ -113,7 +127,11 @@ def of_file(whole: ScannedFiles, number: int) -> ScannedFiles:
 def _column_of(column: ScannedColumn, own: slice, files: dict[int, int]) -> ScannedColumn:
     layouts, numbers, *rest = column.entries[:, own].tolist()
     known: dict[int, int] = {}
-    entries = [[known.setdefault(one, len(known)) for one in layouts], [files[one] for one in numbers], *rest]
+    entries = [
+        [known.setdefault(one, len(known)) for one in layouts],
+        [files[one] for one in numbers],
+        *rest,
+    ]
 
     def among(values: dict[int, Any]) -> dict[int, Any]:
         sources = range(own.start, own.stop) if values else ()

@@ -1,4 +1,6 @@
-"""What a file says that one column's values are, which must agree with what the files that it joins say."""
+"""What a file says that one column's values are, which must agree with what the files that it joins
+say.
+"""
 
 from typing import NamedTuple
 
@@ -15,7 +17,10 @@ from torchdata_ext.hdf5.scan.pairing import OpenColumn
 
 
 class Dimension(NamedTuple):
-    """A dimension is what the index keeps of an axis. Its labels are read again only to look into a difference."""
+    """A dimension is what the index keeps of an axis.
+
+    Its labels are read again only to look into a difference.
+    """
 
     name: str
     size: int = 0
@@ -58,7 +63,9 @@ class Description(NamedTuple):
     """Only if windows are to cross from one source into the next."""
 
 
-def description_of(member: OpenColumn, stored: OpenDataset, finder: AxisFinder, continuous: bool) -> Description | None:
+def description_of(
+    member: OpenColumn, stored: OpenDataset, finder: AxisFinder, continuous: bool
+) -> Description | None:
     """Return what a source says of a column, or None if that is nothing."""
     column, (dataset, _, element, attributes) = member.column, stored
     if column.join or not (attributes or member.axes or continuous or element.dtype.metadata):
@@ -69,18 +76,27 @@ def description_of(member: OpenColumn, stored: OpenDataset, finder: AxisFinder, 
     if "flag_meanings" in attributes or h5py.check_enum_dtype(element.dtype):
         found = found._replace(flags=_flags(h5py.Dataset(dataset)))
     if member.axes:
-        # Each source has its own samples, and a coordinate that is itself the key says what its places are.
+        # Each source has its own samples, and a coordinate that is itself the key says what its
+        # places are.
         own = 1 if has_rows(column) or netcdf.is_scale(dataset, attributes) else 0
         dimensions = [Dimension(axis.dimension) for axis in member.axes[:own]]
         dimensions += [_dimension(axis, finder, dataset) for axis in member.axes[own:]]
         found = found._replace(dimensions=tuple(dimensions))
-    if continuous and has_rows(column) and member.rows and (times := member.times(finder)) is not None:
+    if (
+        continuous
+        and has_rows(column)
+        and member.rows
+        and (times := member.times(finder)) is not None
+    ):
         found = found._replace(period=Period.of(times))
     return found if any(found) else None
 
 
 def _units(dataset: h5py.Dataset, decode: bool) -> str:
-    """Return the units of the values that a column gives. Raw times are asked for in whatever units they have."""
+    """Return the units of the values that a column gives.
+
+    Raw times are asked for in whatever units they have.
+    """
     time = time_units(dataset.attrs)
     if time is not None:
         return time.decoded() if decode else ""
@@ -91,14 +107,20 @@ def _flags(dataset: h5py.Dataset) -> tuple[tuple[int, str], ...]:
     members = h5py.check_enum_dtype(dataset.dtype)
     if members:
         return tuple((int(number), name) for name, number in members.items())
-    numbers, names = np.ravel(dataset.attrs.get("flag_values", ())), text_of(dataset.attrs["flag_meanings"]).split()
+    numbers, names = (
+        np.ravel(dataset.attrs.get("flag_values", ())),
+        text_of(dataset.attrs["flag_meanings"]).split(),
+    )
     if numbers.dtype.kind not in "iu" or len(numbers) != len(names):
         return ()
     return tuple(zip(numbers.tolist(), names, strict=True))
 
 
 def _dimension(axis: Axis, finder: AxisFinder, dataset: h5py.h5d.DatasetID) -> Dimension:
-    """Describe an axis within a sample. Dates and cells are each file's own, so they have no labels to compare."""
+    """Describe an axis within a sample.
+
+    Dates and cells are each file's own, so they have no labels to compare.
+    """
     labels = None if axis.dimension == "cells" else finder.labels(axis)
     if labels is None or axis.file is None or labels.is_dates:
         return Dimension(axis.dimension, axis.size)

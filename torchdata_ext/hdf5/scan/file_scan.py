@@ -39,7 +39,9 @@ from torchdata_ext.storage.local import Stamp
 _PLAIN = Column(".")
 
 
-def default_keys(paths: Sequence[str], groups: Groups | None, locking: bool | None) -> str | dict[str, str]:
+def default_keys(
+    paths: Sequence[str], groups: Groups | None, locking: bool | None
+) -> str | dict[str, str]:
     """Every dataset with rows in the first source, or "." if that is itself a dataset."""
     for path in paths:
         file = open_file(path, locking)
@@ -56,22 +58,35 @@ def default_keys(paths: Sequence[str], groups: Groups | None, locking: bool | No
                 if len(set(lengths.values())) > 1:
                     if {"obs", "var"} <= node.keys():
                         raise DataError(_anndata_advice(source, node))
-                    described = listing((f"{key}: {rows} rows" for key, rows in lengths.items()), len(lengths), 30)
-                    raise DataError(f"The datasets of {source} differ in length: {described}. Choose some with keys=.")
+                    described = listing(
+                        (f"{key}: {rows} rows" for key, rows in lengths.items()), len(lengths), 30
+                    )
+                    raise DataError(
+                        f"The datasets of {source} differ in length: {described}. Choose some with "
+                        "keys=."
+                    )
                 if lengths:
                     return {key: key for key in lengths}
-    raise no_match(paths, groups, locking) if groups else DataError(f"{paths[0]} has no dataset with rows.")
+    raise (
+        no_match(paths, groups, locking)
+        if groups
+        else DataError(f"{paths[0]} has no dataset with rows.")
+    )
 
 
 def _anndata_advice(source: Source, root: h5py.Group) -> str:
     obs = root["obs"]
-    groups = [name for name, node in obs.items() if isinstance(node, h5py.Group)] if isinstance(obs, h5py.Group) else []
+    groups = (
+        [name for name, node in obs.items() if isinstance(node, h5py.Group)]
+        if isinstance(obs, h5py.Group)
+        else []
+    )
     labels = [repr(f"obs/{name}") for name in groups if name[0] != "_"]
     keys = ["'X'"] * ("X" in root) + labels[:1]
     example = f", such as keys=[{', '.join(keys)}]" if keys else ""
     return (
-        f"{source} is an anndata file, and only some of its parts have a row for each cell. Name those that you want"
-        f"{example}. `torchdata-ext inspect` prints a line with all of them."
+        f"{source} is an anndata file, and only some of its parts have a row for each cell. Name "
+        f"those that you want{example}. `torchdata-ext inspect` prints a line with all of them."
     )
 
 
@@ -98,18 +113,26 @@ class HDF5Index(NamedTuple):
 def joined_index(indexes: Sequence[HDF5Index]) -> HDF5Index:
     """Put indexes of the same columns end to end, without opening any file."""
     first = indexes[0].files
-    files = HDF5Files(locking=first.locking, use_mmap=first.use_mmap, warned=first.warned, store=first.store)
+    files = HDF5Files(
+        locking=first.locking, use_mmap=first.use_mmap, warned=first.warned, store=first.store
+    )
     sources = PackedSources.joined([index.sources for index in indexes])
     columns = [
-        ColumnIndex.joined(files, sources, some) for some in zip(*(index.columns for index in indexes), strict=True)
+        ColumnIndex.joined(files, sources, some)
+        for some in zip(*(index.columns for index in indexes), strict=True)
     ]
     by_column = zip(*(index.attributes for index in indexes), strict=True)
     attributes = [[value for values in column for value in values] for column in by_column]
-    return HDF5Index(files, sources, np.concatenate([index.lengths for index in indexes]), columns, attributes)
+    return HDF5Index(
+        files, sources, np.concatenate([index.lengths for index in indexes]), columns, attributes
+    )
 
 
 class _ColumnBuilder:
-    """This collects where one column lies in the sources of a file. `ColumnIndex` explains its attributes."""
+    """This collects where one column lies in the sources of a file.
+
+    `ColumnIndex` explains its attributes.
+    """
 
     def __init__(self, key: str) -> None:
         self.key, self.entries = key, array("q")
@@ -122,7 +145,9 @@ class _ColumnBuilder:
         self.others: dict[str, _ColumnBuilder] = {}
 
     def append(self, layout: Layout, file: int, offset: int, rows: int) -> None:
-        self.entries.extend((self.layouts.setdefault(layout, len(self.layouts)), file, offset, rows))
+        self.entries.extend(
+            (self.layouts.setdefault(layout, len(self.layouts)), file, offset, rows)
+        )
 
     def finish(self) -> ScannedColumn:
         entries = np.frombuffer(self.entries, np.int64).reshape(-1, 4).T.copy()
@@ -141,13 +166,16 @@ class _ColumnBuilder:
 
 
 class FileScan:
-    """A scan opens one main file, checks that its columns fit together, and gives its `ScannedFiles`.
+    """A scan opens one main file, checks that its columns fit together, and gives its
+    `ScannedFiles`.
 
     Args:
         continuous: Whether to note the period that each source covers.
     """
 
-    def __init__(self, columns: Sequence[Column], locking: bool | None, continuous: bool = False) -> None:
+    def __init__(
+        self, columns: Sequence[Column], locking: bool | None, continuous: bool = False
+    ) -> None:
         self._columns, self._locking, self._continuous = columns, locking, continuous
         self._finder = AxisFinder()
         self.sources: list[Source] = []
@@ -165,13 +193,20 @@ class FileScan:
         names, missing = ([""], []) if patterns is None else matching_groups(file, path, patterns)
         with reading(path, "/"):
             is_unmatched = not names and bool(dataset_names(file, 1))
-        for name in progress(names, os.path.basename(path), "group") if len(names) > 1000 else names:
+        for name in (
+            progress(names, os.path.basename(path), "group") if len(names) > 1000 else names
+        ):
             self._add_source(Source(path, name), holders)
         self._open.clear()
         self._finder = AxisFinder()  # It holds files open.
         notes = ScanNotes(list(self._numbers.values()), sorted(self._needs), is_unmatched, missing)
-        lengths, columns = np.array(self.lengths, np.int64), [builder.finish() for builder in self._builders]
-        return ScannedFiles(self._stamps, PackedSources.of(path, names), lengths, columns, self.attributes, [notes])
+        lengths, columns = (
+            np.array(self.lengths, np.int64),
+            [builder.finish() for builder in self._builders],
+        )
+        return ScannedFiles(
+            self._stamps, PackedSources.of(path, names), lengths, columns, self.attributes, [notes]
+        )
 
     def _number(self, path: str) -> int:
         if path not in self._numbers:
@@ -195,7 +230,9 @@ class FileScan:
             name = source.name_of(column.path)
             with reading(path, name):
                 if column.attribute is not None:
-                    attributes.append(read_attribute(self._file(path), name, column.attribute, path))
+                    attributes.append(
+                        read_attribute(self._file(path), name, column.attribute, path)
+                    )
                     continue
                 member = self._add_column(column, builder, source, path, name)
             if has_rows(column):
@@ -205,7 +242,9 @@ class FileScan:
         self.sources.append(source)
         self.lengths.append(members[0].rows if members else 1)
 
-    def _add_column(self, column: Column, builder: _ColumnBuilder, source: Source, path: str, name: str) -> OpenColumn:
+    def _add_column(
+        self, column: Column, builder: _ColumnBuilder, source: Source, path: str, name: str
+    ) -> OpenColumn:
         """Note where a source keeps one column, and what it says of its values."""
         file, number = self._file(path), len(self.sources)
         found, form = open_object(file, name, path), None
@@ -221,8 +260,15 @@ class FileScan:
         if column.offsets is not None:
             form.others["offsets"] = source.name_of(column.offsets)
         if number and (form.width is None) != (not builder.widths):
-            raise DataError(f"{name!r} is a sparse matrix in only one of {self.sources[0]} and {source}. Convert one.")
-        dataset = found if isinstance(found, h5py.h5d.DatasetID) else open_dataset(file, form.values, path)
+            raise DataError(
+                f"{name!r} is a sparse matrix in only one of {self.sources[0]} and {source}. "
+                "Convert one."
+            )
+        dataset = (
+            found
+            if isinstance(found, h5py.h5d.DatasetID)
+            else open_dataset(file, form.values, path)
+        )
         stored = OpenDataset.of(dataset, column.dtype is bytes and form.width is None)
         if "NAME" in stored.attributes and (renamed := netcdf.variable_named(file, name)) != name:
             builder.linked[number] = renamed
@@ -235,50 +281,75 @@ class FileScan:
                 stored = stored._replace(shape=(coding.size,))
             elif "DIMENSION_LIST" in stored.attributes:
                 stored = stored._replace(shape=netcdf.full_shape(h5py.Dataset(dataset)))
-        rows = self._add_part(column if form.width is None else _PLAIN, builder, stored, path, form.values)
+        rows = self._add_part(
+            column if form.width is None else _PLAIN, builder, stored, path, form.values
+        )
         if form.others:
             rows = self._add_others(form, builder, path, rows)
         if form.width is not None:
-            stored = stored._replace(shape=(rows, form.width) if column.axis % 2 == 0 else (form.width, rows))
+            stored = stored._replace(
+                shape=(rows, form.width) if column.axis % 2 == 0 else (form.width, rows)
+            )
         axes = [] if column.join else self._finder.axes(file, name, stored)
-        member = OpenColumn(column, file, path, name, rows, axes and as_read(axes, column, len(stored.shape)))
+        member = OpenColumn(
+            column, file, path, name, rows, axes and as_read(axes, column, len(stored.shape))
+        )
         description = description_of(member, stored, self._finder, self._continuous)
         if description is not None:
             builder.descriptions[number] = description
         return member
 
-    def _add_others(self, form: ColumnForm, builder: _ColumnBuilder, path: str, flat_rows: int) -> int:
+    def _add_others(
+        self, form: ColumnForm, builder: _ColumnBuilder, path: str, flat_rows: int
+    ) -> int:
         """Note the datasets that cut a flat one into rows, and return the number of those."""
         file, number = self._file(path), len(self.sources)
         counts = {}
         for role, other in form.others.items():
             own = builder.others.setdefault(role, _ColumnBuilder(other))
             own.linked[number] = other
-            counts[role] = self._add_part(_PLAIN, own, OpenDataset.of(open_dataset(file, other, path)), path, other)
-        check_offsets(file, form.others["offsets"], path, form.values, flat_rows, is_sparse=form.width is not None)
+            counts[role] = self._add_part(
+                _PLAIN, own, OpenDataset.of(open_dataset(file, other, path)), path, other
+            )
+        check_offsets(
+            file,
+            form.others["offsets"],
+            path,
+            form.values,
+            flat_rows,
+            is_sparse=form.width is not None,
+        )
         if form.width is not None:
             builder.widths.append(form.width)
         return counts["offsets"] - 1
 
-    def _add_part(self, column: Column, builder: _ColumnBuilder, stored: OpenDataset, path: str, name: str) -> int:
+    def _add_part(
+        self, column: Column, builder: _ColumnBuilder, stored: OpenDataset, path: str, name: str
+    ) -> int:
         file, (dataset, shape, element, attributes) = self._file(path), stored
         _check_shape(column, shape, path, name)
         holder = file.id
         if dataset.fileno != holder.fileno:
             # Behind an external link, and its offsets belong to that file.
             holder = h5py.h5i.get_file_id(dataset)
-            path, name = (os.path.join(os.getcwd(), os.fsdecode(holder.name)), h5py.h5i.get_name(dataset).decode())
+            path, name = (
+                os.path.join(os.getcwd(), os.fsdecode(holder.name)),
+                h5py.h5i.get_name(dataset).decode(),
+            )
             builder.linked[len(self.sources)] = name
         if column.whole:
             layout, offset = describe_whole(dataset, shape, element)
             shape += layout.element.shape
-            builder.shapes.append(builder.shapes[-1] if builder.shapes and builder.shapes[-1] == shape else shape)
+            builder.shapes.append(
+                builder.shapes[-1] if builder.shapes and builder.shapes[-1] == shape else shape
+            )
         else:
             layout, offset = describe(dataset, shape, element, column.axis % len(shape), holder)
         if layout.declined and "DIMENSION_LIST" in attributes and stored.shape != dataset.shape:
             raise DataError(
-                f"{path}: {name!r} has the shape {stored.shape} in netCDF, but only {dataset.shape} was written. Write "
-                "the rest, or read what there is with Column(decode=False)."
+                f"{path}: {name!r} has the shape {stored.shape} in netCDF, but only "
+                f"{dataset.shape} was written. Write the rest, or read what there is with "
+                "Column(decode=False)."
             )
         number = self._number(path)
         if offset and offset + dataset.get_storage_size() > self._stamps[number].size:
@@ -295,6 +366,8 @@ def _check_shape(column: Column, shape: tuple[int, ...] | None, path: str, name:
     if shape is None:
         raise DataError(f"{path}: {name!r} has no values at all. Leave it out.")
     if not column.whole and not shape:
-        raise DataError(f"{path}: {name!r} is a single value, with no rows. Column(whole=True) reads it.")
+        raise DataError(
+            f"{path}: {name!r} is a single value, with no rows. Column(whole=True) reads it."
+        )
     if not column.whole and not -len(shape) <= column.axis < len(shape):
         raise DataError(f"{path}: {name!r} has the shape {shape}, with no axis {column.axis}.")

@@ -8,12 +8,35 @@ import h5py
 
 GZIP, SHUFFLE, FLETCHER32, LZF, ZSTD = 1, 2, 3, 32000, 32015
 BLOSC, LZ4, BITSHUFFLE, BLOSC2 = 32001, 32004, 32008, 32026
-_FAMILIES = {GZIP: "DEFLATE", FLETCHER32: "H5CHECKSUM", LZF: "LZF", ZSTD: "ZSTD", BLOSC: "BLOSC", BLOSC2: "BLOSC2"}
+_FAMILIES = {
+    GZIP: "DEFLATE",
+    FLETCHER32: "H5CHECKSUM",
+    LZF: "LZF",
+    ZSTD: "ZSTD",
+    BLOSC: "BLOSC",
+    BLOSC2: "BLOSC2",
+}
 _FAMILIES |= {LZ4: "LZ4H5", BITSHUFFLE: "BITSHUFFLE"}
 AFTER_BITSHUFFLE = {0: None, 2: "LZ4", 3: "ZSTD"}
 """The codec that each number in bitshuffle's settings stands for."""
-_NAMES = {GZIP: "gzip", SHUFFLE: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset", LZF: "lzf"}
-_NAMES |= {305: "lzo", 307: "bzip2", 32001: "blosc", 32004: "lz4", 32008: "bitshuffle", 32013: "zfp", ZSTD: "zstd"}
+_NAMES = {
+    GZIP: "gzip",
+    SHUFFLE: "shuffle",
+    3: "fletcher32",
+    4: "szip",
+    5: "nbit",
+    6: "scaleoffset",
+    LZF: "lzf",
+}
+_NAMES |= {
+    305: "lzo",
+    307: "bzip2",
+    32001: "blosc",
+    32004: "lz4",
+    32008: "bitshuffle",
+    32013: "zfp",
+    ZSTD: "zstd",
+}
 _NAMES |= {32017: "sz", 32018: "fcidecomp", 32024: "sz3", 32026: "blosc2", 32028: "sperr"}
 
 
@@ -34,7 +57,10 @@ def missing_filter(code: int) -> str:
         return "lzo, which only PyTables has. Convert the file with `ptrepack --complib zlib`"
     if code in _NAMES:
         return f"{filter_name(code)}, which h5py lacks. Run `pip install hdf5plugin`"
-    return f"{filter_name(code)}, which h5py lacks. Try `pip install hdf5plugin`, or set HDF5_PLUGIN_PATH"
+    return (
+        f"{filter_name(code)}, which h5py lacks. Try `pip install hdf5plugin`, or set "
+        "HDF5_PLUGIN_PATH"
+    )
 
 
 @functools.cache
@@ -47,7 +73,9 @@ def _has(family: str) -> bool:
 
 
 def can_decode(filters: tuple[int, ...], settings: tuple[int, ...]) -> bool:
-    """Return whether we can undo this pipeline: an optional shuffle, at most one codec, and a checksum anywhere."""
+    """Return whether we can undo this pipeline: an optional shuffle, at most one codec, and a
+    checksum anywhere.
+    """
     steps = [code for code in filters if code != FLETCHER32]
     codecs = steps[1:] if steps[:1] == [SHUFFLE] else steps
     if len(codecs) > 1 or len(filters) - len(steps) > 1 or SHUFFLE in codecs:

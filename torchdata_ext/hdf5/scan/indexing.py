@@ -1,4 +1,6 @@
-"""From a dataset's files to its index, through the store: only the files that it doesn't know are scanned."""
+"""From a dataset's files to its index, through the store: only the files that it doesn't know are
+scanned.
+"""
 
 import functools
 import glob
@@ -40,38 +42,79 @@ def libraries() -> tuple[str, ...]:
 
 
 def _scanned_options(column: Column) -> Any:
-    """Return the options of a column that a scan looks at. The others may differ from one open to the next."""
-    asked = column.path, column.align, int(column.axis), column.whole, column.attribute, column.decode, column.offsets
-    return isinstance(column, Identity), column.dtype is bytes, is_decoded(column), column.join, *asked
+    """Return the options of a column that a scan looks at.
+
+    The others may differ from one open to the next.
+    """
+    asked = (
+        column.path,
+        column.align,
+        int(column.axis),
+        column.whole,
+        column.attribute,
+        column.decode,
+        column.offsets,
+    )
+    return (
+        isinstance(column, Identity),
+        column.dtype is bytes,
+        is_decoded(column),
+        column.join,
+        *asked,
+    )
 
 
 def _holder(column: Column, path: str) -> str:
     if column.file is None:
         return path
-    # A `Path` would fold the slashes after a URL's scheme, so the function gets only what follows the host.
+    # A `Path` would fold the slashes after a URL's scheme, so the function gets only what follows
+    # the host.
     host = origin(path) if is_url(path) else ""
     given = os.fspath(column.file(Path(path.removeprefix(host))))
-    companion = host + Path(given).as_posix() if host and not is_url(given) else paths.absolute(paths.name_of(given))
+    companion = (
+        host + Path(given).as_posix()
+        if host and not is_url(given)
+        else paths.absolute(paths.name_of(given))
+    )
     if not paths.is_file(companion):
-        raise FileNotFoundError(f"{companion} is missing. It should have {column.path!r} for {path}.")
+        raise FileNotFoundError(
+            f"{companion} is missing. It should have {column.path!r} for {path}."
+        )
     return companion
 
 
 class _HDF5Indexer(Indexer[ScannedFiles]):
-    """This indexer's units are the main files. A user's functions run at every open, and in this process."""
+    """This indexer's units are the main files.
+
+    A user's functions run at every open, and in this process.
+    """
 
     packages = ("hdf5", "compose")
 
     def __init__(
-        self, paths: list[str], columns: Sequence[Column], groups: Groups | None, files: HDF5Files, continuous: bool
+        self,
+        paths: list[str],
+        columns: Sequence[Column],
+        groups: Groups | None,
+        files: HDF5Files,
+        continuous: bool,
     ) -> None:
-        self._columns, self._groups, self._files, self._continuous = columns, groups, files, continuous
+        self._columns, self._groups, self._files, self._continuous = (
+            columns,
+            groups,
+            files,
+            continuous,
+        )
         self._asked: list[tuple[Sequence[str] | None, list[str]]] = []
         """Each file's patterns and holders, if they come from a user's function."""
         if callable(groups) or any(column.file is not None for column in columns):
             self._asked = list(map(self._ask, paths))
         variants = [digest(json.dumps(asked)) for asked in self._asked] or [""] * len(paths)
-        options = list(map(_scanned_options, columns)), None if callable(groups) else groups, continuous
+        options = (
+            list(map(_scanned_options, columns)),
+            None if callable(groups) else groups,
+            continuous,
+        )
         setting = libraries() if files.store else (), list(map(os.environ.get, _VARIABLES))
         super().__init__(files.store, (options, setting), paths, variants)
         self._written = _files_being_written() if files.store else set()
@@ -84,13 +127,17 @@ class _HDF5Indexer(Indexer[ScannedFiles]):
             return groups, [_holder(column, path) for column in self._columns]
         except Exception:
             # A file without sources needs no companion.
-            if groups is None or len(FileScan([], self._files.locking).run(path, groups, []).lengths):
+            if groups is None or len(
+                FileScan([], self._files.locking).run(path, groups, []).lengths
+            ):
                 raise
             return groups, []
 
     def scan(self, number: int) -> ScannedFiles:
         path = self.names[number]
-        asked: Any = self._asked[number] if self._asked else (self._groups, [path] * len(self._columns))
+        asked: Any = (
+            self._asked[number] if self._asked else (self._groups, [path] * len(self._columns))
+        )
         return FileScan(self._columns, self._files.locking, self._continuous).run(path, *asked)
 
     def join(self, pieces: Sequence[ScannedFiles]) -> ScannedFiles:
@@ -107,11 +154,17 @@ class _HDF5Indexer(Indexer[ScannedFiles]):
 
     def is_current(self, whole: ScannedFiles, number: int) -> bool:
         written = self._written
-        return not (written and any(whole.stamps[file].inode in written for file in whole.notes[number].stamps))
+        return not (
+            written
+            and any(whole.stamps[file].inode in written for file in whole.notes[number].stamps)
+        )
 
 
 def _files_being_written() -> set[int]:
-    """Return the inodes of the files that h5py has open for writing here. Their data may not be on disk yet."""
+    """Return the inodes of the files that h5py has open for writing here.
+
+    Their data may not be on disk yet.
+    """
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
     handles = map(h5py.h5i.get_file_id, h5py.h5f.get_obj_ids(types=kinds))
     names = {handle.name for handle in handles if handle.get_intent() & h5py.h5f.ACC_RDWR}
@@ -154,25 +207,32 @@ def _index(found: ScannedFiles, files: HDF5Files) -> HDF5Index:
 
 
 def _check_groups(paths: list[str], notes: list[contents.ScanNotes], groups: Groups) -> None:
-    """Refuse to leave out a group or a file. A list is for all the files together, and a function speaks of each."""
+    """Refuse to leave out a group or a file.
+
+    A list is for all the files together, and a function speaks of each.
+    """
     if callable(groups):
         for path, own in zip(paths, notes, strict=True):
             if own.missing:
                 lost = listing(own.missing, len(own.missing))
-                raise DataError(f"{path} lacks {lost}, which groups= gave for it. Return only names that it has.")
+                raise DataError(
+                    f"{path} lacks {lost}, which groups= gave for it. Return only names that it "
+                    "has."
+                )
         return
     absent = Counter(name for own in notes for name in dict.fromkeys(own.missing))
     nowhere = [name for name, count in absent.items() if count == len(paths)]
     if nowhere:
         raise DataError(
-            f"groups= names {listing(nowhere, len(nowhere))}, which neither {paths[0]} nor any other file has. "
-            "Correct the names, or leave them out."
+            f"groups= names {listing(nowhere, len(nowhere))}, which neither {paths[0]} nor any "
+            "other file has. Correct the names, or leave them out."
         )
     unmatched = [path for path, own in zip(paths, notes, strict=True) if own.is_unmatched]
     if unmatched:
         raise DataError(
-            f"Nothing matches groups= in {len(unmatched):,} of {len(paths):,} files, such as {unmatched[0]}. Widen the "
-            "pattern or leave those files out. A function as groups= may return no names for a file."
+            f"Nothing matches groups= in {len(unmatched):,} of {len(paths):,} files, such as "
+            f"{unmatched[0]}. Widen the pattern or leave those files out. A function as groups= "
+            "may return no names for a file."
         )
 
 
@@ -180,7 +240,13 @@ def _column_index(column: ScannedColumn, files: HDF5Files, sources: PackedSource
     index = ColumnIndex(files, sources, column.key)
     index.layouts = {layout: number for number, layout in enumerate(column.layouts)}
     index.layout, index.file, index.offset, index.rows = column.entries
-    index.linked, index.codings, index.descriptions = column.linked, column.codings, column.descriptions
+    index.linked, index.codings, index.descriptions = (
+        column.linked,
+        column.codings,
+        column.descriptions,
+    )
     index.shapes, index.widths = column.shapes, column.widths
-    index.others = {role: _column_index(other, files, sources) for role, other in column.others.items()}
+    index.others = {
+        role: _column_index(other, files, sources) for role, other in column.others.items()
+    }
     return index

@@ -11,11 +11,16 @@ from torchdata_ext.hdf5.scan import filters as hdf5_filters
 
 T = TypeVar("T")
 
-_FEW_CHUNKS, _MAX_CHUNKS = 1 << 20, 1 << 26  # An index has a cell even for each chunk never written.
+# An index has a cell even for each chunk never written.
+_FEW_CHUNKS, _MAX_CHUNKS = 1 << 20, 1 << 26
 _LARGE_CHUNK = 16 * 1024
 BYTES = np.dtype(object, metadata={"bytes": True})
 """The type of values that samples hold as `bytes`."""
-_STORAGE = {h5py.h5d.COMPACT: "compact", h5py.h5d.CONTIGUOUS: "contiguous", h5py.h5d.CHUNKED: "chunked"}
+_STORAGE = {
+    h5py.h5d.COMPACT: "compact",
+    h5py.h5d.CONTIGUOUS: "contiguous",
+    h5py.h5d.CHUNKED: "chunked",
+}
 
 
 class Element(NamedTuple):
@@ -38,7 +43,10 @@ class Element(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A layout says how an HDF5 dataset is stored. Its shapes have the sample axis moved to the front."""
+    """A layout says how an HDF5 dataset is stored.
+
+    Its shapes have the sample axis moved to the front.
+    """
 
     element: Element
     row_shape: tuple[int, ...]
@@ -59,9 +67,15 @@ class Layout(NamedTuple):
     def is_cached(self) -> bool:
         """Whether whole chunks are decoded, by us or by h5py, into arrays that we can keep."""
         element = self.element
-        by_h5py = self.chunks is not None and bool(self.filters) and not (element.dtype.hasobject or element.shape)
+        by_h5py = (
+            self.chunks is not None
+            and bool(self.filters)
+            and not (element.dtype.hasobject or element.shape)
+        )
         # For small chunks of one row, HDF5's own cache is quicker than a call for each.
-        return self.is_decoded or (by_h5py and (self.band_rows > 1 or self.chunk_bytes >= _LARGE_CHUNK))
+        return self.is_decoded or (
+            by_h5py and (self.band_rows > 1 or self.chunk_bytes >= _LARGE_CHUNK)
+        )
 
     @property
     def fill_value(self) -> Any:
@@ -88,7 +102,9 @@ class Layout(NamedTuple):
     def grid(self) -> tuple[int, ...]:
         """Chunks along each axis of a row."""
         assert self.chunks is not None
-        return tuple(-(-size // step) for size, step in zip(self.row_shape, self.chunks[1:], strict=True))
+        return tuple(
+            -(-size // step) for size, step in zip(self.row_shape, self.chunks[1:], strict=True)
+        )
 
     @property
     def cell_steps(self) -> tuple[int, ...]:
@@ -113,7 +129,10 @@ def kind_of(dtype: np.dtype[Any]) -> str:
 
 
 def element_of(dataset: h5py.h5d.DatasetID, as_bytes: bool = False) -> Element:
-    """Return a dataset's element. `as_bytes` takes strings as they are stored, without ending them at a zero byte."""
+    """Return a dataset's element.
+
+    `as_bytes` takes strings as they are stored, without ending them at a zero byte.
+    """
     stored = dataset.get_type()
     key = stored.encode()
     if key not in _elements:
@@ -121,11 +140,17 @@ def element_of(dataset: h5py.h5d.DatasetID, as_bytes: bool = False) -> Element:
             _elements.clear()
         _elements[key] = Element.of(stored.dtype, _is_plain(stored))
     element = _elements[key]
-    return element._replace(is_plain=True) if as_bytes and element.dtype.kind == "S" and not element.shape else element
+    return (
+        element._replace(is_plain=True)
+        if as_bytes and element.dtype.kind == "S" and not element.shape
+        else element
+    )
 
 
 def _is_plain(stored: h5py.h5t.TypeID) -> bool:
-    """N-bit integers, custom floats and strings with other padding have a NumPy dtype, but other bytes."""
+    """N-bit integers, custom floats and strings with other padding have a NumPy dtype, but other
+    bytes.
+    """
     dtype = stored.dtype
     if dtype.hasobject or dtype.shape or dtype.kind not in "biufcSV":
         return False
@@ -138,8 +163,12 @@ def front_first(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
     return (items[axis], *items[:axis], *items[axis + 1 :])
 
 
-def direct_offset(dataset: h5py.h5d.DatasetID, element: Element, shape: tuple[int, ...]) -> int | None:
-    """Return where a dataset begins in its file, if it lies there in one piece and needs no converting."""
+def direct_offset(
+    dataset: h5py.h5d.DatasetID, element: Element, shape: tuple[int, ...]
+) -> int | None:
+    """Return where a dataset begins in its file, if it lies there in one piece and needs no
+    converting.
+    """
     nbytes = math.prod(shape) * element.dtype.itemsize
     offset = dataset.get_offset() if element.is_plain and nbytes else None
     # With a user block, even data never written reports an offset.
@@ -152,7 +181,11 @@ def _storage(plist: h5py.h5p.PropDCID) -> str:
 
 def _decline(element: Element, shape: tuple[int, ...], storage: str) -> str | None:
     if not element.is_plain:
-        return f"it holds {element.kind} data" if element.dtype.hasobject else "its type needs converting"
+        return (
+            f"it holds {element.kind} data"
+            if element.dtype.hasobject
+            else "its type needs converting"
+        )
     if not math.prod(shape):
         return "it is empty"
     if storage == "chunked":
@@ -160,19 +193,31 @@ def _decline(element: Element, shape: tuple[int, ...], storage: str) -> str | No
     return "it was never written" if storage == "contiguous" else f"its storage is {storage}"
 
 
-def describe_whole(dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], element: Element) -> tuple[Layout, int]:
-    """Describe a dataset that is read whole. The layout has no shapes, so that datasets of many sizes share it."""
+def describe_whole(
+    dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], element: Element
+) -> tuple[Layout, int]:
+    """Describe a dataset that is read whole.
+
+    The layout has no shapes, so that datasets of many sizes share it.
+    """
     offset = direct_offset(dataset, element, shape)
     if offset is not None:
         return Layout(element, (), "contiguous", None, (), b"", None), offset
     plist = dataset.get_create_plist()
-    storage, codes = _storage(plist), tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
+    storage, codes = (
+        _storage(plist),
+        tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters())),
+    )
     declined = _decline(element, shape, storage) or "it is chunked and read whole"
     return Layout(element, (), storage, None, codes, b"", declined), 0
 
 
 def describe(
-    dataset: h5py.h5d.DatasetID, shape: tuple[int, ...], element: Element, axis: int, file: h5py.h5f.FileID
+    dataset: h5py.h5d.DatasetID,
+    shape: tuple[int, ...],
+    element: Element,
+    axis: int,
+    file: h5py.h5f.FileID,
 ) -> tuple[Layout, int]:
     """Return a dataset's layout, and the offset in the file of contiguous data."""
     shape = front_first(shape, axis)
@@ -185,11 +230,16 @@ def describe(
     chunks = front_first(plist.get_chunk(), axis) if storage == "chunked" else None
     pipeline = [plist.get_filter(k) for k in range(plist.get_nfilters())]
     codes = tuple(step[0] for step in pipeline)
-    settings = next((tuple(step[2][2:]) for step in pipeline if step[0] == hdf5_filters.BITSHUFFLE), ())
+    settings = next(
+        (tuple(step[2][2:]) for step in pipeline if step[0] == hdf5_filters.BITSHUFFLE), ()
+    )
     layout = Layout(element, row_shape, storage, chunks, codes, b"", None, axis, settings)
-    declined = _decline(element, shape, storage) or _decline_chunks(dataset, layout, shape, pipeline, file)
+    declined = _decline(element, shape, storage) or _decline_chunks(
+        dataset, layout, shape, pipeline, file
+    )
     if declined is None and plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
-        if element.kind != "number":  # h5py gives the fill value of other types wrongly, or not at all.
+        # h5py gives the fill value of other types wrongly, or not at all.
+        if element.kind != "number":
             return layout._replace(declined="it has a fill value that is no number"), 0
         fill = np.zeros(1, element.dtype)
         if plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
@@ -199,7 +249,11 @@ def describe(
 
 
 def _decline_chunks(
-    dataset: h5py.h5d.DatasetID, layout: Layout, shape: tuple[int, ...], pipeline: list[Any], file: h5py.h5f.FileID
+    dataset: h5py.h5d.DatasetID,
+    layout: Layout,
+    shape: tuple[int, ...],
+    pipeline: list[Any],
+    file: h5py.h5f.FileID,
 ) -> str | None:
     assert layout.chunks is not None
     old = h5py.version.hdf5_version_tuple < (2, 0)
@@ -207,9 +261,14 @@ def _decline_chunks(
         return "this version of HDF5 can't list its chunks"
     if not hdf5_filters.can_decode(layout.filters, layout.settings):
         return f"it is filtered by {' and '.join(map(hdf5_filters.filter_name, layout.filters))}"
-    if any(step[0] == hdf5_filters.SHUFFLE and step[2] != (layout.element.dtype.itemsize,) for step in pipeline):
+    if any(
+        step[0] == hdf5_filters.SHUFFLE and step[2] != (layout.element.dtype.itemsize,)
+        for step in pipeline
+    ):
         return "it is shuffled in an unusual way"
-    unlimited = [size == h5py.h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)]
+    unlimited = [
+        size == h5py.h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)
+    ]
     if sum(unlimited) == 1 and not unlimited[0]:
         return "HDF5 lists chunks wrongly when only a later axis can grow"
     cells = -(-shape[0] // layout.chunks[0]) * math.prod(layout.grid)

@@ -8,7 +8,9 @@ import h5py
 from torchdata_ext.hdf5.scan.opening import text_of
 
 DEFAULT_FILL = 9.969209968386869e36
-"""What netCDF stores for a float that is missing or was never written, in a variable without `_FillValue`."""
+"""What netCDF stores for a float that is missing or was never written, in a variable without
+`_FillValue`.
+"""
 
 MARKS = frozenset({"DIMENSION_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"})
 """A variable with dimensions has at least one of these attributes."""
@@ -28,12 +30,18 @@ def scale_of(dataset: h5py.Dataset, axis: int) -> h5py.Dataset | None:
 
 
 def scales_of(dataset: h5py.Dataset) -> list[h5py.Dataset | None]:
-    """Return the dataset that stands for each dimension. A coordinate variable stands for its own first one."""
+    """Return the dataset that stands for each dimension.
+
+    A coordinate variable stands for its own first one.
+    """
     scales: list[h5py.Dataset | None] = [None] * dataset.ndim
     if scales and dataset.is_scale:
         scales[0] = dataset
-    for axis, references in zip(range(dataset.ndim), dataset.attrs.get("DIMENSION_LIST", ()), strict=False):
-        # In a dataset that was copied from another file, the references lead nowhere, or to anything.
+    for axis, references in zip(
+        range(dataset.ndim), dataset.attrs.get("DIMENSION_LIST", ()), strict=False
+    ):
+        # In a dataset that was copied from another file, the references lead nowhere, or to
+        # anything.
         with contextlib.suppress(KeyError, ValueError, IndexError, RuntimeError):
             scale = h5py.h5r.dereference(references[0], dataset.id)
             if isinstance(scale, h5py.h5d.DatasetID) and h5py.h5ds.is_scale(scale):
@@ -47,7 +55,9 @@ def name_of(scale: h5py.Dataset) -> str:
 
 
 def is_bare(scale: h5py.Dataset) -> bool:
-    """Return whether this is the placeholder for a dimension without coordinates, which holds no values."""
+    """Return whether this is the placeholder for a dimension without coordinates, which holds no
+    values.
+    """
     return name_of(scale).startswith("This is a netCDF dimension but not a netCDF variable")
 
 
@@ -57,15 +67,22 @@ def users_of(scale: h5py.Dataset) -> list[tuple[h5py.Dataset, int]]:
 
 
 def size_of(scale: h5py.Dataset) -> int:
-    """Return the size of a dimension. The placeholder for an unlimited one doesn't grow with its variables."""
+    """Return the size of a dimension.
+
+    The placeholder for an unlimited one doesn't grow with its variables.
+    """
     return max([len(scale), *(user.shape[axis] for user, axis in users_of(scale))])
 
 
 def full_shape(variable: h5py.Dataset) -> tuple[int, ...]:
-    """Return a variable's shape in netCDF. Along an unlimited dimension, only as much is stored as was written."""
+    """Return a variable's shape in netCDF. Along an unlimited dimension, only as much is stored as
+    was written.
+    """
     shape = list(variable.shape)
     if None in variable.maxshape:
-        for axis, (limit, scale) in enumerate(zip(variable.maxshape, scales_of(variable), strict=True)):
+        for axis, (limit, scale) in enumerate(
+            zip(variable.maxshape, scales_of(variable), strict=True)
+        ):
             if limit is None and scale is not None:
                 shape[axis] = max(shape[axis], size_of(scale) if is_bare(scale) else len(scale))
     return tuple(shape)
@@ -77,7 +94,10 @@ def own_name(stored: str) -> str:
 
 
 def variable_named(file: h5py.File, name: str) -> str:
-    """Return where a variable is stored. netCDF renames one that has the name of a dimension but other axes."""
+    """Return where a variable is stored.
+
+    netCDF renames one that has the name of a dimension but other axes.
+    """
     parent, last = posixpath.split(name)
     renamed = posixpath.join(parent, _RENAMED + last)
     return renamed if renamed in file else name

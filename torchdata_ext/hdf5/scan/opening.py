@@ -29,10 +29,14 @@ H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError)
 """h5py maps the library's errors onto all of these."""
 
 _LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, 524)
-"""A file is locked, or its file system has no locks. The last is Linux's ENOTSUPP, which some clusters give."""
+"""A file is locked, or its file system has no locks.
+
+The last is Linux's ENOTSUPP, which some clusters give.
+"""
 _LOCKED = "is locked, probably by a program that is writing it. Close that, or pass locking=False"
 _LISTED = 1000  # Names to count before an error message stops looking.
-_STREAMED_GAP = 0  # Chunks lie between the nodes of their index, and listing them must not fetch them.
+# Chunks lie between the nodes of their index, and listing them must not fetch them.
+_STREAMED_GAP = 0
 
 
 class FileByUrl(h5py.File):  # type: ignore[misc]
@@ -40,7 +44,10 @@ class FileByUrl(h5py.File):  # type: ignore[misc]
 
 
 def candidates(name: str, holder: str, variable: str) -> Iterator[str]:
-    """Yield where HDF5 looks for a file that `holder` names, in its order. An environment variable may add folders."""
+    """Yield where HDF5 looks for a file that `holder` names, in its order.
+
+    An environment variable may add folders.
+    """
     folder = os.path.dirname(holder)
     if os.path.isabs(name):
         yield name
@@ -64,7 +71,8 @@ def first_file(name: str, holder: str, variable: str) -> str | None:
 def note_links(file: h5py.File, name: str) -> None:
     """Note every file that HDF5 opens or looks for on its way to an object, which need not exist.
 
-    In a remote file, HDF5 would take the file itself for the target of an external link, so that is refused.
+    In a remote file, HDF5 would take the file itself for the target of an external link, so that is
+    refused.
     """
     is_remote = isinstance(file, FileByUrl)
     if is_remote or dependencies.current() is not None:
@@ -94,9 +102,12 @@ def _follow(file: h5py.h5f.FileID, name: bytes, links_left: int, is_remote: bool
             return _follow(file, b"/".join([*start, target, *rest]), links_left - 1, is_remote)
         if is_remote:
             problem = (
-                f"{os.fsdecode(place)!r} is a link to {os.fsdecode(target[0])}, which can't be followed from a URL"
+                f"{os.fsdecode(place)!r} is a link to {os.fsdecode(target[0])}, which can't be "
+                "followed from a URL"
             )
-            raise DataError(f"{os.fsdecode(file.name)}: {problem}. Give that file itself, or download both.")
+            raise DataError(
+                f"{os.fsdecode(file.name)}: {problem}. Give that file itself, or download both."
+            )
         path = first_file(os.fsdecode(target[0]), os.fsdecode(file.name), "HDF5_EXT_PREFIX")
         if path is not None:
             other = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, file.get_access_plist())
@@ -105,7 +116,10 @@ def _follow(file: h5py.h5f.FileID, name: bytes, links_left: int, is_remote: bool
 
 
 def open_file(given: str | Stamp, locking: bool | None) -> h5py.File:
-    """Open a file by its path or its stamp. After a dataset has been opened, only a stamp can reach a remote one."""
+    """Open a file by its path or its stamp.
+
+    After a dataset has been opened, only a stamp can reach a remote one.
+    """
     path = given if isinstance(given, str) else given.path
     stamp = stamp_of(given) if isinstance(given, str) and is_url(given) else given
     try:
@@ -137,7 +151,10 @@ def _problem(error: OSError, path: str, stamp: str | Stamp) -> str:
     if "unable to lock" in text.lower():
         return _LOCKED
     if "already open for write" in text:
-        return "is marked as open for writing. Close the writer, or if it crashed, run `h5clear -s` on a copy"
+        return (
+            "is marked as open for writing. Close the writer, or if it crashed, run `h5clear -s` "
+            "on a copy"
+        )
     if "truncated file" in text:
         return f"is truncated. Copy it again ({text})"
     is_empty = isinstance(stamp, Stamp) and not stamp.size
@@ -166,10 +183,14 @@ def dataset_names(group: h5py.Group, limit: int | None = None) -> list[str]:
         for name in node:
             if limit is not None and len(names) >= limit:
                 return
-            if dependencies.current() is not None and not isinstance(node.get(name, getlink=True), h5py.HardLink):
+            if dependencies.current() is not None and not isinstance(
+                node.get(name, getlink=True), h5py.HardLink
+            ):
                 dependencies.never_holds()
             child = (
-                None if is_remote and isinstance(node.get(name, getlink=True), h5py.ExternalLink) else node.get(name)
+                None
+                if is_remote and isinstance(node.get(name, getlink=True), h5py.ExternalLink)
+                else node.get(name)
             )
             if isinstance(child, h5py.Group):
                 if child.id not in above:
@@ -197,7 +218,9 @@ def open_dataset(file: h5py.File, name: str, path: str) -> h5py.h5d.DatasetID:
     found = open_object(file, name, path)
     if not isinstance(found, h5py.h5d.DatasetID):
         inside = dataset_names(file[name], _LISTED) if isinstance(found, h5py.h5g.GroupID) else []
-        raise DataError(f"{path}: {name!r} is not a dataset. It holds {listing(inside, len(inside)) or 'none'}.")
+        raise DataError(
+            f"{path}: {name!r} is not a dataset. It holds {listing(inside, len(inside)) or 'none'}."
+        )
     return found
 
 
@@ -237,17 +260,28 @@ def _missing(file: h5py.File, name: str, path: str, error: Exception) -> DataErr
             place = posixpath.join(place, part)
             link = file.get(place, getlink=True)
             if isinstance(link, h5py.SoftLink | h5py.ExternalLink) and file.get(place) is None:
-                target = f"{link.filename}:{link.path}" if isinstance(link, h5py.ExternalLink) else link.path
-                return DataError(f"{path}: {name!r} is behind a link to {target}, which is missing. Restore it.")
+                target = (
+                    f"{link.filename}:{link.path}"
+                    if isinstance(link, h5py.ExternalLink)
+                    else link.path
+                )
+                return DataError(
+                    f"{path}: {name!r} is behind a link to {target}, which is missing. Restore it."
+                )
             if link is None:
                 names = dataset_names(file, _LISTED)
-                return DataError(f"{path} has no dataset {name!r}. It has {listing(names, len(names), 30) or 'none'}.")
+                return DataError(
+                    f"{path} has no dataset {name!r}. It has "
+                    f"{listing(names, len(names), 30) or 'none'}."
+                )
     return DataError(f"{path}: {name!r} can't be opened: {error}")
 
 
 @contextlib.contextmanager
 def reading(path: str, name: str) -> Iterator[None]:
-    """Turn the errors that h5py raises inside this block into a `DataError` that names the dataset."""
+    """Turn the errors that h5py raises inside this block into a `DataError` that names
+    the dataset.
+    """
     try:
         yield
     except (DataError, FileNotFoundError, PermissionError, ConnectionError):
@@ -255,4 +289,6 @@ def reading(path: str, name: str) -> Iterator[None]:
     except H5PY_ERRORS as error:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             raise
-        raise DataError(f"{path}: {name!r} can't be read, and is probably damaged. Copy it again ({error}).") from error
+        raise DataError(
+            f"{path}: {name!r} can't be read, and is probably damaged. Copy it again ({error})."
+        ) from error

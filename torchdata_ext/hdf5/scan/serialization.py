@@ -1,4 +1,7 @@
-"""The contents of files as arrays of numbers and values for JSON, and back. Only the types named here are ever made."""
+"""The contents of files as arrays of numbers and values for JSON, and back.
+
+Only the types named here are ever made.
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +11,14 @@ import h5py
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.hdf5.scan.codings import Categories, Missing, Packing, Positions, TextCoding, TimeUnits
+from torchdata_ext.hdf5.scan.codings import (
+    Categories,
+    Missing,
+    Packing,
+    Positions,
+    TextCoding,
+    TimeUnits,
+)
 from torchdata_ext.hdf5.scan.contents import ScannedColumn, ScannedFiles, ScanNotes
 from torchdata_ext.hdf5.scan.descriptions import Description, Dimension, Period
 from torchdata_ext.hdf5.scan.layout import Element, Layout
@@ -17,13 +27,17 @@ from torchdata_ext.storage.indexing import Unstorable
 from torchdata_ext.storage.local import Stamp
 
 _CODINGS = Packing, TimeUnits, Categories, TextCoding, Missing, Positions
-_RECORDS: dict[str, Any] = {one.__name__: one for one in (Layout, Element, Description, Dimension, Period, *_CODINGS)}
+_RECORDS: dict[str, Any] = {
+    one.__name__: one for one in (Layout, Element, Description, Dimension, Period, *_CODINGS)
+}
 _TYPES = {one.__name__: one for one in (str, bytes, h5py.Reference, h5py.RegionReference)}
 """The classes that h5py's notes on a dtype may name."""
 
 
 def to_plain(value: Any) -> Any:
-    """Return a value as itself if JSON keeps it exactly, and otherwise as a list that begins with its kind."""
+    """Return a value as itself if JSON keeps it exactly, and otherwise as a list that begins with
+    its kind.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -36,10 +50,17 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, type) and value in _TYPES.values():
         return ["type", value.__name__]
     if isinstance(value, np.dtype):
-        return ["dtype", to_plain(_described(value)), to_plain(dict(value.metadata) if value.metadata else None)]
+        return [
+            "dtype",
+            to_plain(_described(value)),
+            to_plain(dict(value.metadata) if value.metadata else None),
+        ]
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
-        return ["array" if kind is np.ndarray else "scalar", *map(to_plain, (array.dtype, array.shape, _data(array)))]
+        return [
+            "array" if kind is np.ndarray else "scalar",
+            *map(to_plain, (array.dtype, array.shape, _data(array))),
+        ]
     raise Unstorable(kind)
 
 
@@ -49,13 +70,20 @@ def _described(dtype: np.dtype[Any]) -> Any:
         return dtype.subdtype or dtype.str
     offsets = tuple(dtype.fields[name][1] for name in dtype.names)  # type: ignore[index]
     formats = tuple(dtype[name] for name in dtype.names)
-    return {"names": dtype.names, "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+    return {
+        "names": dtype.names,
+        "formats": formats,
+        "offsets": offsets,
+        "itemsize": dtype.itemsize,
+    }
 
 
 def _data(array: Array) -> Any:
     if not array.dtype.hasobject:
         return array.tobytes()
-    return tuple(array[name] for name in array.dtype.names) if array.dtype.names else tuple(array.flat)
+    return (
+        tuple(array[name] for name in array.dtype.names) if array.dtype.names else tuple(array.flat)
+    )
 
 
 def from_plain(value: Any) -> Any:

@@ -38,7 +38,8 @@ class Source(NamedTuple):
 class PackedSources(SharesArrays, Sequence[Source]):
     """This is a list of sources in packed arrays. Python objects would be copied into every worker.
 
-    File k has the sources from `firsts[k]` up to `firsts[k + 1]`, and `bounds` cuts their groups out of `text`.
+    File k has the sources from `firsts[k]` up to `firsts[k + 1]`, and `bounds` cuts their groups
+    out of `text`.
     """
 
     def __init__(self, paths: list[str], firsts: list[int], text: Array, bounds: Array) -> None:
@@ -54,8 +55,17 @@ class PackedSources(SharesArrays, Sequence[Source]):
     def joined(cls, some: Sequence["PackedSources"]) -> "PackedSources":
         counts, sizes = list(map(len, some)), np.array([len(one.text) for one in some])
         before = itertools.accumulate(counts, initial=0)
-        firsts = [0, *(first + start for one, start in zip(some, before, strict=False) for first in one.firsts[1:])]
-        ends = np.concatenate([one.bounds[1:] for one in some]) + np.repeat(np.cumsum(sizes) - sizes, counts)
+        firsts = [
+            0,
+            *(
+                first + start
+                for one, start in zip(some, before, strict=False)
+                for first in one.firsts[1:]
+            ),
+        ]
+        ends = np.concatenate([one.bounds[1:] for one in some]) + np.repeat(
+            np.cumsum(sizes) - sizes, counts
+        )
         paths = [path for one in some for path in one.paths]
         return cls(paths, firsts, np.concatenate([one.text for one in some]), np.append(0, ends))
 
@@ -65,7 +75,10 @@ class PackedSources(SharesArrays, Sequence[Source]):
     def of_file(self, file: int) -> "PackedSources":
         bounds = self.bounds[self.firsts[file] : self.firsts[file + 1] + 1]
         return PackedSources(
-            [self.paths[file]], [0, len(bounds) - 1], self.text[bounds[0] : bounds[-1]], bounds - bounds[0]
+            [self.paths[file]],
+            [0, len(bounds) - 1],
+            self.text[bounds[0] : bounds[-1]],
+            bounds - bounds[0],
         )
 
     def __len__(self) -> int:
@@ -75,7 +88,11 @@ class PackedSources(SharesArrays, Sequence[Source]):
         number = range(self.firsts[-1])[index]
         if isinstance(number, range):
             return [self[one] for one in number]
-        group = str(self.text.data[self.bounds.item(number) : self.bounds.item(number + 1)], "utf-8", "surrogatepass")
+        group = str(
+            self.text.data[self.bounds.item(number) : self.bounds.item(number + 1)],
+            "utf-8",
+            "surrogatepass",
+        )
         return Source(self.paths[bisect.bisect(self.firsts, number) - 1], group)
 
     def __eq__(self, other: object) -> bool:
@@ -94,12 +111,17 @@ class PackedSources(SharesArrays, Sequence[Source]):
 def as_patterns(names: Any) -> list[str]:
     """Return one name or several as a list of text. Names that were read from a file are bytes."""
     if not isinstance(names, Iterable):
-        raise TypeError(f"groups must be names or patterns, or a function that returns them, not {names!r}.")
+        raise TypeError(
+            f"groups must be names or patterns, or a function that returns them, not {names!r}."
+        )
     found = [names] if isinstance(names, str | bytes) else list(names)
     for name in found:
         if not isinstance(name, str | bytes):
             raise TypeError(f"groups must be names or patterns, not {name!r}.")
-    return [name.decode(errors="surrogateescape") if isinstance(name, bytes) else str(name) for name in found]
+    return [
+        name.decode(errors="surrogateescape") if isinstance(name, bytes) else str(name)
+        for name in found
+    ]
 
 
 def patterns_for(file: h5py.File, path: str, groups: Groups) -> Sequence[str]:
@@ -112,7 +134,9 @@ def patterns_for(file: h5py.File, path: str, groups: Groups) -> Sequence[str]:
 
 
 def matching_groups(file: h5py.File, path: str, groups: Groups) -> tuple[list[str], list[str]]:
-    """Return the groups and datasets that match, each pattern's in natural order, and the patterns that match none."""
+    """Return the groups and datasets that match, each pattern's in natural order, and the patterns
+    that match none.
+    """
     patterns = patterns_for(file, path, groups)
     found: dict[str, None] = {}
     unmatched = []
@@ -120,7 +144,11 @@ def matching_groups(file: h5py.File, path: str, groups: Groups) -> tuple[list[st
         for pattern in patterns:
             names = [""]
             for part in filter(None, pattern.split("/")):
-                names = [posixpath.join(name, child) for name in names for child in _children(file, name, part)]
+                names = [
+                    posixpath.join(name, child)
+                    for name in names
+                    for child in _children(file, name, part)
+                ]
             found.update(dict.fromkeys(names))
             unmatched += [pattern] * (not names)
     return list(found), unmatched

@@ -224,7 +224,9 @@ class SlotCache:
         slots = self._used_at.argpartition(min(count, self._count) - 1)[:count]
         return slots[self._used_at[slots] != _CLAIMED]
 
-    def _fill(self, slots: Array | int, keys: Array | int, decode: Callable[[Targets], None]) -> None:
+    def _fill(
+        self, slots: Array | int, keys: Array | int, decode: Callable[[Targets], None]
+    ) -> None:
         """Claim slots for these keys, and have `decode` fill them, or else leave them empty.
 
         One slot and its key come as plain numbers, since an array of one costs several times more.

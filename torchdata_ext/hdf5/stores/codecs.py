@@ -17,7 +17,9 @@ from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.kernels import chunks
 
 ChunkCodec = Callable[..., Any]
-"""Decodes a buffer into `out`, a flat array of bytes, and returns the part of that array which it filled."""
+"""Decodes a buffer into `out`, a flat array of bytes, and returns the part of that array which it
+filled.
+"""
 _SMALL_CHUNK = 2048
 _BIG, _LITTLE = struct.Struct(">I"), struct.Struct("<I")
 _NAMES = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}
@@ -33,9 +35,11 @@ class NeedsPlugin(Exception):
 
 
 class FilterPipeline:
-    """A pipeline undoes the filters that one chunk went through, except a shuffle at the very start.
+    """A pipeline undoes the filters that one chunk went through, except a shuffle at the very
+    start.
 
-    Its caller can undo that one while copying the values, and `leaves_shuffled` says whether it has to.
+    Its caller can undo that one while copying the values, and `leaves_shuffled` says whether it has
+    to.
 
     Args:
         mask: HDF5's bit for each filter that was skipped for this chunk.
@@ -50,7 +54,10 @@ class FilterPipeline:
         self._checks_stored = applied[-1:] == [filters.FLETCHER32]
         applied = applied[: len(applied) - self._checks_stored]
         # netCDF takes the checksum first, so it is shuffled and compressed along with the values.
-        self._checks_decoded, self._unshuffles = filters.FLETCHER32 in applied, filters.SHUFFLE in applied
+        self._checks_decoded, self._unshuffles = (
+            filters.FLETCHER32 in applied,
+            filters.SHUFFLE in applied,
+        )
         codecs = [code for code in applied if code not in (filters.FLETCHER32, filters.SHUFFLE)]
         self._codec = _codec(codecs[0], layout) if codecs else _copy
 
@@ -65,7 +72,8 @@ class FilterPipeline:
             raise ValueError(f"a chunk gives {size:,} bytes instead of {len(plain):,}")
         if self._checks_decoded:
             if self._unshuffles:
-                whole = size // self._item * self._item  # HDF5 leaves the odd bytes at the end as they are.
+                # HDF5 leaves the odd bytes at the end as they are.
+                whole = size // self._item * self._item
                 planes = plain[:whole].copy().reshape(self._item, -1)
                 chunks.unshuffle(planes, plain[:whole].view(f"V{self._item}"))
             out[:] = _checked(plain)
@@ -90,7 +98,8 @@ def _copy(data: Any, out: Array) -> Any:
 
 def _inflate_small(data: Any, out: Array) -> Any:
     """Decode a small gzip chunk, for which zlib is done before imagecodecs has started."""
-    if len(data) > 2 * _SMALL_CHUNK:  # It is damaged, and zlib would take any amount of memory for it.
+    # It is damaged, and zlib would take any amount of memory for it.
+    if len(data) > 2 * _SMALL_CHUNK:
         return _library().deflate_decode(data, out=out)
     try:
         return _copy(zlib.decompress(data), out)
@@ -130,7 +139,10 @@ def _blosc(data: Any, out: Array) -> Any:
 
 
 def _blosc2(data: Any, out: Array) -> Any:
-    """Decode a frame of Blosc2. HDF5's plugin puts one chunk in it, which has its blocks as tiles if it has axes."""
+    """Decode a frame of Blosc2.
+
+    HDF5's plugin puts one chunk in it, which has its blocks as tiles if it has axes.
+    """
     magic, header, size, stored = _unpack(">2x8sxi15xqxq", data)
     if magic != b"b2frame\0" or not 0 < header <= len(data) - stored:
         raise ValueError("a chunk is no frame of Blosc2")
@@ -140,7 +152,9 @@ def _blosc2(data: Any, out: Array) -> Any:
     tiling = _tiling(bytes(data[:header]), len(out), size)
     tiled = out if tiling is None else np.empty(size, np.uint8)
     try:
-        found = _library().blosc2_decode(memoryview(data)[header : header + stored], numthreads=1, out=tiled)
+        found = _library().blosc2_decode(
+            memoryview(data)[header : header + stored], numthreads=1, out=tiled
+        )
     except RuntimeError:
         raise NeedsPlugin from None  # Blosc2 has plugins of its own.
     if tiling is None or len(found) != size:
@@ -152,13 +166,17 @@ def _blosc2(data: Any, out: Array) -> Any:
     padded = out if size == len(out) else np.empty(size, np.uint8)
     chunks.place(tiles, padded.reshape(tiles.shape))
     if padded is not out:
-        chunks.place(padded.reshape(np.multiply(grid, block))[tuple(map(slice, shape))], out.reshape(shape))
+        chunks.place(
+            padded.reshape(np.multiply(grid, block))[tuple(map(slice, shape))], out.reshape(shape)
+        )
     return out
 
 
 @functools.lru_cache(1024)
 def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int], list[int]] | None:
-    """Return the shapes of a chunk, of a tile and of the grid of tiles, with last axes in bytes, or None if flat."""
+    """Return the shapes of a chunk, of a tile and of the grid of tiles, with last axes in bytes, or
+    None if flat.
+    """
     name = header.find(b"\xa4b2nd\xd2")
     if name < 0:
         if size != wanted or b"caterva" in header:
@@ -172,7 +190,10 @@ def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int]
     shape, chunk, block = (list(sizes[k * axes : (k + 1) * axes]) for k in range(3))
     if shape != chunk or min(sizes) < 1 or wanted % math.prod(shape):
         raise NeedsPlugin
-    item, grid = wanted // math.prod(shape), [-(-whole // part) for whole, part in zip(shape, block, strict=True)]
+    item, grid = (
+        wanted // math.prod(shape),
+        [-(-whole // part) for whole, part in zip(shape, block, strict=True)],
+    )
     shape[-1], block[-1] = shape[-1] * item, block[-1] * item
     if math.prod(grid) * math.prod(block) != size:
         raise NeedsPlugin
@@ -180,17 +201,25 @@ def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int]
 
 
 def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any:
-    """Decode bitshuffle's blocks, each of which may be compressed. The last values of fewer than 8 are left as is."""
+    """Decode bitshuffle's blocks, each of which may be compressed.
+
+    The last values of fewer than 8 are left as is.
+    """
     family = filters.AFTER_BITSHUFFLE[after]
     if family is None:
         is_whole = len(data) == len(out)
-        return _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data) if is_whole else data
+        return (
+            _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data)
+            if is_whole
+            else data
+        )
     size, step = _unpack(">QI", data)
     if size != len(out) or not step or step % (8 * item):
         raise ValueError("a chunk's header gives the wrong size")
     whole = size - size % (8 * item)
     sizes = [min(step, whole - start) for start in range(0, whole, step)]
-    # Blosc has the same shuffle, and undoes it three times as fast. It needs a header, and little-endian lengths.
+    # Blosc has the same shuffle, and undoes it three times as fast. It needs a header, and
+    # little-endian lengths.
     frame, starts, lengths = bytearray(4 + 4 * len(sizes)) + data, [], []
     place = 16 + 4 * len(sizes)
     try:
@@ -208,15 +237,24 @@ def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any
         out.data[whole:] = frame[place : place + size - whole]
     # Blosc would take a block that kept its size for one that is not compressed.
     if sizes and item < 256 and not any(map(operator.eq, lengths, sizes)):
-        flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5  # Bits are shuffled, blocks not split, and the codec.
-        struct.pack_into(f"<4B{3 + len(sizes)}I", frame, 0, 2, 1, flags, item, whole, sizes[0], place, *starts)
+        # Bits are shuffled, blocks not split, and the codec.
+        flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5
+        struct.pack_into(
+            f"<4B{3 + len(sizes)}I", frame, 0, 2, 1, flags, item, whole, sizes[0], place, *starts
+        )
         _library().blosc_decode(frame, numthreads=1, out=out[:whole])
     elif sizes:
-        decode, blocks = getattr(_library(), f"{family.lower()}_decode"), zip(starts, lengths, sizes, strict=True)
+        decode, blocks = (
+            getattr(_library(), f"{family.lower()}_decode"),
+            zip(starts, lengths, sizes, strict=True),
+        )
         shuffled = b"".join(
-            decode(frame[start + 4 : start + 4 + length], out=wanted) for start, length, wanted in blocks
+            decode(frame[start + 4 : start + 4 + length], out=wanted)
+            for start, length, wanted in blocks
         )
         if len(shuffled) != whole:
             raise ValueError("a block is too short")
-        _library().bitshuffle_decode(shuffled, itemsize=item, blocksize=step // item, out=out.data[:whole])
+        _library().bitshuffle_decode(
+            shuffled, itemsize=item, blocksize=step // item, out=out.data[:whole]
+        )
     return out

@@ -25,7 +25,8 @@ class Diagnosis:
     """What `diagnose` found. Printing it gives the verdict, the evidence and a reproducer.
 
     Attributes:
-        verdict: "bad sample", "fork-unsafe library", "broken environment", "intermittent fault" or "not reproduced".
+        verdict: "bad sample", "fork-unsafe library", "broken environment", "intermittent fault" or
+            "not reproduced".
         summary: The verdict's grounds, in a sentence.
         report: The failure that was replayed, or None if none was found.
         failed: How many of the replays of the batch failed.
@@ -45,7 +46,10 @@ class Diagnosis:
     reproducer: str = ""
 
     def __repr__(self) -> str:
-        lines = [f"Verdict: {self.verdict}. {self.summary}", *(f"  - {line}" for line in self.evidence)]
+        lines = [
+            f"Verdict: {self.verdict}. {self.summary}",
+            *(f"  - {line}" for line in self.evidence),
+        ]
         if self.reproducer:
             lines += ["To reproduce:", *(f"    {line}" for line in self.reproducer.splitlines())]
         return printable("\n".join(lines))
@@ -71,7 +75,9 @@ def diagnose(
         quiet: Print nothing.
     """
     if not isinstance(loader, DataLoader) or why_left_to_torch(loader):
-        raise TypeError("diagnose needs a torchdata_ext DataLoader, over a dataset that is no DataPipe.")
+        raise TypeError(
+            "diagnose needs a torchdata_ext DataLoader, over a dataset that is no DataPipe."
+        )
     check_count("trials", trials, least=1)
     timeout = timeout or loader.timeout or 60.0
     runner = TrialRunner(loader, timeout)
@@ -112,14 +118,20 @@ def narrow(indices: list[Any], fails: Callable[[list[Any]], bool]) -> list[Any]:
 class _Diagnoser:
     """The trials on one failure, which fill in a `Diagnosis`."""
 
-    def __init__(self, loader: DataLoader[Any], runner: TrialRunner, report: FailureReport, timeout: float) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], runner: TrialRunner, report: FailureReport, timeout: float
+    ) -> None:
         self._loader, self._runner, self._report, self._timeout = loader, runner, report, timeout
         self._result = Diagnosis(report=report)
         if any(isinstance(index, Opaque) for index in report.indices or ()):
-            raise ValueError("JSON kept only the text of these indices. Pass the original report, or none.")
+            raise ValueError(
+                "JSON kept only the text of these indices. Pass the original report, or none."
+            )
         self._others = runner.some_batches(4) if not self._is_iterable else []
         skipped = report.replay.get("skipped", ())
-        self._batch = [index for position, index in enumerate(report.indices or ()) if position not in skipped]
+        self._batch = [
+            index for position, index in enumerate(report.indices or ()) if position not in skipped
+        ]
         if not self._batch and self._others:
             self._batch = self._others[0]  # The worker wasn't on a batch, so any will do.
 
@@ -158,15 +170,23 @@ class _Diagnoser:
         """Return whether the batch loads under each of some other conditions."""
         method, works = self._runner.usual.start_method, {}
         other = "spawn" if method == "fork" else "fork"
-        for conditions in (Conditions(method, "one"), Conditions(other), Conditions("spawn", "many")):
+        for conditions in (
+            Conditions(method, "one"),
+            Conditions(other),
+            Conditions("spawn", "many"),
+        ):
             if conditions.start_method in multiprocessing.get_all_start_methods():
                 count = _FEW
                 if conditions.start_method != "fork":  # Each of these trials imports torch.
                     count = 1 if conditions.threads == "many" else 2
                 try:
-                    works[conditions] = not self._repeat("The batch", self._batch, conditions, count)[0]
+                    works[conditions] = not self._repeat(
+                        "The batch", self._batch, conditions, count
+                    )[0]
                 except Unpicklable as error:
-                    self._result.evidence.append(f"{conditions} was not tried: {str(error).partition(', and')[0]}.")
+                    self._result.evidence.append(
+                        f"{conditions} was not tried: {str(error).partition(', and')[0]}."
+                    )
         return works
 
     def _explain_steady(self, failures: list[FailureReport]) -> None:
@@ -176,15 +196,24 @@ class _Diagnoser:
             one_thread = " One thread avoids it too: try OMP_NUM_THREADS=1."
         if usual.start_method == "fork" and works.get(Conditions("spawn")):
             advice = f'Pass multiprocessing_context="spawn".{one_thread}'
-            summary = f"The same batch fails in a forked worker and loads in a spawned one. {advice}"
+            summary = (
+                f"The same batch fails in a forked worker and loads in a spawned one. {advice}"
+            )
             return self._conclude("fork-unsafe library", summary, self._batch)
         if last.batch is None:
-            return self._conclude("broken environment", f"Workers fail while starting. {last.cause}", self._batch)
+            return self._conclude(
+                "broken environment", f"Workers fail while starting. {last.cause}", self._batch
+            )
         if self._is_iterable:
-            summary = f"Worker {last.worker} fails every time, in its batch {last.batch} counted from 0."
+            summary = (
+                f"Worker {last.worker} fails every time, in its batch {last.batch} counted from 0."
+            )
             return self._conclude("bad sample", summary, None)
         if self._others_fail(last):
-            summary = f"Other samples fail in the same way, so these are not to blame. {last.cause}{one_thread}"
+            summary = (
+                "Other samples fail in the same way, so these are not to blame. "
+                f"{last.cause}{one_thread}"
+            )
             return self._conclude("broken environment", summary, self._batch)
         self._blame_samples(last)
 
@@ -200,13 +229,17 @@ class _Diagnoser:
                 self._result.evidence.append("A batch of other samples did not fail like this.")
                 return False
         if tried:
-            self._result.evidence.append(f"Batches of other samples failed {tried} of {tried} times.")
+            self._result.evidence.append(
+                f"Batches of other samples failed {tried} of {tried} times."
+            )
         # Differences between samples are their own fault, however many batches have them.
         return tried > 0 and "Samples differ" not in failure.cause
 
     def _blame_samples(self, failure: FailureReport) -> None:
         def fails(indices: list[Any], same_streams: bool = True) -> bool:
-            found = self._runner.replay(self._report, indices, self._runner.usual, same_streams=same_streams)
+            found = self._runner.replay(
+                self._report, indices, self._runner.usual, same_streams=same_streams
+            )
             return _signature(found) == _signature(failure)
 
         alone = failure.index is not None and fails([failure.index])
@@ -214,12 +247,18 @@ class _Diagnoser:
         names = listing(indices, len(indices))
         source = f" ({failure.source})" if failure.source else ""
         summary = (
-            f"Sample {names}{source} fails on its own." if len(indices) == 1 else f"Samples {names} fail together."
+            f"Sample {names}{source} fails on its own."
+            if len(indices) == 1
+            else f"Samples {names} fail together."
         )
         self._conclude("bad sample", f"{summary} {failure.cause}", indices)
         if not fails(indices, same_streams=False):
-            self._result.evidence.append("With other random numbers it did not fail, so look at the augmentations.")
-            self._result.reproducer = "diagnose(loader, report)  # The report holds the random state that it needs."
+            self._result.evidence.append(
+                "With other random numbers it did not fail, so look at the augmentations."
+            )
+            self._result.reproducer = (
+                "diagnose(loader, report)  # The report holds the random state that it needs."
+            )
 
     def _explain_unsteady(self, failures: list[FailureReport], seconds: float) -> None:
         """The batch isn't enough, so we keep loading and see where else it fails."""
@@ -233,18 +272,28 @@ class _Diagnoser:
                 found.append(failure)
         subjects = ", ".join(one._subject for one in found)
         where = f", at {subjects}" if found else ""
-        self._result.evidence.append(f"Loading {total:,} more batches failed {len(found)} times{where}.")
-        alike = [one for one in failures + found if _signature(one) == _signature(self._report)] or failures
+        self._result.evidence.append(
+            f"Loading {total:,} more batches failed {len(found)} times{where}."
+        )
+        alike = [
+            one for one in failures + found if _signature(one) == _signature(self._report)
+        ] or failures
         if not alike:
             self._result.summary = "Nothing failed in the way that the report describes."
             if self._report.kind in ("killed", "out_of_memory"):
                 self._result.summary += " A kill from outside would not repeat here."
             return
         if len({repr(one.index) for one in [self._report, *alike]}) > 1:
-            summary = "It strikes at different samples, which load at other times, so skipping would only hide it."
+            summary = (
+                "It strikes at different samples, which load at other times, so skipping would "
+                "only hide it."
+            )
         else:
             summary = f"It has struck only at {self._report._subject}, but not every time."
-        advice = 'Suspect a race, a leak or the hardware. on_error="retry" survives it without losing data.'
+        advice = (
+            'Suspect a race, a leak or the hardware. on_error="retry" survives it without losing '
+            "data."
+        )
         self._conclude("intermittent fault", f"{summary} {advice}", None)
 
     def _reproducer(self, indices: list[Any] | None) -> str:
@@ -255,6 +304,7 @@ class _Diagnoser:
             choice = f"batch_size=None, sampler={indices!r}"
         return (
             f"list(DataLoader(loader.dataset, {choice}, collate_fn=loader.collate_fn,\n"
-            f"                worker_init_fn=loader.worker_init_fn, num_workers=1, timeout={self._timeout:g},\n"
+            "                worker_init_fn=loader.worker_init_fn, num_workers=1, "
+            f"timeout={self._timeout:g},\n"
             f"                multiprocessing_context={self._runner.usual.start_method!r}))"
         )

@@ -66,9 +66,13 @@ class _TrialInit:
 
 @contextlib.contextmanager
 def _main_hidden() -> Iterator[None]:
-    """A script written for fork may lack the `__main__` guard, and a spawned child would run all of it."""
+    """A script written for fork may lack the `__main__` guard, and a spawned child would run all of
+    it.
+    """
     main = vars(sys.modules["__main__"])
-    saved: dict[str, Any] = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
+    saved: dict[str, Any] = {
+        name: main.pop(name) for name in ("__file__", "__spec__") if name in main
+    }
     main["__spec__"] = None
     try:
         yield
@@ -89,11 +93,16 @@ def _leaving_no_trace(loader: DataLoader[Any]) -> Iterator[None]:
 
 
 class TrialRunner:
-    """This runs trials in child processes. Of the user's code, only the sampler runs in the calling process."""
+    """This runs trials in child processes.
+
+    Of the user's code, only the sampler runs in the calling process.
+    """
 
     def __init__(self, loader: DataLoader[Any], timeout: float) -> None:
         self._loader, self._timeout = loader, timeout
-        self.usual = Conditions((loader.multiprocessing_context or multiprocessing).get_start_method())
+        self.usual = Conditions(
+            (loader.multiprocessing_context or multiprocessing).get_start_method()
+        )
 
     def _trial_config(self, base_seed: int, conditions: Conditions) -> Config:
         """Return the loader's configuration, changed so that the first failure ends the trial."""
@@ -120,15 +129,29 @@ class TrialRunner:
             return [[one] if self._loader.batch_sampler is None else list(one) for one in batches]
 
     def replay(
-        self, report: FailureReport, indices: list[Any], conditions: Conditions, *, same_streams: bool = True
+        self,
+        report: FailureReport,
+        indices: list[Any],
+        conditions: Conditions,
+        *,
+        same_streams: bool = True,
     ) -> FailureReport | None:
-        """Load `indices` in a new worker that stands where the report's did. None means that it worked."""
+        """Load `indices` in a new worker that stands where the report's did.
+
+        None means that it worked.
+        """
         recorded = report.replay if same_streams else {}
-        config, worker = self._trial_config(recorded.get("base_seed", 1), conditions), report.worker or 0
+        config, worker = (
+            self._trial_config(recorded.get("base_seed", 1), conditions),
+            report.worker or 0,
+        )
         key = tuple(recorded["key"]) if recorded.get("key") else None
         if config.iterable:
             # It has no indices, so the only way to a batch is through those before it.
-            tasks = [Task(number, config.batch_size or 1) for number in range(report.replay.get("asked", 0) + 1)]
+            tasks = [
+                Task(number, config.batch_size or 1)
+                for number in range(report.replay.get("asked", 0) + 1)
+            ]
             start = EpochStart(epoch=report.epoch or 0, key=key)
         else:
             tasks = [Task(report.batch or 0, indices if config.batched else indices[0])]
@@ -143,7 +166,9 @@ class TrialRunner:
         finally:
             pool.close(0)
 
-    def _attempt(self, pool: Pool, worker: int, task: Task, reporter: Reporter) -> FailureReport | None:
+    def _attempt(
+        self, pool: Pool, worker: int, task: Task, reporter: Reporter
+    ) -> FailureReport | None:
         handle = pool.workers[worker]
         pool.assign(worker, task)
         since = time.monotonic()
@@ -165,17 +190,24 @@ class TrialRunner:
         loader, batches = self._loader, 0
         with _leaving_no_trace(loader):
             if number:
-                random_state.seed_from("diagnose", number)  # Another order, so that a fault can show on other samples.
+                # Another order, so that a fault can show on other samples.
+                random_state.seed_from("diagnose", number)
             history, epochs = history_of(loader), EpochCounter()
             epochs.next = history.epochs.next + number
             epoch = Checkpointer(epochs, history.checkpointer.seed).plan(config_of(loader), None)
             config = self._trial_config(epoch.base_seed, self.usual)
-            engine = Engine(replace(config, multiprocessing_context=loader.multiprocessing_context), [])
+            engine = Engine(
+                replace(config, multiprocessing_context=loader.multiprocessing_context), []
+            )
             if self.usual.start_method != "fork":
                 engine.start_allowance = _IMPORT_SECONDS
             try:
-                engine.begin(config, epoch.feed, epoch.start, WorkerPositions([None] * config.num_workers))
-                while (deadline is None or time.monotonic() < deadline) and (task := engine.next_task()):
+                engine.begin(
+                    config, epoch.feed, epoch.start, WorkerPositions([None] * config.num_workers)
+                )
+                while (deadline is None or time.monotonic() < deadline) and (
+                    task := engine.next_task()
+                ):
                     if task.result and task.result.report is not None:
                         return task.result.report, batches
                     if task.result and task.result.status is ERROR:

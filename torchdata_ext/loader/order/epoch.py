@@ -13,10 +13,13 @@ from torchdata_ext.loader.user_state import attribute
 
 
 class EpochCounter:
-    """This decides which epoch each `iter()` begins. The first of these rules that applies gives the number.
+    """This decides which epoch each `iter()` begins.
+
+    The first of these rules that applies gives the number.
 
     1. `loader.set_epoch` has fixed it.
-    2. A sampler's `set_epoch` has fixed it, since frameworks tell only the sampler. For a `DistributedSampler`, whose
+    2. A sampler's `set_epoch` has fixed it, since frameworks tell only the sampler. For a
+    `DistributedSampler`, whose
        epoch is 0 even if nobody has set it, that holds for one `iter()`.
     3. It follows the last epoch, or is that of a loaded state.
     """
@@ -58,7 +61,10 @@ class EpochCounter:
         self._hear(chain)
 
     def load(self, epoch: int, chain: list[Any]) -> None:
-        """Go on from a state's epoch. What a `DistributedSampler` was told before counts only if it is later."""
+        """Go on from a state's epoch.
+
+        What a `DistributedSampler` was told before counts only if it is later.
+        """
         if self.is_fixed or (self.told(chain) or 0) <= epoch:
             self._hear(chain)
         self.next = epoch

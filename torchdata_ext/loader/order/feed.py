@@ -60,20 +60,29 @@ class FeedPosition:
     snapshot_at: int = 0  # The number of batches that had been pulled then.
     pulled: int = 0
     ended: bool = False
-    pending: dict[int, Any] = field(default_factory=dict)  # Pulled and not delivered; None if not plain.
+    # Pulled and not delivered; None if not plain.
+    pending: dict[int, Any] = field(default_factory=dict)
     check: tuple[int, int] | None = None  # A delivered batch's number and checksum.
-    last: tuple[int, Any] | None = None  # That batch's number and indices, until `storable` makes `check` of them.
-    own_generator: bool = False  # Whether the sampler's generator was replaced by one seeded from the key.
+    # That batch's number and indices, until `storable` makes `check` of them.
+    last: tuple[int, Any] | None = None
+    # Whether the sampler's generator was replaced by one seeded from the key.
+    own_generator: bool = False
 
     def storable(self) -> "FeedPosition":
-        """Do the work that looks at every index. Most feed positions that a framework takes are never stored."""
+        """Do the work that looks at every index.
+
+        Most feed positions that a framework takes are never stored.
+        """
         check = self.check
         if self.last is not None:
             number, indices = self.last
             checksum = _checksum(indices)
             if checksum is not None:
                 check = number, checksum
-        pending = {number: indices if is_plain(indices) else None for number, indices in self.pending.items()}
+        pending = {
+            number: indices if is_plain(indices) else None
+            for number, indices in self.pending.items()
+        }
         return replace(self, pending=pending, check=check, last=None)
 
     @property
@@ -102,7 +111,9 @@ def _checksum(indices: Any) -> int | None:
 
 
 def _own_copy(indices: Any, *, deep: bool) -> Any:
-    """Copy a container that its sampler may fill again, while we keep it for a retry, a report or a checkpoint."""
+    """Copy a container that its sampler may fill again, while we keep it for a retry, a report or a
+    checkpoint.
+    """
     kind = type(indices)
     if kind is int:
         return indices
@@ -129,7 +140,10 @@ class _Tap:
 
 
 class Feed:
-    """One epoch's indices, batch by batch. With `key`, the sampler draws from a random state of its own."""
+    """One epoch's indices, batch by batch.
+
+    With `key`, the sampler draws from a random state of its own.
+    """
 
     def __init__(
         self,
@@ -141,12 +155,22 @@ class Feed:
         arrays: bool = False,
     ) -> None:
         self.samplers = Samplers(index_sampler, generator)
-        self._source, self._generator, self._batched, self._key = index_sampler, generator, batched, key
+        self._source, self._generator, self._batched, self._key = (
+            index_sampler,
+            generator,
+            batched,
+            key,
+        )
         self._tap: _Tap | None = None
         self._arrays, self._drew_at_iter = arrays, False
-        if type(index_sampler) is data.BatchSampler and type(index_sampler.sampler) not in _DRAW_ONCE:
+        if (
+            type(index_sampler) is data.BatchSampler
+            and type(index_sampler.sampler) not in _DRAW_ONCE
+        ):
             self._tap = _Tap(index_sampler.sampler)
-            self._source = data.BatchSampler(self._tap, index_sampler.batch_size, index_sampler.drop_last)
+            self._source = data.BatchSampler(
+                self._tap, index_sampler.batch_size, index_sampler.drop_last
+            )
         elif arrays:
             self._source = as_array_batches(index_sampler) or index_sampler
         self._draws_once = all(type(link) in _DRAW_ONCE for link in self.samplers.chain)
@@ -155,7 +179,8 @@ class Feed:
         self._pulled = self._errors = 0
         self._ended, self._reads_ahead = False, True
         self._stateful = True  # Until the first pull shows what the iterators are.
-        self._snapshot: tuple[int, SamplerSnapshot] | None = None  # The latest, and the number of pulls before it.
+        # The latest, and the number of pulls before it.
+        self._snapshot: tuple[int, SamplerSnapshot] | None = None
         self._moves, self._throttle = False, StateThrottle()
         self._undelivered: dict[int, tuple[Any, tuple[int, SamplerSnapshot] | None]] = {}
         self._backlog: deque[int] = deque()
@@ -171,13 +196,28 @@ class Feed:
         return feed
 
     def open(self, *, fresh: bool, workers: bool, own_generator: bool = True) -> int | None:
-        """Make torch's calls, in torch's order. Returns the seed that this draws for new workers."""
-        self._opening = FeedPosition(origin=self.samplers.now(), epochs=self.samplers.epochs(), fresh=fresh)
+        """Make torch's calls, in torch's order.
+
+        Returns the seed that this draws for new workers.
+        """
+        self._opening = FeedPosition(
+            origin=self.samplers.now(), epochs=self.samplers.epochs(), fresh=fresh
+        )
         self._reads_ahead = workers
         if self._key is not None:
-            if own_generator and self.samplers.generators and not runs_users_code(self.samplers.chain):
-                self._opening.own_generator, source = True, with_own_generator(self.samplers.chain[0], self._key)
-                self._source, self._tap = (self._arrays and as_array_batches(source)) or source, None
+            if (
+                own_generator
+                and self.samplers.generators
+                and not runs_users_code(self.samplers.chain)
+            ):
+                self._opening.own_generator, source = (
+                    True,
+                    with_own_generator(self.samplers.chain[0], self._key),
+                )
+                self._source, self._tap = (
+                    (self._arrays and as_array_batches(source)) or source,
+                    None,
+                )
             with random_state.preserved():
                 random_state.seed_from(*self._key, "sampler")
                 seeded = random_state.capture()
@@ -226,24 +266,31 @@ class Feed:
         return number, indices, count_of(indices) if self._batched else 1
 
     def _note_state(self, indices: Any) -> None:
-        """Keep the samplers' state after a pull, if that is cheap or due. Otherwise a resume pulls on from the last."""
+        """Keep the samplers' state after a pull, if that is cheap or due.
+
+        Otherwise a resume pulls on from the last.
+        """
         if not (self._throttle.is_due() or isinstance(self._source, PlannedSampler)):
             return
         if self._tap and len(indices) < self._source.batch_size:
-            return  # The sampler inside has ended, and its state may already be that of the next epoch.
+            # The sampler inside has ended, and its state may already be that of the next epoch.
+            return
         iterators = [self._iterator, self._tap and self._tap.iterator]
         chain = self.samplers.chain
         apart = [None if any(one is link for link in chain) else one for one in iterators]
         with self._throttle.timing():
             snapshot = SamplerSnapshot(
-                samplers=self.samplers.states(chain), iterators=self.samplers.states(apart), streams=self._private
+                samplers=self.samplers.states(chain),
+                iterators=self.samplers.states(apart),
+                streams=self._private,
             )
         self._stateful = any(snapshot.samplers + snapshot.iterators)
         if not any(snapshot.iterators) and snapshot.samplers == self._opening.origin.samplers:
             return  # It says nothing about the place, or has gone back to its start.
         # Some states hold only an epoch. We can tell once we have seen two.
         self._moves |= any(snapshot.iterators) or (
-            self._snapshot is not None and snapshot != self._snapshot[1]._replace(streams=snapshot.streams)
+            self._snapshot is not None
+            and snapshot != self._snapshot[1]._replace(streams=snapshot.streams)
         )
         self._snapshot = self._pulled, snapshot
 
@@ -258,7 +305,10 @@ class Feed:
         return epoch_of(self._iterator)
 
     def failed(self) -> int:
-        """Return a number for an error of the sampler's. These are negative, since they are no batch."""
+        """Return a number for an error of the sampler's.
+
+        These are negative, since they are no batch.
+        """
         self._errors += 1
         return -self._errors
 
@@ -288,14 +338,25 @@ class Feed:
             own_generator=self._opening.own_generator,
         )
 
-    def seek(self, position: FeedPosition, *, workers: bool, same_rank: bool, same_seed: bool, exact: bool) -> None:
-        """Open the feed at a feed position. This moves the global random state, which the caller must set afterwards.
+    def seek(
+        self,
+        position: FeedPosition,
+        *,
+        workers: bool,
+        same_rank: bool,
+        same_seed: bool,
+        exact: bool,
+    ) -> None:
+        """Open the feed at a feed position.
+
+        This moves the global random state, which the caller must set afterwards.
 
         `same_seed` means that the rank which saved it is known to have had the key's seed.
         """
         is_unproven = exact and not same_rank and not is_sharded_by_rank(self.samplers.chain)
         has_state = any(position.origin.samplers) or position.snapshot is not None
-        if is_unproven:  # Only pulling from the start gives indices to compare with the other rank's.
+        # Only pulling from the start gives indices to compare with the other rank's.
+        if is_unproven:
             position = replace(position, snapshot=None, snapshot_at=0)
         for link, epoch in zip(self.samplers.chain, position.epochs, strict=True):
             if epoch is not None:
@@ -309,26 +370,31 @@ class Feed:
             self._jump(position, position.snapshot)
         self._opening, self.resumed_epochs = position, position.epochs
         if type(self._source) is itertools.repeat:
-            self._pulled = position.undelivered  # An iterable dataset's batches are all alike to us.
+            # An iterable dataset's batches are all alike to us.
+            self._pulled = position.undelivered
         replay = self._catch_up(position, same_rank)
         if same_rank and replay.agrees is False and not replay.draws_all_along:
             raise ValueError(
-                "The state doesn't fit this loader: the sampler now gives other indices than it gave then. "
-                "Build it with the same arguments, or give it state_dict() and load_state_dict()."
+                "The state doesn't fit this loader: the sampler now gives other indices than it "
+                "gave then. Build it with the same arguments, or give it state_dict() and "
+                "load_state_dict()."
             )
         if not exact:
             return
         has_replayed = position.snapshot is None or position.snapshot_at < position.undelivered
         if replay.draws_all_along and has_replayed and not (same_rank and replay.agrees):
             raise inexact_resume(
-                "The sampler draws from the global random streams all through the epoch, as the training step may. "
-                'Give the loader seeding="batch", or the sampler a state_dict() that is cheap enough for every batch.'
+                "The sampler draws from the global random streams all through the epoch, as the "
+                'training step may. Give the loader seeding="batch", or the sampler a state_dict() '
+                "that is cheap enough for every batch."
             )
-        # A sampler that shards itself gives other indices here. One that doesn't may have had an order of its own.
+        # A sampler that shards itself gives other indices here. One that doesn't may have had an
+        # order of its own.
         if is_unproven and replay.agrees and (has_state or (replay.drew and not same_seed)):
             raise inexact_resume(
-                "The state is another rank's, and gives this one that rank's order. Save each rank's state and load it "
-                'on that rank, or give every rank seeding="batch" and one seed.'
+                "The state is another rank's, and gives this one that rank's order. Save each "
+                'rank\'s state and load it on that rank, or give every rank seeding="batch" and '
+                "one seed."
             )
 
     def _jump(self, position: FeedPosition, snapshot: SamplerSnapshot) -> None:
@@ -359,7 +425,10 @@ class Feed:
             elif position.pending[number] is not None:
                 matches.append(_checksum(position.pending[number]) == _checksum(indices))
                 if same_rank:
-                    self._undelivered[number] = position.pending[number], self._undelivered[number][1]
+                    self._undelivered[number] = (
+                        position.pending[number],
+                        self._undelivered[number][1],
+                    )
         if position.ended:
             try:
                 self._next()  # Some samplers draw or reset as they end.
@@ -373,5 +442,14 @@ class Feed:
             self._iterator, self._ended = iter(()), True
         self._backlog = deque(self._undelivered)
         at_last = random_state.capture()
-        drew = position.own_generator or self._drew_at_iter or at_last != at_first or self._private != private
-        return _Replay(agrees=all(matches) if matches else None, drew=drew, draws_all_along=at_last != after_first)
+        drew = (
+            position.own_generator
+            or self._drew_at_iter
+            or at_last != at_first
+            or self._private != private
+        )
+        return _Replay(
+            agrees=all(matches) if matches else None,
+            drew=drew,
+            draws_all_along=at_last != after_first,
+        )

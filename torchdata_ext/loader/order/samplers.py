@@ -11,7 +11,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.batching.plans import PlannedSampler, is_sharded, rank_count_and_seed, usual_batch_size
+from torchdata_ext.batching.plans import (
+    PlannedSampler,
+    is_sharded,
+    rank_count_and_seed,
+    usual_batch_size,
+)
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
@@ -45,29 +50,41 @@ def sampler_chain(sampler: Any) -> list[Any]:
 
 
 def runs_users_code(chain: list[Any]) -> bool:
-    """Whether any of these samplers is neither torch's nor ours. A subclass may do anything as it is iterated."""
-    return not all(type(link) in _STOCK or type(link).__module__.startswith("torchdata_ext.") for link in chain)
+    """Whether any of these samplers is neither torch's nor ours.
+
+    A subclass may do anything as it is iterated.
+    """
+    return not all(
+        type(link) in _STOCK or type(link).__module__.startswith("torchdata_ext.") for link in chain
+    )
 
 
 def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
-    """Return a copy of torch's sampler whose `generator` is seeded from a key, or the sampler itself if it has none.
+    """Return a copy of torch's sampler whose `generator` is seeded from a key, or the sampler
+    itself if it has none.
 
-    Drawing from the user's generator would move it by as much as we read ahead. Its state still counts, since ranks
-    and loaders may differ in that.
+    Drawing from the user's generator would move it by as much as we read ahead. Its state still
+    counts, since ranks and loaders may differ in that.
     """
     if type(sampler) is data.BatchSampler:
-        return data.BatchSampler(with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last)
+        return data.BatchSampler(
+            with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last
+        )
     generator = attribute(sampler, "generator")
     if generator is None:
         return sampler
     sampler = copy.copy(sampler)
-    seed = random_state.derive_seed(*key, "generator", zlib.crc32(random_state.generator_state(generator)))
+    seed = random_state.derive_seed(
+        *key, "generator", zlib.crc32(random_state.generator_state(generator))
+    )
     sampler.generator = torch.Generator(generator.device).manual_seed(seed)
     return sampler
 
 
 def move_generators(chain: list[Any]) -> None:
-    """Draw once from each generator that `with_own_generator` replaces, so that the next loader has another order."""
+    """Draw once from each generator that `with_own_generator` replaces, so that the next loader has
+    another order.
+    """
     if runs_users_code(chain):
         return
     for link in chain:
@@ -82,7 +99,9 @@ def is_sharded_by_rank(chain: list[Any]) -> bool:
 
 
 def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
-    """Return the samples in one of a loader's batches, for frameworks that count with it, or None if unknown."""
+    """Return the samples in one of a loader's batches, for frameworks that count with it, or None
+    if unknown.
+    """
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if isinstance(sampler, PlannedSampler):
         return usual_batch_size(sampler)
@@ -91,15 +110,22 @@ def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
 
 
 class RankShare(NamedTuple):
-    """This process's share among those that share the data. The ranks of one replica of the model have the same."""
+    """This process's share among those that share the data.
+
+    The ranks of one replica of the model have the same.
+    """
 
     rank: int
     ranks: int
-    """The number that a state is saved with: that of the sampler's shares, or else of the job's ranks."""
+    """The number that a state is saved with: that of the sampler's shares, or else of the job's
+    ranks.
+    """
     shared_seed: int | None = None
     """One that every rank has, if several must agree on a seed."""
     draws_alike: bool = False
-    """Whether all ranks must draw the same random numbers, since each reads everything and keeps its part."""
+    """Whether all ranks must draw the same random numbers, since each reads everything and keeps
+    its part.
+    """
 
 
 def _given_shares(chain: list[Any]) -> list[RankShare]:
@@ -109,7 +135,9 @@ def _given_shares(chain: list[Any]) -> list[RankShare]:
         if isinstance(link, PlannedSampler) and is_sharded(link):
             shares.append(RankShare(*rank_count_and_seed(link)))
         elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
-            shares.append(RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0)))
+            shares.append(
+                RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0))
+            )
     return shares
 
 
@@ -124,8 +152,13 @@ def share_of(chain: list[Any]) -> RankShare:
         if share.ranks > 1:
             return share
     if given and world_size > 1:
-        # The states that earlier releases saved with torch's sampler count the job's ranks, and must still fit.
-        return given[0] if isinstance(chain[0], PlannedSampler) else given[0]._replace(ranks=world_size)
+        # The states that earlier releases saved with torch's sampler count the job's ranks, and
+        # must still fit.
+        return (
+            given[0]
+            if isinstance(chain[0], PlannedSampler)
+            else given[0]._replace(ranks=world_size)
+        )
     replica, replicas = replica_and_count()
     return RankShare(replica, world_size, 0 if replicas < world_size else None)
 
@@ -145,12 +178,16 @@ class Samplers:
     def __init__(self, index_sampler: Any, generator: torch.Generator | None) -> None:
         self.chain = sampler_chain(index_sampler)
         found = [generator, *(attribute(link, "generator") for link in self.chain)]
-        self.generators = list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
+        self.generators = list(
+            {id(one): one for one in found if isinstance(one, torch.Generator)}.values()
+        )
         self.problem: str | None = None
 
     def states(self, holders: Iterable[Any]) -> tuple[bytes | None, ...]:
         try:
-            return tuple(pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders)
+            return tuple(
+                pickle.dumps(one.state_dict()) if is_stateful(one) else None for one in holders
+            )
         except Exception as error:
             # Whoever never asks for state must not be stopped by it.
             self.problem = describe_error(error)
@@ -159,11 +196,15 @@ class Samplers:
     def now(self, *, states: bool = True) -> SamplerSnapshot:
         generators = tuple(map(random_state.generator_state, self.generators))
         return SamplerSnapshot(
-            samplers=self.states(self.chain) if states else (), streams=random_state.capture(), generators=generators
+            samplers=self.states(self.chain) if states else (),
+            streams=random_state.capture(),
+            generators=generators,
         )
 
     def load(self, snapshot: SamplerSnapshot) -> None:
-        """Put the samplers and their generators back to `snapshot`, but not the global random state."""
+        """Put the samplers and their generators back to `snapshot`, but not the global random
+        state.
+        """
         for link, state in zip(self.chain, snapshot.samplers, strict=False):
             if state is not None:
                 link.load_state_dict(pickle.loads(state))
@@ -171,19 +212,29 @@ class Samplers:
             random_state.set_generator_state(generator, state)
 
     def epochs(self) -> list[int | None]:
-        """Return the epoch of each sampler for which, as for `DistributedSampler`, that is all its state."""
-        found = [attribute(link, "epoch") if attribute(link, "set_epoch") else None for link in self.chain]
+        """Return the epoch of each sampler for which, as for `DistributedSampler`, that is all its
+        state.
+        """
+        found = [
+            attribute(link, "epoch") if attribute(link, "set_epoch") else None
+            for link in self.chain
+        ]
         pairs = zip(found, self.chain, strict=True)
-        return [int(epoch) if isinstance(epoch, int) and not is_stateful(link) else None for epoch, link in pairs]
+        return [
+            int(epoch) if isinstance(epoch, int) and not is_stateful(link) else None
+            for epoch, link in pairs
+        ]
 
     def draw_from(self, generator: torch.Generator) -> bool:
         return any(attribute(link, "generator") is generator for link in self.chain)
 
 
 class ArrayBatches:
-    """This gives the indices of torch's `BatchSampler` as arrays, and makes the same draws at the same moments.
+    """This gives the indices of torch's `BatchSampler` as arrays, and makes the same draws at the
+    same moments.
 
-    torch's Python loop costs as much as reading small rows does, and its list takes 40 bytes a sample.
+    torch's Python loop costs as much as reading small rows does, and its list takes 40 bytes a
+    sample.
     """
 
     def __init__(self, batches: Any) -> None:
@@ -201,7 +252,8 @@ class ArrayBatches:
             stop = min(start + size, length)
             if stop - start < size:
                 if generator is not None:
-                    torch.randperm(length, generator=generator)  # torch makes one more as it runs out.
+                    # torch makes one more as it runs out.
+                    torch.randperm(length, generator=generator)
                 if stop == start or self._batches.drop_last:
                     return
             yield np.arange(start, stop) if order is None else order[start:stop]
@@ -222,7 +274,9 @@ def _torch_still_agrees() -> bool:
     def run(wrap: Any, generator: torch.Generator | None) -> Any:
         source = generator or torch.default_generator
         source.manual_seed(0)
-        batches = wrap(data.BatchSampler(data.RandomSampler(range(9), generator=generator), 4, False))
+        batches = wrap(
+            data.BatchSampler(data.RandomSampler(range(9), generator=generator), 4, False)
+        )
         return [(list(batch), random_state.generator_state(source)) for batch in batches]
 
     with random_state.preserved():

@@ -1,6 +1,7 @@
 """Resuming from a state that another rank saved, or that was saved on another number of ranks.
 
-Frameworks hand every rank that of rank 0. Its place in the epoch serves them all, and its random streams must not.
+Frameworks hand every rank that of rank 0. Its place in the epoch serves them all, and its random
+streams must not.
 """
 
 from dataclasses import replace
@@ -24,26 +25,42 @@ from torchdata_ext.loader.resume.stored import LoaderState
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume
 
 
-def without_random_parts(state: LoaderState, rank: int, key_rank: int, *, same_seed: bool) -> LoaderState:
-    """Return another rank's state with what its workers drew left out. `key_rank` is this one's in a `SeedKey`."""
+def without_random_parts(
+    state: LoaderState, rank: int, key_rank: int, *, same_seed: bool
+) -> LoaderState:
+    """Return another rank's state with what its workers drew left out.
 
-    # A stream is tried with this seed. If the one that this rank had is unknown, any other must give the same stream.
-    trial_seed = state.seed if same_seed and state.seed is not None else random_state.derive_seed(rank, "trial")
+    `key_rank` is this one's in a `SeedKey`.
+    """
+
+    # A stream is tried with this seed. If the one that this rank had is unknown, any other must
+    # give the same stream.
+    trial_seed = (
+        state.seed
+        if same_seed and state.seed is not None
+        else random_state.derive_seed(rank, "trial")
+    )
 
     def adapted(cursor: Cursor) -> Cursor:
         return cursor.for_another_rank(cursor.key and (trial_seed, cursor.key[1], key_rank))
 
-    position = state.position._replace(cursors=[one and adapted(one) for one in state.position.cursors])
+    position = state.position._replace(
+        cursors=[one and adapted(one) for one in state.position.cursors]
+    )
     base_seed = state.base_seed and random_state.derive_seed(state.base_seed, rank)
     return replace(state, position=position, base_seed=base_seed)
 
 
 def with_stream_state_in_workers(state: LoaderState, workers: int) -> LoaderState:
-    """Move the state of the training process's copy of a stream to the workers, which check it before they use it."""
+    """Move the state of the training process's copy of a stream to the workers, which check it
+    before they use it.
+    """
     if state.dataset is None:
         return state
     at_start = StreamCursor(state=UserState(state.dataset), over=True, is_foreign=True)
-    cursors: list[Cursor | None] = [one or at_start for one in state.position.cursors or [None] * workers]
+    cursors: list[Cursor | None] = [
+        one or at_start for one in state.position.cursors or [None] * workers
+    ]
     return replace(state, dataset=None, position=state.position._replace(cursors=cursors))
 
 
@@ -55,18 +72,27 @@ def with_own_generators(
     if is_derived:
         move_generators(samplers.chain)  # As the first epoch of the saved run did.
     own = {}
-    for number, (generator, saved) in enumerate(zip(samplers.generators, state.now.generators, strict=False)):
-        if not samplers.draw_from(generator):  # It only seeds workers, which must differ between ranks.
+    for number, (generator, saved) in enumerate(
+        zip(samplers.generators, state.now.generators, strict=False)
+    ):
+        # It only seeds workers, which must differ between ranks.
+        if not samplers.draw_from(generator):
             own[number] = random_state.generator_state(generator)
         elif _seed_in(saved, generator) != generator.initial_seed():
             if exact and not is_derived:
-                raise inexact_resume(f"The state is another rank's, whose generator has another seed. {SAVE_EACH}")
+                raise inexact_resume(
+                    f"The state is another rank's, whose generator has another seed. {SAVE_EACH}"
+                )
             own[number] = random_state.generator_state(generator)
 
     def adapted(snapshot: SamplerSnapshot) -> SamplerSnapshot:
-        return snapshot._replace(generators=tuple(own.get(*pair) for pair in enumerate(snapshot.generators)))
+        return snapshot._replace(
+            generators=tuple(own.get(*pair) for pair in enumerate(snapshot.generators))
+        )
 
-    feed_position = state.feed_position and replace(state.feed_position, origin=adapted(state.feed_position.origin))
+    feed_position = state.feed_position and replace(
+        state.feed_position, origin=adapted(state.feed_position.origin)
+    )
     return replace(state, now=adapted(state.now), feed_position=feed_position)
 
 
@@ -80,7 +106,8 @@ def check_in_order(position: FeedPosition) -> None:
     """Refuse a place that only the rank which saved it had."""
     if position.has_gaps:
         raise inexact_resume(
-            f"With in_order=False, each rank had been given other batches. {SAVE_EACH} Keep the number of ranks."
+            f"With in_order=False, each rank had been given other batches. {SAVE_EACH} Keep the "
+            "number of ranks."
         )
 
 
@@ -91,7 +118,8 @@ def on_more_or_fewer_ranks(
         return position.without_read_ahead()  # That belongs to the old plan.
     if config.iterable or is_sharded_by_rank(chain) or runs_users_code(chain):
         raise ValueError(
-            f"The state doesn't fit this loader: it is from the middle of an epoch on {before} ranks, and there are "
-            f"now {ranks}. Only BucketBatchSampler and BlockShuffleSampler can share out the rest again."
+            f"The state doesn't fit this loader: it is from the middle of an epoch on {before} "
+            f"ranks, and there are now {ranks}. Only BucketBatchSampler and BlockShuffleSampler "
+            "can share out the rest again."
         )
     return position

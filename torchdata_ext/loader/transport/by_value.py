@@ -14,7 +14,9 @@ from torchdata_ext.loader.transport.pickling import Reducers, known_reference
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """This sends lambdas and classes from `__main__` by value. Without `reducers`, shared tensors go as handles.
+    """This sends lambdas and classes from `__main__` by value.
+
+    Without `reducers`, shared tensors go as handles.
 
     `reduce_object` may take over any other object, as `reducer_override` would.
     """
@@ -29,11 +31,15 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduce_object: Callable[[Any], Any] = lambda value: NotImplemented,
     ) -> None:
         if reducers is None:
-            table: Any = {**cloudpickle.Pickler.dispatch_table, **ForkingPickler(io.BytesIO()).dispatch_table}
+            table: Any = {
+                **cloudpickle.Pickler.dispatch_table,
+                **ForkingPickler(io.BytesIO()).dispatch_table,
+            }
         else:
             table = ChainMap(cloudpickle.Pickler.dispatch_table, reducers)
         self.dispatch_table = table
-        # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader. Our reducers see to that.
+        # Protocol 5 would make a read-only array of a read-only array, unlike torch's loader. Our
+        # reducers see to that.
         super().__init__(file, protocol=4 if reducers is None else 5)
         self._main_by_name, self._known, self._reduce_object = main_by_name, known, reduce_object
         self.by_value: list[Any] = []
@@ -43,7 +49,10 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_object(value)
         if id(value) in self._known:
             return known_reference(self._known[id(value)])
-        if self._main_by_name and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+        if (
+            self._main_by_name
+            and getattr(sys.modules["__main__"], value.__qualname__, None) is value
+        ):
             return NotImplemented
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented:

@@ -20,7 +20,8 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     for end in pair:
         end.setblocking(True)  # socket.setdefaulttimeout would otherwise apply.
         if end.family in (socket.AF_INET, socket.AF_INET6):
-            # Windows pairs sockets over TCP, which would hold a small message back until the last is acknowledged.
+            # Windows pairs sockets over TCP, which would hold a small message back until the last
+            # is acknowledged.
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
@@ -62,7 +63,10 @@ class Channel:
             self.outbox.clear()  # Reading will find that the worker is dead.
 
     def receive(self) -> list[bytearray]:
-        """Read once, and return the messages now complete. `EOFError` means that no more will come."""
+        """Read once, and return the messages now complete.
+
+        `EOFError` means that no more will come.
+        """
         try:
             count = self._read()
         except ConnectionError:
@@ -87,7 +91,9 @@ class Channel:
         for _, _, data in rights:
             self._fds += array("i", data)
         if flags & _TRUNCATED:
-            raise OSError(errno.EMFILE, "Too many open files to receive a batch. Raise `ulimit -n`.")
+            raise OSError(
+                errno.EMFILE, "Too many open files to receive a batch. Raise `ulimit -n`."
+            )
         return count
 
     def close(self) -> None:

@@ -29,7 +29,15 @@ PickleRule = Callable[[Any], Any]
 _OWN_RULE: PickleRule = operator.methodcaller("__reduce_ex__", 5)
 _PICKLING = frozenset(
     f"__{name}__"
-    for name in ("reduce", "reduce_ex", "getstate", "setstate", "slots", "torch_function", "torch_dispatch")
+    for name in (
+        "reduce",
+        "reduce_ex",
+        "getstate",
+        "setstate",
+        "slots",
+        "torch_function",
+        "torch_dispatch",
+    )
 )
 _MAX_TYPES = 1024  # Some programs make a class for every batch.
 _NUMBERS = frozenset({int, float})
@@ -52,7 +60,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         tensor = tensor.resolve_conj().resolve_neg()
     code = CODES.get(tensor.dtype)
     if code is None:
-        return _reinterpret, (tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")), tensor.dtype)
+        return _reinterpret, (
+            tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")),
+            tensor.dtype,
+        )
     array: Any = tensor.numpy()
     if array.flags.c_contiguous:
         return tensor_from, (pickle.PickleBuffer(array), code, array.shape, None)
@@ -61,7 +72,9 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if dense.flags.c_contiguous:
         return tensor_from, (pickle.PickleBuffer(dense), code, array.shape, array.strides)
     # An expanded tensor or a sliding window has more values than the memory that it spans.
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    span = 1 + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     if span < tensor.numel():
         memory: Any = tensor.as_strided((span,), (1,)).numpy()
         return tensor_from, (pickle.PickleBuffer(memory), code, array.shape, array.strides)
@@ -69,18 +82,28 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _reduce_with_class(tensor: torch.Tensor) -> Any:
-    """Reduce a tensor that adds only a class or attributes to its bytes. torch's way takes several times as long."""
-    if tensor.layout == torch.strided and is_ordinary(plain := torch.Tensor.as_subclass(tensor, torch.Tensor)):
+    """Reduce a tensor that adds only a class or attributes to its bytes.
+
+    torch's way takes several times as long.
+    """
+    if tensor.layout == torch.strided and is_ordinary(
+        plain := torch.Tensor.as_subclass(tensor, torch.Tensor)
+    ):
         return with_class, (plain, type(tensor), vars(tensor))
     return _reduce_subclass(_OWN_RULE, tensor)
 
 
 def _has_say_in_pickling(kind: type) -> bool:
-    return any(not _PICKLING.isdisjoint(vars(base)) for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)])
+    return any(
+        not _PICKLING.isdisjoint(vars(base))
+        for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+    )
 
 
 def _alone(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor of any class with a storage of its own, since pickling a view takes the whole storage along."""
+    """Return a tensor of any class with a storage of its own, since pickling a view takes the whole
+    storage along.
+    """
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor  # It wraps other tensors, which come here in their turn.
     plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
@@ -99,7 +122,8 @@ def _alone(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _reduce_subclass(rule: PickleRule, tensor: torch.Tensor) -> Any:
-    if rule is reductions.reduce_tensor and not tensor.is_cuda:  # torch registers it for Parameter too.
+    # torch registers it for Parameter too.
+    if rule is reductions.reduce_tensor and not tensor.is_cuda:
         rule = _OWN_RULE
     return rule(tensor if tensor.layout != torch.strided else _alone(tensor))
 
@@ -110,7 +134,8 @@ def _storage(data: torch.Tensor) -> torch.UntypedStorage:
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if not storage.nbytes() or storage.device.type != "cpu":
-        return reductions.reduce_storage(storage)  # That needs no sender for an empty one, and refuses other devices.
+        # That needs no sender for an empty one, and refuses other devices.
+        return reductions.reduce_storage(storage)
     return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),)
 
 
@@ -122,13 +147,18 @@ def _reduce_array(array: Array) -> Any:
 
 
 class Reducers(dict[type, PickleRule]):
-    """A pickler's dispatch table. A type is looked up when it is first met, so late imports register in time."""
+    """A pickler's dispatch table.
+
+    A type is looked up when it is first met, so late imports register in time.
+    """
 
     def has_our_rule_for_tensors(self) -> bool:
         return self[torch.Tensor] is _reduce_tensor
 
     def __missing__(self, kind: type) -> PickleRule:
-        rule: Any = ForkingPickler(io.BytesIO()).dispatch_table.get(kind) or copyreg.dispatch_table.get(kind)
+        rule: Any = ForkingPickler(io.BytesIO()).dispatch_table.get(
+            kind
+        ) or copyreg.dispatch_table.get(kind)
         if rule is None and issubclass(kind, type):
             raise KeyError(kind)  # The object is a class, which pickle saves by name.
         if kind is torch.Tensor and rule in (None, reductions.reduce_tensor):
@@ -178,8 +208,8 @@ class _KnowingUnpickler(pickle.Unpickler):
 class MessageCodec:
     """This pickles and unpickles what one worker and the training process exchange.
 
-    `known` lists the classes and functions that were sent to the worker by value. They have no importable name, so both
-    sides refer to them by position.
+    `known` lists the classes and functions that were sent to the worker by value. They have no
+    importable name, so both sides refer to them by position.
     """
 
     def __init__(self, known: Sequence[Any] = ()) -> None:
@@ -216,7 +246,10 @@ class MessageCodec:
         return file.getvalue()
 
     def dumps_indices(self, value: Any, *, forked: bool) -> bytes:
-        """Pickle a batch's indices. A worker that wasn't forked may be unable to import their classes."""
+        """Pickle a batch's indices.
+
+        A worker that wasn't forked may be unable to import their classes.
+        """
         if type(value) is list and _NUMBERS.issuperset(map(type, value)):
             return pickle.dumps(value, 5)
         if short := buffers.pack_indices(value):

@@ -1,8 +1,9 @@
 """Getting the user's objects into a worker that was not forked.
 
-They are pickled once for a pool, so a worker that starts late gets what the first one got. Handles on things that
-processes share, such as locks, descriptors and tensors' storages, are good for one process each. That pickle therefore
-only numbers them, and they are pickled beside it whenever a worker starts.
+They are pickled once for a pool, so a worker that starts late gets what the first one got. Handles
+on things that processes share, such as locks, descriptors and tensors' storages, are good for one
+process each. That pickle therefore only numbers them, and they are pickled beside it whenever a
+worker starts.
 """
 
 import io
@@ -24,7 +25,10 @@ from torchdata_ext.loader.config import Config
 
 
 class Unpicklable(pickle.PicklingError, TypeError):
-    """A user's object can't be pickled. Pickling fails with either base type, so callers may be catching either."""
+    """A user's object can't be pickled.
+
+    Pickling fails with either base type, so callers may be catching either.
+    """
 
 
 def _pickler(file: io.BytesIO, **options: Any) -> Any:
@@ -79,8 +83,8 @@ class _NumberedDescriptor(NamedTuple):
 class Shipment:
     """A config that has been pickled into a file, from which any number of workers can start.
 
-    The file keeps a large dataset out of multiprocessing's pipe, which blocks until the child has imported torch, or
-    for ever if it dies.
+    The file keeps a large dataset out of multiprocessing's pipe, which blocks until the child has
+    imported torch, or for ever if it dies.
 
     Attributes:
         known: The classes and functions that were pickled by value.
@@ -111,10 +115,13 @@ class Shipment:
         except Exception as error:
             if isinstance(error, OSError | RuntimeError) and limit_advice(error):
                 raise  # The dataset isn't at fault.
-            roots = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+            roots = {
+                name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")
+            }
             raise Unpicklable(
-                f"{name_unpicklable(roots, _dumps_by_value)} can't be pickled ({error}), and workers that "
-                "aren't forked need that. Create it on first use in the worker, or drop it in __getstate__."
+                f"{name_unpicklable(roots, _dumps_by_value)} can't be pickled ({error}), and "
+                "workers that aren't forked need that. Create it on first use in the worker, or "
+                "drop it in __getstate__."
             ) from error
         known = list(pickler.by_value)
         pickler.dump(known)
@@ -150,7 +157,9 @@ class Shipment:
 
 
 class Delivery:
-    """What a `Shipment` unpickles as in the worker: the file that holds its config, and the pickled handles."""
+    """What a `Shipment` unpickles as in the worker: the file that holds its config, and the pickled
+    handles.
+    """
 
     def __init__(self, file: ScratchFile, handles: bytes) -> None:
         self._file, self._handles = file, handles
@@ -179,7 +188,11 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, type):
-        yield from ((f".{name}", item) for name, item in vars(value).items() if name[:1] != "_" or callable(item))
+        yield from (
+            (f".{name}", item)
+            for name, item in vars(value).items()
+            if name[:1] != "_" or callable(item)
+        )
     elif hasattr(value, "func") and hasattr(value, "keywords"):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     else:

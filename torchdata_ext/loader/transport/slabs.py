@@ -26,7 +26,14 @@ import numpy as np
 from torchdata_ext.compat.multiprocessing_private import descriptor_of
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.system import memfd
-from torchdata_ext.system.memory import ALIGNMENT, Mapping, MappingView, address_of, aligned_bytes, round_up
+from torchdata_ext.system.memory import (
+    ALIGNMENT,
+    Mapping,
+    MappingView,
+    address_of,
+    aligned_bytes,
+    round_up,
+)
 
 SlabRange = tuple[int, int, int]
 """Slab, offset and size."""
@@ -46,7 +53,9 @@ class Segments(Protocol):
     """One worker's segments. Each of the two processes has its own copy of this object."""
 
     fds: deque[int]
-    """Descriptors on their way: those that the worker must send, or those that the training process has received."""
+    """Descriptors on their way: those that the worker must send, or those that the training process
+    has received.
+    """
 
     def create(self, number: int, size: int) -> Mapping: ...
 
@@ -58,7 +67,10 @@ class Segments(Protocol):
 
 
 class MemfdSegments:
-    """Linux's nameless files, whose descriptors travel with the reply. They leave nothing behind."""
+    """Linux's nameless files, whose descriptors travel with the reply.
+
+    They leave nothing behind.
+    """
 
     def __init__(self) -> None:
         self.fds: deque[int] = deque()
@@ -86,7 +98,10 @@ class MemfdSegments:
 
 
 class NamedSegments:
-    """The standard library's shared memory, for the portable engine. A name lasts only until it has been opened."""
+    """The standard library's shared memory, for the portable engine.
+
+    A name lasts only until it has been opened.
+    """
 
     def __init__(self) -> None:
         self.fds: deque[int] = deque()
@@ -107,7 +122,8 @@ class NamedSegments:
         return _mapped(memory, size)
 
     def remove_from(self, number: int) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The last may have been left empty, which can't be mapped.
+        # The last may have been left empty, which can't be mapped.
+        with contextlib.suppress(OSError, ValueError):
             for one in itertools.count(number):
                 if self.open(one, 1) is None:
                     return
@@ -157,7 +173,9 @@ _NO_SLABS = Handover([], [], [])
 
 
 def _file_size_limit() -> int:
-    """Shared memory counts as a file, so our headroom must not pass `ulimit -f` where a batch doesn't."""
+    """Shared memory counts as a file, so our headroom must not pass `ulimit -f` where a batch
+    doesn't.
+    """
     if sys.platform != "win32":
         import resource
 
@@ -242,13 +260,17 @@ class SlabWriter:
         if not self._writing and not self._free and not self._dropped:
             return _NO_SLABS
         slabs = self._close()
-        kept = {slab.number: slab for slab in slabs if slab.view is not None and slab.view() is not None}
+        kept = {
+            slab.number: slab for slab in slabs if slab.view is not None and slab.view() is not None
+        }
         if kept:
             # A dataset cached part of the batch. That memory is now its own, and we send a copy.
             self._kept += 1
             for position, (number, offset, size) in enumerate(places):
                 if number in kept:
-                    places[position] = self.place(np.asarray(MappingView(kept[number].mapping))[offset:][:size])
+                    places[position] = self.place(
+                        np.asarray(MappingView(kept[number].mapping))[offset:][:size]
+                    )
             slabs += self._close()
         handover = Handover(places, self._unannounced, self._dropped)
         needed = {place[0] for place in places}
@@ -286,7 +308,10 @@ class SlabWriter:
 
 
 class _Lease(MappingView):
-    """The root of one batch's arrays in a slab. When the last of them goes, the slab is due back to its worker."""
+    """The root of one batch's arrays in a slab.
+
+    When the last of them goes, the slab is due back to its worker.
+    """
 
     forks = 0
     alive: "set[int]" = set()  # noqa: RUF012
@@ -311,12 +336,16 @@ if hasattr(os, "register_at_fork"):
 
 
 class SlabReader:
-    """One worker's slabs, in the training process. A lease keeps its mapping alive after this is gone."""
+    """One worker's slabs, in the training process.
+
+    A lease keeps its mapping alive after this is gone.
+    """
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self._mappings: dict[int, Mapping] = {}
-        self._touched: dict[int, int] = {}  # The bytes of each slab that have ever held an array, and so take memory.
+        # The bytes of each slab that have ever held an array, and so take memory.
+        self._touched: dict[int, int] = {}
         self._lent: dict[int, int] = {}  # The batch that each slab is lent to.
         self._returned: deque[int] = deque()  # Leases end on any thread.
         self._announced = self._batches = 0
@@ -344,8 +373,13 @@ class SlabReader:
         arrays = [leases[number][offset : offset + size] for number, offset, size in places]
         if len(_Lease.alive) > _MAX_LEASES:
             return [array.copy() for array in arrays]
-        # Keeping a batch's labels must not keep the images that share their slab, or once filled it.
-        wasteful = [(size, n) for n, (number, _, size) in enumerate(places) if 1.4 * size < self._touched[number]]
+        # Keeping a batch's labels must not keep the images that share their slab, or once filled
+        # it.
+        wasteful = [
+            (size, n)
+            for n, (number, _, size) in enumerate(places)
+            if 1.4 * size < self._touched[number]
+        ]
         budget = sys.maxsize if wasteful and self._is_keeping() else _CHEAP_TO_COPY
         for size, n in sorted(wasteful):
             if (budget := budget - size) < 0:
@@ -355,7 +389,9 @@ class SlabReader:
 
     def _is_keeping(self) -> bool:
         lent = len(self._lent)
-        return lent > _KEEPING and (lent > 32 * _KEEPING or len(set(self._lent.values())) > _KEEPING)
+        return lent > _KEEPING and (
+            lent > 32 * _KEEPING or len(set(self._lent.values())) > _KEEPING
+        )
 
     def returned(self) -> list[int]:
         if not self._returned:

@@ -1,8 +1,8 @@
 """How many workers to run and how far to read ahead: a pure function of what was measured.
 
-A simple model proposes each move, and the move is then a trial: the next reading keeps it or takes it back. A move from
-one setting is tried again only after eight times as long as before, so the pool comes to rest while the work stays the
-same, however noisy the readings are.
+A simple model proposes each move, and the move is then a trial: the next reading keeps it or takes
+it back. A move from one setting is tried again only after eight times as long as before, so the
+pool comes to rest while the work stays the same, however noisy the readings are.
 """
 
 import bisect
@@ -16,7 +16,8 @@ from torchdata_ext.loader.config import CHEAP_DEPTH, USUAL_DEPTH, is_cheap
 
 _WAITING = 0.05  # The share of its time that the loop may wait before loading counts as too slow.
 _HEADROOM = 1.3  # Workers kept for each that is busy.
-_LEAP, _LEAP_IF_WAITING = 4, 16  # The most by which one move multiplies workers that compute, and those that wait.
+# The most by which one move multiplies workers that compute, and those that wait.
+_LEAP, _LEAP_IF_WAITING = 4, 16
 _FIRST_PAUSE, _PAUSE_GROWTH = 2.0, 8
 _SURE = 2  # Readings in a row that it takes to believe in idle workers or in new work.
 _UNMEASURED = "it starts small, and has measured nothing yet"
@@ -84,7 +85,9 @@ class Trial(NamedTuple):
 
 
 class Tried(NamedTuple):
-    """How often a move has been tried from one setting, and the time before which it isn't tried again."""
+    """How often a move has been tried from one setting, and the time before which it isn't tried
+    again.
+    """
 
     times: int = 0
     until: float = 0.0
@@ -127,14 +130,21 @@ def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPl
         if trial.move is Move.MORE and reading.wait_share > _WAITING:
             # Behind a full disk or network, workers look busy while they only wait for one another.
             enough = _HEADROOM * trial.setting.workers * trial.reading.period / reading.period
-            plan = plan._replace(too_many=plan.setting.workers if enough < plan.setting.workers else math.inf)
+            plan = plan._replace(
+                too_many=plan.setting.workers if enough < plan.setting.workers else math.inf
+            )
     plan = _with_workload(plan, reading)
     for move, setting, reason in _proposals(plan, reading, limits, enough):
         if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
             trial = Trial(move, plan.setting, reading)
             text = f"it is trying {move.value}, since {reason}"
             return TuningPlan(
-                setting, text, trial=trial, clock=plan.clock, tried=_paused(plan, trial), too_many=plan.too_many
+                setting,
+                text,
+                trial=trial,
+                clock=plan.clock,
+                tried=_paused(plan, trial),
+                too_many=plan.too_many,
             )
     if plan.reason == _UNMEASURED:
         return plan._replace(reason=_why_unchanged(plan.setting, reading, limits))
@@ -180,7 +190,9 @@ def _paused(plan: TuningPlan, trial: Trial) -> dict[tuple[PoolSize, Move], Tried
     count = plan.tried.get((trial.setting, trial.move), Tried()).times
     return {
         **plan.tried,
-        (trial.setting, trial.move): Tried(count + 1, plan.clock + _FIRST_PAUSE * _PAUSE_GROWTH**count),
+        (trial.setting, trial.move): Tried(
+            count + 1, plan.clock + _FIRST_PAUSE * _PAUSE_GROWTH**count
+        ),
     }
 
 
@@ -188,20 +200,36 @@ def _taken_back(plan: TuningPlan, trial: Trial, reading: Reading) -> TuningPlan:
     gain = trial.reading.period / reading.period
     # A clear loss needs no early second look, unless it would leave the loop short of workers.
     tried = _paused(plan, trial) if gain < 0.85 and trial.move is not Move.MORE else plan.tried
-    what = counted(plan.setting.workers, "worker") if trial.move in (Move.MORE, Move.FEWER) else trial.move.value
+    what = (
+        counted(plan.setting.workers, "worker")
+        if trial.move in (Move.MORE, Move.FEWER)
+        else trial.move.value
+    )
     too_many = plan.setting.workers if trial.move is Move.MORE else plan.too_many
-    reason, crowded = f"{what} ran at {gain:.2f} times this speed", trial.move is Move.MORE and gain < 0.9
-    return TuningPlan(trial.setting, reason, clock=plan.clock, tried=tried, too_many=too_many, crowded=crowded)
+    reason, crowded = (
+        f"{what} ran at {gain:.2f} times this speed",
+        trial.move is Move.MORE and gain < 0.9,
+    )
+    return TuningPlan(
+        trial.setting, reason, clock=plan.clock, tried=tried, too_many=too_many, crowded=crowded
+    )
 
 
 def _with_workload(plan: TuningPlan, reading: Reading) -> TuningPlan:
-    """Forget what was tried once the load or the step has clearly changed, and count the readings with idle workers."""
+    """Forget what was tried once the load or the step has clearly changed, and count the readings
+    with idle workers.
+    """
     usual = plan.usual or reading
-    pairs = (usual.load, reading.load), (usual.step + usual.period / 10, reading.step + usual.period / 10)
+    pairs = (
+        (usual.load, reading.load),
+        (usual.step + usual.period / 10, reading.step + usual.period / 10),
+    )
     unusual = plan.unusual + 1 if any(max(pair) > 2 * min(pair) for pair in pairs) else 0
     idle = plan.idle + 1 if _HEADROOM * reading.busy_workers <= 0.8 * plan.setting.workers else 0
     if unusual >= _SURE:
-        return plan._replace(reason=_UNMEASURED, tried={}, too_many=math.inf, usual=reading, unusual=0, idle=idle)
+        return plan._replace(
+            reason=_UNMEASURED, tried={}, too_many=math.inf, usual=reading, unusual=0, idle=idle
+        )
     return plan._replace(usual=usual, unusual=unusual, idle=idle)
 
 
@@ -210,40 +238,65 @@ def _proposals(
 ) -> Iterator[tuple[Move, PoolSize, str]]:
     """Yield the moves that the reading speaks for, the most promising first."""
     workers, depth = plan.setting
-    waiting, waited = reading.wait_share > _WAITING, f"the loop waited {reading.wait_share:.0%} of the time"
+    waiting, waited = (
+        reading.wait_share > _WAITING,
+        f"the loop waited {reading.wait_share:.0%} of the time",
+    )
     cheap = is_cheap(reading.load, reading.batch_bytes)
     # A cheap batch's hand-over keeps a worker busier than its load shows.
     are_busy = reading.busy_workers > workers / (4 if cheap else 2)
     if enough is not None and (fewer := _at_least(enough, limits)) <= 0.8 * workers:
         yield Move.FEWER, PoolSize(fewer, depth), "the last ones added little"
     elif waiting and are_busy and (more := _more(plan, reading, limits)) > workers:
-        yield Move.MORE, PoolSize(more, limits.fixed_depth or (CHEAP_DEPTH if cheap else depth)), waited
+        yield (
+            Move.MORE,
+            PoolSize(more, limits.fixed_depth or (CHEAP_DEPTH if cheap else depth)),
+            waited,
+        )
     if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
         yield Move.FEWER, PoolSize(fewer, depth), "more of them were slower"
     deepens = limits.fixed_depth is None and waiting and depth < CHEAP_DEPTH
     can_get_ahead = cheap or reading.busy_workers < 0.8 * workers
-    if deepens and can_get_ahead and 2 * workers * (CHEAP_DEPTH - depth) * reading.batch_bytes < limits.spare_bytes:
+    if (
+        deepens
+        and can_get_ahead
+        and 2 * workers * (CHEAP_DEPTH - depth) * reading.batch_bytes < limits.spare_bytes
+    ):
         yield Move.DEEPER, PoolSize(workers, CHEAP_DEPTH), waited
-    if plan.idle >= _SURE and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers:
+    if (
+        plan.idle >= _SURE
+        and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers
+    ):
         yield (
             Move.FEWER,
             PoolSize(fewer, depth),
             f"the workers were busy {reading.busy_workers / workers:.0%} of the time",
         )
-    if limits.fixed_depth is None and depth > USUAL_DEPTH and not cheap and reading.wait_share < _WAITING / 2:
+    if (
+        limits.fixed_depth is None
+        and depth > USUAL_DEPTH
+        and not cheap
+        and reading.wait_share < _WAITING / 2
+    ):
         yield Move.SHALLOWER, PoolSize(workers, USUAL_DEPTH), "the loop hardly waited"
 
 
 def _by_cores(workers: int, reading: Reading, limits: TuningLimits) -> float:
-    """Return how many workers the cores can serve. Those that wait for a disk or a network can share one."""
+    """Return how many workers the cores can serve.
+
+    Those that wait for a disk or a network can share one.
+    """
     if reading.cpu_share is None:
         return max(round(limits.cores), 2 * workers)
-    return max(1, round(limits.cores / (1 if reading.cpu_share > 0.75 else max(reading.cpu_share, 1e-3))))
+    return max(
+        1, round(limits.cores / (1 if reading.cpu_share > 0.75 else max(reading.cpu_share, 1e-3)))
+    )
 
 
 def _by_memory(setting: PoolSize, reading: Reading, limits: TuningLimits) -> float:
     each = limits.worker_bytes + (setting.depth + 1) * reading.batch_bytes
-    return setting.workers + limits.spare_bytes / 2 / max(each, 1)  # Half, since workers grow as they run.
+    # Half, since workers grow as they run.
+    return setting.workers + limits.spare_bytes / 2 / max(each, 1)
 
 
 def _more(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> int:
@@ -253,7 +306,8 @@ def _more(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> int:
     wanted = min(to_keep_up, (_LEAP_IF_WAITING if waits else _LEAP) * workers)
     most = min(_by_cores(workers, reading, limits), _by_memory(plan.setting, reading, limits))
     halfway = math.sqrt(workers * plan.too_many)
-    least = max(workers + 1, 1.25 * workers)  # The gain from a smaller step would be lost in the noise.
+    # The gain from a smaller step would be lost in the noise.
+    least = max(workers + 1, 1.25 * workers)
     return min(_at_least(max(min(wanted, halfway), least), limits), _at_most(most, limits))
 
 
@@ -264,7 +318,10 @@ def _why_kept(trial: Trial, reading: Reading) -> str:
         return f"{before} were more than the loop needs"
     if trial.move is Move.SHALLOWER:
         return "the loop doesn't wait, so it needs no more"
-    return f"that is {gain:.2f} times as fast as {'less read-ahead' if trial.move is Move.DEEPER else before}"
+    return (
+        f"that is {gain:.2f} times as fast as "
+        f"{'less read-ahead' if trial.move is Move.DEEPER else before}"
+    )
 
 
 def _why_unchanged(setting: PoolSize, reading: Reading, limits: TuningLimits) -> str:

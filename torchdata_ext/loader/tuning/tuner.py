@@ -20,7 +20,8 @@ log = logging.getLogger("torchdata_ext.loader")
 
 _QUICK, _STEADY = 0.25, 1.0  # The least seconds in a reading, after a change and otherwise.
 _SHORT_EPOCH = 1.0
-_LOOK = 0.01  # Seconds between looks at the pool and the meter, so that cheap batches don't pay for each.
+# Seconds between looks at the pool and the meter, so that cheap batches don't pay for each.
+_LOOK = 0.01
 _MOST_WAITING = 32  # Workers for a dataset that mostly waits, on however few cores.
 _DESCRIPTORS = 16  # That we allow for each worker. It takes six, and the rest are the user's.
 _BY_LANES = (1, 2, 4, 8)  # The counts that BlockShuffleSampler's batches suit by default.
@@ -34,7 +35,8 @@ def most_workers(cores: float) -> int:
 def worker_counts(config: Config, most: int) -> Sequence[int]:
     """Return the numbers of workers to choose from, in rising order.
 
-    Zero is never among them: whatever the user's code changed in place would then stay in the training process.
+    Zero is never among them: whatever the user's code changed in place would then stay in the
+    training process.
     """
     if config.keeps_to_workers:
         return [count for count in _BY_LANES if count <= most]
@@ -42,17 +44,23 @@ def worker_counts(config: Config, most: int) -> Sequence[int]:
 
 
 def spare_memory() -> float:
-    """Return the bytes that this rank's workers may still take, which is negative if they should give some back."""
+    """Return the bytes that this rank's workers may still take, which is negative if they should
+    give some back.
+    """
     if (room := machine.memory_room()) is None:
         return math.inf
     reserve = min(room.limit / 20, 1 << 30)
-    # Between one reserve and two they do neither, so that they don't take back at once what they gave.
+    # Between one reserve and two they do neither, so that they don't take back at once what they
+    # gave.
     spare = room.free - reserve if room.free < reserve else max(0, room.free - 2 * reserve)
     return spare / machine.local_ranks()
 
 
 class _Gauge:
-    """This follows what the loading processes need of the cores and of memory. A few of them stand for all."""
+    """This follows what the loading processes need of the cores and of memory.
+
+    A few of them stand for all.
+    """
 
     def __init__(self) -> None:
         self.cpu_share: float | None = 1.0
@@ -82,22 +90,26 @@ class _Gauge:
 class Tuner:
     """This runs one pool. It takes over what the tuner of the loader's last pool had learnt.
 
-    A reading is normally a stretch in mid-epoch, after the batches from before a change have gone. Where epochs are
-    short, what counts is their whole time with the workers' start and stop, so a reading is then whole epochs.
+    A reading is normally a stretch in mid-epoch, after the batches from before a change have gone.
+    Where epochs are short, what counts is their whole time with the workers' start and stop, so a
+    reading is then whole epochs.
     """
 
     def __init__(self, config: Config, failures: list[FailureReport], last: "Tuner | None") -> None:
         cores = machine.core_share()
         most = most_workers(cores)
-        self._most: int = last._most if last else most  # Fewer, once the system has refused a worker.
+        # Fewer, once the system has refused a worker.
+        self._most: int = last._most if last else most
         self.engine = Engine(replace(config, num_workers=most), failures)
         self._limits = TuningLimits(worker_counts(config, self._most), cores)
         self._plan: TuningPlan = last._plan if last else policy.first_plan(self._limits)
         self._gauge: _Gauge = last._gauge if last else _Gauge()
         self._meter: Meter | None = last._meter if last else None
         self._by_epochs: bool = last._by_epochs if last else False
-        self._epochs: Totals = last._epochs if last else Totals()  # Those of the reading that is under way.
-        self._is_whole: bool = last._is_whole if last else False  # Whether one setting has held all this epoch.
+        # Those of the reading that is under way.
+        self._epochs: Totals = last._epochs if last else Totals()
+        # Whether one setting has held all this epoch.
+        self._is_whole: bool = last._is_whole if last else False
         self._ended: Totals | None = last._ended if last else None
         self._is_new, self._seconds = True, _QUICK
 
@@ -138,7 +150,10 @@ class Tuner:
         return too_few or epoch.seconds < slack * max(_SHORT_EPOCH, 5 * first)
 
     def _switch(self) -> None:
-        """Change to the other kind of reading. One can't be compared with the other, so a trial ends undecided."""
+        """Change to the other kind of reading.
+
+        One can't be compared with the other, so a trial ends undecided.
+        """
         self._by_epochs, self._epochs = not self._by_epochs, Totals()
         self._plan = self._plan._replace(trial=None, usual=None, tried={}, too_many=math.inf)
 
@@ -169,21 +184,33 @@ class Tuner:
         self._is_settled = engine.settle()
         if engine.refusal:
             self._most = engine.workers
-            self._limits = self._limits._replace(counts=[n for n in self._limits.counts if n <= self._most])
+            self._limits = self._limits._replace(
+                counts=[n for n in self._limits.counts if n <= self._most]
+            )
             setting = self._plan.setting._replace(workers=engine.workers)
-            self._plan, engine.refusal = self._plan._replace(setting=setting, reason=engine.refusal, trial=None), None
-        # The batches that were requested before a change, and each new worker's first, say nothing about the new pace.
+            self._plan, engine.refusal = (
+                self._plan._replace(setting=setting, reason=engine.refusal, trial=None),
+                None,
+            )
+        # The batches that were requested before a change, and each new worker's first, say nothing
+        # about the new pace.
         self._skip = totals.batches + engine.workers + (engine.backlog() if totals.batches else 0)
         self._publish(engine.workers)
 
     def _read(self, totals: Totals, opened: Totals, workers: int) -> None:
         stretch = totals.plus(opened, -1)
-        if stretch.batches > 2 and self._pause > stretch.seconds / 2:  # A validation or a checkpoint is no step.
+        # A validation or a checkpoint is no step.
+        if stretch.batches > 2 and self._pause > stretch.seconds / 2:
             stretch = stretch.plus(Totals(seconds=self._pause), -1)
         if stretch.seconds < self._seconds or not stretch.batches:
             return
-        # Workers that start together finish together, so a stretch that waits for them must have as many of each's.
-        is_calm = self._plan.trial is None and stretch.batches >= 4 and stretch.waited < stretch.seconds / 50
+        # Workers that start together finish together, so a stretch that waits for them must have as
+        # many of each's.
+        is_calm = (
+            self._plan.trial is None
+            and stretch.batches >= 4
+            and stretch.waited < stretch.seconds / 50
+        )
         if stretch.batches % workers and stretch.batches < 8 * workers and not is_calm:
             self._next_look = 0.0
             return

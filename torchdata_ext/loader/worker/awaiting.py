@@ -1,6 +1,7 @@
 """Awaiting the samples of an `async def __getitem__`, several at once.
 
-Event loops outlive batches, epochs and loaders, since a dataset's connections belong to the loop that made them.
+Event loops outlive batches, epochs and loaders, since a dataset's connections belong to the loop
+that made them.
 """
 
 import asyncio
@@ -24,7 +25,10 @@ _parents_loops: list[asyncio.AbstractEventLoop] = []
 
 
 def _after_fork() -> None:
-    """Set the parent's loops aside. Closing one, as collecting it does, would empty the parent's selector too."""
+    """Set the parent's loops aside.
+
+    Closing one, as collecting it does, would empty the parent's selector too.
+    """
     _parents_loops.extend(_idle_loops)
     _idle_loops.clear()
 
@@ -40,7 +44,9 @@ def _close_loops() -> None:
 
 
 def _run(work: SampleCoroutine) -> None:
-    """Run a coroutine to its end, also from a thread that is already running a loop, as a notebook's is."""
+    """Run a coroutine to its end, also from a thread that is already running a loop, as a
+    notebook's is.
+    """
     try:
         loop = _idle_loops.pop()
     except IndexError:
@@ -79,10 +85,14 @@ def _until_done(loop: asyncio.AbstractEventLoop, task: asyncio.Task[Any]) -> Non
 
 
 def _stack_of(sample: Any) -> str:
-    """Return the frames of a suspended coroutine and of all that it awaits, oldest first, as faulthandler has them."""
+    """Return the frames of a suspended coroutine and of all that it awaits, oldest first, as
+    faulthandler has them.
+    """
     lines = []
     while frame := getattr(sample, "cr_frame", None) or getattr(sample, "gi_frame", None):
-        lines.append(f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
+        lines.append(
+            f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
+        )
         sample = getattr(sample, "cr_await", None) or getattr(sample, "gi_yieldfrom", None)
     return "\n".join(lines)
 
@@ -90,7 +100,9 @@ def _stack_of(sample: Any) -> str:
 class _AwaitedBatch:
     """The awaiting of one batch's samples, each in a task of its own."""
 
-    def __init__(self, samples: Sequence[SampleCoroutine], positions: Sequence[int], crumb: Breadcrumb) -> None:
+    def __init__(
+        self, samples: Sequence[SampleCoroutine], positions: Sequence[int], crumb: Breadcrumb
+    ) -> None:
         self._samples, self._positions, self._crumb = samples, positions, crumb
         self._begun: set[int] = set()
         self._between = positions[0] if len(positions) == 1 else NO_SAMPLE
@@ -99,7 +111,9 @@ class _AwaitedBatch:
 
     async def load(self, limit: int) -> None:
         waiting = iter(range(len(self._samples)))
-        everything = asyncio.gather(*(self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples)))))
+        everything = asyncio.gather(
+            *(self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples))))
+        )
         self._crumb.cells[HEARTBEAT] = time.monotonic_ns()
         self._timer = asyncio.get_running_loop().call_later(BEAT, self._beat)
         try:
@@ -124,16 +138,22 @@ class _AwaitedBatch:
 
     async def _one(self, number: int) -> None:
         try:
-            self.results[number] = await self._noting(self._samples[number], self._positions[number])
+            self.results[number] = await self._noting(
+                self._samples[number], self._positions[number]
+            )
         except (Exception, SystemExit) as error:
             self.errors[number] = error
         except asyncio.CancelledError as error:  # It is no Exception, and so would end the worker.
-            self.errors[number] = RuntimeError("An async __getitem__, or something that it awaited, was cancelled.")
+            self.errors[number] = RuntimeError(
+                "An async __getitem__, or something that it awaited, was cancelled."
+            )
             self.errors[number].__cause__ = error
 
     @types.coroutine
     def _noting(self, sample: SampleCoroutine, position: int) -> Generator[Any, Any, Any]:
-        """Await a sample, with its position in the breadcrumb whenever its code runs, in case that crashes."""
+        """Await a sample, with its position in the breadcrumb whenever its code runs, in case that
+        crashes.
+        """
         cells = self._crumb.cells
         step: Any = sample.send
         value = None
@@ -154,7 +174,9 @@ class _AwaitedBatch:
 def await_all(
     samples: Sequence[SampleCoroutine], positions: Sequence[int], limit: int, crumb: Breadcrumb
 ) -> tuple[list[Any], dict[int, BaseException]]:
-    """Await up to `limit` samples at once. Return their results, and the errors by their place in `samples`.
+    """Await up to `limit` samples at once.
+
+    Return their results, and the errors by their place in `samples`.
 
     No sample is begun after one has failed.
     """

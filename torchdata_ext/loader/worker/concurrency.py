@@ -23,7 +23,14 @@ from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.compose.nesting import leaves, reads_whole_batches
 from torchdata_ext.core.errors import UnsafeDataset
-from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, IDLE_THREAD, MAX_THREADS, POSITION, Breadcrumb
+from torchdata_ext.diagnostics.breadcrumb import (
+    BEAT,
+    HEARTBEAT,
+    IDLE_THREAD,
+    MAX_THREADS,
+    POSITION,
+    Breadcrumb,
+)
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice
@@ -34,19 +41,23 @@ _TASKS = 64  # Async samples at once, unless the user says otherwise.
 
 _SHARED_STREAMS = Notice(
     "shared random streams",
-    "Samples that load at once drew from the global random streams of Python, NumPy or torch. Which sample gets which "
-    "numbers depends on timing, so a seed no longer repeats the augmentations. Draw in collate_fn instead, give each "
-    "sample a generator of its own, or pass concurrency=1.",
+    "Samples that load at once drew from the global random streams of Python, NumPy or torch. "
+    "Which sample gets which numbers depends on timing, so a seed no longer repeats the "
+    "augmentations. Draw in collate_fn instead, give each sample a generator of its own, or pass "
+    "concurrency=1.",
 )
 _RESEEDED = (
-    "A sample called torch.manual_seed() while others were drawing from the same generator, so transforms that should "
-    "match, such as those of an image and its mask, would differ. Give each sample a torch.Generator of its own, or "
-    "pass concurrency=1."
+    "A sample called torch.manual_seed() while others were drawing from the same generator, so "
+    "transforms that should match, such as those of an image and its mask, would differ. Give each "
+    "sample a torch.Generator of its own, or pass concurrency=1."
 )
 
 
 class ThreadedBatch:
-    """The loading of one batch, which several threads share. No sample is begun after one has failed."""
+    """The loading of one batch, which several threads share.
+
+    No sample is begun after one has failed.
+    """
 
     def __init__(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> None:
         self._dataset, self._indices, self._positions = dataset, indices, positions
@@ -72,7 +83,9 @@ class ThreadedBatch:
 
     def _load(self, cells: Any, cell: int) -> None:
         number = 0
-        fetch.current.context = fetch.Context(aligned_bytes, lambda *place: self.sources.update({number: place}))
+        fetch.current.context = fetch.Context(
+            aligned_bytes, lambda *place: self.sources.update({number: place})
+        )
         while not (self.errors or self.abandoned):
             try:
                 number = self._waiting.get_nowait()
@@ -110,7 +123,9 @@ class SampleThreads:
         while self._started < count:
             # Daemons, so that a sample that hangs doesn't keep the process from ending.
             arguments = self._calls, self._crumb, self._started
-            threading.Thread(target=_serve, args=arguments, name=f"sample-{self._started}", daemon=True).start()
+            threading.Thread(
+                target=_serve, args=arguments, name=f"sample-{self._started}", daemon=True
+            ).start()
             self._started += 1
 
     def run(self, loading: ThreadedBatch) -> None:
@@ -135,8 +150,8 @@ def why_no_concurrency(dataset: Any) -> str | None:
     """Return the reason that this dataset can't take `concurrency`, or None if it can."""
     if isinstance(dataset, IterableDataset):
         return (
-            "concurrency needs a map-style dataset, since an iterable one gives its samples one after another. "
-            "Read ahead inside its __iter__, or use more workers."
+            "concurrency needs a map-style dataset, since an iterable one gives its samples one "
+            "after another. Read ahead inside its __iter__, or use more workers."
         )
     return None
 
@@ -146,9 +161,15 @@ def _why_no_effect(config: Config) -> str | None:
         return "samples overlap only within a batch, and batch_size is None"
     if reader_for(config.dataset) is not None:
         if all(reader_for(leaf) is not None for leaf in leaves(config.dataset, stacks=False)):
-            return "torchdata_ext's datasets read a whole batch at once, and overlap their own remote requests"
+            return (
+                "torchdata_ext's datasets read a whole batch at once, and overlap their own remote "
+                "requests"
+            )
     elif reads_whole_batches(config.dataset):
-        return "the dataset's __getitems__ reads whole batches. To use __getitem__ instead, set `__getitems__ = None`"
+        return (
+            "the dataset's __getitems__ reads whole batches. To use __getitem__ instead, set "
+            "`__getitems__ = None`"
+        )
     return None
 
 
@@ -163,7 +184,9 @@ def _holds_coroutine(sample: Any) -> bool:
 
 
 async def _completed(sample: Any) -> Any:
-    """Await the members of a `StackDataset`'s sample in turn, so that it counts as one against the limit."""
+    """Await the members of a `StackDataset`'s sample in turn, so that it counts as one against the
+    limit.
+    """
     if type(sample) is dict:
         return {name: await _completed(member) for name, member in sample.items()}
     if type(sample) is tuple:
@@ -172,7 +195,9 @@ async def _completed(sample: Any) -> Any:
 
 
 class ConcurrentFetch:
-    """This loads the samples of one copy of a dataset at once, and leaves the breadcrumb at the one that failed."""
+    """This loads the samples of one copy of a dataset at once, and leaves the breadcrumb at the one
+    that failed.
+    """
 
     def __init__(self, config: Config, crumb: Breadcrumb, notices: list[Notice]) -> None:
         self._limit, self._crumb, self._notices = config.concurrency or _TASKS, crumb, notices
@@ -183,11 +208,18 @@ class ConcurrentFetch:
         if self.has_threads and (reason := _why_no_effect(config)):
             self.has_threads = False
             if not self.has_async_parts:
-                notices.append(Notice("idle concurrency", f"concurrency={config.concurrency} has no effect: {reason}."))
+                notices.append(
+                    Notice(
+                        "idle concurrency",
+                        f"concurrency={config.concurrency} has no effect: {reason}.",
+                    )
+                )
         self._threads = SampleThreads(self._limit, crumb)
         self._files, self._watching = ThreadFileWatch(config.dataset), True
 
-    def on_threads(self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    def on_threads(
+        self, dataset: Any, indices: Sequence[Any], positions: Sequence[int]
+    ) -> list[Any]:
         """Return `dataset[index]` for each index."""
         self._crumb.cells[POSITION] = NO_SAMPLE
         loading, before = ThreadedBatch(dataset, indices, positions), self._streams(len(indices))
@@ -210,17 +242,23 @@ class ConcurrentFetch:
 
     def awaited(self, samples: list[Any], positions: Sequence[int] | None) -> list[Any]:
         """Return the samples, with each coroutine replaced by its result."""
-        from torchdata_ext.loader.worker.awaiting import await_all  # Most loaders never need asyncio.
+        # Most loaders never need asyncio.
+        from torchdata_ext.loader.worker.awaiting import await_all
 
         if positions is None or len(positions) != len(samples):
             positions = range(len(samples)) if positions is None else [NO_SAMPLE] * len(samples)
         places = [place for place, sample in enumerate(samples) if _holds_coroutine(sample)]
         if not places:
             return samples
-        waiting = [samples[k] if type(samples[k]) is CoroutineType else _completed(samples[k]) for k in places]
+        waiting = [
+            samples[k] if type(samples[k]) is CoroutineType else _completed(samples[k])
+            for k in places
+        ]
         before = self._streams(len(places))
         self._crumb.mark("", "", 0)
-        results, errors = await_all(waiting, [positions[place] for place in places], self._limit, self._crumb)
+        results, errors = await_all(
+            waiting, [positions[place] for place in places], self._limit, self._crumb
+        )
         self._look_for_draws(before)
         if errors:
             self._crumb.cells[POSITION] = positions[places[min(errors)]]
@@ -240,7 +278,10 @@ class ConcurrentFetch:
 
 
 def _raise_first(errors: dict[int, BaseException]) -> None:
-    """Raise the error that loading one by one would have met. Samples begin in order, so that one has been tried."""
+    """Raise the error that loading one by one would have met.
+
+    Samples begin in order, so that one has been tried.
+    """
     try:
         raise errors[min(errors)]
     finally:

@@ -1,7 +1,7 @@
 """A quick hash of a sample, to tell whether a restored dataset gives the same one again.
 
-It is equal in every process for equal samples. It reads only a little of each, since every batch pays for it.
-Stored states hold these hashes, so a change here needs a new version of that format.
+It is equal in every process for equal samples. It reads only a little of each, since every batch
+pays for it. Stored states hold these hashes, so a change here needs a new version of that format.
 """
 
 import zlib

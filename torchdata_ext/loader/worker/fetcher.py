@@ -41,14 +41,19 @@ class Fetcher:
         self._early = EarlyCopy() if stock and in_worker and config.batched else None
         self.buffers = BufferWatch(len(set(map(type, leaves(config.dataset, stacks=False)))))
         self._member_buffers: dict[tuple[Any, ...], BufferWatch] = {}
-        self._collate = functools.partial(collate, sending=in_worker) if stock else config.collate_fn
+        self._collate = (
+            functools.partial(collate, sending=in_worker) if stock else config.collate_fn
+        )
         self.notices: list[Notice] = []
         """Warnings that the training process has yet to hear."""
         self._concurrent = ConcurrentFetch(config, crumb, self.notices)
         self.iterator: Iterator[Any] = iter(())
         self.ended = False
         self.digest: int | None = None
-        """A hash of an iterable dataset's first and last samples in a batch. None after an error."""
+        """A hash of an iterable dataset's first and last samples in a batch.
+
+        None after an error.
+        """
         self.count = 0
         """Samples in the last batch."""
         self.uncollated: Any = None
@@ -121,7 +126,10 @@ class Fetcher:
         return samples
 
     def _take(self, count: int) -> Iterator[Any]:
-        """Yield up to `count` samples. `islice` would call `iter()` on the iterator, which may rewind it."""
+        """Yield up to `count` samples.
+
+        `islice` would call `iter()` on the iterator, which may rewind it.
+        """
         iterator, hashed = self.iterator, (0, count - 1)
         for position in range(count):
             try:
@@ -147,7 +155,9 @@ class Fetcher:
         while is_stock(dataset, Subset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         self.count = count_of(indices)
-        if is_stock(dataset, StackDataset) and not (self._concurrent.has_threads or reads_whole_batches(dataset)):
+        if is_stock(dataset, StackDataset) and not (
+            self._concurrent.has_threads or reads_whole_batches(dataset)
+        ):
             return self._read_stack(dataset, list(indices), positions or range(self.count), ())
         if has_own_getitems(dataset) and not self._concurrent.has_threads:
             if self.count == 1:
@@ -162,19 +172,28 @@ class Fetcher:
     def _read_stack(
         self, dataset: Any, indices: list[Any], positions: Sequence[int], path: tuple[Any, ...]
     ) -> list[Any]:
-        """Read member by member, as torch's `StackDataset` does, whose own loop would overwrite a reused buffer."""
+        """Read member by member, as torch's `StackDataset` does, whose own loop would overwrite a
+        reused buffer.
+        """
         while is_stock(dataset, Subset):
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         if not is_stock(dataset, StackDataset):
             buffers = self._member_buffers.setdefault(path, BufferWatch())
-            return buffers.gather(self._each(dataset, zip(positions, indices, strict=True)), indices)
+            return buffers.gather(
+                self._each(dataset, zip(positions, indices, strict=True)), indices
+            )
         is_named = isinstance(dataset.datasets, dict)
         members = dataset.datasets if is_named else dict(enumerate(dataset.datasets))
-        columns = [self._read_stack(member, indices, positions, (*path, name)) for name, member in members.items()]
+        columns = [
+            self._read_stack(member, indices, positions, (*path, name))
+            for name, member in members.items()
+        ]
         rows = zip(*columns, strict=True)
         return [dict(zip(members, row, strict=True)) for row in rows] if is_named else list(rows)
 
-    def _read_in_turn(self, dataset: Any, indices: list[Any], positions: Sequence[int] | None) -> list[Any]:
+    def _read_in_turn(
+        self, dataset: Any, indices: list[Any], positions: Sequence[int] | None
+    ) -> list[Any]:
         pairs = enumerate(indices) if positions is None else zip(positions, indices, strict=True)
         if self._early and self._early.is_worth_trying():
             samples = self._early.place(self._each(dataset, pairs), self.count)
@@ -189,20 +208,38 @@ class Fetcher:
             return list(samples)
         return self.buffers.gather(samples, indices, lambda index: type(holder(dataset, index)))
 
-    def _read_mixed(self, reader: BatchReader, indices: list[Any], positions: Sequence[int]) -> list[Any]:
-        """Read a sum of our datasets and others. Ours still get their share whole, which a `batch_transform` needs."""
+    def _read_mixed(
+        self, reader: BatchReader, indices: list[Any], positions: Sequence[int]
+    ) -> list[Any]:
+        """Read a sum of our datasets and others.
+
+        Ours still get their share whole, which a `batch_transform` needs.
+        """
         dataset, found = self._config.dataset, dict[int, Any]()
-        ours = [k for k, index in enumerate(indices) if reader_for(holder(dataset, index)) is not None]
+        ours = [
+            k for k, index in enumerate(indices) if reader_for(holder(dataset, index)) is not None
+        ]
         if ours:
             on_sample = functools.partial(self._on_sample, [positions[k] for k in ours])
-            found.update(zip(ours, reader.read_batch([indices[k] for k in ours], None, on_sample), strict=True))
+            found.update(
+                zip(
+                    ours,
+                    reader.read_batch([indices[k] for k in ours], None, on_sample),
+                    strict=True,
+                )
+            )
         rest = [k for k in range(len(indices)) if k not in found]
-        samples = self._concurrent.on_threads(dataset, [indices[k] for k in rest], [positions[k] for k in rest])
+        samples = self._concurrent.on_threads(
+            dataset, [indices[k] for k in rest], [positions[k] for k in rest]
+        )
         found.update(zip(rest, samples, strict=True))
         return [found[k] for k in range(len(indices))]
 
     def _read_inline(self, dataset: Any, indices: list[Any]) -> list[Any]:
-        """Read at torch's own speed. No breadcrumb need outlive this process, so we find the place only when asked."""
+        """Read at torch's own speed.
+
+        No breadcrumb need outlive this process, so we find the place only when asked.
+        """
         self._unread = unread = iter(indices)
         try:
             return [dataset[index] for index in unread]
@@ -230,11 +267,13 @@ class Fetcher:
             raise stopped_early() from error
 
     def _on_sample(self, positions: Sequence[int] | None, position: int) -> None:
-        self._cells[POSITION] = position if positions is None or position == NO_SAMPLE else positions[position]
+        self._cells[POSITION] = (
+            position if positions is None or position == NO_SAMPLE else positions[position]
+        )
 
 
 def stopped_early() -> RuntimeError:
     return RuntimeError(
-        "A map-style dataset or its collate function raised StopIteration, which would have ended the "
-        "epoch early. Look for a next() on an exhausted iterator."
+        "A map-style dataset or its collate function raised StopIteration, which would have ended "
+        "the epoch early. Look for a next() on an exhausted iterator."
     )

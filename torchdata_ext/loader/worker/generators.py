@@ -1,7 +1,8 @@
 """The random generators that a map-style dataset or a collate function holds.
 
-Every worker gets the same copy of these, so under `seeding="batch"` we reseed them for each batch, as we do the global
-streams. Under torch's seeding they run on untouched, and a cursor has their states.
+Every worker gets the same copy of these, so under `seeding="batch"` we reseed them for each batch,
+as we do the global streams. Under torch's seeding they run on untouched, and a cursor has their
+states.
 """
 
 import contextlib
@@ -21,7 +22,8 @@ Labelled = list[tuple[str, Any]]
 
 
 class PrivateGenerators:
-    """This finds the generators in one copy of the user's objects, and reseeds, saves or restores them.
+    """This finds the generators in one copy of the user's objects, and reseeds, saves or restores
+    them.
 
     In a long sum of datasets, a batch pays only for the generators of the parts that it reads.
     """
@@ -30,7 +32,8 @@ class PrivateGenerators:
         self._config = config
         self._by_path: dict[str, Any] = {}
         self._labelled: Labelled = []
-        self._first_states: dict[int, tuple[Any, int]] = {}  # By id: each generator, and a hash of its state then.
+        # By id: each generator, and a hash of its state then.
+        self._first_states: dict[int, tuple[Any, int]] = {}
         self._part_numbers: dict[int, int] = {}  # By id, for a long sum.
         self._of_parts: dict[int, Labelled] = {}
         self._borrowed: dict[int, tuple[Any, Any]] = {}
@@ -45,18 +48,26 @@ class PrivateGenerators:
         parts = list(leaves(config.dataset, stacks=False)) if self._by_path else []
         if len(parts) > _LONG_SUM:
             self._part_numbers = {id(part): number for number, part in enumerate(parts)}
-            self._labelled, self._of_parts = self._label(_generators_in({"collate_fn": config.collate_fn})), {}
+            self._labelled, self._of_parts = (
+                self._label(_generators_in({"collate_fn": config.collate_fn})),
+                {},
+            )
         else:
             self._by_path = _generators_in(roots) if self._by_path else {}
             self._part_numbers, self._labelled = {}, self._label(self._by_path)
         return not self._by_path.keys() <= known.keys()
 
     def _label(self, by_path: dict[str, Any]) -> Labelled:
-        """Generators that were seeded alike, say for an image and its mask, must go on drawing alike."""
+        """Generators that were seeded alike, say for an image and its mask, must go on drawing
+        alike.
+        """
         labelled, first_paths = [], dict[int, str]()
         for path, generator in by_path.items():
             if id(generator) not in self._first_states:
-                self._first_states[id(generator)] = generator, hash(pickle.dumps(state_of(generator)))
+                self._first_states[id(generator)] = (
+                    generator,
+                    hash(pickle.dumps(state_of(generator))),
+                )
             _, state = self._first_states[id(generator)]
             labelled.append((first_paths.setdefault(state, path), generator))
         return labelled
@@ -65,10 +76,15 @@ class PrivateGenerators:
         if not self._part_numbers:
             return self._labelled
         labelled = list(self._labelled)
-        parts = (holder(self._config.dataset, index) for index in (indices if self._config.batched else [indices]))
+        parts = (
+            holder(self._config.dataset, index)
+            for index in (indices if self._config.batched else [indices])
+        )
         for key, part in {id(part): part for part in parts}.items():
             if key not in self._of_parts:
-                self._of_parts[key] = self._label(_generators_in({f"part {self._part_numbers.get(key)}": part}))
+                self._of_parts[key] = self._label(
+                    _generators_in({f"part {self._part_numbers.get(key)}": part})
+                )
             labelled += self._of_parts[key]
         return labelled
 
@@ -85,12 +101,17 @@ class PrivateGenerators:
             set_state(*self._borrowed.popitem()[1])
 
     def capture(self) -> bytes | None:
-        """Return their states, pickled, or None if there are none. A long sum's would cost more than its batches."""
+        """Return their states, pickled, or None if there are none.
+
+        A long sum's would cost more than its batches.
+        """
         if self.is_outdated:
             self.find()
         if not self._by_path or self._part_numbers:
             return None
-        return pickle.dumps({path: state_of(generator) for path, generator in self._by_path.items()})
+        return pickle.dumps(
+            {path: state_of(generator) for path, generator in self._by_path.items()}
+        )
 
     def restore(self, captured: bytes | None) -> None:
         if captured is not None:

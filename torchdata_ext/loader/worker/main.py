@@ -100,7 +100,9 @@ def _prepare_process(boot: Boot) -> None:
 
 
 def _wait_for_a_turn() -> None:
-    """Keep our share of the processor, but don't take the training loop's core at the moment that it wakes us."""
+    """Keep our share of the processor, but don't take the training loop's core at the moment that
+    it wakes us.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # A sandbox may refuse.
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -127,11 +129,16 @@ def _watch_parent(blackbox: Blackbox) -> None:
 
 
 class _MemoryWatch:
-    """This watches a worker's growth since start-up, counting both leaks and pages copied from the parent."""
+    """This watches a worker's growth since start-up, counting both leaks and pages copied from the
+    parent.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._pid = limit, os.getpid()
-        self._private, self._proportional = self._private_now(), system.proportional_memory(self._pid)
+        self._private, self._proportional = (
+            self._private_now(),
+            system.proportional_memory(self._pid),
+        )
         self._next_slow_look = 0.0
 
     def _private_now(self) -> int:
@@ -158,7 +165,9 @@ class _Worker:
         self._codec = MessageCodec()
         self._sent: Cursor = MapCursor()
         self._broken: BatchResult | None = None  # If start-up failed, the reply to every request.
-        self._runner = Runner(Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True)
+        self._runner = Runner(
+            Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True
+        )
         self._memory: _MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
@@ -173,7 +182,9 @@ class _Worker:
             return None
 
     def _initialise(self, boot: Boot) -> None:
-        config, known = boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
+        config, known = (
+            boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
+        )
         self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
         shared_files = boot.files.take_over() if boot.files else None
         random_state.seed_worker(config.base_seed, boot.worker)
@@ -183,11 +194,15 @@ class _Worker:
         install_slab_rules()
         if config.worker_init_fn is not None:
             config.worker_init_fn(boot.worker)
-        self._runner = Runner(config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files)
+        self._runner = Runner(
+            config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files
+        )
         self._copying = CopyWatch(config.dataset, config.num_workers)
         if config.worker_memory_limit is not None:
             self._memory = _MemoryWatch(config.worker_memory_limit)
-        fetch.current.context = fetch.Context(self._slabs.allocate, self._crumb.mark, self._runner.gather)
+        fetch.current.context = fetch.Context(
+            self._slabs.allocate, self._crumb.mark, self._runner.gather
+        )
 
     def serve(self) -> None:
         cells = self._crumb.cells

@@ -1,4 +1,6 @@
-"""Who handles Ctrl-C and SIGTERM. Both may reach a whole job, and the training process decides what follows."""
+"""Who handles Ctrl-C and SIGTERM. Both may reach a whole job, and the training process decides what
+follows.
+"""
 
 import contextlib
 import os
@@ -17,7 +19,10 @@ _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def deferred_in_child(start_method: str) -> Iterator[None]:
-    """Block both signals. A child inherits the mask, so neither can reach it before it has its own handlers."""
+    """Block both signals.
+
+    A child inherits the mask, so neither can reach it before it has its own handlers.
+    """
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -38,7 +43,8 @@ def handles_sigterm() -> bool:
 
 
 def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
-    """Ignore Ctrl-C, and SIGTERM too if the training process handles it, since it may want batches until it has saved.
+    """Ignore Ctrl-C, and SIGTERM too if the training process handles it, since it may want batches
+    until it has saved.
 
     These are handlers because SIG_IGN would be passed on to the worker's own subprocesses.
     """
@@ -50,10 +56,14 @@ def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
             os.kill(os.getpid(), signal.SIGTERM)
 
     signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, on_sigterm if parent_handles_sigterm or sys.platform == "linux" else signal.SIG_DFL)
+    signal.signal(
+        signal.SIGTERM,
+        on_sigterm if parent_handles_sigterm or sys.platform == "linux" else signal.SIG_DFL,
+    )
     signal.set_wakeup_fd(-1)
     if hasattr(signal, "pthread_sigmask"):
         ignored = _JOB_SIGNALS if parent_handles_sigterm else [signal.SIGINT]
         for number in ignored:
-            signal.siginterrupt(number, False)  # A decoder's read() must not fail because of a signal that we ignore.
+            # A decoder's read() must not fail because of a signal that we ignore.
+            signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)

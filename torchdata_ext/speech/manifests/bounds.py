@@ -1,6 +1,7 @@
 """Which columns say where a segment starts and ends, and in what unit.
 
-Obeying one bound and ignoring the other gives the wrong audio, so whatever looks like a bound is placed or refused.
+Obeying one bound and ignoring the other gives the wrong audio, so whatever looks like a bound is
+placed or refused.
 """
 
 import functools
@@ -33,12 +34,40 @@ _SIDES |= dict.fromkeys(("end", "stop", "finish"), "end") | dict.fromkeys(
 # These have other meanings too, so that one alone proves nothing.
 _WEAK_SIDES = dict.fromkeys(("from", "first", "st", "stime", "tmin", "xmin", "t0"), "start")
 _WEAK_SIDES |= dict.fromkeys(("to", "last", "et", "etime", "tmax", "xmax", "t1"), "end")
-_UNITS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s") | dict.fromkeys(("sample", "samples"), "samples")
+_UNITS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "s") | dict.fromkeys(
+    ("sample", "samples"), "samples"
+)
 _UNITS |= dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "ms")
-_FILLERS = {"time", "t", "in", "segment", "seg", "audio", "clip", "utterance", "utt", "chunk", "cut"}
+_FILLERS = {
+    "time",
+    "t",
+    "in",
+    "segment",
+    "seg",
+    "audio",
+    "clip",
+    "utterance",
+    "utt",
+    "chunk",
+    "cut",
+}
 ELSEWHERE = {"source", "src", "orig", "original", "origin", "parent"}
-"""The words with which a column's name says that it is about the recording that the audio was taken from."""
-_NOT_AUDIO = ELSEWHERE | {"date", "year", "char", "word", "token", "text", "answer", "byte", "page", "line", "name"}
+"""The words with which a column's name says that it is about the recording that the audio was taken
+from.
+"""
+_NOT_AUDIO = ELSEWHERE | {
+    "date",
+    "year",
+    "char",
+    "word",
+    "token",
+    "text",
+    "answer",
+    "byte",
+    "page",
+    "line",
+    "name",
+}
 _NOT_AUDIO |= {"is", "has"}
 _GLUED = re.compile(r"^(t|time|seg)?(start|begin|end|stop)(time|secs?|ms|sample|frame)?$")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -48,8 +77,8 @@ _DATE = re.compile(
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+[0-9]*|[A-Z]+[0-9]*(?![a-z])|[0-9]+")
 _REMEDY = (
-    "Pass columns={'offset': ..., 'end': ...} for seconds, {'first_sample': ..., 'end_sample': ...} for samples, "
-    "or {'offset': None} to read whole files."
+    "Pass columns={'offset': ..., 'end': ...} for seconds, {'first_sample': ..., 'end_sample': "
+    "...} for samples, or {'offset': None} to read whole files."
 )
 
 
@@ -70,14 +99,22 @@ class Bound(NamedTuple):
 
 @functools.lru_cache(1024)
 def _bound(key: str) -> Bound | None:
-    words = [part for word in _WORD.findall(key) for part in _GLUED.sub(r"\1 \2 \3", word.lower()).split()]
-    sides = [word for word in words if word in _SIDES] or [word for word in words if word in _WEAK_SIDES]
+    words = [
+        part
+        for word in _WORD.findall(key)
+        for part in _GLUED.sub(r"\1 \2 \3", word.lower()).split()
+    ]
+    sides = [word for word in words if word in _SIDES] or [
+        word for word in words if word in _WEAK_SIDES
+    ]
     if not sides and {"n", "num"} & set(words) and {"samples", "frames"} & set(words):
         return Bound(key, "length", None, weak=True)
     if not sides or _NOT_AUDIO & set(words):
         return None
     word = sides[0]
-    others = tuple(one for one in words if one != word and one not in _UNITS and one not in _FILLERS)
+    others = tuple(
+        one for one in words if one != word and one not in _UNITS and one not in _FILLERS
+    )
     unit = next((_UNITS[one] for one in words if one in _UNITS), "s" if "time" in words else None)
     weak = bool(others) or word in _WEAK_SIDES
     if normalised(key) in ("offset", "duration"):
@@ -92,7 +129,9 @@ def is_start(key: str) -> bool:
 
 
 def _may_have_times(some: Records, bound: Bound) -> bool:
-    """Return whether a column has numbers, or what is meant as a time and doesn't parse, such as "0.5s"."""
+    """Return whether a column has numbers, or what is meant as a time and doesn't parse, such as
+    "0.5s".
+    """
     for record in some.records:
         cell = record.get(bound.key)
         if isinstance(cell, bool | list | dict) or values.is_unknown(cell) or names_audio(cell):
@@ -259,14 +298,22 @@ def _placed_without_start(found: _Candidates) -> list[Bound]:
 
 
 def _check_whole(path: str, some: Records, key: str, numbers: Array, unit: str) -> None:
-    """Refuse a count of samples that has a fraction, and one such as 12.000, whose point may mark thousands."""
+    """Refuse a count of samples that has a fraction, and one such as 12.000, whose point may mark
+    thousands.
+    """
     for position in np.flatnonzero((numbers < 1000) | (numbers % 1 > 0)).tolist():
         cell = some.records[position][key]
         if isinstance(cell, str) and _GROUPED.fullmatch(cell):
             problem = f"{key!r} is {cell!r}, which may be thousands of {unit}"
             raise bad_line(path, some.numbers[position], problem, "Write it in digits alone.")
-        if unit == "samples" and abs(numbers[position] - round(numbers[position])) > 1e-6:  # Seconds × rate is inexact.
-            raise bad_line(path, some.numbers[position], f"{key!r} should count samples, but is {cell}", _REMEDY)
+        # Seconds × rate is inexact.
+        if unit == "samples" and abs(numbers[position] - round(numbers[position])) > 1e-6:
+            raise bad_line(
+                path,
+                some.numbers[position],
+                f"{key!r} should count samples, but is {cell}",
+                _REMEDY,
+            )
 
 
 def _check_known(
@@ -278,14 +325,23 @@ def _check_known(
     """
     for position in np.flatnonzero(np.isnan(numbers)).tolist():
         record = some.records[position]
-        by_duration = len(bounds) == 1 and durations is not None and not np.isnan(durations[position])
+        by_duration = (
+            len(bounds) == 1 and durations is not None and not np.isnan(durations[position])
+        )
         has_half = by_duration or not all(values.is_unknown(record.get(one.key)) for one in bounds)
         if has_half and record.get(key) not in (None, ""):
             problem = f"{key!r} is {record[key]!r}, so its segment is unknown"
-            raise bad_line(path, some.numbers[position], problem, "Give the time, or leave it empty for no bound.")
+            raise bad_line(
+                path,
+                some.numbers[position],
+                problem,
+                "Give the time, or leave it empty for no bound.",
+            )
 
 
-def _read(path: str, some: Records, bounds: list[Bound], durations: Array | None) -> dict[str, Array]:
+def _read(
+    path: str, some: Records, bounds: list[Bound], durations: Array | None
+) -> dict[str, Array]:
     """Return the values of the placed bounds by role.
 
     Where a segment has an open end, `durations` becomes NaN.
@@ -298,8 +354,11 @@ def _read(path: str, some: Records, bounds: list[Bound], durations: Array | None
         if unit == "samples" or (unit == "ms" and some.decimal_comma):
             _check_whole(path, some, key, numbers, unit)
         _check_known(path, some, key, numbers, bounds, durations)
-        # Kaldi ends a segment at -1 to mean the end of its recording, and SpeechBrain at its own start.
-        is_open = (numbers == -1) | (numbers == 0 if side == "length" else unit == "samples" and numbers == first)
+        # Kaldi ends a segment at -1 to mean the end of its recording, and SpeechBrain at its own
+        # start.
+        is_open = (numbers == -1) | (
+            numbers == 0 if side == "length" else unit == "samples" and numbers == first
+        )
         numbers = np.where(is_open, np.nan, numbers / 1000 if unit == "ms" else numbers)
         if durations is not None:
             durations[is_open] = np.nan
@@ -307,19 +366,26 @@ def _read(path: str, some: Records, bounds: list[Bound], durations: Array | None
             first = numbers
         elif side == "length":
             numbers = numbers + first
-        elif first is not None and (wrong := np.flatnonzero(np.isnan(first) & ~np.isnan(numbers))).size:
+        elif (
+            first is not None
+            and (wrong := np.flatnonzero(np.isnan(first) & ~np.isnan(numbers))).size
+        ):
             raise bad_line(path, some.numbers[wrong[0]], f"it has {key!r} but no {bounds[0].key!r}")
         times[ROLES["start" if side == "start" else "end", unit == "samples"]] = numbers
     return times
 
 
 def _may_be_history(start: Bound, chosen: Mapping[str, str | None]) -> bool:
-    """Return whether a start may only tell where a file was cut from, since no toolkit or user asked to cut there."""
+    """Return whether a start may only tell where a file was cut from, since no toolkit or user
+    asked to cut there.
+    """
     return normalised(start.key) not in (*ALWAYS, "start") and start.key not in chosen.values()
 
 
 def described_seconds(some: Records, keys: Sequence[str]) -> Array | None:
-    """Return the length of the segments that the records speak of, where their audio is taken to be cut already."""
+    """Return the length of the segments that the records speak of, where their audio is taken to be
+    cut already.
+    """
     found = [one for one in map(_bound, keys) if one and not one.weak and one.unit in (None, "s")]
     sides = {one.side: one.key for one in reversed(found)}
     if "start" not in sides or len(sides) == 1:

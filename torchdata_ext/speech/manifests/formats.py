@@ -14,7 +14,12 @@ from torchdata_ext.speech.manifests.records import AUDIO, Records, names_audio
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.schema import SchemaCache
 from torchdata_ext.speech.manifests.shards import parquet_records, tar_records
-from torchdata_ext.speech.manifests.tables import DelimitedTable, csv_cells, guessed_records, unwrapped
+from torchdata_ext.speech.manifests.tables import (
+    DelimitedTable,
+    csv_cells,
+    guessed_records,
+    unwrapped,
+)
 from torchdata_ext.speech.manifests.text import (
     LineError,
     Lines,
@@ -24,7 +29,12 @@ from torchdata_ext.speech.manifests.text import (
     split_lines,
     too_long,
 )
-from torchdata_ext.speech.manifests.toolkits import TOOLKITS, HeaderlessTable, JsonManifest, is_fairseq
+from torchdata_ext.speech.manifests.toolkits import (
+    TOOLKITS,
+    HeaderlessTable,
+    JsonManifest,
+    is_fairseq,
+)
 from torchdata_ext.speech.manifests.values import cells
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.remote.urls import is_url
@@ -35,7 +45,9 @@ _SAMPLE = 200
 _UNREAD = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Extract it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    rb"ARROW1|\xff{4}": "an Arrow file. Write it with to_parquet(), and run `torchdata-ext pack` on that",
+    rb"ARROW1|\xff{4}": (
+        "an Arrow file. Write it with to_parquet(), and run `torchdata-ext pack` on that"
+    ),
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it",
     rb"BZh[1-9]1AY|\xfd7zXZ": "compressed with bzip2 or xz. Decompress it, or use gzip",
     rb"\x89HDF": "HDF5, and this is not text. Read it with HDF5Dataset",
@@ -44,7 +56,8 @@ _NO_RECORDINGS = (".seqbin", ".tar", ".parquet", ".jsonl", ".json", ".csv", ".ts
 _COMMENTS_ABOVE_JSON = re.compile(r"(?:\s*+(?:#|//).*\n){1,20}(?=\s*(?:\[|\{\s*\"))")
 _AUDIO_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, AUDIO)).encode(), re.IGNORECASE)
 _RECORDING = re.compile(
-    rb"(RIFF|RF64|FORM)....(WAVE|AIF)|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|NIST_1A|....ftyp|G@[\0\x11]", re.DOTALL
+    rb"(RIFF|RF64|FORM)....(WAVE|AIF)|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|NIST_1A|....ftyp|G@[\0\x11]",
+    re.DOTALL,
 )
 
 
@@ -59,7 +72,8 @@ def _head(path: str) -> bytes:
 
 def is_recording(path: str) -> bool:
     """Return whether a file begins as audio does, whatever its name."""
-    if is_url(path) and path.lower().endswith(_NO_RECORDINGS):  # Looking would cost a request for each shard.
+    # Looking would cost a request for each shard.
+    if is_url(path) and path.lower().endswith(_NO_RECORDINGS):
         return False
     return _RECORDING.match(_head(path)) is not None
 
@@ -77,7 +91,10 @@ class Formats:
         return containers.open_tar(path, self._scratch)
 
     def records(self, path: str, bases: list[str]) -> tuple[str, Iterator[Records]]:
-        """Return the file whose lines the records come from, and the records. Relative paths start at `bases`."""
+        """Return the file whose lines the records come from, and the records.
+
+        Relative paths start at `bases`.
+        """
         for toolkit in TOOLKITS:
             found = toolkit.read_file(path) if toolkit.read_file else None
             if found is not None:
@@ -105,7 +122,9 @@ class Formats:
         else:
             raise DataError(f"{path} is empty. Give a manifest with at least one utterance.")
         if comments := _COMMENTS_ABOVE_JSON.match(first.text):
-            first = first._replace(number=first.number + comments[0].count("\n"), text=first.text[comments.end() :])
+            first = first._replace(
+                number=first.number + comments[0].count("\n"), text=first.text[comments.end() :]
+            )
         if re.match(r"\s*(\[|\{(?!\w+\}))", first.text):  # A path may begin with {data_root}.
             return self.in_dialect(path, bases, json_records(path, first, pieces))
         blocks = split_lines(path, itertools.chain([first], pieces))
@@ -129,29 +148,47 @@ class Formats:
             some = next(self._runs(path), None)
         except DataError:
             return False
-        return some is not None and bool(some.roles or self._roles.keys_for("audio", some.columns()))
+        return some is not None and bool(
+            some.roles or self._roles.keys_for("audio", some.columns())
+        )
 
     def names_recordings(self, path: str) -> bool:
-        """Return whether a file's beginning has the name of a recording, whether or not it parses."""
+        """Return whether a file's beginning has the name of a recording, whether or not
+        it parses.
+        """
         with paths.open_binary(path) as file:
             return _AUDIO_NAME.search(file.read(1 << 16)) is not None
 
     def listed_audio(self, path: str) -> Iterator[str]:
         """Yield the audio of each of a manifest's lines, as it is written there."""
         for some in self._runs(path):
-            keys = [key] if (key := some.roles.get("audio")) else self._roles.keys_for("audio", some.columns())
+            keys = (
+                [key]
+                if (key := some.roles.get("audio"))
+                else self._roles.keys_for("audio", some.columns())
+            )
             yield from map(str, cells(some.records, keys))
 
     def first_utterances(self, path: str) -> list[tuple[Any, ...]]:
-        """Return the path, the start and the channel of each line at the beginning of a manifest."""
+        """Return the path, the start and the channel of each line at the beginning of
+        a manifest.
+        """
         if (some := next(self._runs(path), None)) is None or not some.records:
             return []
         block = SchemaCache(self._roles.anew()).block(path, some)
-        numbers = [block.times[role] for role in ("offset", "first_sample", "channel", "side") if role in block.times]
-        return list(zip(block.paths, *(map(repr, column.tolist()) for column in numbers), strict=True))
+        numbers = [
+            block.times[role]
+            for role in ("offset", "first_sample", "channel", "side")
+            if role in block.times
+        ]
+        return list(
+            zip(block.paths, *(map(repr, column.tolist()) for column in numbers), strict=True)
+        )
 
 
-def _table_records(path: str, first: Lines, rest: Iterator[Lines], roles: Roles) -> Iterator[Records]:
+def _table_records(
+    path: str, first: Lines, rest: Iterator[Lines], roles: Roles
+) -> Iterator[Records]:
     """Parse a manifest that isn't JSON, given its first block of lines and the rest."""
     if re.fullmatch("sep=.", first.texts[0].strip()) and len(first.texts) > 1:
         first = first.after(1)  # That line is a hint for Excel.
@@ -189,23 +226,38 @@ def _headerless_records(
 def _header(texts: list[str], roles: Roles) -> tuple[int, str, list[str]] | None:
     """Return the position, the delimiter and the cells of the line that names an audio column."""
     for skipped, text in enumerate(texts[:_TITLE_LINES]):
-        splits = {delimiter: csv_cells(unwrapped(text, delimiter), delimiter) or [] for delimiter in _DELIMITERS}
-        if any(len(cells) > 1 and any(map(names_audio, cells)) for cells in splits.values()) and not any(
-            roles.chosen.get("audio") in cells for cells in splits.values()
-        ):
+        splits = {
+            delimiter: csv_cells(unwrapped(text, delimiter), delimiter) or []
+            for delimiter in _DELIMITERS
+        }
+        if any(
+            len(cells) > 1 and any(map(names_audio, cells)) for cells in splits.values()
+        ) and not any(roles.chosen.get("audio") in cells for cells in splits.values()):
             break  # The rows have begun, and a word such as "file" in them is someone's text.
         for delimiter, header in splits.items():
-            if roles.keys_for("audio", header) and (len(header) > 1 or delimiter == _DELIMITERS[-1]):
+            if roles.keys_for("audio", header) and (
+                len(header) > 1 or delimiter == _DELIMITERS[-1]
+            ):
                 return skipped, delimiter, header
     return None
 
 
 def _count_titles(texts: list[str]) -> int:
-    """Count the comments and titles above a list that has no header. A title is one cell of several words."""
+    """Count the comments and titles above a list that has no header.
+
+    A title is one cell of several words.
+    """
     for count, text in enumerate(texts[:-1][:_TITLE_LINES]):
-        cells = [cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", text.rstrip(_DELIMITERS + " "))]
-        is_comment = re.match(r"\s*(#|//)(\s|#|$)", text) is not None or (text[0] == "#" and not names_audio(cells[0]))
-        is_title = len(cells) == 1 and " " in cells[0] and not re.search(r"[/\\]|\.\w{2,4}( |$)", cells[0])
+        cells = [
+            cell.strip(' "')
+            for cell in re.split(f"[{_DELIMITERS}]", text.rstrip(_DELIMITERS + " "))
+        ]
+        is_comment = re.match(r"\s*(#|//)(\s|#|$)", text) is not None or (
+            text[0] == "#" and not names_audio(cells[0])
+        )
+        is_title = (
+            len(cells) == 1 and " " in cells[0] and not re.search(r"[/\\]|\.\w{2,4}( |$)", cells[0])
+        )
         if not (is_comment or (is_title and not is_fairseq(texts[count:]))):
             return count
     return min(len(texts) - 1, _TITLE_LINES)
@@ -216,7 +268,15 @@ def _unknown(path: str, first: Lines) -> LineError:
     if "," not in text and paths.is_file(paths.join(os.path.dirname(path), "wav.scp")):
         return bad_line(path, number, "this is one of Kaldi's tables", "Give its folder.")
     if re.fullmatch(r"\S+\.tar(\.gz)?", text):
-        return bad_line(path, number, "this is a list of archives", "Give those as a list or a glob, or their folder.")
+        return bad_line(
+            path,
+            number,
+            "this is a list of archives",
+            "Give those as a list or a glob, or their folder.",
+        )
     problem = f"{shorten(text)!r} is neither JSON nor a header with a known audio column"
-    remedy = "Add a header, or name the column with columns={'audio': ...}. If it is a title or a comment, remove it."
+    remedy = (
+        "Add a header, or name the column with columns={'audio': ...}. If it is a title or a "
+        "comment, remove it."
+    )
     return bad_line(path, number, problem, remedy)

@@ -1,4 +1,6 @@
-"""The utterances of a corpus, in packed arrays: Python objects would be copied into every worker."""
+"""The utterances of a corpus, in packed arrays: Python objects would be copied into
+every worker.
+"""
 
 import json
 import operator
@@ -21,7 +23,10 @@ NOWHERE = -1
 
 
 class RowStrings(SharesArrays):
-    """This stores a string for each row in one buffer. A row that was never given one has the empty string."""
+    """This stores a string for each row in one buffer.
+
+    A row that was never given one has the empty string.
+    """
 
     def __init__(self) -> None:
         self._bytes = bytearray()
@@ -74,25 +79,36 @@ class RowStrings(SharesArrays):
 
 
 class CorpusIndex(SharesArrays):
-    """The index says where each utterance of a corpus lies, with its text, times and further fields.
+    """The index says where each utterance of a corpus lies, with its text, times and further
+    fields.
 
-    Row k lies in `places[place[k]]`. In a container it is entry `entry[k]`, counted from 1. In a folder its entry is 0,
-    and its file is `names[k]`.
+    Row k lies in `places[place[k]]`. In a container it is entry `entry[k]`, counted from 1. In a
+    folder its entry is 0, and its file is `names[k]`.
     """
 
     def __init__(self) -> None:
         self.places: list[Folder | AudioContainer] = []
         self.place, self.entry = array("i"), array("i")
-        self.names, self.texts, self.fields, self._ids = RowStrings(), RowStrings(), RowStrings(), RowStrings()
+        self.names, self.texts, self.fields, self._ids = (
+            RowStrings(),
+            RowStrings(),
+            RowStrings(),
+            RowStrings(),
+        )
         self.has_text = array("b")
         self.with_text = 0
         """How many rows have a text, which may be an empty one."""
         self.first_without_text = ""
         """The line or file of the first row that has none."""
         self.times: dict[str, Any] = {"duration": array("d")}
-        """Each row's duration, offset, channel and so on, by role, with NaN for none. Unused roles are absent."""
+        """Each row's duration, offset, channel and so on, by role, with NaN for none.
+
+        Unused roles are absent.
+        """
         self.audio_fields: dict[str, CorpusIndex] = {}
-        """For each further field of audio, an index with the same rows that only says where that lies."""
+        """For each further field of audio, an index with the same rows that only says where that
+        lies.
+        """
         self.not_audio: set[str] = set()
         """The fields that looked like audio, but whose files weren't found."""
         self.notes: dict[str, str] = {}
@@ -103,7 +119,9 @@ class CorpusIndex(SharesArrays):
         return len(self.entry)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"times": {role: shared(values) for role, values in self.times.items()}}
+        return super().__getstate__() | {
+            "times": {role: shared(values) for role, values in self.times.items()}
+        }
 
     def strings(self) -> tuple[RowStrings, ...]:
         return self.names, self.texts, self.fields, self._ids
@@ -140,7 +158,10 @@ class CorpusIndex(SharesArrays):
         if texts is None:
             has_text = bytes(len(entries))
         elif None in texts:
-            has_text, texts = bytes(text is not None for text in texts), [text or "" for text in texts]
+            has_text, texts = (
+                bytes(text is not None for text in texts),
+                [text or "" for text in texts],
+            )
         else:
             has_text = b"\1" * len(texts)
         self._add_marks(has_text)
@@ -149,7 +170,10 @@ class CorpusIndex(SharesArrays):
         if block.fields is not None:
             self.fields.put(first, block.fields)
         if block.ids is not None:
-            self._ids.put(first, block.ids if set(map(type, block.ids)) == {str} else list(map(_id_text, block.ids)))
+            self._ids.put(
+                first,
+                block.ids if set(map(type, block.ids)) == {str} else list(map(_id_text, block.ids)),
+            )
         for role, values in block.times.items():
             self._padded(role, first).frombytes(values.tobytes())
         for kind, text in block.notes.items():
@@ -174,7 +198,10 @@ class CorpusIndex(SharesArrays):
         for ours, theirs in zip(self.strings(), other.strings(), strict=True):
             ours.put_from(len(self), theirs, start, stop)
         used, inverse = np.unique(np.asarray(other.place)[start:stop], return_inverse=True)
-        numbers = [NOWHERE if place == NOWHERE else self.number_of(other.places[place]) for place in used.tolist()]
+        numbers = [
+            NOWHERE if place == NOWHERE else self.number_of(other.places[place])
+            for place in used.tolist()
+        ]
         self.place.frombytes(np.array(numbers, np.intc)[inverse].tobytes())
         self.entry.frombytes(np.asarray(other.entry)[start:stop].tobytes())
         self._add_marks(bytes(other.has_text[start:stop]))
@@ -202,7 +229,9 @@ class CorpusIndex(SharesArrays):
         """Append every entry of a seqbin file that has no manifest."""
         container = open_seqbin(path)
         entries = np.arange(1, len(container.starts) + 1, dtype=np.intc)
-        self.add(Block((), []), np.full(len(entries), self.number_of(container), np.intc), entries, None)
+        self.add(
+            Block((), []), np.full(len(entries), self.number_of(container), np.intc), entries, None
+        )
 
     def add_loose(self, block: Block, folder: Folder = Folder("")) -> int:  # noqa: B008
         """Append utterances that are files of their own.
@@ -222,21 +251,33 @@ class CorpusIndex(SharesArrays):
     def path(self, row: int) -> str:
         """Return the path of the file that holds a row's audio, which may be a container."""
         place = self.places[self.place[row]]
-        return place.prefix + self.names[row] + place.suffix if isinstance(place, Folder) else place.path
+        return (
+            place.prefix + self.names[row] + place.suffix
+            if isinstance(place, Folder)
+            else place.path
+        )
 
     def recordings(self) -> Array:
-        """Return the first row of each file or entry, of which several rows may take segments or channels."""
+        """Return the first row of each file or entry, of which several rows may take segments or
+        channels.
+        """
         if len(self.times) == 1:
             return np.arange(len(self))
         return np.sort(np.unique(self.recording_keys(np.arange(len(self))), return_index=True)[1])
 
     def recording_keys(self, rows: Array) -> Array:
         """Return numbers that are equal for rows of one file or entry."""
-        keys = (hash((self.path(row), self.entry[row] and self.place[row], self.entry[row])) for row in map(int, rows))
+        keys = (
+            hash((self.path(row), self.entry[row] and self.place[row], self.entry[row]))
+            for row in map(int, rows)
+        )
         return np.fromiter(keys, np.int64, len(rows))
 
     def id(self, row: int) -> Any:
-        """Return the manifest's id for a row, or else its file's stem. A seqbin entry's is `NAME.seqbin_K`."""
+        """Return the manifest's id for a row, or else its file's stem.
+
+        A seqbin entry's is `NAME.seqbin_K`.
+        """
         if text := self._ids[row]:
             return json.loads(text[1:]) if text[0] == "\0" else text
         if not self.entry[row]:
@@ -246,9 +287,19 @@ class CorpusIndex(SharesArrays):
         return f"{os.path.basename(self.path(row))}_{self.entry[row]}"
 
     def freeze(self) -> None:
-        """Finish the index, which turns `times` into NumPy arrays. Nothing can be added afterwards."""
-        self.times = {role: np.frombuffer(self._padded(role, len(self)), np.float64) for role in list(self.times)}
-        self.times = {role: one for role, one in self.times.items() if role == "duration" or not np.isnan(one).all()}
+        """Finish the index, which turns `times` into NumPy arrays.
+
+        Nothing can be added afterwards.
+        """
+        self.times = {
+            role: np.frombuffer(self._padded(role, len(self)), np.float64)
+            for role in list(self.times)
+        }
+        self.times = {
+            role: one
+            for role, one in self.times.items()
+            if role == "duration" or not np.isnan(one).all()
+        }
         self._numbers.clear()
         for other in self.audio_fields.values():
             other.pad(len(self))
@@ -257,7 +308,10 @@ class CorpusIndex(SharesArrays):
 
 
 def _id_text(value: Any) -> str:
-    """Return an id as it is stored. One that is no string, such as a number, is JSON after a zero character."""
+    """Return an id as it is stored.
+
+    One that is no string, such as a number, is JSON after a zero character.
+    """
     value = value.item() if isinstance(value, np.generic) else value
     if value is None:
         return ""
@@ -267,7 +321,10 @@ def _id_text(value: Any) -> str:
 def encode_index(index: CorpusIndex) -> tuple[Any, dict[str, Array]]:
     """Return the plain form of a frozen index, without its notes."""
     arrays = {f"times/{role}": values for role, values in index.times.items()}
-    fields = {name: _encode_rows(one, f"{k}/", arrays) for k, (name, one) in enumerate(index.audio_fields.items())}
+    fields = {
+        name: _encode_rows(one, f"{k}/", arrays)
+        for k, (name, one) in enumerate(index.audio_fields.items())
+    }
     return [_encode_rows(index, "", arrays), fields, list(index.times), index.with_text], arrays
 
 
@@ -276,7 +333,9 @@ def decode_index(meta: Any, arrays: dict[str, Array]) -> CorpusIndex:
     places, fields, roles, with_text = meta
     index = _decode_rows(places, "", arrays)
     index.times, index.with_text = {role: arrays[f"times/{role}"] for role in roles}, with_text
-    index.audio_fields = {name: _decode_rows(one, f"{k}/", arrays) for k, (name, one) in enumerate(fields.items())}
+    index.audio_fields = {
+        name: _decode_rows(one, f"{k}/", arrays) for k, (name, one) in enumerate(fields.items())
+    }
     for other in index.audio_fields.values():
         other.times = index.times
     return index
@@ -284,14 +343,22 @@ def decode_index(meta: Any, arrays: dict[str, Array]) -> CorpusIndex:
 
 def _encode_rows(index: CorpusIndex, prefix: str, arrays: dict[str, Array]) -> list[Any]:
     """Add an index's rows to `arrays`, and return its places."""
-    arrays[f"{prefix}place"], arrays[f"{prefix}entry"] = np.asarray(index.place), np.asarray(index.entry)
+    arrays[f"{prefix}place"], arrays[f"{prefix}entry"] = (
+        np.asarray(index.place),
+        np.asarray(index.entry),
+    )
     arrays[f"{prefix}has_text"] = np.asarray(index.has_text)
     for k, strings in enumerate(index.strings()):
         arrays[f"{prefix}bytes{k}"], arrays[f"{prefix}ends{k}"] = strings.arrays()
     containers = [place for place in index.places if isinstance(place, AudioContainer)]
     for name in ("starts", "stops"):
-        arrays[prefix + name] = np.concatenate([np.empty(0, np.int64), *(getattr(one, name) for one in containers)])
-    return [one if isinstance(one, Folder) else (one.stamp, len(one.starts), one.is_seqbin) for one in index.places]
+        arrays[prefix + name] = np.concatenate(
+            [np.empty(0, np.int64), *(getattr(one, name) for one in containers)]
+        )
+    return [
+        one if isinstance(one, Folder) else (one.stamp, len(one.starts), one.is_seqbin)
+        for one in index.places
+    ]
 
 
 def _decode_rows(places: list[Any], prefix: str, arrays: dict[str, Array]) -> CorpusIndex:
@@ -305,7 +372,9 @@ def _decode_rows(places: list[Any], prefix: str, arrays: dict[str, Array]) -> Co
             index.places.append(Folder(*place))
         else:
             stamp, count, is_seqbin = place
-            starts, stops = (arrays[prefix + name][first : first + count] for name in ("starts", "stops"))
+            starts, stops = (
+                arrays[prefix + name][first : first + count] for name in ("starts", "stops")
+            )
             index.places.append(AudioContainer(Stamp(*stamp), starts, stops, is_seqbin))
             first += count
     return index

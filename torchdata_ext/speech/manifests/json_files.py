@@ -35,18 +35,25 @@ def not_json(path: str, number: int, error: Exception) -> LineError:
 
 
 class _JsonScanner:
-    """A scanner steps through the outer lists and objects of a JSON file, and parses the values in them."""
+    """A scanner steps through the outer lists and objects of a JSON file, and parses the values in
+    them.
+    """
 
     def __init__(self, path: str, pieces: Iterator[TextPiece]) -> None:
         self._path, self._limit = path, line_limit(path)
         # Taking text off the front of one long line would copy all the rest of it each time.
-        self._pieces = (text[k : k + _STEP] for _, text, _ in pieces for k in range(0, len(text), _STEP))
+        self._pieces = (
+            text[k : k + _STEP] for _, text, _ in pieces for k in range(0, len(text), _STEP)
+        )
         self._text, self._position = "", 0
         self._number = 1  # Of the line in which `_text` begins.
         self._waiting = ""
 
     def _read_on(self, least: int = 1 << 18) -> bool:
-        """Drop the text that is behind us and add about `least` characters. Return False at the end of the file."""
+        """Drop the text that is behind us and add about `least` characters.
+
+        Return False at the end of the file.
+        """
         while len(self._waiting) < least and (piece := next(self._pieces, None)):
             self._waiting += piece
         self._number += self._text.count("\n", 0, self._position)
@@ -58,14 +65,21 @@ class _JsonScanner:
         return self._number + self._text.count("\n", 0, self._position)
 
     def peek(self) -> str:
-        """Move to the next character that isn't blank, and return it, or "" at the end of the file."""
+        """Move to the next character that isn't blank, and return it, or "" at the end of
+        the file.
+        """
         for _ in range(MAX_LINE >> 18):
             match = _NEXT.match(self._text, self._position)
             assert match is not None
             self._position = match.start(1)
             if match[1] or not self._read_on():
                 return match[1]
-        raise bad_line(self._path, self._line(), f"over {MAX_LINE >> 20} MiB up to here are blank", "Remove them.")
+        raise bad_line(
+            self._path,
+            self._line(),
+            f"over {MAX_LINE >> 20} MiB up to here are blank",
+            "Remove them.",
+        )
 
     def take(self, *allowed: str) -> str:
         """Pass the next character, which must be one of these, and return it."""
@@ -85,7 +99,8 @@ class _JsonScanner:
                     break
             except json.JSONDecodeError as error:
                 problem = not_json(self._path, self._number, error)
-                # Only an error at the end of our text, or in a string that reaches it, can be mended by more text.
+                # Only an error at the end of our text, or in a string that reaches it, can be
+                # mended by more text.
                 if error.pos < len(self._text) - 16 and not error.msg.startswith("Unterminated"):
                     raise problem from None
             except (ValueError, RecursionError) as error:
@@ -123,7 +138,9 @@ def entries(path: str, pieces: Iterator[TextPiece]) -> Iterator[tuple[str, Any]]
 
 
 def _named_entries(scanner: _JsonScanner) -> Iterator[tuple[str, Any]]:
-    """Yield the entries of an object: SpeechBrain's, which are its values, or the segments in GigaSpeech's "audios"."""
+    """Yield the entries of an object: SpeechBrain's, which are its values, or the segments in
+    GigaSpeech's "audios".
+    """
     strays, has_audios = list[tuple[str, Any]](), False
     for _ in scanner.steps("{", "}"):
         key = scanner.value()
@@ -146,7 +163,11 @@ def _segments(place: str, audio: Any) -> Iterator[tuple[str, Any]]:
     match audio:
         case {"path": path, "segments": list(segments)}:
             for number, segment in enumerate(segments, 1):
-                record = {"id": segment.get("sid"), "path": path, **segment} if type(segment) is dict else segment
+                record = (
+                    {"id": segment.get("sid"), "path": path, **segment}
+                    if type(segment) is dict
+                    else segment
+                )
                 yield f"{place}, segment {number}", record
         case _:
             yield place, audio
@@ -166,17 +187,25 @@ def json_records(path: str, first: TextPiece, rest: Iterator[TextPiece]) -> Iter
         except (ValueError, RecursionError):
             values = []
         if len(values) != len(texts):
-            values = [_parse(path, number, text) for number, text in zip(numbers, texts, strict=True)]
+            values = [
+                _parse(path, number, text) for number, text in zip(numbers, texts, strict=True)
+            ]
         yield _records(path, numbers, values)
 
 
 def dict_records(label: str, items: Iterable[Any]) -> Iterator[Records]:
-    """Turn the user's dicts into records. Each is copied at once, since a generator may fill the same one again."""
+    """Turn the user's dicts into records.
+
+    Each is copied at once, since a generator may fill the same one again.
+    """
 
     def copied(item: Any) -> Any:
         if not isinstance(item, Mapping):
             return item
-        return {str(key): os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in item.items()}
+        return {
+            str(key): os.fspath(value) if isinstance(value, os.PathLike) else value
+            for key, value in item.items()
+        }
 
     for some in runs((f"item {number}", copied(item)) for number, item in enumerate(items)):
         yield _records(label, *zip(*some, strict=True))
@@ -210,7 +239,12 @@ def _records(path: str, numbers: Sequence[Any], values: Sequence[Any]) -> Record
         for number, value in pairs:
             if type(value) is not dict:
                 unparsed.append(
-                    (number, value if isinstance(value, DataError) else bad_line(path, number, "not a JSON object"))
+                    (
+                        number,
+                        value
+                        if isinstance(value, DataError)
+                        else bad_line(path, number, "not a JSON object"),
+                    )
                 )
         numbers, values = ([pair[k] for pair in pairs if type(pair[1]) is dict] for k in (0, 1))
     return Records(numbers, values, unparsed=unparsed)

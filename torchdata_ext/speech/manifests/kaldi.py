@@ -20,24 +20,44 @@ _QUIET = re.compile(r"\s(2>\s*/dev/null|<\s*/dev/null)(?=[\s|])")
 _SHELL = re.compile(r"""[$`;&<>*?(){}\[\]\\"']|\s#|\|\|""")
 _STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
 
-# Each option that leaves the sound as it is, with a pattern for its value, or None if it takes none.
+# Each option that leaves the sound as it is, with a pattern for its value, or None if it takes
+# none.
 _CommandOptions = dict[str, str | None]
-_FLAC: _CommandOptions = dict.fromkeys(("--decode", "--stdout", "--silent", "--totally-silent", "--force"))
+_FLAC: _CommandOptions = dict.fromkeys(
+    ("--decode", "--stdout", "--silent", "--totally-silent", "--force")
+)
 _SPH2PIPE: _CommandOptions = {"-f": "wav|rif", "-p": None, "-c": "[12]"}
-_SOX: _CommandOptions = dict.fromkeys(("-q", "-R", "-D", "--no-dither", "-s", "-2", "-V", "-V0", "-V1", "-V2", "-V3"))
+_SOX: _CommandOptions = dict.fromkeys(
+    ("-q", "-R", "-D", "--no-dither", "-s", "-2", "-V", "-V0", "-V1", "-V2", "-V3")
+)
 _SOX |= dict.fromkeys(("-t", "--type"), "wav|wavpcm|flac|sph|nist|mp3|ogg|vorbis|opus|aiff?|au|sox")
-_SOX |= dict.fromkeys(("-b", "--bits"), "16|24|32") | dict.fromkeys(("-e", "--encoding"), r"(signed|float)[a-z-]*")
-_SOX |= dict.fromkeys(("-r", "--rate"), r"[0-9]{4,6}|[0-9]{1,3}(\.[0-9]+)?k") | {"-c": "1", "--channels": "1"}
-_FFMPEG: _CommandOptions = dict.fromkeys(("-y", "-nostdin", "-hide_banner", "-nostats", "-vn", "-bitexact"))
+_SOX |= dict.fromkeys(("-b", "--bits"), "16|24|32") | dict.fromkeys(
+    ("-e", "--encoding"), r"(signed|float)[a-z-]*"
+)
+_SOX |= dict.fromkeys(("-r", "--rate"), r"[0-9]{4,6}|[0-9]{1,3}(\.[0-9]+)?k") | {
+    "-c": "1",
+    "--channels": "1",
+}
+_FFMPEG: _CommandOptions = dict.fromkeys(
+    ("-y", "-nostdin", "-hide_banner", "-nostats", "-vn", "-bitexact")
+)
 _FFMPEG |= dict.fromkeys(("-v", "-loglevel", "-threads", "-ab", "-b:a", "-i"), ".+")
 _FFMPEG |= dict.fromkeys(("-acodec", "-c:a", "-codec:a"), "pcm_(s16|s24|s32|f32)le")
-_FFMPEG |= {"-f": "wav", "-ar": _SOX["-r"], "-ac": "1", "-map_channel": r"0\.0\.[0-9]{1,3}", "-sample_fmt": "s16"}
+_FFMPEG |= {
+    "-f": "wav",
+    "-ar": _SOX["-r"],
+    "-ac": "1",
+    "-map_channel": r"0\.0\.[0-9]{1,3}",
+    "-sample_fmt": "s16",
+}
 
 _BY_UTTERANCE = {"text": "text", "utt2dur": "duration", "utt2spk": "speaker"}
 
 
 class Decoding(NamedTuple):
-    """This is what a command does: it decodes a file, and may take one channel of it and resample it."""
+    """This is what a command does: it decodes a file, and may take one channel of it and resample
+    it.
+    """
 
     path: str
     channel: int | None = None
@@ -55,10 +75,14 @@ def _options(words: list[str], known: _CommandOptions) -> Iterator[tuple[str, st
         if word == "-" or not word.startswith("-"):
             yield "", word
             continue
-        option, value = (word[:2], word[2:]) if word not in known and known.get(word[:2]) else (word, "")
+        option, value = (
+            (word[:2], word[2:]) if word not in known and known.get(word[:2]) else (word, "")
+        )
         if option not in known:
             raise _Unknown(word)
-        if (pattern := known[option]) and not re.fullmatch(pattern, value := value or next(rest, "")):
+        if (pattern := known[option]) and not re.fullmatch(
+            pattern, value := value or next(rest, "")
+        ):
             raise _Unknown(f"{option} {value}")
         yield option, value
 
@@ -87,7 +111,10 @@ def _flac(words: list[str]) -> Decoding:
 def _sph2pipe(words: list[str]) -> Decoding:
     given = list(_options(words, _SPH2PIPE))
     channel = dict(given).get("-c")
-    return Decoding(_only([value for option, value in given if not option]), int(channel) - 1 if channel else None)
+    return Decoding(
+        _only([value for option, value in given if not option]),
+        int(channel) - 1 if channel else None,
+    )
 
 
 def _ffmpeg(words: list[str]) -> Decoding:
@@ -95,7 +122,10 @@ def _ffmpeg(words: list[str]) -> Decoding:
     if (output := _only([value for option, value in given if not option])) not in _STREAMS:
         raise _Unknown(output)
     path = _only([value for option, value in given if option == "-i"])
-    before, after = (dict(part) for part in (given[: given.index(("-i", path))], given[given.index(("-i", path)) :]))
+    before, after = (
+        dict(part)
+        for part in (given[: given.index(("-i", path))], given[given.index(("-i", path)) :])
+    )
     if overrides := {"-ar", "-ac"} & set(before):  # They would overrule the file's own header.
         raise _Unknown(overrides.pop())
     channel = MIX if "-ac" in after else None
@@ -105,7 +135,10 @@ def _ffmpeg(words: list[str]) -> Decoding:
 
 
 def _sox(words: list[str]) -> Decoding:
-    """sox takes each file after its options, first the input and then the output. Effects follow."""
+    """sox takes each file after its options, first the input and then the output.
+
+    Effects follow.
+    """
     files: list[str] = []
     channel, rate = None, None
     given = _options(words, _SOX)
@@ -113,7 +146,9 @@ def _sox(words: list[str]) -> Decoding:
         if option in ("-r", "--rate", "-c", "--channels"):
             if len(files) != 1:  # They would overrule the file's own header.
                 raise _Unknown(f"{option} {value}")
-            channel, rate = (MIX, rate) if option in ("-c", "--channels") else (channel, _hertz(value))
+            channel, rate = (
+                (MIX, rate) if option in ("-c", "--channels") else (channel, _hertz(value))
+            )
         elif not option and len(files := [*files, value]) == 2:
             break
     if len(files) < 2 or files[1] not in _STREAMS:
@@ -127,7 +162,11 @@ def _sox(words: list[str]) -> Decoding:
     return Decoding(files[0], channel, rate or _hertz(match[3]))
 
 
-_PROGRAMS: dict[str, Callable[[list[str]], Decoding]] = {"cat": _cat, "flac": _flac, "sph2pipe": _sph2pipe}
+_PROGRAMS: dict[str, Callable[[list[str]], Decoding]] = {
+    "cat": _cat,
+    "flac": _flac,
+    "sph2pipe": _sph2pipe,
+}
 _PROGRAMS |= {"sox": _sox, "ffmpeg": _ffmpeg}
 
 
@@ -145,7 +184,8 @@ def _understood(command: str) -> Decoding:
         if (reader := _PROGRAMS.get(posixpath.basename(program))) is None:
             raise _Unknown(program)
         step = reader(words)
-        # Only the first stage reads a file. Resampling twice, or picking a channel of one, isn't plain decoding.
+        # Only the first stage reads a file. Resampling twice, or picking a channel of one, isn't
+        # plain decoding.
         if (step.path in _STREAMS) == (whole is None):
             raise _Unknown(step.path)
         if whole and (
@@ -154,7 +194,11 @@ def _understood(command: str) -> Decoding:
         ):
             raise _Unknown(stage.strip())
         whole = whole or step
-        whole = Decoding(whole.path, step.channel if whole.channel is None else whole.channel, whole.rate or step.rate)
+        whole = Decoding(
+            whole.path,
+            step.channel if whole.channel is None else whole.channel,
+            whole.rate or step.rate,
+        )
     assert whole is not None
     return whole
 
@@ -168,7 +212,9 @@ def decoding(manifest: str, number: int | str, command: str) -> Decoding:
     try:
         return _understood(command)
     except _Unknown as unknown:
-        problem = f"this is a command, and with {str(unknown)[:80]!r} it does more than decode a file"
+        problem = (
+            f"this is a command, and with {str(unknown)[:80]!r} it does more than decode a file"
+        )
         remedy = "Commands are never run: write the audio to files, and give their paths."
         raise bad_line(manifest, number, problem, remedy) from None
 
@@ -182,7 +228,9 @@ def _table(path: str) -> dict[str, str]:
 
 
 def kaldi_records(scp: str) -> tuple[str, Iterator[Records]]:
-    """Return the path of the file that lists the utterances, which is `segments` or else `scp`, and their records."""
+    """Return the path of the file that lists the utterances, which is `segments` or else `scp`, and
+    their records.
+    """
     folder = os.path.dirname(scp)
     recordings = _table(scp)
     files = {column: paths.join(folder, name) for name, column in _BY_UTTERANCE.items()}
@@ -204,10 +252,16 @@ def kaldi_records(scp: str) -> tuple[str, Iterator[Records]]:
             if recording not in recordings:
                 raise bad_line(segments, number, f"{scp} has no recording {recording!r}")
             if len(times) not in (0, 2, 3):
-                raise bad_line(segments, number, "after its recording it needs a start, an end and perhaps a channel")
+                raise bad_line(
+                    segments,
+                    number,
+                    "after its recording it needs a start, an end and perhaps a channel",
+                )
             found["path"] = recordings[recording]
             found.update(zip(("offset", "end_time", "channel_selector"), times, strict=False))
         return found
 
     lines = runs(pairs(listing))
-    return listing, (Records([line[0] for line in some], [record(*line) for line in some]) for some in lines)
+    return listing, (
+        Records([line[0] for line in some], [record(*line) for line in some]) for some in lines
+    )

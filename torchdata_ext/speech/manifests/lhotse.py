@@ -14,7 +14,12 @@ from torchdata_ext.speech.manifests.text import bad_line, read_text
 from torchdata_ext.storage import dependencies, paths
 
 SHAR_CUTS = re.compile(r"cuts(\.[0-9]+)?\.jsonl(\.gz)?")
-_ROLES = ALREADY_CUT | {"audio": "audio_filepath", "offset": "offset", "channel": "channel", "rate": "decoded_rate"}
+_ROLES = ALREADY_CUT | {
+    "audio": "audio_filepath",
+    "offset": "offset",
+    "channel": "channel",
+    "rate": "decoded_rate",
+}
 _SUPERVISED = ("speaker", "language", "gender")
 _SLACK = 0.01  # Seconds by which a supervision may pass its cut through rounding.
 _SAVE = "Write its audio with CutSet.save_audios() or to_shar(), and give the cuts that result."
@@ -31,7 +36,18 @@ def is_lhotse(record: ManifestRecord) -> bool:
     keys = record.keys()
     return {"sources", "sampling_rate", "num_samples"} <= keys or (
         {"id", "recording_id", "start", "duration"} <= keys
-        and keys <= {"id", "recording_id", "start", "duration", "channel", "text", "custom", "alignment", *_SUPERVISED}
+        and keys
+        <= {
+            "id",
+            "recording_id",
+            "start",
+            "duration",
+            "channel",
+            "text",
+            "custom",
+            "alignment",
+            *_SUPERVISED,
+        }
     )
 
 
@@ -58,8 +74,8 @@ class Cuts:
         paths = dependencies.matches(self._folder, f"*{self._shard}.jsonl*")
         if not paths:  # A listing would have the cuts themselves.
             self._notes["unlisted"] = (
-                f"The folder of {self._path} can't be listed, so any fields that Shar keeps in JSON files of their own "
-                "are left out. Allow listing, or download the folder."
+                f"The folder of {self._path} can't be listed, so any fields that Shar keeps in "
+                "JSON files of their own are left out. Allow listing, or download the folder."
             )
         for path in paths:
             name, pieces = os.path.basename(path).partition(".")[0], read_text(path)
@@ -74,14 +90,29 @@ class Cuts:
         numbers, records, unparsed = [], [], list(some.unparsed)
         for number, cut in zip(some.numbers, some.records, strict=True):
             if "type" not in cut:
-                problem = f"this is one of lhotse's {'recordings' if 'sources' in cut else 'supervisions'}, not a cut"
-                raise bad_line(self._path, number, problem, "Make cuts with CutSet.from_manifests(), and give those.")
+                problem = (
+                    "this is one of lhotse's "
+                    f"{'recordings' if 'sources' in cut else 'supervisions'}, not a cut"
+                )
+                raise bad_line(
+                    self._path,
+                    number,
+                    problem,
+                    "Make cuts with CutSet.from_manifests(), and give those.",
+                )
             try:
                 records.append(self._record(cut))
                 numbers.append(number)
             except _RefusedCut as refused:
                 problem, remedy = refused.args
-                unparsed.append((number, bad_line(self._path, number, f"the cut {cut.get('id')!r} {problem}", remedy)))
+                unparsed.append(
+                    (
+                        number,
+                        bad_line(
+                            self._path, number, f"the cut {cut.get('id')!r} {problem}", remedy
+                        ),
+                    )
+                )
             except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
                 problem = f"the cut {cut.get('id')!r} isn't as lhotse writes them ({error!r})"
                 unparsed.append((number, bad_line(self._path, number, problem)))
@@ -92,7 +123,9 @@ class Cuts:
             kinds = {"MixedCut": ", which mixes or pads audio", "PaddingCut": ", which is silence"}
             raise _RefusedCut(f"is a {cut['type']}{kinds.get(cut['type'], '')}", _SAVE)
         if (recording := cut.get("recording")) is None:
-            raise _RefusedCut("has no recording, only features", "Give cuts that have their recordings.")
+            raise _RefusedCut(
+                "has no recording, only features", "Give cuts that have their recordings."
+            )
         channels = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
         path, channel = self._audio(cut, "recording", recording, channels)
         rate = recording["sampling_rate"]
@@ -114,28 +147,46 @@ class Cuts:
         }
 
     def _described(self, cut: ManifestRecord) -> ManifestRecord:
-        """Return a cut's text and its other fields. The texts of several supervisions are joined in order of time."""
+        """Return a cut's text and its other fields.
+
+        The texts of several supervisions are joined in order of time.
+        """
         supervisions = sorted(cut.get("supervisions") or (), key=lambda one: one["start"])
         record: ManifestRecord = {}
         for one in supervisions:
-            own = {name: one[name] for name in _SUPERVISED if name in one} | (one.get("custom") or {})
-            record |= {name: value if record.get(name, value) == value else None for name, value in own.items()}
+            own = {name: one[name] for name in _SUPERVISED if name in one} | (
+                one.get("custom") or {}
+            )
+            record |= {
+                name: value if record.get(name, value) == value else None
+                for name, value in own.items()
+            }
         record |= (cut.get("custom") or {}) | self._side_fields.get(cut["id"], {})
         if spoken := [one for one in supervisions if one.get("text") is not None]:
             record["text"] = " ".join(one["text"] for one in spoken)
         outside = (
-            one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK for one in spoken
+            one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK
+            for one in spoken
         )
         if self._reads_text and any(outside):
             raise _RefusedCut(
-                "has a supervision that reaches outside it, so its text has words that its audio lacks",
-                "Use trim_to_supervisions(keep_overlapping=False), or pass columns={'text': None} for the audio alone.",
+                "has a supervision that reaches outside it, so its text has words that its audio "
+                "lacks",
+                "Use trim_to_supervisions(keep_overlapping=False), or pass columns={'text': None} "
+                "for the audio alone.",
             )
         return record
 
-    def _further_audio(self, cut: ManifestRecord, name: str, recording: ManifestRecord, channel: int | None) -> Any:
-        """Return the path of a custom recording if lhotse cuts it as we cut audio fields, and else the recording."""
-        custom, channels = cut.get("custom") or {}, recording.get("channel_ids") or recording["sources"][0]["channels"]
+    def _further_audio(
+        self, cut: ManifestRecord, name: str, recording: ManifestRecord, channel: int | None
+    ) -> Any:
+        """Return the path of a custom recording if lhotse cuts it as we cut audio fields, and else
+        the recording.
+        """
+        custom, channels = (
+            cut.get("custom") or {},
+            recording.get("channel_ids") or recording["sources"][0]["channels"],
+        )
         if custom.get(f"{name}_unaligned") or custom.get(f"{name}_channel_selector") is not None:
             return recording
         try:
@@ -147,12 +198,21 @@ class Cuts:
     def _audio(
         self, cut: ManifestRecord, field: str, recording: ManifestRecord, channels: list[int]
     ) -> tuple[str, int | None]:
-        """Return the path of the source that has these channels, and the one to take from it, or None for all."""
+        """Return the path of the source that has these channels, and the one to take from it, or
+        None for all.
+        """
         if transforms := recording.get("transforms"):
-            raise _RefusedCut(f"is transformed by {', '.join(one['name'] for one in transforms)}", _SAVE)
-        source = next((one for one in recording["sources"] if set(channels) <= set(one["channels"])), None)
+            raise _RefusedCut(
+                f"is transformed by {', '.join(one['name'] for one in transforms)}", _SAVE
+            )
+        source = next(
+            (one for one in recording["sources"] if set(channels) <= set(one["channels"])), None
+        )
         if source is None or (len(channels) > 1 and channels != source["channels"]):
-            raise _RefusedCut(f"has the channels {channels}, which are not one channel or all those of one file", _SAVE)
+            raise _RefusedCut(
+                f"has the channels {channels}, which are not one channel or all those of one file",
+                _SAVE,
+            )
         channel = None if channels == source["channels"] else source["channels"].index(channels[0])
         if source["type"] == "shar":
             return self._in_shar(cut["id"], field), channel
@@ -165,7 +225,11 @@ class Cuts:
             path = paths.join(self._folder, f"{field}{self._shard}.tar")
             if self._shard is None or not dependencies.isfile(path):
                 remedy = "Keep each cuts.N.jsonl.gz under that name, beside its recording.N.tar."
-                where = "an archive of a Shar folder" if self._shard is None else f"{path}, which is missing"
+                where = (
+                    "an archive of a Shar folder"
+                    if self._shard is None
+                    else f"{path}, which is missing"
+                )
                 raise _RefusedCut(f"has its audio in {where}", remedy)
             archive, entries = self._open_tar(path), dict[str, deque[int]]()
             for entry, name in enumerate(archive.names, 1):
@@ -175,7 +239,9 @@ class Cuts:
             self._members[field] = archive, entries
         archive, entries = self._members[field]
         if not (own := entries.get(os.path.normpath(cut_id))):
-            raise _RefusedCut(f"has no audio in {archive.container.path}", "Copy both files of this shard again.")
+            raise _RefusedCut(
+                f"has no audio in {archive.container.path}", "Copy both files of this shard again."
+            )
         # Cuts may share an id, and then their audio comes in their order.
         entry = own.popleft() if len(own) > 1 else own[0]
         return member(archive.names[entry - 1], archive.container, entry)

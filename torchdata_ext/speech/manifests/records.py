@@ -44,16 +44,23 @@ MIX = -2
 """The channel that stands for the mean of all channels."""
 
 FIRST_LABEL = -10
-"""The numbers from this down stand for words in a column `channel` that name no channel which we know."""
+"""The numbers from this down stand for words in a column `channel` that name no channel which we
+know.
+"""
 
 ALREADY_CUT = dict.fromkeys(("offset", "end", "first_sample", "end_sample", "channel"))
-"""The roles of a format that stores each utterance's own audio, where times only tell where that came from."""
+"""The roles of a format that stores each utterance's own audio, where times only tell where that
+came from.
+"""
 
 _ENTRY = re.compile(r"(\.seqbin_|:[0-9]+:)[0-9]+$|^tar:.*#")
 
 
 class AudioMember(str):
-    """A member is the name of audio that a reader has already found in a container. It stands in place of a path."""
+    """A member is the name of audio that a reader has already found in a container.
+
+    It stands in place of a path.
+    """
 
     container: AudioContainer
     entry: int
@@ -66,7 +73,9 @@ def member(name: str, container: AudioContainer, entry: int) -> AudioMember:
 
 
 class Records(NamedTuple):
-    """This is a run of a manifest's lines, each parsed into a dict under the manifest's own column names."""
+    """This is a run of a manifest's lines, each parsed into a dict under the manifest's own column
+    names.
+    """
 
     numbers: Sequence[int | str]
     records: Sequence[ManifestRecord]
@@ -78,7 +87,9 @@ class Records(NamedTuple):
     notes: Mapping[str, str] = {}
     """Warnings for the user, by kind. Only the first of each kind is shown."""
     remedy: str = ""
-    """What to tell the user if a file isn't found, where the reader knows better than to advise `root`."""
+    """What to tell the user if a file isn't found, where the reader knows better than to advise
+    `root`.
+    """
     keys: list[str] | None = None
     """The result of `columns`, if it is already known."""
 
@@ -100,11 +111,12 @@ class Block(NamedTuple):
     paths: list[str]
     texts: list[str | None] | None = None
     times: Mapping[str, Array] = {}
-    """Each utterance's duration, offset, channel and so on, by role, with NaN where its line gives none.
+    """Each utterance's duration, offset, channel and so on, by role, with NaN where its line gives
+    none.
 
-    The role "side" is the channel from a column that is merely named `channel`, which mono files may have too.
-    "described" is the length of a segment that a shard's metadata speaks of, and that we don't cut.
-    "may_be_cut" has a number where the file may hold just the line's segment.
+    The role "side" is the channel from a column that is merely named `channel`, which mono files
+    may have too. "described" is the length of a segment that a shard's metadata speaks of, and that
+    we don't cut. "may_be_cut" has a number where the file may hold just the line's segment.
     "raw_rate" is the sample rate that a line gives, for a seqbin entry that may have no header.
     `AcrossLines` adds "implied_start" and "one_of_sides" in the index.
     """
@@ -125,7 +137,9 @@ def runs(items: Iterable[T]) -> Iterator[list[T]]:
 
 @functools.lru_cache(4096)
 def normalised(name: str) -> str:
-    """Return a column's name in lower case with underscores, the form in which names are compared."""
+    """Return a column's name in lower case with underscores, the form in which names
+    are compared.
+    """
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
@@ -134,7 +148,11 @@ def names_audio(value: object) -> bool:
     if not isinstance(value, str):
         return False
     name = parted(value)[0] if "?" in value else value  # A signed URL goes on after its extension.
-    return isinstance(value, AudioMember) or name.lower().endswith(AUDIO) or _ENTRY.search(value) is not None
+    return (
+        isinstance(value, AudioMember)
+        or name.lower().endswith(AUDIO)
+        or _ENTRY.search(value) is not None
+    )
 
 
 def stem(path: str) -> str:

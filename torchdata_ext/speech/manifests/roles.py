@@ -13,11 +13,38 @@ from torchdata_ext.speech.manifests.values import Fields
 
 NAMES = {
     "audio": (
-        *("audio_filepath", "wav_filename", "file_name", "audio_path", "audio_file", "wav_path", "wav", "path"),
-        *("feat", "audio", "filename", "filepath", "file_path", "file", "audio_filename", "video_filepath"),
+        *(
+            "audio_filepath",
+            "wav_filename",
+            "file_name",
+            "audio_path",
+            "audio_file",
+            "wav_path",
+            "wav",
+            "path",
+        ),
+        *(
+            "feat",
+            "audio",
+            "filename",
+            "filepath",
+            "file_path",
+            "file",
+            "audio_filename",
+            "video_filepath",
+        ),
     ),
     "text": (
-        *("text", "transcript", "sentence", "transcription", "normalized_text", "wrd", "words", "tgt_text"),
+        *(
+            "text",
+            "transcript",
+            "sentence",
+            "transcription",
+            "normalized_text",
+            "wrd",
+            "words",
+            "tgt_text",
+        ),
         *("txt", "text_tn"),
     ),
     "id": ("id", "utt_id", "utterance_id", "uttid", "utt", "key", "segment_id", "cut_id"),
@@ -25,10 +52,15 @@ NAMES = {
     "channel": ("channel_selector", "channel"),
     **dict.fromkeys(bounds.ROLES.values(), ()),
 }
-"""For each role, the names that it goes by, best first. `bounds` knows the names of a segment's start and end."""
+"""For each role, the names that it goes by, best first.
+
+`bounds` knows the names of a segment's start and end.
+"""
 
 SET_ASIDE = "origin."
-"""The prefix under which `pack` keeps a field that it replaces, or that would cut its audio a second time."""
+"""The prefix under which `pack` keeps a field that it replaces, or that would cut its audio a
+second time.
+"""
 
 WORDS = re.compile(r"[^\W\d]{2}\W* +\W*[^\W\d]|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{2}")
 """This finds two words, or two characters of a script that has no spaces."""
@@ -37,8 +69,9 @@ WORDS = re.compile(r"[^\W\d]{2}\W* +\W*[^\W\d]|[\u0e00-\u0eff\u3040-\u30ff\u4e00
 class Roles:
     """These are the user's choices of the columns for the audio, the text, the duration and so on.
 
-    `columns` has the user's choices by role, where None switches a role off. `fields` names further columns to keep,
-    and None keeps all of them. `audio_fields` names further columns of audio, and None takes all that look like it.
+    `columns` has the user's choices by role, where None switches a role off. `fields` names further
+    columns to keep, and None keeps all of them. `audio_fields` names further columns of audio, and
+    None takes all that look like it.
     """
 
     def __init__(
@@ -49,7 +82,9 @@ class Roles:
     ) -> None:
         self.chosen = {role: name for role, name in (columns or {}).items() if name != ""}
         if unknown := set(self.chosen) - set(NAMES):
-            raise ValueError(f"columns has the key {unknown.pop()!r}. Its keys are {listing(NAMES, len(NAMES))}.")
+            raise ValueError(
+                f"columns has the key {unknown.pop()!r}. Its keys are {listing(NAMES, len(NAMES))}."
+            )
         self.keeps_all, self.audio_fields = fields is None, audio_fields
         self.fields = Fields([name for name in fields or () if name not in ("id", "text")])
 
@@ -62,11 +97,17 @@ class Roles:
         if role in self.chosen:
             return [] if (name := self.chosen[role]) is None else matching(name, keys)
         names = NAMES[role]
-        return sorted((key for key in keys if normalised(key) in names), key=lambda key: names.index(normalised(key)))
+        return sorted(
+            (key for key in keys if normalised(key) in names),
+            key=lambda key: names.index(normalised(key)),
+        )
 
 
 def matching(name: str, keys: Iterable[str]) -> list[str]:
-    """Return the columns that a name from the user stands for, best first. "clean" also finds a tar's "clean.wav"."""
+    """Return the columns that a name from the user stands for, best first.
+
+    "clean" also finds a tar's "clean.wav".
+    """
     wanted, keys = normalised(name), list(keys)
     if name in keys:
         return [name]

@@ -182,7 +182,8 @@ class ManifestSchema:
                 raise bad_line(
                     path,
                     number,
-                    f"{name!r} is {short_repr(cell)}, not the path of a recording that can be cut like the audio",
+                    f"{name!r} is {short_repr(cell)}, not the path of a recording that can be cut "
+                    "like the audio",
                     "Correct it, or leave it out of audio_fields.",
                 )
         self._roles.fields.note(path, some, self._keys, name, len(paths) - paths.count(""))
@@ -219,8 +220,12 @@ def _no_path(path: str, number: int | str, record: ManifestRecord, value: Any) -
         problem = f"its audio is a list of {len(value)} files, one for each channel"
         return bad_line(path, number, problem, "Give one of them, or merge them into one file.")
     if not isinstance(value, str | int | float | None):
-        remedy = "Give paths. For a Hugging Face dataset, run `torchdata-ext pack` on its parquet files."
-        return bad_line(path, number, f"its audio is a {type(value).__name__}, not the path of a file", remedy)
+        remedy = (
+            "Give paths. For a Hugging Face dataset, run `torchdata-ext pack` on its parquet files."
+        )
+        return bad_line(
+            path, number, f"its audio is a {type(value).__name__}, not the path of a file", remedy
+        )
     if value == "":
         return bad_line(path, number, "its audio path is empty")
     example = next((repr(key) for key, cell in record.items() if names_audio(cell)), "...")
@@ -229,19 +234,29 @@ def _no_path(path: str, number: int | str, record: ManifestRecord, value: Any) -
 
 
 def _like_text(records: Sequence[ManifestRecord], keys: list[str], audio: list[str]) -> str | None:
-    """Return a column that seems to hold the text, by its name or because its cells have several words."""
-    columns = {key: values.cells(records[:20], [key]) for key in keys if key not in (*audio, "origin")}
+    """Return a column that seems to hold the text, by its name or because its cells have several
+    words.
+    """
+    columns = {
+        key: values.cells(records[:20], [key]) for key in keys if key not in (*audio, "origin")
+    }
     strings = {
         key: [cell for cell in cells if isinstance(cell, str) and cell and not names_audio(cell)]
         for key, cells in columns.items()
     }
     named = [key for key, cells in strings.items() if cells and _TEXT_NAME.search(normalised(key))]
-    wordy = [key for key, cells in strings.items() if 2 * len(set(filter(WORDS.search, cells))) > len(columns[key])]
+    wordy = [
+        key
+        for key, cells in strings.items()
+        if 2 * len(set(filter(WORDS.search, cells))) > len(columns[key])
+    ]
     return next(iter(named + wordy), None)
 
 
 def _like_audio(records: Sequence[ManifestRecord], keys: list[str], paths: list[str]) -> list[str]:
-    """Return the columns that hold further audio: neither the sample's own, nor the recording that it came from."""
+    """Return the columns that hold further audio: neither the sample's own, nor the recording that
+    it came from.
+    """
 
     def holds_audio(key: str) -> bool:
         pairs = zip(values.cells(records, [key]), paths, strict=True)
@@ -250,7 +265,9 @@ def _like_audio(records: Sequence[ManifestRecord], keys: list[str], paths: list[
             return True
         is_about_audio = normalised(key) in NAMES["audio"] + NAMES["id"] + NAMES["text"]
         is_elsewhere = bounds.ELSEWHERE & set(re.split("[_.]", normalised(key)))
-        return bool(others) and not (is_about_audio or is_elsewhere) and all(map(names_audio, others))
+        return (
+            bool(others) and not (is_about_audio or is_elsewhere) and all(map(names_audio, others))
+        )
 
     return list(filter(holds_audio, keys))
 
@@ -269,6 +286,7 @@ def _channels(path: str, some: Records, keys: list[str], *, is_sure: bool) -> Ar
             problem = f"{keys[0]} is {short_repr(cell)}, which is not A, B or one number from 0"
             remedy = "Correct it, or pass columns={'channel': None} to read all channels."
             raise bad_line(path, some.numbers[position], problem, remedy)
-        if not is_list:  # A broadcaster, a kind of line, or a side of a call. The manifest's other lines tell which.
+        # A broadcaster, a kind of line, or a side of a call. The manifest's other lines tell which.
+        if not is_list:
             channels[position] = FIRST_LABEL - zlib.crc32(ascii(cell).lower().encode())
     return np.array(channels, np.float64)

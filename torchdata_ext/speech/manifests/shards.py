@@ -20,7 +20,15 @@ import numpy as np
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import Archive, AudioContainer, scratch_file
-from torchdata_ext.speech.manifests.records import ALREADY_CUT, AUDIO, ManifestRecord, Records, member, runs, stem
+from torchdata_ext.speech.manifests.records import (
+    ALREADY_CUT,
+    AUDIO,
+    ManifestRecord,
+    Records,
+    member,
+    runs,
+    stem,
+)
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.text import MAX_LINE, bad_line, too_long
 from torchdata_ext.speech.manifests.transcripts import SUFFIXES, transcript_in
@@ -43,9 +51,15 @@ def _parted(name: str) -> tuple[str, str]:
 
 
 def _dotted_stems(names: list[str]) -> set[str]:
-    """Return the recordings, less their extensions, in whose names the first dot begins no column."""
+    """Return the recordings, less their extensions, in whose names the first dot begins
+    no column.
+    """
     parts = list(map(_parted, names))
-    dotted = [(key, column.rpartition(".")[0]) for key, column in parts if "." in column and _is_audio(column)]
+    dotted = [
+        (key, column.rpartition(".")[0])
+        for key, column in parts
+        if "." in column and _is_audio(column)
+    ]
     if not dotted:
         return set()
     uses = Counter(middle for _, middle in dotted)
@@ -64,7 +78,10 @@ def _is_audio(column: str) -> bool:
 
 
 def _samples(archive: Archive) -> list[tuple[str, dict[str, int]]]:
-    """Return each sample's key and the entry of each of its columns. Its files need not be next to one another."""
+    """Return each sample's key and the entry of each of its columns.
+
+    Its files need not be next to one another.
+    """
     samples: list[tuple[str, dict[str, int]]] = []
     latest: dict[str, dict[str, int]] = {}
     stems = _dotted_stems(archive.names)
@@ -72,9 +89,12 @@ def _samples(archive: Archive) -> list[tuple[str, dict[str, int]]]:
         key, column = _parted(name)
         if stems:
             prefixes = (name[: dot.start()] for dot in re.finditer(r"\.", name))
-            if key and (longest := max(filter(stems.__contains__, prefixes), key=len, default=None)):
+            if key and (
+                longest := max(filter(stems.__contains__, prefixes), key=len, default=None)
+            ):
                 key, column = longest, name[len(longest) + 1 :]
-        if key and column:  # This leaves out hidden files, such as the `._name` twins that macOS adds.
+        # This leaves out hidden files, such as the `._name` twins that macOS adds.
+        if key and column:
             column = column.lower()
             if (columns := latest.get(key)) is None or column in columns:
                 samples.append((key, columns := {}))
@@ -90,14 +110,22 @@ class _Shard:
         self._archive, self._path = archive, archive.container.path
         container, kinds = archive.container, (*_TEXT, "json")
         spans = zip(archive.names, container.starts.tolist(), container.stops.tolist(), strict=True)
-        small = ((a, b - a) for name, a, b in spans if b - a <= MAX_LINE and name.rpartition(".")[2].lower() in kinds)
+        small = (
+            (a, b - a)
+            for name, a, b in spans
+            if b - a <= MAX_LINE and name.rpartition(".")[2].lower() in kinds
+        )
         self._file = paths.open_for_ranges(container.stamp, small)
         self.transcripts: dict[str, str] = {}
-        """LibriSpeech's texts, which a plain archive of that corpus has in one file for each chapter."""
+        """LibriSpeech's texts, which a plain archive of that corpus has in one file for each
+        chapter.
+        """
         for entry, name in enumerate(archive.names, 1):
             if name.endswith(".trans.txt") and not posixpath.basename(name).startswith("."):
                 lines = (line.partition(" ") for line in self._text(entry).splitlines())
-                self.transcripts |= {posixpath.join(posixpath.dirname(name), key): text for key, _, text in lines}
+                self.transcripts |= {
+                    posixpath.join(posixpath.dirname(name), key): text for key, _, text in lines
+                }
 
     def _text(self, entry: int) -> str:
         container, place = self._archive.container, f"file {self._archive.names[entry - 1]!r}"
@@ -107,7 +135,9 @@ class _Shard:
         try:
             return self._file.read(start, stop - start).decode("utf-8-sig").strip()
         except UnicodeDecodeError:
-            raise bad_line(self._path, place, "this is not UTF-8", "Write the shard again.") from None
+            raise bad_line(
+                self._path, place, "this is not UTF-8", "Write the shard again."
+            ) from None
 
     def _json(self, entry: int) -> Any:
         text = self._text(entry)
@@ -122,24 +152,34 @@ class _Shard:
         for column, entry in columns.items():
             kind = column.rpartition(".")[2]
             if column in audio:
-                record[column] = member(self._archive.names[entry - 1], self._archive.container, entry)
+                record[column] = member(
+                    self._archive.names[entry - 1], self._archive.container, entry
+                )
             elif kind in _TEXT:
                 text = self._text(entry)
-                record[column] = int(text) if kind == "cls" and re.fullmatch("-?[0-9]{1,18}", text) else text
+                record[column] = (
+                    int(text) if kind == "cls" and re.fullmatch("-?[0-9]{1,18}", text) else text
+                )
             elif kind == "json":
                 value = self._json(entry)
                 described |= value if isinstance(value, dict) else {column: value}
         # The sample's own recording is the one with no name before its extension, or the only one.
         plain = [column for column in audio if "." not in column] or audio
         record["audio_filepath"] = record[plain[0]] if len(plain) == 1 else None
-        name = key if len(audio) > 1 else posixpath.join(posixpath.dirname(key), stem(record[audio[0]]))
+        name = (
+            key
+            if len(audio) > 1
+            else posixpath.join(posixpath.dirname(key), stem(record[audio[0]]))
+        )
         if name in self.transcripts:
             record["text"] = self.transcripts[name].strip()
         elif len(audio) == 1 and not {"text", "txt"} & {*described, *record}:
             # The key itself may have a dot, or the transcript another suffix.
             middle = f".{audio[0]}".rpartition(".")[0]
             own = (column for suffix in SUFFIXES if (column := (middle + suffix)[1:]) in record)
-            if (found := next(own, None)) and (spoken := transcript_in(record[found].splitlines())) is not None:
+            if (found := next(own, None)) and (
+                spoken := transcript_in(record[found].splitlines())
+            ) is not None:
                 record["txt"] = spoken
         return {"id": name} | described | record
 
@@ -148,16 +188,23 @@ def tar_records(archive: Archive) -> Iterator[Records]:
     """Yield a record for each sample of an archive that has audio."""
     path = archive.container.path
     if not archive.is_whole:
-        raise DataError(f"{path} is cut short or damaged after its file {len(archive.names):,}. Copy it again.")
+        raise DataError(
+            f"{path} is cut short or damaged after its file {len(archive.names):,}. Copy it again."
+        )
     shard, samples, left_out = _Shard(archive), [], Counter[str]()
     for key, columns in _samples(archive):
         if audio := [column for column in columns if _is_audio(column)]:
             samples.append((key, columns, audio))
         else:
-            left_out.update(f".{column}" for column in columns if not _describes_the_corpus(key, column))
+            left_out.update(
+                f".{column}" for column in columns if not _describes_the_corpus(key, column)
+            )
     found = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common(8))
     if not samples:
-        raise DataError(f"{path} has no audio files{f', only {found}' if found else ''}. Give an archive of audio.")
+        raise DataError(
+            f"{path} has no audio files{f', only {found}' if found else ''}. Give an archive of "
+            "audio."
+        )
     notes = {}
     if left_out:
         notes["left out"] = f"Left out files of {path} that belong to no recording: {found}."
@@ -166,27 +213,43 @@ def tar_records(archive: Archive) -> Iterator[Records]:
     for some in runs(samples):
         records = [shard.record(*sample) for sample in some]
         if _OF_A_SET.fullmatch(os.path.basename(path)) and not {"text", "txt"} & set(records[0]):
-            notes["set"] = f"{path} has no texts. If it is part of a Shar or NeMo set, give that set's folder instead."
+            notes["set"] = (
+                f"{path} has no texts. If it is part of a Shar or NeMo set, give that set's folder "
+                "instead."
+            )
         numbers = [f"sample {key!r}" for key, _, _ in some]
-        yield Records(numbers, records, roles=ALREADY_CUT | {"audio": "audio_filepath"}, notes=notes)
+        yield Records(
+            numbers, records, roles=ALREADY_CUT | {"audio": "audio_filepath"}, notes=notes
+        )
 
 
 def _describes_the_corpus(key: str, column: str) -> bool:
-    """Return whether a file is one such as README.TXT, which nobody expects to be part of a sample."""
+    """Return whether a file is one such as README.TXT, which nobody expects to be part of
+    a sample.
+    """
     name = posixpath.basename(key)
     return column in ("trans.txt", "md") or (name.isupper() and name.isalpha())
 
 
 def _audio_columns(schema: Any, roles: Roles) -> list[str]:
-    """Return the columns that hold audio files, the samples' own first. Images are stored in the same form."""
+    """Return the columns that hold audio files, the samples' own first.
+
+    Images are stored in the same form.
+    """
     import pyarrow
 
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    described = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        .get("info", {})
+        .get("features", {})
+    )
     names = []
     for field in schema:
         feature = described.get(field.name)
         is_other = isinstance(feature, dict) and feature.get("_type") in ("Image", "Pdf")
-        members = {member.name for member in field.type} if pyarrow.types.is_struct(field.type) else set()
+        members = (
+            {member.name for member in field.type} if pyarrow.types.is_struct(field.type) else set()
+        )
         is_file = "bytes" in members or {"array", "sampling_rate"} <= members
         is_bytes = pyarrow.types.is_binary(field.type) or pyarrow.types.is_large_binary(field.type)
         if (is_file and not is_other) or (is_bytes and roles.keys_for("audio", [field.name])):
@@ -196,7 +259,9 @@ def _audio_columns(schema: Any, roles: Roles) -> list[str]:
 
 
 def _as_wav(samples: Any, rate: int) -> bytes:
-    """Return decoded audio, which Hugging Face keeps as `[time]` or `[channels, time]`, as a file that holds it."""
+    """Return decoded audio, which Hugging Face keeps as `[time]` or `[channels, time]`, as a file
+    that holds it.
+    """
     import soundfile
 
     audio = np.asarray(samples).T
@@ -221,11 +286,15 @@ def _file_in(cell: Any, path: str, row: int) -> tuple[bytes | None, str | None]:
         return _as_wav(cell["array"], cell["sampling_rate"]), cell.get("path")
     except (ValueError, TypeError, RuntimeError) as error:
         remedy = "Store floats from -1 to 1, as [time] or [channels, time], and their rate."
-        raise bad_line(path, f"row {row}", f"its audio is no array that we can read ({error})", remedy) from None
+        raise bad_line(
+            path, f"row {row}", f"its audio is no array that we can read ({error})", remedy
+        ) from None
 
 
 def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | None]:
-    """Write a column's audio to a scratch file, and return for each row its member there, or its path, or None."""
+    """Write a column's audio to a scratch file, and return for each row its member there, or its
+    path, or None.
+    """
     names, ends = list[Any](), [0]
     with scratch_file(scratch) as copy:
         for batch in file.iter_batches(_AUDIO_ROWS, columns=[column]):
@@ -233,7 +302,9 @@ def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | Non
                 data, name = _file_in(cell, path, len(names) + 1)
                 names.append(name)
                 ends.append(ends[-1] + copy.write(data or b""))
-    container = AudioContainer(Stamp.of(copy.name), np.array(ends[:-1]), np.array(ends[1:]), False, path)
+    container = AudioContainer(
+        Stamp.of(copy.name), np.array(ends[:-1]), np.array(ends[1:]), False, path
+    )
     return [
         member(name or f"{stem(path)}-{row}", container, row) if ends[row] > ends[row - 1] else name
         for row, name in enumerate(names, 1)
@@ -241,7 +312,9 @@ def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | Non
 
 
 def parquet_records(path: str, roles: Roles, scratch: str) -> Iterator[Records]:
-    """Yield a record for each row of a parquet file, whose audio is copied into the folder `scratch`."""
+    """Yield a record for each row of a parquet file, whose audio is copied into the folder
+    `scratch`.
+    """
     try:
         import pyarrow
         import pyarrow.parquet
@@ -255,13 +328,19 @@ def parquet_records(path: str, roles: Roles, scratch: str) -> Iterator[Records]:
         ):
             yield from _rows(file, path, roles, scratch)
     except (pyarrow.ArrowException, OSError) as error:
-        if getattr(error, "errno", None) or isinstance(error, ConnectionError):  # Damage is a bare OSError.
+        # Damage is a bare OSError.
+        if getattr(error, "errno", None) or isinstance(error, ConnectionError):
             raise
-        raise DataError(f"{path} is not a complete parquet file ({error}). Copy it again.") from None
+        raise DataError(
+            f"{path} is not a complete parquet file ({error}). Copy it again."
+        ) from None
 
 
 def _rows(file: Any, path: str, roles: Roles, scratch: str) -> Iterator[Records]:
-    audio = {name: _copy_out(file, path, name, scratch) for name in _audio_columns(file.schema_arrow, roles)}
+    audio = {
+        name: _copy_out(file, path, name, scratch)
+        for name in _audio_columns(file.schema_arrow, roles)
+    }
     others = [name for name in file.schema_arrow.names if name not in audio]
     is_plain = len(audio) == 1 or bool(roles.keys_for("audio", audio))
     settled: dict[str, str | None] = {}
@@ -273,7 +352,9 @@ def _rows(file: Any, path: str, roles: Roles, scratch: str) -> Iterator[Records]
     total = file.metadata.num_rows
     first = 0
     while first < total:
-        records: list[ManifestRecord] = next(batches) if others else [{} for _ in range(min(_ROWS, total - first))]
+        records: list[ManifestRecord] = (
+            next(batches) if others else [{} for _ in range(min(_ROWS, total - first))]
+        )
         for row, record in enumerate(records, first):
             record |= {name: cells[row] for name, cells in audio.items()}
         numbers = [f"row {row}" for row in range(first + 1, first + len(records) + 1)]

@@ -16,9 +16,13 @@ _PURPOSES = {
 }
 _WORDS = "|".join(_PURPOSES)
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({_WORDS})(?:set)?(?![a-z])")
-_EXTENSION = re.compile(r"\.(jsonl?|csv|tsv|txt|lst|list|scp|parquet|seqbin|tar|tgz)(\.(gz|bz2|xz))?$")
+_EXTENSION = re.compile(
+    r"\.(jsonl?|csv|tsv|txt|lst|list|scp|parquet|seqbin|tar|tgz)(\.(gz|bz2|xz))?$"
+)
 # A number such as that of train-clean-100 is part of the name.
-_SHARD_NUMBER = re.compile(rf"[-_.][0-9]+-of-[0-9]+.*|[-_.]?[0-9]{{4,}}$|(?:^|(?<=[-_.]))({_WORDS})[-_.]?[0-9]+$")
+_SHARD_NUMBER = re.compile(
+    rf"[-_.][0-9]+-of-[0-9]+.*|[-_.]?[0-9]{{4,}}$|(?:^|(?<=[-_.]))({_WORDS})[-_.]?[0-9]+$"
+)
 
 
 def checked_splits(split: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -27,7 +31,9 @@ def checked_splits(split: str | Sequence[str] | None) -> tuple[str, ...]:
         return ()
     names = (split,) if isinstance(split, str) or not isinstance(split, Iterable) else tuple(split)
     if not names or not all(isinstance(name, str) and name for name in names):
-        raise ValueError(f"split must be a name such as 'train', or a list of names, not {split!r}.")
+        raise ValueError(
+            f"split must be a name such as 'train', or a list of names, not {split!r}."
+        )
     return tuple(name.lower() for name in names)
 
 
@@ -43,20 +49,27 @@ def of_folder(folder: str) -> str:
 
 
 def of_file(name: str) -> str:
-    """Return the split that a manifest's or shard's name gives: "train" for cuts_train.0003.jsonl.gz."""
+    """Return the split that a manifest's or shard's name gives: "train" for
+    cuts_train.0003.jsonl.gz.
+    """
     name = _SHARD_NUMBER.sub(r"\1", _EXTENSION.sub("", name.lower()))
     match = _SPLIT_WORD.search(name)
     return name[match.start() :] if match else name
 
 
 def mixes_purposes(names: Collection[str]) -> bool:
-    """Return whether held-out data is among other data. A folder `train` beside `car` and `bus` is a class."""
+    """Return whether held-out data is among other data.
+
+    A folder `train` beside `car` and `bus` is a class.
+    """
     purposes = set(map(purpose, names))
     return len(purposes) > 1 and not purposes <= {"train", None}
 
 
 def matches(wanted: str, names: Collection[str]) -> list[str]:
-    """Return the split of that name, or else those with the purpose that a word such as "validation" stands for."""
+    """Return the split of that name, or else those with the purpose that a word such as
+    "validation" stands for.
+    """
     if wanted in names:
         return [wanted]
     return [name for name in names if wanted in _PURPOSES and purpose(name) == _PURPOSES[wanted]]
@@ -68,9 +81,16 @@ def chosen(source: str, wanted: Sequence[str], names: Collection[str]) -> set[st
     for one in wanted:
         fitting = matches(one, names)
         if len(fitting) > 1:
-            raise DataError(f"In {source}, split={one!r} may be {_listed(fitting)}. Name one, or give a list of them.")
+            raise DataError(
+                f"In {source}, split={one!r} may be {_listed(fitting)}. Name one, or give a list "
+                "of them."
+            )
         if not fitting:
-            there = f"Its splits are {_listed(names)}." if any(names) else "It has none, so leave out split=."
+            there = (
+                f"Its splits are {_listed(names)}."
+                if any(names)
+                else "It has none, so leave out split=."
+            )
             raise DataError(f"{source} has no split {one!r}. {there}")
         found.add(fitting[0])
     return found
@@ -91,7 +111,8 @@ def _listed(names: Collection[str]) -> str:
 
 
 class SplitByLine:
-    """This picks splits within one manifest, by its column `split`, or else by the folders in its paths.
+    """This picks splits within one manifest, by its column `split`, or else by the folders in its
+    paths.
 
     Without any `wanted`, it gives all the lines, and raises if they are of several purposes.
     """
@@ -110,7 +131,8 @@ class SplitByLine:
                 taken |= kept
             yield some
         if self._wanted:
-            if chosen(self._path, self._wanted, seen) != taken:  # An exact name came after a synonym.
+            # An exact name came after a synonym.
+            if chosen(self._path, self._wanted, seen) != taken:
                 raise undecided(self._path, seen)
         elif mixes_purposes(seen - {""}):
             raise undecided(self._path, seen)
@@ -125,5 +147,8 @@ class SplitByLine:
         paths = cells(some.records, self._roles.keys_for("audio", keys))
         folders = [path.rpartition("/")[0] if isinstance(path, str) else "" for path in paths]
         # The folders above the corpus's own say nothing about it.
-        names = {folder: of_folder(folder.removeprefix(self._path.rpartition("/")[0])) for folder in set(folders)}
+        names = {
+            folder: of_folder(folder.removeprefix(self._path.rpartition("/")[0]))
+            for folder in set(folders)
+        }
         return list(map(names.__getitem__, folders))

@@ -29,7 +29,8 @@ _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _MAX_COLUMNS = 32
-_COMPARED = 200  # Characters of a text. Comparing two takes time that grows with the square of this.
+# Characters of a text. Comparing two takes time that grows with the square of this.
+_COMPARED = 200
 
 ColumnCells = tuple[str, ...]
 
@@ -37,7 +38,9 @@ ColumnCells = tuple[str, ...]
 def csv_cells(text: str, delimiter: str) -> list[str] | None:
     """Split a line into cells by the rules of CSV, or return None if it breaks them."""
     try:
-        (cells,) = csv.reader([text.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True)
+        (cells,) = csv.reader(
+            [text.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True
+        )
     except (csv.Error, ValueError):
         return None
     return [cell.strip() for cell in cells]
@@ -48,8 +51,14 @@ def _unquoted(cell: str) -> str:
 
 
 def unwrapped(text: str, delimiter: str) -> str:
-    """Return a row without the quotes that Excel puts around it when it took the whole row for one cell."""
-    if text.startswith('"') and delimiter in (bare := text.rstrip(",;\t ")) and _QUOTED.fullmatch(bare):
+    """Return a row without the quotes that Excel puts around it when it took the whole row for one
+    cell.
+    """
+    if (
+        text.startswith('"')
+        and delimiter in (bare := text.rstrip(",;\t "))
+        and _QUOTED.fullmatch(bare)
+    ):
         return _unquoted(bare)
     return text
 
@@ -57,25 +66,39 @@ def unwrapped(text: str, delimiter: str) -> str:
 def _quotes_as_excel(texts: Sequence[str]) -> bool:
     """Return whether a TSV quotes exactly its cells with a comma or a quote, as Excel does."""
     cells = [cell for text in texts for cell in text.split("\t") if "," in cell or '"' in cell]
-    return bool(cells) and all(_QUOTED.fullmatch(cell) and ("," in cell or '""' in cell) for cell in cells)
+    return bool(cells) and all(
+        _QUOTED.fullmatch(cell) and ("," in cell or '""' in cell) for cell in cells
+    )
 
 
 class DelimitedTable:
     """This parses a table's lines into records, and tolerates stray quotes.
 
-    `audio` is the position of the column of paths, and `sample` some of the lines, which show how quotes are used.
+    `audio` is the position of the column of paths, and `sample` some of the lines, which show how
+    quotes are used.
     """
 
-    def __init__(self, path: str, header: list[str], delimiter: str, audio: int, sample: Sequence[str]) -> None:
+    def __init__(
+        self, path: str, header: list[str], delimiter: str, audio: int, sample: Sequence[str]
+    ) -> None:
         while not header[-1]:
             header.pop()
         self._path, self._header, self._delimiter, self._audio = path, header, delimiter, audio
-        is_quoted = bool(sample) and _QUOTED.fullmatch(sample[0].partition(delimiter)[0].strip()) is not None
+        is_quoted = (
+            bool(sample)
+            and _QUOTED.fullmatch(sample[0].partition(delimiter)[0].strip()) is not None
+        )
         is_quoted = is_quoted or (delimiter == "\t" and _quotes_as_excel(sample))
         self._quotes_are_text = delimiter in "\t|" and not is_quoted
-        self._has_extensions = any(names_audio(cell.strip('"')) for text in sample for cell in self._literal(text))
+        self._has_extensions = any(
+            names_audio(cell.strip('"')) for text in sample for cell in self._literal(text)
+        )
         if len(set(named := list(filter(None, header)))) < len(named):
-            twice = next(name for name, later in zip(sorted(named), sorted(named)[1:], strict=False) if name == later)
+            twice = next(
+                name
+                for name, later in zip(sorted(named), sorted(named)[1:], strict=False)
+                if name == later
+            )
             raise DataError(f"{path} has two columns named {twice!r}. Rename one.")
 
     def records(self, blocks: Iterable[Lines]) -> Iterator[Records]:
@@ -83,7 +106,9 @@ class DelimitedTable:
         blocks, keys = iter(blocks), sorted(set(self._header))
         for block in blocks:
             rows = self._regular_rows(block.texts)
-            numbers, rows, unparsed = (block.numbers, rows, []) if rows else self._rows(block, blocks)
+            numbers, rows, unparsed = (
+                (block.numbers, rows, []) if rows else self._rows(block, blocks)
+            )
             cells = map(map, itertools.repeat(str.strip), rows)
             records = list(map(dict, map(zip, itertools.repeat(self._header), cells)))
             if records or unparsed:
@@ -97,7 +122,9 @@ class DelimitedTable:
             return None
         else:
             try:
-                rows = list(csv.reader(texts, delimiter=self._delimiter, skipinitialspace=True, strict=True))
+                rows = list(
+                    csv.reader(texts, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+                )
             except csv.Error:
                 return None
         if len(rows) != len(texts) or set(map(len, rows)) != {len(self._header)}:
@@ -105,8 +132,13 @@ class DelimitedTable:
         paths = map(str.strip, map(operator.itemgetter(self._audio), rows))
         return rows if {"", self._header[self._audio]}.isdisjoint(paths) else None
 
-    def _rows(self, block: Lines, later: Iterator[Lines]) -> tuple[list[int], list[list[str]], list[Any]]:
-        """Split a block line by line into numbers, rows and errors. A cell that goes on may take a later block too."""
+    def _rows(
+        self, block: Lines, later: Iterator[Lines]
+    ) -> tuple[list[int], list[list[str]], list[Any]]:
+        """Split a block line by line into numbers, rows and errors.
+
+        A cell that goes on may take a later block too.
+        """
         header, lines = self._header, deque(zip(*block, strict=True))
         numbers, rows, unparsed = [], [], []
         while lines:
@@ -129,21 +161,32 @@ class DelimitedTable:
     def _literal(self, text: str) -> list[str]:
         return list(map(str.strip, text.split(self._delimiter)))
 
-    def _with_quotes(self, line: TableLine, ahead: deque[TableLine], later: Iterator[Lines]) -> list[str]:
-        """Split a line that has quotes, taking further lines too if a quoted cell really goes on in them."""
+    def _with_quotes(
+        self, line: TableLine, ahead: deque[TableLine], later: Iterator[Lines]
+    ) -> list[str]:
+        """Split a line that has quotes, taking further lines too if a quoted cell really goes on in
+        them.
+        """
         text = unwrapped(line[1], self._delimiter) if len(self._header) > 1 else line[1]
         literal, cells = self._literal(text), csv_cells(text, self._delimiter)
         if cells is None and (joined := self._joined((line[0], text), literal, ahead, later)):
             return joined
         if self._quotes_are_text and self._fits(literal):
             # Doubled quotes show that a writer added the outer ones.
-            return [_unquoted(cell) if '""' in cell and _QUOTED.fullmatch(cell) else cell for cell in literal]
-        return literal if cells is None or (self._fits(literal) and not self._fits(cells)) else cells
+            return [
+                _unquoted(cell) if '""' in cell and _QUOTED.fullmatch(cell) else cell
+                for cell in literal
+            ]
+        return (
+            literal if cells is None or (self._fits(literal) and not self._fits(cells)) else cells
+        )
 
     def _joined(
         self, line: TableLine, literal: list[str], ahead: deque[TableLine], later: Iterator[Lines]
     ) -> list[str] | None:
-        """Return the cells of a row whose quoted cell goes on in later lines, or None if those are rows themselves."""
+        """Return the cells of a row whose quoted cell goes on in later lines, or None if those are
+        rows themselves.
+        """
         number, text = line
         for count in range(_MAX_JOINED):
             if count == len(ahead):
@@ -153,8 +196,13 @@ class DelimitedTable:
             next_number, more = ahead[count]
             if self._is_row(self._literal(more), literal) or len(text) > csv.field_size_limit():
                 break
-            text, number = text + "\n" * (next_number - number) + more, next_number  # Blank lines were left out.
-            if '"' in more and (cells := csv_cells(text, self._delimiter)) is not None and self._fits(cells):
+            # Blank lines were left out.
+            text, number = text + "\n" * (next_number - number) + more, next_number
+            if (
+                '"' in more
+                and (cells := csv_cells(text, self._delimiter)) is not None
+                and self._fits(cells)
+            ):
                 for _ in range(count + 1):
                     ahead.popleft()
                 return cells
@@ -164,13 +212,17 @@ class DelimitedTable:
         """Return whether a line is a row of its own, rather than the rest of the line `before`."""
         if min(len(before), len(cells)) < len(self._header):
             return False
-        return not self._has_extensions or all(names_audio(row[self._audio].strip('"')) for row in (before, cells))
+        return not self._has_extensions or all(
+            names_audio(row[self._audio].strip('"')) for row in (before, cells)
+        )
 
 
 def guessed_records(
     path: str, number: int, sample: list[str], lines: Iterator[Lines], roles: Roles
 ) -> Iterator[Records] | None:
-    """Return the records of a list whose first lines are `sample`, or None if it doesn't look like a list of audio."""
+    """Return the records of a list whose first lines are `sample`, or None if it doesn't look like
+    a list of audio.
+    """
     if (found := _split(sample)) is None:
         is_list = not re.search("[\t,;|]", sample[0]) and names_audio(sample[0].strip().strip('"'))
         return DelimitedTable(path, ["path"], "\t", 0, sample).records(lines) if is_list else None
@@ -188,16 +240,26 @@ def guessed_records(
         text = None
     else:
         text = _text_column(path, number, others)
-        if text is None and delimiter == "|" and len(columns) <= 3:  # Such lists end in a text or a speaker.
+        # Such lists end in a text or a speaker.
+        if text is None and delimiter == "|" and len(columns) <= 3:
             text = max((k for k, cells in others.items() if _is_numeric(cells)), default=None)
         if text is not None:
             _refuse_labels(path, number, text, columns[text])
     names = {audio: "path", text: "text"}
     if is_ljspeech and text == 2 and ("raw_text" in asked or not _is_numeric(columns[1])):
         names[1] = "raw_text"
-    if len(whole := [k for k, cells in others.items() if k != text and all(map(str.isdecimal, cells))]) == 1:
+    if (
+        len(
+            whole := [
+                k for k, cells in others.items() if k != text and all(map(str.isdecimal, cells))
+            ]
+        )
+        == 1
+    ):
         names.setdefault(whole[0], "speaker")
-    header = [name if name in asked else names.get(position, name) for position, name in enumerate(header)]
+    header = [
+        name if name in asked else names.get(position, name) for position, name in enumerate(header)
+    ]
     table = DelimitedTable(path, header, delimiter, audio, sample)
     spelled_out = "raw_text" in header and "text" in header and _are_alike(columns[1], columns[2])
     return (_finished(some, header[audio], spelled_out) for some in table.records(lines))
@@ -215,16 +277,35 @@ def _split(sample: list[str]) -> tuple[str, list[ColumnCells], int] | None:
     for delimiter in "|\t,;":
         texts = [unwrapped(text, delimiter) for text in sample if text.count(delimiter) < 10_000]
         literal = [[cell.strip() for cell in text.split(delimiter)] for text in texts]
-        parsed = [csv_cells(text, delimiter) or cells for text, cells in zip(texts, literal, strict=True)]
+        parsed = [
+            csv_cells(text, delimiter) or cells for text, cells in zip(texts, literal, strict=True)
+        ]
         rows = [row for row in (literal if delimiter in "|\t" else parsed) if any(row)]
-        widths = Counter(len(row) for row in rows if len(row) > 1)  # A cell of several lines gives shorter rows.
-        if not rows or len(rows[0]) < 2 or (width := max(widths, key=lambda n: (widths[n], n))) > _MAX_COLUMNS:
+        # A cell of several lines gives shorter rows.
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        if (
+            not rows
+            or len(rows[0]) < 2
+            or (width := max(widths, key=lambda n: (widths[n], n))) > _MAX_COLUMNS
+        ):
             continue
         columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
-        named = [k for k, cells in enumerate(columns) if any(names_audio(cell.strip('"')) for cell in cells)]
+        named = [
+            k
+            for k, cells in enumerate(columns)
+            if any(names_audio(cell.strip('"')) for cell in cells)
+        ]
         if delimiter == "|":  # A text may end in a file's name, but most don't.
-            named = [k for k in named if 2 * sum(names_audio(cell.strip('"')) for cell in columns[k]) > len(columns[k])]
-        if named and names_audio(columns[named[0]][0].strip('"')) and (delimiter == "\t" or "\t" not in rows[0][0]):
+            named = [
+                k
+                for k in named
+                if 2 * sum(names_audio(cell.strip('"')) for cell in columns[k]) > len(columns[k])
+            ]
+        if (
+            named
+            and names_audio(columns[named[0]][0].strip('"'))
+            and (delimiter == "\t" or "\t" not in rows[0][0])
+        ):
             return delimiter, columns, named[0]
         if delimiter == "|" and not named and "\t" not in rows[0][0]:
             return delimiter, columns, 0  # LJSpeech has ids in place of paths.
@@ -238,13 +319,20 @@ def _is_numeric(cells: ColumnCells) -> bool:
 def _refuse_bounds(path: str, number: int, columns: list[ColumnCells]) -> None:
     for position, (starts, ends) in enumerate(itertools.pairwise(columns), 1):
         if all(map(_NUMBER.fullmatch, starts + ends)) and (
-            "." in "".join(starts) or all(float(a) < float(b) for a, b in zip(starts, ends, strict=True))
+            "." in "".join(starts)
+            or all(float(a) < float(b) for a, b in zip(starts, ends, strict=True))
         ):
             start, end = f"column_{position}", f"column_{position + 1}"
             remedy = (
-                f"Pass columns={{'offset': {start!r}, 'end': {end!r}}} if those are seconds, or {{'offset': None}}."
+                f"Pass columns={{'offset': {start!r}, 'end': {end!r}}} if those are seconds, or "
+                "{'offset': None}."
             )
-            raise bad_line(path, number, "it has no header, and two columns of numbers may be a segment", remedy)
+            raise bad_line(
+                path,
+                number,
+                "it has no header, and two columns of numbers may be a segment",
+                remedy,
+            )
 
 
 def _letters(text: str) -> str:
@@ -257,11 +345,15 @@ def _is_phrase(cell: str) -> bool:
 
 
 def _are_alike(raw: ColumnCells, spelled_out: ColumnCells) -> bool:
-    """Return whether most cells of the second column are those of the first, but for numbers and punctuation."""
+    """Return whether most cells of the second column are those of the first, but for numbers and
+    punctuation.
+    """
 
     def alike(one: str, other: str) -> bool:
         letters = _letters(one[:_COMPARED])
-        matcher = difflib.SequenceMatcher(None, letters, _letters(other[: 2 * _COMPARED]), autojunk=False)
+        matcher = difflib.SequenceMatcher(
+            None, letters, _letters(other[: 2 * _COMPARED]), autojunk=False
+        )
         shared = sum(block.size for block in matcher.get_matching_blocks())
         return not other or shared >= max(0.85 * len(letters), 1) or (one != "" and not letters)
 
@@ -270,25 +362,37 @@ def _are_alike(raw: ColumnCells, spelled_out: ColumnCells) -> bool:
 
 
 def _refuse_labels(path: str, number: int, position: int, cells: ColumnCells) -> None:
-    """Raise if a column that would be the text has codes such as p225, or few single words, as speakers are named."""
+    """Raise if a column that would be the text has codes such as p225, or few single words, as
+    speakers are named.
+    """
     filled = list(filter(None, cells))
     if not filled or any(_is_phrase(cell) or cell.lower().endswith(SUFFIXES) for cell in filled):
         return
     are_codes = 2 * sum(re.search("[0-9]", cell) is not None for cell in filled) > len(filled)
     if are_codes or 4 * len(set(filled)) <= len(filled):
         name = f"column_{position + 1}"
-        problem = f"it has no header, and {name} ({short_repr(filled[0])}) may be the text or a label"
-        raise bad_line(path, number, problem, f"Pass columns={{'text': {name!r}}}, or {{'text': None}}.")
+        problem = (
+            f"it has no header, and {name} ({short_repr(filled[0])}) may be the text or a label"
+        )
+        raise bad_line(
+            path, number, problem, f"Pass columns={{'text': {name!r}}}, or {{'text': None}}."
+        )
 
 
 def _text_column(path: str, number: int, columns: dict[int, ColumnCells]) -> int | None:
-    """Return the position of the text, or None if there is none, and raise if several columns might be it."""
-    found = [k for k, cells in columns.items() if not _is_numeric(cells) and not names_audio(cells[0])]
+    """Return the position of the text, or None if there is none, and raise if several columns might
+    be it.
+    """
+    found = [
+        k for k, cells in columns.items() if not _is_numeric(cells) and not names_audio(cells[0])
+    ]
     wordy = [k for k in found if 2 * sum(map(_is_phrase, columns[k])) > sum(map(bool, columns[k]))]
     found = wordy or found
     if len(found) > 1:  # Speakers and languages repeat, and sentences hardly do.
         distinct = {k: len(set(columns[k])) for k in found}
-        repeats = {k for k in found if 4 * distinct[k] <= max(distinct.values()) and all(columns[k])}
+        repeats = {
+            k for k in found if 4 * distinct[k] <= max(distinct.values()) and all(columns[k])
+        }
         found = [k for k in found if k not in repeats] if wordy else found
     if found == [1, 2] and _are_alike(columns[1], columns[2]):
         return 2

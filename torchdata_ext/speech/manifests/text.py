@@ -1,4 +1,6 @@
-"""A text file as blocks of lines, whatever its compression and encoding, and what becomes of bad ones."""
+"""A text file as blocks of lines, whatever its compression and encoding, and what becomes of bad
+ones.
+"""
 
 import gzip
 import io
@@ -16,14 +18,17 @@ _BLOCK = 1 << 18
 MAX_LINE = 8 << 20
 _LONGEST_LINE, _LINE_RATIO = 64 << 20, 20
 MAX_BLANK = 2_000_000  # Excel may save all the 1,048,576 rows of a sheet.
-# Real manifests shrink to between a third and a fortieth. One that shrinks far more may only be so large.
+# Real manifests shrink to between a third and a fortieth. One that shrinks far more may only be so
+# large.
 MAX_RATIO, MAX_EXPANDED, MAX_EXPANDED_LINES = 100, 128 << 20, 4_000_000
 
 _MAX_LINES = 1000  # Past this, it is the manifest as a whole or its root that is wrong.
 
 
 class TextPiece(NamedTuple):
-    """This is a piece of a text file, with the number of the line in which it begins, counted from 1."""
+    """This is a piece of a text file, with the number of the line in which it begins, counted from
+    1.
+    """
 
     number: int
     text: str
@@ -32,7 +37,10 @@ class TextPiece(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """This is a block of a text file's lines with their numbers, counted from 1. Blank lines are left out."""
+    """This is a block of a text file's lines with their numbers, counted from 1.
+
+    Blank lines are left out.
+    """
 
     numbers: Sequence[int]
     texts: list[str]
@@ -43,7 +51,10 @@ class Lines(NamedTuple):
 
 
 def place_of(number: int | str) -> str:
-    """Name a place in a manifest. A number is a line's, and a string, such as "entry 3", is returned as it is."""
+    """Name a place in a manifest.
+
+    A number is a line's, and a string, such as "entry 3", is returned as it is.
+    """
     return f"line {number}" if isinstance(number, int) else number
 
 
@@ -54,7 +65,9 @@ class LineError(DataError):
     reason: str
 
 
-def bad_line(path: str, number: int | str, problem: object, remedy: str = "Correct or remove it.") -> LineError:
+def bad_line(
+    path: str, number: int | str, problem: object, remedy: str = "Correct or remove it."
+) -> LineError:
     """Make the error for a line of a file, or for another place in it."""
     place, reason = place_of(number), scrubbed(f"{problem}. {remedy}")
     error = LineError(f"{path}, {place}: {reason}".replace("\n", "\\n"))
@@ -63,7 +76,10 @@ def bad_line(path: str, number: int | str, problem: object, remedy: str = "Corre
 
 
 def line_limit(path: str) -> int:
-    """Return how long a file's lines may be. That is less only where a small file would expand to a long line."""
+    """Return how long a file's lines may be.
+
+    That is less only where a small file would expand to a long line.
+    """
     if not paths.is_file(path):
         return _LONGEST_LINE
     return min(max(_LINE_RATIO * paths.size_of(path), MAX_LINE), _LONGEST_LINE)
@@ -71,13 +87,17 @@ def line_limit(path: str) -> int:
 
 def too_long(path: str, number: int | str, limit: int | None = None) -> LineError:
     limit = limit or line_limit(path)
-    return bad_line(path, number, f"it is over {limit >> 20} MiB long", "Give each utterance a line of its own.")
+    return bad_line(
+        path, number, f"it is over {limit >> 20} MiB long", "Give each utterance a line of its own."
+    )
 
 
 def check_blanks(path: str, number: int, blank: int) -> None:
     """Raise if too many of the `number` lines so far were blank."""
     if blank > MAX_BLANK + 10 * (number - blank):
-        raise bad_line(path, number, f"over {MAX_BLANK:,} lines up to here are blank", "Remove them.")
+        raise bad_line(
+            path, number, f"over {MAX_BLANK:,} lines up to here are blank", "Remove them."
+        )
 
 
 def _check_expansion(path: str) -> None:
@@ -85,23 +105,32 @@ def _check_expansion(path: str) -> None:
     allowed, size, lines, objects = MAX_RATIO * paths.size_of(path), 0, 0, 0
     with paths.open_binary(path) as raw, gzip.open(raw) as file:
         while data := file.read(1 << 20):
-            size, lines, objects = size + len(data), lines + data.count(b"\n"), objects + data.count(b"{")
+            size, lines, objects = (
+                size + len(data),
+                lines + data.count(b"\n"),
+                objects + data.count(b"{"),
+            )
             if size > allowed and (size > MAX_EXPANDED or max(lines, objects) > MAX_EXPANDED_LINES):
                 raise DataError(
-                    f"{path} expands over {MAX_RATIO} times, to more than {MAX_EXPANDED >> 20} MiB or "
-                    f"{MAX_EXPANDED_LINES:,} lines or entries. If it really is a manifest, decompress it first."
+                    f"{path} expands over {MAX_RATIO} times, to more than {MAX_EXPANDED >> 20} MiB "
+                    f"or {MAX_EXPANDED_LINES:,} lines or entries. If it really is a manifest, "
+                    "decompress it first."
                 )
 
 
 def read_text(path: str) -> Iterator[TextPiece]:
-    """Yield a text file in pieces, and raise a `DataError` if it isn't text, is damaged or expands too far."""
+    """Yield a text file in pieces, and raise a `DataError` if it isn't text, is damaged or expands
+    too far.
+    """
     dependencies.will_read(path)
     number, limit = 1, line_limit(path)
     with paths.open_binary(path) as raw:
         try:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             unmeasured = stream is not raw and raw.seekable()
-            with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape") as file:
+            with io.TextIOWrapper(
+                stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape"
+            ) as file:
                 while text := file.read(_BLOCK):
                     rest = file.readline(limit)
                     if unmeasured and stream.tell() > MAX_RATIO * raw.tell():
@@ -111,7 +140,9 @@ def read_text(path: str) -> Iterator[TextPiece]:
                     yield TextPiece(number, text, len(rest) < limit)
                     number += text.count("\n")
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-            raise bad_line(path, number, f"the file is damaged here or later ({error})", "Copy it again.") from None
+            raise bad_line(
+                path, number, f"the file is damaged here or later ({error})", "Copy it again."
+            ) from None
 
 
 def split_lines(path: str, pieces: Iterable[TextPiece]) -> Iterator[Lines]:
@@ -168,12 +199,16 @@ class Reject(NamedTuple):
 
 
 class Rejects:
-    """This collects the bad lines and files of a corpus if it is `tolerant`, and otherwise raises at the first."""
+    """This collects the bad lines and files of a corpus if it is `tolerant`, and otherwise raises
+    at the first.
+    """
 
     def __init__(self, *, tolerant: bool) -> None:
         self.tolerant = tolerant
         self.found: dict[str, Reject] = {}
-        """The rejects by their error's message, so that all the lines of one bad container count once."""
+        """The rejects by their error's message, so that all the lines of one bad container count
+        once.
+        """
         self._counts = Counter[str]()
 
     def add(self, path: str, number: int | str, error: Exception) -> None:
@@ -182,8 +217,14 @@ class Rejects:
             raise error
         if str(error) not in self.found:
             where = path, place_of(number)
-            reason = error.reason if isinstance(error, LineError) and error.where == where else str(error)
+            reason = (
+                error.reason
+                if isinstance(error, LineError) and error.where == where
+                else str(error)
+            )
             self.found[str(error)] = Reject(*where, reason)
             self._counts[path] += 1
             if self._counts[path] == _MAX_LINES:
-                raise DataError(f"{path} has {_MAX_LINES:,} bad lines so far, so the rest were not read.")
+                raise DataError(
+                    f"{path} has {_MAX_LINES:,} bad lines so far, so the rest were not read."
+                )

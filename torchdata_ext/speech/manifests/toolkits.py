@@ -34,7 +34,15 @@ _LATER_SEGMENT = re.compile(r"-sub[0-9]+$")
 
 _MLS = re.compile(r"([0-9]+)_([0-9]+)_[0-9]+\t[^\t]*")
 _FLEURS = re.compile(r"[0-9]+\t[0-9]+\.wav(\t[^\t]*){3}\t[0-9]+\t[A-Z]+\s*")
-_FLEURS_COLUMNS = ["id", "file_name", "raw_transcription", "transcription", "characters", "num_samples", "gender"]
+_FLEURS_COLUMNS = [
+    "id",
+    "file_name",
+    "raw_transcription",
+    "transcription",
+    "characters",
+    "num_samples",
+    "gender",
+]
 _FLEURS_RATE = 16_000
 _GIGASPEECH = {"sid", "aid", "text_tn"}
 
@@ -157,7 +165,9 @@ def latest_manifest(folder: str) -> str:
     NeMo writes a new version of it each time that it adds shards.
     """
     pattern = re.compile(rf"{stem(TARRED_MANIFEST)}(?:_version_([0-9]+))?\.json")
-    found = (pattern.fullmatch(os.path.basename(path)) for path in paths.matching(folder, "tarred_*"))
+    found = (
+        pattern.fullmatch(os.path.basename(path)) for path in paths.matching(folder, "tarred_*")
+    )
     return paths.join(folder, max(filter(None, found), key=lambda match: int(match[1] or 0))[0])
 
 
@@ -167,7 +177,9 @@ class _NemoLines:
     Its archives may be in the first of `bases`.
     """
 
-    def __init__(self, path: str, bases: Sequence[str], open_tar: Callable[[str], Archive], roles: Roles) -> None:
+    def __init__(
+        self, path: str, bases: Sequence[str], open_tar: Callable[[str], Archive], roles: Roles
+    ) -> None:
         self._roles = roles
         self._path, self._open_tar = path, open_tar
         folder = os.path.dirname(path)
@@ -188,10 +200,14 @@ class _NemoLines:
             else:
                 numbers.append(number)
                 records.append(record)
-        return some._replace(numbers=numbers, records=records, unparsed=unparsed, remedy=self._remedy)
+        return some._replace(
+            numbers=numbers, records=records, unparsed=unparsed, remedy=self._remedy
+        )
 
     def _needs_text(self, record: ManifestRecord) -> bool:
-        """Return whether a record names a text file, and neither it nor the user gives the text in another way."""
+        """Return whether a record names a text file, and neither it nor the user gives the text in
+        another way.
+        """
         if not record.get("text_filepath") or self._roles.chosen.get("text", "text") != "text":
             return False
         return not self._roles.keys_for("text", record)
@@ -202,9 +218,15 @@ class _NemoLines:
             path = next(filter(dependencies.isfile, places), None)
             archive = None if path is None else self._open_tar(path)
             # NeMo goes by the stem, since it may have stored the audio in another format.
-            self._shards[number] = archive and (archive, {stem(name): k for k, name in enumerate(archive.names, 1)})
+            self._shards[number] = archive and (
+                archive,
+                {stem(name): k for k, name in enumerate(archive.names, 1)},
+            )
             if archive is None:
-                self._remedy = f"if this is a tarred set, put audio_{number}.tar there or set root= to its folder"
+                self._remedy = (
+                    f"if this is a tarred set, put audio_{number}.tar there or set root= to its "
+                    "folder"
+                )
         return self._shards[number]
 
     def _find_member(self, record: ManifestRecord) -> str | None:
@@ -213,13 +235,22 @@ class _NemoLines:
         Without that archive, the path is a file's, since the set may have been extracted.
         """
         name = record.get("audio_filepath")
-        if not isinstance(name, str) or "/" in name or ".seqbin_" in name or name.startswith("tar:"):
+        if (
+            not isinstance(name, str)
+            or "/" in name
+            or ".seqbin_" in name
+            or name.startswith("tar:")
+        ):
             return None
         if (shard := self._shard(str(record["shard_id"]))) is None:
             return None
         (archive, by_stem), own = shard, stem(name)
         # Further segments of one recording are listed as NAME-sub1.wav and so on.
-        entry = archive.entries.get(name) or by_stem.get(own) or by_stem.get(_LATER_SEGMENT.sub("", own))
+        entry = (
+            archive.entries.get(name)
+            or by_stem.get(own)
+            or by_stem.get(_LATER_SEGMENT.sub("", own))
+        )
         if entry is None:
             return f"{archive.container.path} has no file {name!r}"
         record["audio_filepath"] = member(name, archive.container, entry)
@@ -233,8 +264,8 @@ def _gigaspeech(header: list[str], roles: Roles, runs: RecordRuns) -> RecordRuns
     if roles.chosen.get("audio") == "sid":
         return (some._replace(roles={"id": "sid", **ALREADY_CUT}) for some in runs)
     remedy = (
-        "that is the whole recording. For Hugging Face's segments, extract their archive, and pass its folder as "
-        "root= with columns={'audio': 'sid'}"
+        "that is the whole recording. For Hugging Face's segments, extract their archive, and pass "
+        "its folder as root= with columns={'audio': 'sid'}"
     )
     return (some._replace(roles={"id": "sid"}, remedy=remedy) for some in runs)
 
@@ -247,7 +278,9 @@ def _mls(table: HeaderlessTable) -> RecordRuns | None:
 
 
 def _mls_records(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
-    """Parse the lines of Multilingual LibriSpeech, whose ids give the speaker, the book and thus the audio's path."""
+    """Parse the lines of Multilingual LibriSpeech, whose ids give the speaker, the book and thus
+    the audio's path.
+    """
     for some in DelimitedTable(path, ["id", "text"], "\t", 0, ()).records(lines):
         for record in some.records:
             parts = record["id"].split("_")
@@ -290,17 +323,28 @@ def _fairseq_records(path: str, root: str, lines: Iterator[Lines]) -> Iterator[R
     words = os.path.splitext(path)[0] + ".wrd"
     texts = None
     if dependencies.isfile(words):
-        texts = {number: text.strip() for block in read_lines(words) for number, text in zip(*block, strict=True)}
+        texts = {
+            number: text.strip()
+            for block in read_lines(words)
+            for number, text in zip(*block, strict=True)
+        }
     folder = root if dependencies.isdir(root) else ""  # The corpus may have moved.
     count = 0
     for some in DelimitedTable(path, ["path", "samples"], "\t", 0, ()).records(lines):
-        records = [{**record, "path": paths.join(folder, record["path"])} for record in some.records]
+        records = [
+            {**record, "path": paths.join(folder, record["path"])} for record in some.records
+        ]
         if texts is not None:
-            records = [{**record, "text": texts.get(count + k, "")} for k, record in enumerate(records, 1)]
+            records = [
+                {**record, "text": texts.get(count + k, "")} for k, record in enumerate(records, 1)
+            ]
         count += len(records) + len(some.unparsed)
         yield some._replace(records=records, keys=None)
     if texts is not None and max(texts, default=0) != count:
-        raise DataError(f"{words} has {max(texts, default=0):,} lines, but {path} has {count:,} paths. Make it again.")
+        raise DataError(
+            f"{words} has {max(texts, default=0):,} lines, but {path} has {count:,} paths. Make it "
+            "again."
+        )
 
 
 def _dcase_bounds(names: set[str]) -> BoundMeanings | None:

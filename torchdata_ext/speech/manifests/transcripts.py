@@ -1,4 +1,6 @@
-"""Texts that lie in files of their own: beside each recording, in a corpus's lists, or where a manifest says."""
+"""Texts that lie in files of their own: beside each recording, in a corpus's lists, or where a
+manifest says.
+"""
 
 import os
 import re
@@ -25,7 +27,9 @@ def _lines(path: str) -> list[str]:
 
 
 def transcript_in(lines: Sequence[str]) -> str | None:
-    """Return the text of a file that is named as a recording is, or None if it has timed labels instead."""
+    """Return the text of a file that is named as a recording is, or None if it has timed labels
+    instead.
+    """
     if len(lines) == 1 and (bounds := _TIMIT.match(lines[0])):
         return lines[0][bounds.end() :]
     if lines and all(map(_TIMED_LABEL.match, lines)):
@@ -48,7 +52,12 @@ def beside(recordings: Sequence[str], note: Callable[[str, str], None]) -> list[
     for audio in corpora:  # MLS keeps them beside the folder `audio`.
         listing = paths.join(os.path.dirname(audio), "transcripts.txt")
         if os.path.basename(audio) == "audio" and dependencies.isfile(listing):
-            texts.update({paths.join(audio, *key.split("_")[:2], key): text for _, key, text in pairs(listing)})
+            texts.update(
+                {
+                    paths.join(audio, *key.split("_")[:2], key): text
+                    for _, key, text in pairs(listing)
+                }
+            )
     if not (texts or text_files):
         return None
 
@@ -57,7 +66,9 @@ def beside(recordings: Sequence[str], note: Callable[[str, str], None]) -> list[
         if name in texts:
             return texts[name]
         own = (text_files[name + suffix] for suffix in SUFFIXES if name + suffix in text_files)
-        return next((text for file in own if (text := transcript_in(_lines(file))) is not None), None)
+        return next(
+            (text for file in own if (text := transcript_in(_lines(file))) is not None), None
+        )
 
     if not is_url(recordings[0]):
         return list(map(text_of, recordings))
@@ -66,7 +77,9 @@ def beside(recordings: Sequence[str], note: Callable[[str, str], None]) -> list[
 
 
 def _unlisted_chapter(folder: str, audio: str, note: Callable[[str, str], None]) -> list[str]:
-    """Return LibriSpeech's transcript under its usual name, since a folder that can't be listed looks empty."""
+    """Return LibriSpeech's transcript under its usual name, since a folder that can't be listed
+    looks empty.
+    """
     if (chapter := _CHAPTER.fullmatch(stem(audio))) is None:
         return []
     listing = paths.join(folder, f"{chapter[1]}.trans.txt")
@@ -96,7 +109,9 @@ def with_files_read(manifest: str, block: Block, bases: Bases) -> Block:
         if not isinstance(text, TextFile):
             return text
         if not dependencies.isfile(path := paths.name_of(paths.join(bases.folders[0], text))):
-            raise bad_line(manifest, number, f"its text file {text!r} is not in {' or '.join(bases.folders)}")
+            raise bad_line(
+                manifest, number, f"its text file {text!r} is not in {' or '.join(bases.folders)}"
+            )
         return " ".join(_lines(path))
 
     return block._replace(texts=list(map(content, block.numbers, texts)))
@@ -108,5 +123,7 @@ def _are_paths(texts: Sequence[str | None], bases: Bases) -> bool:
         return False
     # A sentence may end in a file's name.
     return (
-        " " not in first or "/" in first or any(dependencies.isfile(paths.join(base, first)) for base in bases.folders)
+        " " not in first
+        or "/" in first
+        or any(dependencies.isfile(paths.join(base, first)) for base in bases.folders)
     )

@@ -1,4 +1,6 @@
-"""From a manifest's cells to texts, numbers and channels, and to further fields that are kept as JSON."""
+"""From a manifest's cells to texts, numbers and channels, and to further fields that are kept as
+JSON.
+"""
 
 import base64
 import datetime
@@ -27,12 +29,17 @@ _MAX_CHANNELS = 1024  # libsndfile's limit.
 
 
 def cells(records: Sequence[ManifestRecord], keys: Sequence[str]) -> list[Any]:
-    """Return each record's value under the first of these keys for which it has one, or else None."""
-    values = list(map(dict.get, records, itertools.repeat(keys[0]))) if keys else [None] * len(records)
+    """Return each record's value under the first of these keys for which it has one, or
+    else None.
+    """
+    values = (
+        list(map(dict.get, records, itertools.repeat(keys[0]))) if keys else [None] * len(records)
+    )
     for key in keys[1:]:
         if None in values:
             values = [
-                record.get(key) if value is None else value for value, record in zip(values, records, strict=True)
+                record.get(key) if value is None else value
+                for value, record in zip(values, records, strict=True)
             ]
     return values
 
@@ -62,13 +69,17 @@ def _text(path: str, number: int | str, value: Any) -> str | None:
 
 
 def number_in(given: Any, *, decimal_comma: bool = True) -> float | None:
-    """Return the number or the time of the form 1:02:03.5 in a cell, NaN if it is unknown, and None for the rest."""
+    """Return the number or the time of the form 1:02:03.5 in a cell, NaN if it is unknown, and None
+    for the rest.
+    """
     value = given[0] if isinstance(given, list) and given else given  # PaddleSpeech gives a shape.
     if is_unknown(value):
         return math.nan
     if isinstance(value, str):
         if clock := _CLOCK.fullmatch(value):
-            return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+            return (
+                3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+            )
         if decimal_comma or not _AMBIGUOUS_NUMBER.fullmatch(value):
             value = value.replace(",", ".")
     try:
@@ -77,11 +88,20 @@ def number_in(given: Any, *, decimal_comma: bool = True) -> float | None:
         return None
 
 
-def numbers(path: str, some: Records, keys: Sequence[str], remedy: str, *, open_end: bool = False) -> Array:
-    """Return a column's numbers, with NaN for unknown ones. None is negative, except -1 if `open_end` allows it."""
+def numbers(
+    path: str, some: Records, keys: Sequence[str], remedy: str, *, open_end: bool = False
+) -> Array:
+    """Return a column's numbers, with NaN for unknown ones.
+
+    None is negative, except -1 if `open_end` allows it.
+    """
     values = cells(some.records, keys)
     try:
-        found = np.array(values, np.float64) if None in values else np.fromiter(map(float, values), np.float64)
+        found = (
+            np.array(values, np.float64)
+            if None in values
+            else np.fromiter(map(float, values), np.float64)
+        )
         if found.ndim == 1 and not ((found < 0) | (found >= 1e15)).any():
             return found
     except (TypeError, ValueError, OverflowError):
@@ -89,12 +109,19 @@ def numbers(path: str, some: Records, keys: Sequence[str], remedy: str, *, open_
     parsed = [number_in(value, decimal_comma=some.decimal_comma) for value in values]
     for number, value, one in zip(some.numbers, values, parsed, strict=True):
         if one is None or one >= 1e15 or (one < 0 and not (open_end and one == -1)):
-            raise bad_line(path, number, f"{keys[0]} is {short_repr(value)}, not a plain number such as 1.25", remedy)
+            raise bad_line(
+                path,
+                number,
+                f"{keys[0]} is {short_repr(value)}, not a plain number such as 1.25",
+                remedy,
+            )
     return np.array(parsed, np.float64)
 
 
 def channel_in(value: Any) -> float | None:
-    """Return the channel that a cell names, counted from 0, NaN if it is empty, and None if it is something else."""
+    """Return the channel that a cell names, counted from 0, NaN if it is empty, and None if it is
+    something else.
+    """
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, str) and (named := _CHANNELS.get(value.strip().lower())) is not None:
         return named
@@ -126,7 +153,9 @@ def _encoded(path: str, some: Records, rows: Sequence[Any]) -> list[str]:
     try:
         texts.extend(map(_encode, rows))
     except (TypeError, ValueError) as error:
-        raise bad_line(path, some.numbers[len(texts)], error, "Give numbers, strings, lists and dicts.") from None
+        raise bad_line(
+            path, some.numbers[len(texts)], error, "Give numbers, strings, lists and dicts."
+        ) from None
     return texts
 
 
@@ -134,13 +163,19 @@ def all_fields(path: str, some: Records, used: Collection[str]) -> list[str]:
     """Return each record as a JSON object, without the `used` columns."""
 
     def rest(record: ManifestRecord) -> ManifestRecord:
-        return {key: value for key, value in record.items() if key not in used and type(value) is not AudioMember}
+        return {
+            key: value
+            for key, value in record.items()
+            if key not in used and type(value) is not AudioMember
+        }
 
     return _encoded(path, some, list(map(rest, some.records)))
 
 
 class Fields:
-    """This keeps the fields that the user named, and notes the types of their values and which lines lack them."""
+    """This keeps the fields that the user named, and notes the types of their values and which
+    lines lack them.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
@@ -156,14 +191,21 @@ class Fields:
             self._first_without.setdefault(name, path)
             self._columns.update(dict.fromkeys(keys[:100]))
 
-    def encoded(self, path: str, some: Records, keys: Sequence[str], keys_of: Mapping[str, list[str]]) -> list[str]:
-        """Return each record's fields as a JSON list. `keys_of` has the columns that a field's name may stand for."""
+    def encoded(
+        self, path: str, some: Records, keys: Sequence[str], keys_of: Mapping[str, list[str]]
+    ) -> list[str]:
+        """Return each record's fields as a JSON list.
+
+        `keys_of` has the columns that a field's name may stand for.
+        """
         columns = []
         for name in self.names:
             own = keys_of[name]
             columns.append(column := cells(some.records, own))
             types = set(map(type, column))
-            is_wide = int in types and any(type(value) is int and abs(value) >> 63 for value in column)
+            is_wide = int in types and any(
+                type(value) is int and abs(value) >> 63 for value in column
+            )
             self._types[name] |= {object} if is_wide else types
             present = len(column)
             if type(None) in types:  # A null that a line spells out isn't missing.
@@ -173,7 +215,10 @@ class Fields:
 
     def seen(self) -> Any:
         """Return all that has been noted, in a form that JSON can hold."""
-        types = {name: sorted({_KINDS.get(one, "other") for one in some}) for name, some in self._types.items()}
+        types = {
+            name: sorted({_KINDS.get(one, "other") for one in some})
+            for name, some in self._types.items()
+        }
         return types, dict(self._present), self._first_without, list(self._columns)
 
     def add_seen(self, seen: Any) -> None:
@@ -202,7 +247,12 @@ class Fields:
             return None
         source = self._first_without.get(name, elsewhere)
         if present:
-            return f"{total - present:,} of {total:,} utterances have no {name!r}, and get None. Some are in {source}."
+            return (
+                f"{total - present:,} of {total:,} utterances have no {name!r}, and get None. Some "
+                f"are in {source}."
+            )
         if not self._columns:
             raise DataError(f"The field {name!r} needs a manifest, and {source} is none.")
-        raise DataError(f"{source} has no {name!r} among {listing(self._columns, len(self._columns))}.")
+        raise DataError(
+            f"{source} has no {name!r} among {listing(self._columns, len(self._columns))}."
+        )

@@ -1,4 +1,6 @@
-"""A dataset's way to remote objects: its options, the secrets of its URLs, and the route that each read takes."""
+"""A dataset's way to remote objects: its options, the secrets of its URLs, and the route that each
+read takes.
+"""
 
 import hashlib
 import os
@@ -21,21 +23,29 @@ _DIGEST_FORMAT = 2
 
 
 class Access:
-    """An access holds all that is secret, so that the rest of the library knows an object only by its bare name."""
+    """An access holds all that is secret, so that the rest of the library knows an object only by
+    its bare name.
+    """
 
-    def __init__(self, options: Mapping[str, Any] | None = None, cache: DataCache | None = None) -> None:
+    def __init__(
+        self, options: Mapping[str, Any] | None = None, cache: DataCache | None = None
+    ) -> None:
         self.cache, self._options = cache, dict(options or {})
         self._systems = FileSystems(self._options)
         self._logins: dict[str, str] = {}
         self._with_queries: dict[str, str] = {}
-        """The URLs that have a query, spelt as they were given, since a signature may cover the spelling."""
+        """The URLs that have a query, spelt as they were given, since a signature may cover the
+        spelling.
+        """
         self._requests: dict[tuple[str, str], tuple[float, HttpRequest | None]] = {}
         self._indirect: set[str] = set()
         """The buckets that only their own client can read."""
         self._warned = Once()
         self._salt = os.urandom(8).hex()
         self.secrets_taken = 0
-        """How many URLs have given up a login or a query, which a stored index could therefore not restore."""
+        """How many URLs have given up a login or a query, which a stored index could therefore not
+        restore.
+        """
 
     def __repr__(self) -> str:
         return "Access()"
@@ -44,7 +54,8 @@ class Access:
         return {**vars(self), "_requests": {}}
 
     def name_of(self, url: str, taken: Container[str] = ()) -> str:
-        """Return the name by which we know a URL from now on, and keep its login and query for reading it.
+        """Return the name by which we know a URL from now on, and keep its login and query for
+        reading it.
 
         Args:
             taken: The names that are in use, even without a query.
@@ -81,7 +92,9 @@ class Access:
         return "::".join(links)
 
     def _http_request(self, name: str) -> HttpRequest | None:
-        """Return the request for an HTTP URL, or None if it is another kind or has options that only fsspec knows."""
+        """Return the request for an HTTP URL, or None if it is another kind or has options that
+        only fsspec knows.
+        """
         if not urls.is_http(name) or self._options.keys() - {"headers"}:
             return None
         headers = self._options.get("headers", {})
@@ -90,9 +103,12 @@ class Access:
         return HttpRequest(name, self._http_url(name), headers)
 
     def digest(self, name: str, size: int, version: str) -> bytes:
-        """Return a digest that is equal only for the same version of the same object, however it was signed."""
+        """Return a digest that is equal only for the same version of the same object, however it
+        was signed.
+        """
         options = {**self._options.get("client_kwargs", {}), **self._options}
-        # Nothing tells whether an object without a version is the one that an earlier dataset stored or cached.
+        # Nothing tells whether an object without a version is the one that an earlier dataset
+        # stored or cached.
         content = version.partition(AT_COMMIT)[0] or self._salt
         query = urls.query_digest(self._with_queries.get(urls.links(name)[-1], ""))
         described = _DIGEST_FORMAT, name, size, content, query, options.get("endpoint_url")
@@ -105,23 +121,38 @@ class Access:
         return ObjectInfo(False, *http.describe(request))
 
     def children(self, folder: str, prefix: str = "") -> dict[str, ObjectInfo]:
-        """Return what a folder holds, by name. Names that don't begin with `prefix` may be left out."""
+        """Return what a folder holds, by name.
+
+        Names that don't begin with `prefix` may be left out.
+        """
         if not urls.is_http(folder):
-            return self._systems.call(folder, self._url(folder), lambda service, path: service.children(path, prefix))
+            return self._systems.call(
+                folder, self._url(folder), lambda service, path: service.children(path, prefix)
+            )
         folder = folder.rstrip("/") + "/"
         if (request := self._http_request(folder)) is not None:
             return pages.children(request)
-        links = self._systems.call(folder, self._url(folder), lambda service, url: service.system.ls(url, detail=False))
+        links = self._systems.call(
+            folder, self._url(folder), lambda service, url: service.system.ls(url, detail=False)
+        )
         return pages.children_among(urls.quoted(folder), links)
 
     def files_below(self, folder: str) -> dict[str, ObjectInfo] | None:
-        """Return the files at any depth in a folder, by relative path, or None if it must be walked for that."""
+        """Return the files at any depth in a folder, by relative path, or None if it must be walked
+        for that.
+        """
         if not service_of(folder).lists_deep:
             return None
-        return self._systems.call(folder, self._url(folder), lambda service, path: service.files_below(path))
+        return self._systems.call(
+            folder, self._url(folder), lambda service, path: service.files_below(path)
+        )
 
-    def read_into(self, name: str, size: int, version: str, offset: int, buffer: memoryview) -> None:
-        """Fill a buffer from that offset in the object, which must still have this size and version."""
+    def read_into(
+        self, name: str, size: int, version: str, offset: int, buffer: memoryview
+    ) -> None:
+        """Fill a buffer from that offset in the object, which must still have this size and
+        version.
+        """
         try:
             if (request := self._http_request(name)) is not None:
                 return http.read_into(request, size, version, offset, buffer)
@@ -131,31 +162,45 @@ class Access:
                 except retrying.RateLimited:
                     raise
                 except (DataError, OSError):
-                    pass  # Our request may lack the region, the encryption key or a certificate. The client decides.
+                    # Our request may lack the region, the encryption key or a certificate. The
+                    # client decides.
+                    pass
             self._systems.read_into(name, self._url(name), size, version, offset, buffer)
             if request is not None:
                 self._try_service_request(name, size, version)
         except FileNotFoundError:
             raise retrying.changed(name, "was deleted or moved") from None
 
-    def _service_request(self, name: str, version: str, *, afresh: bool = False) -> HttpRequest | None:
-        """Return a request that is pinned, and costs a sixth of the processor time of a read through fsspec."""
+    def _service_request(
+        self, name: str, version: str, *, afresh: bool = False
+    ) -> HttpRequest | None:
+        """Return a request that is pinned, and costs a sixth of the processor time of a read
+        through fsspec.
+        """
         if urls.origin(name) in self._indirect or len(urls.links(name)) > 1:
             return None
         due, request = self._requests.get((name, version), (0.0, None))
         if afresh or time.monotonic() >= due:
             url = self._url(name)
             try:
-                request = self._systems.attempt(name, url, lambda service, path: service.request(name, path, version))
-            except (retrying.Passing, OSError):  # A token could not be renewed. The client tries again.
+                request = self._systems.attempt(
+                    name, url, lambda service, path: service.request(name, path, version)
+                )
+            # A token could not be renewed. The client tries again.
+            except (retrying.Passing, OSError):
                 return None
             if len(self._requests) >= _MOST_REQUESTS:
                 self._requests.clear()
-            self._requests[name, version] = time.monotonic() + service_of(name).request_seconds, request
+            self._requests[name, version] = (
+                time.monotonic() + service_of(name).request_seconds,
+                request,
+            )
         return request
 
     def _try_service_request(self, name: str, size: int, version: str) -> None:
-        """Leave a bucket to its client if even a fresh request of ours fails, though the client has just succeeded."""
+        """Leave a bucket to its client if even a fresh request of ours fails, though the client has
+        just succeeded.
+        """
         self._systems.correct(name, self._url(name))
         if (request := self._service_request(name, version, afresh=True)) is None:
             return
@@ -165,8 +210,9 @@ class Access:
             self._indirect.add(urls.origin(name))
             if self._warned.take():
                 text = (
-                    f"{name} and its neighbours are read through fsspec, at several times the cost, since a direct "
-                    f"request failed: {str(error).rstrip('.')}. Such a request takes its certificates and proxy from "
-                    "the environment, and a bucket's policy must allow signed URLs."
+                    f"{name} and its neighbours are read through fsspec, at several times the "
+                    f"cost, since a direct request failed: {str(error).rstrip('.')}. Such a "
+                    "request takes its certificates and proxy from the environment, and a bucket's "
+                    "policy must allow signed URLs."
                 )
                 warn(text, RuntimeWarning)

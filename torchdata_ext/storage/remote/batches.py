@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.storage.remote.objects import RemoteFile, RemoteStamp
-from torchdata_ext.storage.remote.threads import RequestThreads, map_in_threads, results, shared_pool
+from torchdata_ext.storage.remote.threads import (
+    RequestThreads,
+    map_in_threads,
+    results,
+    shared_pool,
+)
 from torchdata_ext.system.per_process import PerProcess
 
 _FREE_GAP = 1024  # A request's headers take about as many bytes.
@@ -21,7 +26,9 @@ _MOST_AHEAD = 1 << 30  # What a batch may hold that it has not asked for yet.
 
 
 def merged(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int, range]]:
-    """Group rising ranges, each an offset and a size, and return each group's start, stop and positions."""
+    """Group rising ranges, each an offset and a size, and return each group's start, stop and
+    positions.
+    """
     groups: list[tuple[int, int, range]] = []
     for position, (offset, size) in enumerate(ranges):
         if groups:
@@ -43,7 +50,9 @@ class _FetchedRange(NamedTuple):
 
 
 class _Prefetched:
-    """This holds what one thread has fetched ahead for its batch, in rising order for each object."""
+    """This holds what one thread has fetched ahead for its batch, in rising order for
+    each object.
+    """
 
     def __init__(self) -> None:
         self.pieces: dict[bytes, list[_FetchedRange]] = {}
@@ -56,17 +65,27 @@ class _Prefetched:
     def find(self, key: bytes, offset: int, size: int) -> _FetchedRange | None:
         pieces = self.pieces.get(key, ())
         after = bisect.bisect_right(pieces, offset, key=lambda one: one.start)
-        # A header that was read first may lie within a longer piece, so the nearest is not always the one.
+        # A header that was read first may lie within a longer piece, so the nearest is not always
+        # the one.
         return next(
-            (piece for piece in reversed(pieces[max(0, after - 8) : after]) if offset + size <= piece.stop), None
+            (
+                piece
+                for piece in reversed(pieces[max(0, after - 8) : after])
+                if offset + size <= piece.stop
+            ),
+            None,
         )
 
 
-_rehearsed: contextvars.ContextVar[_Prefetched | None] = contextvars.ContextVar("rehearsed", default=None)
+_rehearsed: contextvars.ContextVar[_Prefetched | None] = contextvars.ContextVar(
+    "rehearsed", default=None
+)
 
 
 class RemoteFiles:
-    """These are the remote objects of one dataset, with what has been fetched ahead for the batches being read."""
+    """These are the remote objects of one dataset, with what has been fetched ahead for the batches
+    being read.
+    """
 
     def __init__(self) -> None:
         self.may_map = False
@@ -84,17 +103,24 @@ class RemoteFiles:
         return pool
 
     def begin(self) -> None:
-        """Drop what this thread fetched for its last batch, and what any thread did that has since ended."""
+        """Drop what this thread fetched for its last batch, and what any thread did that has since
+        ended.
+        """
         others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
         batches = self._batches.get()
         for thread in set(batches) - others:
             batches.pop(thread, None)
 
     def batch(self) -> _Prefetched:
-        return _rehearsed.get() or self._batches.get().setdefault(threading.get_ident(), _Prefetched())
+        return _rehearsed.get() or self._batches.get().setdefault(
+            threading.get_ident(), _Prefetched()
+        )
 
     def ahead(self, key: bytes, offset: int, size: int) -> _FetchedRange | None:
-        """Return the piece that has these bytes. It may be another thread's, since chunks are decoded on several."""
+        """Return the piece that has these bytes.
+
+        It may be another thread's, since chunks are decoded on several.
+        """
         for batch in list(self._batches.get().values()):
             piece = batch.find(key, offset, size)
             if piece is not None:
@@ -105,10 +131,13 @@ class RemoteFiles:
         return BatchFile(stamp, self)
 
     def rehearse(self, read: Callable[[Any], object], items: Sequence[Any]) -> None:
-        """Run reads whose ranges depend on earlier ones side by side, and keep the bytes for the real reads."""
+        """Run reads whose ranges depend on earlier ones side by side, and keep the bytes for the
+        real reads.
+        """
 
         def attempt(item: Any) -> None:
-            with contextlib.suppress(Exception):  # The real read meets it again, and can name the sample.
+            # The real read meets it again, and can name the sample.
+            with contextlib.suppress(Exception):
                 read(item)
 
         token = _rehearsed.set(self.batch())
@@ -124,7 +153,9 @@ class RemoteFiles:
 
 
 class BatchFile(RemoteFile):
-    """This is a remote object as a `ByteSource` that fetches ranges together, and ahead of their reading."""
+    """This is a remote object as a `ByteSource` that fetches ranges together, and ahead of their
+    reading.
+    """
 
     def __init__(self, stamp: RemoteStamp, files: RemoteFiles) -> None:
         super().__init__(stamp, is_mapped=files.may_map)
@@ -138,7 +169,10 @@ class BatchFile(RemoteFile):
         return None if copy is None else copy.view(offset, size)
 
     def lend(self, offset: int, size: int, kernel: Callable[[memoryview], None]) -> bool:
-        """Run a compiled loop on a range that is here already. Return False if the caller must read it instead."""
+        """Run a compiled loop on a range that is here already.
+
+        Return False if the caller must read it instead.
+        """
         if (view := self.view(offset, size)) is not None:
             kernel(view)
         return view is not None
@@ -149,10 +183,17 @@ class BatchFile(RemoteFile):
     def expect_all(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Start fetching these ranges, each an offset and a size."""
         key, ahead = self.stamp.key, self._files.ahead
-        wanted = sorted({one for one in ranges if one[1] > 0 and not (self.cached(*one) or ahead(key, *one))})
+        wanted = sorted(
+            {one for one in ranges if one[1] > 0 and not (self.cached(*one) or ahead(key, *one))}
+        )
         for start, stop, _ in merged(wanted):
             if (batch := self._files.batch()).nbytes + stop - start <= _MOST_AHEAD:
-                batch.add(key, _FetchedRange(start, stop, self._files.pool().submit(self._fetched, start, stop)))
+                batch.add(
+                    key,
+                    _FetchedRange(
+                        start, stop, self._files.pool().submit(self._fetched, start, stop)
+                    ),
+                )
 
     def _fetched(self, start: int, stop: int) -> memoryview:
         self.fetch(start, data := np.empty(stop - start, np.uint8).data)
@@ -181,7 +222,9 @@ class BatchFile(RemoteFile):
             elif (view := self.view(offset, len(buffer))) is not None:
                 buffer[:] = view
             else:
-                absent += [(offset + k, buffer[k : k + _LARGEST]) for k in range(0, len(buffer), _LARGEST)]
+                absent += [
+                    (offset + k, buffer[k : k + _LARGEST]) for k in range(0, len(buffer), _LARGEST)
+                ]
         absent.sort(key=lambda one: one[0])
         groups = merged([(offset, len(buffer)) for offset, buffer in absent])
         return [

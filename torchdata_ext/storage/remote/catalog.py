@@ -15,7 +15,8 @@ from torchdata_ext.storage.remote.threads import map_in_threads
 
 T = TypeVar("T")
 
-_LISTED_FROM = 200  # Objects wanted from a folder, for a listing to cost less than asking about each.
+# Objects wanted from a folder, for a listing to cost less than asking about each.
+_LISTED_FROM = 200
 
 
 def _joined(folder: str, name: str) -> str:
@@ -24,7 +25,9 @@ def _joined(folder: str, name: str) -> str:
 
 
 class Catalog:
-    """A catalog asks about each object once, so that every part of an index describes the same version."""
+    """A catalog asks about each object once, so that every part of an index describes the same
+    version.
+    """
 
     def __init__(self, access: Access) -> None:
         self.access = access
@@ -60,8 +63,16 @@ class Catalog:
 
         unknown = set(map(urls.folded, paths)).difference(self._known)
         counts = Counter(map(posixpath.dirname, unknown))
-        listed = [folder for folder, count in counts.items() if count >= _LISTED_FROM and not urls.is_http(folder)]
-        list(map_in_threads(list_if_allowed, [folder for folder in listed if len(urls.links(folder)) == 1]))
+        listed = [
+            folder
+            for folder, count in counts.items()
+            if count >= _LISTED_FROM and not urls.is_http(folder)
+        ]
+        list(
+            map_in_threads(
+                list_if_allowed, [folder for folder in listed if len(urls.links(folder)) == 1]
+            )
+        )
         list(map_in_threads(self.info, [url for url in unknown if url not in self._known]))
 
     def _learn(self, folder: str, found: dict[str, ObjectInfo]) -> None:
@@ -79,7 +90,10 @@ class Catalog:
         return found
 
     def names_in(self, folder: str) -> list[str]:
-        """Return the names in a folder. Over HTTP, these are the links of its page, which need not be all."""
+        """Return the names in a folder.
+
+        Over HTTP, these are the links of its page, which need not be all.
+        """
         if (folder := urls.folded(folder).rstrip("/")) in self._folders:
             return list(self._folders[folder])
         names = list(self.children(folder))
@@ -89,7 +103,10 @@ class Catalog:
 
 
 class RemoteTree(Tree):
-    """This is the tree of the service that a URL names. It lists the folders of one level side by side."""
+    """This is the tree of the service that a URL names.
+
+    It lists the folders of one level side by side.
+    """
 
     def __init__(self, catalog: Catalog, url: str) -> None:
         self._catalog, self.lists_cheaply = catalog, service_of(url).lists_cheaply
@@ -111,7 +128,11 @@ class RemoteTree(Tree):
         return map_in_threads(function, paths)
 
     def children(self, folder: str, wanted: Callable[[str], bool], prefix: str) -> dict[str, bool]:
-        return {name: info.is_folder for name, info in self._catalog.children(folder, prefix).items() if wanted(name)}
+        return {
+            name: info.is_folder
+            for name, info in self._catalog.children(folder, prefix).items()
+            if wanted(name)
+        }
 
     def is_loop(self, folder: str, depth: int) -> bool:
         return False

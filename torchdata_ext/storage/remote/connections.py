@@ -1,4 +1,6 @@
-"""Sending a request over kept connections, through the proxy of the environment, and along redirects."""
+"""Sending a request over kept connections, through the proxy of the environment, and along
+redirects.
+"""
 
 import base64
 import contextlib
@@ -20,7 +22,8 @@ STALL_SECONDS = 30.0
 _DRAINED = 1 << 16  # Up to this many unwanted bytes are read, to keep the connection.
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
-_FOLLOW_SECONDS = 5.0  # How long to wait for another thread's redirect. Stalled ones must not add up.
+# How long to wait for another thread's redirect. Stalled ones must not add up.
+_FOLLOW_SECONDS = 5.0
 _PUBLIC_HEADERS = ("user-agent", "accept")  # Any other header of the user's may be a credential.
 
 
@@ -31,16 +34,22 @@ class HttpRequest(NamedTuple):
     url: str
     headers: Mapping[str, str]
     pin: tuple[str, str] | None = None
-    """If the URL itself selects one version: the header in which a server may say which it gave, and the right one."""
+    """If the URL itself selects one version: the header in which a server may say which it gave,
+    and the right one.
+    """
     resolves_by_head: bool = False
-    """Whether to ask for the redirect without a range, so that it can't be signed for that range alone."""
+    """Whether to ask for the redirect without a range, so that it can't be signed for that range
+    alone.
+    """
 
     def __repr__(self) -> str:
         return f"Request({self.name!r})"
 
 
 class _Redirect:
-    """This is where the redirects for one version of an object led, and the lock of whoever is finding that out."""
+    """This is where the redirects for one version of an object led, and the lock of whoever is
+    finding that out.
+    """
 
     def __init__(self) -> None:
         self.target: str | None = None
@@ -50,7 +59,8 @@ class _Redirect:
 # By origin. A forked child must leave its parent's sockets alone.
 _pools = PerProcess[dict[str, Any]](dict, keep_inherited=True)
 _routes: Cache[_Redirect] = Cache(50_000)
-_redirecting: set[str] = set()  # The origins that have ever redirected. Requests to others need no route.
+# The origins that have ever redirected. Requests to others need no route.
+_redirecting: set[str] = set()
 
 
 def basic_login(login: str) -> str:
@@ -75,7 +85,10 @@ def _new_pool(url: str) -> Any:
 
 
 def _is_same_host(first: str, second: str) -> bool:
-    """Return whether the credentials for one URL are also meant for another. An upgrade to TLS keeps them."""
+    """Return whether the credentials for one URL are also meant for another.
+
+    An upgrade to TLS keeps them.
+    """
     own, other = urls.origin(first).lower(), urls.origin(second).lower()
     return other in (own, own.replace("http://", "https://", 1))
 
@@ -88,15 +101,24 @@ def _send(request: HttpRequest, url: str, headers: Mapping[str, str], method: st
     pools, origin = _pools.get(), urls.origin(url)
     if origin not in pools:
         pools.setdefault(origin, _new_pool(url))
-    options = {"redirect": False, "preload_content": False, "decode_content": False, "timeout": STALL_SECONDS}
-    answer = pools[origin].urlopen(method, url, headers={**own, **headers, "Accept-Encoding": "identity"}, **options)
+    options = {
+        "redirect": False,
+        "preload_content": False,
+        "decode_content": False,
+        "timeout": STALL_SECONDS,
+    }
+    answer = pools[origin].urlopen(
+        method, url, headers={**own, **headers, "Accept-Encoding": "identity"}, **options
+    )
     if request.pin is not None and answer.headers.get(*request.pin) != request.pin[1]:
         _release(answer)
         raise retrying.changed(request.name)
     return answer
 
 
-def _follow(request: HttpRequest, headers: Mapping[str, str], *, by_head: bool = False) -> tuple[Any, str]:
+def _follow(
+    request: HttpRequest, headers: Mapping[str, str], *, by_head: bool = False
+) -> tuple[Any, str]:
     """Return the first answer that is no redirect, and the URL that gave it."""
     url = request.url
     for _ in range(_MOST_REDIRECTS + 1):
@@ -111,11 +133,18 @@ def _follow(request: HttpRequest, headers: Mapping[str, str], *, by_head: bool =
             by_head = False
             continue
         _redirecting.add(urls.origin(request.url))
-        # Headers are decoded as Latin-1, so this gives a bare non-ASCII location its own bytes back.
-        url = urllib.parse.urljoin(url, urllib.parse.quote(answer.headers["Location"], string.punctuation, "latin-1"))
+        # Headers are decoded as Latin-1, so this gives a bare non-ASCII location its own bytes
+        # back.
+        url = urllib.parse.urljoin(
+            url, urllib.parse.quote(answer.headers["Location"], string.punctuation, "latin-1")
+        )
         if not urls.is_http(url):
-            raise retrying.Refused(f"The server of {request.name} redirects to something other than an HTTP URL.")
-    raise retrying.Refused(f"The server of {request.name} redirects more than {_MOST_REDIRECTS} times.")
+            raise retrying.Refused(
+                f"The server of {request.name} redirects to something other than an HTTP URL."
+            )
+    raise retrying.Refused(
+        f"The server of {request.name} redirects more than {_MOST_REDIRECTS} times."
+    )
 
 
 def keep_redirect(request: HttpRequest, version: str, target: str) -> None:
@@ -125,14 +154,19 @@ def keep_redirect(request: HttpRequest, version: str, target: str) -> None:
 
 
 def _learn(route: _Redirect, request: HttpRequest, headers: Mapping[str, str]) -> tuple[Any, str]:
-    answer, target = _follow(request, headers, by_head=request.resolves_by_head and route.target is None)
+    answer, target = _follow(
+        request, headers, by_head=request.resolves_by_head and route.target is None
+    )
     if answer.status in (200, 206):
         route.target = target
     return answer, target
 
 
 def _by_route(request: HttpRequest, headers: Mapping[str, str], version: str) -> tuple[Any, str]:
-    """Ask where the redirects led the last time. If that is refused, one thread follows them again for all."""
+    """Ask where the redirects led the last time.
+
+    If that is refused, one thread follows them again for all.
+    """
     route = _routes.get((request.url, version), _Redirect)
     for _ in range(2):
         with contextlib.ExitStack() as stack:
@@ -157,8 +191,12 @@ def _by_route(request: HttpRequest, headers: Mapping[str, str], version: str) ->
 
 
 @contextlib.contextmanager
-def get(request: HttpRequest, headers: Mapping[str, str], version: str | None = None) -> Iterator[tuple[Any, str]]:
-    """Give the answer to a request and the URL that it came from. A fault, in the block too, quotes no secret.
+def get(
+    request: HttpRequest, headers: Mapping[str, str], version: str | None = None
+) -> Iterator[tuple[Any, str]]:
+    """Give the answer to a request and the URL that it came from.
+
+    A fault, in the block too, quotes no secret.
 
     Args:
         version: The version that is wanted of the object, under which its redirects are kept.
@@ -167,7 +205,9 @@ def get(request: HttpRequest, headers: Mapping[str, str], version: str | None = 
 
     answer, fault = None, None
     try:
-        if version is not None and (request.resolves_by_head or urls.origin(request.url) in _redirecting):
+        if version is not None and (
+            request.resolves_by_head or urls.origin(request.url) in _redirecting
+        ):
             answer, url = _by_route(request, headers, version)
         else:
             answer, url = _follow(request, headers)
@@ -179,7 +219,9 @@ def get(request: HttpRequest, headers: Mapping[str, str], version: str | None = 
     except ValueError as error:
         if "Invalid header" not in str(error):
             raise
-        fault = ValueError(f"A header for {request.name} is not valid. Check that no token ends with a line break.")
+        fault = ValueError(
+            f"A header for {request.name} is not valid. Check that no token ends with a line break."
+        )
     finally:
         if answer is not None:
             _release(answer)

@@ -18,15 +18,21 @@ def _version(answer: Any) -> str:
 
 
 def _is_unsettled(answer: Any) -> bool:
-    """Return whether an object's version is the current second, so that another change would not show in it."""
+    """Return whether an object's version is the current second, so that another change would not
+    show in it.
+    """
     modified, tag = answer.headers.get("Last-Modified"), answer.headers.get("ETag")
     if modified is None or modified != answer.headers.get("Date"):
         return False
-    return tag is None or f'"{int(retrying.seconds_of(modified) or 0):x}-' in tag  # nginx makes its tags so.
+    # nginx makes its tags so.
+    return tag is None or f'"{int(retrying.seconds_of(modified) or 0):x}-' in tag
 
 
 def describe(request: HttpRequest) -> tuple[int, str]:
-    """Return an object's size and version. It asks for one byte, since a URL that was signed for GET refuses HEAD."""
+    """Return an object's size and version.
+
+    It asks for one byte, since a URL that was signed for GET refuses HEAD.
+    """
 
     def attempt() -> tuple[int, str, bool]:
         with connections.get(request, {"Range": "bytes=0-0"}) as (answer, url):
@@ -34,7 +40,9 @@ def describe(request: HttpRequest) -> tuple[int, str]:
                 return 0, _version(answer), False
             if answer.status not in (200, 206):
                 raise retrying.for_status(request.name, answer.status, answer.headers)
-            header = answer.headers.get("Content-Range" if answer.status == 206 else "Content-Length", "")
+            header = answer.headers.get(
+                "Content-Range" if answer.status == 206 else "Content-Length", ""
+            )
             if not (size := header.rpartition("/")[2]).isdecimal():
                 raise DataError(f"The server of {request.name} doesn't tell its size. Download it.")
             connections.keep_redirect(request, _version(answer), url)
@@ -46,7 +54,9 @@ def describe(request: HttpRequest) -> tuple[int, str]:
     return size, version
 
 
-def _check(request: HttpRequest, answer: Any, size: int, version: str, first: int, last: int) -> None:
+def _check(
+    request: HttpRequest, answer: Any, size: int, version: str, first: int, last: int
+) -> None:
     """Raise unless an answer brings this range of this version of the object."""
     name, headers = request.name, answer.headers
     if answer.status in (412, 416):
@@ -69,7 +79,9 @@ def _check(request: HttpRequest, answer: Any, size: int, version: str, first: in
         raise retrying.ignores_ranges(name)
 
 
-def read_into(request: HttpRequest, size: int, version: str, offset: int, buffer: memoryview) -> None:
+def read_into(
+    request: HttpRequest, size: int, version: str, offset: int, buffer: memoryview
+) -> None:
     """Fill a buffer from that offset in the object, which must still have this size and version."""
     last = offset + len(buffer) - 1
     headers = {"Range": f"bytes={offset}-{last}"}

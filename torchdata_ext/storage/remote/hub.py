@@ -1,4 +1,7 @@
-"""Repositories of the Hugging Face Hub. Each is listed and read at one commit, and a read makes no call to the API."""
+"""Repositories of the Hugging Face Hub.
+
+Each is listed and read at one commit, and a read makes no call to the API.
+"""
 
 import re
 import threading
@@ -10,9 +13,13 @@ from torchdata_ext.storage.remote.connections import HttpRequest
 from torchdata_ext.storage.remote.services import ObjectInfo, Service
 
 AT_COMMIT = " at commit "
-"""A version is a file's hash, this, and a commit that has the file. Only the hash tells contents apart."""
+"""A version is a file's hash, this, and a commit that has the file.
 
-# The client's own parser calls the API, which allows a few requests a second for all workers together.
+Only the hash tells contents apart.
+"""
+
+# The client's own parser calls the API, which allows a few requests a second for all workers
+# together.
 _PATH = re.compile(
     r"(?:(?P<kind>dataset|space|model|kernel)s/)?+(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/[0-9]+|[^/]+))?(?:/(?P<inner>.*))?",
@@ -42,7 +49,10 @@ class _HubPath(NamedTuple):
 
 
 class Hub(Service):
-    """This asks for a repository's commit once. A commit never changes, so the client's listings of it stay true."""
+    """This asks for a repository's commit once.
+
+    A commit never changes, so the client's listings of it stay true.
+    """
 
     lists_deep = lists_cheaply = True
     is_immutable = True
@@ -51,7 +61,8 @@ class Hub(Service):
         super().__init__(system, url)
         self.is_thread_safe = True
         self._commits: dict[tuple[str, str, str | None], str] = {}
-        self._lock = threading.Lock()  # One listing answers for all the files of its folder, if the others wait.
+        # One listing answers for all the files of its folder, if the others wait.
+        self._lock = threading.Lock()
 
     def _pinned(self, path: str) -> str:
         from huggingface_hub import HfApi
@@ -59,7 +70,9 @@ class Hub(Service):
         place = _HubPath.of(path)
         if (key := place[:3]) not in self._commits:
             api = HfApi(endpoint=self.system.endpoint, token=self.system.token)
-            about = api.repo_info(place.repository, revision=place.revision, repo_type=place.kind, expand=["sha"])
+            about = api.repo_info(
+                place.repository, revision=place.revision, repo_type=place.kind, expand=["sha"]
+            )
             self._commits[key] = str(about.sha)
         return place.at(self._commits[key])
 
@@ -84,7 +97,9 @@ class Hub(Service):
 
         place, commit = _HubPath.of(path), version.partition(AT_COMMIT)[2]
         endpoint = self.system.endpoint
-        url = hf_hub_url(place.repository, place.inner, repo_type=place.kind, revision=commit, endpoint=endpoint)
+        url = hf_hub_url(
+            place.repository, place.inner, repo_type=place.kind, revision=commit, endpoint=endpoint
+        )
         headers = build_hf_headers(token=self.system.token)
         return HttpRequest(name, url, headers, pin=("X-Repo-Commit", commit), resolves_by_head=True)
 

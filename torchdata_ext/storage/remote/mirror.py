@@ -1,7 +1,9 @@
-"""The data cache: a sparse local copy of each remote object, which all processes of a machine fill and read.
+"""The data cache: a sparse local copy of each remote object, which all processes of a machine fill
+and read.
 
-A copy has the object's bytes at their own offsets, and after them a byte for each block that says whether the block is
-there. That byte is set only once the block is on the disk, so a kill or a power cut can lose a block, never spoil it.
+A copy has the object's bytes at their own offsets, and after them a byte for each block that says
+whether the block is there. That byte is set only once the block is on the disk, so a kill or a
+power cut can lose a block, never spoil it.
 """
 
 import contextlib
@@ -71,7 +73,10 @@ class LocalCopy:
             self._file.read_ranges([(offset, buffer)])
 
     def is_current(self) -> bool:
-        """Return whether this is still the file at its path. An evicted one stays readable, but gains nothing."""
+        """Return whether this is still the file at its path.
+
+        An evicted one stays readable, but gains nothing.
+        """
         try:
             return os.stat(self.path).st_ino == self.inode
         except OSError:
@@ -85,18 +90,23 @@ def _length(size: int) -> int:
 class DataCache:
     """A data cache is a folder of copies that together take at most `limit` bytes of disk.
 
-    Once it is full of copies that are in use, it keeps those and admits no more. Under shuffling, that gives more hits
-    than replacing them would.
+    Once it is full of copies that are in use, it keeps those and admits no more. Under shuffling,
+    that gives more hits than replacing them would.
     """
 
     def __init__(self, folder: PathLike, limit: int) -> None:
         if sys.platform == "win32":
-            raise ValueError("data_cache needs sparse files and file locks, and doesn't work on Windows.")
+            raise ValueError(
+                "data_cache needs sparse files and file locks, and doesn't work on Windows."
+            )
         if is_url(given := os.fspath(folder)) or is_folded_url(given):
             raise ValueError(f"data_cache must be a local folder, not {scrubbed(given)}.")
         self.folder, self._limit = os.path.join(os.getcwd(), os.path.expanduser(folder)), limit
         os.makedirs(self.folder, exist_ok=True)
-        self._copies: dict[bool, Cache[list[LocalCopy]]] = {False: Cache(_OPEN_COPIES), True: Cache(_MAPPED_COPIES)}
+        self._copies: dict[bool, Cache[list[LocalCopy]]] = {
+            False: Cache(_OPEN_COPIES),
+            True: Cache(_MAPPED_COPIES),
+        }
         self._warned, self._full_until = Once(), 0.0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +115,9 @@ class DataCache:
     def _path(self, digest: bytes) -> str:
         return os.path.join(self.folder, f"{digest.hex()}.copy1")
 
-    def find(self, digest: bytes, size: int, offset: int, count: int, *, is_mapped: bool) -> LocalCopy | None:
+    def find(
+        self, digest: bytes, size: int, offset: int, count: int, *, is_mapped: bool
+    ) -> LocalCopy | None:
         """Return the copy of an object of that size if it has these bytes."""
         kept = self._copies[is_mapped].get((digest, size), list)
         if kept and (copy := kept[0]).has(offset, count):
@@ -123,11 +135,15 @@ class DataCache:
         return time.monotonic() >= self._full_until
 
     def store(self, digest: bytes, size: int, offset: int, data: memoryview) -> None:
-        """Keep whole blocks of an object, of which the last may end with it. A failure costs only speed."""
+        """Keep whole blocks of an object, of which the last may end with it.
+
+        A failure costs only speed.
+        """
         blocks = round_up(len(data), BLOCK) // BLOCK
         try:
             with contextlib.ExitStack() as stack:
-                # The blocks, their marks, and a page each for the ends of those and for the file system's own records.
+                # The blocks, their marks, and a page each for the ends of those and for the file
+                # system's own records.
                 with self._room(blocks * (BLOCK + 1) + 3 * BLOCK) as has_room:
                     if not has_room:
                         return
@@ -144,12 +160,18 @@ class DataCache:
         except OSError as error:
             self._full_until = time.monotonic() + _TOUCH_SECONDS
             if self._warned.take():
-                text = f"The data cache in {self.folder} can't be written ({error.strerror}), so data is fetched again."
+                text = (
+                    f"The data cache in {self.folder} can't be written ({error.strerror}), so data "
+                    "is fetched again."
+                )
                 warn(text, RuntimeWarning)
 
     @contextlib.contextmanager
     def _room(self, nbytes: int) -> Iterator[bool]:
-        """Lock the cache, and book these bytes if they fit. The ledger errs upwards, until a count corrects it."""
+        """Lock the cache, and book these bytes if they fit.
+
+        The ledger errs upwards, until a count corrects it.
+        """
         os.makedirs(self.folder, exist_ok=True)
         ledger = os.open(os.path.join(self.folder, _LEDGER), os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -164,13 +186,18 @@ class DataCache:
             os.pwrite(ledger, b"%020d" % (used + nbytes * has_room), 0)
             yield has_room
         finally:
-            fcntl.flock(ledger, fcntl.LOCK_UN)  # Closing would not unlock it if another thread has forked meanwhile.
+            # Closing would not unlock it if another thread has forked meanwhile.
+            fcntl.flock(ledger, fcntl.LOCK_UN)
             os.close(ledger)
 
     def _evict(self, wanted: int) -> int:
-        """Delete idle copies, oldest first, until the rest take `wanted` bytes, and return what they do take."""
+        """Delete idle copies, oldest first, until the rest take `wanted` bytes, and return what
+        they do take.
+        """
         with os.scandir(self.folder) as entries:
-            copies = [(entry.stat(), entry.path) for entry in entries if _NAME.fullmatch(entry.name)]
+            copies = [
+                (entry.stat(), entry.path) for entry in entries if _NAME.fullmatch(entry.name)
+            ]
         used = sum(status.st_blocks * 512 for status, _ in copies)
         for status, path in sorted(copies, key=lambda copy: copy[0].st_mtime):
             if used <= wanted or status.st_mtime > time.time() - IN_USE_SECONDS:

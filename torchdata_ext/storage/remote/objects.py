@@ -18,7 +18,9 @@ _KEPT = 32 << 20  # The bytes that a stream keeps of what it has read.
 
 
 class RemoteStamp(Stamp):
-    """This stamp also has the way to a remote object, and a `key` that stands for this version of it."""
+    """This stamp also has the way to a remote object, and a `key` that stands for this version of
+    it.
+    """
 
     key: bytes
     access: Access
@@ -39,7 +41,9 @@ class RemoteStamp(Stamp):
 
 
 class RemoteFile:
-    """This is a remote object as a `ByteSource` that makes a request for each range, unless the data cache has it."""
+    """This is a remote object as a `ByteSource` that makes a request for each range, unless the
+    data cache has it.
+    """
 
     def __init__(self, stamp: RemoteStamp, *, is_mapped: bool = False) -> None:
         self.stamp, self.path, self.size = stamp, stamp.path, stamp.size
@@ -59,7 +63,10 @@ class RemoteFile:
         """Fill a buffer by a request, and give the data cache the blocks around it."""
         stamp, cache, stop = self.stamp, self._cache, offset + len(buffer)
         if not 0 <= offset <= stop <= self.size:
-            raise DataError(f"{self.path} is truncated: it has no byte {max(offset, self.size):,}. Copy it again.")
+            raise DataError(
+                f"{self.path} is truncated: it has no byte {max(offset, self.size):,}. Copy it "
+                "again."
+            )
         if cache is None or not cache.admits:
             return stamp.access.read_into(self.path, self.size, stamp.version, offset, buffer)
         first = offset // BLOCK * BLOCK
@@ -71,7 +78,9 @@ class RemoteFile:
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in ranges:
             if len(buffer):
-                (copy.read_into if (copy := self.cached(offset, len(buffer))) else self.fetch)(offset, buffer)
+                (copy.read_into if (copy := self.cached(offset, len(buffer))) else self.fetch)(
+                    offset, buffer
+                )
 
     def read(self, offset: int, size: int) -> bytes:
         self.read_ranges([(offset, memoryview(data := bytearray(size)))])
@@ -88,7 +97,8 @@ class RemoteFile:
 class RemoteStream(io.RawIOBase):
     """This is a remote object as a file, for parsers that make many small reads.
 
-    It fetches twice as much each time that reading goes on where the last fetch ended, or at most `gap` bytes later.
+    It fetches twice as much each time that reading goes on where the last fetch ended, or at most
+    `gap` bytes later.
     """
 
     def __init__(self, file: RemoteFile, gap: int) -> None:
@@ -113,7 +123,10 @@ class RemoteStream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        """Fill the buffer, unless the object ends first. h5py would take a shorter read's remainder for data."""
+        """Fill the buffer, unless the object ends first.
+
+        h5py would take a shorter read's remainder for data.
+        """
         rest = memoryview(buffer).cast("B")[: max(0, self._file.size - self._position)]
         count = len(rest)
         while rest:
@@ -133,9 +146,13 @@ class RemoteStream(io.RawIOBase):
     def _fetch(self, start: int, needed: int) -> None:
         goes_on = self._end <= start <= self._end + self._gap and self._end >= 0
         self._ahead = min(2 * self._ahead, _MOST_AHEAD) if goes_on else _FIRST_AHEAD
-        data = self._file.read_some(start, min(round_up(max(needed, self._ahead), _FIRST_AHEAD), _MOST_AHEAD))
+        data = self._file.read_some(
+            start, min(round_up(max(needed, self._ahead), _FIRST_AHEAD), _MOST_AHEAD)
+        )
         self._end = start + len(data)
-        for number in list(self._pieces)[: max(0, len(self._pieces) - (_KEPT - len(data)) // _FIRST_AHEAD)]:
+        for number in list(self._pieces)[
+            : max(0, len(self._pieces) - (_KEPT - len(data)) // _FIRST_AHEAD)
+        ]:
             del self._pieces[number]
         for first in range(0, len(data), _FIRST_AHEAD):
             self._pieces[(start + first) // _FIRST_AHEAD] = data[first : first + _FIRST_AHEAD]

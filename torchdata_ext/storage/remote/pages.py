@@ -29,8 +29,11 @@ def children(request: HttpRequest) -> dict[str, ObjectInfo]:
             if answer.status != 200:
                 raise retrying.for_status(request.name, answer.status, answer.headers)
             is_page = "html" in answer.headers.get("Content-Type", "text/html").lower()
-            if not is_page or not url.partition("?")[0].endswith("/"):  # A redirect may lead to a form for logging in.
-                raise retrying.Refused(f"The server of {request.name} shows no page of links for it. Name its files.")
+            # A redirect may lead to a form for logging in.
+            if not is_page or not url.partition("?")[0].endswith("/"):
+                raise retrying.Refused(
+                    f"The server of {request.name} shows no page of links for it. Name its files."
+                )
             links = _Links()
             links.feed(answer.read(decode_content=True).decode(errors="surrogateescape"))
             return children_among(url, links.found)
@@ -39,7 +42,10 @@ def children(request: HttpRequest) -> dict[str, ObjectInfo]:
 
 
 def children_among(folder: str, links: Iterable[str]) -> dict[str, ObjectInfo]:
-    """Return the links that lead straight into a folder. A page also has others, to sort it and to go up."""
+    """Return the links that lead straight into a folder.
+
+    A page also has others, to sort it and to go up.
+    """
     base = urllib.parse.urlsplit(folder)
     top = urls.unquoted(base.path).rstrip("/") + "/"
     found: dict[str, ObjectInfo] = {}
@@ -51,5 +57,7 @@ def children_among(folder: str, links: Iterable[str]) -> dict[str, ObjectInfo]:
         path = urls.unquoted(target.path)
         name = path.removeprefix(top).rstrip("/")
         if target.hostname == base.hostname and path.startswith(top) and name and "/" not in name:
-            found[name] = ObjectInfo(is_folder=path.endswith("/") or found.get(name, ObjectInfo(False)).is_folder)
+            found[name] = ObjectInfo(
+                is_folder=path.endswith("/") or found.get(name, ObjectInfo(False)).is_folder
+            )
     return found

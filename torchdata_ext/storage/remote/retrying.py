@@ -28,7 +28,10 @@ _announced_until = 0.0
 
 
 class Passing(Exception):
-    """This fault may be gone at the next attempt. `pause` is how many seconds the server asked us to wait."""
+    """This fault may be gone at the next attempt.
+
+    `pause` is how many seconds the server asked us to wait.
+    """
 
     def __init__(self, problem: str, pause: float = 0.0, *, is_short: bool = False) -> None:
         super().__init__(problem)
@@ -40,11 +43,16 @@ class Refused(ConnectionError):
 
 
 class RateLimited(ConnectionError):
-    """A server asks for a longer pause than we make, so no other request should be tried in its place."""
+    """A server asks for a longer pause than we make, so no other request should be tried in its
+    place.
+    """
 
 
 def retried(name: str, attempt: Callable[[], T]) -> T:
-    """Call `attempt` until it raises no `Passing`, with pauses that double. A long pause on demand is no failure."""
+    """Call `attempt` until it raises no `Passing`, with pauses that double.
+
+    A long pause on demand is no failure.
+    """
     failures, waited, retries = 0, 0.0, 0
     while failures < ATTEMPTS:
         traffic.count(requests=1, retries=retries)
@@ -52,14 +60,15 @@ def retried(name: str, attempt: Callable[[], T]) -> T:
             return attempt()
         except Passing as fault:
             problem, asked, is_short = str(fault), fault.pause, fault.is_short
-        # Errors are raised outside the handler, since the client's own exception may quote a signed URL.
+        # Errors are raised outside the handler, since the client's own exception may quote a signed
+        # URL.
         backoff, retries = FIRST_PAUSE * 2**failures * _jitter.uniform(0.5, 1), 1
         if asked < _LONG_PAUSE:
             failures += 1
         elif (waited := waited + asked) > _MOST_WAITED:
             raise RateLimited(
-                f"{name} can't be read: {problem}, and asks for {waited:,.0f} s of waiting. Try again later, or log in "
-                "for a higher limit."
+                f"{name} can't be read: {problem}, and asks for {waited:,.0f} s of waiting. Try "
+                "again later, or log in for a higher limit."
             )
         else:
             _announce(name, problem, asked)
@@ -75,12 +84,19 @@ def _announce(name: str, problem: str, pause: float) -> None:
     now = time.monotonic()
     if now + pause > _announced_until + _LONG_PAUSE:
         _announced_until = now + pause
-        remedy = "Fewer workers or a data_cache make fewer requests, and a login may raise the limit"
-        warn(f"Waiting {pause:,.0f} s to read {name}, since {problem} and asked for that. {remedy}.", RuntimeWarning)
+        remedy = (
+            "Fewer workers or a data_cache make fewer requests, and a login may raise the limit"
+        )
+        warn(
+            f"Waiting {pause:,.0f} s to read {name}, since {problem} and asked for that. {remedy}.",
+            RuntimeWarning,
+        )
 
 
 def _asked_pause(status: int, headers: Mapping[str, str]) -> float:
-    """Return the seconds that `Retry-After` asks for, or after status 429 those until `RateLimit`'s quota renews."""
+    """Return the seconds that `Retry-After` asks for, or after status 429 those until `RateLimit`'s
+    quota renews.
+    """
     pauses = [0.0]
     after = headers.get("Retry-After", "").strip()
     if _SECONDS.fullmatch(after):
@@ -126,7 +142,9 @@ def forbidden(name: str, detail: str) -> PermissionError:
 
 def proxy_refuses(name: str) -> ConnectionError:
     remedy = "Give it in http_proxy or https_proxy, as http://USER:PASSWORD@HOST:PORT"
-    return ConnectionError(f"{name} can't be reached: the proxy wants a valid login (status 407). {remedy}.")
+    return ConnectionError(
+        f"{name} can't be reached: the proxy wants a valid login (status 407). {remedy}."
+    )
 
 
 def changed(name: str, change: str = "was changed or replaced") -> DataError:
@@ -135,5 +153,6 @@ def changed(name: str, change: str = "was changed or replaced") -> DataError:
 
 def ignores_ranges(name: str) -> DataError:
     return DataError(
-        f"The server of {name} ignores requests for a range of bytes. Use one that doesn't, or download it."
+        f"The server of {name} ignores requests for a range of bytes. Use one that doesn't, or "
+        "download it."
     )

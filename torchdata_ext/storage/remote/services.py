@@ -1,4 +1,6 @@
-"""The rules of each storage service: what a version is, how to list, and which single request reads a range."""
+"""The rules of each storage service: what a version is, how to list, and which single request reads
+a range.
+"""
 
 import contextlib
 import urllib.parse
@@ -10,14 +12,26 @@ from torchdata_ext.storage.remote.connections import HttpRequest
 
 _VERSIONS = (
     *("ETag", "etag", "xet_hash", "CRC"),
-    *("mtime", "Last-Modified", "LastModified", "last_modified", "updated", "modify", "modificationTime", "created"),
+    *(
+        "mtime",
+        "Last-Modified",
+        "LastModified",
+        "last_modified",
+        "updated",
+        "modify",
+        "modificationTime",
+        "created",
+    ),
 )
 _SIGNED_SECONDS = 3600
 _THREAD_SAFE = ("memory", "hdfs", "webhdfs", "arrow")
 
 
 class ObjectInfo(NamedTuple):
-    """This describes a remote file or folder. `version` changes with a file's content, and is empty if not known."""
+    """This describes a remote file or folder.
+
+    `version` changes with a file's content, and is empty if not known.
+    """
 
     is_folder: bool
     size: int = 0
@@ -25,21 +39,35 @@ class ObjectInfo(NamedTuple):
 
 
 class Service:
-    """A service is one of fsspec's file systems, used only in ways that every one of them supports."""
+    """A service is one of fsspec's file systems, used only in ways that every one of
+    them supports.
+    """
 
     lists_deep = False
-    """Whether `find` is one listing of a prefix. Otherwise fsspec walks, and passes over the folders that fail."""
+    """Whether `find` is one listing of a prefix.
+
+    Otherwise fsspec walks, and passes over the folders that fail.
+    """
     lists_cheaply = False
-    """Whether such a listing costs less than one for each subfolder, even when a glob wants only a few levels."""
+    """Whether such a listing costs less than one for each subfolder, even when a glob wants only a
+    few levels.
+    """
     is_immutable = False
-    """Whether all that is listed and read is of one snapshot, so that nothing needs a second look."""
+    """Whether all that is listed and read is of one snapshot, so that nothing needs a
+    second look.
+    """
     request_seconds = 600.0
-    """How long a request may be used again. Temporary credentials may expire before a signature does."""
+    """How long a request may be used again.
+
+    Temporary credentials may expire before a signature does.
+    """
 
     def __init__(self, system: Any, url: str) -> None:
         self.system = system
         self.is_thread_safe: bool = system.async_impl or url.partition(":")[0] in _THREAD_SAFE
-        """Clients such as FTP's and tar's have one position, so two reads at once would get each other's bytes."""
+        """Clients such as FTP's and tar's have one position, so two reads at once would get each
+        other's bytes.
+        """
 
     def version_in(self, details: Mapping[str, Any]) -> str:
         return str(next((details[key] for key in _VERSIONS if details.get(key)), ""))
@@ -61,7 +89,10 @@ class Service:
         return self.system.ls(path, detail=True)
 
     def children(self, path: str, prefix: str = "") -> dict[str, ObjectInfo]:
-        """Return what a folder holds, by name. Names that don't begin with `prefix` may be left out."""
+        """Return what a folder holds, by name.
+
+        Names that don't begin with `prefix` may be left out.
+        """
         self._forget()
         found = {}
         for details in self._listed(path, prefix):
@@ -71,24 +102,30 @@ class Service:
             if details["type"] == "link":  # SFTP lists a link to a folder so.
                 with contextlib.suppress(FileNotFoundError):
                     info = self.info(details["name"])
-            # Some file systems list less than they tell of one object, or write its time in another way.
+            # Some file systems list less than they tell of one object, or write its time in another
+            # way.
             if not (details.get("ETag") or details.get("etag") or details.get("blob_id")):
                 info = info._replace(version="")
             found[name.rpartition("/")[2]] = info
         return found
 
     def files_below(self, path: str) -> dict[str, ObjectInfo]:
-        """Return the files at any depth in a folder, by relative path, if the service `lists_deep`."""
+        """Return the files at any depth in a folder, by relative path, if the
+        service `lists_deep`.
+        """
         self._forget()
         top = path.rstrip("/") + "/"
         return {
             name.removeprefix(top): self._described(details)
             for name, details in self.system.find(path, detail=True).items()
-            if name.startswith(top) and not name.endswith("/")  # Consoles mark a folder with such an object.
+            # Consoles mark a folder with such an object.
+            if name.startswith(top) and not name.endswith("/")
         }
 
     def request(self, name: str, path: str, version: str) -> HttpRequest | None:
-        """Return an HTTP request that gives only this version of an object, or None if there is none."""
+        """Return an HTTP request that gives only this version of an object, or None if there is
+        none.
+        """
         return self._signed(name, path, version)
 
     def _signed(self, name: str, path: str, version: str, **options: str) -> HttpRequest | None:
@@ -96,18 +133,24 @@ class Service:
             return None
         try:
             url = self.system.sign(path, expiration=_SIGNED_SECONDS, **options)
-        except Exception:  # Reading through the file system then tells whether anything is really wrong.
+        # Reading through the file system then tells whether anything is really wrong.
+        except Exception:
             return None
         if not isinstance(url, str) or not urls.is_http(url):
             return None
         return HttpRequest(name, url, {})
 
     def corrections(self, path: str) -> dict[str, Any]:
-        """Return the options with which a new client would make better requests, now that one has been refused."""
+        """Return the options with which a new client would make better requests, now that one has
+        been refused.
+        """
         return {}
 
     def read(self, path: str, version: str, start: int, stop: int) -> bytes:
-        """Read a range through the client. Unless the service is immutable, it may be of another version."""
+        """Read a range through the client.
+
+        Unless the service is immutable, it may be of another version.
+        """
         return self.system.cat_file(path, start=start, end=stop)
 
 
@@ -134,7 +177,8 @@ class S3(Service):
 
     def __init__(self, system: Any, url: str) -> None:
         super().__init__(system, url)
-        # botocore signs URLs with version 2 by default. Directory buckets and access points have their own schemes.
+        # botocore signs URLs with version 2 by default. Directory buckets and access points have
+        # their own schemes.
         bucket = urls.origin(url).partition("://")[2]
         if not bucket.endswith("--x-s3") and not bucket.startswith("arn:"):
             system.config_kwargs = {"signature_version": "s3v4", **system.config_kwargs}
@@ -142,7 +186,11 @@ class S3(Service):
     def _listed(self, path: str, prefix: str) -> list[Mapping[str, Any]]:
         if prefix:
             try:
-                return list(self.system.find(path, maxdepth=1, withdirs=True, detail=True, prefix=prefix).values())
+                return list(
+                    self.system.find(
+                        path, maxdepth=1, withdirs=True, detail=True, prefix=prefix
+                    ).values()
+                )
             except ValueError:  # Older clients take a prefix only for a deep listing.
                 pass
         return super()._listed(path, prefix)
@@ -154,19 +202,26 @@ class S3(Service):
         return request
 
     def corrections(self, path: str) -> dict[str, Any]:
-        """Return the bucket's region. The client finds it for its own requests, but signs URLs for its default."""
+        """Return the bucket's region.
+
+        The client finds it for its own requests, but signs URLs for its default.
+        """
         try:
             answer = self.system.call_s3("head_bucket", Bucket=self.system.split_path(path)[0])
         except OSError as error:  # A refusal tells the region too.
             answer = getattr(error.__cause__, "response", {})
-        region = answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
+        region = (
+            answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
+        )
         if region in (None, self.system.s3.meta.region_name):
             return {}
         return {"client_kwargs": {**self.system.client_kwargs, "region_name": region}}
 
 
 class Gcs(Service):
-    """Google Cloud Storage is read with the client's own token, by the generation of each object."""
+    """Google Cloud Storage is read with the client's own token, by the generation of
+    each object.
+    """
 
     lists_deep = lists_cheaply = True
     request_seconds = 60.0  # gcsfs renews a token that has five minutes left.
@@ -189,14 +244,18 @@ class Gcs(Service):
         if "&generation=" not in url:
             url += f"&generation={version}"
         if payer := self.system.requester_pays:
-            url += "&userProject=" + urllib.parse.quote(payer if isinstance(payer, str) else self.system.project)
+            url += "&userProject=" + urllib.parse.quote(
+                payer if isinstance(payer, str) else self.system.project
+            )
         headers: dict[str, str] = {}
         self.system.credentials.apply(headers)
         return HttpRequest(name, url, headers, pin=("x-goog-generation", version))
 
 
 class HubBucket(Service):
-    """A bucket of the Hugging Face Hub has no commits, so it is read through the client, without its read-ahead."""
+    """A bucket of the Hugging Face Hub has no commits, so it is read through the client, without
+    its read-ahead.
+    """
 
     def read(self, path: str, version: str, start: int, stop: int) -> bytes:
         return self.system.cat_file(path, start=start, end=stop, cache_type="none")

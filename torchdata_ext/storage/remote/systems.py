@@ -1,4 +1,6 @@
-"""Calling fsspec, which knows each service and finds its credentials, so that its failures are told rightly."""
+"""Calling fsspec, which knows each service and finds its credentials, so that its failures are told
+rightly.
+"""
 
 import contextlib
 import threading
@@ -8,12 +10,28 @@ from typing import Any, TypeVar
 from torchdata_ext.storage import traffic
 from torchdata_ext.storage.remote import retrying, urls
 from torchdata_ext.storage.remote.hub import Hub
-from torchdata_ext.storage.remote.services import S3, Azure, Gcs, Http, HubBucket, ObjectInfo, Service
+from torchdata_ext.storage.remote.services import (
+    S3,
+    Azure,
+    Gcs,
+    Http,
+    HubBucket,
+    ObjectInfo,
+    Service,
+)
 from torchdata_ext.system.per_process import PerProcess
 
 T = TypeVar("T")
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf", "http": "http", "https": "http"}
+_EXTRAS = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gcs",
+    "gcs": "gcs",
+    "hf": "hf",
+    "http": "http",
+    "https": "http",
+}
 _SERVICES: dict[str, type[Service]] = {
     **dict.fromkeys(("s3", "s3a"), S3),
     **dict.fromkeys(("gs", "gcs"), Gcs),
@@ -21,9 +39,25 @@ _SERVICES: dict[str, type[Service]] = {
     **dict.fromkeys(("http", "https"), Http),
     "hf": Hub,
 }
-_SECRET_WORDS = ("key", "secret", "token", "pass", "credential", "auth", "connection_string", "cookie")
-# Python's own, then aiohttp's and httpx's. The clients of S3 and GCS have made several attempts before they raise.
-_PASSING = {"ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"}
+_SECRET_WORDS = (
+    "key",
+    "secret",
+    "token",
+    "pass",
+    "credential",
+    "auth",
+    "connection_string",
+    "cookie",
+)
+# Python's own, then aiohttp's and httpx's. The clients of S3 and GCS have made several attempts
+# before they raise.
+_PASSING = {
+    "ConnectionError",
+    "TimeoutError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "TransportError",
+}
 
 
 def service_of(url: str) -> type[Service]:
@@ -37,7 +71,9 @@ def service_of(url: str) -> type[Service]:
 def _secrets(options: Any, is_secret: bool = False) -> Iterator[str]:
     if isinstance(options, Mapping):
         for name, value in options.items():
-            yield from _secrets(value, is_secret or any(word in str(name).lower() for word in _SECRET_WORDS))
+            yield from _secrets(
+                value, is_secret or any(word in str(name).lower() for word in _SECRET_WORDS)
+            )
     elif is_secret and isinstance(options, str) and options:
         yield options
 
@@ -52,9 +88,13 @@ def _for_status(name: str, error: Exception) -> Exception | None:
 
 
 class FileSystems:
-    """This makes a file system for each host or bucket, anew in each process, since their clients survive no fork."""
+    """This makes a file system for each host or bucket, anew in each process, since their clients
+    survive no fork.
+    """
 
-    def __init__(self, options: Mapping[str, Any], corrections: dict[str, dict[str, Any]] | None = None) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], corrections: dict[str, dict[str, Any]] | None = None
+    ) -> None:
         self._options = options
         self._corrections = corrections or {}
         """The options that were learnt for each bucket."""
@@ -67,7 +107,10 @@ class FileSystems:
 
     @contextlib.contextmanager
     def _opened(self, url: str) -> Iterator[tuple[Service, str]]:
-        """Give a URL's service and its path there. A client that threads can't share is ours alone in this block."""
+        """Give a URL's service and its path there.
+
+        A client that threads can't share is ours alone in this block.
+        """
         import fsspec
 
         if len(urls.links(url)) > 1:  # Each link of a chain has a path of its own.
@@ -79,7 +122,9 @@ class FileSystems:
         key, made = (urls.origin(url), kind, bool(corrections)), self._made.get()
         with self._locks.get().setdefault(key, threading.Lock()):
             if key not in made:
-                system, _ = fsspec.core.url_to_fs(url, **{**self._options, **corrections, "skip_instance_cache": True})
+                system, _ = fsspec.core.url_to_fs(
+                    url, **{**self._options, **corrections, "skip_instance_cache": True}
+                )
                 made[key] = kind(system, url)
             service = made[key]
             path = service.system._strip_protocol(url)
@@ -89,7 +134,10 @@ class FileSystems:
         yield service, path
 
     def attempt(self, name: str, url: str, use: Callable[[Service, str], T]) -> T:
-        """Call `use` with the URL's service and its path there. Errors name the object, and quote no secret."""
+        """Call `use` with the URL's service and its path there.
+
+        Errors name the object, and quote no secret.
+        """
         service = None
         try:
             with self._opened(url) as (service, path):
@@ -114,7 +162,11 @@ class FileSystems:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return retrying.missing(name)
         is_denied_by_gcs = str(error).startswith("Forbidden") or vars(error).get("code") == 401
-        if isinstance(error, PermissionError) or is_denied_by_gcs or "credentials" in type(error).__name__.lower():
+        if (
+            isinstance(error, PermissionError)
+            or is_denied_by_gcs
+            or "credentials" in type(error).__name__.lower()
+        ):
             return retrying.forbidden(name, text)
         if (fault := _for_status(name, error)) is not None:
             return fault
@@ -129,19 +181,30 @@ class FileSystems:
         bucket = urls.origin(url)
         with self._locks.get().setdefault(bucket, threading.Lock()):
             if bucket not in self._corrections:
-                self._corrections[bucket] = self.call(name, url, lambda service, path: service.corrections(path))
+                self._corrections[bucket] = self.call(
+                    name, url, lambda service, path: service.corrections(path)
+                )
 
     def info(self, name: str, url: str) -> ObjectInfo:
         return self.call(name, url, lambda service, path: service.info(path))
 
-    def read_into(self, name: str, url: str, size: int, version: str, offset: int, buffer: memoryview) -> None:
-        """Fill a buffer from that offset in the object, which must still have this size and version."""
+    def read_into(
+        self, name: str, url: str, size: int, version: str, offset: int, buffer: memoryview
+    ) -> None:
+        """Fill a buffer from that offset in the object, which must still have this size and
+        version.
+        """
         stop = offset + len(buffer)
         try:
-            data = self.call(name, url, lambda service, path: service.read(path, version, offset, stop))
+            data = self.call(
+                name, url, lambda service, path: service.read(path, version, offset, stop)
+            )
         finally:
-            # fsspec can't pin a version, so only a look after the read vouches for it, or explains its failure.
-            if not service_of(url).is_immutable and self.info(name, url) != ObjectInfo(False, size, version):
+            # fsspec can't pin a version, so only a look after the read vouches for it, or explains
+            # its failure.
+            if not service_of(url).is_immutable and self.info(name, url) != ObjectInfo(
+                False, size, version
+            ):
                 raise retrying.changed(name)
         traffic.count(nbytes=len(data))
         if len(data) > len(buffer):

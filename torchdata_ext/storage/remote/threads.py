@@ -1,4 +1,7 @@
-"""Threads that wait for requests. They end when they are idle or their dataset goes, and never delay an exit."""
+"""Threads that wait for requests.
+
+They end when they are idle or their dataset goes, and never delay an exit.
+"""
 
 import concurrent.futures
 import contextvars
@@ -14,13 +17,17 @@ from torchdata_ext.system.per_process import PerProcess
 
 T = TypeVar("T")
 
-IDLE_SECONDS = 1.0  # Starting the threads for each batch would take half as much processor time again.
+# Starting the threads for each batch would take half as much processor time again.
+IDLE_SECONDS = 1.0
 
 _Call = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class _Workers:
-    """These are the threads of a pool and their queue, where None tells them to end. They don't refer to the pool."""
+    """These are the threads of a pool and their queue, where None tells them to end.
+
+    They don't refer to the pool.
+    """
 
     def __init__(self) -> None:
         self.calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
@@ -30,7 +37,9 @@ class _Workers:
     def add(self, call: _Call) -> None:
         with self._lock:
             if self._threads <= self._unfinished and self._threads < CONNECTIONS:
-                threading.Thread(target=self._serve, name="torchdata_ext.remote", daemon=True).start()
+                threading.Thread(
+                    target=self._serve, name="torchdata_ext.remote", daemon=True
+                ).start()
                 self._threads += 1
             self._unfinished += 1
             self.calls.put(call)
@@ -40,7 +49,9 @@ class _Workers:
             pass
 
     def _run_next(self) -> bool:
-        """Run one call in a frame of its own, so that nothing of it is held while we wait for the next."""
+        """Run one call in a frame of its own, so that nothing of it is held while we wait for the
+        next.
+        """
         try:
             call = self.calls.get(timeout=IDLE_SECONDS)
         except queue.Empty:
@@ -58,14 +69,18 @@ class _Workers:
                 future.set_result(work(*arguments))
         except BaseException as error:
             future.set_exception(error)
-            del call, future  # The error's traceback holds this frame, and they would close a cycle.
+            # The error's traceback holds this frame, and they would close a cycle.
+            del call, future
         with self._lock:
             self._unfinished -= 1
         return True
 
 
 class RequestThreads:
-    """This runs calls on up to `CONNECTIONS` threads. A `ThreadPoolExecutor` would keep its own while idle."""
+    """This runs calls on up to `CONNECTIONS` threads.
+
+    A `ThreadPoolExecutor` would keep its own while idle.
+    """
 
     def __init__(self) -> None:
         self._workers = _Workers()
@@ -81,7 +96,10 @@ _shared = PerProcess[weakref.WeakValueDictionary[str, RequestThreads]](weakref.W
 
 
 def shared_pool() -> RequestThreads:
-    """Return the pool of this process for calls that make one request at a time. It lasts while anyone holds it."""
+    """Return the pool of this process for calls that make one request at a time.
+
+    It lasts while anyone holds it.
+    """
     shared = _shared.get()
     pool = shared.get("pool")
     if pool is None:
@@ -90,7 +108,10 @@ def shared_pool() -> RequestThreads:
 
 
 def results(futures: Sequence[Future[T]]) -> list[T]:
-    """Return the results in order. After a failure, wait for those still running, which may write to a batch."""
+    """Return the results in order.
+
+    After a failure, wait for those still running, which may write to a batch.
+    """
     try:
         return [future.result() for future in futures]
     except BaseException as error:
@@ -101,11 +122,16 @@ def results(futures: Sequence[Future[T]]) -> list[T]:
 
 
 def map_in_threads(work: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-    """Map a function that waits for requests. It gets threads of its own, since it may wait for the shared ones."""
+    """Map a function that waits for requests.
+
+    It gets threads of its own, since it may wait for the shared ones.
+    """
     if len(items) < 2:
         yield from map(work, items)
         return
     pool = RequestThreads()
     for first in range(0, len(items), 16 * CONNECTIONS):
         some = items[first : first + 16 * CONNECTIONS]
-        yield from results([pool.submit(contextvars.copy_context().run, work, item) for item in some])
+        yield from results(
+            [pool.submit(contextvars.copy_context().run, work, item) for item in some]
+        )

@@ -1,7 +1,7 @@
 """Telling URLs from paths, and parting a URL's name, which anyone may see, from its secrets.
 
-The name of an HTTP URL spells its path as a file system would, so a manifest's file name can be appended to a folder's
-as it is. `quoted` turns a name back into a URL.
+The name of an HTTP URL spells its path as a file system would, so a manifest's file name can be
+appended to a folder's as it is. `quoted` turns a name back into a URL.
 """
 
 import hashlib
@@ -18,15 +18,21 @@ _LOGIN = re.compile(r"(?<=://)[^/@:]*:[^/]*@|(?<=http://)[^/]*@|(?<=https://)[^/
 _ORIGIN = re.compile(r".*?://[^/?]*")
 _HOST = re.compile(r"https?://(\[[^\]/]*\]|[^:/]*)(:[0-9]*)?(/|$)", re.IGNORECASE)
 # In a message, a URL may have lost its scheme, or a slash to pathlib.
-_SHOWN_LOGIN = re.compile(r"(\w\w:[/\\]{1,2})[^/\\@:\s]*:[^/\\]*@|(https?:[/\\]{1,2})[^/\\\s]*@", re.IGNORECASE)
-_SHOWN_QUERY = re.compile(r"(https?:[/\\][^\s?]*)\?\S*[^\s'\"),.:]|\?[^\s'\")]*=[^\s'\")]*", re.IGNORECASE)
-# The parameters of S3, CloudFront, GCS and Azure that say who may read an object, and not which object it is.
+_SHOWN_LOGIN = re.compile(
+    r"(\w\w:[/\\]{1,2})[^/\\@:\s]*:[^/\\]*@|(https?:[/\\]{1,2})[^/\\\s]*@", re.IGNORECASE
+)
+_SHOWN_QUERY = re.compile(
+    r"(https?:[/\\][^\s?]*)\?\S*[^\s'\"),.:]|\?[^\s'\")]*=[^\s'\")]*", re.IGNORECASE
+)
+# The parameters of S3, CloudFront, GCS and Azure that say who may read an object, and not which
+# object it is.
 _SIGNING = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
     r"|sig|s[eptvr]|spr|sk\w+)=",
     re.IGNORECASE,
 )
-# A name keeps the escapes of * + / ; and ?, which mean something else bare, and of a % that would begin an escape.
+# A name keeps the escapes of * + / ; and ?, which mean something else bare, and of a % that would
+# begin an escape.
 _KEPT_ESCAPE = re.compile(r"(%(?:2[abf]|3[bf]|25(?=[0-9a-f]{2})))", re.IGNORECASE)
 _BARE_IN_PATHS = "/!$&'()*+,;=:@"
 
@@ -40,8 +46,14 @@ def is_http(url: str) -> bool:
 
 
 def is_folded_url(path: str) -> bool:
-    """Return whether a path is what `pathlib` makes of a URL, such as `https:/host/a.h5`, and no local one."""
-    if ":" not in path or (match := _URL_IN_PATH.search(path)) is None or os.path.lexists(path[: match.end()]):
+    """Return whether a path is what `pathlib` makes of a URL, such as `https:/host/a.h5`, and no
+    local one.
+    """
+    if (
+        ":" not in path
+        or (match := _URL_IN_PATH.search(path)) is None
+        or os.path.lexists(path[: match.end()])
+    ):
         return False
     import fsspec
 
@@ -56,30 +68,42 @@ def origin(url: str) -> str:
 
 
 def links(url: str) -> list[str]:
-    """Return the URLs of one of fsspec's chains, such as `zip://a.h5::s3://bucket/a.zip`. Most URLs have one."""
+    """Return the URLs of one of fsspec's chains, such as `zip://a.h5::s3://bucket/a.zip`.
+
+    Most URLs have one.
+    """
     if "::" not in url or is_http(url):
         return [url]
     return _LINK.split(url)
 
 
 def split_archive(url: str) -> tuple[str, str]:
-    """Split a chain after the link that has the file's path. The rest, from its `::` on, names an archive."""
+    """Split a chain after the link that has the file's path.
+
+    The rest, from its `::` on, names an archive.
+    """
     if is_http(url) or (match := _LINK.search(url, url.index("://"))) is None:
         return url, ""
     return url[: match.start()], url[match.start() :]
 
 
 def folded(url: str) -> str:
-    """Return a URL without `.` and `..`, which a manifest's paths may have and object stores take literally."""
+    """Return a URL without `.` and `..`, which a manifest's paths may have and object stores take
+    literally.
+    """
     if "/./" not in url and "/../" not in url:
         return url
     own, archive = split_archive(url)
-    host = origin(own)  # No number of `..` leads to another host, which would get this one's credentials.
+    # No number of `..` leads to another host, which would get this one's credentials.
+    host = origin(own)
     return host + posixpath.normpath(own[len(host) :] or "/") + archive
 
 
 def parted(url: str) -> tuple[str, str, str]:
-    """Return a URL without its secrets, its `user:password@`, and its `?query`. Either of the last two may be empty."""
+    """Return a URL without its secrets, its `user:password@`, and its `?query`.
+
+    Either of the last two may be empty.
+    """
     bare, mark, query = url.partition("?") if is_http(url) else (url, "", "")
     if "@" not in bare or (login := _LOGIN.search(bare)) is None:
         return bare, "", mark + query
@@ -93,7 +117,9 @@ def check_secrets(url: str) -> None:
             raise ValueError("A URL has no valid host. In a password, write / as %2F and ? as %3F.")
     elif "?" in url and any(map(_SIGNING.match, url.partition("?")[2].split("&"))):
         shown = scrubbed(url.partition("?")[0])
-        raise ValueError(f"{shown} has a signature. Give it as an https URL, or use storage_options.")
+        raise ValueError(
+            f"{shown} has a signature. Give it as an https URL, or use storage_options."
+        )
 
 
 def unquoted(text: str) -> str:
@@ -109,13 +135,19 @@ def quoted(name: str) -> str:
     """Return the HTTP URL that a name stands for."""
     host = origin(name)
     pieces = _KEPT_ESCAPE.split(name[len(host) :])
-    pieces[::2] = [urllib.parse.quote(piece, _BARE_IN_PATHS, errors="surrogateescape") for piece in pieces[::2]]
+    pieces[::2] = [
+        urllib.parse.quote(piece, _BARE_IN_PATHS, errors="surrogateescape") for piece in pieces[::2]
+    ]
     return host + "".join(pieces)
 
 
 def query_digest(url: str) -> str:
-    """Return a short digest of the parameters that may choose an object, or "" if a URL's query only signs."""
-    choosing = "&".join(part for part in url.partition("?")[2].split("&") if not _SIGNING.match(part))
+    """Return a short digest of the parameters that may choose an object, or "" if a URL's query
+    only signs.
+    """
+    choosing = "&".join(
+        part for part in url.partition("?")[2].split("&") if not _SIGNING.match(part)
+    )
     return hashlib.sha256(choosing.encode()).hexdigest()[:16] if choosing else ""
 
 
