@@ -260,8 +260,6 @@ def test_sources_act_as_a_list(tmp_path):
     ]
     dataset = Dataset(paths, "x", groups="*")
     expected = [(str(paths[0]), "a"), (str(paths[0]), "é"), (str(paths[2]), "b")]
-    assert (
-        dataset.sources == expected
-        and dataset.sources[np.int64(-1)] == dataset.sources[torch.tensor(2)]
-    )
-    assert dataset.sources[1:] == expected[1:] and dataset.sources + expected == 2 * expected
+    assert list(dataset.sources) == expected
+    assert dataset.sources[np.int64(-1)] == dataset.sources[torch.tensor(2)]
+    assert dataset.sources[1:] == expected[1:]

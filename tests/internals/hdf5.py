@@ -70,7 +70,7 @@ def chunks_of(dataset, indices):
 def index_arrays(dataset):
     sample_reader = dataset._sample_reader
     return [
-        sample_reader.sources.text,
+        sample_reader.sources._groups._data,
         sample_reader.index.columns[0].offset,
         sample_reader.readers[0].stores.by_layout[0].chunk_index.offsets,
     ]

@@ -17,4 +17,4 @@ PLACES = {
 
 def index_arrays(dataset):
     index = dataset._core.corpus.index
-    return [index.texts._bytes, index.place, index.places[0].starts, index.times["duration"]]
+    return [index.texts._data, index.place, index.start, index.times["duration"]]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.hdf5.test_stored_index import COMPOUND, ENUM, TEXT
 from tests.storage.caching import fork_at_once
-from torchdata_ext.hdf5.scan import serialization as plain
+from torchdata_ext.hdf5.scan.indexing import SERIALIZER
 from torchdata_ext.storage import dependencies, forking, store
 from torchdata_ext.storage.entries import Draft
 
@@ -98,6 +98,6 @@ def test_forked_work_keeps_its_order_and_survives_a_death(monkeypatch):
     "dtype", [ENUM, TEXT, COMPOUND, h5py.string_dtype("ascii", 4), h5py.ref_dtype, "(2,3)>f2", "V3"]
 )
 def test_types_keep_their_notes(dtype):
-    again = plain.from_plain(plain.to_plain(dtype := np.dtype(dtype)))
+    again = SERIALIZER.decode(SERIALIZER.encode(dtype := np.dtype(dtype)))
     assert (again, again.metadata) == (dtype, dtype.metadata)
     assert all(again[name].metadata == dtype[name].metadata for name in dtype.names or ())

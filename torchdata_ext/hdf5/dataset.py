@@ -44,8 +44,8 @@ from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims
 from torchdata_ext.hdf5.samples.sample_reader import SampleOptions, SampleReader
 from torchdata_ext.hdf5.samples.where import Where
 from torchdata_ext.hdf5.scan.column_index import HDF5Files
-from torchdata_ext.hdf5.scan.file_scan import default_keys
 from torchdata_ext.hdf5.scan.indexing import open_index
+from torchdata_ext.hdf5.scan.keys import default_keys
 from torchdata_ext.hdf5.scan.layout import kind_of
 from torchdata_ext.hdf5.scan.sources import Source, as_patterns
 from torchdata_ext.kernels import extension

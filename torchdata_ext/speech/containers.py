@@ -14,6 +14,7 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,6 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.seqbin import read_offsets
 from torchdata_ext.storage import dependencies, paths
 from torchdata_ext.storage.local import Stamp
-from torchdata_ext.storage.sharing import shared
 
 _BLOCK = tarfile.BLOCKSIZE
 # Enough for a small pax header, its records, and the header that they are about.
@@ -140,15 +140,11 @@ class Folder(NamedTuple):
     suffix: str = ""
 
 
-class AudioContainer(NamedTuple):
-    """A seqbin file or an archive, whose entry K, counted from 1, spans `starts[K - 1]` to
-    `stops[K - 1]`.
-    """
+class ContainerFile(NamedTuple):
+    """This is a seqbin file or an archive, as an index keeps it."""
 
     stamp: Stamp
-    starts: Array
-    stops: Array
-    is_seqbin: bool
+    is_seqbin: bool = False
     original: str = ""
     """The user's file, if ours is a temporary copy that `pack` unpacked from it."""
 
@@ -157,13 +153,18 @@ class AudioContainer(NamedTuple):
         """The path by which the user knows this container."""
         return self.original or self.stamp.path
 
-    def extent(self, entry: int) -> tuple[int, int]:
-        """Return an entry's offset and size."""
-        start = self.starts.item(entry - 1)
-        return start, self.stops.item(entry - 1) - start
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return AudioContainer, tuple(map(shared, self))
+@dataclass(eq=False)
+class AudioContainer:
+    """This is a file whose entry K, counted from 1, spans `starts[K - 1]` to `stops[K - 1]`."""
+
+    file: ContainerFile
+    starts: Array
+    stops: Array
+
+    @property
+    def path(self) -> str:
+        return self.file.path
 
 
 class Archive(NamedTuple):
@@ -182,7 +183,7 @@ def open_seqbin(path: str) -> AudioContainer:
     """Index a seqbin file."""
     stamp = dependencies.stamp(path)
     offsets = read_offsets(stamp)
-    return AudioContainer(stamp, offsets[:-1], offsets[1:], True)
+    return AudioContainer(ContainerFile(stamp, is_seqbin=True), offsets[:-1], offsets[1:])
 
 
 def needs_packing(path: str, what: str) -> DataError:
@@ -252,19 +253,21 @@ def open_tar(path: str, scratch: str | None = None) -> Archive:
 
     A compressed one is refused, unless there is a `scratch` folder to unpack it in.
     """
-    if (compressed := is_compressed(path)) and scratch is None:
+    if not is_compressed(path):
+        file = ContainerFile(dependencies.stamp(path))
+    elif scratch is not None:
+        file = ContainerFile(dependencies.stamp(_decompressed(path, scratch)), original=path)
+    else:
         raise DataError(f"{needs_packing(path, 'a compressed tar archive')} Or decompress it.")
-    stamp = dependencies.stamp(_decompressed(path, scratch) if compressed and scratch else path)
     try:
-        names, spans, end = plain_listing(stamp.path) or tarfile_listing(stamp.path)
+        names, spans, end = plain_listing(file.stamp.path) or tarfile_listing(file.stamp.path)
     except tarfile.TarError as error:
         raise DataError(f"{path} is not a complete tar archive ({error}). Copy it again.") from None
     starts, stops = np.array(spans, np.int64).reshape(-1, 2).T.copy()
-    container = AudioContainer(stamp, starts, stops, False, path if compressed else "")
-    # tarfile takes a damaged header for the end of the archive.
     return Archive(
-        container,
-        names,
-        {name: k for k, name in enumerate(names, 1)},
-        _only_zeros_follow(stamp, end),
+        container=AudioContainer(file, starts, stops),
+        names=names,
+        entries={name: entry for entry, name in enumerate(names, 1)},
+        # tarfile takes a damaged header for the end of the archive.
+        is_whole=_only_zeros_follow(file.stamp, end),
     )

@@ -162,7 +162,7 @@ class Corpus:
         if isinstance(place, Folder):
             return self._loose_source(index.path(row))
         open_file, lend = self._access[number]
-        start, size = place.extent(index.entry[row])
+        start, size = index.extent(row)
         return ByteRange(open_file, start, size, place.is_seqbin, lend)
 
     def _loose_source(self, path: str) -> ByteRange:
@@ -287,19 +287,16 @@ class Corpus:
             durations[~np.isnan(times[role])] = np.nan
         return durations
 
-    def durations(
-        self, measured: tuple[Array, Array] | None = None
-    ) -> tuple[Array, list[DataError]]:
-        """Return each row's seconds, from the manifest or else the header, and errors for those
-        that count as 0.
+    def durations(self, measured: Array | None) -> tuple[Array, list[DataError]]:
+        """Return each row's seconds, and the errors of those that count as 0.
 
         Args:
-            measured: Rows whose headers have been read already, and their seconds.
+            measured: The seconds of the rows whose headers have been read already, and else NaN.
         """
         self.spot_check()
         durations, errors = self.stated_durations(), []
         if measured is not None:
-            durations[measured[0]] = measured[1]
+            np.copyto(durations, measured, where=np.isnan(durations))
         unknown = np.flatnonzero(np.isnan(durations))
         for row in progress(map(int, unknown), "Reading durations", "utterance", len(unknown)):
             try:

@@ -65,7 +65,7 @@ class RemoteAudio:
         if not isinstance(place, Folder):
             stamp = place.stamp
             return (
-                (stamp, *place.extent(index.entry[row]), place.is_seqbin)
+                (stamp, *index.extent(row), place.is_seqbin)
                 if isinstance(stamp, RemoteStamp)
                 else None
             )

@@ -1,202 +1,239 @@
-"""Getting an index: mapped whole if it is stored and current, and otherwise joined from old and new
-pieces.
-"""
+"""Getting an index: mapped whole if it is stored and current, or else joined from old and new."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
-from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
 from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.dependencies import Fact
 from torchdata_ext.storage.entries import VERSION, Draft, StoredIndex, Unusable
 from torchdata_ext.storage.forking import map_in_processes
 from torchdata_ext.storage.remote.urls import is_url
+from torchdata_ext.storage.serialization import Serializer, Unstorable
 from torchdata_ext.storage.store import Store, code_digest, digest
-
-Piece = TypeVar("Piece")
+from torchdata_ext.storage.table import IndexTable
 
 WORTH_SECONDS = 1.0
 _MAX_TRIED = 4
 
 
-class Unstorable(Exception):
-    """This error says that an index holds a value which has no plain form."""
+class UnitIndex(NamedTuple):
+    """This is the index of one unit, which is usually a file."""
+
+    table: IndexTable
+    summary: Any = None
+    """What the scan found besides the rows."""
+    is_view: bool = False
+    """Whether the table is a slice of a larger one."""
 
 
-class Indexer(Generic[Piece]):
-    """An indexer makes the index of a list of units, which are usually files. A subclass says how.
+class JoinedIndex(NamedTuple):
+    """This is the index of several units, end to end."""
 
-    A `Piece` is the index of one unit or of several. It must follow from `options`, the unit's name
-    and variant, and the facts that `scan` notes.
+    table: IndexTable
+    bounds: list[int]
+    """The first row of each unit, and the end of the last."""
+    summaries: list[Any]
+
+    @classmethod
+    def of(cls, units: Sequence[UnitIndex]) -> "JoinedIndex":
+        tables = [unit.table for unit in units]
+        bounds = list(itertools.accumulate((table.length for table in tables), initial=0))
+        needs_no_copy = len(units) == 1 and not units[0].is_view
+        table = tables[0] if needs_no_copy else IndexTable.concat(tables)
+        return cls(table, bounds, [unit.summary for unit in units])
+
+    def unit(self, number: int) -> UnitIndex:
+        table = self.table.slice(self.bounds[number], self.bounds[number + 1])
+        return UnitIndex(table, self.summaries[number], is_view=True)
+
+
+_Scanned = tuple[UnitIndex, list[Fact]]
+
+
+class Indexer:
+    """An indexer makes the index of a list of units. A subclass says how to scan one.
+
+    A unit's index must follow from `options`, the unit's name and variant, and the facts that
+    `scan` notes in `dependencies`.
 
     Args:
         options: Plain values that hold for all units.
         names: The path of each unit.
-        variants: Whatever else sets each unit's piece apart, such as the result of a user's
-            function.
+        variants: Whatever else sets each unit's index apart, such as what a user's function gave.
     """
 
     packages: tuple[str, ...]
-    """The subpackages whose code makes the pieces."""
-    activity, unit = "Opening", "file"
+    """The subpackages whose code scans."""
+    serializer = Serializer()
+    """It knows the types in the summaries and in interned columns."""
+    activity = "Opening"
 
     def __init__(
         self, store: Store | None, options: Any, names: list[str], variants: list[str]
     ) -> None:
-        self.store, self._options, self.names, self._variants = store, options, names, variants
+        self.store, self.options, self.names, self.variants = store, options, names, variants
 
-    def scan(self, number: int) -> Piece:
+    def scan(self, number: int) -> UnitIndex:
         """Index one unit.
 
         This may run in a forked process, so it should warn of nothing and change nothing.
         """
         raise NotImplementedError
 
-    def join(self, pieces: Sequence[Piece]) -> Piece:
-        """Put the pieces of single units end to end."""
-        raise NotImplementedError
-
-    def split(self, whole: Piece, number: int) -> Piece:
-        """Return the piece of one unit of a stored index."""
-        raise NotImplementedError
-
-    def encode(self, whole: Piece) -> tuple[Any, dict[str, Array]]:
-        """Return an index as values for JSON and arrays of numbers, or raise `Unstorable`."""
-        raise NotImplementedError
-
-    def decode(self, meta: Any, arrays: dict[str, Array]) -> Piece:
-        raise NotImplementedError
-
-    def is_current(self, whole: Piece, number: int) -> bool:
+    def is_current(self, stored: JoinedIndex, number: int) -> bool:
         """Check whatever one unit of a stored index depends on besides its facts."""
         return True
 
-    def learn_from(self, whole: Piece) -> None:
+    def learn_from(self, outdated: JoinedIndex) -> None:
         """Take from an outdated index whatever may save work within `scan`."""
 
-    def run(self, began: float) -> Piece:
-        """Return the index, and store it if the open, which `began` at that `time.perf_counter()`,
-        was slow.
-        """
-        search = _Search(self)
-        if (whole := search.run()) is not None:
-            return whole
-        found = search.reusable()
-        # Half of an index that was worth storing is worth it too, however quickly it has been put
-        # together.
-        is_worthy = bool(found) and 2 * len(found) >= search.donor_units
-        missing = [number for number in range(len(self.names)) if number not in found]
-        waits = any(map(is_url, self.names))
-        scanned = progress(
-            map_in_processes(self._watched, missing, waits=waits),
-            self.activity,
-            self.unit,
-            len(missing),
-        )
-        found.update(zip(missing, scanned, strict=True))
-        pieces, noted = zip(*map(found.pop, range(len(self.names))), strict=True)
-        whole, prefix = self.join(pieces), search.prefix
-        del pieces, search
-        if self.store is not None and (is_worthy or time.perf_counter() - began >= WORTH_SECONDS):
-            with contextlib.suppress(Unstorable, Unusable):
-                meta, arrays = self.encode(whole)
-                described = {
-                    "names": self.names,
-                    "variants": self._variants,
-                    "facts": noted,
-                    "index": meta,
-                }
-                if (entry := self.store.add(prefix, Draft(described, arrays))) is not None:
-                    # Mapped, this is shared from the start.
-                    return self.decode(entry.meta["index"], entry.arrays())
-        return whole
-
-    def stored(self) -> Piece | None:
+    def stored(self) -> JoinedIndex | None:
         """Return the index if it is stored and current, and scan nothing."""
         return _Search(self).run(exact=True)
 
-    def _watched(self, number: int) -> tuple[Piece, list[Fact]]:
-        with dependencies.watching(
-            watch := None if self.store is None else dependencies.DependencyLog()
-        ):
-            return self.scan(number), [] if watch is None else watch.facts()
+    def run(self, began: float) -> JoinedIndex:
+        """Return the index, and store it if getting it was slow.
+
+        Args:
+            began: The `time.perf_counter()` at which the open began.
+        """
+        search = _Search(self)
+        stored = search.run()
+        if stored is not None:
+            return stored
+        found, prefix = search.reusable(), search.prefix
+        # Half of an index that was worth storing is worth it too, however quickly it was made.
+        is_worthy = bool(found) and 2 * len(found) >= search.closest_units
+        index, facts = self._completed(found)
+        del search
+        if self.store is None or not (is_worthy or time.perf_counter() - began >= WORTH_SECONDS):
+            return index
+        with contextlib.suppress(Unstorable, Unusable):
+            entry = self.store.add(prefix, self._draft(index, facts))
+            if entry is not None:
+                return self.loaded(entry)  # Mapped, it is shared from the start.
+        return index
+
+    def _completed(self, found: dict[int, _Scanned]) -> tuple[JoinedIndex, Sequence[list[Fact]]]:
+        """Scan the units that weren't found, and return the whole index and each unit's facts."""
+        numbers = range(len(self.names))
+        missing = [number for number in numbers if number not in found]
+        results = map_in_processes(self._watched, missing, waits=any(map(is_url, self.names)))
+        scanned = progress(results, self.activity, "file", len(missing))
+        found.update(zip(missing, scanned, strict=True))
+        units, facts = zip(*map(found.pop, numbers), strict=True)
+        return JoinedIndex.of(units), facts
+
+    def _watched(self, number: int) -> _Scanned:
+        log = None if self.store is None else dependencies.DependencyLog()
+        with dependencies.watching(log):
+            unit = self.scan(number)
+        return unit, [] if log is None else log.facts()
+
+    def _draft(self, index: JoinedIndex, facts: Sequence[list[Fact]]) -> Draft:
+        table, arrays = self.serializer.save(index.table)
+        meta = {
+            "names": self.names,
+            "variants": self.variants,
+            "facts": facts,
+            "table": table,
+            "bounds": index.bounds,
+            "summaries": self.serializer.encode(index.summaries),
+        }
+        return Draft(meta, arrays)
+
+    def loaded(self, entry: StoredIndex) -> JoinedIndex:
+        """Return the index in an entry of the store."""
+        table = self.serializer.load(entry.meta["table"], entry.arrays())
+        summaries = self.serializer.decode(entry.meta["summaries"])
+        return JoinedIndex(table, entry.meta["bounds"], summaries)
 
 
-class _Search(Generic[Piece]):
-    """A search looks for an indexer's entry, and keeps the one that has most of its units in case
-    there is none.
-    """
+class _Match(NamedTuple):
+    """This is a stored index, and those of its units that an indexer can use."""
 
-    def __init__(self, indexer: Indexer[Piece]) -> None:
-        self._indexer, self._units = (
-            indexer,
-            list(zip(indexer.names, indexer._variants, strict=True)),
-        )
-        self._checker, self.prefix, self.donor_units = dependencies.Checker(), "", 0
-        self._donor: tuple[Piece, list[list[Fact]], dict[int, int]] | None = None
-        if indexer.store is not None:
-            code = (
-                VERSION,
-                sys.byteorder,
-                code_digest("core", "storage", *indexer.packages),
-                type(indexer).__name__,
-            )
-            # A file that is added to a corpus seldom changes the folder that all of them are in.
-            folder = os.path.dirname(os.path.commonprefix(indexer.names))  # noqa: RUF071
-            self._family = digest(repr((code, indexer._options, folder)))
-            self.prefix = f"{self._family}-{digest(json.dumps([indexer.names, indexer._variants]))}"
+    joined: JoinedIndex
+    facts: list[list[Fact]]
+    current: dict[int, int]
+    """By the indexer's number for a unit, the stored index's."""
+    is_whole: bool
 
-    def run(self, exact: bool = False) -> Piece | None:
-        if (store := self._indexer.store) is None:
+
+class _Search:
+    """A search looks for an indexer's entry, or failing that, the one with most of its units."""
+
+    def __init__(self, indexer: Indexer) -> None:
+        self._indexer = indexer
+        self._units = list(zip(indexer.names, indexer.variants, strict=True))
+        self._checker = dependencies.Checker()
+        self._closest: _Match | None = None
+        self._family = self.prefix = ""
+        if indexer.store is None:
+            return
+        source = code_digest("core", "storage", *indexer.packages)
+        code = VERSION, sys.byteorder, source, type(indexer).__name__
+        # A file that is added to a corpus seldom changes the folder that all of them are in.
+        folder = os.path.dirname(os.path.commonprefix(indexer.names))  # noqa: RUF071
+        self._family = digest(repr((code, indexer.options, folder)))
+        self.prefix = f"{self._family}-{digest(json.dumps([indexer.names, indexer.variants]))}"
+
+    @property
+    def closest_units(self) -> int:
+        """The number of units in the closest entry, whether we can use them or not."""
+        return 0 if self._closest is None else len(self._closest.facts)
+
+    def run(self, exact: bool = False) -> JoinedIndex | None:
+        """Return the stored index if it is current. With `exact`, look at no other list's."""
+        store = self._indexer.store
+        if store is None:
             return None
         names = store.names(self.prefix if exact else self._family)
         names.sort(key=lambda name: not name.startswith(self.prefix))
-        for name in names[:_MAX_TRIED]:
-            with contextlib.suppress(Unusable):
-                if (entry := store.open(name)) is not None and (
-                    whole := self._try(entry)
-                ) is not None:
-                    store.used(entry)
-                    return whole
+        for entry in filter(None, map(store.open, names[:_MAX_TRIED])):
+            match = self._match(entry)
+            if match is None:
+                continue
+            if match.is_whole:
+                store.used(entry)
+                return match.joined
+            if self._closest is None or len(match.current) > len(self._closest.current):
+                self._closest = match
         return None
 
-    def _try(self, entry: StoredIndex) -> Piece | None:
-        """Return an entry's index if it is ours and current."""
+    def _match(self, entry: StoredIndex) -> _Match | None:
         indexer, meta = self._indexer, entry.meta
         if set(indexer.names).isdisjoint(meta["names"]):
             return None
-        whole = indexer.decode(meta["index"], entry.arrays())
+        try:
+            index = indexer.loaded(entry)
+        except Unusable:
+            return None
         units = list(zip(meta["names"], meta["variants"], strict=True))
-        is_same = units == self._units
-        known = {} if is_same else {unit: number for number, unit in enumerate(units)}
-        pairs = enumerate(range(len(units)) if is_same else map(known.get, self._units))
+        is_same_list = units == self._units
+        if is_same_list:
+            shared = {number: number for number in range(len(units))}
+        else:
+            known = {unit: number for number, unit in enumerate(units)}
+            shared = {ours: known[unit] for ours, unit in enumerate(self._units) if unit in known}
         current = {
             ours: theirs
-            for ours, theirs in pairs
-            if theirs is not None
-            and self._checker.holds(meta["facts"][theirs])
-            and indexer.is_current(whole, theirs)
+            for ours, theirs in shared.items()
+            if self._checker.holds(meta["facts"][theirs]) and indexer.is_current(index, theirs)
         }
-        if is_same and len(current) == len(units):
-            return whole
-        if self._donor is None or len(current) > len(self._donor[2]):
-            self._donor, self.donor_units = (whole, meta["facts"], current), len(units)
-        return None
+        return _Match(index, meta["facts"], current, is_same_list and len(current) == len(units))
 
-    def reusable(self) -> dict[int, tuple[Piece, list[Fact]]]:
-        """Return the pieces that need no scan, with their facts, by the number of their unit."""
-        if self._donor is None:
+    def reusable(self) -> dict[int, _Scanned]:
+        """Return the units that need no scan, with their facts, by their number."""
+        if self._closest is None:
             return {}
-        whole, noted, current = self._donor
+        index, facts, current, _ = self._closest
         if len(current) < len(self._units):
-            self._indexer.learn_from(whole)
-        return {
-            ours: (self._indexer.split(whole, theirs), noted[theirs])
-            for ours, theirs in current.items()
-        }
+            self._indexer.learn_from(index)
+        return {ours: (index.unit(theirs), facts[theirs]) for ours, theirs in current.items()}

@@ -86,4 +86,8 @@ class SharesArrays:
     """The attributes of such an object are pickled through `shared`."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: shared(value) for name, value in vars(self).items()}
+        return self._shared(vars(self))
+
+    @staticmethod
+    def _shared(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: shared(value) for name, value in values.items()}

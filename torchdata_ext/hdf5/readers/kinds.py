@@ -15,7 +15,7 @@ from torchdata_ext.hdf5.readers.missing import (
 )
 from torchdata_ext.hdf5.readers.per_source import AttributeReader, WholeReader
 from torchdata_ext.hdf5.readers.ragged import RaggedReader, SparseReader
-from torchdata_ext.hdf5.scan.file_scan import HDF5Index
+from torchdata_ext.hdf5.scan.column_index import HDF5Index
 from torchdata_ext.hdf5.scan.filters import filter_name
 from torchdata_ext.hdf5.scan.layout import Layout
 

@@ -16,7 +16,7 @@ from torchdata_ext.core.display import progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.readers.base import ColumnReader, Series
 from torchdata_ext.hdf5.readers.dense import DenseReader
-from torchdata_ext.hdf5.scan.file_scan import HDF5Index
+from torchdata_ext.hdf5.scan.column_index import HDF5Index
 
 
 class RowSelection:

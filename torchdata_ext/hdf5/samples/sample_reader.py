@@ -33,7 +33,7 @@ from torchdata_ext.hdf5.samples.blocks import blocks_of
 from torchdata_ext.hdf5.samples.grid import SampleGrid, number_samples
 from torchdata_ext.hdf5.samples.meaning import check_continuity
 from torchdata_ext.hdf5.samples.where import RowFilter, Where
-from torchdata_ext.hdf5.scan.file_scan import HDF5Index, joined_index
+from torchdata_ext.hdf5.scan.column_index import HDF5Index, joined_index
 from torchdata_ext.hdf5.scan.layout import Element
 from torchdata_ext.kernels import extension
 from torchdata_ext.kernels.gather import Gather, MappedRows

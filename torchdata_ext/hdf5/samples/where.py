@@ -15,9 +15,8 @@ from torchdata_ext.hdf5.convert.casting import Unrepresentable
 from torchdata_ext.hdf5.readers.base import ColumnReader, RowOptions
 from torchdata_ext.hdf5.readers.kinds import reader_for
 from torchdata_ext.hdf5.scan.codings import Categories, coding_of
-from torchdata_ext.hdf5.scan.column_index import ColumnIndex
+from torchdata_ext.hdf5.scan.column_index import ColumnIndex, HDF5Index
 from torchdata_ext.hdf5.scan.elsewhere import other_files
-from torchdata_ext.hdf5.scan.file_scan import HDF5Index
 from torchdata_ext.hdf5.scan.indexing import index_of_source
 from torchdata_ext.hdf5.scan.layout import OpenDataset
 from torchdata_ext.hdf5.scan.opening import open_file, open_object, read_whole, reading

@@ -1,11 +1,10 @@
 """Where the chunks of each source lie in its file, listed file by file and through the store."""
 
-import contextlib
 import json
 import math
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +15,11 @@ from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout, front_first
 from torchdata_ext.hdf5.scan.opening import open_dataset, open_file, reading
 from torchdata_ext.storage import dependencies, indexing
-from torchdata_ext.storage.indexing import Indexer
+from torchdata_ext.storage.indexing import Indexer, JoinedIndex, UnitIndex
 from torchdata_ext.storage.remote.urls import is_url
 from torchdata_ext.storage.sharing import SharesArrays
 from torchdata_ext.storage.store import digest
+from torchdata_ext.storage.table import IndexTable
 
 UNWRITTEN = 0
 
@@ -45,18 +45,11 @@ class ChunkTables(NamedTuple):
         return ChunkTables(*(table[first:stop] for table in self))
 
 
-class ListedChunks(NamedTuple):
-    """These are the chunks of one or more files."""
-
-    chunks: ChunkTables
-    bounds: list[int]
-    """The first band of each file, and the end of the last."""
-    failed: list[int]
-    """The files that couldn't be listed, and which will report that when they are read."""
-
-
-class ChunkLister(Indexer[ListedChunks]):
+class ChunkLister(Indexer):
     """This indexer's units are the runs of `sources` that lie in one file.
+
+    Its table has a row for each band. A unit's summary says whether its file could be listed. One
+    that couldn't will report that when it is read.
 
     Args:
         bands: How many bands each source has.
@@ -77,61 +70,30 @@ class ChunkLister(Indexer[ListedChunks]):
         breaks = np.flatnonzero(np.diff(index.file[sources])) + 1
         self.runs, self._bands = np.split(sources, breaks), np.split(bands, breaks)
         stamps = [index.files.stamps[index.file[run[0]]] for run in self.runs]
-        variants = [
-            digest(
-                json.dumps(
-                    [
-                        stamp,
-                        [index.place(source)[1] for source in run.tolist()],
-                        index.rows[run].tolist(),
-                    ]
-                )
-            )
-            for stamp, run in zip(stamps, self.runs, strict=True)
-        ]
+        variants = []
+        for stamp, run in zip(stamps, self.runs, strict=True):
+            names = [index.place(source)[1] for source in run.tolist()]
+            variants.append(digest(json.dumps([stamp, names, index.rows[run].tolist()])))
         options = index.key, repr(layout)
         super().__init__(index.files.store, options, [stamp.path for stamp in stamps], variants)
 
-    def _tables(self, bands: int) -> ChunkTables:
-        return ChunkTables.unwritten(bands, self._layout.cell_steps[0], self._layout.is_decoded)
-
-    def scan(self, number: int) -> ListedChunks:
+    def scan(self, number: int) -> UnitIndex:
         # The version in a remote stamp says all, and is part of the variant.
         if not is_url(self.names[number]):
             dependencies.will_read(self.names[number])
-        bounds = [0, *np.cumsum(self._bands[number]).tolist()]
-        chunks = self._tables(bounds[-1])
-        with contextlib.suppress(DataError, OSError):
-            for source, first, stop in zip(
-                self.runs[number].tolist(), bounds, bounds[1:], strict=False
-            ):
-                self._fill(source, chunks.part(first, stop))
-            return ListedChunks(chunks, [0, bounds[-1]], [])
-        dependencies.never_holds()
-        return ListedChunks(chunks, [0, bounds[-1]], [0])
-
-    def join(self, pieces: Sequence[ListedChunks]) -> ListedChunks:
-        if len(pieces) == 1:
-            return pieces[0]
-        bounds = [0, *np.cumsum([len(piece.chunks.offsets) for piece in pieces]).tolist()]
-        chunks = self._tables(bounds[-1])
-        for piece, first, stop in zip(pieces, bounds, bounds[1:], strict=False):
-            for ours, theirs in zip(chunks.part(first, stop), piece.chunks, strict=True):
-                # A sparse volume's untouched pages take no memory.
-                np.copyto(ours, theirs, where=theirs != 0)
-        return ListedChunks(
-            chunks, bounds, [number for number, piece in enumerate(pieces) if piece.failed]
-        )
-
-    def split(self, whole: ListedChunks, number: int) -> ListedChunks:
-        first, stop = whole.bounds[number : number + 2]
-        return ListedChunks(whole.chunks.part(first, stop), [0, stop - first], [])
-
-    def encode(self, whole: ListedChunks) -> tuple[Any, dict[str, Array]]:
-        return whole[1:], whole.chunks._asdict()
-
-    def decode(self, meta: Any, arrays: dict[str, Array]) -> ListedChunks:
-        return ListedChunks(ChunkTables(**arrays), *meta)
+        layout, first = self._layout, 0
+        sources, bands = self.runs[number].tolist(), self._bands[number].tolist()
+        chunks = ChunkTables.unwritten(sum(bands), layout.cell_steps[0], layout.is_decoded)
+        columns = chunks._asdict() if layout.is_decoded else {"offsets": chunks.offsets}
+        table = IndexTable(sum(bands), columns)
+        try:
+            for source, count in zip(sources, bands, strict=True):
+                self._fill(source, chunks.part(first, first + count))
+                first += count
+        except (DataError, OSError):
+            dependencies.never_holds()
+            return UnitIndex(table, summary=False)
+        return UnitIndex(table, summary=True)
 
 
 class ChunkIndex(SharesArrays):
@@ -204,11 +166,15 @@ class ChunkIndex(SharesArrays):
     def _lister(self) -> ChunkLister:
         return ChunkLister(self._index, self._layout, self._sources, self._bands, self._fill)
 
-    def _adopt(self, lister: ChunkLister, listed: ListedChunks) -> None:
-        unlisted = {source for number in listed.failed for source in lister.runs[number].tolist()}
-        self.offsets, self.sizes, self.masks = (
-            map(np.copy, listed.chunks) if unlisted else listed.chunks
-        )
+    def _adopt(self, lister: ChunkLister, listed: JoinedIndex) -> None:
+        unlisted: set[int] = set()
+        for run, is_listed in zip(lister.runs, listed.summaries, strict=True):
+            if not is_listed:
+                unlisted.update(run.tolist())
+        tables = ChunkTables(self.offsets, self.sizes, self.masks)._replace(**listed.table.columns)
+        if unlisted:  # A stored list is read-only.
+            tables = ChunkTables(*map(np.copy, tables))
+        self.offsets, self.sizes, self.masks = tables
         self.has_gaps, self._unlisted = not self.offsets.all(), unlisted
 
     def _list(self, source: int) -> None:

@@ -12,13 +12,15 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.once import Once
 from torchdata_ext.hdf5.scan.descriptions import Description
 from torchdata_ext.hdf5.scan.filters import BLOSC, load_plugin, missing_filter
+from torchdata_ext.hdf5.scan.forms import mixed_forms
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.scan.opening import open_dataset, open_file
-from torchdata_ext.hdf5.scan.sources import Source
+from torchdata_ext.hdf5.scan.sources import PackedSources, Source
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.sharing import SharesArrays
 from torchdata_ext.storage.store import Store
+from torchdata_ext.storage.table import NONE, IndexTable
 from torchdata_ext.system.cache import Cache
 
 _CHUNK_SLOTS = 10_007  # HDF5's chunk cache is a hash table, which does best with a prime size.
@@ -100,47 +102,34 @@ class ColumnIndex(SharesArrays):
 
     _last_place: tuple[int, tuple[str, str]] = (-1, ("", ""))
 
-    def __init__(self, files: HDF5Files, sources: Sequence[Source], key: str) -> None:
-        self.files, self.sources, self.key = files, sources, key
+    def __init__(self, files: HDF5Files, sources: Sequence[Source], table: IndexTable) -> None:
+        """Take a column's part of the table that `file_scan` makes."""
+        self.files, self.sources = files, sources
+        self.key: str = table["key"].values[0] if table.length else ""
         self.layouts: dict[Layout, int] = {}
-        self.linked: dict[int, str] = {}
-        """The dataset's own name, for sources behind an external link, or in a group that the key
-        names.
-        """
-        self.shapes: list[tuple[int, ...]] = []
-        """The shape in each source, if the dataset is read whole."""
-        self.others: dict[str, ColumnIndex] = {}
-        """The datasets that say where rows lie in this flat one: "offsets", and for a sparse matrix
-        "indices".
-        """
-        self.widths: list[int] = []
-        """The length of a dense row in each source, if this holds the values of a sparse matrix."""
-        self.codings: dict[int, Any] = {}
-        """What the stored numbers stand for, in the sources that say so."""
-        self.descriptions: dict[int, Description] = {}
-        """The units and axes of the values, in the sources that tell them."""
         self.layout = self.file = self.offset = self.rows = np.zeros(0, np.int64)
+        if "layout" in table.columns:  # An attribute has no dataset.
+            self.layout = table["layout"].numbered(self._number_of)
+            self.file = table["file"].numbered(files.add)
+            self.offset, self.rows = table["offset"], table["rows"]
+        self.linked: dict[int, str] = table.interned("linked").to_dict()
+        """The dataset's own name, if it is behind an external link or in the key's group."""
+        self.shapes: list[tuple[int, ...]] = list(table.interned("shape").to_dict().values())
+        """The shape in each source, if the dataset is read whole."""
+        self.widths: list[int] = list(table.interned("width").to_dict().values())
+        """The length of a dense row in each source, if this holds the values of a sparse matrix."""
+        self.codings: dict[int, Any] = table.interned("coding").to_dict()
+        """What the stored numbers stand for, in the sources that say so."""
+        self.descriptions: dict[int, Description] = table.interned("description").to_dict()
+        """The units and axes of the values, in the sources that tell them."""
+        self.others: dict[str, ColumnIndex] = {}
+        """The datasets that cut this flat one into rows: "offsets", and "indices" if sparse."""
+        for role, other in table.table("others").columns.items():
+            if (other["layout"].codes != NONE).any():  # A stored table may have had other files.
+                self.others[role] = ColumnIndex(files, sources, other)
 
-    @classmethod
-    def joined(
-        cls, files: HDF5Files, sources: Sequence[Source], some: Sequence["ColumnIndex"]
-    ) -> "ColumnIndex":
-        """Put the same column of several datasets end to end, and add their files to `files`."""
-        index, start, entries = cls(files, sources, some[0].key), 0, []
-        for one in some:
-            layouts = np.array(
-                [index.layouts.setdefault(kind, len(index.layouts)) for kind in one.layouts],
-                np.int64,
-            )
-            entries.append(
-                [layouts[one.layout], files.add_all(one.files)[one.file], one.offset, one.rows]
-            )
-            index.linked.update({start + source: name for source, name in one.linked.items()})
-            index.codings.update({start + source: coding for source, coding in one.codings.items()})
-            index.shapes += one.shapes
-            start += len(one.sources)
-        index.layout, index.file, index.offset, index.rows = np.concatenate(entries, axis=1)
-        return index
+    def _number_of(self, layout: Layout) -> int:
+        return self.layouts.setdefault(layout, len(self.layouts))
 
     def place(self, source: int) -> tuple[str, str]:
         """Return the file's path and the dataset's name."""
@@ -167,6 +156,44 @@ class ColumnIndex(SharesArrays):
         Empty files often have placeholder types and shapes.
         """
         layouts = list(self.layouts)
-        return [
-            layouts[number] for number in sorted(set(self.layout[self.rows > 0].tolist()) or {0})
-        ]
+        numbers = set(self.layout[self.rows > 0].tolist()) or {0}
+        return [layouts[number] for number in sorted(numbers)]
+
+
+class HDF5Index:
+    """An index says where the values of each column are, in each source.
+
+    Args:
+        files: It has every file that `table` names.
+        table: A row for each source, as `file_scan` makes it.
+    """
+
+    def __init__(self, files: HDF5Files, table: IndexTable) -> None:
+        self.files, self._table = files, table
+        self.sources = PackedSources(table)
+        self.lengths: Array = table["length"].copy()
+        """The rows of each source. If no column has rows, a source is one sample."""
+        columns = table["columns"].columns.values()
+        for column in columns:
+            _check_one_form(column, self.sources)
+        self.columns = [ColumnIndex(files, self.sources, column) for column in columns]
+        self.attributes = [column.interned("attribute").to_list() for column in columns]
+        """For each column that is an attribute, its value in each source."""
+
+
+def joined_index(indexes: Sequence[HDF5Index]) -> HDF5Index:
+    """Put indexes of the same columns end to end, without opening any file."""
+    first = indexes[0].files
+    files = HDF5Files(
+        locking=first.locking, use_mmap=first.use_mmap, warned=first.warned, store=first.store
+    )
+    for index in indexes:
+        files.add_all(index.files)
+    return HDF5Index(files, IndexTable.concat(index._table for index in indexes))
+
+
+def _check_one_form(column: IndexTable, sources: Sequence[Source]) -> None:
+    is_sparse = column.interned("width").codes != NONE
+    if is_sparse.any() and not is_sparse.all():
+        other = sources[int(np.argmax(is_sparse != is_sparse[0]))]
+        raise mixed_forms(other.name_of(column["key"].values[0]), sources[0], other)

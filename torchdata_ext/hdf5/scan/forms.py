@@ -3,7 +3,7 @@ offset arrays.
 """
 
 import posixpath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 
@@ -38,58 +38,76 @@ def group_form(column: Column, group: h5py.Group, name: str, path: str) -> Colum
         return ColumnForm(posixpath.join(name, "codes"), {})
     if is_nullable(group):
         return ColumnForm(posixpath.join(name, "values"), {})
-    if not all(member in group for member in ("data", "indices", "indptr")):
-        return None
+    if all(member in group for member in ("data", "indices", "indptr")):
+        return _sparse_form(column, group, name, path)
+    return None
+
+
+def _sparse_form(column: Column, group: h5py.Group, name: str, path: str) -> ColumnForm:
     if not has_rows(column) or column.offsets is not None or column.axis not in (-2, -1, 0, 1):
         raise DataError(
             f"{path}: {name!r} is a sparse matrix. It gives rows, so it takes neither whole nor "
             "offsets."
         )
-    attributes, lines = group.attrs, len(group["indptr"]) - 1
-    stated = attributes.get("shape", attributes.get("h5sparse_shape", group.get("shape")))
+    stated = _first_attribute(group, "shape", "h5sparse_shape", default=group.get("shape"))
     if stated is None or len(stated) != 2:
         raise DataError(
             f"{path}: {name!r} looks like a sparse matrix, but has no attribute that gives its "
             "shape."
         )
     shape = [int(size) for size in stated[:]]
-    kind = text_of(
-        attributes.get(
-            "encoding-type", attributes.get("h5sparse_format", attributes.get("format", ""))
-        )
-    )[:3]
-    # 10x Genomics names no format, and stores by columns.
-    major = {"csr": 0, "csc": 1}.get(
-        kind, int(shape[1] == lines and (shape[0] != lines or "shape" in group))
-    )
-    if (
-        shape[major] != lines
-        or group["data"].shape != group["indices"].shape
-        or group["data"].ndim != 1
-    ):
+    lines = len(group["indptr"]) - 1
+    major = _major_axis(group, shape, lines)
+    data = group["data"]
+    if shape[major] != lines or data.shape != group["indices"].shape or data.ndim != 1:
         raise DataError(
             f"{path}: the parts of the sparse matrix {name!r} don't fit its shape {shape}. Write "
             "it again."
         )
     if major != column.axis % 2:
-        if major == 0:
-            problem = (
-                "rows (CSR), so only those can be read one by one. Leave out axis=, or convert it "
-                "with tocsc()"
-            )
-        elif is_by_cells(group):
-            problem = (
-                "columns (CSC), and as 10x Genomics writes it, those are the cells. Read it with "
-                "Column(axis=1)"
-            )
-        else:
-            problem = (
-                "columns (CSC), so its rows can't be read one by one. Convert it with tocsr() and "
-                "write it again"
-            )
+        problem = _other_axis(group, major)
         raise DataError(f"{path}: {name!r} is a sparse matrix stored by {problem}.")
     others = {"offsets": posixpath.join(name, "indptr"), "indices": posixpath.join(name, "indices")}
     return ColumnForm(posixpath.join(name, "data"), others, shape[1 - major])
+
+
+def _first_attribute(group: h5py.Group, *names: str, default: Any) -> Any:
+    return next((group.attrs[name] for name in names if name in group.attrs), default)
+
+
+def _major_axis(matrix: h5py.Group, shape: list[int], lines: int) -> int:
+    """Return the axis whose lines are stored one after another."""
+    stated = _first_attribute(matrix, "encoding-type", "h5sparse_format", "format", default="")
+    kind = text_of(stated)[:3]
+    if kind in ("csr", "csc"):
+        return int(kind == "csc")
+    # 10x Genomics names no format, and stores by columns.
+    return int(shape[1] == lines and (shape[0] != lines or "shape" in matrix))
+
+
+def _other_axis(matrix: h5py.Group, major: int) -> str:
+    """Say how a matrix is stored that the user wants to read the other way, and what to do."""
+    if major == 0:
+        return (
+            "rows (CSR), so only those can be read one by one. Leave out axis=, or convert it "
+            "with tocsc()"
+        )
+    if is_by_cells(matrix):
+        return (
+            "columns (CSC), and as 10x Genomics writes it, those are the cells. Read it with "
+            "Column(axis=1)"
+        )
+    return (
+        "columns (CSC), so its rows can't be read one by one. Convert it with tocsr() and "
+        "write it again"
+    )
+
+
+def mixed_forms(name: str, first: object, other: object) -> DataError:
+    """Make the error for two sources, of which one has a column sparse and the other dense."""
+    return DataError(
+        f"{name!r} is a sparse matrix in only one of {first} and {other}. Convert one."
+    )
 
 
 def check_offsets(

@@ -1,6 +1,4 @@
-"""From a dataset's files to its index, through the store: only the files that it doesn't know are
-scanned.
-"""
+"""From a dataset's files to its index. Only the files that the store doesn't know are scanned."""
 
 import functools
 import glob
@@ -13,22 +11,40 @@ from typing import Any
 
 import h5py
 
-from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column, Identity, is_decoded
-from torchdata_ext.hdf5.scan import contents, serialization
-from torchdata_ext.hdf5.scan.column_index import ColumnIndex, HDF5Files
-from torchdata_ext.hdf5.scan.contents import ScannedColumn, ScannedFiles
-from torchdata_ext.hdf5.scan.file_scan import FileScan, HDF5Index, no_match
+from torchdata_ext.hdf5.scan import codings, descriptions
+from torchdata_ext.hdf5.scan.column_index import HDF5Files, HDF5Index
+from torchdata_ext.hdf5.scan.file_scan import FileScan, ScanSummary
+from torchdata_ext.hdf5.scan.keys import no_match
+from torchdata_ext.hdf5.scan.layout import Element, Layout
 from torchdata_ext.hdf5.scan.opening import open_file
-from torchdata_ext.hdf5.scan.sources import Groups, PackedSources, Source, patterns_for
+from torchdata_ext.hdf5.scan.sources import Groups, Source, patterns_for
 from torchdata_ext.storage import paths
-from torchdata_ext.storage.indexing import Indexer
+from torchdata_ext.storage.indexing import Indexer, JoinedIndex, UnitIndex
+from torchdata_ext.storage.local import Stamp
 from torchdata_ext.storage.remote.urls import is_url, origin
+from torchdata_ext.storage.serialization import Serializer
 from torchdata_ext.storage.store import digest
 
 _VARIABLES = ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX")
+_RECORDS = (
+    ScanSummary,
+    Stamp,
+    Layout,
+    Element,
+    descriptions.Description,
+    descriptions.Dimension,
+    descriptions.Period,
+    codings.Packing,
+    codings.TimeUnits,
+    codings.Categories,
+    codings.TextCoding,
+    codings.Missing,
+    codings.Positions,
+)
+SERIALIZER = Serializer(_RECORDS, classes=(str, bytes, h5py.Reference, h5py.RegionReference))
 
 
 @functools.cache
@@ -46,7 +62,11 @@ def _scanned_options(column: Column) -> Any:
 
     The others may differ from one open to the next.
     """
-    asked = (
+    return (
+        isinstance(column, Identity),
+        column.dtype is bytes,
+        is_decoded(column),
+        column.join,
         column.path,
         column.align,
         int(column.axis),
@@ -55,27 +75,20 @@ def _scanned_options(column: Column) -> Any:
         column.decode,
         column.offsets,
     )
-    return (
-        isinstance(column, Identity),
-        column.dtype is bytes,
-        is_decoded(column),
-        column.join,
-        *asked,
-    )
 
 
 def _holder(column: Column, path: str) -> str:
+    """Return the file that holds a column for this main file."""
     if column.file is None:
         return path
     # A `Path` would fold the slashes after a URL's scheme, so the function gets only what follows
     # the host.
     host = origin(path) if is_url(path) else ""
     given = os.fspath(column.file(Path(path.removeprefix(host))))
-    companion = (
-        host + Path(given).as_posix()
-        if host and not is_url(given)
-        else paths.absolute(paths.name_of(given))
-    )
+    if host and not is_url(given):
+        companion = host + Path(given).as_posix()
+    else:
+        companion = paths.absolute(paths.name_of(given))
     if not paths.is_file(companion):
         raise FileNotFoundError(
             f"{companion} is missing. It should have {column.path!r} for {path}."
@@ -83,13 +96,14 @@ def _holder(column: Column, path: str) -> str:
     return companion
 
 
-class _HDF5Indexer(Indexer[ScannedFiles]):
+class _HDF5Indexer(Indexer):
     """This indexer's units are the main files.
 
     A user's functions run at every open, and in this process.
     """
 
     packages = ("hdf5", "compose")
+    serializer = SERIALIZER
 
     def __init__(
         self,
@@ -99,65 +113,44 @@ class _HDF5Indexer(Indexer[ScannedFiles]):
         files: HDF5Files,
         continuous: bool,
     ) -> None:
-        self._columns, self._groups, self._files, self._continuous = (
-            columns,
-            groups,
-            files,
-            continuous,
-        )
+        self._columns, self._groups, self._continuous = columns, groups, continuous
+        self._locking = files.locking
         self._asked: list[tuple[Sequence[str] | None, list[str]]] = []
         """Each file's patterns and holders, if they come from a user's function."""
         if callable(groups) or any(column.file is not None for column in columns):
             self._asked = list(map(self._ask, paths))
         variants = [digest(json.dumps(asked)) for asked in self._asked] or [""] * len(paths)
-        options = (
-            list(map(_scanned_options, columns)),
-            None if callable(groups) else groups,
-            continuous,
-        )
-        setting = libraries() if files.store else (), list(map(os.environ.get, _VARIABLES))
-        super().__init__(files.store, (options, setting), paths, variants)
+        patterns = None if callable(groups) else groups
+        options = list(map(_scanned_options, columns)), patterns, continuous
+        versions = libraries() if files.store else ()
+        variables = list(map(os.environ.get, _VARIABLES))
+        super().__init__(files.store, (options, versions, variables), paths, variants)
         self._written = _files_being_written() if files.store else set()
 
     def _ask(self, path: str) -> tuple[Sequence[str] | None, list[str]]:
         groups = self._groups
         if callable(groups):
-            groups = patterns_for(open_file(path, self._files.locking), path, groups)
+            groups = patterns_for(open_file(path, self._locking), path, groups)
         try:
             return groups, [_holder(column, path) for column in self._columns]
         except Exception:
             # A file without sources needs no companion.
-            if groups is None or len(
-                FileScan([], self._files.locking).run(path, groups, []).lengths
-            ):
+            if groups is None or FileScan([], self._locking).run(path, groups, []).table.length:
                 raise
             return groups, []
 
-    def scan(self, number: int) -> ScannedFiles:
+    def scan(self, number: int) -> UnitIndex:
         path = self.names[number]
-        asked: Any = (
-            self._asked[number] if self._asked else (self._groups, [path] * len(self._columns))
-        )
-        return FileScan(self._columns, self._files.locking, self._continuous).run(path, *asked)
+        if self._asked:
+            patterns, holders = self._asked[number]
+        else:
+            assert not callable(self._groups)
+            patterns, holders = self._groups, [path] * len(self._columns)
+        scan = FileScan(self._columns, self._locking, self._continuous)
+        return scan.run(path, patterns, holders)
 
-    def join(self, pieces: Sequence[ScannedFiles]) -> ScannedFiles:
-        return contents.joined(pieces)
-
-    def split(self, whole: ScannedFiles, number: int) -> ScannedFiles:
-        return contents.of_file(whole, number)
-
-    def encode(self, whole: ScannedFiles) -> tuple[Any, dict[str, Array]]:
-        return serialization.encoded(whole)
-
-    def decode(self, meta: Any, arrays: dict[str, Array]) -> ScannedFiles:
-        return serialization.decoded(meta, arrays)
-
-    def is_current(self, whole: ScannedFiles, number: int) -> bool:
-        written = self._written
-        return not (
-            written
-            and any(whole.stamps[file].inode in written for file in whole.notes[number].stamps)
-        )
+    def is_current(self, stored: JoinedIndex, number: int) -> bool:
+        return self._written.isdisjoint(stamp.inode for stamp in stored.summaries[number].stamps)
 
 
 def _files_being_written() -> set[int]:
@@ -183,9 +176,9 @@ def open_index(
     """Index these files, and add them to `files`. The open `began` at that time."""
     found = _HDF5Indexer(paths, columns, groups, files, continuous).run(began)
     if groups is not None:
-        if not found.sources:
+        if not found.table.length:
             raise no_match(paths, groups, files.locking)
-        _check_groups(paths, found.notes, groups)
+        _check_groups(paths, found.summaries, groups)
     return _index(found, files)
 
 
@@ -193,26 +186,24 @@ def index_of_source(source: Source, column: Column, locking: bool | None) -> HDF
     """Index one more column of one source."""
     patterns = [glob.escape(source.group)] if source.group else None
     found = FileScan([column], locking).run(source.file, patterns, [source.file])
-    return _index(found, HDF5Files(locking=locking, use_mmap=False))
+    return _index(JoinedIndex.of([found]), HDF5Files(locking=locking, use_mmap=False))
 
 
-def _index(found: ScannedFiles, files: HDF5Files) -> HDF5Index:
-    for stamp in found.stamps:
-        files.add(paths.reachable(stamp))
-    for notes in found.notes:
-        for file, needed in notes.needs:
-            files.needs.setdefault(notes.stamps[file], set()).add(notes.stamps[needed])
-    columns = [_column_index(column, files, found.sources) for column in found.columns]
-    return HDF5Index(files, found.sources, found.lengths.copy(), columns, found.attributes)
+def _index(found: JoinedIndex, files: HDF5Files) -> HDF5Index:
+    for summary in found.summaries:
+        numbers = [files.add(paths.reachable(stamp)) for stamp in summary.stamps]
+        for file, needed in summary.needs:
+            files.needs.setdefault(numbers[file], set()).add(numbers[needed])
+    return HDF5Index(files, found.table)
 
 
-def _check_groups(paths: list[str], notes: list[contents.ScanNotes], groups: Groups) -> None:
+def _check_groups(paths: list[str], summaries: list[ScanSummary], groups: Groups) -> None:
     """Refuse to leave out a group or a file.
 
     A list is for all the files together, and a function speaks of each.
     """
     if callable(groups):
-        for path, own in zip(paths, notes, strict=True):
+        for path, own in zip(paths, summaries, strict=True):
             if own.missing:
                 lost = listing(own.missing, len(own.missing))
                 raise DataError(
@@ -220,33 +211,17 @@ def _check_groups(paths: list[str], notes: list[contents.ScanNotes], groups: Gro
                     "has."
                 )
         return
-    absent = Counter(name for own in notes for name in dict.fromkeys(own.missing))
+    absent = Counter(name for own in summaries for name in dict.fromkeys(own.missing))
     nowhere = [name for name, count in absent.items() if count == len(paths)]
     if nowhere:
         raise DataError(
             f"groups= names {listing(nowhere, len(nowhere))}, which neither {paths[0]} nor any "
             "other file has. Correct the names, or leave them out."
         )
-    unmatched = [path for path, own in zip(paths, notes, strict=True) if own.is_unmatched]
+    unmatched = [path for path, own in zip(paths, summaries, strict=True) if own.is_unmatched]
     if unmatched:
         raise DataError(
             f"Nothing matches groups= in {len(unmatched):,} of {len(paths):,} files, such as "
             f"{unmatched[0]}. Widen the pattern or leave those files out. A function as groups= "
             "may return no names for a file."
         )
-
-
-def _column_index(column: ScannedColumn, files: HDF5Files, sources: PackedSources) -> ColumnIndex:
-    index = ColumnIndex(files, sources, column.key)
-    index.layouts = {layout: number for number, layout in enumerate(column.layouts)}
-    index.layout, index.file, index.offset, index.rows = column.entries
-    index.linked, index.codings, index.descriptions = (
-        column.linked,
-        column.codings,
-        column.descriptions,
-    )
-    index.shapes, index.widths = column.shapes, column.widths
-    index.others = {
-        role: _column_index(other, files, sources) for role, other in column.others.items()
-    }
-    return index

@@ -1,20 +1,16 @@
 """Sources: the files, or the groups in them, that a dataset joins end to end."""
 
-import bisect
 import fnmatch
 import glob
-import itertools
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import h5py
-import numpy as np
 
-from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.scan.opening import note_links, reading
 from torchdata_ext.storage.filenames import natural_key
-from torchdata_ext.storage.sharing import SharesArrays
+from torchdata_ext.storage.table import IndexTable, Interned
 
 Groups = Sequence[str] | Callable[[h5py.File], Iterable[Any]]
 """Patterns for the groups that are sources, or a function that gives them for an open file."""
@@ -35,74 +31,21 @@ class Source(NamedTuple):
         return (self.group or "/") if key == "." else posixpath.join(self.group, key)
 
 
-class PackedSources(SharesArrays, Sequence[Source]):
-    """This is a list of sources in packed arrays. Python objects would be copied into every worker.
+class PackedSources(Sequence[Source]):
+    """This is the list of sources in an index's table."""
 
-    File k has the sources from `firsts[k]` up to `firsts[k + 1]`, and `bounds` cuts their groups
-    out of `text`.
-    """
-
-    def __init__(self, paths: list[str], firsts: list[int], text: Array, bounds: Array) -> None:
-        self.paths, self.firsts, self.text, self.bounds = paths, firsts, text, bounds
-
-    @classmethod
-    def of(cls, path: str, groups: Sequence[str]) -> "PackedSources":
-        names = [group.encode(errors="surrogatepass") for group in groups]
-        bounds = np.array([0, *itertools.accumulate(map(len, names))], np.int64)
-        return cls([path], [0, len(names)], np.frombuffer(b"".join(names), np.uint8), bounds)
-
-    @classmethod
-    def joined(cls, some: Sequence["PackedSources"]) -> "PackedSources":
-        counts, sizes = list(map(len, some)), np.array([len(one.text) for one in some])
-        before = itertools.accumulate(counts, initial=0)
-        firsts = [
-            0,
-            *(
-                first + start
-                for one, start in zip(some, before, strict=False)
-                for first in one.firsts[1:]
-            ),
-        ]
-        ends = np.concatenate([one.bounds[1:] for one in some]) + np.repeat(
-            np.cumsum(sizes) - sizes, counts
-        )
-        paths = [path for one in some for path in one.paths]
-        return cls(paths, firsts, np.concatenate([one.text for one in some]), np.append(0, ends))
-
-    def span(self, file: int) -> slice:
-        return slice(*self.firsts[file : file + 2])
-
-    def of_file(self, file: int) -> "PackedSources":
-        bounds = self.bounds[self.firsts[file] : self.firsts[file + 1] + 1]
-        return PackedSources(
-            [self.paths[file]],
-            [0, len(bounds) - 1],
-            self.text[bounds[0] : bounds[-1]],
-            bounds - bounds[0],
-        )
+    def __init__(self, table: IndexTable) -> None:
+        self._files: Interned = table["file"]
+        self._groups = table.strings("group")
 
     def __len__(self) -> int:
-        return self.firsts[-1]
+        return len(self._files.codes)
 
     def __getitem__(self, index: Any) -> Any:
-        number = range(self.firsts[-1])[index]
+        number = range(len(self))[index]
         if isinstance(number, range):
             return [self[one] for one in number]
-        group = str(
-            self.text.data[self.bounds.item(number) : self.bounds.item(number + 1)],
-            "utf-8",
-            "surrogatepass",
-        )
-        return Source(self.paths[bisect.bisect(self.firsts, number) - 1], group)
-
-    def __eq__(self, other: object) -> bool:
-        return self[:] == other[:] if isinstance(other, list | PackedSources) else NotImplemented
-
-    def __add__(self, other: Iterable[Source]) -> list[Source]:
-        return [*self, *other]
-
-    def __radd__(self, other: Iterable[Source]) -> list[Source]:
-        return [*other, *self]
+        return Source(self._files.values[self._files.codes.item(number)], self._groups[number])
 
     def __repr__(self) -> str:
         return repr(self[:])
@@ -150,7 +93,8 @@ def matching_groups(file: h5py.File, path: str, groups: Groups) -> tuple[list[st
                     for child in _children(file, name, part)
                 ]
             found.update(dict.fromkeys(names))
-            unmatched += [pattern] * (not names)
+            if not names:
+                unmatched.append(pattern)
     return list(found), unmatched
 
 

@@ -75,7 +75,7 @@ def has_fixed_name(manifest: str) -> bool:
 
 
 def folder_contents(
-    folder: str, formats: Formats, note: Callable[[str, str], None]
+    folder: str, formats: Formats, note: Callable[[str, str], object]
 ) -> FolderContents:
     """Find a folder's manifests and audio, at any depth.
 
@@ -295,7 +295,7 @@ class FolderScanner:
     """
 
     def __init__(
-        self, formats: Formats, wanted: tuple[str, ...], note: Callable[[str, str], None]
+        self, formats: Formats, wanted: tuple[str, ...], note: Callable[[str, str], object]
     ) -> None:
         self._formats, self._wanted, self._note = formats, wanted, note
 

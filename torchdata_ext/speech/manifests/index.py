@@ -1,11 +1,8 @@
-"""The utterances of a corpus, in packed arrays: Python objects would be copied into
-every worker.
-"""
+"""The utterances of a corpus as an index table: how one is written, and how it is read."""
 
 import json
 import operator
 import os
-import re
 from array import array
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,298 +10,269 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.speech.containers import AudioContainer, Folder, open_seqbin
+from torchdata_ext.speech.containers import AudioContainer, ContainerFile, Folder
 from torchdata_ext.speech.manifests.records import Block, stem
-from torchdata_ext.storage.local import Stamp
-from torchdata_ext.storage.sharing import SharesArrays, shared
+from torchdata_ext.storage.sharing import SharesArrays
+from torchdata_ext.storage.table import (
+    NONE,
+    IndexTable,
+    Interned,
+    Strings,
+    StringsWriter,
+    TableColumn,
+)
 
-NOWHERE = -1
+NOWHERE = NONE
 """The place of a row that lacks an audio field."""
 
+_WORKING_FOLDER = Folder("")
 
-class RowStrings(SharesArrays):
-    """This stores a string for each row in one buffer.
 
-    A row that was never given one has the empty string.
+class AudioLocations:
+    """These say where each row's audio lies, which is somewhere in `places[place[row]]`.
+
+    In a container it is entry `entry[row]`, counted from 1, which spans the bytes from `start[row]`
+    to `stop[row]`. In a folder its entry is 0, and its file is `names[row]`.
     """
 
-    def __init__(self) -> None:
-        self._bytes = bytearray()
-        self._ends = array("I", [0])
+    places: list[Folder | ContainerFile]
+    names: Strings
+    place: Any
+    entry: Any
+    start: Any
+    stop: Any
 
-    def put(self, first: int, texts: Sequence[str]) -> None:
-        """Store the strings of the rows from `first` on. Rows must be put in rising order."""
-        joined = "".join(texts)
-        if joined.isascii():
-            data, sizes = joined.encode(), map(len, texts)
-        else:
-            encoded = [text.encode(errors="surrogatepass") for text in texts]
-            data, sizes = b"".join(encoded), map(len, encoded)
-        self._append(first, data, np.fromiter(sizes, np.int64, len(texts)).cumsum())
+    def __len__(self) -> int:
+        return len(self.entry)
 
-    def put_from(self, first: int, other: "RowStrings", start: int, stop: int) -> None:
-        """Do the same with the strings of some rows of another."""
-        data, ends = other.arrays()
-        if len(ends := ends[start : stop + 1].astype(np.int64)) > 1:
-            self._append(first, data[ends[0] : ends[-1]].data, ends[1:] - ends[0])
+    def path(self, row: int) -> str:
+        """Return the path of the file that holds a row's audio, which may be a container."""
+        place = self.places[self.place[row]]
+        if isinstance(place, Folder):
+            return place.prefix + self.names[row] + place.suffix
+        return place.path
 
-    def _append(self, first: int, data: bytes | memoryview, ends: Array) -> None:
-        self._ends.extend(self._ends[-1:] * (first + 1 - len(self._ends)))
-        ends = ends + len(self._bytes)
-        self._bytes += data
-        if len(self._bytes) >> 8 * self._ends.itemsize:
-            self._ends = array("q", self._ends)
-        self._ends.frombytes(ends.astype(self._ends.typecode).tobytes())
+    def recording_keys(self, rows: Array) -> Array:
+        """Return numbers that are equal for rows of one file or entry."""
 
-    def __getitem__(self, row: int) -> str:
-        if row + 1 >= len(self._ends):
-            return ""
-        return str(self._bytes[self._ends[row] : self._ends[row + 1]], "utf-8", "surrogatepass")
+        def key(row: int) -> int:
+            entry = self.entry[row]
+            return hash((self.path(row), entry, entry and self.start[row]))
 
-    def arrays(self) -> tuple[Array, Array]:
-        """Return all the bytes, and where each row's begin and end."""
-        return np.frombuffer(self._bytes, np.uint8), np.asarray(self._ends)
-
-    def adopt(self, data: Array, ends: Array) -> None:
-        """Use such arrays as they are. Nothing can be put afterwards."""
-        self._bytes, self._ends = data.data, ends.data  # type: ignore[assignment]
-
-    def contains(self, text: bytes) -> bool:
-        """Return whether these bytes occur in the strings, taken end to end."""
-        return re.search(re.escape(text), self._bytes) is not None
-
-    def any(self) -> bool:
-        """Return whether some row's string isn't empty."""
-        return bool(self._bytes)
+        return np.fromiter(map(key, map(int, rows)), np.int64, len(rows))
 
 
-class CorpusIndex(SharesArrays):
-    """The index says where each utterance of a corpus lies, with its text, times and further
-    fields.
+class CorpusIndex(AudioLocations, SharesArrays):
+    """The index says where each utterance of a corpus lies, with its text, times and fields.
 
-    Row k lies in `places[place[k]]`. In a container it is entry `entry[k]`, counted from 1. In a
-    folder its entry is 0, and its file is `names[k]`.
+    Args:
+        table: What an `IndexWriter` made, or several such tables end to end.
+        times: For an audio field, those of the corpus, since it is cut alike.
     """
 
-    def __init__(self) -> None:
-        self.places: list[Folder | AudioContainer] = []
-        self.place, self.entry = array("i"), array("i")
-        self.names, self.texts, self.fields, self._ids = (
-            RowStrings(),
-            RowStrings(),
-            RowStrings(),
-            RowStrings(),
-        )
-        self.has_text = array("b")
-        self.with_text = 0
+    def __init__(self, table: IndexTable, times: dict[str, Array] | None = None) -> None:
+        # Indexing a memoryview takes half as long as indexing an array.
+        self.places, self.place = table["place"].values, table["place"].codes.data
+        self.entry, self.has_text = table["entry"].data, table["has_text"].data
+        if "start" in table.columns:
+            self.start, self.stop = table["start"].data, table["stop"].data
+        self.names, self.texts = table.strings("names"), table.strings("texts")
+        self.fields, self._ids = table.strings("fields"), table.strings("ids")
+        self.with_text = np.count_nonzero(table["has_text"])
         """How many rows have a text, which may be an empty one."""
-        self.first_without_text = ""
-        """The line or file of the first row that has none."""
-        self.times: dict[str, Any] = {"duration": array("d")}
+        self.times = times or _used_times(table["times"])
         """Each row's duration, offset, channel and so on, by role, with NaN for none.
 
         Unused roles are absent.
         """
         self.audio_fields: dict[str, CorpusIndex] = {}
-        """For each further field of audio, an index with the same rows that only says where that
-        lies.
-        """
-        self.not_audio: set[str] = set()
-        """The fields that looked like audio, but whose files weren't found."""
+        """For each further field of audio, an index that only says where that lies."""
+        for name, field in table.table("audio_fields").columns.items():
+            self.audio_fields[name] = CorpusIndex(field, self.times)
+        self.first_without_text = ""
+        """The line or file of the first row that has none."""
         self.notes: dict[str, str] = {}
         """Warnings for the user, by kind."""
-        self._numbers: dict[Hashable, int] = {}
-
-    def __len__(self) -> int:
-        return len(self.entry)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "times": {role: shared(values) for role, values in self.times.items()}
-        }
+        return super().__getstate__() | {"times": self._shared(self.times)}
 
-    def strings(self) -> tuple[RowStrings, ...]:
-        return self.names, self.texts, self.fields, self._ids
-
-    def number_of(self, place: Folder | AudioContainer) -> int:
-        """Return the position of a folder or container in `places`, adding it if it is new."""
-        key: Hashable
-        if isinstance(place, Folder):
-            key = place
-        elif place.is_seqbin:
-            key = place.stamp.path
-        else:  # Several containers may describe different parts of one archive.
-            key = id(place.starts)
-        number = self._numbers.setdefault(key, len(self.places))
-        self.places[number : number + 1] = [place]
-        return number
-
-    def note(self, kind: str, text: str) -> None:
-        """Keep a warning for the user, unless there is already one of its kind."""
-        self.notes.setdefault(kind, text)
-
-    def lacks_text(self, place: str) -> None:
-        """Note a line or file that has no text."""
-        self.first_without_text = self.first_without_text or place
-
-    def add(self, block: Block, places: Array, entries: Array, names: Sequence[str] | None) -> None:
-        """Append a block's utterances, given the place, entry and name of each."""
-        first = len(self)
-        self.place.frombytes(places.astype(np.intc).tobytes())
-        self.entry.frombytes(entries.astype(np.intc).tobytes())
-        if names is not None:
-            self.names.put(first, names)
-        texts = block.texts
-        if texts is None:
-            has_text = bytes(len(entries))
-        elif None in texts:
-            has_text, texts = (
-                bytes(text is not None for text in texts),
-                [text or "" for text in texts],
-            )
-        else:
-            has_text = b"\1" * len(texts)
-        self._add_marks(has_text)
-        if texts is not None:
-            self.texts.put(first, texts)  # type: ignore[arg-type]
-        if block.fields is not None:
-            self.fields.put(first, block.fields)
-        if block.ids is not None:
-            self._ids.put(
-                first,
-                block.ids if set(map(type, block.ids)) == {str} else list(map(_id_text, block.ids)),
-            )
-        for role, values in block.times.items():
-            self._padded(role, first).frombytes(values.tobytes())
-        for kind, text in block.notes.items():
-            self.note(kind, text)
-
-    def _add_marks(self, has_text: bytes) -> None:
-        self.has_text.frombytes(has_text)
-        self.with_text += has_text.count(1)
-
-    def extend(self, other: "CorpusIndex", start: int, stop: int) -> None:
-        """Append some rows of a frozen index, but not its notes."""
-        first = len(self)
-        self._extend_rows(other, start, stop)
-        for role, values in other.times.items():
-            if not np.isnan(values[start:stop]).all():
-                self._padded(role, first).frombytes(values[start:stop].tobytes())
-        for name, field in other.audio_fields.items():
-            self.audio_fields.setdefault(name, CorpusIndex()).pad(first)
-            self.audio_fields[name]._extend_rows(field, start, stop)
-
-    def _extend_rows(self, other: "CorpusIndex", start: int, stop: int) -> None:
-        for ours, theirs in zip(self.strings(), other.strings(), strict=True):
-            ours.put_from(len(self), theirs, start, stop)
-        used, inverse = np.unique(np.asarray(other.place)[start:stop], return_inverse=True)
-        numbers = [
-            NOWHERE if place == NOWHERE else self.number_of(other.places[place])
-            for place in used.tolist()
-        ]
-        self.place.frombytes(np.array(numbers, np.intc)[inverse].tobytes())
-        self.entry.frombytes(np.asarray(other.entry)[start:stop].tobytes())
-        self._add_marks(bytes(other.has_text[start:stop]))
-
-    def _padded(self, role: str, length: int) -> "array[float]":
-        values = self.times.setdefault(role, array("d"))
-        values.extend(array("d", [np.nan]) * (length - len(values)))
-        return values
-
-    def numbers(self, role: str, first: int) -> Array:
-        """Return a copy of a role's numbers from row `first` on, while the index is being built."""
-        return np.array(self._padded(role, len(self))[first:])
-
-    def set_numbers(self, role: str, rows: Array, value: float) -> None:
-        """Change some rows' numbers for a role, while the index is being built."""
-        if len(rows):
-            np.frombuffer(self._padded(role, len(self)), np.float64)[rows] = value
-
-    def pad(self, length: int) -> None:
-        """Append rows that have no audio, up to this length."""
-        count = length - len(self)
-        self.add(Block((), []), np.full(count, NOWHERE), np.zeros(count), None)
-
-    def add_seqbin(self, path: str) -> None:
-        """Append every entry of a seqbin file that has no manifest."""
-        container = open_seqbin(path)
-        entries = np.arange(1, len(container.starts) + 1, dtype=np.intc)
-        self.add(
-            Block((), []), np.full(len(entries), self.number_of(container), np.intc), entries, None
-        )
-
-    def add_loose(self, block: Block, folder: Folder = Folder("")) -> int:  # noqa: B008
-        """Append utterances that are files of their own.
-
-        The prefix that all their paths share is stored once, and its length is returned.
-        """
-        common = os.path.commonprefix(block.paths)  # noqa: RUF071
-        if (
-            "://" not in common and "://" in block.paths[0]
-        ):  # A scheme stays whole, since it shows that a row is remote.
-            common = ""
-        place = self.number_of(folder._replace(prefix=folder.prefix + common))
-        names = list(map(operator.itemgetter(slice(len(common), None)), block.paths))
-        self.add(block, np.full(len(names), place), np.zeros(len(names)), names)
-        return len(common)
-
-    def path(self, row: int) -> str:
-        """Return the path of the file that holds a row's audio, which may be a container."""
-        place = self.places[self.place[row]]
-        return (
-            place.prefix + self.names[row] + place.suffix
-            if isinstance(place, Folder)
-            else place.path
-        )
+    def extent(self, row: int) -> tuple[int, int]:
+        """Return the offset and the size of a row's entry in its container."""
+        start = self.start[row]
+        return start, self.stop[row] - start
 
     def recordings(self) -> Array:
-        """Return the first row of each file or entry, of which several rows may take segments or
-        channels.
-        """
+        """Return the first row of each file or entry, of which several rows may take parts."""
+        rows = np.arange(len(self))
         if len(self.times) == 1:
-            return np.arange(len(self))
-        return np.sort(np.unique(self.recording_keys(np.arange(len(self))), return_index=True)[1])
-
-    def recording_keys(self, rows: Array) -> Array:
-        """Return numbers that are equal for rows of one file or entry."""
-        keys = (
-            hash((self.path(row), self.entry[row] and self.place[row], self.entry[row]))
-            for row in map(int, rows)
-        )
-        return np.fromiter(keys, np.int64, len(rows))
+            return rows
+        _, firsts = np.unique(self.recording_keys(rows), return_index=True)
+        return np.sort(firsts)
 
     def id(self, row: int) -> Any:
         """Return the manifest's id for a row, or else its file's stem.
 
         A seqbin entry's is `NAME.seqbin_K`.
         """
-        if text := self._ids[row]:
+        text = self._ids[row]
+        if text:
             return json.loads(text[1:]) if text[0] == "\0" else text
         if not self.entry[row]:
             return stem(self.path(row))
-        if name := self.names[row]:
-            return stem(name)
+        if self.names[row]:
+            return stem(self.names[row])
         return f"{os.path.basename(self.path(row))}_{self.entry[row]}"
 
-    def freeze(self) -> None:
-        """Finish the index, which turns `times` into NumPy arrays.
 
-        Nothing can be added afterwards.
+def _used_times(table: IndexTable) -> dict[str, Array]:
+    return {
+        role: values
+        for role, values in table.columns.items()
+        if role == "duration" or not np.isnan(values).all()
+    }
+
+
+class IndexWriter(AudioLocations):
+    """A writer collects blocks of utterances in buffers that grow in place."""
+
+    names: StringsWriter
+
+    def __init__(self) -> None:
+        self.places, self.place, self.entry = [], array("i"), array("i")
+        self.start, self.stop = array("q"), array("q")
+        self.names, self._texts = StringsWriter(), StringsWriter()
+        self._fields, self._ids = StringsWriter(), StringsWriter()
+        self._has_text = bytearray()
+        self.times = {"duration": array("d")}
+        self.audio_fields: dict[str, IndexWriter] = {}
+        self._numbers: dict[Hashable, int] = {}
+        # The entries of all places end to end, so that one gather serves a block of any of them.
+        self._starts, self._stops, self._first_entries = array("q"), array("q"), array("q", [0])
+
+    def number_of(self, place: Folder | AudioContainer) -> int:
+        """Return the position of a folder or container in `places`, adding it if it is new."""
+        # A container is its own key, since several may describe different parts of one archive.
+        if place not in self._numbers:
+            self._numbers[place] = len(self.places)
+            if isinstance(place, Folder):
+                self.places.append(place)
+            else:
+                self.places.append(place.file)
+                self._starts.frombytes(place.starts.tobytes())
+                self._stops.frombytes(place.stops.tobytes())
+            self._first_entries.append(len(self._starts))
+        return self._numbers[place]
+
+    def entry_counts(self, places: Array) -> Array:
+        """Return how many entries each of these places has."""
+        firsts = np.frombuffer(self._first_entries, np.int64)
+        return firsts[places + 1] - firsts[places]
+
+    def add(self, block: Block, places: Array, entries: Array, names: Sequence[str] | None) -> None:
+        """Append a block's utterances, given the place, entry and name of each."""
+        first = len(self)
+        places, entries = places.astype(np.intc), entries.astype(np.intc)
+        if entries.any():
+            self._add_extents(places, entries)
+        self.place.frombytes(places.tobytes())
+        self.entry.frombytes(entries.tobytes())
+        if names is not None:
+            self.names.put(first, names)
+        self._add_texts(first, block.texts)
+        if block.fields is not None:
+            self._fields.put(first, block.fields)
+        if block.ids is not None:
+            are_strings = set(map(type, block.ids)) == {str}
+            self._ids.put(first, block.ids if are_strings else list(map(_id_text, block.ids)))
+        for role, values in block.times.items():
+            self._padded_times(role, first).frombytes(values.tobytes())
+
+    def _add_extents(self, places: Array, entries: Array) -> None:
+        positions = np.frombuffer(self._first_entries, np.int64)[places] + entries - 1
+        positions[entries == 0] = 0  # A loose file's extent is never read.
+        for column, known in ((self.start, self._starts), (self.stop, self._stops)):
+            found = np.frombuffer(known, np.int64)[positions]
+            _padded(column, len(self), 0).frombytes(found.tobytes())
+
+    def _add_texts(self, first: int, texts: list[str | None] | None) -> None:
+        if texts is None:
+            self._has_text += bytes(len(self) - first)
+        elif None in texts:
+            self._has_text += bytes(text is not None for text in texts)
+            self._texts.put(first, [text or "" for text in texts])
+        else:
+            self._has_text += b"\1" * len(texts)
+            self._texts.put(first, texts)  # type: ignore[arg-type]
+
+    def add_loose(self, block: Block, folder: Folder = _WORKING_FOLDER) -> int:
+        """Append utterances that are files of their own.
+
+        The prefix that all their paths share is stored once, and its length is returned.
         """
-        self.times = {
-            role: np.frombuffer(self._padded(role, len(self)), np.float64)
-            for role in list(self.times)
+        common = os.path.commonprefix(block.paths)  # noqa: RUF071
+        # A scheme stays whole, since it shows that a row is remote.
+        if "://" not in common and "://" in block.paths[0]:
+            common = ""
+        place = self.number_of(folder._replace(prefix=folder.prefix + common))
+        names = list(map(operator.itemgetter(slice(len(common), None)), block.paths))
+        self.add(block, np.full(len(names), place), np.zeros(len(names)), names)
+        return len(common)
+
+    def add_container(self, container: AudioContainer) -> None:
+        """Append every entry of a container that has no manifest."""
+        entries = np.arange(1, len(container.starts) + 1)
+        self.add(Block((), []), np.full(len(entries), self.number_of(container)), entries, None)
+
+    def pad(self, length: int) -> None:
+        """Append rows that have no audio, up to this length."""
+        count = length - len(self)
+        self.add(Block((), []), np.full(count, NOWHERE), np.zeros(count), None)
+
+    def _padded_times(self, role: str, length: int) -> "array[float]":
+        return _padded(self.times.setdefault(role, array("d")), length, np.nan)
+
+    def numbers(self, role: str) -> Array:
+        """Return a copy of each row's number for a role."""
+        return np.array(self._padded_times(role, len(self)))
+
+    def set_numbers(self, role: str, rows: Array, value: float) -> None:
+        """Change some rows' numbers for a role."""
+        if len(rows):
+            np.frombuffer(self._padded_times(role, len(self)), np.float64)[rows] = value
+
+    def finish(self) -> IndexTable:
+        """Return the table, without copying it. Nothing can be added afterwards."""
+        length = len(self)
+        times = {role: np.asarray(self._padded_times(role, length)) for role in self.times}
+        table = self._locations()
+        table.columns["times"] = IndexTable(length, times)
+        fields = {}
+        for name, field in self.audio_fields.items():
+            field.pad(length)
+            fields[name] = field._locations()
+        table.columns["audio_fields"] = IndexTable(length, fields)
+        return table
+
+    def _locations(self) -> IndexTable:
+        columns: dict[str, TableColumn] = {
+            "place": Interned(self.places, np.asarray(self.place)),
+            "entry": np.asarray(self.entry),
+            "has_text": np.frombuffer(self._has_text, np.uint8),
+            "names": self.names.finish(),
+            "texts": self._texts.finish(),
+            "fields": self._fields.finish(),
+            "ids": self._ids.finish(),
         }
-        self.times = {
-            role: one
-            for role, one in self.times.items()
-            if role == "duration" or not np.isnan(one).all()
-        }
-        self._numbers.clear()
-        for other in self.audio_fields.values():
-            other.pad(len(self))
-            other.times = self.times
-            other._numbers.clear()
+        if self.start:
+            columns["start"] = np.asarray(_padded(self.start, len(self), 0))
+            columns["stop"] = np.asarray(_padded(self.stop, len(self), 0))
+        return IndexTable(len(self), columns)
+
+
+def _padded(values: "array[Any]", length: int, filler: float) -> "array[Any]":
+    values.extend(array(values.typecode, [filler]) * (length - len(values)))
+    return values
 
 
 def _id_text(value: Any) -> str:
@@ -312,69 +280,10 @@ def _id_text(value: Any) -> str:
 
     One that is no string, such as a number, is JSON after a zero character.
     """
-    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        value = value.item()
     if value is None:
         return ""
-    return value if isinstance(value, str) else "\0" + json.dumps(value, default=str)
-
-
-def encode_index(index: CorpusIndex) -> tuple[Any, dict[str, Array]]:
-    """Return the plain form of a frozen index, without its notes."""
-    arrays = {f"times/{role}": values for role, values in index.times.items()}
-    fields = {
-        name: _encode_rows(one, f"{k}/", arrays)
-        for k, (name, one) in enumerate(index.audio_fields.items())
-    }
-    return [_encode_rows(index, "", arrays), fields, list(index.times), index.with_text], arrays
-
-
-def decode_index(meta: Any, arrays: dict[str, Array]) -> CorpusIndex:
-    """Return a frozen index over these arrays, which are not copied."""
-    places, fields, roles, with_text = meta
-    index = _decode_rows(places, "", arrays)
-    index.times, index.with_text = {role: arrays[f"times/{role}"] for role in roles}, with_text
-    index.audio_fields = {
-        name: _decode_rows(one, f"{k}/", arrays) for k, (name, one) in enumerate(fields.items())
-    }
-    for other in index.audio_fields.values():
-        other.times = index.times
-    return index
-
-
-def _encode_rows(index: CorpusIndex, prefix: str, arrays: dict[str, Array]) -> list[Any]:
-    """Add an index's rows to `arrays`, and return its places."""
-    arrays[f"{prefix}place"], arrays[f"{prefix}entry"] = (
-        np.asarray(index.place),
-        np.asarray(index.entry),
-    )
-    arrays[f"{prefix}has_text"] = np.asarray(index.has_text)
-    for k, strings in enumerate(index.strings()):
-        arrays[f"{prefix}bytes{k}"], arrays[f"{prefix}ends{k}"] = strings.arrays()
-    containers = [place for place in index.places if isinstance(place, AudioContainer)]
-    for name in ("starts", "stops"):
-        arrays[prefix + name] = np.concatenate(
-            [np.empty(0, np.int64), *(getattr(one, name) for one in containers)]
-        )
-    return [
-        one if isinstance(one, Folder) else (one.stamp, len(one.starts), one.is_seqbin)
-        for one in index.places
-    ]
-
-
-def _decode_rows(places: list[Any], prefix: str, arrays: dict[str, Array]) -> CorpusIndex:
-    index, first = CorpusIndex(), 0
-    index.place, index.entry = arrays[f"{prefix}place"].data, arrays[f"{prefix}entry"].data  # type: ignore[assignment]
-    index.has_text = arrays[f"{prefix}has_text"].data  # type: ignore[assignment]
-    for k, strings in enumerate(index.strings()):
-        strings.adopt(arrays[f"{prefix}bytes{k}"], arrays[f"{prefix}ends{k}"])
-    for place in places:
-        if isinstance(place[0], str):
-            index.places.append(Folder(*place))
-        else:
-            stamp, count, is_seqbin = place
-            starts, stops = (
-                arrays[prefix + name][first : first + count] for name in ("starts", "stops")
-            )
-            index.places.append(AudioContainer(Stamp(*stamp), starts, stops, is_seqbin))
-            first += count
-    return index
+    if isinstance(value, str):
+        return value
+    return "\0" + json.dumps(value, default=str)

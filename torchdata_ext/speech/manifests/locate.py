@@ -18,8 +18,14 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, progress
-from torchdata_ext.speech.containers import Archive, AudioContainer, Folder, open_seqbin
-from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
+from torchdata_ext.speech.containers import (
+    Archive,
+    AudioContainer,
+    ContainerFile,
+    Folder,
+    open_seqbin,
+)
+from torchdata_ext.speech.manifests.index import NOWHERE, IndexWriter
 from torchdata_ext.speech.manifests.kaldi import decoding, is_command
 from torchdata_ext.speech.manifests.records import AudioMember, Block, member, stem
 from torchdata_ext.speech.manifests.text import bad_line, place_of
@@ -163,7 +169,7 @@ def _zip_container(
             problem,
             "Prepare the corpus with --use-audio-input.",
         )
-    return AudioContainer(stamp, starts, stops, False)
+    return AudioContainer(ContainerFile(stamp), starts, stops)
 
 
 def bases_of(manifest: str, root: PathLike | None, corpus: str | None = None) -> list[str]:
@@ -207,7 +213,7 @@ class Locator:
     """
 
     def __init__(
-        self, index: CorpusIndex, manifest: str, bases: Bases, open_tar: Callable[[str], Archive]
+        self, index: IndexWriter, manifest: str, bases: Bases, open_tar: Callable[[str], Archive]
     ) -> None:
         self._index, self._manifest, self._bases, self._open_tar = index, manifest, bases, open_tar
         self._guesses = (
@@ -278,16 +284,14 @@ class Locator:
             self._seqbin(head, block.numbers[heads.index(head)])
         places = np.fromiter(map(self._seqbins.__getitem__, heads), np.int64, len(heads))
         entries = np.fromiter(map(int, tails), np.int64, len(tails))
-        numbers, inverse = np.unique(places, return_inverse=True)
-        counts = np.array([len(self._container(number).starts) for number in numbers])[inverse]
-        if ((entries < 1) | (entries > counts)).any():
+        if ((entries < 1) | (entries > self._index.entry_counts(places))).any():
             return self._add_each(block)  # For its message.
         self._index.add(block, places, entries, None)
 
-    def _container(self, number: int) -> AudioContainer:
-        container = self._index.places[number]
-        assert isinstance(container, AudioContainer)
-        return container
+    def _path_of(self, place: int) -> str:
+        container = self._index.places[place]
+        assert isinstance(container, ContainerFile)
+        return container.path
 
     def _add_each(self, block: Block) -> None:
         places, entries, names = zip(*map(self._locate, block.paths, block.numbers), strict=True)
@@ -309,16 +313,15 @@ class Locator:
             place, members = self._tars[archive]
             if (entry := members.get(posixpath.normpath(member))) is None:
                 raise bad_line(
-                    self._manifest, line, f"{self._container(place).path} has no file {member!r}"
+                    self._manifest, line, f"{self._path_of(place)} has no file {member!r}"
                 )
             return place, entry, member
         if match := _ENTRY.fullmatch(path):
             place, entry = self._seqbin(match[1], line), int(match[2])
-            stamp, starts = self._container(place)[:2]
-            if not 1 <= entry <= len(starts):
-                problem = (
-                    f"{stamp.path} has no utterance {entry}. It has {len(starts):,}, counted from 1"
-                )
+            count = self._index.entry_counts(np.array(place))
+            if not 1 <= entry <= count:
+                seqbin = self._path_of(place)
+                problem = f"{seqbin} has no utterance {entry}. It has {count:,}, counted from 1"
                 raise bad_line(self._manifest, line, problem)
             return place, entry, ""
         return self._index.number_of(self._find(path, line, self._guesses)), 0, path

@@ -127,6 +127,12 @@ class Block(NamedTuple):
     notes: Mapping[str, str] = {}
     remedy: str = ""
 
+    def first_without_text(self) -> int | None:
+        """Return the position of the first utterance that has no text, if there is one."""
+        if self.texts is None:
+            return 0
+        return self.texts.index(None) if None in self.texts else None
+
 
 def runs(items: Iterable[T]) -> Iterator[list[T]]:
     """Yield the items in lists of `RUN`."""

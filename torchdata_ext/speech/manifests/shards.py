@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.containers import Archive, AudioContainer, scratch_file
+from torchdata_ext.speech.containers import Archive, AudioContainer, ContainerFile, scratch_file
 from torchdata_ext.speech.manifests.records import (
     ALREADY_CUT,
     AUDIO,
@@ -115,7 +115,7 @@ class _Shard:
             for name, a, b in spans
             if b - a <= MAX_LINE and name.rpartition(".")[2].lower() in kinds
         )
-        self._file = paths.open_for_ranges(container.stamp, small)
+        self._file = paths.open_for_ranges(container.file.stamp, small)
         self.transcripts: dict[str, str] = {}
         """LibriSpeech's texts, which a plain archive of that corpus has in one file for each
         chapter.
@@ -302,9 +302,9 @@ def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | Non
                 data, name = _file_in(cell, path, len(names) + 1)
                 names.append(name)
                 ends.append(ends[-1] + copy.write(data or b""))
-    container = AudioContainer(
-        Stamp.of(copy.name), np.array(ends[:-1]), np.array(ends[1:]), False, path
-    )
+    offsets = np.array(ends, np.int64)
+    copied = ContainerFile(Stamp.of(copy.name), original=path)
+    container = AudioContainer(copied, offsets[:-1], offsets[1:])
     return [
         member(name or f"{stem(path)}-{row}", container, row) if ends[row] > ends[row - 1] else name
         for row, name in enumerate(names, 1)

@@ -16,6 +16,9 @@ from torchdata_ext.storage.remote.urls import is_url
 SUFFIXES = (".normalized.txt", ".txt", ".lab")
 """What follows a recording's stem in the name of its transcript, best first."""
 
+Note = Callable[[str, str], object]
+"""A function that keeps a warning for the user, given its kind and its text."""
+
 _CHAPTER = re.compile(r"([0-9]+-[0-9]+)-[0-9]+")
 _TIMIT = re.compile(r"0 [0-9]{4,} (?=[^\W\d])")  # It begins with the recording's bounds in samples.
 # Audacity's labels have seconds, and HTK's have units of 100 ns.
@@ -37,7 +40,9 @@ def transcript_in(lines: Sequence[str]) -> str | None:
     return " ".join(lines)
 
 
-def beside(recordings: Sequence[str], note: Callable[[str, str], None]) -> list[str | None] | None:
+def beside(
+    recordings: Sequence[str], note: Callable[[str, str], object]
+) -> list[str | None] | None:
     """Return the texts of recordings that have no manifest, or None if none has any."""
     texts: dict[str, str] = {}
     text_files: dict[str, str] = {}
@@ -76,7 +81,7 @@ def beside(recordings: Sequence[str], note: Callable[[str, str], None]) -> list[
     return list(map_in_threads(text_of, recordings))
 
 
-def _unlisted_chapter(folder: str, audio: str, note: Callable[[str, str], None]) -> list[str]:
+def _unlisted_chapter(folder: str, audio: str, note: Callable[[str, str], object]) -> list[str]:
     """Return LibriSpeech's transcript under its usual name, since a folder that can't be listed
     looks empty.
     """
