@@ -40,9 +40,7 @@ _CORRUPT = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
 
 class Listing(NamedTuple):
-    """A listing has the name of each file in an archive, the bytes that it spans, and where the
-    last one ends.
-    """
+    """A listing has the name and the span of each file in an archive, and where the last ends."""
 
     names: list[str]
     spans: list[tuple[int, int]]
@@ -50,54 +48,48 @@ class Listing(NamedTuple):
 
 
 def _header(block: bytes) -> tuple[bytes, int, bytes] | None:
-    """Return the name, size and type in a header, or None unless it is an intact one of a kind that
-    we know.
-    """
+    """Return a header's name, size and type, or None if it is damaged or of an unknown kind."""
     # A long name goes on at 345.
-    if len(block) < _BLOCK or block[345] or not (match := _NUMBERS.match(block, 124)):
+    match = _NUMBERS.match(block, 124)
+    # A long name goes on at 345.
+    if len(block) < _BLOCK or block[345] or not match:
         return None
-    # The low half of Adler-32 is 1 plus the sum of the bytes, if that is small enough. The field
-    # counts as spaces.
-    total = (
-        sum(
-            zlib.adler32(part) & 0xFFFF for part in (block[:148], block[156:400], block[400:_BLOCK])
-        )
-        - 3
-    )
-    if total + 8 * ord(" ") != int(match[2], 8):
+    # The low half of Adler-32 is 1 plus the sum of the bytes, if that is small enough.
+    parts = block[:148], block[156:400], block[400:_BLOCK]
+    total = sum((zlib.adler32(part) & 0xFFFF) - 1 for part in parts)
+    if total + 8 * ord(" ") != int(match[2], 8):  # The checksum's own field counts as spaces.
         return None
     return block[:100].partition(b"\0")[0], int(match[1], 8), match[3]
 
 
 def _pax_path(records: bytes) -> bytes | None:
-    """Return the path in pax records, which is empty if they have only times, or None if they say
-    anything else.
-    """
+    """Return the path in pax records: empty if they have only times, None if anything else."""
     path, position = b"", 0
     while position < len(records):
-        if not (match := _PAX_RECORD.match(records, position)) or int(match[1]) != len(match[0]):
+        match = _PAX_RECORD.match(records, position)
+        if not match or int(match[1]) != len(match[0]):
             return None
-        path, position = match[3] if match[2] == b"path" else path, match.end()
+        path = match[3] if match[2] == b"path" else path
+        position = match.end()
     return path
 
 
 def plain_listing(path: str) -> Listing | None:
-    """List an archive of regular files and folders, or return None if it has anything else, or may
-    be damaged.
-    """
+    """List an archive of files and folders. Return None if it has more, or may be damaged."""
     file, names, spans, offset = paths.open_for_skipping(path), [], [], 0
     while (data := file.read_some(offset, _AHEAD))[:_BLOCK] != bytes(_BLOCK):
         header, long_name = _header(data[:_BLOCK]), b""
         if header and header[2] == b"x":
-            if (
-                not 0 < header[1] <= _BLOCK
-                or (found := _pax_path(data[_BLOCK : _BLOCK + header[1]])) is None
-            ):
+            records = data[_BLOCK : _BLOCK + header[1]]
+            found = _pax_path(records) if 0 < header[1] <= _BLOCK else None
+            if found is None:
                 return None
-            header, long_name, offset = _header(data[2 * _BLOCK :]), found, offset + 2 * _BLOCK
+            header, long_name = _header(data[2 * _BLOCK :]), found
+            offset += 2 * _BLOCK
         if header is None or header[2] == b"x":
             return None
-        (name, length, kind), offset = header, offset + _BLOCK
+        name, length, kind = header
+        offset += _BLOCK
         if kind == b"0":
             names.append(posixpath.normpath((long_name or name).decode(errors="surrogateescape")))
             spans.append((offset, offset + length))

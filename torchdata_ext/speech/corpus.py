@@ -139,7 +139,8 @@ class Corpus:
             self._check_length(row, recording)
         channel = line_rate = None
         if self._picks_or_resamples:
-            channel, line_rate = self._channel(row, recording.channels), self.rate(row)
+            channel = self._channel(row, recording.channels)
+            line_rate = self.rate(row)
         return AudioRequest(
             source,
             recording,

@@ -48,18 +48,9 @@ from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
 
 _FIXED_OPTIONS = {
-    *(
-        "sample_rate",
-        "mono",
-        "channels_first",
-        "crop",
-        "speed",
-        "min_duration",
-        "max_duration",
-        "raw_sample_rate",
-    ),
-    *("fields", "audio_fields", "columns", "missing_text"),
-}
+    "sample_rate", "mono", "channels_first", "crop", "speed", "min_duration", "max_duration",
+    "raw_sample_rate", "fields", "audio_fields", "columns", "missing_text",
+}  # fmt: skip
 
 RATE_LABEL = "sample rate"
 """The row of the printed dataset that `inspect` replaces with the rates that it has measured."""
@@ -142,8 +133,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         for rate in (raw_sample_rate, 1 if sample_rate is None else sample_rate):
             if not isinstance(rate, Integral) or rate < 1:
                 raise ValueError(f"A sample rate must be a positive integer, not {rate!r}.")
-        fields, audio_fields = _names("fields", fields), _names("audio_fields", audio_fields)
-        if taken := {*fields, "text", "id"} & set(audio_fields):
+        fields = _names("fields", fields)
+        audio_fields = _names("audio_fields", audio_fields)
+        taken = {*fields, "text", "id"} & set(audio_fields)
+        if taken:
             raise ValueError(
                 f"audio_fields has {taken.pop()!r}, which is a field that holds no audio."
             )
@@ -264,11 +257,14 @@ def _storage(index: CorpusIndex) -> str:
 
 
 def _described(source: CorpusSource) -> str:
-    return paths.name_of(source) if isinstance(source, str | os.PathLike) else "The source"
+    if isinstance(source, str | os.PathLike):
+        return paths.name_of(source)
+    return "The source"
 
 
 def _names(option: str, given: Sequence[str]) -> list[str]:
     names = list(dict.fromkeys([given] if isinstance(given, str) else given))
-    if taken := {"audio", "sample_rate"} & set(names):
+    taken = {"audio", "sample_rate"} & set(names)
+    if taken:
         raise ValueError(f"{option} has {taken.pop()!r}, which every sample has already.")
     return names

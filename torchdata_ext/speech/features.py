@@ -30,10 +30,9 @@ def _hann(size: int, periodic: bool) -> torch.Tensor:
 
 
 def _triangles(places: Array, edges: Array) -> Array:
-    """Return each place's weight in each filter, which rises from one edge to the next and falls to
-    the third.
-    """
-    rising, falling = places[:, None] - edges[:-2], edges[2:] - places[:, None]
+    """Return each place's weight in each filter, which is a triangle over three edges."""
+    rising = places[:, None] - edges[:-2]
+    falling = edges[2:] - places[:, None]
     return np.minimum(rising / np.diff(edges)[:-1], falling / np.diff(edges)[1:]).clip(0)
 
 
@@ -65,8 +64,9 @@ def _mel_analysis(size: int, hop: int, rate: int, bins: int, low: float, high: f
 
 @functools.lru_cache(16)
 def _kaldi_analysis(taps: int, hop: int, rate: int, bins: int, low: float, high: float) -> Analysis:
-    """Return Kaldi's filters, which are triangles on HTK's mel scale, in Povey's window padded to a
-    power of two.
+    """Return Kaldi's filters: triangles on HTK's mel scale.
+
+    Its window is Povey's, padded to a power of two.
     """
     size = 1 << (taps - 1).bit_length()
     edges = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bins + 2)
@@ -90,9 +90,7 @@ def check_fits(seconds: float, what: str) -> None:
 
 
 class WhisperExtractor(Extractor):
-    """This extractor gives `[time, bins]`, or if `whole`, the `[bins, 3000]` of audio padded to 30
-    s.
-    """
+    """This extractor gives `[time, bins]`, or if `whole`, the `[bins, 3000]` of a padded 30 s."""
 
     def __init__(
         self, rate: int, bins: int, whole: bool, mean: torch.Tensor | None, std: torch.Tensor | None
@@ -143,9 +141,7 @@ class WhisperExtractor(Extractor):
 
 
 class Features:
-    """This base class cuts audio into windows, and turns each one's power spectrum into normalised
-    log features.
-    """
+    """This base class turns the power spectra of windows of audio into normalised log features."""
 
     _key = "features"
 
@@ -155,9 +151,8 @@ class Features:
                 f"window and hop are in seconds, up to 1, but they are {window!r} and {hop!r}."
             )
         self._window, self._hop, self._level = window, hop, level
-        self.mean, self.std = (
-            None if v is None else torch.as_tensor(v, dtype=torch.float32) for v in (mean, std)
-        )
+        self.mean = None if mean is None else torch.as_tensor(mean, dtype=torch.float32)
+        self.std = None if std is None else torch.as_tensor(std, dtype=torch.float32)
 
     def _analysis(self, size: int, hop: int, rate: int) -> Analysis:
         """Return the window and filters for frames of `size` samples."""
@@ -166,16 +161,14 @@ class Features:
     def _extractor(
         self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None
     ) -> Extractor:
-        size, hop = max(1, int(self._window * rate + 1e-6)), max(1, int(self._hop * rate + 1e-6))
+        size = max(1, int(self._window * rate + 1e-6))
+        hop = max(1, int(self._hop * rate + 1e-6))
         power = None if self._level is None else 10 ** (self._level / 10)
-        return Extractor(
-            self._analysis(size, hop, rate), Scaling(power, mean, None if std is None else 1 / std)
-        )
+        factor = None if std is None else 1 / std
+        return Extractor(self._analysis(size, hop, rate), Scaling(power, mean, factor))
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a copy of the sample in which `features`, `[time, bins]`, takes the place of
-        `audio`.
-        """
+        """Return a copy of the sample with `features`, `[time, bins]`, in place of `audio`."""
         features = self._features(sample, self.mean, self.std)
         made = {}
         for key in sample:  # The features take the place of the audio in the order of the keys too.
@@ -206,7 +199,9 @@ class Features:
             dataset: Samples that still have `audio` and `sample_rate`.
             max_samples: Measure only this many, which are the same in every run. None measures all.
         """
-        count, sums, squares = 0, torch.zeros(()).double(), torch.zeros(()).double()
+        count = 0
+        sums = torch.zeros(()).double()
+        squares = torch.zeros(()).double()
         chosen = np.sort(np.random.RandomState(0).permutation(len(dataset))[:max_samples]).tolist()
         for index in progress(chosen, "Measuring features", "utterance"):
             sample = dataset[index]
@@ -217,18 +212,14 @@ class Features:
                 )
             features = self._features(sample, None, None).double()
             features = features if self._key == "features" else features.T
-            count, sums, squares = (
-                count + len(features),
-                sums + features.sum(0),
-                squares + features.square().sum(0),
-            )
+            count = count + len(features)
+            sums = sums + features.sum(0)
+            squares = squares + features.square().sum(0)
         if not count:
             raise ValueError("fitted() needs at least one utterance.")
         fitted, mean = copy.copy(self), sums / count
-        fitted.mean, fitted.std = (
-            mean.float(),
-            (squares / count - mean.square()).clamp(min=1e-10).sqrt().float(),
-        )
+        fitted.mean = mean.float()
+        fitted.std = (squares / count - mean.square()).clamp(min=1e-10).sqrt().float()
         return fitted
 
 
@@ -319,13 +310,13 @@ class LogMel(Features):
         if layout not in ("time", "model"):
             raise ValueError(f'layout must be "time" or "model", not {layout!r}.')
         made = cls(bins=bins)
-        made._style, made._key = "whisper", "input_features" if layout == "model" else "features"
+        made._style = "whisper"
+        made._key = "input_features" if layout == "model" else "features"
         return made
 
     @classmethod
     def kaldi(cls, bins: int = 80) -> Self:
-        """Return Kaldi's filter bank, with its default options and no dither, on samples scaled as
-        16-bit integers.
+        """Return Kaldi's default filter bank, without dither, on samples at 16-bit scale.
 
         Args:
             bins: The number of mel filters.

@@ -83,7 +83,8 @@ def _measure(table: IndexTable, raw_rate: int, known: Mapping[int, float]) -> No
     spread = map_in_threads if corpus.is_remote else map_in_processes
     results = progress(spread(one, range(len(rows))), "Reading durations", "utterance", len(rows))
     found = np.fromiter(results, [("seconds", np.float64), ("key", np.uint64)])
-    seconds, keys = np.full(len(index), np.nan), np.full(len(index), _NO_KEY, np.uint64)
+    seconds = np.full(len(index), np.nan)
+    keys = np.full(len(index), _NO_KEY, np.uint64)
     seconds[rows], keys[rows] = found["seconds"], found["key"]
     table.columns["measured"] = IndexTable(len(index), {"seconds": seconds, "key": keys})
 

@@ -54,8 +54,7 @@ class DrawnMasks(NamedTuple):
 
 @pickled_by_public_name
 class SpecAugment:
-    """This transform masks random stretches of time and bands of frequency in a sample's
-    `features`, `[time, bins]`.
+    """This transform masks random times and frequencies in a sample's `features`, `[time, bins]`.
 
     It takes Whisper's `input_features`, `[bins, time]`, too, and leaves their padding alone. Widths
     and places are uniform, and drawn from torch's random stream. It warps no time. The defaults are
@@ -91,7 +90,8 @@ class SpecAugment:
         self._time_masks, self._time_width, self._frequency_masks, self._frequency_width = map(
             int, counts
         )
-        self._time_share, self._value = float(time_share), None if value is None else float(value)
+        self._time_share = float(time_share)
+        self._value = None if value is None else float(value)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of the sample with masked features. The sample itself stays as it is."""
@@ -121,11 +121,9 @@ class SpecAugment:
 def _before_padding(features: Array) -> Array:
     """Return `[bins, time]` without the padding at its end, in which every frame is the same."""
     changes = np.flatnonzero((features != features[:, -1:]).any(axis=0))
-    return (
-        features[:, : changes[-1] + 1]
-        if len(changes) and changes[-1] < features.shape[1] - 2
-        else features
-    )
+    if len(changes) and changes[-1] < features.shape[1] - 2:
+        return features[:, : changes[-1] + 1]
+    return features
 
 
 def _slices(draws: list[list[float]], widest: int, length: int) -> list[slice]:
@@ -138,9 +136,7 @@ def _slices(draws: list[list[float]], widest: int, length: int) -> list[slice]:
 
 
 class MaskedFeatures:
-    """This is a step that makes features, together with any `SpecAugment` right after it, which
-    masks them in place.
-    """
+    """This is a step that makes features, with any `SpecAugment` after it, which masks in place."""
 
     def __init__(self, features: Features) -> None:
         self._features, self.key = features, features._key

@@ -24,9 +24,7 @@ def has_loose_objects(index: CorpusIndex) -> bool:
 
 
 class LooseObjects:
-    """This keeps a size and a version for each row, in arrays, since a stamp for each would take
-    ten times as much.
-    """
+    """This keeps each row's size and version in arrays. Stamps would take ten times as much."""
 
     def __init__(self, index: CorpusIndex) -> None:
         self._access = paths.current_access()
@@ -35,7 +33,8 @@ class LooseObjects:
             for row, entry in enumerate(index.entry)
             if not entry and index.place[row] != NOWHERE
         )
-        urls = {row: path for row in loose if is_url(path := index.path(row))}
+        urls = {row: index.path(row) for row in loose}
+        urls = {row: path for row, path in urls.items() if is_url(path)}
         paths.look_up(urls.values())
         self._sizes, versions = np.full(len(index), -1), [b""] * len(index)
         for row, path in urls.items():
@@ -45,7 +44,8 @@ class LooseObjects:
         self.nbytes = int(self._sizes.clip(0).sum())
 
     def stamp(self, row: int, path: str) -> RemoteStamp:
-        if (size := self._sizes.item(row)) < 0:
+        size = self._sizes.item(row)
+        if size < 0:
             raise retrying.missing(path)
         return RemoteStamp.pinned(self._access, path, size, self._versions.item(row).decode())
 
@@ -57,18 +57,14 @@ class RemoteAudio:
         self._index, self._files, self._loose = index, files, loose
 
     def _locate(self, row: int) -> tuple[RemoteStamp, int, int, bool] | None:
-        """Return the object that holds a recording, its offset and size there, and whether it may
-        lack a header.
-        """
+        """Return a recording's object, its offset and size there, and whether it may be raw."""
         index = self._index
         place = index.places[index.place[row]]
         if not isinstance(place, Folder):
             stamp = place.stamp
-            return (
-                (stamp, *index.extent(row), place.is_seqbin)
-                if isinstance(stamp, RemoteStamp)
-                else None
-            )
+            if isinstance(stamp, RemoteStamp):
+                return stamp, *index.extent(row), place.is_seqbin
+            return None
         if self._loose is None or not is_url(path := index.path(row)):
             return None
         stamp = self._loose.stamp(row, path)
@@ -76,7 +72,8 @@ class RemoteAudio:
 
     def source(self, row: int) -> ByteRange | None:
         """Return a row's recording, or None if it is local."""
-        if (found := self._locate(row)) is None:
+        found = self._locate(row)
+        if found is None:
             return None
         stamp, start, size, may_be_raw = found
         source = self._files.source(stamp)
@@ -93,7 +90,8 @@ class RemoteAudio:
         for row in rows:
             # Reading the row raises it again, and names the sample.
             with contextlib.suppress(FileNotFoundError):
-                if (found := self._locate(row)) is None:
+                found = self._locate(row)
+                if found is None:
                     continue
                 stamp, start, size, _ = found
                 if size > _FETCHED_WHOLE and is_cut(row):

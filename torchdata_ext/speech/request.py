@@ -42,9 +42,7 @@ def margin(stated: float) -> float:
 def wrong_length(
     index: CorpusIndex, row: int, seconds: float, *, is_raw: bool = False
 ) -> AudioMismatch | None:
-    """Return the error for a row that is read whole and lasts this long, unless that fits
-    its line.
-    """
+    """Return the error for a whole recording that lasts this long, unless that fits its line."""
     stated = index.times["duration"].item(row)
     if is_raw and abs(seconds - stated) > margin(stated):
         return AudioMismatch(
@@ -70,9 +68,7 @@ def wrong_length(
 
 
 def raw_rate(index: CorpusIndex, row: int, nbytes: int, default: int) -> int:
-    """Return the rate of 16-bit audio without a header: its line's, unless its duration only fits
-    the `default`.
-    """
+    """Return the rate of headerless audio: its line's, unless only `default` fits its duration."""
     own = index.times["raw_rate"].item(row) if "raw_rate" in index.times else math.nan
     if math.isnan(own):
         return default
@@ -219,7 +215,9 @@ class AudioRequest:
         if self._form.mono:
             return (self.frames,)
         channels = self.recording.channels if self._channel is None else 1
-        return (channels, self.frames) if self._form.channels_first else (self.frames, channels)
+        if self._form.channels_first:
+            return channels, self.frames
+        return self.frames, channels
 
     def prepare(self) -> None:
         """Do what can't wait for the batch: ask for remote bytes, or decode what isn't direct."""

@@ -114,7 +114,9 @@ class Utterances:
     def rows(self) -> Array:
         """Return every sample's row in the corpus."""
         rows = self.selection.rows()
-        return np.arange(len(self.selection.durations)) if rows is None else rows
+        if rows is None:
+            return np.arange(len(self.selection.durations))
+        return rows
 
     def samples(
         self,

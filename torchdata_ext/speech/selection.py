@@ -1,6 +1,4 @@
-"""What the index says of each sample: its utterance, speed and duration, and its text
-and fields.
-"""
+"""What the index says of each sample: its utterance, speed, duration, text and fields."""
 
 import functools
 import json
@@ -53,9 +51,7 @@ def checked_choices(
 
 
 def dropped_rows(index: CorpusIndex, missing_text: MissingText) -> Array | None:
-    """Return which rows to leave out since they lack a text that others have, or raise unless the
-    user has a rule.
-    """
+    """Return which rows to leave out for lack of a text, or raise if the user gave no rule."""
     if missing_text == "empty" or index.with_text in (0, len(index)):
         return None
     if missing_text == "drop":
@@ -91,13 +87,14 @@ class UtteranceSelection:
                 f"{durations.min():.2f} to {durations.max():.2f} s."
             )
         durations = durations if self._kept is None else durations[self._kept]
-        self.durations: Array = (
-            durations if choices.crop is None else np.minimum(durations, choices.crop)
-        )
+        if choices.crop is not None:
+            durations = np.minimum(durations, choices.crop)
+        self.durations: Array = durations
 
     def locate(self, indices: Array) -> tuple[list[int], list[float]]:
         """Return these samples' rows in the corpus, and their speeds."""
-        places, speeds = indices if self._kept is None else self._kept[indices], self.choices.speeds
+        places = indices if self._kept is None else self._kept[indices]
+        speeds = self.choices.speeds
         if len(speeds) == 1:
             return places.tolist(), [speeds[0]] * len(places)
         numbers, rows = np.divmod(places, self._utterances)
@@ -107,9 +104,8 @@ class UtteranceSelection:
         """Return every sample's row, or None if those are all the rows in their order."""
         if len(self.choices.speeds) == 1:
             return self._kept
-        return (np.arange(len(self.durations)) if self._kept is None else self._kept) % max(
-            self._utterances, 1
-        )
+        places = np.arange(len(self.durations)) if self._kept is None else self._kept
+        return places % max(self._utterances, 1)
 
 
 class Metadata:
@@ -127,17 +123,16 @@ class Metadata:
             raise DataError(
                 "fields has 'text', but this corpus has no texts. Name their column in columns=."
             )
-        self._index, self._names = index, [name for name in names if name != "text"]
+        self._index = index
+        self._names = [name for name in names if name != "text"]
         self._gives_text = "text" in names or (index.with_text > 0 and not is_cropped)
         self._dtypes = {name: stored.dtype(name, len(index)) for name in stored.names}
 
     def _stored(self, row: int) -> dict[str, Any]:
         text = self._index.fields[row]  # It is empty for a source that has no manifest.
-        return (
-            dict(zip(self._dtypes, json.loads(text), strict=True))
-            if text
-            else dict.fromkeys(self._dtypes)
-        )
+        if text:
+            return dict(zip(self._dtypes, json.loads(text), strict=True))
+        return dict.fromkeys(self._dtypes)
 
     def fill(self, sample: dict[str, Any], row: int) -> None:
         """Put a row's text and fields into its sample."""
@@ -145,21 +140,18 @@ class Metadata:
             sample["text"] = self._index.texts[row]
         if self._names:
             stored = self._stored(row)
-            sample.update(
-                (name, self._index.id(row) if name == "id" else stored[name])
-                for name in self._names
-            )
+            for name in self._names:
+                sample[name] = self._index.id(row) if name == "id" else stored[name]
 
     def column(self, name: str, rows: Array | None) -> LazyColumn:
         """Return a field of these rows, or with None of all rows."""
         usual = ["text", "id"] if self._index.with_text else ["id"]
         known = dict.fromkeys([*usual, *self._dtypes])
         if name not in known:
-            remedy = (
-                "This corpus has no texts."
-                if name == "text"
-                else "Name any other field in fields= first."
-            )
+            if name == "text":
+                remedy = "This corpus has no texts."
+            else:
+                remedy = "Name any other field in fields= first."
             raise MissingField(
                 f"There is no column {name!r}, only {listing(known, len(known))}. {remedy}"
             )
@@ -172,8 +164,5 @@ class Metadata:
         own = (wanted if rows is None else rows[wanted]).tolist()
         if name in self._dtypes:
             return np.fromiter((self._stored(row)[name] for row in own), dtype, len(own))
-        return np.fromiter(
-            map(self._index.id if name == "id" else self._index.texts.__getitem__, own),
-            dtype,
-            len(own),
-        )
+        value_of = self._index.id if name == "id" else self._index.texts.__getitem__
+        return np.fromiter(map(value_of, own), dtype, len(own))

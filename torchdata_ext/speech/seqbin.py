@@ -64,7 +64,8 @@ def read_offsets(stamp: Stamp) -> Array:
     for done in range(0, count + 1, _PIECE):
         data = file.read(_HEADER.size + width * done, width * min(_PIECE, count + 1 - done))
         piece = np.frombuffer(data, f"<i{width}").astype(np.int64)
-        if (wrong := np.flatnonzero(piece < np.append(last, piece[:-1]))).size:
+        wrong = np.flatnonzero(piece < np.append(last, piece[:-1]))
+        if wrong.size:
             raise refuse(
                 f"offset {done + wrong[0]} of its table is {piece[wrong[0]]:,}, which points "
                 "backwards"
@@ -124,8 +125,7 @@ class SeqbinReader(Sequence[bytes]):
 
 
 class SeqbinWriter:
-    """A writer makes a seqbin file, which appears whole when the `with` block ends without an
-    error.
+    """A writer makes a seqbin file, which appears whole when its `with` block ends without error.
 
     Args:
         path: Where to put the file. Its folder must exist.
@@ -157,9 +157,7 @@ class SeqbinWriter:
         return len(self._ends) - 1
 
     def add(self, data: Any) -> int:
-        """Append an audio file's bytes, or raw PCM. Returns K, as in the manifest's
-        `NAME.seqbin_K`.
-        """
+        """Append an audio file's bytes, or raw PCM. Return K, as in `NAME.seqbin_K`."""
         view = memoryview(data)
         size = _HEADER.size + self._width * (len(self._ends) + 1) + self._ends[-1] + view.nbytes
         if self._width == 4 and size >= 2**31:

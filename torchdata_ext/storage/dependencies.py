@@ -1,5 +1,4 @@
-"""What an index depends on, noted while it is built, so that a stored one can be checked before it
-is used.
+"""What an index depends on, noted while it is built, so that a stored one can be checked.
 
 Code that builds an index asks the file system through this module. A fact is a question with the
 answer that it had.
@@ -44,7 +43,8 @@ def signature(path: str, since: int | None = None) -> str:
     if is_url(path):
         if not paths.is_file(path):
             return ""
-        return repr(found[1:]) if (found := paths.stamp_of(path)).version else UNSETTLED
+        found = paths.stamp_of(path)
+        return repr(found[1:]) if found.version else UNSETTLED
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -120,7 +120,8 @@ class Checker:
     def _agree(self, facts: list[Fact]) -> bool:
         paths.look_up(about for kind, about, _ in facts if kind in ("signature", "is file"))
         for kind, about, answer in facts:
-            if (now := self._answers.get((kind, about))) is None:
+            now = self._answers.get((kind, about))
+            if now is None:
                 now = self._answers[kind, about] = str(QUESTIONS[kind](about))
             if now != answer:
                 return False
@@ -136,52 +137,52 @@ def note(kind: str, about: str, answer: object) -> None:
 
 def depends_on(kind: str, about: str = "") -> None:
     """Note the answer that a question has now."""
-    if (watch := current()) is not None and (kind, about) not in watch.answers:
+    watch = current()
+    if watch is not None and (kind, about) not in watch.answers:
         note(kind, about, QUESTIONS[kind](about))
 
 
 def never_holds() -> None:
-    """Note that the work depends on something which can't be checked, so that it is done again at
-    every open.
-    """
-    if (watch := current()) is not None:
+    """Note that the work depends on what can't be checked, so that every open does it again."""
+    watch = current()
+    if watch is not None:
         watch.answers["signature", ""] = UNSETTLED
 
 
 def will_read(path: str) -> None:
-    """Note that the work depends on a file's content or a folder's names, which it is about to
-    read.
-    """
-    if (watch := current()) is not None and ("signature", path) not in watch.answers:
+    """Note that the work is about to read a file's content or a folder's names."""
+    watch = current()
+    if watch is not None and ("signature", path) not in watch.answers:
         watch.answers["signature", path] = signature(path, watch.began)
 
 
 def isfile(path: str) -> bool:
     """Return whether this is a file, and note it."""
-    if (watch := current()) is not None and not is_url(path):
+    watch = current()
+    if watch is not None and not is_url(path):
         folder = os.path.dirname(path)
         watch.asked[folder] += 1
         # A link's target can come and go without a trace in the link's folder.
-        if (
-            watch.asked[folder] > _SINGLY
-            and ("is file", path) not in watch.answers
-            and not os.path.islink(path)
-        ):
+        is_new = ("is file", path) not in watch.answers
+        if watch.asked[folder] > _SINGLY and is_new and not os.path.islink(path):
             will_read(folder or ".")
             return os.path.isfile(path)
-    note("is file", path, found := paths.is_file(path))
+    found = paths.is_file(path)
+    note("is file", path, found)
     return found
 
 
 def isdir(path: str) -> bool:
     """Return whether this is a folder, and note it."""
-    note("is folder", path, found := paths.is_folder(path))
+    found = paths.is_folder(path)
+    note("is folder", path, found)
     return found
 
 
 def matches(folder: str, pattern: str) -> list[str]:
     """Return the paths of a folder's files whose names match, and note them."""
-    note("matches", f"{folder}\0{pattern}", found := paths.matching(folder, pattern))
+    found = paths.matching(folder, pattern)
+    note("matches", f"{folder}\0{pattern}", found)
     return found
 
 

@@ -72,10 +72,8 @@ class Draft:
     def pieces(self) -> Iterator[Any]:
         """Yield the file's bytes."""
         head = _HEAD.pack(_MAGIC, VERSION, len(self.description), zlib.crc32(self.description))
-        for data in (
-            head + self.description,
-            *(_bytes_of(values).data for values in self._arrays.values()),
-        ):
+        arrays = [_bytes_of(values).data for values in self._arrays.values()]
+        for data in (head + self.description, *arrays):
             yield data
             yield bytes(-len(data) % ALIGNMENT)
 
@@ -98,10 +96,8 @@ class StoredIndex:
         magic, version, length, checksum = _HEAD.unpack(self._data[: _HEAD.size].ljust(_HEAD.size))
         if (magic, version) != (_MAGIC, VERSION) or length > len(self._data):
             raise Unusable(path)
-        if (
-            not length
-            or zlib.crc32(text := self._data[_HEAD.size : _HEAD.size + length]) != checksum
-        ):
+        text = self._data[_HEAD.size : _HEAD.size + length]
+        if not length or zlib.crc32(text) != checksum:
             raise Unusable(path)
         description = json.loads(text)
         self.meta, self._table = description["meta"], description["arrays"]
@@ -122,9 +118,7 @@ class StoredIndex:
 
 
 def remove_if_unused(path: str) -> bool:
-    """Delete an entry unless a process has it mapped: on a network file system, that would kill the
-    process.
-    """
+    """Delete an entry unless a process has it mapped, which on NFS would kill that process."""
     try:
         if sys.platform != "win32":
             with open(path, "r+b") as file:

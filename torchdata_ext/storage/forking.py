@@ -1,6 +1,4 @@
-"""Spreading the scan of many files over processes, since h5py and Python's parsers run on one
-thread at a time.
-"""
+"""Scanning many files in several processes, since h5py and Python's parsers hold the GIL."""
 
 import contextlib
 import io
@@ -53,11 +51,8 @@ def map_in_processes(
     for done, item in enumerate(items, 1):
         yield function(item)
         elapsed, left = time.perf_counter() - began, len(items) - done
-        if (
-            min(processes, left) > 1
-            and elapsed >= TRIAL_SECONDS
-            and elapsed / done * left >= WORTH_SECONDS
-        ):
+        is_long = elapsed >= TRIAL_SECONDS and elapsed / done * left >= WORTH_SECONDS
+        if is_long and min(processes, left) > 1:
             step = max(1, min(int(_RUN_SECONDS * done / elapsed), left // processes))
             runs = [items[first : first + step] for first in range(done, len(items), step)]
             yield from _forked(function, runs, min(processes, len(runs)))

@@ -55,9 +55,7 @@ class Tree:
     """
 
     lists_cheaply = False
-    """Whether one listing of all that is below a folder costs less than one for each of its
-    subfolders.
-    """
+    """Whether one listing of all that is below a folder costs less than one for each subfolder."""
 
     def split(self, pattern: str) -> tuple[str, list[str]]:
         """Return the folder at which a glob starts, and its parts from there."""
@@ -88,9 +86,7 @@ class Tree:
         return any(os.path.samefile(folder, above) for above in Path(folder).parents[:depth])
 
     def files_below(self, folder: str) -> Iterable[str] | None:
-        """Return the relative paths of the files at any depth in a folder, or None if it must be
-        walked for that.
-        """
+        """Return the relative paths of all files below a folder, or None if it must be walked."""
         return None
 
     def is_file(self, path: str) -> bool:
@@ -102,8 +98,7 @@ class Tree:
     def _entries(
         self, folders: list[str], wanted: Callable[[str], bool], prefix: str, were_listed: bool
     ) -> Iterator[tuple[int, str, bool]]:
-        """Yield the position of each folder with each wanted name in it, and whether that is a
-        folder.
+        """Yield each folder's position, each wanted name in it, and whether that is a folder.
 
         Args:
             were_listed: The folders come from a listing, so one that is missing is a fault and not
@@ -138,7 +133,8 @@ class Tree:
         for depth, part in enumerate(parts):
             rest = parts[depth:]
             if not glob.has_magic(part):
-                paths, were_listed = [self.join(folder, part) for folder in folders], False
+                paths = [self.join(folder, part) for folder in folders]
+                were_listed = False
                 if len(rest) == 1:
                     return list(itertools.compress(paths, self.map(self.is_file, paths)))
             elif part == "**" or (len(rest) > 1 and self.lists_cheaply):
@@ -175,7 +171,8 @@ class Tree:
         while folders:
             inner, inner_trails = [], []
             for number, name, is_folder in self._entries(folders, wanted, "", were_listed):
-                path, trail = self.join(folders[number], name), (*trails[number], name)
+                path = self.join(folders[number], name)
+                trail = *trails[number], name
                 if not is_folder and _all_fit(trail, parts):
                     found.append(path)
                 elif is_folder:

@@ -60,9 +60,8 @@ def opening(
             f"storage_options must be a dict of fsspec's options, not a {type(options).__name__}."
         )
     own = None if options or cache is not None else _current.get()
-    token = _current.set(
-        own or Catalog(Access(options, None if cache is None else DataCache(cache, cache_bytes)))
-    )
+    data_cache = None if cache is None else DataCache(cache, cache_bytes)
+    token = _current.set(own or Catalog(Access(options, data_cache)))
     try:
         yield
     finally:
@@ -83,11 +82,9 @@ def name_of(given: PathLike) -> str:
             )
         return os.path.expanduser(path)
     if path[:7].lower() == "file://":
-        return (
-            urllib.request.url2pathname(path[7:].removeprefix("localhost"))
-            if "%" in path
-            else path[7:]
-        )
+        if "%" in path:
+            return urllib.request.url2pathname(path[7:].removeprefix("localhost"))
+        return path[7:]
     return _now().name_of(path)
 
 
@@ -113,7 +110,8 @@ def absolute(path: str) -> str:
 
 def look_up(paths: Iterable[str]) -> None:
     """Ask about many URLs at once, so that asking about each afterwards costs no time."""
-    if urls := list(filter(is_url, paths)):
+    urls = list(filter(is_url, paths))
+    if urls:
         _now().look_up(urls)
 
 
@@ -129,16 +127,18 @@ def is_folder(path: str) -> bool:
         return os.path.isdir(path)
     if is_http(path):
         return path.endswith("/")
-    return (info := _now().info(path.rstrip("/"))) is not None and info.is_folder
+    info = _now().info(path.rstrip("/"))
+    return info is not None and info.is_folder
 
 
 def exists(path: str) -> bool:
-    return is_folder(path) or is_file(path) if is_url(path) else os.path.exists(path)
+    if is_url(path):
+        return is_folder(path) or is_file(path)
+    return os.path.exists(path)
 
 
 def matching(folder: str, pattern: str) -> list[str]:
-    """Return the paths in a folder whose names match, or none if it is missing or listing it is
-    refused.
+    """Return the paths in a folder whose names match, or none if it is missing or forbidden.
 
     The caller must allow for such a refusal. A listing that fails in any other way is an error.
     """
@@ -152,20 +152,17 @@ def matching(folder: str, pattern: str) -> list[str]:
 def stamp_of(path: str) -> Stamp:
     if not is_url(path):
         return Stamp.of(path)
-    if (info := _now().info(path)) is None or info.is_folder:
+    info = _now().info(path)
+    if info is None or info.is_folder:
         raise retrying.missing(path)
     return RemoteStamp.pinned(_now().access, path, info.size, info.version)
 
 
 def reachable(stamp: Stamp) -> Stamp:
-    """Return a stamp that was stored, or made in another process, with this block's way to its
-    object.
-    """
-    return (
-        RemoteStamp.pinned(_now().access, stamp.path, stamp.size, stamp.version)
-        if is_url(stamp.path)
-        else stamp
-    )
+    """Give a stamp that was stored, or made in another process, this block's way to its object."""
+    if is_url(stamp.path):
+        return RemoteStamp.pinned(_now().access, stamp.path, stamp.size, stamp.version)
+    return stamp
 
 
 def size_of(path: str) -> int:
@@ -187,12 +184,11 @@ def open_for_skipping(path: str) -> LocalFile | RemoteStream:
 
 
 def open_for_ranges(stamp: Stamp, ranges: Iterable[tuple[int, int]]) -> ByteSource:
-    """Open a file from which these ranges, each an offset and a size, are about to be read one by
-    one.
-    """
+    """Open a file whose ranges, each an offset and a size, are about to be read one by one."""
     if not isinstance(stamp, RemoteStamp):
         return stamp.open()
-    (file := RemoteFiles().source(stamp)).expect_all(ranges)
+    file = RemoteFiles().source(stamp)
+    (file).expect_all(ranges)
     return file
 
 
@@ -203,15 +199,13 @@ def find_files(
     *,
     deep: bool = False,
 ) -> list[str]:
-    """Return the absolute paths of the files that a path, a folder, a glob, or a list of these
-    stands for.
+    """Return the absolute paths of the files in a path, a folder, a glob, or a list of these.
 
     Lists keep their order; the rest are in natural order. `wanted` picks a folder's files by name,
     `what` names them in errors, and `deep` searches subfolders too.
     """
-    given = [
-        os.fspath(path) for path in ([source] if isinstance(source, str | os.PathLike) else source)
-    ]
+    entries = [source] if isinstance(source, str | os.PathLike) else source
+    given = [os.fspath(path) for path in entries]
     if not given:
         raise ValueError(f"The list of {what} is empty.")
     # A URL without a query goes first, since it has no other name to take.
@@ -224,11 +218,8 @@ def find_files(
         if is_url(path) and "*" in path:
             found, problem = _globbed(path), "No file matches this pattern"
         elif is_folder(path):
-            found = [
-                name
-                for name in _tree(path).find(path, ["**" if deep else "*"])
-                if wanted(name.lower())
-            ]
+            inside = _tree(path).find(path, ["**" if deep else "*"])
+            found = [name for name in inside if wanted(name.lower())]
             problem = f"No {what} in this folder"
         elif exists(path):
             found, problem = [path], ""

@@ -78,7 +78,9 @@ class Serializer:
             case "class":
                 return self._classes[items[0]]
             case "dtype":
-                return np.dtype(items[0], metadata=items[1]) if items[1] else np.dtype(items[0])
+                if items[1]:
+                    return np.dtype(items[0], metadata=items[1])
+                return np.dtype(items[0])
             case "array":
                 return _array(*items)
             case _:

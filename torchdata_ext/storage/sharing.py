@@ -1,6 +1,4 @@
-"""Arrays in a mapped file, which reach a spawned worker as that file's descriptor instead of as
-copies.
-"""
+"""Arrays in a mapped file, which reach a spawned worker as its descriptor and not as copies."""
 
 import mmap
 import os
@@ -58,7 +56,9 @@ class _Call:
 def _file_behind(values: Any) -> MappedFile | None:
     while isinstance(values, np.ndarray | memoryview):
         values = values.base if isinstance(values, np.ndarray) else values.obj
-    return values if isinstance(values, MappedFile) and values.fd is not None else None
+    if isinstance(values, MappedFile) and values.fd is not None:
+        return values
+    return None
 
 
 def _view(file: MappedFile, offset: int, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -66,8 +66,7 @@ def _view(file: MappedFile, offset: int, dtype: str, shape: tuple[int, ...]) -> 
 
 
 def shared(value: Any) -> Any:
-    """Return what to pickle in place of a value that may be an array or a memoryview in a mapped
-    file.
+    """Return what to pickle for a value that may be an array or a memoryview in a mapped file.
 
     Only a starting process gets the file itself. Any other pickle has the values, since it may
     outlive the file.
@@ -76,7 +75,8 @@ def shared(value: Any) -> Any:
         return _Call(memoryview, shared(np.asarray(value)))
     if not isinstance(value, np.ndarray) or context.get_spawning_popen() is None:
         return value
-    if (file := _file_behind(value)) is None or not (value.flags.c_contiguous and value.size):
+    file = _file_behind(value)
+    if file is None or not (value.flags.c_contiguous and value.size):
         return value
     offset = address_of(value) - address_of(np.frombuffer(file, np.uint8))
     return _Call(_view, file, offset, value.dtype.str, value.shape)

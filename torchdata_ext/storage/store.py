@@ -30,16 +30,14 @@ _OURS = re.compile(r"([0-9a-f]{24}-[0-9a-f]{24})-[0-9a-f]{24}\.index(\.\w+\.part
 
 def digest(data: str | bytes) -> str:
     """Return a short name for some data."""
-    return hashlib.sha256(
-        data.encode(errors="surrogatepass") if isinstance(data, str) else data
-    ).hexdigest()[:24]
+    if isinstance(data, str):
+        data = data.encode(errors="surrogatepass")
+    return hashlib.sha256(data).hexdigest()[:24]
 
 
 @functools.cache
 def code_digest(*packages: str) -> str:
-    """Return a name for the source of these packages of ours, since other code may make another
-    index.
-    """
+    """Return a name for these packages' source, since other code may make another index."""
     root = Path(__file__).parent.parent
     paths = sorted(path for package in packages for path in (root / package).rglob("*.py"))
     source = b"".join(path.read_bytes() for path in paths)
@@ -63,7 +61,8 @@ def store_for(index_cache: bool | PathLike) -> "Store | None":
     if index_cache is False:
         return None
     if index_cache is True:
-        if (folder := os.environ.get("TORCHDATA_EXT_CACHE") or _default_folder()) is None:
+        folder = os.environ.get("TORCHDATA_EXT_CACHE") or _default_folder()
+        if folder is None:
             return None
         index_cache = folder
     folder = os.fspath(index_cache) if isinstance(index_cache, str | os.PathLike) else ""
@@ -119,13 +118,15 @@ class Store:
                 os.makedirs(self.folder, mode=0o700, exist_ok=True)
                 if self._make_room(prefix, draft.size):
                     self._write(name, draft)
-        if (entry := self.open(name)) is not None:
+        entry = self.open(name)
+        if entry is not None:
             self.used(entry)
         return entry
 
     def _is_whole(self, name: str) -> bool:
         with contextlib.suppress(Unusable):
-            if (entry := self.open(name)) is not None:
+            entry = self.open(name)
+            if entry is not None:
                 entry.arrays()
                 return True
         return False
@@ -157,7 +158,8 @@ class Store:
             name for name, _ in files if name.startswith(prefix) and name.endswith(".index")
         ]
         outdated = versions[_MAX_VERSIONS - 1 :]
-        total, count = size + sum(status.st_size for _, status in files), 1 + len(files)
+        total = size + sum(status.st_size for _, status in files)
+        count = 1 + len(files)
         for name, status in reversed(files):
             is_abandoned = (
                 name.endswith(".partial") and time.time() - status.st_mtime > _ABANDONED_SECONDS

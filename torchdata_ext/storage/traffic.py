@@ -7,9 +7,7 @@ from torchdata_ext.system.per_process import PerProcess
 
 
 class Traffic(NamedTuple):
-    """This counts requests, the bytes of data that they brought, and how many of them
-    were repeats.
-    """
+    """This counts requests, the bytes that they brought, and how many of them were repeats."""
 
     requests: int = 0
     nbytes: int = 0

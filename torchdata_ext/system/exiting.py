@@ -1,6 +1,4 @@
-"""Closing what a script still holds when it ends, before Python empties the modules that closing
-needs.
-"""
+"""Closing what a script holds when it ends, before Python empties the modules that this needs."""
 
 import atexit
 import weakref
@@ -10,9 +8,7 @@ _unclosed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def close_at_exit(closable: Any) -> None:
-    """Call `closable.close()` at exit if it is still alive, whether or not it has been closed
-    since.
-    """
+    """Call `closable.close()` at exit if it is still alive, even if it has been closed since."""
     _unclosed.add(closable)
 
 

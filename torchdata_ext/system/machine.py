@@ -51,9 +51,7 @@ def _field(path: Path, name: str) -> int:
 
 @functools.cache
 def memory_limit() -> int:
-    """Return the bytes of RAM on this Linux machine, or fewer if a container or a batch system
-    allows fewer.
-    """
+    """Return this Linux machine's bytes of RAM, or the fewer that a control group allows."""
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_limits(_ROOT)])
 
 
@@ -93,7 +91,8 @@ def memory_room(root: Path = _ROOT) -> Room | None:
         for limit_file, use_file, idle_cache in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
                 # Version 1 writes "none" as 2 ** 63.
-                if (limit := int((folder / limit_file).read_text())) < 1 << 62:
+                limit = int((folder / limit_file).read_text())
+                if limit < 1 << 62:
                     used = int((folder / use_file).read_text()) - _field(
                         folder / "memory.stat", idle_cache
                     )
@@ -102,9 +101,7 @@ def memory_room(root: Path = _ROOT) -> Room | None:
 
 
 def cpu_quota(root: Path = _ROOT) -> float:
-    """Return the cores' worth of time that our control groups allow, which is infinite if they set
-    no limit.
-    """
+    """Return the cores' worth of time that our control groups allow, which may be infinite."""
     cores = math.inf
     for folder in _groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -119,18 +116,19 @@ def cpu_quota(root: Path = _ROOT) -> float:
 def local_ranks() -> int:
     """Return how many ranks of this job run on this machine."""
     for name in _LOCAL_RANKS:
-        if match := re.match(r"[1-9]\d*", os.environ.get(name, "")):  # Slurm writes "4(x2)".
+        match = re.match(r"[1-9]\d*", os.environ.get(name, ""))
+        if match:  # Slurm writes "4(x2)".
             return int(match[0])
     # Lightning and `mp.spawn` tell only the whole job's size. A machine seldom has more ranks than
     # it has GPUs.
     ranks = max(int(os.environ.get("WORLD_SIZE") or 1), rank_and_world_size()[1])
-    return min(ranks, torch.cuda.device_count() or ranks) if ranks > 1 else 1
+    if ranks > 1:
+        return min(ranks, torch.cuda.device_count() or ranks)
+    return 1
 
 
 def core_share(root: Path = _ROOT) -> float:
-    """Return the cores that this rank may use, by its affinity, its control groups and the ranks
-    beside it.
-    """
+    """Return the cores that this rank may use, by its affinity, control groups and neighbours."""
     own = shared = usable_cores()
     if hasattr(os, "sched_getaffinity"):
         # A launcher that pins each rank to its own cores has shared them out.
@@ -140,9 +138,7 @@ def core_share(root: Path = _ROOT) -> float:
 
 
 def cpu_demand(pid: int) -> float | None:
-    """Return the seconds for which a process has run or has waited for a core, or None where the
-    system doesn't say.
-    """
+    """Return the seconds for which a process has run or waited for a core, if the system says."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

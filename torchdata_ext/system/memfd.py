@@ -27,7 +27,8 @@ def create(name: str) -> int:
             ctypes.c_long(_SYSTEM_CALLS.get(platform.machine(), -1)), name.encode(), _CLOSE_ON_EXEC
         )
     if fd < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return fd
 
 

@@ -41,9 +41,7 @@ def aligned_bytes(nbytes: int) -> Array:
 
 
 class _Loan:
-    """A loan is the base of every array over a recycled block, and hands the block back when the
-    last of them goes.
-    """
+    """A loan is the base of every array over a recycled block, and returns it after the last."""
 
     def __init__(self, block: Array, free: deque[Array]) -> None:
         self._block, self._free = block, free
@@ -96,9 +94,7 @@ def _map(address: int | None, size: int, protection: int, flags: int, fd: int) -
 
 
 class Mapping:
-    """A mapping is a range of address space, which is unmapped when the last reference to
-    it goes.
-    """
+    """A mapping is a range of address space, which is unmapped when its last reference goes."""
 
     address = 0
 
@@ -124,8 +120,7 @@ class Mapping:
 
 
 class MappingView:
-    """A view is the base of every array and tensor over a mapping, so it lives exactly as long as
-    any of them.
+    """A view is the base of every array and tensor over a mapping, and lives as long as they do.
 
     `np.asarray(view)` gives the bytes.
     """

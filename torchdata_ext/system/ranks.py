@@ -28,8 +28,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def replica_and_count() -> tuple[int, int]:
-    """Return this process's replica and the number of replicas, by Accelerate's or Lightning's
-    device mesh.
+    """Return this process's replica and their number, by Accelerate's or Lightning's device mesh.
 
     Any other mesh is left alone, since it may serve something else, such as a second model that
     only generates.
@@ -37,14 +36,14 @@ def replica_and_count() -> tuple[int, int]:
     rank, ranks = rank_and_world_size()
     if ranks == 1:
         return rank, ranks
-    if (mesh := accelerates_mesh()) is not None:
+    mesh = accelerates_mesh()
+    if mesh is not None:
         return _place_in(mesh, rank, ranks)
     return _place_in_lightnings_mesh() or (rank, ranks)
 
 
 def value_of_first_rank(name: str, value: str) -> str | None:
-    """Return the value that the first rank to get here gave for this use of a name, or None if we
-    can't ask.
+    """Return the value that the first rank to get here gave, or None if we can't ask.
 
     Unlike a collective, this never waits.
     """
@@ -62,9 +61,7 @@ def value_of_first_rank(name: str, value: str) -> str | None:
 
 
 def has_unused_mesh() -> bool:
-    """Whether a mesh seems to spread a replica over several ranks, and `replica_and_count` doesn't
-    go by it.
-    """
+    """Whether a mesh that `replica_and_count` doesn't see seems to spread replicas over ranks."""
     ranks = rank_and_world_size()[1]
     if ranks == 1 or replica_and_count()[1] < ranks:
         return False
@@ -74,7 +71,8 @@ def has_unused_mesh() -> bool:
 def _place_in(mesh: Any, rank: int, ranks: int) -> tuple[int, int]:
     sizes = mesh.shape
     # It describes one replica, and each has a run of that many ranks.
-    if (size := math.prod(sizes)) < ranks:
+    size = math.prod(sizes)
+    if size < ranks:
         return rank // size, ranks // size
     replica, replicas = 0, 1
     for name, coordinate, size in zip(
@@ -86,9 +84,7 @@ def _place_in(mesh: Any, rank: int, ranks: int) -> tuple[int, int]:
 
 
 def _place_in_lightnings_mesh() -> tuple[int, int] | None:
-    """Lightning shows its mesh to no loader, so this goes by the process groups of the
-    latest one.
-    """
+    """Go by the process groups of the latest mesh, since Lightning shows its own to no loader."""
     for name, group in reversed(mesh_groups()):
         if name == "data_parallel":
             return group.rank(), group.size()

@@ -1,6 +1,4 @@
-"""Threads for work that releases the GIL: spread over this process's cores, or done in the
-background.
-"""
+"""Threads for work that releases the GIL: spread over our cores, or in the background."""
 
 import os
 import queue
@@ -17,22 +15,20 @@ _MAX_THREADS = 8
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def threads_to_spare() -> int:
-    """Return this process's share of the cores, beside the other workers and the other ranks on the
-    machine.
-    """
+    """Return this process's share of the cores, beside the machine's other workers and ranks."""
     info = get_worker_info()
     sharers = (info.num_workers if info else 1) * int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return max(1, min(usable_cores() // sharers, _MAX_THREADS))
 
 
 def run_all(function: Callable[[T], None], items: Sequence[T]) -> None:
-    """Call a function on each item, on threads that end with the call, so that none is alive at a
-    later fork.
-    """
+    """Call a function on each item, on threads that end with the call and so before any fork."""
     if len(items) == 1:
         return function(items[0])
     waiting = iter(items)
@@ -91,10 +87,9 @@ class Background:
         at_end()
 
     def _run_next(self) -> bool:
-        """Run one call in a frame of its own, so that nothing of it is held while we wait for the
-        next.
-        """
-        if (item := self._calls.get()) is None:
+        """Run one call in its own frame, so that nothing of it is held while we wait."""
+        item = self._calls.get()
+        if item is None:
             return False
         future, call = item
         try:

@@ -52,9 +52,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def read(cls, file: h5py.File, name: str) -> "Labels":
-        """Return the decoded values of a dataset with one axis, or the index of one of anndata's
-        early tables.
-        """
+        """Return the decoded values of a list, or the index of an early table of anndata's."""
         node = file[name]
         values = read_whole(node)
         if values.dtype.names:
@@ -107,12 +105,12 @@ class Labels(NamedTuple):
         value = self.values[place]
         if self.time_units.endswith("standard calendar") and abs(value) < 1e15:
             return str(np.datetime64(round(float(value)), "s"))
-        return repr(value) if self.is_text else f"{value!s} {self.time_units}".strip()
+        if self.is_text:
+            return repr(value)
+        return f"{value!s} {self.time_units}".strip()
 
     def first_difference(self, other: "Labels") -> int | None:
-        """Return the first place whose labels differ by more than rounding, or None if there is
-        none.
-        """
+        """Return the first place whose labels differ by more than rounding, if there is one."""
         count = min(len(self.values), len(other.values))
         ours, theirs = self.values[:count], other.values[:count]
         if self.time_units != other.time_units and self.time_units and other.time_units:
@@ -128,18 +126,14 @@ class Labels(NamedTuple):
         return None if len(self.values) == len(other.values) else count
 
     def _tolerance(self) -> float:
-        """Return a distance that covers the rounding of float32, and is far below that between two
-        labels.
-        """
+        """Return a distance that covers float32's rounding, and is far below a label's step."""
         values = np.unique(self.values[np.isfinite(self.values)].astype(np.float64))
         rounding = 1.0 if self.is_dates else 1e-6 * np.abs(values).max(initial=0)
         return min(rounding, np.diff(values).min(initial=np.inf) / 10)
 
 
 class Axis(NamedTuple):
-    """An axis has the name of its dimension and the dataset with its labels, as far as the file
-    tells.
-    """
+    """An axis has its dimension's name and the dataset with its labels, if the file tells."""
 
     dimension: str = ""
     size: int = 0
@@ -149,9 +143,7 @@ class Axis(NamedTuple):
 
 
 class AxisFinder:
-    """An axis finder keeps the names and labels that it has read, since a file's arrays
-    share them.
-    """
+    """An axis finder keeps the names and labels that it reads, which a file's arrays share."""
 
     def __init__(self) -> None:
         self._names: dict[h5py.h5d.DatasetID, str] = {}
@@ -166,9 +158,7 @@ class AxisFinder:
         return self._labels[key]
 
     def axes(self, file: h5py.File, name: str, stored: OpenDataset) -> list[Axis]:
-        """Return the axes of the array that a key names, or an empty list if the file says nothing
-        of them.
-        """
+        """Return the axes of the array that a key names, or none if the file doesn't tell."""
         dataset, shape, _, attributes = stored
         if "DIMENSION_LIST" in attributes or netcdf.is_scale(dataset, attributes):
             axes = self._of_variable(h5py.Dataset(dataset), shape)
@@ -183,9 +173,10 @@ class AxisFinder:
                 axes.append(Axis(size=size))
                 continue
             name = self._name_of(scale, group)
-            holder, labels = (
-                self._auxiliary(variable, scale) if netcdf.is_bare(scale) else (scale, name)
-            )
+            if netcdf.is_bare(scale):
+                holder, labels = self._auxiliary(variable, scale)
+            else:
+                holder, labels = scale, name
             if labels and _count(holder) == size:
                 axes.append(Axis(posixpath.basename(name), size, file, labels))
             else:
@@ -193,9 +184,7 @@ class AxisFinder:
         return axes[:-1] if len(axes) > 1 and has_characters(variable) else axes
 
     def _name_of(self, scale: h5py.Dataset, group: h5py.Group) -> str:
-        """HDF5 searches the whole file for the name of what a reference leads to, so look in this
-        group first.
-        """
+        """Return a scale's name. Look in this group first, since HDF5 searches the whole file."""
         if scale.id not in self._names:
             own = netcdf.name_of(scale)
             is_here = (
@@ -209,44 +198,33 @@ class AxisFinder:
     def _auxiliary(
         self, variable: h5py.Dataset, scale: h5py.Dataset
     ) -> tuple[h5py.Dataset | None, str]:
-        """Return a coordinate and its name, such as the stations', along a dimension that has none
-        of its own.
-        """
+        """Return a coordinate and its name, for a dimension that has none of its own."""
         for name in sorted(text_of(variable.attrs.get("coordinates", "")).split()):
             node = variable.parent.get(name)
-            if (
-                isinstance(node, h5py.Dataset)
-                and _count(node) is not None
-                and netcdf.scale_of(node, 0) == scale
-            ):
+            is_list = isinstance(node, h5py.Dataset) and _count(node) is not None
+            if is_list and netcdf.scale_of(node, 0) == scale:
                 return node, node.name
         return None, ""
 
     def times(self, file: h5py.File, name: str, axis: Axis, rows: int) -> Labels | None:
-        """Return the time of each row of an array: from its axis, or else from itself or a "time"
-        beside it.
-        """
+        """Return the time of each row: from the array's axis, itself, or a "time" beside it."""
         labels = self.labels(axis)
-        if (
-            labels is not None
-            and not labels.is_text
-            and (labels.time_units or _TIME.fullmatch(axis.dimension))
-        ):
-            return labels
-        for other in (
-            () if labels is not None else (name, posixpath.join(posixpath.dirname(name), "time"))
-        ):
+        if labels is not None:
+            is_time = labels.time_units or _TIME.fullmatch(axis.dimension)
+            return labels if is_time and not labels.is_text else None
+        for other in (name, posixpath.join(posixpath.dirname(name), "time")):
             if other in file:
                 note_links(file, other)
-                node = file.get(other)
-                is_fit = (
-                    isinstance(node, h5py.Dataset)
-                    and node.shape == (rows,)
-                    and node.dtype.kind in "iuf"
-                )
-                if is_fit and (units := time_units(node.attrs)) is not None and units.since:
+                if _has_dates(file.get(other), rows):
                     return self.labels(Axis("time", rows, file, other))
         return None
+
+
+def _has_dates(node: object, rows: int) -> bool:
+    if not isinstance(node, h5py.Dataset) or node.shape != (rows,) or node.dtype.kind not in "iuf":
+        return False
+    units = time_units(node.attrs)
+    return units is not None and bool(units.since)
 
 
 def _count(node: h5py.Dataset) -> int | None:
@@ -272,8 +250,9 @@ def _of_table(file: h5py.File, name: str, shape: tuple[int, ...]) -> list[Axis]:
 
 
 def _labels_at(file: h5py.File, name: str, size: int) -> str:
-    """Return the dataset with so many labels at this place, or "", since other programs use these
-    names too.
+    """Return the dataset with so many labels at this place, or "".
+
+    Other programs use these names too.
     """
     if name not in file:
         return ""
@@ -282,13 +261,12 @@ def _labels_at(file: h5py.File, name: str, size: int) -> str:
     is_table = posixpath.basename(name) in ("obs", "var")
     if isinstance(node, h5py.Group):
         # A table names its index, which is itself a group if it is nullable or categorical.
-        members = (
-            [text_of(node.attrs["_index"])]
-            if "_index" in node.attrs
-            else []
-            if is_table
-            else ["values", "codes"]
-        )
+        if "_index" in node.attrs:
+            members = [text_of(node.attrs["_index"])]
+        elif is_table:
+            members = []
+        else:
+            members = ["values", "codes"]
         return next(
             filter(None, (_labels_at(file, posixpath.join(name, one), size) for one in members)), ""
         )

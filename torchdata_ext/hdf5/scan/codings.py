@@ -64,8 +64,7 @@ class TimeUnits(NamedTuple):
         return f"seconds since 1970 in the {_CALENDARS.get(self.calendar, self.calendar)} calendar"
 
     def clock(self) -> tuple[float, float, float]:
-        """Return the seconds in so many units, those units, and the seconds from 1970 to the
-        count's 0.
+        """Return the seconds in so many units, those units, and the count's 0 in Unix time.
 
         Raises:
             ValueError: If the unit has no fixed length, or the date or the calendar is unknown.
@@ -76,9 +75,7 @@ class TimeUnits(NamedTuple):
 
 
 def _length_of(unit: str, calendar: str) -> tuple[float, float]:
-    """Return whole seconds and how many units make them, since a fraction would round
-    the values.
-    """
+    """Return whole seconds and how many units make them, since a fraction would round."""
     import cftime
 
     if unit.removesuffix("s") in _OTHER_UNITS:
@@ -152,17 +149,13 @@ class TextCoding(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """This says which values of a nullable column are missing, with a bit for each row, or no bytes
-    if none is.
-    """
+    """This has a bit for each row of a nullable column, or no bytes if no value is missing."""
 
     bits: bytes
 
 
 class Positions(NamedTuple):
-    """This stands for a netCDF dimension without coordinates, whose values are the positions along
-    it.
-    """
+    """This stands for a netCDF dimension without coordinates. Its values are 0, 1 and so on."""
 
     size: int
 
@@ -187,11 +180,10 @@ def coding_of(
             array.
     """
     dataset, shape, _, names = stored
-    if (
-        name.endswith(("codes", "values"))
-        and (coding := _of_group(file, name, dataset, is_member)) is not None
-    ):
-        return coding
+    if name.endswith(("codes", "values")):
+        coding = _of_group(file, name, dataset, is_member)
+        if coding is not None:
+            return coding
     is_netcdf = not netcdf.MARKS.isdisjoint(names) or (
         shape == () and h5py.h5a.exists(file.id, b"_NCProperties")
     )
@@ -200,9 +192,9 @@ def coding_of(
     node = h5py.Dataset(dataset)
     if "NAME" in names and netcdf.is_bare(node):
         return Positions(netcdf.size_of(node))
-    if "categories" in names and isinstance(listed := node.attrs["categories"], h5py.Reference):
-        # As anndata wrote them before 0.8.
-        return _categories(node.file[listed], node.file[listed])
+    if "categories" in names and isinstance(node.attrs["categories"], h5py.Reference):
+        listed = node.file[node.attrs["categories"]]  # As anndata wrote them before 0.8.
+        return _categories(listed, listed)
     found = {one: node.attrs[one] for one in names & _CF_NAMES}
     if h5py.check_string_dtype(node.dtype):
         return _text(node, found) if is_netcdf else None
@@ -261,8 +253,9 @@ def _text(dataset: h5py.Dataset, found: Mapping[str, Any]) -> TextCoding | None:
 
 
 def has_characters(dataset: h5py.Dataset) -> bool:
-    """As in xarray, the last axis counts characters unless it has coordinates, or serves another
-    purpose too.
+    """Return whether the last axis counts characters.
+
+    As in xarray, it does unless it has coordinates, or serves another purpose too.
     """
     if dataset.dtype != "S1" or not dataset.shape:
         return False
@@ -276,9 +269,7 @@ def has_characters(dataset: h5py.Dataset) -> bool:
 
 
 def _units_of_bounds(dataset: h5py.Dataset, name: str) -> dict[str, Any]:
-    """Return the units and calendar of the coordinate whose bounds this dataset holds, since CF
-    lets it omit them.
-    """
+    """Return the units and calendar that CF's bounds inherit from their coordinate."""
     if dataset.ndim != 2 or (coordinate := netcdf.scale_of(dataset, 0)) is None:
         return {}
     is_bounds = text_of(coordinate.attrs.get("bounds", "")) == name
@@ -290,9 +281,7 @@ def _units_of_bounds(dataset: h5py.Dataset, name: str) -> dict[str, Any]:
 
 
 def time_units(attributes: Mapping[str, Any]) -> TimeUnits | None:
-    """Return the units of a variable with these attributes, if it holds times, or durations as
-    xarray marks them.
-    """
+    """Return a variable's units, if it holds times, or durations as xarray marks them."""
     units = text_of(attributes.get("units", ""))
     if units and text_of(attributes.get("dtype", "")).startswith("timedelta64"):
         return TimeUnits(units.lower())
@@ -305,7 +294,9 @@ def time_units(attributes: Mapping[str, Any]) -> TimeUnits | None:
 
 
 def _values(attribute: Any) -> list[Any]:
-    return [] if isinstance(attribute, h5py.Empty) else list(np.ravel(attribute))
+    if isinstance(attribute, h5py.Empty):
+        return []
+    return list(np.ravel(attribute))
 
 
 def _numbers(attribute: Any) -> list[Any]:

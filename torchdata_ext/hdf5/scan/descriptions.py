@@ -1,6 +1,4 @@
-"""What a file says that one column's values are, which must agree with what the files that it joins
-say.
-"""
+"""What a file says that a column's values are, on which files that are joined must agree."""
 
 from typing import NamedTuple
 
@@ -82,13 +80,10 @@ def description_of(
         dimensions = [Dimension(axis.dimension) for axis in member.axes[:own]]
         dimensions += [_dimension(axis, finder, dataset) for axis in member.axes[own:]]
         found = found._replace(dimensions=tuple(dimensions))
-    if (
-        continuous
-        and has_rows(column)
-        and member.rows
-        and (times := member.times(finder)) is not None
-    ):
-        found = found._replace(period=Period.of(times))
+    if continuous and has_rows(column) and member.rows:
+        times = member.times(finder)
+        if times is not None:
+            found = found._replace(period=Period.of(times))
     return found if any(found) else None
 
 
@@ -107,10 +102,8 @@ def _flags(dataset: h5py.Dataset) -> tuple[tuple[int, str], ...]:
     members = h5py.check_enum_dtype(dataset.dtype)
     if members:
         return tuple((int(number), name) for name, number in members.items())
-    numbers, names = (
-        np.ravel(dataset.attrs.get("flag_values", ())),
-        text_of(dataset.attrs["flag_meanings"]).split(),
-    )
+    numbers = np.ravel(dataset.attrs.get("flag_values", ()))
+    names = text_of(dataset.attrs["flag_meanings"]).split()
     if numbers.dtype.kind not in "iu" or len(numbers) != len(names):
         return ()
     return tuple(zip(numbers.tolist(), names, strict=True))

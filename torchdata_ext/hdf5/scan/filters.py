@@ -73,8 +73,9 @@ def _has(family: str) -> bool:
 
 
 def can_decode(filters: tuple[int, ...], settings: tuple[int, ...]) -> bool:
-    """Return whether we can undo this pipeline: an optional shuffle, at most one codec, and a
-    checksum anywhere.
+    """Return whether we can undo this pipeline.
+
+    It may have a shuffle, at most one codec, and a checksum anywhere.
     """
     steps = [code for code in filters if code != FLETCHER32]
     codecs = steps[1:] if steps[:1] == [SHUFFLE] else steps

@@ -1,6 +1,4 @@
-"""Columns that are kept as several datasets: sparse matrices, categories, nullable values and
-offset arrays.
-"""
+"""Columns kept as several datasets: sparse matrices, categories, nullable values and offsets."""
 
 import posixpath
 from typing import Any, NamedTuple
@@ -14,9 +12,7 @@ from torchdata_ext.hdf5.scan.opening import open_dataset, text_of
 
 
 class ColumnForm(NamedTuple):
-    """A form names the dataset that has a column's values in one source, and any that say where its
-    rows lie.
-    """
+    """A form names the dataset with a column's values, and any that say where its rows lie."""
 
     values: str
     others: dict[str, str]

@@ -140,16 +140,15 @@ def element_of(dataset: h5py.h5d.DatasetID, as_bytes: bool = False) -> Element:
             _elements.clear()
         _elements[key] = Element.of(stored.dtype, _is_plain(stored))
     element = _elements[key]
-    return (
-        element._replace(is_plain=True)
-        if as_bytes and element.dtype.kind == "S" and not element.shape
-        else element
-    )
+    if as_bytes and element.dtype.kind == "S" and not element.shape:
+        return element._replace(is_plain=True)
+    return element
 
 
 def _is_plain(stored: h5py.h5t.TypeID) -> bool:
-    """N-bit integers, custom floats and strings with other padding have a NumPy dtype, but other
-    bytes.
+    """Return whether a type's bytes are those of its NumPy dtype.
+
+    N-bit integers, custom floats and strings with other padding have a dtype, but other bytes.
     """
     dtype = stored.dtype
     if dtype.hasobject or dtype.shape or dtype.kind not in "biufcSV":
@@ -166,31 +165,33 @@ def front_first(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
 def direct_offset(
     dataset: h5py.h5d.DatasetID, element: Element, shape: tuple[int, ...]
 ) -> int | None:
-    """Return where a dataset begins in its file, if it lies there in one piece and needs no
-    converting.
-    """
+    """Return where a dataset begins in its file, if it is in one piece and needs no converting."""
     nbytes = math.prod(shape) * element.dtype.itemsize
     offset = dataset.get_offset() if element.is_plain and nbytes else None
     # With a user block, even data never written reports an offset.
-    return offset if offset is not None and dataset.get_storage_size() == nbytes else None
+    if offset is not None and dataset.get_storage_size() == nbytes:
+        return offset
+    return None
 
 
 def _storage(plist: h5py.h5p.PropDCID) -> str:
-    return "external" if plist.get_external_count() else _STORAGE.get(plist.get_layout(), "virtual")
+    if plist.get_external_count():
+        return "external"
+    return _STORAGE.get(plist.get_layout(), "virtual")
 
 
 def _decline(element: Element, shape: tuple[int, ...], storage: str) -> str | None:
     if not element.is_plain:
-        return (
-            f"it holds {element.kind} data"
-            if element.dtype.hasobject
-            else "its type needs converting"
-        )
+        if element.dtype.hasobject:
+            return f"it holds {element.kind} data"
+        return "its type needs converting"
     if not math.prod(shape):
         return "it is empty"
     if storage == "chunked":
         return None
-    return "it was never written" if storage == "contiguous" else f"its storage is {storage}"
+    if storage == "contiguous":
+        return "it was never written"
+    return f"its storage is {storage}"
 
 
 def describe_whole(
@@ -204,10 +205,8 @@ def describe_whole(
     if offset is not None:
         return Layout(element, (), "contiguous", None, (), b"", None), offset
     plist = dataset.get_create_plist()
-    storage, codes = (
-        _storage(plist),
-        tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters())),
-    )
+    storage = _storage(plist)
+    codes = tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
     declined = _decline(element, shape, storage) or "it is chunked and read whole"
     return Layout(element, (), storage, None, codes, b"", declined), 0
 
@@ -261,10 +260,8 @@ def _decline_chunks(
         return "this version of HDF5 can't list its chunks"
     if not hdf5_filters.can_decode(layout.filters, layout.settings):
         return f"it is filtered by {' and '.join(map(hdf5_filters.filter_name, layout.filters))}"
-    if any(
-        step[0] == hdf5_filters.SHUFFLE and step[2] != (layout.element.dtype.itemsize,)
-        for step in pipeline
-    ):
+    shuffles = [step[2] for step in pipeline if step[0] == hdf5_filters.SHUFFLE]
+    if any(sizes != (layout.element.dtype.itemsize,) for sizes in shuffles):
         return "it is shuffled in an unusual way"
     unlimited = [
         size == h5py.h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)

@@ -8,9 +8,7 @@ import h5py
 from torchdata_ext.hdf5.scan.opening import text_of
 
 DEFAULT_FILL = 9.969209968386869e36
-"""What netCDF stores for a float that is missing or was never written, in a variable without
-`_FillValue`.
-"""
+"""What netCDF stores for a missing or unwritten float, in a variable without `_FillValue`."""
 
 MARKS = frozenset({"DIMENSION_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"})
 """A variable with dimensions has at least one of these attributes."""
@@ -37,9 +35,8 @@ def scales_of(dataset: h5py.Dataset) -> list[h5py.Dataset | None]:
     scales: list[h5py.Dataset | None] = [None] * dataset.ndim
     if scales and dataset.is_scale:
         scales[0] = dataset
-    for axis, references in zip(
-        range(dataset.ndim), dataset.attrs.get("DIMENSION_LIST", ()), strict=False
-    ):
+    by_axis = dataset.attrs.get("DIMENSION_LIST", ())
+    for axis, references in enumerate(by_axis[: dataset.ndim]):
         # In a dataset that was copied from another file, the references lead nowhere, or to
         # anything.
         with contextlib.suppress(KeyError, ValueError, IndexError, RuntimeError):
@@ -51,13 +48,13 @@ def scales_of(dataset: h5py.Dataset) -> list[h5py.Dataset | None]:
 
 def name_of(scale: h5py.Dataset) -> str:
     """Return the name that a dimension scale gives itself, or "" for any other dataset."""
-    return text_of(h5py.h5ds.get_scale_name(scale.id)) if scale.is_scale else ""
+    if scale.is_scale:
+        return text_of(h5py.h5ds.get_scale_name(scale.id))
+    return ""
 
 
 def is_bare(scale: h5py.Dataset) -> bool:
-    """Return whether this is the placeholder for a dimension without coordinates, which holds no
-    values.
-    """
+    """Return whether this is the empty placeholder for a dimension without coordinates."""
     return name_of(scale).startswith("This is a netCDF dimension but not a netCDF variable")
 
 
@@ -75,8 +72,9 @@ def size_of(scale: h5py.Dataset) -> int:
 
 
 def full_shape(variable: h5py.Dataset) -> tuple[int, ...]:
-    """Return a variable's shape in netCDF. Along an unlimited dimension, only as much is stored as
-    was written.
+    """Return a variable's shape in netCDF.
+
+    Along an unlimited dimension, only as much is stored as was written.
     """
     shape = list(variable.shape)
     if None in variable.maxshape:

@@ -187,11 +187,10 @@ def dataset_names(group: h5py.Group, limit: int | None = None) -> list[str]:
                 node.get(name, getlink=True), h5py.HardLink
             ):
                 dependencies.never_holds()
-            child = (
-                None
-                if is_remote and isinstance(node.get(name, getlink=True), h5py.ExternalLink)
-                else node.get(name)
-            )
+            if is_remote and isinstance(node.get(name, getlink=True), h5py.ExternalLink):
+                child = None
+            else:
+                child = node.get(name)
             if isinstance(child, h5py.Group):
                 if child.id not in above:
                     walk(child, f"{prefix}{name}/", [*above, child.id])
@@ -238,7 +237,9 @@ def text_of(value: Any) -> str:
         return ""
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return str(value)
 
 
 def read_attribute(file: h5py.File, name: str, attribute: str, path: str) -> Any:
@@ -260,11 +261,10 @@ def _missing(file: h5py.File, name: str, path: str, error: Exception) -> DataErr
             place = posixpath.join(place, part)
             link = file.get(place, getlink=True)
             if isinstance(link, h5py.SoftLink | h5py.ExternalLink) and file.get(place) is None:
-                target = (
-                    f"{link.filename}:{link.path}"
-                    if isinstance(link, h5py.ExternalLink)
-                    else link.path
-                )
+                if isinstance(link, h5py.ExternalLink):
+                    target = f"{link.filename}:{link.path}"
+                else:
+                    target = link.path
                 return DataError(
                     f"{path}: {name!r} is behind a link to {target}, which is missing. Restore it."
                 )
@@ -279,9 +279,7 @@ def _missing(file: h5py.File, name: str, path: str, error: Exception) -> DataErr
 
 @contextlib.contextmanager
 def reading(path: str, name: str) -> Iterator[None]:
-    """Turn the errors that h5py raises inside this block into a `DataError` that names
-    the dataset.
-    """
+    """Turn h5py's errors inside this block into a `DataError` that names the dataset."""
     try:
         yield
     except (DataError, FileNotFoundError, PermissionError, ConnectionError):

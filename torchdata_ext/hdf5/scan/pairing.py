@@ -43,7 +43,9 @@ def as_read(axes: list[Axis], column: Column, ndim: int) -> list[Axis]:
         return [Axis(), *axes[1:]]
     first = column.axis % ndim
     # The axis that counts a string's characters is not among them.
-    return list(front_first(tuple(axes), first)) if first < len(axes) else []
+    if first < len(axes):
+        return list(front_first(tuple(axes), first))
+    return []
 
 
 def check_members(members: list[OpenColumn], finder: AxisFinder) -> None:
@@ -88,17 +90,11 @@ def _check_companion(main: OpenColumn, other: OpenColumn, finder: AxisFinder) ->
                 f"{theirs.shown(0)} to {theirs.shown(-1)}. {remedy}"
             )
     else:
-        if (
-            (ours is None or theirs is None)
-            and main.dimension
-            and main.dimension == other.dimension
-        ):
+        shares_dimension = main.dimension and main.dimension == other.dimension
+        if shares_dimension and (ours is None or theirs is None):
             ours, theirs = finder.labels(main.axes[0]), finder.labels(other.axes[0])
-        if (
-            ours is not None
-            and theirs is not None
-            and (row := ours.first_difference(theirs)) is not None
-        ):
+        row = None if ours is None or theirs is None else ours.first_difference(theirs)
+        if ours is not None and theirs is not None and row is not None:
             raise Mismatch(
                 f"Row {row} of {main} is of {ours.shown(row)}, but in {other} of "
                 f"{theirs.shown(row)}. {remedy}"

@@ -28,7 +28,9 @@ class Source(NamedTuple):
 
     def name_of(self, key: str) -> str:
         """The path in the file of a key."""
-        return (self.group or "/") if key == "." else posixpath.join(self.group, key)
+        if key == ".":
+            return self.group or "/"
+        return posixpath.join(self.group, key)
 
 
 class PackedSources(Sequence[Source]):
@@ -77,8 +79,9 @@ def patterns_for(file: h5py.File, path: str, groups: Groups) -> Sequence[str]:
 
 
 def matching_groups(file: h5py.File, path: str, groups: Groups) -> tuple[list[str], list[str]]:
-    """Return the groups and datasets that match, each pattern's in natural order, and the patterns
-    that match none.
+    """Return the groups and datasets that match, and the patterns that match none.
+
+    Each pattern's matches are in natural order.
     """
     patterns = patterns_for(file, path, groups)
     found: dict[str, None] = {}

@@ -52,9 +52,7 @@ _FILLERS = {
     "cut",
 }
 ELSEWHERE = {"source", "src", "orig", "original", "origin", "parent"}
-"""The words with which a column's name says that it is about the recording that the audio was taken
-from.
-"""
+"""The words by which a column's name says that it is about the audio's original recording."""
 _NOT_AUDIO = ELSEWHERE | {
     "date",
     "year",
@@ -129,9 +127,7 @@ def is_start(key: str) -> bool:
 
 
 def _may_have_times(some: Records, bound: Bound) -> bool:
-    """Return whether a column has numbers, or what is meant as a time and doesn't parse, such as
-    "0.5s".
-    """
+    """Return whether a column has numbers, or times that don't parse, such as "0.5s"."""
     for record in some.records:
         cell = record.get(bound.key)
         if isinstance(cell, bool | list | dict) or values.is_unknown(cell) or names_audio(cell):
@@ -298,9 +294,7 @@ def _placed_without_start(found: _Candidates) -> list[Bound]:
 
 
 def _check_whole(path: str, some: Records, key: str, numbers: Array, unit: str) -> None:
-    """Refuse a count of samples that has a fraction, and one such as 12.000, whose point may mark
-    thousands.
-    """
+    """Refuse a count of samples with a fraction, or with a point that may mark thousands."""
     for position in np.flatnonzero((numbers < 1000) | (numbers % 1 > 0)).tolist():
         cell = some.records[position][key]
         if isinstance(cell, str) and _GROUPED.fullmatch(cell):
@@ -354,38 +348,40 @@ def _read(
         if unit == "samples" or (unit == "ms" and some.decimal_comma):
             _check_whole(path, some, key, numbers, unit)
         _check_known(path, some, key, numbers, bounds, durations)
-        # Kaldi ends a segment at -1 to mean the end of its recording, and SpeechBrain at its own
-        # start.
-        is_open = (numbers == -1) | (
-            numbers == 0 if side == "length" else unit == "samples" and numbers == first
-        )
-        numbers = np.where(is_open, np.nan, numbers / 1000 if unit == "ms" else numbers)
+        is_open = numbers == -1  # Kaldi's mark for the end of the recording.
+        if side == "length":
+            is_open |= numbers == 0
+        elif unit == "samples":  # SpeechBrain's is a stop at the segment's own start.
+            is_open |= numbers == first
+        if unit == "ms":
+            numbers = numbers / 1000
+        numbers = np.where(is_open, np.nan, numbers)
         if durations is not None:
             durations[is_open] = np.nan
         if side == "start":
             first = numbers
         elif side == "length":
             numbers = numbers + first
-        elif (
-            first is not None
-            and (wrong := np.flatnonzero(np.isnan(first) & ~np.isnan(numbers))).size
-        ):
-            raise bad_line(path, some.numbers[wrong[0]], f"it has {key!r} but no {bounds[0].key!r}")
-        times[ROLES["start" if side == "start" else "end", unit == "samples"]] = numbers
+        elif first is not None:
+            wrong = np.flatnonzero(np.isnan(first) & ~np.isnan(numbers))
+            if len(wrong):
+                problem = f"it has {key!r} but no {bounds[0].key!r}"
+                raise bad_line(path, some.numbers[wrong[0]], problem)
+        role_side = "start" if side == "start" else "end"
+        times[ROLES[role_side, unit == "samples"]] = numbers
     return times
 
 
 def _may_be_history(start: Bound, chosen: Mapping[str, str | None]) -> bool:
-    """Return whether a start may only tell where a file was cut from, since no toolkit or user
-    asked to cut there.
+    """Return whether a start may only tell where a file was cut from.
+
+    It may if neither a toolkit nor the user asked to cut there.
     """
     return normalised(start.key) not in (*ALWAYS, "start") and start.key not in chosen.values()
 
 
 def described_seconds(some: Records, keys: Sequence[str]) -> Array | None:
-    """Return the length of the segments that the records speak of, where their audio is taken to be
-    cut already.
-    """
+    """Return the length of the records' segments, for audio that is taken to be cut already."""
     found = [one for one in map(_bound, keys) if one and not one.weak and one.unit in (None, "s")]
     sides = {one.side: one.key for one in reversed(found)}
     if "start" not in sides or len(sides) == 1:
@@ -394,7 +390,9 @@ def described_seconds(some: Records, keys: Sequence[str]) -> Array | None:
         side: np.array(list(map(values.number_in, values.cells(some.records, [key]))), np.float64)
         for side, key in sides.items()
     }
-    return numbers["end"] - numbers["start"] if "end" in numbers else numbers["length"]
+    if "end" in numbers:
+        return numbers["end"] - numbers["start"]
+    return numbers["length"]
 
 
 class BoundColumns:

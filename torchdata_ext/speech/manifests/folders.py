@@ -30,22 +30,9 @@ _LISTS = (".txt", ".lst", ".list", ".scp")
 _FIXED_NAMES = ("wav.scp", "manifest.jsonl", "metadata.csv", "metadata.jsonl")
 # Corpora come with such files, and nobody expects them to be read as recordings.
 _NO_RECORDINGS = (
-    *(
-        *_TABLES,
-        *_LISTS,
-        ".md",
-        ".pdf",
-        ".html",
-        ".xml",
-        ".yaml",
-        ".yml",
-        ".lab",
-        ".textgrid",
-        ".phn",
-        ".wrd",
-    ),
-    *(".jpg", ".jpeg", ".png", ".py", ".sh", ".log"),
-)
+    *_TABLES, *_LISTS, ".md", ".pdf", ".html", ".xml", ".yaml", ".yml", ".lab", ".textgrid", ".phn",
+    ".wrd", ".jpg", ".jpeg", ".png", ".py", ".sh", ".log",
+)  # fmt: skip
 # Tables in one folder that turn out to be no manifests. There may be one for each recording.
 _MOST_TRIED = 32
 
@@ -63,9 +50,7 @@ class FolderContents(NamedTuple):
 
 
 def has_fixed_name(manifest: str) -> bool:
-    """Return whether a manifest has the name that its toolkit always gives it, which tells nothing
-    of its split.
-    """
+    """Return whether a manifest has its toolkit's fixed name, which tells nothing of its split."""
     name = os.path.basename(manifest)
     return (
         name in _FIXED_NAMES
@@ -84,7 +69,8 @@ def folder_contents(
     top = paths.absolute(folder)
     beside = paths.matching(top, "*")
     # Such manifests settle it, which saves a walk over millions of clips.
-    if manifests := _named_manifests(top, beside, formats, paths.is_file):
+    manifests = _named_manifests(top, beside, formats, paths.is_file)
+    if manifests:
         return FolderContents(manifests, [])
     try:
         files = paths.find_files(folder, bool, "audio", deep=True)
@@ -127,8 +113,9 @@ def _may_be_manifest(path: str) -> bool:
 
 def _above(path: str) -> Iterable[str]:
     """Yield the folders that hold a path, from its own upwards."""
-    while (folder := os.path.dirname(path)) != path:
-        yield (path := folder)
+    while os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+        yield path
 
 
 def _folders_with_audio(files: Sequence[str]) -> set[str]:
@@ -138,9 +125,7 @@ def _folders_with_audio(files: Sequence[str]) -> set[str]:
 
 
 def _candidates(files: Sequence[str]) -> list[str]:
-    """Return those of one folder's files that may be manifests, and aren't just some recording's
-    own text.
-    """
+    """Return the files of one folder that may be manifests, and aren't a recording's own text."""
     found = sorted(filter(_may_be_manifest, files), key=natural_key)
     if not any(path.endswith((".json", ".txt")) for path in found):
         return found
@@ -184,13 +169,12 @@ def _named_manifests(
         return named + _manifests_among(
             (path for path in candidates if path not in named), formats.is_manifest
         )
-    return [path for name in _FIXED_NAMES if exists(path := paths.join(folder, name))][:1]
+    fixed = [paths.join(folder, name) for name in _FIXED_NAMES]
+    return list(filter(exists, fixed))[:1]
 
 
 def _manifests_below(files: Sequence[str], formats: Formats) -> tuple[list[str], list[str]]:
-    """Return the manifests among a tree's files, and the files that aren't in or below a manifest's
-    folder.
-    """
+    """Return a tree's manifests, and its files that aren't in or below a manifest's folder."""
     by_folder: dict[str, list[str]] = {}
     for path in files:
         by_folder.setdefault(os.path.dirname(path), []).append(path)
@@ -202,19 +186,18 @@ def _manifests_below(files: Sequence[str], formats: Formats) -> tuple[list[str],
             described.add(folder)
         elif any(map(_may_be_manifest, own)):
             found = _named_manifests(folder, own, formats, own.__contains__)
-            if found := found or _manifests_among(_candidates(own), formats.is_manifest):
+            found = found or _manifests_among(_candidates(own), formats.is_manifest)
+            if found:
                 manifests[folder] = found
                 described.add(folder)
     in_order = [path for folder in by_folder for path in manifests.get(folder, ())]
-    return in_order, [
-        path for path in files if os.path.dirname(path) not in described
-    ] if described else list(files)
+    if not described:
+        return in_order, list(files)
+    return in_order, [path for path in files if os.path.dirname(path) not in described]
 
 
 def _recordings(files: Sequence[str]) -> list[str]:
-    """Return the files with an extension of audio, or with one whose first file begins as audio
-    does.
-    """
+    """Return the files whose extension is audio's, or is that of a file that begins as audio."""
     unknown = [
         path for path in files if not path.lower().endswith(_RECORDINGS + _SHARDS + _NO_RECORDINGS)
     ]
@@ -235,9 +218,7 @@ def _recordings(files: Sequence[str]) -> list[str]:
 def _check_all_listed(
     folder: str, manifests: Sequence[str], files: Sequence[str], formats: Formats
 ) -> None:
-    """Raise if manifests of no telling name list only some of the recordings, as a list of bad
-    files would.
-    """
+    """Raise if manifests of no telling name list only some recordings, as lists of rejects do."""
     there = sum(path.lower().endswith(AUDIO) for path in files)
     if not there:
         return
@@ -302,13 +283,10 @@ class FolderScanner:
     def files_of(self, entry: PathLike) -> Iterator[str]:
         """Yield the files that one source stands for."""
         path = paths.name_of(entry)
+        match = _RANGE.search(path)
         if paths.is_folder(path):
             yield from self._of_folder(path)
-        elif (
-            (match := _RANGE.search(path))
-            and int(match[1]) <= int(match[2])
-            and not paths.exists(path)
-        ):
+        elif match and int(match[1]) <= int(match[2]) and not paths.exists(path):
             for first in range(int(match[1]), int(match[2]) + 1, _TOGETHER):
                 numbers = range(first, min(first + _TOGETHER, int(match[2]) + 1))
                 names = [
@@ -322,9 +300,7 @@ class FolderScanner:
             yield from self._of_pattern(path)
 
     def _of_pattern(self, pattern: str) -> list[str]:
-        """Return the file of this path, or the files that match, or else those of the folders that
-        match.
-        """
+        """Return this file, or the files that match, or else those of the folders that match."""
         try:
             files = paths.find_files(pattern, bool, "audio")
         except FileNotFoundError:
@@ -335,11 +311,8 @@ class FolderScanner:
             return files
         top = os.path.dirname(paths.absolute(re.split(r"[*?\[]", pattern)[0]))
         names = _split_names(top, files)
-        if (
-            len(files) == 1
-            and not splits.purpose(names[0])
-            and not files[0].lower().endswith(AUDIO)
-        ):
+        is_one_manifest = len(files) == 1 and not files[0].lower().endswith(AUDIO)
+        if is_one_manifest and not splits.purpose(names[0]):
             return [_found(files[0], None, self._wanted)]
         chosen = splits.chosen(pattern, self._wanted, set(names))
         return [path for path, name in zip(files, names, strict=True) if name in chosen]
@@ -347,7 +320,8 @@ class FolderScanner:
     def _of_folder(self, folder: str) -> list[str]:
         top = paths.absolute(folder).rstrip("/")
         manifests, audio = folder_contents(folder, self._formats, self._note)
-        manifest_names, audio_names = _split_names(top, manifests), _split_names(top, audio)
+        manifest_names = _split_names(top, manifests)
+        audio_names = _split_names(top, audio)
         names = {*manifest_names, *audio_names}
         by_line = not any(map(splits.purpose, names)) and not names.issuperset(
             self._wanted or [None]
@@ -369,15 +343,11 @@ class FolderScanner:
             self._check_apart(folder, manifests)
         _check_one_configuration(top, manifests + audio)
         _check_pyav(folder, audio)
-        return [
-            *(_found(path, top, self._wanted if by_line else None) for path in manifests),
-            *audio,
-        ]
+        line_splits = self._wanted if by_line else None
+        return [*(_found(path, top, line_splits) for path in manifests), *audio]
 
     def _check_apart(self, folder: str, manifests: Sequence[str]) -> None:
-        """Raise if two manifests begin with some of the same utterances, as two versions of one
-        list do.
-        """
+        """Raise if two manifests begin with the same utterances, as versions of one list do."""
         manifests = [path for path in manifests if not has_fixed_name(path)]
         # They are the shards of one.
         if len({re.sub("[0-9]+", "", path) for path in manifests}) < 2:
@@ -385,16 +355,16 @@ class FolderScanner:
         listed_in: dict[object, str] = {}
         for path in manifests:
             for utterance in self._formats.first_utterances(path):
-                if (
-                    other := listed_in.setdefault((os.path.dirname(path), utterance), path)
-                ) != path:
+                other = listed_in.setdefault((os.path.dirname(path), utterance), path)
+                if (other) != path:
                     problem = f"{folder} has {other} and {path}, which both list {utterance[0]!r}"
                     raise DataError(f"{problem}. Give the one that is meant.")
 
 
 def _split_names(top: str, files: Sequence[str]) -> list[str]:
-    """Return the split of each file below `top`: by a folder's name, or else by its own, or else
-    its first folder's.
+    """Return the split of each file below `top`.
+
+    It comes from a folder that is named for one, or else the file's own name or first folder.
     """
     of_folder = functools.cache(splits.of_folder)
     names = []
@@ -410,9 +380,7 @@ def _split_names(top: str, files: Sequence[str]) -> list[str]:
 
 
 def _check_one_configuration(top: str, files: Sequence[str]) -> None:
-    """Raise for a Hugging Face repository whose folder `all` has the shards of the other folders
-    again.
-    """
+    """Raise for a Hugging Face repository whose folder `all` repeats the other folders' shards."""
     first_folders = {
         path[len(top) + 1 :].partition("/")[0] for path in files if path.endswith(".parquet")
     }
@@ -423,9 +391,10 @@ def _check_one_configuration(top: str, files: Sequence[str]) -> None:
 
 
 def _check_pyav(folder: str, audio: Sequence[str]) -> None:
-    if importlib.util.find_spec("av") is None and (
-        foreign := [p for p in audio if p.lower().endswith(THROUGH_PYAV)]
-    ):
+    if importlib.util.find_spec("av") is not None:
+        return
+    foreign = [path for path in audio if path.lower().endswith(THROUGH_PYAV)]
+    if foreign:
         raise DataError(
             f"{folder} has {counted(len(foreign), 'file')} such as {foreign[0]}, for which PyAV is "
             "needed: pip install 'torchdata_ext[av]'. To read only the others, give a glob such as "
@@ -435,10 +404,9 @@ def _check_pyav(folder: str, audio: Sequence[str]) -> None:
 
 def _matching_folders(pattern: str) -> list[str]:
     above, name = os.path.split(paths.absolute(pattern).rstrip("/"))
-    parents = (
-        _matching_folders(above)
-        if glob.has_magic(above) and not paths.is_folder(above)
-        else [above]
-    )
+    if glob.has_magic(above) and not paths.is_folder(above):
+        parents = _matching_folders(above)
+    else:
+        parents = [above]
     found = [path for parent in parents for path in paths.matching(parent, name)]
     return sorted(filter(paths.is_folder, found), key=natural_key)

@@ -121,7 +121,8 @@ class Formats:
             check_blanks(path, first.number, first.number)
         else:
             raise DataError(f"{path} is empty. Give a manifest with at least one utterance.")
-        if comments := _COMMENTS_ABOVE_JSON.match(first.text):
+        comments = _COMMENTS_ABOVE_JSON.match(first.text)
+        if comments:
             first = first._replace(
                 number=first.number + comments[0].count("\n"), text=first.text[comments.end() :]
             )
@@ -153,27 +154,24 @@ class Formats:
         )
 
     def names_recordings(self, path: str) -> bool:
-        """Return whether a file's beginning has the name of a recording, whether or not
-        it parses.
-        """
+        """Return whether a file's beginning names a recording, whether or not it parses."""
         with paths.open_binary(path) as file:
             return _AUDIO_NAME.search(file.read(1 << 16)) is not None
 
     def listed_audio(self, path: str) -> Iterator[str]:
         """Yield the audio of each of a manifest's lines, as it is written there."""
         for some in self._runs(path):
-            keys = (
-                [key]
-                if (key := some.roles.get("audio"))
-                else self._roles.keys_for("audio", some.columns())
-            )
+            key = some.roles.get("audio")
+            if key:
+                keys = [key]
+            else:
+                keys = self._roles.keys_for("audio", some.columns())
             yield from map(str, cells(some.records, keys))
 
     def first_utterances(self, path: str) -> list[tuple[Any, ...]]:
-        """Return the path, the start and the channel of each line at the beginning of
-        a manifest.
-        """
-        if (some := next(self._runs(path), None)) is None or not some.records:
+        """Return the path, the start and the channel of each of a manifest's first lines."""
+        some = next(self._runs(path), None)
+        if some is None or not some.records:
             return []
         block = SchemaCache(self._roles.anew()).block(path, some)
         numbers = [

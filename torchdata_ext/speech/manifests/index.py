@@ -76,7 +76,8 @@ class CorpusIndex(AudioLocations, SharesArrays):
         self.entry, self.has_text = table["entry"].data, table["has_text"].data
         if "start" in table.columns:
             self.start, self.stop = table["start"].data, table["stop"].data
-        self.names, self.texts = table.strings("names"), table.strings("texts")
+        self.names = table.strings("names")
+        self.texts = table.strings("texts")
         self.fields, self._ids = table.strings("fields"), table.strings("ids")
         self.with_text = np.count_nonzero(table["has_text"])
         """How many rows have a text, which may be an empty one."""
@@ -148,7 +149,9 @@ class IndexWriter(AudioLocations):
         self.audio_fields: dict[str, IndexWriter] = {}
         self._numbers: dict[Hashable, int] = {}
         # The entries of all places end to end, so that one gather serves a block of any of them.
-        self._starts, self._stops, self._first_entries = array("q"), array("q"), array("q", [0])
+        self._starts = array("q")
+        self._stops = array("q")
+        self._first_entries = array("q", [0])
 
     def number_of(self, place: Folder | AudioContainer) -> int:
         """Return the position of a folder or container in `places`, adding it if it is new."""

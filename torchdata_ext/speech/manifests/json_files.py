@@ -35,9 +35,7 @@ def not_json(path: str, number: int, error: Exception) -> LineError:
 
 
 class _JsonScanner:
-    """A scanner steps through the outer lists and objects of a JSON file, and parses the values in
-    them.
-    """
+    """A scanner steps through a JSON file's outer lists and objects, and parses their values."""
 
     def __init__(self, path: str, pieces: Iterator[TextPiece]) -> None:
         self._path, self._limit = path, line_limit(path)
@@ -65,9 +63,7 @@ class _JsonScanner:
         return self._number + self._text.count("\n", 0, self._position)
 
     def peek(self) -> str:
-        """Move to the next character that isn't blank, and return it, or "" at the end of
-        the file.
-        """
+        """Move to the next character that isn't blank, and return it, or "" at the end."""
         for _ in range(MAX_LINE >> 18):
             match = _NEXT.match(self._text, self._position)
             assert match is not None
@@ -83,7 +79,8 @@ class _JsonScanner:
 
     def take(self, *allowed: str) -> str:
         """Pass the next character, which must be one of these, and return it."""
-        if (found := self.peek()) not in allowed:
+        found = self.peek()
+        if found not in allowed:
             expected = " or ".join(repr(one) if one else "the end of the file" for one in allowed)
             raise bad_line(self._path, self._line(), f"not JSON (Expecting {expected})")
         self._position += 1
@@ -105,7 +102,8 @@ class _JsonScanner:
                     raise problem from None
             except (ValueError, RecursionError) as error:
                 raise not_json(self._path, self._line(), error) from None
-            if (size := len(self._text) - self._position) >= self._limit:
+            size = len(self._text) - self._position
+            if size >= self._limit:
                 raise too_long(self._path, f"the entry in line {self._line()}")
             if not self._read_on(min(max(size, 1 << 18), self._limit - size)):
                 if problem:
@@ -138,9 +136,7 @@ def entries(path: str, pieces: Iterator[TextPiece]) -> Iterator[tuple[str, Any]]
 
 
 def _named_entries(scanner: _JsonScanner) -> Iterator[tuple[str, Any]]:
-    """Yield the entries of an object: SpeechBrain's, which are its values, or the segments in
-    GigaSpeech's "audios".
-    """
+    """Yield an object's entries: SpeechBrain's values, or the segments in GigaSpeech's "audios"."""
     strays, has_audios = list[tuple[str, Any]](), False
     for _ in scanner.steps("{", "}"):
         key = scanner.value()
@@ -163,11 +159,10 @@ def _segments(place: str, audio: Any) -> Iterator[tuple[str, Any]]:
     match audio:
         case {"path": path, "segments": list(segments)}:
             for number, segment in enumerate(segments, 1):
-                record = (
-                    {"id": segment.get("sid"), "path": path, **segment}
-                    if type(segment) is dict
-                    else segment
-                )
+                if type(segment) is dict:
+                    record = {"id": segment.get("sid"), "path": path, **segment}
+                else:
+                    record = segment
                 yield f"{place}, segment {number}", record
         case _:
             yield place, audio
@@ -233,18 +228,15 @@ def _parse(path: str, number: int, text: str) -> Any:
 
 
 def _records(path: str, numbers: Sequence[Any], values: Sequence[Any]) -> Records:
-    unparsed = []
-    if set(map(type, values)) != {dict}:
-        pairs = list(zip(numbers, values, strict=True))
-        for number, value in pairs:
-            if type(value) is not dict:
-                unparsed.append(
-                    (
-                        number,
-                        value
-                        if isinstance(value, DataError)
-                        else bad_line(path, number, "not a JSON object"),
-                    )
-                )
-        numbers, values = ([pair[k] for pair in pairs if type(pair[1]) is dict] for k in (0, 1))
-    return Records(numbers, values, unparsed=unparsed)
+    if set(map(type, values)) == {dict}:
+        return Records(numbers, values)
+    kept, records, unparsed = [], [], []
+    for number, value in zip(numbers, values, strict=True):
+        if type(value) is dict:
+            kept.append(number)
+            records.append(value)
+        elif isinstance(value, DataError):
+            unparsed.append((number, value))
+        else:
+            unparsed.append((number, bad_line(path, number, "not a JSON object")))
+    return Records(kept, records, unparsed=unparsed)

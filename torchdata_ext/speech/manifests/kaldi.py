@@ -55,9 +55,7 @@ _BY_UTTERANCE = {"text": "text", "utt2dur": "duration", "utt2spk": "speaker"}
 
 
 class Decoding(NamedTuple):
-    """This is what a command does: it decodes a file, and may take one channel of it and resample
-    it.
-    """
+    """This is what a command does: it decodes a file, and may take one channel and resample it."""
 
     path: str
     channel: int | None = None
@@ -75,14 +73,14 @@ def _options(words: list[str], known: _CommandOptions) -> Iterator[tuple[str, st
         if word == "-" or not word.startswith("-"):
             yield "", word
             continue
-        option, value = (
-            (word[:2], word[2:]) if word not in known and known.get(word[:2]) else (word, "")
-        )
+        if word not in known and known.get(word[:2]):
+            option, value = word[:2], word[2:]
+        else:
+            option, value = word, ""
         if option not in known:
             raise _Unknown(word)
-        if (pattern := known[option]) and not re.fullmatch(
-            pattern, value := value or next(rest, "")
-        ):
+        pattern = known[option]
+        if pattern and not re.fullmatch(pattern, value := value or next(rest, "")):
             raise _Unknown(f"{option} {value}")
         yield option, value
 
@@ -90,7 +88,9 @@ def _options(words: list[str], known: _CommandOptions) -> Iterator[tuple[str, st
 def _hertz(text: str | None) -> int | None:
     if text is None:
         return None
-    return round(float(text[:-1]) * 1000) if text.endswith("k") else int(text)
+    if text.endswith("k"):
+        return round(float(text[:-1]) * 1000)
+    return int(text)
 
 
 def _only(files: list[str]) -> str:
@@ -111,22 +111,22 @@ def _flac(words: list[str]) -> Decoding:
 def _sph2pipe(words: list[str]) -> Decoding:
     given = list(_options(words, _SPH2PIPE))
     channel = dict(given).get("-c")
-    return Decoding(
-        _only([value for option, value in given if not option]),
-        int(channel) - 1 if channel else None,
-    )
+    path = _only([value for option, value in given if not option])
+    return Decoding(path, int(channel) - 1 if channel else None)
 
 
 def _ffmpeg(words: list[str]) -> Decoding:
     given = list(_options(words, _FFMPEG))
-    if (output := _only([value for option, value in given if not option])) not in _STREAMS:
+    output = _only([value for option, value in given if not option])
+    if output not in _STREAMS:
         raise _Unknown(output)
     path = _only([value for option, value in given if option == "-i"])
     before, after = (
         dict(part)
         for part in (given[: given.index(("-i", path))], given[given.index(("-i", path)) :])
     )
-    if overrides := {"-ar", "-ac"} & set(before):  # They would overrule the file's own header.
+    overrides = {"-ar", "-ac"} & set(before)
+    if overrides:  # They would overrule the file's own header.
         raise _Unknown(overrides.pop())
     channel = MIX if "-ac" in after else None
     if "-map_channel" in after:
@@ -146,16 +146,18 @@ def _sox(words: list[str]) -> Decoding:
         if option in ("-r", "--rate", "-c", "--channels"):
             if len(files) != 1:  # They would overrule the file's own header.
                 raise _Unknown(f"{option} {value}")
-            channel, rate = (
-                (MIX, rate) if option in ("-c", "--channels") else (channel, _hertz(value))
-            )
+            if option in ("-c", "--channels"):
+                channel, rate = MIX, rate
+            else:
+                channel, rate = channel, _hertz(value)
         elif not option and len(files := [*files, value]) == 2:
             break
     if len(files) < 2 or files[1] not in _STREAMS:
         raise _Unknown(files[-1] if files else "sox")
     effects = " ".join(f"{option} {value}".strip() for option, value in given)
     pattern = rf"(?:(?:remix ([1-9][0-9]?|-)|channels (1))\s*)?(?:rate(?: ({_SOX['-r']}))?)?"
-    if not (match := re.fullmatch(pattern, effects)):
+    match = re.fullmatch(pattern, effects)
+    if not match:
         raise _Unknown(effects)
     if match[1] or match[2]:
         channel = int(match[1]) - 1 if match[1] and match[1] != "-" else MIX
@@ -173,7 +175,8 @@ _PROGRAMS |= {"sox": _sox, "ffmpeg": _ffmpeg}
 @functools.lru_cache(1024)  # The segments of one recording share its command.
 def _understood(command: str) -> Decoding:
     command = _QUIET.sub("", command).rstrip().removesuffix("|")
-    if special := _SHELL.search(_QUOTED.sub("x", command)):
+    special = _SHELL.search(_QUOTED.sub("x", command))
+    if special:
         raise _Unknown(special[0].strip())
     whole = None
     for stage in command.split("|"):
@@ -181,24 +184,21 @@ def _understood(command: str) -> Decoding:
             program, *words = shlex.split(stage) if "'" in stage or '"' in stage else stage.split()
         except ValueError:
             raise _Unknown("|") from None
-        if (reader := _PROGRAMS.get(posixpath.basename(program))) is None:
+        reader = _PROGRAMS.get(posixpath.basename(program))
+        if reader is None:
             raise _Unknown(program)
         step = reader(words)
-        # Only the first stage reads a file. Resampling twice, or picking a channel of one, isn't
-        # plain decoding.
-        if (step.path in _STREAMS) == (whole is None):
+        if (step.path in _STREAMS) == (whole is None):  # Only the first stage reads a file.
             raise _Unknown(step.path)
-        if whole and (
-            (whole.rate and step.rate not in (None, whole.rate))
-            or (whole.channel is not None and (step.channel or 0) > 0)
-        ):
+        if whole is None:
+            whole = step
+            continue
+        resamples_again = whole.rate and step.rate not in (None, whole.rate)
+        picks_again = whole.channel is not None and (step.channel or 0) > 0
+        if resamples_again or picks_again:  # That isn't plain decoding.
             raise _Unknown(stage.strip())
-        whole = whole or step
-        whole = Decoding(
-            whole.path,
-            step.channel if whole.channel is None else whole.channel,
-            whole.rate or step.rate,
-        )
+        channel = step.channel if whole.channel is None else whole.channel
+        whole = Decoding(whole.path, channel, whole.rate or step.rate)
     assert whole is not None
     return whole
 
@@ -228,9 +228,7 @@ def _table(path: str) -> dict[str, str]:
 
 
 def kaldi_records(scp: str) -> tuple[str, Iterator[Records]]:
-    """Return the path of the file that lists the utterances, which is `segments` or else `scp`, and
-    their records.
-    """
+    """Return the file that lists the utterances, `segments` or else `scp`, and their records."""
     folder = os.path.dirname(scp)
     recordings = _table(scp)
     files = {column: paths.join(folder, name) for name, column in _BY_UTTERANCE.items()}

@@ -31,7 +31,8 @@ class _RefusedCut(Exception):
 
 def is_lhotse(record: ManifestRecord) -> bool:
     """Return whether a line is one of lhotse's cuts, recordings or supervisions."""
-    if isinstance(kind := record.get("type"), str) and kind.endswith("Cut") and "id" in record:
+    kind = record.get("type")
+    if isinstance(kind, str) and kind.endswith("Cut") and "id" in record:
         return True
     keys = record.keys()
     return {"sources", "sampling_rate", "num_samples"} <= keys or (
@@ -78,7 +79,8 @@ class Cuts:
                 "JSON files of their own are left out. Allow listing, or download the folder."
             )
         for path in paths:
-            name, pieces = os.path.basename(path).partition(".")[0], read_text(path)
+            name = os.path.basename(path).partition(".")[0]
+            pieces = read_text(path)
             if name != "cuts" and (first := next(pieces, None)):
                 for some in json_records(path, first, pieces):
                     for line in some.records:
@@ -90,10 +92,8 @@ class Cuts:
         numbers, records, unparsed = [], [], list(some.unparsed)
         for number, cut in zip(some.numbers, some.records, strict=True):
             if "type" not in cut:
-                problem = (
-                    "this is one of lhotse's "
-                    f"{'recordings' if 'sources' in cut else 'supervisions'}, not a cut"
-                )
+                kind = "recordings" if "sources" in cut else "supervisions"
+                problem = f"this is one of lhotse's {kind}, not a cut"
                 raise bad_line(
                     self._path,
                     number,
@@ -122,14 +122,16 @@ class Cuts:
         if cut["type"] not in ("MonoCut", "Cut", "MultiCut"):
             kinds = {"MixedCut": ", which mixes or pads audio", "PaddingCut": ", which is silence"}
             raise _RefusedCut(f"is a {cut['type']}{kinds.get(cut['type'], '')}", _SAVE)
-        if (recording := cut.get("recording")) is None:
+        recording = cut.get("recording")
+        if recording is None:
             raise _RefusedCut(
                 "has no recording, only features", "Give cuts that have their recordings."
             )
         channels = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
         path, channel = self._audio(cut, "recording", recording, channels)
         rate = recording["sampling_rate"]
-        first, count = _samples(cut["start"], rate), _samples(cut["duration"], rate)
+        first = _samples(cut["start"], rate)
+        count = _samples(cut["duration"], rate)
         record = self._described(cut)
         is_whole = first == 0 and count == recording["num_samples"]
         for name, value in record.items():
@@ -162,7 +164,8 @@ class Cuts:
                 for name, value in own.items()
             }
         record |= (cut.get("custom") or {}) | self._side_fields.get(cut["id"], {})
-        if spoken := [one for one in supervisions if one.get("text") is not None]:
+        spoken = [one for one in supervisions if one.get("text") is not None]
+        if spoken:
             record["text"] = " ".join(one["text"] for one in spoken)
         outside = (
             one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK
@@ -180,13 +183,9 @@ class Cuts:
     def _further_audio(
         self, cut: ManifestRecord, name: str, recording: ManifestRecord, channel: int | None
     ) -> Any:
-        """Return the path of a custom recording if lhotse cuts it as we cut audio fields, and else
-        the recording.
-        """
-        custom, channels = (
-            cut.get("custom") or {},
-            recording.get("channel_ids") or recording["sources"][0]["channels"],
-        )
+        """Return a custom recording's path if lhotse cuts it as we do, and else the recording."""
+        custom = cut.get("custom") or {}
+        channels = recording.get("channel_ids") or recording["sources"][0]["channels"]
         if custom.get(f"{name}_unaligned") or custom.get(f"{name}_channel_selector") is not None:
             return recording
         try:
@@ -198,10 +197,9 @@ class Cuts:
     def _audio(
         self, cut: ManifestRecord, field: str, recording: ManifestRecord, channels: list[int]
     ) -> tuple[str, int | None]:
-        """Return the path of the source that has these channels, and the one to take from it, or
-        None for all.
-        """
-        if transforms := recording.get("transforms"):
+        """Return the path of the source with these channels, and the one to take, if not all."""
+        transforms = recording.get("transforms")
+        if transforms:
             raise _RefusedCut(
                 f"is transformed by {', '.join(one['name'] for one in transforms)}", _SAVE
             )
@@ -218,18 +216,19 @@ class Cuts:
             return self._in_shar(cut["id"], field), channel
         if source["type"] not in ("file", "url", "command"):
             raise _RefusedCut(f"has its audio in a source of type {source['type']!r}", _SAVE)
-        return source["source"] + " |" * (source["type"] == "command"), channel
+        if source["type"] == "command":
+            return source["source"] + " |", channel
+        return source["source"], channel
 
     def _in_shar(self, cut_id: str, field: str) -> str:
         if field not in self._members:
             path = paths.join(self._folder, f"{field}{self._shard}.tar")
             if self._shard is None or not dependencies.isfile(path):
                 remedy = "Keep each cuts.N.jsonl.gz under that name, beside its recording.N.tar."
-                where = (
-                    "an archive of a Shar folder"
-                    if self._shard is None
-                    else f"{path}, which is missing"
-                )
+                if self._shard is None:
+                    where = "an archive of a Shar folder"
+                else:
+                    where = f"{path}, which is missing"
                 raise _RefusedCut(f"has its audio in {where}", remedy)
             archive, entries = self._open_tar(path), dict[str, deque[int]]()
             for entry, name in enumerate(archive.names, 1):
@@ -238,7 +237,8 @@ class Cuts:
                     entries.setdefault(key, deque()).append(entry)
             self._members[field] = archive, entries
         archive, entries = self._members[field]
-        if not (own := entries.get(os.path.normpath(cut_id))):
+        own = entries.get(os.path.normpath(cut_id))
+        if not own:
             raise _RefusedCut(
                 f"has no audio in {archive.container.path}", "Copy both files of this shard again."
             )

@@ -19,24 +19,13 @@ RUN = 4096
 """How many records a reader yields at a time."""
 
 _THROUGH_LIBSNDFILE = (
-    *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".sph"),
-    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".mp2", ".ogv"),
-)
-THROUGH_PYAV: tuple[str, ...] = (
-    ".m4a",
-    ".m4b",
-    ".aac",
-    ".webm",
-    ".mp4",
-    ".mka",
-    ".mkv",
-    ".mov",
-    ".avi",
-    ".wma",
-    ".amr",
-    ".3gp",
-)
-THROUGH_PYAV += (".ac3", ".flv", ".m2ts", ".mpg", ".spx", ".tta", ".wv", ".ape", ".shn")
+    ".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".sph", ".aif", ".aiff", ".aifc", ".au",
+    ".caf", ".w64", ".mp2", ".ogv",
+)  # fmt: skip
+THROUGH_PYAV = (
+    ".m4a", ".m4b", ".aac", ".webm", ".mp4", ".mka", ".mkv", ".mov", ".avi", ".wma", ".amr", ".3gp",
+    ".ac3", ".flv", ".m2ts", ".mpg", ".spx", ".tta", ".wv", ".ape", ".shn",
+)  # fmt: skip
 AUDIO = _THROUGH_LIBSNDFILE + THROUGH_PYAV
 """The extensions of the files that we take for recordings."""
 
@@ -44,14 +33,10 @@ MIX = -2
 """The channel that stands for the mean of all channels."""
 
 FIRST_LABEL = -10
-"""The numbers from this down stand for words in a column `channel` that name no channel which we
-know.
-"""
+"""The numbers from this down stand for unknown words in a column `channel`."""
 
 ALREADY_CUT = dict.fromkeys(("offset", "end", "first_sample", "end_sample", "channel"))
-"""The roles of a format that stores each utterance's own audio, where times only tell where that
-came from.
-"""
+"""The roles of a format that stores each utterance's own audio, so that its times cut nothing."""
 
 _ENTRY = re.compile(r"(\.seqbin_|:[0-9]+:)[0-9]+$|^tar:.*#")
 
@@ -73,9 +58,7 @@ def member(name: str, container: AudioContainer, entry: int) -> AudioMember:
 
 
 class Records(NamedTuple):
-    """This is a run of a manifest's lines, each parsed into a dict under the manifest's own column
-    names.
-    """
+    """This is a run of a manifest's lines, each a dict under the manifest's own column names."""
 
     numbers: Sequence[int | str]
     records: Sequence[ManifestRecord]
@@ -87,20 +70,21 @@ class Records(NamedTuple):
     notes: Mapping[str, str] = {}
     """Warnings for the user, by kind. Only the first of each kind is shown."""
     remedy: str = ""
-    """What to tell the user if a file isn't found, where the reader knows better than to advise
-    `root`.
-    """
+    """What to advise if a file isn't found, where the reader knows better than `root`."""
     keys: list[str] | None = None
     """The result of `columns`, if it is already known."""
 
     def columns(self) -> list[str]:
         """Return the names of all the records' columns."""
-        return sorted(set().union(*self.records)) if self.keys is None else self.keys
+        if self.keys is None:
+            return sorted(set().union(*self.records))
+        return self.keys
 
     def part(self, positions: Iterable[int]) -> "Records":
         """Return the records at these positions."""
         chosen = list(positions)
-        numbers, records = [self.numbers[k] for k in chosen], [self.records[k] for k in chosen]
+        numbers = [self.numbers[k] for k in chosen]
+        records = [self.records[k] for k in chosen]
         return self._replace(numbers=numbers, records=records, keys=None)
 
 
@@ -111,8 +95,7 @@ class Block(NamedTuple):
     paths: list[str]
     texts: list[str | None] | None = None
     times: Mapping[str, Array] = {}
-    """Each utterance's duration, offset, channel and so on, by role, with NaN where its line gives
-    none.
+    """Each utterance's duration, offset, channel and so on, by role, with NaN for none.
 
     The role "side" is the channel from a column that is merely named `channel`, which mono files
     may have too. "described" is the length of a segment that a shard's metadata speaks of, and that
@@ -143,9 +126,7 @@ def runs(items: Iterable[T]) -> Iterator[list[T]]:
 
 @functools.lru_cache(4096)
 def normalised(name: str) -> str:
-    """Return a column's name in lower case with underscores, the form in which names
-    are compared.
-    """
+    """Return a column's name as names are compared: in lower case, with underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 

@@ -13,54 +13,26 @@ from torchdata_ext.speech.manifests.values import Fields
 
 NAMES = {
     "audio": (
-        *(
-            "audio_filepath",
-            "wav_filename",
-            "file_name",
-            "audio_path",
-            "audio_file",
-            "wav_path",
-            "wav",
-            "path",
-        ),
-        *(
-            "feat",
-            "audio",
-            "filename",
-            "filepath",
-            "file_path",
-            "file",
-            "audio_filename",
-            "video_filepath",
-        ),
+        "audio_filepath", "wav_filename", "file_name", "audio_path", "audio_file", "wav_path",
+        "wav", "path", "feat", "audio", "filename", "filepath", "file_path", "file",
+        "audio_filename", "video_filepath",
     ),
     "text": (
-        *(
-            "text",
-            "transcript",
-            "sentence",
-            "transcription",
-            "normalized_text",
-            "wrd",
-            "words",
-            "tgt_text",
-        ),
-        *("txt", "text_tn"),
+        "text", "transcript", "sentence", "transcription", "normalized_text", "wrd", "words",
+        "tgt_text", "txt", "text_tn",
     ),
     "id": ("id", "utt_id", "utterance_id", "uttid", "utt", "key", "segment_id", "cut_id"),
     "duration": ("duration", "feat_shape"),
     "channel": ("channel_selector", "channel"),
     **dict.fromkeys(bounds.ROLES.values(), ()),
-}
+}  # fmt: skip
 """For each role, the names that it goes by, best first.
 
 `bounds` knows the names of a segment's start and end.
 """
 
 SET_ASIDE = "origin."
-"""The prefix under which `pack` keeps a field that it replaces, or that would cut its audio a
-second time.
-"""
+"""The prefix under which `pack` keeps a field that it replaces, or that would cut audio again."""
 
 WORDS = re.compile(r"[^\W\d]{2}\W* +\W*[^\W\d]|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{2}")
 """This finds two words, or two characters of a script that has no spaces."""
@@ -81,7 +53,8 @@ class Roles:
         audio_fields: Sequence[str] | None = (),
     ) -> None:
         self.chosen = {role: name for role, name in (columns or {}).items() if name != ""}
-        if unknown := set(self.chosen) - set(NAMES):
+        unknown = set(self.chosen) - set(NAMES)
+        if unknown:
             raise ValueError(
                 f"columns has the key {unknown.pop()!r}. Its keys are {listing(NAMES, len(NAMES))}."
             )
@@ -95,7 +68,8 @@ class Roles:
     def keys_for(self, role: str, keys: Iterable[str]) -> list[str]:
         """Return those of a manifest's column names that can play a role, best first."""
         if role in self.chosen:
-            return [] if (name := self.chosen[role]) is None else matching(name, keys)
+            name = self.chosen[role]
+            return [] if name is None else matching(name, keys)
         names = NAMES[role]
         return sorted(
             (key for key in keys if normalised(key) in names),

@@ -39,7 +39,8 @@ class SchemaCache:
     def block(self, path: str, some: Records) -> Block:
         """Check the records, and arrange their values by role."""
         keys, first = some.columns(), some.records[0]
-        is_packed, txt_has_tokens = _is_packed(first), type(first.get("txt")) in (list, dict)
+        is_packed = _is_packed(first)
+        txt_has_tokens = type(first.get("txt")) in (list, dict)
         kind = tuple(keys), tuple(some.roles.items()), is_packed, txt_has_tokens
         if kind not in self._schemas:
             if len(self._schemas) >= _MOST_SCHEMAS:
@@ -234,9 +235,7 @@ def _no_path(path: str, number: int | str, record: ManifestRecord, value: Any) -
 
 
 def _like_text(records: Sequence[ManifestRecord], keys: list[str], audio: list[str]) -> str | None:
-    """Return a column that seems to hold the text, by its name or because its cells have several
-    words.
-    """
+    """Return a column that seems to hold the text, by its name or by its cells' several words."""
     columns = {
         key: values.cells(records[:20], [key]) for key in keys if key not in (*audio, "origin")
     }
@@ -254,9 +253,7 @@ def _like_text(records: Sequence[ManifestRecord], keys: list[str], audio: list[s
 
 
 def _like_audio(records: Sequence[ManifestRecord], keys: list[str], paths: list[str]) -> list[str]:
-    """Return the columns that hold further audio: neither the sample's own, nor the recording that
-    it came from.
-    """
+    """Return the columns of further audio, which is neither the sample's own nor its source."""
 
     def holds_audio(key: str) -> bool:
         pairs = zip(values.cells(records, [key]), paths, strict=True)

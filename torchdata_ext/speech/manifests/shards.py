@@ -51,9 +51,7 @@ def _parted(name: str) -> tuple[str, str]:
 
 
 def _dotted_stems(names: list[str]) -> set[str]:
-    """Return the recordings, less their extensions, in whose names the first dot begins
-    no column.
-    """
+    """Return the stems of the recordings in whose names the first dot begins no column."""
     parts = list(map(_parted, names))
     dotted = [
         (key, column.rpartition(".")[0])
@@ -87,18 +85,18 @@ def _samples(archive: Archive) -> list[tuple[str, dict[str, int]]]:
     stems = _dotted_stems(archive.names)
     for entry, name in enumerate(archive.names, 1):
         key, column = _parted(name)
-        if stems:
+        if key and stems:
             prefixes = (name[: dot.start()] for dot in re.finditer(r"\.", name))
-            if key and (
-                longest := max(filter(stems.__contains__, prefixes), key=len, default=None)
-            ):
+            longest = max(filter(stems.__contains__, prefixes), key=len, default=None)
+            if longest:
                 key, column = longest, name[len(longest) + 1 :]
         # This leaves out hidden files, such as the `._name` twins that macOS adds.
         if key and column:
             column = column.lower()
-            if (columns := latest.get(key)) is None or column in columns:
-                samples.append((key, columns := {}))
-                latest[key] = columns
+            columns = latest.get(key)
+            if columns is None or column in columns:
+                columns = latest[key] = {}
+                samples.append((key, columns))
             columns[column] = entry
     return samples
 
@@ -117,9 +115,7 @@ class _Shard:
         )
         self._file = paths.open_for_ranges(container.file.stamp, small)
         self.transcripts: dict[str, str] = {}
-        """LibriSpeech's texts, which a plain archive of that corpus has in one file for each
-        chapter.
-        """
+        """LibriSpeech's texts, which an archive of it has in one file for each chapter."""
         for entry, name in enumerate(archive.names, 1):
             if name.endswith(".trans.txt") and not posixpath.basename(name).startswith("."):
                 lines = (line.partition(" ") for line in self._text(entry).splitlines())
@@ -129,7 +125,8 @@ class _Shard:
 
     def _text(self, entry: int) -> str:
         container, place = self._archive.container, f"file {self._archive.names[entry - 1]!r}"
-        start, stop = container.starts.item(entry - 1), container.stops.item(entry - 1)
+        start = container.starts.item(entry - 1)
+        stop = container.stops.item(entry - 1)
         if stop - start > MAX_LINE:
             raise too_long(self._path, place, MAX_LINE)
         try:
@@ -157,29 +154,29 @@ class _Shard:
                 )
             elif kind in _TEXT:
                 text = self._text(entry)
-                record[column] = (
-                    int(text) if kind == "cls" and re.fullmatch("-?[0-9]{1,18}", text) else text
-                )
+                if kind == "cls" and re.fullmatch("-?[0-9]{1,18}", text):
+                    record[column] = int(text)
+                else:
+                    record[column] = text
             elif kind == "json":
                 value = self._json(entry)
                 described |= value if isinstance(value, dict) else {column: value}
         # The sample's own recording is the one with no name before its extension, or the only one.
         plain = [column for column in audio if "." not in column] or audio
         record["audio_filepath"] = record[plain[0]] if len(plain) == 1 else None
-        name = (
-            key
-            if len(audio) > 1
-            else posixpath.join(posixpath.dirname(key), stem(record[audio[0]]))
-        )
+        if len(audio) > 1:
+            name = key
+        else:
+            name = posixpath.join(posixpath.dirname(key), stem(record[audio[0]]))
         if name in self.transcripts:
             record["text"] = self.transcripts[name].strip()
         elif len(audio) == 1 and not {"text", "txt"} & {*described, *record}:
             # The key itself may have a dot, or the transcript another suffix.
             middle = f".{audio[0]}".rpartition(".")[0]
-            own = (column for suffix in SUFFIXES if (column := (middle + suffix)[1:]) in record)
-            if (found := next(own, None)) and (
-                spoken := transcript_in(record[found].splitlines())
-            ) is not None:
+            own = ((middle + suffix)[1:] for suffix in SUFFIXES)
+            found = next(filter(record.__contains__, own), None)
+            spoken = transcript_in(record[found].splitlines()) if found else None
+            if spoken is not None:
                 record["txt"] = spoken
         return {"id": name} | described | record
 
@@ -193,7 +190,8 @@ def tar_records(archive: Archive) -> Iterator[Records]:
         )
     shard, samples, left_out = _Shard(archive), [], Counter[str]()
     for key, columns in _samples(archive):
-        if audio := [column for column in columns if _is_audio(column)]:
+        audio = [column for column in columns if _is_audio(column)]
+        if audio:
             samples.append((key, columns, audio))
         else:
             left_out.update(
@@ -224,9 +222,7 @@ def tar_records(archive: Archive) -> Iterator[Records]:
 
 
 def _describes_the_corpus(key: str, column: str) -> bool:
-    """Return whether a file is one such as README.TXT, which nobody expects to be part of
-    a sample.
-    """
+    """Return whether a file is one such as README.TXT, which nobody expects in a sample."""
     name = posixpath.basename(key)
     return column in ("trans.txt", "md") or (name.isupper() and name.isalpha())
 
@@ -247,9 +243,10 @@ def _audio_columns(schema: Any, roles: Roles) -> list[str]:
     for field in schema:
         feature = described.get(field.name)
         is_other = isinstance(feature, dict) and feature.get("_type") in ("Image", "Pdf")
-        members = (
-            {member.name for member in field.type} if pyarrow.types.is_struct(field.type) else set()
-        )
+        if pyarrow.types.is_struct(field.type):
+            members = {member.name for member in field.type}
+        else:
+            members = set()
         is_file = "bytes" in members or {"array", "sampling_rate"} <= members
         is_bytes = pyarrow.types.is_binary(field.type) or pyarrow.types.is_large_binary(field.type)
         if (is_file and not is_other) or (is_bytes and roles.keys_for("audio", [field.name])):
@@ -259,9 +256,7 @@ def _audio_columns(schema: Any, roles: Roles) -> list[str]:
 
 
 def _as_wav(samples: Any, rate: int) -> bytes:
-    """Return decoded audio, which Hugging Face keeps as `[time]` or `[channels, time]`, as a file
-    that holds it.
-    """
+    """Return Hugging Face's decoded audio, `[time]` or `[channels, time]`, as a wav file."""
     import soundfile
 
     audio = np.asarray(samples).T
@@ -292,9 +287,7 @@ def _file_in(cell: Any, path: str, row: int) -> tuple[bytes | None, str | None]:
 
 
 def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | None]:
-    """Write a column's audio to a scratch file, and return for each row its member there, or its
-    path, or None.
-    """
+    """Write a column's audio to a scratch file, and return each row's member, path or None."""
     names, ends = list[Any](), [0]
     with scratch_file(scratch) as copy:
         for batch in file.iter_batches(_AUDIO_ROWS, columns=[column]):
@@ -305,16 +298,14 @@ def _copy_out(file: Any, path: str, column: str, scratch: str) -> list[str | Non
     offsets = np.array(ends, np.int64)
     copied = ContainerFile(Stamp.of(copy.name), original=path)
     container = AudioContainer(copied, offsets[:-1], offsets[1:])
-    return [
-        member(name or f"{stem(path)}-{row}", container, row) if ends[row] > ends[row - 1] else name
-        for row, name in enumerate(names, 1)
-    ]
+    for row, name in enumerate(names, 1):
+        if ends[row] > ends[row - 1]:
+            names[row - 1] = member(name or f"{stem(path)}-{row}", container, row)
+    return names
 
 
 def parquet_records(path: str, roles: Roles, scratch: str) -> Iterator[Records]:
-    """Yield a record for each row of a parquet file, whose audio is copied into the folder
-    `scratch`.
-    """
+    """Yield a record for each row of a parquet file, whose audio is copied into `scratch`."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -352,9 +343,11 @@ def _rows(file: Any, path: str, roles: Roles, scratch: str) -> Iterator[Records]
     total = file.metadata.num_rows
     first = 0
     while first < total:
-        records: list[ManifestRecord] = (
-            next(batches) if others else [{} for _ in range(min(_ROWS, total - first))]
-        )
+        records: list[ManifestRecord]
+        if others:
+            records = next(batches)
+        else:
+            records = [{} for _ in range(min(_ROWS, total - first))]
         for row, record in enumerate(records, first):
             record |= {name: cells[row] for name, cells in audio.items()}
         numbers = [f"row {row}" for row in range(first + 1, first + len(records) + 1)]

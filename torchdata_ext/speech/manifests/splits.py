@@ -49,9 +49,7 @@ def of_folder(folder: str) -> str:
 
 
 def of_file(name: str) -> str:
-    """Return the split that a manifest's or shard's name gives: "train" for
-    cuts_train.0003.jsonl.gz.
-    """
+    """Return the split that a file's name gives, such as "train" for cuts_train.0003.jsonl.gz."""
     name = _SHARD_NUMBER.sub(r"\1", _EXTENSION.sub("", name.lower()))
     match = _SPLIT_WORD.search(name)
     return name[match.start() :] if match else name
@@ -67,9 +65,7 @@ def mixes_purposes(names: Collection[str]) -> bool:
 
 
 def matches(wanted: str, names: Collection[str]) -> list[str]:
-    """Return the split of that name, or else those with the purpose that a word such as
-    "validation" stands for.
-    """
+    """Return the split of that name, or else those with its purpose, such as "dev" for "val"."""
     if wanted in names:
         return [wanted]
     return [name for name in names if wanted in _PURPOSES and purpose(name) == _PURPOSES[wanted]]
@@ -86,11 +82,10 @@ def chosen(source: str, wanted: Sequence[str], names: Collection[str]) -> set[st
                 "of them."
             )
         if not fitting:
-            there = (
-                f"Its splits are {_listed(names)}."
-                if any(names)
-                else "It has none, so leave out split=."
-            )
+            if any(names):
+                there = f"Its splits are {_listed(names)}."
+            else:
+                there = "It has none, so leave out split=."
             raise DataError(f"{source} has no split {one!r}. {there}")
         found.add(fitting[0])
     return found
@@ -111,8 +106,7 @@ def _listed(names: Collection[str]) -> str:
 
 
 class SplitByLine:
-    """This picks splits within one manifest, by its column `split`, or else by the folders in its
-    paths.
+    """This picks splits within one manifest, by its column `split` or else its paths' folders.
 
     Without any `wanted`, it gives all the lines, and raises if they are of several purposes.
     """
@@ -139,7 +133,8 @@ class SplitByLine:
 
     def _names(self, some: Records) -> list[str]:
         keys = some.columns()
-        if column := matching("split", keys):
+        column = matching("split", keys)
+        if column:
             keeps_column = self._roles.keeps_all or "split" in self._roles.fields.names
             if keeps_column and not self._wanted:  # The user can tell the splits apart.
                 return []

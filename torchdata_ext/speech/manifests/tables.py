@@ -51,15 +51,11 @@ def _unquoted(cell: str) -> str:
 
 
 def unwrapped(text: str, delimiter: str) -> str:
-    """Return a row without the quotes that Excel puts around it when it took the whole row for one
-    cell.
-    """
-    if (
-        text.startswith('"')
-        and delimiter in (bare := text.rstrip(",;\t "))
-        and _QUOTED.fullmatch(bare)
-    ):
-        return _unquoted(bare)
+    """Return a row without the quotes that Excel adds when it took the whole row for one cell."""
+    if text.startswith('"'):
+        bare = text.rstrip(",;\t ")
+        if delimiter in bare and _QUOTED.fullmatch(bare):
+            return _unquoted(bare)
     return text
 
 
@@ -93,7 +89,8 @@ class DelimitedTable:
         self._has_extensions = any(
             names_audio(cell.strip('"')) for text in sample for cell in self._literal(text)
         )
-        if len(set(named := list(filter(None, header)))) < len(named):
+        named = list(filter(None, header))
+        if len(set(named)) < len(named):
             twice = next(
                 name
                 for name, later in zip(sorted(named), sorted(named)[1:], strict=False)
@@ -105,10 +102,10 @@ class DelimitedTable:
         """Yield the records of each block of lines."""
         blocks, keys = iter(blocks), sorted(set(self._header))
         for block in blocks:
-            rows = self._regular_rows(block.texts)
-            numbers, rows, unparsed = (
-                (block.numbers, rows, []) if rows else self._rows(block, blocks)
-            )
+            numbers, rows = block.numbers, self._regular_rows(block.texts)
+            unparsed: Sequence[tuple[int | str, DataError]] = ()
+            if not rows:
+                numbers, rows, unparsed = self._rows(block, blocks)
             cells = map(map, itertools.repeat(str.strip), rows)
             records = list(map(dict, map(zip, itertools.repeat(self._header), cells)))
             if records or unparsed:
@@ -130,7 +127,9 @@ class DelimitedTable:
         if len(rows) != len(texts) or set(map(len, rows)) != {len(self._header)}:
             return None
         paths = map(str.strip, map(operator.itemgetter(self._audio), rows))
-        return rows if {"", self._header[self._audio]}.isdisjoint(paths) else None
+        if {"", self._header[self._audio]}.isdisjoint(paths):
+            return rows
+        return None
 
     def _rows(
         self, block: Lines, later: Iterator[Lines]
@@ -164,9 +163,7 @@ class DelimitedTable:
     def _with_quotes(
         self, line: TableLine, ahead: deque[TableLine], later: Iterator[Lines]
     ) -> list[str]:
-        """Split a line that has quotes, taking further lines too if a quoted cell really goes on in
-        them.
-        """
+        """Split a line that has quotes, with further lines if a quoted cell goes on in them."""
         text = unwrapped(line[1], self._delimiter) if len(self._header) > 1 else line[1]
         literal, cells = self._literal(text), csv_cells(text, self._delimiter)
         if cells is None and (joined := self._joined((line[0], text), literal, ahead, later)):
@@ -177,32 +174,29 @@ class DelimitedTable:
                 _unquoted(cell) if '""' in cell and _QUOTED.fullmatch(cell) else cell
                 for cell in literal
             ]
-        return (
-            literal if cells is None or (self._fits(literal) and not self._fits(cells)) else cells
-        )
+        if cells is None or (self._fits(literal) and not self._fits(cells)):
+            return literal
+        return cells
 
     def _joined(
         self, line: TableLine, literal: list[str], ahead: deque[TableLine], later: Iterator[Lines]
     ) -> list[str] | None:
-        """Return the cells of a row whose quoted cell goes on in later lines, or None if those are
-        rows themselves.
-        """
+        """Return the cells of a row that goes on in later lines, or None if those are rows."""
         number, text = line
         for count in range(_MAX_JOINED):
             if count == len(ahead):
-                if (following := next(later, None)) is None:
+                following = next(later, None)
+                if following is None:
                     break
                 ahead.extend(zip(*following, strict=True))
             next_number, more = ahead[count]
             if self._is_row(self._literal(more), literal) or len(text) > csv.field_size_limit():
                 break
             # Blank lines were left out.
-            text, number = text + "\n" * (next_number - number) + more, next_number
-            if (
-                '"' in more
-                and (cells := csv_cells(text, self._delimiter)) is not None
-                and self._fits(cells)
-            ):
+            text += "\n" * (next_number - number) + more
+            number = next_number
+            cells = csv_cells(text, self._delimiter) if '"' in more else None
+            if cells is not None and self._fits(cells):
                 for _ in range(count + 1):
                     ahead.popleft()
                 return cells
@@ -220,12 +214,13 @@ class DelimitedTable:
 def guessed_records(
     path: str, number: int, sample: list[str], lines: Iterator[Lines], roles: Roles
 ) -> Iterator[Records] | None:
-    """Return the records of a list whose first lines are `sample`, or None if it doesn't look like
-    a list of audio.
-    """
-    if (found := _split(sample)) is None:
+    """Return the records of a list that begins with `sample`, or None if it is no list of audio."""
+    found = _split(sample)
+    if found is None:
         is_list = not re.search("[\t,;|]", sample[0]) and names_audio(sample[0].strip().strip('"'))
-        return DelimitedTable(path, ["path"], "\t", 0, sample).records(lines) if is_list else None
+        if is_list:
+            return DelimitedTable(path, ["path"], "\t", 0, sample).records(lines)
+        return None
     delimiter, columns, audio = found
     header = [f"column_{position + 1}" for position in range(len(columns))]
     asked = {*roles.chosen.values(), *roles.fields.names, *(roles.audio_fields or ())}
@@ -248,14 +243,8 @@ def guessed_records(
     names = {audio: "path", text: "text"}
     if is_ljspeech and text == 2 and ("raw_text" in asked or not _is_numeric(columns[1])):
         names[1] = "raw_text"
-    if (
-        len(
-            whole := [
-                k for k, cells in others.items() if k != text and all(map(str.isdecimal, cells))
-            ]
-        )
-        == 1
-    ):
+    whole = [k for k, cells in others.items() if k != text and all(map(str.isdecimal, cells))]
+    if len(whole) == 1:
         names.setdefault(whole[0], "speaker")
     header = [
         name if name in asked else names.get(position, name) for position, name in enumerate(header)
@@ -283,31 +272,20 @@ def _split(sample: list[str]) -> tuple[str, list[ColumnCells], int] | None:
         rows = [row for row in (literal if delimiter in "|\t" else parsed) if any(row)]
         # A cell of several lines gives shorter rows.
         widths = Counter(len(row) for row in rows if len(row) > 1)
-        if (
-            not rows
-            or len(rows[0]) < 2
-            or (width := max(widths, key=lambda n: (widths[n], n))) > _MAX_COLUMNS
-        ):
+        if not rows or len(rows[0]) < 2:
+            continue
+        width = max(widths, key=lambda size: (widths[size], size))
+        has_other_tabs = delimiter != "\t" and "\t" in rows[0][0]
+        if width > _MAX_COLUMNS or has_other_tabs:
             continue
         columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
-        named = [
-            k
-            for k, cells in enumerate(columns)
-            if any(names_audio(cell.strip('"')) for cell in cells)
-        ]
-        if delimiter == "|":  # A text may end in a file's name, but most don't.
-            named = [
-                k
-                for k in named
-                if 2 * sum(names_audio(cell.strip('"')) for cell in columns[k]) > len(columns[k])
-            ]
-        if (
-            named
-            and names_audio(columns[named[0]][0].strip('"'))
-            and (delimiter == "\t" or "\t" not in rows[0][0])
-        ):
+        counts = [sum(names_audio(cell.strip('"')) for cell in cells) for cells in columns]
+        # A text may end in a file's name, but most don't.
+        too_few = len(columns[0]) / 2 if delimiter == "|" else 0
+        named = [position for position, count in enumerate(counts) if count > too_few]
+        if named and names_audio(columns[named[0]][0].strip('"')):
             return delimiter, columns, named[0]
-        if delimiter == "|" and not named and "\t" not in rows[0][0]:
+        if delimiter == "|" and not named:
             return delimiter, columns, 0  # LJSpeech has ids in place of paths.
     return None
 
@@ -318,10 +296,10 @@ def _is_numeric(cells: ColumnCells) -> bool:
 
 def _refuse_bounds(path: str, number: int, columns: list[ColumnCells]) -> None:
     for position, (starts, ends) in enumerate(itertools.pairwise(columns), 1):
-        if all(map(_NUMBER.fullmatch, starts + ends)) and (
-            "." in "".join(starts)
-            or all(float(a) < float(b) for a, b in zip(starts, ends, strict=True))
-        ):
+        if not all(map(_NUMBER.fullmatch, starts + ends)):
+            continue
+        pairs = zip(starts, ends, strict=True)
+        if "." in "".join(starts) or all(float(a) < float(b) for a, b in pairs):
             start, end = f"column_{position}", f"column_{position + 1}"
             remedy = (
                 f"Pass columns={{'offset': {start!r}, 'end': {end!r}}} if those are seconds, or "
@@ -345,9 +323,7 @@ def _is_phrase(cell: str) -> bool:
 
 
 def _are_alike(raw: ColumnCells, spelled_out: ColumnCells) -> bool:
-    """Return whether most cells of the second column are those of the first, but for numbers and
-    punctuation.
-    """
+    """Return whether the second column mostly repeats the first, but for numbers and marks."""
 
     def alike(one: str, other: str) -> bool:
         letters = _letters(one[:_COMPARED])
@@ -362,9 +338,7 @@ def _are_alike(raw: ColumnCells, spelled_out: ColumnCells) -> bool:
 
 
 def _refuse_labels(path: str, number: int, position: int, cells: ColumnCells) -> None:
-    """Raise if a column that would be the text has codes such as p225, or few single words, as
-    speakers are named.
-    """
+    """Raise if the would-be text has codes such as p225, or few single words, as speakers do."""
     filled = list(filter(None, cells))
     if not filled or any(_is_phrase(cell) or cell.lower().endswith(SUFFIXES) for cell in filled):
         return
@@ -380,9 +354,7 @@ def _refuse_labels(path: str, number: int, position: int, cells: ColumnCells) ->
 
 
 def _text_column(path: str, number: int, columns: dict[int, ColumnCells]) -> int | None:
-    """Return the position of the text, or None if there is none, and raise if several columns might
-    be it.
-    """
+    """Return the position of the text, if there is one. Raise if several columns might be it."""
     found = [
         k for k, cells in columns.items() if not _is_numeric(cells) and not names_audio(cells[0])
     ]

@@ -1,6 +1,4 @@
-"""A text file as blocks of lines, whatever its compression and encoding, and what becomes of bad
-ones.
-"""
+"""A text file as blocks of lines, however it is encoded, and what becomes of bad lines."""
 
 import gzip
 import io
@@ -26,9 +24,7 @@ _MAX_LINES = 1000  # Past this, it is the manifest as a whole or its root that i
 
 
 class TextPiece(NamedTuple):
-    """This is a piece of a text file, with the number of the line in which it begins, counted from
-    1.
-    """
+    """This is a piece of a text file, with the number of its first line, counted from 1."""
 
     number: int
     text: str
@@ -102,14 +98,15 @@ def check_blanks(path: str, number: int, blank: int) -> None:
 
 def _check_expansion(path: str) -> None:
     """Measure a gzip file without parsing it, and raise if it expands past the limits."""
-    allowed, size, lines, objects = MAX_RATIO * paths.size_of(path), 0, 0, 0
+    allowed = MAX_RATIO * paths.size_of(path)
+    size = 0
+    lines = 0
+    objects = 0
     with paths.open_binary(path) as raw, gzip.open(raw) as file:
         while data := file.read(1 << 20):
-            size, lines, objects = (
-                size + len(data),
-                lines + data.count(b"\n"),
-                objects + data.count(b"{"),
-            )
+            size = size + len(data)
+            lines = lines + data.count(b"\n")
+            objects = objects + data.count(b"{")
             if size > allowed and (size > MAX_EXPANDED or max(lines, objects) > MAX_EXPANDED_LINES):
                 raise DataError(
                     f"{path} expands over {MAX_RATIO} times, to more than {MAX_EXPANDED >> 20} MiB "
@@ -119,9 +116,7 @@ def _check_expansion(path: str) -> None:
 
 
 def read_text(path: str) -> Iterator[TextPiece]:
-    """Yield a text file in pieces, and raise a `DataError` if it isn't text, is damaged or expands
-    too far.
-    """
+    """Yield a text file in pieces. Raise if it isn't text, is damaged or expands too far."""
     dependencies.will_read(path)
     number, limit = 1, line_limit(path)
     with paths.open_binary(path) as raw:
@@ -157,7 +152,8 @@ def split_lines(path: str, pieces: Iterable[TextPiece]) -> Iterator[Lines]:
             last, count = numbers[-1], len(texts)
             numbers = [n for n, line in zip(numbers, texts, strict=True) if line.strip()]
             texts = list(filter(str.strip, texts))
-            check_blanks(path, last, blank := blank + count - len(texts))
+            blank += count - len(texts)
+            check_blanks(path, last, blank)
         if texts:
             yield Lines(numbers, texts)
 
@@ -176,7 +172,8 @@ def pairs(path: str) -> Iterator[tuple[int, str, str]]:
 
 
 def _checked(path: str, first: int, text: str) -> str:
-    if (place := text.find("\0")) >= 0:
+    place = text.find("\0")
+    if place >= 0:
         remedy = "Give a manifest, a .seqbin file, a tar archive or audio files."
         raise bad_line(path, first + text.count("\n", 0, place), "this is not text", remedy)
     if text.isascii():
@@ -199,16 +196,12 @@ class Reject(NamedTuple):
 
 
 class Rejects:
-    """This collects the bad lines and files of a corpus if it is `tolerant`, and otherwise raises
-    at the first.
-    """
+    """This collects a corpus's bad lines and files if it is `tolerant`, and otherwise raises."""
 
     def __init__(self, *, tolerant: bool) -> None:
         self.tolerant = tolerant
         self.found: dict[str, Reject] = {}
-        """The rejects by their error's message, so that all the lines of one bad container count
-        once.
-        """
+        """The rejects by their message, so that all the lines of one bad container count once."""
         self._counts = Counter[str]()
 
     def add(self, path: str, number: int | str, error: Exception) -> None:
@@ -217,11 +210,10 @@ class Rejects:
             raise error
         if str(error) not in self.found:
             where = path, place_of(number)
-            reason = (
-                error.reason
-                if isinstance(error, LineError) and error.where == where
-                else str(error)
-            )
+            if isinstance(error, LineError) and error.where == where:
+                reason = error.reason
+            else:
+                reason = str(error)
             self.found[str(error)] = Reject(*where, reason)
             self._counts[path] += 1
             if self._counts[path] == _MAX_LINES:

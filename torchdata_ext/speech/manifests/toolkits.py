@@ -205,9 +205,7 @@ class _NemoLines:
         )
 
     def _needs_text(self, record: ManifestRecord) -> bool:
-        """Return whether a record names a text file, and neither it nor the user gives the text in
-        another way.
-        """
+        """Return whether a record names a text file, and the text isn't given in another way."""
         if not record.get("text_filepath") or self._roles.chosen.get("text", "text") != "text":
             return False
         return not self._roles.keys_for("text", record)
@@ -235,14 +233,12 @@ class _NemoLines:
         Without that archive, the path is a file's, since the set may have been extracted.
         """
         name = record.get("audio_filepath")
-        if (
-            not isinstance(name, str)
-            or "/" in name
-            or ".seqbin_" in name
-            or name.startswith("tar:")
-        ):
+        if not isinstance(name, str):
             return None
-        if (shard := self._shard(str(record["shard_id"]))) is None:
+        if "/" in name or ".seqbin_" in name or name.startswith("tar:"):
+            return None
+        shard = self._shard(str(record["shard_id"]))
+        if shard is None:
             return None
         (archive, by_stem), own = shard, stem(name)
         # Further segments of one recording are listed as NAME-sub1.wav and so on.
@@ -278,9 +274,7 @@ def _mls(table: HeaderlessTable) -> RecordRuns | None:
 
 
 def _mls_records(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
-    """Parse the lines of Multilingual LibriSpeech, whose ids give the speaker, the book and thus
-    the audio's path.
-    """
+    """Parse Multilingual LibriSpeech, whose ids give the speaker, the book and thus the path."""
     for some in DelimitedTable(path, ["id", "text"], "\t", 0, ()).records(lines):
         for record in some.records:
             parts = record["id"].split("_")
@@ -289,7 +283,9 @@ def _mls_records(path: str, lines: Iterator[Lines]) -> Iterator[Records]:
 
 
 def _fleurs(table: HeaderlessTable) -> RecordRuns | None:
-    return _fleurs_records(table.path, table.lines) if _FLEURS.fullmatch(table.sample[0]) else None
+    if _FLEURS.fullmatch(table.sample[0]):
+        return _fleurs_records(table.path, table.lines)
+    return None
 
 
 def _fleurs_records(path: str, lines: Iterator[Lines]) -> Iterator[Records]:

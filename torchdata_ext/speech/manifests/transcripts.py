@@ -1,6 +1,4 @@
-"""Texts that lie in files of their own: beside each recording, in a corpus's lists, or where a
-manifest says.
-"""
+"""Texts in files of their own: beside each recording, in a corpus's lists, or where a line says."""
 
 import os
 import re
@@ -30,9 +28,7 @@ def _lines(path: str) -> list[str]:
 
 
 def transcript_in(lines: Sequence[str]) -> str | None:
-    """Return the text of a file that is named as a recording is, or None if it has timed labels
-    instead.
-    """
+    """Return the text in a recording's own text file, or None if that has timed labels."""
     if len(lines) == 1 and (bounds := _TIMIT.match(lines[0])):
         return lines[0][bounds.end() :]
     if lines and all(map(_TIMED_LABEL.match, lines)):
@@ -40,9 +36,7 @@ def transcript_in(lines: Sequence[str]) -> str | None:
     return " ".join(lines)
 
 
-def beside(
-    recordings: Sequence[str], note: Callable[[str, str], object]
-) -> list[str | None] | None:
+def beside(recordings: Sequence[str], note: Note) -> list[str | None] | None:
     """Return the texts of recordings that have no manifest, or None if none has any."""
     texts: dict[str, str] = {}
     text_files: dict[str, str] = {}
@@ -71,9 +65,11 @@ def beside(
         if name in texts:
             return texts[name]
         own = (text_files[name + suffix] for suffix in SUFFIXES if name + suffix in text_files)
-        return next(
-            (text for file in own if (text := transcript_in(_lines(file))) is not None), None
-        )
+        for file in own:
+            text = transcript_in(_lines(file))
+            if text is not None:
+                return text
+        return None
 
     if not is_url(recordings[0]):
         return list(map(text_of, recordings))
@@ -81,11 +77,10 @@ def beside(
     return list(map_in_threads(text_of, recordings))
 
 
-def _unlisted_chapter(folder: str, audio: str, note: Callable[[str, str], object]) -> list[str]:
-    """Return LibriSpeech's transcript under its usual name, since a folder that can't be listed
-    looks empty.
-    """
-    if (chapter := _CHAPTER.fullmatch(stem(audio))) is None:
+def _unlisted_chapter(folder: str, audio: str, note: Note) -> list[str]:
+    """Look for LibriSpeech's transcript by name, since a folder we can't list looks empty."""
+    chapter = _CHAPTER.fullmatch(stem(audio))
+    if chapter is None:
         return []
     listing = paths.join(folder, f"{chapter[1]}.trans.txt")
     try:

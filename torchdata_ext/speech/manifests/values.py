@@ -1,6 +1,4 @@
-"""From a manifest's cells to texts, numbers and channels, and to further fields that are kept as
-JSON.
-"""
+"""From a manifest's cells to texts, numbers and channels, and to further fields kept as JSON."""
 
 import base64
 import datetime
@@ -29,12 +27,11 @@ _MAX_CHANNELS = 1024  # libsndfile's limit.
 
 
 def cells(records: Sequence[ManifestRecord], keys: Sequence[str]) -> list[Any]:
-    """Return each record's value under the first of these keys for which it has one, or
-    else None.
-    """
-    values = (
-        list(map(dict.get, records, itertools.repeat(keys[0]))) if keys else [None] * len(records)
-    )
+    """Return each record's value under the first of these keys that has one, or else None."""
+    if keys:
+        values = list(map(dict.get, records, itertools.repeat(keys[0])))
+    else:
+        values = [None] * len(records)
     for key in keys[1:]:
         if None in values:
             values = [
@@ -69,14 +66,13 @@ def _text(path: str, number: int | str, value: Any) -> str | None:
 
 
 def number_in(given: Any, *, decimal_comma: bool = True) -> float | None:
-    """Return the number or the time of the form 1:02:03.5 in a cell, NaN if it is unknown, and None
-    for the rest.
-    """
+    """Return a cell's number or time, such as 1:02:03.5; NaN if it is unknown; or else None."""
     value = given[0] if isinstance(given, list) and given else given  # PaddleSpeech gives a shape.
     if is_unknown(value):
         return math.nan
     if isinstance(value, str):
-        if clock := _CLOCK.fullmatch(value):
+        clock = _CLOCK.fullmatch(value)
+        if clock:
             return (
                 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
             )
@@ -97,11 +93,10 @@ def numbers(
     """
     values = cells(some.records, keys)
     try:
-        found = (
-            np.array(values, np.float64)
-            if None in values
-            else np.fromiter(map(float, values), np.float64)
-        )
+        if None in values:
+            found = np.array(values, np.float64)
+        else:
+            found = np.fromiter(map(float, values), np.float64)
         if found.ndim == 1 and not ((found < 0) | (found >= 1e15)).any():
             return found
     except (TypeError, ValueError, OverflowError):
@@ -119,16 +114,17 @@ def numbers(
 
 
 def channel_in(value: Any) -> float | None:
-    """Return the channel that a cell names, counted from 0, NaN if it is empty, and None if it is
-    something else.
-    """
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    """Return the channel that a cell names, counted from 0; NaN if it is empty; or else None."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
     if isinstance(value, str) and (named := _CHANNELS.get(value.strip().lower())) is not None:
         return named
     number = None if isinstance(value, list) else number_in(value)
     if number is None or math.isnan(number):
         return number
-    return number if 0 <= number < _MAX_CHANNELS and number % 1 == 0 else None
+    if 0 <= number < _MAX_CHANNELS and number % 1 == 0:
+        return number
+    return None
 
 
 def _plain(value: Any) -> Any:
@@ -173,9 +169,7 @@ def all_fields(path: str, some: Records, used: Collection[str]) -> list[str]:
 
 
 class Fields:
-    """This keeps the fields that the user named, and notes the types of their values and which
-    lines lack them.
-    """
+    """This keeps the fields that the user named, and notes their types and gaps."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
@@ -201,7 +195,8 @@ class Fields:
         columns = []
         for name in self.names:
             own = keys_of[name]
-            columns.append(column := cells(some.records, own))
+            column = cells(some.records, own)
+            columns.append(column)
             types = set(map(type, column))
             is_wide = int in types and any(
                 type(value) is int and abs(value) >> 63 for value in column
@@ -243,7 +238,8 @@ class Fields:
 
         `elsewhere` is a source that has no manifest, if there is one.
         """
-        if (present := self._present[name]) == total:
+        present = self._present[name]
+        if present == total:
             return None
         source = self._first_without.get(name, elsewhere)
         if present:

@@ -1,6 +1,4 @@
-"""A dataset's way to remote objects: its options, the secrets of its URLs, and the route that each
-read takes.
-"""
+"""A dataset's way to remote objects: its options, its URLs' secrets, and each read's route."""
 
 import hashlib
 import os
@@ -23,9 +21,7 @@ _DIGEST_FORMAT = 2
 
 
 class Access:
-    """An access holds all that is secret, so that the rest of the library knows an object only by
-    its bare name.
-    """
+    """An access holds all that is secret. The rest of the library knows only an object's name."""
 
     def __init__(
         self, options: Mapping[str, Any] | None = None, cache: DataCache | None = None
@@ -34,18 +30,14 @@ class Access:
         self._systems = FileSystems(self._options)
         self._logins: dict[str, str] = {}
         self._with_queries: dict[str, str] = {}
-        """The URLs that have a query, spelt as they were given, since a signature may cover the
-        spelling.
-        """
+        """The URLs that have a query, spelt as given, since a signature may cover the spelling."""
         self._requests: dict[tuple[str, str], tuple[float, HttpRequest | None]] = {}
         self._indirect: set[str] = set()
         """The buckets that only their own client can read."""
         self._warned = Once()
         self._salt = os.urandom(8).hex()
         self.secrets_taken = 0
-        """How many URLs have given up a login or a query, which a stored index could therefore not
-        restore.
-        """
+        """How many URLs have given up a login or a query, which a stored index can't restore."""
 
     def __repr__(self) -> str:
         return "Access()"
@@ -54,8 +46,7 @@ class Access:
         return {**vars(self), "_requests": {}}
 
     def name_of(self, url: str, taken: Container[str] = ()) -> str:
-        """Return the name by which we know a URL from now on, and keep its login and query for
-        reading it.
+        """Return a URL's name, and keep its login and query for reading it.
 
         Args:
             taken: The names that are in use, even without a query.
@@ -92,20 +83,17 @@ class Access:
         return "::".join(links)
 
     def _http_request(self, name: str) -> HttpRequest | None:
-        """Return the request for an HTTP URL, or None if it is another kind or has options that
-        only fsspec knows.
-        """
+        """Return the request for an HTTP URL, or None if it or its options need fsspec."""
         if not urls.is_http(name) or self._options.keys() - {"headers"}:
             return None
         headers = self._options.get("headers", {})
-        if login := self._logins.get(urls.origin(name)):
+        login = self._logins.get(urls.origin(name))
+        if login:
             headers = {"Authorization": connections.basic_login(login.removesuffix("@")), **headers}
         return HttpRequest(name, self._http_url(name), headers)
 
     def digest(self, name: str, size: int, version: str) -> bytes:
-        """Return a digest that is equal only for the same version of the same object, however it
-        was signed.
-        """
+        """Return a digest of an object and its version, however its URL was signed."""
         options = {**self._options.get("client_kwargs", {}), **self._options}
         # Nothing tells whether an object without a version is the one that an earlier dataset
         # stored or cached.
@@ -116,7 +104,8 @@ class Access:
 
     def info(self, name: str) -> ObjectInfo:
         """Describe a file or a folder, or raise `FileNotFoundError`."""
-        if (request := self._http_request(name)) is None:
+        request = self._http_request(name)
+        if request is None:
             return self._systems.info(name, self._url(name))
         return ObjectInfo(False, *http.describe(request))
 
@@ -130,7 +119,8 @@ class Access:
                 folder, self._url(folder), lambda service, path: service.children(path, prefix)
             )
         folder = folder.rstrip("/") + "/"
-        if (request := self._http_request(folder)) is not None:
+        request = self._http_request(folder)
+        if request is not None:
             return pages.children(request)
         links = self._systems.call(
             folder, self._url(folder), lambda service, url: service.system.ls(url, detail=False)
@@ -138,9 +128,7 @@ class Access:
         return pages.children_among(urls.quoted(folder), links)
 
     def files_below(self, folder: str) -> dict[str, ObjectInfo] | None:
-        """Return the files at any depth in a folder, by relative path, or None if it must be walked
-        for that.
-        """
+        """Return all files below a folder, by relative path, or None if it must be walked."""
         if not service_of(folder).lists_deep:
             return None
         return self._systems.call(
@@ -150,13 +138,13 @@ class Access:
     def read_into(
         self, name: str, size: int, version: str, offset: int, buffer: memoryview
     ) -> None:
-        """Fill a buffer from that offset in the object, which must still have this size and
-        version.
-        """
+        """Fill a buffer from an offset in an object that must still have this size and version."""
         try:
-            if (request := self._http_request(name)) is not None:
+            request = self._http_request(name)
+            if request is not None:
                 return http.read_into(request, size, version, offset, buffer)
-            if (request := self._service_request(name, version)) is not None:
+            request = self._service_request(name, version)
+            if request is not None:
                 try:
                     return http.read_into(request, size, version, offset, buffer)
                 except retrying.RateLimited:
@@ -174,9 +162,7 @@ class Access:
     def _service_request(
         self, name: str, version: str, *, afresh: bool = False
     ) -> HttpRequest | None:
-        """Return a request that is pinned, and costs a sixth of the processor time of a read
-        through fsspec.
-        """
+        """Return a pinned request, which takes a sixth of the processor time of fsspec's read."""
         if urls.origin(name) in self._indirect or len(urls.links(name)) > 1:
             return None
         due, request = self._requests.get((name, version), (0.0, None))
@@ -198,11 +184,10 @@ class Access:
         return request
 
     def _try_service_request(self, name: str, size: int, version: str) -> None:
-        """Leave a bucket to its client if even a fresh request of ours fails, though the client has
-        just succeeded.
-        """
+        """Leave a bucket to its client if a fresh request of ours fails where it succeeds."""
         self._systems.correct(name, self._url(name))
-        if (request := self._service_request(name, version, afresh=True)) is None:
+        request = self._service_request(name, version, afresh=True)
+        if request is None:
             return
         try:
             http.read_into(request, size, version, 0, memoryview(bytearray(1)))

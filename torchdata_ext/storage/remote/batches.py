@@ -26,9 +26,7 @@ _MOST_AHEAD = 1 << 30  # What a batch may hold that it has not asked for yet.
 
 
 def merged(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int, range]]:
-    """Group rising ranges, each an offset and a size, and return each group's start, stop and
-    positions.
-    """
+    """Group rising pairs of offset and size. Return each group's start, stop and positions."""
     groups: list[tuple[int, int, range]] = []
     for position, (offset, size) in enumerate(ranges):
         if groups:
@@ -50,9 +48,7 @@ class _FetchedRange(NamedTuple):
 
 
 class _Prefetched:
-    """This holds what one thread has fetched ahead for its batch, in rising order for
-    each object.
-    """
+    """This holds what one thread has fetched ahead for its batch, in order for each object."""
 
     def __init__(self) -> None:
         self.pieces: dict[bytes, list[_FetchedRange]] = {}
@@ -67,14 +63,10 @@ class _Prefetched:
         after = bisect.bisect_right(pieces, offset, key=lambda one: one.start)
         # A header that was read first may lie within a longer piece, so the nearest is not always
         # the one.
-        return next(
-            (
-                piece
-                for piece in reversed(pieces[max(0, after - 8) : after])
-                if offset + size <= piece.stop
-            ),
-            None,
-        )
+        for piece in reversed(pieces[max(0, after - 8) : after]):
+            if offset + size <= piece.stop:
+                return piece
+        return None
 
 
 _rehearsed: contextvars.ContextVar[_Prefetched | None] = contextvars.ContextVar(
@@ -83,9 +75,7 @@ _rehearsed: contextvars.ContextVar[_Prefetched | None] = contextvars.ContextVar(
 
 
 class RemoteFiles:
-    """These are the remote objects of one dataset, with what has been fetched ahead for the batches
-    being read.
-    """
+    """These are one dataset's remote objects, with what was fetched ahead for its batches."""
 
     def __init__(self) -> None:
         self.may_map = False
@@ -103,9 +93,7 @@ class RemoteFiles:
         return pool
 
     def begin(self) -> None:
-        """Drop what this thread fetched for its last batch, and what any thread did that has since
-        ended.
-        """
+        """Drop what this thread fetched for its last batch, and what threads that ended did."""
         others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
         batches = self._batches.get()
         for thread in set(batches) - others:
@@ -131,9 +119,7 @@ class RemoteFiles:
         return BatchFile(stamp, self)
 
     def rehearse(self, read: Callable[[Any], object], items: Sequence[Any]) -> None:
-        """Run reads whose ranges depend on earlier ones side by side, and keep the bytes for the
-        real reads.
-        """
+        """Run chains of dependent reads side by side, and keep the bytes for the real reads."""
 
         def attempt(item: Any) -> None:
             # The real read meets it again, and can name the sample.
@@ -153,9 +139,7 @@ class RemoteFiles:
 
 
 class BatchFile(RemoteFile):
-    """This is a remote object as a `ByteSource` that fetches ranges together, and ahead of their
-    reading.
-    """
+    """This is a remote object as a `ByteSource` that fetches ranges together and ahead of time."""
 
     def __init__(self, stamp: RemoteStamp, files: RemoteFiles) -> None:
         super().__init__(stamp, is_mapped=files.may_map)
@@ -163,7 +147,8 @@ class BatchFile(RemoteFile):
 
     def view(self, offset: int, size: int) -> memoryview | None:
         """Return a range without copying it, if it was fetched ahead or is in a mapped copy."""
-        if (piece := self._files.ahead(self.stamp.key, offset, size)) is not None:
+        piece = self._files.ahead(self.stamp.key, offset, size)
+        if piece is not None:
             return piece.data.result()[offset - piece.start : offset - piece.start + size]
         copy = self.cached(offset, size) if self._is_mapped else None
         return None if copy is None else copy.view(offset, size)
@@ -173,7 +158,8 @@ class BatchFile(RemoteFile):
 
         Return False if the caller must read it instead.
         """
-        if (view := self.view(offset, size)) is not None:
+        view = self.view(offset, size)
+        if view is not None:
             kernel(view)
         return view is not None
 
@@ -187,24 +173,24 @@ class BatchFile(RemoteFile):
             {one for one in ranges if one[1] > 0 and not (self.cached(*one) or ahead(key, *one))}
         )
         for start, stop, _ in merged(wanted):
-            if (batch := self._files.batch()).nbytes + stop - start <= _MOST_AHEAD:
-                batch.add(
-                    key,
-                    _FetchedRange(
-                        start, stop, self._files.pool().submit(self._fetched, start, stop)
-                    ),
-                )
+            batch = self._files.batch()
+            if batch.nbytes + stop - start <= _MOST_AHEAD:
+                data = self._files.pool().submit(self._fetched, start, stop)
+                batch.add(key, _FetchedRange(start, stop, data))
 
     def _fetched(self, start: int, stop: int) -> memoryview:
-        self.fetch(start, data := np.empty(stop - start, np.uint8).data)
+        data = np.empty(stop - start, np.uint8).data
+        self.fetch(start, data)
         return data
 
     def read(self, offset: int, size: int) -> bytes:
         if size and (view := self.view(offset, size)) is not None:
             return view.tobytes()
         data = super().read(offset, size)
-        if (batch := _rehearsed.get()) is not None and batch.nbytes <= _MOST_AHEAD:
-            (done := Future[memoryview]()).set_result(memoryview(data))
+        batch = _rehearsed.get()
+        if batch is not None and batch.nbytes <= _MOST_AHEAD:
+            done = Future[memoryview]()
+            done.set_result(memoryview(data))
             batch.add(self.stamp.key, _FetchedRange(offset, offset + size, done))
         return data
 
@@ -217,7 +203,8 @@ class BatchFile(RemoteFile):
         for offset, buffer in ranges:
             if not len(buffer):
                 continue
-            if (copy := self.cached(offset, len(buffer))) is not None:
+            copy = self.cached(offset, len(buffer))
+            if copy is not None:
                 copy.read_into(offset, buffer)
             elif (view := self.view(offset, len(buffer))) is not None:
                 buffer[:] = view

@@ -24,10 +24,13 @@ def _joined(folder: str, name: str) -> str:
     return posixpath.join(own, name) + archive
 
 
+def _lists_all(folder: str) -> bool:
+    """Return whether a folder's listing proves that any other name is missing."""
+    return not urls.is_http(folder) and len(urls.links(folder)) == 1
+
+
 class Catalog:
-    """A catalog asks about each object once, so that every part of an index describes the same
-    version.
-    """
+    """A catalog asks about each object once, so that all of an index describes one version."""
 
     def __init__(self, access: Access) -> None:
         self.access = access
@@ -36,12 +39,14 @@ class Catalog:
         self._named: set[str] = set()
 
     def name_of(self, url: str) -> str:
-        self._named.add(name := self.access.name_of(url, self._named))
+        name = self.access.name_of(url, self._named)
+        self._named.add(name)
         return name
 
     def info(self, url: str) -> ObjectInfo | None:
         """Describe a file or a folder, or return None if it is missing."""
-        if (url := urls.folded(url)) not in self._known:
+        url = urls.folded(url)
+        if url not in self._known:
             folder, name = posixpath.split(url)
             if folder in self._folders and name not in self._folders[folder]:
                 return None
@@ -52,7 +57,8 @@ class Catalog:
         return self._known[url]
 
     def is_file(self, url: str) -> bool:
-        return not url.endswith("/") and (info := self.info(url)) is not None and not info.is_folder
+        info = None if url.endswith("/") else self.info(url)
+        return info is not None and not info.is_folder
 
     def look_up(self, paths: Iterable[str]) -> None:
         """Ask about many objects at once."""
@@ -63,16 +69,8 @@ class Catalog:
 
         unknown = set(map(urls.folded, paths)).difference(self._known)
         counts = Counter(map(posixpath.dirname, unknown))
-        listed = [
-            folder
-            for folder, count in counts.items()
-            if count >= _LISTED_FROM and not urls.is_http(folder)
-        ]
-        list(
-            map_in_threads(
-                list_if_allowed, [folder for folder in listed if len(urls.links(folder)) == 1]
-            )
-        )
+        large = [folder for folder, count in counts.items() if count >= _LISTED_FROM]
+        list(map_in_threads(list_if_allowed, list(filter(_lists_all, large))))
         list(map_in_threads(self.info, [url for url in unknown if url not in self._known]))
 
     def _learn(self, folder: str, found: dict[str, ObjectInfo]) -> None:
@@ -81,11 +79,15 @@ class Catalog:
                 self._known.setdefault(_joined(folder, name), info)
 
     def children(self, folder: str, prefix: str = "") -> dict[str, ObjectInfo]:
-        self._learn(folder := urls.folded(folder), found := self.access.children(folder, prefix))
+        folder = urls.folded(folder)
+        found = self.access.children(folder, prefix)
+        self._learn(folder, found)
         return found
 
     def files_below(self, folder: str) -> dict[str, ObjectInfo] | None:
-        if (found := self.access.files_below(folder := urls.folded(folder))) is not None:
+        folder = urls.folded(folder)
+        found = self.access.files_below(folder)
+        if found is not None:
             self._learn(folder, found)
         return found
 
@@ -94,10 +96,11 @@ class Catalog:
 
         Over HTTP, these are the links of its page, which need not be all.
         """
-        if (folder := urls.folded(folder).rstrip("/")) in self._folders:
+        folder = urls.folded(folder).rstrip("/")
+        if folder in self._folders:
             return list(self._folders[folder])
         names = list(self.children(folder))
-        if not urls.is_http(folder) and len(urls.links(folder)) == 1:
+        if _lists_all(folder):
             self._folders[folder] = dict.fromkeys(names)
         return names
 

@@ -1,6 +1,4 @@
-"""Sending a request over kept connections, through the proxy of the environment, and along
-redirects.
-"""
+"""Sending a request over kept connections, through the environment's proxy, and along redirects."""
 
 import base64
 import contextlib
@@ -34,22 +32,16 @@ class HttpRequest(NamedTuple):
     url: str
     headers: Mapping[str, str]
     pin: tuple[str, str] | None = None
-    """If the URL itself selects one version: the header in which a server may say which it gave,
-    and the right one.
-    """
+    """If the URL selects a version: the header that may name the version given, and its value."""
     resolves_by_head: bool = False
-    """Whether to ask for the redirect without a range, so that it can't be signed for that range
-    alone.
-    """
+    """Whether to ask for the redirect without a range, lest it be signed for that range alone."""
 
     def __repr__(self) -> str:
         return f"Request({self.name!r})"
 
 
 class _Redirect:
-    """This is where the redirects for one version of an object led, and the lock of whoever is
-    finding that out.
-    """
+    """This is where one version's redirects led, and the lock of whoever is finding that out."""
 
     def __init__(self) -> None:
         self.target: str | None = None
@@ -172,7 +164,8 @@ def _by_route(request: HttpRequest, headers: Mapping[str, str], version: str) ->
         with contextlib.ExitStack() as stack:
             if route.lock.acquire(timeout=_FOLLOW_SECONDS):
                 stack.callback(route.lock.release)
-            if (target := route.target) is None:
+            target = route.target
+            if target is None:
                 return _learn(route, request, headers)
         if target == request.url:
             break

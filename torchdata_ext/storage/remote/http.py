@@ -18,10 +18,9 @@ def _version(answer: Any) -> str:
 
 
 def _is_unsettled(answer: Any) -> bool:
-    """Return whether an object's version is the current second, so that another change would not
-    show in it.
-    """
-    modified, tag = answer.headers.get("Last-Modified"), answer.headers.get("ETag")
+    """Return whether a version is the current second, so that another change wouldn't show."""
+    modified = answer.headers.get("Last-Modified")
+    tag = answer.headers.get("ETag")
     if modified is None or modified != answer.headers.get("Date"):
         return False
     # nginx makes its tags so.
@@ -40,10 +39,10 @@ def describe(request: HttpRequest) -> tuple[int, str]:
                 return 0, _version(answer), False
             if answer.status not in (200, 206):
                 raise retrying.for_status(request.name, answer.status, answer.headers)
-            header = answer.headers.get(
-                "Content-Range" if answer.status == 206 else "Content-Length", ""
-            )
-            if not (size := header.rpartition("/")[2]).isdecimal():
+            name = "Content-Range" if answer.status == 206 else "Content-Length"
+            header = answer.headers.get(name, "")
+            size = header.rpartition("/")[2]
+            if not size.isdecimal():
                 raise DataError(f"The server of {request.name} doesn't tell its size. Download it.")
             connections.keep_redirect(request, _version(answer), url)
             return int(size), _version(answer), _is_unsettled(answer)

@@ -37,7 +37,8 @@ class _HubPath(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "_HubPath":
-        if (match := _PATH.fullmatch(path)) is None:
+        match = _PATH.fullmatch(path)
+        if match is None:
             raise FileNotFoundError(path)  # It is above any repository.
         revision = match["revision"] and urllib.parse.unquote(match["revision"])
         return cls(match["kind"] or "model", match["repository"], revision, match["inner"] or "")
@@ -68,7 +69,8 @@ class Hub(Service):
         from huggingface_hub import HfApi
 
         place = _HubPath.of(path)
-        if (key := place[:3]) not in self._commits:
+        key = place[:3]
+        if key not in self._commits:
             api = HfApi(endpoint=self.system.endpoint, token=self.system.token)
             about = api.repo_info(
                 place.repository, revision=place.revision, repo_type=place.kind, expand=["sha"]

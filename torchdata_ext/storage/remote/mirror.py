@@ -1,5 +1,4 @@
-"""The data cache: a sparse local copy of each remote object, which all processes of a machine fill
-and read.
+"""The data cache: a sparse local copy of each remote object, shared by a machine's processes.
 
 A copy has the object's bytes at their own offsets, and after them a byte for each block that says
 whether the block is there. That byte is set only once the block is on the disk, so a kill or a
@@ -39,7 +38,9 @@ class LocalCopy:
     """This is the local copy of one object, read through a mapping or a descriptor."""
 
     def __init__(self, path: str, size: int, is_mapped: bool) -> None:
-        self._marks, self._memory, self._touch_at = round_up(size, BLOCK), None, 0.0
+        self._marks = round_up(size, BLOCK)
+        self._memory = None
+        self._touch_at = 0.0
         self._file: LocalFile | None = LocalFile(path)
         status = os.fstat(self._file.fd)
         if status.st_size != _length(size):
@@ -51,8 +52,10 @@ class LocalCopy:
             self._memory, self._file = np.asarray(MappingView(mapping, readonly=True)).data, None
 
     def has(self, offset: int, size: int) -> bool:
-        first, stop = self._marks + offset // BLOCK, self._marks + (offset + size - 1) // BLOCK + 1
-        if (now := time.monotonic()) > self._touch_at:
+        first = self._marks + offset // BLOCK
+        stop = self._marks + (offset + size - 1) // BLOCK + 1
+        now = time.monotonic()
+        if now > self._touch_at:
             self._touch_at = now + _TOUCH_SECONDS
             with contextlib.suppress(OSError):
                 os.utime(self.path)
@@ -63,7 +66,9 @@ class LocalCopy:
 
     def view(self, offset: int, size: int) -> memoryview | None:
         """Return a range that the copy has, or None if the copy isn't mapped."""
-        return None if self._memory is None else self._memory[offset : offset + size]
+        if self._memory is None:
+            return None
+        return self._memory[offset : offset + size]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if self._memory is not None:
@@ -99,9 +104,11 @@ class DataCache:
             raise ValueError(
                 "data_cache needs sparse files and file locks, and doesn't work on Windows."
             )
-        if is_url(given := os.fspath(folder)) or is_folded_url(given):
+        given = os.fspath(folder)
+        if is_url(given) or is_folded_url(given):
             raise ValueError(f"data_cache must be a local folder, not {scrubbed(given)}.")
-        self.folder, self._limit = os.path.join(os.getcwd(), os.path.expanduser(folder)), limit
+        self.folder = os.path.join(os.getcwd(), os.path.expanduser(folder))
+        self._limit = limit
         os.makedirs(self.folder, exist_ok=True)
         self._copies: dict[bool, Cache[list[LocalCopy]]] = {
             False: Cache(_OPEN_COPIES),
@@ -125,7 +132,8 @@ class DataCache:
         if kept and kept[0].is_current():
             return None
         try:
-            kept[:] = [copy := LocalCopy(self._path(digest), size, is_mapped)]
+            copy = LocalCopy(self._path(digest), size, is_mapped)
+            kept[:] = [copy]
         except OSError:
             return None
         return copy if copy.has(offset, count) else None
@@ -191,9 +199,7 @@ class DataCache:
             os.close(ledger)
 
     def _evict(self, wanted: int) -> int:
-        """Delete idle copies, oldest first, until the rest take `wanted` bytes, and return what
-        they do take.
-        """
+        """Delete idle copies, oldest first, down to `wanted` bytes. Return the bytes left."""
         with os.scandir(self.folder) as entries:
             copies = [
                 (entry.stat(), entry.path) for entry in entries if _NAME.fullmatch(entry.name)

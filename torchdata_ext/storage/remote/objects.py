@@ -18,16 +18,15 @@ _KEPT = 32 << 20  # The bytes that a stream keeps of what it has read.
 
 
 class RemoteStamp(Stamp):
-    """This stamp also has the way to a remote object, and a `key` that stands for this version of
-    it.
-    """
+    """This stamp also has the way to a remote object, and a `key` for this version of it."""
 
     key: bytes
     access: Access
 
     @classmethod
     def pinned(cls, access: Access, name: str, size: int, version: str) -> "RemoteStamp":
-        key = access.digest(name := folded(name), size, version)
+        name = folded(name)
+        key = access.digest(name, size, version)
         stamp = cls(name, size, 0, 0, int.from_bytes(key[:7]), version)
         stamp.key, stamp.access = key, access
         return stamp
@@ -41,9 +40,7 @@ class RemoteStamp(Stamp):
 
 
 class RemoteFile:
-    """This is a remote object as a `ByteSource` that makes a request for each range, unless the
-    data cache has it.
-    """
+    """This `ByteSource` requests each range of a remote object that the data cache lacks."""
 
     def __init__(self, stamp: RemoteStamp, *, is_mapped: bool = False) -> None:
         self.stamp, self.path, self.size = stamp, stamp.path, stamp.size
@@ -78,12 +75,12 @@ class RemoteFile:
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in ranges:
             if len(buffer):
-                (copy.read_into if (copy := self.cached(offset, len(buffer))) else self.fetch)(
-                    offset, buffer
-                )
+                copy = self.cached(offset, len(buffer))
+                (copy.read_into if copy else self.fetch)(offset, buffer)
 
     def read(self, offset: int, size: int) -> bytes:
-        self.read_ranges([(offset, memoryview(data := bytearray(size)))])
+        data = bytearray(size)
+        self.read_ranges([(offset, memoryview(data))])
         return bytes(data)
 
     def read_some(self, offset: int, size: int) -> bytes:

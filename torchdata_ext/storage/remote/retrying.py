@@ -43,9 +43,7 @@ class Refused(ConnectionError):
 
 
 class RateLimited(ConnectionError):
-    """A server asks for a longer pause than we make, so no other request should be tried in its
-    place.
-    """
+    """A server asks for a longer pause than we make, so no other request should be tried."""
 
 
 def retried(name: str, attempt: Callable[[], T]) -> T:
@@ -62,7 +60,8 @@ def retried(name: str, attempt: Callable[[], T]) -> T:
             problem, asked, is_short = str(fault), fault.pause, fault.is_short
         # Errors are raised outside the handler, since the client's own exception may quote a signed
         # URL.
-        backoff, retries = FIRST_PAUSE * 2**failures * _jitter.uniform(0.5, 1), 1
+        backoff = FIRST_PAUSE * 2**failures * _jitter.uniform(0.5, 1)
+        retries = 1
         if asked < _LONG_PAUSE:
             failures += 1
         elif (waited := waited + asked) > _MOST_WAITED:
@@ -94,9 +93,7 @@ def _announce(name: str, problem: str, pause: float) -> None:
 
 
 def _asked_pause(status: int, headers: Mapping[str, str]) -> float:
-    """Return the seconds that `Retry-After` asks for, or after status 429 those until `RateLimit`'s
-    quota renews.
-    """
+    """Return the seconds of `Retry-After`, or after status 429 those until `RateLimit` renews."""
     pauses = [0.0]
     after = headers.get("Retry-After", "").strip()
     if _SECONDS.fullmatch(after):
@@ -113,7 +110,8 @@ def _asked_pause(status: int, headers: Mapping[str, str]) -> float:
 def seconds_of(date: str) -> float | None:
     """Return an HTTP date as seconds since 1970, or None if it is no date."""
     with contextlib.suppress(ValueError, OverflowError):
-        if (parsed := email.utils.parsedate_tz(date)) is not None:
+        parsed = email.utils.parsedate_tz(date)
+        if parsed is not None:
             return email.utils.mktime_tz(parsed)
     return None
 

@@ -1,6 +1,4 @@
-"""The rules of each storage service: what a version is, how to list, and which single request reads
-a range.
-"""
+"""Each storage service's rules: what a version is, how to list, and how to request a range."""
 
 import contextlib
 import urllib.parse
@@ -11,18 +9,9 @@ from torchdata_ext.storage.remote import urls
 from torchdata_ext.storage.remote.connections import HttpRequest
 
 _VERSIONS = (
-    *("ETag", "etag", "xet_hash", "CRC"),
-    *(
-        "mtime",
-        "Last-Modified",
-        "LastModified",
-        "last_modified",
-        "updated",
-        "modify",
-        "modificationTime",
-        "created",
-    ),
-)
+    "ETag", "etag", "xet_hash", "CRC", "mtime", "Last-Modified", "LastModified", "last_modified",
+    "updated", "modify", "modificationTime", "created",
+)  # fmt: skip
 _SIGNED_SECONDS = 3600
 _THREAD_SAFE = ("memory", "hdfs", "webhdfs", "arrow")
 
@@ -39,9 +28,7 @@ class ObjectInfo(NamedTuple):
 
 
 class Service:
-    """A service is one of fsspec's file systems, used only in ways that every one of
-    them supports.
-    """
+    """A service is one of fsspec's file systems, used only in ways that all of them support."""
 
     lists_deep = False
     """Whether `find` is one listing of a prefix.
@@ -49,13 +36,9 @@ class Service:
     Otherwise fsspec walks, and passes over the folders that fail.
     """
     lists_cheaply = False
-    """Whether such a listing costs less than one for each subfolder, even when a glob wants only a
-    few levels.
-    """
+    """Whether such a listing is the cheaper way even when a glob wants only a few levels."""
     is_immutable = False
-    """Whether all that is listed and read is of one snapshot, so that nothing needs a
-    second look.
-    """
+    """Whether all that is listed and read is of one snapshot, and so needs no second look."""
     request_seconds = 600.0
     """How long a request may be used again.
 
@@ -65,9 +48,7 @@ class Service:
     def __init__(self, system: Any, url: str) -> None:
         self.system = system
         self.is_thread_safe: bool = system.async_impl or url.partition(":")[0] in _THREAD_SAFE
-        """Clients such as FTP's and tar's have one position, so two reads at once would get each
-        other's bytes.
-        """
+        """Clients such as FTP's have one position, so two reads at once would mix their bytes."""
 
     def version_in(self, details: Mapping[str, Any]) -> str:
         return str(next((details[key] for key in _VERSIONS if details.get(key)), ""))
@@ -96,7 +77,8 @@ class Service:
         self._forget()
         found = {}
         for details in self._listed(path, prefix):
-            if (name := details["name"].strip("/")) == path.strip("/"):
+            name = details["name"].strip("/")
+            if name == path.strip("/"):
                 continue
             info = self._described(details)
             if details["type"] == "link":  # SFTP lists a link to a folder so.
@@ -110,9 +92,7 @@ class Service:
         return found
 
     def files_below(self, path: str) -> dict[str, ObjectInfo]:
-        """Return the files at any depth in a folder, by relative path, if the
-        service `lists_deep`.
-        """
+        """Return all files below a folder, by relative path, if the service `lists_deep`."""
         self._forget()
         top = path.rstrip("/") + "/"
         return {
@@ -123,9 +103,7 @@ class Service:
         }
 
     def request(self, name: str, path: str, version: str) -> HttpRequest | None:
-        """Return an HTTP request that gives only this version of an object, or None if there is
-        none.
-        """
+        """Return an HTTP request that gives only this version of an object, if there is one."""
         return self._signed(name, path, version)
 
     def _signed(self, name: str, path: str, version: str, **options: str) -> HttpRequest | None:
@@ -141,9 +119,7 @@ class Service:
         return HttpRequest(name, url, {})
 
     def corrections(self, path: str) -> dict[str, Any]:
-        """Return the options with which a new client would make better requests, now that one has
-        been refused.
-        """
+        """Return the options with which a new client might avoid this refusal."""
         return {}
 
     def read(self, path: str, version: str, start: int, stop: int) -> bytes:
@@ -219,9 +195,7 @@ class S3(Service):
 
 
 class Gcs(Service):
-    """Google Cloud Storage is read with the client's own token, by the generation of
-    each object.
-    """
+    """Google Cloud Storage is read with the client's own token, by each object's generation."""
 
     lists_deep = lists_cheaply = True
     request_seconds = 60.0  # gcsfs renews a token that has five minutes left.
@@ -243,19 +217,17 @@ class Gcs(Service):
         url = self.system.url(path)
         if "&generation=" not in url:
             url += f"&generation={version}"
-        if payer := self.system.requester_pays:
-            url += "&userProject=" + urllib.parse.quote(
-                payer if isinstance(payer, str) else self.system.project
-            )
+        payer = self.system.requester_pays
+        if payer:
+            project = payer if isinstance(payer, str) else self.system.project
+            url += "&userProject=" + urllib.parse.quote(project)
         headers: dict[str, str] = {}
         self.system.credentials.apply(headers)
         return HttpRequest(name, url, headers, pin=("x-goog-generation", version))
 
 
 class HubBucket(Service):
-    """A bucket of the Hugging Face Hub has no commits, so it is read through the client, without
-    its read-ahead.
-    """
+    """A Hugging Face bucket has no commits, so its client reads it, without reading ahead."""
 
     def read(self, path: str, version: str, start: int, stop: int) -> bytes:
         return self.system.cat_file(path, start=start, end=stop, cache_type="none")

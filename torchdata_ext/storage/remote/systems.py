@@ -1,6 +1,4 @@
-"""Calling fsspec, which knows each service and finds its credentials, so that its failures are told
-rightly.
-"""
+"""Calling fsspec, which knows each service and its credentials, and explaining its failures."""
 
 import contextlib
 import threading
@@ -88,9 +86,7 @@ def _for_status(name: str, error: Exception) -> Exception | None:
 
 
 class FileSystems:
-    """This makes a file system for each host or bucket, anew in each process, since their clients
-    survive no fork.
-    """
+    """This makes a file system for each host or bucket, anew after a fork, which none survives."""
 
     def __init__(
         self, options: Mapping[str, Any], corrections: dict[str, dict[str, Any]] | None = None
@@ -119,7 +115,8 @@ class FileSystems:
             return
         kind = service_of(url)
         corrections = self._corrections.get(urls.origin(url), {})
-        key, made = (urls.origin(url), kind, bool(corrections)), self._made.get()
+        key = urls.origin(url), kind, bool(corrections)
+        made = self._made.get()
         with self._locks.get().setdefault(key, threading.Lock()):
             if key not in made:
                 system, _ = fsspec.core.url_to_fs(
@@ -162,13 +159,11 @@ class FileSystems:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return retrying.missing(name)
         is_denied_by_gcs = str(error).startswith("Forbidden") or vars(error).get("code") == 401
-        if (
-            isinstance(error, PermissionError)
-            or is_denied_by_gcs
-            or "credentials" in type(error).__name__.lower()
-        ):
+        lacks_credentials = "credentials" in type(error).__name__.lower()
+        if isinstance(error, PermissionError) or is_denied_by_gcs or lacks_credentials:
             return retrying.forbidden(name, text)
-        if (fault := _for_status(name, error)) is not None:
+        fault = _for_status(name, error)
+        if fault is not None:
             return fault
         if kinds & _PASSING:
             return retrying.Passing(text)
@@ -191,9 +186,7 @@ class FileSystems:
     def read_into(
         self, name: str, url: str, size: int, version: str, offset: int, buffer: memoryview
     ) -> None:
-        """Fill a buffer from that offset in the object, which must still have this size and
-        version.
-        """
+        """Fill a buffer from an offset in an object that must still have this size and version."""
         stop = offset + len(buffer)
         try:
             data = self.call(

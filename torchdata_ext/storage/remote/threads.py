@@ -49,9 +49,7 @@ class _Workers:
             pass
 
     def _run_next(self) -> bool:
-        """Run one call in a frame of its own, so that nothing of it is held while we wait for the
-        next.
-        """
+        """Run one call in its own frame, so that nothing of it is held while we wait."""
         try:
             call = self.calls.get(timeout=IDLE_SECONDS)
         except queue.Empty:

@@ -46,14 +46,9 @@ def is_http(url: str) -> bool:
 
 
 def is_folded_url(path: str) -> bool:
-    """Return whether a path is what `pathlib` makes of a URL, such as `https:/host/a.h5`, and no
-    local one.
-    """
-    if (
-        ":" not in path
-        or (match := _URL_IN_PATH.search(path)) is None
-        or os.path.lexists(path[: match.end()])
-    ):
+    """Return whether a path is what `pathlib` makes of a URL, such as `https:/host/a.h5`."""
+    match = _URL_IN_PATH.search(path) if ":" in path else None
+    if match is None or os.path.lexists(path[: match.end()]):
         return False
     import fsspec
 
@@ -88,9 +83,7 @@ def split_archive(url: str) -> tuple[str, str]:
 
 
 def folded(url: str) -> str:
-    """Return a URL without `.` and `..`, which a manifest's paths may have and object stores take
-    literally.
-    """
+    """Return a URL without `.` and `..`, which object stores would take literally."""
     if "/./" not in url and "/../" not in url:
         return url
     own, archive = split_archive(url)
@@ -142,13 +135,13 @@ def quoted(name: str) -> str:
 
 
 def query_digest(url: str) -> str:
-    """Return a short digest of the parameters that may choose an object, or "" if a URL's query
-    only signs.
-    """
+    """Return a digest of the parameters that may choose an object, or "" if all of them sign."""
     choosing = "&".join(
         part for part in url.partition("?")[2].split("&") if not _SIGNING.match(part)
     )
-    return hashlib.sha256(choosing.encode()).hexdigest()[:16] if choosing else ""
+    if choosing:
+        return hashlib.sha256(choosing.encode()).hexdigest()[:16]
+    return ""
 
 
 def scrubbed(text: str) -> str:
