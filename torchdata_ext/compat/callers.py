@@ -1,6 +1,4 @@
-"""Telling from the stack which framework is calling, where it does something that it tells no
-loader or sampler.
-"""
+"""Telling from the stack which framework is calling, where it says so in no other way."""
 
 import sys
 from collections.abc import Iterator
@@ -17,9 +15,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def is_sharding() -> bool:
-    """Whether the caller is Accelerate, or a wrapper like Lightning's, either of which keeps one
-    rank's share.
-    """
+    """Tell whether Accelerate or a wrapper like Lightning's calls, to keep one rank's share."""
     for frame in _frames():
         if frame.f_globals.get("__name__") == "accelerate.data_loader":
             return True
@@ -46,9 +42,7 @@ def is_lightning_fitting() -> bool:
 
 
 def is_lightning_prefetching() -> bool:
-    """Whether Lightning takes this batch while it makes its iterator, and so stays one ahead of its
-    training step.
-    """
+    """Tell whether Lightning takes this batch early, and so stays one ahead of its step."""
     prefetches = any(
         frame.f_code.co_name == "__iter__" and _in_module(frame, ".fetchers") for frame in _frames()
     )

@@ -1,5 +1,4 @@
-"""The raw memory of Python's and NumPy's global generators, as a quick way to see whether they have
-moved.
+"""The raw memory of Python's and NumPy's global generators, to see quickly if they have moved.
 
 Nothing promises where that memory is, so each reader first proves itself on a private generator. If
 it can't, it returns None, and the caller asks the public getter every time.
@@ -54,9 +53,7 @@ def _follows_numpy(
 
 @functools.cache
 def _global_fields(getter: Callable[..., Any]) -> Any:
-    """Return the fields of the generator that `getter` is a method of, or None if they don't show
-    its state.
-    """
+    """Return the fields of `getter`'s generator, or None if they don't show its state."""
     owner = getattr(getter, "__self__", None)
     if sys.implementation.name != "cpython":  # Elsewhere, id() is no address.
         return None

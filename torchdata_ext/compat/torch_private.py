@@ -122,8 +122,9 @@ def calling_collate_fn() -> Callable[..., Any] | None:
 
 
 def asked_dataset() -> Any:
-    """From a function that `__getitems__` calls: the object on which torch looked that method up,
-    if torch did.
+    """Return the object on which torch looked up `__getitems__`, if torch did.
+
+    Only a function that `__getitems__` calls may ask.
     """
     frame = None if missing else sys._getframe(2).f_back
     if frame is None:
@@ -134,8 +135,9 @@ def asked_dataset() -> Any:
 
 
 def concatenated_parts() -> Any:
-    """From a function that `__len__` calls: the parts of the `ConcatDataset` being made, if that is
-    what asks.
+    """Return the parts of the `ConcatDataset` being made, if that is what asks for a length.
+
+    Only a function that `__len__` calls may ask.
     """
     frame = None if missing else sys._getframe(2).f_back
     if frame is None or frame.f_code is not _CUMSUM:
@@ -166,9 +168,7 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
 
 
 def default_store() -> Any:
-    """Return the key-value store of the default process group, or None if this torch doesn't show
-    it.
-    """
+    """Return the default process group's key-value store, or None if torch hides it."""
     getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
     return getter() if getter else None
 

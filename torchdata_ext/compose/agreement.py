@@ -9,9 +9,7 @@ from torchdata_ext.core.errors import Mismatch
 
 
 class Meaning(Protocol):
-    """A meaning is what a dataset knows of one key's values, such as their units, axes and
-    categories.
-    """
+    """A meaning is what a dataset knows of one key, such as its units, axes and categories."""
 
     @property
     def name(self) -> str:
@@ -22,9 +20,7 @@ class Meaning(Protocol):
         """What each code stands for, if the values are codes."""
 
     def joined(self, other: Any) -> "Meaning":
-        """Return the meaning of both end to end, or raise `DataError` if they contradict each
-        other.
-        """
+        """Return the meaning of both end to end, or raise `DataError` if they disagree."""
 
 
 Meanings = Mapping[Hashable, Meaning]
@@ -32,9 +28,7 @@ Meanings = Mapping[Hashable, Meaning]
 
 
 def joined_meanings(first: Meanings, second: Meanings) -> Meanings:
-    """Return the meanings of two datasets end to end, in which categories may have other codes than
-    in either.
-    """
+    """Return the meanings of two datasets end to end, whose categories may get other codes."""
     both = dict(first)
     for key, meaning in second.items():
         known = both.get(key, meaning)
@@ -52,9 +46,7 @@ def renumbered_keys(own: Meanings, whole: Meanings) -> list[Hashable]:
 
 
 def other_codes(name: str, reason: str) -> Mismatch:
-    """Return the error for parts whose categories differ, and can't be renumbered for
-    that reason.
-    """
+    """Return the error for parts whose categories differ, with why they can't be renumbered."""
     return Mismatch(
         f"The parts of this sum have different categories for {name!r}, so their codes disagree, "
         f"and {reason}. Give each part the same list in Column(categories=[...]), or open all the "

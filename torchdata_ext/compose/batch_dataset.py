@@ -1,5 +1,4 @@
-"""The base of our datasets, and how they hand a batch to a collate function without splitting and
-restacking it.
+"""The base of our datasets, and how they hand a whole batch to a collate function.
 
 The shortcuts here go only to collate functions known to understand them. Everyone else gets a
 plain list of plain samples.
@@ -118,15 +117,11 @@ class BatchDataset(Dataset[Any]):
         return None
 
     def _join_key(self) -> Hashable:
-        """Return a key that is equal for the parts of a sum that one call can read, or None if this
-        is read alone.
-        """
+        """Return a key shared by the parts of a sum that one call can read, or else None."""
         return None
 
     def _joined(self, datasets: Sequence[Any], whole: "OuterSum") -> tuple["Read", list[range]]:
-        """Return that call, and its indices for the samples of each of `datasets`, which all have
-        our key.
-        """
+        """Return that call for `datasets`, which all have our key, and its indices for each."""
         raise NotImplementedError
 
     def _renumbered(self, whole: Meanings) -> "BatchDataset":
@@ -177,9 +172,7 @@ def read_alone(dataset: BatchDataset, indices: Any, collate_fn: object, on_sampl
 
 
 def overrides(dataset: BatchDataset, *methods: str) -> bool:
-    """Return whether a user's subclass replaced any of these methods, which a fast path must then
-    not bypass.
-    """
+    """Tell whether a user's subclass replaced any of these methods, which we must then call."""
     kind = type(dataset)
     if "_samples" in kind.__dict__:
         return False
@@ -188,8 +181,9 @@ def overrides(dataset: BatchDataset, *methods: str) -> bool:
 
 
 def forwarding_wrapper(dataset: Any) -> Any:
-    """From `__getitems__`: the wrapper whose `__getattr__` led torch to this dataset, past its own
-    `__getitem__`.
+    """Return the wrapper whose `__getattr__` led torch here, past its own `__getitem__`.
+
+    Only `__getitems__` itself may call this.
     """
     asked = torch_private.asked_dataset()
     return asked if asked is not dataset and _only_forwards_getitems(asked) else None

@@ -50,9 +50,7 @@ class BatchReader:
         self._kind = kind
 
     def read_batch(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Any:
-        """Return the samples in a form that `collate_fn` understands, or as a list if that
-        is None.
-        """
+        """Return the samples in a form for `collate_fn`, or as a list if that is None."""
         dataset, kind = self._dataset, self._kind
         while kind is DatasetKind.SUBSET:
             indices = _looked_up(dataset, indices)
@@ -68,9 +66,7 @@ class BatchReader:
 
 
 def reader_for(dataset: Any) -> BatchReader | None:
-    """Return the dataset's batch reader, or None if it has none or one would bypass a
-    user's code.
-    """
+    """Return the dataset's batch reader, or None if it has none that runs all a user's code."""
     kind = kind_of(dataset)
     return None if kind is DatasetKind.FOREIGN else BatchReader(dataset, kind)
 

@@ -13,9 +13,7 @@ _MOST_HANDS = 1 << 20
 
 
 class Blocks(NamedTuple):
-    """Blocks are the runs of samples that are decoded together, such as those in one compressed
-    chunk.
-    """
+    """Blocks are runs of samples that are decoded together, such as one compressed chunk's."""
 
     edges: Array
     """The rising places in storage at which blocks begin, and then the end of the last."""
@@ -52,9 +50,7 @@ class Blocks(NamedTuple):
         return self.taken(np.arange(self.tiling.length))
 
     def fitted(self, length: int) -> "Blocks":
-        """Describe exactly that many samples, since a subclass's `__len__` may give more or fewer
-        than are stored.
-        """
+        """Describe just that many samples, since a subclass's `__len__` may give any number."""
         if self.tiling is not None:
             return self if self.tiling.length == length else Blocks.none(length)
         if self.places is not None:
@@ -73,8 +69,9 @@ class Blocks(NamedTuple):
         )
 
     def members(self) -> tuple[Array | None, Array]:
-        """Return the samples in storage order, or None if they are in it, and the edges of the
-        blocks among them.
+        """Return the samples in storage order, and the edges of the blocks among them.
+
+        The first is None if they are in that order already.
         """
         if self.places is None:
             return None, np.unique(self.edges)

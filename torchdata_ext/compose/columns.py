@@ -17,9 +17,7 @@ _PIECE_ROWS = 1 << 18
 
 
 class MissingField(KeyError):
-    """This error says that a corpus lacks a field, which a sum may fill with None if another part
-    has it.
-    """
+    """A corpus lacks this field. A sum fills it with None if another part has it."""
 
 
 class Values(NamedTuple):
@@ -39,13 +37,9 @@ class Values(NamedTuple):
 
 
 ReadPart = Callable[[Array, Picks], Array]
-"""Returns those rows with only the picked places on each later axis, and reads no more than it
-must.
-"""
+"""This reads only the picked places on each later axis of some rows."""
 ReadRun = Callable[[int, int], Array | None]
-"""Returns the rows from a start up to a greater stop, sooner than by their numbers, or None if it
-can't.
-"""
+"""This reads the rows from a start up to a greater stop quickly, or returns None if it can't."""
 
 
 class LazyColumn:

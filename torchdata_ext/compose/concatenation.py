@@ -22,8 +22,9 @@ def meanings_of(dataset: Any) -> Meanings:
 
 
 def check_concatenation(dataset: BatchDataset | Wrapper) -> None:
-    """From `__len__`: if torch's `ConcatDataset` is being made of this and others, raise unless
-    they agree.
+    """If torch's `ConcatDataset` is being made of this and others, raise unless they agree.
+
+    Only `__len__` itself may call this.
 
     That is the only moment at which they can be compared, since torch then asks each for one
     sample at a time.

@@ -69,9 +69,7 @@ def _summands(dataset: Any) -> list[Any]:
 
 
 def _renumbered(dataset: Any, whole: Meanings) -> Any:
-    """Return a dataset whose categories have the codes that they have in the whole: itself, or else
-    a copy.
-    """
+    """Return the dataset, or a copy of it, with the codes that its categories have in the whole."""
     own = meanings_of(dataset)
     if not (keys := renumbered_keys(own, whole)):
         return dataset
@@ -92,9 +90,7 @@ def _renumbered(dataset: Any, whole: Meanings) -> Any:
 
 
 class _Transforms:
-    """This gives a sum or a subset one attribute for a kind of transform, which the datasets below
-    it apply.
-    """
+    """This is a sum's or a subset's attribute for a transform that its datasets apply."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -126,9 +122,7 @@ class _Transforms:
 
 
 class _Derived:
-    """This base of sums and subsets reads their batches, and heeds assignments meant for the
-    datasets in them.
-    """
+    """This base of sums and subsets reads their batches, and checks assignments to them."""
 
     transform: Any = _Transforms()
     batch_transform = _Transforms()
@@ -208,9 +202,7 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
 
     @_IfPossible
     def lengths(self) -> Callable[..., Array]:
-        """`lengths(name=0)` gives the length of each sample in one key, if the parent has that
-        method.
-        """
+        """`lengths(name=0)` gives each sample's length in one key, if the parent has it."""
         whole = self.dataset.lengths  # type: ignore[attr-defined]
         return lambda name=0: whole(name)[self._rows]
 
@@ -244,9 +236,7 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
         return self._agreed
 
     def _of_each(self, name: str) -> list[Any]:
-        """Raise AttributeError unless every part has this member, so that `hasattr` tells the
-        truth.
-        """
+        """Return this member of each part. If one lacks it, `hasattr` says that we do too."""
         return [getattr(part, name) for part in self.datasets]
 
     @functools.cached_property
@@ -261,17 +251,13 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 
     @_IfPossible
     def lengths(self) -> Callable[..., Array]:
-        """`lengths(name=0)` gives the length of each sample in one key, if every part has that
-        method.
-        """
+        """`lengths(name=0)` gives each sample's length in one key, if every part has it."""
         each = self._of_each("lengths")
         return lambda name=0: np.concatenate([lengths(name) for lengths in each])
 
     @_IfPossible
     def subset(self) -> Callable[..., DatasetSubset]:
-        """`subset(indices_or_mask, *, transform=)` gives some of the samples, if every part has
-        that method.
-        """
+        """`subset(indices_or_mask, *, transform=)` gives some samples, if every part has it."""
         for part in _transformed(self):
             if not isinstance(part, Divisible):
                 raise AttributeError(
@@ -289,9 +275,7 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 def _joined(
     parts: list[Any], columns: list[Callable[..., LazyColumn]], name: str | int
 ) -> LazyColumn:
-    """Return the parts' columns end to end, with None for a corpus that lacks a field which another
-    has.
-    """
+    """Return the parts' columns end to end, with None where a corpus lacks the field."""
     found, lacking = [], {}
     for number, (part, column) in enumerate(zip(parts, columns, strict=True)):
         try:
@@ -327,9 +311,7 @@ def _transformed(dataset: Any) -> Iterator[Any]:
 
 
 def _below(dataset: Any) -> Iterator[Any]:
-    """Yield the datasets below our sums and subsets and below torch's, as `random_split` makes
-    them.
-    """
+    """Yield the datasets below our sums and subsets, and below those of `random_split`."""
     for inner in _transformed(dataset):
         if isinstance(inner, Subset):
             yield from _below(inner.dataset)
@@ -338,9 +320,7 @@ def _below(dataset: Any) -> Iterator[Any]:
 
 
 def _detached(dataset: Any) -> Any:
-    """Return a copy that shares the index and the files, and whose transforms can be changed on
-    their own.
-    """
+    """Return a copy that shares the index and the files, and has its own transforms."""
     twin = copy.copy(dataset)
     if isinstance(twin, DatasetSum):
         twin.datasets = [_detached(part) for part in twin.datasets]

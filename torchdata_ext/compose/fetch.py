@@ -29,9 +29,7 @@ TORCH_DTYPES = {numpy: tensor for tensor, numpy in NUMPY_DTYPES.items()}
 
 
 class Context(NamedTuple):
-    """A context has the functions by which a dataset allocates its batch, marks its place and lists
-    its samples.
-    """
+    """A context is how a dataset allocates its batch, marks its place and lists its samples."""
 
     allocate: Callable[[int], Array]
     mark: Callable[[str, str, int], None]

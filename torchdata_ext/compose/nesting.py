@@ -69,9 +69,7 @@ def _picks_as(dataset: Any, wrapper: Any) -> bool:
 
 
 def is_stock(dataset: Any, wrapper: Any) -> bool:
-    """Return whether the dataset takes both samples and batches by the code of this class of
-    torch's.
-    """
+    """Tell whether the dataset takes both samples and batches by this torch class's code."""
     if not isinstance(dataset, wrapper) or not _picks_as(dataset, wrapper):
         return False
     return getattr(type(dataset), "__getitems__", None) is getattr(wrapper, "__getitems__", None)
@@ -135,18 +133,14 @@ def holds_ours(dataset: Any) -> bool:
 
 
 def reads_whole_batches(dataset: Any) -> bool:
-    """Return whether torch would hand a batch to a `__getitems__` that does more than loop
-    over it.
-    """
+    """Tell whether torch would hand a batch to a `__getitems__` that does more than loop."""
     if is_stock(dataset, Subset) or is_stock(dataset, StackDataset):
         return any(map(reads_whole_batches, parts_of(dataset)))
     return has_own_getitems(dataset)
 
 
 def leaves(dataset: Any, *, stacks: bool) -> Iterator[Any]:
-    """Yield the datasets below subsets and sums, and with `stacks` also those below a
-    `StackDataset`.
-    """
+    """Yield the datasets below subsets and sums, and with `stacks` below `StackDataset` too."""
     wrappers = _WRAPPER_TYPES if stacks else (Subset, ConcatDataset)
     waiting = [dataset]
     while waiting:
@@ -158,9 +152,7 @@ def leaves(dataset: Any, *, stacks: bool) -> Iterator[Any]:
 
 
 def holder(dataset: Any, index: Any) -> Any:
-    """Return the dataset below subsets and sums that has this sample, or None if the index
-    is bad.
-    """
+    """Return the dataset below subsets and sums that has this sample, or None for a bad index."""
     try:
         while True:
             if _picks_as(dataset, Subset):

@@ -1,6 +1,4 @@
-"""Splitting a NumPy index into the places that it needs on each axis, and what is left to do in
-memory.
-"""
+"""Splitting a NumPy index into the places to read on each axis, and the rest to do in memory."""
 
 import operator
 from collections.abc import Sequence
@@ -21,9 +19,7 @@ _NOTHING = np.dtype([])  # An array of this type has a shape and takes no memory
 
 
 class Cut(NamedTuple):
-    """A cut is an index in two stages: read every combination of `picks`, and then index that with
-    `rest`.
-    """
+    """A cut is an index in two stages: read all combinations of `picks`, then apply `rest`."""
 
     picks: Picks
     rest: tuple[Any, ...]
@@ -41,8 +37,7 @@ class Cut(NamedTuple):
         )
 
     def axes(self) -> tuple[int, tuple[int | None, ...]]:
-        """Return where a leading axis would end up, and the original axis that each one of the
-        result runs along.
+        """Return where a leading axis would end up, and the original of each other axis.
 
         The latter is None unless a rising slice made the axis. NumPy may move axes, so we watch
         what it does.

@@ -38,9 +38,7 @@ def _is_mapping(node: Any) -> bool:
 
 
 def _plain_items(mapping: Any) -> Any:
-    """Return what a mapping holds, without running a subclass's code, which may load
-    values lazily.
-    """
+    """Return what a mapping holds, without running a subclass's code, which may be lazy."""
     return dict.items(mapping if isinstance(mapping, dict) else mapping.data)
 
 
@@ -57,9 +55,7 @@ def _fields(node: Any, path: Path) -> Iterable[tuple[Hashable, Any]]:
 
 
 def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> None:
-    """Note each part that some of these samples share, with the number of them that repeat
-    another's.
-    """
+    """Note each part that some of these samples share, with the number of its repeats."""
     first = column[0]
     kind = type(first)
     if kind is torch.Tensor:
@@ -77,9 +73,7 @@ def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> 
 
 
 def _memory_of(node: Any) -> int | None:
-    """Return a key for the memory of a part that could be overwritten and that we can copy, or else
-    None.
-    """
+    """Return a key for a part's memory, or None unless it can be overwritten and copied."""
     kind = type(node)
     if kind is list or _is_mapping(node):
         return id(node) if len(node) <= _LONGEST else None
@@ -153,9 +147,7 @@ class _SavedPart(NamedTuple):
 
 
 class _BatchCopier:
-    """This copies parts of one batch's samples as they are made, and notes which are shared and
-    which overwritten.
-    """
+    """This copies parts of a batch's samples as they come, and notes which are overwritten."""
 
     def __init__(self, watched: set[Path], overwritten: set[Path]) -> None:
         self.watched, self.overwritten = list(watched), set(overwritten)
@@ -219,8 +211,9 @@ class _BatchCopier:
 
 
 class BufferWatch:
-    """This gathers the batches of one copy of a dataset, whose samples come from so many classes of
-    dataset.
+    """This gathers the batches of one copy of a dataset.
+
+    `classes` is the number of classes of dataset that its samples come from.
     """
 
     def __init__(self, classes: int = 1) -> None:
@@ -287,9 +280,7 @@ class BufferWatch:
         return samples
 
     def _note_sharing(self, samples: list[Any], indices: Sequence[Any]) -> None:
-        """Have later batches copy the parts that these samples share, unless a repeated index
-        explains that.
-        """
+        """Have later batches copy what these samples share, unless a repeated index is why."""
         found: dict[Path, int] = {}
         try:
             if len(samples) > 1:

@@ -1,6 +1,4 @@
-"""Reading a batch whose samples come from several datasets, and putting them back in the order
-asked for.
-"""
+"""Reading a batch whose samples come from several datasets, and restoring their order."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -50,9 +48,7 @@ class BatchMerger:
         self._begun = False
 
     def read(self, shares: list[LeafIndices]) -> Found:
-        """Return the samples of all these shares, whole if possible, and after their batch
-        transforms.
-        """
+        """Return these shares' samples after their batch transforms, whole if possible."""
         found, notes = [], dict[Any, Any]()
         waiting: list[tuple[Callable[[Any], Any], Found]] = []
         for group in _grouped(shares, _key):
@@ -73,9 +69,7 @@ class BatchMerger:
         return self._in_order(found)
 
     def blame_nobody(self) -> None:
-        """Take back the last sample's position and source, before work that a crash report mustn't
-        lay on it.
-        """
+        """Clear the last sample's position and source, so that no crash is laid on it."""
         if self._count > 1:
             self._on_sample(NO_SAMPLE)
             fetch.unmark()
@@ -113,9 +107,7 @@ class BatchMerger:
         return positions, read(indices, self._collate_fn, self._telling(positions))
 
     def _foreign(self, share: LeafIndices) -> Found:
-        """Call just what torch would: `__getitems__` if there is one, except below a
-        `ConcatDataset`.
-        """
+        """Call what torch would: any `__getitems__`, except below a `ConcatDataset`."""
         dataset, indices, on_sample = (
             share.dataset,
             share.indices.tolist(),

@@ -106,8 +106,7 @@ def split(batch: Any, count: int) -> list[Any]:
 
 
 def form_of(batch: Any, count: int, *, lists: bool = False) -> Hashable | None:
-    """Return a key that is equal for batches that `merge` can join, or None if it can't take this
-    one.
+    """Return a key that is equal for batches that `merge` can join, or None if it can't.
 
     Without `lists`, a batch has a form only if it is just what `default_collate` would make of its
     samples.

@@ -7,9 +7,7 @@ import numpy as np
 from torchdata_ext.core.arrays import Array
 
 Grid = Sequence[Array]
-"""For each axis of a grid of samples, the rising places at which its tiles begin, and then the
-axis's length.
-"""
+"""For each axis of a grid of samples: where its tiles begin, and then the axis's length."""
 
 _NO_AXIS = np.array([0, 1])
 
@@ -40,8 +38,9 @@ class Tiling:
         self.length, self.count = int(self._samples_before[-1]), int(self._tiles_before[-1])
 
     def _boxes(self, tiles: Array) -> tuple[Array, list[tuple[Array, Array, Array]]]:
-        """Return each tile's grid, and from the last axis to the first, its start, its width and
-        the grid's length.
+        """Return each tile's grid, and its start, width and grid's length on each axis.
+
+        The axes run from the last to the first.
         """
         grids = self._tiles_before.searchsorted(tiles, "right") - 1
         rest, axes = tiles - self._tiles_before[grids], []

@@ -16,9 +16,7 @@ def _is_dataclass(node: object) -> bool:
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any, stop: Stop = None) -> Any:
-    """Apply `function` to what mappings, lists, tuples and dataclasses hold, keeping
-    their types.
-    """
+    """Apply `function` to what mappings, lists, tuples and dataclasses hold, keeping types."""
     if stop is not None and stop(node):
         return function(node)
     if isinstance(node, Mapping):
@@ -58,9 +56,7 @@ def _steps(node: Any) -> Iterator[tuple[str, Any]] | None:
 
 
 def only_scalars(node: Any) -> bool:
-    """Tell whether this is a list of plain numbers or strings, which a search for tensors can pass
-    over.
-    """
+    """Tell whether this is a list of plain numbers or strings, and so holds no tensor."""
     return type(node) is list and _SCALARS.issuperset(map(type, node))
 
 
@@ -69,9 +65,7 @@ def children(node: Any) -> list[Any]:
 
 
 def named_leaves(node: Any, path: str = "", stop: Stop = None) -> Iterator[tuple[str, Any]]:
-    """Yield each leaf of a nested batch after the Python that reaches it, such
-    as `['audio'][0]`.
-    """
+    """Yield each leaf of a nested batch after its path, such as `['audio'][0]`."""
     steps = None if stop is not None and stop(node) else _steps(node)
     if steps is None:
         yield path, node

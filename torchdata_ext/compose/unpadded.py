@@ -1,5 +1,4 @@
-"""How much of an array is data, where a transform has padded its last axis already, as Whisper's
-does.
+"""How much of an array is data, where a transform such as Whisper's has padded its last axis.
 
 The length rides on the array and not in a field, so that it outlives a user's rebuilding of the
 sample, and never reaches a model as an unknown argument.

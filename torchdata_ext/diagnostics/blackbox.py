@@ -34,9 +34,7 @@ _DUMP_SIGNAL = (
 
 
 class Suspect(NamedTuple):
-    """A suspect is a sample's position, with its thread if it has one of its own, or its stack if
-    it is awaiting.
-    """
+    """A suspect is a sample's position, with its own thread or its awaiting stack, if any."""
 
     position: int
     thread: SampleThread | None = None
@@ -99,18 +97,14 @@ def _suspect_of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
 
 
 class Scene(NamedTuple):
-    """A scene is where a dead or hung worker was: its breadcrumb, and the stack of the sample that
-    it names.
-    """
+    """A scene is a dead or hung worker's breadcrumb, and the stack of the sample in it."""
 
     crumb: Breadcrumb
     stack: str
 
 
 class Blackbox:
-    """The file in which a worker notes what it is doing, and which the training process reads when
-    that goes wrong.
-    """
+    """A worker notes in this file what it is doing, for the training process to read later."""
 
     def __init__(self, *, portable: bool, engine_folder: str) -> None:
         """Stacks leave out the frames of files in `engine_folder`, and all that called them."""

@@ -44,8 +44,7 @@ class SampleThread(NamedTuple):
 
 
 class Breadcrumb:
-    """A breadcrumb is the shared memory in which a worker notes its phase, batch, sample and file
-    as it goes.
+    """In this shared memory a worker notes its phase, batch, sample and file as it goes.
 
     The worker writes it, and the training process reads it after the worker has died or hung.
     """
@@ -74,9 +73,7 @@ class Breadcrumb:
         )
 
     def source(self) -> str | None:
-        """Return the last marked place as text, or None unless it was marked for the current
-        sample.
-        """
+        """Return the last marked place as text, or None unless it is the current sample's."""
         cells = self.cells
         if not cells[_TEXT_LENGTH] or cells[PHASE] not in (Phase.LOAD, Phase.COLLATE):
             return None
@@ -86,9 +83,7 @@ class Breadcrumb:
         return f"{text} {cells[_ROW]}"
 
     def register_thread(self, number: int) -> int:
-        """Register the calling thread as one that loads samples, and return the cell in which it
-        notes its sample's position.
-        """
+        """Register the calling thread, and return the cell for its sample's position."""
         cells, cell = self.cells, _FIRST_THREAD + 3 * number
         cells[cell], cells[cell + 1], cells[cell + 2] = (
             IDLE_THREAD,

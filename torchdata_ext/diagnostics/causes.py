@@ -24,9 +24,7 @@ _INTERVAL = 0.25
 
 @dataclass
 class Evidence:
-    """This is what we last saw of a living worker and of its start, from which its death is later
-    explained.
-    """
+    """This is what we last saw of a living worker and of its start, to explain its death."""
 
     start_method: str
     threads_at_fork: list[str] = field(default_factory=list)
@@ -80,18 +78,14 @@ class Evidence:
             self.mapped = system.mapped_files(pid, libraries=False)
 
     def truncated_file(self) -> str | None:
-        """Return the path of a file that the worker had mapped and that has shrunk since, if there
-        is one.
-        """
+        """Return the path of any file that the worker had mapped and that has shrunk since."""
         inherited = (
             system.mapped_files(os.getpid(), libraries=False) if self.start_method == "fork" else []
         )
         return system.truncated(self.mapped + inherited)
 
     def oom_kills_rose(self) -> bool | None:
-        """Tell whether the kernel has killed any process for memory lately, or return None if we
-        can't know.
-        """
+        """Tell whether the kernel has lately killed for memory, or None if we can't know."""
         now = system.oom_kills()
         return None if now is None or self.oom_kills_before is None else now > self.oom_kills_before
 
@@ -204,9 +198,7 @@ def describe_exit(exit_code: int) -> str:
 
 
 def _from_text(text: str, start_method: str | None) -> Cause | None:
-    """Return the cause that an error message of CUDA, Python or the system gives away, if there is
-    one.
-    """
+    """Return the cause that a message of CUDA, Python or the system gives away, if any."""
     if start_method == "fork" and _CUDA.search(text):
         advice = f"Keep the dataset on the CPU, and move batches with device=. Otherwise: {_SPAWN}"
         return Cause(
@@ -236,9 +228,7 @@ def _from_text(text: str, start_method: str | None) -> Cause | None:
 
 
 def explain_exception(error: str, detail: str | None, start_method: str | None) -> Cause:
-    """Give the cause of an exception, from its text and any `detail` on samples that don't fit
-    together.
-    """
+    """Give an exception's cause, from its text and any `detail` on samples that differ."""
     if known := _from_text(error, start_method):
         return known._replace(text=f"{error} {known.text}")
     if detail:
@@ -251,9 +241,7 @@ def explain_exception(error: str, detail: str | None, start_method: str | None) 
 
 
 def explain_death(exit_code: int, evidence: Evidence, stderr: str, *, starting: bool) -> Cause:
-    """Give the cause of a worker's death, from its exit code, what we saw of it, and its last
-    output.
-    """
+    """Give a death's cause, from the exit code, what we saw, and the worker's last output."""
     name = signal_name(exit_code) if exit_code < 0 else None
     if name == "SIGKILL":
         return _explain_kill(evidence)

@@ -64,9 +64,7 @@ def _containers(dataset: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _own_bytes(value: Any, depth: int = 4) -> float:
-    """Estimate the memory that reading an item copies: the first page of each object that nothing
-    else shares.
-    """
+    """Estimate what reading an item copies: the first page of each object that it alone has."""
     kind, inside = type(value), list[Any]()
     if kind in (list, tuple, dict):
         inside = list(itertools.islice(value.values() if kind is dict else value, 16))
@@ -119,9 +117,7 @@ class _LongContainer:
         return system.page_faults() - before, read
 
     def share_copied(self) -> float:
-        """Return a share of the container that has surely been copied by now, allowing
-        for chance.
-        """
+        """Return a share of the container that has surely been copied, allowing for chance."""
         if not self._looks_left or len(self._items) != self._length:
             return 0.0
         share = 1 - self._read()[0] / self._faults_at_first

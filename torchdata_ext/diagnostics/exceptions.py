@@ -12,9 +12,7 @@ from torchdata_ext.core.display import shorten
 
 
 class _UnquotedText(str):
-    """This string is its own repr, since KeyError shows a repr, which would put a traceback on one
-    line.
-    """
+    """This string is its own repr, or KeyError would show a traceback on one line."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -22,9 +20,7 @@ class _UnquotedText(str):
 
 @dataclass
 class PackedError:
-    """This is an exception taken apart in a worker, so that the parts that pickle can be put
-    together again.
-    """
+    """This is an exception taken apart, so that the parts that pickle can be put together."""
 
     # Address, module, name and pickle of each base.
     lineage: list[tuple[int, str, str, bytes | None]]
@@ -49,9 +45,7 @@ class PackedError:
         )
 
     def unpack(self, message: str, loads: Callable[[bytes], Any]) -> BaseException:
-        """Rebuild the exception with its type and attributes, and with `message` as its text or as
-        a note.
-        """
+        """Rebuild the exception, with `message` as its text or else as a note."""
 
         def attempt(data: bytes | None, default: Any) -> Any:
             with contextlib.suppress(Exception):
@@ -103,9 +97,7 @@ def _subclasses(kind: type[BaseException]) -> Iterator[type]:
 
 
 def _inherited(address: int, name: str) -> type | None:
-    """Find an exception class by address and name: after a fork, a local class has the same in both
-    processes.
-    """
+    """Find an exception class by its address and name, which a fork leaves the same."""
     return next(
         (
             kind
@@ -147,9 +139,7 @@ def _form(leaf: Any) -> str:
 
 
 def describe_mismatch(samples: Sequence[Any], indices: Sequence[Any] | None) -> str | None:
-    """Name the first sample that differs in form from most, by index or else by its place in the
-    batch.
-    """
+    """Name the first sample that differs in form from most, by its index or else its place."""
 
     def name(position: int) -> str:
         return (

@@ -39,9 +39,7 @@ _VALUES = 64  # Of an array, that an outline looks at.
 
 
 def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) -> Iterator[Reached]:
-    """Yield the random generators that `roots` hold, other than the global ones and
-    the system's.
-    """
+    """Yield the random generators that `roots` hold, except the global and system ones."""
     for reached in walk(roots, every_dataset=every_dataset):
         kind = type(reached.value)
         is_copied = issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom)
@@ -50,9 +48,7 @@ def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) ->
 
 
 def repeated_numbers_advice(roots: dict[str, Any], worker_init_fn: Any) -> str | None:
-    """Return a warning if loading uses a private generator, and nothing suggests that each worker
-    reseeds it.
-    """
+    """Return a warning if loading uses a private generator that no worker seems to reseed."""
     for path, _, owners in private_generators(roots):
         if (
             _is_used(owners)
@@ -142,9 +138,7 @@ def _is_renewed_by(worker_init_fn: Any, owners: Owners) -> bool:
 
 
 def outline(datasets: list[Any]) -> dict[str, Any]:
-    """Describe each part of these datasets briefly, by its path, in a time that doesn't depend on
-    their sizes.
-    """
+    """Describe each part of these datasets by its path, as quickly for large ones as small."""
     found = {}
     roots = {f"datasets[{number}]": dataset for number, dataset in enumerate(datasets)}
     for path, value, _ in walk(roots, into_globals=False):

@@ -75,9 +75,7 @@ class FailureReport:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "FailureReport":
-        """Rebuild a report from the `text` that `to_json` gave, in this release or an
-        earlier one.
-        """
+        """Rebuild a report from the `text` that `to_json` gave, in this or an older release."""
         values = json.loads(text)
         if not isinstance(values, dict) or values.pop("format", None) != _FORMAT:
             raise ValueError(

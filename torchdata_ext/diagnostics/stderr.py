@@ -15,9 +15,7 @@ _LAST_WORDS = 1.0  # The most seconds to wait for a dead worker's last lines to 
 
 
 def fill_standard_descriptors() -> None:
-    """Open the null device on any of descriptors 0 to 2 that is closed, so that no socket of ours
-    gets its output.
-    """
+    """Open the null device on closed descriptors 0 to 2, lest a socket get their output."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -20,9 +20,7 @@ def _read(path: str) -> str:
 
 
 class Memory(NamedTuple):
-    """This is a process's memory in bytes: its address space, what is in RAM, and the part of that
-    not shared.
-    """
+    """A process's address space, its memory in RAM, and the unshared part of that, in bytes."""
 
     virtual: int
     resident: int
@@ -35,8 +33,7 @@ def memory(pid: int) -> Memory | None:
 
 
 def proportional_memory(pid: int) -> int:
-    """Return a process's anonymous memory, with pages shared after a fork divided among their
-    sharers.
+    """Return a process's anonymous memory, with shared pages divided among their sharers.
 
     It is slow.
     """
@@ -45,9 +42,7 @@ def proportional_memory(pid: int) -> int:
 
 
 def page_faults() -> int:
-    """Return how many pages this thread has had mapped or copied so far, or 0 where that isn't
-    counted.
-    """
+    """Return how many pages this thread has had mapped or copied, or 0 if nobody counts."""
     if sys.platform == "win32":
         return 0
     import resource
@@ -79,9 +74,7 @@ def handles_signal(pid: int, number: int) -> bool:
 
 
 def oom_kills() -> int | None:
-    """Return how many processes the kernel has killed for memory in our cgroup, or else on the
-    machine.
-    """
+    """Return the kernel's count of kills for memory in our cgroup, or else on the machine."""
     group = re.search(r"^0::(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     for path in (f"/sys/fs/cgroup{group[1] if group else ''}/memory.events", "/proc/vmstat"):
         if match := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
@@ -90,9 +83,7 @@ def oom_kills() -> int | None:
 
 
 class MappedRegion(NamedTuple):
-    """A region is a range of a process's addresses that shows a file, from byte `offset` of that
-    file on.
-    """
+    """A region is a range of a process's addresses that shows a file from byte `offset` on."""
 
     start: int
     stop: int
@@ -120,9 +111,7 @@ def mapped_files(pid: int, *, libraries: bool) -> list[MappedRegion]:
 
 
 def truncated(regions: list[MappedRegion]) -> str | None:
-    """Return the path of a mapped data file that is now shorter than its mapping, if there
-    is one.
-    """
+    """Return the path of any mapped data file that is now shorter than its mapping."""
     for region in regions:
         if os.path.isfile(region.path):
             with contextlib.suppress(OSError):
@@ -169,9 +158,7 @@ def shared_memory_free() -> int | None:
 
 
 def native_stack(pid: int, thread: int) -> str:
-    """Return a thread's native frames above its innermost Python frame, oldest first, if py-spy can
-    get them.
-    """
+    """Return py-spy's native frames above a thread's last Python frame, oldest first."""
     program = shutil.which("py-spy")
     if program is None:
         return ""

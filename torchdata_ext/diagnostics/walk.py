@@ -176,9 +176,7 @@ def _slots(kind: Any) -> list[tuple[str, Any]]:
 
 
 def _named_by_code(value: Any) -> Iterator[WalkStep]:
-    """Yield the generators that an object's class holds, and the globals that the user's own
-    functions name.
-    """
+    """Yield the generators and locks of an object's class, and globals that its code names."""
     kind: Any = type(value)
     if kind is types.FunctionType:
         functions = [value]
@@ -192,9 +190,7 @@ def _named_by_code(value: Any) -> Iterator[WalkStep]:
 
 @functools.lru_cache(256)
 def _class_members(kind: Any) -> tuple[list[types.FunctionType], list[str]]:
-    """Return the functions that a class runs after construction, and the names of the generators
-    that it holds.
-    """
+    """Return the functions that a class runs once built, and names of its generators and locks."""
     members = [
         pair
         for base in kind.__mro__
@@ -226,9 +222,7 @@ def _plain_function(member: Any) -> types.FunctionType | None:
 
 
 def code_names(user: Any) -> frozenset[str]:
-    """Return the global and attribute names that a function uses, or that a class uses after
-    construction.
-    """
+    """Return the global and attribute names in a function, or in a class past its set-up."""
     functions = _class_members(user)[0] if isinstance(user, type) else [_plain_function(user)]
     return frozenset().union(*(_names_in(function.__code__) for function in functions if function))
 

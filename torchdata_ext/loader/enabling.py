@@ -65,8 +65,9 @@ class LoaderRecord:
 
 @dataclass
 class _ShadowLink:
-    """This holds a shadow loader among the attributes of torch's loader, and becomes None in a
-    pickle or a deep copy.
+    """This holds a shadow loader among the attributes of torch's loader.
+
+    It becomes None in a pickle or a deep copy.
     """
 
     shadow: "ShadowLoader"
@@ -81,9 +82,7 @@ def _torchs_attributes() -> tuple[str, ...]:
 
 
 def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
-    """Return the reason that this loader must stay on the iterator that it has, or None if ours can
-    replace that.
-    """
+    """Return why this loader must stay on its own iterator, or None if ours can replace it."""
     if reason := why_left_to_torch(loader):  # type: ignore[arg-type]
         return reason
     kind, context = type(loader), loader.multiprocessing_context
@@ -125,8 +124,9 @@ def _fitting(options: dict[str, Any], dataset: Any) -> dict[str, Any]:
 
 
 class ShadowLoader(DataLoader[Any]):
-    """A shadow loader takes the attributes of torch's loader afresh for each epoch, with the
-    options of `enable` over them.
+    """A shadow loader runs the epochs of one of torch's loaders.
+
+    It takes that loader's attributes afresh for each epoch, with the options of `enable` over them.
     """
 
     _record: LoaderRecord | None = None
@@ -173,9 +173,7 @@ class ShadowLoader(DataLoader[Any]):
         return vars(self).get("_indices", self.batch_sampler)
 
     def begin_epoch(self, loader: data.DataLoader[Any]) -> Any:
-        """Return an iterator in place of `iter(loader)`, or None if that loader must make
-        its own.
-        """
+        """Return an iterator in place of `iter(loader)`, or None if it must make its own."""
         self._follow(loader)
         if reason := _why_not_ours(loader):
             if self._wanted and "stats" not in vars(self):
@@ -236,9 +234,7 @@ class ShadowLoader(DataLoader[Any]):
 
 
 class LoaderPatch:
-    """A patch hands torch's loaders to their shadow loaders, with one set of options, and lists the
-    loaders that it has met.
-    """
+    """A patch hands torch's loaders to their shadows, with one set of options, and lists them."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         if unknown := options.keys() - _OPTIONS:
@@ -287,8 +283,9 @@ class Enabled:
 
     @property
     def loaders(self) -> list[DataLoader[Any]]:
-        """One of our loaders for each of torch's that was iterated, in order, with its `stats` and
-        `failures`.
+        """One of our loaders for each of torch's that was iterated, in order.
+
+        Each has its `stats` and `failures`.
 
         Where the program has dropped its loader, ours has those two and no dataset.
         """
@@ -319,8 +316,7 @@ class Enabled:
 
 
 def enable(**options: Any) -> Enabled:
-    """Run every torch `DataLoader` in this process on our engine, from its next epoch on, whoever
-    built it.
+    """Run every torch `DataLoader` in this process on our engine, from its next epoch on.
 
     Without options, the batches and the random state are the same as on torch's engine. The result
     is a context manager. Its exit, or its `close()`, undoes this, and its `loaders` have the

@@ -1,6 +1,4 @@
-"""Noticing a call of the dataset's own `set_epoch`, which doesn't reach the copies in persistent
-workers.
-"""
+"""Noticing a call of the dataset's own `set_epoch`, which persistent workers miss."""
 
 import contextlib
 import pickle
@@ -40,17 +38,13 @@ class EpochWatch:
         return None
 
     def copies_are_stale(self, start: EpochStart) -> bool:
-        """Whether those datasets have changed in a way that the epoch's `start` won't repeat in the
-        workers.
-        """
+        """Tell whether those datasets have changed in a way that `start` won't repeat."""
         if start.told and (start.epoch != self._start.epoch or not self._start.told):
             return False
         return outline(self._takers) != self._outline
 
     def for_new_copies(self, cursors: list[Cursor | None]) -> list[Cursor | None]:
-        """Return what new workers take over from the old: all that the training process hasn't
-        changed.
-        """
+        """Return what new workers take over: all that the training process hasn't changed."""
         state, generators = self._own_state(), PrivateGenerators(self._config).capture()
 
         def carried(old: Cursor) -> Cursor:

@@ -81,8 +81,7 @@ def restore(streams: RandomState | None) -> None:
 
 
 def claim(streams: RandomState, since: float) -> bool:
-    """Return True if nobody has gone back to this saved state since that time, and note that the
-    caller now does.
+    """Note a return to this saved state, and tell whether it is the first since that time.
 
     A process has one random state, however many loaders have saved it.
     """

@@ -21,9 +21,7 @@ SAVE_EACH = "Save each rank's state and load it on that rank."
 
 
 def attribute(holder: Any, name: str, default: Any = None) -> Any:
-    """Look for an attribute that torch never asks for, and that a user's object may therefore
-    refuse with any error.
-    """
+    """Return an attribute that torch never asks for, so an object may refuse it in any way."""
     try:
         return getattr(holder, name, default)
     except Exception:
@@ -72,9 +70,7 @@ class StateThrottle:
 
 
 def epoch_takers(dataset: Any) -> list[Any]:
-    """Return the dataset if it has `set_epoch`, or else those inside torch's wrappers that have,
-    each once.
-    """
+    """Return the outermost datasets that have `set_epoch`, through torch's wrappers, each once."""
     takers, waiting = {}, [dataset]
     while waiting:
         dataset = waiting.pop()

@@ -66,9 +66,7 @@ class _TrialInit:
 
 @contextlib.contextmanager
 def _main_hidden() -> Iterator[None]:
-    """A script written for fork may lack the `__main__` guard, and a spawned child would run all of
-    it.
-    """
+    """Keep a spawned child from running the script, which may lack the `__main__` guard."""
     main = vars(sys.modules["__main__"])
     saved: dict[str, Any] = {
         name: main.pop(name) for name in ("__file__", "__spec__") if name in main

@@ -111,9 +111,7 @@ def _checksum(indices: Any) -> int | None:
 
 
 def _own_copy(indices: Any, *, deep: bool) -> Any:
-    """Copy a container that its sampler may fill again, while we keep it for a retry, a report or a
-    checkpoint.
-    """
+    """Copy indices that we keep, since their sampler may fill the same container again."""
     kind = type(indices)
     if kind is int:
         return indices

@@ -60,8 +60,7 @@ def runs_users_code(chain: list[Any]) -> bool:
 
 
 def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
-    """Return a copy of torch's sampler whose `generator` is seeded from a key, or the sampler
-    itself if it has none.
+    """Return torch's sampler, or if it has a `generator`, a copy with one seeded from a key.
 
     Drawing from the user's generator would move it by as much as we read ahead. Its state still
     counts, since ranks and loaders may differ in that.
@@ -82,8 +81,9 @@ def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
 
 
 def move_generators(chain: list[Any]) -> None:
-    """Draw once from each generator that `with_own_generator` replaces, so that the next loader has
-    another order.
+    """Draw once from each generator that `with_own_generator` replaces.
+
+    The next loader then has another order.
     """
     if runs_users_code(chain):
         return
@@ -99,9 +99,7 @@ def is_sharded_by_rank(chain: list[Any]) -> bool:
 
 
 def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
-    """Return the samples in one of a loader's batches, for frameworks that count with it, or None
-    if unknown.
-    """
+    """Return the samples in a batch, for frameworks that count with it, or None if unknown."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if isinstance(sampler, PlannedSampler):
         return usual_batch_size(sampler)
@@ -117,15 +115,11 @@ class RankShare(NamedTuple):
 
     rank: int
     ranks: int
-    """The number that a state is saved with: that of the sampler's shares, or else of the job's
-    ranks.
-    """
+    """The number that a state is saved with: of the sampler's shares, or else of the ranks."""
     shared_seed: int | None = None
     """One that every rank has, if several must agree on a seed."""
     draws_alike: bool = False
-    """Whether all ranks must draw the same random numbers, since each reads everything and keeps
-    its part.
-    """
+    """Whether all ranks must draw alike, since each reads everything and keeps its part."""
 
 
 def _given_shares(chain: list[Any]) -> list[RankShare]:
@@ -202,9 +196,7 @@ class Samplers:
         )
 
     def load(self, snapshot: SamplerSnapshot) -> None:
-        """Put the samplers and their generators back to `snapshot`, but not the global random
-        state.
-        """
+        """Put back the samplers and their generators, but not the global random state."""
         for link, state in zip(self.chain, snapshot.samplers, strict=False):
             if state is not None:
                 link.load_state_dict(pickle.loads(state))
@@ -212,9 +204,7 @@ class Samplers:
             random_state.set_generator_state(generator, state)
 
     def epochs(self) -> list[int | None]:
-        """Return the epoch of each sampler for which, as for `DistributedSampler`, that is all its
-        state.
-        """
+        """Return the epoch of each sampler that has no other state, like `DistributedSampler`."""
         found = [
             attribute(link, "epoch") if attribute(link, "set_epoch") else None
             for link in self.chain
@@ -230,8 +220,7 @@ class Samplers:
 
 
 class ArrayBatches:
-    """This gives the indices of torch's `BatchSampler` as arrays, and makes the same draws at the
-    same moments.
+    """This gives the indices of torch's `BatchSampler` as arrays, with the very same draws.
 
     torch's Python loop costs as much as reading small rows does, and its list takes 40 bytes a
     sample.

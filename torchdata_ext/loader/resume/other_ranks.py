@@ -52,8 +52,9 @@ def without_random_parts(
 
 
 def with_stream_state_in_workers(state: LoaderState, workers: int) -> LoaderState:
-    """Move the state of the training process's copy of a stream to the workers, which check it
-    before they use it.
+    """Move the state of the training process's copy of a stream to the workers.
+
+    They check it before they use it.
     """
     if state.dataset is None:
         return state

@@ -101,9 +101,7 @@ def _has_say_in_pickling(kind: type) -> bool:
 
 
 def _alone(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor of any class with a storage of its own, since pickling a view takes the whole
-    storage along.
-    """
+    """Return a tensor with a storage of its own, since a view is pickled with all of its."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor  # It wraps other tensors, which come here in their turn.
     plain = torch.Tensor.as_subclass(tensor, torch.Tensor)

@@ -157,9 +157,7 @@ class Shipment:
 
 
 class Delivery:
-    """What a `Shipment` unpickles as in the worker: the file that holds its config, and the pickled
-    handles.
-    """
+    """This is what a `Shipment` unpickles as: the config's file, and the pickled handles."""
 
     def __init__(self, file: ScratchFile, handles: bytes) -> None:
         self._file, self._handles = file, handles

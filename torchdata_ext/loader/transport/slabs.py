@@ -53,9 +53,7 @@ class Segments(Protocol):
     """One worker's segments. Each of the two processes has its own copy of this object."""
 
     fds: deque[int]
-    """Descriptors on their way: those that the worker must send, or those that the training process
-    has received.
-    """
+    """The descriptors that the worker must send, or that the training process has received."""
 
     def create(self, number: int, size: int) -> Mapping: ...
 
@@ -173,9 +171,7 @@ _NO_SLABS = Handover([], [], [])
 
 
 def _file_size_limit() -> int:
-    """Shared memory counts as a file, so our headroom must not pass `ulimit -f` where a batch
-    doesn't.
-    """
+    """Return `ulimit -f`, which a slab's headroom must not pass where its batch doesn't."""
     if sys.platform != "win32":
         import resource
 

@@ -85,9 +85,7 @@ class Trial(NamedTuple):
 
 
 class Tried(NamedTuple):
-    """How often a move has been tried from one setting, and the time before which it isn't tried
-    again.
-    """
+    """How often a move has been tried from one setting, and when it may be tried again."""
 
     times: int = 0
     until: float = 0.0
@@ -216,9 +214,7 @@ def _taken_back(plan: TuningPlan, trial: Trial, reading: Reading) -> TuningPlan:
 
 
 def _with_workload(plan: TuningPlan, reading: Reading) -> TuningPlan:
-    """Forget what was tried once the load or the step has clearly changed, and count the readings
-    with idle workers.
-    """
+    """Forget what was tried once the work has clearly changed, and count idle readings."""
     usual = plan.usual or reading
     pairs = (
         (usual.load, reading.load),

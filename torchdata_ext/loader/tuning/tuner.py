@@ -44,9 +44,7 @@ def worker_counts(config: Config, most: int) -> Sequence[int]:
 
 
 def spare_memory() -> float:
-    """Return the bytes that this rank's workers may still take, which is negative if they should
-    give some back.
-    """
+    """Return the bytes that this rank's workers may take, or if negative, should give back."""
     if (room := machine.memory_room()) is None:
         return math.inf
     reserve = min(room.limit / 20, 1 << 30)

@@ -44,9 +44,7 @@ def _close_loops() -> None:
 
 
 def _run(work: SampleCoroutine) -> None:
-    """Run a coroutine to its end, also from a thread that is already running a loop, as a
-    notebook's is.
-    """
+    """Run a coroutine to its end, even from a thread that runs a loop, as a notebook's does."""
     try:
         loop = _idle_loops.pop()
     except IndexError:
@@ -85,9 +83,7 @@ def _until_done(loop: asyncio.AbstractEventLoop, task: asyncio.Task[Any]) -> Non
 
 
 def _stack_of(sample: Any) -> str:
-    """Return the frames of a suspended coroutine and of all that it awaits, oldest first, as
-    faulthandler has them.
-    """
+    """Return the frames of a coroutine and all that it awaits, in faulthandler's words."""
     lines = []
     while frame := getattr(sample, "cr_frame", None) or getattr(sample, "gi_frame", None):
         lines.append(
@@ -151,9 +147,7 @@ class _AwaitedBatch:
 
     @types.coroutine
     def _noting(self, sample: SampleCoroutine, position: int) -> Generator[Any, Any, Any]:
-        """Await a sample, with its position in the breadcrumb whenever its code runs, in case that
-        crashes.
-        """
+        """Await a sample, with its position in the breadcrumb whenever its code runs."""
         cells = self._crumb.cells
         step: Any = sample.send
         value = None

@@ -184,9 +184,7 @@ def _holds_coroutine(sample: Any) -> bool:
 
 
 async def _completed(sample: Any) -> Any:
-    """Await the members of a `StackDataset`'s sample in turn, so that it counts as one against the
-    limit.
-    """
+    """Await a `StackDataset`'s members in turn, so that they count as one against the limit."""
     if type(sample) is dict:
         return {name: await _completed(member) for name, member in sample.items()}
     if type(sample) is tuple:
@@ -195,9 +193,7 @@ async def _completed(sample: Any) -> Any:
 
 
 class ConcurrentFetch:
-    """This loads the samples of one copy of a dataset at once, and leaves the breadcrumb at the one
-    that failed.
-    """
+    """This loads several samples at once, and leaves the breadcrumb at one that failed."""
 
     def __init__(self, config: Config, crumb: Breadcrumb, notices: list[Notice]) -> None:
         self._limit, self._crumb, self._notices = config.concurrency or _TASKS, crumb, notices

@@ -22,8 +22,7 @@ Labelled = list[tuple[str, Any]]
 
 
 class PrivateGenerators:
-    """This finds the generators in one copy of the user's objects, and reseeds, saves or restores
-    them.
+    """This finds the generators in the user's objects, and reseeds, saves or restores them.
 
     In a long sum of datasets, a batch pays only for the generators of the parts that it reads.
     """
@@ -58,8 +57,9 @@ class PrivateGenerators:
         return not self._by_path.keys() <= known.keys()
 
     def _label(self, by_path: dict[str, Any]) -> Labelled:
-        """Generators that were seeded alike, say for an image and its mask, must go on drawing
-        alike.
+        """Label generators, with one label for those that were seeded alike.
+
+        They must go on drawing alike, say for an image and its mask.
         """
         labelled, first_paths = [], dict[int, str]()
         for path, generator in by_path.items():

@@ -100,9 +100,7 @@ def _prepare_process(boot: Boot) -> None:
 
 
 def _wait_for_a_turn() -> None:
-    """Keep our share of the processor, but don't take the training loop's core at the moment that
-    it wakes us.
-    """
+    """Keep our share of the processor, but don't take the loop's core as it wakes us."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # A sandbox may refuse.
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -129,9 +127,7 @@ def _watch_parent(blackbox: Blackbox) -> None:
 
 
 class _MemoryWatch:
-    """This watches a worker's growth since start-up, counting both leaks and pages copied from the
-    parent.
-    """
+    """This watches a worker's growth, from leaks and from pages copied from the parent."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._pid = limit, os.getpid()

@@ -43,8 +43,9 @@ def handles_sigterm() -> bool:
 
 
 def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
-    """Ignore Ctrl-C, and SIGTERM too if the training process handles it, since it may want batches
-    until it has saved.
+    """Ignore Ctrl-C, and SIGTERM too if the training process handles it.
+
+    That process may want batches until it has saved.
 
     These are handlers because SIG_IGN would be passed on to the worker's own subprocesses.
     """
