@@ -7,6 +7,7 @@ import os
 import random
 import tempfile
 import threading
+import time
 import types
 import warnings
 import zipfile
@@ -142,6 +143,35 @@ def test_a_stream_whose_workers_share_a_position_under_a_lock_keeps_it(path, for
         assert sorted(flat(DataLoader(TakesTurns(file), 4, num_workers=2))) == list(range(24))
 
 
+class CountsItsShare(TakesTurns):
+    """Its lock guards something else than its file."""
+
+    def __iter__(self):
+        for index in range(data.get_worker_info().id, 24, 2):
+            self.file.seek(8 * index)
+            with self.lock:
+                pass
+            self.barrier.wait(30)
+            yield self.file.read(8)[0]
+
+
+def test_a_lock_that_guards_something_else_shares_no_position(path, forked):
+    with open(path, "rb", buffering=0) as file:
+        dataset = CountsItsShare(file)
+        dataset.barrier = multiprocessing.Barrier(2)
+        assert sorted(flat(DataLoader(dataset, 4, num_workers=2))) == list(range(24))
+
+
+def test_a_file_that_moves_both_under_a_lock_and_outside_it_is_refused(path, forked):
+    class SeeksFirst(TakesTurns):
+        def __iter__(self):
+            self.file.seek(8)
+            return super().__iter__()
+
+    with open(path, "rb", buffering=0) as file, pytest.raises(RuntimeError, match="moved both"):
+        next(iter(DataLoader(SeeksFirst(file), 4, num_workers=2)))
+
+
 def test_objects_that_refuse_questions_stop_nothing(forked):
     class Stateless(random.Random):
         def getstate(self):
@@ -165,6 +195,21 @@ def test_a_pipe_is_refused_with_several_workers(forked):
         pytest.raises(RuntimeError, match=r"dataset\.file is an open pipe"),
     ):
         iter(DataLoader(Records(pipe), num_workers=2))
+
+
+def test_a_pipe_is_refused_when_it_is_read_however_the_code_looks(forked):
+    def init(_):
+        return data.get_worker_info().dataset
+
+    reading, writing = os.pipe()
+    os.write(writing, RECORDS)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        unread = Numbers(4, lambda index: pipe.readable() and index)
+        assert flat(DataLoader(unread, num_workers=2, worker_init_fn=init))
+        read = Numbers(4, lambda _: pipe.read(8)[0])
+        with pytest.raises(RuntimeError, match="is an open pipe"):
+            next(iter(DataLoader(read, num_workers=2, worker_init_fn=init)))
 
 
 class OpensOnFirstUse(Records):
@@ -192,6 +237,25 @@ class Locked(Records):
             return super().__getitem__(index)
 
 
+class LocksTooLittle(Locked):
+    def __getitem__(self, index):
+        with self.lock:
+            self.file.seek(8 * index)
+        time.sleep(0.002)
+        return self.file.read(8)[0]
+
+
+def test_a_lock_that_doesnt_guard_the_file_gives_no_wrong_sample(path):
+    with open(path, "rb") as file, pytest.warns(RuntimeWarning, match="one at a time"):
+        assert flat(DataLoader(LocksTooLittle(file), 4, concurrency=4)) == list(range(24))
+
+
+def test_a_threads_lock_doesnt_let_workers_share_a_writable_file(path, forked):
+    with open(path, "r+b", buffering=0) as file, pytest.raises(RuntimeError, match="workers share"):
+        next(iter(DataLoader(Locked(file), 4, num_workers=2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*load one at a time")
 def test_threads_may_share_a_file_that_is_locked_or_never_moved_and_have_their_own(path, tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("records", RECORDS)

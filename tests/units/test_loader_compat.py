@@ -83,6 +83,17 @@ def test_shared_memory_shows_its_descriptor():
         assert os.fstat(multiprocessing_private.descriptor_of(memory)).st_size >= 4096
 
 
+def test_a_lock_tells_when_it_is_taken_and_given_up():
+    lock, events = multiprocessing.Lock(), []
+    assert multiprocessing_private.is_process_lock(lock)
+    multiprocessing_private.observe_lock(lock, lambda: events.append(1), lambda: events.append(0))
+    with lock:
+        assert not lock.acquire(False)
+    assert lock.acquire(timeout=1)
+    lock.release()
+    assert events == [1, 0, 1, 0]
+
+
 def test_any_set_epoch_replaces_a_mark_and_copies_stay_apart():
     sampler = data.DistributedSampler(range(8), num_replicas=2, rank=0)
     order, mark = list(sampler), sampler_epochs.mark_epoch(sampler)

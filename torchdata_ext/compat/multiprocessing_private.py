@@ -1,8 +1,9 @@
 """Every private name of `multiprocessing` that the loader uses. A test checks each."""
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import context
 from multiprocessing.process import BaseProcess
 from multiprocessing.shared_memory import SharedMemory
@@ -83,3 +84,44 @@ def as_process(handle: ChildHandle) -> BaseProcess:
 def descriptor_of(memory: SharedMemory) -> int:
     """Return the descriptor behind POSIX shared memory, which stays the object's own."""
     return memory._fd  # type: ignore[attr-defined]
+
+
+def is_process_lock(value: Any) -> bool:
+    """Tell whether this is a lock or a semaphore of `multiprocessing`."""
+    # Importing this module fails on a system without semaphores.
+    synchronize = sys.modules.get("multiprocessing.synchronize")
+    return synchronize is not None and issubclass(type(value), synchronize.SemLock)
+
+
+class _ObservedSemaphore:
+    """This stands for the semaphore inside a lock, and tells when it is taken and given up."""
+
+    def __init__(
+        self, inner: Any, acquired: Callable[[], None], releasing: Callable[[], None]
+    ) -> None:
+        self._inner, self._acquired, self._releasing = inner, acquired, releasing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def acquire(self, *arguments: Any, **options: Any) -> bool:
+        is_taken = self._inner.acquire(*arguments, **options)
+        if is_taken:
+            self._acquired()
+        return is_taken
+
+    def release(self) -> None:
+        self._releasing()
+        self._inner.release()
+
+    def __enter__(self) -> bool:
+        return self.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+def observe_lock(lock: Any, acquired: Callable[[], None], releasing: Callable[[], None]) -> None:
+    """Call these just after this process takes the lock, and just before it gives it up."""
+    lock._semlock = _ObservedSemaphore(lock._semlock, acquired, releasing)
+    lock._make_methods()

@@ -1,13 +1,13 @@
 """The checks over a walk, which find what goes wrong once a dataset is copied or shared.
 
-Those are private generators, open files, and changes that the workers' copies have missed.
+Those are private generators, open files, and changes that the workers' copies have missed. The
+names in a user's code only decide whether to warn, or to refuse sooner than we otherwise would.
 """
 
 import contextlib
 import io
 import math
 import random
-import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.diagnostics.walk import Owners, Reached, code_names, walk
+from torchdata_ext.compat.multiprocessing_private import is_process_lock
+from torchdata_ext.diagnostics.walk import THREAD_LOCKS, Owners, Reached, code_names, walk
 from torchdata_ext.system.generators import GENERATORS, state_of
 
 _GLOBAL = (random.random.__self__, np.random.get_state.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -33,7 +34,6 @@ _RESEEDS = {
     "Random",
 }
 _REOPENS = {"getpid", "get_worker_info", "register_at_fork"}
-_TAKES_TURNS = re.compile(r"(?i)(?<![bc])lock|mutex|get_ident|get_native_id|current_thread")
 
 _VALUES = 64  # Of an array, that an outline looks at.
 
@@ -50,11 +50,9 @@ def private_generators(roots: dict[str, Any], *, every_dataset: bool = False) ->
 def repeated_numbers_advice(roots: dict[str, Any], worker_init_fn: Any) -> str | None:
     """Return a warning if loading uses a private generator that no worker seems to reseed."""
     for path, _, owners in private_generators(roots):
-        if (
-            _is_used(owners)
-            and not _names_around(owners) & _RESEEDS
-            and not _is_renewed_by(worker_init_fn, owners)
-        ):
+        if _names_around(owners) & _RESEEDS or _is_renewed_by(worker_init_fn, owners):
+            continue
+        if _is_used(owners):
             return (
                 f"{path} is a private random generator. Unless it is reseeded, each worker draws "
                 "the same numbers from its copy in every epoch, as in torch. Use the global "
@@ -64,9 +62,8 @@ def repeated_numbers_advice(roots: dict[str, Any], worker_init_fn: Any) -> str |
     return None
 
 
-def unguarded_files(roots: dict[str, Any], samples: float = math.inf) -> Iterator[Reached]:
-    """Yield the open, readable files that `roots` hold, unless their owners' code seems to take
-    turns at them.
+def open_files(roots: dict[str, Any], samples: float = math.inf) -> Iterator[Reached]:
+    """Yield the open, readable files that `roots` hold.
 
     A container with an item for each of so many `samples` holds no file that they share.
     """
@@ -74,38 +71,26 @@ def unguarded_files(roots: dict[str, Any], samples: float = math.inf) -> Iterato
     for reached in walk(roots):
         if type(reached.value) in (list, tuple, dict) and len(reached.value) >= samples:
             for_each_sample += (f"{reached.path}[",)
-        elif _is_open_file(reached.value) and not (
-            _takes_turns(reached) or reached.path.startswith(for_each_sample)
-        ):
+        elif _is_open_file(reached.value) and not reached.path.startswith(for_each_sample):
             yield reached
 
 
-def files_under_a_process_lock(roots: dict[str, Any]) -> list[Any]:
-    """Return the open files that workers seem to take turns at, each going on where another
-    stopped.
-    """
-    found = list(walk(roots))
-    if not any(type(value).__module__ == "multiprocessing.synchronize" for _, value, _ in found):
-        return []
-    return [
-        reached.value for reached in found if _is_open_file(reached.value) and _takes_turns(reached)
-    ]
+def process_locks(roots: dict[str, Any]) -> list[Any]:
+    """Return the locks and semaphores of `multiprocessing` that `roots` hold."""
+    return [value for _, value, _ in walk(roots) if is_process_lock(value)]
 
 
-def _takes_turns(file: Reached) -> bool:
-    return any(map(_TAKES_TURNS.search, _names_around(file.owners)))
+def holds_a_lock(roots: dict[str, Any]) -> bool:
+    """Tell whether `roots` hold a lock of any kind. That doesn't say what it guards."""
+    return any(type(value) in THREAD_LOCKS or is_process_lock(value) for _, value, _ in walk(roots))
 
 
 def stays_inherited(file: Reached, worker_init_fn: Any) -> bool:
-    """Tell whether loading uses this file, while nothing suggests that a forked worker opens its
-    own.
-    """
+    """Tell whether loading seems to use this file, and no forked worker seems to open its own."""
     owners = file.owners
-    return (
-        _is_used(owners)
-        and not _names_around(owners) & _REOPENS
-        and not _is_renewed_by(worker_init_fn, owners)
-    )
+    if _names_around(owners) & _REOPENS or _is_renewed_by(worker_init_fn, owners):
+        return False
+    return _is_used(owners)
 
 
 def _is_open_file(value: Any) -> bool:
@@ -154,11 +139,8 @@ def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.is_cpu and not value.is_shared():
         value = value.detach().reshape(-1)[:: value.numel() // _VALUES + 1]
         return str(value.tolist())
-    if (
-        isinstance(value, np.ndarray)
-        and not isinstance(value, np.memmap)
-        and not value.dtype.hasobject
-    ):
+    is_in_memory = isinstance(value, np.ndarray) and not isinstance(value, np.memmap)
+    if is_in_memory and not value.dtype.hasobject:
         return value.shape, zlib.crc32(value.flat[:: value.size // _VALUES + 1].tobytes())
     if isinstance(value, GENERATORS):
         return str(state_of(value))

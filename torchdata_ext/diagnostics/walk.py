@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,7 @@ _MAX_DEPTH = 12
 _MAX_ATTRIBUTES = 200
 _FEW = 8  # Of a container's data, and of its datasets of each class. The rest are usually alike.
 _CODE_ITEMS = 256  # Transforms and generators all differ, so we look further for those.
+THREAD_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = (
     str,
     bytes,
@@ -181,8 +183,8 @@ def _named_by_code(value: Any) -> Iterator[WalkStep]:
     if kind is types.FunctionType:
         functions = [value]
     else:
-        functions, generators = _class_members(kind)
-        yield from ((name, f".{name}", getattr(kind, name)) for name in generators)
+        functions, shared = _class_members(kind)
+        yield from ((name, f".{name}", getattr(kind, name)) for name in shared)
     for function in filter(_is_users, functions):
         for name in sorted(code_names(function) & function.__globals__.keys()):
             yield None, f" -> {name}", function.__globals__[name]
@@ -198,7 +200,8 @@ def _class_members(kind: Any) -> tuple[list[types.FunctionType], list[str]]:
         if pair[0] not in _SETUP_METHODS
     ]
     functions = [function for _, member in members if (function := _plain_function(member))]
-    return functions, [name for name, member in members if issubclass(type(member), GENERATORS)]
+    wanted = (*GENERATORS, *THREAD_LOCKS)
+    return functions, [name for name, member in members if issubclass(type(member), wanted)]
 
 
 def _is_users(function: types.FunctionType) -> bool:

@@ -113,7 +113,7 @@ class SampleThreads:
     """Up to `limit` threads, which start when they are needed and end when this is collected."""
 
     def __init__(self, limit: int, crumb: Breadcrumb) -> None:
-        self._limit, self._crumb = min(limit, MAX_THREADS), crumb
+        self.limit, self._crumb = min(limit, MAX_THREADS), crumb
         self._pid = self._started = 0
 
     def _start(self, count: int) -> None:
@@ -130,7 +130,7 @@ class SampleThreads:
 
     def run(self, loading: ThreadedBatch) -> None:
         """Return when no thread is working on this batch any more."""
-        cells, count = self._crumb.cells, min(self._limit, len(loading.results))
+        cells, count = self._crumb.cells, min(self.limit, len(loading.results))
         self._start(count)
         try:
             for _ in range(count):
@@ -218,13 +218,19 @@ class ConcurrentFetch:
     ) -> list[Any]:
         """Return `dataset[index]` for each index."""
         self._crumb.cells[POSITION] = NO_SAMPLE
-        loading, before = ThreadedBatch(dataset, indices, positions), self._streams(len(indices))
+        loading = ThreadedBatch(dataset, indices, positions)
+        at_once = min(len(indices), self._threads.limit)
+        before = self._streams(at_once)
         seed = torch.initial_seed()
         self._files.before_batch()
         self._threads.run(loading)
         self._look_for_draws(before)
-        if len(indices) > 1:
-            self._files.check()
+        if at_once > 1:
+            reason = self._files.why_load_again()
+            if reason is not None:
+                self._notices.append(Notice("shared file", reason))
+                self._threads.limit = 1
+                return self.on_threads(dataset, indices, positions)
             if torch.initial_seed() != seed:
                 raise UnsafeDataset(_RESEEDED)
         if loading.errors:

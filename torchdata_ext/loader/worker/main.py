@@ -182,7 +182,7 @@ class _Worker:
             boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
         )
         self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
-        shared_files = boot.files.take_over() if boot.files else None
+        file_checks = boot.files.take_over(config) if boot.files else []
         random_state.seed_worker(config.base_seed, boot.worker)
         torch_private.publish_worker_info(
             boot.worker, config.num_workers, config.base_seed + boot.worker, config.dataset
@@ -191,7 +191,7 @@ class _Worker:
         if config.worker_init_fn is not None:
             config.worker_init_fn(boot.worker)
         self._runner = Runner(
-            config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files
+            config, boot.worker, self._crumb, in_worker=True, file_checks=file_checks
         )
         self._copying = CopyWatch(config.dataset, config.num_workers)
         if config.worker_memory_limit is not None:

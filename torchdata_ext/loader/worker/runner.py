@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
@@ -26,7 +26,7 @@ from torchdata_ext.loader.transport.messages import (
     Ready,
 )
 from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
-from torchdata_ext.loader.worker.open_files import PositionWatch
+from torchdata_ext.loader.worker.open_files import FileCheck
 from torchdata_ext.loader.worker.progress import MapProgress, Progress
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
 from torchdata_ext.storage import traffic
@@ -64,10 +64,10 @@ class Runner:
         crumb: Breadcrumb,
         *,
         in_worker: bool,
-        shared_files: PositionWatch | None = None,
+        file_checks: Sequence[FileCheck] = (),
         loads: LoadedStates | None = None,
     ) -> None:
-        self._config, self._crumb, self._shared_files = config, crumb, shared_files
+        self._config, self._crumb, self._file_checks = config, crumb, file_checks
         self._fetcher = Fetcher(config, crumb, in_worker=in_worker)
         self._progress: Progress[Any]
         if config.iterable:
@@ -137,8 +137,8 @@ class Runner:
             raise stopped_early() from error
         finally:
             # Also after an error, which another worker's bytes may have caused.
-            if self._shared_files is not None:
-                self._shared_files.check()
+            for check in self._file_checks:
+                check()
 
     def _run_with_retries(self, request: BatchRequest, result: BatchResult) -> None:
         """Start each attempt from one state, so that a retried batch is as if it never failed."""
