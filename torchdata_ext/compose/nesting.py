@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, StackDataset, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset
 
 from torchdata_ext.compose.agreement import Meanings
 from torchdata_ext.compose.batch_dataset import BatchDataset, has_own_getitems, overrides
@@ -102,6 +102,23 @@ def _parts(dataset: Any) -> Any:
     if isinstance(dataset, _WRAPPER_TYPES):
         return getattr(dataset, "datasets", None) or ()
     return ()
+
+
+def chained_in(dataset: Any) -> list[Any]:
+    """Return the streams that a `ChainDataset` joins, which no index can reach."""
+    if not isinstance(dataset, ChainDataset):
+        return []
+    streams = getattr(dataset, "datasets", None)
+    # It may hold an iterator, which we must not use up.
+    return list(streams) if isinstance(streams, list | tuple) else []
+
+
+def below_subsets(dataset: Any, indices: Any) -> tuple[Any, Any]:
+    """Return the dataset below torch's own subsets, and what these indices are in it."""
+    while is_stock(dataset, Subset):
+        indices = [dataset.indices[index] for index in indices]
+        dataset = dataset.dataset
+    return dataset, indices
 
 
 def ours_in(dataset: Any) -> Iterator[BatchDataset]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import data
 
+from torchdata_ext.compose.nesting import chained_in, parts_of
 from torchdata_ext.loader.random_state import RandomState
 
 _NUMPY = "torchdata_ext.numpy"
@@ -77,21 +77,8 @@ def epoch_takers(dataset: Any) -> list[Any]:
         if callable(attribute(dataset, "set_epoch")):  # A wrapper's `__getattr__` may forward it.
             takers[id(dataset)] = dataset
         else:
-            waiting += reversed(_wrapped_by(dataset))
+            waiting += reversed(parts_of(dataset) or chained_in(dataset))
     return list(takers.values())
-
-
-def _wrapped_by(dataset: Any) -> list[Any]:
-    if isinstance(dataset, data.Subset):
-        return [attribute(dataset, "dataset")]
-    if isinstance(dataset, data.ConcatDataset | data.ChainDataset | data.StackDataset):
-        members = attribute(dataset, "datasets")
-        if isinstance(members, dict):
-            return list(members.values())
-        # A chain may hold an iterator, which we must not use up.
-        if isinstance(members, list | tuple):
-            return list(members)
-    return []
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:

@@ -200,16 +200,13 @@ class ConcurrentFetch:
         kinds = {_is_async(kind) for kind in set(map(type, leaves(config.dataset, stacks=True)))}
         self.has_async_parts = True in kinds
         """Whether coroutines may stand inside a sample, as they do in a `StackDataset`'s."""
-        self.has_threads = (config.concurrency or 1) > 1 and False in kinds and not config.iterable
-        if self.has_threads and (reason := _why_no_effect(config)):
+        self.has_threads = (config.concurrency or 1) > 1 and False in kinds
+        reason = _why_no_effect(config) if self.has_threads else None
+        if reason is not None:
             self.has_threads = False
             if not self.has_async_parts:
-                notices.append(
-                    Notice(
-                        "idle concurrency",
-                        f"concurrency={config.concurrency} has no effect: {reason}.",
-                    )
-                )
+                text = f"concurrency={config.concurrency} has no effect: {reason}."
+                notices.append(Notice("idle concurrency", text))
         self._threads = SampleThreads(self._limit, crumb)
         self._files, self._watching = ThreadFileWatch(config.dataset), True
 

@@ -24,13 +24,8 @@ def _pickled_state(holder: Any) -> bytes | None:
 class Progress(Generic[_CursorKind]):
     """What both kinds of dataset share: the random state, and the user's state with its anchor."""
 
-    def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        self._config, self._worker, self._fetcher, self._in_worker = (
-            config,
-            worker,
-            fetcher,
-            in_worker,
-        )
+    def __init__(self, config: Config, *, in_worker: bool) -> None:
+        self._config, self._in_worker = config, in_worker
         self.recoverable = True
         """Whether another copy of the dataset could take over from this one."""
         self._stateful, self._throttle = is_stateful(config.dataset), StateThrottle()
@@ -141,8 +136,9 @@ class MapProgress(Progress[MapCursor]):
     The training process has its place.
     """
 
-    def __init__(self, config: Config, worker: int, fetcher: Fetcher, *, in_worker: bool) -> None:
-        super().__init__(config, worker, fetcher, in_worker=in_worker)
+    def __init__(self, config: Config, fetcher: Fetcher, *, in_worker: bool) -> None:
+        super().__init__(config, in_worker=in_worker)
+        self._fetcher = fetcher
         self._requests: list[tuple[int, Any]] = []
         self._generators = PrivateGenerators(config)
         self._is_first_batch = True

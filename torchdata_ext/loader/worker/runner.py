@@ -25,7 +25,13 @@ from torchdata_ext.loader.transport.messages import (
     LoadedStates,
     Ready,
 )
-from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher, stopped_early
+from torchdata_ext.loader.worker.fetcher import (
+    Exhausted,
+    Fetcher,
+    MapFetcher,
+    StreamFetcher,
+    stopped_early,
+)
 from torchdata_ext.loader.worker.open_files import FileCheck
 from torchdata_ext.loader.worker.progress import MapProgress, Progress
 from torchdata_ext.loader.worker.stream_progress import StreamProgress
@@ -68,18 +74,15 @@ class Runner:
         loads: LoadedStates | None = None,
     ) -> None:
         self._config, self._crumb, self._file_checks = config, crumb, file_checks
-        self._fetcher = Fetcher(config, crumb, in_worker=in_worker)
+        self._fetcher: Fetcher
         self._progress: Progress[Any]
         if config.iterable:
-            self._progress = StreamProgress(
-                config,
-                worker,
-                self._fetcher,
-                loads or LoadedStates(),
-                in_worker=in_worker,
-            )
+            self._fetcher = stream = StreamFetcher(config, crumb, in_worker=in_worker)
+            loads = loads or LoadedStates()
+            self._progress = StreamProgress(config, worker, stream, loads, in_worker=in_worker)
         else:
-            self._progress = MapProgress(config, worker, self._fetcher, in_worker=in_worker)
+            self._fetcher = MapFetcher(config, crumb, in_worker=in_worker)
+            self._progress = MapProgress(config, self._fetcher, in_worker=in_worker)
         self.mark = self._fetcher.mark
         self.cursor: Callable[[], Cursor] = self._progress.cursor
         self._restore: Callable[[Any], None] = self._progress.go_back

@@ -8,7 +8,7 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import Digests, SeedKey, StreamCursor, UserState
 from torchdata_ext.loader.transport.messages import BatchRequest, EpochStart, LoadedStates
 from torchdata_ext.loader.user_state import SAVE_EACH, inexact_resume, is_stateful
-from torchdata_ext.loader.worker.fetcher import Exhausted, Fetcher
+from torchdata_ext.loader.worker.fetcher import Exhausted, StreamFetcher
 from torchdata_ext.loader.worker.progress import Progress
 
 _MOST_REPLAYED = 100_000
@@ -40,12 +40,13 @@ class StreamProgress(Progress[StreamCursor]):
         self,
         config: Config,
         worker: int,
-        fetcher: Fetcher,
+        fetcher: StreamFetcher,
         loads: LoadedStates,
         *,
         in_worker: bool,
     ) -> None:
-        super().__init__(config, worker, fetcher, in_worker=in_worker)
+        super().__init__(config, in_worker=in_worker)
+        self._worker, self._fetcher = worker, fetcher
         self._loads, self._batch_size = loads, config.batch_size or 1
         self._origin: random_state.RandomState | None = None
         self._origin_state: bytes | None = None
