@@ -113,6 +113,7 @@ def test_a_tensors_bytes_are_those_of_its_copy(tensor):
     if len(whole) > 3 * 16:
         expected = whole[:16] + whole[len(whole) // 2 :][:16] + whole[-16:]
     assert tensor_memory.some_bytes(tensor, 16) == expected
+    assert tensor_memory.all_bytes(tensor) == whole
     assert tensor.untyped_storage().resizable()
 
 

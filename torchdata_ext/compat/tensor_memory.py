@@ -1,4 +1,4 @@
-"""Reading a few of a tensor's bytes where they lie.
+"""Reading a tensor's bytes where they lie.
 
 `numpy()` would leave the user's tensor unable to be resized, and slicing a `uint8` view and copying
 that costs several times as much, for every batch of a stream.
@@ -7,6 +7,12 @@ that costs several times as much, for every batch of a stream.
 import ctypes
 
 import torch
+
+
+def all_bytes(tensor: torch.Tensor) -> bytes:
+    """Return the bytes of a CPU tensor's values, in C order."""
+    tensor = tensor.contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def some_bytes(tensor: torch.Tensor, piece: int) -> bytes:

@@ -7,7 +7,6 @@ sharing is of constants, which we leave as they are.
 """
 
 import copy
-import ctypes
 import itertools
 from collections import Counter, UserDict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchdata_ext.compat.tensor_memory import all_bytes
 from torchdata_ext.compose.fetch import is_ordinary
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.system.memory import address_of
@@ -120,9 +120,7 @@ def _contents(part: Any, values: int) -> Any:
     if kind is torch.Tensor:
         if part.nbytes > _LARGE:
             part = part.take(torch.arange(0, part.numel(), part.numel() // values + 1))
-        part = part.contiguous()
-        # NumPy would make it a tensor that can't be resized.
-        return ctypes.string_at(part.data_ptr(), part.nbytes)
+        return all_bytes(part)
     if kind is np.ndarray:
         return (
             part.flat[:: part.size // values + 1].tobytes()

@@ -37,12 +37,14 @@ from torchdata_ext.loader.transport.slabs import MemfdSegments, NamedSegments, S
 from torchdata_ext.loader.worker import main, signals
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.system import memfd
+from torchdata_ext.system.per_process import PerProcess
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
 # Held, so that the collector doesn't close their sockets before we stop them.
 _running: set["WorkerProcess"] = set()
-_starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
+# So that one thread's fork doesn't copy another's half-made worker.
+_starting = PerProcess(threading.RLock)
 
 
 def why_portable() -> str | None:
@@ -54,8 +56,6 @@ def why_portable() -> str | None:
 
 def _after_fork() -> None:
     """A child that kept our ends open would keep workers alive after we die."""
-    global _starting
-    _starting = threading.RLock()
     for handle in list(_running):
         handle.stderr.close()
         handle.release(delete=False)
@@ -103,7 +103,7 @@ class Launcher:
         self.files = InheritedFiles(config)
         may_replace = config.on_error != "raise" or config.worker_memory_limit is not None
         if config.auto or may_replace:
-            with _starting:
+            with _starting.get():
                 self._template = Template(config)
 
     def start(self, boot: main.Boot) -> Any:
@@ -140,7 +140,11 @@ class WorkerProcess:
         self._unanswered: deque[BatchRequest] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
-        with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
+        with (
+            _starting.get(),
+            contextlib.ExitStack() as childs,
+            contextlib.ExitStack() as on_failure,
+        ):
             fill_standard_descriptors()
             segments = NamedSegments() if self.portable else MemfdSegments()
             self._slabs = SlabReader(segments)

@@ -8,7 +8,6 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
-import os
 import threading
 import time
 import types
@@ -17,36 +16,25 @@ from typing import Any
 
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, POSITION, Breadcrumb
+from torchdata_ext.system.per_process import PerProcess
 
 SampleCoroutine = Coroutine[Any, Any, Any]
 
-_idle_loops: list[asyncio.AbstractEventLoop] = []
-_parents_loops: list[asyncio.AbstractEventLoop] = []
-
-
-def _after_fork() -> None:
-    """Set the parent's loops aside.
-
-    Closing one, as collecting it does, would empty the parent's selector too.
-    """
-    _parents_loops.extend(_idle_loops)
-    _idle_loops.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+# Closing a parent's loop, as collecting it does, would empty the parent's selector too.
+_idle_loops = PerProcess(list[asyncio.AbstractEventLoop], keep_inherited=True)
 
 
 @atexit.register
 def _close_loops() -> None:
-    while _idle_loops:
-        _idle_loops.pop().close()
+    loops = _idle_loops.get()
+    while loops:
+        loops.pop().close()
 
 
 def _run(work: SampleCoroutine) -> None:
     """Run a coroutine to its end, even from a thread that runs a loop, as a notebook's does."""
     try:
-        loop = _idle_loops.pop()
+        loop = _idle_loops.get().pop()
     except IndexError:
         loop = asyncio.new_event_loop()
     task = loop.create_task(work)
@@ -54,7 +42,7 @@ def _run(work: SampleCoroutine) -> None:
         _until_done(loop, task)
     finally:
         if not loop.is_running():  # After Ctrl-C, a sample that blocks may still have it.
-            _idle_loops.append(loop)
+            _idle_loops.get().append(loop)
     task.result()
 
 

@@ -6,7 +6,6 @@ that a dataset's connection for each thread is opened only once.
 
 import contextvars
 import inspect
-import os
 import queue
 import threading
 import time
@@ -36,6 +35,7 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice
 from torchdata_ext.loader.worker.open_files import ThreadFileWatch
 from torchdata_ext.system.memory import aligned_bytes
+from torchdata_ext.system.per_process import PerProcess
 
 _TASKS = 64  # Async samples at once, unless the user says otherwise.
 
@@ -109,32 +109,41 @@ def _serve(calls: _Calls, crumb: Breadcrumb, number: int) -> None:
     calls.put(None)  # For the next thread.
 
 
+class _RunningThreads:
+    """The threads that one process has started, which end when this is collected."""
+
+    def __init__(self) -> None:
+        self.calls = _Calls()
+        self._count = 0
+        weakref.finalize(self, self.calls.put, None).atexit = False
+
+    def grow_to(self, count: int, crumb: Breadcrumb) -> None:
+        while self._count < count:
+            thread = threading.Thread(
+                target=_serve,
+                args=(self.calls, crumb, self._count),
+                name=f"sample-{self._count}",
+                daemon=True,  # So that a sample that hangs doesn't keep the process from ending.
+            )
+            thread.start()
+            self._count += 1
+
+
 class SampleThreads:
-    """Up to `limit` threads, which start when they are needed and end when this is collected."""
+    """Up to `limit` threads, which start when they are needed."""
 
     def __init__(self, limit: int, crumb: Breadcrumb) -> None:
         self.limit, self._crumb = min(limit, MAX_THREADS), crumb
-        self._pid = self._started = 0
-
-    def _start(self, count: int) -> None:
-        if self._pid != os.getpid():  # A fork copies no threads.
-            self._pid, self._started, self._calls = os.getpid(), 0, _Calls()
-            weakref.finalize(self, self._calls.put, None).atexit = False
-        while self._started < count:
-            # Daemons, so that a sample that hangs doesn't keep the process from ending.
-            arguments = self._calls, self._crumb, self._started
-            threading.Thread(
-                target=_serve, args=arguments, name=f"sample-{self._started}", daemon=True
-            ).start()
-            self._started += 1
+        self._running = PerProcess(_RunningThreads)
 
     def run(self, loading: ThreadedBatch) -> None:
         """Return when no thread is working on this batch any more."""
         cells, count = self._crumb.cells, min(self.limit, len(loading.results))
-        self._start(count)
+        running = self._running.get()
+        running.grow_to(count, self._crumb)
         try:
             for _ in range(count):
-                self._calls.put(loading)
+                running.calls.put(loading)
             while count:
                 cells[HEARTBEAT] = time.monotonic_ns()
                 try:
