@@ -17,7 +17,7 @@ from torchdata_ext import (
 from torchdata_ext.batching import labels, quotas, rounding, sampler_state
 from torchdata_ext.batching.edges import best_edges
 from torchdata_ext.compose.batch_dataset import Pending
-from torchdata_ext.compose.tiling import Tiling
+from torchdata_ext.compose.blocks import Tiling
 
 
 @pytest.mark.parametrize("seed", range(10))

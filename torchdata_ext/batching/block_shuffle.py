@@ -11,7 +11,7 @@ from torchdata_ext.batching.plans import EpochPart, Plan, PlannedSampler, Settin
 from torchdata_ext.batching.sampler_state import Identity, fingerprint
 from torchdata_ext.batching.splitting import split_to_multiple, steps_per_rank
 from torchdata_ext.compose.batches import blocks_of
-from torchdata_ext.compose.tiling import Tiling
+from torchdata_ext.compose.blocks import Tiling
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name

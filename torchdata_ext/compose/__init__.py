@@ -3,5 +3,5 @@
 `BatchDataset` is the base of a dataset that reads a whole batch at once, into memory that `fetch`
 gives it. `batches` follows a batch's indices through `Subset`, `ConcatDataset` and `StackDataset`
 to each such dataset, and `shares` merges what they read into the order asked for. `derived` has our
-own subsets and sums, and `columns` their lazy arrays.
+own subsets and sums, and `columns` their lazy arrays. `nesting` alone looks inside the wrappers.
 """

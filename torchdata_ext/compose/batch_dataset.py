@@ -1,13 +1,15 @@
 """The base of our datasets, and how they hand a whole batch to a collate function.
 
 The shortcuts here go only to collate functions known to understand them. Everyone else gets a
-plain list of plain samples.
+plain list of plain samples. A dataset also says what its keys mean, which the parts of a sum must
+agree on, and refuses assignments to the options that it reads only when it is made.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,11 +17,11 @@ from torch.utils.data import Dataset, StackDataset, Subset
 
 from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
-from torchdata_ext.compose.agreement import Meanings
 from torchdata_ext.compose.blocks import Blocks
 from torchdata_ext.compose.stacking import Stacked, stack
 from torchdata_ext.compose.tree import as_collated
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.errors import Mismatch
 
 OnSample = Callable[[int], None]
 """Told the position in the batch of the sample being worked on, or `NO_SAMPLE`."""
@@ -82,6 +84,52 @@ def as_batch(samples: Iterable[Any]) -> Any:
         samples.batch
         if isinstance(samples, Stacked)
         else stack(fetch.current.context.gather(samples))
+    )
+
+
+class Meaning(Protocol):
+    """A meaning is what a dataset knows of one key, such as its units, axes and categories."""
+
+    @property
+    def name(self) -> str:
+        """The key's name, for messages."""
+
+    @property
+    def categories(self) -> list[Any] | None:
+        """What each code stands for, if the values are codes."""
+
+    def joined(self, other: Any) -> "Meaning":
+        """Return the meaning of both end to end, or raise `DataError` if they disagree."""
+
+
+Meanings = Mapping[Hashable, Meaning]
+"""By each key's place in a sample. Keys of which nothing is known are left out."""
+
+
+def joined_meanings(first: Meanings, second: Meanings) -> Meanings:
+    """Return the meanings of two datasets end to end, whose categories may get other codes."""
+    both = dict(first)
+    for key, meaning in second.items():
+        known = both.get(key, meaning)
+        both[key] = meaning if known is meaning else known.joined(meaning)
+    return both
+
+
+def renumbered_keys(own: Meanings, whole: Meanings) -> list[Hashable]:
+    """Return the keys whose categories have other codes in the whole than in this part of it."""
+    return [
+        key
+        for key, meaning in own.items()
+        if meaning.categories not in (None, whole[key].categories)
+    ]
+
+
+def other_codes(name: str, reason: str) -> Mismatch:
+    """Return the error for parts whose categories differ, with why they can't be renumbered."""
+    return Mismatch(
+        f"The parts of this sum have different categories for {name!r}, so their codes disagree, "
+        f"and {reason}. Give each part the same list in Column(categories=[...]), or open all the "
+        "files as one dataset."
     )
 
 
@@ -221,3 +269,30 @@ def _is_bypassed(dataset: Any) -> bool:
         members = dataset.datasets
         return any(map(_is_bypassed, members.values() if isinstance(members, dict) else members))
     return _only_forwards_getitems(dataset)
+
+
+_ASSIGNABLE = ("transform", "batch_transform")
+
+
+@functools.cache
+def _options_of(kind: type) -> frozenset[str]:
+    constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
+    parameters = [
+        one
+        for constructor in constructors
+        for one in inspect.signature(constructor).parameters.values()
+    ]
+    return frozenset(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
+
+
+def refuse_option(name: str, datasets: Iterable[Any]) -> None:
+    """Raise `AttributeError` if this names such an option of one of these datasets."""
+    if name.startswith("_") or name in _ASSIGNABLE:
+        return
+    for dataset in datasets:
+        kind: type = type(dataset)
+        if isinstance(dataset, BatchDataset) and name in _options_of(kind):
+            raise AttributeError(
+                f"Assigning {name} would have no effect. Pass {name}= when you make the "
+                f"{kind.__name__}."
+            )

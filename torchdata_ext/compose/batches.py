@@ -22,12 +22,12 @@ from torchdata_ext.compose.batch_dataset import (
     takes_pending,
 )
 from torchdata_ext.compose.blocks import Blocks, end_to_end
-from torchdata_ext.compose.concatenation import meanings_of
 from torchdata_ext.compose.indices import as_array, by_part, checked_indices, flat
 from torchdata_ext.compose.nesting import (
     DatasetKind,
     holds_ours,
     kind_of,
+    meanings_of,
     named_parts,
     ours_in,
     parts_of,

@@ -11,8 +11,16 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from torchdata_ext.compat import torch_private
-from torchdata_ext.compose.agreement import Meanings, joined_meanings, other_codes, renumbered_keys
-from torchdata_ext.compose.batch_dataset import BatchDataset, forwarding_wrapper, ignore_position
+from torchdata_ext.compose.batch_dataset import (
+    BatchDataset,
+    Meanings,
+    forwarding_wrapper,
+    ignore_position,
+    joined_meanings,
+    other_codes,
+    refuse_option,
+    renumbered_keys,
+)
 from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.compose.columns import (
     LazyColumn,
@@ -21,10 +29,8 @@ from torchdata_ext.compose.columns import (
     column_of_none,
     joined_column,
 )
-from torchdata_ext.compose.concatenation import check_concatenation, meanings_of
 from torchdata_ext.compose.indices import flat, row_numbers
-from torchdata_ext.compose.nesting import Wrapper
-from torchdata_ext.compose.options import refuse_option
+from torchdata_ext.compose.nesting import Wrapper, check_concatenation, meanings_of
 from torchdata_ext.compose.stacking import Transform
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted

@@ -1,20 +1,28 @@
-"""What is inside torch's `Subset`, `ConcatDataset` and `StackDataset`, and how each may be read.
+"""What is inside torch's wrappers, how each may be read, and whether the datasets in them agree.
 
-Everything is looked up when it is asked for, as torch does, so a user may change a wrapper's
-`indices` or `datasets` in place.
+The wrappers are `Subset`, `ConcatDataset` and `StackDataset`. Everything is looked up when it is
+asked for, as torch does, so a user may change a wrapper's `indices` or `datasets` in place.
 """
 
 import bisect
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset
 
-from torchdata_ext.compose.agreement import Meanings
-from torchdata_ext.compose.batch_dataset import BatchDataset, has_own_getitems, overrides
+from torchdata_ext.compat import torch_private
+from torchdata_ext.compose.batch_dataset import (
+    BatchDataset,
+    Meanings,
+    has_own_getitems,
+    joined_meanings,
+    other_codes,
+    overrides,
+    renumbered_keys,
+)
 
 
 class DatasetKind(enum.Enum):
@@ -182,3 +190,60 @@ def holder(dataset: Any, index: Any) -> Any:
                 return dataset
     except (IndexError, TypeError):
         return None
+
+
+def meanings_of(dataset: Any) -> Meanings:
+    """Return what the keys of our datasets in this one stand for.
+
+    It is a `DataError` if they disagree.
+    """
+    if isinstance(dataset, BatchDataset | Wrapper):
+        return dataset._meanings
+    return _agreed_meanings([dataset]) if holds_ours(dataset) else {}
+
+
+def check_concatenation(dataset: BatchDataset | Wrapper) -> None:
+    """If torch's `ConcatDataset` is being made of this and others, raise unless they agree.
+
+    Only `__len__` itself may call this.
+
+    That is the only moment at which they can be compared, since torch then asks each for one
+    sample at a time.
+    """
+    parts = torch_private.concatenated_parts() or ()
+    ours = (part for part in parts if isinstance(part, BatchDataset | Wrapper) and part._meanings)
+    if next(ours, None) is dataset:  # One part checks for all.
+        _agreed_meanings(parts)
+
+
+def _agreed_meanings(parts: Sequence[Any]) -> Meanings:
+    found = _each_meanings(parts)
+    agreed: Meanings = {}
+    for own in found:
+        agreed = joined_meanings(agreed, own)
+    for own in found:
+        keys = renumbered_keys(own, agreed)
+        if keys:
+            reason = "torch's ConcatDataset doesn't renumber them as `a + b` does"
+            raise other_codes(own[keys[0]].name, reason)
+    return agreed
+
+
+def _each_meanings(parts: Sequence[Any]) -> list[Meanings]:
+    """Return the meanings of each of our datasets.
+
+    A key inside a stack begins with its member's name.
+    """
+    found: list[Meanings] = []
+    waiting: list[tuple[tuple[Any, ...], Any]] = [((), part) for part in reversed(parts)]
+    while waiting:
+        path, dataset = waiting.pop()
+        if isinstance(dataset, StackDataset):
+            waiting += [((*path, name), member) for name, member in named_parts(dataset)]
+        elif not isinstance(dataset, BatchDataset | Wrapper):
+            waiting += [(path, part) for part in reversed(parts_of(dataset))]
+        elif path:
+            found.append({(*path, key): meaning for key, meaning in dataset._meanings.items()})
+        else:
+            found.append(dataset._meanings)
+    return found

@@ -13,24 +13,26 @@ import numpy as np
 import torch
 
 from torchdata_ext.compose import fetch
-from torchdata_ext.compose.agreement import Meanings, other_codes, renumbered_keys
 from torchdata_ext.compose.batch_dataset import (
     NO_SAMPLE,
     BatchDataset,
+    Meanings,
     OnSample,
     OuterSum,
     Read,
     as_batch,
     ignore_position,
+    other_codes,
     overrides,
     read_alone,
+    refuse_option,
+    renumbered_keys,
 )
 from torchdata_ext.compose.blocks import Blocks
 from torchdata_ext.compose.columns import LazyColumn, Values
-from torchdata_ext.compose.concatenation import check_concatenation
 from torchdata_ext.compose.derived import Divisible
 from torchdata_ext.compose.indices import row_numbers
-from torchdata_ext.compose.options import refuse_option
+from torchdata_ext.compose.nesting import check_concatenation
 from torchdata_ext.compose.stacking import Stacked, Transform, identity_of, steps_of
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing

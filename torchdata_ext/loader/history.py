@@ -14,7 +14,7 @@ from torch.utils import data
 
 from torchdata_ext.diagnostics.report import FailureReport
 from torchdata_ext.loader.config import Config, check_options, options_in_force
-from torchdata_ext.loader.order.epoch import EpochCounter
+from torchdata_ext.loader.epochs import EpochCounter
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.stats import Meter
 from torchdata_ext.loader.tuning.tuner import Tuner

@@ -21,7 +21,7 @@ from torchdata_ext.device.transfer import Carrier, Pinning, Transfer, plan_trans
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.loader.config import CHEAP_DEPTH, Config, is_cheap
 from torchdata_ext.loader.engine import Engine, WorkerPositions
-from torchdata_ext.loader.epoch_watch import EpochWatch
+from torchdata_ext.loader.epochs import EpochWatch
 from torchdata_ext.loader.history import History, config_of, history_of
 from torchdata_ext.loader.order.samplers import runs_users_code
 from torchdata_ext.loader.process import why_portable

@@ -34,7 +34,7 @@ from torchdata_ext.loader.transport.messages import (
 from torchdata_ext.loader.transport.pickling import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.transport.slabs import MemfdSegments, NamedSegments, SlabReader
-from torchdata_ext.loader.worker import main, signals
+from torchdata_ext.loader.worker import lifetime, main
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.system import memfd
 from torchdata_ext.system.per_process import PerProcess
@@ -108,7 +108,7 @@ class Launcher:
 
     def start(self, boot: main.Boot) -> Any:
         """Start a worker, and return its process."""
-        with signals.deferred_in_child(self.start_method):
+        with lifetime.signals_deferred(self.start_method):
             if self._template is not None:
                 return self._template.start_worker(boot)
             process = self._context.Process(target=main.main, args=(boot,), daemon=True)
@@ -164,7 +164,7 @@ class WorkerProcess:
                 stderr=self.stderr.write_end,
                 segments=segments,
                 parent=os.getpid(),
-                parent_handles_sigterm=signals.handles_sigterm(),
+                parent_handles_sigterm=lifetime.handles_sigterm(),
                 lifeline=None,
                 config=config,
                 inherited=[],
@@ -256,7 +256,7 @@ class WorkerProcess:
         code: int | None = self.process.exitcode
         # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports
         # as dead. So it does with those of a template that was killed.
-        orphaned = code == signals.PARENT_GONE and system.memory(self.pid) is not None
+        orphaned = code == lifetime.PARENT_GONE and system.memory(self.pid) is not None
         return None if orphaned else code
 
     def finish(self, deadline: float) -> None:

@@ -28,7 +28,7 @@ from torchdata_ext.compat.multiprocessing_private import (
 from torchdata_ext.diagnostics.stderr import fill_standard_descriptors
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.channel import Channel, socket_pair
-from torchdata_ext.loader.worker import main, signals
+from torchdata_ext.loader.worker import lifetime, main
 
 _TEMPLATE_DIED = (
     "The process that starts this loader's workers has died, and with it their copy of the "
@@ -63,7 +63,7 @@ class Template:
             daemon=True,
         )
         # It never unblocks them, so a job's signals pass it by.
-        with theirs, signals.deferred_in_child("fork"):
+        with theirs, lifetime.signals_deferred("fork"):
             try:
                 process.start()
             except BaseException:
@@ -137,7 +137,7 @@ class _ForkedWorker:
             try:
                 self._exit_code = self._status.recv()
             except (EOFError, OSError):
-                self._exit_code = signals.PARENT_GONE
+                self._exit_code = lifetime.PARENT_GONE
         return self._exit_code
 
     def poll(self) -> int | None:

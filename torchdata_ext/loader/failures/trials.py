@@ -17,8 +17,8 @@ from torchdata_ext.loader.config import USUAL_DEPTH, Config
 from torchdata_ext.loader.cursors import MapCursor
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.engine import Engine, WorkerPositions
+from torchdata_ext.loader.epochs import EpochCounter
 from torchdata_ext.loader.history import config_of, history_of
-from torchdata_ext.loader.order.epoch import EpochCounter
 from torchdata_ext.loader.order.samplers import Samplers
 from torchdata_ext.loader.pool import TICK, Pool
 from torchdata_ext.loader.reporter import Reporter

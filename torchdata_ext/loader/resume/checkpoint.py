@@ -16,7 +16,7 @@ from torchdata_ext.loader import random_state
 from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.cursors import MapCursor, UserState, cursor_class
 from torchdata_ext.loader.engine import Engine, WorkerPositions
-from torchdata_ext.loader.order.epoch import EpochCounter
+from torchdata_ext.loader.epochs import EpochCounter
 from torchdata_ext.loader.order.feed import Feed, FeedPosition
 from torchdata_ext.loader.order.samplers import (
     RankShare,

@@ -6,13 +6,18 @@ which `MapFetcher` chooses when it first meets that dataset.
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from types import CoroutineType
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import StackDataset
 
 from torchdata_ext.compat import torch_private
+from torchdata_ext.compat.tensor_memory import some_bytes
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE, has_own_getitems
 from torchdata_ext.compose.batches import BatchReader, reader_for
 from torchdata_ext.compose.nesting import (
@@ -29,9 +34,13 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice, count_of
 from torchdata_ext.loader.worker.collate import EarlyCopy, collate
 from torchdata_ext.loader.worker.concurrency import ConcurrentFetch
-from torchdata_ext.loader.worker.digest import digest
 
 _LOAD, _COLLATE = Phase.LOAD.value, Phase.COLLATE.value
+
+# A digest reads so many items of a container, bytes or values of a leaf, and parts of a sample.
+_ITEMS = 16
+_VALUES = 256
+_LEAVES = 48
 
 Positions = Sequence[int] | None
 """Each index's place in the sampler's batch, or None if no index was left out."""
@@ -97,6 +106,40 @@ class Fetcher:
     def mark(self, path: str, unit: str, number: int) -> None:
         """Note the source of the sample that is being read."""
         self._crumb.mark(path, unit, number)
+
+
+def digest(sample: Any, so_far: int = 0) -> int:
+    """Return a quick hash of a sample, to tell whether a restored stream gives the same one again.
+
+    It is equal in every process for equal samples. It reads only a little, since every batch pays
+    for it. Stored states hold these hashes, so a change here needs a new version of that format.
+    """
+    waiting = [sample]
+    for node in islice(waiting, _LEAVES):  # The list grows as we go.
+        try:
+            so_far = zlib.crc32(_own_bytes(node, waiting), so_far)
+        except Exception:  # A user's object may refuse any question, and then simply doesn't count.
+            continue
+    return so_far
+
+
+def _own_bytes(node: Any, waiting: list[Any]) -> bytes:
+    """Return some bytes of a leaf, or append some of a container's parts to `waiting`."""
+    if isinstance(node, torch.Tensor):
+        return some_bytes(node, _VALUES)
+    if isinstance(node, (str, bytes)):
+        return ascii((len(node), node[:: len(node) // _VALUES + 1])).encode()
+    if isinstance(node, (int, float, np.generic)):
+        return str(node).encode()
+    if isinstance(node, (list, tuple)):
+        waiting += node[:: len(node) // _ITEMS + 1]
+    elif isinstance(node, np.ndarray):
+        return b"" if node.dtype.hasobject else node.flat[:: node.size // _VALUES + 1].tobytes()
+    elif isinstance(node, Mapping):
+        waiting += islice(node.values(), _ITEMS)
+    else:
+        waiting += islice(vars(node).values(), _ITEMS)
+    return b""
 
 
 class StreamFetcher(Fetcher):

@@ -2,13 +2,10 @@
 
 import contextlib
 import gc
-import multiprocessing
 import os
-import signal
 import socket
 import sys
 import threading
-import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +17,6 @@ from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.diagnostics.copying import CopyWatch
@@ -44,7 +40,7 @@ from torchdata_ext.loader.transport.messages import (
 from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.loader.transport.shipping import Delivery, name_unpicklable
 from torchdata_ext.loader.transport.slabs import Handover, Segments, SlabWriter
-from torchdata_ext.loader.worker import signals
+from torchdata_ext.loader.worker import lifetime
 from torchdata_ext.loader.worker.collate import install_slab_rules
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
@@ -85,11 +81,11 @@ def main(boot: Boot) -> None:
 
 
 def _prepare_process(boot: Boot) -> None:
-    signals.install_in_worker(boot.parent, boot.parent_handles_sigterm)
+    lifetime.install_handlers(boot.parent, boot.parent_handles_sigterm)
     if boot.lifeline is None:
-        threading.Thread(target=_watch_parent, args=(boot.blackbox,), daemon=True).start()
+        threading.Thread(target=lifetime.watch_parent, args=(boot.blackbox,), daemon=True).start()
     else:
-        _die_with_parent(boot.lifeline)
+        lifetime.die_with_parent(boot.lifeline)
         # Otherwise glibc returns each large sample to the kernel, and faults in the next afresh.
         if hasattr(libc(), "mallopt"):
             libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -107,51 +103,6 @@ def _wait_for_a_turn() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _die_with_parent(lifeline: Any) -> None:
-    """The kernel sends SIGKILL when the pipe's last writer goes, whatever we are doing then."""
-    import fcntl
-
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if lifeline.poll():
-        os._exit(1)
-
-
-def _watch_parent(blackbox: Blackbox) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    blackbox.close()
-    os._exit(1)
-
-
-class _MemoryWatch:
-    """This watches a worker's growth, from leaks and from pages copied from the parent."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._pid = limit, os.getpid()
-        self._private, self._proportional = (
-            self._private_now(),
-            system.proportional_memory(self._pid),
-        )
-        self._next_slow_look = 0.0
-
-    def _private_now(self) -> int:
-        memory = system.memory(self._pid)
-        return memory.private if memory else 0
-
-    def exceeded(self) -> bool:
-        if self._private_now() - self._private > self._limit:
-            return True
-        began = time.monotonic()
-        if began < self._next_slow_look:
-            return False
-        grown = system.proportional_memory(self._pid) - self._proportional
-        self._next_slow_look = began + 50 * (time.monotonic() - began)
-        return grown > self._limit
-
-
 class _Worker:
     """The loop of a worker process, which answers each record from the training process in turn."""
 
@@ -164,7 +115,7 @@ class _Worker:
         self._runner = Runner(
             Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True
         )
-        self._memory: _MemoryWatch | None = None
+        self._memory: lifetime.MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
         self._guarded(self._initialise, boot)
@@ -195,7 +146,7 @@ class _Worker:
         )
         self._copying = CopyWatch(config.dataset, config.num_workers)
         if config.worker_memory_limit is not None:
-            self._memory = _MemoryWatch(config.worker_memory_limit)
+            self._memory = lifetime.MemoryWatch(config.worker_memory_limit)
         fetch.current.context = fetch.Context(
             self._slabs.allocate, self._crumb.mark, self._runner.gather
         )

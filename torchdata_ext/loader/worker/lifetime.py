@@ -1,15 +1,19 @@
-"""Who handles Ctrl-C and SIGTERM. Both may reach a whole job, and the training process decides what
-follows.
+"""What ends a worker: a signal, its parent's death, or its own growth.
+
+Ctrl-C and SIGTERM may reach a whole job, and the training process decides what follows.
 """
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext.diagnostics import system
+from torchdata_ext.diagnostics.blackbox import Blackbox
 
 PARENT_GONE = 255
 """The exit code that is reported, as by multiprocessing, once a worker's own parent has died."""
@@ -18,7 +22,7 @@ _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def deferred_in_child(start_method: str) -> Iterator[None]:
+def signals_deferred(start_method: str) -> Iterator[None]:
     """Block both signals.
 
     A child inherits the mask, so neither can reach it before it has its own handlers.
@@ -42,7 +46,7 @@ def handles_sigterm() -> bool:
     return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
 
 
-def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
+def install_handlers(parent: int, parent_handles_sigterm: bool) -> None:
     """Ignore Ctrl-C, and SIGTERM too if the training process handles it.
 
     That process may want batches until it has saved.
@@ -68,3 +72,49 @@ def install_in_worker(parent: int, parent_handles_sigterm: bool) -> None:
             # A decoder's read() must not fail because of a signal that we ignore.
             signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
+
+
+def die_with_parent(lifeline: Any) -> None:
+    """The kernel sends SIGKILL when the pipe's last writer goes, whatever we are doing then."""
+    import fcntl
+
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():
+        os._exit(1)
+
+
+def watch_parent(blackbox: Blackbox) -> None:
+    """End this process after its parent. It runs on a thread, where the kernel can't do that."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    blackbox.close()
+    os._exit(1)
+
+
+class MemoryWatch:
+    """This watches a worker's growth, from leaks and from pages copied from the parent."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._pid = limit, os.getpid()
+        self._private, self._proportional = (
+            self._private_now(),
+            system.proportional_memory(self._pid),
+        )
+        self._next_slow_look = 0.0
+
+    def _private_now(self) -> int:
+        memory = system.memory(self._pid)
+        return memory.private if memory else 0
+
+    def exceeded(self) -> bool:
+        if self._private_now() - self._private > self._limit:
+            return True
+        began = time.monotonic()
+        if began < self._next_slow_look:
+            return False
+        grown = system.proportional_memory(self._pid) - self._proportional
+        self._next_slow_look = began + 50 * (time.monotonic() - began)
+        return grown > self._limit
