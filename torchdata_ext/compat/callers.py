@@ -19,9 +19,8 @@ def is_sharding() -> bool:
     for frame in _frames():
         if frame.f_globals.get("__name__") == "accelerate.data_loader":
             return True
-        if "self" in frame.f_code.co_varnames and issubclass(
-            type(frame.f_locals.get("self")), DistributedSampler
-        ):
+        is_method = "self" in frame.f_code.co_varnames
+        if is_method and issubclass(type(frame.f_locals.get("self")), DistributedSampler):
             return True
     return False
 

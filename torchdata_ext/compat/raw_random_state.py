@@ -61,22 +61,21 @@ def _global_fields(getter: Callable[..., Any]) -> Any:
         kind, trial = random.Random.__mro__[1], random.Random(1)
         return _fields(owner, kind) if _follows_python(trial, _fields(trial, kind)) else None
     if type(owner) is np.random.RandomState:
-        legacy = np.random.RandomState(generator := np.random.MT19937(1))
-        return (
-            _fields(owner, type(owner))
-            if _follows_numpy(generator, legacy, _fields(legacy, type(owner)))
-            else None
-        )
+        generator = np.random.MT19937(1)
+        legacy = np.random.RandomState(generator)
+        if _follows_numpy(generator, legacy, _fields(legacy, type(owner))):
+            return _fields(owner, type(owner))
     return None
 
 
 def python() -> bytes | None:
+    """Return bytes that change whenever Python's global generator moves."""
     getter: Any = random.getstate
     fields = _global_fields(getter)
     return None if fields is None else fields.raw + repr(getter.__self__.gauss_next).encode()
 
 
 def numpy(generator: np.random.MT19937) -> bytes | None:
-    """`generator` is the global bit generator."""
+    """Return the same for NumPy's, whose bit generator is given."""
     fields = _global_fields(np.random.get_state)
     return None if fields is None else _twister(generator).raw + fields.raw

@@ -85,11 +85,9 @@ _last_stock: tuple[Any, ...] = ()  # Datasets ask for every batch.
 
 def is_stock_collate(collate_fn: object) -> bool:
     """Whether this is `default_collate` with no user's rule for tensors, numbers or containers."""
-    return (
-        collate_fn is default_collate
-        and not missing
-        and _are_stock(tuple(collate_fn_map), tuple(collate_fn_map.values()))
-    )
+    if collate_fn is not default_collate or missing:
+        return False
+    return _are_stock(tuple(collate_fn_map), tuple(collate_fn_map.values()))
 
 
 def _are_stock(all_kinds: tuple[Any, ...], rules: tuple[Any, ...]) -> bool:

@@ -27,6 +27,7 @@ OnSample = Callable[[int], None]
 """Told the position in the batch of the sample being worked on, or `NO_SAMPLE`."""
 
 NO_SAMPLE = -1
+_ASSIGNABLE = ("transform", "batch_transform")
 
 
 def ignore_position(position: int) -> None:
@@ -73,18 +74,18 @@ def takes_pending(collate_fn: object) -> bool:
 
 def for_collate(samples: Iterable[Any], collate_fn: object) -> Any:
     """Return the samples in the quickest form that `collate_fn` understands."""
-    if isinstance(samples, Stacked) and torch_private.is_stock_collate(collate_fn):
-        return Collated(as_collated(samples.batch))
-    return list(samples) if isinstance(samples, Stacked) else fetch.current.context.gather(samples)
+    if isinstance(samples, Stacked):
+        if torch_private.is_stock_collate(collate_fn):
+            return Collated(as_collated(samples.batch))
+        return list(samples)
+    return fetch.current.context.gather(samples)
 
 
 def as_batch(samples: Iterable[Any]) -> Any:
     """Return the samples in the form that a `batch_transform` takes."""
-    return (
-        samples.batch
-        if isinstance(samples, Stacked)
-        else stack(fetch.current.context.gather(samples))
-    )
+    if isinstance(samples, Stacked):
+        return samples.batch
+    return stack(fetch.current.context.gather(samples))
 
 
 class Meaning(Protocol):
@@ -190,7 +191,8 @@ class BatchDataset(Dataset[Any]):
         return Blocks.none(len(self))  # type: ignore[arg-type]
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        if (wrapper := forwarding_wrapper(self)) is not None:
+        wrapper = forwarding_wrapper(self)
+        if wrapper is not None:
             return [wrapper[index] for index in indices]
         if overrides(self, "__getitem__"):
             return [self[index] for index in indices]
@@ -239,11 +241,8 @@ def forwarding_wrapper(dataset: Any) -> Any:
 
 def _only_forwards_getitems(dataset: Any) -> bool:
     kind = type(dataset)
-    if (
-        not hasattr(kind, "__getattr__")
-        or hasattr(kind, "__getitems__")
-        or not hasattr(kind, "__getitem__")
-    ):
+    forwards = hasattr(kind, "__getattr__") and hasattr(kind, "__getitem__")
+    if not forwards or hasattr(kind, "__getitems__"):
         return False
     return inspect.getattr_static(dataset, "__getitems__", None) is None
 
@@ -271,22 +270,18 @@ def _is_bypassed(dataset: Any) -> bool:
     return _only_forwards_getitems(dataset)
 
 
-_ASSIGNABLE = ("transform", "batch_transform")
-
-
 @functools.cache
 def _options_of(kind: type) -> frozenset[str]:
-    constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
-    parameters = [
-        one
-        for constructor in constructors
-        for one in inspect.signature(constructor).parameters.values()
-    ]
-    return frozenset(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            names.update(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
+    return frozenset(names)
 
 
 def refuse_option(name: str, datasets: Iterable[Any]) -> None:
-    """Raise `AttributeError` if this names such an option of one of these datasets."""
+    """Raise `AttributeError` if one of these datasets reads this option only when it is made."""
     if name.startswith("_") or name in _ASSIGNABLE:
         return
     for dataset in datasets:

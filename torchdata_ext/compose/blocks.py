@@ -11,7 +11,7 @@ import numpy as np
 
 from torchdata_ext.core.arrays import Array
 
-_MOST_HANDS = 1 << 20
+_MOST_DEALT = 1 << 20  # Blocks into which a part that has none is dealt out.
 
 
 Grid = Sequence[Array]
@@ -29,17 +29,16 @@ class Tiling:
     def __init__(self, grids: Sequence[Grid]) -> None:
         self.grids = [grid for grid in grids if all(edges[-1] for edges in grid)]
         axes = max(map(len, self.grids), default=1)
-        every = [
-            edges for grid in self.grids for edges in (*grid, *[_NO_AXIS] * (axes - len(grid)))
-        ]
+        every: list[Array] = []
+        for grid in self.grids:
+            every += grid
+            every += [_NO_AXIS] * (axes - len(grid))
         sizes = np.array(list(map(len, every)), np.int64)
         self.edges = np.concatenate([np.zeros(0, np.int64), *every])
         """The edges on every axis of every grid, end to end."""
         # These have a row for each grid and a column for each axis.
-        self._firsts, self._counts = (
-            (np.cumsum(sizes) - sizes).reshape(-1, axes),
-            sizes.reshape(-1, axes) - 1,
-        )
+        self._firsts = (np.cumsum(sizes) - sizes).reshape(-1, axes)
+        self._counts = sizes.reshape(-1, axes) - 1
         self._lengths = self.edges[self._firsts + self._counts]
         self._samples_before = np.append(0, np.cumsum(self._lengths.prod(axis=1)))
         self._tiles_before = np.append(0, np.cumsum(self._counts.prod(axis=1)))
@@ -83,21 +82,16 @@ class Tiling:
     def tiles_of(self, samples: Array) -> Array:
         """Return the tile of each of these samples."""
         grids = self._samples_before.searchsorted(samples, "right") - 1
-        rest, found, step = (
-            samples - self._samples_before[grids],
-            self._tiles_before[grids],
-            np.ones_like(samples),
-        )
+        rest = samples - self._samples_before[grids]
+        found = self._tiles_before[grids]
+        step = np.ones_like(samples)
         # Each axis's edges are shifted past those before them, so that one search serves all grids.
         shifts = np.cumsum(self._lengths + 1).reshape(self._lengths.shape) - self._lengths - 1
         rising = self.edges + np.repeat(shifts.ravel(), self._counts.ravel() + 1)
         for axis in reversed(range(self._counts.shape[1])):
             rest, places = np.divmod(rest, self._lengths[grids, axis])
-            numbers = (
-                rising.searchsorted(places + shifts[grids, axis], "right")
-                - 1
-                - self._firsts[grids, axis]
-            )
+            edge = rising.searchsorted(places + shifts[grids, axis], "right") - 1
+            numbers = edge - self._firsts[grids, axis]
             found, step = found + numbers * step, step * self._counts[grids, axis]
         return found
 
@@ -150,13 +144,11 @@ class Blocks(NamedTuple):
     def taken(self, indices: Array) -> "Blocks":
         """Describe a subset."""
         if self.tiling is not None and self.nbytes:
-            tiles, places = np.unique(
-                self.tiling.tiles_of(indices % self.tiling.length), return_inverse=True
-            )
+            tile_of_each = self.tiling.tiles_of(indices % self.tiling.length)
+            tiles, places = np.unique(tile_of_each, return_inverse=True)
             return Blocks(np.arange(len(tiles) + 1), self.capacity, self.nbytes, places)
-        return self._replace(
-            places=indices if self.places is None else self.places[indices], tiling=None
-        )
+        places = indices if self.places is None else self.places[indices]
+        return self._replace(places=places, tiling=None)
 
     def members(self) -> tuple[Array | None, Array]:
         """Return the samples in storage order, and the edges of the blocks among them.
@@ -178,9 +170,7 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     counts = [len(part.members()[1]) - 1 if part.nbytes else 0 for part in parts]
     if not any(counts):
         return Blocks.none(sum(lengths))
-    size = sum(length for length, count in zip(lengths, counts, strict=True) if count) // sum(
-        counts
-    )
+    size = _mean_block(lengths, counts)
     edges, places, start = [], [], 0
     for part, length in zip(parts, lengths, strict=True):
         if not part.nbytes:
@@ -198,8 +188,17 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     return joined if in_order else joined._replace(places=np.concatenate(places))
 
 
+def _mean_block(lengths: Sequence[int], counts: Sequence[int]) -> int:
+    """Return the mean number of samples in a block, over the parts that have blocks."""
+    in_blocks = sum(length for length, count in zip(lengths, counts, strict=True) if count)
+    return in_blocks // sum(counts)
+
+
 def _capacity(parts: Sequence[Blocks], counts: Sequence[int], everything: int) -> int:
-    """A pool may fall wholly in any one part. If each fits its own cache, every block does."""
+    """Return how many blocks a sum's caches surely hold.
+
+    A pool may fall wholly in any one part. If each fits its own cache, every block does.
+    """
     short = [
         part.capacity
         for part, count in zip(parts, counts, strict=True)
@@ -216,19 +215,15 @@ def _tiled_sum(parts: Sequence[Blocks]) -> Blocks:
     ]
     if not any(counts):
         return Blocks.tiled([[np.array([0, sum(tiling.length for tiling in tilings)])]])
-    size = sum(
-        tiling.length for tiling, count in zip(tilings, counts, strict=True) if count
-    ) // sum(counts)
+    size = _mean_block([tiling.length for tiling in tilings], counts)
     grids: list[Grid] = []
     for part, tiling in zip(parts, tilings, strict=True):
         if part.nbytes:
             grids += tiling.grids
         else:  # It is dealt out as cards, and what is left over is one more block.
-            depth, rest = divmod(
-                tiling.length, count := min(max(1, tiling.length // size), _MOST_HANDS)
-            )
+            count = min(max(1, tiling.length // size), _MOST_DEALT)
+            depth, rest = divmod(tiling.length, count)
             grids += [[np.array([0, depth]), np.arange(count + 1)], [np.array([0, rest])]]
     everything = sum(math.prod(len(edges) - 1 for edges in grid) for grid in grids)
-    return Blocks.tiled(
-        grids, _capacity(parts, counts, everything), sum(part.nbytes for part in parts)
-    )
+    nbytes = sum(part.nbytes for part in parts)
+    return Blocks.tiled(grids, _capacity(parts, counts, everything), nbytes)

@@ -94,35 +94,36 @@ class LazyColumn:
         if self._run is not None:
             if type(index) is slice:
                 start, stop, step = index.indices(self.shape[0])
-                is_run = step == 1 and 0 < stop - start <= self._longest_run
-                if is_run and (found := self._run(start, stop)) is not None:
-                    return found
-            elif type(index) is int and (found := self._run(index, index + 1)) is not None:
-                return found[0]
-        if isinstance(index, str):
-            return self._in_pieces(
-                np.arange(len(self)), self._values.nbytes, lambda some: self._read(some)[index]
-            )
+                if step == 1 and 0 < stop - start <= self._longest_run:
+                    found = self._run(start, stop)
+                    if found is not None:
+                        return found
+            elif type(index) is int:
+                found = self._run(index, index + 1)
+                if found is not None:
+                    return found[0]
+        if isinstance(index, str):  # A field of a structured type.
+            rows = np.arange(len(self))
+            return self._in_pieces(rows, self._values.nbytes, lambda some: self._read(some)[index])
         if not (isinstance(index, tuple | bool) or index is None or index is Ellipsis):
             first = index if isinstance(index, slice) else np.asarray(index)
             if isinstance(first, slice) or first.ndim == 1:
                 return self._gather(row_numbers(first, len(self)), None)
-        (rows, *picks), rest = cut_of(index, self.shape)
-        return self._gather(
-            as_places(rows), None if lengths_of(picks) == self.shape[1:] else tuple(picks)
-        )[rest]
+        cut = cut_of(index, self.shape)
+        picks: Picks | None = cut.picks[1:]
+        if lengths_of(cut.picks[1:]) == self.shape[1:]:
+            picks = None
+        return self._gather(as_places(cut.picks[0]), picks)[cut.rest]
 
     def _gather(self, rows: Array, picks: Picks | None) -> Array:
         """Return these rows, whole or with only those places on the later axes."""
+        part, row_bytes = self._part, self._values.nbytes
         if picks is None:
-            return self._in_pieces(rows, self._values.nbytes, self._read)
-        if (part := self._part) is None:
-            return self._in_pieces(
-                rows, self._values.nbytes, lambda some: taken(self._read(some), picks)
-            )
-        return self._in_pieces(
-            rows, math.prod(lengths_of(picks)) * self.dtype.itemsize, lambda some: part(some, picks)
-        )
+            return self._in_pieces(rows, row_bytes, self._read)
+        if part is None:
+            return self._in_pieces(rows, row_bytes, lambda some: taken(self._read(some), picks))
+        picked_bytes = math.prod(lengths_of(picks)) * self.dtype.itemsize
+        return self._in_pieces(rows, picked_bytes, lambda some: part(some, picks))
 
     def _in_pieces(self, rows: Array, row_bytes: int, read: Callable[[Array], Array]) -> Array:
         """Read a few rows at a time, so that what `read` drops takes no memory."""
@@ -164,38 +165,48 @@ def joined_column(columns: Sequence[Any]) -> LazyColumn:
     If no one type and shape keeps every value, each is an object.
     """
     known = [column._values for column in columns if isinstance(column, LazyColumn)]
-    dtypes, shape = {column.dtype for column in columns}, columns[0].shape[1:]
-    dtype = (
-        np.result_type(*dtypes) if all(one.kind in "biufc" for one in dtypes) else columns[0].dtype
-    )
-    rounds = dtype.kind in "fc" and any(one.kind in "iu" and one.itemsize == 8 for one in dtypes)
-    unlike = len(dtypes) > 1 and any(one.kind not in "biufc" for one in dtypes)
-    if rounds or unlike or any(column.shape[1:] != shape for column in columns):
-        dtype, shape = np.dtype(object), ()
-    kind = "; ".join(dict.fromkeys(one.kind for one in known))
-    read_path = "; ".join(dict.fromkeys(one.read_path for one in known))
-    categories = (
-        known[0].categories if all(one.categories == known[0].categories for one in known) else None
-    )
+    dtype, shape = _common_form(columns)
+    categories = known[0].categories
+    if any(one.categories != categories for one in known):
+        categories = None
     values = Values(
-        known[0].name, shape, dtype, max(one.nbytes for one in known), kind, read_path, categories
+        name=known[0].name,
+        shape=shape,
+        dtype=dtype,
+        nbytes=max(one.nbytes for one in known),
+        kind="; ".join(dict.fromkeys(one.kind for one in known)),
+        read_path="; ".join(dict.fromkeys(one.read_path for one in known)),
+        categories=categories,
     )
     ends = np.cumsum([len(column) for column in columns])
     read = functools.partial(_read_joined, columns, ends, values)
     return LazyColumn(read, int(ends[-1]), values, read if len(known) == len(columns) else None)
 
 
+def _common_form(columns: Sequence[Any]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Return the type and the shape that keep the values of all these columns."""
+    as_objects = np.dtype(object), ()
+    dtypes, shape = {column.dtype for column in columns}, columns[0].shape[1:]
+    if any(column.shape[1:] != shape for column in columns):
+        return as_objects
+    if any(one.kind not in "biufc" for one in dtypes):
+        return as_objects if len(dtypes) > 1 else (columns[0].dtype, shape)
+    dtype = np.result_type(*dtypes)
+    has_long_integers = any(one.kind in "iu" and one.itemsize == 8 for one in dtypes)
+    would_round = has_long_integers and dtype.kind in "fc"
+    return as_objects if would_round else (dtype, shape)
+
+
 def _read_joined(
     columns: Sequence[Any], ends: Array, values: Values, rows: Array, picks: Picks | None = None
 ) -> Array:
-    out = np.empty(
-        (len(rows), *(values.shape if picks is None else lengths_of(picks))), values.dtype
-    )
+    shape = values.shape if picks is None else lengths_of(picks)
+    out = np.empty((len(rows), *shape), values.dtype)
     for part, positions, own in by_part(rows, ends):
         found = columns[part][own] if picks is None else columns[part]._gather(own, picks)
-        out[positions] = (
-            found if found.shape[1:] == out.shape[1:] else np.fromiter(found, object, len(found))
-        )
+        if found.shape[1:] != shape:
+            found = np.fromiter(found, object, len(found))
+        out[positions] = found
     return out
 
 

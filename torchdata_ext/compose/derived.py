@@ -30,7 +30,7 @@ from torchdata_ext.compose.columns import (
     joined_column,
 )
 from torchdata_ext.compose.indices import flat, row_numbers
-from torchdata_ext.compose.nesting import Wrapper, check_concatenation, meanings_of
+from torchdata_ext.compose.nesting import Wrapper, check_concatenation, meanings_of, parts_of
 from torchdata_ext.compose.stacking import Transform
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
@@ -77,22 +77,20 @@ def _summands(dataset: Any) -> list[Any]:
 def _renumbered(dataset: Any, whole: Meanings) -> Any:
     """Return the dataset, or a copy of it, with the codes that its categories have in the whole."""
     own = meanings_of(dataset)
-    if not (keys := renumbered_keys(own, whole)):
+    keys = renumbered_keys(own, whole)
+    if not keys:
         return dataset
     if isinstance(dataset, BatchDataset):
         return dataset._renumbered(whole)
     if type(dataset) is DatasetSum:
-        return DatasetSum(
-            [_renumbered(part, whole) for part in dataset.datasets],
-            {key: whole[key] for key in own},
-        )
+        parts = [_renumbered(part, whole) for part in dataset.datasets]
+        return DatasetSum(parts, {key: whole[key] for key in own})
     if type(dataset) not in (DatasetSubset, Subset):
-        raise other_codes(
-            own[keys[0]].name, f"those inside a {type(dataset).__name__} can't be renumbered"
-        )
-    twin = copy.copy(dataset)
-    twin.dataset = _renumbered(dataset.dataset, whole)
-    return twin
+        reason = f"those inside a {type(dataset).__name__} can't be renumbered"
+        raise other_codes(own[keys[0]].name, reason)
+    duplicate = copy.copy(dataset)
+    duplicate.dataset = _renumbered(dataset.dataset, whole)
+    return duplicate
 
 
 class _Transforms:
@@ -176,7 +174,8 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
     """
 
     def __init__(self, parent: Any, indices_or_mask: Any, transform: Transform | _Default) -> None:
-        super().__init__(_detached(parent), flat(row_numbers(indices_or_mask, len(parent))).copy())  # type: ignore[arg-type]
+        rows = flat(row_numbers(indices_or_mask, len(parent))).copy()
+        super().__init__(_detached(parent), rows)  # type: ignore[arg-type]
         if transform is not _Default.PARENTS:
             self.transform = transform
 
@@ -273,9 +272,8 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 
     def _summary(self) -> Summary:
         rows = [(str(number), _title(part)) for number, part in enumerate(self.datasets)]
-        return Summary(
-            f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}", (), rows
-        )
+        title = f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}"
+        return Summary(title, (), rows)
 
 
 def _joined(
@@ -300,17 +298,15 @@ def _joined(
 
 
 def _title(dataset: Any) -> str:
-    return (
-        repr(dataset).partition("\n")[0]
-        if isinstance(dataset, Displayed)
-        else type(dataset).__name__
-    )
+    if isinstance(dataset, Displayed):
+        return repr(dataset).partition("\n")[0]
+    return type(dataset).__name__
 
 
 def _transformed(dataset: Any) -> Iterator[Any]:
     """Yield the datasets below our sums and subsets, which are those that apply a transform."""
     if isinstance(dataset, DatasetSum | DatasetSubset):
-        for inner in dataset.datasets if isinstance(dataset, DatasetSum) else [dataset.dataset]:
+        for inner in parts_of(dataset):
             yield from _transformed(inner)
     else:
         yield dataset
@@ -327,9 +323,9 @@ def _below(dataset: Any) -> Iterator[Any]:
 
 def _detached(dataset: Any) -> Any:
     """Return a copy that shares the index and the files, and has its own transforms."""
-    twin = copy.copy(dataset)
-    if isinstance(twin, DatasetSum):
-        twin.datasets = [_detached(part) for part in twin.datasets]
-    elif isinstance(twin, DatasetSubset):
-        twin.dataset = _detached(twin.dataset)
-    return twin
+    duplicate = copy.copy(dataset)
+    if isinstance(duplicate, DatasetSum):
+        duplicate.datasets = [_detached(part) for part in duplicate.datasets]
+    elif isinstance(duplicate, DatasetSubset):
+        duplicate.dataset = _detached(duplicate.dataset)
+    return duplicate

@@ -18,12 +18,12 @@ from torchdata_ext.system.memory import aligned_bytes
 SMALL = 32 * 1024
 """Arrays under this many bytes travel by value, so that keeping labels holds no slab."""
 
+_DTYPE_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 float32 float64 complex64 complex128"
+)
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    getattr(torch, name): np.dtype(name)
-    for name in [
-        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    ]
+    getattr(torch, name): np.dtype(name) for name in _DTYPE_NAMES.split()
 }
 TORCH_DTYPES = {numpy: tensor for tensor, numpy in NUMPY_DTYPES.items()}
 
@@ -90,6 +90,7 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 
 
 def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Do what `empty` does, for a tensor of any type."""
     if dtype in NUMPY_DTYPES:
         return torch.from_numpy(empty(shape, NUMPY_DTYPES[dtype]))
     return torch.from_numpy(empty(shape, np.dtype(f"i{dtype.itemsize}"))).view(dtype)

@@ -33,9 +33,8 @@ def checked_indices(indices: Any, length: int) -> Array:
         raise TypeError(f"Indices must be integers, not {array.dtype.name}.")
     low, high = int(array.min()), int(array.max())
     if low < -length or high >= length:
-        raise IndexError(
-            f"Index {high if high >= length else low} is out of range for {length} samples."
-        )
+        bad = high if high >= length else low
+        raise IndexError(f"Index {bad} is out of range for {length} samples.")
     array = array.astype(np.int64, copy=False)
     return np.where(array < 0, array + length, array) if low < 0 else array
 
@@ -65,21 +64,22 @@ def by_part(indices: Array, ends: Any) -> list[tuple[int, Array, Array]]:
     Each part that gets any has an entry: its number, the positions in `indices` that are its own,
     and their rows in it.
     """
-    if len(ends) == 2:
+    if len(ends) == 2:  # The usual sum needs no sorting.
         second = indices >= ends[0]
         low, high = (~second).nonzero()[0], second.nonzero()[0]
-        return [
-            share
-            for share in ((0, low, indices[low]), (1, high, indices[high] - ends[0]))
-            if len(share[1])
-        ]
+        shares = (0, low, indices[low]), (1, high, indices[high] - ends[0])
+        return [share for share in shares if len(share[1])]
+    if not len(indices):
+        return []
     parts = np.searchsorted(ends, indices, "right")
     order = parts.argsort(kind="stable")
     parts, rows = parts[order], indices[order]
-    starts = [0, *((parts[1:] != parts[:-1]).nonzero()[0] + 1).tolist()] if len(parts) else []
-    return [
-        (part, order[start:stop], rows[start:stop] - ends[part - 1] if part else rows[start:stop])
-        for part, start, stop in zip(
-            parts[starts].tolist(), starts, [*starts[1:], None], strict=False
-        )
-    ]
+    changes = ((parts[1:] != parts[:-1]).nonzero()[0] + 1).tolist()
+    starts, stops = [0, *changes], [*changes, len(parts)]
+    found = []
+    for part, start, stop in zip(parts[starts].tolist(), starts, stops, strict=True):
+        own = rows[start:stop]
+        if part:
+            own = own - ends[part - 1]
+        found.append((part, order[start:stop], own))
+    return found

@@ -31,10 +31,10 @@ class Cut(NamedTuple):
     @property
     def only_reshapes(self) -> bool:
         """Whether `rest` leaves every value where it is."""
-        return all(
-            step is None or step is Ellipsis or step is _ALL or type(step) is int
-            for step in self.rest
-        )
+        for step in self.rest:
+            if not (step is None or step is Ellipsis or step is _ALL or type(step) is int):
+                return False
+        return True
 
     def axes(self) -> tuple[int, tuple[int | None, ...]]:
         """Return where a leading axis would end up, and the original of each other axis.
@@ -42,18 +42,19 @@ class Cut(NamedTuple):
         The latter is None unless a rising slice made the axis. NumPy may move axes, so we watch
         what it does.
         """
+        # Each axis is told by its size: 2 for the leading one, and 3 + its number for a slice's.
         sizes, steps = [2], list[Any]([_ALL])
         for step in self.rest:
             if step is Ellipsis:
-                sizes += range(
-                    len(sizes) + 2, len(sizes) + 2 + len(self.picks) - sum(map(axes_in, self.rest))
-                )
+                spanned = len(self.picks) - sum(map(axes_in, self.rest))
+                sizes += range(len(sizes) + 2, len(sizes) + 2 + spanned)
             elif axes_in(step):
                 sizes.append(len(sizes) + 2 if step is _ALL else 1)
             if isinstance(step, np.ndarray):
-                step = (
-                    np.ones((), bool) if step.dtype == bool else np.zeros((1,) * step.ndim, np.intp)
-                )
+                if step.dtype == bool:
+                    step = np.ones((), bool)
+                else:
+                    step = np.zeros((1,) * step.ndim, np.intp)
             steps.append(step)
         found = np.empty(sizes, _NOTHING)[tuple(steps)].shape
         return found.index(2), tuple(size - 3 if size > 2 else None for size in found if size != 2)
@@ -78,9 +79,8 @@ def cut_of(index: Any, shape: Sequence[int]) -> Cut:
     picks: list[Pick] = []
     rest: list[Any] = []
     for step in steps:
-        sizes = tuple(
-            shape[len(picks) : len(picks) + (left if step is Ellipsis else axes_in(step))]
-        )
+        spanned = left if step is Ellipsis else axes_in(step)
+        sizes = tuple(shape[len(picks) : len(picks) + spanned])
         if step is Ellipsis or not sizes:
             picks += map(range, sizes)
             rest.append(step)
@@ -97,6 +97,7 @@ def cut_of(index: Any, shape: Sequence[int]) -> Cut:
 
 
 def _normal(step: Any) -> Any:
+    """Return a step of an index as None, an ellipsis, a slice, an integer or an array."""
     if step is None or step is Ellipsis or isinstance(step, slice) or type(step) is int:
         return step
     array = np.asarray(step, np.intp if isinstance(step, list) and not step else None)
@@ -108,6 +109,7 @@ def _normal(step: Any) -> Any:
 
 
 def _split(step: Any, size: int) -> tuple[Pick, Any]:
+    """Return the places that a step needs on its axis, and the step to take among them."""
     if isinstance(step, slice):
         places = range(size)[step]
         return (places, _ALL) if places.step > 0 else (places[::-1], slice(None, None, -1))
@@ -116,10 +118,8 @@ def _split(step: Any, size: int) -> tuple[Pick, Any]:
             raise IndexError(f"Index {step} is out of range for an axis of {size}.")
         return range(step % size, step % size + 1), 0
     if step.size and not -size <= step.min() <= step.max() < size:
-        raise IndexError(
-            f"Index {step.max() if step.max() >= size else step.min()} is out of range for {size} "
-            "items."
-        )
+        bad = step.max() if step.max() >= size else step.min()
+        raise IndexError(f"Index {bad} is out of range for {size} items.")
     unique, inverse = np.unique(checked_indices(step, size), return_inverse=True)
     return unique, inverse.reshape(step.shape)
 
@@ -132,10 +132,12 @@ def axes_in(step: Any) -> int:
 
 
 def lengths_of(picks: Sequence[Pick]) -> tuple[int, ...]:
+    """Return the shape of what these picks give."""
     return tuple(map(len, picks))
 
 
 def as_places(pick: Pick) -> Array:
+    """Return a pick as an array."""
     return np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick
 
 

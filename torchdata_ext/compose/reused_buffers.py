@@ -48,7 +48,8 @@ def _fields(node: Any, path: Path) -> Iterable[tuple[Hashable, Any]]:
     if kind is list or kind is tuple or (kind.__base__ is tuple and hasattr(kind, "_make")):
         items, count = enumerate(node), len(node)
     elif kind is not torch.Tensor and _is_mapping(node):
-        count = len(items := _plain_items(node))
+        items = _plain_items(node)
+        count = len(items)
     else:
         return ()
     return items if count <= _MOST_FIELDS and len(path) < _MAX_DEPTH else ()
@@ -78,11 +79,8 @@ def _memory_of(node: Any) -> int | None:
     if kind is list or _is_mapping(node):
         return id(node) if len(node) <= _LONGEST else None
     if kind is np.ndarray:
-        return (
-            address_of(node)
-            if node.flags.writeable and node.size and not node.dtype.hasobject
-            else None
-        )
+        is_plain = node.flags.writeable and node.size and not node.dtype.hasobject
+        return address_of(node) if is_plain else None
     return node.data_ptr() if is_ordinary(node) and node.numel() and not vars(node) else None
 
 
@@ -122,16 +120,12 @@ def _contents(part: Any, values: int) -> Any:
             part = part.take(torch.arange(0, part.numel(), part.numel() // values + 1))
         return all_bytes(part)
     if kind is np.ndarray:
-        return (
-            part.flat[:: part.size // values + 1].tobytes()
-            if part.nbytes > _LARGE
-            else part.tobytes()
-        )
-    return (
-        list(map(id, part))
-        if kind is list
-        else [(key, id(value)) for key, value in _plain_items(part)]
-    )
+        if part.nbytes > _LARGE:
+            part = part.flat[:: part.size // values + 1]
+        return part.tobytes()
+    if kind is list:
+        return list(map(id, part))
+    return [(key, id(value)) for key, value in _plain_items(part)]
 
 
 class _SavedPart(NamedTuple):
@@ -141,7 +135,11 @@ class _SavedPart(NamedTuple):
     copy: Any
     """For a large array that seems to be a constant, the part itself."""
     values: int
+    """How many of a large array's values are compared."""
     contents: Any
+
+    def has_changed(self) -> bool:
+        return _contents(self.part, self.values) != self.contents
 
 
 class _BatchCopier:
@@ -176,27 +174,22 @@ class _BatchCopier:
     def _copy(self, part: Any, path: Path, *, probing: bool) -> Any:
         earlier = self._latest.get(path)
         if earlier is None or earlier.part is not part:
-            if (memory := _memory_of(part)) is None:
+            memory = _memory_of(part)
+            if memory is None:
                 return part
             earlier = self._by_memory.get((path, memory))
         if earlier is not None:
             if path not in self.shared:
                 self.shared.add(path)
                 self.watched = list({*self.watched, path})
-            if (
-                path in self.overwritten
-                or _contents(earlier.part, earlier.values) != earlier.contents
-            ):
+            if path in self.overwritten or earlier.has_changed():
                 self.overwritten.add(path)
                 if earlier.copy is earlier.part:
                     self.uncopied.add(path)
             elif earlier.part is part:
-                # The probe has found it constant.
-                if not probing and earlier.values > _WATCHED_VALUES:
-                    earlier = earlier._replace(
-                        values=_WATCHED_VALUES, contents=_contents(part, _WATCHED_VALUES)
-                    )
-                    self._latest[path] = earlier
+                if not probing and earlier.values > _WATCHED_VALUES:  # The probe found it constant.
+                    contents = _contents(part, _WATCHED_VALUES)
+                    self._latest[path] = earlier._replace(values=_WATCHED_VALUES, contents=contents)
                 return earlier.copy
         if _is_large(part) and not probing and path not in self.overwritten:
             kept = part
@@ -242,11 +235,9 @@ class BufferWatch:
         if not (is_probing or self._watched):
             return self.check(list(samples), indices)
         copier, counts = _BatchCopier(self._watched, self._overwritten), Counter[Hashable]()
-        classes = (
-            map(class_of, indices)
-            if class_of and is_probing and self._classes > 1
-            else itertools.repeat(None)
-        )
+        classes: Iterable[type | None] = itertools.repeat(None)
+        if class_of and is_probing and self._classes > 1:
+            classes = map(class_of, indices)
         originals, copies = [], []
         for sample, kind in zip(samples, classes, strict=False):
             originals.append(sample)
@@ -257,11 +248,12 @@ class BufferWatch:
                 copies.append(copier.watch(sample))
         self._probed.update(kind for kind, count in counts.items() if count > 1)
         self._watched, self._overwritten = copier.shared | copier.overwritten, copier.overwritten
-        if lost := self._overwritten & (self._missed | copier.uncopied):
+        lost = self._overwritten & (self._missed | copier.uncopied)
+        if lost:
+            part = "".join(f"[{key!r}]" for key in min(lost, key=len))
             raise UnsafeDataset(
-                "The dataset has begun to write "
-                f"sample{''.join(f'[{key!r}]' for key in min(lost, key=len))} into one buffer for "
-                "every sample, so a batch may have had equal rows. Return a copy of that buffer."
+                f"The dataset has begun to write sample{part} into one buffer for every sample, "
+                "so a batch may have had equal rows. Return a copy of that buffer."
             )
         if self._overwritten:
             originals = list(map(_with_copies, originals, copies))

@@ -36,8 +36,12 @@ class LeafIndices(NamedTuple):
     """Whether the dataset's hooks may be called, since that bypasses no user's code."""
 
 
-Found = tuple[Array, Iterable[Any]]
+PlacedSamples = tuple[Array, Iterable[Any]]
 """Rising positions in the batch, and the samples for them."""
+
+
+_Untransformed = tuple[Callable[[Any], Any], PlacedSamples]
+"""A batch transform, and the samples that wait for it."""
 
 
 class BatchMerger:
@@ -47,26 +51,34 @@ class BatchMerger:
         self._count, self._collate_fn, self._on_sample = count, collate_fn, on_sample
         self._begun = False
 
-    def read(self, shares: list[LeafIndices]) -> Found:
+    def read(self, shares: list[LeafIndices]) -> PlacedSamples:
         """Return these shares' samples after their batch transforms, whole if possible."""
         found, notes = [], dict[Any, Any]()
-        waiting: list[tuple[Callable[[Any], Any], Found]] = []
+        waiting: list[_Untransformed] = []
         for group in _grouped(shares, _key):
             first = group[0]
             if first.members is not None:
                 found.append(self._stack(group))
-            elif not first.is_ours:
+                continue
+            if not first.is_ours:
                 found += map(self._foreign, group)
-            elif (step := first.dataset._batch_step()) is None:
-                found.append(self._ours(group, notes))
+                continue
+            step = first.dataset._batch_step()
+            positions, samples = self._ours(group, notes)
+            if step is None:
+                found.append((positions, samples))
             else:
-                positions, samples = self._ours(group, notes)
                 waiting.append((step, (positions, Stacked(as_batch(samples), len(positions)))))
-        for alike in _grouped(waiting, _step_key) if waiting else ():
-            positions, samples = self._in_order([one for _, one in alike], lists=True)
-            self.blame_nobody()
-            found.append((positions, Stacked(alike[0][0](as_batch(samples)), len(positions))))
+        if waiting:
+            found += map(self._transformed, _grouped(waiting, _step_key))
         return self._in_order(found)
+
+    def _transformed(self, alike: list[_Untransformed]) -> PlacedSamples:
+        """Call the batch transform that these parts share, once for all of them."""
+        step = alike[0][0]
+        positions, samples = self._in_order([found for _, found in alike], lists=True)
+        self.blame_nobody()
+        return positions, Stacked(step(as_batch(samples)), len(positions))
 
     def blame_nobody(self) -> None:
         """Clear the last sample's position and source, so that no crash is laid on it."""
@@ -75,20 +87,22 @@ class BatchMerger:
             fetch.unmark()
 
     def _telling(self, positions: Array) -> OnSample:
+        """Return an `OnSample` that takes a position within this share."""
         on_sample = self._on_sample
         if on_sample is ignore_position or len(positions) == self._count:
             return on_sample
-        return lambda position: on_sample(
-            position if position == NO_SAMPLE else positions.item(position)
-        )
 
-    def _ours(self, shares: list[LeafIndices], notes: dict[Any, Any]) -> Found:
-        dataset, whole, read = (
-            shares[0].dataset,
-            shares[0].outer_sum,
-            shares[0].dataset._samples_beside(notes),
-        )
-        spots, each = [share.positions for share in shares], [share.indices for share in shares]
+        def in_batch(position: int) -> None:
+            on_sample(position if position == NO_SAMPLE else positions.item(position))
+
+        return in_batch
+
+    def _ours(self, shares: list[LeafIndices], notes: dict[Any, Any]) -> PlacedSamples:
+        """Read shares of our datasets that one call can serve."""
+        dataset, whole = shares[0].dataset, shares[0].outer_sum
+        read = dataset._samples_beside(notes)
+        spots = [share.positions for share in shares]
+        each = [share.indices for share in shares]
         if whole is not None and dataset._join_key() is not None:
             read, spans = dataset._joined([share.dataset for share in shares], whole)
             for number, span in enumerate(spans):
@@ -106,13 +120,11 @@ class BatchMerger:
         self._begun = True
         return positions, read(indices, self._collate_fn, self._telling(positions))
 
-    def _foreign(self, share: LeafIndices) -> Found:
+    def _foreign(self, share: LeafIndices) -> PlacedSamples:
         """Call what torch would: any `__getitems__`, except below a `ConcatDataset`."""
-        dataset, indices, on_sample = (
-            share.dataset,
-            share.indices.tolist(),
-            self._telling(share.positions),
-        )
+        dataset = share.dataset
+        indices = share.indices.tolist()
+        on_sample = self._telling(share.positions)
         self._begun = True
         if share.outer_sum is None and has_own_getitems(dataset):
             on_sample(0)
@@ -132,37 +144,31 @@ class BatchMerger:
 
         return share.positions, (read(*pair) for pair in enumerate(indices))
 
-    def _stack(self, shares: list[LeafIndices]) -> Found:
+    def _stack(self, shares: list[LeafIndices]) -> PlacedSamples:
+        """Read shares of `StackDataset`s that have the same members."""
         first, columns = shares[0], list[Any]()
         names = list(first.members or ())
         for name in names:
-            positions, samples = self.read(
-                [one for share in shares for one in (share.members or {})[name]]
-            )
-            # torch reads member by member, except below a ConcatDataset, and random transforms can
-            # tell.
-            columns.append(
-                samples if first.outer_sum or isinstance(samples, Stacked) else list(samples)
-            )
+            of_member = [one for share in shares for one in (share.members or {})[name]]
+            positions, samples = self.read(of_member)
+            # torch reads member by member, except below a sum, and random transforms can tell.
+            if not (first.outer_sum or isinstance(samples, Stacked)):
+                samples = list(samples)
+            columns.append(samples)
 
         def shaped(values: Iterable[Any]) -> Any:
-            return (
-                dict(zip(names, values, strict=True)) if _is_named(first.dataset) else tuple(values)
-            )
+            if _is_named(first.dataset):
+                return dict(zip(names, values, strict=True))
+            return tuple(values)
 
         def each() -> Iterable[Any]:
             return (shaped(values) for values in zip(*columns, strict=True))
 
-        if all(
-            isinstance(one, Stacked) and form_of(one.batch, one.count, lists=one.has_lists)
-            for one in columns
-        ):
-            batch, has_lists = (
-                shaped(one.batch for one in columns),
-                any(one.has_lists for one in columns),
-            )
-            return positions, Stacked(batch, len(positions), each, has_lists=has_lists)
-        return positions, each()
+        if not all(map(_can_stay_whole, columns)):
+            return positions, each()
+        batch = shaped(one.batch for one in columns)
+        has_lists = any(one.has_lists for one in columns)
+        return positions, Stacked(batch, len(positions), each, has_lists=has_lists)
 
     def _united(self, positions: list[Array]) -> tuple[Array, list[Array]]:
         """Return all these positions in rising order, and the places among them of each array's."""
@@ -171,7 +177,7 @@ class BatchMerger:
         united = np.sort(np.concatenate(positions))
         return united, [united.searchsorted(some) for some in positions]
 
-    def _in_order(self, found: list[Found], *, lists: bool = False) -> Found:
+    def _in_order(self, found: list[PlacedSamples], *, lists: bool = False) -> PlacedSamples:
         if len(found) == 1:
             return found[0]
         positions, places = self._united([some for some, _ in found])
@@ -193,17 +199,24 @@ class BatchMerger:
         return positions, each()
 
 
+def _can_stay_whole(samples: Iterable[Any]) -> bool:
+    if not isinstance(samples, Stacked):
+        return False
+    return form_of(samples.batch, samples.count, lists=samples.has_lists) is not None
+
+
 def _is_named(stack: StackDataset[Any]) -> bool:
     return isinstance(stack.datasets, dict)
 
 
 def _key(share: LeafIndices) -> Hashable:
+    """Return a key that is equal for the shares that are read together."""
     if share.members is not None:
         return StackDataset, _is_named(share.dataset), *share.members
     return (share.dataset._join_key() or id(share.dataset)) if share.is_ours else None
 
 
-def _step_key(waiting: tuple[Callable[[Any], Any], Found]) -> Hashable:
+def _step_key(waiting: _Untransformed) -> Hashable:
     step, (positions, samples) = waiting
     return identity_of(step), form_of(as_batch(samples), len(positions), lists=True) or id(samples)
 

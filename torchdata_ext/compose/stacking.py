@@ -31,11 +31,9 @@ def identity_of(function: object) -> Hashable:
 
     Each look at a method makes a new object.
     """
-    return (
-        (id(function.__self__), id(function.__func__))
-        if inspect.ismethod(function)
-        else id(function)
-    )
+    if inspect.ismethod(function):
+        return (id(function.__self__), id(function.__func__))
+    return id(function)
 
 
 class Stacked:
@@ -79,9 +77,8 @@ def stack(samples: Sequence[Any]) -> Any:
     if isinstance(first, tuple):
         return _like(first, [stack(column) for column in zip(*samples, strict=True)])
     is_array = isinstance(first, torch.Tensor | np.ndarray)
-    if isinstance(first, Number) or (
-        is_array and all(sample.shape == first.shape for sample in samples)
-    ):
+    is_even = is_array and all(sample.shape == first.shape for sample in samples)
+    if is_even or isinstance(first, Number):
         return default_collate(list(samples))
     return list(samples)
 
@@ -114,19 +111,13 @@ def form_of(batch: Any, count: int, *, lists: bool = False) -> Hashable | None:
     kind = type(batch)
     if kind is torch.Tensor:
         shape = batch.shape
-        fits = (
-            shape
-            and shape[0] == count
-            and batch.layout == torch.strided
-            and not batch.requires_grad
-        )
+        is_dense = batch.layout == torch.strided and not batch.requires_grad
+        fits = is_dense and shape and shape[0] == count
         return (batch.dtype, shape[1:], batch.device) if fits else None
     if kind is dict or kind is tuple or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
         names: Any = tuple(batch) if kind is dict else kind
-        forms = [
-            form_of(value, count, lists=lists)
-            for value in (batch.values() if kind is dict else batch)
-        ]
+        values = batch.values() if kind is dict else batch
+        forms = [form_of(value, count, lists=lists) for value in values]
         return None if None in forms else (names, *forms)
     return list if lists and kind is list and len(batch) == count else None
 
@@ -150,6 +141,5 @@ def merge(batches: Sequence[Any], places: Sequence[Array]) -> Any:
             out[rows] = batch.numpy(force=True)
         return torch.from_numpy(out)
     order = torch.from_numpy(np.concatenate(places).argsort())
-    return torch.cat(list(batches)).index_select(
-        0, order.to(first.device, non_blocking=first.is_cuda)
-    )
+    order = order.to(first.device, non_blocking=first.is_cuda)
+    return torch.cat(list(batches)).index_select(0, order)

@@ -38,9 +38,8 @@ def map_leaves(function: Callable[[Any], Any], node: Any, stop: Stop = None) -> 
     if _is_dataclass(node):
         instance = copy.copy(node)
         for field in dataclasses.fields(node):
-            object.__setattr__(
-                instance, field.name, map_leaves(function, getattr(node, field.name), stop)
-            )
+            value = map_leaves(function, getattr(node, field.name), stop)
+            object.__setattr__(instance, field.name, value)
         return instance
     return function(node)
 
@@ -61,6 +60,7 @@ def only_scalars(node: Any) -> bool:
 
 
 def children(node: Any) -> list[Any]:
+    """Return what a container holds directly, which for a leaf is nothing."""
     return [value for _, value in _steps(node) or ()]
 
 

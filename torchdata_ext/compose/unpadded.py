@@ -27,4 +27,5 @@ def marked(array: T, length: int | None) -> T:
 
 
 def length_of(array: object) -> int | None:
+    """Return the length that `marked` noted, if it did."""
     return getattr(array, _ATTRIBUTE, None)

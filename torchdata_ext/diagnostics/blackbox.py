@@ -28,9 +28,9 @@ from torchdata_ext.diagnostics.causes import Cause, Evidence, explain_hang
 from torchdata_ext.diagnostics.scratch import ScratchFile
 
 # Schedulers use SIGUSR1 and SIGUSR2, so we prefer a real-time signal. Windows has neither.
-_DUMP_SIGNAL = (
-    signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
-)
+_DUMP_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
+if hasattr(signal, "SIGRTMIN"):
+    _DUMP_SIGNAL = signal.SIGRTMIN + 7
 
 
 class Suspect(NamedTuple):
@@ -56,16 +56,15 @@ def _busy(crumb: Breadcrumb) -> list[SampleThread]:
 
 
 def _only(sample_threads: list[SampleThread]) -> Suspect:
-    return (
-        Suspect(sample_threads[0].position, sample_threads[0])
-        if len(sample_threads) == 1
-        else Suspect(NO_SAMPLE)
-    )
+    if len(sample_threads) == 1:
+        return Suspect(sample_threads[0].position, sample_threads[0])
+    return Suspect(NO_SAMPLE)
 
 
 def _suspect_of_death(crumb: Breadcrumb, dump: str) -> Suspect:
     """Return the sample whose thread crashed, or else the only one that was being loaded."""
-    if not (busy := _busy(crumb)):
+    busy = _busy(crumb)
+    if not busy:
         return Suspect(crumb.cells[POSITION])
     crashed = {_thread_of(line) for line in dump.splitlines() if line.startswith("Current thread")}
     return _only([thread for thread in busy if thread.ident in crashed] or busy)
@@ -78,10 +77,9 @@ def _suspect_of_hang(crumb: Breadcrumb, pid: int) -> Suspect:
     if not busy:
         awaited = crumb.awaited()
         # An async sample that is running in a frozen worker is what blocks the event loop.
-        is_awaiting = awaited and (beating or position == NO_SAMPLE)
-        return (
-            Suspect(awaited[0], None, awaited[1]) if awaited and is_awaiting else Suspect(position)
-        )
+        if awaited and (beating or position == NO_SAMPLE):
+            return Suspect(position=awaited[0], stack=awaited[1])
+        return Suspect(position)
     if beating or len(busy) == 1:
         return _only(busy[:1])
     # One thread holds the GIL. Those that wait for it wake every 5 ms to ask again, and the holder
@@ -129,14 +127,13 @@ class Blackbox:
         return crumb
 
     def record_exit(self, error: BaseException) -> None:
-        """In the worker: faulthandler doesn't see `sys.exit`. This writes in its format."""
+        """Write a worker's stack as faulthandler would, which doesn't see `sys.exit`."""
         frames = reversed(traceback.extract_tb(error.__traceback__))
         lines = [
             f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in frames
         ]
-        self._log.write(
-            f"Current thread (most recent call first):\n{''.join(lines)}".encode(errors="replace")
-        )
+        text = "Current thread (most recent call first):\n" + "".join(lines)
+        self._log.write(text.encode(errors="replace"))
 
     def breadcrumb(self) -> Breadcrumb:
         return Breadcrumb(bytearray(self._log.read(0, breadcrumb.SIZE)))
@@ -159,11 +156,8 @@ class Blackbox:
 
     def _scene(self, crumb: Breadcrumb, dump: str, suspect: Suspect) -> Scene:
         crumb.cells[POSITION] = suspect.position
-        return Scene(
-            crumb,
-            suspect.stack
-            or tidy_stack(dump, self._engine_folder, suspect.thread and suspect.thread.ident),
-        )
+        ident = suspect.thread and suspect.thread.ident
+        return Scene(crumb, suspect.stack or tidy_stack(dump, self._engine_folder, ident))
 
     def _read_dump(self) -> str:
         """Return what was dumped since the last call."""

@@ -38,7 +38,7 @@ class Phase(enum.IntEnum):
 class SampleThread(NamedTuple):
     """This is one of the threads on which a worker loads samples at once."""
 
-    position: int  # Of its sample in the batch, or IDLE_LANE.
+    position: int  # Of its sample in the batch, or IDLE_THREAD.
     ident: int  # The thread's name in Python's stack dumps.
     native_id: int  # Its name in /proc.
 
@@ -59,18 +59,16 @@ class Breadcrumb:
         """Note the place that the current sample is read from, such as `(path, "row", 17)`."""
         cells = self.cells
         if (path, unit) != self._place:
-            text = (
-                f"{path}, {unit}".encode(errors="surrogateescape")[_TEXT - SIZE :] if path else b""
-            )
+            text = b""
+            if path:
+                text = f"{path}, {unit}".encode(errors="surrogateescape")[_TEXT - SIZE :]
             cells[_TEXT_LENGTH] = 0
             self._bytes[_TEXT : _TEXT + len(text)] = text
             cells[_TEXT_LENGTH] = len(text)
             self._place = path, unit
-        cells[_ROW], cells[_MARK_NUMBER], cells[_MARK_POSITION] = (
-            number,
-            cells[NUMBER],
-            cells[POSITION],
-        )
+        cells[_ROW] = number
+        cells[_MARK_NUMBER] = cells[NUMBER]
+        cells[_MARK_POSITION] = cells[POSITION]
 
     def source(self) -> str | None:
         """Return the last marked place as text, or None unless it is the current sample's."""
@@ -85,11 +83,9 @@ class Breadcrumb:
     def register_thread(self, number: int) -> int:
         """Register the calling thread, and return the cell for its sample's position."""
         cells, cell = self.cells, _FIRST_THREAD + 3 * number
-        cells[cell], cells[cell + 1], cells[cell + 2] = (
-            IDLE_THREAD,
-            threading.get_ident(),
-            threading.get_native_id(),
-        )
+        cells[cell] = IDLE_THREAD
+        cells[cell + 1] = threading.get_ident()
+        cells[cell + 2] = threading.get_native_id()
         return cell
 
     def sample_threads(self) -> list[SampleThread]:

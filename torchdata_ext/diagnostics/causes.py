@@ -43,14 +43,9 @@ class Evidence:
         """Note the state of this process just before it starts a worker."""
         evidence = cls(start_method, oom_kills_before=system.oom_kills())
         if start_method == "fork":
-            others = [
-                thread
-                for thread in threading.enumerate()
-                if thread is not threading.current_thread()
-            ]
-            evidence.threads_at_fork = [
-                thread.name for thread in others if thread.name != THREAD_NAME
-            ]
+            current = threading.current_thread()
+            names = [thread.name for thread in threading.enumerate() if thread is not current]
+            evidence.threads_at_fork = [name for name in names if name != THREAD_NAME]
             evidence.cuda_at_fork = torch.cuda.is_initialized()
         return evidence
 
@@ -79,10 +74,10 @@ class Evidence:
 
     def truncated_file(self) -> str | None:
         """Return the path of any file that the worker had mapped and that has shrunk since."""
-        inherited = (
-            system.mapped_files(os.getpid(), libraries=False) if self.start_method == "fork" else []
-        )
-        return system.truncated(self.mapped + inherited)
+        regions = list(self.mapped)
+        if self.start_method == "fork":
+            regions += system.mapped_files(os.getpid(), libraries=False)
+        return system.truncated(regions)
 
     def oom_kills_rose(self) -> bool | None:
         """Tell whether the kernel has lately killed for memory, or None if we can't know."""
@@ -107,6 +102,7 @@ _SPAWN = 'Pass multiprocessing_context="spawn" or "forkserver".'
 _DIAGNOSE = (
     "diagnose(loader, error.report) tells whether the sample or the environment is at fault."
 )
+_KILLED = 'Check the job\'s logs and limits. on_error="retry" survives this.'
 _LESS_MEMORY = (
     "Use fewer workers or smaller batches. If memory grows over time, set worker_memory_limit."
 )
@@ -166,9 +162,10 @@ def limit_advice(error: BaseException) -> str | None:
     """
     if "can't start new thread" in str(error):
         return _LIMITS[errno.EAGAIN]
-    return next(
-        (advice for code, advice in _LIMITS.items() if os.strerror(code) in str(error)), None
-    )
+    for code, advice in _LIMITS.items():
+        if os.strerror(code) in str(error):
+            return advice
+    return None
 
 
 def signal_name(exit_code: int) -> str:
@@ -190,11 +187,9 @@ def _windows_fault(exit_code: int) -> tuple[str, str] | None:
 def describe_exit(exit_code: int) -> str:
     if fault := _windows_fault(exit_code):
         return f"was killed by {fault[0]} (0x{exit_code:08X})"
-    return (
-        f"was killed by {signal_name(exit_code)}"
-        if exit_code < 0
-        else f"exited with status {exit_code}"
-    )
+    if exit_code < 0:
+        return f"was killed by {signal_name(exit_code)}"
+    return f"exited with status {exit_code}"
 
 
 def _from_text(text: str, start_method: str | None) -> Cause | None:
@@ -249,20 +244,16 @@ def explain_death(exit_code: int, evidence: Evidence, stderr: str, *, starting: 
         return _explain_bus_error(evidence)
     if name and name not in _NATIVE:
         text = f"{name} is not a fault, so it probably came from another process or a scheduler."
-        return Cause(
-            "killed", text, 'Check the job\'s logs and limits. on_error="retry" survives this.'
-        )
+        return Cause("killed", text, _KILLED)
     # Only the last lines, since an old warning is no evidence for this death.
-    if known := _from_text(
-        "\n".join(stderr.splitlines()[-3:]), evidence.start_method
-    ) or _near_limit(evidence):
+    last_lines = "\n".join(stderr.splitlines()[-3:])
+    known = _from_text(last_lines, evidence.start_method) or _near_limit(evidence)
+    if known is not None:
         return known
-    if fault := _windows_fault(exit_code):
-        return Cause(
-            "truncated_mapping" if exit_code == _IN_PAGE_ERROR else "native_crash",
-            fault[1],
-            _DIAGNOSE,
-        )
+    fault = _windows_fault(exit_code)
+    if fault is not None:
+        kind = "truncated_mapping" if exit_code == _IN_PAGE_ERROR else "native_crash"
+        return Cause(kind, fault[1], _DIAGNOSE)
     if name is None:
         if starting and evidence.start_method != "fork":
             advice = (
@@ -308,9 +299,7 @@ def _explain_kill(evidence: Evidence) -> Cause:
         return Cause("out_of_memory", text, _LESS_MEMORY)
     seen = "OOM kills can't be counted here" if rose is None else "The kernel counted no OOM kill"
     text = f"Probably killed from outside, by a user, a scheduler or a memory watchdog. {seen}."
-    return Cause(
-        "killed", text, 'Check the job\'s logs and limits. on_error="retry" survives this.'
-    )
+    return Cause("killed", text, _KILLED)
 
 
 def _explain_bus_error(evidence: Evidence) -> Cause:
@@ -354,12 +343,8 @@ def explain_hang(
                 f"{_SPAWN} Or set OMP_NUM_THREADS=1 before starting Python.",
             )
         # Among sample threads, it is likelier that another sample holds the lock.
-        if (
-            alone
-            and evidence.threads_at_fork
-            and not sample_threads
-            and system.waiting_on_lock(pid, thread)
-        ):
+        has_lost_threads = alone and evidence.threads_at_fork and not sample_threads
+        if has_lost_threads and system.waiting_on_lock(pid, thread):
             text = (
                 "The worker is waiting for a lock and has no other thread. Probably one of the "
                 f"threads alive at the fork held it: {', '.join(evidence.threads_at_fork[:5])}."

@@ -71,16 +71,13 @@ def _own_bytes(value: Any, depth: int = 4) -> float:
     elif kind.__module__ != "builtins":
         inside = [part for _, _, part in itertools.islice(parts(value), 16)]
     # An object that many items share, such as a label's name, counts for next to nothing.
-    total = (
-        sum(_own_bytes(part, depth - 1) for part in inside if sys.getrefcount(part) < 8)
-        if depth
-        else 0
-    )
+    total = 0.0
+    if depth:
+        total = sum(_own_bytes(part, depth - 1) for part in inside if sys.getrefcount(part) < 8)
     if inside and kind in (list, tuple, dict):
         total *= len(value) / len(inside)
-    return total + min(
-        sys.getsizeof(value) if kind.__module__ == "builtins" else kind.__basicsize__ + 64, 4096
-    )
+    own = sys.getsizeof(value) if kind.__module__ == "builtins" else kind.__basicsize__ + 64
+    return total + min(own, 4096)
 
 
 class _LongContainer:
@@ -95,11 +92,8 @@ class _LongContainer:
         self._faults_at_first, read = self._read()
         some = read[:: len(read) // 16 or 1]
         del read
-        self.nbytes = (
-            self._length
-            * sum(_own_bytes(one) for one in some if sys.getrefcount(one) < 8)
-            / len(some)
-        )
+        sampled_bytes = sum(_own_bytes(one) for one in some if sys.getrefcount(one) < 8)
+        self.nbytes = self._length * sampled_bytes / len(some)
         # Without faults it was never shared: the worker wasn't forked, or made the container
         # itself.
         self.is_shared = self._faults_at_first >= (8 if self._values else self._count / 2)
@@ -121,7 +115,8 @@ class _LongContainer:
         if not self._looks_left or len(self._items) != self._length:
             return 0.0
         share = 1 - self._read()[0] / self._faults_at_first
-        return share if share > (0.75 if self._values else 2.5 / math.sqrt(self._count)) else 0.0
+        by_chance = 0.75 if self._values else 2.5 / math.sqrt(self._count)
+        return share if share > by_chance else 0.0
 
 
 class CopyWatch:
@@ -136,21 +131,22 @@ class CopyWatch:
         self._containers: list[_LongContainer] | None = None
         self.due = 0.0
 
+    def _worth_watching(self) -> list[_LongContainer]:
+        """Return the shared containers that are large enough to matter, the largest first."""
+        large = []
+        for path, items in itertools.islice(_containers(self._dataset), 16):
+            container = _LongContainer(path, items)
+            if container.is_shared and container.nbytes * self._workers >= _WORTH_A_WARNING:
+                large.append(container)
+        return sorted(large, key=lambda one: -one.nbytes)
+
     def look(self, samples: int) -> str | None:
         """Return the warning, if it is time for it."""
         self.due = math.inf
         # A proxy may refuse any question, and a warning must never fail a load.
         with contextlib.suppress(Exception):
             if self._containers is None:
-                found = (
-                    _LongContainer(*one) for one in itertools.islice(_containers(self._dataset), 16)
-                )
-                large = [
-                    one
-                    for one in found
-                    if one.is_shared and one.nbytes * self._workers >= _WORTH_A_WARNING
-                ]
-                self._containers = sorted(large, key=lambda one: -one.nbytes)
+                self._containers = self._worth_watching()
             else:
                 for one in self._containers:
                     if one.share_copied() * one.nbytes * self._workers >= _WORTH_A_WARNING:

@@ -98,14 +98,10 @@ def _subclasses(kind: type[BaseException]) -> Iterator[type]:
 
 def _inherited(address: int, name: str) -> type | None:
     """Find an exception class by its address and name, which a fork leaves the same."""
-    return next(
-        (
-            kind
-            for kind in _subclasses(BaseException)
-            if (id(kind), kind.__qualname__) == (address, name)
-        ),
-        None,
-    )
+    for kind in _subclasses(BaseException):
+        if (id(kind), kind.__qualname__) == (address, name):
+            return kind
+    return None
 
 
 def describe_error(error: BaseException) -> str:
@@ -121,13 +117,8 @@ def format_error(error: BaseException) -> str:
     """
     with contextlib.suppress(Exception):
         return "".join(traceback.format_exception(error))
-    return "".join(
-        [
-            "Traceback (most recent call last):\n",
-            *traceback.format_tb(error.__traceback__),
-            describe_error(error),
-        ]
-    )
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{describe_error(error)}"
 
 
 def _form(leaf: Any) -> str:
@@ -142,11 +133,9 @@ def describe_mismatch(samples: Sequence[Any], indices: Sequence[Any] | None) -> 
     """Name the first sample that differs in form from most, by its index or else its place."""
 
     def name(position: int) -> str:
-        return (
-            f"item {position} of the batch"
-            if indices is None
-            else f"sample {shorten(str(indices[position]))}"
-        )
+        if indices is None:
+            return f"item {position} of the batch"
+        return f"sample {shorten(str(indices[position]))}"
 
     forms = [{path: _form(leaf) for path, leaf in named_leaves(sample)} for sample in samples]
     for path in dict.fromkeys(path for form in forms for path in form):

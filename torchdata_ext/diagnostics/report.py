@@ -81,14 +81,14 @@ class FailureReport:
             raise ValueError(
                 "This JSON is not a failure report. Pass what FailureReport.to_json() gave."
             )
-        if (version := values.pop("version", None)) != _VERSION:
+        version = values.pop("version", None)
+        if version != _VERSION:
             raise ValueError(
                 f"This report has format version {version!r}. Upgrade torchdata_ext to read it."
             )
         try:
-            values["index"], values["indices"] = map(
-                _decode_index, (values["index"], values["indices"])
-            )
+            for name in ("index", "indices"):
+                values[name] = _decode_index(values[name])
             return cls(**values)
         except (KeyError, TypeError) as error:
             raise ValueError(f"This failure report is damaged: {error}") from None
@@ -103,11 +103,9 @@ class FailureReport:
 
     @property
     def _headline(self) -> str:
-        who = (
-            "DataLoader"
-            if self.worker is None
-            else f"DataLoader worker (pid {self.pid}, id {self.worker})"
-        )
+        who = "DataLoader"
+        if self.worker is not None:
+            who += f" worker (pid {self.pid}, id {self.worker})"
         what = f" {self._subject}" if self.batch is not None else ""
         return f"{who} {self.event} while {self.phase}{what}."
 
@@ -127,6 +125,14 @@ class FailureReport:
         ]
         return [(label, text) for label, text in rows if text]
 
+    def _excerpts(self) -> list[tuple[str, str, int]]:
+        """Return the title and text of the stack and of stderr, and the lines to print of each."""
+        excerpts = [
+            ("Stack, most recent last:", self.stack, _STACK_LINES),
+            ("Stderr, most recent last:", self.stderr, _STDERR_LINES),
+        ]
+        return [(title, text, count) for title, text, count in excerpts if text]
+
     def __str__(self) -> str:
         lines = [self._headline]
         for label, text in self._rows():
@@ -134,23 +140,13 @@ class FailureReport:
                 text, 96, break_long_words=False, break_on_hyphens=False, max_lines=5
             )
             lines += [f"  {'' if n else label + ':':<8}{line}" for n, line in enumerate(wrapped)]
-        for title, text, count in (
-            ("Stack", self.stack, _STACK_LINES),
-            ("Stderr", self.stderr, _STDERR_LINES),
-        ):
-            if text:
-                lines.append(f"  {title}, most recent last:")
-                lines += [
-                    f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]
-                ]
+        for title, text, count in self._excerpts():
+            lines.append(f"  {title}")
+            lines += [f"    {display.shorten(line, 200)}" for line in text.splitlines()[-count:]]
         return display.printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        blocks = [
-            (f"{title}, most recent last:", text)
-            for title, text in (("Stack", self.stack), ("Stderr", self.stderr))
-            if text
-        ]
+        blocks = [(title, text) for title, text, _ in self._excerpts()]
         return Summary(self._headline, (), self._rows(), blocks=blocks).html()
 
     def __repr__(self) -> str:
@@ -168,10 +164,9 @@ def _encode_index(index: Any) -> Any:
         return [_encode_index(item) for item in index]
     if isinstance(index, tuple):
         return {"tuple": [_encode_index(item) for item in index]}
-    plain = index is None or (
-        isinstance(index, int | float | str) and not isinstance(index, Opaque)
-    )
-    return index if plain else {"repr": repr(index)}
+    if isinstance(index, int | float | str | None) and not isinstance(index, Opaque):
+        return index
+    return {"repr": repr(index)}
 
 
 class Opaque(str):

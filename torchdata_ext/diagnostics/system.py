@@ -61,9 +61,8 @@ def count(pid: int, what: str) -> int | None:
 def limits(pid: int) -> tuple[int | None, int | None]:
     """Return a process's limits on descriptors and on address space, each None if there is none."""
     text = _read(f"/proc/{pid}/limits")
-    files, space = (
-        re.search(rf"Max {name}\s+(\d+)", text) for name in ("open files", "address space")
-    )
+    files = re.search(r"Max open files\s+(\d+)", text)
+    space = re.search(r"Max address space\s+(\d+)", text)
     return int(files[1]) if files else None, int(space[1]) if space else None
 
 
@@ -100,14 +99,15 @@ def mapped_files(pid: int, *, libraries: bool) -> list[MappedRegion]:
 
     Libraries are nearly all of them, and take milliseconds to parse.
     """
-    lines = (line for line in _read(f"/proc/{pid}/maps").split("\n") if "/" in line)
-    found = filter(
-        None, (_REGION.match(line) for line in lines if libraries or not _LIBRARY.search(line))
-    )
-    return [
-        MappedRegion(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4])
-        for match in found
-    ]
+    regions = []
+    for line in _read(f"/proc/{pid}/maps").split("\n"):
+        if "/" not in line or (not libraries and _LIBRARY.search(line)):
+            continue
+        match = _REGION.match(line)
+        if match:
+            start, stop, offset = (int(number, 16) for number in match.group(1, 2, 3))
+            regions.append(MappedRegion(start, stop, offset, path=match[4]))
+    return regions
 
 
 def truncated(regions: list[MappedRegion]) -> str | None:
@@ -115,10 +115,8 @@ def truncated(regions: list[MappedRegion]) -> str | None:
     for region in regions:
         if os.path.isfile(region.path):
             with contextlib.suppress(OSError):
-                if (
-                    os.path.getsize(region.path)
-                    <= region.offset + region.stop - region.start - mmap.PAGESIZE
-                ):
+                last_page = region.offset + region.stop - region.start - mmap.PAGESIZE
+                if os.path.getsize(region.path) <= last_page:
                     return region.path
     return None
 
@@ -129,11 +127,8 @@ def waiting_on_lock(pid: int, thread: int) -> bool:
 
 def wakeups(pid: int, thread: int) -> int | None:
     """Return how often a thread has gone to sleep of its own accord."""
-    match = re.search(
-        r"^voluntary_ctxt_switches:\s+(\d+)",
-        _read(f"/proc/{pid}/task/{thread}/status"),
-        re.MULTILINE,
-    )
+    status = _read(f"/proc/{pid}/task/{thread}/status")
+    match = re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.MULTILINE)
     return int(match[1]) if match else None
 
 
@@ -143,14 +138,10 @@ def blocked_in(pid: int, thread: int) -> str | None:
     if len(words) < 3:
         return None
     counter = int(words[-1], 16)
-    return next(
-        (
-            Path(r.path).name
-            for r in mapped_files(pid, libraries=True)
-            if r.start <= counter < r.stop
-        ),
-        None,
-    )
+    for region in mapped_files(pid, libraries=True):
+        if region.start <= counter < region.stop:
+            return Path(region.path).name
+    return None
 
 
 def shared_memory_free() -> int | None:

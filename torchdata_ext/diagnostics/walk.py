@@ -126,15 +126,12 @@ def parts(value: Any, *, every_dataset: bool = False) -> Iterator[WalkStep]:
     elif kind in (types.MethodType, types.BuiltinMethodType):
         yield None, ".__self__", value.__self__
     elif kind is functools.partial:
-        yield from (
-            (None, f".{name}", getattr(value, name)) for name in ("func", "args", "keywords")
-        )
+        for name in ("func", "args", "keywords"):
+            yield None, f".{name}", getattr(value, name)
     elif kind.__module__.startswith("torchdata_ext"):
-        yield from (
-            (None, f".{name}", item)
-            for name, item in getattr(value, "__dict__", {}).items()
-            if name[0] != "_"
-        )
+        for name, item in getattr(value, "__dict__", {}).items():
+            if not name.startswith("_"):
+                yield None, f".{name}", item
     elif not kind.__module__.startswith(_OPAQUE_MODULES):
         yield from _attributes(value)
 
@@ -157,10 +154,8 @@ def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterat
 def _attributes(value: Any) -> Iterator[WalkStep]:
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__")
-        yield from (
-            (name, f".{name}", item)
-            for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES)
-        )
+        for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES):
+            yield name, f".{name}", item
     kind: Any = type(value)
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):
@@ -193,15 +188,15 @@ def _named_by_code(value: Any) -> Iterator[WalkStep]:
 @functools.lru_cache(256)
 def _class_members(kind: Any) -> tuple[list[types.FunctionType], list[str]]:
     """Return the functions that a class runs once built, and names of its generators and locks."""
-    members = [
-        pair
-        for base in kind.__mro__
-        for pair in vars(base).items()
-        if pair[0] not in _SETUP_METHODS
-    ]
-    functions = [function for _, member in members if (function := _plain_function(member))]
-    wanted = (*GENERATORS, *THREAD_LOCKS)
-    return functions, [name for name, member in members if issubclass(type(member), wanted)]
+    functions, shared = [], []
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            function = _plain_function(member)
+            if function is not None and name not in _SETUP_METHODS:
+                functions.append(function)
+            elif issubclass(type(member), (*GENERATORS, *THREAD_LOCKS)):
+                shared.append(name)
+    return functions, shared
 
 
 def _is_users(function: types.FunctionType) -> bool:

@@ -41,6 +41,10 @@ _OPTIONS = (*OPTION_DEFAULTS, *_TORCH_OPTIONS, "pin_memory")
 Iterate = Callable[[data.DataLoader[Any]], Any]
 
 
+def _no_samples() -> data.Dataset[Any]:
+    return data.Subset(data.Dataset(), ())
+
+
 @dataclass
 class LoaderRecord:
     """A record stands for one of torch's loaders that has been iterated, and outlives it."""
@@ -56,9 +60,10 @@ class LoaderRecord:
 
     def loader(self) -> DataLoader[Any]:
         """Return the shadow loader, or if that has gone, an empty loader with its figures."""
-        if (shadow := self.living()) is not None:
+        shadow = self.living()
+        if shadow is not None:
             return shadow
-        remains = DataLoader[Any](data.Subset(data.Dataset(), ()))
+        remains = DataLoader[Any](_no_samples())
         remains.stats, remains.failures = self.stats, self.failures
         return remains
 
@@ -78,7 +83,7 @@ class _ShadowLink:
 
 @functools.cache
 def _torchs_attributes() -> tuple[str, ...]:
-    return tuple(vars(data.DataLoader(data.Subset(data.Dataset(), ()))))
+    return tuple(vars(data.DataLoader(_no_samples())))
 
 
 def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
@@ -87,13 +92,12 @@ def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
         return reason
     kind, context = type(loader), loader.multiprocessing_context
     for name in ("_get_iterator", "_auto_collation"):
-        if name in vars(loader) or getattr(kind, name, None) is not getattr(
-            data.DataLoader, name, None
-        ):
+        is_overridden = getattr(kind, name, None) is not getattr(data.DataLoader, name, None)
+        if is_overridden or name in vars(loader):
             return f"{kind.__name__} overrides {name}, so it runs on its own iterator."
+    # MONAI has a context whose workers are threads.
     if context is not None and not type(context).__module__.startswith("multiprocessing."):
         return (
-            # MONAI's threads.
             f"Its workers come from {type(context).__name__}, so it runs on torch's own iterator."
         )
     if not isinstance(getattr(loader, "_iterator", None), LoaderIterator | None):
@@ -138,15 +142,14 @@ class ShadowLoader(DataLoader[Any]):
         options = _fitting(options, original.dataset)
         ours = {name: value for name, value in options.items() if name in OPTION_DEFAULTS}
         name = f"{type(original).__name__} of {type(original.dataset).__name__}"
-        samplers = tuple(
-            type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original))
-        )
+        chain = sampler_chain(torch_private.index_sampler(original))
+        samplers = tuple(type(link).__name__ for link in chain)
         # A program may build a loader for each epoch. Only like loaders count, so that ranks still
         # agree on the seed when one of them alone validates.
         number = sum((record.name, record.samplers) == (name, samplers) for record in records)
         if number and ours.get("seed") is not None:
             ours["seed"] = derive_seed(ours["seed"], "loader", number)
-        super().__init__(data.Subset(data.Dataset(), ()), **ours)
+        super().__init__(_no_samples(), **ours)
         history_of(self).default_depth = "prefetch_factor" not in options
         self._original = weakref.ref(original)
         self._overrides = {name: value for name, value in options.items() if name not in ours}
@@ -241,12 +244,12 @@ class LoaderPatch:
             raise TypeError(
                 f"enable() has no option {min(unknown)!r}. It takes {', '.join(_OPTIONS)}."
             )
-        # For its checks.
-        DataLoader(data.Subset(data.Dataset(), ()), **{"num_workers": 1, **options})
+        # Building a loader checks the options' values.
+        DataLoader(_no_samples(), **{"num_workers": 1, **options})
         # A loader that can't take "auto" would otherwise be left with a seed that it refuses.
-        self._options = (
-            {**options, "seeding": "batch"} if options.get("seed") is not None else dict(options)
-        )
+        self._options = dict(options)
+        if options.get("seed") is not None:
+            self._options["seeding"] = "batch"
         self.records: list[LoaderRecord] = []
         self.is_on = True
 
@@ -297,16 +300,17 @@ class Enabled:
         An epoch that is under way goes on to its end, and the next one runs on torch's engine.
         """
         self._patch.is_on = False
-        self._kept = [
-            shadow for record in self._patch.records if (shadow := record.living()) is not None
-        ]
+        shadows = (record.living() for record in self._patch.records)
+        self._kept = [shadow for shadow in shadows if shadow is not None]
         for shadow in self._kept:
             shadow.detach()
         # One that somebody has wrapped since must stay, and only passes calls on.
-        while (top := data.DataLoader.__iter__) in _replacements and not _replacements[top][
-            0
-        ].is_on:
-            data.DataLoader.__iter__ = _replacements.pop(top)[1]  # type: ignore[method-assign]
+        while data.DataLoader.__iter__ in _replacements:
+            patch, replaced = _replacements[data.DataLoader.__iter__]
+            if patch.is_on:
+                break
+            del _replacements[data.DataLoader.__iter__]
+            data.DataLoader.__iter__ = replaced  # type: ignore[method-assign]
 
     def __enter__(self) -> Self:
         return self
@@ -318,9 +322,9 @@ class Enabled:
 def enable(**options: Any) -> Enabled:
     """Run every torch `DataLoader` in this process on our engine, from its next epoch on.
 
-    Without options, the batches and the random state are the same as on torch's engine. The result
-    is a context manager. Its exit, or its `close()`, undoes this, and its `loaders` have the
-    `stats` and `failures`.
+    It doesn't matter who built the loader. Without options, the batches and the random state are
+    the same as on torch's engine. The result is a context manager. Its exit, or its `close()`,
+    undoes this, and its `loaders` have the `stats` and `failures`.
 
     Args:
         options: Any option that our `DataLoader` adds to torch's, such as `on_error` or

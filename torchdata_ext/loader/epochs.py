@@ -29,8 +29,7 @@ class EpochCounter:
 
     1. `loader.set_epoch` has fixed it.
     2. A sampler's `set_epoch` has fixed it, since frameworks tell only the sampler. For a
-    `DistributedSampler`, whose
-       epoch is 0 even if nobody has set it, that holds for one `iter()`.
+       `DistributedSampler`, whose epoch is 0 even if nobody has set it, that lasts one `iter()`.
     3. It follows the last epoch, or is that of a loaded state.
     """
 
@@ -95,9 +94,9 @@ class EpochWatch:
     """
 
     def __init__(self, config: Config, start: EpochStart) -> None:
-        self._takers = (
-            epoch_takers(config.dataset) if config.num_workers and config.persistent_workers else []
-        )
+        self._takers = []
+        if config.num_workers and config.persistent_workers:
+            self._takers = epoch_takers(config.dataset)
         self._config, self._start = config, start
         self._state = self._own_state() if self._takers else None
         self._generators = PrivateGenerators(config).capture() if self._takers else None
@@ -105,11 +104,8 @@ class EpochWatch:
 
     def _own_state(self) -> bytes | None:
         with contextlib.suppress(Exception):  # A dataset may have no state until it is iterated.
-            return (
-                pickle.dumps(self._config.dataset.state_dict())
-                if is_stateful(self._config.dataset)
-                else None
-            )
+            if is_stateful(self._config.dataset):
+                return pickle.dumps(self._config.dataset.state_dict())
         return None
 
     def copies_are_stale(self, start: EpochStart) -> bool:

@@ -313,8 +313,8 @@ class LoaderIterator(Carrier):
         if self._untouched:
             self._follow_set_epoch()
             self._is_read_ahead = callers.is_lightning_prefetching()
-        if self._is_read_ahead and (loader := self._loader()) is not None:
-            self._running.current.noted = history_of(loader).checkpointer.note(config_of(loader))
+        if self._is_read_ahead:
+            self._note_position()
         began = time.perf_counter()
         task = self._next_task(began)
         result = task.result
@@ -347,6 +347,12 @@ class LoaderIterator(Carrier):
                 "this usually means that each worker yields the whole dataset.",
             )
         return batch
+
+    def _note_position(self) -> None:
+        """Keep the state from before this batch, on which the caller has yet to train."""
+        loader = self._loader()
+        if loader is not None:
+            self._running.current.noted = history_of(loader).checkpointer.note(config_of(loader))
 
     def _next_task(self, now: float) -> Task:
         engine = self._engine

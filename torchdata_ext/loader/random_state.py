@@ -39,9 +39,8 @@ def _python() -> bytes:
 def _numpy() -> bytes:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
-        return (
-            b"J" + json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
-        )
+        text = json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist)
+        return b"J" + text.encode()
     raw = raw_random_state.numpy(generator)
     known, packed = _seen["numpy"]
     if raw is None or raw != known:

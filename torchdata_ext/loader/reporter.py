@@ -85,11 +85,8 @@ class Reporter:
             indices = [task.indices]
             # __getitems__ may take any object, such as a slice.
             with contextlib.suppress(Exception):
-                indices = (
-                    [_plain(index) for index in task.indices]
-                    if config.batched
-                    else [_plain(task.indices)]
-                )
+                given = task.indices if config.batched else [task.indices]
+                indices = [_plain(index) for index in given]
         replay = {
             "base_seed": config.base_seed,
             "key": key and list(key),
@@ -103,18 +100,15 @@ class Reporter:
     def fault(
         self, fault: Fault, task: Task, handle: WorkerProcess | None, before: Cursor | None
     ) -> FailureReport:
-        cause = causes.explain_exception(
-            fault.error, fault.detail, handle.start_method if handle else None
-        )
+        start_method = handle.start_method if handle else None
+        cause = causes.explain_exception(fault.error, fault.detail, start_method)
         report = self._base(cause, f"raised {fault.type_name}", fault.phase, handle)
         report = replace(
             report, action=fault.action, source=fault.source, stack=fault.stack.rstrip()
         )
-        return (
-            report
-            if fault.phase < Phase.LOAD
-            else self._with_task(report, task, fault.position, before)
-        )
+        if fault.phase < Phase.LOAD:
+            return report
+        return self._with_task(report, task, fault.position, before)
 
     def death(self, handle: WorkerProcess, task: Task | None, before: Cursor | None) -> Finding:
         handle.wait_for_exit(time.monotonic() + 0.5)
@@ -163,14 +157,14 @@ class Reporter:
 
 
 def _plain(index: Any) -> Any:
-    """A sampler over a tensor or an array gives scalars that print and compare awkwardly."""
-    return (
-        index.item() if isinstance(index, np.generic | torch.Tensor) and index.ndim == 0 else index
-    )
+    """Return an index as a Python number if it is a scalar, which prints awkwardly."""
+    if isinstance(index, np.generic | torch.Tensor) and index.ndim == 0:
+        return index.item()
+    return index
 
 
 def exception_context(report: FailureReport, fault: Fault) -> str:
-    """What an exception gains: the sample, its source, and what more we can tell."""
+    """Return what an exception gains: the sample, its source, and what more we can tell."""
     if report.batch is None:
         text = "This happened while the worker was starting."
     else:

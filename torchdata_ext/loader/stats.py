@@ -65,31 +65,28 @@ class LoaderStats(Displayed):
         waited = f"the loop waited for data {self.wait_share:.0%} of the time"
         if self.wait_share < 0.1:
             return f"Loading is not the bottleneck: {waited}, so there is nothing to change."
+        return f"Loading is the bottleneck: {waited}; {self._remedy()}."
+
+    def _remedy(self) -> str:
+        """Return what to change in a loader that keeps its loop waiting."""
         cores = usable_cores()
-        if self.tuning and self.first_batch <= self.wait_share * self.seconds / 2:
-            change = (
-                "the workers are tuned as it runs, so make samples cheaper or give it more cores"
-            )
-        elif not self.num_workers:
-            change = "set num_workers to load while the step runs"
-        elif self.first_batch > self.wait_share * self.seconds / 2:
-            change = "most of that was for the first batch, which persistent_workers=True shortens"
-        elif self.worker_use > 0.8 and self.num_workers < cores:
-            change = f"the workers are busy, so raise num_workers towards {cores}"
-        elif self.worker_use > 0.8:
-            change = (
+        starts_slowly = self.first_batch > self.wait_share * self.seconds / 2
+        if self.tuning and not starts_slowly:
+            return "the workers are tuned as it runs, so make samples cheaper or give it more cores"
+        if not self.num_workers:
+            return "set num_workers to load while the step runs"
+        if starts_slowly:
+            return "most of that was for the first batch, which persistent_workers=True shortens"
+        if self.worker_use > 0.8 and self.num_workers < cores:
+            return f"the workers are busy, so raise num_workers towards {cores}"
+        if self.worker_use > 0.8:
+            return (
                 "every core has a busy worker, so make samples cheaper (or add workers if they "
                 "wait on I/O)"
             )
-        elif self.latency_p95 > 3 * self.latency:
-            change = (
-                'slow batches hold up the rest, so raise prefetch_factor or use seeding="batch"'
-            )
-        else:
-            change = (
-                "the workers have time to spare, so use larger batches or a higher prefetch_factor"
-            )
-        return f"Loading is the bottleneck: {waited}; {change}."
+        if self.latency_p95 > 3 * self.latency:
+            return 'slow batches hold up the rest, so raise prefetch_factor or use seeding="batch"'
+        return "the workers have time to spare, so use larger batches or a higher prefetch_factor"
 
     def _summary(self) -> Summary:
         if self.engine == "torch":
@@ -109,12 +106,10 @@ class LoaderStats(Displayed):
             ("kernels", extension.describe()),
         ]
         if self.tuning:
-            ahead = (
-                f"{counted(self.prefetch_factor, 'batch')} ahead for each; "
-                if self.num_workers
-                else ""
-            )
-            rows.insert(3, ("auto", f"{ahead}{self.tuning}"))
+            choice = self.tuning
+            if self.num_workers:
+                choice = f"{counted(self.prefetch_factor, 'batch')} ahead for each; {choice}"
+            rows.insert(3, ("auto", choice))
         if self.requests:
             fetched = (
                 f"{counted(self.requests, 'request')} for {size(self.remote_bytes)}, "
@@ -155,7 +150,7 @@ class Meter:
         self._traffic = Traffic()
         self.depth = 0
         self.tuning: str | None = None
-        # The second is the workers' time up to the first.
+        # When the pool was last resized, and the workers' time up to then.
         self._resized, self._worker_seconds = self._began, 0.0
         self.timeline: deque[tuple[int, float, float, float, float]] = deque(maxlen=512)
         """For each batch: its worker, and when loading and the loop's wait began and ended."""
@@ -205,10 +200,8 @@ class Meter:
         )
         if not self._batches:
             return setup
-        seconds, latencies = (
-            self.latest - self._began,
-            sorted(one[2] - one[1] for one in self.timeline.copy()),
-        )
+        seconds = self.latest - self._began
+        latencies = sorted(ended - began for _, began, ended, _, _ in self.timeline.copy())
         return replace(
             setup,
             batches=self._batches,

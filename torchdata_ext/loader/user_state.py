@@ -64,9 +64,9 @@ class StateThrottle:
             yield
         finally:
             cost = time.thread_time() - began
-            self._due = (
-                time.perf_counter() + _WAIT_PER_COST * cost if cost > _CHEAP_SECONDS else 0.0
-            )
+            self._due = 0.0
+            if cost > _CHEAP_SECONDS:
+                self._due = time.perf_counter() + _WAIT_PER_COST * cost
 
 
 def epoch_takers(dataset: Any) -> list[Any]:
@@ -124,9 +124,8 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 def to_plain(value: Any) -> Any:
     """Return a user's state with its NumPy values spelled out. Other objects stay as they are."""
-    if (
-        type(value) is np.ndarray or isinstance(value, np.generic)
-    ) and value.dtype.kind in "biufcU":
+    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+    if is_numpy and value.dtype.kind in "biufcU":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_NUMPY: value.dtype.str, "shape": shape, "data": encode_bytes(value.tobytes())}
     return _each(to_plain, value)

@@ -175,18 +175,18 @@ class _Diagnoser:
             Conditions(other),
             Conditions("spawn", "many"),
         ):
-            if conditions.start_method in multiprocessing.get_all_start_methods():
-                count = _FEW
-                if conditions.start_method != "fork":  # Each of these trials imports torch.
-                    count = 1 if conditions.threads == "many" else 2
-                try:
-                    works[conditions] = not self._repeat(
-                        "The batch", self._batch, conditions, count
-                    )[0]
-                except Unpicklable as error:
-                    self._result.evidence.append(
-                        f"{conditions} was not tried: {str(error).partition(', and')[0]}."
-                    )
+            if conditions.start_method not in multiprocessing.get_all_start_methods():
+                continue
+            count = _FEW
+            if conditions.start_method != "fork":  # Each of these trials imports torch.
+                count = 1 if conditions.threads == "many" else 2
+            try:
+                failures, _ = self._repeat("The batch", self._batch, conditions, count)
+            except Unpicklable as error:
+                reason = str(error).partition(", and")[0]
+                self._result.evidence.append(f"{conditions} was not tried: {reason}.")
+            else:
+                works[conditions] = not failures
         return works
 
     def _explain_steady(self, failures: list[FailureReport]) -> None:
@@ -218,7 +218,7 @@ class _Diagnoser:
         self._blame_samples(last)
 
     def _others_fail(self, failure: FailureReport) -> bool:
-        """One other batch that loads is enough to show that loading works."""
+        """Tell whether other samples fail alike. One batch that loads shows that they don't."""
         ours = set(map(repr, self._batch))
         batches = [[index for index in batch if repr(index) not in ours] for batch in self._others]
         tried = 0
@@ -246,11 +246,10 @@ class _Diagnoser:
         indices = self._result.indices = [failure.index] if alone else narrow(self._batch, fails)
         names = listing(indices, len(indices))
         source = f" ({failure.source})" if failure.source else ""
-        summary = (
-            f"Sample {names}{source} fails on its own."
-            if len(indices) == 1
-            else f"Samples {names} fail together."
-        )
+        if len(indices) == 1:
+            summary = f"Sample {names}{source} fails on its own."
+        else:
+            summary = f"Samples {names} fail together."
         self._conclude("bad sample", f"{summary} {failure.cause}", indices)
         if not fails(indices, same_streams=False):
             self._result.evidence.append(
@@ -261,7 +260,7 @@ class _Diagnoser:
             )
 
     def _explain_unsteady(self, failures: list[FailureReport], seconds: float) -> None:
-        """The batch isn't enough, so we keep loading and see where else it fails."""
+        """Keep loading to see where else it fails, since the batch alone isn't enough."""
         deadline, total, epoch = time.monotonic() + seconds, 0, 0
         found: list[FailureReport] = []
         while time.monotonic() < deadline and len(found) < _FEW:
@@ -275,9 +274,8 @@ class _Diagnoser:
         self._result.evidence.append(
             f"Loading {total:,} more batches failed {len(found)} times{where}."
         )
-        alike = [
-            one for one in failures + found if _signature(one) == _signature(self._report)
-        ] or failures
+        wanted = _signature(self._report)
+        alike = [one for one in failures + found if _signature(one) == wanted] or failures
         if not alike:
             self._result.summary = "Nothing failed in the way that the report describes."
             if self._report.kind in ("killed", "out_of_memory"):

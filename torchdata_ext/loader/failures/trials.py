@@ -98,9 +98,8 @@ class TrialRunner:
 
     def __init__(self, loader: DataLoader[Any], timeout: float) -> None:
         self._loader, self._timeout = loader, timeout
-        self.usual = Conditions(
-            (loader.multiprocessing_context or multiprocessing).get_start_method()
-        )
+        context = loader.multiprocessing_context or multiprocessing
+        self.usual = Conditions(context.get_start_method())
 
     def _trial_config(self, base_seed: int, conditions: Conditions) -> Config:
         """Return the loader's configuration, changed so that the first failure ends the trial."""
@@ -121,7 +120,7 @@ class TrialRunner:
         )
 
     def some_batches(self, count: int) -> list[list[Any]]:
-        """Indices from the sampler, as lists."""
+        """Return the sampler's first batches of indices, as lists."""
         with _leaving_no_trace(self._loader):
             batches = itertools.islice(config_of(self._loader).index_sampler, count)
             return [[one] if self._loader.batch_sampler is None else list(one) for one in batches]
@@ -139,17 +138,13 @@ class TrialRunner:
         None means that it worked.
         """
         recorded = report.replay if same_streams else {}
-        config, worker = (
-            self._trial_config(recorded.get("base_seed", 1), conditions),
-            report.worker or 0,
-        )
+        config = self._trial_config(recorded.get("base_seed", 1), conditions)
+        worker = report.worker or 0
         key = tuple(recorded["key"]) if recorded.get("key") else None
         if config.iterable:
             # It has no indices, so the only way to a batch is through those before it.
-            tasks = [
-                Task(number, config.batch_size or 1)
-                for number in range(report.replay.get("asked", 0) + 1)
-            ]
+            asked = report.replay.get("asked", 0)
+            tasks = [Task(number, config.batch_size or 1) for number in range(asked + 1)]
             start = EpochStart(epoch=report.epoch or 0, key=key)
         else:
             tasks = [Task(report.batch or 0, indices if config.batched else indices[0])]
@@ -184,7 +179,7 @@ class TrialRunner:
                 return reporter.hang(handle, task, None, self._timeout).report
 
     def run_epoch(self, number: int, deadline: float | None) -> tuple[FailureReport | None, int]:
-        """The first failure in an epoch, and the batches before it."""
+        """Return the first failure in an epoch, and the number of batches before it."""
         loader, batches = self._loader, 0
         with _leaving_no_trace(loader):
             if number:
@@ -194,18 +189,17 @@ class TrialRunner:
             epochs.next = history.epochs.next + number
             epoch = Checkpointer(epochs, history.checkpointer.seed).plan(config_of(loader), None)
             config = self._trial_config(epoch.base_seed, self.usual)
-            engine = Engine(
-                replace(config, multiprocessing_context=loader.multiprocessing_context), []
-            )
+            context = loader.multiprocessing_context
+            engine = Engine(replace(config, multiprocessing_context=context), [])
             if self.usual.start_method != "fork":
                 engine.start_allowance = _IMPORT_SECONDS
             try:
-                engine.begin(
-                    config, epoch.feed, epoch.start, WorkerPositions([None] * config.num_workers)
-                )
-                while (deadline is None or time.monotonic() < deadline) and (
-                    task := engine.next_task()
-                ):
+                position = WorkerPositions([None] * config.num_workers)
+                engine.begin(config, epoch.feed, epoch.start, position)
+                while deadline is None or time.monotonic() < deadline:
+                    task = engine.next_task()
+                    if task is None:
+                        break
                     if task.result and task.result.report is not None:
                         return task.result.report, batches
                     if task.result and task.result.status is ERROR:

@@ -54,9 +54,8 @@ class FeedPosition:
     epochs: list[int | None]  # What `set_epoch` had set.
     fresh: bool  # Whether the epoch began by starting workers.
     undelivered: int = 0  # The first batch not delivered.
-    snapshot: SamplerSnapshot | None = (
-        None  # The latest before that one, if the samplers' own state says where that is.
-    )
+    # The latest before that one, if the samplers' own state says where that is.
+    snapshot: SamplerSnapshot | None = None
     snapshot_at: int = 0  # The number of batches that had been pulled then.
     pulled: int = 0
     ended: bool = False
@@ -153,22 +152,17 @@ class Feed:
         arrays: bool = False,
     ) -> None:
         self.samplers = Samplers(index_sampler, generator)
-        self._source, self._generator, self._batched, self._key = (
-            index_sampler,
-            generator,
-            batched,
-            key,
-        )
+        self._source = index_sampler
+        self._generator = generator
+        self._batched = batched
+        self._key = key
         self._tap: _Tap | None = None
         self._arrays, self._drew_at_iter = arrays, False
-        if (
-            type(index_sampler) is data.BatchSampler
-            and type(index_sampler.sampler) not in _DRAW_ONCE
-        ):
+        is_torchs = type(index_sampler) is data.BatchSampler
+        if is_torchs and type(index_sampler.sampler) not in _DRAW_ONCE:
             self._tap = _Tap(index_sampler.sampler)
-            self._source = data.BatchSampler(
-                self._tap, index_sampler.batch_size, index_sampler.drop_last
-            )
+            size, drop_last = index_sampler.batch_size, index_sampler.drop_last
+            self._source = data.BatchSampler(self._tap, size, drop_last)
         elif arrays:
             self._source = as_array_batches(index_sampler) or index_sampler
         self._draws_once = all(type(link) in _DRAW_ONCE for link in self.samplers.chain)
@@ -203,25 +197,7 @@ class Feed:
         )
         self._reads_ahead = workers
         if self._key is not None:
-            if (
-                own_generator
-                and self.samplers.generators
-                and not runs_users_code(self.samplers.chain)
-            ):
-                self._opening.own_generator, source = (
-                    True,
-                    with_own_generator(self.samplers.chain[0], self._key),
-                )
-                self._source, self._tap = (
-                    (self._arrays and as_array_batches(source)) or source,
-                    None,
-                )
-            with random_state.preserved():
-                random_state.seed_from(*self._key, "sampler")
-                seeded = random_state.capture()
-                self._iterator = iter(self._source)
-                self._private = random_state.capture()
-            self._drew_at_iter = self._private != seeded
+            self._open_with_key(self._key, own_generator=own_generator)
             return None
         self._iterator = iter(self._source)
         self._drew_at_iter = random_state.capture() != self._opening.origin.streams
@@ -231,6 +207,21 @@ class Feed:
         if workers:
             self._iterator = iter(self._source)
         return seed
+
+    def _open_with_key(self, key: tuple[int, int], *, own_generator: bool) -> None:
+        """Open the samplers on random streams of their own, and leave the global ones alone."""
+        chain = self.samplers.chain
+        if own_generator and self.samplers.generators and not runs_users_code(chain):
+            self._opening.own_generator, self._tap = True, None
+            self._source = with_own_generator(chain[0], key)
+            if self._arrays:
+                self._source = as_array_batches(self._source) or self._source
+        with random_state.preserved():
+            random_state.seed_from(*key, "sampler")
+            seeded = random_state.capture()
+            self._iterator = iter(self._source)
+            self._private = random_state.capture()
+        self._drew_at_iter = self._private != seeded
 
     def _next(self) -> Any:
         if self._private is None or (self._draws_once and self._pulled):
@@ -286,10 +277,11 @@ class Feed:
         if not any(snapshot.iterators) and snapshot.samplers == self._opening.origin.samplers:
             return  # It says nothing about the place, or has gone back to its start.
         # Some states hold only an epoch. We can tell once we have seen two.
-        self._moves |= any(snapshot.iterators) or (
-            self._snapshot is not None
-            and snapshot != self._snapshot[1]._replace(streams=snapshot.streams)
-        )
+        if any(snapshot.iterators):
+            self._moves = True
+        elif self._snapshot is not None:
+            _, earlier = self._snapshot
+            self._moves |= snapshot != earlier._replace(streams=snapshot.streams)
         self._snapshot = self._pulled, snapshot
 
     def skip(self, count: int) -> None:
@@ -423,10 +415,8 @@ class Feed:
             elif position.pending[number] is not None:
                 matches.append(_checksum(position.pending[number]) == _checksum(indices))
                 if same_rank:
-                    self._undelivered[number] = (
-                        position.pending[number],
-                        self._undelivered[number][1],
-                    )
+                    _, snapshot = self._undelivered[number]
+                    self._undelivered[number] = position.pending[number], snapshot
         if position.ended:
             try:
                 self._next()  # Some samplers draw or reset as they end.
@@ -434,18 +424,13 @@ class Feed:
                 pass
             else:
                 if position.snapshot is not None and position.snapshot_at == position.pulled:
-                    self.samplers.load(
-                        position.snapshot
-                    )  # It had reset already, and we have just begun its next epoch.
+                    # It had reset already, and we have just begun its next epoch.
+                    self.samplers.load(position.snapshot)
             self._iterator, self._ended = iter(()), True
         self._backlog = deque(self._undelivered)
         at_last = random_state.capture()
-        drew = (
-            position.own_generator
-            or self._drew_at_iter
-            or at_last != at_first
-            or self._private != private
-        )
+        drew_in_pulls = at_last != at_first or self._private != private
+        drew = position.own_generator or self._drew_at_iter or drew_in_pulls
         return _Replay(
             agrees=all(matches) if matches else None,
             drew=drew,

@@ -66,16 +66,14 @@ def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
     counts, since ranks and loaders may differ in that.
     """
     if type(sampler) is data.BatchSampler:
-        return data.BatchSampler(
-            with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last
-        )
+        inner = with_own_generator(sampler.sampler, key)
+        return data.BatchSampler(inner, sampler.batch_size, sampler.drop_last)
     generator = attribute(sampler, "generator")
     if generator is None:
         return sampler
     sampler = copy.copy(sampler)
-    seed = random_state.derive_seed(
-        *key, "generator", zlib.crc32(random_state.generator_state(generator))
-    )
+    checksum = zlib.crc32(random_state.generator_state(generator))
+    seed = random_state.derive_seed(*key, "generator", checksum)
     sampler.generator = torch.Generator(generator.device).manual_seed(seed)
     return sampler
 
@@ -129,9 +127,8 @@ def _given_shares(chain: list[Any]) -> list[RankShare]:
         if isinstance(link, PlannedSampler) and is_sharded(link):
             shares.append(RankShare(*rank_count_and_seed(link)))
         elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
-            shares.append(
-                RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0))
-            )
+            rank, seed = getattr(link, "rank", 0), getattr(link, "seed", 0)
+            shares.append(RankShare(rank, link.num_replicas, seed))
     return shares
 
 
@@ -148,11 +145,9 @@ def share_of(chain: list[Any]) -> RankShare:
     if given and world_size > 1:
         # The states that earlier releases saved with torch's sampler count the job's ranks, and
         # must still fit.
-        return (
-            given[0]
-            if isinstance(chain[0], PlannedSampler)
-            else given[0]._replace(ranks=world_size)
-        )
+        if isinstance(chain[0], PlannedSampler):
+            return given[0]
+        return given[0]._replace(ranks=world_size)
     replica, replicas = replica_and_count()
     return RankShare(replica, world_size, 0 if replicas < world_size else None)
 
@@ -172,9 +167,8 @@ class Samplers:
     def __init__(self, index_sampler: Any, generator: torch.Generator | None) -> None:
         self.chain = sampler_chain(index_sampler)
         found = [generator, *(attribute(link, "generator") for link in self.chain)]
-        self.generators = list(
-            {id(one): one for one in found if isinstance(one, torch.Generator)}.values()
-        )
+        by_id = {id(one): one for one in found if isinstance(one, torch.Generator)}
+        self.generators = list(by_id.values())
         self.problem: str | None = None
 
     def states(self, holders: Iterable[Any]) -> tuple[bytes | None, ...]:
@@ -205,15 +199,11 @@ class Samplers:
 
     def epochs(self) -> list[int | None]:
         """Return the epoch of each sampler that has no other state, like `DistributedSampler`."""
-        found = [
-            attribute(link, "epoch") if attribute(link, "set_epoch") else None
-            for link in self.chain
-        ]
-        pairs = zip(found, self.chain, strict=True)
-        return [
-            int(epoch) if isinstance(epoch, int) and not is_stateful(link) else None
-            for epoch, link in pairs
-        ]
+        epochs: list[int | None] = []
+        for link in self.chain:
+            epoch = attribute(link, "epoch") if attribute(link, "set_epoch") else None
+            epochs.append(int(epoch) if isinstance(epoch, int) and not is_stateful(link) else None)
+        return epochs
 
     def draw_from(self, generator: torch.Generator) -> bool:
         return any(attribute(link, "generator") is generator for link in self.chain)
@@ -263,9 +253,8 @@ def _torch_still_agrees() -> bool:
     def run(wrap: Any, generator: torch.Generator | None) -> Any:
         source = generator or torch.default_generator
         source.manual_seed(0)
-        batches = wrap(
-            data.BatchSampler(data.RandomSampler(range(9), generator=generator), 4, False)
-        )
+        sampler = data.RandomSampler(range(9), generator=generator)
+        batches = wrap(data.BatchSampler(sampler, 4, False))
         return [(list(batch), random_state.generator_state(source)) for batch in batches]
 
     with random_state.preserved():

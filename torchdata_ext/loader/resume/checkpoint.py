@@ -201,10 +201,8 @@ class Checkpointer:
                 self.seed = random_state.draw_seed(config.generator) if given is None else given
                 move_generators(sampler_chain(config.index_sampler))
             key = self.seed, number, 0 if share.draws_alike else share.rank
-        batched, arrays = (
-            config.batched and not config.iterable,
-            reader_for(config.dataset) is not None,
-        )
+        batched = config.batched and not config.iterable
+        arrays = reader_for(config.dataset) is not None
         feed = Feed(
             config.index_sampler,
             config.generator,

@@ -35,18 +35,15 @@ def without_random_parts(
 
     # A stream is tried with this seed. If the one that this rank had is unknown, any other must
     # give the same stream.
-    trial_seed = (
-        state.seed
-        if same_seed and state.seed is not None
-        else random_state.derive_seed(rank, "trial")
-    )
+    trial_seed = random_state.derive_seed(rank, "trial")
+    if same_seed and state.seed is not None:
+        trial_seed = state.seed
 
     def adapted(cursor: Cursor) -> Cursor:
         return cursor.for_another_rank(cursor.key and (trial_seed, cursor.key[1], key_rank))
 
-    position = state.position._replace(
-        cursors=[one and adapted(one) for one in state.position.cursors]
-    )
+    cursors = [one and adapted(one) for one in state.position.cursors]
+    position = state.position._replace(cursors=cursors)
     base_seed = state.base_seed and random_state.derive_seed(state.base_seed, rank)
     return replace(state, position=position, base_seed=base_seed)
 
@@ -73,9 +70,8 @@ def with_own_generators(
     if is_derived:
         move_generators(samplers.chain)  # As the first epoch of the saved run did.
     own = {}
-    for number, (generator, saved) in enumerate(
-        zip(samplers.generators, state.now.generators, strict=False)
-    ):
+    pairs = zip(samplers.generators, state.now.generators, strict=False)
+    for number, (generator, saved) in enumerate(pairs):
         # It only seeds workers, which must differ between ranks.
         if not samplers.draw_from(generator):
             own[number] = random_state.generator_state(generator)
@@ -87,13 +83,12 @@ def with_own_generators(
             own[number] = random_state.generator_state(generator)
 
     def adapted(snapshot: SamplerSnapshot) -> SamplerSnapshot:
-        return snapshot._replace(
-            generators=tuple(own.get(*pair) for pair in enumerate(snapshot.generators))
-        )
+        states = (own.get(number, saved) for number, saved in enumerate(snapshot.generators))
+        return snapshot._replace(generators=tuple(states))
 
-    feed_position = state.feed_position and replace(
-        state.feed_position, origin=adapted(state.feed_position.origin)
-    )
+    feed_position = state.feed_position
+    if feed_position is not None:
+        feed_position = replace(feed_position, origin=adapted(feed_position.origin))
     return replace(state, now=adapted(state.now), feed_position=feed_position)
 
 

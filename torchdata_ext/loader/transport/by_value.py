@@ -49,10 +49,8 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_object(value)
         if id(value) in self._known:
             return known_reference(self._known[id(value)])
-        if (
-            self._main_by_name
-            and getattr(sys.modules["__main__"], value.__qualname__, None) is value
-        ):
+        main = sys.modules["__main__"]
+        if self._main_by_name and getattr(main, value.__qualname__, None) is value:
             return NotImplemented
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented:

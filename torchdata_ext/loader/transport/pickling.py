@@ -28,16 +28,15 @@ PickleRule = Callable[[Any], Any]
 
 _OWN_RULE: PickleRule = operator.methodcaller("__reduce_ex__", 5)
 _PICKLING = frozenset(
-    f"__{name}__"
-    for name in (
-        "reduce",
-        "reduce_ex",
-        "getstate",
-        "setstate",
-        "slots",
-        "torch_function",
-        "torch_dispatch",
-    )
+    {
+        "__reduce__",
+        "__reduce_ex__",
+        "__getstate__",
+        "__setstate__",
+        "__slots__",
+        "__torch_function__",
+        "__torch_dispatch__",
+    }
 )
 _MAX_TYPES = 1024  # Some programs make a class for every batch.
 _NUMBERS = frozenset({int, float})
@@ -60,10 +59,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         tensor = tensor.resolve_conj().resolve_neg()
     code = CODES.get(tensor.dtype)
     if code is None:
-        return _reinterpret, (
-            tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")),
-            tensor.dtype,
-        )
+        integers = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+        return _reinterpret, (integers, tensor.dtype)
     array: Any = tensor.numpy()
     if array.flags.c_contiguous:
         return tensor_from, (pickle.PickleBuffer(array), code, array.shape, None)
@@ -72,9 +69,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if dense.flags.c_contiguous:
         return tensor_from, (pickle.PickleBuffer(dense), code, array.shape, array.strides)
     # An expanded tensor or a sliding window has more values than the memory that it spans.
-    span = 1 + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in axes)
     if span < tensor.numel():
         memory: Any = tensor.as_strided((span,), (1,)).numpy()
         return tensor_from, (pickle.PickleBuffer(memory), code, array.shape, array.strides)
@@ -86,18 +82,16 @@ def _reduce_with_class(tensor: torch.Tensor) -> Any:
 
     torch's way takes several times as long.
     """
-    if tensor.layout == torch.strided and is_ordinary(
-        plain := torch.Tensor.as_subclass(tensor, torch.Tensor)
-    ):
-        return with_class, (plain, type(tensor), vars(tensor))
+    if tensor.layout == torch.strided:
+        plain = torch.Tensor.as_subclass(tensor, torch.Tensor)
+        if is_ordinary(plain):
+            return with_class, (plain, type(tensor), vars(tensor))
     return _reduce_subclass(_OWN_RULE, tensor)
 
 
 def _has_say_in_pickling(kind: type) -> bool:
-    return any(
-        not _PICKLING.isdisjoint(vars(base))
-        for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
-    )
+    subclasses = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+    return any(not _PICKLING.isdisjoint(vars(base)) for base in subclasses)
 
 
 def _alone(tensor: torch.Tensor) -> torch.Tensor:
@@ -154,9 +148,8 @@ class Reducers(dict[type, PickleRule]):
         return self[torch.Tensor] is _reduce_tensor
 
     def __missing__(self, kind: type) -> PickleRule:
-        rule: Any = ForkingPickler(io.BytesIO()).dispatch_table.get(
-            kind
-        ) or copyreg.dispatch_table.get(kind)
+        registered = ForkingPickler(io.BytesIO()).dispatch_table
+        rule: Any = registered.get(kind) or copyreg.dispatch_table.get(kind)
         if rule is None and issubclass(kind, type):
             raise KeyError(kind)  # The object is a class, which pickle saves by name.
         if kind is torch.Tensor and rule in (None, reductions.reduce_tensor):

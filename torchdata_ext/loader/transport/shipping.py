@@ -186,11 +186,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, type):
-        yield from (
-            (f".{name}", item)
-            for name, item in vars(value).items()
-            if name[:1] != "_" or callable(item)
-        )
+        for name, item in vars(value).items():
+            if not name.startswith("_") or callable(item):
+                yield f".{name}", item
     elif hasattr(value, "func") and hasattr(value, "keywords"):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     else:
@@ -203,7 +201,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def name_unpicklable(roots: Mapping[str, Any], dumps: Callable[[Any], bytes]) -> str:
-    """The attribute path to the innermost object that fails, such as `dataset.reader.lock`."""
+    """Return the path to the innermost object that fails, such as `dataset.reader.lock`."""
     seen: dict[int, Any] = {}
 
     def fails(value: Any) -> bool:

@@ -157,6 +157,9 @@ class _Slab:
     last_batch: int = 0
     view: "weakref.ref[MappingView] | None" = None
 
+    def is_viewed(self) -> bool:
+        return self.view is not None and self.view() is not None
+
 
 @dataclass(slots=True)
 class Handover:
@@ -175,7 +178,8 @@ def _file_size_limit() -> int:
     if sys.platform != "win32":
         import resource
 
-        if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if limit != resource.RLIM_INFINITY:
             return limit
     return sys.maxsize
 
@@ -195,7 +199,7 @@ class SlabWriter:
         self._pid = os.getpid()
 
     def allocate(self, nbytes: int) -> Array:
-        """Memory for user-visible arrays."""
+        """Return memory for an array that the user's code will see."""
         if self._kept > _MAX_KEPT or os.getpid() != self._pid:
             # User code holds on to what it returns, and each slab it keeps is lost to us.
             return aligned_bytes(nbytes)
@@ -242,7 +246,7 @@ class SlabWriter:
         return None
 
     def place(self, data: Array) -> SlabRange:
-        """Where these bytes are in this batch's slabs, after copying them there if need be."""
+        """Return where these bytes are in this batch's slabs, after any copy that it takes."""
         found = self._find(data)
         if found is None:
             copy = self._allocate(data.nbytes)
@@ -256,17 +260,14 @@ class SlabWriter:
         if not self._writing and not self._free and not self._dropped:
             return _NO_SLABS
         slabs = self._close()
-        kept = {
-            slab.number: slab for slab in slabs if slab.view is not None and slab.view() is not None
-        }
+        kept = {slab.number: slab for slab in slabs if slab.is_viewed()}
         if kept:
             # A dataset cached part of the batch. That memory is now its own, and we send a copy.
             self._kept += 1
             for position, (number, offset, size) in enumerate(places):
                 if number in kept:
-                    places[position] = self.place(
-                        np.asarray(MappingView(kept[number].mapping))[offset:][:size]
-                    )
+                    memory = np.asarray(MappingView(kept[number].mapping))
+                    places[position] = self.place(memory[offset : offset + size])
             slabs += self._close()
         handover = Handover(places, self._unannounced, self._dropped)
         needed = {place[0] for place in places}
@@ -294,7 +295,7 @@ class SlabWriter:
         self._free.append(slab)
 
     def take_back(self, numbers: Sequence[int]) -> None:
-        """A negative number is a slab that must not be written again."""
+        """Free lent slabs. A negative number is one that must not be written again."""
         for number in numbers:
             slab = self._lent.pop(abs(number))
             if number > 0:
@@ -378,16 +379,17 @@ class SlabReader:
         ]
         budget = sys.maxsize if wasteful and self._is_keeping() else _CHEAP_TO_COPY
         for size, n in sorted(wasteful):
-            if (budget := budget - size) < 0:
+            budget -= size
+            if budget < 0:
                 break
             arrays[n] = arrays[n].copy()
         return arrays
 
     def _is_keeping(self) -> bool:
-        lent = len(self._lent)
-        return lent > _KEEPING and (
-            lent > 32 * _KEEPING or len(set(self._lent.values())) > _KEEPING
-        )
+        """Tell whether the loop is collecting its batches."""
+        if len(self._lent) <= _KEEPING:
+            return False
+        return len(self._lent) > 32 * _KEEPING or len(set(self._lent.values())) > _KEEPING
 
     def returned(self) -> list[int]:
         if not self._returned:

@@ -128,9 +128,8 @@ def decide(plan: TuningPlan, reading: Reading, limits: TuningLimits) -> TuningPl
         if trial.move is Move.MORE and reading.wait_share > _WAITING:
             # Behind a full disk or network, workers look busy while they only wait for one another.
             enough = _HEADROOM * trial.setting.workers * trial.reading.period / reading.period
-            plan = plan._replace(
-                too_many=plan.setting.workers if enough < plan.setting.workers else math.inf
-            )
+            too_many = plan.setting.workers if enough < plan.setting.workers else math.inf
+            plan = plan._replace(too_many=too_many)
     plan = _with_workload(plan, reading)
     for move, setting, reason in _proposals(plan, reading, limits, enough):
         if plan.clock >= plan.tried.get((plan.setting, move), Tried()).until:
@@ -186,28 +185,20 @@ def _succeeded(trial: Trial, now: Reading) -> bool:
 
 def _paused(plan: TuningPlan, trial: Trial) -> dict[tuple[PoolSize, Move], Tried]:
     count = plan.tried.get((trial.setting, trial.move), Tried()).times
-    return {
-        **plan.tried,
-        (trial.setting, trial.move): Tried(
-            count + 1, plan.clock + _FIRST_PAUSE * _PAUSE_GROWTH**count
-        ),
-    }
+    until = plan.clock + _FIRST_PAUSE * _PAUSE_GROWTH**count
+    return {**plan.tried, (trial.setting, trial.move): Tried(count + 1, until)}
 
 
 def _taken_back(plan: TuningPlan, trial: Trial, reading: Reading) -> TuningPlan:
     gain = trial.reading.period / reading.period
     # A clear loss needs no early second look, unless it would leave the loop short of workers.
     tried = _paused(plan, trial) if gain < 0.85 and trial.move is not Move.MORE else plan.tried
-    what = (
-        counted(plan.setting.workers, "worker")
-        if trial.move in (Move.MORE, Move.FEWER)
-        else trial.move.value
-    )
+    what = trial.move.value
+    if trial.move in (Move.MORE, Move.FEWER):
+        what = counted(plan.setting.workers, "worker")
     too_many = plan.setting.workers if trial.move is Move.MORE else plan.too_many
-    reason, crowded = (
-        f"{what} ran at {gain:.2f} times this speed",
-        trial.move is Move.MORE and gain < 0.9,
-    )
+    reason = f"{what} ran at {gain:.2f} times this speed"
+    crowded = trial.move is Move.MORE and gain < 0.9
     return TuningPlan(
         trial.setting, reason, clock=plan.clock, tried=tried, too_many=too_many, crowded=crowded
     )
@@ -234,46 +225,37 @@ def _proposals(
 ) -> Iterator[tuple[Move, PoolSize, str]]:
     """Yield the moves that the reading speaks for, the most promising first."""
     workers, depth = plan.setting
-    waiting, waited = (
-        reading.wait_share > _WAITING,
-        f"the loop waited {reading.wait_share:.0%} of the time",
-    )
+    waiting = reading.wait_share > _WAITING
+    waited = f"the loop waited {reading.wait_share:.0%} of the time"
     cheap = is_cheap(reading.load, reading.batch_bytes)
+
     # A cheap batch's hand-over keeps a worker busier than its load shows.
     are_busy = reading.busy_workers > workers / (4 if cheap else 2)
-    if enough is not None and (fewer := _at_least(enough, limits)) <= 0.8 * workers:
-        yield Move.FEWER, PoolSize(fewer, depth), "the last ones added little"
-    elif waiting and are_busy and (more := _more(plan, reading, limits)) > workers:
-        yield (
-            Move.MORE,
-            PoolSize(more, limits.fixed_depth or (CHEAP_DEPTH if cheap else depth)),
-            waited,
-        )
-    if plan.crowded and (fewer := _at_least(0.6 * workers, limits)) < workers:
+    if enough is not None and _at_least(enough, limits) <= 0.8 * workers:
+        yield Move.FEWER, PoolSize(_at_least(enough, limits), depth), "the last ones added little"
+    elif waiting and are_busy:
+        more = _more(plan, reading, limits)
+        new_depth = limits.fixed_depth or (CHEAP_DEPTH if cheap else depth)
+        if more > workers:
+            yield Move.MORE, PoolSize(more, new_depth), waited
+
+    fewer = _at_least(0.6 * workers, limits)
+    if plan.crowded and fewer < workers:
         yield Move.FEWER, PoolSize(fewer, depth), "more of them were slower"
-    deepens = limits.fixed_depth is None and waiting and depth < CHEAP_DEPTH
+
+    depth_is_free = limits.fixed_depth is None
     can_get_ahead = cheap or reading.busy_workers < 0.8 * workers
-    if (
-        deepens
-        and can_get_ahead
-        and 2 * workers * (CHEAP_DEPTH - depth) * reading.batch_bytes < limits.spare_bytes
-    ):
+    has_room = 2 * workers * (CHEAP_DEPTH - depth) * reading.batch_bytes < limits.spare_bytes
+    if depth_is_free and waiting and depth < CHEAP_DEPTH and can_get_ahead and has_room:
         yield Move.DEEPER, PoolSize(workers, CHEAP_DEPTH), waited
-    if (
-        plan.idle >= _SURE
-        and (fewer := _at_least(max(1, _HEADROOM * reading.busy_workers), limits)) < workers
-    ):
-        yield (
-            Move.FEWER,
-            PoolSize(fewer, depth),
-            f"the workers were busy {reading.busy_workers / workers:.0%} of the time",
-        )
-    if (
-        limits.fixed_depth is None
-        and depth > USUAL_DEPTH
-        and not cheap
-        and reading.wait_share < _WAITING / 2
-    ):
+
+    needed = _at_least(max(1, _HEADROOM * reading.busy_workers), limits)
+    if plan.idle >= _SURE and needed < workers:
+        reason = f"the workers were busy {reading.busy_workers / workers:.0%} of the time"
+        yield Move.FEWER, PoolSize(needed, depth), reason
+
+    hardly_waits = reading.wait_share < _WAITING / 2
+    if depth_is_free and depth > USUAL_DEPTH and not cheap and hardly_waits:
         yield Move.SHALLOWER, PoolSize(workers, USUAL_DEPTH), "the loop hardly waited"
 
 
@@ -284,9 +266,8 @@ def _by_cores(workers: int, reading: Reading, limits: TuningLimits) -> float:
     """
     if reading.cpu_share is None:
         return max(round(limits.cores), 2 * workers)
-    return max(
-        1, round(limits.cores / (1 if reading.cpu_share > 0.75 else max(reading.cpu_share, 1e-3)))
-    )
+    cores_each = 1 if reading.cpu_share > 0.75 else max(reading.cpu_share, 1e-3)
+    return max(1, round(limits.cores / cores_each))
 
 
 def _by_memory(setting: PoolSize, reading: Reading, limits: TuningLimits) -> float:
@@ -314,10 +295,9 @@ def _why_kept(trial: Trial, reading: Reading) -> str:
         return f"{before} were more than the loop needs"
     if trial.move is Move.SHALLOWER:
         return "the loop doesn't wait, so it needs no more"
-    return (
-        f"that is {gain:.2f} times as fast as "
-        f"{'less read-ahead' if trial.move is Move.DEEPER else before}"
-    )
+    if trial.move is Move.DEEPER:
+        before = "less read-ahead"
+    return f"that is {gain:.2f} times as fast as {before}"
 
 
 def _why_unchanged(setting: PoolSize, reading: Reading, limits: TuningLimits) -> str:

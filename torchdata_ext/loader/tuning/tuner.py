@@ -24,7 +24,7 @@ _SHORT_EPOCH = 1.0
 _LOOK = 0.01
 _MOST_WAITING = 32  # Workers for a dataset that mostly waits, on however few cores.
 _DESCRIPTORS = 16  # That we allow for each worker. It takes six, and the rest are the user's.
-_BY_LANES = (1, 2, 4, 8)  # The counts that BlockShuffleSampler's batches suit by default.
+_SUITED_COUNTS = (1, 2, 4, 8)  # The counts that BlockShuffleSampler's batches suit by default.
 
 
 def most_workers(cores: float) -> int:
@@ -39,13 +39,14 @@ def worker_counts(config: Config, most: int) -> Sequence[int]:
     training process.
     """
     if config.keeps_to_workers:
-        return [count for count in _BY_LANES if count <= most]
+        return [count for count in _SUITED_COUNTS if count <= most]
     return range(1, most + 1)
 
 
 def spare_memory() -> float:
     """Return the bytes that this rank's workers may take, or if negative, should give back."""
-    if (room := machine.memory_room()) is None:
+    room = machine.memory_room()
+    if room is None:
         return math.inf
     reserve = min(room.limit / 20, 1 << 30)
     # Between one reserve and two they do neither, so that they don't take back at once what they
@@ -182,14 +183,11 @@ class Tuner:
         self._is_settled = engine.settle()
         if engine.refusal:
             self._most = engine.workers
-            self._limits = self._limits._replace(
-                counts=[n for n in self._limits.counts if n <= self._most]
-            )
+            counts = [count for count in self._limits.counts if count <= self._most]
+            self._limits = self._limits._replace(counts=counts)
             setting = self._plan.setting._replace(workers=engine.workers)
-            self._plan, engine.refusal = (
-                self._plan._replace(setting=setting, reason=engine.refusal, trial=None),
-                None,
-            )
+            self._plan = self._plan._replace(setting=setting, reason=engine.refusal, trial=None)
+            engine.refusal = None
         # The batches that were requested before a change, and each new worker's first, say nothing
         # about the new pace.
         self._skip = totals.batches + engine.workers + (engine.backlog() if totals.batches else 0)
@@ -204,11 +202,8 @@ class Tuner:
             return
         # Workers that start together finish together, so a stretch that waits for them must have as
         # many of each's.
-        is_calm = (
-            self._plan.trial is None
-            and stretch.batches >= 4
-            and stretch.waited < stretch.seconds / 50
-        )
+        hardly_waited = stretch.waited < stretch.seconds / 50
+        is_calm = self._plan.trial is None and stretch.batches >= 4 and hardly_waited
         if stretch.batches % workers and stretch.batches < 8 * workers and not is_calm:
             self._next_look = 0.0
             return

@@ -95,9 +95,8 @@ class _AwaitedBatch:
 
     async def load(self, limit: int) -> None:
         waiting = iter(range(len(self._samples)))
-        everything = asyncio.gather(
-            *(self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples))))
-        )
+        turns = [self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples)))]
+        everything = asyncio.gather(*turns)
         self._crumb.cells[HEARTBEAT] = time.monotonic_ns()
         self._timer = asyncio.get_running_loop().call_later(BEAT, self._beat)
         try:
@@ -122,9 +121,8 @@ class _AwaitedBatch:
 
     async def _one(self, number: int) -> None:
         try:
-            self.results[number] = await self._noting(
-                self._samples[number], self._positions[number]
-            )
+            sample, position = self._samples[number], self._positions[number]
+            self.results[number] = await self._noting(sample, position)
         except (Exception, SystemExit) as error:
             self.errors[number] = error
         except asyncio.CancelledError as error:  # It is no Exception, and so would end the worker.

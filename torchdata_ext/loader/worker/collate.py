@@ -76,16 +76,13 @@ def _stack_tensors(batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None)
 
 def _stack_arrays(batch: Sequence[Array], *, collate_fn_map: Any = None) -> torch.Tensor:
     shape, dtype = batch[0].shape, batch[0].dtype
-    if (
-        shape
-        and dtype in fetch.TORCH_DTYPES
-        and collate_fn_map[torch.Tensor] is _stack_tensors
-        and all(type(a) is np.ndarray and a.shape == shape and a.dtype == dtype for a in batch)
-    ):
-        out = fetch.empty((len(batch), *shape), dtype)
-        np.concatenate(batch, out=out.reshape(len(batch) * shape[0], *shape[1:]))
-        return torch.from_numpy(out)
-    return torch_private.collate_arrays(batch, collate_fn_map=collate_fn_map)
+    is_plain = shape and dtype in fetch.TORCH_DTYPES
+    are_alike = all(type(a) is np.ndarray and a.shape == shape and a.dtype == dtype for a in batch)
+    if not (is_plain and are_alike and collate_fn_map[torch.Tensor] is _stack_tensors):
+        return torch_private.collate_arrays(batch, collate_fn_map=collate_fn_map)
+    out = fetch.empty((len(batch), *shape), dtype)
+    np.concatenate(batch, out=out.reshape(len(batch) * shape[0], *shape[1:]))
+    return torch.from_numpy(out)
 
 
 class _CopiedLeaf:
@@ -133,7 +130,7 @@ def _as_array(leaf: Any) -> Array | None:
 
 
 def _entries(node: Any) -> Any:
-    """The keys and values of a container that we can rebuild exactly."""
+    """Return the keys and values of a container that we can rebuild exactly."""
     kind = type(node)
     if kind is dict:
         return node.items()
@@ -147,7 +144,7 @@ def _entries(node: Any) -> Any:
 
 
 def _plan(node: Any, count: int) -> Any:
-    """The sample's structure, with a batch array for each large leaf. None if it has none."""
+    """Return the sample's structure with a batch array for each large leaf, if it has any."""
     if type(node) is torch.Tensor or type(node) is np.ndarray:
         array = _as_array(node)
         if array is None or array.nbytes < _EARLY:

@@ -206,10 +206,10 @@ class ConcurrentFetch:
 
     def __init__(self, config: Config, crumb: Breadcrumb, notices: list[Notice]) -> None:
         self._limit, self._crumb, self._notices = config.concurrency or _TASKS, crumb, notices
-        kinds = {_is_async(kind) for kind in set(map(type, leaves(config.dataset, stacks=True)))}
-        self.has_async_parts = True in kinds
+        classes = set(map(type, leaves(config.dataset, stacks=True)))
+        self.has_async_parts = any(map(_is_async, classes))
         """Whether coroutines may stand inside a sample, as they do in a `StackDataset`'s."""
-        self.has_threads = (config.concurrency or 1) > 1 and False in kinds
+        self.has_threads = (config.concurrency or 1) > 1 and not all(map(_is_async, classes))
         reason = _why_no_effect(config) if self.has_threads else None
         if reason is not None:
             self.has_threads = False
@@ -253,20 +253,21 @@ class ConcurrentFetch:
         # Most loaders never need asyncio.
         from torchdata_ext.loader.worker.awaiting import await_all
 
-        if positions is None or len(positions) != len(samples):
-            positions = range(len(samples)) if positions is None else [NO_SAMPLE] * len(samples)
+        if positions is None:
+            positions = range(len(samples))
+        elif len(positions) != len(samples):
+            positions = [NO_SAMPLE] * len(samples)
         places = [place for place, sample in enumerate(samples) if _holds_coroutine(sample)]
         if not places:
             return samples
-        waiting = [
-            samples[k] if type(samples[k]) is CoroutineType else _completed(samples[k])
-            for k in places
-        ]
+        waiting = []
+        for place in places:
+            sample = samples[place]
+            waiting.append(sample if type(sample) is CoroutineType else _completed(sample))
         before = self._streams(len(places))
         self._crumb.mark("", "", 0)
-        results, errors = await_all(
-            waiting, [positions[place] for place in places], self._limit, self._crumb
-        )
+        own_positions = [positions[place] for place in places]
+        results, errors = await_all(waiting, own_positions, self._limit, self._crumb)
         self._look_for_draws(before)
         if errors:
             self._crumb.cells[POSITION] = positions[places[min(errors)]]

@@ -47,10 +47,8 @@ class PrivateGenerators:
         parts = list(leaves(config.dataset, stacks=False)) if self._by_path else []
         if len(parts) > _LONG_SUM:
             self._part_numbers = {id(part): number for number, part in enumerate(parts)}
-            self._labelled, self._of_parts = (
-                self._label(_generators_in({"collate_fn": config.collate_fn})),
-                {},
-            )
+            self._labelled = self._label(_generators_in({"collate_fn": config.collate_fn}))
+            self._of_parts = {}
         else:
             self._by_path = _generators_in(roots) if self._by_path else {}
             self._part_numbers, self._labelled = {}, self._label(self._by_path)
@@ -64,10 +62,8 @@ class PrivateGenerators:
         labelled, first_paths = [], dict[int, str]()
         for path, generator in by_path.items():
             if id(generator) not in self._first_states:
-                self._first_states[id(generator)] = (
-                    generator,
-                    hash(pickle.dumps(state_of(generator))),
-                )
+                first_state = hash(pickle.dumps(state_of(generator)))
+                self._first_states[id(generator)] = generator, first_state
             _, state = self._first_states[id(generator)]
             labelled.append((first_paths.setdefault(state, path), generator))
         return labelled
@@ -76,15 +72,13 @@ class PrivateGenerators:
         if not self._part_numbers:
             return self._labelled
         labelled = list(self._labelled)
-        parts = (
-            holder(self._config.dataset, index)
-            for index in (indices if self._config.batched else [indices])
-        )
+        if not self._config.batched:
+            indices = [indices]
+        parts = (holder(self._config.dataset, index) for index in indices)
         for key, part in {id(part): part for part in parts}.items():
             if key not in self._of_parts:
-                self._of_parts[key] = self._label(
-                    _generators_in({f"part {self._part_numbers.get(key)}": part})
-                )
+                roots = {f"part {self._part_numbers.get(key)}": part}
+                self._of_parts[key] = self._label(_generators_in(roots))
             labelled += self._of_parts[key]
         return labelled
 

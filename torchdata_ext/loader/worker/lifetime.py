@@ -99,10 +99,8 @@ class MemoryWatch:
 
     def __init__(self, limit: int) -> None:
         self._limit, self._pid = limit, os.getpid()
-        self._private, self._proportional = (
-            self._private_now(),
-            system.proportional_memory(self._pid),
-        )
+        self._private = self._private_now()
+        self._proportional = system.proportional_memory(self._pid)
         self._next_slow_look = 0.0
 
     def _private_now(self) -> int:

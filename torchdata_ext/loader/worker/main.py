@@ -129,9 +129,9 @@ class _Worker:
             return None
 
     def _initialise(self, boot: Boot) -> None:
-        config, known = (
-            boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
-        )
+        config, known = boot.config, list[Any]()
+        if isinstance(config, Delivery):
+            config, known = config.open()
         self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
         file_checks = boot.files.take_over(config) if boot.files else []
         random_state.seed_worker(config.base_seed, boot.worker)
@@ -166,7 +166,8 @@ class _Worker:
             except EOFError:
                 return
             record = inbox.popleft()
-            if not (self._reply(record) if type(record) is BatchRequest else self._begin(record)):
+            answer = self._reply if type(record) is BatchRequest else self._begin
+            if not answer(record):
                 return
 
     def _begin(self, start: EpochStart) -> bool:
@@ -202,8 +203,10 @@ class _Worker:
         sent = self._send(pack(reply))
         self._samples += result.samples
         # After sending, so that the first batch doesn't wait for it.
-        if self._samples >= self._copying.due and (warning := self._copying.look(self._samples)):
-            self._runner.notices.append(Notice("copied container", warning))
+        if self._samples >= self._copying.due:
+            warning = self._copying.look(self._samples)
+            if warning is not None:
+                self._runner.notices.append(Notice("copied container", warning))
         if sent and retiring:
             self._wait_for_close()
         return sent and not retiring

@@ -185,11 +185,9 @@ class StreamProgress(Progress[StreamCursor]):
             self._loads.may_be_spent = self._load_final_state(cursor)
         random_state.restore(cursor.streams)
         self._count, self._fetcher.ended, self._restored = cursor.asked, cursor.ended, cursor
-        self._state, self._anchor, self._anchor_streams = (
-            cursor.state,
-            cursor.anchor,
-            cursor.anchor_streams,
-        )
+        self._state = cursor.state
+        self._anchor = cursor.anchor
+        self._anchor_streams = cursor.anchor_streams
         self._origin, self._origin_state = cursor.origin, cursor.origin_state
         self._behind, self._digests = cursor.behind, cursor.digests or Digests()
         return exact
