@@ -143,6 +143,17 @@ def test_a_stream_whose_workers_share_a_position_under_a_lock_keeps_it(path, for
         assert sorted(flat(DataLoader(TakesTurns(file), 4, num_workers=2))) == list(range(24))
 
 
+def test_so_does_one_that_uses_the_lock_of_a_shared_value(path, forked):
+    class Counted(TakesTurns):
+        lock = property(lambda self: self.count.get_lock())
+
+        def __init__(self, file):
+            self.file, self.count = file, multiprocessing.Value("i")
+
+    with open(path, "rb", buffering=0) as file:
+        assert sorted(flat(DataLoader(Counted(file), 4, num_workers=2))) == list(range(24))
+
+
 class CountsItsShare(TakesTurns):
     """Its lock guards something else than its file."""
 

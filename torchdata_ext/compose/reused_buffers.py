@@ -23,6 +23,7 @@ from torchdata_ext.system.memory import address_of
 Path = tuple[Hashable, ...]
 """The keys and positions that lead to a part of a sample."""
 
+_MAPPINGS = (dict, UserDict)
 _PROBED = 4  # Samples of each class of dataset.
 _LARGEST_PROBED = 64 << 20  # Bytes. A collate function may be handed a huge array only to crop it.
 _MOST_FIELDS = 64  # A longer list or dict is one value, such as a sequence of tokens.
@@ -34,7 +35,7 @@ _PROBED_VALUES, _WATCHED_VALUES = 1 << 16, 256
 
 
 def _is_mapping(node: Any) -> bool:
-    return issubclass(type(node), dict | UserDict)
+    return issubclass(type(node), _MAPPINGS)
 
 
 def _plain_items(mapping: Any) -> Any:

@@ -76,8 +76,15 @@ def open_files(roots: dict[str, Any], samples: float = math.inf) -> Iterator[Rea
 
 
 def process_locks(roots: dict[str, Any]) -> list[Any]:
-    """Return the locks and semaphores of `multiprocessing` that `roots` hold."""
-    return [value for _, value, _ in walk(roots) if is_process_lock(value)]
+    """Return the locks and semaphores of `multiprocessing` that `roots` or their `Value`s hold."""
+    locks = []
+    for _, value, _ in walk(roots):
+        is_shared_value = type(value).__module__ == "multiprocessing.sharedctypes"
+        if is_shared_value and hasattr(value, "get_lock"):
+            value = value.get_lock()
+        if is_process_lock(value):
+            locks.append(value)
+    return locks
 
 
 def holds_a_lock(roots: dict[str, Any]) -> bool:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from torchdata_ext.compat.multiprocessing_private import is_process_lock
 from torchdata_ext.system.generators import GENERATORS
 
 _MAX_OBJECTS = 2000  # For each dataset, so that one part of a sum can't hide the others.
@@ -194,7 +195,7 @@ def _class_members(kind: Any) -> tuple[list[types.FunctionType], list[str]]:
             function = _plain_function(member)
             if function is not None and name not in _SETUP_METHODS:
                 functions.append(function)
-            elif issubclass(type(member), (*GENERATORS, *THREAD_LOCKS)):
+            elif issubclass(type(member), (*GENERATORS, *THREAD_LOCKS)) or is_process_lock(member):
                 shared.append(name)
     return functions, shared
 

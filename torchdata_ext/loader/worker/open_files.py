@@ -211,7 +211,8 @@ class _LockedPosition:
         if self._depth == 1:
             self._moved_outside |= self._has_moved()
             if not self._moved_outside:
-                self._position = os.lseek(self._own, _offset(self._shared), os.SEEK_SET)
+                # `_releasing` counts this too as a move under the lock.
+                os.lseek(self._own, _offset(self._shared), os.SEEK_SET)
 
     def _releasing(self) -> None:
         if not self._depth:  # A semaphore may be released by a process that never took it.
