@@ -1,14 +1,15 @@
-"""The base of our datasets, and how they hand a batch to a collate function without splitting and
-restacking it.
+"""The base of our datasets, and how they hand a whole batch to a collate function.
 
 The shortcuts here go only to collate functions known to understand them. Everyone else gets a
-plain list of plain samples.
+plain list of plain samples. A dataset also says what its keys mean, which the parts of a sum must
+agree on, and refuses assignments to the options that it reads only when it is made.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,16 +17,17 @@ from torch.utils.data import Dataset, StackDataset, Subset
 
 from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
-from torchdata_ext.compose.agreement import Meanings
 from torchdata_ext.compose.blocks import Blocks
 from torchdata_ext.compose.stacking import Stacked, stack
 from torchdata_ext.compose.tree import as_collated
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.errors import Mismatch
 
 OnSample = Callable[[int], None]
 """Told the position in the batch of the sample being worked on, or `NO_SAMPLE`."""
 
 NO_SAMPLE = -1
+_ASSIGNABLE = ("transform", "batch_transform")
 
 
 def ignore_position(position: int) -> None:
@@ -72,17 +74,63 @@ def takes_pending(collate_fn: object) -> bool:
 
 def for_collate(samples: Iterable[Any], collate_fn: object) -> Any:
     """Return the samples in the quickest form that `collate_fn` understands."""
-    if isinstance(samples, Stacked) and torch_private.is_stock_collate(collate_fn):
-        return Collated(as_collated(samples.batch))
-    return list(samples) if isinstance(samples, Stacked) else fetch.current.context.gather(samples)
+    if isinstance(samples, Stacked):
+        if torch_private.is_stock_collate(collate_fn):
+            return Collated(as_collated(samples.batch))
+        return list(samples)
+    return fetch.current.context.gather(samples)
 
 
 def as_batch(samples: Iterable[Any]) -> Any:
     """Return the samples in the form that a `batch_transform` takes."""
-    return (
-        samples.batch
-        if isinstance(samples, Stacked)
-        else stack(fetch.current.context.gather(samples))
+    if isinstance(samples, Stacked):
+        return samples.batch
+    return stack(fetch.current.context.gather(samples))
+
+
+class Meaning(Protocol):
+    """A meaning is what a dataset knows of one key, such as its units, axes and categories."""
+
+    @property
+    def name(self) -> str:
+        """The key's name, for messages."""
+
+    @property
+    def categories(self) -> list[Any] | None:
+        """What each code stands for, if the values are codes."""
+
+    def joined(self, other: Any) -> "Meaning":
+        """Return the meaning of both end to end, or raise `DataError` if they disagree."""
+
+
+Meanings = Mapping[Hashable, Meaning]
+"""By each key's place in a sample. Keys of which nothing is known are left out."""
+
+
+def joined_meanings(first: Meanings, second: Meanings) -> Meanings:
+    """Return the meanings of two datasets end to end, whose categories may get other codes."""
+    both = dict(first)
+    for key, meaning in second.items():
+        known = both.get(key, meaning)
+        both[key] = meaning if known is meaning else known.joined(meaning)
+    return both
+
+
+def renumbered_keys(own: Meanings, whole: Meanings) -> list[Hashable]:
+    """Return the keys whose categories have other codes in the whole than in this part of it."""
+    return [
+        key
+        for key, meaning in own.items()
+        if meaning.categories not in (None, whole[key].categories)
+    ]
+
+
+def other_codes(name: str, reason: str) -> Mismatch:
+    """Return the error for parts whose categories differ, with why they can't be renumbered."""
+    return Mismatch(
+        f"The parts of this sum have different categories for {name!r}, so their codes disagree, "
+        f"and {reason}. Give each part the same list in Column(categories=[...]), or open all the "
+        "files as one dataset."
     )
 
 
@@ -118,15 +166,11 @@ class BatchDataset(Dataset[Any]):
         return None
 
     def _join_key(self) -> Hashable:
-        """Return a key that is equal for the parts of a sum that one call can read, or None if this
-        is read alone.
-        """
+        """Return a key shared by the parts of a sum that one call can read, or else None."""
         return None
 
     def _joined(self, datasets: Sequence[Any], whole: "OuterSum") -> tuple["Read", list[range]]:
-        """Return that call, and its indices for the samples of each of `datasets`, which all have
-        our key.
-        """
+        """Return that call for `datasets`, which all have our key, and its indices for each."""
         raise NotImplementedError
 
     def _renumbered(self, whole: Meanings) -> "BatchDataset":
@@ -147,7 +191,8 @@ class BatchDataset(Dataset[Any]):
         return Blocks.none(len(self))  # type: ignore[arg-type]
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        if (wrapper := forwarding_wrapper(self)) is not None:
+        wrapper = forwarding_wrapper(self)
+        if wrapper is not None:
             return [wrapper[index] for index in indices]
         if overrides(self, "__getitem__"):
             return [self[index] for index in indices]
@@ -177,9 +222,7 @@ def read_alone(dataset: BatchDataset, indices: Any, collate_fn: object, on_sampl
 
 
 def overrides(dataset: BatchDataset, *methods: str) -> bool:
-    """Return whether a user's subclass replaced any of these methods, which a fast path must then
-    not bypass.
-    """
+    """Tell whether a user's subclass replaced any of these methods, which we must then call."""
     kind = type(dataset)
     if "_samples" in kind.__dict__:
         return False
@@ -188,8 +231,9 @@ def overrides(dataset: BatchDataset, *methods: str) -> bool:
 
 
 def forwarding_wrapper(dataset: Any) -> Any:
-    """From `__getitems__`: the wrapper whose `__getattr__` led torch to this dataset, past its own
-    `__getitem__`.
+    """Return the wrapper whose `__getattr__` led torch here, past its own `__getitem__`.
+
+    Only `__getitems__` itself may call this.
     """
     asked = torch_private.asked_dataset()
     return asked if asked is not dataset and _only_forwards_getitems(asked) else None
@@ -197,11 +241,8 @@ def forwarding_wrapper(dataset: Any) -> Any:
 
 def _only_forwards_getitems(dataset: Any) -> bool:
     kind = type(dataset)
-    if (
-        not hasattr(kind, "__getattr__")
-        or hasattr(kind, "__getitems__")
-        or not hasattr(kind, "__getitem__")
-    ):
+    forwards = hasattr(kind, "__getattr__") and hasattr(kind, "__getitem__")
+    if not forwards or hasattr(kind, "__getitems__"):
         return False
     return inspect.getattr_static(dataset, "__getitems__", None) is None
 
@@ -227,3 +268,26 @@ def _is_bypassed(dataset: Any) -> bool:
         members = dataset.datasets
         return any(map(_is_bypassed, members.values() if isinstance(members, dict) else members))
     return _only_forwards_getitems(dataset)
+
+
+@functools.cache
+def _options_of(kind: type) -> frozenset[str]:
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            names.update(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
+    return frozenset(names)
+
+
+def refuse_option(name: str, datasets: Iterable[Any]) -> None:
+    """Raise `AttributeError` if one of these datasets reads this option only when it is made."""
+    if name.startswith("_") or name in _ASSIGNABLE:
+        return
+    for dataset in datasets:
+        kind: type = type(dataset)
+        if isinstance(dataset, BatchDataset) and name in _options_of(kind):
+            raise AttributeError(
+                f"Assigning {name} would have no effect. Pass {name}= when you make the "
+                f"{kind.__name__}."
+            )

@@ -1,4 +1,7 @@
-"""Which samples are stored together, so that a sampler can keep to a few blocks at a time."""
+"""Which samples are stored together, so that a sampler can keep to a few blocks at a time.
+
+Patches may be too many to list, so a `Tiling` groups them by arithmetic alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +9,95 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.compose.tiling import Grid, Tiling
 from torchdata_ext.core.arrays import Array
 
-_MOST_HANDS = 1 << 20
+_MOST_DEALT = 1 << 20  # Blocks into which a part that has none is dealt out.
+
+
+Grid = Sequence[Array]
+"""For each axis of a grid of samples: where its tiles begin, and then the axis's length."""
+
+_NO_AXIS = np.array([0, 1])
+
+
+class Tiling:
+    """A tiling cuts grids of samples into boxes.
+
+    Samples and tiles are each numbered in C order, grid after grid.
+    """
+
+    def __init__(self, grids: Sequence[Grid]) -> None:
+        self.grids = [grid for grid in grids if all(edges[-1] for edges in grid)]
+        axes = max(map(len, self.grids), default=1)
+        every: list[Array] = []
+        for grid in self.grids:
+            every += grid
+            every += [_NO_AXIS] * (axes - len(grid))
+        sizes = np.array(list(map(len, every)), np.int64)
+        self.edges = np.concatenate([np.zeros(0, np.int64), *every])
+        """The edges on every axis of every grid, end to end."""
+        # These have a row for each grid and a column for each axis.
+        self._firsts = (np.cumsum(sizes) - sizes).reshape(-1, axes)
+        self._counts = sizes.reshape(-1, axes) - 1
+        self._lengths = self.edges[self._firsts + self._counts]
+        self._samples_before = np.append(0, np.cumsum(self._lengths.prod(axis=1)))
+        self._tiles_before = np.append(0, np.cumsum(self._counts.prod(axis=1)))
+        self.length, self.count = int(self._samples_before[-1]), int(self._tiles_before[-1])
+
+    def _boxes(self, tiles: Array) -> tuple[Array, list[tuple[Array, Array, Array]]]:
+        """Return each tile's grid, and its start, width and grid's length on each axis.
+
+        The axes run from the last to the first.
+        """
+        grids = self._tiles_before.searchsorted(tiles, "right") - 1
+        rest, axes = tiles - self._tiles_before[grids], []
+        for axis in reversed(range(self._counts.shape[1])):
+            rest, places = np.divmod(rest, self._counts[grids, axis])
+            places += self._firsts[grids, axis]
+            starts = self.edges[places]
+            axes.append((starts, self.edges[places + 1] - starts, self._lengths[grids, axis]))
+        return grids, axes
+
+    def sizes(self, tiles: Array) -> Array:
+        """Return how many samples each of these tiles has."""
+        return np.prod([widths for _, widths, _ in self._boxes(tiles)[1]], axis=0)
+
+    def samples_before(self, tiles: Array) -> Array:
+        """Return how many samples the tiles of lower numbers have together."""
+        grids, axes = self._boxes(tiles)
+        before, whole = np.zeros_like(tiles), np.ones_like(tiles)
+        for starts, widths, lengths in axes:
+            before, whole = starts * whole + widths * before, whole * lengths
+        return before + self._samples_before[grids]
+
+    def samples(self, tiles: Array, ranks: Array) -> Array:
+        """Return the sample that comes at each rank within each tile."""
+        grids, axes = self._boxes(tiles)
+        found, step = self._samples_before[grids], np.ones_like(tiles)
+        for starts, widths, lengths in axes:
+            ranks, within = np.divmod(ranks, widths)
+            found, step = found + (starts + within) * step, step * lengths
+        return found
+
+    def tiles_of(self, samples: Array) -> Array:
+        """Return the tile of each of these samples."""
+        grids = self._samples_before.searchsorted(samples, "right") - 1
+        rest = samples - self._samples_before[grids]
+        found = self._tiles_before[grids]
+        step = np.ones_like(samples)
+        # Each axis's edges are shifted past those before them, so that one search serves all grids.
+        shifts = np.cumsum(self._lengths + 1).reshape(self._lengths.shape) - self._lengths - 1
+        rising = self.edges + np.repeat(shifts.ravel(), self._counts.ravel() + 1)
+        for axis in reversed(range(self._counts.shape[1])):
+            rest, places = np.divmod(rest, self._lengths[grids, axis])
+            edge = rising.searchsorted(places + shifts[grids, axis], "right") - 1
+            numbers = edge - self._firsts[grids, axis]
+            found, step = found + numbers * step, step * self._counts[grids, axis]
+        return found
 
 
 class Blocks(NamedTuple):
-    """Blocks are the runs of samples that are decoded together, such as those in one compressed
-    chunk.
-    """
+    """Blocks are runs of samples that are decoded together, such as one compressed chunk's."""
 
     edges: Array
     """The rising places in storage at which blocks begin, and then the end of the last."""
@@ -52,9 +134,7 @@ class Blocks(NamedTuple):
         return self.taken(np.arange(self.tiling.length))
 
     def fitted(self, length: int) -> "Blocks":
-        """Describe exactly that many samples, since a subclass's `__len__` may give more or fewer
-        than are stored.
-        """
+        """Describe just that many samples, since a subclass's `__len__` may give any number."""
         if self.tiling is not None:
             return self if self.tiling.length == length else Blocks.none(length)
         if self.places is not None:
@@ -64,17 +144,16 @@ class Blocks(NamedTuple):
     def taken(self, indices: Array) -> "Blocks":
         """Describe a subset."""
         if self.tiling is not None and self.nbytes:
-            tiles, places = np.unique(
-                self.tiling.tiles_of(indices % self.tiling.length), return_inverse=True
-            )
+            tile_of_each = self.tiling.tiles_of(indices % self.tiling.length)
+            tiles, places = np.unique(tile_of_each, return_inverse=True)
             return Blocks(np.arange(len(tiles) + 1), self.capacity, self.nbytes, places)
-        return self._replace(
-            places=indices if self.places is None else self.places[indices], tiling=None
-        )
+        places = indices if self.places is None else self.places[indices]
+        return self._replace(places=places, tiling=None)
 
     def members(self) -> tuple[Array | None, Array]:
-        """Return the samples in storage order, or None if they are in it, and the edges of the
-        blocks among them.
+        """Return the samples in storage order, and the edges of the blocks among them.
+
+        The first is None if they are in that order already.
         """
         if self.places is None:
             return None, np.unique(self.edges)
@@ -91,9 +170,7 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     counts = [len(part.members()[1]) - 1 if part.nbytes else 0 for part in parts]
     if not any(counts):
         return Blocks.none(sum(lengths))
-    size = sum(length for length, count in zip(lengths, counts, strict=True) if count) // sum(
-        counts
-    )
+    size = _mean_block(lengths, counts)
     edges, places, start = [], [], 0
     for part, length in zip(parts, lengths, strict=True):
         if not part.nbytes:
@@ -111,8 +188,17 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     return joined if in_order else joined._replace(places=np.concatenate(places))
 
 
+def _mean_block(lengths: Sequence[int], counts: Sequence[int]) -> int:
+    """Return the mean number of samples in a block, over the parts that have blocks."""
+    in_blocks = sum(length for length, count in zip(lengths, counts, strict=True) if count)
+    return in_blocks // sum(counts)
+
+
 def _capacity(parts: Sequence[Blocks], counts: Sequence[int], everything: int) -> int:
-    """A pool may fall wholly in any one part. If each fits its own cache, every block does."""
+    """Return how many blocks a sum's caches surely hold.
+
+    A pool may fall wholly in any one part. If each fits its own cache, every block does.
+    """
     short = [
         part.capacity
         for part, count in zip(parts, counts, strict=True)
@@ -129,19 +215,15 @@ def _tiled_sum(parts: Sequence[Blocks]) -> Blocks:
     ]
     if not any(counts):
         return Blocks.tiled([[np.array([0, sum(tiling.length for tiling in tilings)])]])
-    size = sum(
-        tiling.length for tiling, count in zip(tilings, counts, strict=True) if count
-    ) // sum(counts)
+    size = _mean_block([tiling.length for tiling in tilings], counts)
     grids: list[Grid] = []
     for part, tiling in zip(parts, tilings, strict=True):
         if part.nbytes:
             grids += tiling.grids
         else:  # It is dealt out as cards, and what is left over is one more block.
-            depth, rest = divmod(
-                tiling.length, count := min(max(1, tiling.length // size), _MOST_HANDS)
-            )
+            count = min(max(1, tiling.length // size), _MOST_DEALT)
+            depth, rest = divmod(tiling.length, count)
             grids += [[np.array([0, depth]), np.arange(count + 1)], [np.array([0, rest])]]
     everything = sum(math.prod(len(edges) - 1 for edges in grid) for grid in grids)
-    return Blocks.tiled(
-        grids, _capacity(parts, counts, everything), sum(part.nbytes for part in parts)
-    )
+    nbytes = sum(part.nbytes for part in parts)
+    return Blocks.tiled(grids, _capacity(parts, counts, everything), nbytes)

@@ -11,8 +11,16 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from torchdata_ext.compat import torch_private
-from torchdata_ext.compose.agreement import Meanings, joined_meanings, other_codes, renumbered_keys
-from torchdata_ext.compose.batch_dataset import BatchDataset, forwarding_wrapper, ignore_position
+from torchdata_ext.compose.batch_dataset import (
+    BatchDataset,
+    Meanings,
+    forwarding_wrapper,
+    ignore_position,
+    joined_meanings,
+    other_codes,
+    refuse_option,
+    renumbered_keys,
+)
 from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.compose.columns import (
     LazyColumn,
@@ -21,10 +29,8 @@ from torchdata_ext.compose.columns import (
     column_of_none,
     joined_column,
 )
-from torchdata_ext.compose.concatenation import check_concatenation, meanings_of
 from torchdata_ext.compose.indices import flat, row_numbers
-from torchdata_ext.compose.nesting import Wrapper
-from torchdata_ext.compose.options import refuse_option
+from torchdata_ext.compose.nesting import Wrapper, check_concatenation, meanings_of, parts_of
 from torchdata_ext.compose.stacking import Transform
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
@@ -69,32 +75,26 @@ def _summands(dataset: Any) -> list[Any]:
 
 
 def _renumbered(dataset: Any, whole: Meanings) -> Any:
-    """Return a dataset whose categories have the codes that they have in the whole: itself, or else
-    a copy.
-    """
+    """Return the dataset, or a copy of it, with the codes that its categories have in the whole."""
     own = meanings_of(dataset)
-    if not (keys := renumbered_keys(own, whole)):
+    keys = renumbered_keys(own, whole)
+    if not keys:
         return dataset
     if isinstance(dataset, BatchDataset):
         return dataset._renumbered(whole)
     if type(dataset) is DatasetSum:
-        return DatasetSum(
-            [_renumbered(part, whole) for part in dataset.datasets],
-            {key: whole[key] for key in own},
-        )
+        parts = [_renumbered(part, whole) for part in dataset.datasets]
+        return DatasetSum(parts, {key: whole[key] for key in own})
     if type(dataset) not in (DatasetSubset, Subset):
-        raise other_codes(
-            own[keys[0]].name, f"those inside a {type(dataset).__name__} can't be renumbered"
-        )
-    twin = copy.copy(dataset)
-    twin.dataset = _renumbered(dataset.dataset, whole)
-    return twin
+        reason = f"those inside a {type(dataset).__name__} can't be renumbered"
+        raise other_codes(own[keys[0]].name, reason)
+    duplicate = copy.copy(dataset)
+    duplicate.dataset = _renumbered(dataset.dataset, whole)
+    return duplicate
 
 
 class _Transforms:
-    """This gives a sum or a subset one attribute for a kind of transform, which the datasets below
-    it apply.
-    """
+    """This is a sum's or a subset's attribute for a transform that its datasets apply."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -126,9 +126,7 @@ class _Transforms:
 
 
 class _Derived:
-    """This base of sums and subsets reads their batches, and heeds assignments meant for the
-    datasets in them.
-    """
+    """This base of sums and subsets reads their batches, and checks assignments to them."""
 
     transform: Any = _Transforms()
     batch_transform = _Transforms()
@@ -176,7 +174,8 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
     """
 
     def __init__(self, parent: Any, indices_or_mask: Any, transform: Transform | _Default) -> None:
-        super().__init__(_detached(parent), flat(row_numbers(indices_or_mask, len(parent))).copy())  # type: ignore[arg-type]
+        rows = flat(row_numbers(indices_or_mask, len(parent))).copy()
+        super().__init__(_detached(parent), rows)  # type: ignore[arg-type]
         if transform is not _Default.PARENTS:
             self.transform = transform
 
@@ -208,9 +207,7 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
 
     @_IfPossible
     def lengths(self) -> Callable[..., Array]:
-        """`lengths(name=0)` gives the length of each sample in one key, if the parent has that
-        method.
-        """
+        """`lengths(name=0)` gives each sample's length in one key, if the parent has it."""
         whole = self.dataset.lengths  # type: ignore[attr-defined]
         return lambda name=0: whole(name)[self._rows]
 
@@ -244,9 +241,7 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
         return self._agreed
 
     def _of_each(self, name: str) -> list[Any]:
-        """Raise AttributeError unless every part has this member, so that `hasattr` tells the
-        truth.
-        """
+        """Return this member of each part. If one lacks it, `hasattr` says that we do too."""
         return [getattr(part, name) for part in self.datasets]
 
     @functools.cached_property
@@ -261,17 +256,13 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 
     @_IfPossible
     def lengths(self) -> Callable[..., Array]:
-        """`lengths(name=0)` gives the length of each sample in one key, if every part has that
-        method.
-        """
+        """`lengths(name=0)` gives each sample's length in one key, if every part has it."""
         each = self._of_each("lengths")
         return lambda name=0: np.concatenate([lengths(name) for lengths in each])
 
     @_IfPossible
     def subset(self) -> Callable[..., DatasetSubset]:
-        """`subset(indices_or_mask, *, transform=)` gives some of the samples, if every part has
-        that method.
-        """
+        """`subset(indices_or_mask, *, transform=)` gives some samples, if every part has it."""
         for part in _transformed(self):
             if not isinstance(part, Divisible):
                 raise AttributeError(
@@ -281,17 +272,14 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 
     def _summary(self) -> Summary:
         rows = [(str(number), _title(part)) for number, part in enumerate(self.datasets)]
-        return Summary(
-            f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}", (), rows
-        )
+        title = f"Sum: {counted(len(self), 'sample')} in {counted(len(rows), 'part')}"
+        return Summary(title, (), rows)
 
 
 def _joined(
     parts: list[Any], columns: list[Callable[..., LazyColumn]], name: str | int
 ) -> LazyColumn:
-    """Return the parts' columns end to end, with None for a corpus that lacks a field which another
-    has.
-    """
+    """Return the parts' columns end to end, with None where a corpus lacks the field."""
     found, lacking = [], {}
     for number, (part, column) in enumerate(zip(parts, columns, strict=True)):
         try:
@@ -310,26 +298,22 @@ def _joined(
 
 
 def _title(dataset: Any) -> str:
-    return (
-        repr(dataset).partition("\n")[0]
-        if isinstance(dataset, Displayed)
-        else type(dataset).__name__
-    )
+    if isinstance(dataset, Displayed):
+        return repr(dataset).partition("\n")[0]
+    return type(dataset).__name__
 
 
 def _transformed(dataset: Any) -> Iterator[Any]:
     """Yield the datasets below our sums and subsets, which are those that apply a transform."""
     if isinstance(dataset, DatasetSum | DatasetSubset):
-        for inner in dataset.datasets if isinstance(dataset, DatasetSum) else [dataset.dataset]:
+        for inner in parts_of(dataset):
             yield from _transformed(inner)
     else:
         yield dataset
 
 
 def _below(dataset: Any) -> Iterator[Any]:
-    """Yield the datasets below our sums and subsets and below torch's, as `random_split` makes
-    them.
-    """
+    """Yield the datasets below our sums and subsets, and below those of `random_split`."""
     for inner in _transformed(dataset):
         if isinstance(inner, Subset):
             yield from _below(inner.dataset)
@@ -338,12 +322,10 @@ def _below(dataset: Any) -> Iterator[Any]:
 
 
 def _detached(dataset: Any) -> Any:
-    """Return a copy that shares the index and the files, and whose transforms can be changed on
-    their own.
-    """
-    twin = copy.copy(dataset)
-    if isinstance(twin, DatasetSum):
-        twin.datasets = [_detached(part) for part in twin.datasets]
-    elif isinstance(twin, DatasetSubset):
-        twin.dataset = _detached(twin.dataset)
-    return twin
+    """Return a copy that shares the index and the files, and has its own transforms."""
+    duplicate = copy.copy(dataset)
+    if isinstance(duplicate, DatasetSum):
+        duplicate.datasets = [_detached(part) for part in duplicate.datasets]
+    elif isinstance(duplicate, DatasetSubset):
+        duplicate.dataset = _detached(duplicate.dataset)
+    return duplicate

@@ -7,7 +7,6 @@ sharing is of constants, which we leave as they are.
 """
 
 import copy
-import ctypes
 import itertools
 from collections import Counter, UserDict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchdata_ext.compat.tensor_memory import all_bytes
 from torchdata_ext.compose.fetch import is_ordinary
 from torchdata_ext.core.errors import UnsafeDataset
 from torchdata_ext.system.memory import address_of
@@ -23,6 +23,7 @@ from torchdata_ext.system.memory import address_of
 Path = tuple[Hashable, ...]
 """The keys and positions that lead to a part of a sample."""
 
+_MAPPINGS = (dict, UserDict)
 _PROBED = 4  # Samples of each class of dataset.
 _LARGEST_PROBED = 64 << 20  # Bytes. A collate function may be handed a huge array only to crop it.
 _MOST_FIELDS = 64  # A longer list or dict is one value, such as a sequence of tokens.
@@ -34,13 +35,11 @@ _PROBED_VALUES, _WATCHED_VALUES = 1 << 16, 256
 
 
 def _is_mapping(node: Any) -> bool:
-    return issubclass(type(node), dict | UserDict)
+    return issubclass(type(node), _MAPPINGS)
 
 
 def _plain_items(mapping: Any) -> Any:
-    """Return what a mapping holds, without running a subclass's code, which may load
-    values lazily.
-    """
+    """Return what a mapping holds, without running a subclass's code, which may be lazy."""
     return dict.items(mapping if isinstance(mapping, dict) else mapping.data)
 
 
@@ -50,16 +49,15 @@ def _fields(node: Any, path: Path) -> Iterable[tuple[Hashable, Any]]:
     if kind is list or kind is tuple or (kind.__base__ is tuple and hasattr(kind, "_make")):
         items, count = enumerate(node), len(node)
     elif kind is not torch.Tensor and _is_mapping(node):
-        count = len(items := _plain_items(node))
+        items = _plain_items(node)
+        count = len(items)
     else:
         return ()
     return items if count <= _MOST_FIELDS and len(path) < _MAX_DEPTH else ()
 
 
 def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> None:
-    """Note each part that some of these samples share, with the number of them that repeat
-    another's.
-    """
+    """Note each part that some of these samples share, with the number of its repeats."""
     first = column[0]
     kind = type(first)
     if kind is torch.Tensor:
@@ -77,18 +75,13 @@ def _shared_paths(column: Sequence[Any], path: Path, found: dict[Path, int]) -> 
 
 
 def _memory_of(node: Any) -> int | None:
-    """Return a key for the memory of a part that could be overwritten and that we can copy, or else
-    None.
-    """
+    """Return a key for a part's memory, or None unless it can be overwritten and copied."""
     kind = type(node)
     if kind is list or _is_mapping(node):
         return id(node) if len(node) <= _LONGEST else None
     if kind is np.ndarray:
-        return (
-            address_of(node)
-            if node.flags.writeable and node.size and not node.dtype.hasobject
-            else None
-        )
+        is_plain = node.flags.writeable and node.size and not node.dtype.hasobject
+        return address_of(node) if is_plain else None
     return node.data_ptr() if is_ordinary(node) and node.numel() and not vars(node) else None
 
 
@@ -126,20 +119,14 @@ def _contents(part: Any, values: int) -> Any:
     if kind is torch.Tensor:
         if part.nbytes > _LARGE:
             part = part.take(torch.arange(0, part.numel(), part.numel() // values + 1))
-        part = part.contiguous()
-        # NumPy would make it a tensor that can't be resized.
-        return ctypes.string_at(part.data_ptr(), part.nbytes)
+        return all_bytes(part)
     if kind is np.ndarray:
-        return (
-            part.flat[:: part.size // values + 1].tobytes()
-            if part.nbytes > _LARGE
-            else part.tobytes()
-        )
-    return (
-        list(map(id, part))
-        if kind is list
-        else [(key, id(value)) for key, value in _plain_items(part)]
-    )
+        if part.nbytes > _LARGE:
+            part = part.flat[:: part.size // values + 1]
+        return part.tobytes()
+    if kind is list:
+        return list(map(id, part))
+    return [(key, id(value)) for key, value in _plain_items(part)]
 
 
 class _SavedPart(NamedTuple):
@@ -149,13 +136,15 @@ class _SavedPart(NamedTuple):
     copy: Any
     """For a large array that seems to be a constant, the part itself."""
     values: int
+    """How many of a large array's values are compared."""
     contents: Any
+
+    def has_changed(self) -> bool:
+        return _contents(self.part, self.values) != self.contents
 
 
 class _BatchCopier:
-    """This copies parts of one batch's samples as they are made, and notes which are shared and
-    which overwritten.
-    """
+    """This copies parts of a batch's samples as they come, and notes which are overwritten."""
 
     def __init__(self, watched: set[Path], overwritten: set[Path]) -> None:
         self.watched, self.overwritten = list(watched), set(overwritten)
@@ -186,27 +175,22 @@ class _BatchCopier:
     def _copy(self, part: Any, path: Path, *, probing: bool) -> Any:
         earlier = self._latest.get(path)
         if earlier is None or earlier.part is not part:
-            if (memory := _memory_of(part)) is None:
+            memory = _memory_of(part)
+            if memory is None:
                 return part
             earlier = self._by_memory.get((path, memory))
         if earlier is not None:
             if path not in self.shared:
                 self.shared.add(path)
                 self.watched = list({*self.watched, path})
-            if (
-                path in self.overwritten
-                or _contents(earlier.part, earlier.values) != earlier.contents
-            ):
+            if path in self.overwritten or earlier.has_changed():
                 self.overwritten.add(path)
                 if earlier.copy is earlier.part:
                     self.uncopied.add(path)
             elif earlier.part is part:
-                # The probe has found it constant.
-                if not probing and earlier.values > _WATCHED_VALUES:
-                    earlier = earlier._replace(
-                        values=_WATCHED_VALUES, contents=_contents(part, _WATCHED_VALUES)
-                    )
-                    self._latest[path] = earlier
+                if not probing and earlier.values > _WATCHED_VALUES:  # The probe found it constant.
+                    contents = _contents(part, _WATCHED_VALUES)
+                    self._latest[path] = earlier._replace(values=_WATCHED_VALUES, contents=contents)
                 return earlier.copy
         if _is_large(part) and not probing and path not in self.overwritten:
             kept = part
@@ -219,8 +203,9 @@ class _BatchCopier:
 
 
 class BufferWatch:
-    """This gathers the batches of one copy of a dataset, whose samples come from so many classes of
-    dataset.
+    """This gathers the batches of one copy of a dataset.
+
+    `classes` is the number of classes of dataset that its samples come from.
     """
 
     def __init__(self, classes: int = 1) -> None:
@@ -251,11 +236,9 @@ class BufferWatch:
         if not (is_probing or self._watched):
             return self.check(list(samples), indices)
         copier, counts = _BatchCopier(self._watched, self._overwritten), Counter[Hashable]()
-        classes = (
-            map(class_of, indices)
-            if class_of and is_probing and self._classes > 1
-            else itertools.repeat(None)
-        )
+        classes: Iterable[type | None] = itertools.repeat(None)
+        if class_of and is_probing and self._classes > 1:
+            classes = map(class_of, indices)
         originals, copies = [], []
         for sample, kind in zip(samples, classes, strict=False):
             originals.append(sample)
@@ -266,11 +249,12 @@ class BufferWatch:
                 copies.append(copier.watch(sample))
         self._probed.update(kind for kind, count in counts.items() if count > 1)
         self._watched, self._overwritten = copier.shared | copier.overwritten, copier.overwritten
-        if lost := self._overwritten & (self._missed | copier.uncopied):
+        lost = self._overwritten & (self._missed | copier.uncopied)
+        if lost:
+            part = "".join(f"[{key!r}]" for key in min(lost, key=len))
             raise UnsafeDataset(
-                "The dataset has begun to write "
-                f"sample{''.join(f'[{key!r}]' for key in min(lost, key=len))} into one buffer for "
-                "every sample, so a batch may have had equal rows. Return a copy of that buffer."
+                f"The dataset has begun to write sample{part} into one buffer for every sample, "
+                "so a batch may have had equal rows. Return a copy of that buffer."
             )
         if self._overwritten:
             originals = list(map(_with_copies, originals, copies))
@@ -287,9 +271,7 @@ class BufferWatch:
         return samples
 
     def _note_sharing(self, samples: list[Any], indices: Sequence[Any]) -> None:
-        """Have later batches copy the parts that these samples share, unless a repeated index
-        explains that.
-        """
+        """Have later batches copy what these samples share, unless a repeated index is why."""
         found: dict[Path, int] = {}
         try:
             if len(samples) > 1:

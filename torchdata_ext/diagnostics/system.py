@@ -20,9 +20,7 @@ def _read(path: str) -> str:
 
 
 class Memory(NamedTuple):
-    """This is a process's memory in bytes: its address space, what is in RAM, and the part of that
-    not shared.
-    """
+    """A process's address space, its memory in RAM, and the unshared part of that, in bytes."""
 
     virtual: int
     resident: int
@@ -35,8 +33,7 @@ def memory(pid: int) -> Memory | None:
 
 
 def proportional_memory(pid: int) -> int:
-    """Return a process's anonymous memory, with pages shared after a fork divided among their
-    sharers.
+    """Return a process's anonymous memory, with shared pages divided among their sharers.
 
     It is slow.
     """
@@ -45,9 +42,7 @@ def proportional_memory(pid: int) -> int:
 
 
 def page_faults() -> int:
-    """Return how many pages this thread has had mapped or copied so far, or 0 where that isn't
-    counted.
-    """
+    """Return how many pages this thread has had mapped or copied, or 0 if nobody counts."""
     if sys.platform == "win32":
         return 0
     import resource
@@ -66,9 +61,8 @@ def count(pid: int, what: str) -> int | None:
 def limits(pid: int) -> tuple[int | None, int | None]:
     """Return a process's limits on descriptors and on address space, each None if there is none."""
     text = _read(f"/proc/{pid}/limits")
-    files, space = (
-        re.search(rf"Max {name}\s+(\d+)", text) for name in ("open files", "address space")
-    )
+    files = re.search(r"Max open files\s+(\d+)", text)
+    space = re.search(r"Max address space\s+(\d+)", text)
     return int(files[1]) if files else None, int(space[1]) if space else None
 
 
@@ -79,9 +73,7 @@ def handles_signal(pid: int, number: int) -> bool:
 
 
 def oom_kills() -> int | None:
-    """Return how many processes the kernel has killed for memory in our cgroup, or else on the
-    machine.
-    """
+    """Return the kernel's count of kills for memory in our cgroup, or else on the machine."""
     group = re.search(r"^0::(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     for path in (f"/sys/fs/cgroup{group[1] if group else ''}/memory.events", "/proc/vmstat"):
         if match := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
@@ -90,9 +82,7 @@ def oom_kills() -> int | None:
 
 
 class MappedRegion(NamedTuple):
-    """A region is a range of a process's addresses that shows a file, from byte `offset` of that
-    file on.
-    """
+    """A region is a range of a process's addresses that shows a file from byte `offset` on."""
 
     start: int
     stop: int
@@ -109,27 +99,24 @@ def mapped_files(pid: int, *, libraries: bool) -> list[MappedRegion]:
 
     Libraries are nearly all of them, and take milliseconds to parse.
     """
-    lines = (line for line in _read(f"/proc/{pid}/maps").split("\n") if "/" in line)
-    found = filter(
-        None, (_REGION.match(line) for line in lines if libraries or not _LIBRARY.search(line))
-    )
-    return [
-        MappedRegion(int(match[1], 16), int(match[2], 16), int(match[3], 16), match[4])
-        for match in found
-    ]
+    regions = []
+    for line in _read(f"/proc/{pid}/maps").split("\n"):
+        if "/" not in line or (not libraries and _LIBRARY.search(line)):
+            continue
+        match = _REGION.match(line)
+        if match:
+            start, stop, offset = (int(number, 16) for number in match.group(1, 2, 3))
+            regions.append(MappedRegion(start, stop, offset, path=match[4]))
+    return regions
 
 
 def truncated(regions: list[MappedRegion]) -> str | None:
-    """Return the path of a mapped data file that is now shorter than its mapping, if there
-    is one.
-    """
+    """Return the path of any mapped data file that is now shorter than its mapping."""
     for region in regions:
         if os.path.isfile(region.path):
             with contextlib.suppress(OSError):
-                if (
-                    os.path.getsize(region.path)
-                    <= region.offset + region.stop - region.start - mmap.PAGESIZE
-                ):
+                last_page = region.offset + region.stop - region.start - mmap.PAGESIZE
+                if os.path.getsize(region.path) <= last_page:
                     return region.path
     return None
 
@@ -140,11 +127,8 @@ def waiting_on_lock(pid: int, thread: int) -> bool:
 
 def wakeups(pid: int, thread: int) -> int | None:
     """Return how often a thread has gone to sleep of its own accord."""
-    match = re.search(
-        r"^voluntary_ctxt_switches:\s+(\d+)",
-        _read(f"/proc/{pid}/task/{thread}/status"),
-        re.MULTILINE,
-    )
+    status = _read(f"/proc/{pid}/task/{thread}/status")
+    match = re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.MULTILINE)
     return int(match[1]) if match else None
 
 
@@ -154,14 +138,10 @@ def blocked_in(pid: int, thread: int) -> str | None:
     if len(words) < 3:
         return None
     counter = int(words[-1], 16)
-    return next(
-        (
-            Path(r.path).name
-            for r in mapped_files(pid, libraries=True)
-            if r.start <= counter < r.stop
-        ),
-        None,
-    )
+    for region in mapped_files(pid, libraries=True):
+        if region.start <= counter < region.stop:
+            return Path(region.path).name
+    return None
 
 
 def shared_memory_free() -> int | None:
@@ -169,9 +149,7 @@ def shared_memory_free() -> int | None:
 
 
 def native_stack(pid: int, thread: int) -> str:
-    """Return a thread's native frames above its innermost Python frame, oldest first, if py-spy can
-    get them.
-    """
+    """Return py-spy's native frames above a thread's last Python frame, oldest first."""
     program = shutil.which("py-spy")
     if program is None:
         return ""

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from torchdata_ext.compat.multiprocessing_private import is_process_lock
 from torchdata_ext.system.generators import GENERATORS
 
 _MAX_OBJECTS = 2000  # For each dataset, so that one part of a sum can't hide the others.
@@ -24,6 +26,7 @@ _MAX_DEPTH = 12
 _MAX_ATTRIBUTES = 200
 _FEW = 8  # Of a container's data, and of its datasets of each class. The rest are usually alike.
 _CODE_ITEMS = 256  # Transforms and generators all differ, so we look further for those.
+THREAD_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = (
     str,
     bytes,
@@ -124,15 +127,12 @@ def parts(value: Any, *, every_dataset: bool = False) -> Iterator[WalkStep]:
     elif kind in (types.MethodType, types.BuiltinMethodType):
         yield None, ".__self__", value.__self__
     elif kind is functools.partial:
-        yield from (
-            (None, f".{name}", getattr(value, name)) for name in ("func", "args", "keywords")
-        )
+        for name in ("func", "args", "keywords"):
+            yield None, f".{name}", getattr(value, name)
     elif kind.__module__.startswith("torchdata_ext"):
-        yield from (
-            (None, f".{name}", item)
-            for name, item in getattr(value, "__dict__", {}).items()
-            if name[0] != "_"
-        )
+        for name, item in getattr(value, "__dict__", {}).items():
+            if not name.startswith("_"):
+                yield None, f".{name}", item
     elif not kind.__module__.startswith(_OPAQUE_MODULES):
         yield from _attributes(value)
 
@@ -155,10 +155,8 @@ def _some_items(items: Iterable[tuple[Any, Any]], every_dataset: bool) -> Iterat
 def _attributes(value: Any) -> Iterator[WalkStep]:
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(value, "__dict__")
-        yield from (
-            (name, f".{name}", item)
-            for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES)
-        )
+        for name, item in itertools.islice(attributes.items(), _MAX_ATTRIBUTES):
+            yield name, f".{name}", item
     kind: Any = type(value)
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):
@@ -176,15 +174,13 @@ def _slots(kind: Any) -> list[tuple[str, Any]]:
 
 
 def _named_by_code(value: Any) -> Iterator[WalkStep]:
-    """Yield the generators that an object's class holds, and the globals that the user's own
-    functions name.
-    """
+    """Yield the generators and locks of an object's class, and globals that its code names."""
     kind: Any = type(value)
     if kind is types.FunctionType:
         functions = [value]
     else:
-        functions, generators = _class_members(kind)
-        yield from ((name, f".{name}", getattr(kind, name)) for name in generators)
+        functions, shared = _class_members(kind)
+        yield from ((name, f".{name}", getattr(kind, name)) for name in shared)
     for function in filter(_is_users, functions):
         for name in sorted(code_names(function) & function.__globals__.keys()):
             yield None, f" -> {name}", function.__globals__[name]
@@ -192,17 +188,16 @@ def _named_by_code(value: Any) -> Iterator[WalkStep]:
 
 @functools.lru_cache(256)
 def _class_members(kind: Any) -> tuple[list[types.FunctionType], list[str]]:
-    """Return the functions that a class runs after construction, and the names of the generators
-    that it holds.
-    """
-    members = [
-        pair
-        for base in kind.__mro__
-        for pair in vars(base).items()
-        if pair[0] not in _SETUP_METHODS
-    ]
-    functions = [function for _, member in members if (function := _plain_function(member))]
-    return functions, [name for name, member in members if issubclass(type(member), GENERATORS)]
+    """Return the functions that a class runs once built, and names of its generators and locks."""
+    functions, shared = [], []
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            function = _plain_function(member)
+            if function is not None and name not in _SETUP_METHODS:
+                functions.append(function)
+            elif issubclass(type(member), (*GENERATORS, *THREAD_LOCKS)) or is_process_lock(member):
+                shared.append(name)
+    return functions, shared
 
 
 def _is_users(function: types.FunctionType) -> bool:
@@ -226,9 +221,7 @@ def _plain_function(member: Any) -> types.FunctionType | None:
 
 
 def code_names(user: Any) -> frozenset[str]:
-    """Return the global and attribute names that a function uses, or that a class uses after
-    construction.
-    """
+    """Return the global and attribute names in a function, or in a class past its set-up."""
     functions = _class_members(user)[0] if isinstance(user, type) else [_plain_function(user)]
     return frozenset().union(*(_names_in(function.__code__) for function in functions if function))
 

@@ -41,6 +41,10 @@ _OPTIONS = (*OPTION_DEFAULTS, *_TORCH_OPTIONS, "pin_memory")
 Iterate = Callable[[data.DataLoader[Any]], Any]
 
 
+def _no_samples() -> data.Dataset[Any]:
+    return data.Subset(data.Dataset(), ())
+
+
 @dataclass
 class LoaderRecord:
     """A record stands for one of torch's loaders that has been iterated, and outlives it."""
@@ -56,17 +60,19 @@ class LoaderRecord:
 
     def loader(self) -> DataLoader[Any]:
         """Return the shadow loader, or if that has gone, an empty loader with its figures."""
-        if (shadow := self.living()) is not None:
+        shadow = self.living()
+        if shadow is not None:
             return shadow
-        remains = DataLoader[Any](data.Subset(data.Dataset(), ()))
+        remains = DataLoader[Any](_no_samples())
         remains.stats, remains.failures = self.stats, self.failures
         return remains
 
 
 @dataclass
 class _ShadowLink:
-    """This holds a shadow loader among the attributes of torch's loader, and becomes None in a
-    pickle or a deep copy.
+    """This holds a shadow loader among the attributes of torch's loader.
+
+    It becomes None in a pickle or a deep copy.
     """
 
     shadow: "ShadowLoader"
@@ -77,24 +83,21 @@ class _ShadowLink:
 
 @functools.cache
 def _torchs_attributes() -> tuple[str, ...]:
-    return tuple(vars(data.DataLoader(data.Subset(data.Dataset(), ()))))
+    return tuple(vars(data.DataLoader(_no_samples())))
 
 
 def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
-    """Return the reason that this loader must stay on the iterator that it has, or None if ours can
-    replace that.
-    """
+    """Return why this loader must stay on its own iterator, or None if ours can replace it."""
     if reason := why_left_to_torch(loader):  # type: ignore[arg-type]
         return reason
     kind, context = type(loader), loader.multiprocessing_context
     for name in ("_get_iterator", "_auto_collation"):
-        if name in vars(loader) or getattr(kind, name, None) is not getattr(
-            data.DataLoader, name, None
-        ):
+        is_overridden = getattr(kind, name, None) is not getattr(data.DataLoader, name, None)
+        if is_overridden or name in vars(loader):
             return f"{kind.__name__} overrides {name}, so it runs on its own iterator."
+    # MONAI has a context whose workers are threads.
     if context is not None and not type(context).__module__.startswith("multiprocessing."):
         return (
-            # MONAI's threads.
             f"Its workers come from {type(context).__name__}, so it runs on torch's own iterator."
         )
     if not isinstance(getattr(loader, "_iterator", None), LoaderIterator | None):
@@ -125,8 +128,9 @@ def _fitting(options: dict[str, Any], dataset: Any) -> dict[str, Any]:
 
 
 class ShadowLoader(DataLoader[Any]):
-    """A shadow loader takes the attributes of torch's loader afresh for each epoch, with the
-    options of `enable` over them.
+    """A shadow loader runs the epochs of one of torch's loaders.
+
+    It takes that loader's attributes afresh for each epoch, with the options of `enable` over them.
     """
 
     _record: LoaderRecord | None = None
@@ -138,15 +142,14 @@ class ShadowLoader(DataLoader[Any]):
         options = _fitting(options, original.dataset)
         ours = {name: value for name, value in options.items() if name in OPTION_DEFAULTS}
         name = f"{type(original).__name__} of {type(original.dataset).__name__}"
-        samplers = tuple(
-            type(link).__name__ for link in sampler_chain(torch_private.index_sampler(original))
-        )
+        chain = sampler_chain(torch_private.index_sampler(original))
+        samplers = tuple(type(link).__name__ for link in chain)
         # A program may build a loader for each epoch. Only like loaders count, so that ranks still
         # agree on the seed when one of them alone validates.
         number = sum((record.name, record.samplers) == (name, samplers) for record in records)
         if number and ours.get("seed") is not None:
             ours["seed"] = derive_seed(ours["seed"], "loader", number)
-        super().__init__(data.Subset(data.Dataset(), ()), **ours)
+        super().__init__(_no_samples(), **ours)
         history_of(self).default_depth = "prefetch_factor" not in options
         self._original = weakref.ref(original)
         self._overrides = {name: value for name, value in options.items() if name not in ours}
@@ -173,9 +176,7 @@ class ShadowLoader(DataLoader[Any]):
         return vars(self).get("_indices", self.batch_sampler)
 
     def begin_epoch(self, loader: data.DataLoader[Any]) -> Any:
-        """Return an iterator in place of `iter(loader)`, or None if that loader must make
-        its own.
-        """
+        """Return an iterator in place of `iter(loader)`, or None if it must make its own."""
         self._follow(loader)
         if reason := _why_not_ours(loader):
             if self._wanted and "stats" not in vars(self):
@@ -236,21 +237,19 @@ class ShadowLoader(DataLoader[Any]):
 
 
 class LoaderPatch:
-    """A patch hands torch's loaders to their shadow loaders, with one set of options, and lists the
-    loaders that it has met.
-    """
+    """A patch hands torch's loaders to their shadows, with one set of options, and lists them."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         if unknown := options.keys() - _OPTIONS:
             raise TypeError(
                 f"enable() has no option {min(unknown)!r}. It takes {', '.join(_OPTIONS)}."
             )
-        # For its checks.
-        DataLoader(data.Subset(data.Dataset(), ()), **{"num_workers": 1, **options})
+        # Building a loader checks the options' values.
+        DataLoader(_no_samples(), **{"num_workers": 1, **options})
         # A loader that can't take "auto" would otherwise be left with a seed that it refuses.
-        self._options = (
-            {**options, "seeding": "batch"} if options.get("seed") is not None else dict(options)
-        )
+        self._options = dict(options)
+        if options.get("seed") is not None:
+            self._options["seeding"] = "batch"
         self.records: list[LoaderRecord] = []
         self.is_on = True
 
@@ -287,8 +286,9 @@ class Enabled:
 
     @property
     def loaders(self) -> list[DataLoader[Any]]:
-        """One of our loaders for each of torch's that was iterated, in order, with its `stats` and
-        `failures`.
+        """One of our loaders for each of torch's that was iterated, in order.
+
+        Each has its `stats` and `failures`.
 
         Where the program has dropped its loader, ours has those two and no dataset.
         """
@@ -300,16 +300,17 @@ class Enabled:
         An epoch that is under way goes on to its end, and the next one runs on torch's engine.
         """
         self._patch.is_on = False
-        self._kept = [
-            shadow for record in self._patch.records if (shadow := record.living()) is not None
-        ]
+        shadows = (record.living() for record in self._patch.records)
+        self._kept = [shadow for shadow in shadows if shadow is not None]
         for shadow in self._kept:
             shadow.detach()
         # One that somebody has wrapped since must stay, and only passes calls on.
-        while (top := data.DataLoader.__iter__) in _replacements and not _replacements[top][
-            0
-        ].is_on:
-            data.DataLoader.__iter__ = _replacements.pop(top)[1]  # type: ignore[method-assign]
+        while data.DataLoader.__iter__ in _replacements:
+            patch, replaced = _replacements[data.DataLoader.__iter__]
+            if patch.is_on:
+                break
+            del _replacements[data.DataLoader.__iter__]
+            data.DataLoader.__iter__ = replaced  # type: ignore[method-assign]
 
     def __enter__(self) -> Self:
         return self
@@ -319,12 +320,11 @@ class Enabled:
 
 
 def enable(**options: Any) -> Enabled:
-    """Run every torch `DataLoader` in this process on our engine, from its next epoch on, whoever
-    built it.
+    """Run every torch `DataLoader` in this process on our engine, from its next epoch on.
 
-    Without options, the batches and the random state are the same as on torch's engine. The result
-    is a context manager. Its exit, or its `close()`, undoes this, and its `loaders` have the
-    `stats` and `failures`.
+    It doesn't matter who built the loader. Without options, the batches and the random state are
+    the same as on torch's engine. The result is a context manager. Its exit, or its `close()`,
+    undoes this, and its `loaders` have the `stats` and `failures`.
 
     Args:
         options: Any option that our `DataLoader` adds to torch's, such as `on_error` or

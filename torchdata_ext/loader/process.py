@@ -34,15 +34,17 @@ from torchdata_ext.loader.transport.messages import (
 from torchdata_ext.loader.transport.pickling import EncodedBatch, MessageCodec
 from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.transport.slabs import MemfdSegments, NamedSegments, SlabReader
-from torchdata_ext.loader.worker import main, signals
+from torchdata_ext.loader.worker import lifetime, main
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.system import memfd
+from torchdata_ext.system.per_process import PerProcess
 
 (_ENGINE_FOLDER,) = loader.__path__
 _STATUSES = list(Status)
 # Held, so that the collector doesn't close their sockets before we stop them.
 _running: set["WorkerProcess"] = set()
-_starting = threading.RLock()  # So that one thread's fork doesn't copy another's half-made worker.
+# So that one thread's fork doesn't copy another's half-made worker.
+_starting = PerProcess(threading.RLock)
 
 
 def why_portable() -> str | None:
@@ -54,8 +56,6 @@ def why_portable() -> str | None:
 
 def _after_fork() -> None:
     """A child that kept our ends open would keep workers alive after we die."""
-    global _starting
-    _starting = threading.RLock()
     for handle in list(_running):
         handle.stderr.close()
         handle.release(delete=False)
@@ -103,12 +103,12 @@ class Launcher:
         self.files = InheritedFiles(config)
         may_replace = config.on_error != "raise" or config.worker_memory_limit is not None
         if config.auto or may_replace:
-            with _starting:
+            with _starting.get():
                 self._template = Template(config)
 
     def start(self, boot: main.Boot) -> Any:
         """Start a worker, and return its process."""
-        with signals.deferred_in_child(self.start_method):
+        with lifetime.signals_deferred(self.start_method):
             if self._template is not None:
                 return self._template.start_worker(boot)
             process = self._context.Process(target=main.main, args=(boot,), daemon=True)
@@ -140,7 +140,11 @@ class WorkerProcess:
         self._unanswered: deque[BatchRequest] = deque()
         self._since_anchor: list[tuple[int, Any]] = []
         self._lifeline = None
-        with _starting, contextlib.ExitStack() as childs, contextlib.ExitStack() as on_failure:
+        with (
+            _starting.get(),
+            contextlib.ExitStack() as childs,
+            contextlib.ExitStack() as on_failure,
+        ):
             fill_standard_descriptors()
             segments = NamedSegments() if self.portable else MemfdSegments()
             self._slabs = SlabReader(segments)
@@ -160,7 +164,7 @@ class WorkerProcess:
                 stderr=self.stderr.write_end,
                 segments=segments,
                 parent=os.getpid(),
-                parent_handles_sigterm=signals.handles_sigterm(),
+                parent_handles_sigterm=lifetime.handles_sigterm(),
                 lifeline=None,
                 config=config,
                 inherited=[],
@@ -252,7 +256,7 @@ class WorkerProcess:
         code: int | None = self.process.exitcode
         # A job's SIGTERM ends the fork server, whose living children multiprocessing then reports
         # as dead. So it does with those of a template that was killed.
-        orphaned = code == signals.PARENT_GONE and system.memory(self.pid) is not None
+        orphaned = code == lifetime.PARENT_GONE and system.memory(self.pid) is not None
         return None if orphaned else code
 
     def finish(self, deadline: float) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import data
 
+from torchdata_ext.compose.nesting import chained_in, parts_of
 from torchdata_ext.loader.random_state import RandomState
 
 _NUMPY = "torchdata_ext.numpy"
@@ -21,9 +21,7 @@ SAVE_EACH = "Save each rank's state and load it on that rank."
 
 
 def attribute(holder: Any, name: str, default: Any = None) -> Any:
-    """Look for an attribute that torch never asks for, and that a user's object may therefore
-    refuse with any error.
-    """
+    """Return an attribute that torch never asks for, so an object may refuse it in any way."""
     try:
         return getattr(holder, name, default)
     except Exception:
@@ -66,36 +64,21 @@ class StateThrottle:
             yield
         finally:
             cost = time.thread_time() - began
-            self._due = (
-                time.perf_counter() + _WAIT_PER_COST * cost if cost > _CHEAP_SECONDS else 0.0
-            )
+            self._due = 0.0
+            if cost > _CHEAP_SECONDS:
+                self._due = time.perf_counter() + _WAIT_PER_COST * cost
 
 
 def epoch_takers(dataset: Any) -> list[Any]:
-    """Return the dataset if it has `set_epoch`, or else those inside torch's wrappers that have,
-    each once.
-    """
+    """Return the outermost datasets that have `set_epoch`, through torch's wrappers, each once."""
     takers, waiting = {}, [dataset]
     while waiting:
         dataset = waiting.pop()
         if callable(attribute(dataset, "set_epoch")):  # A wrapper's `__getattr__` may forward it.
             takers[id(dataset)] = dataset
         else:
-            waiting += reversed(_wrapped_by(dataset))
+            waiting += reversed(parts_of(dataset) or chained_in(dataset))
     return list(takers.values())
-
-
-def _wrapped_by(dataset: Any) -> list[Any]:
-    if isinstance(dataset, data.Subset):
-        return [attribute(dataset, "dataset")]
-    if isinstance(dataset, data.ConcatDataset | data.ChainDataset | data.StackDataset):
-        members = attribute(dataset, "datasets")
-        if isinstance(members, dict):
-            return list(members.values())
-        # A chain may hold an iterator, which we must not use up.
-        if isinstance(members, list | tuple):
-            return list(members)
-    return []
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:
@@ -141,9 +124,8 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 def to_plain(value: Any) -> Any:
     """Return a user's state with its NumPy values spelled out. Other objects stay as they are."""
-    if (
-        type(value) is np.ndarray or isinstance(value, np.generic)
-    ) and value.dtype.kind in "biufcU":
+    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+    if is_numpy and value.dtype.kind in "biufcU":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_NUMPY: value.dtype.str, "shape": shape, "data": encode_bytes(value.tobytes())}
     return _each(to_plain, value)

@@ -60,30 +60,28 @@ def runs_users_code(chain: list[Any]) -> bool:
 
 
 def with_own_generator(sampler: Any, key: tuple[int, int]) -> Any:
-    """Return a copy of torch's sampler whose `generator` is seeded from a key, or the sampler
-    itself if it has none.
+    """Return torch's sampler, or if it has a `generator`, a copy with one seeded from a key.
 
     Drawing from the user's generator would move it by as much as we read ahead. Its state still
     counts, since ranks and loaders may differ in that.
     """
     if type(sampler) is data.BatchSampler:
-        return data.BatchSampler(
-            with_own_generator(sampler.sampler, key), sampler.batch_size, sampler.drop_last
-        )
+        inner = with_own_generator(sampler.sampler, key)
+        return data.BatchSampler(inner, sampler.batch_size, sampler.drop_last)
     generator = attribute(sampler, "generator")
     if generator is None:
         return sampler
     sampler = copy.copy(sampler)
-    seed = random_state.derive_seed(
-        *key, "generator", zlib.crc32(random_state.generator_state(generator))
-    )
+    checksum = zlib.crc32(random_state.generator_state(generator))
+    seed = random_state.derive_seed(*key, "generator", checksum)
     sampler.generator = torch.Generator(generator.device).manual_seed(seed)
     return sampler
 
 
 def move_generators(chain: list[Any]) -> None:
-    """Draw once from each generator that `with_own_generator` replaces, so that the next loader has
-    another order.
+    """Draw once from each generator that `with_own_generator` replaces.
+
+    The next loader then has another order.
     """
     if runs_users_code(chain):
         return
@@ -99,9 +97,7 @@ def is_sharded_by_rank(chain: list[Any]) -> bool:
 
 
 def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
-    """Return the samples in one of a loader's batches, for frameworks that count with it, or None
-    if unknown.
-    """
+    """Return the samples in a batch, for frameworks that count with it, or None if unknown."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if isinstance(sampler, PlannedSampler):
         return usual_batch_size(sampler)
@@ -117,15 +113,11 @@ class RankShare(NamedTuple):
 
     rank: int
     ranks: int
-    """The number that a state is saved with: that of the sampler's shares, or else of the job's
-    ranks.
-    """
+    """The number that a state is saved with: of the sampler's shares, or else of the ranks."""
     shared_seed: int | None = None
     """One that every rank has, if several must agree on a seed."""
     draws_alike: bool = False
-    """Whether all ranks must draw the same random numbers, since each reads everything and keeps
-    its part.
-    """
+    """Whether all ranks must draw alike, since each reads everything and keeps its part."""
 
 
 def _given_shares(chain: list[Any]) -> list[RankShare]:
@@ -135,9 +127,8 @@ def _given_shares(chain: list[Any]) -> list[RankShare]:
         if isinstance(link, PlannedSampler) and is_sharded(link):
             shares.append(RankShare(*rank_count_and_seed(link)))
         elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
-            shares.append(
-                RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0))
-            )
+            rank, seed = getattr(link, "rank", 0), getattr(link, "seed", 0)
+            shares.append(RankShare(rank, link.num_replicas, seed))
     return shares
 
 
@@ -154,11 +145,9 @@ def share_of(chain: list[Any]) -> RankShare:
     if given and world_size > 1:
         # The states that earlier releases saved with torch's sampler count the job's ranks, and
         # must still fit.
-        return (
-            given[0]
-            if isinstance(chain[0], PlannedSampler)
-            else given[0]._replace(ranks=world_size)
-        )
+        if isinstance(chain[0], PlannedSampler):
+            return given[0]
+        return given[0]._replace(ranks=world_size)
     replica, replicas = replica_and_count()
     return RankShare(replica, world_size, 0 if replicas < world_size else None)
 
@@ -178,9 +167,8 @@ class Samplers:
     def __init__(self, index_sampler: Any, generator: torch.Generator | None) -> None:
         self.chain = sampler_chain(index_sampler)
         found = [generator, *(attribute(link, "generator") for link in self.chain)]
-        self.generators = list(
-            {id(one): one for one in found if isinstance(one, torch.Generator)}.values()
-        )
+        by_id = {id(one): one for one in found if isinstance(one, torch.Generator)}
+        self.generators = list(by_id.values())
         self.problem: str | None = None
 
     def states(self, holders: Iterable[Any]) -> tuple[bytes | None, ...]:
@@ -202,9 +190,7 @@ class Samplers:
         )
 
     def load(self, snapshot: SamplerSnapshot) -> None:
-        """Put the samplers and their generators back to `snapshot`, but not the global random
-        state.
-        """
+        """Put back the samplers and their generators, but not the global random state."""
         for link, state in zip(self.chain, snapshot.samplers, strict=False):
             if state is not None:
                 link.load_state_dict(pickle.loads(state))
@@ -212,26 +198,19 @@ class Samplers:
             random_state.set_generator_state(generator, state)
 
     def epochs(self) -> list[int | None]:
-        """Return the epoch of each sampler for which, as for `DistributedSampler`, that is all its
-        state.
-        """
-        found = [
-            attribute(link, "epoch") if attribute(link, "set_epoch") else None
-            for link in self.chain
-        ]
-        pairs = zip(found, self.chain, strict=True)
-        return [
-            int(epoch) if isinstance(epoch, int) and not is_stateful(link) else None
-            for epoch, link in pairs
-        ]
+        """Return the epoch of each sampler that has no other state, like `DistributedSampler`."""
+        epochs: list[int | None] = []
+        for link in self.chain:
+            epoch = attribute(link, "epoch") if attribute(link, "set_epoch") else None
+            epochs.append(int(epoch) if isinstance(epoch, int) and not is_stateful(link) else None)
+        return epochs
 
     def draw_from(self, generator: torch.Generator) -> bool:
         return any(attribute(link, "generator") is generator for link in self.chain)
 
 
 class ArrayBatches:
-    """This gives the indices of torch's `BatchSampler` as arrays, and makes the same draws at the
-    same moments.
+    """This gives the indices of torch's `BatchSampler` as arrays, with the very same draws.
 
     torch's Python loop costs as much as reading small rows does, and its list takes 40 bytes a
     sample.
@@ -274,9 +253,8 @@ def _torch_still_agrees() -> bool:
     def run(wrap: Any, generator: torch.Generator | None) -> Any:
         source = generator or torch.default_generator
         source.manual_seed(0)
-        batches = wrap(
-            data.BatchSampler(data.RandomSampler(range(9), generator=generator), 4, False)
-        )
+        sampler = data.RandomSampler(range(9), generator=generator)
+        batches = wrap(data.BatchSampler(sampler, 4, False))
         return [(list(batch), random_state.generator_state(source)) for batch in batches]
 
     with random_state.preserved():

@@ -157,9 +157,7 @@ class Shipment:
 
 
 class Delivery:
-    """What a `Shipment` unpickles as in the worker: the file that holds its config, and the pickled
-    handles.
-    """
+    """This is what a `Shipment` unpickles as: the config's file, and the pickled handles."""
 
     def __init__(self, file: ScratchFile, handles: bytes) -> None:
         self._file, self._handles = file, handles
@@ -188,11 +186,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, type):
-        yield from (
-            (f".{name}", item)
-            for name, item in vars(value).items()
-            if name[:1] != "_" or callable(item)
-        )
+        for name, item in vars(value).items():
+            if not name.startswith("_") or callable(item):
+                yield f".{name}", item
     elif hasattr(value, "func") and hasattr(value, "keywords"):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     else:
@@ -205,7 +201,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def name_unpicklable(roots: Mapping[str, Any], dumps: Callable[[Any], bytes]) -> str:
-    """The attribute path to the innermost object that fails, such as `dataset.reader.lock`."""
+    """Return the path to the innermost object that fails, such as `dataset.reader.lock`."""
     seen: dict[int, Any] = {}
 
     def fails(value: Any) -> bool:

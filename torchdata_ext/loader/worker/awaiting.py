@@ -8,7 +8,6 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
-import os
 import threading
 import time
 import types
@@ -17,38 +16,25 @@ from typing import Any
 
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.diagnostics.breadcrumb import BEAT, HEARTBEAT, POSITION, Breadcrumb
+from torchdata_ext.system.per_process import PerProcess
 
 SampleCoroutine = Coroutine[Any, Any, Any]
 
-_idle_loops: list[asyncio.AbstractEventLoop] = []
-_parents_loops: list[asyncio.AbstractEventLoop] = []
-
-
-def _after_fork() -> None:
-    """Set the parent's loops aside.
-
-    Closing one, as collecting it does, would empty the parent's selector too.
-    """
-    _parents_loops.extend(_idle_loops)
-    _idle_loops.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+# Closing a parent's loop, as collecting it does, would empty the parent's selector too.
+_idle_loops = PerProcess(list[asyncio.AbstractEventLoop], keep_inherited=True)
 
 
 @atexit.register
 def _close_loops() -> None:
-    while _idle_loops:
-        _idle_loops.pop().close()
+    loops = _idle_loops.get()
+    while loops:
+        loops.pop().close()
 
 
 def _run(work: SampleCoroutine) -> None:
-    """Run a coroutine to its end, also from a thread that is already running a loop, as a
-    notebook's is.
-    """
+    """Run a coroutine to its end, even from a thread that runs a loop, as a notebook's does."""
     try:
-        loop = _idle_loops.pop()
+        loop = _idle_loops.get().pop()
     except IndexError:
         loop = asyncio.new_event_loop()
     task = loop.create_task(work)
@@ -56,7 +42,7 @@ def _run(work: SampleCoroutine) -> None:
         _until_done(loop, task)
     finally:
         if not loop.is_running():  # After Ctrl-C, a sample that blocks may still have it.
-            _idle_loops.append(loop)
+            _idle_loops.get().append(loop)
     task.result()
 
 
@@ -85,9 +71,7 @@ def _until_done(loop: asyncio.AbstractEventLoop, task: asyncio.Task[Any]) -> Non
 
 
 def _stack_of(sample: Any) -> str:
-    """Return the frames of a suspended coroutine and of all that it awaits, oldest first, as
-    faulthandler has them.
-    """
+    """Return the frames of a coroutine and all that it awaits, in faulthandler's words."""
     lines = []
     while frame := getattr(sample, "cr_frame", None) or getattr(sample, "gi_frame", None):
         lines.append(
@@ -111,9 +95,8 @@ class _AwaitedBatch:
 
     async def load(self, limit: int) -> None:
         waiting = iter(range(len(self._samples)))
-        everything = asyncio.gather(
-            *(self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples))))
-        )
+        turns = [self._await_in_turn(waiting) for _ in range(min(limit, len(self._samples)))]
+        everything = asyncio.gather(*turns)
         self._crumb.cells[HEARTBEAT] = time.monotonic_ns()
         self._timer = asyncio.get_running_loop().call_later(BEAT, self._beat)
         try:
@@ -138,9 +121,8 @@ class _AwaitedBatch:
 
     async def _one(self, number: int) -> None:
         try:
-            self.results[number] = await self._noting(
-                self._samples[number], self._positions[number]
-            )
+            sample, position = self._samples[number], self._positions[number]
+            self.results[number] = await self._noting(sample, position)
         except (Exception, SystemExit) as error:
             self.errors[number] = error
         except asyncio.CancelledError as error:  # It is no Exception, and so would end the worker.
@@ -151,9 +133,7 @@ class _AwaitedBatch:
 
     @types.coroutine
     def _noting(self, sample: SampleCoroutine, position: int) -> Generator[Any, Any, Any]:
-        """Await a sample, with its position in the breadcrumb whenever its code runs, in case that
-        crashes.
-        """
+        """Await a sample, with its position in the breadcrumb whenever its code runs."""
         cells = self._crumb.cells
         step: Any = sample.send
         value = None

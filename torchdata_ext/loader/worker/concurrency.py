@@ -6,7 +6,6 @@ that a dataset's connection for each thread is opened only once.
 
 import contextvars
 import inspect
-import os
 import queue
 import threading
 import time
@@ -36,6 +35,7 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.loader.transport.messages import Notice
 from torchdata_ext.loader.worker.open_files import ThreadFileWatch
 from torchdata_ext.system.memory import aligned_bytes
+from torchdata_ext.system.per_process import PerProcess
 
 _TASKS = 64  # Async samples at once, unless the user says otherwise.
 
@@ -109,32 +109,41 @@ def _serve(calls: _Calls, crumb: Breadcrumb, number: int) -> None:
     calls.put(None)  # For the next thread.
 
 
+class _RunningThreads:
+    """The threads that one process has started, which end when this is collected."""
+
+    def __init__(self) -> None:
+        self.calls = _Calls()
+        self._count = 0
+        weakref.finalize(self, self.calls.put, None).atexit = False
+
+    def grow_to(self, count: int, crumb: Breadcrumb) -> None:
+        while self._count < count:
+            thread = threading.Thread(
+                target=_serve,
+                args=(self.calls, crumb, self._count),
+                name=f"sample-{self._count}",
+                daemon=True,  # So that a sample that hangs doesn't keep the process from ending.
+            )
+            thread.start()
+            self._count += 1
+
+
 class SampleThreads:
-    """Up to `limit` threads, which start when they are needed and end when this is collected."""
+    """Up to `limit` threads, which start when they are needed."""
 
     def __init__(self, limit: int, crumb: Breadcrumb) -> None:
-        self._limit, self._crumb = min(limit, MAX_THREADS), crumb
-        self._pid = self._started = 0
-
-    def _start(self, count: int) -> None:
-        if self._pid != os.getpid():  # A fork copies no threads.
-            self._pid, self._started, self._calls = os.getpid(), 0, _Calls()
-            weakref.finalize(self, self._calls.put, None).atexit = False
-        while self._started < count:
-            # Daemons, so that a sample that hangs doesn't keep the process from ending.
-            arguments = self._calls, self._crumb, self._started
-            threading.Thread(
-                target=_serve, args=arguments, name=f"sample-{self._started}", daemon=True
-            ).start()
-            self._started += 1
+        self.limit, self._crumb = min(limit, MAX_THREADS), crumb
+        self._running = PerProcess(_RunningThreads)
 
     def run(self, loading: ThreadedBatch) -> None:
         """Return when no thread is working on this batch any more."""
-        cells, count = self._crumb.cells, min(self._limit, len(loading.results))
-        self._start(count)
+        cells, count = self._crumb.cells, min(self.limit, len(loading.results))
+        running = self._running.get()
+        running.grow_to(count, self._crumb)
         try:
             for _ in range(count):
-                self._calls.put(loading)
+                running.calls.put(loading)
             while count:
                 cells[HEARTBEAT] = time.monotonic_ns()
                 try:
@@ -184,9 +193,7 @@ def _holds_coroutine(sample: Any) -> bool:
 
 
 async def _completed(sample: Any) -> Any:
-    """Await the members of a `StackDataset`'s sample in turn, so that it counts as one against the
-    limit.
-    """
+    """Await a `StackDataset`'s members in turn, so that they count as one against the limit."""
     if type(sample) is dict:
         return {name: await _completed(member) for name, member in sample.items()}
     if type(sample) is tuple:
@@ -195,25 +202,20 @@ async def _completed(sample: Any) -> Any:
 
 
 class ConcurrentFetch:
-    """This loads the samples of one copy of a dataset at once, and leaves the breadcrumb at the one
-    that failed.
-    """
+    """This loads several samples at once, and leaves the breadcrumb at one that failed."""
 
     def __init__(self, config: Config, crumb: Breadcrumb, notices: list[Notice]) -> None:
         self._limit, self._crumb, self._notices = config.concurrency or _TASKS, crumb, notices
-        kinds = {_is_async(kind) for kind in set(map(type, leaves(config.dataset, stacks=True)))}
-        self.has_async_parts = True in kinds
+        classes = set(map(type, leaves(config.dataset, stacks=True)))
+        self.has_async_parts = any(map(_is_async, classes))
         """Whether coroutines may stand inside a sample, as they do in a `StackDataset`'s."""
-        self.has_threads = (config.concurrency or 1) > 1 and False in kinds and not config.iterable
-        if self.has_threads and (reason := _why_no_effect(config)):
+        self.has_threads = (config.concurrency or 1) > 1 and not all(map(_is_async, classes))
+        reason = _why_no_effect(config) if self.has_threads else None
+        if reason is not None:
             self.has_threads = False
             if not self.has_async_parts:
-                notices.append(
-                    Notice(
-                        "idle concurrency",
-                        f"concurrency={config.concurrency} has no effect: {reason}.",
-                    )
-                )
+                text = f"concurrency={config.concurrency} has no effect: {reason}."
+                notices.append(Notice("idle concurrency", text))
         self._threads = SampleThreads(self._limit, crumb)
         self._files, self._watching = ThreadFileWatch(config.dataset), True
 
@@ -222,13 +224,19 @@ class ConcurrentFetch:
     ) -> list[Any]:
         """Return `dataset[index]` for each index."""
         self._crumb.cells[POSITION] = NO_SAMPLE
-        loading, before = ThreadedBatch(dataset, indices, positions), self._streams(len(indices))
+        loading = ThreadedBatch(dataset, indices, positions)
+        at_once = min(len(indices), self._threads.limit)
+        before = self._streams(at_once)
         seed = torch.initial_seed()
         self._files.before_batch()
         self._threads.run(loading)
         self._look_for_draws(before)
-        if len(indices) > 1:
-            self._files.check()
+        if at_once > 1:
+            reason = self._files.why_load_again()
+            if reason is not None:
+                self._notices.append(Notice("shared file", reason))
+                self._threads.limit = 1
+                return self.on_threads(dataset, indices, positions)
             if torch.initial_seed() != seed:
                 raise UnsafeDataset(_RESEEDED)
         if loading.errors:
@@ -245,20 +253,21 @@ class ConcurrentFetch:
         # Most loaders never need asyncio.
         from torchdata_ext.loader.worker.awaiting import await_all
 
-        if positions is None or len(positions) != len(samples):
-            positions = range(len(samples)) if positions is None else [NO_SAMPLE] * len(samples)
+        if positions is None:
+            positions = range(len(samples))
+        elif len(positions) != len(samples):
+            positions = [NO_SAMPLE] * len(samples)
         places = [place for place, sample in enumerate(samples) if _holds_coroutine(sample)]
         if not places:
             return samples
-        waiting = [
-            samples[k] if type(samples[k]) is CoroutineType else _completed(samples[k])
-            for k in places
-        ]
+        waiting = []
+        for place in places:
+            sample = samples[place]
+            waiting.append(sample if type(sample) is CoroutineType else _completed(sample))
         before = self._streams(len(places))
         self._crumb.mark("", "", 0)
-        results, errors = await_all(
-            waiting, [positions[place] for place in places], self._limit, self._crumb
-        )
+        own_positions = [positions[place] for place in places]
+        results, errors = await_all(waiting, own_positions, self._limit, self._crumb)
         self._look_for_draws(before)
         if errors:
             self._crumb.cells[POSITION] = positions[places[min(errors)]]

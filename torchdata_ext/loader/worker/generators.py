@@ -22,8 +22,7 @@ Labelled = list[tuple[str, Any]]
 
 
 class PrivateGenerators:
-    """This finds the generators in one copy of the user's objects, and reseeds, saves or restores
-    them.
+    """This finds the generators in the user's objects, and reseeds, saves or restores them.
 
     In a long sum of datasets, a batch pays only for the generators of the parts that it reads.
     """
@@ -48,26 +47,23 @@ class PrivateGenerators:
         parts = list(leaves(config.dataset, stacks=False)) if self._by_path else []
         if len(parts) > _LONG_SUM:
             self._part_numbers = {id(part): number for number, part in enumerate(parts)}
-            self._labelled, self._of_parts = (
-                self._label(_generators_in({"collate_fn": config.collate_fn})),
-                {},
-            )
+            self._labelled = self._label(_generators_in({"collate_fn": config.collate_fn}))
+            self._of_parts = {}
         else:
             self._by_path = _generators_in(roots) if self._by_path else {}
             self._part_numbers, self._labelled = {}, self._label(self._by_path)
         return not self._by_path.keys() <= known.keys()
 
     def _label(self, by_path: dict[str, Any]) -> Labelled:
-        """Generators that were seeded alike, say for an image and its mask, must go on drawing
-        alike.
+        """Label generators, with one label for those that were seeded alike.
+
+        They must go on drawing alike, say for an image and its mask.
         """
         labelled, first_paths = [], dict[int, str]()
         for path, generator in by_path.items():
             if id(generator) not in self._first_states:
-                self._first_states[id(generator)] = (
-                    generator,
-                    hash(pickle.dumps(state_of(generator))),
-                )
+                first_state = hash(pickle.dumps(state_of(generator)))
+                self._first_states[id(generator)] = generator, first_state
             _, state = self._first_states[id(generator)]
             labelled.append((first_paths.setdefault(state, path), generator))
         return labelled
@@ -76,15 +72,13 @@ class PrivateGenerators:
         if not self._part_numbers:
             return self._labelled
         labelled = list(self._labelled)
-        parts = (
-            holder(self._config.dataset, index)
-            for index in (indices if self._config.batched else [indices])
-        )
+        if not self._config.batched:
+            indices = [indices]
+        parts = (holder(self._config.dataset, index) for index in indices)
         for key, part in {id(part): part for part in parts}.items():
             if key not in self._of_parts:
-                self._of_parts[key] = self._label(
-                    _generators_in({f"part {self._part_numbers.get(key)}": part})
-                )
+                roots = {f"part {self._part_numbers.get(key)}": part}
+                self._of_parts[key] = self._label(_generators_in(roots))
             labelled += self._of_parts[key]
         return labelled
 

@@ -2,13 +2,10 @@
 
 import contextlib
 import gc
-import multiprocessing
 import os
-import signal
 import socket
 import sys
 import threading
-import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +17,6 @@ from torchdata_ext.compat import torch_private
 from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.diagnostics import system
 from torchdata_ext.diagnostics.blackbox import Blackbox
 from torchdata_ext.diagnostics.breadcrumb import NUMBER, PHASE, POSITION, Breadcrumb, Phase
 from torchdata_ext.diagnostics.copying import CopyWatch
@@ -44,7 +40,7 @@ from torchdata_ext.loader.transport.messages import (
 from torchdata_ext.loader.transport.pickling import MessageCodec
 from torchdata_ext.loader.transport.shipping import Delivery, name_unpicklable
 from torchdata_ext.loader.transport.slabs import Handover, Segments, SlabWriter
-from torchdata_ext.loader.worker import signals
+from torchdata_ext.loader.worker import lifetime
 from torchdata_ext.loader.worker.collate import install_slab_rules
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
@@ -85,11 +81,11 @@ def main(boot: Boot) -> None:
 
 
 def _prepare_process(boot: Boot) -> None:
-    signals.install_in_worker(boot.parent, boot.parent_handles_sigterm)
+    lifetime.install_handlers(boot.parent, boot.parent_handles_sigterm)
     if boot.lifeline is None:
-        threading.Thread(target=_watch_parent, args=(boot.blackbox,), daemon=True).start()
+        threading.Thread(target=lifetime.watch_parent, args=(boot.blackbox,), daemon=True).start()
     else:
-        _die_with_parent(boot.lifeline)
+        lifetime.die_with_parent(boot.lifeline)
         # Otherwise glibc returns each large sample to the kernel, and faults in the next afresh.
         if hasattr(libc(), "mallopt"):
             libc().mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -100,60 +96,11 @@ def _prepare_process(boot: Boot) -> None:
 
 
 def _wait_for_a_turn() -> None:
-    """Keep our share of the processor, but don't take the training loop's core at the moment that
-    it wakes us.
-    """
+    """Keep our share of the processor, but don't take the loop's core as it wakes us."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # A sandbox may refuse.
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _die_with_parent(lifeline: Any) -> None:
-    """The kernel sends SIGKILL when the pipe's last writer goes, whatever we are doing then."""
-    import fcntl
-
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if lifeline.poll():
-        os._exit(1)
-
-
-def _watch_parent(blackbox: Blackbox) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    blackbox.close()
-    os._exit(1)
-
-
-class _MemoryWatch:
-    """This watches a worker's growth since start-up, counting both leaks and pages copied from the
-    parent.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._pid = limit, os.getpid()
-        self._private, self._proportional = (
-            self._private_now(),
-            system.proportional_memory(self._pid),
-        )
-        self._next_slow_look = 0.0
-
-    def _private_now(self) -> int:
-        memory = system.memory(self._pid)
-        return memory.private if memory else 0
-
-    def exceeded(self) -> bool:
-        if self._private_now() - self._private > self._limit:
-            return True
-        began = time.monotonic()
-        if began < self._next_slow_look:
-            return False
-        grown = system.proportional_memory(self._pid) - self._proportional
-        self._next_slow_look = began + 50 * (time.monotonic() - began)
-        return grown > self._limit
 
 
 class _Worker:
@@ -168,7 +115,7 @@ class _Worker:
         self._runner = Runner(
             Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True
         )
-        self._memory: _MemoryWatch | None = None
+        self._memory: lifetime.MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
         self._guarded(self._initialise, boot)
@@ -182,11 +129,11 @@ class _Worker:
             return None
 
     def _initialise(self, boot: Boot) -> None:
-        config, known = (
-            boot.config.open() if isinstance(boot.config, Delivery) else (boot.config, [])
-        )
+        config, known = boot.config, list[Any]()
+        if isinstance(config, Delivery):
+            config, known = config.open()
         self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
-        shared_files = boot.files.take_over() if boot.files else None
+        file_checks = boot.files.take_over(config) if boot.files else []
         random_state.seed_worker(config.base_seed, boot.worker)
         torch_private.publish_worker_info(
             boot.worker, config.num_workers, config.base_seed + boot.worker, config.dataset
@@ -195,11 +142,11 @@ class _Worker:
         if config.worker_init_fn is not None:
             config.worker_init_fn(boot.worker)
         self._runner = Runner(
-            config, boot.worker, self._crumb, in_worker=True, shared_files=shared_files
+            config, boot.worker, self._crumb, in_worker=True, file_checks=file_checks
         )
         self._copying = CopyWatch(config.dataset, config.num_workers)
         if config.worker_memory_limit is not None:
-            self._memory = _MemoryWatch(config.worker_memory_limit)
+            self._memory = lifetime.MemoryWatch(config.worker_memory_limit)
         fetch.current.context = fetch.Context(
             self._slabs.allocate, self._crumb.mark, self._runner.gather
         )
@@ -219,7 +166,8 @@ class _Worker:
             except EOFError:
                 return
             record = inbox.popleft()
-            if not (self._reply(record) if type(record) is BatchRequest else self._begin(record)):
+            answer = self._reply if type(record) is BatchRequest else self._begin
+            if not answer(record):
                 return
 
     def _begin(self, start: EpochStart) -> bool:
@@ -255,8 +203,10 @@ class _Worker:
         sent = self._send(pack(reply))
         self._samples += result.samples
         # After sending, so that the first batch doesn't wait for it.
-        if self._samples >= self._copying.due and (warning := self._copying.look(self._samples)):
-            self._runner.notices.append(Notice("copied container", warning))
+        if self._samples >= self._copying.due:
+            warning = self._copying.look(self._samples)
+            if warning is not None:
+                self._runner.notices.append(Notice("copied container", warning))
         if sent and retiring:
             self._wait_for_close()
         return sent and not retiring
