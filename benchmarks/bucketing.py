@@ -145,7 +145,7 @@ def mixing(arguments):
             times.append((built - began, time.perf_counter() - built))
         building, planning = np.median(times, axis=0)
         print(f"  labelled by {kind}: {building:.2f} s to build, {planning:.2f} s for each epoch")
-    drawn, roots = sampler._whole_plan(0, 1).order, np.sqrt(np.bincount(groups, lengths))
+    drawn, roots = sampler._core.whole_plan(0, 1).order, np.sqrt(np.bincount(groups, lengths))
     shares = np.bincount(groups[drawn], lengths[drawn]) / lengths[drawn].sum()
     print(
         f"  Every group's share is within {np.abs(shares * roots.sum() / roots - 1).max():.4%} of "
@@ -176,7 +176,7 @@ def scale(arguments):
         BucketBatchSampler(lengths, max_batch_length=BUDGET, num_replicas=1024, rank=0),
         time.perf_counter(),
     )
-    order, starts, stops = plan = sampler._whole_plan(0, 1024)
+    order, starts, stops = plan = sampler._core.whole_plan(0, 1024)
     seconds = time.perf_counter() - began
     assert (stops > starts).all() and (stops - starts).sum() == len(np.unique(order)) == len(
         lengths

@@ -76,7 +76,7 @@ def test_an_epoch_resumed_on_other_workers_ranks_and_caches_has_each_sample_once
 
     samplers, _ = job(7)
     passes, seen = [iter(sampler) for sampler in samplers], []
-    unbroken = samplers[0]._whole_plan(0, len(samplers))
+    unbroken = samplers[0]._core.whole_plan(0, len(samplers))
     for steps in (rng.randrange(1, 5), rng.randrange(5), rng.randrange(5)):
         seen += [index for batches in passes for _ in range(steps) for index in next(batches)]
         saved = states(samplers[0], passes[0])

@@ -1,17 +1,22 @@
 """The arithmetic of buckets and mixes."""
 
+import copy
 import hashlib
 import itertools
 import random
 import struct
 
+import h5py
 import numpy as np
 import pytest
 
 from tests.batching.test_masks import LONG, MASK, PADDED
 from tests.helpers import assert_same
 from torchdata_ext import (
+    BlockShuffleSampler,
     BucketBatchSampler,
+    ConcatHDF5Dataset,
+    Mix,
     PadCollate,
 )
 from torchdata_ext.batching import labels, quotas, rounding, sampler_state
@@ -31,6 +36,22 @@ def test_edges_pad_least(seed):
     assert padded(best_edges(lengths, 4)) == min(
         padded([*some, longest]) for some in itertools.combinations(inner, 3)
     )
+
+
+def test_a_copy_of_a_sampler_has_its_own_planner_with_every_attribute(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.arange(4)
+    for sampler in (
+        BucketBatchSampler([1, 2, 3], batch_size=2),
+        BucketBatchSampler([1, 2, 3], batch_size=2, mix=Mix([0, 1, 1])),
+        BlockShuffleSampler(ConcatHDF5Dataset(tmp_path, "x"), 2),
+    ):
+        sampler.state_dict()
+        sampler._users_own = 7
+        other = copy.copy(sampler)
+        assert other._core is not sampler._core
+        assert vars(other._core).keys() == vars(sampler._core).keys()
+        assert vars(other) == {"_core": other._core, "_users_own": 7}
 
 
 def random_line(seed, count, total):

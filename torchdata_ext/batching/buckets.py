@@ -10,20 +10,187 @@ from torchdata_ext.batching import steps
 from torchdata_ext.batching.grouping import buckets_of, edges_for, members_of
 from torchdata_ext.batching.limits import BatchLimits, checked_lengths, columns
 from torchdata_ext.batching.mix import Mix, shares_of
-from torchdata_ext.batching.plans import Plan, PlannedSampler, Settings
+from torchdata_ext.batching.planner import Plan, Planner, PlanSettings
+from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.batching.quotas import Quotas
 from torchdata_ext.batching.sampler_state import Identity, fingerprint
 from torchdata_ext.batching.splitting import split_fullest
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.summary import Displayed, Summary
+from torchdata_ext.core.summary import Summary
+
+
+class BucketPlanner(Planner):
+    """This plans the epochs of a `BucketBatchSampler`.
+
+    An epoch's order is bucket after bucket, from the shortest. Each bucket is cut into batches, and
+    only then are the batches shuffled.
+    """
+
+    kind = "BucketBatchSampler"
+    stored = (
+        *Planner.stored,
+        "lengths",
+        "shuffle",
+        "sortagrad",
+        "largest_first",
+        "limits",
+        "costs",
+        "quotas",
+        "edges",
+        "members",
+        "bounds",
+        "sizes",
+        "starts",
+        "stops",
+        "samples",
+    )
+
+    lengths: Array
+    shuffle: bool
+    sortagrad: bool
+    largest_first: bool
+
+    def make_buckets(
+        self,
+        limits: BatchLimits,
+        mix: Mix | None,
+        num_buckets: int | None,
+        boundaries: Any,
+        drop_last: bool,
+    ) -> None:
+        """Settle the buckets' edges, members and batch sizes, which every epoch shares."""
+        self.limits: Identity | None = {**limits.identity(), "drop_last": bool(drop_last)}
+        self.costs = limits.costs if limits.has_cost and self.largest_first else None
+        """What each sample takes of the budget, if `largest_first` needs more than its length."""
+        first_lengths = columns(self.lengths)[0]
+        shares, passes, samples = None, None, len(self.lengths)
+        if mix is not None:
+            shares = shares_of(mix, first_lengths)
+            passes, samples = shares.passes[shares.codes], round(shares.samples)
+        self.edges = edges_for(self.lengths, limits, passes, num_buckets, boundaries)
+        del passes  # It has a number for each sample, and the next step needs the memory.
+        # Bucket k has the samples `members[bounds[k]:bounds[k + 1]]`.
+        self.members, self.bounds = members_of(
+            buckets_of(self.lengths, self.edges), len(self.edges)
+        )
+        self.sizes = limits.batch_sizes(self.edges, self.members, self.bounds, samples)
+        self.quotas: Quotas | None = None
+        """The draws of a mix. Without one, every epoch is cut at the same `starts` and `stops`."""
+        if shares is None:
+            self.starts, self.stops = steps.cut(self.bounds, self.sizes, drop_last)
+            self.samples = int((self.stops - self.starts).sum())
+        else:
+            self.quotas = Quotas(
+                shares, first_lengths, self.members, self.bounds, self.sizes, drop_last
+            )
+
+    def counts(self) -> tuple[int, int]:
+        if self.quotas is not None:
+            return self.quotas.batches, self.quotas.samples
+        return len(self.starts), self.samples
+
+    def dataset_length(self) -> int:
+        return len(self.lengths)
+
+    def fullest_batches(self) -> list[int]:
+        """Return the most samples that a batch of each bucket ever has."""
+        if self.quotas is not None:  # A mix may draw more than a bucket holds.
+            return list(self.sizes)
+        return np.minimum(self.sizes, np.diff(self.bounds)).tolist()
+
+    def paddings(self) -> list[float]:
+        """Return the share of epoch 1 that is padding, for each kind of length."""
+        plan = self.whole_plan(epoch=1, ranks=1)
+        return [steps.padding(lengths, plan) for lengths in columns(self.lengths)]
+
+    def _identify(self) -> Identity:
+        identity = dict(self.limits or {})
+        if not self.even:
+            identity["even"] = False
+        identity["shuffle"] = bool(self.shuffle)
+        identity["sortagrad"] = bool(self.sortagrad)
+        identity["largest_first"] = bool(self.largest_first)
+        identity["lengths"] = fingerprint(self.lengths.ravel())
+        if self.quotas is not None:
+            identity |= self.quotas.identity()
+        if self.costs is not None:
+            # In single precision, since machines differ in the last digit of a power, say.
+            identity["costs"] = fingerprint(self.costs.astype(np.float32).ravel())
+        identity["boundaries"] = fingerprint(self.edges.ravel())
+        identity["batch sizes"] = fingerprint(self.sizes)
+        return identity
+
+    def _cut(self, epoch: int, seed: int) -> tuple[Array, Array, Array]:
+        """Return the buckets' bounds in the epoch's order, and its batches' starts and stops."""
+        if self.quotas is None:
+            return self.bounds, self.starts, self.stops
+        bounds = self.quotas.bounds(epoch, seed)
+        starts, stops = steps.cut(bounds, self.sizes)
+        starts, stops = split_fullest(starts, stops, self.quotas.batches - len(starts))
+        return bounds, starts, stops
+
+    def _plan(
+        self, epoch: int, random: np.random.RandomState, ranks: int, settings: PlanSettings
+    ) -> Plan:
+        shuffle = self.shuffle and not (self.sortagrad and epoch == 0)
+        if self.quotas is not None:
+            order = self.quotas.draw(epoch, settings["seed"], random)
+        else:
+            order = self.members.copy()
+            for low, high in itertools.pairwise(self.bounds):
+                bucket = order[low:high]
+                if shuffle:
+                    random.shuffle(bucket)
+                else:
+                    bucket[:] = bucket[np.lexsort(columns(self.lengths[bucket])[::-1])]
+        _, starts, stops = self._cut(epoch, settings["seed"])
+        return self._in_steps(Plan(order, starts, stops), random if shuffle else None, ranks)
+
+    def _replan(self, rest: Plan, random: np.random.RandomState, ranks: int) -> Plan:
+        was_sorted = not self.shuffle or (self.sortagrad and (np.diff(rest.starts) > 0).all())
+        rising = rest.only(np.argsort(rest.starts))
+        return self._in_steps(rising, None if was_sorted else random, ranks)
+
+    def _in_steps(self, rising: Plan, random: np.random.RandomState | None, ranks: int) -> Plan:
+        costs = None
+        if self.largest_first:
+            costs = self.lengths if self.costs is None else self.costs
+        if self.quotas is None:
+            return steps.in_steps(rising, random, ranks, costs)
+        return steps.in_turns(
+            rising, random, ranks, costs, lambda rows: buckets_of(self.lengths[rows], self.edges)
+        )
+
+    def summary(self) -> Summary:
+        bounds, starts, stops = self._cut(1, self.seed)
+        summary = self._bucket_table(bounds, starts)
+        if self.quotas is not None:
+            buckets = ("Buckets in epoch 1:", summary.text())
+            summary = self.quotas.shares().sheet()._replace(blocks=[buckets])
+        samples = counted(int((stops - starts).sum()), "sample")
+        batches = counted(len(starts), "batch")
+        padding = " and ".join(f"{share:.1%}" for share in self.paddings())
+        note = summary.note
+        if self.is_sharded:
+            note = f"{note} The ranks share these batches.".strip()
+        title = f"BucketBatchSampler: {samples} in {batches}, {padding} padding"
+        return summary._replace(title=title, note=note)
+
+    def _bucket_table(self, bounds: Array, starts: Array) -> Summary:
+        samples = np.diff(bounds)
+        batches = np.diff(np.searchsorted(starts, bounds))
+        rows = []
+        for k, edges in enumerate(columns(self.edges).T):
+            edge = " × ".join(f"{one:g}" for one in edges)
+            rows.append((edge, f"{samples[k]:,}", f"{self.sizes[k]:,}", f"{batches[k]:,}"))
+        return Summary("", ("lengths up to", "samples", "batch size", "batches"), rows)
 
 
 @pickled_by_public_name
-class BucketBatchSampler(PlannedSampler, Displayed):
-    """A batch sampler that puts samples of similar length together, so that little of a batch is
-    padding.
+class BucketBatchSampler(PlannedSampler):
+    """A batch sampler that puts samples of similar length together, so that batches pad little.
 
     Each sample comes once an epoch, unless a `mix` says otherwise, and `len()` is the same in every
     epoch.
@@ -59,7 +226,8 @@ class BucketBatchSampler(PlannedSampler, Displayed):
             suits evaluation.
     """
 
-    _kind = "BucketBatchSampler"
+    _core: BucketPlanner
+    _core_class = BucketPlanner
 
     def __init__(
         self,
@@ -81,35 +249,14 @@ class BucketBatchSampler(PlannedSampler, Displayed):
         rank: int | None = None,
         even: bool = True,
     ) -> None:
-        super().__init__(seed, distributed, num_replicas, rank)
-        self._lengths = lengths = checked_lengths(lengths)
-        self._shuffle, self._sortagrad, self._largest_first, self._even = (
-            shuffle,
-            sortagrad,
-            largest_first,
-            even,
-        )
-        limits = BatchLimits(lengths, batch_size, max_batch_length, cost)
-        self._limits: Identity | None = {**limits.identity(), "drop_last": bool(drop_last)}
-        self._costs = limits.costs if cost is not None and largest_first else None
-        """What each sample takes of the budget, if that isn't its length and `largest_first` needs
-        it.
-        """
-        self._quotas: Quotas | None = None
-        shares = None if mix is None else shares_of(mix, columns(lengths)[0])
-        self._edges = edges_for(
-            lengths, limits, shares and shares.passes[shares.codes], num_buckets, boundaries
-        )
-        self._members, self._bounds = members_of(buckets_of(lengths, self._edges), len(self._edges))
-        samples = len(lengths) if shares is None else round(shares.samples)
-        self._sizes = limits.batch_sizes(self._edges, self._members, self._bounds, samples)
-        if shares is None:
-            self._starts, self._stops = steps.cut(self._bounds, self._sizes, drop_last)
-            self._samples = int((self._stops - self._starts).sum())
-        else:
-            self._quotas = Quotas(
-                shares, columns(lengths)[0], self._members, self._bounds, self._sizes, drop_last
-            )
+        planner = self._core = BucketPlanner(seed, distributed, num_replicas, rank)
+        planner.lengths = checked_lengths(lengths)
+        planner.shuffle = shuffle
+        planner.sortagrad = sortagrad
+        planner.largest_first = largest_first
+        planner.even = even
+        limits = BatchLimits(planner.lengths, batch_size, max_batch_length, cost)
+        planner.make_buckets(limits, mix, num_buckets, boundaries, drop_last)
 
     @property
     def boundaries(self) -> list[Any]:
@@ -117,16 +264,15 @@ class BucketBatchSampler(PlannedSampler, Displayed):
 
         With two lengths, each is a pair.
         """
-        return (
-            self._edges.tolist()
-            if self._edges.ndim == 1
-            else list(map(tuple, self._edges.tolist()))
-        )
+        edges = self._core.edges
+        if edges.ndim == 1:
+            return edges.tolist()
+        return [tuple(pair) for pair in edges.tolist()]
 
     @property
     def batch_sizes(self) -> list[int]:
         """The number of samples in a full batch of each bucket."""
-        return list(self._sizes)
+        return list(self._core.sizes)
 
     @property
     def padding(self) -> Any:
@@ -134,125 +280,5 @@ class BucketBatchSampler(PlannedSampler, Displayed):
 
         Two lengths give a pair.
         """
-        shares = self._paddings()
+        shares = self._core.paddings()
         return shares[0] if len(shares) == 1 else tuple(shares)
-
-    def _paddings(self) -> list[float]:
-        plan = self._whole_plan(1, 1)
-        return [steps.padding(lengths, plan) for lengths in columns(self._lengths)]
-
-    def _summary(self) -> Summary:
-        bounds, (starts, stops) = self._cut(1, self._seed)
-        edges = [" × ".join(map("{:g}".format, edge)) for edge in columns(self._edges).T]
-        table = zip(
-            edges,
-            np.diff(bounds),
-            self._sizes,
-            np.diff(np.searchsorted(starts, bounds)),
-            strict=True,
-        )
-        rows = [(edge, *(f"{number:,}" for number in numbers)) for edge, *numbers in table]
-        buckets = Summary("", ("lengths up to", "samples", "batch size", "batches"), rows)
-        sheet = buckets
-        if self._quotas is not None:
-            sheet = (
-                self._quotas.shares()
-                .sheet()
-                ._replace(blocks=[("Buckets in epoch 1:", buckets.text())])
-            )
-        padding = " and ".join(map("{:.1%}".format, self._paddings()))
-        title = (
-            f"{counted(int((stops - starts).sum()), 'sample')} in {counted(len(starts), 'batch')}, "
-            f"{padding} padding"
-        )
-        note = f"{sheet.note} {'The ranks share these batches.' * self._is_sharded}".strip()
-        return sheet._replace(title=f"BucketBatchSampler: {title}", note=note)
-
-    def _counts(self) -> tuple[int, int]:
-        if self._quotas is not None:
-            return self._quotas.batches, self._quotas.samples
-        return len(self._starts), self._samples
-
-    def _dataset_length(self) -> int:
-        return len(self._lengths)
-
-    def _identify(self) -> Identity:
-        return {
-            **(self._limits or {}),
-            **({} if self._even else {"even": False}),
-            "shuffle": bool(self._shuffle),
-            "sortagrad": bool(self._sortagrad),
-            "largest_first": bool(self._largest_first),
-            "lengths": fingerprint(self._lengths.ravel()),
-            **({} if self._quotas is None else self._quotas.identity()),
-            # In single precision, since machines differ in the last digit of functions such as a
-            # power.
-            **(
-                {}
-                if self._costs is None
-                else {"costs": fingerprint(self._costs.astype(np.float32).ravel())}
-            ),
-            "boundaries": fingerprint(self._edges.ravel()),
-            "batch sizes": fingerprint(self._sizes),
-        }
-
-    def _cut(self, epoch: int, seed: int) -> tuple[Array, tuple[Array, Array]]:
-        """Return where the buckets lie among the epoch's samples, and where its batches start and
-        stop.
-        """
-        if self._quotas is None:
-            return self._bounds, (self._starts, self._stops)
-        bounds = self._quotas.bounds(epoch, seed)
-        starts, stops = steps.cut(bounds, self._sizes)
-        return bounds, split_fullest(starts, stops, self._quotas.batches - len(starts))
-
-    def _plan(
-        self, epoch: int, random: np.random.RandomState, ranks: int, settings: Settings
-    ) -> Plan:
-        shuffle = self._shuffle and not (self._sortagrad and epoch == 0)
-        if self._quotas is not None:
-            order = self._quotas.draw(epoch, settings["seed"], random)
-        else:
-            order = self._members.copy()
-            for low, high in itertools.pairwise(self._bounds):
-                bucket = order[low:high]
-                if shuffle:
-                    random.shuffle(bucket)
-                else:
-                    bucket[:] = bucket[np.lexsort(columns(self._lengths[bucket])[::-1])]
-        return self._in_steps(
-            Plan(order, *self._cut(epoch, settings["seed"])[1]), random if shuffle else None, ranks
-        )
-
-    def _deal(self, rest: Plan, random: np.random.RandomState, ranks: int) -> Plan:
-        by_length = np.argsort(rest.starts)
-        was_sorted = not self._shuffle or (self._sortagrad and (np.diff(rest.starts) > 0).all())
-        rest = Plan(rest.order, rest.starts[by_length], rest.stops[by_length])
-        return self._in_steps(rest, None if was_sorted else random, ranks)
-
-    def _in_steps(self, rising: Plan, random: np.random.RandomState | None, ranks: int) -> Plan:
-        costs = None
-        if self._largest_first:
-            costs = self._lengths if self._costs is None else self._costs
-        if self._quotas is None:
-            return steps.in_steps(rising, random, ranks, costs)
-        return steps.in_turns(
-            rising, random, ranks, costs, lambda rows: buckets_of(self._lengths[rows], self._edges)
-        )
-
-
-def fullest_batches(sampler: BucketBatchSampler) -> list[int]:
-    """Return the most samples that a batch of each bucket ever has.
-
-    A mix may draw more than a bucket holds.
-    """
-    return (
-        sampler.batch_sizes
-        if sampler._quotas
-        else np.minimum(sampler._sizes, np.diff(sampler._bounds)).tolist()
-    )
-
-
-def lengths_of(sampler: BucketBatchSampler) -> Array:
-    """Return the lengths that the sampler was given, for plots. A method would be a public name."""
-    return sampler._lengths

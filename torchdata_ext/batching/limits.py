@@ -62,6 +62,7 @@ class BatchLimits:
     ) -> None:
         check_count("batch_size", batch_size)
         self._batch_size, self._cost = batch_size and int(batch_size), cost
+        self.has_cost = cost is not None
         self._has_two_lengths = lengths.ndim == 2
         self._budgets = _checked_budgets(max_batch_length, lengths.ndim)
         if not any(self._budgets):

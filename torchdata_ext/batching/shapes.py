@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.batching.buckets import BucketBatchSampler, fullest_batches
+from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.core.warning import warn
@@ -41,7 +41,7 @@ class Shapes:
                 f"buckets must be the loader's BucketBatchSampler, not {type(buckets).__name__}."
             )
         self._edges, self._sizes, self._once = buckets.boundaries, buckets.batch_sizes, Once()
-        self._fullest: list[int] | None = fullest_batches(buckets)
+        self._fullest: list[int] | None = buckets._core.fullest_batches()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade("Shapes", state))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchdata_ext.batching.limits import columns
-from torchdata_ext.batching.plans import Plan
+from torchdata_ext.batching.planner import Plan
 from torchdata_ext.batching.shuffling import interleaving, shuffled_within
 from torchdata_ext.batching.splitting import split_to_multiple
 from torchdata_ext.core.arrays import Array

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from torchdata_ext.batching.plans import PlannedSampler, needs_sharding, sharded_copy
+from torchdata_ext.batching.plans import PlannedSampler, sharded_copy
 from torchdata_ext.compat import accelerate_private
 from torchdata_ext.compat.device_meshes import accelerates_mesh
 from torchdata_ext.integrations._metrics import trim_metrics
@@ -82,7 +82,7 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
     from accelerate.data_loader import prepare_data_loader
 
     replica, replicas = replica_and_count()
-    if isinstance(chain[0], PlannedSampler) and needs_sharding(chain[0]):
+    if isinstance(chain[0], PlannedSampler) and chain[0]._core.needs_sharding:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
     elif (shares := share_count(chain)) > replicas and replicas < rank_and_world_size()[1]:

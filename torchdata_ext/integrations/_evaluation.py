@@ -21,10 +21,10 @@ class Evaluation:
     def __init__(self, accelerator: Any, loader: Any, prepared: Any) -> None:
         self._accelerator, self.loader, self.prepared = accelerator, loader, prepared
         sampler = config_of(prepared.base_dataloader).index_sampler
-        self._sampler = sampler if isinstance(sampler, plans.PlannedSampler) else None
+        self._planner = sampler._core if isinstance(sampler, plans.PlannedSampler) else None
         self._loss_rows: int | None = None
-        self._shares = 1 if self._sampler is None else plans.rank_count_and_seed(self._sampler)[1]
-        if self._sampler is not None and self._shares > 1 and not plans.is_even(self._sampler):
+        self._shares = 1 if self._planner is None else self._planner.rank_and_count()[1]
+        if self._planner is not None and self._shares > 1 and not self._planner.even:
             raise ValueError(
                 "The Trainer gathers after each step, so every rank needs as many. Leave out "
                 "even=False."
@@ -45,7 +45,7 @@ class Evaluation:
         def gather(values: Any) -> Any:
             if self._loss_rows is not None:  # The Trainer has repeated it for its own batch size.
                 values, self._loss_rows = values[:1].repeat(self._loss_rows), None
-            if self._sampler is None:
+            if self._planner is None:
                 return usual(values)
             return values if self._shares == 1 else map_leaves(self._gather_unlike, values)
 
@@ -58,10 +58,8 @@ class Evaluation:
         accelerator = self._accelerator
         if not isinstance(tensor, torch.Tensor) or not tensor.ndim:
             return tensor
-        assert self._sampler is not None
-        own = torch.tensor(
-            [[plans.rank_count_and_seed(self._sampler)[0], len(tensor)]], device=tensor.device
-        )
+        assert self._planner is not None
+        own = torch.tensor([[self._planner.rank_and_count()[0], len(tensor)]], device=tensor.device)
         padded = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(
             accelerator.num_processes
         )
@@ -75,9 +73,9 @@ class Evaluation:
         """Return the loop's output with its rows in the dataset's order, if our sampler gave each
         sample once.
         """
-        if self._sampler is None or output.predictions is None:
+        if self._planner is None or output.predictions is None:
             return output
-        order = plans.order_over_ranks(self._sampler, 0)
+        order = self._planner.order_over_ranks(0)
         rows = np.argsort(order)
         if not np.array_equal(order[rows], np.arange(len(order))):
             return output

@@ -181,7 +181,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         if isinstance(loader, DataLoader):
             sampler = config_of(loader).index_sampler
             if isinstance(sampler, plans.PlannedSampler):
-                return plans.samples_per_epoch(sampler)
+                return sampler._core.samples_per_epoch()
         return super().num_examples(dataloader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:

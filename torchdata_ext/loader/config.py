@@ -133,7 +133,9 @@ class Config:
     @property
     def keeps_to_workers(self) -> bool:
         """Whether the sampler has planned its batches for workers that take turns."""
-        return self.batched and plans.keeps_to_workers(self.index_sampler)
+        sampler = self.index_sampler
+        is_ours = self.batched and isinstance(sampler, plans.PlannedSampler)
+        return is_ours and sampler._core.keeps_to_workers
 
     @property
     def any_worker(self) -> bool:

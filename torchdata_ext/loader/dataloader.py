@@ -125,7 +125,7 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if isinstance(batch_sampler, plans.PlannedSampler) and plans.is_sharded(batch_sampler):
+        if isinstance(batch_sampler, plans.PlannedSampler) and batch_sampler._core.is_sharded:
             # torch's is unused, and Lightning looks here.
             vars(self)["sampler"] = batch_sampler.sampler
         is_torchs = type(self.sampler) in (data.RandomSampler, data.SequentialSampler)
@@ -330,7 +330,7 @@ def _check_config(loader: DataLoader[Any], config: Config) -> None:
         raise ValueError(reason)
     sampler = sampler_chain(config.index_sampler)[-1]
     if isinstance(sampler, plans.PlannedSampler):
-        plans.check_covers(sampler, config.dataset)
+        sampler._core.check_covers(config.dataset)
     reason = why_left_to_torch(loader)
     if reason and any(getattr(config, name) != OPTION_DEFAULTS[name] for name in _NEED_OUR_ENGINE):
         raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.batching.buckets import BucketBatchSampler, lengths_of
+from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.core.display import shorten
 from torchdata_ext.core.summary import escaped, summary_of
 from torchdata_ext.loader.dataloader import DataLoader
@@ -99,7 +99,7 @@ def _speech(samples: list[tuple[int, Any]]) -> Picture:
 
 def _lengths(sampler: BucketBatchSampler) -> Picture:
     figure, ((axes,),) = new_figure(3)
-    lengths, edges = lengths_of(sampler), np.array(sampler.boundaries)
+    lengths, edges = sampler._core.lengths, np.array(sampler.boundaries)
     if lengths.ndim == 2:  # Of two lengths, the first is shown.
         lengths, edges = lengths[:, 0], np.unique(edges[:, 0])
     axes.hist(lengths, bins=120, color=BLUE, label="samples")

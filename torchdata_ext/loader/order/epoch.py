@@ -42,7 +42,7 @@ class EpochCounter:
             return self.next
         for link in chain:
             if isinstance(link, plans.PlannedSampler):
-                return plans.fixed_epoch(link)
+                return link._core.fixed_epoch()
             if isinstance(link, data.DistributedSampler):
                 epoch = attribute(link, "epoch")
                 return None if epoch is self._heard else int(epoch)

@@ -11,12 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.batching.plans import (
-    PlannedSampler,
-    is_sharded,
-    rank_count_and_seed,
-    usual_batch_size,
-)
+from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
@@ -104,7 +99,7 @@ def mean_batch_size(loader: data.DataLoader[Any]) -> int | None:
     """
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     if isinstance(sampler, PlannedSampler):
-        return usual_batch_size(sampler)
+        return sampler._core.usual_batch_size()
     size = loader.batch_size or attribute(sampler, "batch_size")
     return size if isinstance(size, int) else None
 
@@ -132,8 +127,9 @@ def _given_shares(chain: list[Any]) -> list[RankShare]:
     """Return the share that each sampler has been given, even if that is the only share."""
     shares = []
     for link in chain:
-        if isinstance(link, PlannedSampler) and is_sharded(link):
-            shares.append(RankShare(*rank_count_and_seed(link)))
+        if isinstance(link, PlannedSampler) and link._core.is_sharded:
+            rank, ranks = link._core.rank_and_count()
+            shares.append(RankShare(rank, ranks, link._core.seed))
         elif isinstance(link, data.DistributedSampler) and hasattr(link, "num_replicas"):
             shares.append(
                 RankShare(getattr(link, "rank", 0), link.num_replicas, getattr(link, "seed", 0))

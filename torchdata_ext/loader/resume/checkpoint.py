@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchdata_ext.batching.plans import PlannedSampler, lend_seed, seed_to_lend
+from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.compose.batches import reader_for
 from torchdata_ext.diagnostics.exceptions import describe_error
 from torchdata_ext.loader import random_state
@@ -80,8 +80,8 @@ class Checkpointer:
         sampler = sampler_chain(config.index_sampler)[-1]
         if isinstance(sampler, PlannedSampler):
             if config.seed not in self._lent:
-                self._lent[config.seed] = seed_to_lend(sampler, config.seed)
-            lend_seed(sampler, self._lent[config.seed])
+                self._lent[config.seed] = sampler._core.seed_to_lend(config.seed)
+            sampler._core.lend_seed(self._lent[config.seed])
 
     def note(self, config: Config) -> LoaderState | RuntimeError:
         """Return where the loader stands, cheaply, for a caller that reads ahead.
