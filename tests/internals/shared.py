@@ -36,9 +36,9 @@ PLACES = {
     "resolve_device": "device.backend:resolve_device",
     "resolve_dataset_device": "device.dataset:resolve_device",
     "upload": "device.backend:Accelerator.upload",
-    "stage": "device.staging:Copier.copy",
-    "staging_threads": "device.staging:_THREADS",
-    "with_class_of": "device.leaves:with_class_of",
+    "stage": "device.lane:Copier.copy",
+    "staging_threads": "device.lane:_THREADS",
+    "with_class_of": "device.batches:with_class_of",
 }
 
 

@@ -19,7 +19,7 @@ from torchdata_ext import (
     Mix,
     PadCollate,
 )
-from torchdata_ext.batching import labels, quotas, rounding, sampler_state
+from torchdata_ext.batching import mix, planner, quotas
 from torchdata_ext.batching.edges import best_edges
 from torchdata_ext.compose.batch_dataset import Pending
 from torchdata_ext.compose.tiling import Tiling
@@ -57,7 +57,7 @@ def test_a_copy_of_a_sampler_has_its_own_planner_with_every_attribute(tmp_path):
 def random_line(seed, count, total):
     widths = np.random.default_rng(seed).random(count) ** 4
     widths *= total / widths.sum()
-    return rounding.line_of(widths, total), widths
+    return quotas.line_of(widths, total), widths
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -68,12 +68,12 @@ def test_a_late_epoch_goes_on_from_all_the_earlier_ones_without_planning_them(se
         [np.zeros(30, int)],
     )
     for epoch in range(300):
-        drawn.append(drawn[-1] + rounding.teeth(line, shift + int(f"{epoch:032b}"[::-1], 2)))
-        assert np.all(rounding.drawn_in(line, epoch + 1, shift) == drawn[-1])
+        drawn.append(drawn[-1] + quotas.teeth(line, shift + int(f"{epoch:032b}"[::-1], 2)))
+        assert np.all(quotas.drawn_in(line, epoch + 1, shift) == drawn[-1])
         assert np.abs(drawn[-1] - drawn[-2] - widths).max() < 1
     rounds = np.arange(30) * 9
-    assert np.all(rounding.drawn_in(line, rounds, shift) == np.array(drawn)[rounds, range(30)])
-    assert rounding.drawn_in(line, 2**40 + 5, shift).sum() == 77 * (2**40 + 5)
+    assert np.all(quotas.drawn_in(line, rounds, shift) == np.array(drawn)[rounds, range(30)])
+    assert quotas.drawn_in(line, 2**40 + 5, shift).sum() == 77 * (2**40 + 5)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -84,10 +84,10 @@ def test_an_epoch_has_as_many_batches_as_the_worst_one_needs(seed):
         np.array([9, 7, 4, 2, 1]),
     )
     needs = [
-        np.ceil(np.bincount(buckets, rounding.teeth(line, shift)) / sizes).sum()
+        np.ceil(np.bincount(buckets, quotas.teeth(line, shift)) / sizes).sum()
         for shift in -line[1] % 2**32
     ]
-    assert rounding.most_batches(line, buckets, sizes) == max(needs)
+    assert quotas.most_batches(line, buckets, sizes) == max(needs)
 
 
 @pytest.mark.parametrize("size", [3, 2**26 - 1, 2 * 10**9])
@@ -99,10 +99,10 @@ def test_places_wrap_exactly_in_a_cell_of_any_size(size):
 
 @pytest.mark.parametrize("dtype", ["i8", "U7", "U2", "S5", "f4", "u1"])
 def test_labels_that_share_a_slot_stay_apart(monkeypatch, dtype):
-    monkeypatch.setattr(labels, "_SLOT_BITS", 4)
-    monkeypatch.setattr(labels, "_PIECE", 64)
+    monkeypatch.setattr(mix, "_SLOT_BITS", 4)
+    monkeypatch.setattr(mix, "_PIECE", 64)
     array = np.random.default_rng(0).integers(-40, 40, 1000).astype(dtype)
-    assert labels.labels_of(array)[1].tolist() == np.unique(array, return_inverse=True)[1].tolist()
+    assert mix.labels_of(array)[1].tolist() == np.unique(array, return_inverse=True)[1].tolist()
 
 
 def test_an_unread_sample_is_read_once_and_into_the_batch_even_beside_a_tensor():
@@ -120,10 +120,7 @@ def test_an_unread_sample_is_read_once_and_into_the_batch_even_beside_a_tensor()
 def test_a_fingerprint_is_what_the_docs_say():
     numbers = range(300_000)
     stored = struct.pack(f"<q{len(numbers)}d", len(numbers), *numbers)
-    assert (
-        sampler_state.fingerprint(np.array(numbers, ">i4"))
-        == hashlib.sha256(stored).hexdigest()[:16]
-    )
+    assert planner.fingerprint(np.array(numbers, ">i4")) == hashlib.sha256(stored).hexdigest()[:16]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.device.simulated import Simulated
-from torchdata_ext.device import backend, staging
+from torchdata_ext.device import backend, lane
 
 
 def test_a_device_keeps_one_stream(monkeypatch):
@@ -19,12 +19,12 @@ def test_a_device_keeps_one_stream(monkeypatch):
 
 @pytest.mark.parametrize("nbytes", [0, 1, (2 << 20) - 1, (2 << 20) + 1, (9 << 20) + 513])
 def test_copy_threads_share_the_bytes_exactly(monkeypatch, nbytes):
-    monkeypatch.setattr(staging, "usable_cores", lambda: 64)
+    monkeypatch.setattr(lane, "usable_cores", lambda: 64)
     source, target = (
         torch.randint(1, 256, (nbytes + 9,), dtype=torch.uint8),
         torch.zeros(nbytes + 9, dtype=torch.uint8),
     )
-    copier = staging.Copier()
+    copier = lane.Copier()
     copier.copy(target.data_ptr(), source.data_ptr(), nbytes)
     copier.close()
     assert torch.equal(target[:nbytes], source[:nbytes]) and not target[nbytes:].any()

@@ -7,10 +7,17 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.batching.computed_plan import Batches, Ends, TileOrder
-from torchdata_ext.batching.planner import EpochPart, Plan, Planner, PlanSettings, epoch_generator
+from torchdata_ext.batching.planner import (
+    EpochPart,
+    Identity,
+    Plan,
+    Planner,
+    PlanSettings,
+    epoch_generator,
+    fingerprint,
+    steps_per_rank,
+)
 from torchdata_ext.batching.plans import PlannedSampler
-from torchdata_ext.batching.sampler_state import Identity, fingerprint
-from torchdata_ext.batching.splitting import steps_per_rank
 from torchdata_ext.compose.batches import blocks_of
 from torchdata_ext.compose.tiling import Tiling
 from torchdata_ext.core.arrays import Array

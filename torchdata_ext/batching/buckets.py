@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.batching import steps
-from torchdata_ext.batching.grouping import buckets_of, edges_for, members_of
+from torchdata_ext.batching.edges import buckets_of, edges_for, members_of
 from torchdata_ext.batching.limits import BatchLimits, checked_lengths, columns
 from torchdata_ext.batching.mix import Mix, shares_of
-from torchdata_ext.batching.planner import Plan, Planner, PlanSettings
+from torchdata_ext.batching.planner import (
+    Identity,
+    Plan,
+    Planner,
+    PlanSettings,
+    fingerprint,
+    split_fullest,
+)
 from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.batching.quotas import Quotas
-from torchdata_ext.batching.sampler_state import Identity, fingerprint
-from torchdata_ext.batching.splitting import split_fullest
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name

@@ -5,7 +5,7 @@ Each batch is worked out when it is asked for.
 
 import numpy as np
 
-from torchdata_ext.batching.splitting import split_fullest
+from torchdata_ext.batching.planner import split_fullest
 from torchdata_ext.compose.tiling import Tiling
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.system.cache import Cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.batching.sampler_state import Identity
+from torchdata_ext.batching.planner import Identity
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import short_repr
 

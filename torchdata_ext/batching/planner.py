@@ -1,6 +1,11 @@
-"""Planning an epoch's batches from a seed and the epoch's number, and sharing them among ranks."""
+"""Planning an epoch's batches from a seed and the epoch's number, and sharing them among ranks.
+
+Batches are split so that every rank takes as many steps, and no sample is repeated or dropped.
+"""
 
 import functools
+import hashlib
+import heapq
 import operator
 import os
 from collections.abc import Sequence
@@ -9,8 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch.distributed
 
-from torchdata_ext.batching.sampler_state import Identity
-from torchdata_ext.batching.splitting import split_to_multiple, steps_per_rank
 from torchdata_ext.compat import callers
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
@@ -19,6 +22,9 @@ from torchdata_ext.system.ranks import has_unused_mesh, replica_and_count, value
 
 PlanSettings = dict[str, int]
 """What shapes an epoch but may change between epochs: the seed, and what suits the machine."""
+
+Identity = dict[str, str | float | None]
+"""What a state must share with the sampler that loads it, by name. A string is a `fingerprint`."""
 
 
 class Plan(NamedTuple):
@@ -311,3 +317,49 @@ class Planner:
                 "batches. Pass distributed=True to share them out, or distributed=False if every "
                 "rank is meant to get them all."
             )
+
+
+def fingerprint(numbers: Any) -> str:
+    """Return a short hash of the numbers in a 1-D array, whatever their dtype and the platform."""
+    array, digest = np.asarray(numbers), hashlib.sha256()
+    digest.update(len(array).to_bytes(8, "little"))
+    for start in range(0, len(array), 1 << 18):  # In pieces, to bound memory.
+        digest.update(np.ascontiguousarray(array[start : start + (1 << 18)], "<f8").data)
+    return digest.hexdigest()[:16]
+
+
+def split_to_multiple(starts: Array, stops: Array, ranks: int) -> tuple[Array, Array]:
+    """Halve the fullest batches until every rank can have the same number. The order is kept."""
+    return split_fullest(starts, stops, -len(starts) % ranks)
+
+
+def split_fullest(starts: Array, stops: Array, missing: int) -> tuple[Array, Array]:
+    """Halve the fullest batches until there are `missing` more. The order is kept."""
+    if not missing:
+        return starts, stops
+    fullest = np.argsort(starts - stops, kind="stable")[:missing]
+    heap = [(int(starts[k] - stops[k]), int(k), int(starts[k])) for k in fullest]
+    heapq.heapify(heap)
+    cuts = []
+    for _ in range(missing):
+        negative_size, batch, start = heapq.heappop(heap)
+        half = -negative_size // 2
+        cuts.append((batch, start + half))
+        heapq.heappush(heap, (-half, batch, start))
+        heapq.heappush(heap, (negative_size + half, batch, start + half))
+    batches, points = np.array(sorted(cuts)).T
+    return np.insert(starts, batches + 1, points), np.insert(stops, batches, points)
+
+
+def steps_per_rank(batches: int, samples: int, ranks: int) -> int:
+    """Return how many batches each rank gets after splitting.
+
+    Too few samples for that is a `ValueError`.
+    """
+    steps = -(-batches // ranks)
+    if steps * ranks > samples:
+        raise ValueError(
+            f"{samples} samples are too few to give each of {ranks} ranks {steps} batches, without "
+            "repeating or dropping any. Use larger batches or fewer ranks."
+        )
+    return steps

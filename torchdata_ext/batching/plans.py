@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DistributedSampler, Sampler
 
-from torchdata_ext.batching.planner import EpochPart, Plan, Planner, PlanSettings
-from torchdata_ext.batching.sampler_state import Identity
+from torchdata_ext.batching.planner import EpochPart, Identity, Plan, Planner, PlanSettings
 from torchdata_ext.compat import callers
 from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.core.summary import Displayed, Summary

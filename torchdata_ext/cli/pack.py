@@ -1,4 +1,7 @@
-"""`pack`: from a manifest, shards or a folder to seqbin shards and a manifest for them."""
+"""`pack`: from a manifest, shards or a folder to seqbin shards and a manifest for them.
+
+The folder of output appears whole, or not at all.
+"""
 
 import argparse
 import contextlib
@@ -7,6 +10,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,7 +20,6 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.cli.pack_entries import PackedUtterance, Storing, entry_of, line_of
-from torchdata_ext.cli.staging import staged_folder
 from torchdata_ext.cli.targets import speech_sources
 from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
@@ -154,3 +157,78 @@ def run(arguments: argparse.Namespace) -> int:
     call = f"SeqbinAudioDataset({manifest!r}{options})"
     print(f"Packed {amounts} of {size(summary['bytes'])} in all. Load them with:\n    {call}")
     return 0
+
+
+def _check(target: Path, ours: re.Pattern[str], overwrite: bool) -> None:
+    if not os.path.lexists(target):
+        return
+    names = os.listdir(target)
+    if foreign := [name for name in names if not ours.fullmatch(name)]:
+        raise FileExistsError(
+            errno.EEXIST, f"Give a new or empty folder; this one holds {foreign[0]!r}", str(target)
+        )
+    if names and not overwrite:
+        raise FileExistsError(
+            errno.EEXIST, "This folder was packed before; --overwrite replaces it", str(target)
+        )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold a lock on a folder.
+
+    It ends with our process, so whatever a killed run left is known to be stale.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(
+                errno.EEXIST, "Another run is writing this folder", str(folder)
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def staged_folder(target: Path, ours: re.Pattern[str], *, overwrite: bool) -> Iterator[Path]:
+    """Yield a hidden folder to write in, which becomes `target` if the block ends without an error.
+
+    An existing folder is replaced only with `overwrite`, and only if all the names in it match
+    `ours`.
+    """
+    target = target.resolve()
+    _check(target, ours, overwrite)
+    if target == Path.cwd() or os.path.ismount(target):
+        raise ValueError(
+            f"{target} can't be swapped for the finished output. Give a new folder inside it."
+        )
+    hidden = target.with_name(f".{target.name}.unfinished")
+    hidden.mkdir(parents=True, exist_ok=True)
+    new, old = hidden / "new", hidden / "old"
+    with _locked(hidden):
+        try:
+            if old.exists() and not target.exists():  # A run was killed between its two renames.
+                old.rename(target)
+                _check(target, ours, overwrite)
+            for stale in (new, old):
+                shutil.rmtree(stale, ignore_errors=True)
+            new.mkdir()
+            yield new
+            _check(target, ours, overwrite)
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            shutil.rmtree(hidden, ignore_errors=True)

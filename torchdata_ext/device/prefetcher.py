@@ -15,7 +15,7 @@ from torch.utils import data
 from torchdata_ext.compat import callers
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import DeviceLike
-from torchdata_ext.device.static import StaticTensors
+from torchdata_ext.device.batches import StaticTensors
 from torchdata_ext.device.transfer import Carrier, Transfer, TransferOptions
 from torchdata_ext.system.ranks import replica_and_count
 

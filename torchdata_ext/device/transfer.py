@@ -14,11 +14,8 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.device import backend
 from torchdata_ext.device.backend import Accelerator, DeviceLike
-from torchdata_ext.device.lane import DeviceLane, Turn
-from torchdata_ext.device.leaves import map_movables, move
-from torchdata_ext.device.slicing import slices
-from torchdata_ext.device.staging import Copier
-from torchdata_ext.device.static import StaticTensors
+from torchdata_ext.device.batches import StaticTensors, map_movables, move, slices
+from torchdata_ext.device.lane import Copier, DeviceLane, Turn
 from torchdata_ext.system.memory import Recycler
 from torchdata_ext.system.threads import Background
 

@@ -1,7 +1,6 @@
 """Pictures of datasets, samplers and loaders. They need matplotlib, the `plot` extra.
 
-`subjects` decides what to show of an object, `views` finds the panels in an array, and `arrays`
-draws them.
+`subjects` decides what to show of an object, `arrays` draws samples, and `picture` is the result.
 """
 
 from torchdata_ext.plots.picture import Picture

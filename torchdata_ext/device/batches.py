@@ -1,0 +1,200 @@
+"""Finding the things in a batch that belong on a device, and moving, slicing or refilling them.
+
+Nothing here knows of streams or pinned memory.
+"""
+
+import copy
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdata_ext.compose.fetch import is_ordinary, with_class
+from torchdata_ext.compose.tree import children, map_leaves, named_leaves, only_scalars
+from torchdata_ext.device.backend import narrowed_for
+
+
+def is_movable(node: Any) -> bool:
+    """Whether this is a tensor, or an object with its own `to`, such as a `PackedSequence` or PyG's
+    `Batch`.
+
+    Dicts such as transformers' `BatchEncoding` have one too. Walking them is faster, and also
+    reaches nested tensors.
+    """
+    return callable(getattr(type(node), "to", None)) and not isinstance(
+        node, dict | UserDict | list
+    )
+
+
+def map_movables(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Return a copy of the batch with `function` applied to each movable thing in it."""
+
+    def visit(leaf: Any) -> Any:
+        if is_movable(leaf):
+            return function(leaf)
+        return leaf.copy() if type(leaf) is list else leaf
+
+    return map_leaves(visit, batch, lambda node: is_movable(node) or only_scalars(node))
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """Move a movable thing as its user would, on the current stream."""
+    if isinstance(value, torch.Tensor):
+        return narrowed_for(value, device).to(device)
+    # Many a `to` works in place, and the dataset may keep the original.
+    duplicate = copy.copy(value)
+    try:
+        moved = duplicate.to(device)
+    except Exception as error:
+        # That is what torch raises, for instance when it is out of memory.
+        if isinstance(error, RuntimeError):
+            raise
+        # This `to` takes something else, such as a unit or a time zone. We treat the object as if
+        # it had none.
+        return map_leaves(
+            lambda leaf: move(leaf, device) if leaf is not value and is_movable(leaf) else leaf,
+            value,
+            lambda node: node is not value and is_movable(node),
+        )
+    return duplicate if moved is None else moved
+
+
+def plain_tensor(value: Any) -> torch.Tensor | None:
+    """Return the ordinary CPU tensor that holds all of this thing's data, or None if there is no
+    such tensor.
+    """
+    kind = type(value)
+    if kind is not torch.Tensor:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+            return None
+        if (
+            kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or kind.to is not torch.Tensor.to
+        ):
+            return None
+        if isinstance(value, torch.nn.Parameter) or any(
+            isinstance(one, torch.Tensor) for one in vars(value).values()
+        ):
+            return None
+        value = torch.Tensor.as_subclass(value, torch.Tensor)
+    return value if is_ordinary(value) and value.numel() else None
+
+
+def with_class_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Give `tensor` the class and attributes of `original`, so that the subclass's own rules apply
+    when it moves.
+    """
+    return (
+        tensor
+        if type(original) is torch.Tensor
+        else with_class(tensor, type(original), vars(original))
+    )
+
+
+def _rows(leaf: Any) -> int | None:
+    return len(leaf) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim else None
+
+
+def _batch_size(batch: Any) -> int:
+    """Return the rows of the batch's outermost tensor, since tensors inside a list may be single
+    samples.
+    """
+    level = [batch]
+    while level:
+        if sizes := [rows for node in level if (rows := _rows(node)) is not None]:
+            return sizes[0]
+        if lists := [node for node in level if type(node) in (list, tuple) and node is not batch]:
+            # Only default collation makes a list of tensors that are all batches.
+            lengths = {_rows(leaf) for _, leaf in named_leaves(lists[0])}
+            return len(lists[0]) if len(lengths) != 1 or None in lengths else lengths.pop() or 0
+        level = [child for node in level for child in children(node)]
+    if isinstance(batch, list | tuple):
+        return len(batch)
+    raise ValueError(
+        f"A batch can't be sliced for several devices: this {type(batch).__name__} has no tensor "
+        "or list."
+    )
+
+
+def slices(batch: Any, count: int) -> list[Any]:
+    """Cut a batch into `count` whose sizes differ by at most one.
+
+    Values that aren't for each sample go into all.
+    """
+    size = _batch_size(batch)
+
+    def is_per_sample(node: Any) -> bool:
+        if isinstance(node, Mapping) or type(node) not in (list, tuple) or len(node) != size:
+            return False
+        arrays = [
+            leaf for _, leaf in named_leaves(node) if isinstance(leaf, torch.Tensor | np.ndarray)
+        ]
+        return not arrays or (node is not batch and any(_rows(array) != size for array in arrays))
+
+    def cut(leaf: Any, part: slice) -> Any:
+        if _rows(leaf) not in (None, size):
+            raise ValueError(
+                f"A batch of {size} can't be sliced for several devices: it has a "
+                f"{list(leaf.shape)} array."
+            )
+        return leaf[part] if _rows(leaf) is not None or type(leaf) in (list, tuple) else leaf
+
+    edges = [k * (size // count) + min(k, size % count) for k in range(count + 1)]
+    parts = map(slice, edges, edges[1:])
+    return [map_leaves(partial(cut, part=part), batch, is_per_sample) for part in parts]
+
+
+class StaticTensors:
+    """This keeps one set of device tensors for each batch shape, so that their addresses never
+    change.
+    """
+
+    def __init__(self, max_shapes: int) -> None:
+        self._max_shapes = max_shapes
+        self._sets: dict[int, dict[Any, list[torch.Tensor]]] = {}
+
+    def refill(
+        self, lane: int, batch: Any, copy: Callable[[torch.Tensor, torch.Tensor], Any]
+    ) -> Any:
+        """Copy a batch into the tensors kept for its shape, and return those.
+
+        `lane` numbers the device.
+        """
+        named = [
+            (path, leaf) for path, leaf in named_leaves(batch) if isinstance(leaf, torch.Tensor)
+        ]
+        key = tuple((path, leaf.shape, leaf.dtype, leaf.device) for path, leaf in named)
+        sets = self._sets.setdefault(lane, {})
+        if key not in sets:
+            if len(sets) == self._max_shapes:
+                raise RuntimeError(
+                    f"static=True has met more than max_shapes={self._max_shapes} batch shapes, "
+                    "each of which keeps its own memory. Give batches fixed shapes, as "
+                    "PadCollate(buckets=...) does, or raise max_shapes."
+                )
+            _refuse_objects(batch)
+            with torch.inference_mode(False):  # They may outlive it.
+                sets[key] = [torch.empty_like(leaf) for _, leaf in named]
+        targets = iter(sets[key])
+
+        def refilled(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            with torch.no_grad():
+                copy(target := next(targets), leaf)
+            return target
+
+        return map_leaves(refilled, batch)
+
+
+def _refuse_objects(batch: Any) -> None:
+    for path, leaf in named_leaves(batch):
+        if is_movable(leaf) and not isinstance(leaf, torch.Tensor):
+            raise TypeError(
+                f"static=True can't see the tensors in batch{path}, a {type(leaf).__name__}, so a "
+                "captured graph would go on reading the first batch's. Take them out of it with "
+                "`transform`."
+            )
