@@ -1,6 +1,4 @@
-"""One field's values from every sample of a batch: bringing them to one dtype, and writing them out
-padded.
-"""
+"""Bringing one field's values in a batch to one dtype, and writing them out padded."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,9 +11,7 @@ from torchdata_ext.compose.batch_dataset import Pending
 
 
 class Ragged(NamedTuple):
-    """This holds one field's arrays from every sample of a batch, with the axis to pad and their
-    lengths on it.
-    """
+    """This holds one field's array from each sample, the axis to pad, and their lengths on it."""
 
     items: list[Any]
     axis: int
@@ -30,11 +26,11 @@ class Ragged(NamedTuple):
         first, lead = items[0], (slice(None),) * axis
         shape = (rows, *first.shape[:axis], width, *first.shape[axis + 1 :])
         value = _fitted(value, first.dtype, what)
-        out: Any = (
-            first.new_empty(shape)
-            if isinstance(first, torch.Tensor)
-            else fetch.empty(shape, first.dtype)
-        )
+        out: Any
+        if isinstance(first, torch.Tensor):
+            out = first.new_empty(shape)
+        else:
+            out = fetch.empty(shape, first.dtype)
         for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
             if isinstance(item, Pending):
                 item.fill(out[(row, *lead, slice(length))])
@@ -58,9 +54,7 @@ def mask_of(lengths: torch.Tensor, width: int) -> torch.Tensor:
 
 
 def as_arrays(values: Sequence[Any]) -> list[Any]:
-    """Convert the values to one dtype: as NumPy arrays and `Pending` ones where possible, and
-    otherwise as tensors.
-    """
+    """Convert the values to one dtype: as NumPy or `Pending` arrays if possible, else tensors."""
     first = values[0]
     alike = all(
         isinstance(value, Pending | np.ndarray) and value.dtype == first.dtype for value in values
@@ -73,14 +67,7 @@ def as_arrays(values: Sequence[Any]) -> list[Any]:
         _as_tensor(np.empty(0, value.dtype) if isinstance(value, Pending) else value)
         for value in values
     ]
-    # An empty list has no dtype of its own.
-    typed = [
-        t for t, value in zip(tensors, values, strict=True) if t.numel() or hasattr(value, "dtype")
-    ]
-    dtype = typed[0].dtype if typed else torch.int64
-    for tensor in typed:
-        if tensor.dtype != dtype:
-            dtype = torch.promote_types(dtype, tensor.dtype)
+    dtype = _common_dtype(values, tensors)
     as_numpy = dtype in fetch.NUMPY_DTYPES and all(
         tensor.is_cpu and not tensor.requires_grad for tensor in tensors
     )
@@ -91,9 +78,22 @@ def as_arrays(values: Sequence[Any]) -> list[Any]:
                 items.append(value)
                 continue
             tensor = value.read()
-        tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+        if tensor.dtype != dtype:
+            tensor = tensor.to(dtype)
         items.append(tensor.numpy(force=True) if as_numpy else tensor)
     return items
+
+
+def _common_dtype(values: Sequence[Any], tensors: list[torch.Tensor]) -> torch.dtype:
+    dtype = None
+    for value, tensor in zip(values, tensors, strict=True):
+        if not tensor.numel() and not hasattr(value, "dtype"):
+            continue  # An empty list has no dtype of its own.
+        if dtype is None:
+            dtype = tensor.dtype
+        elif tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return torch.int64 if dtype is None else dtype
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from torchdata_ext.batching import steps
 from torchdata_ext.batching.edges import buckets_of, edges_for, members_of
 from torchdata_ext.batching.limits import BatchLimits, checked_lengths, columns
-from torchdata_ext.batching.mix import Mix, shares_of
+from torchdata_ext.batching.mix import Mix
 from torchdata_ext.batching.planner import (
     Identity,
     Plan,
@@ -72,7 +72,12 @@ class BucketPlanner(Planner):
         first_lengths = columns(self.lengths)[0]
         shares, passes, samples = None, None, len(self.lengths)
         if mix is not None:
-            shares = shares_of(mix, first_lengths)
+            if not isinstance(mix, Mix):
+                raise TypeError(
+                    "mix must be a Mix, such as Mix(labels, weights=...), not "
+                    f"{type(mix).__name__}."
+                )
+            shares = mix._shares(first_lengths)
             passes, samples = shares.passes[shares.codes], round(shares.samples)
         self.edges = edges_for(self.lengths, limits, passes, num_buckets, boundaries)
         del passes  # It has a number for each sample, and the next step needs the memory.
@@ -173,7 +178,7 @@ class BucketPlanner(Planner):
         summary = self._bucket_table(bounds, starts)
         if self.quotas is not None:
             buckets = ("Buckets in epoch 1:", summary.text())
-            summary = self.quotas.shares().sheet()._replace(blocks=[buckets])
+            summary = self.quotas.shares().table()._replace(blocks=[buckets])
         samples = counted(int((stops - starts).sum()), "sample")
         batches = counted(len(starts), "batch")
         padding = " and ".join(f"{share:.1%}" for share in self.paddings())

@@ -10,18 +10,18 @@ from torchdata_ext.compose.tiling import Tiling
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.system.cache import Cache
 
-_STRIPS = 1 << 18
+_STRIPS = 1 << 18  # The most tiles, or strips of them, that are listed.
 _PAGE = 8192  # Places of the order that are worked out at a time.
-_ROUNDS = 8
+_ROUNDS = 8  # Of the Feistel network.
 
 
-def shuffled(ranks: Array, sizes: Array, keys: Array) -> Array:
-    """Return where each rank goes in the permutation of `range(size)` that its key chooses.
+def _permuted(places: Array, sizes: Array, keys: Array) -> Array:
+    """Return where each place goes in the permutation of `range(size)` that its key chooses.
 
     This is a Feistel network over the next power of four, applied again until the result is in
     range.
     """
-    found, limits = ranks.astype(np.uint64), sizes.astype(np.uint64)
+    found, limits = places.astype(np.uint64), sizes.astype(np.uint64)
     halves = ((np.frexp(sizes - 1)[1] + 1) // 2).astype(np.uint64)
     waiting = np.arange(len(found))
     while len(waiting):
@@ -44,8 +44,7 @@ def _mixed(numbers: Array) -> Array:
 
 
 class TileOrder:
-    """This order has every sample once: pool after pool of random tiles, with the samples shuffled
-    within each.
+    """This order has every sample once: pool after pool of random tiles, each pool shuffled.
 
     If even the tiles are too many to list, strips of consecutive ones are drawn instead. A band of
     `pool` strips then gives one pool for the first tile of each strip, one for the second, and so
@@ -59,18 +58,22 @@ class TileOrder:
     def __init__(
         self, tiling: Tiling, pool: int, random: np.random.RandomState, lanes: int
     ) -> None:
-        self._tiling = tiling = tiling if pool else Tiling([[np.array([0, tiling.length])]])
-        self._key, self._depth = (
-            random.randint(1 << 63, dtype=np.uint64),
-            -(-tiling.count // _STRIPS),
-        )
+        if not pool:
+            tiling = Tiling([[np.array([0, tiling.length])]])  # One tile holds everything.
+        self._tiling = tiling
+        self._key = random.randint(1 << 63, dtype=np.uint64)
+        self._depth = -(-tiling.count // _STRIPS)
+        """The tiles in a strip."""
         firsts = np.arange(0, tiling.count, self._depth)
-        strips, self._pool = random.permutation(len(firsts)), min(max(pool, 1), len(firsts))
-        sizes = np.diff(tiling.samples_before(firsts), append=tiling.length)[strips]
-        self._bands = np.append(firsts[strips], np.full(-len(strips) % self._pool, tiling.count))
-        self._before = np.append(
-            0, np.cumsum(np.add.reduceat(sizes, np.arange(0, len(sizes), self._pool)))
-        )
+        strips = random.permutation(len(firsts))
+        self._pool = min(max(pool, 1), len(firsts))
+        no_strips = np.full(-len(strips) % self._pool, tiling.count)
+        self._bands = np.append(firsts[strips], no_strips)
+        """The first tile of each strip, in whole bands."""
+        strip_sizes = np.diff(tiling.samples_before(firsts), append=tiling.length)[strips]
+        band_sizes = np.add.reduceat(strip_sizes, np.arange(0, len(strips), self._pool))
+        self._before = np.append(0, np.cumsum(band_sizes))
+        """The samples before each band."""
         self._pages: Cache[Array] = Cache(2 * lanes)
 
     def __getitem__(self, places: slice) -> Array:
@@ -79,15 +82,15 @@ class TileOrder:
             self._page(page)[max(places.start - page * _PAGE, 0) :]
             for page in range(first, last + 1)
         ]
-        return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces))[
-            : places.stop - places.start
-        ]
+        joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        return joined[: places.stop - places.start]
 
     def _page(self, page: int) -> Array:
         stop = min((page + 1) * _PAGE, self._tiling.length)
         return self._pages.get(page, lambda: self._samples(np.arange(page * _PAGE, stop)))
 
     def _samples(self, places: Array) -> Array:
+        """Return the samples at these consecutive places of the order."""
         first, last = self._before.searchsorted(places[[0, -1]], "right") - 1
         bands = self._bands.reshape(-1, 1, self._pool)[first : last + 1]
         tiles = (bands + np.arange(self._depth)[:, None]).ravel()
@@ -96,11 +99,9 @@ class TileOrder:
         edges = np.append(0, np.cumsum(sizes)) + self._before[first]
         pool_edges = edges[:: self._pool]
         pools = pool_edges.searchsorted(places, "right") - 1
-        starts, keys = (
-            pool_edges[pools],
-            _mixed((pools + first * self._depth).astype(np.uint64) + self._key),
-        )
-        places = starts + shuffled(places - starts, pool_edges[pools + 1] - starts, keys)
+        starts = pool_edges[pools]
+        keys = _mixed((pools + first * self._depth).astype(np.uint64) + self._key)
+        places = starts + _permuted(places - starts, pool_edges[pools + 1] - starts, keys)
         slots = edges.searchsorted(places, "right") - 1
         return self._tiling.samples(tiles[slots], places - edges[slots])
 
@@ -114,14 +115,14 @@ class Batches:
     """
 
     def __init__(self, samples: int, size: int, lanes: int) -> None:
-        self._size, self._lanes, self._count, self._short = (
-            size,
-            lanes,
-            -(-samples // size),
-            -samples % size,
-        )
+        self._size = size
+        self._lanes = lanes
+        self._count = -(-samples // size)
+        self._short = -samples % size
+        """The samples that the last batch lacks."""
         self._listed: list[tuple[int, int]] = []
         self._next = 0
+        """The number of the first batch that is neither listed nor dropped."""
 
     def __len__(self) -> int:
         return len(self._listed) + self._count - self._next
@@ -131,13 +132,16 @@ class Batches:
         if number < len(self._listed):
             return self._listed[number]
         number += self._next - len(self._listed)
-        (turn, lane), (turns, longer) = (
-            divmod(number, self._lanes),
-            divmod(self._count, self._lanes),
-        )
-        start = (lane * turns + min(lane, longer) + turn) * self._size
-        start -= self._short if lane > (self._count - 1) % self._lanes else 0
-        return start, start + self._size - (self._short if number == self._count - 1 else 0)
+        turn, lane = divmod(number, self._lanes)
+        turns, longer_lanes = divmod(self._count, self._lanes)
+        start = (lane * turns + min(lane, longer_lanes) + turn) * self._size
+        last = self._count - 1
+        if lane > last % self._lanes:  # The short batch lies in an earlier lane.
+            start -= self._short
+        stop = start + self._size
+        if number == last:
+            stop -= self._short
+        return start, stop
 
     @property
     def samples(self) -> int:
@@ -151,23 +155,23 @@ class Batches:
 
     def split_for(self, ranks: int) -> None:
         """Halve the fullest of the first batches until every rank can have the same number."""
-        if missing := -len(self) % ranks:
-            more = min(ranks, self._count - self._next)
-            starts, stops = np.array([self[k] for k in range(len(self._listed) + more)]).T
-            starts, stops = split_fullest(starts, stops, missing)
-            self._listed, self._next = (
-                list(zip(starts.tolist(), stops.tolist(), strict=True)),
-                self._next + more,
-            )
+        missing = -len(self) % ranks
+        if not missing:
+            return
+        more = min(ranks, self._count - self._next)
+        starts, stops = np.array([self[k] for k in range(len(self._listed) + more)]).T
+        starts, stops = split_fullest(starts, stops, missing)
+        self._listed = list(zip(starts.tolist(), stops.tolist(), strict=True))
+        self._next += more
 
 
 class Ends:
-    """This stands in for the array of the starts, or with `end` 1 the stops, of one
-    rank's batches.
-    """
+    """This stands in for the starts of one rank's batches, or with `end` 1 for their stops."""
 
     def __init__(self, batches: Batches, rank: int, ranks: int, end: int) -> None:
-        self._batches, self._numbers, self._end = batches, range(rank, len(batches), ranks), end
+        self._batches = batches
+        self._numbers = range(rank, len(batches), ranks)
+        self._end = end
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -1,6 +1,4 @@
-"""What a batch may hold: the checks on lengths and budgets, and the batch size that they give each
-bucket.
-"""
+"""What a batch may hold: checks on lengths and budgets, and each bucket's batch size."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,13 +16,14 @@ def checked_lengths(lengths: Any) -> Array:
     """Return the lengths as an array of shape [N] or [N, 2]."""
     array = np.asarray(lengths)
     if array.shape[1:] not in ((), (2,)) or not array.ndim or array.dtype.kind not in "iuf":
-        hint = (
-            " For two lengths, use np.stack([seconds, tokens], axis=1)." if array.ndim == 2 else ""
-        )
+        hint = ""
+        if array.ndim == 2:
+            hint = " For two lengths, use np.stack([seconds, tokens], axis=1)."
         raise ValueError(
             f"lengths must be one number for each sample, such as dataset.durations, or two.{hint}"
         )
-    if (index := _first_bad(array)) is not None:
+    index = _first_bad(array)
+    if index is not None:
         raise ValueError(
             f"lengths[{index}] is {array[index]}. Correct that length, or leave the sample out."
         )
@@ -42,6 +41,7 @@ def columns(array: Array) -> Array:
 
 
 def _first_bad(array: Array) -> int | None:
+    """Return the first sample that has a negative or non-finite number, or None."""
     if not len(array) or (array.min() >= 0 and np.isfinite(array.max())):
         return None
     return int(np.argwhere(~((array >= 0) & np.isfinite(array)))[0, 0])
@@ -61,7 +61,8 @@ class BatchLimits:
         cost: Callable[[Any], Any] | None,
     ) -> None:
         check_count("batch_size", batch_size)
-        self._batch_size, self._cost = batch_size and int(batch_size), cost
+        self._batch_size = None if batch_size is None else int(batch_size)
+        self._cost = cost
         self.has_cost = cost is not None
         self._has_two_lengths = lengths.ndim == 2
         self._budgets = _checked_budgets(max_batch_length, lengths.ndim)
@@ -80,18 +81,24 @@ class BatchLimits:
             raise ValueError(
                 "cost gives one number for each sample, so max_batch_length must be one number too."
             )
+        self._check_each_fits(lengths, max_batch_length)
+
+    def _check_each_fits(self, lengths: Array, max_batch_length: Any) -> None:
+        """Refuse a sample that is over a budget all by itself."""
         for costs, budget in zip(columns(self.costs), self._budgets, strict=False):
-            if budget is not None and len(costs) and float(costs.max()) > budget:
-                index = np.flatnonzero(costs.astype(np.float64) > budget)[0]
-                costing = "" if cost is None else f", which costs {self.costs[index]}"
-                raise ValueError(
-                    f"lengths[{index}] is {lengths[index]}{costing}, over "
-                    f"max_batch_length={max_batch_length}. Raise "
-                    f"{'that' if len(self._budgets) == 1 else format(budget, 'g')} to at least "
-                    f"{costs.max()}, or leave long samples out (for speech, with max_duration)."
-                )
+            if budget is None or not len(costs) or float(costs.max()) <= budget:
+                continue
+            index = np.flatnonzero(costs.astype(np.float64) > budget)[0]
+            costing = f", which costs {self.costs[index]}" if self.has_cost else ""
+            which = "that" if len(self._budgets) == 1 else f"{budget:g}"
+            raise ValueError(
+                f"lengths[{index}] is {lengths[index]}{costing}, over "
+                f"max_batch_length={max_batch_length}. Raise {which} to at least {costs.max()}, "
+                "or leave long samples out (for speech, with max_duration)."
+            )
 
     def cost_of(self, lengths: Array) -> Array:
+        """Return what samples of these lengths take of the budget."""
         if self._cost is None:
             return lengths
         # The function gets a copy, which it may change, in a type in which a square doesn't
@@ -102,7 +109,8 @@ class BatchLimits:
                 f"cost must give a number for each sample, but made {costs.shape} of "
                 f"{lengths.shape}."
             )
-        if (index := _first_bad(costs)) is not None:
+        index = _first_bad(costs)
+        if index is not None:
             raise ValueError(
                 f"cost gives {costs[index]} for the length {lengths[index]}. It must be 0 or more."
             )
@@ -111,51 +119,48 @@ class BatchLimits:
     def identity(self) -> Identity:
         found: Identity = {"batch_size": self._batch_size, "max_batch_length": self._budgets[0]}
         if self._has_two_lengths:
-            found |= {"two lengths": True, "the second max_batch_length": [*self._budgets, None][1]}
-        return found if self._cost is None else found | {"cost": True}
+            found["two lengths"] = True
+            found["the second max_batch_length"] = [*self._budgets, None][1]
+        if self.has_cost:
+            found["cost"] = True
+        return found
 
     def batches(self, passes: Array | None) -> float:
-        """Return how many batches the samples would fill without padding, if each came `passes`
-        times.
-        """
-        needs = [
-            (len(self.costs) if passes is None else passes.sum()) / (self._batch_size or math.inf)
-        ]
+        """Return how many batches the samples would fill unpadded, if each came `passes` times."""
+        samples = len(self.costs) if passes is None else passes.sum()
+        needs = [samples / (self._batch_size or math.inf)]
         for costs, budget in zip(columns(self.costs), self._budgets, strict=False):
-            total = (
-                costs.sum(dtype=np.float64) if passes is None else np.einsum("i,i", costs, passes)
-            )
+            if passes is None:
+                total = costs.sum(dtype=np.float64)
+            else:
+                total = np.einsum("i,i", costs, passes)
             needs.append(total / (budget or math.inf))
         return float(max(needs))
 
     def batch_sizes(self, edges: Array, members: Array, bounds: Array, samples: int) -> list[int]:
-        """Return the most samples that a batch of each bucket may have, in an epoch of so many
-        `samples`.
-        """
+        """Return the most samples in a batch of each bucket, for an epoch of so many `samples`."""
         costs = self.cost_of(edges)
         if self._cost is not None and len(members):
             # The budget must hold even if a shorter sample costs more than its bucket's edge.
             used = np.flatnonzero(np.diff(bounds))
-            costs[used] = np.maximum(
-                costs[used], np.maximum.reduceat(self.costs[members], bounds[used])
-            )
-            costs = np.maximum.accumulate(costs) if edges.ndim == 1 else costs
+            dearest = np.maximum.reduceat(self.costs[members], bounds[used])
+            costs[used] = np.maximum(costs[used], dearest)
+            if edges.ndim == 1:
+                costs = np.maximum.accumulate(costs)
         sizes = [self._batch_size or max(samples, 1)] * len(edges)
         for column, budget in zip(columns(costs).tolist(), self._budgets, strict=False):
-            # A corner of two edges may cost more than the budget, although each sample below it
-            # fits.
-            sizes = [
-                size if budget is None or size * cost <= budget else max(int(budget // cost), 1)
-                for size, cost in zip(sizes, column, strict=True)
-            ]
+            for bucket, cost in enumerate(column):
+                if budget is not None and sizes[bucket] * cost > budget:
+                    # A corner of two edges may be over the budget, though each sample in it fits.
+                    sizes[bucket] = max(int(budget // cost), 1)
         return sizes
 
 
-def _checked_budgets(given: Any, lengths: int) -> list[float | None]:
+def _checked_budgets(given: Any, lengths_each: int) -> list[float | None]:
     """Return `max_batch_length` as one budget or two, where None is no limit."""
     is_pair = isinstance(given, Sequence) or np.ndim(given) > 0
     budgets = list(given) if is_pair else [given]
-    if is_pair and (len(budgets), lengths) != (2, 2):
+    if is_pair and (len(budgets) != 2 or lengths_each != 2):
         raise ValueError(
             "max_batch_length must be one number, or a pair for lengths of shape [N, 2], not "
             f"{given!r}."

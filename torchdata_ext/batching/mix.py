@@ -23,7 +23,7 @@ Quotas are fixed-point numbers, which overflow a little above this.
 _MAX_SAMPLES = 2 * 10**9
 """The most samples to draw from. The product of two places among them must fit in 63 bits."""
 
-_SLOT_BITS = 20
+_SLOT_BITS = 20  # Of the hash table in which labels are numbered.
 _PIECE = 1 << 16  # Labels at a time, to stay in the processor's cache.
 
 
@@ -70,9 +70,8 @@ class Mix(Displayed):
             raise ValueError(
                 "Give weights or exponent, not both: exponent only decides the default weights."
             )
-        if epoch_size is not None and not (
-            isinstance(epoch_size, Real) and 0 < float(epoch_size) < math.inf
-        ):
+        is_positive = isinstance(epoch_size, Real) and 0 < float(epoch_size) < math.inf
+        if epoch_size is not None and not is_positive:
             raise ValueError(f"epoch_size must be a positive number, not {short_repr(epoch_size)}.")
         if isinstance(groups, Dataset):
             self._dataset = groups
@@ -84,36 +83,66 @@ class Mix(Displayed):
                 f"A Mix needs at least one sample and at most {_MAX_SAMPLES:,}, but has "
                 f"{len(codes):,}."
             )
-        self._codes, self._counts = codes, _sums(codes, len(self._labels)).astype(np.int64)
-        self._weights = (
-            None if weights is None else _checked_weights(weights, self._labels, self._counts)
-        )
-        self._exponent, self._epoch_size = float(exponent), epoch_size and float(epoch_size)
+        self._codes = codes
+        self._counts = _sums(codes, len(self._labels)).astype(np.int64)
+        self._weights = None
+        if weights is not None:
+            self._weights = _checked_weights(weights, self._labels, self._counts)
+        self._exponent = float(exponent)
+        self._epoch_size = None if epoch_size is None else float(epoch_size)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the dataset, which is kept only so that printing can show its hours."""
         return {name: value for name, value in vars(self).items() if name != "_dataset"}
 
+    def _shares(self, lengths: Array) -> "Shares":
+        """Work out how often each group comes, given one length for each sample."""
+        if len(lengths) != len(self._codes):
+            raise ValueError(
+                f"The mix has {counted(len(self._codes), 'sample')}, but there are "
+                f"{len(lengths):,} lengths."
+            )
+        totals = _sums(self._codes, len(self._labels), lengths)
+        used = self._counts > 0 if self._weights is None else self._weights > 0
+        lacking = np.flatnonzero(used & (totals == 0))
+        if lacking.size:
+            raise ValueError(
+                f"Every length in group {short_repr(self._labels[lacking[0]])} is 0, so it can't "
+                "have a share of the summed length. Correct its lengths, or give it the weight 0."
+            )
+        if self._weights is None:
+            logs = self._exponent * np.log(totals[used])  # A plain power could overflow.
+            weights = np.exp(logs - logs.max())
+        else:
+            weights = self._weights[used]
+        passes = np.zeros(len(totals))
+        passes[used] = weights / weights.sum() * (self._epoch_size or totals.sum()) / totals[used]
+        shares = Shares(self._codes, self._labels, self._counts, totals, passes)
+        if not 0.5 < shares.samples <= _MAX_EPOCH:
+            raise ValueError(
+                f"An epoch of this mix would have {shares.samples:.3g} samples, and must have "
+                f"from 1 to {_MAX_EPOCH:,}. Check epoch_size, which is in the unit of the lengths. "
+                f"They sum to {_number(totals.sum())}."
+            )
+        return shares
+
     def _summary(self) -> Summary:
-        title = (
-            f"Mix: {counted(len(self._codes), 'sample')} in {counted(len(self._labels), 'group')}"
-        )
-        if (durations := getattr(self._dataset, "durations", None)) is not None:
-            return shares_of(self, np.asarray(durations)).sheet()._replace(title=title)
+        samples, groups = counted(len(self._codes), "sample"), counted(len(self._labels), "group")
+        title = f"Mix: {samples} in {groups}"
+        durations = getattr(self._dataset, "durations", None)
+        if durations is not None:
+            return self._shares(np.asarray(durations)).table()._replace(title=title)
         weights = np.sign(self._counts) if self._weights is None else self._weights
         shares = [_percent(share) for share in weights / weights.sum()]
         # The shares depend on lengths, which only the sampler has.
         if self._weights is None and self._exponent:
             shares = [f"by length ** {self._exponent:g}".removesuffix(" ** 1")] * len(shares)
-        rows = list(
-            zip(map(str, self._labels), map("{:,}".format, self._counts), shares, strict=True)
-        )
-        return Summary(
-            title,
-            ("group", "samples", "share"),
-            rows,
-            "Print the sampler for hours and passes an epoch.",
-        )
+        rows = [
+            (str(label), f"{count:,}", share)
+            for label, count, share in zip(self._labels, self._counts, shares, strict=True)
+        ]
+        note = "Print the sampler for hours and passes an epoch."
+        return Summary(title, ("group", "samples", "share"), rows, note)
 
 
 class Shares(NamedTuple):
@@ -143,7 +172,7 @@ class Shares(NamedTuple):
         mantissas, exponents = np.frexp(self.passes * (samples / self.samples))
         return self._replace(passes=np.ldexp(np.rint(mantissas * 2**34), exponents - 34))
 
-    def sheet(self) -> Summary:
+    def table(self) -> Summary:
         """Return a table of the groups, without a title."""
         drawn = self.passes * self.totals
         columns = {
@@ -159,54 +188,16 @@ class Shares(NamedTuple):
         return Summary("", tuple(columns), list(zip(*columns.values(), strict=True)), note)
 
 
-def shares_of(mix: Mix, lengths: Array) -> Shares:
-    """Work out how often each group comes, given one length for each sample.
-
-    A method would be a public name.
-    """
-    if not isinstance(mix, Mix):
-        raise TypeError(
-            f"mix must be a Mix, such as Mix(labels, weights=...), not {type(mix).__name__}."
-        )
-    if len(lengths) != len(mix._codes):
-        raise ValueError(
-            f"The mix has {counted(len(mix._codes), 'sample')}, but there are {len(lengths):,} "
-            "lengths."
-        )
-    totals = _sums(mix._codes, len(mix._labels), lengths)
-    used = mix._counts > 0 if mix._weights is None else mix._weights > 0
-    if (lacking := np.flatnonzero(used & (totals == 0))).size:
-        raise ValueError(
-            f"Every length in group {short_repr(mix._labels[lacking[0]])} is 0, so it can't have a "
-            "share of the summed length. Correct its lengths, or give it the weight 0."
-        )
-    if mix._weights is None:
-        logs = mix._exponent * np.log(totals[used])  # A plain power could overflow.
-        weights = np.exp(logs - logs.max())
-    else:
-        weights = mix._weights[used]
-    passes = np.zeros(len(totals))
-    passes[used] = weights / weights.sum() * (mix._epoch_size or totals.sum()) / totals[used]
-    shares = Shares(mix._codes, mix._labels, mix._counts, totals, passes)
-    if not 0.5 < shares.samples <= _MAX_EPOCH:
-        raise ValueError(
-            f"An epoch of this mix would have {shares.samples:.3g} samples, and must have from 1 "
-            f"to {_MAX_EPOCH:,}. Check epoch_size, which is in the unit of the lengths. They sum "
-            f"to {_number(totals.sum())}."
-        )
-    return shares
-
-
 def _sums(codes: Array, groups: int, lengths: Array | None = None) -> Array:
     """Return each group's summed length, or else its count.
 
     Pieces save converting the whole arrays to wider types.
     """
     sums, step = np.zeros(groups), max(1 << 16, groups)
-    for piece in (slice(start, start + step) for start in range(0, len(codes), step)):
-        sums += np.bincount(
-            codes[piece], None if lengths is None else lengths[piece].astype(np.float64), groups
-        )
+    for start in range(0, len(codes), step):
+        piece = slice(start, start + step)
+        weights = None if lengths is None else lengths[piece].astype(np.float64)
+        sums += np.bincount(codes[piece], weights, groups)
     return sums
 
 
@@ -222,13 +213,15 @@ def _checked_weights(weights: Any, labels: list[Any], counts: Array) -> Array:
     """Return one weight for each label, of which the largest is 1."""
     known = f"The groups are {listing(labels, len(labels))}."
     if hasattr(weights, "items"):  # A pandas Series is no Mapping, but goes by label too.
-        given = {plain(label): weight for label, weight in weights.items()}
-        if unknown := given.keys() - set(labels):
+        given = {_plain(label): weight for label, weight in weights.items()}
+        unknown = given.keys() - set(labels)
+        if unknown:
             raise ValueError(
                 f"weights names {listing(sorted(unknown, key=repr), len(unknown))}, not a group. "
                 f"{known}"
             )
-        if lacking := [label for label in labels if label not in given]:
+        lacking = [label for label in labels if label not in given]
+        if lacking:
             raise ValueError(
                 f"weights lacks {listing(lacking, len(lacking))}. A weight of 0 leaves a group out."
             )
@@ -244,7 +237,7 @@ def _checked_weights(weights: Any, labels: list[Any], counts: Array) -> Array:
             f"weights has {counted(len(weights), 'item')} for {counted(len(labels), 'group')}. "
             f"{known}"
         )
-    weights = list(map(plain, weights))
+    weights = list(map(_plain, weights))
     for label, weight, count in zip(labels, weights, counts, strict=True):
         if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
             raise ValueError(
@@ -278,7 +271,8 @@ def parts_of(dataset: Any) -> tuple[list[Any], Array]:
     sizes: list[int] = []
     waiting = [dataset]
     while waiting:
-        if isinstance(part := waiting.pop(), ConcatDataset):
+        part = waiting.pop()
+        if isinstance(part, ConcatDataset):
             waiting += reversed(part.datasets)  # type: ignore[arg-type]
         else:
             sizes.append(len(part))
@@ -291,41 +285,45 @@ def labels_of(groups: Any) -> tuple[list[Any], Array]:
     if isinstance(groups, list | tuple):
         labels, codes = _numbered(groups)
     else:
-        array = groups.numpy(force=True) if isinstance(groups, torch.Tensor) else np.asarray(groups)
-        array = array[:, 0] if array.shape[1:] == (1,) else array
-        if array.ndim != 1:
-            what = (
-                f"an array of shape {array.shape}" if array.ndim else f"a {type(groups).__name__}"
-            )
-            raise ValueError(
-                f"groups must be one label for each sample, or a sum of datasets, not {what}."
-            )
-        if array.dtype.kind in "biufSU":
-            few, slots, places = _by_value(array) or _by_hash(array)
-            labels, codes = _numbered(few.tolist())
-            table = np.zeros(slots.max(initial=0) + 1, codes.dtype)
-            table[slots] = codes
-            codes = table[places]
-        else:
-            labels, codes = _numbered(array.tolist())
-    # pandas' NA is neither equal nor unequal to itself.
-    if missing := [
-        code for code, label in enumerate(labels) if label is None or (label == label) is not True
-    ]:
+        labels, codes = _numbered_array(_as_vector(groups))
+    missing = [code for code, label in enumerate(labels) if _is_missing(label)]
+    if missing:
         index = np.isin(codes, missing).argmax()
         raise ValueError(f"groups[{index}] is {labels[codes[index]]}. Give every sample a label.")
     return labels, codes
 
 
+def _is_missing(label: Any) -> bool:
+    # NaN is unequal to itself, and pandas' NA is neither equal nor unequal.
+    return label is None or (label == label) is not True
+
+
+def _as_vector(groups: Any) -> Array:
+    array = groups.numpy(force=True) if isinstance(groups, torch.Tensor) else np.asarray(groups)
+    if array.shape[1:] == (1,):
+        return array[:, 0]
+    if array.ndim == 1:
+        return array
+    what = f"an array of shape {array.shape}" if array.ndim else f"a {type(groups).__name__}"
+    raise ValueError(f"groups must be one label for each sample, or a sum of datasets, not {what}.")
+
+
+def _numbered_array(array: Array) -> tuple[list[Any], Array]:
+    """Do what `_numbered` does, but in Python only for the few labels that a table holds."""
+    if array.dtype.kind not in "biufSU":
+        return _numbered(array.tolist())
+    few, their_slots, each_slot = _by_value(array) or _by_hash(array)
+    labels, codes = _numbered(few.tolist())
+    code_of_slot = np.zeros(their_slots.max(initial=0) + 1, codes.dtype)
+    code_of_slot[their_slots] = codes
+    return labels, code_of_slot[each_slot]
+
+
 def _by_value(array: Array) -> tuple[Array, Array, Array] | None:
-    """Return what `_by_hash` does, if the labels are small whole numbers, each of which can be its
-    own slot.
-    """
-    if (
-        array.dtype.kind not in "iu"
-        or not len(array)
-        or not 0 <= array.min() <= array.max() < 1 << _SLOT_BITS
-    ):
+    """Return what `_by_hash` does, if each label is a small integer that can be its own slot."""
+    if array.dtype.kind not in "iu" or not len(array):
+        return None
+    if array.min() < 0 or array.max() >= 1 << _SLOT_BITS:
         return None
     used = np.zeros(1 << _SLOT_BITS, bool)
     used[array] = True
@@ -340,14 +338,12 @@ def _by_hash(array: Array) -> tuple[Array, Array, Array]:
     This is a hash table without probing: a label whose slot is taken by another gets a new one at
     the end. On millions of strings it is many times as fast as a dict or `np.unique`.
     """
-    array, word = np.ascontiguousarray(array), np.dtype(f"u{math.gcd(array.itemsize, 8)}")
-    factors = (
-        np.random.RandomState(0).randint(
-            1 << 64, size=array.itemsize // word.itemsize, dtype=np.uint64
-        )
-        | 1
-    )
-    owners, places = np.full(1 << _SLOT_BITS, -1), np.empty(len(array), np.int32)
+    array = np.ascontiguousarray(array)
+    word = np.dtype(f"u{math.gcd(array.itemsize, 8)}")
+    words_each = array.itemsize // word.itemsize
+    factors = np.random.RandomState(0).randint(1 << 64, size=words_each, dtype=np.uint64) | 1
+    owners = np.full(1 << _SLOT_BITS, -1)  # For each slot, a sample that has its label.
+    places = np.empty(len(array), np.int32)
     extras, count = [], len(owners)
     for start in range(0, len(array), _PIECE):
         words = array[start : start + _PIECE].view(word).reshape(-1, len(factors))
@@ -358,19 +354,21 @@ def _by_hash(array: Array) -> tuple[Array, Array, Array]:
         differ = array.take(owners[slots]).view(word).reshape(words.shape) != words
         others = np.flatnonzero(differ.any(axis=1)) if differ.any() else new[:0]
         slots[others] = count + np.arange(len(others))
-        places[start : start + _PIECE], count = slots, count + len(others)
+        places[start : start + _PIECE] = slots
+        count += len(others)
         extras.append(start + others)
     kept = np.concatenate([owners, *extras])
     return array[kept[kept >= 0]], np.flatnonzero(kept >= 0), places
 
 
 def _numbered(groups: Sequence[Any]) -> tuple[list[Any], Array]:
+    """Return the distinct labels, sorted, and each sample's place among them."""
     if len(groups) and isinstance(groups[0], Dataset):
         raise TypeError(
             "groups is a list of datasets. Pass their sum, such as a + b, as you do to the loader."
         )
     try:
-        names = {label: plain(label) for label in dict.fromkeys(groups)}
+        names = {label: _plain(label) for label in dict.fromkeys(groups)}
     except TypeError as error:
         raise TypeError(f"groups must hold labels such as strings or integers: {error}.") from None
     try:
@@ -379,12 +377,11 @@ def _numbered(groups: Sequence[Any]) -> tuple[list[Any], Array]:
         labels = sorted(set(names.values()), key=repr)
     numbers = {label: number for number, label in enumerate(labels)}
     codes = {label: numbers[name] for label, name in names.items()}
-    return labels, np.fromiter(
-        map(codes.__getitem__, groups), np.min_scalar_type(len(labels)), len(groups)
-    )
+    dtype = np.min_scalar_type(len(labels))
+    return labels, np.fromiter(map(codes.__getitem__, groups), dtype, len(groups))
 
 
-def plain(value: Any) -> Any:
+def _plain(value: Any) -> Any:
     """Return Python's own form of a value.
 
     Equal tensors are different keys, and h5py gives text as bytes.

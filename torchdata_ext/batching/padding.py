@@ -25,17 +25,31 @@ _IGNORED_LABEL = -100
 """The class that torch's losses and those of transformers leave out."""
 
 _CHANNELS_AND_SAMPLES = ((2, 2), (8, 1280), (64, 8192))
-"""Up to this many rows beside more than that many columns are channels of audio, and no model's
-features.
-"""
+"""Up to this many rows beside more than that many columns are audio channels, not features."""
 
 _MODEL_INPUTS = ("input_features", "input_values", "input_ids")
-"""A batch with one of these fields is for a model of transformers, whose `generate` refuses any
-unknown argument.
-"""
+"""These mark a batch for a model of transformers, whose `generate` refuses unknown arguments."""
 
 _AUDIO_FIELDS = {"audio", "features", "input_features", "input_values"}
 _WHISPER_SHAPES = ((80, 3000), (128, 3000))
+
+
+class _Collation(NamedTuple):
+    """This is one pass over a batch's samples.
+
+    It notes the fields that it has `seen` and `masked`, and pads to `shape` if given. Fixed shapes
+    take two passes, of which the first only measures.
+    """
+
+    seen: set[Field | None]
+    masked: set[Field]
+    shape: Shape | None = None
+    lengths: dict[Field | None, list[int]] | None = None
+    """If given, the pass pads nothing, and only notes each padded field's lengths here."""
+
+    def rows(self, samples: int) -> int:
+        """Return the rows in a batch of so many samples, with any that fill a fixed shape."""
+        return samples if self.shape is None else self.shape.rows
 
 
 @pickled_by_public_name
@@ -82,22 +96,20 @@ class PadCollate:
         mask: Mapping[Field, str] | None = None,
         lengths: bool = True,
     ) -> None:
-        multiples: Any = list(multiple.values()) if isinstance(multiple, Mapping) else [multiple]
-        if not (
-            multiples and all(isinstance(value, Integral) and int(value) > 0 for value in multiples)
-        ):
-            raise ValueError(f"multiple must be positive, and an integer, not {multiple!r}.")
+        self._multiple = _checked_multiple(multiple)
         self._shapes = None if buckets is None else Shapes(buckets)
-        self._multiple, self._scale = multiple, checked_scale(scale, self._shapes)
-        self._masks, self._gives_lengths = _checked_masks(mask), bool(lengths)
+        self._scale = checked_scale(scale, self._shapes)
+        self._masks = _checked_masks(mask)
+        self._gives_lengths = bool(lengths)
         if isinstance(fields, Field):
             fields = [fields]
         self._fields = None if fields is None else set(fields)
         self._pad_value, self._axis = pad_value, axis
-        options = (self._fields, pad_value, axis, multiple, scale, self._masks)
-        self._named = set().union(
-            *(option for option in options if isinstance(option, set | Mapping))
-        )
+        self._named: set[Field] = set()
+        """The fields that any option names, all of which samples must have."""
+        for option in (self._fields, pad_value, axis, multiple, scale, self._masks):
+            if isinstance(option, set | Mapping):
+                self._named.update(option)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade("PadCollate", state))
@@ -105,23 +117,20 @@ class PadCollate:
     def __call__(self, samples: Sequence[Any]) -> Any:
         """Collate a list of samples into one batch, padding the fields that vary in length."""
         shape = None if self._shapes is None else self._shape_for(samples, self._shapes)
-        batch = self._checked(samples, _Collation(set(), set(), shape))
-        if (
-            not self._gives_lengths
-            and isinstance(batch, Mapping)
-            and any(name in batch for name in _MODEL_INPUTS)
-        ):
+        batch = self._run_pass(samples, _Collation(set(), set(), shape))
+        if not self._gives_lengths and _is_for_a_model(batch):
             return _model_arguments(batch)
         return batch if shape is None else _with_bucket(batch, shape.key)
 
     __call__.takes_pending = True  # type: ignore[attr-defined]
 
     def _shape_for(self, samples: Sequence[Any], shapes: Shapes) -> Shape:
+        """Measure the padded fields, and choose the fixed shape that holds them."""
         lengths: dict[Field | None, list[int]] = {}
-        self._checked(samples, _Collation(set(), set(), None, lengths))
-        scales: Any = (
-            self._scale if isinstance(self._scale, Mapping) else dict.fromkeys(lengths, self._scale)
-        )
+        self._run_pass(samples, _Collation(set(), set(), None, lengths))
+        scales = self._scale
+        if not isinstance(scales, Mapping):
+            scales = dict.fromkeys(lengths, scales)
         if not scales or set(scales) - set(lengths):
             raise ValueError(
                 "Fixed shapes need scale's fields to be padded, but those padded are "
@@ -129,21 +138,25 @@ class PadCollate:
             )
         return shapes.choose(lengths, scales, len(samples))
 
-    def _checked(self, samples: Sequence[Any], job: "_Collation") -> Any:
-        batch, seen = self._collate(samples, None, job), job.seen
-        if missing := self._named - seen:
-            there = [name for name in seen if name is not None]
+    def _run_pass(self, samples: Sequence[Any], job: _Collation) -> Any:
+        """Go over the samples once, and refuse options that name fields which they lack."""
+        batch = self._collate(samples, None, job)
+        missing = self._named - job.seen
+        if missing:
+            there = [name for name in job.seen if name is not None]
             raise ValueError(
                 f"PadCollate was given the field {missing.pop()!r}, but samples have "
                 f"{listing(sorted(there, key=str), len(there)) or 'no fields'}."
             )
-        if job.lengths is None and (unmasked := self._masks.keys() - job.masked):
+        unmasked = self._masks.keys() - job.masked
+        if unmasked and job.lengths is None:
             raise ValueError(
                 f"mask names {unmasked.pop()!r}, which is not a padded field of a dict."
             )
         return batch
 
     def _pads(self, value: Any, name: Field | None) -> bool:
+        """Tell whether a field is one to pad, given its value in the first sample."""
         if self._fields is not None:
             return name in self._fields
         if isinstance(value, np.ndarray):
@@ -152,7 +165,8 @@ class PadCollate:
             return name in self._named and _holds_numbers(value)
         return isinstance(value, Pending) or (isinstance(value, torch.Tensor) and value.ndim > 0)
 
-    def _collate(self, values: Sequence[Any], name: Field | None, job: "_Collation") -> Any:
+    def _collate(self, values: Sequence[Any], name: Field | None, job: _Collation) -> Any:
+        """Collate one field's value from each sample. Whole samples have no `name`."""
         job.seen.add(name)
         first = values[0]
         if self._pads(first, name):
@@ -166,26 +180,31 @@ class PadCollate:
         if isinstance(first, Mapping):
             return self._collate_mapping(values, job)
         if isinstance(first, tuple | list) and not isinstance(first, Pending):
-            if any(len(value) != len(first) for value in values):
-                hint = "" if name is None else f" To pad them, pass fields=[{name!r}, ...]."
-                raise RuntimeError(f"Samples hold lists of different lengths.{hint}")
-            names = getattr(first, "_fields", None)
-            if name is None or names:
-                labels = [
-                    n if names and n in self._named else k for k, n in enumerate(names or first)
-                ]
-            else:
-                # Positions name only the top level.
-                labels = [f"{name}[{k}]" for k in range(len(first))]
-            columns = zip(zip(*values, strict=True), labels, strict=True)
-            parts = [self._collate(column, label, job) for column, label in columns]
-            return type(first)(*parts) if names else parts
+            return self._collate_sequence(values, name, job)
         return self._stack(values, name, job) if job.lengths is None else None
 
-    def _collate_mapping(self, values: Sequence[Any], job: "_Collation") -> Any:
+    def _collate_sequence(self, values: Sequence[Any], name: Field | None, job: _Collation) -> Any:
+        first = values[0]
+        if any(len(value) != len(first) for value in values):
+            hint = "" if name is None else f" To pad them, pass fields=[{name!r}, ...]."
+            raise RuntimeError(f"Samples hold lists of different lengths.{hint}")
+        members = getattr(first, "_fields", None)
+        parts = []
+        for position, column in enumerate(zip(*values, strict=True)):
+            label: Field = position
+            if members:
+                if members[position] in self._named:
+                    label = members[position]
+            elif name is not None:  # Positions name only the top level.
+                label = f"{name}[{position}]"
+            parts.append(self._collate(column, label, job))
+        return type(first)(*parts) if members else parts
+
+    def _collate_mapping(self, values: Sequence[Any], job: _Collation) -> Any:
         first = values[0]
         if "sample_rate" in first and any(value.keys() != first.keys() for value in values):
-            first, *_ = values = _with_all_fields(values)
+            values = _with_all_fields(values)
+            first = values[0]
         if "sample_rate" in first and not _AUDIO_FIELDS.isdisjoint(first):
             _check_one_rate(values)
         batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
@@ -193,10 +212,7 @@ class PadCollate:
             column = [value[key] for value in values]
             if type(None) in set(map(type, column)):  # One of several corpora lacks this field.
                 job.seen.add(key)
-                batch[key] = [
-                    value.read() if isinstance(value, Pending) else value for value in column
-                ]
-                batch[key] += [None] * (job.shape.rows - len(column) if job.shape else 0)
+                batch[key] = _all_read(column) + [None] * (job.rows(len(column)) - len(column))
                 continue
             if job.lengths is not None or not self._pads(first[key], key):
                 batch[key] = self._collate(column, key, job)
@@ -211,15 +227,13 @@ class PadCollate:
         return batch
 
     def _measure(self, values: Sequence[Any], name: Field | None) -> Ragged:
+        """Find the axis on which to pad a field, and check that no other varies."""
         items = as_arrays(values)
         shapes = [tuple(item.shape) for item in items]
         axis = _for_field(self._axis, name, None)
         if axis is None:
-            axis = (
-                self._time_axis(shapes)
-                if name == "audio" and all(len(shape) == 2 for shape in shapes)
-                else 0
-            )
+            is_2d_audio = name == "audio" and all(len(shape) == 2 for shape in shapes)
+            axis = self._time_axis(shapes) if is_2d_audio else 0
         if not -len(shapes[0]) <= axis < len(shapes[0]):
             raise ValueError(f"Can't pad {_what(name)} on axis {axis}: the shape is {shapes[0]}.")
         axis %= len(shapes[0])
@@ -233,55 +247,46 @@ class PadCollate:
         return Ragged(items, axis, [shape[axis] for shape in shapes])
 
     def _time_axis(self, shapes: list[tuple[int, ...]]) -> int:
-        """Return the axis along which 2-D audio runs: that beside the channels, or else the one
-        seen to vary.
-        """
+        """Return 2-D audio's time axis: that beside the channels, or else the one seen to vary."""
+        if self._varying_axis is not None:
+            return self._varying_axis
         evident = set(map(_axis_beside_channels, shapes))
-        if evident in ({0}, {1}) and self._varying_axis is None:
+        if evident in ({0}, {1}):
             return evident.pop() or 0
         for axis in (0, 1):
-            if (
-                any(shape[axis] != shapes[0][axis] for shape in shapes)
-                and self._varying_axis is None
-            ):
+            if any(shape[axis] != shapes[0][axis] for shape in shapes):
                 self._varying_axis = axis
-        if self._varying_axis is None and max(shapes[0]) > 2:
+                return axis
+        if max(shapes[0]) > 2:
             raise ValueError(
                 "PadCollate can't tell which axis of 'audio' is time, since every sample in this "
                 f"batch has the shape {shapes[0]}. Pass axis={{'audio': 0}} if it is the first, or "
                 "axis={'audio': 1}."
             )
-        return 1 if self._varying_axis is None else self._varying_axis
+        return 1
 
     def _pad(
-        self, values: Sequence[Any], name: Field | None, job: "_Collation"
+        self, values: Sequence[Any], name: Field | None, job: _Collation
     ) -> tuple[torch.Tensor, torch.Tensor, int]:
         """Return the padded field, its lengths, and the length that it was padded to."""
         ragged = self._measure(values, name)
-        rows, width = (
-            (job.shape.rows, job.shape.lengths.get(name)) if job.shape else (len(values), None)
-        )
-        width = round_up(
-            max(ragged.lengths) if width is None else width, _for_field(self._multiple, name, 1)
-        )
+        rows, width = job.rows(len(values)), max(ragged.lengths)
+        if job.shape is not None:
+            width = job.shape.lengths.get(name, width)
+        width = round_up(width, _for_field(self._multiple, name, 1))
         padded = ragged.padded(rows, width, _for_field(self._pad_value, name, 0), _what(name))
-        lengths = ragged.lengths
-        if (own := self._unpadded_lengths(values, name)) is not None:
-            lengths, width = own, padded.shape[-1]
-        return (
-            padded,
-            torch.from_numpy(np.array(lengths + [0] * (rows - len(values)), np.int64)),
-            width,
-        )
+        lengths = self._unpadded_lengths(values, name)
+        if lengths is None:
+            lengths = ragged.lengths
+        else:
+            width = padded.shape[-1]
+        counts = np.array(lengths + [0] * (rows - len(values)), np.int64)
+        return padded, torch.from_numpy(counts), width
 
     def _unpadded_lengths(self, values: Sequence[Any], name: Field | None) -> list[int] | None:
-        """Return the frames of audio in Whisper's input, which comes padded already, or None for
-        any other field.
-        """
-        if (
-            getattr(values[0], "shape", None) not in _WHISPER_SHAPES
-            and unpadded.length_of(values[0]) is None
-        ):
+        """Return the frames of audio in Whisper's input, which comes padded, or else None."""
+        may_be_whispers = getattr(values[0], "shape", None) in _WHISPER_SHAPES
+        if not may_be_whispers and unpadded.length_of(values[0]) is None:
             return None
         lengths = [length for length in map(unpadded.length_of, values) if length is not None]
         if len(lengths) == len(values):
@@ -296,9 +301,10 @@ class PadCollate:
             )
         return [value.shape[-1] for value in values]
 
-    def _stack(self, values: Sequence[Any], name: Field | None, job: "_Collation") -> Any:
-        values = [value.read() if isinstance(value, Pending) else value for value in values]
-        fillers = job.shape.rows - len(values) if job.shape else 0
+    def _stack(self, values: Sequence[Any], name: Field | None, job: _Collation) -> Any:
+        """Collate a field that isn't padded, with any rows that fill a fixed shape."""
+        values = _all_read(values)
+        fillers = job.rows(len(values)) - len(values)
         if isinstance(values[0], str | bytes):
             return default_collate(values + [values[0][:0]] * fillers)
         batch = default_collate(values + values[:1] * fillers)
@@ -334,17 +340,11 @@ def without_fixed_shapes(collate_fn: Any) -> Any:
     return plain
 
 
-class _Collation(NamedTuple):
-    """This is one pass over a batch's samples.
-
-    It notes the fields that it has `seen` and `masked`, and pads to `shape` if given.
-    """
-
-    seen: set[Field | None]
-    masked: set[Field]
-    shape: Shape | None = None
-    lengths: dict[Field | None, list[int]] | None = None
-    """If given, the pass pads nothing, and only notes each padded field's lengths here."""
+def _checked_multiple(multiple: Any) -> Any:
+    values = list(multiple.values()) if isinstance(multiple, Mapping) else [multiple]
+    if not values or not all(isinstance(value, Integral) and int(value) > 0 for value in values):
+        raise ValueError(f"multiple must be positive, and an integer, not {multiple!r}.")
+    return multiple
 
 
 def _checked_masks(mask: Any) -> dict[Field, str]:
@@ -374,11 +374,13 @@ def _with_bucket(batch: Any, key: int) -> Any:
             )
         batch["bucket"] = key
         return batch
-    return (
-        (batch, key)
-        if isinstance(batch, torch.Tensor) or hasattr(batch, "_fields")
-        else type(batch)([*batch, key])
-    )
+    if isinstance(batch, torch.Tensor) or hasattr(batch, "_fields"):
+        return batch, key
+    return type(batch)([*batch, key])
+
+
+def _is_for_a_model(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and any(name in batch for name in _MODEL_INPUTS)
 
 
 def _model_arguments(batch: Any) -> Any:
@@ -387,6 +389,10 @@ def _model_arguments(batch: Any) -> Any:
     if isinstance(batch.get("text"), list):
         del batch["text"]
     return batch
+
+
+def _all_read(values: Sequence[Any]) -> list[Any]:
+    return [value.read() if isinstance(value, Pending) else value for value in values]
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -417,7 +423,8 @@ def _with_all_fields(samples: Sequence[Any]) -> Sequence[Any]:
     """Return utterances from several corpora with None for each field that only the others have."""
     names = dict.fromkeys(name for sample in samples for name in sample)
     lacking = [name for name in names if not all(name in sample for sample in samples)]
-    if needed := {"sample_rate", *_AUDIO_FIELDS, *_MODEL_INPUTS}.intersection(lacking):
+    needed = {"sample_rate", *_AUDIO_FIELDS, *_MODEL_INPUTS}.intersection(lacking)
+    if needed:
         raise KeyError(
             f"Only some samples have {min(needed)!r}. Give the parts of a sum the same kind of "
             "transform."

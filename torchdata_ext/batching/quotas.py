@@ -25,7 +25,7 @@ from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name
 from torchdata_ext.system.threads import run_all
 
-_MANY = 1 << 20
+_MANY = 1 << 20  # Samples from which threads pay.
 _GOLDEN = (5**0.5 - 1) / 2
 
 BITS = 32
@@ -46,16 +46,15 @@ def _continued_fraction(terms: tuple[int, ...]) -> float:
 _STRIDES = np.array(
     [_continued_fraction(terms) for terms in itertools.product((1, 2, 3), repeat=5)]
 )
-"""Fractions of a circle whose multiples cover it evenly, because their continued fractions have
-only small terms.
+"""Fractions of a circle whose multiples cover it evenly.
+
+They do so because their continued fractions have only small terms.
 """
 
 
 @pickled_by_public_name
 class Quotas:
-    """This holds the cells of a mix, bucket after bucket, and draws each epoch's samples
-    from them.
-    """
+    """This holds a mix's cells, bucket after bucket, and draws each epoch's samples from them."""
 
     batches: int
     """The number of batches that is enough for every epoch."""
@@ -63,9 +62,7 @@ class Quotas:
     """The number of samples in an epoch, or the least if it varies."""
 
     _line: Line
-    """The cells' quotas: their samples in an epoch, or with a `_batch_line` their shares of their
-    bucket.
-    """
+    """Each cell's samples in an epoch, or with a `_batch_line` its share of its bucket."""
     _batch_line: Line | None = None
     """Each bucket's batches in an epoch, if several buckets have to give full ones."""
 
@@ -78,9 +75,9 @@ class Quotas:
         batch_sizes: list[int],
         drop_last: bool,
     ) -> None:
-        """`members[bounds[k]:bounds[k + 1]]` are the samples of bucket k.
+        """Divide the buckets into cells, which reorders `members` in place.
 
-        They are reordered in place, into cells.
+        The samples of bucket k are `members[bounds[k]:bounds[k + 1]]`.
         """
         self._members, self._batch_sizes = members, np.array(batch_sizes)
         groups = self._find_cells(shares, lengths, bounds)
@@ -88,16 +85,13 @@ class Quotas:
         if drop_last and len(batch_sizes) == 1:
             self.samples = self._some_batches(self.samples / batch_sizes[0]) * batch_sizes[0]
         shares = shares.for_epoch_of(self.samples)
+        quotas = shares.passes[groups] * self._sizes
         if drop_last and len(batch_sizes) > 1:
-            shares = shares.for_epoch_of(
-                self._share_out_batches(shares.passes[groups] * self._sizes)
-            )
+            shares = shares.for_epoch_of(self._share_out_batches(quotas))
         else:
-            self._line = line_of(
-                shares.passes[groups] * self._sizes, self.samples, _line_order(groups)
-            )
+            self._line = line_of(quotas, self.samples, _line_order(groups))
             self.batches = most_batches(self._line, self._buckets, self._batch_sizes)
-        # Stored pickles must name neither that class nor those of the user's labels.
+        # Stored pickles must name neither `Shares` nor the classes of the user's labels.
         self._shares = tuple(shares._replace(labels=list(map(str, shares.labels))))
 
     def _find_cells(self, shares: Shares, lengths: Array, bounds: Array) -> Array:
@@ -106,12 +100,9 @@ class Quotas:
         starts = [np.zeros(0, np.intp)] * (len(bounds) - 1)
 
         def sort(bucket: int) -> None:
-            codes = (
-                _sort_by(keys, self._members[bounds[bucket] : bounds[bucket + 1]]) >> length_bits
-            )
-            starts[bucket] = bounds[bucket] + np.flatnonzero(
-                np.append(True, codes[1:] != codes[:-1])
-            )
+            low, high = bounds[bucket], bounds[bucket + 1]
+            groups = _sort_by(keys, self._members[low:high]) >> length_bits
+            starts[bucket] = low + np.flatnonzero(np.append(True, groups[1:] != groups[:-1]))
 
         _for_each(sort, np.flatnonzero(np.diff(bounds)).tolist(), len(self._members))
         self._firsts = np.concatenate(starts)
@@ -120,7 +111,9 @@ class Quotas:
         return shares.codes[self._members[self._firsts]].astype(np.intp)
 
     def _some_batches(self, batches: float) -> int:
-        if not (whole := math.floor(batches + 1e-6)):
+        """Round a number of batches down, and refuse an epoch that is left with none."""
+        whole = math.floor(batches + 1e-6)
+        if not whole:
             raise ValueError(
                 f"drop_last leaves nothing of an epoch of {counted(self.samples, 'sample')}."
             )
@@ -138,9 +131,8 @@ class Quotas:
         kept = self.batches / math.fsum(batches)
         lows, highs = self._batch_line = line_of(batches * kept, self.batches)
         least = (highs - lows) >> BITS
-        self.samples = int(
-            least @ self._batch_sizes + (self.batches - least.sum()) * self._batch_sizes.min()
-        )
+        spare = self.batches - least.sum()
+        self.samples = int(least @ self._batch_sizes + spare * self._batch_sizes.min())
         parts = np.split(quotas, np.flatnonzero(np.diff(self._buckets)) + 1)
         lines = [line_of(part / (math.fsum(part) or 1), 1) for part in parts]
         self._line = (
@@ -158,25 +150,23 @@ class Quotas:
 
     def _draws(self, epoch: int, seed: int) -> tuple[Array, Array]:
         """Count each cell's draws before the epoch, and in it."""
-        shift, ends = int(_hash(seed)[0]) % ONE, (epoch % ONE, epoch % ONE + 1)
+        shift = int(_hash(seed)[0]) % ONE
+        earlier = epoch % ONE
+        before = self._drawn_in(earlier, shift)
+        return before, self._drawn_in(earlier + 1, shift) - before
+
+    def _drawn_in(self, epochs: int, shift: int) -> Array:
+        """Count each cell's draws in the first so many epochs."""
         if self._batch_line is None:
-            before, after = (drawn_in(self._line, epochs, shift) for epochs in ends)
-        else:
-            # A round is one sample of the cell's bucket. With one shift, all buckets would round a
-            # group the same way.
-            shifts = (shift + self._buckets * int(_GOLDEN * ONE)) % ONE
-            samples = (
-                drawn_in(self._batch_line, epochs, shift) * self._batch_sizes for epochs in ends
-            )
-            before, after = (
-                drawn_in(self._line, rounds[self._buckets], shifts) for rounds in samples
-            )
-        return before, after - before
+            return drawn_in(self._line, epochs, shift)
+        # A round is now one sample of the cell's bucket.
+        samples = drawn_in(self._batch_line, epochs, shift) * self._batch_sizes
+        # With one shift, all buckets would round a group the same way.
+        shifts = (shift + self._buckets * int(_GOLDEN * ONE)) % ONE
+        return drawn_in(self._line, samples[self._buckets], shifts)
 
     def bounds(self, epoch: int, seed: int) -> Array:
-        """Return where each bucket begins among the epoch's samples, and where the last
-        one ends.
-        """
+        """Return the buckets' bounds among the epoch's samples."""
         counts = np.bincount(self._buckets, self._draws(epoch, seed)[1], len(self._batch_sizes))
         return np.append(0, np.cumsum(counts.astype(np.int64)))
 
@@ -187,21 +177,19 @@ class Quotas:
         """
         before, counts = self._draws(epoch, seed)
         drawing = np.flatnonzero(counts)
-        order, starts = np.empty(counts.sum(), self._members.dtype), np.cumsum(counts) - counts
+        order = np.empty(counts.sum(), self._members.dtype)
+        starts = np.cumsum(counts) - counts
         entropy = int(random.randint(1 << 63, dtype=np.int64))
 
         def fill(cells: Array) -> None:
             # Each bucket has its own stream, so that the number of threads makes no difference.
             own = np.random.RandomState(np.random.PCG64([entropy, int(cells[0])]))
-            samples, start = (
-                self._from_cells(cells, before[cells], counts[cells], seed, own),
-                starts[cells[0]],
-            )
+            samples = self._from_cells(cells, before[cells], counts[cells], seed, own)
+            start = starts[cells[0]]
             order[start : start + len(samples)] = samples[interleaving(counts[cells], own)]
 
-        _for_each(
-            fill, np.split(drawing, np.flatnonzero(np.diff(self._buckets[drawing])) + 1), len(order)
-        )
+        cells_by_bucket = np.split(drawing, np.flatnonzero(np.diff(self._buckets[drawing])) + 1)
+        _for_each(fill, cells_by_bucket, len(order))
         return order
 
     def _from_cells(
@@ -224,9 +212,8 @@ class Quotas:
         # then shuffled.
         strides, offsets = np.ones_like(sizes), np.zeros_like(sizes)
         partial = spans < sizes
-        strides[partial], offsets[partial] = _walks(
-            sizes[partial], _hash(seed, cells[partial], cycles[partial])
-        )
+        keys = _hash(seed, cells[partial], cycles[partial])
+        strides[partial], offsets[partial] = _walks(sizes[partial], keys)
         places = shuffled_within(spans, random)
         places += np.repeat(begins - (np.cumsum(spans) - spans), spans)
         places *= np.repeat(strides, spans)
@@ -237,9 +224,7 @@ class Quotas:
 
 
 def _for_each(function: Callable[[Any], None], buckets: list[Any], samples: int) -> None:
-    """Call the function for each bucket, on several threads if there are enough samples to pay for
-    them.
-    """
+    """Call the function for each bucket, on several threads if enough samples pay for them."""
     if samples >= _MANY:
         return run_all(function, buckets)
     for bucket in buckets:
@@ -247,8 +232,7 @@ def _for_each(function: Callable[[Any], None], buckets: list[Any], samples: int)
 
 
 def _sort_keys(shares: Shares, lengths: Array) -> tuple[Array, int]:
-    """Return a 32-bit key for each sample, which sorts by group and then by length, and how many
-    bits the length has.
+    """Return each sample's 32-bit key, which sorts by group and length, and the length's bits.
 
     A bucket's samples lie all over memory, so fetching one small key for each is much quicker than
     group and length.
@@ -297,9 +281,7 @@ def _hash(seed: int, *columns: Array) -> Array:
 
 
 def _walks(sizes: Array, keys: Array) -> tuple[Array, Array]:
-    """Return a stride and a start for a walk around each circle of `sizes` places, which visits
-    every place once.
-    """
+    """Return a stride and a start that visit each place once, for each circle of `sizes`."""
     rest, choices = np.divmod(keys, len(_STRIDES))
     strides = np.rint(sizes * _STRIDES[choices]).astype(np.int64)
     while (shared := np.gcd(strides, sizes) > 1).any():
@@ -330,9 +312,7 @@ def line_of(quotas: Array, total: int, order: Array | slice = slice(None)) -> Li
 
 
 def teeth(line: Line, shift: Any, doublings: int = 0) -> Array:
-    """Count the teeth on each quota, for 2 ** `doublings` combs that are evenly spaced from `shift`
-    on.
-    """
+    """Count the teeth on each quota, of 2 ** `doublings` combs evenly spaced from `shift` on."""
     lows, highs = line
     return ((highs + shift) >> (BITS - doublings)) - ((lows + shift) >> (BITS - doublings))
 
@@ -342,18 +322,22 @@ def drawn_in(line: Line, rounds: int | Array, shift: int | Array) -> Array:
 
     Round 0 has this `shift`.
     """
-    drawn, shifts = (rounds >> BITS) * (line[1] - line[0]), shift + 0 * rounds
+    lows, highs = line
+    drawn = (rounds >> BITS) * (highs - lows)
+    shifts = shift + 0 * rounds  # A new value of their joint shape, to be changed in place.
     # Each set bit of `rounds` stands for a run of rounds whose shifts are evenly spaced.
     for bit in reversed(range(BITS)):
-        if np.any(is_set := rounds >> bit & 1):
+        is_set = rounds >> bit & 1
+        if np.any(is_set):
             drawn += is_set * teeth(line, shifts, bit)
             shifts += is_set << (BITS - 1 - bit)
     return drawn
 
 
 def most_batches(line: Line, buckets: Array, sizes: Array) -> int:
-    """Return the most batches that any round needs, given each quota's bucket, by sliding the comb
-    all the way.
+    """Return the most batches that any round needs, by sliding the comb all the way.
+
+    `buckets` has each quota's bucket, and `sizes` each bucket's batch size.
     """
     lows, highs = line
     at_first = np.bincount(buckets, teeth(line, 0), len(sizes)).astype(np.int64)
@@ -363,8 +347,10 @@ def most_batches(line: Line, buckets: Array, sizes: Array) -> int:
     buckets = np.tile(buckets, 2)
     order = np.argsort(buckets * ONE + shifts)
     shifts, changes, buckets = shifts[order], changes[order], buckets[order]
+    # After each change: its bucket's samples, and the batches that this adds or saves.
     running = np.cumsum(changes)
     counts = at_first[buckets] + running - (running - changes)[np.searchsorted(buckets, buckets)]
     more = (changes - counts) // sizes[buckets] - -counts // sizes[buckets]
+    # Changes at one shift happen together.
     extra = np.cumsum(np.bincount(np.unique(shifts, return_inverse=True)[1], more))
     return int(-(-at_first // sizes).sum() + max(extra.max(), 0))

@@ -9,25 +9,22 @@ from collections.abc import Callable
 import numpy as np
 
 from torchdata_ext.batching.limits import columns
-from torchdata_ext.batching.planner import Plan, split_to_multiple
+from torchdata_ext.batching.planner import Plan
 from torchdata_ext.core.arrays import Array
 
 
 def cut(bounds: Array, sizes: list[int], drop_last: bool = False) -> tuple[Array, Array]:
-    """Return where the batches start and stop, for buckets that lie between `bounds` and have these
-    batch sizes.
-    """
+    """Return the batches' starts and stops, for buckets with these `bounds` and batch sizes."""
     starts, stops = [], []
     for low, high, size in zip(bounds[:-1], bounds[1:], sizes, strict=True):
-        starts.append(np.arange(low, high - (size - 1 if drop_last else 0), size))
+        least = size if drop_last else 1
+        starts.append(np.arange(low, high - least + 1, size))
         stops.append(np.minimum(starts[-1] + size, high))
     return np.concatenate(starts), np.concatenate(stops)
 
 
 def per_batch(reduction: np.ufunc, lengths: Array, plan: Plan) -> Array:
-    """Reduce the lengths of each of the plan's batches to one number, such as their sum
-    or maximum.
-    """
+    """Reduce the lengths in each of the plan's batches to one number, such as their sum."""
     by_start = np.argsort(plan.starts)
     cuts = np.stack([plan.starts[by_start], plan.stops[by_start]], axis=1).ravel()
     found = np.empty(len(by_start))
@@ -49,19 +46,18 @@ def padding(lengths: Array, plan: Plan) -> float:
 def in_steps(
     rising: Plan, random: np.random.RandomState | None, ranks: int, costs: Array | None
 ) -> Plan:
-    """Order the batches in steps of similar length, so that no rank waits for another's longer
-    batch.
+    """Order the batches in steps of similar length, so that no rank waits for a longer batch.
 
     The steps are shuffled if `random` is given. The largest comes first if the samples' `costs`
     are.
     """
-    plan = Plan(rising.order, *split_to_multiple(rising.starts, rising.stops, ranks))
+    plan = rising.split_for(ranks)
     steps = np.arange(len(plan.starts)).reshape(-1, ranks)
     if random is not None:
         steps = steps[random.permutation(len(steps))]
     if costs is not None and len(steps):
         _move_to_front(steps, _loads([padded_sizes(column, plan) for column in columns(costs)]))
-    return Plan(plan.order, plan.starts[steps.ravel()], plan.stops[steps.ravel()])
+    return plan.only(steps.ravel())
 
 
 def in_turns(
@@ -71,16 +67,16 @@ def in_turns(
     costs: Array | None,
     buckets_of: Callable[[Array], Array],
 ) -> Plan:
-    """Order the batches of a mix as `in_steps` does, but so that each bucket's samples come in the
-    order given.
+    """Order a mix's batches as `in_steps` does, but keep each bucket's samples in their order.
 
     Each bucket's steps are also spread evenly through the epoch, and with them any group that has
     few buckets.
     """
-    plan = Plan(rising.order, *split_to_multiple(rising.starts, rising.stops, ranks))
+    plan = rising.split_for(ranks)
     if not len(plan.starts):
         return plan
-    counts, buckets = plan.stops - plan.starts, buckets_of(plan.order[plan.starts])
+    counts = plan.stops - plan.starts
+    buckets = buckets_of(plan.order[plan.starts])
     steps = np.arange(len(counts)).reshape(-1, ranks)
     if random is not None:
         steps = steps[_spread(buckets[::ranks], random)]
@@ -93,21 +89,18 @@ def in_turns(
             for column in columns(costs)
         ]
         _move_to_front(steps, _loads([counts * column[numbers] for column in longest]))
-    # The steps have settled each batch's bucket and size. It now takes the next samples of that
-    # bucket.
+    # After a resume, the order has gaps between the buckets. These are the gaps before each batch.
+    gaps = plan.stops - np.cumsum(counts)
+    # The steps have settled each batch's bucket and size. It takes that bucket's next samples.
     counts, buckets = counts[steps.ravel()], buckets[steps.ravel()]
     in_turn = np.argsort(buckets, kind="stable")
-    shifts = plan.starts - np.cumsum(plan.stops - plan.starts) + (plan.stops - plan.starts)
     stops = np.empty_like(counts)
-    # After a resume, there are gaps between the buckets.
-    stops[in_turn] = np.cumsum(counts[in_turn]) + shifts
+    stops[in_turn] = np.cumsum(counts[in_turn]) + gaps
     return Plan(plan.order, stops - counts, stops)
 
 
 def _spread(buckets: Array, random: np.random.RandomState) -> Array:
-    """Return a random order of steps, given their rising buckets, in which each bucket's are evenly
-    spaced.
-    """
+    """Return a random order of steps that spaces each bucket's evenly. `buckets` is rising."""
     counts = np.bincount(buckets)
     return shuffled_within(counts, random)[interleaving(counts[counts > 0], random)]
 
@@ -117,14 +110,13 @@ def _loads(sizes: list[Array]) -> Array:
 
     Two padded sizes are in different units, so each counts by its largest.
     """
-    return (
-        sizes[0]
-        if len(sizes) == 1
-        else np.sum([size / (size.max() or 1) for size in sizes], axis=0)
-    )
+    if len(sizes) == 1:
+        return sizes[0]
+    return np.sum([size / (size.max() or 1) for size in sizes], axis=0)
 
 
 def _move_to_front(steps: Array, loads: Array) -> None:
+    """Move the step with the largest batch to the front, in place."""
     largest = int(loads[steps].max(axis=1).argmax())
     steps[: largest + 1] = np.roll(steps[: largest + 1], 1, axis=0)
 
@@ -138,6 +130,7 @@ def ramps(counts: Array) -> Array:
 
 def shuffled_within(spans: Array, random: np.random.RandomState) -> Array:
     """Return a random order in which each run of `spans` items keeps its place."""
+    # A key has the run's number, then `middle` random bits, and then `low` bits for a position.
     low = int(spans.sum()).bit_length()
     middle = min(32, 63 - low - len(spans).bit_length())
     keys = np.repeat(np.arange(len(spans)) << middle, spans)
@@ -146,9 +139,7 @@ def shuffled_within(spans: Array, random: np.random.RandomState) -> Array:
 
 
 def interleaving(counts: Array, random: np.random.RandomState) -> Array | slice:
-    """Return an order that spreads each run of `counts` items evenly through the whole, and keeps
-    its own order.
-    """
+    """Return an order that spreads each run of `counts` items evenly, and keeps its own order."""
     if len(counts) == 1:
         return slice(None)
     # Item k of a run comes at a random time in the k-th of as many equal slots as the run has
@@ -162,8 +153,9 @@ def interleaving(counts: Array, random: np.random.RandomState) -> Array | slice:
 
 
 def _order_of(keys: Array) -> Array:
-    """Return the stable order of the keys, which are overwritten, and must leave enough bits free
-    for a position.
+    """Return the stable order of the keys, which are overwritten.
+
+    They must leave enough bits free for a position.
 
     Sorting keys that end in their own position is several times as fast as a stable `argsort`.
     """
