@@ -15,7 +15,7 @@ _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def check_device_name(device: DeviceLike | None) -> None:
-    """As much as can be checked without touching the driver."""
+    """Refuse a device that is misspelt, as far as that shows without touching the driver."""
     if device is None or device == "auto" or type(device) is int:
         return
     try:
@@ -27,15 +27,14 @@ def check_device_name(device: DeviceLike | None) -> None:
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    if (
-        device != "auto"
-        and type(device) is not int
-        and torch.device(device).type in ("cpu", "meta")
-    ):
-        return torch.device(torch.device(device).type)
-    accelerator = (
-        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    )
+    """Return the device that a user's choice means here, with its index if it is an accelerator."""
+    if device != "auto" and type(device) is not int:
+        kind = torch.device(device).type
+        if kind in ("cpu", "meta"):
+            return torch.device(kind)
+    accelerator = None
+    if torch.accelerator.is_available():
+        accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         if device == "auto":
             return torch.device("cpu")
@@ -49,10 +48,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
         raise RuntimeError(
             f"device={device!r} isn't there: torch finds {count} {accelerator.type} device(s)."
         )
-    return torch.device(
-        chosen.type,
-        torch.accelerator.current_device_index() if chosen.index is None else chosen.index,
-    )
+    index = torch.accelerator.current_device_index() if chosen.index is None else chosen.index
+    return torch.device(chosen.type, index)
 
 
 def narrowed_for(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -67,8 +64,7 @@ def narrowed_for(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def temporary_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move a pageable tensor that is about to be freed, without waiting for the device where that
-    is safe.
+    """Move a pageable tensor that is about to be freed, without waiting where that is safe.
 
     CUDA has read pageable memory by the time that the call returns. MPS reads it later.
     """
@@ -76,7 +72,7 @@ def temporary_to_device(tensor: torch.Tensor, device: torch.device) -> torch.Ten
 
 
 class Accelerator:
-    """One device and our side stream on it.
+    """This is one device, and our side stream on it.
 
     Only `synchronize` waits for the device to do the work.
     """
@@ -115,9 +111,7 @@ class Accelerator:
         return host.to(self.device, non_blocking=True)
 
     def split(self, packed: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
-        """Copy consecutive runs of bytes on the device into tensors that each have their own
-        storage.
-        """
+        """Copy consecutive runs of bytes on the device into tensors with a storage each."""
         return torch.ops.aten.split_with_sizes_copy.default(packed, sizes)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -140,9 +134,7 @@ class Accelerator:
 
 
 class Cuda(Accelerator):
-    """An NVIDIA or AMD device, for which `torch.cuda` offers events that a thread can wait for
-    without spinning.
-    """
+    """This is an NVIDIA or AMD device, whose events a thread can wait for without spinning."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.side = device, torch.cuda.Stream(device, priority=-1)

@@ -18,15 +18,13 @@ from torchdata_ext.device.backend import narrowed_for
 
 
 def is_movable(node: Any) -> bool:
-    """Whether this is a tensor, or an object with its own `to`, such as a `PackedSequence` or PyG's
-    `Batch`.
+    """Whether this is a tensor, or an object with its own `to`, such as a `PackedSequence`.
 
     Dicts such as transformers' `BatchEncoding` have one too. Walking them is faster, and also
     reaches nested tensors.
     """
-    return callable(getattr(type(node), "to", None)) and not isinstance(
-        node, dict | UserDict | list
-    )
+    has_to = callable(getattr(type(node), "to", None))
+    return has_to and not isinstance(node, dict | UserDict | list)
 
 
 def map_movables(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -52,46 +50,49 @@ def move(value: Any, device: torch.device) -> Any:
         # That is what torch raises, for instance when it is out of memory.
         if isinstance(error, RuntimeError):
             raise
-        # This `to` takes something else, such as a unit or a time zone. We treat the object as if
-        # it had none.
-        return map_leaves(
-            lambda leaf: move(leaf, device) if leaf is not value and is_movable(leaf) else leaf,
-            value,
-            lambda node: node is not value and is_movable(node),
-        )
+        # This `to` takes something else, such as a unit or a time zone.
+        return _move_contents(value, device)
     return duplicate if moved is None else moved
 
 
+def _move_contents(holder: Any, device: torch.device) -> Any:
+    """Move what an object holds, as if it had no `to` of its own."""
+
+    def is_inner_movable(node: Any) -> bool:
+        return node is not holder and is_movable(node)
+
+    def visit(leaf: Any) -> Any:
+        return move(leaf, device) if is_inner_movable(leaf) else leaf
+
+    return map_leaves(visit, holder, is_inner_movable)
+
+
 def plain_tensor(value: Any) -> torch.Tensor | None:
-    """Return the ordinary CPU tensor that holds all of this thing's data, or None if there is no
-    such tensor.
-    """
-    kind = type(value)
-    if kind is not torch.Tensor:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
-            return None
-        if (
-            kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            or kind.to is not torch.Tensor.to
-        ):
-            return None
-        if isinstance(value, torch.nn.Parameter) or any(
-            isinstance(one, torch.Tensor) for one in vars(value).values()
-        ):
+    """Return the ordinary CPU tensor that holds all of this thing's data, if there is one."""
+    if type(value) is not torch.Tensor:
+        if not _is_plain_subclass(value):
             return None
         value = torch.Tensor.as_subclass(value, torch.Tensor)
     return value if is_ordinary(value) and value.numel() else None
 
 
+def _is_plain_subclass(value: Any) -> bool:
+    """Whether this is a tensor that moves as any other does, and holds no further tensors."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    kind = type(value)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    if kind.to is not torch.Tensor.to or isinstance(value, torch.nn.Parameter):
+        return False
+    return not any(isinstance(one, torch.Tensor) for one in vars(value).values())
+
+
 def with_class_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Give `tensor` the class and attributes of `original`, so that the subclass's own rules apply
-    when it moves.
-    """
-    return (
-        tensor
-        if type(original) is torch.Tensor
-        else with_class(tensor, type(original), vars(original))
-    )
+    """Give `tensor` the class and attributes of `original`, whose rules then apply as it moves."""
+    if type(original) is torch.Tensor:
+        return tensor
+    return with_class(tensor, type(original), vars(original))
 
 
 def _rows(leaf: Any) -> int | None:
@@ -99,17 +100,16 @@ def _rows(leaf: Any) -> int | None:
 
 
 def _batch_size(batch: Any) -> int:
-    """Return the rows of the batch's outermost tensor, since tensors inside a list may be single
-    samples.
-    """
+    """Return the rows of the outermost tensor, since tensors in a list may be single samples."""
     level = [batch]
     while level:
-        if sizes := [rows for node in level if (rows := _rows(node)) is not None]:
-            return sizes[0]
-        if lists := [node for node in level if type(node) in (list, tuple) and node is not batch]:
-            # Only default collation makes a list of tensors that are all batches.
-            lengths = {_rows(leaf) for _, leaf in named_leaves(lists[0])}
-            return len(lists[0]) if len(lengths) != 1 or None in lengths else lengths.pop() or 0
+        for node in level:
+            rows = _rows(node)
+            if rows is not None:
+                return rows
+        for node in level:
+            if type(node) in (list, tuple) and node is not batch:
+                return _samples_in_list(node)
         level = [child for node in level for child in children(node)]
     if isinstance(batch, list | tuple):
         return len(batch)
@@ -117,6 +117,14 @@ def _batch_size(batch: Any) -> int:
         f"A batch can't be sliced for several devices: this {type(batch).__name__} has no tensor "
         "or list."
     )
+
+
+def _samples_in_list(items: Any) -> int:
+    # Only default collation makes a list of tensors that are all batches.
+    lengths = {_rows(leaf) for _, leaf in named_leaves(items)}
+    if len(lengths) == 1 and None not in lengths:
+        return lengths.pop() or 0
+    return len(items)
 
 
 def slices(batch: Any, count: int) -> list[Any]:
@@ -148,9 +156,7 @@ def slices(batch: Any, count: int) -> list[Any]:
 
 
 class StaticTensors:
-    """This keeps one set of device tensors for each batch shape, so that their addresses never
-    change.
-    """
+    """This refills one set of device tensors for each batch shape, as CUDA graphs need."""
 
     def __init__(self, max_shapes: int) -> None:
         self._max_shapes = max_shapes
@@ -183,8 +189,9 @@ class StaticTensors:
         def refilled(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
+            target = next(targets)
             with torch.no_grad():
-                copy(target := next(targets), leaf)
+                copy(target, leaf)
             return target
 
         return map_leaves(refilled, batch)

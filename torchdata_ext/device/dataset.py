@@ -23,7 +23,7 @@ from torchdata_ext.device.backend import (
     temporary_to_device,
 )
 
-_TOGETHER = 1024
+_TOGETHER = 1024  # Samples that are read at a time.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _NO_WORKERS = "A DeviceDataset gathers its batches on the device. Use num_workers=0."
 
@@ -54,6 +54,7 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
         return self._length
 
     def _shaped(self, values: Any) -> Any:
+        """Put one value for each store into the structure of a sample."""
         each = iter(values)
         return map_leaves(lambda _: next(each), self._structure)
 
@@ -62,11 +63,10 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
             pass  # Checking it would wait for the device, which checks it too.
         elif not isinstance(index, slice):
             rows = row_numbers(index, self._length)
-            index = (
-                int(rows)
-                if rows.ndim == 0
-                else temporary_to_device(torch.tensor(rows), self.device)
-            )
+            if rows.ndim == 0:
+                index = int(rows)
+            else:
+                index = temporary_to_device(torch.tensor(rows), self.device)
         return self._shaped(
             _signed(store)[: self._length][index].view(store.dtype)
             for store in self._stores.values()
@@ -75,9 +75,8 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterable[Any]:
         if get_worker_info() is not None:
             raise ValueError(_NO_WORKERS)
-        rows = temporary_to_device(
-            torch.tensor(checked_indices(indices, self._length)), self.device
-        )
+        checked = checked_indices(indices, self._length)
+        rows = temporary_to_device(torch.tensor(checked), self.device)
         columns = [
             _signed(store).index_select(0, rows).view(store.dtype)
             for store in self._stores.values()
@@ -106,18 +105,16 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
             )
         for path, column in columns.items():
             store = self._stores[path]
-            if (column.dtype, column.shape[1:]) != (store.dtype, store.shape[1:]) or len(
-                column
-            ) > self._capacity:
+            if not _has_like_rows(column, store) or len(column) > self._capacity:
                 raise ValueError(
                     f"data{path} is {_kind(column)}, which doesn't fit {_kind(store)}. The old "
                     "stays."
                 )
+        # A view of a store, such as a slice of this dataset, could be overwritten before its turn.
         own = {store.untyped_storage().data_ptr() for store in self._stores.values()}
-        columns = {
-            p: one.clone() if one.untyped_storage().data_ptr() in own else one
-            for p, one in columns.items()
-        }
+        for path, column in columns.items():
+            if column.untyped_storage().data_ptr() in own:
+                columns[path] = column.clone()
         for path, column in columns.items():
             self._stores[path][: len(column)].copy_(column)
             self._length = len(column)
@@ -127,17 +124,16 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
         rows = [
             (f"data{path}", _kind(store[: self._length])) for path, store in self._stores.items()
         ]
-        return Summary(
-            f"{type(self).__name__}: {counted(self._length, 'sample')}, {total} on {self.device}",
-            (),
-            rows,
-        )
+        samples = counted(self._length, "sample")
+        return Summary(f"{type(self).__name__}: {samples}, {total} on {self.device}", rows=rows)
+
+
+def _has_like_rows(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and one.shape[1:] == other.shape[1:]
 
 
 def _signed(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the same memory in a type that torch can gather, which its wider unsigned ones are
-    not.
-    """
+    """Return the same memory in a type that torch can gather, unlike its wider unsigned ones."""
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
@@ -148,25 +144,22 @@ def _kind(tensor: torch.Tensor) -> str:
 def _holds_samples(data: Any) -> bool:
     """Whether `data` is a dataset or a list of samples, rather than a tensor for each field."""
     if not isinstance(data, list):
-        return isinstance(data, Dataset) or not (
-            isinstance(data, torch.Tensor | np.ndarray) or children(data)
-        )
+        if isinstance(data, Dataset):
+            return True
+        return not (isinstance(data, torch.Tensor | np.ndarray) or children(data))
     if not any(isinstance(item, torch.Tensor | np.ndarray) and item.ndim for item in data):
         return True
-    if (
-        len(
-            {
-                (type(item), getattr(item, "shape", None), getattr(item, "dtype", None))
-                for item in data
-            }
-        )
-        == 1
-    ):
+
+    def all_share(*attributes: str) -> bool:
+        kinds = {tuple(getattr(item, name, None) for name in attributes) for item in data}
+        return len(kinds) == 1
+
+    if all_share("__class__", "shape", "dtype"):
         raise ValueError(
             f"DeviceDataset can't tell whether a list of {len(data)} like tensors holds samples or "
             "fields. Pass torch.stack(data) for samples, or tuple(data) for fields."
         )
-    if len({(getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in data}) == 1:
+    if all_share("ndim", "dtype"):
         raise ValueError(
             f"DeviceDataset can't tell whether these {len(data)} tensors of unlike shapes are "
             "fields, or samples that need padding. Pass tuple(data) for fields, or pad the samples "
@@ -176,10 +169,13 @@ def _holds_samples(data: Any) -> bool:
 
 
 def _columns(data: Any, device: torch.device) -> tuple[Any, dict[str, torch.Tensor]]:
-    """A sample's structure, and a tensor for each of its leaves."""
+    """Return a sample's structure, and a tensor for each of its leaves."""
     if isinstance(data, IterableDataset):
         raise TypeError("DeviceDataset needs tensors or a map-style dataset, not an iterable one.")
-    sample, named = _read(data) if _holds_samples(data) else (data, dict(named_leaves(data)))
+    if _holds_samples(data):
+        sample, named = _read(data)
+    else:
+        sample, named = data, dict(named_leaves(data))
     columns = {}
     for path, leaf in named.items():
         if not isinstance(leaf, torch.Tensor | np.ndarray) or not leaf.ndim:
@@ -187,10 +183,9 @@ def _columns(data: Any, device: torch.device) -> tuple[Any, dict[str, torch.Tens
                 f"data{path} must be a tensor with a row for each sample, not "
                 f"{type(leaf).__name__}."
             )
-        column = torch.as_tensor(
-            np.require(leaf, requirements=["C", "W"]) if isinstance(leaf, np.ndarray) else leaf
-        )
-        columns[path] = narrowed_for(column.detach(), device)
+        if isinstance(leaf, np.ndarray):
+            leaf = np.require(leaf, requirements=["C", "W"])
+        columns[path] = narrowed_for(torch.as_tensor(leaf).detach(), device)
     if len({len(column) for column in columns.values()}) != 1:
         raise ValueError(
             "The tensors must have one length, but they are "
@@ -200,19 +195,22 @@ def _columns(data: Any, device: torch.device) -> tuple[Any, dict[str, torch.Tens
 
 
 def _read(dataset: Any) -> tuple[Any, dict[str, Any]]:
-    length, columns, first = len(dataset), dict[str, Any](), None
+    """Read every sample, and return the first and a tensor for each leaf."""
+    length = len(dataset)
     if not length:
         raise ValueError("DeviceDataset needs at least one sample.")
+    in_batches = isinstance(dataset, BatchDataset) or has_own_getitems(dataset)
     buffers = BufferWatch()
+    first = None
+    columns: dict[str, Any] = {}
     for start in progress(range(0, length, _TOGETHER), "Reading", "batch"):
         indices = list(range(start, min(start + _TOGETHER, length)))
-        in_batches = isinstance(dataset, BatchDataset) or has_own_getitems(dataset)
-        samples = (
-            dataset.__getitems__(indices)
-            if in_batches
-            else buffers.gather(dataset[k] for k in indices)
-        )
-        first = first if start else samples[0]
+        if in_batches:
+            samples = dataset.__getitems__(indices)
+        else:
+            samples = buffers.gather(dataset[k] for k in indices)
+        if not start:
+            first = samples[0]
         leaves = [dict(named_leaves(sample)) for sample in samples]
         for path, piece in default_collate(leaves).items():
             if not isinstance(piece, torch.Tensor):
@@ -222,7 +220,7 @@ def _read(dataset: Any) -> tuple[Any, dict[str, Any]]:
                 )
             if not start:
                 columns[path] = piece.new_empty((length, *piece.shape[1:]))
-            if (piece.dtype, piece.shape[1:]) != (columns[path].dtype, columns[path].shape[1:]):
+            if not _has_like_rows(piece, columns[path]):
                 raise ValueError(f"sample{path} changes its shape or type at sample {start}.")
             columns[path][start : start + len(piece)] = piece
     return first, columns

@@ -17,11 +17,11 @@ from torchdata_ext.device.batches import map_movables, move, plain_tensor, with_
 from torchdata_ext.system.memory import round_up
 from torchdata_ext.system.threads import Background, usable_cores
 
-_PACKED_BELOW = 64 * 1024
+_PACKED_BELOW = 64 * 1024  # Bytes under which tensors share one upload.
 
 _ALIGNMENT = 512
 _THREADS = 4
-_LEAST_FOR_A_THREAD = 1 << 20
+_LEAST_FOR_A_THREAD = 1 << 20  # Bytes.
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -29,11 +29,9 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
     They keep a layout such as channels_last.
     """
-    return (
-        tensor.stride()
-        if tensor.is_contiguous()
-        else torch.empty_like(tensor, device="meta").stride()
-    )
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -54,7 +52,8 @@ class Copier:
     """
 
     def __init__(self) -> None:
-        self._most, self._helpers = min(_THREADS, usable_cores()), list[Background]()
+        self._most = min(_THREADS, usable_cores())
+        self._helpers: list[Background] = []
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         count = min(self._most, nbytes // _LEAST_FOR_A_THREAD)
@@ -64,14 +63,11 @@ class Copier:
         while len(self._helpers) < count - 1:
             self._helpers.append(Background("staging"))
         share = round_up(-(-nbytes // count), _ALIGNMENT)
-        pending = [
-            helper.submit(
-                functools.partial(
-                    ctypes.memmove, target + start, source + start, min(share, nbytes - start)
-                )
-            )
-            for helper, start in zip(self._helpers, range(share, nbytes, share), strict=False)
-        ]
+        pending = []
+        for helper, start in zip(self._helpers, range(share, nbytes, share), strict=False):
+            size = min(share, nbytes - start)
+            piece = functools.partial(ctypes.memmove, target + start, source + start, size)
+            pending.append(helper.submit(piece))
         ctypes.memmove(target, source, share)
         for one in pending:
             one.result()
@@ -82,7 +78,7 @@ class Copier:
 
 
 class StagingBuffer:
-    """Pinned memory for one batch.
+    """This is the pinned memory for one batch.
 
     Its owner must not fill it again until every copy from it has finished.
     """
@@ -119,18 +115,16 @@ class StagingBuffer:
 
 
 class Turn(NamedTuple):
-    """What the consumer's thread tells the transfer thread about one batch."""
+    """A turn is what the consumer's thread tells the transfer thread about one batch."""
 
     stream: Any
     """The consumer's current stream."""
     after: Any
-    """The event of the training step that must end before this batch takes device memory,
-    or None.
-    """
+    """The event of any training step that must end before this batch takes device memory."""
 
 
 class Sent(NamedTuple):
-    """A batch whose copies have been queued."""
+    """This is a batch whose copies have been queued."""
 
     batch: Any
     borrowed: list[torch.Tensor]
@@ -140,15 +134,28 @@ class Sent(NamedTuple):
 
 @dataclass
 class _HostBuffer:
-    """The host memory that one batch's copies read. It is left alone until `event` has passed."""
+    """This is the host memory that a batch's copies read. It is left alone until its `event`."""
 
     buffer: StagingBuffer
     sources: list[Any] = field(default_factory=list)
     event: Any = None
 
 
+def _plain_tensors(values: list[Any]) -> tuple[dict[int, torch.Tensor], dict[int, torch.Tensor]]:
+    """Return by position the tensors to upload singly, and the small ones to upload together."""
+    tensors = {}
+    for n, value in enumerate(values):
+        tensor = plain_tensor(value)
+        if tensor is not None:
+            tensors[n] = tensor
+    # Not those of a subclass, which has to see its own move.
+    small = [n for n, one in tensors.items() if one.nbytes < _PACKED_BELOW and one is values[n]]
+    packed = {n: tensors.pop(n) for n in small} if len(small) > 1 else {}
+    return tensors, packed
+
+
 class DeviceLane:
-    """One device's share of a transfer.
+    """A lane is one device's share of a transfer.
 
     `turn` and `receive` run on the consumer's thread, and the rest on ours.
     """
@@ -164,16 +171,19 @@ class DeviceLane:
     ) -> None:
         """With `staging` off, the device reads tensors that are already pinned where they are."""
         self._staging = staging
-        self.accelerator, self._device, self._depth = accelerator, device, depth
+        self.accelerator = accelerator
+        self._device = device
+        self._depth = depth
         self._slots = deque(
             _HostBuffer(StagingBuffer(accelerator, copier)) for _ in range(depth + 1)
         )
+        # The events that end the latest training steps.
         self._steps: deque[Any] = deque(maxlen=depth + 1)
         # The stream that got the last batch, until its step has an event.
         self._stepping_on: Any = None
 
     def _mark_step(self) -> None:
-        """The consumer is back for more, so its step on the last batch has been queued."""
+        """Record the end of the last step, which is all queued once the consumer is back."""
         if self._stepping_on is not None:
             self._steps.append(self.accelerator.record(self._stepping_on))
             self._stepping_on = None
@@ -185,51 +195,47 @@ class DeviceLane:
         """
         self._mark_step()
         back = max(self._depth + 1 - ahead, 1)
-        return Turn(
-            self.accelerator.current_stream(),
-            self._steps[-back] if back <= len(self._steps) else None,
-        )
+        after = self._steps[-back] if back <= len(self._steps) else None
+        return Turn(self.accelerator.current_stream(), after)
 
     def send(self, batch: Any, turn: Turn) -> Sent:
-        """Queue the batch's copies."""
-        accelerator, values = self.accelerator, list[Any]()
+        """Queue the batch's copies.
+
+        The dicts here are by position among the batch's movable values.
+        """
+        accelerator = self.accelerator
+        values: list[Any] = []
         map_movables(values.append, batch)
-        tensors = {
-            n: tensor
-            for n, value in enumerate(values)
-            if (tensor := plain_tensor(value)) is not None
-        }
-        small = [n for n, one in tensors.items() if one.nbytes < _PACKED_BELOW and one is values[n]]
-        packed = {n: tensors.pop(n) for n in small} if len(small) > 1 else {}
+        tensors, packed = _plain_tensors(values)
         slot = self._free_slot()
         hosts, pack = self._stage(slot, tensors, list(packed.values()))
         if turn.after is not None:
             accelerator.synchronize(turn.after)
         accelerator.use_stream(accelerator.side)
+        moved = {}
         try:
-            moved = {
-                n: accelerator.upload(with_class_of(values[n], host)) for n, host in hosts.items()
-            }
+            for n, host in hosts.items():
+                moved[n] = accelerator.upload(with_class_of(values[n], host))
             if pack is not None:
                 # Views of one storage would share autograd's version counter, and torch.save
                 # refuses them.
-                pieces = accelerator.split(
-                    accelerator.upload(pack), [one.nbytes for one in packed.values()]
-                )
-                moved.update(zip(packed, map(shaped_like, packed.values(), pieces), strict=True))
+                sizes = [tensor.nbytes for tensor in packed.values()]
+                pieces = accelerator.split(accelerator.upload(pack), sizes)
+                for (n, tensor), piece in zip(packed.items(), pieces, strict=True):
+                    moved[n] = shaped_like(tensor, piece)
         finally:  # After a failure, earlier copies are still under way.
             slot.event = accelerator.record(accelerator.side)
         borrowed = list(moved.values())
         if len(moved) < len(values):
-            moved |= self._move_rest(
-                {n: value for n, value in enumerate(values) if n not in moved}, slot, turn.stream
-            )
+            rest = {n: value for n, value in enumerate(values) if n not in moved}
+            moved |= self._move_rest(rest, slot, turn.stream)
         each = (moved[n] for n in range(len(values)))
         return Sent(map_movables(lambda _: next(each), batch), borrowed, slot.event)
 
     def _move_rest(self, values: dict[int, Any], slot: _HostBuffer, stream: Any) -> dict[int, Any]:
-        """Move objects and odd tensors on the consumer's stream, since we can't see all their
-        memory to lend it.
+        """Move objects and odd tensors on the consumer's stream.
+
+        We can't see all their memory, so we couldn't lend it from the side stream.
         """
         # An object's own copy from pinned memory may not have finished on return.
         slot.sources += values.values()
@@ -241,6 +247,7 @@ class DeviceLane:
             slot.event = self.accelerator.record(stream)
 
     def _free_slot(self) -> _HostBuffer:
+        """Return the oldest host buffer, once no copy reads it."""
         self._slots.rotate(-1)
         self._settle(self._slots[-1])
         return self._slots[-1]
@@ -256,21 +263,20 @@ class DeviceLane:
         tensors: dict[int, torch.Tensor],
         packed: list[torch.Tensor],
     ) -> tuple[dict[int, torch.Tensor], torch.Tensor | None]:
-        """Return a pinned twin of each of `tensors`, and the bytes of the `packed` ones, if there
-        are any.
-        """
-        unstaged = {} if self._staging else tensors
-        hosts = {
-            n: one
-            for n, one in unstaged.items()
-            if is_dense(one) and self.accelerator.is_pinned(one)
-        }
+        """Return each of `tensors` in pinned memory, and the bytes of any `packed` ones."""
+        hosts = {}
+        if not self._staging:
+            for n, tensor in tensors.items():
+                if is_dense(tensor) and self.accelerator.is_pinned(tensor):
+                    hosts[n] = tensor
         slot.sources = list(hosts.values())
         pageable = {n: tensor for n, tensor in tensors.items() if n not in hosts}
-        runs = slot.buffer.fill(
-            [[tensor] for tensor in pageable.values()] + ([packed] if packed else [])
-        )
-        hosts.update(zip(pageable, map(shaped_like, pageable.values(), runs), strict=True))
+        groups = [[tensor] for tensor in pageable.values()]
+        if packed:
+            groups.append(packed)
+        runs = slot.buffer.fill(groups)
+        for (n, tensor), run in zip(pageable.items(), runs, strict=False):
+            hosts[n] = shaped_like(tensor, run)
         return hosts, runs[-1] if packed else None
 
     def receive(self, sent: Sent) -> Any:

@@ -23,8 +23,7 @@ _PASSED_ON = ("set_epoch", "stats", "failures", "dataset", "sampler", "batch_sam
 
 
 class DevicePrefetcher:
-    """A prefetcher copies any iterable's next batches to a device while the current training step
-    runs.
+    """A prefetcher copies any iterable's next batches to a device while the training step runs.
 
     It moves tensors and objects with their own `to`, also inside dicts, lists, tuples and
     dataclasses. It has `set_epoch`, `state_dict`, `load_state_dict`, `stats`, `failures`,
@@ -58,18 +57,19 @@ class DevicePrefetcher:
     ) -> None:
         sliced = isinstance(device, list | tuple)
         self._devices: list[Any] = list(device) if sliced else [device]  # type: ignore[arg-type]
-        if (
-            operator.index(depth) < 1
-            or operator.index(max_shapes) < 1
-            or not self._devices
-            or None in self._devices
-        ):
+        has_devices = self._devices and None not in self._devices
+        if operator.index(depth) < 1 or operator.index(max_shapes) < 1 or not has_devices:
             raise ValueError("depth and max_shapes must be at least 1, and there must be a device.")
         for one in self._devices:
             backend.check_device_name(one)
         self._source = _PrefetchedIterable(iterable)
-        self._route = TransferOptions(
-            (), sliced, depth, transform, StaticTensors(max_shapes) if static else None, staging
+        self._options = TransferOptions(
+            devices=(),
+            sliced=sliced,
+            depth=depth,
+            transform=transform,
+            static=StaticTensors(max_shapes) if static else None,
+            staging=staging,
         )
         # Protocols, by which frameworks find a loader's state, look past `__getattr__`.
         for name in ("state_dict", "load_state_dict"):
@@ -91,9 +91,8 @@ class DevicePrefetcher:
         has_state = hasattr(self.iterable, "state_dict")
         batches = iter(self.iterable)
         # After any workers have forked, since looking for an accelerator can spoil it for them.
-        transfer = Transfer(
-            self._route._replace(devices=[backend.resolve_device(one) for one in self._devices])
-        )
+        devices = [backend.resolve_device(one) for one in self._devices]
+        transfer = Transfer(self._options._replace(devices=devices))
         if isinstance(batches, Carrier) and batches.deliver_through(transfer):
             return _Borrowing(batches, transfer)
         state = self.iterable.state_dict if has_state and transfer.depth else None
@@ -103,23 +102,22 @@ class DevicePrefetcher:
         return len(self.iterable)
 
     def __getattr__(self, name: str) -> Any:
-        """Pass on the members that frameworks look for in a loader, each only if the iterable has
-        it.
-        """
+        """Pass on the members that frameworks look for in a loader, if the iterable has them."""
         if name not in _PASSED_ON:
             raise AttributeError(f"'DevicePrefetcher' object has no attribute {name!r}")
         return getattr(self.iterable, name)
 
 
 class _PrefetchedIterable:
-    """A prefetcher's iterable and its state.
+    """This holds a prefetcher's iterable and its state.
 
     The prefetcher holds these methods, and its own would make a cycle.
     """
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
-        # The state after the last batch handed over, while we read ahead of it.
+        # While we read ahead, this holds one item: the state after the last batch handed over, or
+        # the error from taking it. The iterator writes it in place.
         self.received: list[Any] = []
 
     def state_dict(self) -> Any:
@@ -131,26 +129,22 @@ class _PrefetchedIterable:
         return copy.deepcopy(self.received[0])
 
     def load_state_dict(self, state_dict: Any, **options: Any) -> None:
-        """Load a state into the iterable, with any options that it takes, such as our loader's
-        `exact`.
-        """
+        """Load a state into the iterable, with any options that it takes, such as `exact`."""
         self.received = []
         self.iterable.load_state_dict(state_dict, **options)
 
 
 def _check_sharding(iterable: Any) -> None:
-    """Lightning gives a loader a `DistributedSampler` of its own accord, but can't give one to a
-    prefetcher.
-    """
-    if not isinstance(iterable, data.DataLoader) or (replicas := replica_and_count()[1]) == 1:
+    """Refuse a loader that Lightning would have sharded, were it not inside a prefetcher."""
+    if not isinstance(iterable, data.DataLoader):
+        return
+    _, replicas = replica_and_count()
+    if replicas == 1:
         return
     is_stock = type(iterable.batch_sampler) in (data.BatchSampler, type(None))
     sampler = getattr(iterable.batch_sampler, "sampler", iterable.sampler)
-    if (
-        is_stock
-        and type(sampler) in (data.RandomSampler, data.SequentialSampler)
-        and callers.is_lightning_fitting()
-    ):
+    reads_all = type(sampler) in (data.RandomSampler, data.SequentialSampler)
+    if is_stock and reads_all and callers.is_lightning_fitting():
         raise ValueError(
             f"Lightning can't shard a loader inside a DevicePrefetcher, so each of the {replicas} "
             "ranks would train on all of its dataset. Give the loader a DistributedSampler, with "
@@ -159,13 +153,13 @@ def _check_sharding(iterable: Any) -> None:
 
 
 def _close(transfer: Transfer, owner: int) -> None:
+    """Close a transfer, unless this is a forked child, which has a copy without the thread."""
     if os.getpid() == owner:
         transfer.close()
 
 
 class _Borrowing(Iterator[Any]):
-    """This iterator lends a transfer to our loader's iterator, and takes it back when the loop lets
-    go.
+    """This lends a transfer to our loader's iterator, and takes it back when the loop lets go.
 
     A loader with persistent workers keeps its own iterator, so only this one is dropped at a
     `break`.
@@ -190,7 +184,10 @@ class _ReadAhead(Iterator[Any]):
         self, batches: Iterator[Any], transfer: Transfer, state: Any, received: list[Any]
     ) -> None:
         self._batches: Iterator[Any] | None = batches
-        self._transfer, self._state, self._received = transfer, state, received
+        self._transfer = transfer
+        self._state = state
+        self._received = received
+        # Each batch on its way, with the iterable's state just after it.
         self._ahead: deque[tuple[Future[Any], list[Any]]] = deque()
         self._close = weakref.finalize(self, _close, transfer, os.getpid())
 
@@ -201,6 +198,7 @@ class _ReadAhead(Iterator[Any]):
             return [error]  # Whoever never asks for state must not be stopped by it.
 
     def _pull(self) -> None:
+        """Take the next batch and start it. An error waits for its turn, as a batch would."""
         assert self._batches is not None
         if self._ahead:
             # The iterable may write its next batch over the last one.

@@ -21,7 +21,7 @@ from torchdata_ext.system.threads import Background
 
 
 class TransferOptions(NamedTuple):
-    """Where batches go, and how. The fields are `DevicePrefetcher`'s options."""
+    """These say where batches go, and how. They are `DevicePrefetcher`'s options."""
 
     devices: Sequence[torch.device]
     sliced: bool = False
@@ -32,44 +32,47 @@ class TransferOptions(NamedTuple):
 
 
 class Transfer:
-    """This moves batches along a route.
+    """A transfer moves one epoch's batches to one or several devices.
 
     The consumer calls `start` up to `depth` batches ahead of `finish`.
     """
 
-    def __init__(self, route: TransferOptions) -> None:
-        self._route, self._copier = route, Copier()
-        # By position in the route. A device without streams has none.
+    def __init__(self, options: TransferOptions) -> None:
+        self._options = options
+        self._copier = Copier()
+        # By position among the devices. A device without streams has none.
         self._lanes: dict[int, DeviceLane] = {}
-        for position, device in enumerate(route.devices):
-            if accelerator := backend.accelerator_for(device):
+        for position, device in enumerate(options.devices):
+            accelerator = backend.accelerator_for(device)
+            if accelerator is not None:
                 self._lanes[position] = DeviceLane(
-                    accelerator, device, route.depth, self._copier, staging=route.staging
+                    accelerator, device, options.depth, self._copier, staging=options.staging
                 )
         self._first = next((lane.accelerator for lane in self._lanes.values()), None)
         self._undelivered: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
-        self.depth, self._thread = 0, None
+        # Without streams there is nothing to overlap, so `start` then does the work itself.
+        self.depth = 0
+        self._thread: Background | None = None
         if self._first is not None:
-            self.depth, self._thread = route.depth, Background("transfer", self._release)
+            self.depth = options.depth
+            self._thread = Background("transfer", self._release)
             self._thread.submit(self._first.bind_thread)
 
     def pinned_allocator(self) -> Callable[[int], Array] | None:
-        """Return an allocator for datasets to fill, or None if the copy may not start from their
-        memory.
-        """
+        """Return an allocator for datasets, or None if a copy may not start from their memory."""
         first = self._first
-        if first is None or self._route.staging:
+        if first is None or self._options.staging:
             return None
         return Recycler(lambda nbytes: first.pinned(nbytes).numpy(), self.depth + 4).allocate
 
     def start(self, load: Callable[[], Any]) -> Future[Any]:
         """Begin to move the batch that `load` returns."""
-        turns = {
-            position: lane.turn(len(self._undelivered)) for position, lane in self._lanes.items()
-        }
+        ahead = len(self._undelivered)
+        turns = {position: lane.turn(ahead) for position, lane in self._lanes.items()}
         send = functools.partial(self._send, load, turns)
         if self._thread is not None:
-            self._undelivered.add(started := self._thread.submit(send))
+            started = self._thread.submit(send)
+            self._undelivered.add(started)
             return started
         started = Future()
         try:
@@ -79,8 +82,8 @@ class Transfer:
         return started
 
     def _send(self, load: Callable[[], Any], turns: dict[int, Turn]) -> list[Any]:
-        route, batch = self._route, load()
-        shares = slices(batch, len(route.devices)) if route.sliced else [batch]
+        options, batch = self._options, load()
+        shares = slices(batch, len(options.devices)) if options.sliced else [batch]
         for position, lane in self._lanes.items():
             shares[position] = lane.send(shares[position], turns[position])
         return shares
@@ -88,25 +91,24 @@ class Transfer:
     def finish(self, started: Future[Any]) -> Any:
         """Return the batch, safe to use on the caller's current stream."""
         self._undelivered.discard(started)
-        batches = [
-            self._receive(position, share) for position, share in enumerate(started.result())
-        ]
-        return batches if self._route.sliced else batches[0]
+        shares = started.result()
+        batches = [self._receive(position, share) for position, share in enumerate(shares)]
+        return batches if self._options.sliced else batches[0]
 
     def _receive(self, position: int, share: Any) -> Any:
-        route, lane = self._route, self._lanes.get(position)
-        device = route.devices[position]
-        batch = (
-            lane.receive(share) if lane else map_movables(lambda value: move(value, device), share)
-        )
-        if route.transform is not None:
-            batch = route.transform(batch)
-        if route.static is None:
+        options, lane = self._options, self._lanes.get(position)
+        device = options.devices[position]
+        if lane is None:
+            batch = map_movables(lambda value: move(value, device), share)
+        else:
+            batch = lane.receive(share)
+        if options.transform is not None:
+            batch = options.transform(batch)
+        if options.static is None:
             return batch
         # On the caller's stream, and so after the step that read the last batch from these tensors.
-        return route.static.refill(
-            position, batch, lane.accelerator.copy if lane else torch.Tensor.copy_
-        )
+        copy = torch.Tensor.copy_ if lane is None else lane.accelerator.copy
+        return options.static.refill(position, batch, copy)
 
     def _release(self) -> None:
         """Free the host memory.
@@ -123,9 +125,7 @@ class Transfer:
 
 
 class Carrier(abc.ABC):
-    """An iterator that can start a transfer for batches that it hasn't yet delivered, as our
-    loader's can.
-    """
+    """A carrier is an iterator, such as our loader's, that starts transfers ahead by itself."""
 
     @abc.abstractmethod
     def deliver_through(self, transfer: Transfer) -> bool:
@@ -163,7 +163,10 @@ class Pinning:
 def plan_transfer(
     device: DeviceLike | None, pin_memory: bool, pin_memory_device: str
 ) -> Transfer | Pinning | None:
-    """None if batches are already where they should be. The warnings are torch's."""
+    """Return what a loader's batches must pass through, or None if they are fine as they are.
+
+    The warnings are torch's.
+    """
     target = None if device is None else backend.resolve_device(device)
     if target is not None and target.type != "cpu":
         return Transfer(TransferOptions([target]))
@@ -175,7 +178,8 @@ def plan_transfer(
             f"ignore pin_memory_device='{pin_memory_device}'."
         )
     current = backend.resolve_device("auto")
-    if accelerator := backend.accelerator_for(current):
+    accelerator = backend.accelerator_for(current)
+    if accelerator is not None:
         return Pinning(accelerator)
     why = "not supported on MPS now," if current.type == "mps" else "no accelerator is found, then"
     warn(f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.")
