@@ -18,8 +18,7 @@ def accelerates_mesh() -> Any:
 
 
 def mesh_groups() -> list[tuple[str, Any]]:
-    """Return the name and the process group of each device mesh dimension that this rank is in,
-    oldest first.
+    """Return the name and process group of each mesh dimension with this rank, oldest first.
 
     A dimension that spans the whole job uses the default group, and isn't listed.
     """

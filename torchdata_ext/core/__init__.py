@@ -1,5 +1,4 @@
-"""What any package may import: errors, warnings, how objects display themselves, and how they are
-pickled.
+"""What any package may import: errors, warnings, display, pickles and the type of an array.
 
 Stored pickles name `pickles` and `once`, so neither may move.
 """

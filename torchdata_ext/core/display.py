@@ -52,13 +52,12 @@ def size(nbytes: float) -> str:
 
 
 def progress(items: Iterable[T], what: str, unit: str, total: int | None = None) -> Iterable[T]:
-    """Wrap items in a progress bar, which appears after a second of work, on a terminal or in a
-    notebook.
-    """
+    """Wrap items in a progress bar, which shows after a second on a terminal or in a notebook."""
     try:
         from tqdm import tqdm
     except ImportError:
         return items
+    # With None, tqdm hides itself wherever there is no terminal.
     hide = False if "ipykernel" in sys.modules else None
     # The monitor is a thread that would live on, into every later fork.
     quiet_tqdm = type("tqdm", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})

@@ -16,8 +16,9 @@ class DataError(ValueError):
 
 
 class Mismatch(DataError):
-    """This error means that files or datasets are each sound, but that the same place or number
-    means other things.
+    """This error means that files or datasets are each sound, but don't agree.
+
+    The same place or number means one thing in one of them, and another in the next.
     """
 
 

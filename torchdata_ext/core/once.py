@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Once:
-    """A flag in memory that the training process and its workers share."""
+    """This is a flag in memory that the training process and its workers share."""
 
     def __init__(self, done: bool = False, block: heap.BufferWrapper | None = None) -> None:
         self._block = block
@@ -26,9 +26,7 @@ class Once:
         return Once, (False, self._block)
 
     def take(self) -> bool:
-        """Return True to the first caller alone, or to each of two that call at the
-        same instant.
-        """
+        """Return True to the first caller alone, or to each of two that call at one instant."""
         if self._flag[0]:
             return False
         self._flag[0] = True

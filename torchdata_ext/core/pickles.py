@@ -29,9 +29,7 @@ def upgrade(name: str, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def rebuild(name: str) -> Any:
-    """Make an empty instance of the public class of that name, whose attributes pickle then fills
-    in.
-    """
+    """Make an empty instance of the public class of that name, for pickle to fill in."""
     if name not in _classes:
         raise ValueError(f"This release of torchdata_ext can't unpickle a {name}. Upgrade it.")
     return object.__new__(_classes[name])

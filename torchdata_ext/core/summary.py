@@ -12,9 +12,7 @@ _CELL = "text-align:left;vertical-align:top;padding:2px 12px 2px 0"
 
 
 class Summary(NamedTuple):
-    """A summary is what an object shows of itself: a title, a table and a note, which render as
-    text or as HTML.
-    """
+    """A summary is what an object shows of itself: a title, a table and a note."""
 
     title: str
     header: Sequence[str] = ()
@@ -24,30 +22,28 @@ class Summary(NamedTuple):
     """Pairs of a caption and preformatted text, shown last."""
 
     def _shown_rows(self) -> list[Sequence[str]]:
-        more = [[f"and {len(self.rows) - _MAX_ROWS:,} more"]] if len(self.rows) > _MAX_ROWS else []
-        return [*self.rows[:_MAX_ROWS], *more]
+        shown = list(self.rows[:_MAX_ROWS])
+        if len(self.rows) > _MAX_ROWS:
+            shown.append([f"and {len(self.rows) - _MAX_ROWS:,} more"])
+        return shown
+
+    def _table_lines(self) -> list[str]:
+        rows = [row for row in (self.header, *self._shown_rows()) if row]
+        if not rows:
+            return []
+        table = [[shorten(_line(cell), 120) for cell in row] for row in rows]
+        widths = [max(len(row[k]) for row in table if len(row) > k) for k in range(len(table[0]))]
+        return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
     def text(self) -> str:
-        table = [
-            [shorten(_line(cell), 120) for cell in row]
-            for row in (self.header, *self._shown_rows())
-            if row
-        ]
-        widths = [
-            max(len(row[k]) for row in table if len(row) > k)
-            for k in range(len(table[0]) if table else 0)
-        ]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        blocks = [f"{caption}\n{printable(text)}" for caption, text in self.blocks]
-        return "\n".join(filter(None, [_line(self.title), *lines, printable(self.note), *blocks]))
+        parts = [_line(self.title), *self._table_lines(), printable(self.note)]
+        parts += [f"{caption}\n{printable(text)}" for caption, text in self.blocks]
+        return "\n".join(part for part in parts if part)
 
     def html(self) -> str:
         def row(tag: str, cells: Sequence[str]) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="{_CELL}">{escaped(cell)}</{tag}>' for cell in cells)
-                + "</tr>"
-            )
+            inner = "".join(f'<{tag} style="{_CELL}">{escaped(cell)}</{tag}>' for cell in cells)
+            return f"<tr>{inner}</tr>"
 
         rows = [row("th", self.header)] if self.header else []
         rows += [row("td", cells) for cells in self._shown_rows()]
@@ -56,9 +52,8 @@ class Summary(NamedTuple):
             parts.append(f'<table style="margin-left:0">{"".join(rows)}</table>')
         if self.note:
             parts.append(f"<p>{escaped(self.note)}</p>")
-        parts += [
-            f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>" for caption, text in self.blocks
-        ]
+        for caption, text in self.blocks:
+            parts.append(f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>")
         # Those classes keep MathJax from reading a name's dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -72,9 +67,7 @@ def escaped(text: str) -> str:
 
 
 class Displayed:
-    """This base class gives an object a repr and a notebook display, both from the summary that
-    `_summary` returns.
-    """
+    """This base class gives an object a repr and a notebook display, both from its `_summary`."""
 
     def _summary(self) -> Summary:
         raise NotImplementedError
@@ -84,8 +77,3 @@ class Displayed:
 
     def _repr_html_(self) -> str:
         return self._summary().html()
-
-
-def summary_of(thing: Displayed) -> Summary:
-    """Return what printing it would show. A method would be a public name."""
-    return thing._summary()

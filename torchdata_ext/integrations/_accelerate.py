@@ -1,4 +1,7 @@
-"""Accelerate's `prepare` builds a stock loader, and shards a sampler that has sharded itself."""
+"""Putting our loader inside Accelerate's wrapper.
+
+Its own `prepare` builds a stock loader, and shards a sampler that has sharded itself.
+"""
 
 import copy
 from typing import Any
@@ -53,10 +56,12 @@ def prepare_loader(accelerator: Any, loader: DataLoader[Any]) -> Any:
 
 
 def _tell_deepspeed(accelerator: Any, loader: DataLoader[Any]) -> None:
-    """`accelerator.prepare` takes a micro batch size of "auto" from the loaders that it gets, and
-    it gets none.
+    """Fill in a micro batch size of "auto".
+
+    `accelerator.prepare` takes it from the loaders that it gets, and it gets none.
     """
-    if (plugin := accelerator.deepspeed_plugin) is None:
+    plugin = accelerator.deepspeed_plugin
+    if plugin is None:
         return
     config = plugin.deepspeed_config
     if config.get("tensor_parallel", {}).get("autotp_size", 0) > 1 and accelerates_mesh() is None:
@@ -64,11 +69,13 @@ def _tell_deepspeed(accelerator: Any, loader: DataLoader[Any]) -> None:
             "Under DeepSpeed's tensor parallelism, only accelerator.prepare tells which ranks "
             f"share a batch. Set {_MICRO_BATCH} to a number, and call that before prepare_loader."
         )
-    if plugin.is_auto(_MICRO_BATCH) and (size := mean_batch_size(loader)) is not None:
-        is_split = accelerator.split_batches and not is_sharded_by_rank(
-            sampler_chain(config_of(loader).index_sampler)
-        )
-        config[_MICRO_BATCH] = size // accelerator.num_processes if is_split else size
+    size = mean_batch_size(loader) if plugin.is_auto(_MICRO_BATCH) else None
+    if size is None:
+        return
+    chain = sampler_chain(config_of(loader).index_sampler)
+    if accelerator.split_batches and not is_sharded_by_rank(chain):
+        size //= accelerator.num_processes
+    config[_MICRO_BATCH] = size
 
 
 def dispatches(prepared: Any) -> bool:
@@ -79,48 +86,46 @@ def dispatches(prepared: Any) -> bool:
 
 
 def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: list[Any]) -> Any:
+    """Wrap a loader whose sampler takes its own share, as if the job had one process."""
     from accelerate.data_loader import prepare_data_loader
 
     replica, replicas = replica_and_count()
     if isinstance(chain[0], PlannedSampler) and chain[0]._core.needs_sharding:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = sharded_copy(chain[0], replica, replicas)
-    elif (shares := share_count(chain)) > replicas and replicas < rank_and_world_size()[1]:
+    elif replicas < share_count(chain) and replicas < rank_and_world_size()[1]:
+        shares = share_count(chain)
         raise ValueError(
             f"The sampler makes {shares} shares, but the device mesh has {replicas} data-parallel "
             "replicas, so the ranks of one replica would get different samples. Give it "
             f"num_replicas={replicas} and rank={replica}."
         )
-    options = {
-        "put_on_device": accelerator.device_placement,
-        "non_blocking": accelerator.non_blocking,
-    }
-    prepared = _checked(
-        prepare_data_loader(loader, accelerator.device, 1, 0, dispatch_batches=False, **options)
+    prepared = prepare_data_loader(
+        loader,
+        accelerator.device,
+        num_processes=1,
+        process_index=0,
+        put_on_device=accelerator.device_placement,
+        dispatch_batches=False,
+        non_blocking=accelerator.non_blocking,
     )
+    prepared = _checked(prepared)
     trim_metrics(accelerator, prepared, loader)
     return _registered(accelerator, prepared)
 
 
 def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    """Let Accelerate shard a stock loader, and give ours the samplers or dataset that it made."""
     from accelerate.data_loader import IterableDatasetShard
 
-    (replica, replicas), mesh = replica_and_count(), accelerates_mesh()
-    if (
-        mesh is None
-        or replicas == rank_and_world_size()[1]
-        or (replicas, mesh.mesh_dim_names) == (1, ("tp",))
-    ):
+    replica, replicas = replica_and_count()
+    if _accelerate_knows_the_shares(replicas):
         prepared = _checked(accelerator.prepare_data_loader(loader))
     else:
         prepared = _sharded_between_replicas(accelerator, loader, replica, replicas)
     stock, history = prepared.base_dataloader, history_of(loader)
-    vars(loader).update(
-        {
-            name: getattr(stock, name)
-            for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last")
-        }
-    )
+    for name in ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last"):
+        vars(loader)[name] = getattr(stock, name)
     if isinstance(loader.dataset, IterableDatasetShard):
         # Each rank reads the whole stream and keeps its part, so all must draw the same random
         # numbers.
@@ -131,10 +136,20 @@ def _sharded_by_accelerate(accelerator: Any, loader: DataLoader[Any]) -> Any:
     return prepared
 
 
+def _accelerate_knows_the_shares(replicas: int) -> bool:
+    """Whether each rank is a replica of the model, or all are one tensor-parallel replica."""
+    mesh = accelerates_mesh()
+    if mesh is None or replicas == rank_and_world_size()[1]:
+        return True
+    return replicas == 1 and mesh.mesh_dim_names == ("tp",)
+
+
 def _sharded_between_replicas(
     accelerator: Any, loader: DataLoader[Any], replica: int, replicas: int
 ) -> Any:
-    """Accelerate's own arithmetic overlooks pipeline stages, and its dispatching knows only tensor
+    """Wrap a loader with the shares that we have found in the device mesh.
+
+    Accelerate's own arithmetic overlooks pipeline stages, and its dispatching knows only tensor
     parallelism.
     """
     from accelerate.data_loader import prepare_data_loader
@@ -178,15 +193,14 @@ class _StateKeeper:
     """
 
     def __init__(self, prepared: Any, loader: DataLoader[Any]) -> None:
-        self._prepared, self._loader, self._checkpointer = (
-            prepared,
-            loader,
-            history_of(loader).checkpointer,
-        )
+        self._prepared = prepared
+        self._loader = loader
+        self._checkpointer = history_of(loader).checkpointer
         self._noted: LoaderState | RuntimeError | None = None
         self._finished = False
 
     def take_over(self) -> None:
+        """Put our methods in place of the wrapper's own."""
         prepared = self._prepared
         prepared.set_epoch = self.set_epoch
         prepared.state_dict, prepared.load_state_dict = self.state_dict, self.load_state_dict
@@ -215,9 +229,8 @@ class _StateKeeper:
         if self._noted is None or why_left_to_torch(self._loader):
             state = self._loader.state_dict()
         else:
-            state = self._checkpointer.encode(
-                config, self._checkpointer.complete(config, self._noted)
-            )
+            complete = self._checkpointer.complete(config, self._noted)
+            state = self._checkpointer.encode(config, complete)
         return {**state, "_iterator_finished": self._finished}
 
     def load_state_dict(self, state: dict[str, Any], *, exact: bool = True) -> None:
@@ -227,4 +240,5 @@ class _StateKeeper:
         self._checkpointer.leave_random_state()  # Accelerate restores each rank's own.
         self._noted, self._finished = None, finished
         # The wrapper sets the epoch from this count whenever it is iterated.
-        self._prepared.iteration = (self._checkpointer.epochs.next if state else 0) + finished
+        epoch = self._checkpointer.epochs.next if state else 0
+        self._prepared.iteration = epoch + 1 if finished else epoch

@@ -1,5 +1,6 @@
-"""Evaluating on one of our loaders in the Trainer, whose loop takes all batches to be of one size
-and in order.
+"""Evaluating on one of our loaders in the Trainer.
+
+Its loop takes all batches to be of one size, and in order.
 """
 
 from collections.abc import Callable
@@ -8,27 +9,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdata_ext.batching import plans
+from torchdata_ext.batching.planner import Planner
+from torchdata_ext.batching.plans import PlannedSampler
 from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader.history import config_of
 
 
 class Evaluation:
-    """This gathers what the model gives for a loader's batches, weighing samples alike, in the
-    dataset's order.
-    """
+    """This gathers a model's results on a loader, weighing samples alike, in dataset order."""
 
     def __init__(self, accelerator: Any, loader: Any, prepared: Any) -> None:
-        self._accelerator, self.loader, self.prepared = accelerator, loader, prepared
-        sampler = config_of(prepared.base_dataloader).index_sampler
-        self._planner = sampler._core if isinstance(sampler, plans.PlannedSampler) else None
+        self._accelerator = accelerator
+        self.loader = loader
+        self.prepared = prepared
         self._loss_rows: int | None = None
-        self._shares = 1 if self._planner is None else self._planner.rank_and_count()[1]
-        if self._planner is not None and self._shares > 1 and not self._planner.even:
-            raise ValueError(
-                "The Trainer gathers after each step, so every rank needs as many. Leave out "
-                "even=False."
-            )
+        self._planner: Planner | None = None
+        self._share, self._shares = 0, 1
+        sampler = config_of(prepared.base_dataloader).index_sampler
+        if isinstance(sampler, PlannedSampler):
+            self._planner = sampler._core
+            self._share, self._shares = self._planner.rank_and_count()
+            if self._shares > 1 and not self._planner.even:
+                raise ValueError(
+                    "The Trainer gathers after each step, so every rank needs as many. Leave out "
+                    "even=False."
+                )
 
     def restarted(self) -> Any:
         """Return the prepared loader at epoch 0, so that every evaluation has the same batches."""
@@ -52,27 +57,20 @@ class Evaluation:
         return gather
 
     def _gather_unlike(self, tensor: Any) -> Any:
-        """Gather tensors whose number of rows differs between ranks, from one rank of
-        each replica.
-        """
+        """Gather tensors whose rows differ in number, from one rank of each replica."""
         accelerator = self._accelerator
         if not isinstance(tensor, torch.Tensor) or not tensor.ndim:
             return tensor
-        assert self._planner is not None
-        own = torch.tensor([[self._planner.rank_and_count()[0], len(tensor)]], device=tensor.device)
-        padded = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(
-            accelerator.num_processes
-        )
-        shares = {
-            share: part[:rows]
-            for (share, rows), part in zip(accelerator.gather(own).tolist(), padded, strict=True)
-        }
+        own = torch.tensor([[self._share, len(tensor)]], device=tensor.device)
+        padded = accelerator.gather(accelerator.pad_across_processes(tensor))
+        parts = padded.chunk(accelerator.num_processes)
+        shares = {}
+        for (share, rows), part in zip(accelerator.gather(own).tolist(), parts, strict=True):
+            shares[share] = part[:rows]
         return torch.cat([shares[share] for share in sorted(shares)])
 
     def in_dataset_order(self, output: Any) -> Any:
-        """Return the loop's output with its rows in the dataset's order, if our sampler gave each
-        sample once.
-        """
+        """Return the loop's output in the dataset's order, if our sampler gave each sample once."""
         if self._planner is None or output.predictions is None:
             return output
         order = self._planner.order_over_ranks(0)
@@ -81,11 +79,8 @@ class Evaluation:
             return output
 
         def reordered(values: Any) -> Any:
-            return (
-                values[rows]
-                if isinstance(values, np.ndarray) and values.shape[:1] == rows.shape
-                else values
-            )
+            has_rows = isinstance(values, np.ndarray) and values.shape[:1] == rows.shape
+            return values[rows] if has_rows else values
 
         predictions, labels = map_leaves(reordered, (output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels)

@@ -1,4 +1,7 @@
-"""The Hugging Face Trainer builds stock loaders, and resumes by counting steps."""
+"""Keeping our loader in the Hugging Face Trainer.
+
+That builds stock loaders, and resumes by counting steps.
+"""
 
 import contextlib
 import copy
@@ -21,6 +24,7 @@ from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import mean_batch_size
 
 _STATE_FILE = "loader_state_{rank}.pth"
+_TRAINERS_ARGUMENTS = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
 
 
 class _Epochs:
@@ -30,8 +34,10 @@ class _Epochs:
     """
 
     def __init__(self, prepared: Any) -> None:
-        self._set_epoch, prepared.set_epoch = prepared.set_epoch, self.set_epoch
-        self._prepared, self._offset = prepared, 0
+        self._prepared = prepared
+        self._set_epoch = prepared.set_epoch
+        prepared.set_epoch = self.set_epoch
+        self._offset = 0
         self._resumed: int | None = None
 
     def resume_at(self, epoch: int) -> None:
@@ -47,8 +53,7 @@ class _Epochs:
 
 
 class LoaderTrainer(Trainer):  # type: ignore[misc]
-    """A `transformers.Trainer` that trains on one of our loaders, and keeps its state in each
-    checkpoint.
+    """A `transformers.Trainer` that trains on our loader, and keeps its state in checkpoints.
 
     To combine it with another trainer, list it first: `class Mine(LoaderTrainer, Seq2SeqTrainer)`.
 
@@ -67,33 +72,25 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         eval_loader: DataLoader[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        given = dict(
-            zip(
-                ("model", "args", "data_collator", "train_dataset", "eval_dataset"),
-                args,
-                strict=False,
-            )
-        )
-        defaults = {"train_dataset": train_loader.dataset}
+        positional = dict(zip(_TRAINERS_ARGUMENTS, args, strict=False))
+        given = positional | kwargs
+        datasets = {"train_dataset": train_loader.dataset}
         if eval_loader is not None:
-            if (given | kwargs).get("eval_dataset") is not None:
+            if given.get("eval_dataset") is not None:
                 raise ValueError("Give LoaderTrainer an eval_loader or an eval_dataset, not both.")
-            defaults["eval_dataset"] = eval_loader.dataset
-        defaults = {
-            name: value
-            for name, value in defaults.items()
-            if name not in given and kwargs.get(name) is None
-        }
-        super().__init__(*args, **(kwargs | defaults))
+            datasets["eval_dataset"] = eval_loader.dataset
+        for name, dataset in datasets.items():
+            if name not in positional and kwargs.get(name) is None:
+                kwargs[name] = dataset
+        super().__init__(*args, **kwargs)
         if self.args.auto_find_batch_size:
             raise ValueError(
                 "auto_find_batch_size can't shrink train_loader's batches. Set their size in the "
                 "loader."
             )
         self.train_loader, self.eval_loader = train_loader, eval_loader
-        self._collates_as_loader = (given | kwargs).get("data_collator") is None and _is_batched(
-            train_loader
-        )
+        is_batched = train_loader.batch_sampler is not None
+        self._collates_as_loader = is_batched and given.get("data_collator") is None
         if self._collates_as_loader:
             self.data_collator = without_fixed_shapes(train_loader.collate_fn)
         # That of the last of our loaders to be evaluated.
@@ -123,9 +120,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return dataloader
 
     def _rest_of_stream(self, dataloader: Any, num_batches: int) -> Iterator[Any]:
-        """Read past so many batches, over as many passes as that takes, and yield the rest of the
-        last pass.
-        """
+        """Read past so many batches, in as many passes as that takes, and yield the last's rest."""
         for epoch in itertools.count():
             dataloader.set_epoch(epoch)
             batches = iter(dataloader)
@@ -136,17 +131,16 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
                 return self._epochs.resume_at(epoch + 1)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """The Trainer calls this on every rank, for each checkpoint that it can resume from."""
+        """Save the loader's state too. The Trainer calls this on each rank, at each checkpoint."""
         super()._save_rng_state(output_dir)
-        torch.save(
-            self._prepared.state_dict(),
-            Path(output_dir, _STATE_FILE.format(rank=self.args.process_index)),
-        )
+        path = Path(output_dir, _STATE_FILE.format(rank=self.args.process_index))
+        torch.save(self._prepared.state_dict(), path)
 
     def _read_state(self, checkpoint: str | None) -> dict[str, Any] | None:
         if checkpoint is not None and not self.args.ignore_data_skip:
             for rank in (self.args.process_index, 0):  # The job may have had fewer ranks.
-                if (path := Path(checkpoint, _STATE_FILE.format(rank=rank))).is_file():
+                path = Path(checkpoint, _STATE_FILE.format(rank=rank))
+                if path.is_file():
                     return torch.load(path, weights_only=True)
         return None
 
@@ -160,7 +154,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
 
         def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
             is_ours = isinstance(getattr(dataloader, "base_dataloader", None), DataLoader)
-            return (self.get_resumed_dataloader if is_ours else theirs)(dataloader, num_batches)
+            skip = self.get_resumed_dataloader if is_ours else theirs
+            return skip(dataloader, num_batches)
 
         trainer.skip_first_batches = skip_first_batches
         try:
@@ -169,7 +164,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             trainer.skip_first_batches = theirs
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        total, size = super().get_total_train_batch_size(args), mean_batch_size(self.train_loader)
+        total = super().get_total_train_batch_size(args)
+        size = mean_batch_size(self.train_loader)
         if size is None:
             return total
         if self.accelerator.split_batches:
@@ -185,24 +181,22 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return super().num_examples(dataloader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Return the batches of `eval_dataset`, which may be one of our loaders, and by default is
-        `eval_loader`.
-        """
-        if (loader := self._loader_for(eval_dataset)) is not None:
+        """Return the batches of `eval_dataset`, which may be our loader, or of `eval_loader`."""
+        loader = self._loader_for(eval_dataset)
+        if loader is not None:
             return self._prepared_for_evaluation(loader)
         with self._keeping_columns():
             return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if (loader := self._loader_for(test_dataset)) is not None:
+        loader = self._loader_for(test_dataset)
+        if loader is not None:
             return self._prepared_for_evaluation(loader)
         with self._keeping_columns():
             return super().get_test_dataloader(test_dataset)
 
     def predict(self, test_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Predict on `test_dataset`, which may be one of our loaders, and by default is
-        `eval_loader`.
-        """
+        """Predict on `test_dataset`, which may be our loader, and by default is `eval_loader`."""
         if test_dataset is None and self.eval_loader is None:
             raise ValueError(
                 "predict() needs a dataset or a loader, since this trainer has no eval_loader."
@@ -212,9 +206,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def _loader_for(self, subject: Any) -> DataLoader[Any] | None:
         if isinstance(subject, DataLoader):
             return subject
-        if self.eval_loader is not None and (
-            subject is None or subject is self.eval_loader.dataset
-        ):
+        if self.eval_loader is None:
+            return None
+        if subject is None or subject is self.eval_loader.dataset:
             return self.eval_loader
         return None
 
@@ -223,15 +217,15 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         if self._evaluation is None or self._evaluation.loader is not loader:
             plain = copy.copy(loader)
             plain.collate_fn = without_fixed_shapes(loader.collate_fn)
-            self._evaluation = Evaluation(
-                self.accelerator, loader, prepare_loader(self.accelerator, plain)
-            )
+            prepared = prepare_loader(self.accelerator, plain)
+            self._evaluation = Evaluation(self.accelerator, loader, prepared)
         return self._evaluation.restarted()
 
     @contextlib.contextmanager
     def _keeping_columns(self) -> Iterator[None]:
-        """The user's collate function gets whole samples in training, and may need what the model
-        doesn't take.
+        """Keep the fields that the model doesn't take.
+
+        The user's collate function gets whole samples in training, and may need them.
         """
         before = self.args.remove_unused_columns
         if self._collates_as_loader and self.data_collator is not data.default_collate:
@@ -258,7 +252,3 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         if self._evaluation is not None and self._is_evaluating and loss is not None:
             self._evaluation.expect_loss(rows)
         return loss, logits, labels
-
-
-def _is_batched(loader: DataLoader[Any]) -> bool:
-    return loader.batch_sampler is not None

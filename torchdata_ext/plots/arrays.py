@@ -30,9 +30,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "JPEG2000")
 
 
 class PanelValues(NamedTuple):
-    """These are one panel's values: a line, a field of numbers, RGB or RGBA colours, or vectors on
-    the last axis.
-    """
+    """These are one panel's values: a line, a field, RGB(A) colours, or vectors on a last axis."""
 
     kind: Literal["line", "field", "colours", "vectors"]
     values: Array
@@ -42,20 +40,15 @@ class PanelValues(NamedTuple):
     """The components of the vectors that point down and to the right."""
 
 
-def views_of(name: str, array: Array) -> list[PanelValues]:
-    """Return one view of an array, or of a volume the middle slice across each of its
-    three axes.
-    """
+def _views_of(name: str, array: Array) -> list[PanelValues]:
+    """Return one view of an array, or of a volume the middle slice across each of three axes."""
     axes = [axis for axis, length in enumerate(array.shape) if length != 1]
     if len(axes) < 2 or not array.size:
         return [PanelValues("line", array.ravel())]
     kind, channel = _channels(name, array, axes)
     space = [axis for axis in axes if axis != channel]
-    if (
-        kind == "field"
-        and len(space) > 2
-        and array.shape[space[-1]] <= _FEW < array.shape[space[-3]]
-    ):
+    ends_short = len(space) > 2 and array.shape[space[-1]] <= _FEW < array.shape[space[-3]]
+    if kind == "field" and ends_short:
         space.pop()  # Of several quantities on a last axis, the first is shown.
     is_deep = len(space) > 2 and min(array.shape[axis] for axis in space[-3:]) > _FEW
     planes = [space[-2:]]
@@ -64,8 +57,9 @@ def views_of(name: str, array: Array) -> list[PanelValues]:
     views = []
     for plane in planes:
         index: list[int | slice] = [length // 2 if length > _FEW else 0 for length in array.shape]
-        for axis in plane if channel is None else [*plane, channel]:
-            index[axis] = slice(None)
+        for axis in (*plane, channel):
+            if axis is not None:
+                index[axis] = slice(None)
         values = array[tuple(index)]
         if channel is not None and channel < plane[0]:
             values = np.moveaxis(values, 0, 2)
@@ -85,8 +79,9 @@ def views_of(name: str, array: Array) -> list[PanelValues]:
 def _channels(
     name: str, array: Array, axes: list[int]
 ) -> tuple[Literal["field", "colours", "vectors"], int | None]:
-    """Return whether an array has colours or vectors, and on which axis: the last, or else the one
-    before the image.
+    """Return whether an array has colours or vectors, and on which axis.
+
+    That is the last, or else the one before the image.
     """
     if len(axes) < 3:
         return "field", None
@@ -95,7 +90,7 @@ def _channels(
     count = array.shape[axis]
     if count > 4:
         return "field", None
-    low, high = finite_range(array)
+    low, high = _finite_range(array)
     is_float = array.dtype.kind == "f"
     if count < 4 and array.dtype != np.uint8 and _VECTOR_NAMES.search(name):
         return "vectors", axis
@@ -104,10 +99,12 @@ def _channels(
     if count == 4 and last and array.dtype == np.uint8:
         return "colours", axis
     is_photo = not is_float or max(-low, high) <= _NORMALISED or (low >= 0 and high <= 255)
-    return ("colours", axis) if count == 3 and is_photo and array.dtype != bool else ("field", None)
+    if count == 3 and is_photo and array.dtype != bool:
+        return "colours", axis
+    return "field", None
 
 
-def finite_range(array: Array) -> tuple[float, float]:
+def _finite_range(array: Array) -> tuple[float, float]:
     """Return the least and the greatest finite value, or zeros if there is none."""
     finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -132,7 +129,7 @@ def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
     columns, depth = min(len(shown), _COLUMNS), max(len(one.views) for one in shown)
     rows = -(-len(shown) // columns) * depth
     figure, grid = new_figure(2.3 * rows, rows, columns)
-    figure.set_figwidth(1 + 2 * columns + (columns == 1))
+    figure.set_figwidth(max(1 + 2 * columns, 4))
     for axes in grid.flat:
         axes.set_axis_off()
     images = []
@@ -141,27 +138,27 @@ def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
             axes = grid[number // columns * depth + row, number % columns]
             # The end of a long path says more than its start.
             what = shorten(f"{one.name}{view.place}"[::-1], 28)[::-1]
-            set_title(axes, "\n".join(filter(None, [one.caption * (row == 0), what])))
-            if (image := _draw(axes, view)) is not None:
-                images.append(
-                    (
-                        image,
-                        f"length of {one.name or 'the vectors'}"
-                        if view.kind == "vectors"
-                        else one.name,
-                    )
-                )
+            lines = [one.caption, what] if row == 0 else [what]
+            set_title(axes, "\n".join(filter(None, lines)))
+            image = _draw(axes, view)
+            if image is not None:
+                label = one.name
+                if view.kind == "vectors":
+                    label = f"length of {one.name or 'the vectors'}"
+                images.append((image, label))
     if images:
         _colour_bar(figure, grid, images)
     return Picture(figure)
 
 
 def _shown(subject: Any, index: int, sample: Any) -> _Shown:
+    """Choose a sample's largest array, and make a caption of its single values."""
     leaves = _named(subject, sample)
-    found = [
-        (name, _as_array(leaf, f"{name or 'The image'} of sample {index}")) for name, leaf in leaves
-    ]
-    arrays = [(name, array) for name, array in found if array is not None]
+    arrays = []
+    for name, leaf in leaves:
+        array = _as_array(leaf, f"{name or 'The image'} of sample {index}")
+        if array is not None:
+            arrays.append((name, array))
     if not arrays:
         raise ValueError(f"Sample {index} has no array or encoded image to show.")
     values = [array.item() for _, array in arrays if array.size == 1]
@@ -171,10 +168,10 @@ def _shown(subject: Any, index: int, sample: Any) -> _Shown:
     )
     name, array = max(arrays, key=lambda pair: pair[1].size)
     if array.dtype.kind == "c":
-        name, array = f"abs({name})" if name else "abs", np.abs(array)
-    return _Shown(
-        shorten(f"{index}: {labels}" if labels else str(index), 28), name, views_of(name, array)
-    )
+        name = f"abs({name})" if name else "abs"
+        array = np.abs(array)
+    caption = f"{index}: {labels}" if labels else str(index)
+    return _Shown(shorten(caption, 28), name, _views_of(name, array))
 
 
 def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
@@ -184,9 +181,9 @@ def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
     elif isinstance(sample, Mapping):
         tops = [(str(key), value) for key, value in sample.items()]
     elif isinstance(sample, tuple | list):
-        names = getattr(sample, "_fields", None) or [
-            _key(subject, k) or f"sample[{k}]" for k in range(len(sample))
-        ]
+        names = getattr(sample, "_fields", None)
+        if not names:
+            names = [_key(subject, k) or f"sample[{k}]" for k in range(len(sample))]
         tops = list(zip(names, sample, strict=True))
     else:
         tops = [(_key(subject, 0), sample)]
@@ -194,14 +191,10 @@ def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
 
 
 def _key(dataset: Any, position: int) -> str:
-    """Return the name of one of our datasets' keys, unless a transform may have put something else
-    in its place.
-    """
-    parts = getattr(dataset, "datasets", [dataset])
-    if any(
-        getattr(part, "transform", None) or getattr(part, "batch_transform", None) for part in parts
-    ):
-        return ""
+    """Return the name of our dataset's key at a position, unless a transform may have moved it."""
+    for part in getattr(dataset, "datasets", [dataset]):
+        if getattr(part, "transform", None) or getattr(part, "batch_transform", None):
+            return ""
     try:
         column = dataset.column(position)
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -210,9 +203,7 @@ def _key(dataset: Any, position: int) -> str:
 
 
 def _as_array(leaf: Any, what: str) -> Array | None:
-    """Return a leaf as an array of numbers, which for an encoded image are its pixels, or None if
-    it is neither.
-    """
+    """Return a leaf's numbers, or an encoded image's pixels, or None if it is neither."""
     from PIL import Image
 
     if isinstance(leaf, torch.Tensor):
@@ -254,22 +245,20 @@ def _draw(axes: Any, view: PanelValues) -> Any:
     if view.kind == "colours":
         axes.imshow(_colours(values), aspect=aspect)
         return None
-    field = (
-        values.astype(float)
-        if view.kind == "field"
-        else np.linalg.norm(values.astype(float), axis=2)
-    )
+    field = values.astype(float)
+    if view.kind == "vectors":
+        field = np.linalg.norm(field, axis=2)
     # Smoothing would invent labels between those of a segmentation.
-    image = axes.imshow(
-        field, aspect=aspect, interpolation="antialiased" if values.dtype.kind == "f" else "nearest"
-    )
+    interpolation = "antialiased" if values.dtype.kind == "f" else "nearest"
+    image = axes.imshow(field, aspect=aspect, interpolation=interpolation)
     if view.kind == "vectors":
         _arrows(axes, view)
     return image
 
 
 def _colours(values: Array) -> Array:
-    low, high = finite_range(values)
+    """Return an image's colours in the range that matplotlib takes, guessing their own."""
+    low, high = _finite_range(values)
     if values.dtype == np.uint8:
         return values
     if low >= 0 and high <= 255:
@@ -282,18 +271,16 @@ def _colours(values: Array) -> Array:
 
 
 def _arrows(axes: Any, view: PanelValues) -> None:
-    steps = [
-        min(math.ceil(max(view.values.shape[:2]) / _ARROWS), length)
-        for length in view.values.shape[:2]
-    ]
-    y, x = (
-        np.arange(step // 2, length, step)
-        for step, length in zip(steps, view.values.shape, strict=False)
-    )
-    down, right = (
-        np.ma.masked_invalid(view.values[np.ix_(y, x)][..., k].astype(float)) for k in view.arrows
-    )
-    if longest := np.ma.filled(np.hypot(down, right), 0).max():
+    """Draw a sparse grid of the vectors, with the longest nearly reaching its neighbour."""
+    height, width = view.values.shape[:2]
+    step = math.ceil(max(height, width) / _ARROWS)
+    steps = min(step, height), min(step, width)
+    y = np.arange(steps[0] // 2, height, steps[0])
+    x = np.arange(steps[1] // 2, width, steps[1])
+    vectors = np.ma.masked_invalid(view.values[np.ix_(y, x)].astype(float))
+    down, right = (vectors[..., component] for component in view.arrows)
+    longest = np.ma.filled(np.hypot(down, right), 0).max()
+    if longest:
         scale = longest / (0.9 * max(steps))
         axes.quiver(
             x,
@@ -310,10 +297,11 @@ def _arrows(axes: Any, view: PanelValues) -> None:
 
 def _colour_bar(figure: Any, grid: Any, images: list[tuple[Any, str]]) -> None:
     fields = [image.get_array().compressed() for image, _ in images]
-    low, high = finite_range(np.concatenate(fields))
+    low, high = _finite_range(np.concatenate(fields))
+    first, label = images[0]
     for image, _ in images:
-        image.set_norm(images[0][0].norm)
-    images[0][0].set_clim(low, high)
-    bar = figure.colorbar(images[0][0], ax=grid, aspect=15 * len(grid), pad=0.02)
-    bar.set_label(printable(shorten(images[0][1], 36)), fontsize=9, parse_math=False)
+        image.set_norm(first.norm)
+    first.set_clim(low, high)
+    bar = figure.colorbar(first, ax=grid, aspect=15 * len(grid), pad=0.02)
+    bar.set_label(printable(shorten(label, 36)), fontsize=9, parse_math=False)
     bar.ax.tick_params(labelsize=8)

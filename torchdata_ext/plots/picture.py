@@ -11,8 +11,7 @@ BLUE, ORANGE = "#3b76af", "#e8833a"
 
 
 class Picture:
-    """A picture is the result of `plot`, and shows itself in a notebook, with players for any
-    audio.
+    """A picture is the result of `plot`. It shows itself in a notebook, with any audio players.
 
     Attributes:
         figure: The matplotlib figure. Outside a notebook, use `picture.figure.savefig(...)`.
@@ -25,9 +24,8 @@ class Picture:
         file = io.BytesIO()
         # A white ground keeps it readable in a dark theme.
         self.figure.savefig(file, format="png", dpi=100, facecolor="white")
-        image = (
-            f'<img alt="plot" style="max-width:100%" src="data:image/png;base64,{as_base64(file)}">'
-        )
+        source = f"data:image/png;base64,{as_base64(file)}"
+        image = f'<img alt="plot" style="max-width:100%" src="{source}">'
         return f'<div class="tex2jax_ignore mathjax_ignore">{image}{"".join(self._players)}</div>'
 
 

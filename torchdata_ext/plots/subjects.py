@@ -10,7 +10,7 @@ import torch
 
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.core.display import shorten
-from torchdata_ext.core.summary import escaped, summary_of
+from torchdata_ext.core.summary import escaped
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import history_of
 from torchdata_ext.plots.arrays import draw_samples
@@ -52,23 +52,21 @@ def plot(subject: Any, *, indices: Sequence[int] | None = None) -> Picture:
     if not 1 <= len(indices) <= _MAX_SAMPLES:
         raise ValueError(f"plot shows from 1 to {_MAX_SAMPLES} samples, not {len(indices)}.")
     samples = [(index, subject[index]) for index in indices]
-    is_speech = isinstance(samples[0][1], Mapping) and {"audio", "sample_rate"} <= set(
-        samples[0][1]
-    )
+    _, first = samples[0]
+    is_speech = isinstance(first, Mapping) and {"audio", "sample_rate"} <= set(first)
     return _speech(samples) if is_speech else draw_samples(subject, samples)
 
 
 def _speech(samples: list[tuple[int, Any]]) -> Picture:
+    """Draw each utterance's waveform beside its spectrogram."""
     figure, grid = new_figure(1.5 * len(samples) + 0.3, len(samples), 2)
     players = []
     for (left, right), (index, sample) in zip(grid, samples, strict=True):
-        audio, rate = (
-            torch.as_tensor(sample["audio"]).detach().float().cpu(),
-            int(sample["sample_rate"]),
-        )
-        audio = (audio.mean(int(np.argmin(audio.shape))) if audio.ndim == 2 else audio)[
-            : _MAX_SECONDS * rate
-        ]
+        rate = int(sample["sample_rate"])
+        audio = torch.as_tensor(sample["audio"]).detach().float().cpu()
+        if audio.ndim == 2:  # The shorter axis is that of the channels.
+            audio = audio.mean(int(np.argmin(audio.shape)))
+        audio = audio[: _MAX_SECONDS * rate]
         caption = f"{index}: {sample.get('text', '')}"
         left.plot(np.arange(len(audio)) / rate, audio.numpy(), color=BLUE, linewidth=0.4)
         set_title(left, shorten(caption, 60))
@@ -83,18 +81,21 @@ def _speech(samples: list[tuple[int, Any]]) -> Picture:
             cmap="magma",
         )
         right.set_ylabel("kHz")
-        file = io.BytesIO()
-        with wave.open(file, "wb") as writer:
-            writer.setparams((1, 2, rate, 0, "NONE", ""))
-            writer.writeframes((audio.clamp(-1, 1) * 32767).short().numpy().tobytes())
-        source = f"data:audio/wav;base64,{as_base64(file)}"
-        players.append(
-            f'<p><audio controls style="vertical-align:middle" src="{source}"></audio> '
-            f"{escaped(caption)}</p>"
-        )
+        players.append(_player(audio, rate, caption))
     for axes in grid[-1]:
         axes.set_xlabel("seconds")
     return Picture(figure, players)
+
+
+def _player(audio: torch.Tensor, rate: int, caption: str) -> str:
+    """Return the HTML of a player that holds the audio."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes((audio.clamp(-1, 1) * 32767).short().numpy().tobytes())
+    source = f"data:audio/wav;base64,{as_base64(file)}"
+    player = f'<audio controls style="vertical-align:middle" src="{source}"></audio>'
+    return f"<p>{player} {escaped(caption)}</p>"
 
 
 def _lengths(sampler: BucketBatchSampler) -> Picture:
@@ -114,33 +115,31 @@ def _lengths(sampler: BucketBatchSampler) -> Picture:
     )
     axes.set(xlabel="length", ylabel="samples")
     axes.legend()
-    set_title(axes, summary_of(sampler).title)
+    set_title(axes, sampler._summary().title)
     return Picture(figure)
 
 
 def _timeline(loader: DataLoader[Any]) -> Picture:
+    """Draw when each worker loaded its latest batches, and when the training loop waited."""
     meter = history_of(loader).meter
     moments = np.array(meter.timeline)
     if not len(moments):
         raise ValueError("This loader has delivered no batch yet. Iterate it first.")
-    workers, times = moments[:, 0], (moments[:, 1:] - moments[:, 1:].min()) * 1e3
-    # A pool may shrink.
-    count = max(meter.read().num_workers, int(workers.max()) + 1) if loader.num_workers else 0
+    # A row has the worker, and then the start and stop of loading and of waiting.
+    workers = moments[:, 0]
+    times = (moments[:, 1:] - moments[:, 1:].min()) * 1e3
+    count = 0
+    if loader.num_workers:
+        count = max(meter.read().num_workers, int(workers.max()) + 1)  # A pool may shrink.
     names = [f"worker {k}" for k in range(count)] or ["loading"]
     figure, ((axes,),) = new_figure(1.4 + 0.3 * len(names))
     for lane in range(len(names)):
         spans = [(start, stop - start) for start, stop in times[workers == lane, :2]]
         axes.broken_barh(spans, (lane - 0.4, 0.8), color=BLUE, edgecolor="white", linewidth=0.3)
-    axes.broken_barh(
-        [(start, stop - start) for start, stop in times[:, 2:]],
-        (len(names) - 0.4, 0.8),
-        color=ORANGE,
-    )
+    waits = [(start, stop - start) for start, stop in times[:, 2:]]
+    axes.broken_barh(waits, (len(names) - 0.4, 0.8), color=ORANGE)
     axes.set_yticks(range(len(names) + 1), [*names, "loop waits"])
     axes.set(xlabel="ms", ylim=(len(names) + 0.6, -0.6))
-    set_title(
-        axes,
-        f"The last {len(moments)} batches. The loop waited {meter.read().wait_share:.0%} of the "
-        "epoch.",
-    )
+    waited = f"{meter.read().wait_share:.0%}"
+    set_title(axes, f"The last {len(moments)} batches. The loop waited {waited} of the epoch.")
     return Picture(figure)

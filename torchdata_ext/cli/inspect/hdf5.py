@@ -13,7 +13,7 @@ from torchdata_ext.cli.inspect.line import FileArrays, SuggestedCall, key_python
 from torchdata_ext.cli.inspect.trial import TrialResult, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.summary import Summary, summary_of
+from torchdata_ext.core.summary import Summary
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.dataset import ConcatHDF5Dataset, first_field
 from torchdata_ext.hdf5.readers import kinds
@@ -144,7 +144,7 @@ def _dataset(
 def _notes(line: SuggestedCall, outcome: TrialResult) -> list[str]:
     if outcome.dataset is None:
         return []
-    kinds = [row[1] for row in summary_of(outcome.dataset).rows]
+    kinds = [row[1] for row in outcome.dataset._summary().rows]
     sample = ", ".join(kinds[:_SHOWN]) + f" and {len(kinds) - _SHOWN:,} more" * (
         len(kinds) > _SHOWN
     )

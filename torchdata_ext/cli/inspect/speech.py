@@ -12,7 +12,7 @@ from torchdata_ext.audio.wav import PcmRecording
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.core.summary import Summary, summary_of
+from torchdata_ext.core.summary import Summary
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset
 
@@ -117,7 +117,7 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
         "advice": advice,
         "problems": problems,
     }
-    summary = summary_of(dataset)
+    summary = dataset._summary()
     rows = [row for row in summary.rows if row[0] != RATE_LABEL]
     if rates:
         counts = [f"{count} at {rate} Hz" for rate, count in rates]
