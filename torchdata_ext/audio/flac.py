@@ -27,6 +27,7 @@ from torchdata_ext.audio.recording import (
 from torchdata_ext.compat import dr_flac
 from torchdata_ext.core.arrays import Array
 
+# A frame's samples, by the code in its header. Codes 6 and 7 say that the number follows.
 _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << k for k in range(8)))
 _LONGEST_HEADER = 16
 # Frames, or `_NEAR_BYTES`, over which passing from header to header is quicker than another guess.
@@ -45,8 +46,8 @@ _MOST_SAMPLES = (1 << 36) - 1
 _FFMPEG = b"Lavf"
 # Bytes that may follow the last frame: writers to a pipe put there what they meant for the header.
 _STRAY = 64
-_PROBES = 6
-_MAX_BLOCKS = 10_000
+_PROBES = 6  # Parts of a file, at whose borders a frame is looked for.
+_MAX_BLOCKS = 10_000  # Of metadata.
 
 
 def _crc8(byte: int) -> int:
@@ -59,9 +60,7 @@ _CRC8 = bytes(map(_crc8, range(256)))
 
 
 def parse_frame_header(header: bytes) -> tuple[int, int] | None:
-    """Return the number in a frame's header, and the frame's samples, or None if it is no intact
-    header.
-    """
+    """Return the number in a frame's header and the frame's samples, or None if it isn't intact."""
     if len(header) < 6 or header[0] != 0xFF or header[1] & 0xFE != 0xF8:
         return None
     number, place = header[4], 5
@@ -78,11 +77,14 @@ def parse_frame_header(header: bytes) -> tuple[int, int] | None:
     if block in (6, 7):
         samples = int.from_bytes(header[place : place + block - 5], "big") + 1
         place += block - 5
-    place += (rate >= 12) + (rate >= 13)
+    if rate >= 12:  # The sample rate follows.
+        place += 1 if rate == 12 else 2
     checksum = 0
     for byte in header[: place + 1]:
         checksum = _CRC8[checksum ^ byte]
-    return (number, samples) if samples and not checksum and place < len(header) else None
+    if checksum or not samples or place >= len(header):
+        return None
+    return number, samples
 
 
 class FlacFrame(NamedTuple):
@@ -95,8 +97,9 @@ class FlacFrame(NamedTuple):
 
 @functools.lru_cache(64)
 def _sync(start: bytes, rate: int, form: int) -> re.Pattern[bytes]:
-    """Match the start of a header with one stream's rate, channels and bits, which audio hardly has
-    by chance.
+    """Match the start of a header with one stream's rate, channels and bits.
+
+    Audio hardly has those bytes by chance.
     """
     rates = bytes(block << 4 | rate for block in range(1, 16))
     # Stereo is coded in four ways.
@@ -106,20 +109,24 @@ def _sync(start: bytes, rate: int, form: int) -> re.Pattern[bytes]:
 
 
 class FrameFinder:
-    """This finds the frames of the stream whose first frame is at `start`, and which ends at
-    `stop`.
-    """
+    """This finds the frames of a stream, which lie from `start` to `stop`."""
 
     def __init__(self, read: ReadBytes, head: bytes, start: int, stop: int) -> None:
         header = read(start, _LONGEST_HEADER)
-        if not (found := parse_frame_header(header)):
+        found = parse_frame_header(header)
+        if found is None:
             raise Damaged("its first FLAC frame is damaged or missing")
-        self._block = max(int.from_bytes(head[10:12], "big"), found[1])
+        number, samples = found
+        least_block, most_block, most_bytes = head[8:10], head[10:12], head[15:18]
+        self._block = max(int.from_bytes(most_block, "big"), samples)
         # With blocks of one size, a header counts frames rather than samples.
-        self._unit = 1 if header[1] & 1 or head[8:10] != head[10:12] else self._block
-        self.first, self.stop = FlacFrame(found[0] * self._unit, start, found[1]), stop
-        self._longest = int.from_bytes(head[15:18], "big") or 33 * self._block + 64
-        self._start, self._sync = header[:2], _sync(header[:2], header[2] & 15, header[3])
+        blocks_vary = header[1] & 1 or least_block != most_block
+        self._unit = 1 if blocks_vary else self._block
+        self.first = FlacFrame(number * self._unit, start, samples)
+        self.stop = stop
+        self._longest = int.from_bytes(most_bytes, "big") or 33 * self._block + 64
+        self._start = header[:2]
+        self._sync = _sync(self._start, header[2] & 15, header[3])
 
     def _frame(self, offset: int, header: bytes) -> FlacFrame | None:
         found = parse_frame_header(header)
@@ -128,9 +135,7 @@ class FrameFinder:
     def _headers(
         self, read: ReadBytes, start: int, stop: int, step: int
     ) -> Iterator[tuple[int, bytes]]:
-        """Yield what looks like a header, after its offset, in a range that is read in growing
-        steps.
-        """
+        """Yield the offset and bytes of what looks like a header, reading in growing steps."""
         while start < stop:
             step = min(step, stop - start, _PIECE)
             data = read(start, step + _LONGEST_HEADER)
@@ -142,7 +147,8 @@ class FrameFinder:
     def following(self, read: ReadBytes, start: int, stop: int) -> FlacFrame | None:
         """Return the first frame whose header starts in a range of bytes."""
         for offset, header in self._headers(read, start, stop, 4096):
-            if frame := self._frame(offset, header):
+            frame = self._frame(offset, header)
+            if frame:
                 return frame
         return None
 
@@ -154,21 +160,19 @@ class FrameFinder:
             place = len(data)
             while (place := data.rfind(self._start, 0, place)) >= 0:
                 header = data[place : place + _LONGEST_HEADER]
-                if self._sync.match(header) and (frame := self._frame(start + place, header)):
+                frame = self._frame(start + place, header) if self._sync.match(header) else None
+                if frame:
                     return frame
         return None
 
     def near(self, read: ReadBytes, sample: int, low: FlacFrame, high: FlacFrame) -> FlacFrame:
-        """Return a frame that starts at a sample or shortly before, given a frame on either side of
-        it.
-        """
+        """Return a frame that starts at a sample or shortly before, given one on either side."""
         ceiling, tries = high.offset, 0  # No header lies between `ceiling` and `high`.
         while sample - low.sample > _NEAR * self._block and ceiling - low.offset > _NEAR_BYTES:
             tries += 1
             if tries % 4:
-                share = (sample - _NEAR // 2 * self._block - low.sample) / (
-                    high.sample - low.sample
-                )
+                aim = sample - _NEAR // 2 * self._block
+                share = (aim - low.sample) / (high.sample - low.sample)
                 guess = low.offset + 1 + int(share * (ceiling - low.offset - 1))
             else:  # Halving bounds the search where the bitrate varies much.
                 guess = (low.offset + ceiling) // 2
@@ -176,30 +180,34 @@ class FrameFinder:
             if frame and low.sample < frame.sample <= sample:
                 low = frame
             else:
-                ceiling, high = guess, frame if frame and frame.sample > sample else high
+                ceiling = guess
+                if frame and frame.sample > sample:
+                    high = frame
         return low
 
     def around(
         self, read: ReadBytes, first: int, last: int, low: FlacFrame, end: FlacFrame
     ) -> tuple[FlacFrame, FlacFrame]:
-        """Return the frame that holds sample `first` and the one after that of `last`, passing on
-        from `low`.
+        """Return the frame that holds sample `first`, and the one after that of `last`.
+
+        The search passes from header to header, starting at `low`.
         """
         per_sample = (end.offset - self.first.offset) / (end.sample - self.first.sample)
         step = int(1.25 * per_sample * (last - low.sample + self._block)) + 256
         unread = (first - low.sample) // self._block - 1  # Headers that can be neither of the two.
         for offset, header in self._headers(read, low.offset + 1, end.offset, step):
             unread -= 1
-            if (
-                unread < 0
-                and (frame := self._frame(offset, header))
-                and low.sample < frame.sample < end.sample
-            ):
-                if frame.sample > last:
-                    return low, frame
-                low = frame if frame.sample <= first else low
-                if frame.sample + frame.samples > first:
-                    unread = (last - frame.sample) // self._block
+            if unread >= 0:
+                continue
+            frame = self._frame(offset, header)
+            if frame is None or not low.sample < frame.sample < end.sample:
+                continue
+            if frame.sample > last:
+                return low, frame
+            if frame.sample <= first:
+                low = frame
+            if frame.sample + frame.samples > first:
+                unread = (last - frame.sample) // self._block
         return low, end
 
 
@@ -217,7 +225,9 @@ def stream_info(head: bytes) -> StreamInfo | None:
     if len(head) < 42 or head[:4] != b"fLaC" or head[4] & 0x7F or head[5:8] != b"\0\0\x22":
         return None
     word = int.from_bytes(head[18:26], "big")
-    return StreamInfo(word & _MOST_SAMPLES, (word >> 41 & 7) + 1, word >> 44, (word >> 36 & 31) + 1)
+    frames, rate = word & _MOST_SAMPLES, word >> 44
+    channels, bits = (word >> 41 & 7) + 1, (word >> 36 & 31) + 1
+    return StreamInfo(frames, channels, rate, bits)
 
 
 def _decode_into(data: bytes, info: StreamInfo, out: Array) -> None:
@@ -245,17 +255,12 @@ def _as_stream(head: bytes, data: bytes, claimed: int) -> bytes:
 
 
 def decode_frames(head: bytes, data: bytes, count: int) -> Array:
-    """Decode a run of whole frames with `count` samples in all, from the stream that starts with
-    `head`.
-    """
+    """Decode whole frames with `count` samples in all, of the stream that starts with `head`."""
     stream = _as_stream(head, data, count)
     info = stream_info(stream)
     assert info is not None
-    if (
-        not dr_flac.library()
-        or info.bits not in EXACT_BITS
-        or count * info.channels > max(MAX_RATIO * len(data), 1 << 22)
-    ):
+    is_plausible = count * info.channels <= max(MAX_RATIO * len(data), 1 << 22)
+    if not (dr_flac.library() and info.bits in EXACT_BITS and is_plausible):
         # Older libFLAC stops once a frame's place in the whole stream is past the header's count.
         return libsndfile.decode(_as_stream(head, data, _MOST_SAMPLES), count, info.channels)
     out = np.empty((count, info.channels), np.float32)
@@ -299,6 +304,7 @@ class _FlacStream:
             is_copy = _FFMPEG in head or first.sample > 0
             end = self._true_end(read, last, info.frames, is_copy=is_copy)
         self.length = end - first.sample
+        # Frames from which to search. The last is an empty one that marks the end.
         self._known = [first, FlacFrame(end, frames.stop, 0)]
         self._probed = False
 
@@ -328,20 +334,20 @@ class _FlacStream:
         They shorten each search, and show if the numbers start again.
         """
         first, end = self._known[0], self._known[-1]
-        starts = [
-            first.offset + 1 + k * (end.offset - first.offset) // _PROBES
-            for k in range(1, _PROBES + 1)
-        ]
-        found = (
-            self._frames.following(read, start, min(stop, end.offset))
-            for start, stop in itertools.pairwise(starts)
-        )
-        known = [first, *filter(None, found), end]
+        size = end.offset - first.offset
+        starts = [first.offset + 1 + k * size // _PROBES for k in range(1, _PROBES + 1)]
+        known = [first]
+        for start, stop in itertools.pairwise(starts):
+            frame = self._frames.following(read, start, min(stop, end.offset))
+            if frame:
+                known.append(frame)
+        known.append(end)
         if any(one.sample + one.samples > other.sample for one, other in itertools.pairwise(known)):
             raise Unsupported(JOINED)
         self._known, self._probed = known, True
 
     def samples(self, read: ReadBytes, first: int, count: int) -> Array:
+        """Return so many samples of each channel, counted from the stream's true start."""
         if first + count > self.length:
             raise too_few(self.length, first + count)
         low, high = self._known[0], self._known[-1]

@@ -66,6 +66,7 @@ def _through_libsndfile(opening: _Opening, view: FileView) -> Recording:
 
 
 def _checked_view(opening: _Opening) -> FileView:
+    """Return the view to decode, after checking that the file isn't cut short."""
     view = opening.view
     return truncation.checked(view.reader(opening.read), view.size).within(view)
 
@@ -79,6 +80,7 @@ def _sndfile(opening: _Opening) -> Recording:
 
 
 def _wav(opening: _Opening) -> Recording:
+    """Open a wav file that isn't plain, by its codec. It may be several files joined."""
     read, rest, head = opening.read, opening.view, opening.head
     views: list[FileView] = []  # One for each of the files that were joined.
     while True:

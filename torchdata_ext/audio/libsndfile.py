@@ -31,7 +31,7 @@ class UnknownEncoding(Unsupported):
 
 
 class _QuietViewFile(ViewFile):
-    """This window gives a short read in place of an error, which can't pass through C.
+    """This file gives a short read in place of an error, which can't pass through C.
 
     libsndfile reports that.
     """
@@ -58,9 +58,7 @@ def _opened(source: Any) -> Iterator[Any]:
 
 
 def _in_memory(data: bytes, size: int = 0) -> Any:
-    """Return something that `_opened` takes, which holds these bytes, padded with zeros to at least
-    `size`.
-    """
+    """Return something for `_opened` that holds these bytes, padded with zeros to `size`."""
     if memfd.why_unavailable() is not None:
         return io.BytesIO(data.ljust(size, b"\0"))
     # From a Python file, libsndfile would take the GIL again for every read.
@@ -77,7 +75,8 @@ def _read(file: Any, count: int, size: int) -> Array:
 
     It allocates in pieces, as a header may claim any length.
     """
-    step, pieces, left = max(1 << 16, 64 * size // file.channels), [], count
+    step = max(1 << 16, 64 * size // file.channels)
+    pieces, left = [], count
     # Or soundfile seeks after each read, which disturbs lossy decoders.
     file.seekable = lambda: False
     while left:
@@ -123,6 +122,7 @@ class SndfileRecording(Recording):
 
     def read(self, source: ByteRange, first: int, count: int) -> Array:
         with _opened(_QuietViewFile(self._view, source.reader())) as file:
+            # The frames to decode and drop, in a codec that can't seek.
             lead = 0 if file.seekable() else first
             if first > lead:
                 file.seek(first)

@@ -26,10 +26,10 @@ from torchdata_ext.audio.recording import (
 )
 from torchdata_ext.core.arrays import Array
 
-CONTINUED, FIRST, LAST = 1, 2, 4
+CONTINUED, FIRST, LAST = 1, 2, 4  # A page's flags.
 _HEADER = struct.Struct("<4sxBqIIIB")
 _LONGEST = _HEADER.size + 255 + 255 * 255
-_ENDS_PACKET = b"\1" * 255 + b"\0"
+_ENDS_PACKET = b"\1" * 255 + b"\0"  # By the size of a piece.
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 # Recorders and ffmpeg's segmenter leave out the flag on the last page. These writers never do.
@@ -54,7 +54,9 @@ class OggPage(NamedTuple):
     body: bytes
 
     def packed(self) -> bytes:
-        page = _HEADER.pack(b"OggS", *self[:4], 0, len(self.lacing)) + self.lacing + self.body
+        """Return the page as it is stored, with its checksum."""
+        flags, granule, serial, number, lacing, body = self
+        page = _HEADER.pack(b"OggS", flags, granule, serial, number, 0, len(lacing)) + lacing + body
         return page[:22] + _checksum(page).to_bytes(4, "little") + page[26:]
 
 
@@ -71,13 +73,13 @@ def pages(
 
     With `check`, each must be intact and follow the one before.
     """
-    expected: dict[int, int] = {}
+    expected: dict[int, int] = {}  # The next page's number, for each stream that hasn't ended.
     while position < stop:
         head = read(position, _HEADER.size + 255)
         if head[:4] != b"OggS" or len(head) < _HEADER.size:
-            if (after := tags.skip_with_padding(read, position)) > position and (
-                head[0] or not expected
-            ):
+            after = tags.skip_with_padding(read, position)
+            # Zeros within a stream are damage, and not padding.
+            if after > position and (head[0] or not expected):
                 position = after
                 continue
             if not expected and b"OggS" not in read(position, 2 * _LONGEST):
@@ -99,10 +101,8 @@ def pages(
         if flags & LAST:
             del expected[serial]
         position += len(data)
-        yield (
-            OggPage(flags, granule, serial, number, lacing, data[_HEADER.size + pieces :]),
-            position,
-        )
+        body = data[_HEADER.size + pieces :]
+        yield OggPage(flags, granule, serial, number, lacing, body), position
 
 
 class EndedPackets(NamedTuple):
@@ -123,11 +123,9 @@ class EndedPackets(NamedTuple):
         An hour has so many packets that a loop over them would show.
         """
         starts = self.bounds[:-1]
-        return (
-            bytes(itemgetter(*starts)(self.data))
-            if len(starts) > 1
-            else bytes(self.data[start] for start in starts)
-        )
+        if len(starts) > 1:  # For one item, `itemgetter` gives no tuple.
+            return bytes(itemgetter(*starts)(self.data))
+        return bytes(self.data[start] for start in starts)
 
 
 class PacketJoiner:
@@ -163,18 +161,13 @@ def header_pages(packets: list[bytes]) -> list[OggPage]:
             flags = CONTINUED if k else 0
             if not found:
                 flags = FIRST
-            found.append(
-                OggPage(
-                    flags, 0, 0, len(found), lacing[k : k + 255], packet[255 * k : 255 * (k + 255)]
-                )
-            )
+            body = packet[255 * k : 255 * (k + 255)]
+            found.append(OggPage(flags, 0, 0, len(found), lacing[k : k + 255], body))
     return found
 
 
 PacketCounter = Callable[[EndedPackets], int]
-"""A function that takes the packets of one page after another, and returns the samples that each
-page adds.
-"""
+"""A function that takes one page's packets after another's, and returns the samples they add."""
 
 _NO_COMMENTS = bytes(8)
 _NOT_VORBIS_AUDIO = bytes(range(1, 256, 2))  # The first bytes of such packets.
@@ -204,14 +197,13 @@ class OggCodec(Protocol):
         """Start counting as a decoder would that starts on the next page."""
 
     def decode(self, pages: Sequence[OggPage], frames: int) -> Array:
-        """Decode the first `frames` of some pages, whose granules were counted from the first of
-        them.
-        """
+        """Decode the first `frames` of some pages, whose granules count from their start."""
 
 
 def _through_libsndfile(
     headers: list[bytes], pages: Sequence[OggPage], frames: int, channels: int
 ) -> Array:
+    """Decode some pages, by making a whole stream of them."""
     stream = header_pages(headers)
     for page in pages:
         stream.append(page._replace(flags=page.flags & CONTINUED, serial=0, number=len(stream)))
@@ -228,11 +220,11 @@ class Opus:
     def __init__(self, headers: list[bytes]) -> None:
         head = headers[0]
         self.channels, delay, original = struct.unpack_from("<BHI", head, 9)
-        self.rate = next(
-            (rate for rate in (8000, 12_000, 16_000, 24_000) if 0 < original <= rate), 48_000
-        )
+        enough = [rate for rate in (8000, 12_000, 16_000, 24_000) if 0 < original <= rate]
+        self.rate = min(enough, default=48_000)
         self.delay: int | None = delay
         self.ticks, self.lead = 48_000 // self.rate, 48_000
+        # We drop the delay ourselves, so the decoder is told of none.
         self._headers = [
             head[:10] + struct.pack("<HI", 0, self.rate) + head[16:],
             b"OpusTags" + _NO_COMMENTS,
@@ -243,19 +235,23 @@ class Opus:
 
     @staticmethod
     def _count(ended: EndedPackets) -> int:
-        if 0 not in (units := ended.first_bytes().translate(_OPUS_PACKET)):
+        units = ended.first_bytes().translate(_OPUS_PACKET)
+        if 0 not in units:
             return _OPUS_UNIT * sum(units)
-        return _OPUS_UNIT * sum(
-            _OPUS_PACKET[p[0]] or _OPUS_FRAME[p[0] >> 3] * (sum(p[1:2]) & 63) for p in ended.split()
-        )
+        total = 0
+        for packet in ended.split():
+            frames = sum(packet[1:2]) & 63  # From the second byte, if there is one.
+            total += _OPUS_PACKET[packet[0]] or _OPUS_FRAME[packet[0] >> 3] * frames
+        return _OPUS_UNIT * total
 
     def decode(self, pages: Sequence[OggPage], frames: int) -> Array:
         return _through_libsndfile(self._headers, pages, frames, self.channels)
 
 
 class Vorbis:
-    """In Vorbis, a packet adds a quarter of its block and a quarter of the one before, and the
-    first adds nothing.
+    """In Vorbis, a packet adds a quarter of its block and a quarter of the one before.
+
+    The first adds nothing.
     """
 
     def __init__(self, headers: list[bytes]) -> None:
@@ -264,8 +260,9 @@ class Vorbis:
         # After a zero bit, a packet starts with the number of its mode, which says whether its
         # block is long.
         modes = self._modes(headers[2])
-        modes += [0] * ((1 << (len(modes) - 1).bit_length()) - len(modes))
-        self._is_long = bytes(modes[byte >> 1 & len(modes) - 1] for byte in range(256))
+        mask = (1 << (len(modes) - 1).bit_length()) - 1
+        modes += [0] * (mask + 1 - len(modes))
+        self._is_long = bytes(modes[(byte >> 1) & mask] for byte in range(256))
         self.delay: int | None = None
         self.ticks, self.lead = 1, self._blocks[1]
         self._headers = [headers[0], b"\3vorbis" + _NO_COMMENTS + b"\1", headers[2]]
@@ -279,21 +276,22 @@ class Vorbis:
         one.
         """
         bits = int.from_bytes(setup[-400:], "little")
-        place, flags, found = bits.bit_length() - 1, list[int](), list[int]()
-        while (
-            (place := place - 41) >= 6
-            and not bits >> place + 1 & 0xC0_FFFF_FFFF
-            and len(flags) < 64
-        ):
-            flags.insert(0, bits >> place & 1)
-            if bits >> place - 6 & 63 == len(flags) - 1:
+        flags: list[int] = []
+        found: list[int] = []
+        last_flag = bits.bit_length() - 1 - 41  # One set bit ends the header.
+        for place in range(last_flag, 5, -41):
+            if (bits >> (place + 1)) & 0xC0_FFFF_FFFF or len(flags) == 64:
+                break
+            flags.insert(0, (bits >> place) & 1)
+            if (bits >> (place - 6)) & 63 == len(flags) - 1:
                 found = flags.copy()
         if not found:
             raise Damaged("its Vorbis header is damaged")
         return found
 
     def counter(self) -> PacketCounter:
-        last, (short, long) = b"", self._blocks
+        short, long = self._blocks
+        last = b""  # The flag of the packet before this page's, if there was one.
 
         def count(ended: EndedPackets) -> int:
             nonlocal last
@@ -313,17 +311,21 @@ class OggFlac:
 
     def __init__(self, headers: list[bytes]) -> None:
         self._head = headers[0][9:]
-        if (info := flac.stream_info(self._head)) is None:
+        info = flac.stream_info(self._head)
+        if info is None:
             raise Damaged("its FLAC header is damaged")
         self.rate, self.channels = info.rate, info.channels
         self.delay: int | None = 0
         self.ticks, self.lead = 1, 0
 
     def counter(self) -> PacketCounter:
+        return self._count
+
+    @staticmethod
+    def _count(ended: EndedPackets) -> int:
+        headers = (flac.parse_frame_header(packet[:16]) for packet in ended.split())
         # Further metadata comes in packets too, which have no frame header.
-        return lambda ended: sum(
-            found[1] for packet in ended.split() if (found := flac.parse_frame_header(packet[:16]))
-        )
+        return sum(samples for _, samples in filter(None, headers))
 
     def decode(self, pages: Sequence[OggPage], frames: int) -> Array:
         data = b"".join(page.body for page in pages)
@@ -347,39 +349,43 @@ class _OggStream(Recording):
     _codec: OggCodec
 
     def __init__(self, first: OggPage) -> None:
-        self.serial, (self._make, self._header_count) = first.serial, CODECS[first.body[:5]]
-        self._packets, self._headers = PacketJoiner(), list[bytes]()
+        self.serial = first.serial
+        self._make, self._header_count = CODECS[first.body[:5]]
+        self._packets = PacketJoiner()
+        self._headers: list[bytes] = []
         # The ends of the pages that end with a packet, where decoding can start, and the count up
         # to each.
         self._offsets, self._counts = array("q"), array("q")
-        self._count = self._granule = self._delay = self._excess = 0
+        self._count = self._granule = 0  # So far: by the packets, and by the writer's word.
+        self._delay = self._excess = 0  # The counts to drop at the start and at the end.
         self._ended = False
         self.frames = self.rate = self.channels = self.weight = 0
 
     def add(self, page: OggPage, end: int) -> None:
+        """Take the stream's next page, which ends at this offset."""
         packets = self._packets.of(page)
         self._ended = bool(page.flags & LAST)
-        if missing := self._header_count - len(self._headers):
+        missing = self._header_count - len(self._headers)
+        if missing:
             self._headers += packets.split()[:missing]
             if len(self._headers) < self._header_count:
                 return
             self._start()
             if self._counter(packets._replace(bounds=packets.bounds[missing:])):
                 raise Damaged("its Ogg audio starts on the same page as its header")
-        elif added := self._counter(packets):
-            # A granule that falls short of the packets trims the audio: on the last page, or on
-            # Vorbis's first.
-            self._excess = max(added - (page.granule - self._granule), 0)
-            if (
-                not self._count
-                and not self._ended
-                and self._codec.delay is None
-                and page.granule > 0
-            ):
-                self._delay, self._excess = self._excess, 0
-            self._count, self._granule = self._count + added, page.granule
-        elif packets.data and not self._count and self._codec.delay is None:
-            return  # Vorbis's first packet adds no samples, but the next needs it.
+        else:
+            added = self._counter(packets)
+            starts_vorbis = not self._count and self._codec.delay is None
+            if added:
+                # A granule that falls short of the packets trims the audio: on the last page, or
+                # on Vorbis's first.
+                self._excess = max(added - (page.granule - self._granule), 0)
+                if starts_vorbis and not self._ended and page.granule > 0:
+                    self._delay, self._excess = self._excess, 0
+                self._count += added
+                self._granule = page.granule
+            elif starts_vorbis and packets.data:
+                return  # Vorbis's first packet adds no samples, but the next needs it.
         if not self._packets.unfinished:
             self._offsets.append(end)
             self._counts.append(self._count)
@@ -389,11 +395,8 @@ class _OggStream(Recording):
             self._codec = self._make(self._headers)
         except struct.error:
             raise Damaged("its Ogg header is too short") from None
-        self.rate, self.channels, self._delay = (
-            self._codec.rate,
-            self._codec.channels,
-            self._codec.delay or 0,
-        )
+        self.rate, self.channels = self._codec.rate, self._codec.channels
+        self._delay = self._codec.delay or 0
         if not (self.rate and self.channels):
             raise Damaged(f"its Ogg header gives {self.channels} channels at {self.rate} Hz")
         self._counter = self._codec.counter()
@@ -406,6 +409,7 @@ class _OggStream(Recording):
         return _ALWAYS_ENDS.search(comments) is not None and b"Lavf" not in comments
 
     def finish(self) -> None:
+        """Work out the length, and raise if the stream is cut short."""
         if not self._offsets or self._packets.unfinished:
             raise Damaged("it is cut short: its Ogg pages stop within a packet or a header")
         if not (self._ended or self._excess) and self._should_end():
@@ -420,15 +424,15 @@ class _OggStream(Recording):
         read = source.reader()
         codec, counts = self._codec, self._counts
         first += self._delay // codec.ticks
-        low = max(
-            bisect.bisect_right(counts, first * codec.ticks - codec.lead) - 1,
-            bisect.bisect_right(counts, 0) - 1,
-        )
+        # Decoding starts a lead before the segment, or else where the audio does.
+        low = bisect.bisect_right(counts, max(first * codec.ticks - codec.lead, 0)) - 1
         high = bisect.bisect_left(counts, (first + count) * codec.ticks)
-        packets, counter, granule, chosen = PacketJoiner(), codec.counter(), 0, []
+        packets, counter = PacketJoiner(), codec.counter()
+        granule, chosen = 0, []
         for page, _ in pages(read, self._offsets[low], self._offsets[high], check=False):
             if page.serial == self.serial:
-                granule += counter(ended := packets.of(page))
+                ended = packets.of(page)
+                granule += counter(ended)
                 chosen.append(page._replace(granule=granule if ended.data else -1))
         skipped = first - (counts[high] - granule) // codec.ticks
         return codec.decode(chosen, skipped + count)[skipped:]
@@ -439,7 +443,7 @@ def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording | None:
 
     Return None if one has none of ours.
     """
-    links: list[_OggStream | None] = []
+    links: list[_OggStream | None] = []  # One for each of the files that were joined.
     starting = False
     for page, end in pages(read, view.start, view.stop, check=True):
         if page.flags & FIRST:
@@ -448,7 +452,8 @@ def open_recording(read: ReadBytes, view: FileView) -> JoinedRecording | None:
             if links[-1] is None and page.body[:5] in CODECS:
                 links[-1] = _OggStream(page)
         starting = bool(page.flags & FIRST)
-        if (stream := links[-1]) is not None and page.serial == stream.serial:
+        stream = links[-1]
+        if stream is not None and page.serial == stream.serial:
             stream.add(page, end)
     streams = [stream for stream in links if stream is not None]
     if not links:

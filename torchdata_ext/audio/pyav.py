@@ -1,6 +1,4 @@
-"""Decoding through PyAV: m4a, AAC, WebM, the audio in video, and other codecs that libsndfile
-lacks.
-"""
+"""Decoding through PyAV: m4a, AAC, WebM, the audio in video, and what else libsndfile lacks."""
 
 import contextlib
 import itertools
@@ -40,23 +38,19 @@ class _NotInstalled(Unsupported):
 
 def _samples(frame: Any) -> Array:
     """Return a decoded frame as float32 `[frames, channels]`."""
-    dtype, channels = (
-        np.dtype(_DTYPES[frame.format.name.removesuffix("p")]),
-        frame.layout.nb_channels,
-    )
+    dtype = np.dtype(_DTYPES[frame.format.name.removesuffix("p")])
+    channels = frame.layout.nb_channels
     if frame.format.is_planar:
-        audio = np.stack(
-            [np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes[:channels]],
-            axis=1,
-        )
+        planes = [np.frombuffer(plane, dtype, frame.samples) for plane in frame.planes[:channels]]
+        audio = np.stack(planes, axis=1)
     else:
-        audio = np.frombuffer(frame.planes[0], dtype, frame.samples * channels).reshape(
-            -1, channels
-        )
+        interleaved = np.frombuffer(frame.planes[0], dtype, frame.samples * channels)
+        audio = interleaved.reshape(-1, channels)
     audio = audio.astype(np.float32, copy=not frame.format.is_planar)
     if dtype.kind != "f":
         audio *= 2.0 ** (1 - 8 * dtype.itemsize)
-        audio -= dtype.kind == "u"
+    if dtype.kind == "u":
+        audio -= 1
     return audio
 
 
@@ -69,12 +63,10 @@ class _Track:
     def __init__(self, container: Any, name: str, *, timed: bool) -> None:
         if not container.streams.audio:
             raise Unsupported(f"it is {name} with no audio stream")
-        defaults = [
-            one
-            for one in container.streams.audio
-            if one.disposition & type(one.disposition).default
-        ]
-        self._container, self._stream = container, (defaults or container.streams.audio)[0]
+        audio = container.streams.audio
+        defaults = [one for one in audio if one.disposition & type(one.disposition).default]
+        self._container = container
+        self._stream = (defaults or audio)[0]
         for stream in container.streams:  # So that the bytes of a video are passed over.
             if stream.index != self._stream.index:
                 stream.discard = type(stream.discard).all
@@ -103,11 +95,9 @@ class _Track:
             return 0
         delay, original = struct.unpack_from("<HI", head, 10)
         dropped = self._opening[1].samples - self._opening[0].samples
-        return (
-            delay - dropped
-            if 0 < dropped < delay and dropped == round(delay * original / 48_000)
-            else 0
-        )
+        if 0 < dropped < delay and dropped == round(delay * original / 48_000):
+            return delay - dropped
+        return 0
 
     def _decode(self) -> Iterator[Any]:
         for packet in self._container.demux(self._stream):
@@ -126,22 +116,19 @@ class _Track:
         if len(self._opening) < 3:
             return False
         rest = (packet.pts for packet in self._container.demux(self._stream) if packet.size)
-        # A missing one is NaN.
-        times = np.array([self._opening[1].pts, self._opening[2].pts, *rest], np.float64)
+        first, second, third = self._opening
+        times = np.array([second.pts, third.pts, *rest], np.float64)  # A missing one is NaN.
         tick = float(self._stream.time_base * self.rate)
-        errors = (times - times[0]) * tick - np.arange(len(times)) * self._opening[1].samples
-        # Matroska rounds times to milliseconds.
-        return self._opening[0].pts is not None and bool(
-            abs(errors).max() <= min(2 * tick, self._opening[1].samples / 3)
-        )
+        errors = (times - times[0]) * tick - np.arange(len(times)) * second.samples
+        allowed = min(2 * tick, second.samples / 3)  # Matroska rounds times to milliseconds.
+        return first.pts is not None and bool(abs(errors).max() <= allowed)
 
     def _position(self, frame: Any) -> int:
         """Return the number of a frame's first sample, from its timestamp."""
         # The first frame may have lost the encoder's delay, so we count from the second.
         first, second, _ = self._opening
-        frames = round(
-            (frame.pts - second.pts) * self._stream.time_base * self.rate / second.samples
-        )
+        seconds = (frame.pts - second.pts) * self._stream.time_base
+        frames = round(seconds * self.rate / second.samples)
         return first.samples - self._late + frames * second.samples
 
     def _seek(self, sample: int) -> Iterator[Any]:
@@ -150,9 +137,7 @@ class _Track:
         return self._decode()
 
     def frames(self, first: int = 0) -> Iterator[tuple[int, Any]]:
-        """Yield decoded frames, each after the number of its first sample, from some way before
-        sample `first`.
-        """
+        """Yield each decoded frame with its first sample's number, from somewhat before `first`."""
         position, frames = -self._late, itertools.chain(self._opening, self._decoded)
         if self._timed and first > 2 * _LEAD * self.rate:
             rest = self._seek(first - int(_LEAD * self.rate))
@@ -168,9 +153,7 @@ class _Track:
             position += frame.samples
 
     def stated(self) -> int:
-        """Return the number of samples by the container's word, which in most formats is an
-        estimate, or else 0.
-        """
+        """Return the samples by the container's word, which is mostly an estimate, or else 0."""
         seconds = self._stream.duration and self._stream.duration * self._stream.time_base
         return int((seconds or (self._container.duration or 0) / 1e6) * self.rate)
 
@@ -185,7 +168,8 @@ class _Track:
         return max(end, 0)
 
     def segment(self, first: int, count: int) -> Array:
-        pieces, stop = list[Array](), first + count
+        pieces: list[Array] = []
+        stop = first + count
         for position, frame in self.frames(first):
             if position >= stop or (position > first and not pieces):
                 break

@@ -18,9 +18,7 @@ Kernel = Callable[[memoryview], None]
 
 
 class Damaged(Exception):
-    """This error says what is wrong with some audio, and leaves it to the caller to say where that
-    is.
-    """
+    """This error says what is wrong with some audio. The caller adds where that is."""
 
     remedy = "Replace it, or leave it out."
 
@@ -78,8 +76,9 @@ class ByteRange(NamedTuple):
 
 
 class FileView(NamedTuple):
-    """A view is the file that a decoder gets to see: a mended `header`, then the recording from
-    `start` to `stop`.
+    """A view is the file that a decoder gets to see.
+
+    It has a mended `header`, and then the recording from `start` to `stop`.
     """
 
     start: int
@@ -102,16 +101,12 @@ class FileView(NamedTuple):
         return read_view
 
     def within(self, outer: "FileView") -> "FileView":
-        """Return the same view, for a file that lies in the part of a recording that
-        `outer` shows.
-        """
+        """Return the same view, for a file in the part of a recording that `outer` shows."""
         return self._replace(start=self.start + outer.start, stop=self.stop + outer.start)
 
 
 class ViewFile(io.RawIOBase):
-    """This shows a view as a Python file, so that a library can read a header or a segment without
-    the rest.
-    """
+    """This shows a view as a Python file, so that a library can read just a part of it."""
 
     def __init__(self, view: FileView, read: ReadBytes) -> None:
         self._read, self._size, self._position = view.reader(read), view.size, 0
@@ -129,7 +124,8 @@ class ViewFile(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = min(max(0, offset + (0, self._position, self._size)[whence]), 2**62)
+        origin = (0, self._position, self._size)[whence]
+        self._position = min(max(0, origin + offset), 2**62)
         return self._position
 
     def tell(self) -> int:

@@ -1,7 +1,7 @@
-"""Comparing the sizes in a header with the file: one cut short is refused, and a streamed one gets
-its true size.
+"""Comparing the sizes in a header with the file.
 
-Decoders read what is left of the first in silence, and may find no audio in the second.
+One that is cut short is refused, and one that was streamed gets its true size. Decoders read what
+is left of the first in silence, and may find no audio in the second.
 """
 
 import re
@@ -16,29 +16,18 @@ _MAX_CHUNKS = 1000
 _JOINED = "it is several files joined end to end, which its format doesn't allow"
 
 _SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+_TOP_ELEMENTS = "1a45dfa3 114d9b74 1549a966 1654ae6b 1c53bb6b 1941a469 1043a770 1254c367"
+_CLUSTER_ELEMENTS = "e7 a7 ab a3 a0 af 5854 ec bf"
 _MATROSKA_ELEMENTS = {
-    *(_SEGMENT, _CLUSTER),
-    *map(
-        bytes.fromhex,
-        [
-            "1a45dfa3",
-            "114d9b74",
-            "1549a966",
-            "1654ae6b",
-            "1c53bb6b",
-            "1941a469",
-            "1043a770",
-            "1254c367",
-        ],
-    ),
-    *map(bytes.fromhex, ["e7", "a7", "ab", "a3", "a0", "af", "5854", "ec", "bf"]),  # In a cluster.
+    _SEGMENT,
+    _CLUSTER,
+    *map(bytes.fromhex, _TOP_ELEMENTS.split()),
+    *map(bytes.fromhex, _CLUSTER_ELEMENTS.split()),
 }
 
 
 class _ChunkedFormat(NamedTuple):
-    """This describes a format made of named chunks: where the `first` starts, and which one holds
-    the `audio`.
-    """
+    """This is a format of named chunks: where the `first` starts, and which holds the `audio`."""
 
     first: int
     header: str  # A name and a size, for `struct`. The size is last.
@@ -56,9 +45,7 @@ _CHUNKED = {
 
 
 def checked(read: ReadBytes, size: int) -> FileView:
-    """Return the view of a file to decode, or raise `Damaged` if its header promises more bytes
-    than it has.
-    """
+    """Return the view of a file to decode, or raise if its header promises more than it has."""
     head = read(0, 1024)
     if head[:4] in _CHUNKED:
         return _chunked(_CHUNKED[head[:4]], read, size)
@@ -82,43 +69,39 @@ def checked(read: ReadBytes, size: int) -> FileView:
 
 
 def _check_single(read: ReadBytes, end: int) -> None:
-    """Refuse a file in which another like it starts at `end`, as decoders would stop there in
-    silence.
-    """
+    """Refuse a file in which another like it starts at `end`, where decoders stop in silence."""
     if read(end, 4) == read(0, 4):
         raise Unsupported(_JOINED)
 
 
 def _chunked(form: _ChunkedFormat, read: ReadBytes, size: int) -> FileView:
+    """Check an AIFF, CAF or Wave64 file, and mend the header of one that was streamed."""
     start, length = _audio_chunk(form, read, size)
     first, stop = start + form.preamble, size
     magic = read(0, 12)
     if start and read(first, 12) == magic:
         # sox, through libsndfile, writes the header to a pipe twice before the samples, and again
         # after them.
-        stop -= first if size >= 3 * first and read(size - first, 12) == magic else 0
+        if size >= 3 * first and read(size - first, 12) == magic:
+            stop -= first
         first *= 2
     elif start + length <= size or (form.counted and start + length < size + form.alignment):
         _check_single(read, start + length)
         return FileView(0, size)  # Wave64 writers may count padding that they leave out.
     elif length < _STREAMED:
         raise cut_short(length, size - start)
-    width, header = (
-        struct.calcsize(form.header[0] + form.header[-1]),
-        read(0, start + form.preamble),
-    )
-    length = min(max(stop - first, 0) + form.preamble + form.counted, 256**width - 1)
-    header = (
-        header[: start - width]
-        + struct.pack(form.header[0] + form.header[-1], length)
-        + header[start:]
-    )
+    audio_bytes = max(stop - first, 0)
+    size_field = struct.Struct(form.header[0] + form.header[-1])
+    length = min(audio_bytes + form.preamble + form.counted, 256**size_field.size - 1)
+    header = read(0, start + form.preamble)
+    header = header[: start - size_field.size] + size_field.pack(length) + header[start:]
     if form.counted:  # Wave64 also has the size of the whole file.
-        header = header[:16] + struct.pack("<Q", len(header) + max(stop - first, 0)) + header[24:]
+        header = header[:16] + struct.pack("<Q", len(header) + audio_bytes) + header[24:]
     return FileView(min(first, stop), stop, header)
 
 
 def _audio_chunk(form: _ChunkedFormat, read: ReadBytes, size: int) -> tuple[int, int]:
+    """Return the start and stated size of the audio chunk's body, or zeros if there is none."""
     position, header_size = form.first, struct.calcsize(form.header)
     for _ in range(_MAX_CHUNKS):
         if position + header_size > size:
@@ -132,41 +115,40 @@ def _audio_chunk(form: _ChunkedFormat, read: ReadBytes, size: int) -> tuple[int,
 
 
 def _sphere_audio(head: bytes, size: int) -> tuple[int, int]:
-    fields = {
-        name: int(value) for name, value in re.findall(rb"\n(\w+) -(?:i|s1) ([0-9]{1,18})", head)
-    }
-    # Compressed, so its size is unknown.
-    if not head[8:15].strip().isdigit() or b"embedded" in head:
+    """Return the start and stated size of a SPHERE file's samples, or zeros if unknown."""
+    if not head[8:15].strip().isdigit() or b"embedded" in head:  # That marks compression.
         return 0, 0
-    start, one_channel = (
-        int(head[8:15]),
-        fields.get(b"sample_count", 0) * fields.get(b"sample_n_bytes", 1),
-    )
-    # Some writers count the samples of all channels together.
-    return start, one_channel * (
-        1 if start + one_channel == size else fields.get(b"channel_count", 1)
-    )
+    start = int(head[8:15])
+    numbers = re.findall(rb"\n(\w+) -(?:i|s1) ([0-9]{1,18})", head)
+    fields = {name: int(value) for name, value in numbers}
+    length = fields.get(b"sample_count", 0) * fields.get(b"sample_n_bytes", 1)
+    if start + length == size:  # Some writers count the samples of all channels together.
+        return start, length
+    return start, length * fields.get(b"channel_count", 1)
 
 
 def _last_box(read: ReadBytes, size: int) -> tuple[int, int]:
     """Return the start and size of the last box of an MP4 file that holds audio or its tables."""
-    position, movies, found = 0, 0, (0, 0)
+    position, has_movie, found = 0, False, (0, 0)
     while len(box := read(position, 16)) >= 8:
-        length = int.from_bytes(box[:4], "big")
-        length = int.from_bytes(box[8:], "big") if length == 1 else length
-        if length < 8 or not box[4:8].isalnum():
+        length, name = int.from_bytes(box[:4], "big"), box[4:8]
+        if length == 1:  # A 64-bit size follows the name.
+            length = int.from_bytes(box[8:], "big")
+        if length < 8 or not name.isalnum():
             break
-        if box[4:8] == b"moov" and (movies := movies + 1) > 1:
-            raise Unsupported(_JOINED)
-        found = (position, length) if box[4:8] in (b"mdat", b"moov", b"moof") else found
+        if name == b"moov":
+            if has_movie:
+                raise Unsupported(_JOINED)
+            has_movie = True
+        if name in (b"mdat", b"moov", b"moof"):
+            found = position, length
         position += length
     return found
 
 
 def _element(data: bytes) -> tuple[bytes, int, int | None]:
-    """Return a Matroska element's name, the bytes of its header, and those of its body if the
-    writer knew them.
-    """
+    """Return a Matroska element's name, its header's bytes, and its body's if they were known."""
+    # In both the name and the size, the first byte's leading zeros count the bytes that follow.
     name = data[: 9 - data[0].bit_length()] if data else b""
     width = 9 - sum(data[len(name) : len(name) + 1]).bit_length()
     unknown = (1 << 7 * width) - 1
@@ -175,6 +157,7 @@ def _element(data: bytes) -> tuple[bytes, int, int | None]:
 
 
 def _matroska_segment(head: bytes) -> tuple[int, int]:
+    """Return the start and stated size of a Matroska file's segment, or zeros if unknown."""
     _, header, length = _element(head)
     start = header + (length or 0)
     name, header, length = _element(head[start:])

@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -162,9 +162,8 @@ class WavSamples(NamedTuple):
         if header[:4] == b"RF64" and header[12:16] == b"ds64":
             header[20:36] = struct.pack("<QQ", self.offset + self.size - 8, self.size)
         else:
-            header[-4:] = min(self.size, 0xFFFFFFFF).to_bytes(
-                4, "big" if header[:4] == b"RIFX" else "little"
-            )
+            order: Literal["big", "little"] = "big" if header[:4] == b"RIFX" else "little"
+            header[-4:] = min(self.size, 0xFFFFFFFF).to_bytes(4, order)
         return FileView(self.offset, self.offset + self.size, bytes(header))
 
 
@@ -186,9 +185,7 @@ def rate_if_plain(head: bytes, size: int) -> int | None:
 
 
 def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:
-    """Walk a wav file's chunks to its samples, and raise `Damaged` if the header and the size
-    disagree.
-    """
+    """Walk a wav file's chunks to its samples. Raise `Damaged` if header and size disagree."""
 
     def fetch(offset: int, count: int) -> bytes:
         return head[offset : offset + count] if offset + count <= len(head) else read(offset, count)
@@ -205,17 +202,19 @@ def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:
         position += 8
         if name == b"fmt ":
             form = _parse_format(fetch(position, min(length, 40)), order)
-        elif name == b"ds64" and len(body := fetch(position, 16)) == 16:
-            long_size = int.from_bytes(body[8:], "little")
+        elif name == b"ds64":  # RF64 has its 64-bit sizes here.
+            body = fetch(position, 16)
+            if len(body) == 16:
+                long_size = int.from_bytes(body[8:], "little")
         elif name == b"data":
             if form is None:
                 break
             if long_size is not None and length == 0xFFFFFFFF:
                 length = long_size
-            found = WavSamples(position, length, *form)
-            return (
-                found if length == size - position else _measured(found, head, fetch, size, order)
-            )
+            stated = form._replace(offset=position, size=length)
+            if length == size - position:
+                return stated
+            return _measured(stated, head, fetch, size, order)
         position += length
         # Some writers leave out the pad byte after a chunk of odd length.
         if length % 2 and fetch(position, 4) not in (b"data", b"fmt ", b"LIST"):
@@ -231,11 +230,9 @@ def _measured(
     to_the_end = stated._replace(size=there, misstated=True)
     if length > there:
         # Some recorders write the size of the file, or of its RIFF chunk, in place of the samples'.
-        if (
-            length in (size, size - 8)
-            or (length >= _STREAMED and head[:4] != b"RF64")
-            or length == 0xFFFFFFFF
-        ):
+        is_files_size = length in (size, size - 8)
+        is_placeholder = length == 0xFFFFFFFF or (length >= _STREAMED and head[:4] != b"RF64")
+        if is_files_size or is_placeholder:
             return to_the_end
         raise cut_short(length, there)
     after = read(start + length, 9)
@@ -246,22 +243,23 @@ def _measured(
         if not has_chunk and tags.skip(read, start + length) != size:
             return to_the_end  # A stream that outgrew its placeholder.
     end = min(struct.unpack_from(f"{order}I", head, 4)[0] + 8, size)
-    if (inside := end - start - length) >= _STRAY and not _is_metadata(after):
+    inside = end - start - length  # Bytes of the RIFF chunk that follow the samples.
+    if inside >= _STRAY and not _is_metadata(after):
         raise Damaged(
             f"its header gives {length:,} bytes of audio, but {inside:,} more follow them"
         )
     end = max(end, start + length)
-    for place in (end, end + 1) if size - end >= 44 else ():
-        following = read(place := tags.skip(read, place), 12)
-        if following[:4] == head[:4] and following[8:] == b"WAVE":
-            return stated._replace(dtype=None, next_file=place)
+    if size - end >= PLAIN_HEADER:
+        for candidate in (end, end + 1):  # A pad byte may come first.
+            place = tags.skip(read, candidate)
+            following = read(place, 12)
+            if following[:4] == head[:4] and following[8:] == b"WAVE":
+                return stated._replace(dtype=None, next_file=place)
     return stated
 
 
 def _is_metadata(start: bytes) -> bool:
-    """Tell whether the bytes after the audio are filler or a chunk's name, perhaps after a pad
-    byte.
-    """
+    """Tell whether bytes after the audio are filler or a chunk's name, perhaps after a pad byte."""
     return not any(start) or any(start[k : k + 3].replace(b"_", b"").isalnum() for k in (0, 1))
 
 
@@ -273,7 +271,8 @@ def _is_chunk(header: bytes, room: int, order: str) -> bool:
     return name.rstrip().isalnum() and length <= room - 8
 
 
-def _parse_format(body: bytes, order: str) -> tuple[int, int, str | None, int]:
+def _parse_format(body: bytes, order: str) -> WavSamples:
+    """Return how the samples are stored. Their offset and size are left at 0."""
     if len(body) < 16:
         raise Damaged("its wav format chunk is too short")
     tag, channels, rate, bytes_per_second, frame, bits = struct.unpack_from(f"{order}HHIIHH", body)
@@ -282,5 +281,8 @@ def _parse_format(body: bytes, order: str) -> tuple[int, int, str | None, int]:
     if not (1 <= channels <= 1024 and 1 <= rate < 2**31):
         raise Damaged(f"its wav header gives {channels} channels at {rate} Hz")
     code = _DTYPES.get((tag, bits))
-    usual = code is not None and frame == channels * bits // 8 and bytes_per_second == frame * rate
-    return rate, channels, f"{order}{code}" if usual and (order, code) != (">", "i3") else None, tag
+    is_consistent = frame == channels * bits // 8 and bytes_per_second == frame * rate
+    dtype = f"{order}{code}" if code is not None and is_consistent else None
+    if dtype == ">i3":  # `kernels.pcm` lacks it.
+        dtype = None
+    return WavSamples(0, 0, rate, channels, dtype, tag)
