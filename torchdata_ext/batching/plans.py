@@ -101,7 +101,8 @@ class PlannedSampler(Sampler[list[int]], Displayed):
 
 def sharded_copy(sampler: PlannedSampler, rank: int, ranks: int) -> PlannedSampler:
     """Return a copy of the sampler that gives that rank's share."""
-    sharded = copy.copy(sampler)  # This goes through `__setstate__`, so it has its own planner.
+    sharded = copy.copy(sampler)
+    sharded._core = copy.copy(sampler._core)  # A subclass's own way of copying may share it.
     sharded._core.place = rank, ranks
     return sharded
 
