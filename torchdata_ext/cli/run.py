@@ -6,7 +6,6 @@ Lightning or `mp.spawn` start are reached too.
 """
 
 import argparse
-import functools
 import json
 import multiprocessing.util
 import os
@@ -18,6 +17,7 @@ from typing import Any
 from torchdata_ext.cli import startup
 from torchdata_ext.core.display import counted, printable
 from torchdata_ext.loader.enabling import LoaderPatch, LoaderRecord
+from torchdata_ext.system.per_process import PerProcess
 from torchdata_ext.system.ranks import rank_and_world_size
 
 _OPTIONS_VARIABLE = "TORCHDATA_EXT_RUN"
@@ -103,9 +103,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
     """Run the script, and return its exit code unless it takes this process's place."""
-    options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    given = vars(arguments)
+    options = {name: given[name] for name in _FLAGS if given[name] is not None}
     try:
-        LoaderPatch(options)
+        LoaderPatch(options)  # Only to check them.
     except ValueError as error:
         arguments.refuse(str(error))
     if not (arguments.module or arguments.script):
@@ -129,12 +130,7 @@ def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
             signal.signal(signal.SIGINT, before)
 
 
-@functools.cache
-def patch_of(pid: int) -> LoaderPatch:
-    """Return the patch of the process that calls this.
-
-    A forked rank gets its own, and prints its own verdicts.
-    """
+def _new_patch() -> LoaderPatch:
     patch = LoaderPatch(json.loads(os.environ.get(_OPTIONS_VARIABLE, "{}")))
     rank, ranks = rank_and_world_size()  # By the end, the process group may be gone.
     who = f"torchdata-ext, rank {rank}" if ranks > 1 else "torchdata-ext"
@@ -143,13 +139,17 @@ def patch_of(pid: int) -> LoaderPatch:
     return patch
 
 
+own_patch = PerProcess(_new_patch, keep_inherited=True)
+"""The patch that runs this process's loaders. A forked rank gets its own, and its own verdicts."""
+
+
 def _verdict(number: int, record: LoaderRecord) -> str:
     loader = record.loader()
     lines = [f"loader {number}, a {record.name}:", *str(loader.stats).splitlines()]
-    if failures := loader.failures:
-        lines.append(
-            f"It survived {counted(len(failures), 'failure')}. The last: {failures[-1]._headline}"
-        )
+    failures = loader.failures
+    if failures:
+        count = counted(len(failures), "failure")
+        lines.append(f"It survived {count}. The last: {failures[-1]._headline}")
     return "\n  ".join(lines)
 
 

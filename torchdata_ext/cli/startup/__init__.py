@@ -1,3 +1,4 @@
-"""The folder that `torchdata-ext run` puts on PYTHONPATH. Every module in it shadows one of the
-script's.
+"""The folder that `torchdata-ext run` puts on PYTHONPATH.
+
+Every module in it shadows one of the script's.
 """

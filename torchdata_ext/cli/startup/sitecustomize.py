@@ -1,5 +1,4 @@
-"""Python runs this at start-up in every process below `torchdata-ext run`, and it arranges for our
-engine.
+"""Python runs this as each process below `torchdata-ext run` starts, to put in our engine.
 
 It imports neither torch nor torchdata_ext, since a script may first set variables such as
 CUDA_VISIBLE_DEVICES, and most of a job's processes load no data. Those may also be an older Python,
@@ -30,25 +29,20 @@ def _take_over(loader_class: Any) -> None:
                 stacklevel=2,
             )
             return replaced(loader)
-        return run.patch_of(os.getpid()).iterate(loader, replaced)
+        return run.own_patch.get().iterate(loader, replaced)
 
     loader_class.__iter__ = __iter__
 
 
 class _Watcher:
-    """This finder lets the others find the module of torch's loader, and acts once that module has
-    run.
-    """
+    """This finder lets the others find torch's loader's module, and acts once that has run."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "torch.utils.data.dataloader":
             return None
-        later = [
-            finder
-            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]
-            if hasattr(finder, "find_spec")
-        ]
-        specs = (finder.find_spec(name, path, target) for finder in later)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = [finder for finder in later if hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path, target) for finder in finders)
         spec: Any = next(filter(None, specs), None)
         if spec is not None:
             execute = spec.loader.exec_module
@@ -64,11 +58,8 @@ class _Watcher:
 
 
 def _run_the_one_that_we_hide() -> None:
-    others = [
-        folder
-        for folder in sys.path
-        if os.path.abspath(folder) != os.path.dirname(os.path.abspath(__file__))
-    ]
+    ours = os.path.dirname(os.path.abspath(__file__))
+    others = [folder for folder in sys.path if os.path.abspath(folder) != ours]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
