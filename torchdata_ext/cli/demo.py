@@ -89,9 +89,7 @@ def _prepare_speech(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _train(name: str, loader: Any, prepare: Prepare) -> tuple[float, float]:
-    """Fit a linear classifier, and return the samples per second and the share of them that it got
-    right.
-    """
+    """Fit a linear classifier, and return the samples per second and the share it got right."""
     torch.manual_seed(0)
     weights = torch.zeros(64, 4, requires_grad=True)
     samples = correct = 0
@@ -103,24 +101,21 @@ def _train(name: str, loader: Any, prepare: Prepare) -> tuple[float, float]:
             for batch in loader:
                 inputs, labels = prepare(batch)
                 scores = inputs @ weights
-                (gradient,) = torch.autograd.grad(
-                    torch.nn.functional.cross_entropy(scores, labels), weights
-                )
+                loss = torch.nn.functional.cross_entropy(scores, labels)
+                (gradient,) = torch.autograd.grad(loss, weights)
                 weights.data -= 0.1 * gradient
-                samples, correct = (
-                    samples + len(labels),
-                    correct + int((scores.argmax(1) == labels).sum()),
-                )
+                samples += len(labels)
+                correct += int((scores.argmax(1) == labels).sum())
                 bar.update()
     return samples / (time.perf_counter() - began), correct / samples
 
 
 def _at_its_best(name: str, make: Callable[..., Any], prepare: Prepare) -> float:
     """Train at each worker count, print the fastest run, and return its rate."""
-    runs = [
-        (*_train(name, make(num_workers=count, persistent_workers=count > 0), prepare), count)
-        for count in _WORKER_COUNTS
-    ]
+    runs = []
+    for count in _WORKER_COUNTS:
+        rate, right = _train(name, make(num_workers=count, persistent_workers=count > 0), prepare)
+        runs.append((rate, right, count))
     rate, right, count = max(runs)
     print(f"  {name:<34}{rate:>10,.0f} samples/s with {count} workers, {right:.0%} right")
     return rate
@@ -202,9 +197,8 @@ def run() -> None:
         _compare_on_speech(folder, *_write_speech(folder, random))
         print("A crash, on purpose: sample 4321 reads from a bad address.")
         try:
-            for _ in DataLoader(
-                _Fragile(shards, keys), 64, num_workers=2, worker_init_fn=_no_core_file
-            ):
+            fragile = _Fragile(shards, keys)
+            for _ in DataLoader(fragile, 64, num_workers=2, worker_init_fn=_no_core_file):
                 pass
         except WorkerCrashError as error:
             print(f"WorkerCrashError: {error}")

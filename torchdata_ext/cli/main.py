@@ -19,6 +19,13 @@ _EXIT_CODES = (
     "Exit codes: 0 for success, 1 for bad or missing data, 2 for wrong arguments, 130 for an "
     "interrupt."
 )
+_COMMANDS = {
+    "inspect": "show what is in HDF5 files or a speech corpus, and the Python that loads it",
+    "verify": "read every sample in crash-proof workers, and list each bad one",
+    "pack": "turn manifests, audio, tar or parquet files into seqbin shards and a manifest",
+    "demo": "train on generated data beside torch's loader, and show a crash report",
+    "run": "run a script with our engine under every torch loader, and print each loader's verdict",
+}
 _FLAGS = {
     "split=": "--split NAME",
     "missing_text=": "--missing-text drop|empty",
@@ -45,77 +52,58 @@ def _role_and_name(text: str) -> tuple[str, str | None]:
     return role, name or None
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "torchdata-ext", description="Fast data loading for PyTorch.", epilog=_EXIT_CODES
+def _local(path: str) -> str:
+    if is_url(path):
+        raise argparse.ArgumentTypeError("must be a local folder. Upload it afterwards")
+    return path
+
+
+def _add_data_options(parser: argparse.ArgumentParser, *, workers: bool) -> None:
+    """Add the options of every command that reads data."""
+    add = parser.add_argument
+    add(
+        "--split",
+        action="append",
+        metavar="NAME",
+        help="a split of a corpus's folder; repeat it for several",
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(
-        name: str, action: Callable[[argparse.Namespace], int | None], about: str
-    ) -> Callable[..., Any]:
-        one = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
-        one.set_defaults(run=action)
-        return one.add_argument
-
-    def reads_data(add: Callable[..., Any], *, workers: bool = True) -> None:
+    add(
+        "--missing-text",
+        choices=("drop", "empty"),
+        help="what to do with an utterance that alone has no text",
+    )
+    add("--root", help="where a manifest's relative paths start")
+    add(
+        "--column",
+        type=_role_and_name,
+        action="append",
+        default=[],
+        metavar="ROLE=NAME",
+        help=(
+            "a manifest's name for audio, text, id, channel, duration, offset, end, "
+            "first_sample or end_sample"
+        ),
+    )
+    add(
+        "--raw-sample-rate",
+        type=_at_least(1),
+        default=8000,
+        metavar="HZ",
+        help="of seqbin entries with no header",
+    )
+    if workers:
         add(
-            "--split",
-            action="append",
-            metavar="NAME",
-            help="a split of a corpus's folder; repeat it for several",
-        )
-        add(
-            "--missing-text",
-            choices=("drop", "empty"),
-            help="what to do with an utterance that alone has no text",
-        )
-        add("--root", help="where a manifest's relative paths start")
-        add(
-            "--column",
-            type=_role_and_name,
-            action="append",
-            default=[],
-            metavar="ROLE=NAME",
-            help=(
-                "a manifest's name for audio, text, id, channel, duration, offset, end, "
-                "first_sample or end_sample"
-            ),
-        )
-        add(
-            "--raw-sample-rate",
+            "--workers",
             type=_at_least(1),
-            default=8000,
-            metavar="HZ",
-            help="of seqbin entries with no header",
+            default=min(usable_cores(), 16),
+            metavar="N",
+            help="worker processes",
         )
-        if workers:
-            add(
-                "--workers",
-                type=_at_least(1),
-                default=min(usable_cores(), 16),
-                metavar="N",
-                help="worker processes",
-            )
-        add("--json", action="store_true", help="print the result as JSON")
+    add("--json", action="store_true", help="print the result as JSON")
 
-    add = command(
-        "inspect",
-        inspect.run,
-        "show what is in HDF5 files or a speech corpus, and the Python that loads it",
-    )
-    add("paths", nargs="+", metavar="PATH")
-    reads_data(add, workers=False)
-    add = command(
-        "verify", verify.run, "read every sample in crash-proof workers, and list each bad one"
-    )
-    add("paths", nargs="+", metavar="PATH")
-    reads_data(add)
-    add = command(
-        "pack",
-        pack.run,
-        "turn manifests, audio, tar or parquet files into seqbin shards and a manifest",
-    )
+
+def _add_pack_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE")
     add(
         "output",
@@ -158,18 +146,36 @@ def _parser() -> argparse.ArgumentParser:
         help="leave out and list damaged audio, instead of stopping",
     )
     add("--overwrite", action="store_true", help="replace the output of an earlier run")
-    reads_data(add)
-    command(
-        "demo",
-        lambda _: demo.run(),
-        "train on generated data beside torch's loader, and show a crash report",
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "torchdata-ext", description="Fast data loading for PyTorch.", epilog=_EXIT_CODES
     )
-    about = "run a script with our engine under every torch loader, and print each loader's verdict"
-    run.add_arguments(commands.add_parser("run", help=about, description=about))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[..., int | None] | None) -> argparse.ArgumentParser:
+        about = _COMMANDS[name]
+        one = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
+        one.set_defaults(run=action)
+        return one
+
+    inspecting = command("inspect", inspect.run)
+    inspecting.add_argument("paths", nargs="+", metavar="PATH")
+    _add_data_options(inspecting, workers=False)
+    verifying = command("verify", verify.run)
+    verifying.add_argument("paths", nargs="+", metavar="PATH")
+    _add_data_options(verifying, workers=True)
+    packing = command("pack", pack.run)
+    _add_pack_arguments(packing)
+    _add_data_options(packing, workers=True)
+    command("demo", lambda _: demo.run())
+    run.add_arguments(command("run", None))  # `main` launches it, with no handling of errors.
     return parser
 
 
 def _say(message: object, *_: object, **__: object) -> None:
+    """Print an error or a warning. It also takes the arguments of `warnings.showwarning`."""
     print(printable(f"torchdata-ext: {message}"), file=sys.stderr)
 
 
@@ -182,13 +188,8 @@ def _take_secrets(arguments: argparse.Namespace) -> None:
         given["root"] = paths.name_of(given["root"])
 
 
-def _local(path: str) -> str:
-    if is_url(path):
-        raise argparse.ArgumentTypeError("must be a local folder. Upload it afterwards")
-    return path
-
-
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or on the command line, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As stderr does. Windows' cp1252 lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -32,6 +32,7 @@ from torchdata_ext.speech.selection import dropped_rows
 from torchdata_ext.speech.seqbin import SeqbinWriter
 
 _OURS = re.compile(r"manifest\.jsonl|shard-[0-9]+\.seqbin")
+_SHARD_HEADER = 12  # Bytes of a shard besides its entries and their offsets.
 _TOGETHER = 8  # Utterances in one task.
 
 
@@ -56,6 +57,7 @@ def _flattened(results: Iterable[list[PackedUtterance] | Exception]) -> Iterator
 def _write(
     folder: Path, corpus: Corpus, entries: Iterable[PackedUtterance], limit: int, offset_bytes: int
 ) -> dict[str, Any]:
+    """Write the shards, of at most `limit` bytes, and the manifest. Return what they hold."""
     shards = count = total = 0
     room, seconds, writer = 0, 0.0, None
     with open(folder / "manifest.jsonl", "w") as manifest, contextlib.ExitStack() as shard:
@@ -63,20 +65,16 @@ def _write(
             needed = sum(len(data) + offset_bytes for data in entry.audio.values())
             if writer is None or needed > room:
                 shard.close()
-                name, shards, room = (
-                    f"shard-{shards:05}.seqbin",
-                    shards + 1,
-                    limit - 12 - offset_bytes,
-                )
+                name = f"shard-{shards:05}.seqbin"
+                shards += 1
+                room = limit - _SHARD_HEADER - offset_bytes
                 writer = shard.enter_context(SeqbinWriter(folder / name, offset_bytes=offset_bytes))
             places = {field: f"{name}_{writer.add(data)}" for field, data in entry.audio.items()}
             manifest.write(line_of(corpus, entry, places))
-            room, count, total, seconds = (
-                room - needed,
-                count + 1,
-                total + needed,
-                seconds + entry.seconds,
-            )
+            room -= needed
+            total += needed
+            count += 1
+            seconds += entry.seconds
         manifest.flush()
         os.fsync(manifest.fileno())
     if not count:
@@ -86,9 +84,7 @@ def _write(
 
 @contextlib.contextmanager
 def _naming_a_full_disk(output: str) -> Iterator[None]:
-    """Add the output's path to an error about space, since a failed write doesn't know its file's
-    name.
-    """
+    """Add the output's path to an error about space, since a failed write doesn't know it."""
     try:
         yield
     except OSError as error:
@@ -126,7 +122,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with (
         _naming_a_full_disk(arguments.output),
-        staged_folder(Path(arguments.output), _OURS, overwrite=arguments.overwrite) as folder,
+        _staged_folder(Path(arguments.output), overwrite=arguments.overwrite) as folder,
         tempfile.TemporaryDirectory(dir=folder) as scratch,
     ):
         corpus = _corpus(arguments, scratch)
@@ -139,31 +135,31 @@ def run(arguments: argparse.Namespace) -> int:
         with parallel_map(load, tasks, num_workers=arguments.workers) as results:
             entries = progress(_flattened(results), "Packing", "utterance", len(rows))
             summary = _write(folder, corpus, good(entries), limit, arguments.offset_bytes)
-    manifest, audio_fields = (
-        os.path.join(arguments.output, "manifest.jsonl"),
-        list(corpus.audio_fields),
-    )
+    manifest = os.path.join(arguments.output, "manifest.jsonl")
     if arguments.json:
         print(json.dumps({"manifest": manifest, **summary, "skipped": skipped}))
         return 0
     for error in skipped:
         print(printable(f"Left out: {error}"), file=sys.stderr)
-    utterances, shards = (
-        counted(summary["utterances"], "utterance"),
-        counted(summary["shards"], "shard"),
-    )
+    _print_summary(summary, manifest, list(corpus.audio_fields))
+    return 0
+
+
+def _print_summary(summary: dict[str, Any], manifest: str, audio_fields: list[str]) -> None:
+    utterances = counted(summary["utterances"], "utterance")
+    shards = counted(summary["shards"], "shard")
     amounts = f"{utterances}, {summary['hours']:,.2f} hours, in {shards}"
     options = f", audio_fields={audio_fields!r}" if audio_fields else ""
     call = f"SeqbinAudioDataset({manifest!r}{options})"
     print(f"Packed {amounts} of {size(summary['bytes'])} in all. Load them with:\n    {call}")
-    return 0
 
 
-def _check(target: Path, ours: re.Pattern[str], overwrite: bool) -> None:
+def _check_replaceable(target: Path, overwrite: bool) -> None:
     if not os.path.lexists(target):
         return
     names = os.listdir(target)
-    if foreign := [name for name in names if not ours.fullmatch(name)]:
+    foreign = [name for name in names if not _OURS.fullmatch(name)]
+    if foreign:
         raise FileExistsError(
             errno.EEXIST, f"Give a new or empty folder; this one holds {foreign[0]!r}", str(target)
         )
@@ -200,14 +196,14 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staged_folder(target: Path, ours: re.Pattern[str], *, overwrite: bool) -> Iterator[Path]:
+def _staged_folder(target: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yield a hidden folder to write in, which becomes `target` if the block ends without an error.
 
-    An existing folder is replaced only with `overwrite`, and only if all the names in it match
-    `ours`.
+    An existing folder is replaced only with `overwrite`, and only if it holds nothing but
+    what `pack` writes.
     """
     target = target.resolve()
-    _check(target, ours, overwrite)
+    _check_replaceable(target, overwrite)
     if target == Path.cwd() or os.path.ismount(target):
         raise ValueError(
             f"{target} can't be swapped for the finished output. Give a new folder inside it."
@@ -219,12 +215,12 @@ def staged_folder(target: Path, ours: re.Pattern[str], *, overwrite: bool) -> It
         try:
             if old.exists() and not target.exists():  # A run was killed between its two renames.
                 old.rename(target)
-                _check(target, ours, overwrite)
+                _check_replaceable(target, overwrite)
             for stale in (new, old):
                 shutil.rmtree(stale, ignore_errors=True)
             new.mkdir()
             yield new
-            _check(target, ours, overwrite)
+            _check_replaceable(target, overwrite)
             if target.exists():
                 target.rename(old)
             new.rename(target)

@@ -1,6 +1,4 @@
-"""What `pack` stores for one utterance: the bytes of its recordings, and its line in the new
-manifest.
-"""
+"""What `pack` stores for one utterance: its recordings' bytes, and its line in the manifest."""
 
 import io
 import json
@@ -26,9 +24,7 @@ _MAY_HOLD_FLOATS = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"caff", b".snd", b"dns.
 
 
 class Storing(NamedTuple):
-    """This is how the user wants audio stored: as FLAC or as it comes, and at this rate or at its
-    own.
-    """
+    """This says whether audio is stored as FLAC or as it comes, and at which rate if another."""
 
     flac: bool
     rate: int | None
@@ -47,9 +43,7 @@ class PackedUtterance(NamedTuple):
 
 
 class _PackedRecording(NamedTuple):
-    """This is one recording as it will be stored, with its length and which part of its source it
-    is.
-    """
+    """This is one recording as it will be stored, with its length and its part of its source."""
 
     data: bytes
     seconds: float
@@ -57,6 +51,7 @@ class _PackedRecording(NamedTuple):
 
 
 def _fits(audio: Array, bits: int) -> bool:
+    """Tell whether integers of so many bits hold the audio exactly."""
     scaled = audio * 2 ** (bits - 1)
     return np.array_equal(_rounded(audio, bits), scaled)
 
@@ -90,9 +85,7 @@ def _encode(audio: Array, rate: int, *, flac: bool, exact: bool) -> bytes:
 
 
 def _is_lossless(audio: Array, head: bytes, source: ByteRange, frames: int) -> bool:
-    """Return whether decoded audio was stored at its full precision, which a lossy decoder's floats
-    weren't.
-    """
+    """Tell whether audio was stored at its full precision, unlike a lossy decoder's floats."""
     if head.startswith(_MAY_HOLD_FLOATS) and source.size >= 3 * frames:
         return True
     return head.startswith(b"fLaC") or _fits(audio, 24)
@@ -141,15 +134,12 @@ def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
                     error += f" It is the field {name!r}; --audio-field says which fields to pack."
                 return PackedUtterance(row, error=error)
     own = stored["audio_filepath"]
-    return PackedUtterance(
-        row, {name: one.data for name, one in stored.items()}, own.seconds, own.part
-    )
+    audio = {name: one.data for name, one in stored.items()}
+    return PackedUtterance(row, audio, own.seconds, own.part)
 
 
 def _without_secrets(value: Any) -> Any:
-    """Return a field without the password and the query of any URL in it, since a packed corpus
-    gets passed on.
-    """
+    """Return a field without any URL's password and query, since a corpus gets passed on."""
     if isinstance(value, dict):
         return {key: _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):

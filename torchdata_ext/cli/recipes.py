@@ -58,13 +58,13 @@ class MappedHDF5(OpensLazily, Dataset[Any]):
     """
 
     def __init__(self, paths: Sequence[str], keys: Sequence[str]) -> None:
+        # The arguments of `np.memmap`, for each key and each file.
         self.layouts: list[list[Any]] = [[] for _ in keys]
         for path in paths:
             with h5py.File(path) as file:
                 for layouts, key in zip(self.layouts, keys, strict=True):
-                    layouts.append(
-                        (path, file[key].dtype, "r", file[key].id.get_offset(), file[key].shape)
-                    )
+                    stored = file[key]
+                    layouts.append((path, stored.dtype, "r", stored.id.get_offset(), stored.shape))
                 self.each = len(file[keys[0]])
 
     def open(self) -> Any:
@@ -90,9 +90,7 @@ class MappedHDF5(OpensLazily, Dataset[Any]):
 
 
 class ShuffledBatches:
-    """These are the full batches that torch's `shuffle=True` gives, as arrays, which are quicker
-    than lists.
-    """
+    """These are the full batches of torch's `shuffle=True`, as arrays, which are quicker."""
 
     def __init__(self, length: int, size: int) -> None:
         self.length, self.size = length, size
@@ -143,8 +141,9 @@ def read_wave(path: str) -> Any:
 
 
 class WaveBatches(LooseAudio):
-    """This is an expert's dataset over mono 16-bit wav files, which converts each straight into the
-    padded batch.
+    """This is an expert's dataset over mono 16-bit wav files.
+
+    It converts each straight into the padded batch.
     """
 
     read = staticmethod(read_wave)

@@ -31,8 +31,11 @@ def sort_paths(given: Sequence[str]) -> tuple[list[str], list[str]]:
             speech.append(path)
             continue
         own = [file for file in files if file.lower().endswith(SUFFIXES) or _has_signature(file)]
-        hdf5 += own
-        speech += list(itertools.filterfalse(set(own).__contains__, files)) if own else [path]
+        if own:
+            hdf5 += own
+            speech += itertools.filterfalse(set(own).__contains__, files)
+        else:
+            speech.append(path)
     return hdf5, speech
 
 
@@ -41,8 +44,6 @@ def speech_sources(given: Sequence[str], arguments: argparse.Namespace) -> Corpu
 
 
 def _has_signature(path: str) -> bool:
-    return (
-        paths.stamp_of(path).open().read_some(0, 4) == b"\x89HDF"
-        if is_url(path)
-        else h5py.is_hdf5(path)
-    )
+    if is_url(path):
+        return paths.stamp_of(path).open().read_some(0, 4) == b"\x89HDF"
+    return h5py.is_hdf5(path)

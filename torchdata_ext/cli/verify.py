@@ -7,6 +7,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchdata_ext.audio.recording import Damaged
@@ -26,9 +27,10 @@ from torchdata_ext.speech.manifests.text import Rejects
 from torchdata_ext.speech.request import margin
 from torchdata_ext.speech.selection import dropped_rows
 
-_TASK_BYTES = 32 << 20
+# The most that one task reads: of HDF5, and of speech.
+_TASK_BYTES, _TASK_ROWS = 32 << 20, 1 << 16
 _UTTERANCES = 32
-_TIMEOUT = 600
+_TIMEOUT = 600  # Seconds.
 
 
 class Problem(NamedTuple):
@@ -40,50 +42,58 @@ class Problem(NamedTuple):
 
 
 class VerifyTask(NamedTuple):
-    """A task is some rows for a worker to read: of one HDF5 dataset, or, with no `path`, of the
-    speech corpus.
-    """
+    """A task is some rows to read: of an HDF5 dataset, or with no `path` of the speech corpus."""
 
     rows: range
     path: str = ""
     name: str = ""
     whole: bool = False
     chunk: int = 1
+    """The rows that are decoded together, and so fail together."""
 
 
-def _list_tasks(path: str) -> tuple[list[VerifyTask], list[Problem], list[str]]:
-    """Return the tasks that read an HDF5 file, the problems found already, and the datasets with no
-    tensor form.
-    """
-    tasks, problems, unread = list[VerifyTask](), list[Problem](), list[str]()
+@dataclass
+class _Findings:
+    """This is what there is to read, and what has been found wrong so far."""
+
+    tasks: list[VerifyTask] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    """The HDF5 datasets that have no tensor form."""
+
+
+def _list_tasks(path: str) -> _Findings:
+    """Open an HDF5 file, and divide the rows of all its datasets into tasks."""
+    found = _Findings()
     try:
         file = open_file(path, None)
         with reading(path, "/"):
             names = dataset_names(file)
     except (DataError, OSError) as error:
-        return [], [Problem(path, "the file", str(error))], []
+        return _Findings(problems=[Problem(path, "the file", str(error))])
     for name in names:
         try:
             stored = open_dataset(file, name, path)
             with reading(path, name):
                 shape = stored.shape
                 if shape is None or not has_tensor_form(stored.dtype):
-                    unread.append(f"{path}:{name}")
+                    found.unread.append(f"{path}:{name}")
                     continue
-            if shape and not shape[0]:
-                continue  # It has no rows to read.
-            field = first_field(_dataset(path, name, not shape))
+            is_scalar = not shape
+            rows = range(1 if is_scalar else shape[0])
+            if not rows:
+                continue
+            reader = first_field(_dataset(path, name, is_scalar))
         except (DataError, OSError) as error:
-            problems.append(Problem(path, repr(name), str(error)))
+            found.problems.append(Problem(path, repr(name), str(error)))
             continue
-        length, layout = shape[0] if shape else 1, field.layouts[0]
+        layout = reader.layouts[0]
         chunk = layout.band_rows if layout.filters else 1
-        step = chunk * math.ceil(min(_TASK_BYTES / max(field.sample_bytes, 1), 1 << 16) / chunk)
-        tasks += [
-            VerifyTask(range(length)[k : k + step], path, name, not shape, chunk)
-            for k in range(0, length, step)
-        ]
-    return tasks, problems, unread
+        most_rows = min(_TASK_BYTES / max(reader.sample_bytes, 1), _TASK_ROWS)
+        step = chunk * math.ceil(most_rows / chunk)
+        for first in rows[::step]:
+            found.tasks.append(VerifyTask(rows[first : first + step], path, name, is_scalar, chunk))
+    return found
 
 
 @functools.lru_cache(1)
@@ -91,14 +101,16 @@ def _dataset(path: str, name: str, whole: bool) -> ConcatHDF5Dataset:
     return ConcatHDF5Dataset(path, Column(name, whole=whole, decode=False), index_cache=False)
 
 
-def _place(corpus: Corpus | None, task: VerifyTask) -> tuple[str, str]:
+def _problem(corpus: Corpus | None, task: VerifyTask, reason: str) -> Problem:
+    """Return a problem at the place of a task that can't be split any further."""
+    first, last = task.rows[0], task.rows[-1]
     if not task.path and corpus is not None:
-        path, unit, number = corpus.place(task.rows[0])
-        return path, f"{unit} {number}"
-    rows = (
-        f"row {task.rows[0]}" if len(task.rows) == 1 else f"rows {task.rows[0]} to {task.rows[-1]}"
-    )
-    return task.path, repr(task.name) if task.whole else f"{task.name!r}, {rows}"
+        path, unit, number = corpus.place(first)
+        return Problem(path, f"{unit} {number}", reason)
+    if task.whole:
+        return Problem(task.path, repr(task.name), reason)
+    rows = f"row {first}" if first == last else f"rows {first} to {last}"
+    return Problem(task.path, f"{task.name!r}, {rows}", reason)
 
 
 def _halves(task: VerifyTask) -> list[VerifyTask]:
@@ -113,9 +125,7 @@ def _halves(task: VerifyTask) -> list[VerifyTask]:
 
 
 def _utterance(corpus: Corpus, row: int) -> list[Problem]:
-    """Decode an utterance, and compare its length with the duration that a sampler would
-    plan with.
-    """
+    """Decode an utterance, and compare its length with the duration that a sampler plans with."""
     request = corpus.request(row)
     seconds = len(request.read()) / request.rate
     if corpus.segment(row) is not None:  # Its bounds give both.
@@ -126,16 +136,12 @@ def _utterance(corpus: Corpus, row: int) -> list[Problem]:
     if abs(seconds - stated) <= margin(stated):
         return []
     path, unit, number = corpus.place(row)
-    return [
-        Problem(
-            path,
-            f"{unit} {number}",
-            f"it lasts {seconds:,.2f} s, but its {witness} gives {stated:,.2f} s",
-        )
-    ]
+    reason = f"it lasts {seconds:,.2f} s, but its {witness} gives {stated:,.2f} s"
+    return [Problem(path, f"{unit} {number}", reason)]
 
 
 def _check(corpus: Corpus | None, task: VerifyTask) -> list[Problem]:
+    """Read a task's rows. If that fails, read each half, and so on down to the bad ones."""
     try:
         if task.path:
             _dataset(task.path, task.name, task.whole)[task.rows.start : task.rows.stop]
@@ -143,9 +149,10 @@ def _check(corpus: Corpus | None, task: VerifyTask) -> list[Problem]:
             corpus.begin_batch(task.rows)
             return [problem for row in task.rows for problem in _utterance(corpus, row)]
     except (Damaged, DataError, OSError, MemoryError) as error:
-        if halves := _halves(task):
+        halves = _halves(task)
+        if halves:
             return [problem for half in halves for problem in _check(corpus, half)]
-        return [Problem(*_place(corpus, task), str(error) or type(error).__name__)]
+        return [_problem(corpus, task, str(error) or type(error).__name__)]
     return []
 
 
@@ -164,78 +171,84 @@ def _safely(
         crashed += [report for report in results.failures if report.action == "skipped"]
 
 
+def _cause(report: Any) -> str:
+    return f"The worker {report.event}. {report.cause}"
+
+
+def _open_hdf5(paths: list[str], workers: int, found: _Findings) -> None:
+    crashed: list[Any] = []
+    results = _safely(_list_tasks, paths, workers, crashed)
+    for of_file in progress(results, "Opening", "file", len(paths)):
+        found.tasks += of_file.tasks
+        found.problems += of_file.problems
+        found.unread += of_file.unread
+    found.problems += [Problem(report.index, "the file", _cause(report)) for report in crashed]
+
+
+def _open_speech(
+    paths: list[str], arguments: argparse.Namespace, found: _Findings, *, is_all: bool
+) -> Corpus:
+    """Index a corpus, noting its bad lines. `is_all` says that no HDF5 file was given too."""
+    rejects = Rejects(tolerant=True)
+    roles = Roles(dict(arguments.column), ())
+    index = build_index(speech_sources(paths, arguments), roles, rejects)
+    if is_all and len(rejects.found) == 1 and not len(index):
+        raise DataError(*rejects.found)  # Most likely the wrong path.
+    found.problems += [Problem(*reject) for reject in rejects.found.values()]
+    try:
+        dropped_rows(index, arguments.missing_text)
+    except DataError as error:
+        found.problems.append(Problem(paths[0], "its texts", str(error)))
+    for note in index.notes.values():
+        warn(note)
+    rows = range(len(index))
+    found.tasks += [VerifyTask(rows[first : first + _UTTERANCES]) for first in rows[::_UTTERANCES]]
+    return Corpus(index, arguments.raw_sample_rate)
+
+
+def _read_all(corpus: Corpus | None, tasks: list[VerifyTask], workers: int) -> list[Problem]:
+    """Run the tasks. One that kills its worker is tried again in halves, in the next round."""
+    problems: list[Problem] = []
+    check = functools.partial(_check, corpus)
+    while tasks:
+        crashed: list[Any] = []
+        results = _safely(check, tasks, workers, crashed)
+        for of_task in progress(results, "Reading", "piece", len(tasks)):
+            problems += of_task
+        tasks = []
+        for report in crashed:
+            halves = _halves(report.index)
+            tasks += halves
+            if not halves:
+                problems.append(_problem(corpus, report.index, _cause(report)))
+    return problems
+
+
+def _print_text(samples: int, found: _Findings) -> None:
+    for problem in found.problems:
+        print(printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " "))
+    text = f"Checked {samples:,} rows and utterances. Problems: {len(found.problems) or 'none'}."
+    if found.unread:
+        text += f" {len(found.unread):,} datasets have no tensor form, and were not read."
+    print(text)
+
+
 def run(arguments: argparse.Namespace) -> int:
+    """Print each problem. The exit code is 1 if there is any."""
     # These say that a sample was skipped, which we list ourselves, or give advice for a training
     # loop.
     warnings.simplefilter("ignore", RuntimeWarning)
     hdf5, speech = sort_paths(arguments.paths)
-    tasks, problems, unread, corpus = list[VerifyTask](), list[Problem](), list[str](), None
-    crashed: list[Any] = []
-    for found in (
-        progress(
-            _safely(_list_tasks, hdf5, arguments.workers, crashed), "Opening", "file", len(hdf5)
-        )
-        if hdf5
-        else ()
-    ):
-        tasks, problems, unread = tasks + found[0], problems + found[1], unread + found[2]
-    problems += [
-        Problem(report.index, "the file", f"The worker {report.event}. {report.cause}")
-        for report in crashed
-    ]
+    found, corpus = _Findings(), None
+    if hdf5:
+        _open_hdf5(hdf5, arguments.workers, found)
     if speech:
-        rejects = Rejects(tolerant=True)
-        index = build_index(
-            speech_sources(speech, arguments), Roles(dict(arguments.column), ()), rejects
-        )
-        if len(rejects.found) == 1 and not (len(index) or hdf5):
-            raise DataError(*rejects.found)  # Most likely the wrong path.
-        problems += [Problem(*reject) for reject in rejects.found.values()]
-        try:
-            dropped_rows(index, arguments.missing_text)
-        except DataError as error:
-            problems.append(Problem(speech[0], "its texts", str(error)))
-        for note in index.notes.values():
-            warn(note)
-        corpus = Corpus(index, arguments.raw_sample_rate)
-        tasks += [
-            VerifyTask(range(len(index))[k : k + _UTTERANCES])
-            for k in range(0, len(index), _UTTERANCES)
-        ]
-    samples = sum(len(task.rows) for task in tasks)
-    while tasks:
-        crashed, check = [], functools.partial(_check, corpus)
-        for found in progress(
-            _safely(check, tasks, arguments.workers, crashed), "Reading", "piece", len(tasks)
-        ):
-            problems += found
-        tasks = [half for report in crashed for half in _halves(report.index)]
-        for report in crashed:
-            if not _halves(report.index):
-                problems.append(
-                    Problem(
-                        *_place(corpus, report.index), f"The worker {report.event}. {report.cause}"
-                    )
-                )
+        corpus = _open_speech(speech, arguments, found, is_all=not hdf5)
+    found.problems += _read_all(corpus, found.tasks, arguments.workers)
+    samples = sum(len(task.rows) for task in found.tasks)
     if arguments.json:
-        print(
-            json.dumps(
-                {
-                    "samples": samples,
-                    "problems": [one._asdict() for one in problems],
-                    "unread": unread,
-                }
-            )
-        )
+        problems = [one._asdict() for one in found.problems]
+        print(json.dumps({"samples": samples, "problems": problems, "unread": found.unread}))
     else:
-        for problem in problems:
-            print(
-                printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " ")
-            )
-        left = (
-            f" {len(unread):,} datasets have no tensor form, and were not read." if unread else ""
-        )
-        print(
-            f"Checked {samples:,} rows and utterances. Problems: {len(problems) or 'none'}.{left}"
-        )
-    return 1 if problems else 0
+        _print_text(samples, found)
+    return 1 if found.problems else 0

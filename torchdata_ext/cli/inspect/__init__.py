@@ -2,10 +2,12 @@
 
 For HDF5, `arrays` and `writers` find what could be keys, `sources` finds the like groups, and
 `line` draws up calls, of which `trial` runs each until one works. `repack` advises on chunks.
+`hdf5` and `speech` put together what is printed.
 """
 
 import argparse
 import json
+from typing import Any
 
 from torchdata_ext.cli.inspect import hdf5 as inspect_hdf5
 from torchdata_ext.cli.inspect import speech as inspect_speech
@@ -17,13 +19,24 @@ def run(arguments: argparse.Namespace) -> int:
     """Print what was found. The exit code is 1 if a result lists any `problems`."""
     hdf5, speech = sort_paths(arguments.paths)
     given = arguments.paths[0] if len(arguments.paths) == 1 and not speech else hdf5
-    results = [inspect_hdf5.describe(hdf5, given)] if hdf5 else []
-    results += [inspect_speech.describe(speech, arguments)] if speech else []
+    results = []
+    if hdf5:
+        results.append(inspect_hdf5.describe(hdf5, given))
+    if speech:
+        results.append(inspect_speech.describe(speech, arguments))
     if arguments.json:
         print(json.dumps([found for found, _ in results]))
     else:
         for found, summary in results:
-            loading = [f"Load it with:\n    {found['python']}"] if found["python"] else []
-            loading += inspect_hdf5.explanation(found) if found["kind"] == "hdf5" else []
-            print(summary.text(), *map(printable, loading + found["advice"]), sep="\n")
+            print(summary.text(), *map(printable, _paragraphs(found)), sep="\n")
     return 1 if any(found.get("problems") for found, _ in results) else 0
+
+
+def _paragraphs(found: dict[str, Any]) -> list[str]:
+    """Return the text that follows a result's table."""
+    paragraphs = []
+    if found["python"]:
+        paragraphs.append(f"Load it with:\n    {found['python']}")
+    if found["kind"] == "hdf5":
+        paragraphs += inspect_hdf5.explanation(found)
+    return paragraphs + found["advice"]

@@ -36,9 +36,7 @@ _SPLIT = re.compile(
 
 @dataclass
 class Candidate:
-    """A candidate is a dataset, or a group that stands for one array, which might become a key of
-    the line.
-    """
+    """A candidate is a dataset, or a group that is one array, which might become a key."""
 
     name: str
     node: Any
@@ -51,17 +49,13 @@ class Candidate:
     Arrays of one length belong together only if this agrees too.
     """
     rank: int = 0
-    """The array of the highest rank leads the line, and among equals the one with the
-    most bytes.
-    """
+    """The array of the highest rank leads the line, and among equals that with the most bytes."""
     unfit: str = ""
     """Why it is no data for samples, or empty if it is."""
     note: str = ""
     """What a user needs to know about its values."""
     is_local: bool = False
-    """Whether its numbers mean something else in each file, which nothing in the
-    library decodes.
-    """
+    """Whether its numbers mean something else in each file, which none of our code decodes."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,9 +71,9 @@ class Candidate:
     def is_numbers(self) -> bool:
         """Whether it is one rectangular dataset of numbers, and is read as such."""
         is_cut = "offsets" in self.options or self.options.get("dtype") is bytes
-        return (
-            isinstance(self.node, h5py.Dataset) and self.node.dtype.kind in "biufc" and not is_cut
-        )
+        if is_cut or not isinstance(self.node, h5py.Dataset):
+            return False
+        return self.node.dtype.kind in "biufc"
 
     def attribute(self, name: str) -> str:
         return attribute_of(self.node, name)
@@ -105,13 +99,13 @@ def names_in(group: h5py.Group) -> list[str]:
 
 
 def _members_of_array(group: h5py.Group) -> tuple[str, ...]:
-    """Return the members that together are one sparse matrix, or one categorical or nullable
-    column, if any are.
-    """
+    """Return any members that together are a sparse matrix, or a categorical or nullable column."""
     if is_nullable(group):
         return "values", "mask"
-    forms = (("data", "indices", "indptr"), ("codes", "categories"))
-    return next((names for names in forms if all(name in group for name in names)), ())
+    for names in (("data", "indices", "indptr"), ("codes", "categories")):
+        if all(name in group for name in names):
+            return names
+    return ()
 
 
 def walk(top: Any, skipped: frozenset[str] = frozenset()) -> Iterator[tuple[str, Any]]:
@@ -137,9 +131,7 @@ def walk(top: Any, skipped: frozenset[str] = frozenset()) -> Iterator[tuple[str,
 
 
 def split_named(name: str) -> str:
-    """Return "train", "val", "dev" or "test" if a name says that it is of this split, and otherwise
-    "".
-    """
+    """Return the split that a name mentions: "train", "val", "dev", "test", or else ""."""
     split = _SPLIT.search(name)
     return split[1].lower() if split else ""
 
@@ -148,16 +140,17 @@ def candidates_in(nodes: list[tuple[str, Any]]) -> list[Candidate]:
     """Return a candidate for each array among these named nodes."""
     found = []
     for name, node in sorted(nodes, key=lambda pair: natural_key(pair[0])):
-        if isinstance(node, h5py.Datatype) or (
-            isinstance(node, h5py.Group) and not _members_of_array(node)
-        ):
+        is_plain_group = isinstance(node, h5py.Group) and not _members_of_array(node)
+        if is_plain_group or isinstance(node, h5py.Datatype):
             continue
         one = Candidate(name, node, dimension=split_named(name))
         try:
             if node is None:
                 one.unfit = "a link to something that is missing"
+            elif isinstance(node, h5py.Group):
+                _describe_group(one)
             else:
-                (_describe_group if isinstance(node, h5py.Group) else _describe_dataset)(one)
+                _describe_dataset(one)
         except H5PY_ERRORS as error:
             one.unfit = f"can't be read: {error}"
         found.append(one)
@@ -167,13 +160,14 @@ def candidates_in(nodes: list[tuple[str, Any]]) -> list[Candidate]:
 
 def _describe_dataset(one: Candidate) -> None:
     node = one.node
-    one.stored_shape, one.nbytes = node.shape or (), (node.size or 0) * node.dtype.itemsize
+    one.stored_shape = node.shape or ()
+    one.nbytes = (node.size or 0) * node.dtype.itemsize
     if not node.size:
         one.unfit = "empty"
-    elif _AXES.search(one.name) or (node.ndim == 1 and one.attribute("CLASS") == "DIMENSION_SCALE"):
-        # A particle's coordinates have more axes than a grid's, and are data.
-        one.unfit = "the coordinates of an axis" * (node.ndim == 1)
-    if one.unfit:
+        return
+    # A particle's coordinates have more axes than a grid's, and are data.
+    if node.ndim == 1 and (_AXES.search(one.name) or one.attribute("CLASS") == "DIMENSION_SCALE"):
+        one.unfit = "the coordinates of an axis"
         return
     kind = kind_of(node.dtype.base)
     first = _first_value(node, kind)
@@ -184,9 +178,7 @@ def _describe_dataset(one: Candidate) -> None:
 
 
 def _first_value(node: h5py.Dataset, kind: str) -> bytes:
-    """Return the bytes of the first value, if the dataset is of a kind that can hold
-    encoded files.
-    """
+    """Return the first value's bytes, if the dataset is of a kind that can hold encoded files."""
     if kind == "number" and node.dtype == "u1" and node.ndim == 2 and node.shape[1] > 64:
         index: Any = (0, slice(16))
     elif kind in ("text", "ragged") and node.dtype.itemsize <= _PEEKED_BYTES:
@@ -201,7 +193,8 @@ def _first_value(node: h5py.Dataset, kind: str) -> bytes:
 
 def _describe_group(one: Candidate) -> None:
     group = one.node
-    if (first := _members_of_array(group)[0]) in ("codes", "values"):
+    first = _members_of_array(group)[0]
+    if first in ("codes", "values"):
         one.stored_shape, one.nbytes = group[first].shape, group[first].nbytes
         return
     try:
@@ -237,10 +230,8 @@ def _cut_by_offsets(found: list[Candidate]) -> None:
             if node[0] != 0 or not lengths[total]:
                 continue
             for flat in plain:
-                if (
-                    flat.stored_shape[0] == total
-                    and "offsets" not in flat.options
-                    and flat is not offsets
-                ):
-                    flat.options["offsets"], flat.stored_shape = offsets.name, (len(node) - 1,)
+                is_free = flat is not offsets and "offsets" not in flat.options
+                if is_free and flat.stored_shape[0] == total:
+                    flat.options["offsets"] = offsets.name
+                    flat.stored_shape = (len(node) - 1,)
                     offsets.unfit = "offsets into other arrays"

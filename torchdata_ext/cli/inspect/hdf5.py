@@ -36,48 +36,52 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
     with reading(path, "/"):
         contents = FileArrays(file)
         line, named, outcome = working_line(contents, chosen, given)
-        slow, advice = repack.advise(
-            line, contents.datasets(), chosen if named is given else chosen[:1]
-        )
+        named_files = chosen if named is given else chosen[:1]
+        slow, advice = repack.advise(line, contents.datasets(), named_files)
         source = line.family.paths[0] if line.family else ""
         used = [posixpath.normpath(posixpath.join(source, key.name)) for key in line.keys]
         shapes = dict(itertools.islice(_shapes(file, "", [file.id]), _LISTED))
         is_cut = len(shapes) == _LISTED
-        shapes |= {
-            name: file[name].shape
-            for name in used[:_LISTED]
-            if isinstance(file[name], h5py.Dataset)
-        }
+        for name in used[:_LISTED]:
+            if isinstance(file[name], h5py.Dataset):
+                shapes[name] = file[name].shape
     datasets = [
         _dataset(path, name, shape, advice if name in slow else None)
         for name, shape in shapes.items()
     ]
-    found: dict[str, Any] = {
+    found = {
         "kind": "hdf5",
         "files": files,
         "datasets": datasets,
         "writer": contents.writer,
-    }
-    found |= {
         "python": line.python(named) if line.keys else None,
-        "advice": [advice] * bool(advice),
+        "advice": [advice] if advice else [],
+        "samples": len(outcome.dataset or ()),
+        "notes": _notes(line, outcome) + on_files,
+        "left_out": [{"name": name, "reason": reason} for name, reason in line.left_out],
     }
-    found |= {"samples": len(outcome.dataset or ()), "notes": _notes(line, outcome) + on_files}
-    found |= {"left_out": [{"name": name, "reason": reason} for name, reason in line.left_out]}
-    # The summary shows only its first rows, so the line's own datasets come first.
-    ordered = sorted(
-        datasets, key=lambda one: not {one["name"], posixpath.dirname(one["name"])} & set(used)
-    )
-    rows = [
-        (d["name"], str(list(d["shape"] or ())), d["dtype"], d["storage"], d["read_path"])
-        for d in ordered
-    ]
-    title = (
-        path if len(chosen) == 1 else f"{len(chosen):,} HDF5 files, of which the first is {path}"
-    )
-    title += f", in the layout of {contents.writer}" * bool(contents.writer)
-    title += f" (its first {_LISTED} datasets)" * is_cut
+    title = path
+    if len(chosen) > 1:
+        title = f"{len(chosen):,} HDF5 files, of which the first is {path}"
+    if contents.writer:
+        title += f", in the layout of {contents.writer}"
+    if is_cut:
+        title += f" (its first {_LISTED} datasets)"
+    rows = _table_rows(datasets, set(used))
     return found, Summary(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
+
+
+def _table_rows(datasets: list[dict[str, Any]], used: set[str]) -> list[tuple[str, ...]]:
+    """Return a row for each dataset. The line's own come first, as a summary shows only so many."""
+
+    def is_unused(one: dict[str, Any]) -> bool:
+        return one["name"] not in used and posixpath.dirname(one["name"]) not in used
+
+    rows: list[tuple[str, ...]] = []
+    for one in sorted(datasets, key=is_unused):
+        shape = str(list(one["shape"] or ()))
+        rows.append((one["name"], shape, one["dtype"], one["storage"], one["read_path"]))
+    return rows
 
 
 def explanation(found: dict[str, Any]) -> list[str]:
@@ -88,23 +92,21 @@ def explanation(found: dict[str, Any]) -> list[str]:
     lines = [
         f"{listing(names, len(names), _SHOWN)}: {reason}." for reason, names in reasons.items()
     ]
-    lines[_SHOWN:] = [f"{len(lines) - _SHOWN} more lines, which --json has."] * (
-        len(lines) > _SHOWN
-    )
-    heading = (
-        "It leaves out:"
-        if found["python"]
-        else "No line that loads samples was found" + ".:"[bool(lines)]
-    )
-    return found["notes"] + ["\n    ".join([heading, *lines])] * bool(lines or not found["python"])
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"{len(lines) - _SHOWN} more lines, which --json has."]
+    if not found["python"]:
+        heading = "No line that loads samples was found" + (":" if lines else ".")
+    elif lines:
+        heading = "It leaves out:"
+    else:
+        return found["notes"]
+    return [*found["notes"], "\n    ".join([heading, *lines])]
 
 
 def _shapes(
     group: h5py.Group, prefix: str, above: list[Any]
 ) -> Iterator[tuple[str, tuple[int, ...] | None]]:
-    """Yield the name and shape of each dataset and broken link, apart from PyTables' search
-    indexes.
-    """
+    """Yield the name and shape of each dataset and broken link, but not PyTables' indexes."""
     for name in names_in(group):
         node = child_of(group, name)
         if isinstance(node, h5py.Group):
@@ -117,6 +119,7 @@ def _shapes(
 def _dataset(
     path: str, name: str, shape: tuple[int, ...] | None, advice: str | None
 ) -> dict[str, Any]:
+    """Return how one dataset is stored and read, found by opening it as numbers or as bytes."""
     found = {
         "name": name,
         "shape": shape,
@@ -125,14 +128,12 @@ def _dataset(
         "advice": advice,
         "readable": False,
     }
+    has_rows = bool(shape and shape[0])
     errors = []
     for dtype in (None, bytes):
         try:
-            field = first_field(
-                ConcatHDF5Dataset(
-                    path, Column(name, whole=not (shape and shape[0]), decode=False, dtype=dtype)
-                )
-            )
+            column = Column(name, whole=not has_rows, decode=False, dtype=dtype)
+            field = first_field(ConcatHDF5Dataset(path, column))
         except DataError as error:
             errors.append(str(error).replace(path, "this file"))
             continue
@@ -144,14 +145,13 @@ def _dataset(
 def _notes(line: SuggestedCall, outcome: TrialResult) -> list[str]:
     if outcome.dataset is None:
         return []
-    kinds = [row[1] for row in outcome.dataset._summary().rows]
-    sample = ", ".join(kinds[:_SHOWN]) + f" and {len(kinds) - _SHOWN:,} more" * (
-        len(kinds) > _SHOWN
-    )
-    noted = [key for key in line.keys if key.note][:_SHOWN]
-    on_keys = [
-        f"{key_python(key) if 'fields' in key.options else repr(key.name)} {key.note}."
-        for key in noted
-    ]
-    gives = f"That gives {counted(len(outcome.dataset), 'sample')} of ({sample})."
-    return [gives, *on_keys, *line.notes, *(f"It warns: {text}" for text in outcome.warned)]
+    parts = [row[1] for row in outcome.dataset._summary().rows]
+    sample = ", ".join(parts[:_SHOWN])
+    if len(parts) > _SHOWN:
+        sample += f" and {len(parts) - _SHOWN:,} more"
+    notes = [f"That gives {counted(len(outcome.dataset), 'sample')} of ({sample})."]
+    noted = [key for key in line.keys if key.note]
+    for key in noted[:_SHOWN]:
+        name = key_python(key) if "fields" in key.options else repr(key.name)
+        notes.append(f"{name} {key.note}.")
+    return notes + line.notes + [f"It warns: {text}" for text in outcome.warned]

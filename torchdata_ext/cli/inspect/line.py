@@ -26,9 +26,7 @@ _VOLUME_ATTRIBUTES = ("resolution", "spacing", "voxel_size", "element_size_um")
 
 @dataclass
 class SuggestedCall:
-    """This is a suggested call of `ConcatHDF5Dataset`, with what it leaves out of the file
-    and why.
-    """
+    """This is a line: a suggested call of `ConcatHDF5Dataset`, with what it leaves out and why."""
 
     keys: list[Candidate]
     """The first is the main data."""
@@ -42,10 +40,12 @@ class SuggestedCall:
 
     def python(self, files: Any) -> str:
         parts = [repr(files), f"[{', '.join(map(key_python, self.keys))}]"]
-        parts += [f"groups={self.groups}"] * bool(self.groups) + [f"window={self.window}"] * bool(
-            self.window
-        )
-        parts += [f"stride={self.window}", "cover=True"] * self.is_tiled
+        if self.groups:
+            parts.append(f"groups={self.groups}")
+        if self.window:
+            parts.append(f"window={self.window}")
+        if self.is_tiled:
+            parts += [f"stride={self.window}", "cover=True"]
         return f"ConcatHDF5Dataset({', '.join(parts)})"
 
 
@@ -58,37 +58,33 @@ def key_python(key: Candidate) -> str:
 
 
 class FileArrays:
-    """The contents of a file are its arrays as their writer means them, from which lines are drawn
-    up.
-    """
+    """These are a file's arrays as their writer means them, from which lines are drawn up."""
 
     def __init__(self, file: h5py.File) -> None:
-        self._file, self.found, self._is_partial = file, list[Candidate](), False
-        self._family = family = largest_family(file)
-        self._look(frozenset(family.paths if family else ()))
-        self.writer = writer_of(
-            file, self.found + (candidates_in(family.inside()) if family else [])
-        )
-        if family and not _are_sources(family, self.writer, self.found):
-            self._family = None
-            self._look(frozenset())
-        self._outside = [one.name for one in self.found] if self._family else []
-        self.found = interpret(
-            self.writer, candidates_in(self._family.inside()) if self._family else self.found
-        )
+        self._file = file
+        family = largest_family(file)
+        outside = self._look(frozenset(family.paths if family else ()))
+        inside = candidates_in(family.inside()) if family else []
+        self.writer = writer_of(file, outside + inside)
+        if family and not _are_sources(family, self.writer, inside, outside):
+            family = None
+            outside = self._look(frozenset())
+        self._family = family
+        self._outside = [one.name for one in outside] if family else []
+        self.found = interpret(self.writer, inside if family else outside)
 
-    def _look(self, skipped: frozenset[str]) -> None:
+    def _look(self, skipped: frozenset[str]) -> list[Candidate]:
+        """Return the file's arrays outside the `skipped` paths, and note if there were too many."""
         nodes = list(itertools.islice(walk(self._file, skipped), MAX_OBJECTS + 1))
-        self.found, self._is_partial = candidates_in(nodes[:MAX_OBJECTS]), len(nodes) > MAX_OBJECTS
+        self._is_partial = len(nodes) > MAX_OBJECTS
+        return candidates_in(nodes[:MAX_OBJECTS])
 
     def datasets(self) -> list[h5py.Dataset]:
         """Return the datasets that were looked at, which in a family are those of one member."""
-        nodes = [one.node for one in self.found] + [
-            child_of(self._file, name) for name in self._outside
-        ]
-        nodes += [
-            child_of(node, name) for node in nodes if isinstance(node, h5py.Group) for name in node
-        ]
+        nodes = [one.node for one in self.found]
+        nodes += [child_of(self._file, name) for name in self._outside]
+        groups = [node for node in nodes if isinstance(node, h5py.Group)]
+        nodes += [child_of(group, name) for group in groups for name in group]
         return [node for node in nodes if isinstance(node, h5py.Dataset)]
 
     def line(self) -> SuggestedCall:
@@ -97,14 +93,10 @@ class FileArrays:
         It has no keys if none is left.
         """
         usable = [one for one in self.found if not one.unfit]
-        line = SuggestedCall(
-            [], self._family, left_out=[(one.name, one.unfit) for one in self.found if one.unfit]
-        )
-        main = max(
-            (one for one in usable if one.shape),
-            key=lambda one: (one.rank, one.nbytes),
-            default=None,
-        )
+        unfit = [(one.name, one.unfit) for one in self.found if one.unfit]
+        line = SuggestedCall([], self._family, left_out=unfit)
+        with_rows = [one for one in usable if one.shape]
+        main = max(with_rows, key=lambda one: (one.rank, one.nbytes), default=None)
         if self._family and usable and (main is None or _is_one_sample(main, usable)):
             for one in sorted(usable, key=lambda one: -one.nbytes):
                 _add_whole(line, one)
@@ -125,56 +117,46 @@ class FileArrays:
         ]
         # robomimic lists its training demos here, and the others are for validation.
         listed = child_of(self._file, "mask/train")
-        if (
-            isinstance(listed, h5py.Dataset)
-            and listed.ndim == 1
-            and h5py.check_string_dtype(listed.dtype)
-        ):
-            line.groups = (
-                f"lambda file: [{parent + '/'!r} + name for name in file['mask/train'].asstr()]"
-            )
+        is_vector = isinstance(listed, h5py.Dataset) and listed.ndim == 1
+        if is_vector and h5py.check_string_dtype(listed.dtype):
+            names = "file['mask/train'].asstr()"
+            line.groups = f"lambda file: [{parent + '/'!r} + name for name in {names}]"
             line.notes.append(
                 "It takes the groups that 'mask/train' lists. For all, use "
                 f"groups={family.pattern!r}."
             )
 
 
-def _are_sources(family: Family, writer: str | None, outside: list[Candidate]) -> bool:
-    """Return whether a family's members are the file's sources, given the arrays outside them."""
+def _are_sources(
+    family: Family, writer: str | None, inside: list[Candidate], outside: list[Candidate]
+) -> bool:
+    """Tell whether a family's members are the sources, given the arrays in and outside it."""
     # The parts that a writer makes may look alike. Only netCDF's groups are the user's own.
     if writer is not None and not (writer == "netCDF" and isinstance(family.nodes[0], h5py.Group)):
         return False
-    inside = candidates_in(family.inside())
     rows = max(inside, key=lambda one: one.nbytes).shape[:1] if inside else ()
     # "camera1" and "camera2" beside labels of their length are columns.
-    if (
-        len(family.paths) < MANY
-        and rows
-        and any(one.shape[:1] == rows for one in outside if not one.unfit)
-    ):
+    has_labels = rows and any(one.shape[:1] == rows for one in outside if not one.unfit)
+    if has_labels and len(family.paths) < MANY:
         return False
     return family.nbytes() >= max((one.nbytes for one in outside), default=0)
 
 
 def _is_one_sample(main: Candidate, usable: list[Candidate]) -> bool:
-    """Return whether each member of a family is one sample, rather than a run of them such as an
-    episode.
-    """
+    """Return whether each member of a family is one sample, and not a run such as an episode."""
     shape = main.shape
     if len(shape) > 3 or main.nbytes > _LARGE_SAMPLE or not isinstance(main.node, h5py.Dataset):
         return False
     if any(one.options.keys() & {"offsets", "axis"} for one in usable):
         return False
-    is_picture = (
-        len(shape) == 3
-        and (shape[0] in (1, 3) or shape[2] in (1, 3, 4))
-        and main.node.dtype == "u1"
-    )
+    has_channels = len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3, 4))
+    is_picture = has_channels and main.node.dtype == "u1"
     together = sum(one.shape[:1] == shape[:1] for one in usable)
     return main.name == "." or is_picture or (together < len(usable) and together < 3)
 
 
 def _add_whole(line: SuggestedCall, one: Candidate) -> None:
+    """Add a key of which each member of the family gives one sample."""
     assert line.family is not None
     others = [node if one.name == "." else child_of(node, one.name) for node in line.family.nodes]
     one.options["whole"] = True
@@ -184,6 +166,7 @@ def _add_whole(line: SuggestedCall, one: Candidate) -> None:
 
 
 def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> None:
+    """Add the main key, and those that have a row for each of its rows."""
     beside = []
     for one in usable:
         one.options.pop("whole", None)
@@ -217,7 +200,8 @@ def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -
     if not main.is_numbers or len(shape) < 2:
         return
     if _is_volume(main, beside):
-        line.window, line.is_tiled = tuple(min(length, 64) for length in shape), True
+        line.window = tuple(min(length, 64) for length in shape)
+        line.is_tiled = True
         line.notes.append(
             "It cuts a volume into patches. For a stack of images, leave out window, stride and "
             "cover."
@@ -229,7 +213,8 @@ def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -
         else:
             long = sum(length > _MIN_SIDE for length in shape[1:]) or 1
             side = 2 ** int(math.log2(_PATCH_VALUES) / long)
-            line.window, line.is_tiled = (1, *(min(length, side) for length in shape[1:])), True
+            line.window = (1, *(min(length, side) for length in shape[1:]))
+            line.is_tiled = True
         line.notes.append(
             f"A row of {main.name!r} has {size(main.row_bytes)}, so the window takes a part of one."
         )
@@ -240,11 +225,9 @@ def _is_volume(main: Candidate, beside: list[Candidate]) -> bool:
 
     A stack of images has the same shape, so this takes some other sign.
     """
-    if (
-        len(main.shape) != 3
-        or min(main.shape) < _MIN_SIDE
-        or any(len(one.shape) < 3 for one in beside)
-    ):
+    if len(main.shape) != 3 or min(main.shape) < _MIN_SIDE:
+        return False
+    if any(len(one.shape) < 3 for one in beside):
         return False
     chunks = main.node.chunks or (1,)
     has_cubes = len(set(chunks)) == 1 and chunks[0] >= _MIN_SIDE and chunks[0] < main.shape[1]

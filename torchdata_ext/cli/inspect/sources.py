@@ -1,6 +1,4 @@
-"""Finding the many like groups or datasets of an HDF5 file that `groups=` should make
-its sources.
-"""
+"""Finding the many like groups or datasets of a file that `groups=` should make its sources."""
 
 import fnmatch
 import glob
@@ -14,10 +12,10 @@ import h5py
 
 from torchdata_ext.cli.inspect.arrays import MAX_OBJECTS, candidates_in, child_of, names_in, walk
 
-_DEPTH = 3
+_DEPTH = 3  # Levels of groups in which a family is looked for.
 MANY = 5  # Like members, if their names don't show that they are numbered.
 _TOO_MANY_COLUMNS = 500
-_COMPARED = 5
+_COMPARED = 5  # Members of a family.
 _PARENTS = 50  # On each level.
 
 
@@ -32,24 +30,22 @@ class Family(NamedTuple):
     def inside(self) -> list[tuple[str, Any]]:
         """Return what the first member has, by the names that keys would use."""
         first = self.nodes[0]
-        return (
-            [(".", first)]
-            if isinstance(first, h5py.Dataset)
-            else list(itertools.islice(walk(first), MAX_OBJECTS))
-        )
+        if isinstance(first, h5py.Dataset):
+            return [(".", first)]
+        return list(itertools.islice(walk(first), MAX_OBJECTS))
 
     def nbytes(self) -> int:
         return len(self.paths) * sum(one.nbytes for one in candidates_in(self.inside()))
 
 
 def largest_family(file: h5py.File) -> Family | None:
-    """Return the family with the most bytes among the shallowest ones, or None if the file has
-    none.
-    """
+    """Return the family with the most bytes among the shallowest, or None if there is none."""
     parents = [("", file)]
     for _ in range(_DEPTH):
         listed = [(prefix, group, names_in(group)) for prefix, group in parents]
-        if families := [family for parent in listed if (family := _family_in(*parent))]:
+        found = [_family_in(prefix, group, names) for prefix, group, names in listed]
+        families = [family for family in found if family is not None]
+        if families:
             return max(families, key=Family.nbytes)
         below = (
             (posixpath.join(at, name), child_of(group, name))
@@ -64,6 +60,7 @@ def largest_family(file: h5py.File) -> Family | None:
 
 
 def _family_in(prefix: str, group: h5py.Group, names: list[str]) -> Family | None:
+    """Return a family of all the group's members, or else of those with its commonest stem."""
     stems = [re.sub(r"[0-9]+", "0", name) for name in names]
     stem, count = max(Counter(stems).items(), key=lambda pair: pair[1], default=("", 0))
     numbered = [name for name, own in zip(names, stems, strict=True) if own == stem]
@@ -75,15 +72,13 @@ def _family_in(prefix: str, group: h5py.Group, names: list[str]) -> Family | Non
         # One odd name among numbered ones, such as "meta", is no member even if the few compared
         # don't include it.
         has_strays = members is names and len(names) > count > 0.8 * len(names)
-        if not has_strays and _are_alike(nodes, len(members), is_numbered=count == len(members)):
-            patterns = [
-                "*",
-                *(glob.escape(stem).replace("0", digits) for digits in ("[0-9]*", "*[0-9]")),
-            ]
-            for pattern in patterns:
-                if [name for name in names if fnmatch.fnmatchcase(name, pattern)] == members:
-                    paths = [posixpath.join(prefix, name) for name in members]
-                    return Family(posixpath.join(glob.escape(prefix), pattern), paths, nodes)
+        if has_strays or not _are_alike(nodes, len(members), is_numbered=count == len(members)):
+            continue
+        escaped = glob.escape(stem)
+        for pattern in ("*", escaped.replace("0", "[0-9]*"), escaped.replace("0", "*[0-9]")):
+            if [name for name in names if fnmatch.fnmatchcase(name, pattern)] == members:
+                paths = [posixpath.join(prefix, name) for name in members]
+                return Family(posixpath.join(glob.escape(prefix), pattern), paths, nodes)
     return None
 
 

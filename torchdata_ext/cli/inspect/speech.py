@@ -18,22 +18,19 @@ from torchdata_ext.speech.dataset import RATE_LABEL, SeqbinAudioDataset
 
 _LOOKED_AT = 200  # Recordings of a corpus.
 _DECODED = 10  # Seconds at the end of each, where one that was cut short shows it.
+_USUAL_RAW_RATE = 8000
 _SHOWN = 5  # Problems.
 _WORTH_PACKING = 1000  # Loose files.
 
 
 class _Survey:
-    """A survey counts the rates and read paths of the recordings that it is shown, and lists their
-    problems.
-    """
+    """A survey counts the rates and read paths of some recordings, and lists their problems."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
-        self.rates, self.paths, self.problems = (
-            Counter[int](),
-            Counter[str](),
-            list[dict[str, str]](),
-        )
+        self.rates: Counter[int] = Counter()
+        self.paths: Counter[str] = Counter()
+        self.problems: list[dict[str, str]] = []
 
     def add(self, row: int) -> None:
         try:
@@ -61,26 +58,34 @@ def _spread(rows: Array) -> list[int]:
 
 
 def _command(name: str, arguments: argparse.Namespace, *paths: str) -> str:
+    """Return another command of ours, with this one's options for reading the data."""
     flags = ["--root", arguments.root] if arguments.root else []
     flags += [f"--split={name}" for name in arguments.split or ()]
     if arguments.missing_text:
         flags.append(f"--missing-text={arguments.missing_text}")
     flags += [f"--column={role}={column or ''}" for role, column in arguments.column]
-    if arguments.raw_sample_rate != 8000:
+    if arguments.raw_sample_rate != _USUAL_RAW_RATE:
         flags.append(f"--raw-sample-rate={arguments.raw_sample_rate}")
     return shlex.join(["torchdata-ext", name, *flags, "--", *paths])
 
 
-def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Summary]:
-    """Return what `--json` prints about a corpus, and the summary that is printed otherwise."""
+def _dataset_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return those of the dataset's options that the command line has changed."""
+    splits = arguments.split or []
+    rate = arguments.raw_sample_rate
     options = {
+        "split": splits[0] if len(splits) == 1 else splits,
         "root": arguments.root,
         "columns": dict(arguments.column),
-        "raw_sample_rate": arguments.raw_sample_rate,
+        "raw_sample_rate": None if rate == _USUAL_RAW_RATE else rate,
+        "missing_text": arguments.missing_text,
     }
-    split = arguments.split[0] if len(arguments.split or ()) == 1 else arguments.split
-    options = {"split": split, **options, "missing_text": arguments.missing_text}
-    options = {name: value for name, value in options.items() if value and value != 8000}
+    return {name: value for name, value in options.items() if value}
+
+
+def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[str, Any], Summary]:
+    """Return what `--json` prints about a corpus, and the summary that is printed otherwise."""
+    options = _dataset_options(arguments)
     dataset = SeqbinAudioDataset(sources, **options)
     corpus = dataset._core.corpus
     recordings, survey = corpus.index.recordings(), _Survey(corpus)
@@ -100,7 +105,8 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
             "Loose files are slow to open. Pack them:\n    "
             f"{_command('pack', arguments, *sources, 'packed')}"
         )
-    if problems := survey.problems:
+    problems = survey.problems
+    if problems:
         lines = [
             "{file}, {place}: {reason}".format(**one).replace("\n", " ")
             for one in problems[:_SHOWN]
@@ -109,9 +115,12 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
         advice.append(f"To check every utterance:\n    {_command('verify', arguments, *sources)}")
     written = "".join(f", {name}={value!r}" for name, value in options.items())
     python = f"SeqbinAudioDataset({sources[0] if len(sources) == 1 else sources!r}{written})"
-    found = {"kind": "speech", "utterances": len(dataset), "recordings": len(recordings)}
-    found |= {"hours": float(dataset.durations.sum()) / 3600, "sample_rates": sorted(survey.rates)}
-    found |= {
+    found = {
+        "kind": "speech",
+        "utterances": len(dataset),
+        "recordings": len(recordings),
+        "hours": float(dataset.durations.sum()) / 3600,
+        "sample_rates": sorted(survey.rates),
         "read_paths": dict(survey.paths),
         "python": python,
         "advice": advice,
@@ -122,10 +131,6 @@ def describe(sources: list[str], arguments: argparse.Namespace) -> tuple[dict[st
     if rates:
         counts = [f"{count} at {rate} Hz" for rate, count in rates]
         rows.append((RATE_LABEL, ", ".join([*counts, seen])))
-    rows += [
-        (
-            "read path",
-            ", ".join([*(f"{count} {name}" for name, count in survey.paths.items()), seen]),
-        )
-    ]
+    paths = [f"{count} {name}" for name, count in survey.paths.items()]
+    rows.append(("read path", ", ".join([*paths, seen])))
     return found, summary._replace(rows=rows)

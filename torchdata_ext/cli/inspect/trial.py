@@ -44,22 +44,19 @@ def run_line(line: SuggestedCall, files: Any, *, reads: bool = True) -> TrialRes
         warnings.filterwarnings("ignore", category=RuntimeWarning)
         try:
             # Whatever comes from the file or the command line is in the text only as its repr.
-            dataset = eval(
-                line.python(files), {"ConcatHDF5Dataset": ConcatHDF5Dataset, "Column": Column}
-            )
+            names = {"ConcatHDF5Dataset": ConcatHDF5Dataset, "Column": Column}
+            dataset = eval(line.python(files), names)
             if not reads:
                 return TrialResult(dataset)
             columns = map(dataset.column, range(len(line.keys)))
-            if (
-                nbytes := sum(one.size // len(one) * one.dtype.itemsize for one in columns)
-            ) > _MAX_SAMPLE:
+            nbytes = sum(one.size // len(one) * one.dtype.itemsize for one in columns)
+            if nbytes > _MAX_SAMPLE:
                 return TrialResult(None, f"a sample would take {size(nbytes)}")
             for index in {0, len(dataset) - 1}:
                 dataset[index]
         except _ERRORS as error:
-            return TrialResult(
-                None, str(error) or type(error).__name__, is_mismatch=isinstance(error, Mismatch)
-            )
+            text = str(error) or type(error).__name__
+            return TrialResult(None, text, is_mismatch=isinstance(error, Mismatch))
     return TrialResult(dataset, warned=tuple(dict.fromkeys(str(one.message) for one in caught)))
 
 
@@ -74,7 +71,8 @@ def working_line(
         line = contents.line()
         if not line.keys:
             break
-        main, outcome = line.keys[0], _mend(line, files[0] if len(files) > 1 else given)
+        main = line.keys[0]
+        outcome = _mend(line, files[0] if len(files) > 1 else given)
         if outcome.dataset is None:
             main.unfit = _reason(outcome, files[0])
         elif len(files) == 1:
@@ -88,17 +86,17 @@ def working_line(
 def _for_all_files(
     contents: FileArrays, first: SuggestedCall, of_first: TrialResult, files: list[str], given: Any
 ) -> tuple[SuggestedCall, Any, TrialResult]:
-    """Widen a line that works for the first file to all of them, or else keep it and say what
-    stands in the way.
-    """
+    """Widen the first file's line to all files, or else keep it and say what stands in the way."""
     keys = [dataclasses.replace(key, options=dict(key.options)) for key in first.keys]
     line = dataclasses.replace(
         first, keys=keys, left_out=list(first.left_out), notes=list(first.notes)
     )
     # Most keys that don't join show it in a few files, where finding them is cheap.
     few = [files[k * (len(files) - 1) // (_FEW_FILES - 1)] for k in range(_FEW_FILES)]
-    for some in [few, given] if len(files) > _FEW_FILES else [given]:
-        if (outcome := _mend(line, some)).dataset is None:
+    stages = [few, given] if len(files) > _FEW_FILES else [given]
+    for some in stages:
+        outcome = _mend(line, some)
+        if outcome.dataset is None:
             break
     if outcome.dataset is not None and contents.writer == "pandas":
         outcome = _with_like_columns(line, files, given)
@@ -115,20 +113,21 @@ def _with_like_columns(line: SuggestedCall, files: list[str], given: Any) -> Tri
 
     pandas pickles what its tables hold.
     """
-    reasons = {
-        key.note: "codes that each file numbers in its own way" for key in line.keys if key.is_local
-    }
+
+    def name_of(key: Candidate) -> tuple[str, str]:
+        return key.name, repr(key.options.get("fields"))
+
+    # A key's note lists its columns, so the reasons go by that.
+    local = "codes that each file numbers in its own way"
+    reasons = {key.note: local for key in line.keys if key.is_local}
     for path in files[1:]:
         with reading(path, "/"):
-            theirs = {
-                (one.name, repr(one.options.get("fields"))): one.note
-                for one in FileArrays(open_file(path, None)).found
-            }
+            theirs = {name_of(one): one.note for one in FileArrays(open_file(path, None)).found}
         for key in line.keys:
-            if (note := theirs.get((key.name, repr(key.options.get("fields"))), "")) != key.note:
-                reasons.setdefault(
-                    key.note, f"it {key.note}, but in {path} it {note or 'has others'}"
-                )
+            note = theirs.get(name_of(key), "")
+            if note != key.note:
+                reason = f"it {key.note}, but in {path} it {note or 'has others'}"
+                reasons.setdefault(key.note, reason)
     if line.keys[0].note in reasons:
         return TrialResult(None, f"{line.keys[0].name!r}: {reasons[line.keys[0].note]}.")
     line.left_out += [(key.name, reasons[key.note]) for key in line.keys if key.note in reasons]
@@ -137,8 +136,9 @@ def _with_like_columns(line: SuggestedCall, files: list[str], given: Any) -> Tri
 
 
 def training_files(files: list[str], given: Any) -> tuple[list[str], Any, list[str]]:
-    """If the files' names tell training data from other splits, return only the former, their name,
-    and a note.
+    """Keep only the files for training, if their names tell them from other splits.
+
+    Return the files, how the line should name them, and any note.
     """
     shared = len(posixpath.dirname(os.path.commonprefix(files)))  # noqa: RUF071
     splits = [split_named(file[shared:]) for file in files]
@@ -178,19 +178,18 @@ def _mend(line: SuggestedCall, files: Any) -> TrialResult:
 def _fit_window(line: SuggestedCall, files: Any) -> None:
     """Shrink the patches to what the smallest source holds."""
     rows = dataclasses.replace(line.keys[0], options=line.keys[0].options | {"ragged": True})
-    dataset = run_line(
-        dataclasses.replace(line, keys=[rows], window=(), is_tiled=False), files, reads=False
-    ).dataset
-    if dataset is not None and (index := first_field(dataset).index) is not None:
-        row_shapes = [layout.row_shape for layout in index.used_layouts()]
-        least = [int(index.rows[index.rows > 0].min()), *map(min, zip(*row_shapes, strict=False))]
-        line.window = tuple(map(min, zip(line.window, least, strict=False)))
+    uncut = dataclasses.replace(line, keys=[rows], window=(), is_tiled=False)
+    dataset = run_line(uncut, files, reads=False).dataset
+    index = None if dataset is None else first_field(dataset).index
+    if index is None:
+        return
+    row_shapes = [layout.row_shape for layout in index.used_layouts()]
+    least = [int(index.rows[index.rows > 0].min()), *map(min, zip(*row_shapes, strict=False))]
+    line.window = tuple(map(min, zip(line.window, least, strict=False)))
 
 
 def _mend_key(line: SuggestedCall, key: Candidate, files: Any) -> TrialResult:
-    """Try a key beside the line's main one: as it is, then with shapes that vary, then with types
-    that do.
-    """
+    """Try a key beside the main one: as it is, with shapes that vary, and with types that do."""
     outcomes = []
     for more in _REMEDIES if key.is_numbers else _REMEDIES[:-1]:
         changed = dataclasses.replace(key, options=key.options | more)
@@ -205,20 +204,14 @@ def _mend_key(line: SuggestedCall, key: Candidate, files: Any) -> TrialResult:
 
 
 def _may_be_rounded(column: LazyColumn) -> bool:
-    """Return whether some samples from all over a column have numbers too large for float64 to hold
-    as integers.
-    """
+    """Return whether samples from all over a column have integers too large for float64."""
     count = min(len(column), max(2, _CHECKED_VALUES * len(column) // max(column.size, 1)))
-    return bool(
-        (abs(column[np.linspace(0, len(column) - 1, count).astype(np.int64)]) >= 2**53).any()
-    )
+    values = column[np.linspace(0, len(column) - 1, count).astype(np.int64)]
+    return bool((abs(values) >= 2**53).any())
 
 
 def _reason(outcome: TrialResult, files: Any) -> str:
-    is_one = isinstance(files, str) and paths.is_file(files)
-    text = (
-        outcome.error.replace(os.path.join(os.getcwd(), files), "this file")
-        if is_one
-        else outcome.error
-    )
+    text = outcome.error
+    if isinstance(files, str) and paths.is_file(files):
+        text = text.replace(os.path.join(os.getcwd(), files), "this file")
     return text.removesuffix(" Leave it out with keys=.").rstrip(".")

@@ -1,6 +1,4 @@
-"""What the programs that write HDF5 files mean by them: which arrays are data, and which axis
-counts samples.
-"""
+"""What the writers of HDF5 files mean: which arrays are data, and which axis counts samples."""
 
 import dataclasses
 import pickletools
@@ -24,12 +22,9 @@ _ANNDATA_PARTS = {
 
 
 def writer_of(file: h5py.File, found: list[Candidate]) -> str | None:
-    """Return the name of the program or convention that a file follows, if it is one that
-    we know.
-    """
-    if attribute_of(file, "encoding-type") == "anndata" or all(
-        name in file for name in ("X", "obs", "var")
-    ):
+    """Return the name of the program or convention that a file follows, if we know it."""
+    has_anndatas_parts = all(name in file for name in ("X", "obs", "var"))
+    if has_anndatas_parts or attribute_of(file, "encoding-type") == "anndata":
         return "anndata"
     if all(name in file for name in ("matrix", "row_attrs", "col_attrs")):
         return "loom"
@@ -49,18 +44,19 @@ def interpret(writer: str | None, found: list[Candidate]) -> list[Candidate]:
     if writer == "pandas":
         return [part for one in found for part in _pandas(one)]
     if writer is not None:
+        adjust = {"anndata": _anndata, "loom": _loom, "The Well": _well, "MATLAB": _matlab}[writer]
         for one in found:
-            {"anndata": _anndata, "loom": _loom, "The Well": _well, "MATLAB": _matlab}[writer](one)
+            adjust(one)
     return found
 
 
 def _anndata(one: Candidate) -> None:
     part = one.name.partition("/")[0]
     one.dimension, one.rank = "cells", int(one.name == "X")
-    if part not in ("X", "obs", "obsm"):
-        one.unfit = _ANNDATA_PARTS.get(
-            part, "per gene" if part.startswith("var") else "not per cell"
-        )
+    if part.startswith("var"):
+        one.unfit = "per gene"
+    elif part not in ("X", "obs", "obsm"):
+        one.unfit = _ANNDATA_PARTS.get(part, "not per cell")
     elif "__categories/" in one.name:
         one.unfit = "the names of categories"
     elif one.attribute("encoding-type").startswith("nullable"):
@@ -73,16 +69,15 @@ def _loom(one: Candidate) -> None:
     one.dimension, one.rank = "cells", int(one.name == "matrix")
     if one.name == "matrix":
         one.options["axis"] = 1
+    elif one.name.startswith("layers/"):
+        one.unfit = "another version of the matrix"
     elif not one.name.startswith("col_attrs/"):
-        one.unfit = (
-            "another version of the matrix" if one.name.startswith("layers/") else "not per cell"
-        )
+        one.unfit = "not per cell"
 
 
 def _well(one: Candidate) -> None:
-    if one.attribute("sample_varying") in ("False", "0") or one.name.startswith(
-        "boundary_conditions/"
-    ):
+    is_constant = one.attribute("sample_varying") in ("False", "0")
+    if is_constant or one.name.startswith("boundary_conditions/"):
         one.unfit = "no part of a trajectory"
 
 
@@ -110,61 +105,56 @@ def _dimensions(one: Candidate) -> list[str]:
 def _is_time(file: h5py.File, dimension: str) -> bool:
     if not dimension:
         return False
-    return bool(_TIME.fullmatch(posixpath.basename(dimension))) or " since " in attribute_of(
-        file[dimension], "units"
-    )
+    if _TIME.fullmatch(posixpath.basename(dimension)):
+        return True
+    return " since " in attribute_of(file[dimension], "units")
 
 
 def _netcdf(found: list[Candidate]) -> list[Candidate]:
-    """Take samples along time if some variable has it, and otherwise along the largest one's first
-    dimension.
-    """
-    found = [
-        one
-        for one in found
-        if not (isinstance(one.node, h5py.Dataset) and netcdf.is_bare(one.node))
-    ]
-    arrays = [
-        one
-        for one in found
-        if isinstance(one.node, h5py.Dataset) and one.stored_shape and one.nbytes
-    ]
+    """Take samples along time if a variable has it, or else along the largest's first dimension."""
+
+    def is_dataset(one: Candidate) -> bool:
+        return isinstance(one.node, h5py.Dataset)
+
+    found = [one for one in found if not (is_dataset(one) and netcdf.is_bare(one.node))]
+    arrays = [one for one in found if is_dataset(one) and one.stored_shape and one.nbytes]
     bounds = {one.attribute("bounds") for one in found}
     coordinates = {name for one in found for name in one.attribute("coordinates").split()}
     for one in arrays:
-        if posixpath.basename(one.name) in bounds:
+        name = posixpath.basename(one.name)
+        if name in bounds:
             one.unfit = "the bounds of a coordinate"
-        is_coordinate = (
-            posixpath.basename(one.name) in coordinates
-            or one.attribute("CLASS") == "DIMENSION_SCALE"
-        )
-        one.rank = (
-            -1 if is_coordinate else any(_is_time(one.node.file, name) for name in _dimensions(one))
-        )
-    main = max(
-        (one for one in arrays if not one.unfit),
-        key=lambda one: (one.rank, one.nbytes),
-        default=None,
-    )
-    if main is None:
+        if name in coordinates or one.attribute("CLASS") == "DIMENSION_SCALE":
+            one.rank = -1
+        elif any(_is_time(one.node.file, dimension) for dimension in _dimensions(one)):
+            one.rank = 1
+    usable = [one for one in arrays if not one.unfit]
+    if not usable:
         return found
-    file, dimensions = main.node.file, _dimensions(main)
-    along = next((name for name in dimensions if _is_time(file, name)), dimensions[0])
-    for one in arrays if along else ():
-        dimensions = _dimensions(one)
-        if along not in dimensions:
-            one.unfit = one.unfit or f"not along {along.lstrip('/')!r}"
-            continue
-        one.dimension = along
-        if axis := dimensions.index(along):
-            one.options["axis"] = axis
-        if one.node.name == along:  # A sample's own time or place is worth having beside it.
-            one.unfit = ""
-        if " since " in one.attribute("units"):
-            one.note = "gives seconds since 1970"
-        elif one.attribute("dtype").startswith("timedelta64"):
-            one.note = "gives seconds"
+    main = max(usable, key=lambda one: (one.rank, one.nbytes))
+    dimensions = _dimensions(main)
+    along = next((name for name in dimensions if _is_time(main.node.file, name)), dimensions[0])
+    if along:
+        for one in arrays:
+            _take_along(one, along)
     return found
+
+
+def _take_along(one: Candidate, along: str) -> None:
+    """Make a netCDF variable's samples run along a dimension, or mark it as unfit."""
+    dimensions = _dimensions(one)
+    if along not in dimensions:
+        one.unfit = one.unfit or f"not along {along.lstrip('/')!r}"
+        return
+    one.dimension = along
+    if dimensions[0] != along:
+        one.options["axis"] = dimensions.index(along)
+    if one.node.name == along:  # A sample's own time or place is worth having beside it.
+        one.unfit = ""
+    if " since " in one.attribute("units"):
+        one.note = "gives seconds since 1970"
+    elif one.attribute("dtype").startswith("timedelta64"):
+        one.note = "gives seconds"
 
 
 def _pandas_type(one: Candidate) -> str:
@@ -172,7 +162,8 @@ def _pandas_type(one: Candidate) -> str:
 
 
 def _pandas(one: Candidate) -> list[Candidate]:
-    if not (kind := _pandas_type(one)):
+    kind = _pandas_type(one)
+    if not kind:
         return [one]
     frame, last = posixpath.split(one.name)
     one.dimension = frame
@@ -184,51 +175,54 @@ def _pandas(one: Candidate) -> list[Candidate]:
         one.unfit = "pandas' index and column names"
         return [one]
     items = one.node.parent.get(last.replace("values", "items")) if last != "values" else None
-    names = (
-        []
-        if items is None or items.dtype.hasobject
-        else [text_of(name) for name in items[...].tolist()]
-    )
+    names = []
+    if items is not None and not items.dtype.hasobject:
+        names = [text_of(name) for name in items[...].tolist()]
     # pandas stores one dummy value for an empty array, and the true shape here.
     if one.attribute("shape"):
         one.unfit = "empty"
     elif one.attribute("PSEUDOATOM") == "object":
-        one.unfit = (
-            f"pandas pickled {listing(names, len(names)) or 'it'}. Write text with format='table'"
-        )
+        what = listing(names, len(names)) or "it"
+        one.unfit = f"pandas pickled {what}. Write text with format='table'"
     elif names:
         one.note = _columns_note(names, one.attribute("value_type"))
     return [one]
 
 
+def _member_kind(table: Candidate, name: str) -> str:
+    """Return "index", "text" or "category" for a member of a table, or else its type of number."""
+    if name == "index":
+        return "index"
+    if table.node.dtype[name].base.kind not in "biufc":
+        return "text"
+    if table.attribute(f"{name}_meta") == "category":
+        return "category"
+    return table.attribute(f"{name}_dtype")
+
+
 def _pandas_table(table: Candidate) -> list[Candidate]:
-    """Split a table into a key for each type of number, as pandas' fixed format does, since a
-    tensor has one type.
+    """Split a table into a key for each type of number, since a tensor has one type.
+
+    pandas' fixed format does the same.
     """
     dtype = table.node.dtype
     members: dict[str, list[str]] = {}
     for name in dtype.names:
-        is_category = table.attribute(f"{name}_meta") == "category"
-        kind = "category" if is_category else table.attribute(f"{name}_dtype")
-        kind = "index" if name == "index" else kind if dtype[name].base.kind in "biufc" else "text"
-        members.setdefault(kind, []).append(name)
+        members.setdefault(_member_kind(table, name), []).append(name)
+    remedy = "Without fields=, a sample is a dict of all the members"
     parts = []
     for kind, names in members.items():
-        columns = [
-            column
-            for name in names
-            for column in _listed(table.attribute(f"{name}_kind")) or [name]
-        ]
-        one = dataclasses.replace(
-            table, options={"fields": names}, note=_columns_note(columns, kind)
-        )
+        columns = []
+        for name in names:
+            columns += _listed(table.attribute(f"{name}_kind")) or [name]
+        one = dataclasses.replace(table, options={"fields": names})
+        one.note = _columns_note(columns, kind)
         one.nbytes = table.stored_shape[0] * sum(dtype[name].itemsize for name in names)
         one.is_local = kind == "category"
-        if kind in ("index", "text"):
-            what = (
-                "its index" if kind == "index" else f"the text in {listing(columns, len(columns))}"
-            )
-            one.unfit = f"{what}. Without fields=, a sample is a dict of all the members"
+        if kind == "index":
+            one.unfit = f"its index. {remedy}"
+        elif kind == "text":
+            one.unfit = f"the text in {listing(columns, len(columns))}. {remedy}"
         parts.append(one)
     return parts
 
@@ -242,19 +236,15 @@ def _listed(pickled: str) -> list[str]:
         steps = list(pickletools.genops(pickled.encode(errors="surrogateescape")))
     except ValueError:
         return []
-    return [
-        str(value)
-        for code, value, _ in steps
-        if code.name in ("UNICODE", "STRING", "INT", "LONG", "FLOAT")
-    ]
+    wanted = ("UNICODE", "STRING", "INT", "LONG", "FLOAT")
+    return [str(value) for code, value, _ in steps if code.name in wanted]
 
 
 def _columns_note(names: list[str], kind: str) -> str:
-    note = f"has the column{'s' * (len(names) > 1)} {listing(names, len(names))}"
+    noun = "columns" if len(names) > 1 else "column"
+    note = f"has the {noun} {listing(names, len(names))}"
     if kind == "category":
         return f"{note}, as codes that each file numbers in its own way"
-    return (
-        f"{note}, as the integers of {kind}"
-        if kind.startswith(("datetime64", "timedelta64"))
-        else note
-    )
+    if kind.startswith(("datetime64", "timedelta64")):
+        return f"{note}, as the integers of {kind}"
+    return note
