@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.batching.computed_plan import Batches, Ends, TileOrder
+from torchdata_ext.batching.computed_plan import BatchEnds, ComputedBatches, TileOrder
 from torchdata_ext.batching.planner import (
     EpochPart,
-    Identity,
     Plan,
+    PlanIdentity,
     Planner,
     PlanSettings,
     epoch_generator,
@@ -76,7 +76,7 @@ class BlockPlanner(Planner):
             self.tiling = blocks.tiling
         else:
             blocks = blocks.listed()
-        self.given: Identity | None = {
+        self.given: PlanIdentity | None = {
             "drop_last": bool(drop_last),
             # Hashed now, so that the indices needn't be kept.
             "subset's indices": _subset_fingerprint(blocks.places, blocks.edges),
@@ -101,7 +101,7 @@ class BlockPlanner(Planner):
     def dataset_length(self) -> int:
         return self.length
 
-    def _identify(self) -> Identity:
+    def _identify(self) -> PlanIdentity:
         edges = self.edges if self.tiling is None else np.append(self.tiling.edges, -1)
         return {
             "batch_size": int(self.size),
@@ -158,7 +158,7 @@ class BlockPlanner(Planner):
         if self.tiling is None:
             return super().rank_plan(epoch, rank, ranks, earlier, settings)
         parts = [*earlier, EpochPart(ranks, 0)]
-        batches = Batches(self.samples, self.size, _all_lanes(settings, parts[0].ranks))
+        batches = ComputedBatches(self.samples, self.size, _all_lanes(settings, parts[0].ranks))
         for part in parts:
             steps_per_rank(len(batches), batches.samples, part.ranks)  # It refuses too few samples.
             batches.split_for(part.ranks)
@@ -166,8 +166,8 @@ class BlockPlanner(Planner):
         random = epoch_generator(settings["seed"], epoch)
         # These three are indexed as a plan's arrays are, and work out what is asked for.
         order: Any = TileOrder(self.tiling, settings["pool"], random, settings["lanes"])
-        starts: Any = Ends(batches, rank, ranks, end=0)
-        stops: Any = Ends(batches, rank, ranks, end=1)
+        starts: Any = BatchEnds(batches, rank, ranks, end=0)
+        stops: Any = BatchEnds(batches, rank, ranks, end=1)
         return Plan(order, starts, stops)
 
     def summary(self) -> Summary:

@@ -11,8 +11,8 @@ from torchdata_ext.batching.edges import buckets_of, edges_for, members_of
 from torchdata_ext.batching.limits import BatchLimits, checked_lengths, columns
 from torchdata_ext.batching.mix import Mix
 from torchdata_ext.batching.planner import (
-    Identity,
     Plan,
+    PlanIdentity,
     Planner,
     PlanSettings,
     fingerprint,
@@ -66,7 +66,7 @@ class BucketPlanner(Planner):
         drop_last: bool,
     ) -> None:
         """Settle the buckets' edges, members and batch sizes, which every epoch shares."""
-        self.limits: Identity | None = {**limits.identity(), "drop_last": bool(drop_last)}
+        self.limits: PlanIdentity | None = {**limits.identity(), "drop_last": bool(drop_last)}
         self.costs = limits.costs if limits.has_cost and self.largest_first else None
         """What each sample takes of the budget, if `largest_first` needs more than its length."""
         first_lengths = columns(self.lengths)[0]
@@ -115,7 +115,7 @@ class BucketPlanner(Planner):
         plan = self.whole_plan(epoch=1, ranks=1)
         return [steps.padding(lengths, plan) for lengths in columns(self.lengths)]
 
-    def _identify(self) -> Identity:
+    def _identify(self) -> PlanIdentity:
         identity = dict(self.limits or {})
         if not self.even:
             identity["even"] = False

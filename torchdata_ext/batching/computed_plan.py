@@ -106,7 +106,7 @@ class TileOrder:
         return self._tiling.samples(tiles[slots], places - edges[slots])
 
 
-class Batches:
+class ComputedBatches:
     """These are an epoch's batches as places in its order.
 
     Batch k is in lane `k % lanes`, which is one stretch of it.
@@ -165,10 +165,10 @@ class Batches:
         self._next += more
 
 
-class Ends:
+class BatchEnds:
     """This stands in for the starts of one rank's batches, or with `end` 1 for their stops."""
 
-    def __init__(self, batches: Batches, rank: int, ranks: int, end: int) -> None:
+    def __init__(self, batches: ComputedBatches, rank: int, ranks: int, end: int) -> None:
         self._batches = batches
         self._numbers = range(rank, len(batches), ranks)
         self._end = end

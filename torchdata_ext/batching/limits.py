@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_ext.batching.planner import Identity
+from torchdata_ext.batching.planner import PlanIdentity
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import short_repr
 
@@ -116,8 +116,8 @@ class BatchLimits:
             )
         return costs
 
-    def identity(self) -> Identity:
-        found: Identity = {"batch_size": self._batch_size, "max_batch_length": self._budgets[0]}
+    def identity(self) -> PlanIdentity:
+        found: PlanIdentity = {"batch_size": self._batch_size, "max_batch_length": self._budgets[0]}
         if self._has_two_lengths:
             found["two lengths"] = True
             found["the second max_batch_length"] = [*self._budgets, None][1]

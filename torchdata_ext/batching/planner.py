@@ -23,7 +23,7 @@ from torchdata_ext.system.ranks import has_unused_mesh, replica_and_count, value
 PlanSettings = dict[str, int]
 """What shapes an epoch but may change between epochs: the seed, and what suits the machine."""
 
-Identity = dict[str, str | float | None]
+PlanIdentity = dict[str, str | float | None]
 """What a state must share with the sampler that loads it, by name. A string is a `fingerprint`."""
 
 
@@ -132,7 +132,7 @@ class Planner:
         """Return the settings that a new epoch begins with."""
         return {"seed": self.seed}
 
-    def _identify(self) -> Identity:
+    def _identify(self) -> PlanIdentity:
         """Return the options and data that decide the plan.
 
         Each fingerprint comes after those that it depends on.
@@ -152,7 +152,7 @@ class Planner:
     # Plans.
 
     @functools.cached_property
-    def identity(self) -> Identity:
+    def identity(self) -> PlanIdentity:
         return self._identify()
 
     def whole_plan(

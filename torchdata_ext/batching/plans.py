@@ -1,6 +1,6 @@
 """The public side of our samplers: iterating over a plan, and saving the place in it.
 
-A state names its plan in two parts. It is refused by a sampler with another `Identity`, and it
+A state names its plan in two parts. It is refused by a sampler with another `PlanIdentity`, and it
 brings along the `PlanSettings` that its epoch began with.
 """
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DistributedSampler, Sampler
 
-from torchdata_ext.batching.planner import EpochPart, Identity, Plan, Planner, PlanSettings
+from torchdata_ext.batching.planner import EpochPart, Plan, PlanIdentity, Planner, PlanSettings
 from torchdata_ext.compat import callers
 from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.core.summary import Displayed, Summary
@@ -231,7 +231,7 @@ def _check_state(state: dict[str, Any], planner: Planner) -> None:
         )
 
 
-def _differences(saved: Identity, ours: Identity) -> list[str]:
+def _differences(saved: PlanIdentity, ours: PlanIdentity) -> list[str]:
     """Describe each option that differs, and the first fingerprint, from which the rest follow."""
     saved = {**_SINCE_VERSION_3, **saved}
     options, fingerprints = [], []

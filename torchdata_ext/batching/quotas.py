@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.batching.mix import Shares
-from torchdata_ext.batching.planner import Identity, fingerprint
+from torchdata_ext.batching.planner import PlanIdentity, fingerprint
 from torchdata_ext.batching.steps import interleaving, ramps, shuffled_within
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
@@ -35,7 +35,7 @@ ONE = 1 << BITS
 Places on the line are integers, so that sums over many rounds are exact.
 """
 
-Line = tuple[Array, Array]
+QuotaLine = tuple[Array, Array]
 """Where each quota begins and ends. It is a plain tuple, since stored pickles hold it."""
 
 
@@ -61,9 +61,9 @@ class Quotas:
     samples: int
     """The number of samples in an epoch, or the least if it varies."""
 
-    _line: Line
+    _line: QuotaLine
     """Each cell's samples in an epoch, or with a `_batch_line` its share of its bucket."""
-    _batch_line: Line | None = None
+    _batch_line: QuotaLine | None = None
     """Each bucket's batches in an epoch, if several buckets have to give full ones."""
 
     def __init__(
@@ -144,7 +144,7 @@ class Quotas:
     def shares(self) -> Shares:
         return Shares._make(self._shares)
 
-    def identity(self) -> Identity:
+    def identity(self) -> PlanIdentity:
         groups, passes = fingerprint(self.shares().codes), fingerprint(self.shares().passes)
         return {"mix": True, "mix's groups": groups, "mix's weights or epoch_size": passes}
 
@@ -299,7 +299,7 @@ def _wrap(places: Array, sizes: Array, spans: Array) -> None:
     places -= each
 
 
-def line_of(quotas: Array, total: int, order: Array | slice = slice(None)) -> Line:
+def line_of(quotas: Array, total: int, order: Array | slice = slice(None)) -> QuotaLine:
     """Lay the quotas on a line in that order.
 
     Their sum must be `total`, but for rounding errors.
@@ -311,13 +311,13 @@ def line_of(quotas: Array, total: int, order: Array | slice = slice(None)) -> Li
     return highs - widths, highs
 
 
-def teeth(line: Line, shift: Any, doublings: int = 0) -> Array:
+def teeth(line: QuotaLine, shift: Any, doublings: int = 0) -> Array:
     """Count the teeth on each quota, of 2 ** `doublings` combs evenly spaced from `shift` on."""
     lows, highs = line
     return ((highs + shift) >> (BITS - doublings)) - ((lows + shift) >> (BITS - doublings))
 
 
-def drawn_in(line: Line, rounds: int | Array, shift: int | Array) -> Array:
+def drawn_in(line: QuotaLine, rounds: int | Array, shift: int | Array) -> Array:
     """Count each quota's draws in the first so many rounds, which may be given for each.
 
     Round 0 has this `shift`.
@@ -334,7 +334,7 @@ def drawn_in(line: Line, rounds: int | Array, shift: int | Array) -> Array:
     return drawn
 
 
-def most_batches(line: Line, buckets: Array, sizes: Array) -> int:
+def most_batches(line: QuotaLine, buckets: Array, sizes: Array) -> int:
     """Return the most batches that any round needs, by sliding the comb all the way.
 
     `buckets` has each quota's bucket, and `sizes` each bucket's batch size.

@@ -123,7 +123,7 @@ class Turn(NamedTuple):
     """The event of any training step that must end before this batch takes device memory."""
 
 
-class Sent(NamedTuple):
+class SentBatch(NamedTuple):
     """This is a batch whose copies have been queued."""
 
     batch: Any
@@ -198,7 +198,7 @@ class DeviceLane:
         after = self._steps[-back] if back <= len(self._steps) else None
         return Turn(self.accelerator.current_stream(), after)
 
-    def send(self, batch: Any, turn: Turn) -> Sent:
+    def send(self, batch: Any, turn: Turn) -> SentBatch:
         """Queue the batch's copies.
 
         The dicts here are by position among the batch's movable values.
@@ -230,7 +230,7 @@ class DeviceLane:
             rest = {n: value for n, value in enumerate(values) if n not in moved}
             moved |= self._move_rest(rest, slot, turn.stream)
         each = (moved[n] for n in range(len(values)))
-        return Sent(map_movables(lambda _: next(each), batch), borrowed, slot.event)
+        return SentBatch(map_movables(lambda _: next(each), batch), borrowed, slot.event)
 
     def _move_rest(self, values: dict[int, Any], slot: _HostBuffer, stream: Any) -> dict[int, Any]:
         """Move objects and odd tensors on the consumer's stream.
@@ -279,7 +279,7 @@ class DeviceLane:
             hosts[n] = shaped_like(tensor, run)
         return hosts, runs[-1] if packed else None
 
-    def receive(self, sent: Sent) -> Any:
+    def receive(self, sent: SentBatch) -> Any:
         """Return the batch, safe to use on the caller's current stream."""
         self._mark_step()
         self._stepping_on = stream = self.accelerator.current_stream()
