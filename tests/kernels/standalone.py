@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -277,7 +278,7 @@ def check_refusals(kernels, level):
             bytes_,
             1,
         ),
-        (kernels.unchanged, bytes_, 0.0),
+        (kernels.unchanged, {0: SimpleNamespace(record=b"short")}, [0], 0.0),
         (kernels.place, level, floats, floats[:7]),
         (kernels.place, level, bytes_.reshape(2, 8), floats),
     ]:
@@ -299,14 +300,17 @@ def check_unchanged(kernels):
     with tempfile.TemporaryFile() as file:
         status = os.fstat(file.fileno())
         times = *divmod(status.st_mtime_ns, 10**9), *divmod(status.st_ctime_ns, 10**9)
-        record = misaligned(
-            np.array([file.fileno(), 0, *times, status.st_nlink, np.float64(5).view(np.int64)] * 2)
-        )
-        assert kernels.unchanged(record, 5.0) and not kernels.unchanged(record, 5.1)
-        for field in range(8, 15):
+        due = np.float64(5).view(np.int64)
+        record = np.array([file.fileno(), 0, *times, status.st_nlink, due])
+        kept = {"good": SimpleNamespace(record=record.tobytes())}
+        assert kernels.unchanged(kept, ["good"] * 2, 5.0) and kernels.unchanged(kept, [], 9.0)
+        assert not kernels.unchanged(kept, ["good"], 5.1)
+        assert not kernels.unchanged(kept, ["good", "closed"], 0.0)
+        for field in range(7):
             wrong = record.copy()
             wrong[field] -= 1000
-            assert not kernels.unchanged(wrong, 0.0)
+            kept["wrong"] = SimpleNamespace(record=wrong.tobytes())
+            assert not kernels.unchanged(kept, ["good", "wrong"], 0.0)
 
 
 def main():

@@ -16,10 +16,10 @@ BEST_LEVEL: int
 MAX_WINDOW: int
 MAX_ITEM: int
 
-def unchanged(records: _Buffer, now: float, /) -> bool:
-    """Tell whether every open file is as its record says, and none is overdue.
+def unchanged(kept: dict[Any, Any], keys: list[Any], now: float, /) -> bool:
+    """Tell whether each key has an open file in `kept`, as its `record` says and not overdue.
 
-    `storage.open_files` packs them.
+    `storage.open_files` packs the records.
     """
 
 def plan(

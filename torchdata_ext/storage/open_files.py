@@ -14,7 +14,6 @@ from typing import Any
 
 from torchdata_ext.kernels import extension
 from torchdata_ext.storage.local import LocalFile, Stamp
-from torchdata_ext.storage.source import ByteSource
 from torchdata_ext.system.per_process import PerProcess
 
 if sys.platform != "win32":
@@ -22,7 +21,8 @@ if sys.platform != "win32":
     import resource
 
 _PATH_SECONDS = 5.0  # Another machine can replace a file without our descriptor showing it.
-_ALWAYS, _MOST = 8, 8192
+_ALWAYS = 8  # Each dataset may keep so many files open, whatever the others do.
+_MOST = 8192  # All together keep no more than this.
 # select() fails on descriptors from this number on, so the lower ones are left to others.
 _SELECT_LIMIT = 1024
 _RECORD = struct.Struct("7qd")  # What the kernel compares, as kernels/c/call_files.c lays it out.
@@ -31,6 +31,7 @@ _kept_in_process: "weakref.WeakSet[_Kept]" = weakref.WeakSet()
 
 
 def descriptor_limit() -> int:
+    """Return how many files this process may have open."""
     if sys.platform == "win32":
         return 512
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -43,46 +44,30 @@ def _signs(fd: int) -> tuple[int, int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
 
 
+def _move_up(file: LocalFile) -> None:
+    """Give a file a descriptor beyond those that select() takes, if there are plenty."""
+    has_plenty = descriptor_limit() >= 4 * _SELECT_LIMIT
+    if sys.platform != "win32" and has_plenty and file.fd < _SELECT_LIMIT:
+        with contextlib.suppress(OSError):
+            low, file.fd = file.fd, fcntl.fcntl(file.fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
+            os.close(low)
+
+
 class _Kept:
-    """This is an open file, with what its descriptor showed when its path was last found
-    in order.
-    """
+    """This is an open file, with what its descriptor showed when its path was last in order."""
 
     def __init__(self, file: LocalFile) -> None:
-        self.file = file
-        if (
-            sys.platform != "win32"
-            and file.fd < _SELECT_LIMIT
-            and descriptor_limit() >= 4 * _SELECT_LIMIT
-        ):
-            with contextlib.suppress(OSError):
-                low, file.fd = file.fd, fcntl.fcntl(file.fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
-                os.close(low)
-        self.signs = _signs(file.fd)
+        _move_up(file)
+        self.file, self.signs = file, _signs(file.fd)
         self.renew(time.monotonic())
         _kept_in_process.add(self)
 
     def renew(self, now: float) -> None:
         """Note that the file's path is in order at this time."""
-        (size, modified, changed, links), self.due = self.signs, now + _PATH_SECONDS
+        size, modified, changed, links = self.signs
         times = *divmod(modified, 10**9), *divmod(changed, 10**9)
+        self.due = now + _PATH_SECONDS
         self.record = _RECORD.pack(self.file.fd, size, *times, links, self.due)
-
-
-class OpenFileCheck:
-    """This keeps a few files open, and tells at the least cost that they are as they were when last
-    checked.
-    """
-
-    def __init__(self, held: list[_Kept]) -> None:
-        self._held, self._records = held, b"".join([kept.record for kept in held])
-
-    def holds(self) -> bool:
-        """Return True if nothing has changed.
-
-        Otherwise it takes a `check` to know, and then a new watch.
-        """
-        return extension.compiled.unchanged(self._records, time.monotonic())
 
 
 class OpenFiles:
@@ -103,11 +88,10 @@ class OpenFiles:
         return OpenFiles, ()
 
     def _has_room(self) -> bool:
-        return len(self._kept.get()) < _ALWAYS or len(_kept_in_process) < min(
-            descriptor_limit() // 4, _MOST
-        )
+        budget = min(descriptor_limit() // 4, _MOST)
+        return len(self._kept.get()) < _ALWAYS or len(_kept_in_process) < budget
 
-    def get(self, stamp: Stamp) -> ByteSource:
+    def get(self, stamp: Stamp) -> LocalFile:
         """Return the file, which is checked against its stamp if it has to be opened."""
         own = self._kept.get()
         kept = own.get(stamp)
@@ -126,42 +110,17 @@ class OpenFiles:
         return kept
 
     def _accept(self, stamp: Stamp, file: LocalFile | None) -> None:
-        """Check a file, and remember a new inode, so that its contents are compared only the first
-        time.
-        """
+        """Check a file, and remember a new inode, so that its contents are compared only once."""
         known = self._renumbered.get(stamp, stamp)
-        if (inode := known.check(file)) != known.inode:
+        inode = known.check(file)
+        if inode != known.inode:
             self._renumbered[stamp] = stamp._replace(inode=inode)
-
-    def watch(self, stamps: list[Stamp]) -> OpenFileCheck | None:
-        """Return a watch on these files, or None without the kernels, or unless they are few and
-        open.
-        """
-        held: list[Any] = list(map(self._kept.get().get, stamps))
-        return (
-            OpenFileCheck(held)
-            if extension.level is not None and len(held) <= _ALWAYS and all(held)
-            else None
-        )
-
-    def is_unchanged(self, stamp: Stamp) -> bool:
-        """Return True if an open file is as it was when last checked.
-
-        Otherwise it takes a `check` to know.
-        """
-        kept = self._kept.get().get(stamp)
-        return kept is not None and extension.compiled.unchanged(kept.record, time.monotonic())
 
     def check(self, stamps: list[Stamp]) -> None:
         """Raise `DataError` if any of these files is no longer as it was."""
         own, now = self._kept.get(), time.monotonic()
-        if extension.level is not None:
-            # So that no other thread closes one during the call.
-            held: list[Any] = list(map(own.get, stamps))
-            if all(held) and extension.compiled.unchanged(
-                b"".join([kept.record for kept in held]), now
-            ):
-                return
+        if extension.level is not None and extension.compiled.unchanged(own, stamps, now):
+            return
         for stamp in stamps:
             kept = own.get(stamp)
             if kept is None:

@@ -1,7 +1,7 @@
 """Values of which a source has one: a whole dataset, or an attribute."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -71,8 +71,8 @@ class WholeReader(_PerSourceReader):
 
     def read(self, sources: Array, rows: Array) -> values.ColumnValues:
         index = self.index
-        if index.files.is_remote and (self.ragged or not self._all_direct):
-            self._fetch_ahead(sources.tolist())
+        if self.ragged or not self._all_direct:
+            index.files.prefetch(self._plain_ranges(sources))
         if self.ragged:
             return [
                 self._one(source, np.empty(self.shapes[source], self.dtype))
@@ -88,14 +88,14 @@ class WholeReader(_PerSourceReader):
                 self._one(source, out[position, ...])
         return out
 
-    def _fetch_ahead(self, sources: list[int]) -> None:
-        index, ranges = self.index, []
-        for source in sources:
+    def _plain_ranges(self, sources: Array) -> Iterator[tuple[int, int, int]]:
+        """Yield the file, offset and size of each of these datasets that lies in one piece."""
+        index = self.index
+        for source in sources.tolist():
             layout = self.layouts[index.layout[source]]
             if not layout.declined:
                 size = math.prod(index.shapes[source]) * layout.element.dtype.itemsize
-                ranges.append((index.file.item(source), index.offset.item(source), size))
-        index.files.prefetch(ranges)
+                yield index.file.item(source), index.offset.item(source), size
 
     def bytes_in_files(self) -> PlainRows | None:
         plain = self._all_direct and not self.ragged and self.sample_bytes

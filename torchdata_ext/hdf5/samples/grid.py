@@ -38,11 +38,11 @@ class RowSelection:
         rows = self._bases[runs] + (indices if self.stride == 1 else indices * self.stride)
         return runs if self._one_run_each else self.sources[runs], rows
 
-    def run_at(self, index: int) -> tuple[int, int, int]:
-        """Return where the run that has this sample ends, and the sample's source and row."""
+    def run_at(self, index: int) -> tuple[int, int, int, int]:
+        """Return the start, stop, row at index 0 and source of the run that has this sample."""
         run = bisect.bisect(self._ends.data, index)  # NumPy takes longer to start a search.
-        row = self._bases.item(run) + index * self.stride
-        return self._ends.item(run), self.sources.item(run), row
+        stop = self._ends.item(run)
+        return stop - self.counts.item(run), stop, self._bases.item(run), self.sources.item(run)
 
     def runs(self) -> Array:
         """Return three rows: each run's end, the row that it gives index 0, and its source."""

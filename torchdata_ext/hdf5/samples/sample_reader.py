@@ -37,12 +37,11 @@ from torchdata_ext.hdf5.scan.file_scan import HDF5Index, joined_index
 from torchdata_ext.hdf5.scan.layout import Element
 from torchdata_ext.kernels import extension
 from torchdata_ext.kernels.gather import Gather, MappedRows
-from torchdata_ext.storage.open_files import OpenFileCheck
 
 _INT64 = np.dtype(np.int64)
 _PIECE = 1 << 18  # Samples to locate at a time.
 _SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
-_KEPT_SOURCES = 8  # Each holds its files open.
+_KEPT_RUNS = 1024
 
 
 class SampleOptions(NamedTuple):
@@ -79,12 +78,16 @@ class RunPlan(NamedTuple):
     """Whether the compiled gather takes one of the keys."""
 
 
-class _RunSource(NamedTuple):
-    """This holds what `read_run` needs of a source, which takes longer to find than a row."""
+class _RowRun(NamedTuple):
+    """This describes the samples from `start` up to `stop`, which are rows of one source."""
 
+    start: int
+    stop: int
+    base: int
+    """The row that index 0 would have."""
+    source: int
     name: str
     files: list[int]
-    quick_check: OpenFileCheck | None
 
 
 class CompiledGather:
@@ -110,10 +113,10 @@ class CompiledGather:
         columns = {}
         for reader, (index, first_row, row_bytes, total) in self._plain.items():
             size = reader.sample_bytes
-            space = index.files.space_for(size, total) if index.files.can_map_all else None
-            if space is not None:
+            mapped = index.files.mapped(None, size, total)
+            if mapped is not None:
                 offsets = index.offset + first_row * row_bytes
-                columns[reader] = MappedRows(space.mapped, index.file, offsets, row_bytes, size)
+                columns[reader] = MappedRows(mapped, index.file, offsets, row_bytes, size)
         if not columns:
             return [], None
         return list(columns), Gather(self._rows.runs(), self._rows.stride, list(columns.values()))
@@ -161,7 +164,9 @@ class SampleReader:
         self._row_options = RowOptions(window, index.lengths, options.cache_bytes, series)
         self.readers = readers = _column_readers(index, options, self._row_options, source_ids)
         self._files = _files_by_source(readers)
-        self._run_sources: dict[int, _RunSource] = {}
+        self._runs: dict[int, _RowRun] = {}
+        """The runs that slices were read from, by their starts."""
+        self._last_run = _RowRun(start=0, stop=0, base=0, source=0, name="", files=[])
         windows = [reader.window for reader in readers if reader.window]
         self._lowest = min([0, *(window[0] for window in windows)])
         self._highest = max([0, *(window[-1] for window in windows)])
@@ -173,9 +178,6 @@ class SampleReader:
         self.length = self.grid.length
         self._settle()
         index.files.close_handles()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run_sources": {}}
 
     def _number_samples(self, where: Where | None) -> SampleGrid:
         index, options, readers, kept = self.index, self._options, self.readers, None
@@ -241,8 +243,6 @@ class SampleReader:
         touched = sources
         if self._series is not None:
             touched = self._series.sources_between(sources, rows, self._lowest, self._highest)
-        if self.index.files.must_check_first:
-            self._check(touched)
         try:
             if picks is not None:
                 return [reader.read_part(sources, rows, corners, picks) for reader in readers]
@@ -294,36 +294,42 @@ class SampleReader:
 
         This makes no index arrays, which would cost more than so small a read does.
         """
+        run = self._last_run
+        if not run.start <= start < run.stop:
+            if not 0 <= start < self.length:
+                return None
+            run = self._last_run = self._run_at(start)
+        _, end, base, source, name, numbers = run
         readers, few, has_plain = plan
-        rows, files, count = self.grid.rows, self.index.files, stop - start
-        if not 0 <= start < self.length or (count > 1 and rows.stride > 1):
-            return None
-        end, source, row = rows.run_at(start)
-        if stop > end or (count > few and has_plain):  # A mapping is quicker for many bytes.
-            return None
-        name, numbers, quick_check = self._run_sources.get(source) or self._run_source(source)
+        files, stride, count = self.index.files, self.grid.rows.stride, stop - start
+        row = base + start * stride
         if count == 1:
             fetch.mark(name, "row", row)
+        elif stride > 1 or stop > end:
+            return None
+        if count > few and has_plain:  # A mapping is quicker for many bytes.
+            return None
         if count > few or files.is_cold():
             files.note_batch()
-        if quick_check is None and files.must_check_first:
-            files.check(numbers)
         try:
-            if len(readers) == 1:  # Even a comprehension shows in the time.
-                return [readers[0].read_run(source, row, count)]
-            return [reader.read_run(source, row, count) for reader in readers]
+            found = []
+            for reader in readers:  # A comprehension would show in the time.
+                found.append(reader.read_run(source, row, count))
+            return found
         finally:
-            if quick_check is None or not quick_check.holds():
-                self._run_sources.pop(source, None)  # The next read gets a new quick check.
-                files.check(numbers)
+            files.check(numbers)
 
-    def _run_source(self, source: int) -> _RunSource:
-        numbers = [each.item(source) for each in self._files]
-        found = _RunSource(str(self.sources[source]), numbers, self.index.files.watch(numbers))
-        if len(self._run_sources) >= _KEPT_SOURCES:
-            self._run_sources.clear()
-        self._run_sources[source] = found
-        return found
+    def _run_at(self, index: int) -> _RowRun:
+        """Return the run that has this sample. Describing one takes longer than reading a row."""
+        start, stop, base, source = self.grid.rows.run_at(index)
+        run = self._runs.get(start)
+        if run is None:
+            if len(self._runs) >= _KEPT_RUNS:
+                self._runs.clear()
+            files = [each.item(source) for each in self._files]
+            run = _RowRun(start, stop, base, source, str(self.sources[source]), files)
+            self._runs[start] = run
+        return run
 
     # One key
 

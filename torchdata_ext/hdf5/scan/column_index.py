@@ -15,7 +15,6 @@ from torchdata_ext.hdf5.scan.filters import BLOSC, load_plugin, missing_filter
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.scan.opening import open_dataset, open_file
 from torchdata_ext.hdf5.scan.sources import Source
-from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.sharing import SharesArrays
 from torchdata_ext.storage.store import Store
@@ -80,17 +79,6 @@ class HDF5Files(FileSet):
             return dataset
 
         return self._h5_datasets.get((file, name), open_it)
-
-    def mapped(self, files: Array, size: int, total: int) -> Mapped | None:
-        """Return memory that shows these files, or None if such pieces, out of `total` bytes, are
-        to be read.
-        """
-        space = None if self.is_cold() else self.space_for(size, total)
-        if space is None or not (
-            len(space.files) == len(self.stamps) or self._map(space, self.distinct(files))
-        ):
-            return None
-        return space.mapped
 
 
 class ColumnIndex(SharesArrays):

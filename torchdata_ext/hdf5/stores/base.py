@@ -5,9 +5,7 @@ and a store overrides one of them only where it has a much quicker way.
 """
 
 import math
-import os
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +16,12 @@ from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.stores.boxes import Boxes, BoxPattern, strides_of
 from torchdata_ext.hdf5.stores.cache import BandCache, Targets
-from torchdata_ext.storage.local import LocalFile
 
 _BYTE = np.dtype(np.uint8)
 # At a time, to bound the index arrays and the unwanted values.
 _BOXES, _SPARE_BYTES = 1 << 17, 16 << 20
 
 ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
-_HAS_PREADV = hasattr(os, "preadv")
 
 
 class LayoutStore(ABC):
@@ -103,16 +99,6 @@ class LayoutStore(ABC):
         """Fill `out` with consecutive whole rows of one source, at best without index arrays."""
         if self.bands is None or not self.bands.read_run(source, first, out, self._read_bands):
             self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
-
-    def _read_at(self, number: int, offset: int, out: Any) -> None:
-        """Fill a small array from one place in the file with this number."""
-        file = self.index.files.source(number)
-        # Making a view of the bytes costs half as much as reading them does.
-        count = 0
-        if _HAS_PREADV and type(file) is LocalFile:
-            count = os.preadv(file.fd, (out,), offset)
-        if count != out.nbytes:
-            file.read_ranges([(offset, flat_bytes(out).data)])
 
     def read_region(
         self,

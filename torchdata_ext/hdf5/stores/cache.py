@@ -310,11 +310,11 @@ class BandCache:
     A band is the chunks that hold the same rows, or a block of rows of a remote file.
 
     Args:
-        is_remote: Whether bands are such blocks, which changes only the wording of a warning.
+        is_block: Whether bands are such blocks, which changes only the wording of a warning.
     """
 
-    def __init__(self, index: ColumnIndex, cache: ChunkCache, rows: int, is_remote: bool) -> None:
-        self._index, self.rows, self._is_remote = index, rows, is_remote
+    def __init__(self, index: ColumnIndex, cache: ChunkCache, rows: int, is_block: bool) -> None:
+        self._index, self.rows, self._is_block = index, rows, is_block
         self._slots, self._first_keys = cache
 
     def read_rows(self, sources: Array, rows: Array, out: Array, read_bands: ReadBands) -> bool:
@@ -370,7 +370,7 @@ class BandCache:
     def _warn_if_thrashing(self, source: int) -> None:
         if not (self._slots.is_thrashing and self._index.files.warned.take()):
             return
-        if self._is_remote:
+        if self._is_block:
             how = f"is fetched in blocks of {self.rows:,} rows, each"
         else:
             how = f"is in chunks of {self.rows:,} rows, each decoded whole"

@@ -197,9 +197,8 @@ class DirectDecoder:
         found, files = self._chunk_index, self._index.files
         offsets, sizes = found.offsets.take(numbers).tolist(), found.sizes.take(numbers).tolist()
         masks = found.masks.take(numbers).tolist()
-        if len(numbers) > 1 and files.is_cold():
-            ranges = zip(self._index.file[sources].tolist(), offsets, sizes, strict=True)
-            files.prefetch(sorted(one for one in ranges if one[1] != UNWRITTEN))
+        ranges = zip(self._index.file[sources].tolist(), offsets, sizes, strict=True)
+        files.prefetch(one for one in ranges if one[1] != UNWRITTEN)
         each = zip(sources.tolist(), numbers.tolist(), offsets, sizes, masks, targets, strict=True)
         # File by file, since there may be more files than descriptors.
         jobs = iter(sorted(each, key=operator.itemgetter(1)))

@@ -17,7 +17,6 @@ from torchdata_ext.hdf5.stores.plain import PlainStore
 from torchdata_ext.hdf5.stores.through_h5py import H5pyStore
 
 _MAX_BAND = 1 << 30  # Rows of a larger band are read as regions, a chunk at a time.
-_SMALL_REMOTE_ROW, _REMOTE_BLOCK = 16 << 10, 256 << 10
 
 
 class ColumnStores:
@@ -96,8 +95,8 @@ class ColumnStores:
             share = sum(sizes[number] for number in numbers) / total
             cache = self._cache(numbers, keys, shape, dtype, share)
             for number in numbers:
-                rows, is_remote = self._band_rows[number], self._block_rows[number] > 0
-                self.by_layout[number].bands = BandCache(self.index, cache, rows, is_remote)
+                rows, is_block = self._band_rows[number], self._block_rows[number] > 0
+                self.by_layout[number].bands = BandCache(self.index, cache, rows, is_block)
 
     def _cache(
         self,
@@ -162,9 +161,8 @@ class ColumnStores:
 
 
 def _block_rows(index: ColumnIndex, layout: Layout) -> int:
-    """Return how many rows to fetch at a time if they are small, plain and remote, and else 0."""
-    is_plain = not (layout.is_cached or layout.declined)
-    if not (index.files.is_remote and is_plain and 0 < layout.row_bytes < _SMALL_REMOTE_ROW):
+    """Return how many plain rows to fetch at a time, or 0 if they are read one by one."""
+    if layout.is_cached or layout.declined:
         return 0
-    rows = min(_REMOTE_BLOCK // layout.row_bytes, int(index.rows.max()))
+    rows = min(index.files.rows_per_block(layout.row_bytes), int(index.rows.max()))
     return rows if rows > 1 else 0

@@ -194,7 +194,7 @@ class PlainStore(LayoutStore):
             self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
         elif self.is_contiguous and not is_large:
             offset = self.index.offset.item(source) + first * self._piece_bytes
-            self._read_at(self.index.file.item(source), offset, out)
+            self.index.files.read_into(self.index.file.item(source), offset, out)
         elif is_large or not self._read_run_from_chunks(source, first, out):
             super().read_run(source, first, out)
 
@@ -210,7 +210,7 @@ class PlainStore(LayoutStore):
             return False
         offset = chunk_index.offsets.item(band) + within * self._piece_bytes
         file = self.index.file.item(source)
-        self._read_at(file, offset, out[:count])
+        self.index.files.read_into(file, offset, out[:count])
         if count < len(out):
-            self._read_at(file, chunk_index.offsets.item(band + 1), out[count:])
+            self.index.files.read_into(file, chunk_index.offsets.item(band + 1), out[count:])
         return True

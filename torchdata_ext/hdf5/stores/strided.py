@@ -95,8 +95,7 @@ def _read_spans(files: HDF5Files, numbers: Array, records: Array, steps: Array, 
     reads = list(
         zip(numbers[firsts].tolist(), starts.tolist(), sizes.tolist(), places.tolist(), strict=True)
     )
-    if len(reads) > 1 and files.is_cold():
-        files.prefetch(read[:3] for read in reads)
+    files.prefetch(read[:3] for read in reads)
     scratch, flat = np.empty(int((places + sizes).max()), np.uint8), flat_bytes(out)
     view, edges = scratch.data, [*firsts.tolist(), len(records)]
     for first, stop in itertools.pairwise([*groups.tolist(), len(reads)]):

@@ -221,7 +221,7 @@ class H5pyStore(LayoutStore):
         extents = self._extents[source]
         _, stop, file, start = extents[:, extents[1].searchsorted(first, "right")].tolist()
         if first + len(out) <= stop and out.nbytes <= base.ONE_READ:
-            self._read_at(file, start + first * self._row_bytes, out)
+            self.index.files.read_into(file, start + first * self._row_bytes, out)
         else:
             super().read_run(source, first, out)
 
