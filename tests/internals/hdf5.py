@@ -7,11 +7,11 @@ PLACES = {
     "read_run": "hdf5.samples.sample_reader:SampleReader.read_run",
     "one_read_bytes": "hdf5.stores.base:ONE_READ",
     "decode_chunk": "hdf5.stores.codecs:FilterPipeline.undo",
-    "decode_bands": "hdf5.stores.chunked:DirectDecoder.read_bands",
-    "decode_patch_chunks": "hdf5.stores.chunked:DirectDecoder.read_chunks",
-    "decode_through_h5py": "hdf5.stores.chunked:chunk_through_h5py",
-    "decode_threads": "hdf5.stores.chunked:threads_to_spare",
-    "decode_on_threads": "hdf5.stores.chunked:run_all",
+    "decode_bands": "hdf5.stores.decoders:DirectDecoder.read_bands",
+    "decode_patch_chunks": "hdf5.stores.decoders:DirectDecoder.read_chunks",
+    "decode_through_h5py": "hdf5.stores.decoders:chunk_through_h5py",
+    "decode_threads": "hdf5.stores.decoders:threads_to_spare",
+    "decode_on_threads": "hdf5.stores.decoders:run_all",
     "near_boxes": "hdf5.stores.boxes:_NEAR",
     "strided_gap": "hdf5.stores.strided:_GAP",
     "strided_span": "hdf5.stores.strided:_SPAN",
@@ -44,7 +44,7 @@ def reads_rows_in_place(dataset):
     h5py.
     """
     return [
-        store.extents(0).size > 0
+        bool(store.extents(0).each)
         for store in dataset._sample_reader.readers[0].stores.by_layout.values()
     ]
 

@@ -21,7 +21,7 @@ def test_a_slot_that_is_decoded_while_the_cache_grows_is_kept(by_run):
             targets[0][:] = key
 
         if by_run:
-            cache.read_run(key, 0, out, decode)
+            cache.read_run(key, 0, 1, out, lambda _, slot: decode(_, [slot]))
         else:
             cache.read_rows(np.array([key]), np.array([0]), out, decode)
         return out[0, -1]

@@ -166,7 +166,7 @@ class ChunkIndex(SharesArrays):
         """Return the number of a source's first band."""
         if source in self._unlisted:
             self._list(source)
-        return int(self._first(source))
+        return self._first_band.item(source) if self._is_everything else int(self._first(source))
 
     def locate(self, sources: Array, rows: Array) -> tuple[Array, Array]:
         """Each row's band, and its place in it."""
@@ -175,13 +175,6 @@ class ChunkIndex(SharesArrays):
                 self._list(source)
         bands, within = np.divmod(rows, self.band_rows)
         return bands + self._first(sources), within
-
-    def bands_at(self, sources: Array, rows: Array) -> Array:
-        """Return each row's band."""
-        # A slice's missing band, for which NumPy's calls would be most of the time.
-        if len(rows) == 1:
-            return np.array([self.first_band(sources.item()) + rows.item() // self.band_rows])
-        return self.locate(sources, rows)[0]
 
     def chunks_at(self, sources: Array, places: Array) -> Array:
         """Return the number of the chunk that holds each place, as an index into the flattened

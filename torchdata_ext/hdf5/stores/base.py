@@ -57,7 +57,7 @@ class LayoutStore(ABC):
 
     def read_rows(self, sources: Array, rows: Array, out: Array) -> None:
         """Fill `out[k]` with row `rows[k]` of `sources[k]`."""
-        if self.bands is None or not self.bands.read_rows(sources, rows, out, self._read_bands):
+        if self.bands is None or not self.bands.read_rows(sources, rows, out, self):
             self._read_uncached(sources, rows, out)
 
     @abstractmethod
@@ -68,12 +68,13 @@ class LayoutStore(ABC):
     def _read_whole_rows(self, sources: Array, rows: Array, out: Array) -> None:
         """Read rows with all their values, and past any cache of bands."""
 
-    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
-        """Fill each target with the band that begins at that row, for a store that has `bands`.
-
-        Rows beyond the source's end get any values.
-        """
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+        """Fill each target with the band that begins at that row, for a store that has `bands`."""
         raise NotImplementedError
+
+    def read_band(self, source: int, first: int, target: Array) -> None:
+        """Do the same for one band."""
+        self.read_bands(np.array([source]), np.array([first]), [target])
 
     def _read_uncached(self, sources: Array, rows: Array, out: Array) -> None:
         if self._row_region is None:
@@ -97,8 +98,11 @@ class LayoutStore(ABC):
 
     def read_run(self, source: int, first: int, out: Array) -> None:
         """Fill `out` with consecutive whole rows of one source, at best without index arrays."""
-        if self.bands is None or not self.bands.read_run(source, first, out, self._read_bands):
-            self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
+        if self.bands is None or not self.bands.read_run(source, first, out, self):
+            self._read_run_as_rows(source, first, out)
+
+    def _read_run_as_rows(self, source: int, first: int, out: Array) -> None:
+        self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
 
     def read_region(
         self,

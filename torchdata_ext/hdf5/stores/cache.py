@@ -3,12 +3,10 @@
 A single call can then make a batch from many of them.
 """
 
-import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.warning import warn
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.kernels.slots import cached_rows
+from torchdata_ext.system.per_process import PerProcess
 
 Targets = Sequence[Array] | Array
 """Contiguous arrays to decode into, which may be the items of one array."""
@@ -23,19 +22,30 @@ DecodeIntoSlots = Callable[[Array, Targets], None]
 """Fills each array with the data of the key at that position in the batch."""
 CopyFromSlots = Callable[[Array, Array, Array], None]
 """Takes the array of all slots, some of their numbers, and the positions to serve from those."""
-ReadBands = Callable[[Array, Array, Targets], None]
-"""Takes sources and first rows, and fills each target with the band that begins there."""
 
 _SCRATCH_BYTES = 2 << 20
 _SMALL_SLOT = 4096  # Up to this many bytes, copying a slot costs less than making a view of it.
 _GROWTH = 4
 _MANY_KEYS = 1 << 22  # Beyond this, an array with a place for each key would take too much memory.
+_LARGE_ROW = 8192  # Such rows are copied one by one, with no array in between.
 _ENOUGH = 32  # Keys decoded a second time, before we judge.
 _WASTE = 6  # Rows decoded for each one used. Workers that share a pool stay below it.
 # In place of its slot, a key was never asked for, was given up, or is being decoded.
 _NEVER, _EVICTED, _COMING = -1, -2, -3
-_NO_SLOTS, _FIRST = np.zeros(0, np.int64), np.zeros(1, np.int64)
 _CLAIMED = np.iinfo(np.int64).max  # The time of use of a slot that is being filled.
+
+
+class BandReader(Protocol):
+    """This is the side of a store that fills its cache of bands.
+
+    Rows beyond a source's end get any values.
+    """
+
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+        """Fill each target with the band that begins at that row."""
+
+    def read_band(self, source: int, first: int, target: Array) -> None:
+        """Do the same for one band, without the cost of index arrays."""
 
 
 class _SparseSlots:
@@ -63,7 +73,7 @@ class SlotCache:
     """This cache keeps the most recently used chunks, or bands of them, decoded.
 
     A thread claims slots under the lock and decodes into them outside it, so that others can read
-    meanwhile. The array grows as it fills. Neither a fork nor a pickle carries the contents along.
+    meanwhile. The array grows as it fills.
 
     Args:
         shape: The shape of a slot.
@@ -72,27 +82,22 @@ class SlotCache:
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], keys: int, limit: int) -> None:
-        self._shape, self._dtype, self._keys, self._limit, self._pid = shape, dtype, keys, limit, 0
+        self._shape, self._dtype, self._keys = shape, dtype, keys
         self._slot_bytes = max(1, math.prod(shape) * dtype.itemsize)
         self._count = max(1, min(keys, limit // self._slot_bytes))
         self.holds_all = self._count >= keys
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SlotCache, (self._shape, self._dtype, self._keys, self._limit)
-
-    def _prepare(self) -> None:
-        with _allocating.setdefault(os.getpid(), threading.Lock()):
-            if self._pid == os.getpid():
-                return
-            self._slots = np.empty((0, *self._shape), self._dtype)
-            # An empty slot has the key after the last.
-            has_few = self._keys <= _MANY_KEYS
-            self._slot_of: Any = np.full(self._keys + 1, _NEVER) if has_few else _SparseSlots()
-            self._key_in = self._used_at = np.empty(0, np.int64)
-            self._clock = self._again = self._rows_used = self._fresh = 0
-            self._lock = threading.Lock()
-            self._changed = threading.Condition(self._lock)
-            self._pid = os.getpid()
+        self._slots = np.empty((0, *shape), dtype)
+        self._slot_of: Any = np.full(keys + 1, _NEVER) if keys <= _MANY_KEYS else _SparseSlots()
+        self._key_in = np.empty(0, np.int64)
+        """Each slot's key. An empty slot has the key after the last."""
+        self._used_at = np.empty(0, np.int64)
+        self._clock = 0
+        self._fresh = 0
+        """The first slot that was never used."""
+        self._decoded_again = self._rows_used = 0
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting_threads = 0
 
     def _grow(self, needed: int) -> None:
         """Make room. Sizes are fractions of the limit, so the copy never takes memory past it."""
@@ -106,8 +111,6 @@ class SlotCache:
 
     def is_first_sight(self, keys: Array) -> bool:
         """Return whether most of these keys were never asked for, and note that they now are."""
-        if self._pid != os.getpid():
-            self._prepare()
         with self._lock:
             new = keys[self._slot_of[keys] == _NEVER]
             if len(new):
@@ -123,8 +126,6 @@ class SlotCache:
         out: Array,
     ) -> bool:
         """Fill `out` as `cached_rows` does if all its rows are in slots, and return whether so."""
-        if self._pid != os.getpid():
-            self._prepare()
         with self._lock:
             self._clock += 1
             tables = self._slot_of, self._used_at, self._clock, self._slots
@@ -135,50 +136,63 @@ class SlotCache:
 
     def read_rows(self, keys: Array, within: Array, out: Array, decode: DecodeIntoSlots) -> None:
         """Fill `out[k]` with row `within[k]` of the slot of `keys[k]`."""
-        if self._pid != os.getpid():
-            self._prepare()
         with self._lock:
             self._clock += 1
             self._rows_used += len(keys)
 
             def copy(memory: Array, slots: Array, positions: Array) -> None:
-                if out[0].nbytes < 8192:
+                if out[0].nbytes < _LARGE_ROW:
                     out[positions] = memory[slots, within[positions]]
                     return
-                # Large rows go one by one, with no copy in between.
                 for position, slot in zip(positions.tolist(), slots.tolist(), strict=True):
                     out[position] = memory[slot, within[position]]
 
             self._serve(keys, copy, decode)
 
-    def read_run(self, key: int, first: int, out: Array, decode: DecodeIntoSlots) -> bool:
-        """Fill `out` from row `first` of one key's slot on. Return whether it was missing."""
-        if self._pid != os.getpid():
-            self._prepare()
+    def read_run(
+        self, key: int, first: int, rows: int, out: Array, decode: Callable[[int, Array], None]
+    ) -> bool:
+        """Fill `out` from row `first` of a key on, and go on with the next keys.
+
+        Return whether any of them was missing.
+
+        Args:
+            rows: How many rows each of these keys has.
+            decode: Fills a slot with the data of a key.
+        """
+        done, total, missed = 0, len(out), False
         with self._lock:
-            slot = self._slot_of.item(key)
-            missed = slot < 0
-            while slot < 0:
-                free = _NO_SLOTS if slot == _COMING else self._free_slots(1)
-                if len(free):
-                    self._fill(free.item(), key, functools.partial(decode, _FIRST))
-                else:
-                    self._changed.wait()
+            self._rows_used += total
+            while done < total:
                 slot = self._slot_of.item(key)
-            self._clock += 1
-            self._used_at[slot] = self._clock
-            self._rows_used += len(out)
-            out[...] = self._slots[slot, first : first + len(out)]
+                if slot < 0:
+                    self._bring(key, slot, decode)
+                    missed = True
+                    continue
+                self._clock += 1
+                self._used_at[slot] = self._clock
+                part = self._slots[slot, first:rows][: total - done]
+                out[done : done + len(part)] = part
+                key, first, done = key + 1, 0, done + len(part)
         return missed
+
+    def _bring(self, key: int, state: int, decode: Callable[[int, Array], None]) -> None:
+        """Decode a missing key, or wait if other threads have claimed it or every slot."""
+        if state != _COMING:
+            is_full = self._fresh == self._count
+            slot = int(self._used_at.argmin()) if is_full else self._free_slots(1).item()
+            if self._used_at.item(slot) != _CLAIMED:
+                self._decoded_again += state == _EVICTED
+                self._fill(slot, key, decode, key, self._slots[slot])
+                return
+        self._wait()
 
     def has(self, key: int) -> bool:
         """Return whether a key is in a slot at this moment."""
-        return self._pid == os.getpid() and self._slot_of.item(key) >= 0
+        return self._slot_of.item(key) >= 0
 
     def serve(self, keys: Array, copy: CopyFromSlots, decode: DecodeIntoSlots) -> None:
         """Have `copy` serve each position in `keys` once, from a slot that holds its key."""
-        if self._pid != os.getpid():
-            self._prepare()
         with self._lock:
             self._clock += 1
             self._serve(keys, copy, decode)
@@ -200,16 +214,26 @@ class SlotCache:
             wanted, firsts = np.unique(keys[absent], return_index=True)
             if len(wanted) > self._count and self._slots.nbytes < _SCRATCH_BYTES:
                 # The waves would be too small.
-                self._again += int(np.count_nonzero(self._slot_of[wanted] == _EVICTED))
+                self._note_repeats(wanted)
                 self._slot_of[wanted] = _EVICTED
                 self._unlocked(serve_once, self._shape, self._dtype, keys, waiting, copy, decode)
                 return
             free = self._free_slots(len(wanted))
-            if len(free):
-                positions = absent[firsts[: len(free)]]
-                self._fill(free, wanted[: len(free)], functools.partial(decode, positions))
-            else:  # Other threads are decoding these keys, or into every slot.
-                self._changed.wait()
+            if not len(free):  # Other threads are decoding these keys, or into every slot.
+                self._wait()
+                continue
+            wanted, positions = wanted[: len(free)], absent[firsts[: len(free)]]
+            self._note_repeats(wanted)
+            self._fill(free, wanted, decode, positions, self._targets(free))
+
+    def _note_repeats(self, keys: Array) -> None:
+        self._decoded_again += int(np.count_nonzero(self._slot_of[keys] == _EVICTED))
+
+    def _targets(self, slots: Array) -> Targets:
+        """Return views of these slots, or one copy of them all if they are small."""
+        if self._slot_bytes <= _SMALL_SLOT:
+            return self._slots[slots]
+        return [self._slots[slot] for slot in slots.tolist()]
 
     def _free_slots(self, count: int) -> Array:
         """Return up to so many slots that no thread has claimed, of those used longest ago."""
@@ -218,39 +242,40 @@ class SlotCache:
             self._grow(self._fresh)
         if first + count <= self._count:
             return np.arange(first, first + count)
-        if count == 1:
-            oldest = self._used_at.argmin(axis=0, keepdims=True)
-            return _NO_SLOTS if self._used_at.item(oldest.item()) == _CLAIMED else oldest
         slots = self._used_at.argpartition(min(count, self._count) - 1)[:count]
         return slots[self._used_at[slots] != _CLAIMED]
 
     def _fill(
-        self, slots: Array | int, keys: Array | int, decode: Callable[[Targets], None]
+        self, slots: Any, keys: Any, decode: Callable[..., None], which: Any, targets: Targets
     ) -> None:
-        """Claim slots for these keys, and have `decode` fill them, or else leave them empty.
+        """Claim slots for keys, and fill them by `decode(which, targets)` or leave them empty.
 
-        One slot and its key come as plain numbers, since an array of one costs several times more.
+        The slots and keys are two arrays, or two numbers. `targets` are views or a copy of them.
         """
-        slot_of, memory, done = self._slot_of, self._slots, False
-        targets: Targets
-        if isinstance(slots, int):
-            is_copy, targets = False, [memory[slots]]
-        else:
-            is_copy = self._slot_bytes <= _SMALL_SLOT
-            targets = memory[slots] if is_copy else [memory[slot] for slot in slots.tolist()]
+        slot_of, memory = self._slot_of, self._slots
+        is_copy = isinstance(targets, np.ndarray) and targets.base is not memory
         try:
             slot_of[self._key_in[slots]] = _EVICTED
-            self._again += int(np.count_nonzero(slot_of[keys] == _EVICTED))
             slot_of[keys], self._used_at[slots] = _COMING, _CLAIMED
-            self._unlocked(decode, targets)
+            self._unlocked(decode, which, targets)
             # Another thread may have grown the array meanwhile.
             if is_copy or memory is not self._slots:
-                self._slots[np.atleast_1d(slots)] = targets
-            done = True
+                self._slots[slots] = targets
+            slot_of[keys], self._key_in[slots] = slots, keys
+        except BaseException:
+            slot_of[keys], self._key_in[slots] = _EVICTED, self._keys
+            raise
         finally:
-            slot_of[keys], self._key_in[slots] = (slots, keys) if done else (_EVICTED, self._keys)
             self._used_at[slots] = 0
-            self._changed.notify_all()
+            if self._waiting_threads:
+                self._changed.notify_all()
+
+    def _wait(self) -> None:
+        self._waiting_threads += 1
+        try:
+            self._changed.wait()
+        finally:
+            self._waiting_threads -= 1
 
     def _unlocked(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -262,10 +287,8 @@ class SlotCache:
     @property
     def is_thrashing(self) -> bool:
         """Whether slots are decoded again and again for a few rows each, as in a shuffle."""
-        return self._again >= _ENOUGH and self._again * self._shape[0] > _WASTE * self._rows_used
-
-
-_allocating: dict[int, threading.Lock] = {}  # By process, since a fork may copy one that is held.
+        again = self._decoded_again
+        return again >= _ENOUGH and again * self._shape[0] > _WASTE * self._rows_used
 
 
 def leading(targets: Targets, count: int) -> Targets:
@@ -300,7 +323,7 @@ def serve_once(
 class ChunkCache(NamedTuple):
     """This holds slots that several layouts share, with the first key of each source in them."""
 
-    slots: SlotCache
+    slots: PerProcess[SlotCache]
     first_keys: Array
 
 
@@ -317,58 +340,62 @@ class BandCache:
         self._index, self.rows, self._is_block = index, rows, is_block
         self._slots, self._first_keys = cache
 
-    def read_rows(self, sources: Array, rows: Array, out: Array, read_bands: ReadBands) -> bool:
+    def read_rows(self, sources: Array, rows: Array, out: Array, store: BandReader) -> bool:
         """Fill `out` with these rows, or return False if they are better read past the cache."""
-        if self._slots.read_kept(sources, rows, self._first_keys, self.rows, out):
+        slots = self._slots.get()
+        if slots.read_kept(sources, rows, self._first_keys, self.rows, out):
             return True
         keys, within = np.divmod(rows, self.rows)
         keys += self._first_keys[sources]
         # A worker that lives for one epoch meets each row once, and gains nothing by keeping it.
-        if self.rows == 1 and self._slots.is_first_sight(keys):
+        if self.rows == 1 and slots.is_first_sight(keys):
             return False
 
         def decode(positions: Array, targets: Targets) -> None:
             firsts = rows[positions] - within[positions]
-            read_bands(sources[positions], firsts, leading(targets, self.rows))
+            store.read_bands(sources[positions], firsts, leading(targets, self.rows))
 
-        self._slots.read_rows(keys, within, out, decode)
-        self._warn_if_thrashing(sources.item(0))
+        slots.read_rows(keys, within, out, decode)
+        if slots.is_thrashing:
+            self._warn_of_thrashing(sources.item(0))
         return True
 
-    def read_run(self, source: int, first: int, out: Array, read_bands: ReadBands) -> bool:
+    def read_run(self, source: int, first: int, out: Array, store: BandReader) -> bool:
         """Fill `out` with consecutive rows, or return False if `read_rows` suits them better."""
-        size, first_key, count = self.rows, self._first_keys.item(source), len(out)
-        if size == 1 and (count > 1 or not self._slots.has(first_key + first)):
-            return False
-        if count <= size - first % size:
-            self._read_within_band(source, first, out, read_bands)
+        size, slots = self.rows, self._slots.get()
+        if len(out) > size:
+            if size == 1 or slots.holds_all:
+                return False
+            self._read_long_run(source, first, out, store)
             return True
-        if count > size and self._slots.holds_all:
+        first_key = self._first_keys.item(source)
+        if size == 1 and not slots.has(first_key + first):
             return False
-        # Whole bands go straight into the batch, since keeping them would push others out.
+
+        def decode(key: int, slot: Array) -> None:
+            store.read_band(source, (key - first_key) * size, slot[:size])
+
+        missed = slots.read_run(first_key + first // size, first % size, size, out, decode)
+        if missed and slots.is_thrashing:
+            self._warn_of_thrashing(source)
+        return True
+
+    def _read_long_run(self, source: int, first: int, out: Array, store: BandReader) -> None:
+        """Decode whole bands straight into `out`, since keeping them would push others out."""
+        size, slots, first_key = self.rows, self._slots.get(), self._first_keys.item(source)
         starts, targets = [], []
-        for start in range(first - first % size, first + count, size):
+        for start in range(first - first % size, first + len(out), size):
             part = out[max(start - first, 0) : start + size - first]
-            if len(part) < size or self._slots.has(first_key + start // size):
-                self._read_within_band(source, max(start, first), part, read_bands)
+            if len(part) < size or slots.has(first_key + start // size):
+                self.read_run(source, max(start, first), part, store)
             else:
                 starts.append(start)
                 targets.append(part)
         if starts:
-            read_bands(np.full(len(starts), source), np.array(starts), targets)
-        return True
+            store.read_bands(np.full(len(starts), source), np.array(starts), targets)
 
-    def _read_within_band(self, source: int, first: int, out: Array, read_bands: ReadBands) -> None:
-        band, within = divmod(first, self.rows)
-
-        def decode(_: Array, targets: Targets) -> None:
-            read_bands(np.array([source]), np.array([first - within]), leading(targets, self.rows))
-
-        if self._slots.read_run(self._first_keys.item(source) + band, within, out, decode):
-            self._warn_if_thrashing(source)
-
-    def _warn_if_thrashing(self, source: int) -> None:
-        if not (self._slots.is_thrashing and self._index.files.warned.take()):
+    def _warn_of_thrashing(self, source: int) -> None:
+        if not self._index.files.warned.take():
             return
         if self._is_block:
             how = f"is fetched in blocks of {self.rows:,} rows, each"

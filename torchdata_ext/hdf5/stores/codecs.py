@@ -17,10 +17,9 @@ from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.kernels import chunks
 
 ChunkCodec = Callable[..., Any]
-"""Decodes a buffer into `out`, a flat array of bytes, and returns the part of that array which it
-filled.
-"""
-_SMALL_CHUNK = 2048
+"""Decodes a buffer into `out`, a flat array of bytes, and returns the part that it filled."""
+SMALL_CHUNK = 2048
+"""Up to this many bytes, a codec takes less time than the Python around it."""
 _BIG, _LITTLE = struct.Struct(">I"), struct.Struct("<I")
 _NAMES = {filters.GZIP: "deflate", filters.LZF: "lzf", filters.ZSTD: "zstd", filters.LZ4: "lz4h5"}
 
@@ -35,11 +34,10 @@ class NeedsPlugin(Exception):
 
 
 class FilterPipeline:
-    """A pipeline undoes the filters that one chunk went through, except a shuffle at the very
-    start.
+    """A pipeline undoes the filters that a chunk went through.
 
-    Its caller can undo that one while copying the values, and `leaves_shuffled` says whether it has
-    to.
+    `undo` leaves out a shuffle at the very start, since its caller can undo that while copying the
+    values. `leaves_shuffled` says whether there is one.
 
     Args:
         mask: HDF5's bit for each filter that was skipped for this chunk.
@@ -47,18 +45,23 @@ class FilterPipeline:
 
     def __init__(self, layout: Layout, mask: int) -> None:
         self._item = layout.element.dtype.itemsize
-        applied = [code for position, code in enumerate(layout.filters) if not mask >> position & 1]
-        applied = [code for code in applied if code != filters.SHUFFLE or self._item > 1]
+        applied = []
+        for position, code in enumerate(layout.filters):
+            is_skipped = mask >> position & 1 or (code == filters.SHUFFLE and self._item == 1)
+            if not is_skipped:
+                applied.append(code)
         self.leaves_shuffled = applied[:1] == [filters.SHUFFLE]
-        applied = applied[self.leaves_shuffled :]
+        if self.leaves_shuffled:
+            del applied[0]
         self._checks_stored = applied[-1:] == [filters.FLETCHER32]
-        applied = applied[: len(applied) - self._checks_stored]
+        if self._checks_stored:
+            del applied[-1]
         # netCDF takes the checksum first, so it is shuffled and compressed along with the values.
-        self._checks_decoded, self._unshuffles = (
-            filters.FLETCHER32 in applied,
-            filters.SHUFFLE in applied,
-        )
+        self._checks_decoded = filters.FLETCHER32 in applied
+        self._unshuffles = filters.SHUFFLE in applied
         codecs = [code for code in applied if code not in (filters.FLETCHER32, filters.SHUFFLE)]
+        self._code = codecs[0] if codecs else None
+        self._settings = layout.settings
         self._codec = _codec(codecs[0], layout) if codecs else _copy
 
     def undo(self, data: Any, out: Array) -> None:
@@ -77,6 +80,36 @@ class FilterPipeline:
                 planes = plain[:whole].copy().reshape(self._item, -1)
                 chunks.unshuffle(planes, plain[:whole].view(f"V{self._item}"))
             out[:] = _checked(plain)
+
+    def undo_all(self, stored: list[Any], size: int) -> Array:
+        """Return a row of `size` bytes for each of many small chunks, with every filter undone."""
+        decode = None if self._checks_decoded else _small_codec(self._code, self._settings, size)
+        if decode is None:
+            rows = np.empty((len(stored), size), np.uint8)
+            for data, row in zip(stored, rows, strict=True):
+                self.undo(data, row)
+        else:
+            rows = self._join(stored, size, decode)
+        if not self.leaves_shuffled:
+            return rows
+        values = np.empty_like(rows)
+        planes = rows.reshape(len(rows), self._item, -1).swapaxes(0, 1)
+        chunks.unshuffle(planes, values.view(f"V{self._item}"))
+        return values
+
+    def _join(self, stored: list[Any], size: int, decode: Callable[[Any], Any]) -> Array:
+        """Decode each chunk to new bytes, which is quicker than making an array for it."""
+        plain = bytearray()
+        for data in map(_checked, stored) if self._checks_stored else stored:
+            one = decode(data)
+            if len(one) != size:
+                raise ValueError(f"a chunk gives {len(one):,} bytes instead of {size:,}")
+            plain += one
+        if self._code == filters.BITSHUFFLE:
+            # Each chunk was one block, so together they are like one large chunk.
+            item = self._settings[0]
+            plain = _library().bitshuffle_decode(plain, itemsize=item, blocksize=size // item)
+        return np.frombuffer(plain, np.uint8).reshape(-1, size)
 
 
 def _checked(data: Any) -> memoryview:
@@ -99,22 +132,58 @@ def _copy(data: Any, out: Array) -> Any:
 def _inflate_small(data: Any, out: Array) -> Any:
     """Decode a small gzip chunk, for which zlib is done before imagecodecs has started."""
     # It is damaged, and zlib would take any amount of memory for it.
-    if len(data) > 2 * _SMALL_CHUNK:
+    if len(data) > 2 * SMALL_CHUNK:
         return _library().deflate_decode(data, out=out)
+    return _copy(_inflate(data), out)
+
+
+def _inflate(data: Any) -> bytes:
     try:
-        return _copy(zlib.decompress(data), out)
+        return zlib.decompress(data)
     except zlib.error as error:
         raise ValueError(str(error)) from None
 
 
+def _small_codec(
+    code: int | None, settings: tuple[int, ...], size: int
+) -> Callable[[Any], Any] | None:
+    """Return a function from a small chunk to `size` new bytes, if its codec has one.
+
+    That for bitshuffle only decompresses.
+    """
+    if code is None:
+        return memoryview
+    if code == filters.GZIP:
+        return _inflate
+    if code in _NAMES:
+        return functools.partial(getattr(_library(), f"{_NAMES[code]}_decode"), out=size)
+    if code != filters.BITSHUFFLE:
+        return None
+    item, _, after = (*settings, 0, 0)[:3]
+    family = filters.AFTER_BITSHUFFLE[after]
+    if family is None or size % (8 * item):
+        return None
+    decode = getattr(_library(), f"{family.lower()}_decode")
+
+    def only_block(data: Any) -> Any:
+        whole, block, stored = _unpack(">QII", data)
+        if whole != size or block < size or block % (8 * item) or stored != len(data) - 16:
+            raise ValueError("a chunk is not one block")
+        return decode(data[16:], out=size)
+
+    return only_block
+
+
 def _codec(code: int, layout: Layout) -> ChunkCodec:
-    if code == filters.GZIP and layout.chunk_bytes <= _SMALL_CHUNK:
+    if code == filters.GZIP and layout.chunk_bytes <= SMALL_CHUNK:
         return _inflate_small
     if code == filters.BITSHUFFLE:
         item, block, after = (*layout.settings, 0, 0)[:3]
         return functools.partial(_bitshuffle, item, block, after)
-    if code in (filters.BLOSC, filters.BLOSC2):
-        return _blosc if code == filters.BLOSC else _blosc2
+    if code == filters.BLOSC:
+        return _blosc
+    if code == filters.BLOSC2:
+        return _blosc2
     return getattr(_library(), f"{_NAMES[code]}_decode")
 
 
@@ -152,9 +221,8 @@ def _blosc2(data: Any, out: Array) -> Any:
     tiling = _tiling(bytes(data[:header]), len(out), size)
     tiled = out if tiling is None else np.empty(size, np.uint8)
     try:
-        found = _library().blosc2_decode(
-            memoryview(data)[header : header + stored], numthreads=1, out=tiled
-        )
+        body = memoryview(data)[header : header + stored]
+        found = _library().blosc2_decode(body, numthreads=1, out=tiled)
     except RuntimeError:
         raise NeedsPlugin from None  # Blosc2 has plugins of its own.
     if tiling is None or len(found) != size:
@@ -166,16 +234,16 @@ def _blosc2(data: Any, out: Array) -> Any:
     padded = out if size == len(out) else np.empty(size, np.uint8)
     chunks.place(tiles, padded.reshape(tiles.shape))
     if padded is not out:
-        chunks.place(
-            padded.reshape(np.multiply(grid, block))[tuple(map(slice, shape))], out.reshape(shape)
-        )
+        inside = padded.reshape(np.multiply(grid, block))[tuple(map(slice, shape))]
+        chunks.place(inside, out.reshape(shape))
     return out
 
 
 @functools.lru_cache(1024)
 def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int], list[int]] | None:
-    """Return the shapes of a chunk, of a tile and of the grid of tiles, with last axes in bytes, or
-    None if flat.
+    """Return the shapes of a chunk, a tile and the grid of tiles, or None if the chunk is flat.
+
+    The first two count their last axes in bytes.
     """
     name = header.find(b"\xa4b2nd\xd2")
     if name < 0:
@@ -190,10 +258,8 @@ def _tiling(header: bytes, wanted: int, size: int) -> tuple[list[int], list[int]
     shape, chunk, block = (list(sizes[k * axes : (k + 1) * axes]) for k in range(3))
     if shape != chunk or min(sizes) < 1 or wanted % math.prod(shape):
         raise NeedsPlugin
-    item, grid = (
-        wanted // math.prod(shape),
-        [-(-whole // part) for whole, part in zip(shape, block, strict=True)],
-    )
+    item = wanted // math.prod(shape)
+    grid = [-(-whole // part) for whole, part in zip(shape, block, strict=True)]
     shape[-1], block[-1] = shape[-1] * item, block[-1] * item
     if math.prod(grid) * math.prod(block) != size:
         raise NeedsPlugin
@@ -207,12 +273,9 @@ def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any
     """
     family = filters.AFTER_BITSHUFFLE[after]
     if family is None:
-        is_whole = len(data) == len(out)
-        return (
-            _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data)
-            if is_whole
-            else data
-        )
+        if len(data) != len(out):
+            return data
+        return _library().bitshuffle_decode(data, itemsize=item, blocksize=block, out=out.data)
     size, step = _unpack(">QI", data)
     if size != len(out) or not step or step % (8 * item):
         raise ValueError("a chunk's header gives the wrong size")
@@ -239,19 +302,13 @@ def _bitshuffle(item: int, block: int, after: int, data: Any, out: Array) -> Any
     if sizes and item < 256 and not any(map(operator.eq, lengths, sizes)):
         # Bits are shuffled, blocks not split, and the codec.
         flags = 0x04 | 0x10 | (1 if family == "LZ4" else 4) << 5
-        struct.pack_into(
-            f"<4B{3 + len(sizes)}I", frame, 0, 2, 1, flags, item, whole, sizes[0], place, *starts
-        )
+        form = f"<4B{3 + len(sizes)}I"
+        struct.pack_into(form, frame, 0, 2, 1, flags, item, whole, sizes[0], place, *starts)
         _library().blosc_decode(frame, numthreads=1, out=out[:whole])
     elif sizes:
-        decode, blocks = (
-            getattr(_library(), f"{family.lower()}_decode"),
-            zip(starts, lengths, sizes, strict=True),
-        )
-        shuffled = b"".join(
-            decode(frame[start + 4 : start + 4 + length], out=wanted)
-            for start, length, wanted in blocks
-        )
+        decode, shuffled = getattr(_library(), f"{family.lower()}_decode"), bytearray()
+        for start, length, wanted in zip(starts, lengths, sizes, strict=True):
+            shuffled += decode(frame[start + 4 : start + 4 + length], out=wanted)
         if len(shuffled) != whole:
             raise ValueError("a block is too short")
         _library().bitshuffle_decode(

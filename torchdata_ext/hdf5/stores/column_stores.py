@@ -1,5 +1,6 @@
 """Choosing a store for each layout of a column, and dividing the column's cache among them."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from torchdata_ext.hdf5.stores.cache import BandCache, ChunkCache, SlotCache
 from torchdata_ext.hdf5.stores.chunked import ChunkStore
 from torchdata_ext.hdf5.stores.plain import PlainStore
 from torchdata_ext.hdf5.stores.through_h5py import H5pyStore
+from torchdata_ext.system.per_process import PerProcess
 
 _MAX_BAND = 1 << 30  # Rows of a larger band are read as regions, a chunk at a time.
 
@@ -108,7 +110,8 @@ class ColumnStores:
     ) -> ChunkCache:
         """Give these layouts a `share` of the cache's bytes. Each source has so many `keys`."""
         own = np.where(np.isin(self.index.layout, numbers), keys, 0)
-        slots = SlotCache(shape, dtype, int(own.sum()), int(self.cache_bytes * share))
+        limit = int(self.cache_bytes * share)
+        slots = PerProcess(functools.partial(SlotCache, shape, dtype, int(own.sum()), limit))
         return ChunkCache(slots, np.cumsum(own) - own)
 
     def _row_shape(self, number: int) -> tuple[int, ...]:

@@ -128,7 +128,7 @@ class PlainStore(LayoutStore):
         in_files = boxes._replace(sources=self.index.file[boxes.sources])
         read_strided(self.index.files, in_files, offsets, strides, out, self.total)
 
-    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         """Fetch blocks of small remote rows, since a request for each row would take far longer."""
         assert self.bands is not None
         step = max(1, _BLOCK_ROWS // self.bands.rows)
@@ -185,17 +185,17 @@ class PlainStore(LayoutStore):
         return self.index.files.mapped(self.index.file[sources], size, self.total) is not None
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        is_large = out.nbytes > base.ONE_READ
+        index, is_small = self.index, out.nbytes <= base.ONE_READ
         if self.bands is not None:
             super().read_run(source, first, out)
-        elif is_large and not self._in_order:
+        elif is_small and self.is_contiguous:
+            offset = index.offset.item(source) + first * self._piece_bytes
+            index.files.read_into(index.file.item(source), offset, out)
+        elif not is_small and not self._in_order:
             # As a region it is copied once, whereas pieces of rows are gathered and then sorted.
             origins = origins_at(np.array([first]), out.ndim)
             self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
-        elif self.is_contiguous and not is_large:
-            offset = self.index.offset.item(source) + first * self._piece_bytes
-            self.index.files.read_into(self.index.file.item(source), offset, out)
-        elif is_large or not self._read_run_from_chunks(source, first, out):
+        elif not (is_small and self._read_run_from_chunks(source, first, out)):
             super().read_run(source, first, out)
 
     def _read_run_from_chunks(self, source: int, first: int, out: Array) -> bool:
@@ -208,9 +208,13 @@ class PlainStore(LayoutStore):
         count = chunk_index.band_rows - within
         if chunk_index.has_gaps or len(out) > count + chunk_index.band_rows:
             return False
+        files, file = self.index.files, self.index.file.item(source)
         offset = chunk_index.offsets.item(band) + within * self._piece_bytes
-        file = self.index.file.item(source)
-        self.index.files.read_into(file, offset, out[:count])
-        if count < len(out):
-            self.index.files.read_into(file, chunk_index.offsets.item(band + 1), out[count:])
+        end = offset + count * self._piece_bytes
+        # Chunks often follow each other in the file.
+        if len(out) <= count or chunk_index.offsets.item(band + 1) == end:
+            files.read_into(file, offset, out)
+        else:
+            files.read_into(file, offset, out[:count])
+            files.read_into(file, chunk_index.offsets.item(band + 1), out[count:])
         return True

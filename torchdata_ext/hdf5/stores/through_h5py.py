@@ -1,9 +1,11 @@
 """The store that reads through h5py: slower than reading bytes, and right for every dataset."""
 
+import bisect
 import itertools
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -12,7 +14,7 @@ from torchdata_ext.compose import fetch
 from torchdata_ext.compose.regions import Picks
 from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex, handle_limit
-from torchdata_ext.hdf5.scan.elsewhere import extents_of
+from torchdata_ext.hdf5.scan.elsewhere import Extent, extents_of
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.scan.opening import reading
 from torchdata_ext.hdf5.stores import base
@@ -108,6 +110,14 @@ def chunk_through_h5py(
     return flat_bytes(chunk)
 
 
+class _Extents(NamedTuple):
+    """These are the extents of one source. If there are none, h5py reads it."""
+
+    each: list[Extent]
+    matrix: Array
+    """The same, with a column for each."""
+
+
 class H5pyStore(LayoutStore):
     """This store asks h5py for just the values that are wanted, and HDF5 keeps any decoded chunks.
 
@@ -140,7 +150,7 @@ class H5pyStore(LayoutStore):
         self._chunks_per_row = 1 / layout.band_rows if layout.chunks else 0
         has_plain_rows = element.is_plain and layout.row_bytes > 0 and not layout.axis
         self._may_have_extents = has_plain_rows and layout.storage in ("external", "virtual")
-        self._extents: dict[int, Array] = {}
+        self._extents: dict[int, _Extents] = {}
         self._compact: Cache[Array] | None = None
         """The values of compact datasets, which have at most 64 kB, for slices and single rows."""
         if layout.storage == "compact" and element.is_plain and layout.row_bytes:
@@ -204,9 +214,7 @@ class H5pyStore(LayoutStore):
         if self._compact is not None:
             values = self._compact.get(source, lambda: self._whole(source))
             out[...] = values[first : first + len(out)]
-        elif self._may_have_extents and self.extents(source).size:
-            self._read_run_from_extents(source, first, out)
-        else:
+        elif not (self._may_have_extents and self._read_run_from_extents(source, first, out)):
             with self._access(source, first) as dataset:
                 self._read_slice(dataset, first, out)
 
@@ -217,13 +225,17 @@ class H5pyStore(LayoutStore):
         self.index.files.check([self.index.file.item(source)])
         return values
 
-    def _read_run_from_extents(self, source: int, first: int, out: Array) -> None:
-        extents = self._extents[source]
-        _, stop, file, start = extents[:, extents[1].searchsorted(first, "right")].tolist()
+    def _read_run_from_extents(self, source: int, first: int, out: Array) -> bool:
+        """Read a run from its extents, or return False if the source has none."""
+        extents = (self._extents.get(source) or self.extents(source)).each
+        if not extents:
+            return False
+        _, stop, file, start = extents[bisect.bisect(extents, (first, math.inf)) - 1]
         if first + len(out) <= stop and out.nbytes <= base.ONE_READ:
             self.index.files.read_into(file, start + first * self._row_bytes, out)
         else:
-            super().read_run(source, first, out)
+            self._read_run_as_rows(source, first, out)
+        return True
 
     def read_boxes(self, boxes: Boxes, out: Array, keep: bool = True) -> None:
         for source in distinct(boxes.sources):
@@ -232,8 +244,8 @@ class H5pyStore(LayoutStore):
                 for region, target in own.slices():
                     out[target] = values_at(dataset, self.layout, region)
 
-    def extents(self, source: int) -> Array:
-        """Return a matrix with a column for each `Extent` of a source. With none, h5py reads it."""
+    def extents(self, source: int) -> _Extents:
+        """Return where a source's rows lie as plain bytes, which is found when first asked."""
         if source not in self._extents:
             files, file = self.index.files, self.index.file.item(source)
             numbers = {files.stamps[one].path: one for one in (file, *files.needs.get(file, ()))}
@@ -241,14 +253,14 @@ class H5pyStore(LayoutStore):
             with self._access(source, 0) as dataset:
                 found = extents_of(dataset, self.layout, path, numbers, files.locking)
             files.check([file])
-            self._extents[source] = np.array(found, np.int64).T
+            self._extents[source] = _Extents(found, np.array(found, np.int64).T)
         return self._extents[source]
 
     def _gather(self, sources: Array, rows: Array, out: Array) -> bool:
         """Read rows from their extents, or return False if one of the sources has none."""
         files, offsets, each = np.empty_like(rows), rows * self._row_bytes, distinct(sources)
         for source in each:
-            extents = self.extents(source)
+            extents = self.extents(source).matrix
             if not extents.size:
                 return False
             own = slice(None) if len(each) == 1 else np.flatnonzero(sources == source)
