@@ -51,7 +51,10 @@ class FileSet:
     def __init__(self, *, use_mmap: bool) -> None:
         self.stamps: list[Stamp] = []
         self.needs: dict[int, set[int]] = {}
-        """The other files that a file's data draws on, which are checked along with it."""
+        """The other files that a file's data draws on, which are checked along with it.
+
+        They are all known before the first check.
+        """
         self.use_mmap = use_mmap and sys.platform == "linux"
         self.remote = RemoteFiles()
         """What fetches the files that are remote objects."""
@@ -60,6 +63,8 @@ class FileSet:
         self._remote_bytes = 0
         self._numbers: dict[str | Stamp, int] = {}
         self._open = OpenFiles()
+        self._last_checked: tuple[list[int], list[Stamp]] = [], []
+        """One batch mostly has the files of the one before."""
         self._spaces: dict[bool, AddressSpace] = {}
         """By whether it is for small pieces."""
         self._can_map = self.use_mmap
@@ -126,18 +131,20 @@ class FileSet:
 
         Only a check after reading vouches for what was read.
         """
-        stamps = []
-        for file in self._with_needs(files) if self.needs else files:
-            stamps.append(self.stamps[file])
-        if self.is_remote:  # Every read of a remote object checks its version.
-            stamps = [stamp for stamp in stamps if not isinstance(stamp, RemoteStamp)]
+        last, stamps = self._last_checked
+        if files != last:
+            stamps = self._stamps_behind(files)
+            self._last_checked = files, stamps
         self._open.check(stamps)
 
-    def _with_needs(self, files: list[int]) -> set[int]:
-        found = set(files)
-        for file in files:
-            found.update(self.needs.get(file, ()))
-        return found
+    def _stamps_behind(self, files: list[int]) -> list[Stamp]:
+        """Return the stamps to check for these files, and for those that they draw on."""
+        if self.needs:
+            files = [*files, *{other for file in files for other in self.needs.get(file, ())}]
+        stamps = list(map(self.stamps.__getitem__, files))
+        if self.is_remote:  # Every read of a remote object checks its version.
+            return [stamp for stamp in stamps if not isinstance(stamp, RemoteStamp)]
+        return stamps
 
     # Reading
 
@@ -255,7 +262,8 @@ class FileSet:
         except EOFError:
             return False
         finally:
-            self.check([file])  # The rest of a truncated file's last page reads as zeros.
+            # The rest of a truncated file's last page reads as zeros.
+            self._open.check(self._stamps_behind([file]) if self.needs else [self.stamps[file]])
         return True
 
     def _space_with(self, files: Array, size: int, total: int) -> AddressSpace | None:

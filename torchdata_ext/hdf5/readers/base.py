@@ -18,8 +18,9 @@ from torchdata_ext.hdf5.stores.column_stores import ColumnStores
 
 
 class PlainRows(NamedTuple):
-    """This says that the value at row r of source s starts at
-    `offset[s] + (r + first_row) * row_bytes`.
+    """This says where values lie that are each one stretch of a file's bytes.
+
+    That of row r in source s starts at `offset[s] + (r + first_row) * row_bytes`.
     """
 
     column_index: ColumnIndex
@@ -68,21 +69,15 @@ class ColumnReader:
         return self.read_samples(np.full(count, source), np.arange(first, first + count), None)
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Array:
-        """Return every combination of `picks` from each of those values, and read no more than that
-        needs.
-        """
+        """Return every combination of `picks` from each of those values, reading no more."""
         raise NotImplementedError
 
     def bytes_in_files(self) -> PlainRows | None:
-        """Return where each value lies, if it is one stretch of a file's bytes that needs no
-        converting.
-        """
+        """Return where each value lies, if it is one stretch of bytes, just as it is stored."""
         return None
 
     def lengths(self, sources: Array, rows: Array) -> Array:
-        """Return the length of the first axis of each of those samples' values, if this reader is
-        `ragged`.
-        """
+        """Return the length of the first axis of each of those values, if `ragged`."""
         raise NotImplementedError
 
     @property
@@ -91,9 +86,7 @@ class ColumnReader:
 
     @property
     def needs_list(self) -> bool:
-        """Whether a batch has to be a list, since torch's collate function may fail on
-        its values.
-        """
+        """Whether a batch has to be a list, since torch's collate function may fail on it."""
         return self.ragged or self.gives_none or kind_of(self.dtype) == "ragged"
 
     @property
@@ -139,18 +132,14 @@ class OriginReader(ColumnReader):
 
 
 class Series:
-    """A series numbers the rows of all sources, end to end, for windows that cross from one into
-    the next.
-    """
+    """A series numbers the rows of all sources end to end, so that windows can cross them."""
 
     def __init__(self, lengths: Array) -> None:
         self._ends = np.cumsum(lengths)
         self.starts, self.length = self._ends - lengths, int(lengths.sum())
 
     def locate(self, places: Array) -> tuple[Array, Array]:
-        """Return the source and row of each place in the series, or of the nearest end if it lies
-        outside.
-        """
+        """Return the source and row of each place, or of the nearest end if it lies outside."""
         places = np.clip(places, 0, self.length - 1)
         sources = self._ends.searchsorted(places, "right")
         return sources, places - self.starts[sources]
@@ -173,8 +162,30 @@ class RowOptions(NamedTuple):
     series: Series | None = None
 
 
+class RowRequest(NamedTuple):
+    """A request is for the values at some of a column's own rows, all of which exist."""
+
+    sources: Array
+    rows: Array
+    window: Pick | None = None
+    """The rows to read, counted from each of `rows`, if the value has an axis for them."""
+    corners: Array | None = None
+    """Where each patch begins on the later axes."""
+    picks: Picks | None = None
+    """What is wanted of each axis of a row's value, if not all of it."""
+
+    def at(self, chosen: Any) -> "RowRequest":
+        """Return the request for only these of its samples."""
+        corners = None if self.corners is None else self.corners[chosen]
+        return RowRequest(self.sources[chosen], self.rows[chosen], self.window, corners, self.picks)
+
+
 class RowReader(ColumnReader):
-    """This reader gives rows, or windows of them. A subclass says how rows are stored."""
+    """This reader gives rows, or windows of them.
+
+    It locates each sample among the column's own rows, which takes care of alignment, of windows
+    that cross sources and of padding. A subclass then reads and converts that `RowRequest`.
+    """
 
     stores: ColumnStores
     """What reads the values."""
@@ -206,28 +217,18 @@ class RowReader(ColumnReader):
         self.shape = (len(self.window), *row_shape) if self.window else row_shape
         self.layouts = [layout for stores in self.all_stores for layout in stores.layouts]
         if self.pad not in (None, "edge") and not _fits(self.pad, dtype):
-            raise ValueError(
-                f"pad={self.pad} doesn't fit {column.path!r}, which is {self.describe()}. Try "
-                '"edge".'
-            )
+            problem = f"pad={self.pad} doesn't fit {column.path!r}, which is {self.describe()}."
+            raise ValueError(f'{problem} Try "edge".')
 
-    def _read(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        picks: Picks | None,
-    ) -> values.ColumnValues:
-        """Return the value at each of the column's own rows, or at `window` from there, with only
-        `picks` of a row.
-        """
+    def _read(self, request: RowRequest) -> values.ColumnValues:
+        """Read and convert the values of a request."""
         raise NotImplementedError
 
     def read(self, sources: Array, rows: Array) -> values.ColumnValues:
-        return self._read(sources, self._own_rows(sources, rows), None, None, None)
+        return self._read(RowRequest(sources, self._own_rows(sources, rows)))
 
     def _own_rows(self, sources: Array, rows: Array) -> Array:
+        """Return the column's rows that go with these main rows."""
         if not self._aligned:
             return rows
         last, main_last = self._own_lengths[sources] - 1, self._lengths[sources] - 1
@@ -239,40 +240,28 @@ class RowReader(ColumnReader):
         self, sources: Array, rows: Array, corners: Array | None
     ) -> values.ColumnValues:
         if self.window is None:
-            return self._read(sources, self._own_rows(sources, rows), None, None, None)
-        return self._read_windows(sources, rows, self.window, corners if self.patch else None, None)
+            return self.read(sources, rows)
+        return self._read_windows(sources, rows, self.window, corners, None)
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Any:
         if self.window is None:
-            return self._read(sources, self._own_rows(sources, rows), None, None, picks)
-        corners = corners if self.patch else None
-        return self._read_windows(
-            sources, rows, narrowed(self.window, picks[0]), corners, picks[1:]
-        )
+            return self._read(RowRequest(sources, self._own_rows(sources, rows), picks=picks))
+        window = narrowed(self.window, picks[0])
+        return self._read_windows(sources, rows, window, corners, picks[1:])
 
     def _read_windows(
         self, sources: Array, rows: Array, window: Pick, corners: Array | None, picks: Picks | None
     ) -> values.ColumnValues:
-        size = len(window)
-        if self._reads_windows and not self._aligned:
-            always_fits = not size or (self.pad is None and self._series is None)
-            if (
-                always_fits
-                or ((rows + window[0] >= 0) & (rows + window[-1] < self._lengths[sources])).all()
-            ):
-                return self._read(sources, rows, window, corners, picks)
-        wanted = rows[:, None] + as_places(window)
-        if self._series is None:
-            owners, places = (
-                np.repeat(sources, size),
-                np.clip(wanted, 0, self._lengths[sources, None] - 1).ravel(),
-            )
-        else:
-            owners, places = self._series.locate(
-                (wanted + self._series.starts[sources, None]).ravel()
-            )
-        corners = None if corners is None else np.repeat(corners, size, axis=0)
-        flat = self._read(owners, self._own_rows(owners, places), None, corners, picks)
+        """Read windows whole if they can be, and otherwise row by row, with their padding."""
+        if not self.patch:
+            corners = None
+        if self._reads_windows and not self._aligned and self._all_fit(sources, rows, window):
+            return self._read(RowRequest(sources, rows, window, corners, picks))
+        size, wanted = len(window), rows[:, None] + as_places(window)
+        owners, places = self._nearest(sources, wanted)
+        if corners is not None:
+            corners = np.repeat(corners, size, axis=0)
+        flat = self._read(RowRequest(owners, self._own_rows(owners, places), None, corners, picks))
         out: Any
         if isinstance(flat, list):
             out = [np.stack(flat[k : k + size]).view(self.dtype) for k in range(0, len(flat), size)]
@@ -283,6 +272,19 @@ class RowReader(ColumnReader):
             for position in np.flatnonzero(~inside.all(axis=1)):
                 out[position][~inside[position]] = self.pad
         return out
+
+    def _all_fit(self, sources: Array, rows: Array, window: Pick) -> bool:
+        """Return whether the window at each of these rows lies inside its source."""
+        if not len(window) or (self.pad is None and self._series is None):
+            return True
+        return bool(((rows + window[0] >= 0) & (rows + window[-1] < self._lengths[sources])).all())
+
+    def _nearest(self, sources: Array, wanted: Array) -> tuple[Array, Array]:
+        """Return the source and main row nearest to each wanted row, as flat arrays."""
+        if self._series is not None:
+            return self._series.locate((wanted + self._series.starts[sources, None]).ravel())
+        places = np.clip(wanted, 0, self._lengths[sources, None] - 1)
+        return np.repeat(sources, wanted.shape[1]), places.ravel()
 
     def _inside(self, sources: Array, wanted: Array) -> Array:
         if self._series is None:

@@ -1,8 +1,7 @@
-"""Rows of an ordinary HDF5 dataset, and the regions that `select`, patches and `column()`
-ask for.
-"""
+"""Rows of an ordinary dataset, and the regions that `select`, patches and `column()` ask for."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,15 +20,19 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
-from torchdata_ext.hdf5.readers.base import PlainRows, RowOptions, RowReader
+from torchdata_ext.hdf5.readers.base import PlainRows, RowOptions, RowReader, RowRequest
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
-from torchdata_ext.hdf5.scan.layout import Layout
+from torchdata_ext.hdf5.scan.layout import Element, Layout
 from torchdata_ext.hdf5.stores.base import LayoutStore, origins_at
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
 from torchdata_ext.hdf5.stores.plain import PlainStore
 
 # Up to this many bytes, asking the fetch context for memory costs more than it could save.
 _OWN_MEMORY = 128 * 1024
+_ONE_ROW = range(1)
+
+_Inner = Sequence[Pick | None]
+"""What to read of each leading axis of a view, with None for all of it."""
 
 
 class RowView:
@@ -43,23 +46,20 @@ class RowView:
         self.picks: Picks = tuple(map(range, row_shape))
         self.shape, self._lead = row_shape, 0
         self.along: tuple[int | None, ...] = tuple(range(len(row_shape)))
-        """For each axis of the view, the stored axis of a row that it runs along, if a rising slice
-        made it.
-        """
+        """For each axis of the view that a rising slice made, the axis of a row that it is."""
         if select is not None:
             try:
                 self._cut = cut = cut_of(select, row_shape)
-                self.picks, self.shape, (self._lead, self.along) = cut.picks, cut.shape, cut.axes()
+                self.picks, self.shape = cut.picks, cut.shape
+                self._lead, self.along = cut.axes()
             except (IndexError, TypeError, ValueError) as error:
                 raise DataError(
                     f"select doesn't fit {where}, whose rows have the shape {row_shape}. {error}"
                 ) from None
         self.only_reshapes = self._cut is None or self._cut.only_reshapes
 
-    def narrowed(self, inner: list[Pick | None]) -> tuple[Picks, tuple[int, ...]]:
-        """Return the stored picks and the shape of the view, with only `inner` of its
-        leading axes.
-        """
+    def narrowed(self, inner: _Inner) -> tuple[Picks, tuple[int, ...]]:
+        """Return the stored picks and the shape of the view, with only `inner` of it."""
         picks, shape = list(self.picks), list(self.shape)
         for axis, (stored, pick) in enumerate(zip(self.along, inner, strict=False)):
             if stored is not None and pick is not None:
@@ -67,9 +67,7 @@ class RowView:
         return tuple(picks), tuple(shape)
 
     def stored_axis(self, axis: int) -> tuple[int, range]:
-        """Return the stored axis, counted with the sample axis, that an axis of a patch runs along,
-        and its places.
-        """
+        """Return the dataset's axis that an axis of a patch runs along, and its places there."""
         stored = self.along[axis]
         assert stored is not None
         places = self.picks[stored]
@@ -77,19 +75,36 @@ class RowView:
         return stored + 1, places
 
     def origins(self, rows: Array, corners: Array | None, axes: int) -> Array:
-        """Return where the picks count from, for patches at these corners on so many leading axes
-        of the view.
-        """
+        """Return where the picks count from, for patches at these corners on so many axes."""
         origins = origins_at(rows, 1 + len(self.picks))
         if corners is not None:
             for axis in range(axes):
                 stored, places = self.stored_axis(axis)
-                origins[:, stored] = corners[:, axis] * places.step
+                along = corners[:, axis]
+                origins[:, stored] = along if places.step == 1 else along * places.step
         return origins
 
     def finish(self, picked: Array) -> Array:
         """Make rows of this view from rows of its picks."""
         return picked if self._cut is None else self._cut.finish_each(picked, self._lead)
+
+
+class _LayoutPlan(NamedTuple):
+    """A plan holds what it takes to read one part of each row from the sources of one layout."""
+
+    store: LayoutStore
+    view: RowView
+    element: Element
+    region: Picks | None
+    """The stored places to read, or None for the rows as the store gives them."""
+    stored_shape: tuple[int, ...]
+    """The shape of what is read of a row."""
+    shape: tuple[int, ...]
+    """The shape of the value that is made of that."""
+    is_copy: bool
+    """Whether the stored values need no converting."""
+    in_place: bool
+    """Whether they can be read into the batch itself."""
 
 
 class DenseReader(RowReader):
@@ -106,21 +121,21 @@ class DenseReader(RowReader):
         layouts = index.used_layouts()
         # Here and below, layouts go by their numbers in the index.
         self._elements = {index.layouts[layout]: layout.element for layout in layouts}
-        self._copied = {k for k, element in self._elements.items() if conversion.is_copy(element)}
-        """The layouts whose values need no converting."""
         self.views = self._views(layouts, column.select)
         self._first = next(iter(self.views))
         self._fit_patch(column)
-        self._shapes = {k: self._value_shape(k, list(self.patch)) for k in self.views}
         self._check_shapes()
 
         picks = {k: view.picks for k, view in self.views.items() if column.select is not None}
         self.stores = ColumnStores(index, row_options.cache_bytes, picks, banded=not self.patch)
         self.all_stores = [self.stores]
-        self._settle(column, conversion.dtype, self._shapes[self._first])
+        self._plans = {number: self._plan(number, self.patch) for number in self.views}
+        """The plans for whole samples."""
+        first = self._plans[self._first]
+        self._settle(column, conversion.dtype, first.shape)
 
         self._is_single = len(self.views) == 1 and not self.ragged
-        self._as_stored = self._is_single and not picks and self._first in self._copied
+        self._as_stored = self._is_single and not picks and first.is_copy
         self._few = _OWN_MEMORY // max(1, self.sample_bytes)
         self.reads_parts = not self.ragged
         has_values = all(layout.row_bytes for layout in layouts)
@@ -158,16 +173,30 @@ class DenseReader(RowReader):
                 "slices."
             )
 
-    def _value_shape(self, number: int, inner: list[Pick | None]) -> tuple[int, ...]:
+    def _value_shape(self, number: int, inner: _Inner) -> tuple[int, ...]:
         return self._conversion.shape(self.views[number].narrowed(inner)[1], self._elements[number])
 
+    def _plan(self, number: int, inner: _Inner) -> _LayoutPlan:
+        view, element, conversion = self.views[number], self._elements[number], self._conversion
+        picks, view_shape = view.narrowed(inner)
+        is_copy = conversion.is_copy(element)
+        return _LayoutPlan(
+            store=self.stores.by_layout[number],
+            view=view,
+            element=element,
+            region=picks if inner else None,
+            stored_shape=lengths_of(picks),
+            shape=conversion.shape(view_shape, element),
+            is_copy=is_copy,
+            in_place=view.only_reshapes and (is_copy or conversion.works_in_place(element)),
+        )
+
     def _check_shapes(self) -> None:
-        (first, shape), *others = self._shapes.items()
-        for number, other in others:
+        shape, layouts = self._value_shape(self._first, self.patch), list(self.index.layouts)
+        for number in self.views:
+            other = self._value_shape(number, self.patch)
             if other != shape and not self.ragged:
-                here, there = (
-                    self.index.where_with(list(self.index.layouts), k) for k in (first, number)
-                )
+                here, there = (self.index.where_with(layouts, k) for k in (self._first, number))
                 raise DataError(
                     f"{here} has rows of shape {shape}, but {there} has {other}. "
                     "If they differ on purpose, use Column(ragged=True)."
@@ -182,151 +211,113 @@ class DenseReader(RowReader):
 
     def lengths(self, sources: Array, rows: Array) -> Array:
         lengths = np.zeros(len(self.index.layouts), np.int64)
-        for number, shape in self._shapes.items():
-            lengths[number] = len(self.window) if self.window else (*shape, 1)[0]
+        for number, plan in self._plans.items():
+            lengths[number] = len(self.window) if self.window else (*plan.shape, 1)[0]
         return lengths[self.index.layout[sources]]
 
     def bytes_in_files(self) -> PlainRows | None:
         store, window = self.stores.by_layout[self._first], self.window or range(1)
         if self._aligned or self.pad is not None or window.step != 1 or self.patch or self._series:
             return None
-        plain = self._as_stored and isinstance(store, PlainStore) and store.is_contiguous
-        return (
-            PlainRows(store.index, window.start, store.layout.row_bytes, store.total)
-            if plain
-            else None
-        )
+        if not (self._as_stored and isinstance(store, PlainStore) and store.is_contiguous):
+            return None
+        return PlainRows(store.index, window.start, store.layout.row_bytes, store.total)
 
-    def _read(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        picks: Picks | None,
-    ) -> values.ColumnValues:
-        if self._as_stored and window is None and corners is None and picks is None:
-            out = values.new_batch((len(rows), *self.views[self._first].shape), self.dtype)
-            if out.size:
-                self.stores.by_layout[self._first].read_rows(sources, rows, out)
-            return out
-        inner, later = self._narrowing(corners, picks)
-        found = self._gather(sources, rows, window, corners, inner)
-        return found if isinstance(found, list) else taken(found, later, 1 if window is None else 2)
+    def read_run(self, source: int, first: int, count: int) -> Array:
+        plan = self._plans[self._first if self._is_single else self.index.layout.item(source)]
+        allocate = np.empty if count <= self._few else values.new_batch
+        out = raw = allocate((count, *self.shape), self.dtype)
+        if not plan.in_place:
+            raw = np.empty((count, *plan.stored_shape), plan.element.dtype)
+        plan.store.read_run(source, first, raw)
+        if not plan.is_copy:
+            self._conversion.apply_to_run(raw, source, out)
+        return out
 
-    def _gather(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        inner: list[Pick | None],
-    ) -> values.ColumnValues:
-        """Read `inner` of each axis of the view, from the corners on, in sources of any layout."""
-        dtype, span = self._conversion.dtype, () if window is None else (len(window),)
-        shares = [] if self._is_single else list(self.stores.shares(sources))
-        first = shares[0][0] if shares else self._first
+    def _read(self, request: RowRequest) -> values.ColumnValues:
+        patch = () if request.corners is None else self.patch
+        if request.picks is None:
+            return self._gather(request, patch)
+        # A pick is read if it runs along a stored axis, and is otherwise taken from the values.
+        inner: list[Pick | None] = list(patch)
+        later: list[Pick | None] = []
+        along = self.views[self._first].along
+        for axis, pick in enumerate(request.picks):
+            is_stored = axis < len(along) and along[axis] is not None
+            later.append(None if is_stored else pick)
+            if axis < len(patch):
+                inner[axis] = narrowed(patch[axis], pick)
+            else:
+                inner.append(pick if is_stored else None)
+        found = self._gather(request, inner)
+        if isinstance(found, list):
+            return found
+        return taken(found, later, 1 if request.window is None else 2)
+
+    def _gather(self, request: RowRequest, inner: _Inner) -> values.ColumnValues:
+        """Read `inner` of each row's view, from the corners on, in sources of any layout."""
+        count, dtype = len(request.rows), self._conversion.dtype
+        span = () if request.window is None else (len(request.window),)
+        shares = [] if self._is_single else list(self.stores.shares(request.sources))
         found: Any
         if self.ragged:
-            found = [None] * len(rows)
+            found = [None] * count
         else:
-            found = values.new_batch((len(rows), *span, *self._value_shape(first, inner)), dtype)
+            plan = self._plan_for(shares[0][0] if shares else self._first, inner)
+            found = values.new_batch((count, *span, *plan.shape), dtype)
             if len(shares) <= 1:
-                self._fill(first, sources, rows, window, corners, inner, found)
+                self._fill(plan, request, found)
                 return found
         for number, positions in shares:
+            plan, own = self._plan_for(number, inner), request.at(positions)
             # One sample for each layout is the usual case if each volume has its own size.
-            in_place = len(positions) == 1 and not self.ragged
-            if in_place:
-                some = found[positions[0] :][:1]
-            else:
-                some = np.empty((len(positions), *span, *self._value_shape(number, inner)), dtype)
-            own = None if corners is None else corners[positions]
-            self._fill(number, sources[positions], rows[positions], window, own, inner, some)
+            if len(positions) == 1 and not self.ragged:
+                self._fill(plan, own, found[positions[0] :][:1])
+                continue
+            some = np.empty((len(positions), *span, *plan.shape), dtype)
+            self._fill(plan, own, some)
             if self.ragged:
                 for k, position in enumerate(positions.tolist()):
                     found[position] = some[k, ...]
-            elif not in_place:
+            else:
                 found[positions] = some
         return found
 
-    def read_run(self, source: int, first: int, count: int) -> Array:
-        number = self._first if self._is_single else self.index.layout.item(source)
-        allocate = np.empty if count <= self._few else values.new_batch
-        out = raw = allocate((count, *self.shape), self.dtype)
-        if number in self._copied:
-            self.stores.by_layout[number].read_run(source, first, out)
-            return out
-        element = self._elements[number]
-        if not self._conversion.works_in_place(element):
-            raw = np.empty((count, *self.views[number].shape), element.dtype)
-        self.stores.by_layout[number].read_run(source, first, raw)
-        self._conversion.apply_to_run(raw, source, out)
-        return out
+    def _plan_for(self, number: int, inner: _Inner) -> _LayoutPlan:
+        return self._plans[number] if inner is self.patch else self._plan(number, inner)
 
-    def _narrowing(
-        self, corners: Array | None, picks: Picks | None
-    ) -> tuple[list[Pick | None], list[Pick | None]]:
-        """Return what to read of each axis of a view, and what to take of each axis of the value
-        afterwards.
-        """
-        inner: list[Pick | None] = [] if corners is None else list(self.patch)
-        later: list[Pick | None] = []
-        along = self.views[self._first].along
-        for axis, pick in enumerate(picks or ()):
-            is_stored = axis < len(along) and along[axis] is not None
-            later.append(None if is_stored else pick)
-            if axis < len(inner):
-                inner[axis] = narrowed(self.patch[axis], pick)
-            else:
-                inner.append(pick if is_stored else None)
-        return inner, later
-
-    def _fill(
-        self,
-        number: int,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        inner: list[Pick | None],
-        out: Array,
-    ) -> None:
-        """Read the samples of one layout, by way of the stored type and shape if those are not the
-        final ones.
-        """
+    def _fill(self, plan: _LayoutPlan, request: RowRequest, out: Array) -> None:
+        """Read the samples of one layout, and convert them unless they are stored as wanted."""
         if not out.size:
             return
-        view, element = self.views[number], self._elements[number]
-        store, is_copy = self.stores.by_layout[number], number in self._copied
-        count = 1 if window is None else len(window)
-        picks = view.narrowed(inner)[0] if inner else view.picks
-        shape = (len(rows), count, *lengths_of(picks))
-        in_place = view.only_reshapes and (is_copy or self._conversion.works_in_place(element))
-        raw = out.reshape(shape) if in_place else np.empty(shape, element.dtype)
-        if raw.size and inner:
-            origins = view.origins(rows, corners, len(self.patch))
-            store.read_region(
-                sources, origins, (range(1) if window is None else window, *picks), raw
-            )
+        sources, rows, window, corners, _ = request
+        span = _ONE_ROW if window is None else window
+        shape = (len(rows), len(span), *plan.stored_shape)
+        raw = out.reshape(shape) if plan.in_place else np.empty(shape, plan.element.dtype)
+        if raw.size and plan.region is not None:
+            origins = plan.view.origins(rows, corners, len(self.patch))
+            plan.store.read_region(sources, origins, (span, *plan.region), raw)
         elif raw.size:
-            _read_rows(store, sources, rows, window, raw)
-        if not (in_place and is_copy):
-            each = len(rows) * count
-            target = out if window is None else out.reshape(each, *out.shape[2:])
-            raw = target if in_place else view.finish(raw.reshape(each, *shape[2:]))
-            self._conversion.apply(raw, np.repeat(sources, count), target)
+            _read_rows(plan.store, sources, rows, window, raw)
+        if plan.in_place and plan.is_copy:
+            return
+        each = len(rows) * len(span)
+        target = out if window is None else out.reshape(each, *out.shape[2:])
+        raw = target if plan.in_place else plan.view.finish(raw.reshape(each, *plan.stored_shape))
+        self._conversion.apply(raw, np.repeat(sources, len(span)), target)
 
 
 def _read_rows(
     store: LayoutStore, sources: Array, rows: Array, window: Pick | None, out: Array
 ) -> None:
     """Fill `out`, which has an axis for the window even if there is none."""
-    if isinstance(window, range) and window.step == 1:
-        return store.read_windows(sources, rows + window.start, out)
-    if window is not None:
+    if window is None:
+        store.read_rows(sources, rows, out[:, 0])
+    elif isinstance(window, range) and window.step == 1:
+        store.read_windows(sources, rows + window.start, out)
+    else:
         sources, rows = np.repeat(sources, len(window)), (rows[:, None] + as_places(window)).ravel()
-    store.read_rows(sources, rows, out.reshape(len(rows), *out.shape[2:]))
+        store.read_rows(sources, rows, out.reshape(len(rows), *out.shape[2:]))
 
 
 class PaddedReader(DenseReader):
@@ -348,80 +339,53 @@ class PaddedReader(DenseReader):
             mask = mask[..., None] & inside.reshape(len(rows), *[1] * (axis + 1), len(window))
         return mask
 
-    def _gather(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        inner: list[Pick | None],
-    ) -> values.ColumnValues:
+    def _gather(self, request: RowRequest, inner: _Inner) -> values.ColumnValues:
         wanted = [as_places(pick) for pick in inner[: len(self.patch)] if pick is not None]
-        if corners is None or not all(map(len, wanted)):
-            return super()._gather(sources, rows, window, corners, inner)
-        corners = corners[:, : len(wanted)]
-        # How far each patch sticks out at both ends of each axis. Those for which this is alike are
-        # read together.
-        before = np.maximum(0, -(corners + [places[0] for places in wanted]))
-        after = np.maximum(
-            0, corners + [places[-1] for places in wanted] - (self._extents[sources] - 1)
-        )
+        if request.corners is None or not all(map(len, wanted)):
+            return super()._gather(request, inner)
+        corners, count = request.corners[:, : len(wanted)], len(request.rows)
+        # How far each patch sticks out at both ends of each axis.
+        firsts = corners + [places[0] for places in wanted]
+        lasts = corners + [places[-1] for places in wanted]
+        before = np.maximum(0, -firsts)
+        after = np.maximum(0, lasts - (self._extents[request.sources] - 1))
         if not (before.any() or after.any()):
-            return super()._gather(sources, rows, window, corners, inner)
+            return super()._gather(request, inner)
+        if self.ragged:
+            return [self._read_alike(request.at([k]), inner, wanted)[0] for k in range(count)]
         kinds = np.unique(np.hstack([before, after]), axis=0, return_inverse=True)[1].ravel()
-        found: Any = [None] * len(rows) if self.ragged else None
+        found: Any = None
         for kind in range(kinds.max() + 1):
             chosen = np.flatnonzero(kinds == kind)
-            if self.ragged:
-                for position in chosen.tolist():
-                    one = [position]
-                    found[position] = self._alike(
-                        sources[one], rows[one], window, corners[one], inner, wanted
-                    )[0]
-                continue
-            some = self._alike(
-                sources[chosen], rows[chosen], window, corners[chosen], inner, wanted
-            )
+            some = self._read_alike(request.at(chosen), inner, wanted)
             if found is None:
-                found = values.new_batch((len(rows), *some.shape[1:]), self.dtype)
+                found = values.new_batch((count, *some.shape[1:]), self.dtype)
             found[chosen] = some
         return found
 
-    def _alike(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array,
-        inner: list[Pick | None],
-        wanted: list[Array],
-    ) -> Array:
+    def _read_alike(self, request: RowRequest, inner: _Inner, wanted: list[Array]) -> Array:
         """Read patches that all stick out by as much as the first does."""
-        lows, highs = -corners[0], self._extents[sources[0]] - 1 - corners[0]
-        nearest = [
-            np.clip(places, low, high)
-            for places, low, high in zip(wanted, lows, highs, strict=True)
-        ]
+        assert request.corners is not None
+        corner, sizes = request.corners[0], self._extents[request.sources[0]]
+        nearest = []
+        for axis, places in enumerate(wanted):
+            nearest.append(np.clip(places, -corner[axis], sizes[axis] - 1 - corner[axis]))
         stored = [np.unique(places) for places in nearest]
         picks = [*map(_as_pick, stored), *inner[len(wanted) :]]
-        found = np.asarray(super()._gather(sources, rows, window, corners, picks))
-        first_axis = 1 if window is None else 2
-        for axis, (places, near, read) in enumerate(
-            zip(wanted, nearest, stored, strict=True), first_axis
-        ):
-            outside = places != near
+        found = np.asarray(super()._gather(request, picks))
+        lead = 1 if request.window is None else 2
+        for axis, places in enumerate(wanted):
+            outside = places != nearest[axis]
             if outside.any():
-                found = found.take(read.searchsorted(near), axis)
+                found = found.take(stored[axis].searchsorted(nearest[axis]), lead + axis)
                 if self.pad != "edge":
-                    found[(*[slice(None)] * axis, outside)] = self.pad
+                    np.moveaxis(found, lead + axis, 0)[outside] = self.pad
         return found
 
 
 def _as_pick(places: Array) -> Pick:
     """Return evenly spaced places as a range, which is read in one piece."""
     step = int(places[1] - places[0]) if len(places) > 1 else 1
-    return (
-        range(int(places[0]), int(places[-1]) + 1, step)
-        if (np.diff(places) == step).all()
-        else places
-    )
+    if (np.diff(places) == step).all():
+        return range(int(places[0]), int(places[-1]) + 1, step)
+    return places

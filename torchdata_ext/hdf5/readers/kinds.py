@@ -15,6 +15,7 @@ from torchdata_ext.hdf5.readers.missing import (
 )
 from torchdata_ext.hdf5.readers.per_source import AttributeReader, WholeReader
 from torchdata_ext.hdf5.readers.ragged import RaggedReader, SparseReader
+from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.file_scan import HDF5Index
 from torchdata_ext.hdf5.scan.filters import filter_name
 from torchdata_ext.hdf5.scan.layout import Layout
@@ -37,38 +38,40 @@ def reader_for(
             return f"The attribute {column.attribute!r} in {index.sources[source]}"
 
         return AttributeReader(index.attributes[number], column, where)
+    if column.whole:
+        return _whole_reader(column_index, column)
     if is_dimension(column_index):
-        if column.whole:
-            return AttributeReader(
-                [np.arange(size) for (size,) in column_index.shapes], column, column_index.where
-            )
         return PositionReader(column_index, column, row_options)
     if has_missing(column_index):
-        return (
-            NullableWholeReader(column_index, column)
-            if column.whole
-            else NullableReader(column_index, column, row_options)
-        )
-    if column.whole:
-        return WholeReader(column_index, column)
+        return NullableReader(column_index, column, row_options)
+    if column_index.others and column_index.widths:
+        return SparseReader(column_index, column, row_options)
     if column_index.others:
-        return (SparseReader if column_index.widths else RaggedReader)(
-            column_index, column, row_options
-        )
-    return (DenseReader if column.pad is None else PaddedReader)(column_index, column, row_options)
+        return RaggedReader(column_index, column, row_options)
+    if column.pad is not None:
+        return PaddedReader(column_index, column, row_options)
+    return DenseReader(column_index, column, row_options)
+
+
+def _whole_reader(index: ColumnIndex, column: Column) -> ColumnReader:
+    if is_dimension(index):
+        return AttributeReader([np.arange(size) for (size,) in index.shapes], column, index.where)
+    if has_missing(index):
+        return NullableWholeReader(index, column)
+    return WholeReader(index, column)
 
 
 def _some(texts: list[str]) -> str:
     different = list(dict.fromkeys(texts))
-    return "; ".join(different[:3]) + (f"; {len(different) - 3} more" if len(different) > 3 else "")
+    if len(different) > 3:
+        different[3:] = [f"{len(different) - 3} more"]
+    return "; ".join(different)
 
 
 def _storage(layout: Layout) -> str:
-    text = (
-        layout.storage
-        if layout.chunks is None
-        else f"chunks {list(layout.stored_order(layout.chunks))}"
-    )
+    text = layout.storage
+    if layout.chunks is not None:
+        text = f"chunks {list(layout.stored_order(layout.chunks))}"
     return " + ".join([text, *map(filter_name, layout.filters)])
 
 

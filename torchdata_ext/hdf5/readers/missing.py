@@ -9,7 +9,6 @@ import dataclasses
 
 import numpy as np
 
-from torchdata_ext.compose.regions import Pick, Picks
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column, as_dtype
@@ -18,7 +17,7 @@ from torchdata_ext.hdf5.convert.casting import Unrepresentable, cast
 from torchdata_ext.hdf5.convert.categories import Codebook
 from torchdata_ext.hdf5.convert.conversion import ConversionRequest
 from torchdata_ext.hdf5.convert.decoding import conversion_for
-from torchdata_ext.hdf5.readers.base import RowOptions, RowReader
+from torchdata_ext.hdf5.readers.base import RowOptions, RowReader, RowRequest
 from torchdata_ext.hdf5.readers.dense import DenseReader
 from torchdata_ext.hdf5.readers.per_source import WholeReader
 from torchdata_ext.hdf5.scan.codings import Missing, Positions
@@ -32,18 +31,15 @@ def has_missing(index: ColumnIndex) -> bool:
 
 
 class _MissingMasks:
-    """This marks the values that a column's masks say are missing, and only then numbers any
-    categories.
-    """
+    """This marks the values that are missing, and only then numbers any categories."""
 
     def __init__(self, index: ColumnIndex, column: Column) -> None:
         if column.offsets is not None or column.select is not None:
             raise DataError(
                 f"{index.where(0)} has missing values, so offsets= and select= need decode=False."
             )
-        masks = [
-            getattr(index.codings.get(source), "bits", b"") for source in range(len(index.rows))
-        ]
+        codings = map(index.codings.get, range(len(index.rows)))
+        masks = [getattr(coding, "bits", b"") for coding in codings]
         sizes = np.array(list(map(len, masks)))
         self._bits, self._where = np.frombuffer(b"".join(masks), np.uint8), index.where
         self._starts, self._has_mask = np.cumsum(sizes) - sizes, sizes > 0
@@ -77,25 +73,15 @@ class NullableReader(DenseReader):
     def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
         self._masks = masks = _MissingMasks(index, column)
         # Its rows are single values, so none can differ in shape, and the pad is of the final type.
-        super().__init__(
-            index, dataclasses.replace(masks.column, ragged=False, pad=None), row_options
-        )
+        stored = dataclasses.replace(masks.column, ragged=False, pad=None)
+        super().__init__(index, stored, row_options)
         self.reads_runs, self.pad = False, column.pad
         if masks.codebook is not None:
             self.categories, self.gives_none = masks.codebook.categories, False
         self._settle(column, self.dtype if masks.codebook is None else masks.code_dtype, ())
 
-    def _read(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        picks: Picks | None,
-    ) -> values.ColumnValues:
-        return self._masks.apply(
-            np.asarray(super()._read(sources, rows, window, corners, picks)), sources, rows
-        )
+    def _read(self, request: RowRequest) -> values.ColumnValues:
+        return self._masks.apply(np.asarray(super()._read(request)), request.sources, request.rows)
 
 
 class NullableWholeReader(WholeReader):
@@ -106,11 +92,8 @@ class NullableWholeReader(WholeReader):
         super().__init__(index, masks.column)
         self.reads_parts = False
         if masks.codebook is not None:
-            self.dtype, self.categories, self.gives_none = (
-                masks.code_dtype,
-                masks.codebook.categories,
-                False,
-            )
+            self.dtype, self.categories = masks.code_dtype, masks.codebook.categories
+            self.gives_none = False
 
     def _one(self, source: int, out: Array) -> Array:
         found = super()._one(source, np.empty(out.shape, self._conversion.dtype))
@@ -120,10 +103,9 @@ class NullableWholeReader(WholeReader):
 
 def is_dimension(index: ColumnIndex) -> bool:
     """Return whether a column is a dimension without coordinates in every source."""
-    codings = index.codings.values()
-    return len(codings) == len(index.rows) and all(
-        isinstance(coding, Positions) for coding in codings
-    )
+    if len(index.codings) != len(index.rows):
+        return False
+    return all(isinstance(coding, Positions) for coding in index.codings.values())
 
 
 class PositionReader(RowReader):
@@ -136,21 +118,13 @@ class PositionReader(RowReader):
                 f"{column.path!r} is a dimension without coordinates, so it takes no select or "
                 "offsets."
             )
-        request = ConversionRequest(
-            [Element.of(np.dtype(np.int64))], as_dtype(column.dtype), index.where, index.where
-        )
+        elements = [Element.of(np.dtype(np.int64))]
+        request = ConversionRequest(elements, as_dtype(column.dtype), index.where, index.where)
         self._conversion, self._own_lengths = conversion_for(request, column), index.rows
         self.all_stores, self.patch, self.categories = [], (), self._conversion.categories
         self._settle(column, self._conversion.dtype, ())
 
-    def _read(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        picks: Picks | None,
-    ) -> values.ColumnValues:
-        out = values.new_batch(rows.shape, self.dtype)
-        self._conversion.apply(rows, sources, out)
+    def _read(self, request: RowRequest) -> values.ColumnValues:
+        out = values.new_batch(request.rows.shape, self.dtype)
+        self._conversion.apply(request.rows, request.sources, out)
         return out

@@ -5,13 +5,13 @@ import itertools
 
 import numpy as np
 
-from torchdata_ext.compose.regions import Pick, Picks, as_places
+from torchdata_ext.compose.regions import as_places
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
-from torchdata_ext.hdf5.readers.base import RowOptions, RowReader
+from torchdata_ext.hdf5.readers.base import RowOptions, RowReader, RowRequest
 from torchdata_ext.hdf5.readers.dense import DenseReader, RowView
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import BYTES
@@ -25,10 +25,8 @@ class _FlatValues:
     """This reads runs of rows from a flat dataset, and gives them end to end."""
 
     def __init__(self, index: ColumnIndex, column: Column, cache_bytes: int) -> None:
-        self.stores, self.conversion = (
-            ColumnStores(index, cache_bytes, banded=False),
-            conversion_of(index, column),
-        )
+        self.stores = ColumnStores(index, cache_bytes, banded=False)
+        self.conversion = conversion_of(index, column)
         layouts = self.stores.layouts
         self._stored_shape = layouts[0].row_shape
         self.row_shape = self.conversion.shape(self._stored_shape, layouts[0].element)
@@ -41,6 +39,7 @@ class _FlatValues:
                 )
 
     def read(self, sources: Array, starts: Array, counts: Array) -> Array:
+        """Return `counts[k]` rows from `starts[k]` on in each of the sources."""
         total, shape, axes = int(counts.sum()), self._stored_shape, 1 + len(self._stored_shape)
         out = np.empty((total, *self.row_shape), self.conversion.dtype)
         if not out.size:
@@ -49,7 +48,8 @@ class _FlatValues:
         sizes[:, 0], sizes[:, 1:] = counts, shape
         targets = origins_at(np.cumsum(counts) - counts, axes)
         boxes = Boxes(sources, origins_at(starts, axes), sizes, targets, (1,) * axes)
-        boxes = boxes if counts.all() else boxes.at(counts > 0)
+        if not counts.all():
+            boxes = boxes.at(counts > 0)
         for number, chosen in self.stores.shares(boxes.sources):
             store, own = self.stores.by_layout[number], boxes.at(chosen)
             if self.conversion.is_copy(store.layout.element):
@@ -88,9 +88,7 @@ class OffsetsReader(RowReader):
         return self.spans(sources, self._own_rows(sources, rows))[0]
 
     def spans(self, sources: Array, rows: Array) -> tuple[Array, Array]:
-        """Return where each of the column's own rows starts in the flat dataset, and its length
-        there.
-        """
+        """Return the start and length in the flat dataset of each of the column's own rows."""
         starts, stops = np.asarray(self._offsets.read_samples(sources, rows, None)).T
         wrong = (starts < 0) | (stops < starts) | (stops > self.index.rows[sources])
         if wrong.any():
@@ -115,37 +113,22 @@ class RaggedReader(OffsetsReader):
         self._joins_bytes = column.dtype is bytes and not conversion_of(index, column).keeps_shape
         stored = dataclasses.replace(column, dtype=None) if self._joins_bytes else column
         self._flat = flat = _FlatValues(index, stored, row_options.cache_bytes)
-        self.stores, self.all_stores, self.categories = (
-            flat.stores,
-            [flat.stores, self._offsets.stores],
-            flat.conversion.categories,
-        )
+        self.stores, self.all_stores = flat.stores, [flat.stores, self._offsets.stores]
+        self.categories = flat.conversion.categories
         self._select, self.ragged = column.select, not self._joins_bytes
         self._settle(column, BYTES if self._joins_bytes else flat.conversion.dtype, ())
 
-    def _read(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        picks: Picks | None,
-    ) -> values.ColumnValues:
+    def _read(self, request: RowRequest) -> values.ColumnValues:
+        sources, rows = request.sources, request.rows
         starts, counts = self.spans(sources, rows)
         flat = self._flat.read(sources, starts, counts)
-        found = [
-            flat[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(counts).tolist()])
-        ]
+        edges = [0, *np.cumsum(counts).tolist()]
+        found = [flat[start:stop] for start, stop in itertools.pairwise(edges)]
         if self._select is not None:
-            found = [
-                self._selected(*one)
-                for one in zip(found, sources.tolist(), rows.tolist(), strict=True)
-            ]
-        return (
-            np.fromiter((row.tobytes() for row in found), object, len(found)).view(BYTES)
-            if self._joins_bytes
-            else found
-        )
+            found = list(map(self._selected, found, sources.tolist(), rows.tolist()))
+        if self._joins_bytes:
+            return np.fromiter((row.tobytes() for row in found), object, len(found)).view(BYTES)
+        return found
 
     def _selected(self, value: Array, source: int, row: int) -> Array:
         try:
@@ -160,12 +143,12 @@ class RaggedReader(OffsetsReader):
         if self._select is None:
             return counts
         sizes, firsts, inverse = np.unique(counts, return_index=True, return_inverse=True)
-        stand_ins = [np.empty((size, *self._flat.row_shape), []) for size in sizes]
-        shapes = [
-            self._selected(one, sources[k], rows[k]).shape
-            for one, k in zip(stand_ins, firsts, strict=True)
-        ]
-        return np.array([(*shape, 1)[0] for shape in shapes], np.int64)[inverse]
+        lengths = []
+        for size, k in zip(sizes, firsts, strict=True):
+            stand_in = np.empty((size, *self._flat.row_shape), [])  # Its values take no bytes.
+            shape = self._selected(stand_in, sources[k], rows[k]).shape
+            lengths.append(shape[0] if shape else 1)
+        return np.array(lengths, np.int64)[inverse]
 
 
 class SparseReader(OffsetsReader):
@@ -181,22 +164,17 @@ class SparseReader(OffsetsReader):
                     f"{other:,}. Write them with the same columns, or open them as separate "
                     "datasets."
                 )
-        self._values = _FlatValues(index, column, row_options.cache_bytes // 2)
-        self._indices = _FlatValues(
-            index.others["indices"], Column("indices"), row_options.cache_bytes // 2
-        )
-        if (
-            self._values.conversion.dtype.kind not in "biufc"
-            or self._indices.conversion.dtype.kind not in "iu"
-        ):
+        cache_bytes = row_options.cache_bytes // 2
+        self._values = _FlatValues(index, column, cache_bytes)
+        self._indices = _FlatValues(index.others["indices"], Column("indices"), cache_bytes)
+        has_numbers = self._values.conversion.dtype.kind in "biufc"
+        if not has_numbers or self._indices.conversion.dtype.kind not in "iu":
             raise DataError(
                 f"{index.where(0)} is part of a sparse matrix, which must have numbers at integer "
                 "indices."
             )
-        self.stores, self.all_stores = (
-            self._values.stores,
-            [self._values.stores, self._indices.stores, self._offsets.stores],
-        )
+        self.stores = self._values.stores
+        self.all_stores = [self.stores, self._indices.stores, self._offsets.stores]
         self._view = RowView(column.select, (width,), index.where(0))
         self._kept, self._places = len(self._view.picks[0]), None
         if self._kept < width:
@@ -204,26 +182,14 @@ class SparseReader(OffsetsReader):
             self._places[as_places(self._view.picks[0])] = np.arange(self._kept)
         self._settle(column, self._values.conversion.dtype, self._view.shape)
 
-    def _read(
-        self,
-        sources: Array,
-        rows: Array,
-        window: Pick | None,
-        corners: Array | None,
-        picks: Picks | None,
-    ) -> values.ColumnValues:
+    def _read(self, request: RowRequest) -> values.ColumnValues:
+        sources, rows = request.sources, request.rows
         starts, counts = self.spans(sources, rows)
-        found, indices = (
-            self._values.read(sources, starts, counts),
-            self._indices.read(sources, starts, counts),
-        )
+        found = self._values.read(sources, starts, counts)
+        indices = self._indices.read(sources, starts, counts)
         out = values.new_batch((len(rows), *self._view.shape), self.dtype)
-        in_place = self._view.only_reshapes
-        dense = (
-            out.reshape(len(rows), self._kept)
-            if in_place
-            else np.empty((len(rows), self._kept), self.dtype)
-        )
+        in_place, shape = self._view.only_reshapes, (len(rows), self._kept)
+        dense = out.reshape(shape) if in_place else np.empty(shape, self.dtype)
         wrong = densify(found, indices, counts, self._width, self._places, dense)
         if wrong is not None:
             where = self._indices.stores.index.where(sources[wrong])

@@ -14,7 +14,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.scan.chunk_index import ChunkIndex
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout
-from torchdata_ext.hdf5.stores.boxes import Boxes, BoxPattern, strides_of
+from torchdata_ext.hdf5.stores.boxes import Boxes, BoxPattern
 from torchdata_ext.hdf5.stores.cache import BandCache, Targets
 
 _BYTE = np.dtype(np.uint8)
@@ -53,7 +53,7 @@ class LayoutStore(ABC):
         """The region that each row is read as, or None if rows are read whole."""
         if picks is None and not has_whole_rows:
             self._row_region = tuple(map(range, layout.row_shape))
-        self._patterns: dict[Picks, BoxPattern] = {}
+        self._last_pattern: BoxPattern | None = None
 
     def read_rows(self, sources: Array, rows: Array, out: Array) -> None:
         """Fill `out[k]` with row `rows[k]` of `sources[k]`."""
@@ -127,13 +127,11 @@ class LayoutStore(ABC):
                 out[some] = taken(wide, pattern.wanted)
 
     def _pattern(self, picks: Picks) -> BoxPattern:
-        is_hashable = all(isinstance(pick, range) for pick in picks)
-        pattern = self._patterns.get(picks) if is_hashable else None
-        if pattern is None:
-            strides = strides_of((1, *self.layout.row_shape), self.layout.element.dtype.itemsize)
-            pattern = BoxPattern(picks, strides, self.layout.chunks)
-            if is_hashable:  # The batches of a dataset all ask for the same.
-                self._patterns = {picks: pattern}
+        """Return the pattern of these picks. The batches of a dataset all ask for the same."""
+        pattern = self._last_pattern
+        if pattern is None or not pattern.is_for(picks):
+            item, shape = self.layout.element.dtype.itemsize, (1, *self.layout.row_shape)
+            pattern = self._last_pattern = BoxPattern(picks, shape, item, self.layout.chunks)
         return pattern
 
 

@@ -1,6 +1,4 @@
-"""The index arithmetic of regions: from the places wanted to records of a source slice and a
-destination slice.
-"""
+"""The index arithmetic of regions: from the places wanted to boxes that can be copied."""
 
 import itertools
 import math
@@ -30,33 +28,23 @@ class Boxes(NamedTuple):
     steps: tuple[int, ...]
 
     def at(self, chosen: Any) -> "Boxes":
-        return Boxes(
-            self.sources[chosen],
-            self.starts[chosen],
-            self.counts[chosen],
-            self.targets[chosen],
-            self.steps,
-        )
+        """Return only these of the boxes."""
+        starts, counts, targets = self.starts[chosen], self.counts[chosen], self.targets[chosen]
+        return Boxes(self.sources[chosen], starts, counts, targets, self.steps)
 
     def slices(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
         """Yield each box as slices of its dataset and of the output."""
         stops, ends = self.starts + (self.counts - 1) * self.steps + 1, self.targets + self.counts
-        for start, stop, target, end in zip(
-            *(one.tolist() for one in (self.starts, stops, self.targets, ends)), strict=True
-        ):
+        columns = self.starts.tolist(), stops.tolist(), self.targets.tolist(), ends.tolist()
+        for start, stop, target, end in zip(*columns, strict=True):
             yield tuple(map(slice, start, stop, self.steps)), tuple(map(slice, target, end))
 
     def records(self, offsets: Array, strides: Sequence[int], out: Array) -> tuple[Array, Array]:
-        """Return the records and steps of `copy_boxes`, for boxes that begin at `offsets` in data
-        of these strides.
-        """
+        """Return the records and steps of `copy_boxes`, for boxes that begin at `offsets`."""
         records = np.empty((len(offsets), 2 + len(self.steps)), np.int64)
         out_strides = strides_of(out.shape, out.itemsize)
-        records[:, 0], records[:, 1], records[:, 2:] = (
-            offsets,
-            self.targets @ out_strides,
-            self.counts,
-        )
+        records[:, 0], records[:, 1] = offsets, self.targets @ out_strides
+        records[:, 2:] = self.counts
         return records, np.array([np.multiply(strides, self.steps), out_strides], np.int64)
 
 
@@ -86,84 +74,95 @@ def split(boxes: Boxes, cell: Sequence[int]) -> tuple[Boxes, Array]:
             edge = (start // size + numbers) * size
             first = np.maximum(-((start - edge) // step), 0)
             stop = np.minimum(-((start - edge - size) // step), count)
-        parents, starts, counts, targets = (
-            parents[owners],
-            starts[owners],
-            counts[owners],
-            targets[owners],
-        )
+        parents, starts = parents[owners], starts[owners]
+        counts, targets = counts[owners], targets[owners]
         starts[:, axis], counts[:, axis] = start + first * step, stop - first
         targets[:, axis] += first
     return Boxes(boxes.sources[parents], starts, counts, targets, steps), parents
 
 
 class BoxPattern:
-    """A pattern is the boxes that hold every combination of some picks, counted from an origin that
-    is given later.
+    """A pattern is the boxes that hold every combination of some picks, from any origin.
 
     Places that lie close together share a box, which may then hold a few that nobody asked for.
 
     Args:
-        strides: The bytes from one place to the next on each axis of the data.
+        shape: The shape of the data, of which the first axis doesn't matter.
+        item: The bytes in a value.
         chunks: The shape of a chunk, if there are any. A box never takes in a chunk that holds no
             wanted place.
     """
 
-    def __init__(self, picks: Picks, strides: Sequence[int], chunks: Sequence[int] | None) -> None:
-        runs: list[list[tuple[int, int, int]]] = []
+    def __init__(
+        self, picks: Picks, shape: Sequence[int], item: int, chunks: Sequence[int] | None
+    ) -> None:
+        strides = strides_of(shape, item)
+        self._picks = picks
+        self.stretch_start = _stretch_start(picks, strides, item)
+        """How far from the origin the picks begin, if they are one stretch of contiguous data."""
         self.wanted: list[Array | None] = []
-        """On each axis, where the picks lie among the values of the boxes, or None if they are all
-        of them.
-        """
+        """On each axis, where the picks lie among the values of the boxes, or None for all."""
+        runs, steps = [], []
         for axis, (pick, stride) in enumerate(zip(picks, strides, strict=True)):
-            longest = _NEAR // max(stride, 1)
-            found, wanted = _runs(
-                pick, min(longest, chunks[axis] - 1) if chunks and axis < len(chunks) else longest
-            )
+            longest_gap = _NEAR // max(stride, 1)
+            if chunks and axis < len(chunks):
+                longest_gap = min(longest_gap, chunks[axis] - 1)
+            found, wanted = _runs(pick, longest_gap)
             runs.append(found)
             self.wanted.append(wanted)
+            steps.append(pick.step if isinstance(pick, range) and len(pick) > 1 else 1)
         self.shape = tuple(found[-1][1] + found[-1][2] for found in runs)
         """The shape that the boxes of one origin fill."""
-        self._starts, self._counts, self._targets = np.array(
-            list(itertools.product(*runs)), np.int64
-        ).transpose(2, 0, 1)
-        self._steps = tuple(
-            pick.step if isinstance(pick, range) and len(pick) > 1 else 1 for pick in picks
-        )
-        self.count = len(self._starts)
+        table = np.array(list(itertools.product(*runs)), np.int64)
+        self._starts, self._counts, self._targets = table.transpose(2, 0, 1)
+        self._steps, self.count = tuple(steps), len(table)
+
+    def is_for(self, picks: Picks) -> bool:
+        """Return whether these are the ranges that the pattern was made of. Arrays never are."""
+        for own, other in zip(self._picks, picks, strict=True):
+            if type(own) is not range or type(other) is not range or own != other:
+                return False
+        return True
 
     def boxes(self, sources: Array, origins: Array) -> Boxes:
-        """Return the boxes at each origin, for an output that has one `shape` after another along
-        its first axis.
-        """
-        rows, spans, axes = np.arange(len(sources)) * self.shape[0], None, len(self.shape)
-        are_rows = self.shape[0] == 1 and len(sources) > 1
-        follows = origins[1:, 0] - origins[:-1, 0] == 1 if are_rows else None
-        if follows is not None and follows.any():
-            # Consecutive rows make one box.
-            follows &= (sources[1:] == sources[:-1]) & (origins[1:, 1:] == origins[:-1, 1:]).all(
-                axis=1
-            )
-            rows = np.flatnonzero(np.append(True, ~follows))
-            spans, sources, origins = (
-                np.diff(rows, append=len(sources)),
-                sources[rows],
-                origins[rows],
-            )
+        """Return the boxes at each origin, which fill one `shape` after another of the output."""
+        axes, rows, spans = len(self.shape), np.arange(len(sources)) * self.shape[0], None
+        if self.shape[0] == 1 and len(sources) > 1:
+            follows = origins[1:, 0] - origins[:-1, 0] == 1
+            if follows.any():  # Consecutive rows make one box.
+                follows &= sources[1:] == sources[:-1]
+                follows &= (origins[1:, 1:] == origins[:-1, 1:]).all(axis=1)
+                rows = np.flatnonzero(np.append(True, ~follows))
+                spans = np.diff(rows, append=len(sources))
+                sources, origins = sources[rows], origins[rows]
         counts, targets = np.empty((2, len(rows), self.count, axes), np.int64)
         counts[:], targets[:] = self._counts, self._targets
         targets[:, :, 0] += rows[:, None]
         if spans is not None:
             counts[:, :, 0] = spans[:, None]
-        starts, counts, targets = (
-            one.reshape(-1, axes) for one in (origins[:, None] + self._starts, counts, targets)
+        return Boxes(
+            sources=np.repeat(sources, self.count),
+            starts=(origins[:, None] + self._starts).reshape(-1, axes),
+            counts=counts.reshape(-1, axes),
+            targets=targets.reshape(-1, axes),
+            steps=self._steps,
         )
-        return Boxes(np.repeat(sources, self.count), starts, counts, targets, self._steps)
+
+
+def _stretch_start(picks: Picks, strides: Sequence[int], item: int) -> int | None:
+    start, run = 0, item
+    for pick, stride in zip(picks[::-1], strides[::-1], strict=True):
+        if not isinstance(pick, range) or (len(pick) > 1 and pick.step * stride != run):
+            return None
+        start += pick.start * stride
+        run *= len(pick)
+    return start
 
 
 def _runs(pick: Pick, longest_gap: int) -> tuple[list[tuple[int, int, int]], Array | None]:
-    """Return the start, count and target of runs that cover the pick, and its places in them unless
-    it fills them.
+    """Return the start, count and target of runs that cover the pick.
+
+    Also return its places in those runs, unless it fills them.
     """
     if isinstance(pick, range):
         return [(pick.start, len(pick), 0)], None

@@ -36,7 +36,7 @@ class PlainStore(LayoutStore):
     def __init__(self, index: ColumnIndex, layout: Layout, picks: Picks | None) -> None:
         super().__init__(index, layout, picks, has_whole_rows=not layout.axis)
         item = layout.element.dtype.itemsize
-        self._strides = strides_of((1, *layout.row_shape), item)
+        self._strides = np.array(strides_of((1, *layout.row_shape), item))
         self.is_contiguous = layout.chunks is None and not layout.axis
         """Whether the rows of a source lie end to end in its file."""
         self._piece, self._grid = layout.row_shape, (1,) * len(layout.row_shape)
@@ -161,28 +161,17 @@ class PlainStore(LayoutStore):
         out: Array,
         keep: bool = True,
     ) -> None:
-        start = self._stretch_of(picks)
-        if start is not None and self._suits_gathering(sources, out.nbytes // len(out)):
-            self._gather(sources, origins @ self._strides + start, out)
-        else:
+        start = self._pattern(picks).stretch_start if self.is_contiguous else None
+        if start is None:
             super().read_region(sources, origins, picks, out, keep)
-
-    def _stretch_of(self, picks: Picks) -> int | None:
-        """Return how far from its origin a region begins, if it is one stretch of bytes."""
-        if not self.is_contiguous:
-            return None
-        start, run = 0, self.layout.element.dtype.itemsize
-        for pick, stride in zip(picks[::-1], self._strides[::-1], strict=True):
-            if not isinstance(pick, range) or (len(pick) > 1 and pick.step * stride != run):
-                return None
-            start += pick.start * stride
-            run *= len(pick)
-        return start
-
-    def _suits_gathering(self, sources: Array, size: int) -> bool:
-        if size >= _SHORT:
-            return True
-        return self.index.files.mapped(self.index.file[sources], size, self.total) is not None
+            return
+        files, numbers, rows = self.index.files, self.index.file[sources], as_bytes(out)
+        size = rows.shape[1]
+        if size < _SHORT and files.mapped(numbers, size, self.total) is None:
+            super().read_region(sources, origins, picks, out, keep)
+        else:
+            offsets = self.index.offset[sources] + origins.dot(self._strides) + start
+            files.gather(numbers, offsets, rows, self.total)
 
     def read_run(self, source: int, first: int, out: Array) -> None:
         index, is_small = self.index, out.nbytes <= base.ONE_READ
