@@ -261,3 +261,21 @@ def test_large_rows_through_h5py(tmp_path):
     )
     for index in (3, [8, 0, 8, 4], slice(2, 7)):
         assert_same(dataset[index].numpy(), values[index].astype("f4"))
+
+
+@pytest.mark.parametrize("options", [{"compression": 1, "shuffle": True}, {"scaleoffset": 0}])
+@pytest.mark.parametrize("dtype", ["<i4", ">i2"])
+def test_whole_datasets_are_decoded_as_rows_are(tmp_path, monkeypatch, options, dtype):
+    internals.replace(monkeypatch, list_whole_from=1)
+    each = [np.random.default_rng(k).integers(99, size=(700, 101, 2)).astype(dtype) for k in (0, 1)]
+    with h5py.File(tmp_path / "b.h5", "w") as other, h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("0/x", data=each[0], chunks=(64, 32, 2), **options)
+        sparse = other.create_dataset("y", each[1].shape, dtype, chunks=(9, 101, 1), **options)
+        sparse[:650], each[1][650:] = each[1][:650], 0
+        file["1/x"] = h5py.ExternalLink("b.h5", "y")
+    dataset = ConcatHDF5Dataset(tmp_path / "a.h5", Column("x", whole=True), groups="*")
+    decoded = internals.spy(monkeypatch, "decode_patch_chunks")
+    expected = np.stack(each).astype(dtype[1:])
+    assert_same(dataset[[1, 0, 1]].numpy(), expected[[1, 0, 1]])
+    assert_same(dataset.column(0)[:, 5::7, [3, 4, 90]], expected[:, 5::7, [3, 4, 90]])
+    assert bool(decoded) == ("compression" in options)

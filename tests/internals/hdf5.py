@@ -12,6 +12,7 @@ PLACES = {
     "decode_through_h5py": "hdf5.stores.decoders:chunk_through_h5py",
     "decode_threads": "hdf5.stores.decoders:threads_to_spare",
     "decode_on_threads": "hdf5.stores.decoders:run_all",
+    "list_whole_from": "hdf5.readers.per_source:_WORTH_LISTING",
     "near_boxes": "hdf5.stores.boxes:_NEAR",
     "strided_gap": "hdf5.stores.strided:_GAP",
     "strided_span": "hdf5.stores.strided:_SPAN",
