@@ -83,6 +83,18 @@ class Column:
     join: Literal["position"] | None = None
 
     def __post_init__(self) -> None:
+        self._check_options()
+        # As plain values, which compare and print in full, and which the caller can't change later.
+        if is_patch(self.window):
+            object.__setattr__(self, "window", tuple(self.window))
+        if self.select is not None:
+            object.__setattr__(self, "select", _plain_index(self.select))
+        if self.fields is not None:
+            object.__setattr__(self, "fields", _member_names(self.fields, self.dtype))
+        if self.categories is not None:
+            object.__setattr__(self, "categories", _category_names(self.categories))
+
+    def _check_options(self) -> None:
         if not isinstance(self.path, str) or not self.path:
             raise TypeError(f"A key must be an HDF5 path or a Column, not {self.path!r}.")
         if self.file is not None and not callable(self.file):
@@ -91,12 +103,8 @@ class Column:
             raise ValueError(f'align must be "linspace" or None, not {self.align!r}.')
         if not (self.pad in (None, "edge") or isinstance(self.pad, Real)):
             raise ValueError(f'pad must be "edge" or a number, not {self.pad!r}.')
-        if not has_rows(self) and (self.align, self.axis, self.window, self.pad) != (
-            None,
-            0,
-            None,
-            None,
-        ):
+        row_options = self.align, self.axis, self.window, self.pad
+        if not has_rows(self) and row_options != (None, 0, None, None):
             raise ValueError(
                 "A whole dataset or an attribute has no rows, so it takes no align, axis, window "
                 "or pad."
@@ -113,9 +121,7 @@ class Column:
             raise ValueError(f"decode must be True or False, not {self.decode!r}.")
         if self.join not in (None, "position"):
             raise ValueError(f'join must be "position" or None, not {self.join!r}.')
-        if self.categories is not None and (
-            not self.decode or self.fields is not None or self.dtype is bytes
-        ):
+        if self.categories is not None and not is_decoded(self):
             raise ValueError(
                 "categories numbers decoded values, so it goes with none of decode=False, fields "
                 "and bytes."
@@ -123,15 +129,6 @@ class Column:
         as_patch(self.window)
         if self.dtype is not bytes:
             as_dtype(self.dtype)
-        # As plain values, which compare and print in full, and which the caller can't change later.
-        if is_patch(self.window):
-            object.__setattr__(self, "window", tuple(self.window))
-        if self.select is not None:
-            object.__setattr__(self, "select", _plain_index(self.select))
-        if self.fields is not None:
-            object.__setattr__(self, "fields", _member_names(self.fields, self.dtype))
-        if self.categories is not None:
-            object.__setattr__(self, "categories", _category_names(self.categories))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle keeps its meaning, and one that has None for `decode` stands for the stored
@@ -144,13 +141,12 @@ class Identity(Column):
 
 
 def has_rows(column: Column) -> bool:
+    """Return whether a column has a value for each row, rather than one for each source."""
     return not (column.whole or column.attribute is not None)
 
 
 def is_decoded(column: Column) -> bool:
-    """Return whether a column follows its dataset's attributes, which bear on neither bytes nor
-    members.
-    """
+    """Return whether a column follows its dataset's attributes. Bytes and members never do."""
     return column.decode and column.dtype is not bytes and column.fields is None
 
 
@@ -203,9 +199,7 @@ def as_patch(window: WindowSpec) -> tuple[range, ...]:
     if window is None:
         return ()
     sizes: Any = window if is_patch(window) else [window]
-    patch = tuple(
-        size if isinstance(size, range) else range(operator.index(size)) for size in sizes
-    )
+    patch = tuple(map(_places, sizes))
     if not patch or any(not places or places.step < 0 for places in patch):
         raise ValueError(
             "window must be a positive number or a rising range, or a tuple of these, not "
@@ -214,14 +208,18 @@ def as_patch(window: WindowSpec) -> tuple[range, ...]:
     return patch
 
 
+def _places(size: int | range) -> range:
+    return size if isinstance(size, range) else range(operator.index(size))
+
+
 def as_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """Return a NumPy or torch dtype as NumPy's, in this machine's byte order."""
     if dtype is None:
         return None
-    found = (
-        NUMPY_DTYPES.get(dtype)
-        if isinstance(dtype, torch.dtype)
-        else np.dtype(dtype).newbyteorder("=")
-    )
+    if isinstance(dtype, torch.dtype):
+        found = NUMPY_DTYPES.get(dtype)
+    else:
+        found = np.dtype(dtype).newbyteorder("=")
     if found is None or found not in TORCH_DTYPES:
         raise ValueError(
             f"dtype must be a type of number that both NumPy and torch have, not {dtype!r}."

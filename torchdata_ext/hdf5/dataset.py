@@ -126,53 +126,45 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         data_cache_bytes: int = paths.DATA_CACHE_BYTES,
     ) -> None:
         window, stride = _listed(window), _listed(stride)
+        cover, continuous = bool(cover), bool(continuous)
         strides = tuple(map(operator.index, stride if isinstance(stride, Sequence) else [stride]))
         if min(strides, default=0) < 1 or operator.index(cache_bytes) < 0:
             raise ValueError("stride must be at least 1, and cache_bytes at least 0.")
         patch, store, began = as_patch(window), store_for(index_cache), time.perf_counter()
         self.transform, self.batch_transform = transform, batch_transform
         with paths.opening(storage_options, data_cache, data_cache_bytes):
-            found = paths.find_files(
-                _without_handles(files), lambda name: name.endswith(SUFFIXES), "HDF5 files"
-            )
+            found = paths.find_files(_without_handles(files), _is_hdf5_name, "HDF5 files")
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
             keys = default_keys(found, patterns, locking) if keys is None else keys
             self._form = _form_of(keys)
             names, columns = _named_columns(keys)
             file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
-            index = open_index(
-                found, columns, patterns, file_set, began, continuous=bool(continuous)
-            )
-            # Before shapes are compared, since other genes or another grid are the better
-            # explanation.
-            claims = [
-                agreed_claims(
-                    column_index,
-                    column,
-                    () if continuous else (as_patch(column.window) or patch)[1:],
-                )
-                for column_index, column in zip(index.columns, columns, strict=True)
-            ]
-            places = patch if is_patch(window) else next(iter(patch), None)
-            steps = strides if isinstance(stride, Sequence) else strides[0]
+            index = open_index(found, columns, patterns, file_set, began, continuous=continuous)
+            # Before shapes are compared, since other genes or another grid explain more.
+            claims = []
+            for column_index, column in zip(index.columns, columns, strict=True):
+                later_axes = () if continuous else (as_patch(column.window) or patch)[1:]
+                claims.append(agreed_claims(column_index, column, later_axes))
             options = SampleOptions(
-                names, columns, places, steps, bool(cover), bool(continuous), cache_bytes
+                names=names,
+                columns=columns,
+                window=patch if is_patch(window) else next(iter(patch), None),
+                stride=strides if isinstance(stride, Sequence) else strides[0],
+                cover=cover,
+                continuous=continuous,
+                cache_bytes=cache_bytes,
             )
-            self._sample_reader = sample_reader = SampleReader(index, options, where)
-        for name, reader in zip(names, sample_reader.readers, strict=True):
+            self._sample_reader = SampleReader(index, options, where)
+        readers = self._sample_reader.readers
+        self._stackable = all(reader.is_stackable for reader in readers)
+        self._needs_lists = any(reader.needs_list for reader in readers)
+        self._meanings = {}
+        for number, (name, reader) in enumerate(zip(names, readers, strict=True)):
             if reader.pad is not None and self._form is dict and f"{name}_mask" in names:
                 raise ValueError(f"Padding {name!r} adds '{name}_mask', which is already a key.")
-        self._stackable = all(reader.is_stackable for reader in sample_reader.readers)
-        self._needs_lists = any(reader.needs_list for reader in sample_reader.readers)
-        self._meanings = {}
-        for number, (name, column, reader) in enumerate(
-            zip(names, columns, sample_reader.readers, strict=True)
-        ):
             if claims[number] or reader.categories is not None:
-                listings, is_given = (
-                    listings_of(index.columns[number]),
-                    column.categories is not None,
-                )
+                listings = listings_of(index.columns[number])
+                is_given = columns[number].categories is not None
                 meaning = KeyMeaning(name, claims[number], listings, reader.categories, is_given)
                 self._meanings[self._places()[number]] = meaning
 
@@ -198,10 +190,8 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         for known, reader in sample_reader.outputs:
             if known == name:
                 return name, reader
-        raise KeyError(
-            f"There is no key {name!r}. The keys are "
-            f"{listing(sample_reader.names, len(sample_reader.names))}."
-        )
+        keys = listing(sample_reader.names, len(sample_reader.names))
+        raise KeyError(f"There is no key {name!r}. The keys are {keys}.")
 
     def column(self, name: str | int) -> LazyColumn:
         """Return one key as a lazy array over all files.
@@ -212,22 +202,18 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             name: The key's name, or its position in `keys`.
         """
         name, reader = self._named_reader(name)
-        dtype = (
-            np.dtype(object) if reader.ragged or kind_of(reader.dtype) == "text" else reader.dtype
-        )
-        shape = () if reader.ragged else reader.shape
-        path, read = (
-            kinds.read_path(reader),
-            functools.partial(self._sample_reader.read_column, reader),
-        )
+        has_objects = reader.ragged or kind_of(reader.dtype) == "text"
+        dtype = np.dtype(object) if has_objects else reader.dtype
+        shape, path = () if reader.ragged else reader.shape, kinds.read_path(reader)
         described = Values(
             name, shape, dtype, reader.sample_bytes, reader.describe(), path, reader.categories
         )
-        plan = self._sample_reader.plan_runs([reader])
-        run = None if plan is None else functools.partial(self._sample_reader.read_column_run, plan)
-        return LazyColumn(
-            read, self._sample_reader.length, described, read if reader.reads_parts else None, run
-        )
+        sample_reader = self._sample_reader
+        read = functools.partial(sample_reader.read_column, reader)
+        read_part = read if reader.reads_parts else None
+        plan = sample_reader.plan_runs([reader])
+        run = None if plan is None else functools.partial(sample_reader.read_column_run, plan)
+        return LazyColumn(read, sample_reader.length, described, read_part, run)
 
     def lengths(self, name: str | int = 0) -> Array:
         """Return the length of each sample's first axis in one key, for `BucketBatchSampler`.
@@ -255,18 +241,16 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         indices = row_numbers(index, len(self))
         if indices.ndim == 0:
             if is_untransformed:
-                return self._shaped(
-                    [values.to_sample(rows) for rows in self._sample_reader.read(indices[None])]
-                )
+                columns = self._sample_reader.read(indices[None])
+                return self._shaped(list(map(values.to_sample, columns)))
             return read_alone(self, indices[None], None, ignore_position)[0]
         batch = as_batch(self._samples(indices, None, ignore_position, as_one=True))
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     def _run(self, index: Any) -> Any:
-        """Return a sample or a slice as one run of rows, or None if it has to be read as
-        a batch.
-        """
-        sample_reader, plan = self._sample_reader, self._sample_reader.run_plan
+        """Return a sample or a slice as one run of rows, or None if it must be a batch."""
+        sample_reader = self._sample_reader
+        plan = sample_reader.run_plan
         if plan is None:
             return None
         convert: Callable[[Any], Any]
@@ -283,9 +267,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         columns: Any = sample_reader.read_run(plan, start, stop)
         if columns is None:
             return None
-        return (
-            convert(columns[0]) if self._form is str else self._shaped(list(map(convert, columns)))
-        )
+        if self._form is str:
+            return convert(columns[0])
+        return self._shaped(list(map(convert, columns)))
 
     def _samples(
         self,
@@ -299,10 +283,8 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         columns = sample_reader.read(indices, on_sample)
 
         def each() -> list[Any]:
-            return [
-                self._shaped(readers)
-                for readers in zip(*map(values.to_samples, columns), strict=True)
-            ]
+            samples = zip(*map(values.to_samples, columns), strict=True)
+            return list(map(self._shaped, samples))
 
         if steps and len(indices):
             return _transformed(each(), steps, sample_reader, indices, on_sample)
@@ -318,29 +300,23 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         """Give a value for each of the sample reader's outputs the form that `keys` had."""
         sample_reader = self._sample_reader
         if self._form is dict:
-            return {
-                name: value for (name, _), value in zip(sample_reader.outputs, found, strict=True)
-            }
+            pairs = zip(sample_reader.outputs, found, strict=True)
+            return {name: value for (name, _), value in pairs}
         if len(found) > len(sample_reader.readers):
-            each = iter(found)
-            found = [
-                next(each) if reader.pad is None else (next(each), next(each))
-                for reader in sample_reader.readers
-            ]
+            each, grouped = iter(found), []
+            for reader in sample_reader.readers:
+                value = next(each)
+                grouped.append(value if reader.pad is None else (value, next(each)))  # Its mask.
+            found = grouped
         return tuple(found) if self._form is tuple else found[0]
 
     def _batch_step(self) -> Callable[[Any], Any] | None:
         return self.batch_transform
 
     def _join_key(self) -> Hashable:
-        step = self.batch_transform
+        batch_step = None if self.batch_transform is None else identity_of(self.batch_transform)
         steps = map(identity_of, steps_of(self.transform))
-        return (
-            self._sample_reader.likeness,
-            self._form,
-            None if step is None else identity_of(step),
-            *steps,
-        )
+        return self._sample_reader.likeness, self._form, batch_step, *steps
 
     def _joined(self, datasets: Sequence[Any], whole: OuterSum) -> tuple[Read, list[range]]:
         parts = [dataset._sample_reader for dataset in datasets]
@@ -348,20 +324,13 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return functools.partial(self._samples, sample_reader=reader), [spans[one] for one in parts]
 
     def _joined_reader(self, needed: list[SampleReader], whole: OuterSum) -> _JoinedReader:
-        """Return one reader for all the parts like this one, which halves the cost of
-        small rows.
-        """
+        """Return one reader for all the parts like this one. It halves the cost of small rows."""
         likeness = self._sample_reader.likeness
         joined = whole.memo.get(likeness)
         if joined is not None and all(map(joined.spans.__contains__, needed)):
             return joined
-        alike = []
-        for dataset in whole.datasets():
-            if (
-                isinstance(dataset, ConcatHDF5Dataset)
-                and dataset._sample_reader.likeness == likeness
-            ):
-                alike.append(dataset._sample_reader)
+        ours = [one for one in whole.datasets() if isinstance(one, ConcatHDF5Dataset)]
+        alike = [one._sample_reader for one in ours if one._sample_reader.likeness == likeness]
         parts = list(dict.fromkeys(alike + needed))
         spans, start = {}, 0
         for part in parts:
@@ -372,26 +341,20 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return joined
 
     def _places(self) -> Sequence[Hashable]:
-        """Return where each key is in a sample, by which it is matched with those of other parts of
-        a sum.
-        """
-        return (
-            self._sample_reader.names
-            if self._form is dict
-            else range(len(self._sample_reader.names))
-        )
+        """Return where each key is in a sample, by which the parts of a sum match their keys."""
+        names = self._sample_reader.names
+        return names if self._form is dict else range(len(names))
 
     def _renumbered(self, whole: Meanings) -> "ConcatHDF5Dataset":
         keys = renumbered_keys(self._meanings, whole)
         is_subclassed = overrides(self, "__getitem__", "__getitems__")
         if is_subclassed or steps_of(self.transform) or self.batch_transform is not None:
-            raise other_codes(
-                whole[keys[0]].name, "a part's own code or transform may count on those that it has"
-            )
-        places = enumerate(self._places())
-        categories = {
-            number: whole[place].categories or [] for number, place in places if place in keys
-        }
+            reason = "a part's own code or transform may count on those that it has"
+            raise other_codes(whole[keys[0]].name, reason)
+        categories = {}
+        for number, place in enumerate(self._places()):
+            if place in keys:
+                categories[number] = whole[place].categories or []
         other = copy.copy(self)
         other._sample_reader = self._sample_reader.renumbered(categories)
         other._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
@@ -410,10 +373,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         files = list(dict.fromkeys(source.file for source in self.sources))
         groups = f"{counted(len(self.sources), 'group')} of " if self.sources[0].group else ""
         names = files[0] if len(files) == 1 else f"{len(files):,} files, {files[0]} to {files[-1]}"
-        rows = [
-            (name, f.describe(), kinds.storage(f), kinds.read_path(f))
-            for name, f in self._sample_reader.outputs
-        ]
+        rows = []
+        for name, reader in self._sample_reader.outputs:
+            rows.append((name, reader.describe(), kinds.storage(reader), kinds.read_path(reader)))
         title = f"{type(self).__name__}: {counted(len(self), 'sample')} from {groups}{names}"
         note = f"Kernels: {extension.describe()}."
         lost = self._sample_reader.grid.lost_windows
@@ -431,6 +393,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         return Summary(title, ("key", "sample", "storage", "read path"), rows, note)
 
 
+def _is_hdf5_name(name: str) -> bool:
+    return name.endswith(SUFFIXES)
+
+
 def _first_tensor(rows: Array) -> torch.Tensor:
     return torch.from_numpy(rows[0, ...])
 
@@ -440,9 +406,7 @@ def _listed(sizes: Any) -> Any:
 
 
 def _without_handles(files: Any) -> Any:
-    """Return `files`, unless it has an object of h5py's, whose iteration would give us the names in
-    it.
-    """
+    """Return `files`, unless it has an object of h5py's, which would iterate over its names."""
     is_one = isinstance(files, str | os.PathLike | h5py.HLObject)
     entries = [files] if is_one else list(files)
     for entry in entries:
@@ -462,9 +426,9 @@ def _transformed(
     indices: Any,
     on_sample: OnSample,
 ) -> Iterator[Any]:
-    for position, (sample, (source, row)) in enumerate(
-        zip(samples, sample_reader.places(indices), strict=True)
-    ):
+    """Yield each sample after these steps, having noted its place in case one of them fails."""
+    places = sample_reader.places(indices)
+    for position, (sample, (source, row)) in enumerate(zip(samples, places, strict=True)):
         on_sample(position)
         fetch.mark(str(sample_reader.sources[source]), "row", row)
         for step in steps:
@@ -485,20 +449,15 @@ def _form_of(keys: object) -> type:
 def _named_columns(
     keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey],
 ) -> tuple[list[str], list[Column]]:
-    given = (
-        [keys]
-        if isinstance(keys, ColumnKey)
-        else list(keys.values() if isinstance(keys, Mapping) else keys)
-    )
+    if isinstance(keys, ColumnKey):
+        keys = [keys]
+    given = list(keys.values() if isinstance(keys, Mapping) else keys)
     if not given:
         raise ValueError("keys is empty. Name a dataset, or pass None for all of them.")
     columns = [key if isinstance(key, Column) else Column(key) for key in given]
-    names = (
-        list(keys)
-        if isinstance(keys, Mapping)
-        else [column.attribute or column.path for column in columns]
-    )
-    return names, columns
+    if isinstance(keys, Mapping):
+        return list(keys), columns
+    return [column.attribute or column.path for column in columns], columns
 
 
 def first_field(dataset: ConcatHDF5Dataset) -> ColumnReader:

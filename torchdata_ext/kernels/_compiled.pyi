@@ -103,9 +103,7 @@ def place(level: int, source: _Buffer, target: _Buffer, /) -> None:
 def boxes(
     level: int, memory: _Buffer, records: _Buffer, steps: _Buffer, item: int, out: _Buffer, /
 ) -> None:
-    """Copy strided boxes of items from `memory` to `out`, as
-    `kernels.boxes.copy_boxes` describes.
-    """
+    """Do what `kernels.boxes.copy_boxes` describes."""
 
 def cached_rows(
     level: int,

@@ -23,12 +23,8 @@ def copy_boxes(memory: Array, records: Array, steps: Array, item: int, out: Arra
     """
     if extension.level is not None:
         return extension.compiled.boxes(extension.level, memory, records, steps, item, out)
-    dtype, (apart, out_apart) = (
-        np.dtype(f"u{item}" if item in (1, 2, 4, 8) else f"V{item}"),
-        steps.tolist(),
-    )
+    dtype = np.dtype(f"u{item}" if item in (1, 2, 4, 8) else f"V{item}")
+    apart, out_apart = steps.tolist()
     for offset, target, *shape in records.tolist():
-        chunks.place(
-            np.ndarray(shape, dtype, memory, offset, apart),
-            np.ndarray(shape, dtype, out, target, out_apart),
-        )
+        box = np.ndarray(shape, dtype, memory, offset, apart)
+        chunks.place(box, np.ndarray(shape, dtype, out, target, out_apart))

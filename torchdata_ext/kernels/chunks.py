@@ -1,6 +1,4 @@
-"""The loops over an HDF5 chunk: its checksum, and copying it into rows while undoing the shuffle
-filter.
-"""
+"""The loops over an HDF5 chunk: its checksum, and copying it into rows, unshuffled."""
 
 import numpy as np
 
@@ -32,9 +30,7 @@ def place(source: Array, target: Array) -> None:
 
 
 def unshuffle(planes: Array, target: Array) -> None:
-    """Fill `target` from shuffled bytes, in which `planes[k]` has its shape and holds byte k of
-    every value.
-    """
+    """Fill `target` from shuffled bytes, of which `planes[k]` has byte k of every value."""
     if extension.level is not None and len(planes) <= extension.compiled.MAX_ITEM:
         extension.compiled.place(extension.level, planes, target)
         return

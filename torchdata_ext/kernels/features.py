@@ -15,8 +15,7 @@ _MOST_GAIN = 1e15
 
 
 class Analysis:
-    """An analysis is what turns audio of one sample rate into features, and is the same for every
-    utterance.
+    """An analysis turns audio of one sample rate into features, alike for every utterance.
 
     Args:
         window: What each frame is multiplied by. Its length is the frame's.
@@ -38,13 +37,8 @@ class Analysis:
         size: int | None = None,
         emphasis: float = 0.0,
     ) -> None:
-        self.window, self.hop, self.filters, self.least, self.emphasis = (
-            window,
-            hop,
-            filters,
-            least,
-            emphasis,
-        )
+        self.window, self.hop, self.filters = window, hop, filters
+        self.least, self.emphasis = least, emphasis
         self.taps, self.size = len(window), size or len(window)
         self.bins = filters if isinstance(filters, int) else filters.shape[1]
         self.plan = self._plan()
@@ -83,9 +77,7 @@ class Analysis:
 
 
 class Scaling(NamedTuple):
-    """This holds the mean square to scale the audio to, and what to subtract from the features and
-    multiply them by.
-    """
+    """This holds the mean square to scale the audio to, and the features' mean and scale."""
 
     power: float | None
     mean: torch.Tensor | None
@@ -97,22 +89,14 @@ class Extractor:
 
     def __init__(self, analysis: Analysis, scaling: Scaling) -> None:
         self.analysis, self._scaling = analysis, scaling
-        given = [values for values in scaling[1:] if values is not None]
-        per_bin = all(
-            one.is_cpu and one.dtype == torch.float32 and one.shape == (analysis.bins,)
-            for one in given
-        )
-        self._level = (
-            extension.level
-            if per_bin and analysis.plan is not None and scaling.power != 0
-            else None
-        )
+        fits_kernel = analysis.plan is not None and scaling.power != 0
+        for values in (scaling.mean, scaling.scale):
+            if values is not None:
+                is_per_bin = values.dtype == torch.float32 and values.shape == (analysis.bins,)
+                fits_kernel = fits_kernel and values.is_cpu and is_per_bin
+        self._level = extension.level if fits_kernel else None
         if self._level is not None:
-            arrays = (
-                None if one is None else np.ascontiguousarray(one.numpy(force=True))
-                for one in scaling[1:]
-            )
-            self._mean, self._scale = arrays
+            self._mean, self._scale = _as_array(scaling.mean), _as_array(scaling.scale)
 
     def unpadded_length(self, samples: int) -> int | None:
         """Return how many of the frames for so many samples hold audio, or None if all do."""
@@ -135,16 +119,11 @@ class Extractor:
 
     def from_floats(self, audio: Array, out: Array) -> None:
         """Fill `out`, which is contiguous float32 and has our `shape`, from a float32 vector."""
-        self.from_stored(
-            np.ascontiguousarray(audio).data.cast("B") if len(audio) else memoryview(b""),
-            "<f4",
-            out,
-        )
+        samples = np.ascontiguousarray(audio).data.cast("B") if len(audio) else memoryview(b"")
+        self.from_stored(samples, "<f4", out)
 
     def from_stored(self, samples: memoryview, dtype: str, out: Array) -> None:
-        """Do the same from the bytes of mono samples, which are float32 or of a type for which this
-        `is_compiled`.
-        """
+        """Do the same from the bytes of mono samples: float32, or a type that `is_compiled`."""
         self._frames(samples, dtype, 0, out)
 
     def _frames(self, samples: memoryview, dtype: str, mirrored: int, out: Array) -> None:
@@ -154,9 +133,9 @@ class Extractor:
         """
         if self._level is None:
             audio = np.frombuffer(samples, dtype)
-            self._twin(
-                torch.from_numpy(audio if audio.flags.writeable else audio.copy()), mirrored, out
-            )
+            if not audio.flags.writeable:  # torch would warn.
+                audio = audio.copy()
+            self._twin(torch.from_numpy(audio), mirrored, out)
             return
         plan, power, format = self.analysis.plan, self._scaling.power or 0.0, FORMATS[dtype]
         extension.compiled.features(
@@ -166,21 +145,25 @@ class Extractor:
     def _twin(self, audio: torch.Tensor, mirrored: int, features: Array) -> None:
         analysis, (wanted, mean, scale), pad = self.analysis, self._scaling, torch.nn.functional.pad
         window = analysis.window
-        if wanted is not None and (power := float(audio.dot(audio)) / max(len(audio), 1)):
-            window = window * min(math.sqrt(wanted / power), _MOST_GAIN)
+        if wanted is not None:
+            power = float(audio.dot(audio)) / max(len(audio), 1)
+            if power:
+                window = window * min(math.sqrt(wanted / power), _MOST_GAIN)
         if mirrored:
-            audio = pad(
-                pad(audio, (0, mirrored - len(audio)))[None], (analysis.taps // 2,) * 2, "reflect"
-            )[0]
+            audio, half = pad(audio, (0, mirrored - len(audio))), analysis.taps // 2
+            audio = pad(audio[None], (half, half), "reflect")[0]
         elif len(audio) < analysis.taps:
             audio = pad(audio, (0, analysis.taps - len(audio)))
         frames = audio.unfold(0, analysis.taps, analysis.hop)[: len(features)]
-        for some, out in zip(
-            frames.split(_BLOCK), torch.from_numpy(features).split(_BLOCK), strict=True
-        ):
+        outs = torch.from_numpy(features).split(_BLOCK)
+        for some, out in zip(frames.split(_BLOCK), outs, strict=True):
             analysis.powers(some, window, out)
             out.log_()
             if mean is not None:
                 out -= mean.detach()
             if scale is not None:
                 out *= scale.detach()
+
+
+def _as_array(values: torch.Tensor | None) -> Array | None:
+    return None if values is None else np.ascontiguousarray(values.numpy(force=True))

@@ -1,6 +1,6 @@
 """Copying scattered pieces of mapped files into the rows of a batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,9 @@ class Mapped(NamedTuple):
 
 
 class MappedRows(NamedTuple):
-    """This says that the value for row r of source s begins `offsets[s] + r * row_bytes` into file
-    `files[s]`.
+    """This says where a column's values lie in mapped files.
+
+    That for row r of source s begins `offsets[s] + r * row_bytes` into file `files[s]`.
     """
 
     mapped: Mapped
@@ -41,19 +42,15 @@ def pieces(mapped: Mapped, files: Array, offsets: Array, out: Array) -> None:
     """
     size, level = out.shape[1], extension.level
     if level is None:
-        everywhere = np.ndarray(
-            len(mapped.memory) - size + 1, f"V{size}", mapped.memory, strides=(1,)
-        )
+        # An item of this array is the piece that begins at that byte.
+        count = len(mapped.memory) - size + 1
+        everywhere = np.ndarray(count, f"V{size}", mapped.memory, strides=(1,))
         out.view(everywhere.dtype)[:, 0] = everywhere[mapped.extents[:, 0][files] + offsets]
         return
     files, offsets = np.ascontiguousarray(files, np.int64), np.ascontiguousarray(offsets, np.int64)
     stream = out.nbytes >= extension.STREAM_FROM and size >= _STREAMED_PIECE
-    if (
-        extension.compiled.pieces(
-            level, (*mapped, files, offsets, 0, stream), out, _threads_for(out.nbytes)
-        )
-        is None
-    ):
+    column = mapped.memory, mapped.extents, files, offsets, 0, stream
+    if extension.compiled.pieces(level, column, out, _threads_for(out.nbytes)) is None:
         raise EOFError("A piece lies beyond the end of its file.")
 
 
@@ -71,39 +68,31 @@ class Gather:
     def __init__(self, runs: Array, stride: int, columns: list[MappedRows]) -> None:
         self._runs, self._stride = np.ascontiguousarray(runs, np.int64).data, stride
         self._bytes = sum(column.value_bytes for column in columns)
-        # A memoryview gives up its address several times faster than an array does.
-        buffers = [
-            [array.data for array in (*one.mapped, one.files, one.offsets)] for one in columns
-        ]
-        self._cached, self._streamed = (
-            [
-                (a, b, c, d, one.row_bytes, stream and one.value_bytes >= _STREAMED_PIECE)
-                for (a, b, c, d), one in zip(buffers, columns, strict=True)
-            ]
-            for stream in (False, True)
-        )
+        self._cached = [_for_kernel(column, stream=False) for column in columns]
+        self._streamed = [_for_kernel(one, one.value_bytes >= _STREAMED_PIECE) for one in columns]
 
     def __call__(
         self, level: int, indices: Array, outs: list[Array], sources: Array, rows: Array
     ) -> list[int] | None:
-        """Fill `outs`, and each index's source and row, and return the files that the first column
-        read.
+        """Fill `outs` and each index's source and row, and return the first column's files.
 
         Return None if an index is out of range or a file is not mapped yet, and raise `EOFError` if
         one has shrunk.
         """
         nbytes = len(indices) * self._bytes
-        columns, threads = (
-            self._cached if nbytes < extension.STREAM_FROM else self._streamed,
-            _threads_for(nbytes),
-        )
+        columns = self._cached if nbytes < extension.STREAM_FROM else self._streamed
+        threads = _threads_for(nbytes)
         return extension.compiled.rows(
             level, indices, self._runs, self._stride, columns, outs, sources, rows, threads
         )
 
 
+def _for_kernel(column: MappedRows, stream: bool) -> tuple[Any, Any, Any, Any, int, bool]:
+    # A memoryview gives up its address several times faster than an array does.
+    (memory, extents), files, offsets, row_bytes, _ = column
+    return memory.data, extents.data, files.data, offsets.data, row_bytes, stream
+
+
 def _threads_for(nbytes: int) -> int:
-    """A large copy is shared among the cores that this process may use, since one core can't fill
-    the memory bus.
-    """
+    """Return how many threads share a copy, since one core can't fill the memory bus."""
     return threads_to_spare() if nbytes >= extension.STREAM_FROM else 1

@@ -22,32 +22,25 @@ _PAIRWISE = 8
 
 def is_compiled(dtype: str, channels: int, channel: int) -> bool:
     """Tell whether `convert` uses the kernel, which alone may read from a mapped file."""
-    return (
-        extension.level is not None
-        and dtype in FORMATS
-        and (channel != MEAN or channels < _PAIRWISE)
-    )
+    adds_alike = channel != MEAN or channels < _PAIRWISE
+    return extension.level is not None and dtype in FORMATS and adds_alike
 
 
 def convert(
     samples: memoryview, dtype: str, channels: int, channel: int, out: Array, stream: bool = False
 ) -> None:
-    """Fill `out`, a contiguous float32 vector, with one channel of interleaved samples, or with
-    their `MEAN`.
-    """
-    if extension.level is not None and is_compiled(dtype, channels, channel):
-        extension.compiled.pcm(
-            extension.level, samples, FORMATS[dtype], channels, channel, out, stream
-        )
+    """Fill `out`, contiguous float32, with one channel of interleaved samples or their `MEAN`."""
+    level = extension.level
+    if level is not None and is_compiled(dtype, channels, channel):
+        extension.compiled.pcm(level, samples, FORMATS[dtype], channels, channel, out, stream)
         return
-    values = (_widened(samples) if dtype == "<i3" else np.frombuffer(samples, dtype)).reshape(
-        -1, channels
-    )
+    values = _widened(samples) if dtype == "<i3" else np.frombuffer(samples, dtype)
+    values = values.reshape(-1, channels)
     averaged = channel == MEAN and channels > 1
     floats = np.empty(values.shape, np.float32) if averaged else out
     floats[...] = values if averaged else values[:, channel]
-    if (scale := _SCALES.get(dtype[1:])) is not None:
-        floats *= scale
+    if dtype[1:] in _SCALES:
+        floats *= _SCALES[dtype[1:]]
     if averaged:
         floats.mean(axis=1, out=out)
 

@@ -29,15 +29,12 @@ def cached_rows(
         slot_of: Each key's position in `memory`, or a negative number.
         used_at: For each slot, a number that is set to `clock` if it is used.
     """
-    if extension.level is not None and type(slot_of) is np.ndarray:
-        sources, rows = (
-            np.ascontiguousarray(sources, np.int64),
-            np.ascontiguousarray(rows, np.int64),
-        )
-        call = extension.compiled.cached_rows
-        return call(
-            extension.level, sources, rows, firsts, band_rows, slot_of, used_at, clock, memory, out
-        )
+    level = extension.level
+    if level is not None and type(slot_of) is np.ndarray:
+        sources = np.ascontiguousarray(sources, np.int64)
+        rows = np.ascontiguousarray(rows, np.int64)
+        kernel = extension.compiled.cached_rows
+        return kernel(level, sources, rows, firsts, band_rows, slot_of, used_at, clock, memory, out)
     bands, within = np.divmod(rows, band_rows)
     slots = slot_of[bands + firsts[sources]]
     if slots.item(slots.argmin()) < 0:

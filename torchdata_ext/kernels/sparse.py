@@ -28,9 +28,8 @@ def densify(
             values, values.itemsize, indices, indices.itemsize, counts, width, places, out
         )
     if len(indices) and not 0 <= indices.min() <= indices.max() < width:
-        return int(
-            np.cumsum(counts).searchsorted(((indices < 0) | (indices >= width)).argmax(), "right")
-        )
+        is_outside = (indices < 0) | (indices >= width)
+        return int(np.cumsum(counts).searchsorted(is_outside.argmax(), "right"))
     spots = np.repeat(np.arange(len(out)) * out.shape[1], counts)
     if places is None:
         np.add(spots, indices, out=spots, casting="unsafe")

@@ -29,11 +29,11 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
+        """Return the stamp of the file that is at this path now."""
         file = LocalFile(path)
         status = os.fstat(file.fd)
-        return cls(
-            path, status.st_size, status.st_mtime_ns, status.st_ino, _digest(file, status.st_size)
-        )
+        digest = _digest(file, status.st_size)
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ino, digest)
 
     def open(self) -> "LocalFile":
         """Open the file, which must be as it was."""
@@ -60,17 +60,15 @@ class Stamp(NamedTuple):
             status = os.stat(self.path if file is None else file.fd)
         except FileNotFoundError:
             raise self._gone() from None
-        if (status.st_size, status.st_mtime_ns, status.st_ino) == self[1:4]:
+        is_alike = status.st_size == self.size and status.st_mtime_ns == self.modified_ns
+        if is_alike and status.st_ino == self.inode:
             return self.inode
         if status.st_size < self.size:
             change = f"was truncated from {self.size:,} to {status.st_size:,} bytes"
-        elif (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+        elif not is_alike:
             change = "was changed or replaced"
         # Network mounts may renumber a file, so a new inode alone proves nothing.
-        elif (
-            status.st_ino != self.inode
-            and _digest(file or LocalFile(self.path), self.size) != self.digest
-        ):
+        elif _digest(file or LocalFile(self.path), self.size) != self.digest:
             change = "was replaced"
         else:
             return status.st_ino
@@ -115,19 +113,19 @@ class LocalFile:
             return os.read(self.fd, size)
 
     def read(self, offset: int, size: int) -> bytes:
-        if size <= _MOST_AT_ONCE and len(data := self.read_some(offset, size)) == size:
-            return data
+        if size <= _MOST_AT_ONCE:
+            data = self.read_some(offset, size)
+            if len(data) == size:
+                return data
         buffer = bytearray(size)
         self._fill(memoryview(buffer), offset)
         return bytes(buffer)
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in ranges:
-            count = (
-                os.preadv(self.fd, [buffer], offset)
-                if _HAS_PREADV and len(buffer) <= _MOST_AT_ONCE
-                else 0
-            )
+            count = 0
+            if _HAS_PREADV and len(buffer) <= _MOST_AT_ONCE:
+                count = os.preadv(self.fd, [buffer], offset)
             if count < len(buffer):
                 self._fill(buffer[count:], offset + count)
 
@@ -137,7 +135,8 @@ class LocalFile:
             if _HAS_PREADV:
                 count = os.preadv(self.fd, [piece], offset)
             else:
-                count = len(data := self.read_some(offset, len(piece)))
+                data = self.read_some(offset, len(piece))
+                count = len(data)
                 piece[:count] = data
             if not count:
                 raise DataError(

@@ -11,8 +11,7 @@ from torchdata_ext.system.memory import Mapping, MappingView, round_up
 
 
 class AddressSpace:
-    """An address space has room for all files side by side, so that one call gathers a batch from
-    any of them.
+    """An address space has room for all files, so that one call gathers from any of them.
 
     Args:
         scattered: The pieces that will be read are small, so the kernel should not read around
@@ -28,6 +27,7 @@ class AddressSpace:
         self.mapped = Mapped(np.asarray(MappingView(self._mapping, readonly=True)), extents)
 
     def add(self, number: int, stamp: Stamp) -> None:
+        """Map the file with this number at its place."""
         file, base = stamp.open(), self.mapped.extents.item(number, 0)
         self._mapping.place_file(base, stamp.size, file.fd)
         if self._scattered:  # Otherwise each miss on a cold cache reads a megabyte.
@@ -36,5 +36,6 @@ class AddressSpace:
         self.files[number] = self.mapped.memory.data[base : base + stamp.size]
 
     def prefetch(self, files: Array, offsets: Array, size: int) -> None:
+        """Have the disk start on the pages of these pieces."""
         for page in distinct((self.mapped.extents[:, 0][files] + offsets) // mmap.PAGESIZE):
             self._mapping.advise(page * mmap.PAGESIZE, mmap.PAGESIZE + size, mmap.MADV_WILLNEED)

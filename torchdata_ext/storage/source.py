@@ -16,9 +16,7 @@ class ByteSource(Protocol):
 
     @property
     def identity(self) -> Hashable:
-        """A key that is equal for the same version of the same file, under which to cache what was
-        learnt of it.
-        """
+        """A key for caches, which is equal for the same version of the same file."""
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         """Fill each flat buffer of bytes from the offset beside it."""

@@ -21,6 +21,7 @@ Namer = Callable[[int], str]
 
 
 def has_tensor_form(dtype: np.dtype[Any]) -> bool:
+    """Return whether such values can be given as tensors, strings or dicts of those."""
     dtype = dtype.base
     kind = kind_of(dtype)
     if kind == "compound":
@@ -31,49 +32,46 @@ def has_tensor_form(dtype: np.dtype[Any]) -> bool:
 
 
 def common_dtype(
-    elements: Sequence[Element], asked: np.dtype[Any] | None, where: Callable[[int], str]
+    elements: Sequence[Element], asked: np.dtype[Any] | None, where: Namer
 ) -> np.dtype[Any]:
-    """`where(k)` names a dataset that has element k."""
-    first = elements[0]
-    for number, element in enumerate(elements):
-        if asked is not None:
+    """Return the type that is asked for, or else the one that holds all these elements."""
+    if asked is not None:
+        for number, element in enumerate(elements):
             if element.kind != "number" or (element.dtype.kind == "c" and asked.kind != "c"):
-                raise DataError(
-                    f"{where(number)} holds {_name(element)}, which can't be converted to {asked}."
-                )
-        elif not has_tensor_form(element.dtype):
-            remedy = (
-                "Convert it with Column(dtype=...)"
-                if element.kind == "number"
-                else "Leave it out with keys="
-            )
-            remedy += ", or read it with Column(dtype=bytes)" * (
-                element.kind == "other" and element.dtype.kind == "V"
-            )
-            raise DataError(
-                f"{where(number)} holds {_name(element)}, which has no tensor form. {remedy}."
-            )
-    common = _common(elements) if asked is None else asked
+                problem = f"holds {_name(element)}, which can't be converted to {asked}"
+                raise DataError(f"{where(number)} {problem}.")
+        return asked
+    for number, element in enumerate(elements):
+        if not has_tensor_form(element.dtype):
+            problem = f"holds {_name(element)}, which has no tensor form"
+            raise DataError(f"{where(number)} {problem}. {_remedy(element)}.")
+    common = _common(elements)
     if common is None:
         number = next(k for k in range(len(elements)) if _common(elements[: k + 1]) is None)
-        remedy = (
-            " Choose one with Column(dtype=...)."
-            if first.kind == elements[number].kind == "number"
-            else ""
-        )
+        first, other = elements[0], elements[number]
+        are_numbers = first.kind == other.kind == "number"
+        remedy = " Choose one with Column(dtype=...)." if are_numbers else ""
         raise DataError(
-            f"{where(0)} holds {_name(first)}, but {where(number)} holds "
-            f"{_name(elements[number])}, and no type has every value of these files.{remedy}"
+            f"{where(0)} holds {_name(first)}, but {where(number)} holds {_name(other)}, and no "
+            f"type has every value of these files.{remedy}"
         )
     return common
+
+
+def _remedy(element: Element) -> str:
+    if element.kind == "number":
+        return "Convert it with Column(dtype=...)"
+    if element.kind == "other" and element.dtype.kind == "V":
+        return "Leave it out with keys=, or read it with Column(dtype=bytes)"
+    return "Leave it out with keys="
 
 
 def _name(element: Element) -> str:
     if h5py.check_ref_dtype(element.dtype):
         return "references"
-    return {"text": "text", "ragged": f"arrays of {element.ragged}"}.get(element.kind) or str(
-        element.dtype
-    )
+    if element.kind == "ragged":
+        return f"arrays of {element.ragged}"
+    return "text" if element.kind == "text" else str(element.dtype)
 
 
 def _common(elements: Sequence[Element]) -> np.dtype[Any] | None:
@@ -92,20 +90,17 @@ def _common(elements: Sequence[Element]) -> np.dtype[Any] | None:
 def common_number(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
     """Return the type that holds every value of these, if there is one."""
     common = np.dtype(np.result_type(*set(dtypes)).newbyteorder("=").str)
-    rounds = common.kind in "fc" and any(
-        dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes
-    )
-    return None if rounds else common
+    has_wide_integers = any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
+    return None if has_wide_integers and common.kind in "fc" else common
 
 
 def _common_compound(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
-    """Field by field. Fixed strings, above all, often have each file's own width."""
+    """Return a common type for each field. Fixed strings often have each file's own width."""
+    if any(dtype.names != dtypes[0].names for dtype in dtypes):
+        return None
     fields = []
     for name in dtypes[0].names or ():
-        if any(
-            dtype.names != dtypes[0].names or dtype[name].shape != dtypes[0][name].shape
-            for dtype in dtypes
-        ):
+        if any(dtype[name].shape != dtypes[0][name].shape for dtype in dtypes):
             return None
         common = _common([Element.of(dtype[name]) for dtype in dtypes])
         if common is None:
@@ -141,9 +136,7 @@ def is_safe(stored: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 
 def cast(values: Array, out: Array, sources: Array | int, where: Namer) -> None:
-    """Assign `values[k]`, which comes from `sources[k]`, to `out[k]`, or raise if its type can't
-    hold one.
-    """
+    """Assign `values[k]`, from `sources[k]`, to `out[k]`, or raise if its type can't hold one."""
     if is_safe(values.dtype, out.dtype) or not values.size:
         out[...] = values
         return
@@ -155,14 +148,13 @@ def cast(values: Array, out: Array, sources: Array | int, where: Namer) -> None:
         except FloatingPointError:
             with np.errstate(all="ignore"):
                 position = int((np.isinf(values.astype(out.dtype)) & np.isfinite(values)).argmax())
-    elif (position := _outside(values, out.dtype)) < 0:
-        out[...] = values
-        return
-    source = (
-        sources
-        if isinstance(sources, int)
-        else int(sources[position // (values.size // len(values))])
-    )
+    else:
+        position = _outside(values, out.dtype)
+        if position < 0:
+            out[...] = values
+            return
+    row = position // (values.size // len(values))
+    source = sources if isinstance(sources, int) else int(sources[row])
     raise Unrepresentable.of(where(source), values.flat[position], out.dtype)
 
 

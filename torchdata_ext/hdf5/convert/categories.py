@@ -32,23 +32,18 @@ def listings_of(index: ColumnIndex) -> dict[Categories, str]:
 
 
 def united(listings: Mapping[Categories, str]) -> list[Any]:
-    """Return all these categories in one list: in their own order if they have one, and otherwise
-    sorted.
-    """
+    """Return all these categories in one list: in their own order if any, and else sorted."""
     names = dict.fromkeys(name for one in listings for name in one.names)
     ordered = [one for one in listings if one.is_ordered]
     if not ordered:
         try:
             return sorted(names)
         except TypeError:
-            text, numbers = (
-                next(
-                    where
-                    for one, where in listings.items()
-                    if any(isinstance(n, str) == kind for n in one.names)
-                )
-                for kind in (True, False)
-            )
+            firsts: dict[bool, str] = {}
+            for one, where in listings.items():
+                for name in one.names:
+                    firsts.setdefault(isinstance(name, str), where)
+            text, numbers = firsts[True], firsts[False]
             raise Mismatch(
                 f"The categories of {text} are text, but those of {numbers} numbers. Convert one."
             ) from None
@@ -59,9 +54,11 @@ def united(listings: Mapping[Categories, str]) -> list[Any]:
     sorter, order = graphlib.TopologicalSorter(earlier), list[Any]()
     with contextlib.suppress(graphlib.CycleError):
         sorter.prepare()
-        while len(ready := sorter.get_ready()) == 1:
+        ready = sorter.get_ready()
+        while len(ready) == 1:
             order += ready
             sorter.done(*ready)
+            ready = sorter.get_ready()
     if len(order) < len(names):
         first = ordered[0]
         other = next(one for one in reversed(list(listings)) if one != first)
@@ -90,9 +87,8 @@ class Codebook:
         codes = np.fromiter(map(self.code, names), np.int64, len(names))
         unlisted = np.flatnonzero(codes == _UNLISTED)
         if len(unlisted):
-            raise self.unlisted(
-                names[unlisted[0]], sources[unlisted[0] // (found.size // len(found))]
-            )
+            position = unlisted[0]
+            raise self.unlisted(names[position], sources[position // (found.size // len(found))])
         return codes.reshape(found.shape)
 
     def unlisted(self, name: Any, source: int) -> DataError:
@@ -149,39 +145,34 @@ class Recoding(Conversion):
         self._is_coded = np.zeros(len(index.rows), bool)
         for source, rows in enumerate(index.rows.tolist()):
             coding, element = index.codings.get(source), layouts[index.layout[source]].element
-            self._is_coded[source] = isinstance(coding, Categories)
+            self._is_coded[source] = is_coded = isinstance(coding, Categories)
             lists.append(coding.names if isinstance(coding, Categories) else ())
-            if rows and self._is_coded[source] and element.dtype.kind not in "iu":
+            if rows and is_coded and element.dtype.kind not in "iu":
                 raise DataError(
                     f"{index.where(source)} has categories, but holds {element.dtype} instead of "
                     "codes."
                 )
-            if (
-                rows
-                and not self._is_coded[source]
-                and (given is None or coding not in (None, Missing(b"")))
-            ):
+            may_have_names = given is not None and coding in (None, Missing(b""))
+            if rows and not (is_coded or may_have_names):
                 raise Mismatch(
                     f"{index.where(source)} has no categories, as other sources have. List all the "
                     "names in Column(categories=[...]), or make the column categorical with "
                     'astype("category") before writing.'
                 )
-        self._codebook = Codebook(
-            united(listings_of(index)) if given is None else given, index.where
-        )
-        self.categories, starts = self._codebook.categories, dict.fromkeys(lists, 0)
+        categories = united(listings_of(index)) if given is None else given
+        self._codebook = Codebook(categories, index.where)
+        self.categories = self._codebook.categories
+        # One table has the new codes of each distinct list, after an entry for its missing value.
+        starts = dict.fromkeys(lists, 0)
         self._names: list[Any] = []
         for names in starts:
             starts[names] = len(self._names) + 1
             self._names += [None, *names]
         self._table = np.array(list(map(self._codebook.code, self._names)), np.int64)
-        self._starts, self._counts = np.array(
-            [(starts[names], len(names)) for names in lists], np.int64
-        ).T
-        self._is_complete, self._is_all_coded = (
-            _UNLISTED not in self._table,
-            self._is_coded[index.rows > 0].all(),
-        )
+        self._starts = np.array([starts[names] for names in lists], np.int64)
+        self._counts = np.array(list(map(len, lists)), np.int64)
+        self._is_complete = _UNLISTED not in self._table
+        self._is_all_coded = self._is_coded[index.rows > 0].all()
 
     def is_copy(self, element: Element) -> bool:
         return False
@@ -205,8 +196,8 @@ class Recoding(Conversion):
             )
         places = own + self._starts[sources].reshape(each)
         codes = self._table[places]
-        if not self._is_complete and (unlisted := codes == _UNLISTED).any():
-            raise self._codebook.unlisted(
-                self._names[places[unlisted][0]], sources[np.nonzero(unlisted)[0][0]]
-            )
+        if not self._is_complete and _UNLISTED in codes:
+            unlisted = codes == _UNLISTED
+            name, source = self._names[places[unlisted][0]], sources[np.nonzero(unlisted)[0][0]]
+            raise self._codebook.unlisted(name, source)
         return codes

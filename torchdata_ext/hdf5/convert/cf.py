@@ -1,5 +1,6 @@
-"""The arithmetic of the CF conventions, in the same types and order as xarray's, so that the values
-are equal.
+"""The arithmetic of the CF conventions.
+
+It has the same types and order as xarray's, so that the values are equal.
 """
 
 from typing import Any, NamedTuple
@@ -29,9 +30,7 @@ class _PackingKind(NamedTuple):
 
 
 class Unpacking(Conversion):
-    """This conversion turns the stored numbers into the values that each source's attributes give
-    them.
-    """
+    """This conversion gives stored numbers the values that each source's attributes mean."""
 
     def __init__(self, request: ConversionRequest, index: ColumnIndex) -> None:
         for number, element in enumerate(request.elements):
@@ -43,9 +42,7 @@ class Unpacking(Conversion):
         wants_integers = request.asked is not None and request.asked.kind in "biu"
         layouts, kinds, fills = list(index.layouts), dict[_PackingKind, int](), []
         self._numbers = np.tile([1.0, 0.0, 1.0, 1.0, 0.0], (len(index.rows), 1))
-        """For each source: scale, offset, seconds in so many units, those units, and the seconds at
-        0.
-        """
+        """For each source: scale, offset, seconds in so many units, those units, seconds at 0."""
         self._kind = np.zeros(len(index.rows), np.int64)
         for source in np.flatnonzero(index.rows).tolist():
             packing: Packing = index.codings.get(source, Packing())
@@ -55,18 +52,14 @@ class Unpacking(Conversion):
                     f"{request.asked} can't hold. Choose a float dtype, or decode=False for the "
                     "stored numbers."
                 )
-            stored = layouts[index.layout[source]].element.dtype.newbyteorder("=")
-            if stored.kind in "iu" and packing.unsigned in ("true", "false"):
-                stored = np.dtype(f"{'u' if packing.unsigned == 'true' else 'i'}{stored.itemsize}")
+            stored = _signed_as_meant(packing, layouts[index.layout[source]].element.dtype)
             own, is_time = _fills(packing, stored), packing.time is not None
             # A float on the way would round large integers.
             unpacked = stored if wants_integers and not is_time else _unpacked(packing, stored)
             kind = _PackingKind(stored, unpacked, packing.rescales, is_time, len(own))
             self._kind[source] = kinds.setdefault(kind, len(kinds))
-            self._numbers[source, :2] = (
-                1 if packing.scale is None else packing.scale,
-                packing.offset or 0,
-            )
+            scale = 1 if packing.scale is None else packing.scale
+            self._numbers[source, :2] = scale, packing.offset or 0
             if packing.time is not None:
                 self._numbers[source, 2:] = _clock(packing.time, index.where(source))
             fills.append((source, own))
@@ -117,14 +110,12 @@ class Unpacking(Conversion):
             values[...] = raw
         if missing is not None:
             if values.dtype.kind != "f":
-                raise Unrepresentable.of(
-                    self._where(sources[np.nonzero(missing)[0][0]]), np.nan, out.dtype
-                )
+                source = sources[np.nonzero(missing)[0][0]]
+                raise Unrepresentable.of(self._where(source), np.nan, out.dtype)
             np.copyto(values, np.nan, where=missing)
         if kind.is_packed or kind.is_time:
-            scale, offset, seconds, units, zero = (
-                one.reshape(each) for one in self._numbers[sources].T
-            )
+            columns = [one.reshape(each) for one in self._numbers[sources].T]
+            scale, offset, seconds, units, zero = columns
             if kind.is_packed:
                 values *= scale.astype(kind.unpacked)
                 values += offset.astype(kind.unpacked)
@@ -134,6 +125,14 @@ class Unpacking(Conversion):
             cast(values, out, sources, self._where)
 
 
+def _signed_as_meant(packing: Packing, stored: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the stored type in this machine's byte order, with the sign that `_Unsigned` says."""
+    kind = {"true": "u", "false": "i"}.get(packing.unsigned or "")
+    if kind and stored.kind in "iu":
+        return np.dtype(f"{kind}{stored.itemsize}")
+    return stored.newbyteorder("=")
+
+
 def _fills(packing: Packing, stored: np.dtype[Any]) -> list[Any]:
     """Return the fill values that the stored type can hold."""
     if stored.kind == "f":
@@ -141,10 +140,8 @@ def _fills(packing: Packing, stored: np.dtype[Any]) -> list[Any]:
             return list(np.array(packing.fills, _FLOAT64).astype(stored))
     if stored.kind not in "iu":
         return []
-    limits, whole = (
-        np.iinfo(stored),
-        [int(one) for one in packing.fills if np.isfinite(one) and one == int(one)],
-    )
+    limits = np.iinfo(stored)
+    whole = [int(one) for one in packing.fills if np.isfinite(one) and one == int(one)]
     if packing.unsigned:  # They have the same wrong sign.
         whole = [(one - limits.min) % (1 << limits.bits) + limits.min for one in whole]
     # NumPy's "not a time", which xarray stores as it is.
@@ -154,17 +151,13 @@ def _fills(packing: Packing, stored: np.dtype[Any]) -> list[Any]:
 
 
 def _unpacked(packing: Packing, stored: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the type that xarray gives such values."""
     if packing.scale is not None or packing.offset is not None:
-        is_single = [
-            one is not None and one.dtype == _FLOAT32 for one in (packing.scale, packing.offset)
-        ]
-        if packing.offset is None:
-            return _FLOAT32 if is_single[0] else _FLOAT64
-        return (
-            _FLOAT32
-            if all(is_single) and not (stored.kind in "iu" and stored.itemsize == 4)
-            else _FLOAT64
-        )
+        is_single = packing.scale is not None and packing.scale.dtype == _FLOAT32
+        if packing.offset is not None:
+            is_32_bit_integer = stored.kind in "iu" and stored.itemsize == 4
+            is_single = is_single and packing.offset.dtype == _FLOAT32 and not is_32_bit_integer
+        return _FLOAT32 if is_single else _FLOAT64
     if packing.time is not None:
         return _FLOAT64
     if packing.fills and stored.kind in "iu":
@@ -176,11 +169,9 @@ def _clock(units: TimeUnits, where: str) -> tuple[float, float, float]:
     try:
         return units.clock()
     except ValueError as error:
-        what = (
-            f"{units.unit} since {units.since} in the calendar {units.calendar!r}"
-            if units.since
-            else units.unit
-        )
+        what = units.unit
+        if units.since:
+            what += f" since {units.since} in the calendar {units.calendar!r}"
         raise DataError(
             f"{where} counts {what}, which can't be decoded ({error}). Read it with decode=False."
         ) from None

@@ -14,9 +14,7 @@ from torchdata_ext.hdf5.scan.layout import BYTES, Element
 
 
 class ConversionRequest(NamedTuple):
-    """A request says which types a column's sources store, and which one the user asks for,
-    if any.
-    """
+    """A request says which types a column's sources store, and which the user asks for."""
 
     elements: Sequence[Element]
     asked: np.dtype[Any] | None
@@ -26,9 +24,7 @@ class ConversionRequest(NamedTuple):
 
 
 class Conversion:
-    """This plainest conversion gives every source's values one type, and raises if that can't hold
-    one of them.
-    """
+    """This plainest conversion gives all values one type, and raises if that can't hold one."""
 
     keeps_shape = True
     gives_none = False
@@ -36,10 +32,8 @@ class Conversion:
     categories: list[Any] | None = None
 
     def __init__(self, request: ConversionRequest) -> None:
-        self.dtype, self._where = (
-            common_dtype(request.elements, request.asked, request.where),
-            request.where_source,
-        )
+        self.dtype = common_dtype(request.elements, request.asked, request.where)
+        self._where = request.where_source
 
     def shape(self, stored: tuple[int, ...], element: Element) -> tuple[int, ...]:
         """Return the shape of the value that is made of one with this stored shape."""
@@ -54,9 +48,7 @@ class Conversion:
         return element.dtype == self.dtype
 
     def works_in_place(self, element: Element) -> bool:
-        """Return whether such values may be read into `out`, which `apply` then gets as
-        `raw` too.
-        """
+        """Return whether such values may be read into `out`, which `apply` gets as `raw` too."""
         return False
 
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
@@ -77,41 +69,16 @@ class Members(Conversion):
 
     def __init__(self, request: ConversionRequest, names: Sequence[str]) -> None:
         elements, asked, where, _ = request
-        for number, element in enumerate(elements):
-            there = element.dtype.names or ()
-            for name in names:
-                if name not in there:
-                    has = (
-                        f"It has {listing(there, len(there), 30)}"
-                        if there
-                        else "It is not of a compound type"
-                    )
-                    raise DataError(f"{where(number)} has no member {name!r}. {has}.")
-                if element.dtype[name].base.kind not in "biufc":
-                    raise DataError(
-                        f"The member {name!r} of {where(number)} is no number, so leave it out of "
-                        "fields=."
-                    )
-                if element.dtype[name].shape != elements[0].dtype[name].shape:
-                    raise DataError(
-                        f"The member {name!r} has one shape in {where(0)} and another in "
-                        f"{where(number)}."
-                    )
+        _check_members(elements, names, where)
+        if asked is None:
+            _check_common_type(elements, names, where)
+
+        def where_member(number: int) -> str:
+            element, name = divmod(number, len(names))
+            return f"{names[name]!r} of {where(element)}"
+
         members = [Element.of(element.dtype[name]) for element in elements for name in names]
-        for number, element in enumerate(elements if asked is None else ()):
-            if common_number([element.dtype[name].base for name in names]) is None:
-                kinds = ", ".join(f"{name!r} is {element.dtype[name].base.name}" for name in names)
-                raise DataError(
-                    f"fields= puts members of {where(number)} into one array, but {kinds}, and no "
-                    'type holds them all exactly. Add dtype="float64", which is exact up to 2**53, '
-                    "or give each type a Column of its own."
-                )
-        super().__init__(
-            request._replace(
-                elements=members,
-                where=lambda k: f"{names[k % len(names)]!r} of {where(k // len(names))}",
-            )
-        )
+        super().__init__(request._replace(elements=members, where=where_member))
         self._widths = [(name, math.prod(elements[0].dtype[name].shape)) for name in names]
 
     def shape(self, stored: tuple[int, ...], element: Element) -> tuple[int, ...]:
@@ -120,19 +87,43 @@ class Members(Conversion):
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
         start = 0
         for name, width in self._widths:
-            cast(
-                raw[name].reshape(*raw.shape, width),
-                out[..., start : start + width],
-                sources,
-                self._where,
-            )
+            member = raw[name].reshape(*raw.shape, width)
+            cast(member, out[..., start : start + width], sources, self._where)
             start += width
 
 
+def _check_members(elements: Sequence[Element], names: Sequence[str], where: Namer) -> None:
+    """Raise `DataError` unless each element has these members, as numbers of the same shapes."""
+    for number, element in enumerate(elements):
+        there = element.dtype.names or ()
+        for name in names:
+            if name not in there:
+                has = "It is not of a compound type"
+                if there:
+                    has = f"It has {listing(there, len(there), 30)}"
+                raise DataError(f"{where(number)} has no member {name!r}. {has}.")
+            if element.dtype[name].base.kind not in "biufc":
+                problem = f"of {where(number)} is no number, so leave it out of fields="
+            elif element.dtype[name].shape != elements[0].dtype[name].shape:
+                problem = f"has one shape in {where(0)} and another in {where(number)}"
+            else:
+                continue
+            raise DataError(f"The member {name!r} {problem}.")
+
+
+def _check_common_type(elements: Sequence[Element], names: Sequence[str], where: Namer) -> None:
+    for number, element in enumerate(elements):
+        if common_number([element.dtype[name].base for name in names]) is None:
+            kinds = ", ".join(f"{name!r} is {element.dtype[name].base.name}" for name in names)
+            raise DataError(
+                f"fields= puts members of {where(number)} into one array, but {kinds}, and no "
+                'type holds them all exactly. Add dtype="float64", which is exact up to 2**53, '
+                "or give each type a Column of its own."
+            )
+
+
 class ToBytes(Conversion):
-    """This conversion makes `bytes` of each opaque value, string or array of variable length, or of
-    a row of uint8.
-    """
+    """This conversion makes `bytes` of opaque values, strings, and arrays or rows of uint8."""
 
     def __init__(self, request: ConversionRequest) -> None:
         elements, where = request.elements, request.where

@@ -1,6 +1,7 @@
 """Choosing a column's conversion, from its options and from the codings of its sources."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +17,15 @@ from torchdata_ext.hdf5.scan.layout import Element
 
 
 class ToStrings(Conversion):
-    """This conversion makes strings of netCDF's text, whose last axis may count characters, and
-    None of its fills.
+    """This conversion makes strings of netCDF's text, and None of its fills.
+
+    The last stored axis may count characters.
     """
 
     def __init__(self, request: ConversionRequest, index: ColumnIndex, joins: bool) -> None:
         super().__init__(request)
-        self._texts = {
-            source: one for source, one in index.codings.items() if isinstance(one, TextCoding)
-        }
+        codings = index.codings.items()
+        self._texts = {source: one for source, one in codings if isinstance(one, TextCoding)}
         self._joins, self.keeps_shape = joins, not joins
         self.gives_none = any(text.fills for text in self._texts.values())
         for source, text in self._texts.items():
@@ -47,20 +48,23 @@ class ToStrings(Conversion):
 
     def apply(self, raw: Array, sources: Array, out: Array) -> None:
         if raw.shape != out.shape:
-            width = raw.shape[-1]
-            raw = (
-                np.ascontiguousarray(raw).view(f"S{width}") if width else np.zeros(out.shape, "S1")
-            )
+            raw = _joined(raw)
         for position, source in enumerate(sources.tolist()):
             encoding, _, fills = self._texts.get(source, TextCoding("utf-8", False, ()))
-            stored = raw[position, ...].ravel().tolist()
-            texts = [
-                one.decode(encoding, "surrogateescape") if isinstance(one, bytes) else one
-                for one in stored
-            ]
-            out[position, ...] = np.array(
-                [None if one in fills else one for one in texts], object
-            ).reshape(out.shape[1:])
+            texts: list[Any] = []
+            for text in raw[position, ...].ravel().tolist():
+                if isinstance(text, bytes):
+                    text = text.decode(encoding, "surrogateescape")
+                texts.append(None if text in fills else text)
+            out[position, ...] = np.array(texts, object).reshape(out.shape[1:])
+
+
+def _joined(characters: Array) -> Array:
+    """Return one string for the characters along each last axis."""
+    width = characters.shape[-1]
+    if not width:
+        return np.zeros(characters.shape[:-1], "S1")
+    return np.ascontiguousarray(characters).view(f"S{width}")
 
 
 class Widening(Conversion):
@@ -71,9 +75,8 @@ class Widening(Conversion):
 
     def __init__(self, request: ConversionRequest) -> None:
         if request.asked is None and all(one.kind == "number" for one in request.elements):
-            request = request._replace(
-                asked=np.result_type(np.float32, *(one.dtype for one in request.elements))
-            )
+            floats = np.result_type(np.float32, *(one.dtype for one in request.elements))
+            request = request._replace(asked=floats)
         super().__init__(request)
         self.gives_none = self.dtype.hasobject
 
@@ -96,12 +99,8 @@ def conversion_of(index: ColumnIndex, column: Column) -> Conversion:
     """Return the conversion for a column of datasets, which may be coded."""
     layouts = index.used_layouts()
     asked = None if column.dtype is bytes else as_dtype(column.dtype)
-    request = ConversionRequest(
-        [one.element for one in layouts],
-        asked,
-        functools.partial(index.where_with, layouts),
-        index.where,
-    )
+    elements, where = [one.element for one in layouts], functools.partial(index.where_with, layouts)
+    request = ConversionRequest(elements, asked, where, index.where)
     kinds = {type(coding): source for source, coding in index.codings.items() if index.rows[source]}
     if Categories in kinds:
         return Recoding(request, index, column.categories)
@@ -113,13 +112,11 @@ def conversion_of(index: ColumnIndex, column: Column) -> Conversion:
         )
     if not kinds:
         return conversion_for(request, column)
+    (kind,) = kinds
     if column.categories is not None:
-        return Lookup(
-            request,
-            _decoding(request._replace(asked=None), index, column, *kinds),
-            column.categories,
-        )
-    return _decoding(request, index, column, *kinds)
+        inner = _decoding(request._replace(asked=None), index, column, kind)
+        return Lookup(request, inner, column.categories)
+    return _decoding(request, index, column, kind)
 
 
 def _decoding(
@@ -129,9 +126,8 @@ def _decoding(
         return Unpacking(request, index)
     if kind is Missing:
         return Widening(request)
-    has_characters = any(
-        coding.is_characters for coding in index.codings.values() if isinstance(coding, TextCoding)
-    )
+    texts = [coding for coding in index.codings.values() if isinstance(coding, TextCoding)]
+    has_characters = any(text.is_characters for text in texts)
     arrays = [layout for layout in index.used_layouts() if layout.element.dtype == "S1"]
     has_own_axis = column.whole or all(layout.axis < len(layout.row_shape) for layout in arrays)
     return ToStrings(request, index, has_characters and has_own_axis)

@@ -15,6 +15,7 @@ ColumnValues = Array | list[Array]
 
 
 def new_batch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return memory for a batch, which for numbers may be where the loader wants them."""
     return fetch.empty(shape, dtype) if dtype.kind in "biufc" else np.empty(shape, dtype)
 
 
@@ -48,11 +49,14 @@ def _numbers(rows: Array) -> torch.Tensor:
     return torch.from_numpy(rows) if ready else _tensor(rows)
 
 
+def _one_sample(value: Array) -> Any:
+    return _numbers(value) if value.dtype.kind in "biufc" else to_samples(value[None])[0]
+
+
 def to_samples(rows: ColumnValues) -> Sequence[Any]:
+    """Return each of these rows as a sample holds it."""
     if isinstance(rows, list):
-        return [
-            _numbers(row) if row.dtype.kind in "biufc" else to_samples(row[None])[0] for row in rows
-        ]
+        return list(map(_one_sample, rows))
     kind = kind_of(rows.dtype)
     if kind == "number":
         return _numbers(rows).unbind()
@@ -76,7 +80,7 @@ def to_sample(rows: ColumnValues) -> Any:
 
 
 def to_batch(rows: ColumnValues) -> Any:
-    """Numbers are stacked, compound fields each make a batch, and the rest stays a list."""
+    """Return rows as a batch: numbers as a tensor, compounds as a dict, and the rest as a list."""
     if not isinstance(rows, list):
         kind = kind_of(rows.dtype)
         if kind == "compound":
@@ -89,7 +93,7 @@ def to_batch(rows: ColumnValues) -> Any:
 
 
 def to_numpy(rows: ColumnValues) -> Array:
-    """Text becomes `str`, and a list an array of arrays."""
+    """Return rows as one array, in which text is `str`, and a list an array of arrays."""
     if isinstance(rows, list):
         out = np.empty(len(rows), object)
         for position, row in enumerate(rows):

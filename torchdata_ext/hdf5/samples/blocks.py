@@ -25,8 +25,9 @@ def blocks_of(readers: Sequence[RowReader], samples: SampleGrid, lengths: Array)
 
 
 def _row_blocks(readers: Sequence[RowReader], selection: RowSelection, lengths: Array) -> Blocks:
-    """Return which samples begin in the same chunk, of the column with the most data in many-row
-    chunks.
+    """Return which samples begin in the same chunk.
+
+    The column that counts is the one with the most data in chunks of many rows.
     """
     main = max(readers, key=lambda reader: reader.stores.bytes_in_bands(), default=None)
     if main is None or not main.stores.bytes_in_bands():
@@ -41,21 +42,15 @@ def _row_blocks(readers: Sequence[RowReader], selection: RowSelection, lengths: 
         rows = np.maximum(1, rows * lengths // np.maximum(stores.index.rows, 1))
         counts = -(-lengths // rows)
         sources = np.repeat(np.arange(len(counts)), counts)
-        firsts = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * rows[
-            sources
-        ]
+        numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        firsts = numbers * rows[sources]
         # A window reaches into the chunks after its own.
-        reach = max(
-            [0, *(reader.window[-1] - reader.window[0] for reader in readers if reader.window)]
-        )
+        reach = max((one.window[-1] - one.window[0] for one in readers if one.window), default=0)
         bands = 1 + -(-reach // int(rows.max()))
     edges = np.append(selection.first_at_or_after(sources, firsts), selection.length)
     fits = isinstance(main, OffsetsReader) and stores.bytes_in_chunks() <= stores.cache_bytes
-    return Blocks(
-        edges,
-        len(edges) if fits else stores.cache_bytes // (band_bytes * bands),
-        stores.bytes_in_bands(),
-    )
+    capacity = len(edges) if fits else stores.cache_bytes // (band_bytes * bands)
+    return Blocks(edges, capacity, stores.bytes_in_bands())
 
 
 def _flat_starts(reader: OffsetsReader, block_values: Array, lengths: Array) -> tuple[Array, Array]:
@@ -70,8 +65,9 @@ def _flat_starts(reader: OffsetsReader, block_values: Array, lengths: Array) -> 
 
 
 def _patch_blocks(readers: Sequence[RowReader], samples: SampleGrid) -> Blocks:
-    """Return which patches begin in the same tile of chunks, of the column with the most data in
-    compressed ones.
+    """Return which patches begin in the same tile of chunks.
+
+    The column that counts is the one with the most data in compressed chunks.
 
     A tile is at least as large as a patch, so that most of the chunks that its patches need are
     shared among them.
@@ -90,27 +86,20 @@ def _patch_blocks(readers: Sequence[RowReader], samples: SampleGrid) -> Blocks:
         grid, nbytes = _tiles(main, source, starts)
         grids.append(grid)
         count, largest = count + math.prod(len(edges) - 1 for edges in grid), max(largest, nbytes)
-    capacity = (
-        count if stores.bytes_in_chunks() <= stores.cache_bytes else stores.cache_bytes // largest
-    )
+    fits = stores.bytes_in_chunks() <= stores.cache_bytes
+    capacity = count if fits else stores.cache_bytes // largest
     return Blocks.tiled(grids, capacity, stores.bytes_in_chunks())
 
 
 def _tiles(reader: DenseReader, source: int, starts: list[Array]) -> tuple[list[Array], int]:
-    """Return the tiles' edges among the starts on each axis, and the most bytes that one tile's
-    patches decode.
-    """
+    """Return the tiles' edges among the starts on each axis, and the most bytes that one needs."""
     number = int(reader.index.layout[source])
     layout, view = reader.stores.by_layout[number].layout, reader.views[number]
     chunks = (*(layout.chunks or ()), *[1] * (1 + len(layout.row_shape)))
     windows = [reader.window or range(1), *reader.patch]
-    needed = [
-        1,
-        *(
-            len(np.unique(as_places(pick) // size))
-            for pick, size in zip(view.picks, chunks[1:], strict=False)
-        ),
-    ]
+    needed = [1]  # The most chunks that one tile takes on each stored axis.
+    for pick, size in zip(view.picks, chunks[1:], strict=False):
+        needed.append(len(np.unique(as_places(pick) // size)))
     tiles = []
     for axis, origins in enumerate(starts):
         if axis >= len(windows):
@@ -118,10 +107,8 @@ def _tiles(reader: DenseReader, source: int, starts: list[Array]) -> tuple[list[
             continue
         stored, places = view.stored_axis(axis - 1) if axis else (0, range(1))
         window, size = windows[axis], chunks[stored]
-        low, high = (
-            (places.start + (origins + end) * places.step) // size
-            for end in (window[0], window[-1])
-        )
+        low = (places.start + (origins + window[0]) * places.step) // size
+        high = (places.start + (origins + window[-1]) * places.step) // size
         begins = np.append(True, np.diff(low // max(1, int((high - low).max()))) > 0)
         tiles.append(np.append(np.flatnonzero(begins), len(origins)))
         needed[stored] = int((high[np.append(begins[1:], True)] - low[begins]).max()) + 1

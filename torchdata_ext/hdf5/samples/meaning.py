@@ -1,5 +1,4 @@
-"""What a key's values stand for, and whether the sources of a dataset or the parts of a sum agree
-on it.
+"""What a key's values stand for, and whether sources, or the parts of a sum, agree on it.
 
 Each source makes claims about units and axes. Sources that are to be one series must also follow
 each other in time.
@@ -41,6 +40,8 @@ _FACTOR = re.compile(r"(/?)\s*([^\W\d]+|%|°\w*)(?:\*\*|\^)?\(?([-+]?\d+)?\)?")
 
 
 _SLACK = 1.5  # Months differ by less than this factor, and one missing time doubles a step.
+_FOR_ORDER = "Give the files as a list in the order of their times, without overlaps"
+_FOR_GAP = "Add what is missing, or open each unbroken stretch as a dataset and add those together"
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,8 @@ class AxisPosition(Claim):
 
     def check(self, other: Claim) -> None:
         if self.value[0] != other.value[0]:
-            self._refuse(
-                other, f"the dimensions {self.value[1]}", str(other.value[1]), "Transpose one"
-            )
+            ours, theirs = f"the dimensions {self.value[1]}", str(other.value[1])
+            self._refuse(other, ours, theirs, "Transpose one")
 
 
 @dataclass(frozen=True)
@@ -100,29 +100,20 @@ class Coordinates(Claim):
     pick: Pick
     """The places that `select` takes."""
     slides: bool
-    """Whether patches lie at several places along the axis, so that a place in a sample has no one
-    label.
-    """
+    """Whether patches lie at several places on the axis, so that no place has one label."""
     ragged: bool
 
     def check(self, other: "Coordinates") -> None:
         if self.value.digest == other.value.digest:
             return
-        may_differ = self.slides or other.slides
-        if (
-            self.ragged
-            and other.ragged
-            and not self.value.is_text
-            and self.value.size != other.value.size
-        ):
-            may_differ = True
+        are_ragged = self.ragged and other.ragged and self.value.size != other.value.size
+        may_differ = self.slides or other.slides or (are_ragged and not self.value.is_text)
         if may_differ and self.value.direction * other.value.direction >= 0:
             return
         ours, theirs = self._labels(), other._labels()
         if may_differ:
-            one, two = (
-                f"from {labels.shown(0)} to {labels.shown(-1)}" for labels in (ours, theirs)
-            )
+            one = f"from {ours.shown(0)} to {ours.shown(-1)}"
+            two = f"from {theirs.shown(0)} to {theirs.shown(-1)}"
             self._refuse(other, f"{self.value.name!r} {one}", f"it {two}", "Reverse one")
         place = ours.first_difference(theirs)
         if place is not None:
@@ -135,9 +126,8 @@ class Coordinates(Claim):
         files, dimension = self.index.files, self.value
         stamp = files.stamps[self.index.file[self.source]]
         with reading(dimension.file or stamp.path, dimension.labels):
-            labels = Labels.read(
-                open_file(dimension.file or stamp, files.locking), dimension.labels
-            )
+            file = open_file(dimension.file or stamp, files.locking)
+            labels = Labels.read(file, dimension.labels)
         return labels._replace(values=labels.values[as_places(self.pick)])
 
 
@@ -177,10 +167,8 @@ def claims_of(
     for axis, (dimension, pick) in enumerate(zip(inner, view.picks, strict=True)):
         if dimension.labels and len(pick):
             slides = axis in windows and len(windows[axis]) != lengths_of(view.picks)[axis]
-            yield (
-                ("labels", axis, *form),
-                Coordinates(index, source, dimension, pick, slides, column.ragged),
-            )
+            claim = Coordinates(index, source, dimension, pick, slides, column.ragged)
+            yield ("labels", axis, *form), claim
 
 
 def _normal(units: str) -> Hashable:
@@ -188,10 +176,10 @@ def _normal(units: str) -> Hashable:
     symbol = _symbol(re.sub(r"[\s_]", "", units))
     if symbol in _SPELLINGS:
         return () if symbol == "1" else ((symbol, 1),)
-    factors = [
-        (_symbol(word), int(power or 1) * (-1 if slash else 1))
-        for slash, word, power in _FACTOR.findall(units)
-    ]
+    factors = []
+    for slash, word, power in _FACTOR.findall(units):
+        sign = -1 if slash else 1
+        factors.append((_symbol(word), sign * int(power or 1)))
     # Whatever else it has, such as a number, counts as it is written.
     rest = re.sub(r"[\s.*]+(?!\d)", "", _FACTOR.sub("", units)).strip()
     return tuple(sorted(factors)) if rest in ("", "1") else (rest, *factors)
@@ -199,9 +187,8 @@ def _normal(units: str) -> Hashable:
 
 def _symbol(word: str) -> str:
     plain = word.lower().replace("degrees", "degree")
-    return _SYMBOLS.get(plain) or _SYMBOLS.get(
-        plain.removesuffix("s") if len(plain) > 4 else plain, word
-    )
+    singular = plain.removesuffix("s") if len(plain) > 4 else plain
+    return _SYMBOLS.get(plain) or _SYMBOLS.get(singular, word)
 
 
 Claims = dict[Hashable, Claim]
@@ -220,10 +207,8 @@ class KeyMeaning(NamedTuple):
     """Whether the user chose `categories`."""
 
     def joined(self, other: "KeyMeaning") -> "KeyMeaning":
-        claims, listings = (
-            _agreed(self.claims, other.claims.items()),
-            self.listings | other.listings,
-        )
+        claims = _agreed(self.claims, other.claims.items())
+        listings = self.listings | other.listings
         if (self.categories is None) != (other.categories is None):
             raise Mismatch(
                 f"{self.name!r} gives the codes of categories in one part of this sum, and other "
@@ -231,12 +216,14 @@ class KeyMeaning(NamedTuple):
             )
         if self.categories is None:
             categories = None
-        elif self.is_given or other.is_given:
-            categories = _given(self, other) if self.is_given else _given(other, self)
+        elif self.is_given:
+            categories = _given(self, other)
+        elif other.is_given:
+            categories = _given(other, self)
+        elif len(listings) == len(self.listings):
+            categories = self.categories
         else:
-            categories = (
-                self.categories if len(listings) == len(self.listings) else united(listings)
-            )
+            categories = united(listings)
         return KeyMeaning(self.name, claims, listings, categories, self.is_given or other.is_given)
 
 
@@ -250,20 +237,16 @@ def _given(chosen: KeyMeaning, other: KeyMeaning) -> list[Any] | None:
 
 
 def agreed_claims(index: ColumnIndex, column: Column, patch: tuple[range, ...]) -> Claims:
-    """Return what the sources of a column claim, or raise `DataError` if two contradict
-    each other.
-    """
+    """Return what the sources of a column claim, or raise `DataError` if two disagree."""
     firsts: dict[Hashable, int] = {}
     for source, description in index.descriptions.items():
         if index.rows[source]:
-            firsts.setdefault(
-                (description.units, description.flags, description.dimensions), source
-            )
+            said = description.units, description.flags, description.dimensions
+            firsts.setdefault(said, source)
     claims: Claims = {}
     for source in firsts.values():
-        claims = _agreed(
-            claims, claims_of(index, source, index.descriptions[source], column, patch)
-        )
+        more = claims_of(index, source, index.descriptions[source], column, patch)
+        claims = _agreed(claims, more)
     return claims
 
 
@@ -277,49 +260,34 @@ def _agreed(known: Claims, more: Iterable[tuple[Hashable, Claim]]) -> Claims:
 
 
 def check_continuity(index: ColumnIndex) -> None:
-    """Raise `DataError` if the step from one source's last time to the next one's first is unlike
-    the other steps.
-    """
-    periods = [
-        (source, one.period)
-        for source, one in sorted(index.descriptions.items())
-        if one.period is not None
-    ]
+    """Raise `DataError` if the step in time from one source to the next is unlike the others."""
+    periods: dict[int, Period] = {}
+    steps = []
+    for source, description in sorted(index.descriptions.items()):
+        if description.period is not None:
+            periods[source] = period = description.period
+            steps += [one for one in (period.least_step, period.greatest_step) if one is not None]
     joins = []
-    for (source, period), (following, later) in itertools.pairwise(periods):
+    for (source, period), (following, later) in itertools.pairwise(periods.items()):
         is_adjacent = not index.rows[source + 1 : following].any()
-        if (
-            is_adjacent
-            and period.time_units == later.time_units
-            and np.isfinite(later.first - period.last)
-        ):
-            joins.append((later.first - period.last, source, following))
+        step = later.first - period.last
+        if is_adjacent and period.time_units == later.time_units and np.isfinite(step):
+            joins.append((step, source, following))
     if not joins:
         return
-    steps = [
-        step
-        for _, one in periods
-        for step in (one.least_step, one.greatest_step)
-        if step is not None
-    ]
     # Sources of one row have no steps of their own, and say nothing against time running forwards.
     direction = -1 if steps and statistics.median(steps) < 0 else 1
-    usual = [step * direction for step in steps] or [
-        statistics.median_low(abs(step) for step, _, _ in joins)
-    ]
+    usual = [step * direction for step in steps]
+    if not steps:
+        usual = [statistics.median_low(abs(step) for step, _, _ in joins)]
     least, greatest = max(min(usual), 0) / _SLACK, max(usual) * _SLACK
-    order = "Give the files as a list in the order of their times, without overlaps"
-    gap = "Add what is missing, or open each unbroken stretch as a dataset and add those together"
-    # A wrong order also leaves gaps, so it is reported first.
-    wrong = [
-        (join, order)
-        for join in joins
-        if join[0] * direction < least or (not steps and not join[0])
-    ]
-    wrong += [(join, gap) for join in joins if join[0] * direction > greatest]
-    if wrong:
-        (_, source, following), remedy = wrong[0]
-        end, start = dict(periods)[source], dict(periods)[following]
+    too_short = [one for one in joins if one[0] * direction < least or not (steps or one[0])]
+    too_long = [one for one in joins if one[0] * direction > greatest]
+    if too_short or too_long:
+        # A wrong order also leaves gaps, so it is reported first.
+        _, source, following = (too_short or too_long)[0]
+        end, start = periods[source], periods[following]
+        remedy = _FOR_ORDER if too_short else _FOR_GAP
         raise Mismatch(
             f"With continuous=True, windows would run from {_shown(end, end.last)}, the last time "
             f"of {index.where(source)}, on to {_shown(start, start.first)}, the first of "

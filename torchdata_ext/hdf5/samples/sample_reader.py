@@ -85,6 +85,7 @@ class _RowRun(NamedTuple):
     stop: int
     base: int
     """The row that index 0 would have."""
+    stride: int
     source: int
     name: str
     files: list[int]
@@ -166,7 +167,7 @@ class SampleReader:
         self._files = _files_by_source(readers)
         self._runs: dict[int, _RowRun] = {}
         """The runs that slices were read from, by their starts."""
-        self._last_run = _RowRun(start=0, stop=0, base=0, source=0, name="", files=[])
+        self._last_run = _RowRun(start=0, stop=0, base=0, stride=1, source=0, name="", files=[])
         windows = [reader.window for reader in readers if reader.window]
         self._lowest = min([0, *(window[0] for window in windows)])
         self._highest = max([0, *(window[-1] for window in windows)])
@@ -299,17 +300,17 @@ class SampleReader:
             if not 0 <= start < self.length:
                 return None
             run = self._last_run = self._run_at(start)
-        _, end, base, source, name, numbers = run
+        _, end, base, stride, source, name, numbers = run
         readers, few, has_plain = plan
-        files, stride, count = self.index.files, self.grid.rows.stride, stop - start
+        files, count = self.index.files, stop - start
         row = base + start * stride
         if count == 1:
             fetch.mark(name, "row", row)
         elif stride > 1 or stop > end:
             return None
-        if count > few and has_plain:  # A mapping is quicker for many bytes.
-            return None
         if count > few or files.is_cold():
+            if count > few and has_plain:  # A mapping is quicker for many bytes.
+                return None
             files.note_batch()
         try:
             found = []
@@ -327,7 +328,8 @@ class SampleReader:
             if len(self._runs) >= _KEPT_RUNS:
                 self._runs.clear()
             files = [each.item(source) for each in self._files]
-            run = _RowRun(start, stop, base, source, str(self.sources[source]), files)
+            name = str(self.sources[source])
+            run = _RowRun(start, stop, base, self.grid.rows.stride, source, name, files)
             self._runs[start] = run
         return run
 

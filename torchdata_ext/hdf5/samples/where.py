@@ -43,8 +43,9 @@ def names_of(codes: Array, categories: Sequence[Any], is_ordered: bool) -> Array
 
 
 class CategoryNames(np.ndarray[Any, Any]):
-    """This array of strings compares as pandas' categories do, and refuses numbers, which would
-    never be equal.
+    """This array of strings compares as pandas' categories do.
+
+    It refuses numbers, which would never be equal.
     """
 
     ranks: dict[str, int] | None = None
@@ -89,9 +90,7 @@ def _plain(operand: Any) -> Array:
 
 
 class RowFilter:
-    """A row filter calls `where` for one source at a time, with the decoded values of whatever it
-    asks for.
-    """
+    """A row filter calls `where` for each source, with the decoded values that it asks for."""
 
     def __init__(
         self,
@@ -135,12 +134,10 @@ class RowFilter:
         if column.categories is not None and isinstance(coding, Categories):
             categories = tuple(dict.fromkeys([*column.categories, *coding.names]))
         if (number, categories) not in self._unconverted:
-            plain = dataclasses.replace(
-                column, dtype=None, categories=categories, window=None, pad=None
-            )
-            self._unconverted[number, categories] = reader_for(
-                self._index, number, plain, self._row_options
-            )
+            plain = dataclasses.replace(column, dtype=None, window=None, pad=None)
+            plain = dataclasses.replace(plain, categories=categories)
+            reader = reader_for(self._index, number, plain, self._row_options)
+            self._unconverted[number, categories] = reader
         reader = self._unconverted[number, categories]
         return _named(self._read(reader, source), reader, index)
 
@@ -152,10 +149,8 @@ class RowFilter:
             file = open_file(path, locking)
             found = open_object(file, name, path)
             # Indexing takes far longer than reading a small dataset, and most are not coded.
-            if (
-                isinstance(found, h5py.h5d.DatasetID)
-                and coding_of(file, name, OpenDataset.of(found)) is None
-            ):
+            is_dataset = isinstance(found, h5py.h5d.DatasetID)
+            if is_dataset and coding_of(file, name, OpenDataset.of(found)) is None:
                 other_files(found, path, name, locking)  # For its checks.
                 return values.to_numpy(read_whole(h5py.Dataset(found)))
         column, first = Column(key, whole=True, join="position"), np.zeros(1, np.int64)
@@ -167,16 +162,12 @@ class RowFilter:
 def _named(found: Array, reader: ColumnReader, index: ColumnIndex) -> Array:
     if reader.categories is None or reader.ragged:
         return found
-    is_ordered = any(
-        isinstance(coding, Categories) and coding.is_ordered for coding in index.codings.values()
-    )
-    return names_of(found, reader.categories, is_ordered)
+    lists = [coding for coding in index.codings.values() if isinstance(coding, Categories)]
+    return names_of(found, reader.categories, any(one.is_ordered for one in lists))
 
 
 class _SourceColumns(Mapping[str, Any]):
-    """This mapping gives `where` the whole columns of one source, by key or by any other path in
-    the source.
-    """
+    """This mapping gives `where` the whole columns of one source, by key or by any other path."""
 
     def __init__(self, rows: RowFilter, source: int) -> None:
         self._rows, self._source = rows, source
