@@ -115,14 +115,23 @@ class WholeReader(_PerSourceReader):
         return out
 
     def _read_from_chunks(self, source: int, layout: Layout, picks: Picks, out: Array) -> bool:
-        """Decode much of a compressed dataset as a column's region is, or return False."""
+        """Decode much of a compressed dataset as a column's rows are, or return False."""
         is_compressed = layout.storage == "chunked" and layout.filters
         if out.nbytes < _WORTH_LISTING or not (is_compressed and layout.element.is_plain):
             return False
         store = self._stores.get(source, functools.partial(self._store_for, source, layout))
         if store is None:
             return False
-        store.read_region(_FIRST, origins_at(_FIRST, len(picks)), picks, out[None], keep=False)
+        size, done = store.layout.band_rows, 0
+        if out.shape == self.index.shapes[source] and len(out) >= size:
+            # As in a long slice, whole bands go straight into the batch.
+            done = len(out) - len(out) % size
+            firsts, bands = np.arange(0, done, size), out[:done].reshape(-1, size, *out.shape[1:])
+            store.read_bands(np.zeros_like(firsts), firsts, bands)
+            picks = (range(done, len(out)), *picks[1:])
+        if done < len(out):
+            origins = origins_at(_FIRST, len(picks))
+            store.read_region(_FIRST, origins, picks, out[None, done:], keep=False)
         return True
 
     def _store_for(self, source: int, whole: Layout) -> LayoutStore | None:

@@ -210,7 +210,9 @@ class SampleGrid:
             steps, count = self.steps[axis], self._common_counts[axis]
             if count:
                 rest, numbers = np.divmod(rest, count)
-                corners[:, axis] = steps.first + numbers * steps.stride
+                if steps.first or steps.stride > 1:
+                    numbers = steps.first + numbers * steps.stride
+                corners[:, axis] = numbers
             else:
                 rest, numbers = np.divmod(rest, self._totals[axis][sources])
                 corners[:, axis] = steps.at(sources, numbers)

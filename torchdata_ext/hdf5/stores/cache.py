@@ -169,11 +169,10 @@ class SlotCache:
                     self._bring(key, slot, decode)
                     missed = True
                     continue
-                self._clock += 1
-                self._used_at[slot] = self._clock
-                part = self._slots[slot, first:rows][: total - done]
-                out[done : done + len(part)] = part
-                key, first, done = key + 1, 0, done + len(part)
+                self._used_at[slot] = self._clock = self._clock + 1
+                count = min(rows - first, total - done)
+                out[done : done + count] = self._slots[slot, first : first + count]
+                key, first, done = key + 1, 0, done + count
         return missed
 
     def _bring(self, key: int, state: int, decode: Callable[[int, Array], None]) -> None:

@@ -57,10 +57,13 @@ class ChunkStore(LayoutStore):
         if self.bands is not None:
             if not self.bands.read_run(source, first, out, self):
                 self._read_run_as_rows(source, first, out)
-        elif self.layout.band_rows == 1 and len(out) == 1:
+        elif self._chunks[0] > 1:
+            self._read_run_as_rows(source, first, out)
+        elif len(out) == 1:
             self.decoder.read_band(source, first, out)
         else:
-            self._read_run_as_rows(source, first, out)
+            rows = np.arange(first, first + len(out))
+            self.decoder.read_bands(np.full(len(out), source), rows, out[:, None])
 
     def read_band(self, source: int, first: int, target: Array) -> None:
         self.decoder.read_band(source, first, target)  # Only runs ask, and they have no picks.

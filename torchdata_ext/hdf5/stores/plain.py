@@ -45,6 +45,7 @@ class PlainStore(LayoutStore):
             self.chunk_index = ChunkIndex(index, layout)
             self._piece, self._grid = layout.chunks[1:], layout.grid
         self._piece_bytes = math.prod(self._piece) * item
+        self._piece_is_row = self._piece == layout.row_shape
         self._padded = tuple(map(operator.mul, self._grid, self._piece))
         # Pieces are already in row order if they tile the row and are runs of its bytes.
         cut = max((axis for axis, count in enumerate(self._grid) if count > 1), default=0)
@@ -190,7 +191,7 @@ class PlainStore(LayoutStore):
     def _read_run_from_chunks(self, source: int, first: int, out: Array) -> bool:
         """Read a run that lies in one or two chunks of whole rows, and return False for others."""
         chunk_index = self.chunk_index
-        if chunk_index is None or self._piece != self.layout.row_shape:
+        if chunk_index is None or not self._piece_is_row:
             return False
         band, within = divmod(first, chunk_index.band_rows)
         band += chunk_index.first_band(source)  # This lists the source, and so finds its gaps.
