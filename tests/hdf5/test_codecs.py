@@ -279,3 +279,35 @@ def test_whole_datasets_are_decoded_as_rows_are(tmp_path, monkeypatch, options, 
     assert_same(dataset[[1, 0, 1]].numpy(), expected[[1, 0, 1]])
     assert_same(dataset.column(0)[:, 5::7, [3, 4, 90]], expected[:, 5::7, [3, 4, 90]])
     assert bool(decoded) == ("compression" in options)
+
+
+SMALL_CHUNK_FILTERS = {
+    "gzip": {"compression": 1, "shuffle": True},
+    "lzf": {"compression": "lzf"},
+    "checksum": {"fletcher32": True},
+    "lz4": dict(hdf5plugin.LZ4()),
+    "zstd": dict(hdf5plugin.Zstd()),
+    "blosc": dict(hdf5plugin.Blosc()),
+    "bitshuffle": dict(hdf5plugin.Bitshuffle()),
+    "bitshuffle in blocks": dict(hdf5plugin.Bitshuffle(nelems=16)),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_CHUNK_FILTERS)
+def test_many_small_chunks_are_read_together_and_a_damaged_one_is_named(tmp_path, name):
+    values = np.random.default_rng(0).integers(4, size=(90, 64)).astype("i4")
+    values[7] = np.random.default_rng(1).integers(1 << 31, size=64)  # Some filters skip it.
+    values[80:] = 0
+    path = tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        x = file.create_dataset("x", (90, 64), "i4", chunks=(1, 64), **SMALL_CHUNK_FILTERS[name])
+        x[:80] = values[:80]
+    order = np.random.default_rng(2).permutation(90)
+    rows = ConcatHDF5Dataset(path, "x", cache_bytes=0)
+    assert_same([rows[:].numpy(), rows[order].numpy()], [values, values[order]])
+    patches = ConcatHDF5Dataset(path, "x", window=(2, 32), stride=(2, 32))
+    assert_same(patches[::2].numpy(), values[:, :32].reshape(45, 2, 32))
+    with h5py.File(path, "r+") as file:
+        file["x"].id.write_direct_chunk((41, 0), file["x"].id.read_direct_chunk((41, 0))[1][:-9])
+    with pytest.raises(DataError, match="damaged chunk at row 41"):
+        ConcatHDF5Dataset(path, "x")[:]

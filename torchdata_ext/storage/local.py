@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchdata_ext.core.errors import DataError
 
-_HAS_PREADV = hasattr(os, "preadv")
+_HAS_PREAD, _HAS_PREADV = hasattr(os, "pread"), hasattr(os, "preadv")
 _MOST_AT_ONCE = 1 << 30  # macOS refuses a read of 2 GiB.
 
 
@@ -106,7 +106,7 @@ class LocalFile:
 
     def read_some(self, offset: int, size: int) -> bytes:
         """Return up to `size` bytes."""
-        if hasattr(os, "pread"):
+        if _HAS_PREAD:
             return os.pread(self.fd, size, offset)
         with self._seek_lock:
             os.lseek(self.fd, offset, os.SEEK_SET)

@@ -36,7 +36,7 @@ _CLAIMED = np.iinfo(np.int64).max  # The time of use of a slot that is being fil
 
 
 class BandReader(Protocol):
-    """This is the side of a store that fills its cache of bands.
+    """This is what fills a cache of bands: a store, or its decoder.
 
     Rows beyond a source's end get any values.
     """

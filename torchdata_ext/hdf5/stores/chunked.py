@@ -55,7 +55,8 @@ class ChunkStore(LayoutStore):
 
     def read_run(self, source: int, first: int, out: Array) -> None:
         if self.bands is not None:
-            if not self.bands.read_run(source, first, out, self):
+            # Runs have no picks, so their bands are just what the decoder gives.
+            if not self.bands.read_run(source, first, out, self.decoder):
                 self._read_run_as_rows(source, first, out)
         elif self._chunks[0] > 1:
             self._read_run_as_rows(source, first, out)
@@ -64,9 +65,6 @@ class ChunkStore(LayoutStore):
         else:
             rows = np.arange(first, first + len(out))
             self.decoder.read_bands(np.full(len(out), source), rows, out[:, None])
-
-    def read_band(self, source: int, first: int, target: Array) -> None:
-        self.decoder.read_band(source, first, target)  # Only runs ask, and they have no picks.
 
     def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         if self._picks is None:
