@@ -240,11 +240,14 @@ class FileSet:
     def mapped(self, files: Array | None, size: int, total: int) -> Mapped | None:
         """Return memory that shows these files, or None if pieces of that size are to be read.
 
-        With None for `files`, it shows each file from the time that `gather` first needs it.
+        With None for `files`, it shows each file from the time that `gather` first needs it. The
+        caller may keep that, and is to read from it only through a kernel, and unless `is_cold`.
         """
-        if self._cold or (files is None and len(self.stamps) > _MAX_MAPPED):
-            return None
-        space = self._space(size, total) if files is None else self._space_with(files, size, total)
+        space = None
+        if files is None and len(self.stamps) <= _MAX_MAPPED:
+            space = self._space(size, total)
+        elif files is not None and not self._cold:
+            space = self._space_with(files, size, total)
         return None if space is None else space.mapped
 
     def lend(
