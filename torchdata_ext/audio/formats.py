@@ -277,7 +277,9 @@ def open_recording(source: ByteRange, raw_rate: int, *, whole: bool) -> Recordin
     With `whole`, the caller wants all of it, and it may be decoded at once.
     """
     found = _sniff(source, raw_rate, whole=whole)
-    return found if isinstance(found, Recording) else _open(source, found, keep=not whole)
+    if isinstance(found, Recording):
+        return found
+    return _open(source, found, keep=not whole)
 
 
 def measure(source: ByteRange, raw_rate: int) -> tuple[int, int]:

@@ -80,7 +80,9 @@ def parse(header: bytes) -> tuple[MpegForm | None, int]:
     if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:
         return None, 0
     version, layer = header[1] >> 3 & 3, 4 - (header[1] >> 1 & 3)
-    bitrate, rate, padding = header[2] >> 4, header[2] >> 2 & 3, header[2] >> 1 & 1
+    bitrate = header[2] >> 4
+    rate = header[2] >> 2 & 3
+    padding = header[2] >> 1 & 1
     if version == 1 or layer == 4 or bitrate == 15 or rate == 3:
         return None, 0
     channels = 1 if header[3] >> 6 == 3 else 2
@@ -329,7 +331,8 @@ class _MpegStream(Recording):
 
     def _bytes(self, read: ReadBytes, start: int, stop: int) -> bytes:
         """Return the frames between two offsets, without any tags among them."""
-        low, high = bisect.bisect(self._gaps, (start,)), bisect.bisect(self._gaps, (stop,))
+        low = bisect.bisect(self._gaps, (start,))
+        high = bisect.bisect(self._gaps, (stop,))
         pieces = []
         for gap_start, gap_stop in self._gaps[low:high]:
             pieces.append(read(start, gap_start - start))

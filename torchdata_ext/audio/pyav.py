@@ -138,14 +138,16 @@ class _Track:
 
     def frames(self, first: int = 0) -> Iterator[tuple[int, Any]]:
         """Yield each decoded frame with its first sample's number, from somewhat before `first`."""
-        position, frames = -self._late, itertools.chain(self._opening, self._decoded)
+        position = -self._late
+        frames = itertools.chain(self._opening, self._decoded)
         if self._timed and first > 2 * _LEAD * self.rate:
             rest = self._seek(first - int(_LEAD * self.rate))
             # A decoder may drop the start of the first frame after a seek, so its time is no guide.
             ahead = list(itertools.islice(rest, 1, 2))
             if not ahead:
                 return
-            position, frames = self._position(ahead[0]), itertools.chain(ahead, rest)
+            position = self._position(ahead[0])
+            frames = itertools.chain(ahead, rest)
         for frame in frames:
             if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
                 raise Unsupported("its sample rate or its number of channels changes on the way")
@@ -245,7 +247,9 @@ class PyavRecording(Recording):
 
     def _measure(self, read: ReadBytes) -> None:
         with self._file.track(read, timed=self._timed) as track:
-            self.frames, self.rate, self.channels = track.length(), track.rate, track.channels
+            self.frames = track.length()
+            self.rate = track.rate
+            self.channels = track.channels
 
     def read(self, source: ByteRange, first: int, count: int) -> Array:
         with self._file.track(source.reader(), timed=self._timed) as track:

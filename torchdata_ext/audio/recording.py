@@ -90,7 +90,9 @@ class FileView(NamedTuple):
         return len(self.header) + self.stop - self.start
 
     def reader(self, read: ReadBytes) -> ReadBytes:
-        header, shift, length = self.header, self.start - len(self.header), self.size
+        header = self.header
+        shift = self.start - len(self.header)
+        length = self.size
 
         def read_view(offset: int, size: int) -> bytes:
             first, stop = max(offset, len(header)), min(offset + size, length)
@@ -109,7 +111,9 @@ class ViewFile(io.RawIOBase):
     """This shows a view as a Python file, so that a library can read just a part of it."""
 
     def __init__(self, view: FileView, read: ReadBytes) -> None:
-        self._read, self._size, self._position = view.reader(read), view.size, 0
+        self._read = view.reader(read)
+        self._size = view.size
+        self._position = 0
 
     def readable(self) -> bool:
         return True

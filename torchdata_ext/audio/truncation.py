@@ -107,7 +107,8 @@ def _audio_chunk(form: _ChunkedFormat, read: ReadBytes, size: int) -> tuple[int,
         if position + header_size > size:
             break
         name, length = struct.unpack(form.header, read(position, header_size))
-        position, length = position + header_size, max(length - form.counted, 0)
+        position = position + header_size
+        length = max(length - form.counted, 0)
         if name == form.audio:
             return position, length
         position += round_up(length, form.alignment)
@@ -161,7 +162,9 @@ def _matroska_segment(head: bytes) -> tuple[int, int]:
     _, header, length = _element(head)
     start = header + (length or 0)
     name, header, length = _element(head[start:])
-    return (start + header, length) if name == _SEGMENT and length else (0, 0)
+    if name == _SEGMENT and length:
+        return start + header, length
+    return 0, 0
 
 
 def check_matroska(read: ReadBytes, size: int) -> None:

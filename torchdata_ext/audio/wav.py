@@ -96,7 +96,9 @@ class PcmRecording(Recording):
     ) -> None:
         if not count:  # The strides of an empty array mean nothing.
             return
-        start, channels, dtype = self._start(source, first), self.channels, self.dtype
+        start = self._start(source, first)
+        channels = self.channels
+        dtype = self.dtype
         if channel is None and out.flags.c_contiguous:  # As if it were one long channel.
             self._convert(source, start, 1, {0: out.reshape(-1)}, stream)
         elif out.strides[0] != 4:
@@ -188,7 +190,9 @@ def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:
     """Walk a wav file's chunks to its samples. Raise `Damaged` if header and size disagree."""
 
     def fetch(offset: int, count: int) -> bytes:
-        return head[offset : offset + count] if offset + count <= len(head) else read(offset, count)
+        if offset + count <= len(head):
+            return head[offset : offset + count]
+        return read(offset, count)
 
     if head[:4] not in (b"RIFF", b"RIFX", b"RF64") or head[8:12] != b"WAVE":
         raise Damaged("its wav header is damaged")
@@ -226,7 +230,9 @@ def _measured(
     stated: WavSamples, head: bytes, read: ReadBytes, size: int, order: str
 ) -> WavSamples:
     """Find the true extent of samples that, by their header, don't end where the file does."""
-    start, length, there = stated.offset, stated.size, size - stated.offset
+    start = stated.offset
+    length = stated.size
+    there = size - stated.offset
     to_the_end = stated._replace(size=there, misstated=True)
     if length > there:
         # Some recorders write the size of the file, or of its RIFF chunk, in place of the samples'.

@@ -127,7 +127,8 @@ class Mix(Displayed):
         return shares
 
     def _summary(self) -> Summary:
-        samples, groups = counted(len(self._codes), "sample"), counted(len(self._labels), "group")
+        samples = counted(len(self._codes), "sample")
+        groups = counted(len(self._labels), "group")
         title = f"Mix: {samples} in {groups}"
         durations = getattr(self._dataset, "durations", None)
         if durations is not None:
@@ -388,4 +389,6 @@ def _plain(value: Any) -> Any:
     """
     if isinstance(value, np.generic | np.ndarray | torch.Tensor) and math.prod(value.shape) == 1:
         value = value.item()
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value

@@ -406,7 +406,9 @@ def _what(name: Field | None) -> str:
 
 
 def _for_field(option: Any, name: Field | None, default: Any) -> Any:
-    return option.get(name, default) if isinstance(option, Mapping) else option
+    if isinstance(option, Mapping):
+        return option.get(name, default)
+    return option
 
 
 def _axis_beside_channels(shape: tuple[int, ...]) -> int | None:

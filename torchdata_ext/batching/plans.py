@@ -50,7 +50,9 @@ class PlannedSampler(Sampler[list[int]], Displayed):
     @property
     def sampler(self) -> "_EpochSetter":
         """An object that passes `set_epoch` on, for frameworks that call it on this attribute."""
-        return _ShardedEpochSetter(self) if self._core.is_sharded else _EpochSetter(self)
+        if self._core.is_sharded:
+            return _ShardedEpochSetter(self)
+        return _EpochSetter(self)
 
     if not TYPE_CHECKING:  # A type checker would then let any misspelt attribute pass.
 

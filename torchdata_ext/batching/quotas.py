@@ -40,7 +40,9 @@ QuotaLine = tuple[Array, Array]
 
 
 def _continued_fraction(terms: tuple[int, ...]) -> float:
-    return 1 / (terms[0] + _continued_fraction(terms[1:])) if terms else _GOLDEN
+    if terms:
+        return 1 / (terms[0] + _continued_fraction(terms[1:]))
+    return _GOLDEN
 
 
 _STRIDES = np.array(
@@ -145,7 +147,8 @@ class Quotas:
         return Shares._make(self._shares)
 
     def identity(self) -> PlanIdentity:
-        groups, passes = fingerprint(self.shares().codes), fingerprint(self.shares().passes)
+        groups = fingerprint(self.shares().codes)
+        passes = fingerprint(self.shares().passes)
         return {"mix": True, "mix's groups": groups, "mix's weights or epoch_size": passes}
 
     def _draws(self, epoch: int, seed: int) -> tuple[Array, Array]:

@@ -40,7 +40,9 @@ def padded_sizes(lengths: Array, plan: Plan) -> Array:
 def padding(lengths: Array, plan: Plan) -> float:
     """Return the share of the plan's padded batches that is padding."""
     padded = padded_sizes(lengths, plan).sum()
-    return float(1 - per_batch(np.add, lengths, plan).sum() / padded) if padded else 0.0
+    if padded:
+        return float(1 - per_batch(np.add, lengths, plan).sum() / padded)
+    return 0.0
 
 
 def in_steps(

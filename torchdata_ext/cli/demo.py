@@ -153,7 +153,8 @@ def _compare_on_speech(folder: Path, paths: list[str], texts: list[str]) -> None
     speech = SeqbinAudioDataset(folder / "notes.jsonl")
     batches = BucketBatchSampler(speech.durations, max_batch_length=200)
     torchs = functools.partial(data.DataLoader, batch_sampler=batches)
-    loose, in_batches = recipes.LooseAudio(paths, texts), recipes.WaveBatches(paths, texts)
+    loose = recipes.LooseAudio(paths, texts)
+    in_batches = recipes.WaveBatches(paths, texts)
     loaders: dict[str, Callable[..., Any]] = {
         "The usual code: soundfile": functools.partial(torchs, loose, collate_fn=recipes.pad_audio),
         "An expert's: wave and NumPy": functools.partial(

@@ -97,7 +97,9 @@ def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
     It is decoded even if it is only copied, so that damage shows and durations are exact.
     """
     request = corpus.request(row, AudioForm(storing.rate))
-    audio, source, recording = request.read(), request.source, request.recording
+    audio = request.read()
+    source = request.source
+    recording = request.recording
     parts = []
     if request.count != recording.frames:
         start, end = request.first, request.first + request.count

@@ -26,7 +26,9 @@ def library() -> Any:
     except ImportError:
         return None
     functions = getattr(miniaudio, "lib", None)
-    return miniaudio if all(hasattr(functions, name) for name in NAMES) else None
+    if all(hasattr(functions, name) for name in NAMES):
+        return miniaudio
+    return None
 
 
 def decode(data: bytes, frames: int, out: Array) -> FlacOutcome | None:

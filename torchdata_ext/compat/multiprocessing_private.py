@@ -38,7 +38,8 @@ def make_terminate_final(process: Any) -> None:
     kill = weakref.WeakMethod(process._popen.kill)  # A cycle would keep the process's pipes open.
 
     def terminate() -> None:
-        if method := kill():
+        method = kill()
+        if method:
             method()
 
     process._popen.terminate = terminate

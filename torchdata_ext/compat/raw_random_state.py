@@ -59,7 +59,9 @@ def _global_fields(getter: Callable[..., Any]) -> Any:
         return None
     if type(owner) is random.Random:
         kind, trial = random.Random.__mro__[1], random.Random(1)
-        return _fields(owner, kind) if _follows_python(trial, _fields(trial, kind)) else None
+        if _follows_python(trial, _fields(trial, kind)):
+            return _fields(owner, kind)
+        return None
     if type(owner) is np.random.RandomState:
         generator = np.random.MT19937(1)
         legacy = np.random.RandomState(generator)
@@ -72,7 +74,9 @@ def python() -> bytes | None:
     """Return bytes that change whenever Python's global generator moves."""
     getter: Any = random.getstate
     fields = _global_fields(getter)
-    return None if fields is None else fields.raw + repr(getter.__self__.gauss_next).encode()
+    if fields is None:
+        return None
+    return fields.raw + repr(getter.__self__.gauss_next).encode()
 
 
 def numpy(generator: np.random.MT19937) -> bytes | None:

@@ -161,7 +161,9 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     A subclass may have overridden it.
     """
     if missing:
-        return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        if loader.batch_sampler is None:
+            return loader.sampler
+        return loader.batch_sampler
     return loader._index_sampler
 
 

@@ -236,7 +236,9 @@ def forwarding_wrapper(dataset: Any) -> Any:
     Only `__getitems__` itself may call this.
     """
     asked = torch_private.asked_dataset()
-    return asked if asked is not dataset and _only_forwards_getitems(asked) else None
+    if asked is not dataset and _only_forwards_getitems(asked):
+        return asked
+    return None
 
 
 def _only_forwards_getitems(dataset: Any) -> bool:

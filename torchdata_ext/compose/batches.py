@@ -68,7 +68,9 @@ class BatchReader:
 def reader_for(dataset: Any) -> BatchReader | None:
     """Return the dataset's batch reader, or None if it has none that runs all a user's code."""
     kind = kind_of(dataset)
-    return None if kind is DatasetKind.FOREIGN else BatchReader(dataset, kind)
+    if kind is DatasetKind.FOREIGN:
+        return None
+    return BatchReader(dataset, kind)
 
 
 def _read_shares(dataset: Any, indices: Array, collate_fn: object, on_sample: OnSample) -> Any:

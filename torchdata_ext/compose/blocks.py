@@ -42,7 +42,8 @@ class Tiling:
         self._lengths = self.edges[self._firsts + self._counts]
         self._samples_before = np.append(0, np.cumsum(self._lengths.prod(axis=1)))
         self._tiles_before = np.append(0, np.cumsum(self._counts.prod(axis=1)))
-        self.length, self.count = int(self._samples_before[-1]), int(self._tiles_before[-1])
+        self.length = int(self._samples_before[-1])
+        self.count = int(self._tiles_before[-1])
 
     def _boxes(self, tiles: Array) -> tuple[Array, list[tuple[Array, Array, Array]]]:
         """Return each tile's grid, and its start, width and grid's length on each axis.
@@ -185,7 +186,9 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     capacity = _capacity(parts, counts, sum(map(len, edges)))
     joined = Blocks(np.concatenate(edges), capacity, sum(one.nbytes for one in parts))
     in_order = all(part.nbytes and part.places is None for part in parts)
-    return joined if in_order else joined._replace(places=np.concatenate(places))
+    if in_order:
+        return joined
+    return joined._replace(places=np.concatenate(places))
 
 
 def _mean_block(lengths: Sequence[int], counts: Sequence[int]) -> int:

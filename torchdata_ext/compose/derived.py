@@ -65,7 +65,8 @@ class Summable:
 
     def __add__(self, other: Dataset[Any]) -> "DatasetSum":
         meanings = joined_meanings(meanings_of(self), meanings_of(other))
-        left, right = _renumbered(self, meanings), _renumbered(other, meanings)
+        left = _renumbered(self, meanings)
+        right = _renumbered(other, meanings)
         # Flat, or a long chain of additions would nest deeper than Python can recurse.
         return DatasetSum([*_summands(left), *_summands(right)], meanings)
 

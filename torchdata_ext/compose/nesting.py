@@ -62,7 +62,9 @@ def kind_of(dataset: Any) -> DatasetKind:
             return DatasetKind.FOREIGN
         return DatasetKind.OURS
     if Wrapper in type(dataset).__bases__:
-        return DatasetKind.SUBSET if isinstance(dataset, Subset) else DatasetKind.SUM
+        if isinstance(dataset, Subset):
+            return DatasetKind.SUBSET
+        return DatasetKind.SUM
     if isinstance(dataset, Subset) and not _is_flat(getattr(dataset, "indices", None)):
         return DatasetKind.FOREIGN
     for base, kind in _TORCH_WRAPPERS.items():
@@ -185,7 +187,8 @@ def holder(dataset: Any, index: Any) -> Any:
             elif _picks_as(dataset, ConcatDataset):
                 index, ends = range(len(dataset))[index], dataset.cumulative_sizes
                 part = bisect.bisect_right(ends, index)
-                dataset, index = dataset.datasets[part], index - (ends[part - 1] if part else 0)
+                dataset = dataset.datasets[part]
+                index = index - (ends[part - 1] if part else 0)
             else:
                 return dataset
     except (IndexError, TypeError):

@@ -105,14 +105,18 @@ def _normal(step: Any) -> Any:
         raise IndexError(
             f"An index is made of integers, slices, masks, None and an ellipsis, not {step!r}."
         )
-    return operator.index(array) if array.ndim == 0 and array.dtype != bool else array
+    if array.ndim == 0 and array.dtype != bool:
+        return operator.index(array)
+    return array
 
 
 def _split(step: Any, size: int) -> tuple[Pick, Any]:
     """Return the places that a step needs on its axis, and the step to take among them."""
     if isinstance(step, slice):
         places = range(size)[step]
-        return (places, _ALL) if places.step > 0 else (places[::-1], slice(None, None, -1))
+        if places.step > 0:
+            return places, _ALL
+        return places[::-1], slice(None, None, -1)
     if type(step) is int:
         if not -size <= step < size:
             raise IndexError(f"Index {step} is out of range for an axis of {size}.")
@@ -128,7 +132,9 @@ def axes_in(step: Any) -> int:
     """Return how many axes a step of an index is for."""
     if step is None or step is Ellipsis:
         return 0
-    return step.ndim if isinstance(step, np.ndarray) and step.dtype == bool else 1
+    if isinstance(step, np.ndarray) and step.dtype == bool:
+        return step.ndim
+    return 1
 
 
 def lengths_of(picks: Sequence[Pick]) -> tuple[int, ...]:
@@ -138,7 +144,9 @@ def lengths_of(picks: Sequence[Pick]) -> tuple[int, ...]:
 
 def as_places(pick: Pick) -> Array:
     """Return a pick as an array."""
-    return np.arange(pick.start, pick.stop, pick.step) if isinstance(pick, range) else pick
+    if isinstance(pick, range):
+        return np.arange(pick.start, pick.stop, pick.step)
+    return pick
 
 
 def narrowed(pick: Pick, inner: Pick) -> Pick:
@@ -147,7 +155,8 @@ def narrowed(pick: Pick, inner: Pick) -> Pick:
         return pick[as_places(inner)]
     if not isinstance(inner, range):
         return pick.start + inner * pick.step
-    first, step = pick.start + inner.start * pick.step, inner.step * pick.step
+    first = pick.start + inner.start * pick.step
+    step = inner.step * pick.step
     return range(first, first + len(inner) * step, step)
 
 

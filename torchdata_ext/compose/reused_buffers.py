@@ -82,7 +82,9 @@ def _memory_of(node: Any) -> int | None:
     if kind is np.ndarray:
         is_plain = node.flags.writeable and node.size and not node.dtype.hasobject
         return address_of(node) if is_plain else None
-    return node.data_ptr() if is_ordinary(node) and node.numel() and not vars(node) else None
+    if is_ordinary(node) and node.numel() and not vars(node):
+        return node.data_ptr()
+    return None
 
 
 def _parts(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -235,7 +237,8 @@ class BufferWatch:
         is_probing = len(self._probed) < (self._classes if class_of else 1)
         if not (is_probing or self._watched):
             return self.check(list(samples), indices)
-        copier, counts = _BatchCopier(self._watched, self._overwritten), Counter[Hashable]()
+        copier = _BatchCopier(self._watched, self._overwritten)
+        counts = Counter[Hashable]()
         classes: Iterable[type | None] = itertools.repeat(None)
         if class_of and is_probing and self._classes > 1:
             classes = map(class_of, indices)
@@ -248,7 +251,8 @@ class BufferWatch:
             else:
                 copies.append(copier.watch(sample))
         self._probed.update(kind for kind, count in counts.items() if count > 1)
-        self._watched, self._overwritten = copier.shared | copier.overwritten, copier.overwritten
+        self._watched = copier.shared | copier.overwritten
+        self._overwritten = copier.overwritten
         lost = self._overwritten & (self._missed | copier.uncopied)
         if lost:
             part = "".join(f"[{key!r}]" for key in min(lost, key=len))

@@ -213,7 +213,9 @@ def _key(share: LeafIndices) -> Hashable:
     """Return a key that is equal for the shares that are read together."""
     if share.members is not None:
         return StackDataset, _is_named(share.dataset), *share.members
-    return (share.dataset._join_key() or id(share.dataset)) if share.is_ours else None
+    if share.is_ours:
+        return share.dataset._join_key() or id(share.dataset)
+    return None
 
 
 def _step_key(waiting: _Untransformed) -> Hashable:

@@ -77,4 +77,6 @@ def as_collated(batch: Any) -> Any:
     """Turn a batch's plain tuples into lists, as `default_collate` does."""
     if type(batch) is dict:
         return {key: as_collated(value) for key, value in batch.items()}
-    return [as_collated(value) for value in batch] if type(batch) is tuple else batch
+    if type(batch) is tuple:
+        return [as_collated(value) for value in batch]
+    return batch

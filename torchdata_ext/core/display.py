@@ -39,7 +39,9 @@ def counted(number: int, noun: str) -> str:
 def listing(items: Iterable[object], total: int, limit: int = 12) -> str:
     """Return the first few of `total` items as text, and how many more there are."""
     shown = ", ".join(map(short_repr, islice(items, limit)))
-    return shown if total <= limit else f"{shown} and {total - limit:,} more"
+    if total <= limit:
+        return shown
+    return f"{shown} and {total - limit:,} more"
 
 
 def size(nbytes: float) -> str:

@@ -137,7 +137,8 @@ class Cuda(Accelerator):
     """This is an NVIDIA or AMD device, whose events a thread can wait for without spinning."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.side = device, torch.cuda.Stream(device, priority=-1)
+        self.device = device
+        self.side = torch.cuda.Stream(device, priority=-1)
 
     def use_stream(self, stream: Any) -> None:
         torch.cuda.set_stream(stream)

@@ -96,7 +96,9 @@ def with_class_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows(leaf: Any) -> int | None:
-    return len(leaf) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim else None
+    if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
+        return len(leaf)
+    return None
 
 
 def _batch_size(batch: Any) -> int:
@@ -148,7 +150,9 @@ def slices(batch: Any, count: int) -> list[Any]:
                 f"A batch of {size} can't be sliced for several devices: it has a "
                 f"{list(leaf.shape)} array."
             )
-        return leaf[part] if _rows(leaf) is not None or type(leaf) in (list, tuple) else leaf
+        if _rows(leaf) is not None or type(leaf) in (list, tuple):
+            return leaf[part]
+        return leaf
 
     edges = [k * (size // count) + min(k, size % count) for k in range(count + 1)]
     parts = map(slice, edges, edges[1:])

@@ -134,7 +134,9 @@ def _has_like_rows(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _signed(tensor: torch.Tensor) -> torch.Tensor:
     """Return the same memory in a type that torch can gather, unlike its wider unsigned ones."""
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+    if tensor.dtype in _SIGNED:
+        return tensor.view(_SIGNED[tensor.dtype])
+    return tensor
 
 
 def _kind(tensor: torch.Tensor) -> str:

@@ -104,9 +104,12 @@ class Breadcrumb:
         text = stack.encode(errors="replace")[_AWAITED_STACK - _TEXT :]
         self.cells[_AWAITED_LENGTH] = 0
         self._bytes[_AWAITED_STACK : _AWAITED_STACK + len(text)] = text
-        self.cells[_AWAITED], self.cells[_AWAITED_LENGTH] = position, len(text)
+        self.cells[_AWAITED] = position
+        self.cells[_AWAITED_LENGTH] = len(text)
 
     def awaited(self) -> tuple[int, str] | None:
         """Return what `note_awaited` was last told, if that was a sample."""
         text = bytes(self._bytes[_AWAITED_STACK : _AWAITED_STACK + self.cells[_AWAITED_LENGTH]])
-        return (self.cells[_AWAITED], text.decode(errors="replace")) if text else None
+        if text:
+            return self.cells[_AWAITED], text.decode(errors="replace")
+        return None

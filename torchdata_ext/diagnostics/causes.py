@@ -82,7 +82,9 @@ class Evidence:
     def oom_kills_rose(self) -> bool | None:
         """Tell whether the kernel has lately killed for memory, or None if we can't know."""
         now = system.oom_kills()
-        return None if now is None or self.oom_kills_before is None else now > self.oom_kills_before
+        if now is None or self.oom_kills_before is None:
+            return None
+        return now > self.oom_kills_before
 
 
 class Cause(NamedTuple):
@@ -185,7 +187,8 @@ def _windows_fault(exit_code: int) -> tuple[str, str] | None:
 
 
 def describe_exit(exit_code: int) -> str:
-    if fault := _windows_fault(exit_code):
+    fault = _windows_fault(exit_code)
+    if fault:
         return f"was killed by {fault[0]} (0x{exit_code:08X})"
     if exit_code < 0:
         return f"was killed by {signal_name(exit_code)}"
@@ -224,7 +227,8 @@ def _from_text(text: str, start_method: str | None) -> Cause | None:
 
 def explain_exception(error: str, detail: str | None, start_method: str | None) -> Cause:
     """Give an exception's cause, from its text and any `detail` on samples that differ."""
-    if known := _from_text(error, start_method):
+    known = _from_text(error, start_method)
+    if known:
         return known._replace(text=f"{error} {known.text}")
     if detail:
         return Cause(
@@ -304,7 +308,8 @@ def _explain_kill(evidence: Evidence) -> Cause:
 
 def _explain_bus_error(evidence: Evidence) -> Cause:
     advice = "Don't rewrite files while they are being read."
-    if path := evidence.truncated_file():
+    path = evidence.truncated_file()
+    if path:
         text = (
             f"Probably a read past the end of {path}: it is mapped, and now shorter than its "
             "mapping."

@@ -151,4 +151,6 @@ def _describe(value: Any) -> Any:
         return value.shape, zlib.crc32(value.flat[:: value.size // _VALUES + 1].tobytes())
     if isinstance(value, GENERATORS):
         return str(state_of(value))
-    return len(value) if type(value) in (list, tuple, dict, set) else type(value).__name__
+    if type(value) in (list, tuple, dict, set):
+        return len(value)
+    return type(value).__name__

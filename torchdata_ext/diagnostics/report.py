@@ -70,7 +70,8 @@ class FailureReport:
     def to_json(self) -> str:
         """Return the report as JSON text. An index that JSON can't hold is stored as its repr."""
         values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        values["index"], values["indices"] = _encode_index(self.index), _encode_index(self.indices)
+        values["index"] = _encode_index(self.index)
+        values["indices"] = _encode_index(self.indices)
         return json.dumps({"format": _FORMAT, "version": _VERSION, **values})
 
     @classmethod
@@ -98,7 +99,9 @@ class FailureReport:
         """The words for what was being loaded, such as "sample 17 (a.h5, row 3)"."""
         source = f" ({self.source})" if self.source else ""
         if self.index is None:
-            return "no batch" if self.batch is None else f"batch {self.batch}{source}"
+            if self.batch is None:
+                return "no batch"
+            return f"batch {self.batch}{source}"
         return f"sample {display.short_repr(self.index)}{source}"
 
     @property
@@ -180,7 +183,9 @@ def _decode_index(value: Any) -> Any:
     if isinstance(value, list):
         return [_decode_index(item) for item in value]
     if isinstance(value, dict):
-        return tuple(_decode_index(value["tuple"])) if "tuple" in value else Opaque(value["repr"])
+        if "tuple" in value:
+            return tuple(_decode_index(value["tuple"]))
+        return Opaque(value["repr"])
     return value
 
 

@@ -29,7 +29,9 @@ class Memory(NamedTuple):
 
 def memory(pid: int) -> Memory | None:
     pages = [int(word) * mmap.PAGESIZE for word in _read(f"/proc/{pid}/statm").split()[:3]]
-    return Memory(pages[0], pages[1], pages[1] - pages[2]) if pages and pages[0] else None
+    if pages and pages[0]:
+        return Memory(pages[0], pages[1], pages[1] - pages[2])
+    return None
 
 
 def proportional_memory(pid: int) -> int:
@@ -76,7 +78,8 @@ def oom_kills() -> int | None:
     """Return the kernel's count of kills for memory in our cgroup, or else on the machine."""
     group = re.search(r"^0::(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     for path in (f"/sys/fs/cgroup{group[1] if group else ''}/memory.events", "/proc/vmstat"):
-        if match := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
+        match = re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE)
+        if match:
             return int(match[1])
     return None
 
@@ -145,7 +148,9 @@ def blocked_in(pid: int, thread: int) -> str | None:
 
 
 def shared_memory_free() -> int | None:
-    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+    if os.path.isdir("/dev/shm"):
+        return shutil.disk_usage("/dev/shm").free
+    return None
 
 
 def native_stack(pid: int, thread: int) -> str:

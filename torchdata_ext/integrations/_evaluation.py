@@ -52,7 +52,9 @@ class Evaluation:
                 values, self._loss_rows = values[:1].repeat(self._loss_rows), None
             if self._planner is None:
                 return usual(values)
-            return values if self._shares == 1 else map_leaves(self._gather_unlike, values)
+            if self._shares == 1:
+                return values
+            return map_leaves(self._gather_unlike, values)
 
         return gather
 

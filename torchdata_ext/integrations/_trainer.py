@@ -240,7 +240,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         if evaluation is None or dataloader is not evaluation.prepared:
             return super().evaluation_loop(dataloader, *args, **kwargs)
         usual = self.gather_function
-        self.gather_function, self._is_evaluating = evaluation.gathering_by(usual), True
+        self.gather_function = evaluation.gathering_by(usual)
+        self._is_evaluating = True
         try:
             return evaluation.in_dataset_order(super().evaluation_loop(dataloader, *args, **kwargs))
         finally:

@@ -16,10 +16,10 @@ BEST_LEVEL: int
 MAX_WINDOW: int
 MAX_ITEM: int
 
-def unchanged(records: _Buffer, now: float, /) -> bool:
-    """Tell whether every open file is as its record says, and none is overdue.
+def unchanged(kept: dict[Any, Any], keys: list[Any], now: float, /) -> bool:
+    """Tell whether each key has an open file in `kept`, as its `record` says and not overdue.
 
-    `storage.open_files` packs them.
+    `storage.open_files` packs the records.
     """
 
 def plan(
@@ -103,9 +103,7 @@ def place(level: int, source: _Buffer, target: _Buffer, /) -> None:
 def boxes(
     level: int, memory: _Buffer, records: _Buffer, steps: _Buffer, item: int, out: _Buffer, /
 ) -> None:
-    """Copy strided boxes of items from `memory` to `out`, as
-    `kernels.boxes.copy_boxes` describes.
-    """
+    """Do what `kernels.boxes.copy_boxes` describes."""
 
 def cached_rows(
     level: int,

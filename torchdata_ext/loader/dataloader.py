@@ -345,5 +345,6 @@ def _advise_on_generators(config: Config) -> None:
     if are_reseeded or has_one_copy:
         return
     roots = {"dataset": config.dataset, "collate_fn": config.collate_fn}
-    if advice := repeated_numbers_advice(roots, config.worker_init_fn):
+    advice = repeated_numbers_advice(roots, config.worker_init_fn)
+    if advice:
         warn(advice, RuntimeWarning)

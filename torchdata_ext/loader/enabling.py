@@ -88,7 +88,8 @@ def _torchs_attributes() -> tuple[str, ...]:
 
 def _why_not_ours(loader: data.DataLoader[Any]) -> str | None:
     """Return why this loader must stay on its own iterator, or None if ours can replace it."""
-    if reason := why_left_to_torch(loader):  # type: ignore[arg-type]
+    reason = why_left_to_torch(loader)  # type: ignore[arg-type]
+    if reason:
         return reason
     kind, context = type(loader), loader.multiprocessing_context
     for name in ("_get_iterator", "_auto_collation"):
@@ -114,7 +115,8 @@ def _fitting(options: dict[str, Any], dataset: Any) -> dict[str, Any]:
     if (options.get("concurrency") or 1) > 1:
         reasons["concurrency"] = why_no_concurrency(dataset)
     if options.get("num_workers") == "auto":
-        if reason := why_not_auto(dataset):
+        reason = why_not_auto(dataset)
+        if reason:
             reasons["num_workers"] = f"Its batches depend on the number of workers, since {reason}."
     elif "num_workers" in options and isinstance(dataset, data.IterableDataset):
         reasons["num_workers"] = "What an iterable dataset gives depends on the number of workers."
@@ -178,7 +180,8 @@ class ShadowLoader(DataLoader[Any]):
     def begin_epoch(self, loader: data.DataLoader[Any]) -> Any:
         """Return an iterator in place of `iter(loader)`, or None if it must make its own."""
         self._follow(loader)
-        if reason := _why_not_ours(loader):
+        reason = _why_not_ours(loader)
+        if reason:
             if self._wanted and "stats" not in vars(self):
                 warn(f"{reason} It goes without {', '.join(self._wanted)}.")
             self.stats = LoaderStats(
@@ -240,7 +243,8 @@ class LoaderPatch:
     """A patch hands torch's loaders to their shadows, with one set of options, and lists them."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        if unknown := options.keys() - _OPTIONS:
+        unknown = options.keys() - _OPTIONS
+        if unknown:
             raise TypeError(
                 f"enable() has no option {min(unknown)!r}. It takes {', '.join(_OPTIONS)}."
             )

@@ -91,7 +91,8 @@ class Engine:
         """
         if self.workers and start.told:
             self._missed_epochs += (start.told,)
-        self._start, self._feed = start._replace(missed_epochs=self._missed_epochs), feed
+        self._start = start._replace(missed_epochs=self._missed_epochs)
+        self._feed = feed
         self._reporter = Reporter(self.config, start)
         self._cursors, self._turn = list(position.cursors), position.turn
         if self.config.auto:
@@ -116,7 +117,9 @@ class Engine:
 
     def next_task(self) -> Task | None:
         """Return the next finished task, or None at the end of the epoch."""
-        scheduler, quiet_since, warned = self._scheduler, time.monotonic(), False
+        scheduler = self._scheduler
+        quiet_since = time.monotonic()
+        warned = False
         if quiet_since >= self._pool.next_tick:
             self.poll(0)
         while not self.closed:
@@ -134,7 +137,8 @@ class Engine:
             elif self.poll(min(TICK, self.config.timeout or TICK)):
                 quiet_since, warned = time.monotonic(), False
             else:
-                quiet, stall = time.monotonic() - quiet_since, self.config.stall_warning
+                quiet = time.monotonic() - quiet_since
+                stall = self.config.stall_warning
                 if 0 < self.config.timeout <= quiet:
                     self._time_out()
                     quiet_since = time.monotonic()

@@ -116,7 +116,8 @@ class EpochWatch:
 
     def for_new_copies(self, cursors: list[Cursor | None]) -> list[Cursor | None]:
         """Return what new workers take over: all that the training process hasn't changed."""
-        state, generators = self._own_state(), PrivateGenerators(self._config).capture()
+        state = self._own_state()
+        generators = PrivateGenerators(self._config).capture()
 
         def carried(old: Cursor) -> Cursor:
             if old.state is None and old.behind and state == self._state:

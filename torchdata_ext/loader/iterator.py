@@ -106,7 +106,8 @@ class LoaderIterator(Carrier):
         began = time.perf_counter()
         planned = history.checkpointer.plan(config, None)
         self._persistent = config.persistent_workers
-        self._sized, self._dataset = torch_private.index_sampler(loader), config.dataset
+        self._sized = torch_private.index_sampler(loader)
+        self._dataset = config.dataset
         self._make_engine(config, history, planned)
         self._running, self._borrowed = _Running(self._engine, planned), False
         close_at_exit(self._running)
@@ -182,7 +183,9 @@ class LoaderIterator(Carrier):
 
         Lightning calls `iter()` first, and `set_epoch` after it.
         """
-        loader, current, self._untouched = self._loader(), self._running.current, False
+        loader = self._loader()
+        current = self._running.current
+        self._untouched = False
         if loader is None or self._engine.closed:
             return
         history, feed = history_of(loader), current.feed
@@ -245,7 +248,8 @@ class LoaderIterator(Carrier):
         if self._running.transfer or self._num_yielded:
             return False
         self._running.transfer, self._borrowed = transfer, True
-        if allocate := transfer.pinned_allocator():
+        allocate = transfer.pinned_allocator()
+        if allocate:
             self._engine.allocate_with(allocate)
         return True
 

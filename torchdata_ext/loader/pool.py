@@ -80,7 +80,8 @@ def _advice_on_limits() -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
-        if advice := limit_advice(error):
+        advice = limit_advice(error)
+        if advice:
             error.add_note(f"A DataLoader worker could not be started. {advice}")
         raise
 

@@ -109,17 +109,23 @@ def decode_streams(texts: list[str] | None) -> RandomState | None:
 
 def encode_state(pickled: bytes | None) -> dict[str, Any] | None:
     """Return the stored form of a user's pickled state. The dict tells None from no state."""
-    return None if pickled is None else {"state": to_plain(pickle.loads(pickled))}
+    if pickled is None:
+        return None
+    return {"state": to_plain(pickle.loads(pickled))}
 
 
 def decode_state(stored: dict[str, Any] | None) -> bytes | None:
-    return None if stored is None else pickle.dumps(from_plain(stored["state"]))
+    if stored is None:
+        return None
+    return pickle.dumps(from_plain(stored["state"]))
 
 
 def _each(convert: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is dict:
         return {key: convert(item) for key, item in value.items()}
-    return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(map(convert, value))
+    return value
 
 
 def to_plain(value: Any) -> Any:
@@ -134,7 +140,9 @@ def to_plain(value: Any) -> Any:
 def from_plain(value: Any) -> Any:
     if type(value) is dict and _NUMPY in value:
         array = np.frombuffer(decode_bytes(value["data"]), value[_NUMPY])
-        return array[0] if value["shape"] is None else array.reshape(value["shape"]).copy()
+        if value["shape"] is None:
+            return array[0]
+        return array.reshape(value["shape"]).copy()
     return _each(from_plain, value)
 
 

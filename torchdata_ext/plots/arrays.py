@@ -107,7 +107,9 @@ def _channels(
 def _finite_range(array: Array) -> tuple[float, float]:
     """Return the least and the greatest finite value, or zeros if there is none."""
     finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
-    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    if finite.size:
+        return float(finite.min()), float(finite.max())
+    return 0.0, 0.0
 
 
 class _Shown(NamedTuple):
@@ -126,7 +128,8 @@ def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
     # If matplotlib is missing, that should be the error, since it also brings the image decoder.
     new_figure(1)
     shown = [_shown(subject, index, sample) for index, sample in samples]
-    columns, depth = min(len(shown), _COLUMNS), max(len(one.views) for one in shown)
+    columns = min(len(shown), _COLUMNS)
+    depth = max(len(one.views) for one in shown)
     rows = -(-len(shown) // columns) * depth
     figure, grid = new_figure(2.3 * rows, rows, columns)
     figure.set_figwidth(max(1 + 2 * columns, 4))

@@ -28,7 +28,7 @@ from torchdata_ext.speech.request import (
 )
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.local import LocalFile
-from torchdata_ext.storage.open_files import descriptor_limit
+from torchdata_ext.system.machine import descriptor_limit
 
 _MOST_KEPT = 512
 _BOUNDS = ("offset", "end", "first_sample", "end_sample", "may_be_cut", "implied_start")

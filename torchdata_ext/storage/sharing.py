@@ -43,7 +43,7 @@ def _inherited(handle: Any) -> MappedFile:
     return MappedFile.of(handle.detach())
 
 
-class _Call:
+class _Rebuilt:
     """This unpickles as the result of a call."""
 
     def __init__(self, *call: Any) -> None:
@@ -72,14 +72,14 @@ def shared(value: Any) -> Any:
     outlive the file.
     """
     if isinstance(value, memoryview):
-        return _Call(memoryview, shared(np.asarray(value)))
+        return _Rebuilt(memoryview, shared(np.asarray(value)))
     if not isinstance(value, np.ndarray) or context.get_spawning_popen() is None:
         return value
     file = _file_behind(value)
     if file is None or not (value.flags.c_contiguous and value.size):
         return value
     offset = address_of(value) - address_of(np.frombuffer(file, np.uint8))
-    return _Call(_view, file, offset, value.dtype.str, value.shape)
+    return _Rebuilt(_view, file, offset, value.dtype.str, value.shape)
 
 
 class SharesArrays:

@@ -6,6 +6,17 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_process = os.getpid()  # Asking each time is a system call, which shows in the time of a slice.
+
+
+def _after_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
 
 class PerProcess(Generic[T]):
     """This holds a value that each process makes for itself on first use.
@@ -29,10 +40,9 @@ class PerProcess(Generic[T]):
 
     def get(self) -> T:
         """Return this process's value."""
-        process = os.getpid()
-        if process not in self._by_process:
-            if not self._keep_inherited:
-                for other in set(self._by_process) - {process}:
-                    self._by_process.pop(other, None)
-            self._by_process.setdefault(process, self._make())
-        return self._by_process[process]
+        if _process in self._by_process:
+            return self._by_process[_process]
+        if not self._keep_inherited:
+            for other in set(self._by_process) - {_process}:
+                self._by_process.pop(other, None)
+        return self._by_process.setdefault(_process, self._make())

@@ -61,11 +61,15 @@ class Candidate:
     def shape(self) -> tuple[int, ...]:
         """The shape with the axis that counts samples first."""
         stored = self.stored_shape
-        return front_first(stored, self.options.get("axis", 0) % len(stored)) if stored else ()
+        if stored:
+            return front_first(stored, self.options.get("axis", 0) % len(stored))
+        return ()
 
     @property
     def row_bytes(self) -> int:
-        return self.nbytes // max(self.shape[0], 1) if self.shape else self.nbytes
+        if self.shape:
+            return self.nbytes // max(self.shape[0], 1)
+        return self.nbytes
 
     @property
     def is_numbers(self) -> bool:

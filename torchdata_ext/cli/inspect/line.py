@@ -111,7 +111,8 @@ class FileArrays:
         return line
 
     def _add_groups(self, line: SuggestedCall, family: Family) -> None:
-        line.groups, parent = repr(family.pattern), posixpath.dirname(family.paths[0])
+        line.groups = repr(family.pattern)
+        parent = posixpath.dirname(family.paths[0])
         line.left_out += [
             (f"/{name}", "outside the groups") for name in self._outside if name != "mask/train"
         ]

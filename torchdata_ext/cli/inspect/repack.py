@@ -167,7 +167,8 @@ def _command(options: list[str], files: list[str], *, needs_plugins: bool) -> st
     files = [os.path.join(os.getcwd(), path) for path in files]
     if len(files) == 1:
         return f"{command} {shlex.join([files[0], f'{files[0]}.repacked'])}"
-    folder, suffix = os.path.dirname(files[0]), os.path.splitext(files[0])[1]
+    folder = os.path.dirname(files[0])
+    suffix = os.path.splitext(files[0])[1]
     pattern = f"{glob.escape(folder)}/*{glob.escape(suffix)}"
     is_folder = suffix and set(glob.glob(pattern)) == set(files)
     words = f"{shlex.quote(folder)}/*{shlex.quote(suffix)}" if is_folder else shlex.join(files)

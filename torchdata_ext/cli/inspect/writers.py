@@ -158,7 +158,9 @@ def _take_along(one: Candidate, along: str) -> None:
 
 
 def _pandas_type(one: Candidate) -> str:
-    return "" if one.node is None else attribute_of(one.node.parent, "pandas_type")
+    if one.node is None:
+        return ""
+    return attribute_of(one.node.parent, "pandas_type")
 
 
 def _pandas(one: Candidate) -> list[Candidate]:
@@ -170,7 +172,9 @@ def _pandas(one: Candidate) -> list[Candidate]:
     if kind.endswith("_table"):
         if re.search(r"/meta/[^/]+/meta$", frame):
             one.unfit = "the names of categories"
-        return [one] if one.unfit or not one.node.dtype.names else _pandas_table(one)
+        if one.unfit or not one.node.dtype.names:
+            return [one]
+        return _pandas_table(one)
     if not re.fullmatch(r"(block\d+_)?values", last):
         one.unfit = "pandas' index and column names"
         return [one]

@@ -68,7 +68,8 @@ class ChunkLister(Indexer):
     ) -> None:
         self._index, self._layout, self._fill = index, layout, fill
         breaks = np.flatnonzero(np.diff(index.file[sources])) + 1
-        self.runs, self._bands = np.split(sources, breaks), np.split(bands, breaks)
+        self.runs = np.split(sources, breaks)
+        self._bands = np.split(bands, breaks)
         stamps = [index.files.stamps[index.file[run[0]]] for run in self.runs]
         variants = []
         for stamp, run in zip(stamps, self.runs, strict=True):
@@ -82,7 +83,8 @@ class ChunkLister(Indexer):
         if not is_url(self.names[number]):
             dependencies.will_read(self.names[number])
         layout, first = self._layout, 0
-        sources, bands = self.runs[number].tolist(), self._bands[number].tolist()
+        sources = self.runs[number].tolist()
+        bands = self._bands[number].tolist()
         chunks = ChunkTables.unwritten(sum(bands), layout.cell_steps[0], layout.is_decoded)
         columns = chunks._asdict() if layout.is_decoded else {"offsets": chunks.offsets}
         table = IndexTable(sum(bands), columns)
@@ -128,6 +130,8 @@ class ChunkIndex(SharesArrays):
         """Return the number of a source's first band."""
         if source in self._unlisted:
             self._list(source)
+        if self._is_everything:
+            return self._first_band.item(source)
         return int(self._first(source))
 
     def locate(self, sources: Array, rows: Array) -> tuple[Array, Array]:
@@ -138,17 +142,8 @@ class ChunkIndex(SharesArrays):
         bands, within = np.divmod(rows, self.band_rows)
         return bands + self._first(sources), within
 
-    def bands_at(self, sources: Array, rows: Array) -> Array:
-        """Return each row's band."""
-        # A slice's missing band, for which NumPy's calls would be most of the time.
-        if len(rows) == 1:
-            return np.array([self.first_band(sources.item()) + rows.item() // self.band_rows])
-        return self.locate(sources, rows)[0]
-
     def chunks_at(self, sources: Array, places: Array) -> Array:
-        """Return the number of the chunk that holds each place, as an index into the flattened
-        `offsets`.
-        """
+        """Return the chunk that holds each place, as an index into the flattened `offsets`."""
         cells = places // self._chunks
         cells[:, 0] = self.locate(sources, places[:, 0])[0]
         return cells @ self._layout.cell_steps
@@ -159,7 +154,8 @@ class ChunkIndex(SharesArrays):
         A bad file fails when it is read.
         """
         if self._unlisted:
-            began, self._seconds = time.perf_counter() - max(self._seconds, 0), -math.inf
+            began = time.perf_counter() - max(self._seconds, 0)
+            self._seconds = -math.inf
             lister = self._lister()
             self._adopt(lister, lister.run(began))
 
@@ -187,7 +183,8 @@ class ChunkIndex(SharesArrays):
             self.list_all()
         # These are taken first, since another thread may put a stored list, which is read-only, in
         # their place.
-        unlisted, tables = self._unlisted, ChunkTables(self.offsets, self.sizes, self.masks)
+        unlisted = self._unlisted
+        tables = ChunkTables(self.offsets, self.sizes, self.masks)
         if source in unlisted and all(table.flags.writeable for table in tables):
             began, first = time.perf_counter(), int(self._first(source))
             bands = -(-self._index.rows.item(source) // self.band_rows)

@@ -16,11 +16,10 @@ from torchdata_ext.hdf5.scan.forms import mixed_forms
 from torchdata_ext.hdf5.scan.layout import Layout
 from torchdata_ext.hdf5.scan.opening import open_dataset, open_file
 from torchdata_ext.hdf5.scan.sources import PackedSources, Source
-from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.sharing import SharesArrays
 from torchdata_ext.storage.store import Store
-from torchdata_ext.storage.table import NONE, IndexTable
+from torchdata_ext.storage.table import NONE, IndexTable, Interned, TableColumn
 from torchdata_ext.system.cache import Cache
 
 _CHUNK_SLOTS = 10_007  # HDF5's chunk cache is a hash table, which does best with a prime size.
@@ -29,7 +28,9 @@ _MOST_SLOTS = 262_139
 
 def handle_limit() -> int:
     """Return how many files a dataset may keep open in h5py."""
-    return min(max(os.sysconf("SC_OPEN_MAX") // 64, 16), 128) if hasattr(os, "sysconf") else 16
+    if hasattr(os, "sysconf"):
+        return min(max(os.sysconf("SC_OPEN_MAX") // 64, 16), 128)
+    return 16
 
 
 class HDF5Files(FileSet):
@@ -83,22 +84,9 @@ class HDF5Files(FileSet):
 
         return self._h5_datasets.get((file, name), open_it)
 
-    def mapped(self, files: Array, size: int, total: int) -> Mapped | None:
-        """Return memory that shows these files, or None if such pieces, out of `total` bytes, are
-        to be read.
-        """
-        space = None if self.is_cold() else self.space_for(size, total)
-        if space is None or not (
-            len(space.files) == len(self.stamps) or self._map(space, self.distinct(files))
-        ):
-            return None
-        return space.mapped
-
 
 class ColumnIndex(SharesArrays):
-    """A column's index has parallel arrays of each source's layout, file, offset and number of
-    rows.
-    """
+    """A column's index has arrays of each source's layout, file, offset and number of rows."""
 
     _last_place: tuple[int, tuple[str, str]] = (-1, ("", ""))
 
@@ -130,6 +118,19 @@ class ColumnIndex(SharesArrays):
 
     def _number_of(self, layout: Layout) -> int:
         return self.layouts.setdefault(layout, len(self.layouts))
+
+    def of_one_source(self, source: int, layout: Layout, rows: int) -> "ColumnIndex":
+        """Return an index whose only source is this one's chunked dataset, taken as rows."""
+        zero = np.zeros(1, np.int64)
+        columns: dict[str, TableColumn] = {
+            "key": Interned([self.key], zero),
+            "layout": Interned([layout], zero),
+            "file": Interned([self.files.stamps[self.file[source]]], zero),
+            "linked": Interned([self.place(source)[1]], zero),
+            "offset": zero,
+            "rows": np.array([rows]),
+        }
+        return ColumnIndex(self.files, [self.sources[source]], IndexTable(1, columns))
 
     def place(self, source: int) -> tuple[str, str]:
         """Return the file's path and the dataset's name."""

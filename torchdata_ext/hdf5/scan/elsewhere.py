@@ -86,7 +86,8 @@ def _virtual_sources(
         if "%b" in (file_name + source_name).replace("%%", ""):
             dependencies.never_holds()
             continue
-        file_name, source_name = file_name.replace("%%", "%"), source_name.replace("%%", "%")
+        file_name = file_name.replace("%%", "%")
+        source_name = source_name.replace("%%", "%")
         other = path if file_name == "." else first_file(file_name, path, "HDF5_VDS_PREFIX")
         if other is None:
             raise DataError(
@@ -128,9 +129,7 @@ def _check_extent(
 
 
 class Extent(NamedTuple):
-    """An extent is the rows from `first` up to `stop`, of which row r lies at
-    `base + r * row_bytes` in a file.
-    """
+    """An extent has the rows from `first` up to `stop`. Row r lies at `base + r * row_bytes`."""
 
     first: int
     stop: int
@@ -141,8 +140,7 @@ class Extent(NamedTuple):
 def extents_of(
     dataset: h5py.Dataset, layout: Layout, path: str, files: Mapping[str, int], locking: bool | None
 ) -> list[Extent]:
-    """Return extents that hold each row once, in order, or none if HDF5 has more to do than to copy
-    bytes.
+    """Return extents that hold each row once, in order, or none unless HDF5 only copies bytes.
 
     Args:
         files: By path, the number of each file that the dataset was found to need, and that is
@@ -154,9 +152,9 @@ def extents_of(
     else:
         found = sorted(_virtual(plist, layout, path, files, locking))
     is_whole = found and found[0].first == 0 and found[-1].stop == len(dataset)
-    return (
-        found if is_whole and all(a.stop == b.first for a, b in itertools.pairwise(found)) else []
-    )
+    if is_whole and all(a.stop == b.first for a, b in itertools.pairwise(found)):
+        return found
+    return []
 
 
 def _external(
@@ -182,7 +180,8 @@ def _virtual(
 ) -> list[Extent]:
     found = []
     for k in range(plist.get_virtual_count()):
-        file_name, name = plist.get_virtual_filename(k), plist.get_virtual_dsetname(k)
+        file_name = plist.get_virtual_filename(k)
+        name = plist.get_virtual_dsetname(k)
         other = path if file_name == "." else first_file(file_name, path, "HDF5_VDS_PREFIX")
         if "%" in file_name + name or other is None or other not in files:
             return []
@@ -200,10 +199,8 @@ def _virtual(
             return []
         try:
             space = plist.get_virtual_vspace(k)
-            rows, taken = (
-                _rows_in(space, space.shape),
-                _rows_in(plist.get_virtual_srcspace(k), source.shape),
-            )
+            rows = _rows_in(space, space.shape)
+            taken = _rows_in(plist.get_virtual_srcspace(k), source.shape)
         # An unlimited or empty selection has no bounds.
         except (RuntimeError, ValueError, TypeError):
             return []
@@ -231,8 +228,6 @@ def _rows_in(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> range:
     is_inside = len(high) == len(shape) and all(
         last < size for last, size in zip(high, shape, strict=True)
     )
-    return (
-        rows
-        if is_inside and space.get_select_npoints() == len(rows) * math.prod(shape[1:])
-        else range(0)
-    )
+    if is_inside and space.get_select_npoints() == len(rows) * math.prod(shape[1:]):
+        return rows
+    return range(0)

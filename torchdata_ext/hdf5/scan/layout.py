@@ -16,6 +16,8 @@ _FEW_CHUNKS, _MAX_CHUNKS = 1 << 20, 1 << 26
 _LARGE_CHUNK = 16 * 1024
 BYTES = np.dtype(object, metadata={"bytes": True})
 """The type of values that samples hold as `bytes`."""
+READ_WHOLE = "it is chunked and read whole"
+"""A reason for h5py that holds only for a small dataset. We decode a large one ourselves."""
 _STORAGE = {
     h5py.h5d.COMPACT: "compact",
     h5py.h5d.CONTIGUOUS: "contiguous",
@@ -207,7 +209,7 @@ def describe_whole(
     plist = dataset.get_create_plist()
     storage = _storage(plist)
     codes = tuple(plist.get_filter(k)[0] for k in range(plist.get_nfilters()))
-    declined = _decline(element, shape, storage) or "it is chunked and read whole"
+    declined = _decline(element, shape, storage) or READ_WHOLE
     return Layout(element, (), storage, None, codes, b"", declined), 0
 
 

@@ -92,7 +92,8 @@ def _check_companion(main: OpenColumn, other: OpenColumn, finder: AxisFinder) ->
     else:
         shares_dimension = main.dimension and main.dimension == other.dimension
         if shares_dimension and (ours is None or theirs is None):
-            ours, theirs = finder.labels(main.axes[0]), finder.labels(other.axes[0])
+            ours = finder.labels(main.axes[0])
+            theirs = finder.labels(other.axes[0])
         row = None if ours is None or theirs is None else ours.first_difference(theirs)
         if ours is not None and theirs is not None and row is not None:
             raise Mismatch(

@@ -5,9 +5,7 @@ and a store overrides one of them only where it has a much quicker way.
 """
 
 import math
-import os
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 
@@ -16,16 +14,14 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.scan.chunk_index import ChunkIndex
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout
-from torchdata_ext.hdf5.stores.boxes import Boxes, BoxPattern, strides_of
+from torchdata_ext.hdf5.stores.boxes import Boxes, BoxPattern
 from torchdata_ext.hdf5.stores.cache import BandCache, Targets
-from torchdata_ext.storage.local import LocalFile
 
 _BYTE = np.dtype(np.uint8)
 # At a time, to bound the index arrays and the unwanted values.
 _BOXES, _SPARE_BYTES = 1 << 17, 16 << 20
 
 ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
-_HAS_PREADV = hasattr(os, "preadv")
 
 
 class LayoutStore(ABC):
@@ -57,11 +53,11 @@ class LayoutStore(ABC):
         """The region that each row is read as, or None if rows are read whole."""
         if picks is None and not has_whole_rows:
             self._row_region = tuple(map(range, layout.row_shape))
-        self._patterns: dict[Picks, BoxPattern] = {}
+        self._last_pattern: BoxPattern | None = None
 
     def read_rows(self, sources: Array, rows: Array, out: Array) -> None:
         """Fill `out[k]` with row `rows[k]` of `sources[k]`."""
-        if self.bands is None or not self.bands.read_rows(sources, rows, out, self._read_bands):
+        if self.bands is None or not self.bands.read_rows(sources, rows, out, self):
             self._read_uncached(sources, rows, out)
 
     @abstractmethod
@@ -72,12 +68,13 @@ class LayoutStore(ABC):
     def _read_whole_rows(self, sources: Array, rows: Array, out: Array) -> None:
         """Read rows with all their values, and past any cache of bands."""
 
-    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
-        """Fill each target with the band that begins at that row, for a store that has `bands`.
-
-        Rows beyond the source's end get any values.
-        """
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+        """Fill each target with the band that begins at that row, for a store that has `bands`."""
         raise NotImplementedError
+
+    def read_band(self, source: int, first: int, target: Array) -> None:
+        """Do the same for one band."""
+        self.read_bands(np.array([source]), np.array([first]), [target])
 
     def _read_uncached(self, sources: Array, rows: Array, out: Array) -> None:
         if self._row_region is None:
@@ -101,18 +98,11 @@ class LayoutStore(ABC):
 
     def read_run(self, source: int, first: int, out: Array) -> None:
         """Fill `out` with consecutive whole rows of one source, at best without index arrays."""
-        if self.bands is None or not self.bands.read_run(source, first, out, self._read_bands):
-            self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
+        if self.bands is None or not self.bands.read_run(source, first, out, self):
+            self._read_run_as_rows(source, first, out)
 
-    def _read_at(self, number: int, offset: int, out: Any) -> None:
-        """Fill a small array from one place in the file with this number."""
-        file = self.index.files.source(number)
-        # Making a view of the bytes costs half as much as reading them does.
-        count = 0
-        if _HAS_PREADV and type(file) is LocalFile:
-            count = os.preadv(file.fd, (out,), offset)
-        if count != out.nbytes:
-            file.read_ranges([(offset, flat_bytes(out).data)])
+    def _read_run_as_rows(self, source: int, first: int, out: Array) -> None:
+        self.read_rows(np.full(len(out), source), np.arange(first, first + len(out)), out)
 
     def read_region(
         self,
@@ -137,13 +127,11 @@ class LayoutStore(ABC):
                 out[some] = taken(wide, pattern.wanted)
 
     def _pattern(self, picks: Picks) -> BoxPattern:
-        is_hashable = all(isinstance(pick, range) for pick in picks)
-        pattern = self._patterns.get(picks) if is_hashable else None
-        if pattern is None:
-            strides = strides_of((1, *self.layout.row_shape), self.layout.element.dtype.itemsize)
-            pattern = BoxPattern(picks, strides, self.layout.chunks)
-            if is_hashable:  # The batches of a dataset all ask for the same.
-                self._patterns = {picks: pattern}
+        """Return the pattern of these picks. The batches of a dataset all ask for the same."""
+        pattern = self._last_pattern
+        if pattern is None or not pattern.is_for(picks):
+            item, shape = self.layout.element.dtype.itemsize, (1, *self.layout.row_shape)
+            pattern = self._last_pattern = BoxPattern(picks, shape, item, self.layout.chunks)
         return pattern
 
 

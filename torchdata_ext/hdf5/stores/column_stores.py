@@ -1,5 +1,6 @@
 """Choosing a store for each layout of a column, and dividing the column's cache among them."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,9 +16,9 @@ from torchdata_ext.hdf5.stores.cache import BandCache, ChunkCache, SlotCache
 from torchdata_ext.hdf5.stores.chunked import ChunkStore
 from torchdata_ext.hdf5.stores.plain import PlainStore
 from torchdata_ext.hdf5.stores.through_h5py import H5pyStore
+from torchdata_ext.system.per_process import PerProcess
 
 _MAX_BAND = 1 << 30  # Rows of a larger band are read as regions, a chunk at a time.
-_SMALL_REMOTE_ROW, _REMOTE_BLOCK = 16 << 10, 256 << 10
 
 
 class ColumnStores:
@@ -36,7 +37,9 @@ class ColumnStores:
         *,
         banded: bool = True,
     ) -> None:
-        self.index, self.cache_bytes, self._picks = index, cache_bytes, dict(picks)
+        self.index = index
+        self.cache_bytes = cache_bytes
+        self._picks = dict(picks)
         self.layouts = index.used_layouts()
         self._used = {index.layouts[layout]: layout for layout in self.layouts}
         self._rows = np.bincount(index.layout, index.rows, 1).astype(np.int64).tolist()
@@ -96,8 +99,8 @@ class ColumnStores:
             share = sum(sizes[number] for number in numbers) / total
             cache = self._cache(numbers, keys, shape, dtype, share)
             for number in numbers:
-                rows, is_remote = self._band_rows[number], self._block_rows[number] > 0
-                self.by_layout[number].bands = BandCache(self.index, cache, rows, is_remote)
+                rows, is_block = self._band_rows[number], self._block_rows[number] > 0
+                self.by_layout[number].bands = BandCache(self.index, cache, rows, is_block)
 
     def _cache(
         self,
@@ -109,7 +112,8 @@ class ColumnStores:
     ) -> ChunkCache:
         """Give these layouts a `share` of the cache's bytes. Each source has so many `keys`."""
         own = np.where(np.isin(self.index.layout, numbers), keys, 0)
-        slots = SlotCache(shape, dtype, int(own.sum()), int(self.cache_bytes * share))
+        limit = int(self.cache_bytes * share)
+        slots = PerProcess(functools.partial(SlotCache, shape, dtype, int(own.sum()), limit))
         return ChunkCache(slots, np.cumsum(own) - own)
 
     def _row_shape(self, number: int) -> tuple[int, ...]:
@@ -162,9 +166,8 @@ class ColumnStores:
 
 
 def _block_rows(index: ColumnIndex, layout: Layout) -> int:
-    """Return how many rows to fetch at a time if they are small, plain and remote, and else 0."""
-    is_plain = not (layout.is_cached or layout.declined)
-    if not (index.files.is_remote and is_plain and 0 < layout.row_bytes < _SMALL_REMOTE_ROW):
+    """Return how many plain rows to fetch at a time, or 0 if they are read one by one."""
+    if layout.is_cached or layout.declined:
         return 0
-    rows = min(_REMOTE_BLOCK // layout.row_bytes, int(index.rows.max()))
+    rows = min(index.files.rows_per_block(layout.row_bytes), int(index.rows.max()))
     return rows if rows > 1 else 0

@@ -36,15 +36,17 @@ class PlainStore(LayoutStore):
     def __init__(self, index: ColumnIndex, layout: Layout, picks: Picks | None) -> None:
         super().__init__(index, layout, picks, has_whole_rows=not layout.axis)
         item = layout.element.dtype.itemsize
-        self._strides = strides_of((1, *layout.row_shape), item)
+        self._strides = np.array(strides_of((1, *layout.row_shape), item))
         self.is_contiguous = layout.chunks is None and not layout.axis
         """Whether the rows of a source lie end to end in its file."""
-        self._piece, self._grid = layout.row_shape, (1,) * len(layout.row_shape)
+        self._piece = layout.row_shape
+        self._grid = (1,) * len(layout.row_shape)
         """The shape of a piece, and how many of them a row has on each axis."""
         if layout.chunks is not None:
             self.chunk_index = ChunkIndex(index, layout)
             self._piece, self._grid = layout.chunks[1:], layout.grid
         self._piece_bytes = math.prod(self._piece) * item
+        self._piece_is_row = self._piece == layout.row_shape
         self._padded = tuple(map(operator.mul, self._grid, self._piece))
         # Pieces are already in row order if they tile the row and are runs of its bytes.
         cut = max((axis for axis, count in enumerate(self._grid) if count > 1), default=0)
@@ -110,7 +112,8 @@ class PlainStore(LayoutStore):
 
     def _read_boxes_from_chunks(self, chunk_index: ChunkIndex, boxes: Boxes, out: Array) -> None:
         shape = (chunk_index.band_rows, *self._piece)
-        boxes, strides = split(boxes, shape)[0], strides_of(shape, out.itemsize)
+        boxes = split(boxes, shape)[0]
+        strides = strides_of(shape, out.itemsize)
         numbers = chunk_index.chunks_at(boxes.sources, boxes.starts)
         starts = chunk_index.offsets.reshape(-1)[numbers]
         if chunk_index.has_gaps:
@@ -128,7 +131,7 @@ class PlainStore(LayoutStore):
         in_files = boxes._replace(sources=self.index.file[boxes.sources])
         read_strided(self.index.files, in_files, offsets, strides, out, self.total)
 
-    def _read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
+    def read_bands(self, sources: Array, firsts: Array, targets: Targets) -> None:
         """Fetch blocks of small remote rows, since a request for each row would take far longer."""
         assert self.bands is not None
         step = max(1, _BLOCK_ROWS // self.bands.rows)
@@ -161,56 +164,51 @@ class PlainStore(LayoutStore):
         out: Array,
         keep: bool = True,
     ) -> None:
-        start = self._stretch_of(picks)
-        if start is not None and self._suits_gathering(sources, out.nbytes // len(out)):
-            self._gather(sources, origins @ self._strides + start, out)
-        else:
+        start = self._pattern(picks).stretch_start if self.is_contiguous else None
+        if start is None:
             super().read_region(sources, origins, picks, out, keep)
-
-    def _stretch_of(self, picks: Picks) -> int | None:
-        """Return how far from its origin a region begins, if it is one stretch of bytes."""
-        if not self.is_contiguous:
-            return None
-        start, run = 0, self.layout.element.dtype.itemsize
-        for pick, stride in zip(picks[::-1], self._strides[::-1], strict=True):
-            if not isinstance(pick, range) or (len(pick) > 1 and pick.step * stride != run):
-                return None
-            start += pick.start * stride
-            run *= len(pick)
-        return start
-
-    def _suits_gathering(self, sources: Array, size: int) -> bool:
-        if size >= _SHORT:
-            return True
-        return self.index.files.mapped(self.index.file[sources], size, self.total) is not None
+            return
+        files = self.index.files
+        numbers = self.index.file[sources]
+        rows = as_bytes(out)
+        size = rows.shape[1]
+        if size < _SHORT and files.mapped(numbers, size, self.total) is None:
+            super().read_region(sources, origins, picks, out, keep)
+        else:
+            offsets = self.index.offset[sources] + origins.dot(self._strides) + start
+            files.gather(numbers, offsets, rows, self.total)
 
     def read_run(self, source: int, first: int, out: Array) -> None:
-        is_large = out.nbytes > base.ONE_READ
+        index, is_small = self.index, out.nbytes <= base.ONE_READ
         if self.bands is not None:
             super().read_run(source, first, out)
-        elif is_large and not self._in_order:
+        elif is_small and self.is_contiguous:
+            offset = index.offset.item(source) + first * self._piece_bytes
+            index.files.read_into(index.file.item(source), offset, out)
+        elif not is_small and not self._in_order:
             # As a region it is copied once, whereas pieces of rows are gathered and then sorted.
             origins = origins_at(np.array([first]), out.ndim)
             self.read_region(np.array([source]), origins, tuple(map(range, out.shape)), out[None])
-        elif self.is_contiguous and not is_large:
-            offset = self.index.offset.item(source) + first * self._piece_bytes
-            self._read_at(self.index.file.item(source), offset, out)
-        elif is_large or not self._read_run_from_chunks(source, first, out):
+        elif not (is_small and self._read_run_from_chunks(source, first, out)):
             super().read_run(source, first, out)
 
     def _read_run_from_chunks(self, source: int, first: int, out: Array) -> bool:
         """Read a run that lies in one or two chunks of whole rows, and return False for others."""
         chunk_index = self.chunk_index
-        if chunk_index is None or self._piece != self.layout.row_shape:
+        if chunk_index is None or not self._piece_is_row:
             return False
         band, within = divmod(first, chunk_index.band_rows)
         band += chunk_index.first_band(source)  # This lists the source, and so finds its gaps.
         count = chunk_index.band_rows - within
         if chunk_index.has_gaps or len(out) > count + chunk_index.band_rows:
             return False
+        files, file = self.index.files, self.index.file.item(source)
         offset = chunk_index.offsets.item(band) + within * self._piece_bytes
-        file = self.index.file.item(source)
-        self._read_at(file, offset, out[:count])
-        if count < len(out):
-            self._read_at(file, chunk_index.offsets.item(band + 1), out[count:])
+        end = offset + count * self._piece_bytes
+        # Chunks often follow each other in the file.
+        if len(out) <= count or chunk_index.offsets.item(band + 1) == end:
+            files.read_into(file, offset, out)
+        else:
+            files.read_into(file, offset, out[:count])
+            files.read_into(file, chunk_index.offsets.item(band + 1), out[count:])
         return True

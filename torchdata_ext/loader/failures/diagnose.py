@@ -81,7 +81,8 @@ def diagnose(
     check_count("trials", trials, least=1)
     timeout = timeout or loader.timeout or 60.0
     runner = TrialRunner(loader, timeout)
-    report = report.report if isinstance(report, WorkerCrashError) else report
+    if isinstance(report, WorkerCrashError):
+        report = report.report
     if report is None:
         report, batches = runner.run_epoch(0, None)
     if report is None:

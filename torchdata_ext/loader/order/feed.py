@@ -120,7 +120,9 @@ def _own_copy(indices: Any, *, deep: bool) -> Any:
         return indices.copy()
     if kind in (dict, set, deque, array):
         return copy.copy(indices)
-    return indices.clone() if kind is torch.Tensor and indices.is_cpu else indices
+    if kind is torch.Tensor and indices.is_cpu:
+        return indices.clone()
+    return indices
 
 
 class _Tap:
@@ -303,7 +305,8 @@ class Feed:
         return -self._errors
 
     def delivered(self, number: int) -> None:
-        if entry := self._undelivered.pop(number, None):
+        entry = self._undelivered.pop(number, None)
+        if entry:
             self._last = number, entry[0]
 
     def close(self) -> None:

@@ -240,8 +240,12 @@ def as_array_batches(batches: Any) -> ArrayBatches | None:
     sampler: Any = batches.sampler
     if type(sampler) is data.RandomSampler:
         plain = not sampler.replacement and len(sampler) == len(sampler.data_source)
-        return ArrayBatches(batches) if plain and _torch_still_agrees() else None
-    return ArrayBatches(batches) if type(sampler) is data.SequentialSampler else None
+        if plain and _torch_still_agrees():
+            return ArrayBatches(batches)
+        return None
+    if type(sampler) is data.SequentialSampler:
+        return ArrayBatches(batches)
+    return None
 
 
 @functools.cache

@@ -108,7 +108,9 @@ class Checkpointer:
     def process_number(self, config: Config) -> int:
         """Return this process's rank in the job, or else the rank that its sampler was given."""
         rank, ranks = rank_and_world_size()
-        return rank if ranks > 1 else share_of(sampler_chain(config.index_sampler)).rank
+        if ranks > 1:
+            return rank
+        return share_of(sampler_chain(config.index_sampler)).rank
 
     def save(self, config: Config, *, idle_copy: bool = True) -> LoaderState:
         """Return where the loader stands.
@@ -118,10 +120,12 @@ class Checkpointer:
         if self._loaded is not None:
             return self._loaded
         self.lend_seed(config)
-        last, samplers = self.current, Samplers(config.index_sampler, config.generator)
+        last = self.current
+        samplers = Samplers(config.index_sampler, config.generator)
         # In mid-epoch, the feed's position has the samplers' state.
         midway = bool(last and last.engine and not last.finished)
-        now, share = samplers.now(states=not midway), self.share or share_of(samplers.chain)
+        now = samplers.now(states=not midway)
+        share = self.share or share_of(samplers.chain)
         state = LoaderState(
             fit=_fit(config, samplers),
             epoch=self.epochs.next,
@@ -132,8 +136,10 @@ class Checkpointer:
         )
         problems = [samplers.problem]
         if last and last.engine and midway:
-            state.epoch, state.feed_position = last.start.epoch, last.feed.position()
-            state.base_seed, state.position = last.base_seed, last.engine.position()
+            state.epoch = last.start.epoch
+            state.feed_position = last.feed.position()
+            state.base_seed = last.base_seed
+            state.position = last.engine.position()
             problems.append(last.feed.samplers.problem)
         elif last and last.engine and config.persistent_workers:
             state.base_seed = last.base_seed
@@ -145,7 +151,8 @@ class Checkpointer:
             problem = _add_inline_dataset(state, config)
             if last is not None:  # A dataset may have no state until it is iterated.
                 problems.append(problem)
-        if problem := next(filter(None, problems), None):
+        problem = next(filter(None, problems), None)
+        if problem:
             raise RuntimeError(
                 f"The state_dict() of the dataset or sampler failed or can't be pickled: {problem}",
             )
@@ -162,7 +169,9 @@ class Checkpointer:
             _check_fit(state, fit)
             self.epochs.load(state.epoch, samplers.chain)
             self.seed = state.seed
-        self._loaded, self._loaded_at, self.current = state, time.perf_counter(), None
+        self._loaded = state
+        self._loaded_at = time.perf_counter()
+        self.current = None
         self._exact = exact
 
     def leave_random_state(self) -> None:
@@ -176,7 +185,8 @@ class Checkpointer:
     def plan(self, config: Config, running: Epoch | None) -> Epoch:
         """Return the next epoch. `running` is the last one, if its workers go on."""
         samplers = Samplers(config.index_sampler, config.generator)
-        number, share = self.epochs.upcoming(samplers.chain), self.share or share_of(samplers.chain)
+        number = self.epochs.upcoming(samplers.chain)
+        share = self.share or share_of(samplers.chain)
         if self._loaded is None:
             self.lend_seed(config)
             planned = self._afresh(config, number, share, running.base_seed if running else None)

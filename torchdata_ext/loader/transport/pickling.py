@@ -243,7 +243,8 @@ class MessageCodec:
         """
         if type(value) is list and _NUMBERS.issuperset(map(type, value)):
             return pickle.dumps(value, 5)
-        if short := buffers.pack_indices(value):
+        short = buffers.pack_indices(value)
+        if short:
             return short
         if forked:
             return self.dumps(value)

@@ -349,7 +349,8 @@ class SlabReader:
 
     def update(self, created: list[tuple[int, int]], dropped: list[int]) -> None:
         for number, size in created:
-            if mapping := self._segments.open(number, size):
+            mapping = self._segments.open(number, size)
+            if mapping:
                 self._mappings[number], self._touched[number] = mapping, 0
             self._announced = number
         for number in dropped:

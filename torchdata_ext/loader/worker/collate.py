@@ -168,7 +168,9 @@ def _place(node: Any, plan: Any, row: int) -> Any:
     if not items:
         return node
     kind = type(node)
-    return items if kind is dict else getattr(kind, "_make", kind)(items.values())
+    if kind is dict:
+        return items
+    return getattr(kind, "_make", kind)(items.values())
 
 
 class EarlyCopy:

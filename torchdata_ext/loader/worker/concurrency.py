@@ -65,7 +65,8 @@ class ThreadedBatch:
         for number in range(len(indices)):
             self._waiting.put(number)
         # A thread has none of its creator's settings.
-        self._variables, self._grad_enabled = contextvars.copy_context(), torch.is_grad_enabled()
+        self._variables = contextvars.copy_context()
+        self._grad_enabled = torch.is_grad_enabled()
         self.results: list[Any] = [None] * len(indices)
         self.errors: dict[int, BaseException] = {}
         self.sources: dict[int, tuple[str, str, int]] = {}
@@ -138,7 +139,8 @@ class SampleThreads:
 
     def run(self, loading: ThreadedBatch) -> None:
         """Return when no thread is working on this batch any more."""
-        cells, count = self._crumb.cells, min(self.limit, len(loading.results))
+        cells = self._crumb.cells
+        count = min(self.limit, len(loading.results))
         running = self._running.get()
         running.grow_to(count, self._crumb)
         try:
@@ -278,7 +280,9 @@ class ConcurrentFetch:
         return samples
 
     def _streams(self, count: int) -> random_state.RandomState | None:
-        return random_state.capture() if self._watching and min(count, self._limit) > 1 else None
+        if self._watching and min(count, self._limit) > 1:
+            return random_state.capture()
+        return None
 
     def _look_for_draws(self, before: random_state.RandomState | None) -> None:
         if before is not None and before != random_state.capture():

@@ -134,7 +134,9 @@ def _own_bytes(node: Any, waiting: list[Any]) -> bytes:
     if isinstance(node, (list, tuple)):
         waiting += node[:: len(node) // _ITEMS + 1]
     elif isinstance(node, np.ndarray):
-        return b"" if node.dtype.hasobject else node.flat[:: node.size // _VALUES + 1].tobytes()
+        if node.dtype.hasobject:
+            return b""
+        return node.flat[:: node.size // _VALUES + 1].tobytes()
     elif isinstance(node, Mapping):
         waiting += islice(node.values(), _ITEMS)
     else:

@@ -108,7 +108,8 @@ class _Worker:
 
     def __init__(self, boot: Boot, crumb: Breadcrumb) -> None:
         self._crumb, self._channel = crumb, Channel(boot.socket)
-        self._slabs, self._new_fds = SlabWriter(boot.segments), boot.segments.fds
+        self._slabs = SlabWriter(boot.segments)
+        self._new_fds = boot.segments.fds
         self._codec = MessageCodec()
         self._sent: Cursor = MapCursor()
         self._broken: BatchResult | None = None  # If start-up failed, the reply to every request.
@@ -132,7 +133,8 @@ class _Worker:
         config, known = boot.config, list[Any]()
         if isinstance(config, Delivery):
             config, known = config.open()
-        self._codec, self._sent = MessageCodec(known), cursor_class(iterable=config.iterable)()
+        self._codec = MessageCodec(known)
+        self._sent = cursor_class(iterable=config.iterable)()
         file_checks = boot.files.take_over(config) if boot.files else []
         random_state.seed_worker(config.base_seed, boot.worker)
         torch_private.publish_worker_info(

@@ -18,7 +18,9 @@ _CursorKind = TypeVar("_CursorKind", MapCursor, StreamCursor)
 
 
 def _pickled_state(holder: Any) -> bytes | None:
-    return pickle.dumps(holder.state_dict()) if is_stateful(holder) else None
+    if is_stateful(holder):
+        return pickle.dumps(holder.state_dict())
+    return None
 
 
 class Progress(Generic[_CursorKind]):
@@ -28,7 +30,8 @@ class Progress(Generic[_CursorKind]):
         self._config, self._in_worker = config, in_worker
         self.recoverable = True
         """Whether another copy of the dataset could take over from this one."""
-        self._stateful, self._throttle = is_stateful(config.dataset), StateThrottle()
+        self._stateful = is_stateful(config.dataset)
+        self._throttle = StateThrottle()
         self._key: SeedKey | None = None
         self._count = self._behind = 0
         self._has_begun = False
@@ -164,7 +167,8 @@ class MapProgress(Progress[MapCursor]):
                     self._fetch(cursor.key, number, indices, None)
         random_state.restore(cursor.streams)
         self._generators.restore(cursor.generators)
-        self._count, self._restored = 0, cursor if cursor.state or cursor.anchor else None
+        self._count = 0
+        self._restored = cursor if cursor.state or cursor.anchor else None
 
     def _fetch(
         self,

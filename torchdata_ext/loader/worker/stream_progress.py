@@ -135,7 +135,8 @@ class StreamProgress(Progress[StreamCursor]):
             )
         self._origin, self._origin_state = cursor.origin, cursor.origin_state
         self._state = self._anchor = self._anchor_streams = self._restored = None
-        self._behind, self._digests = cursor.asked, Digests(first=first, anchored=first, last=last)
+        self._behind = cursor.asked
+        self._digests = Digests(first=first, anchored=first, last=last)
 
     def _dataset_state(self) -> bytes | None:
         state = self._take_state()
@@ -320,7 +321,9 @@ class StreamProgress(Progress[StreamCursor]):
         return self._next(self._key)
 
     def after_batch(self, request: BatchRequest, *, clean: bool) -> None:
-        self._count, self._behind, self._restored = self._count + 1, self._behind + 1, None
+        self._count = self._count + 1
+        self._behind = self._behind + 1
+        self._restored = None
         (first, anchored, _), last = self._digests, self._fetcher.digest
         if self._count == 1:
             first = last
