@@ -1,6 +1,4 @@
-"""The second open of a corpus, which maps its stored index, against the first, and what a worker
-then costs.
-"""
+"""The second open of a corpus, from its stored index, against the first. Also a worker's cost."""
 
 import argparse
 import gc
@@ -51,7 +49,7 @@ def utterances(folder, count):
     for number in range(1, count // 20_000 + 1):
         os.link(folder / "0.seqbin", folder / f"{number}.seqbin")
     line = (
-        json.dumps({"audio_filepath": "%d.seqbin_%d", "duration": 1.25, "text": "word " * 12})
+        json.dumps({"audio_filepath": "%d.seqbin_%d", "duration": 0.001, "text": "word " * 12})
         + "\n"
     )
     with open(folder / "train.jsonl", "w") as manifest:

@@ -218,9 +218,7 @@ def _virtual(
 
 
 def _rows_in(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> range:
-    """Return the rows that a selection takes from an array of this shape, or none unless they are
-    whole neighbours.
-    """
+    """Return the rows that a selection takes, or none unless they are whole neighbours."""
     if space.get_select_type() == h5py.h5s.SEL_ALL:
         return range(shape[0])
     low, high = space.get_select_bounds()
