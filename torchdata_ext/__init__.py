@@ -4,6 +4,8 @@ from torchdata_ext.batching.block_shuffle import BlockShuffleSampler
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.mix import Mix
 from torchdata_ext.batching.padding import PadCollate
+from torchdata_ext.caching.cached import Cached
+from torchdata_ext.caching.shared_list import SharedList
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.device.dataset import DeviceDataset
 from torchdata_ext.device.prefetcher import DevicePrefetcher
@@ -15,6 +17,7 @@ from torchdata_ext.loader.enabling import enable
 from torchdata_ext.loader.failures.diagnose import diagnose
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.plots import plot
+from torchdata_ext.profiling.session import profile
 from torchdata_ext.speech.dataset import SeqbinAudioDataset
 from torchdata_ext.speech.features import LogMel, LogSpectrogram
 from torchdata_ext.speech.masks import SpecAugment
@@ -23,6 +26,7 @@ from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
 __all__ = [
     "BlockShuffleSampler",
     "BucketBatchSampler",
+    "Cached",
     "Column",
     "ConcatHDF5Dataset",
     "DataError",
@@ -37,10 +41,12 @@ __all__ = [
     "SeqbinAudioDataset",
     "SeqbinReader",
     "SeqbinWriter",
+    "SharedList",
     "SpecAugment",
     "WorkerCrashError",
     "diagnose",
     "enable",
     "parallel_map",
     "plot",
+    "profile",
 ]

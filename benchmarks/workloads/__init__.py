@@ -1,12 +1,13 @@
 """The jobs that are measured, by name."""
 
-from benchmarks.workloads import hdf5, loader, speech, training
+from benchmarks.workloads import caching, hdf5, loader, speech, training
 
 README = {
     "tiny": loader.Tiny,
     "large": loader.Large,
     "python": loader.Python,
     "images": loader.Images,
+    "cached-images": caching.Images,
     "rows": hdf5.Rows,
     "gzip-rows": hdf5.GzipRows,
     "frames": hdf5.Frames,
@@ -19,6 +20,11 @@ README = {
 FURTHER = {
     "lists": loader.Lists,
     "waiting": loader.Waiting,
+    "cached-photos": caching.Photos,
+    "cached-mp3": caching.Mp3,
+    "cached-volumes": caching.Volumes,
+    "cached-tokens": caching.Tokens,
+    "mel-in-numpy": loader.MelInNumPy,
     "gzip-frames": hdf5.GzipFrames,
     "patches": hdf5.Patches,
     "groups": hdf5.Groups,

@@ -93,6 +93,24 @@ class Lists(OwnDataset):
         return []  # Any hand-over costs more than these samples do.
 
 
+class MelInNumPy(OwnDataset):
+    """Under torch's loader, each worker's matrix product starts a thread for every core."""
+
+    title = "Your dataset: a mel filter bank in NumPy"
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        generator = np.random.default_rng(0)
+        self.frames, self.filters = generator.random((500, 400)), generator.random((201, 80))
+
+    def __getitem__(self, index):
+        power = np.abs(np.fft.rfft(self.frames)) ** 2
+        return np.log(power @ self.filters).astype(np.float32), index
+
+    def experts(self):
+        return []
+
+
 class Waiting(OwnDataset):
     title, seconds = "Your dataset: each sample waits 20 ms", 2.0
 
@@ -120,19 +138,17 @@ class Waiting(OwnDataset):
         return {"settings": (CORES, 2 * CORES, 4 * CORES)}
 
 
-def _write_images(folder):
-    """Write pictures of 500×375 with detail at every scale, which makes files of about ImageNet's
-    size.
-    """
+def write_images(folder, count=64, size=(500, 375)):
+    """Write pictures with detail at every scale, which makes files of about ImageNet's size."""
     from PIL import Image
 
     generator = np.random.default_rng(0)
-    for number in range(Images.count):
+    for number in range(count):
         layers = [
             Image.fromarray(generator.integers(256, size=(n, n, 3), dtype=np.uint8))
-            for n in (6, 40, 300)
+            for n in (6, 40, size[0] * 3 // 5)
         ]
-        pixels = np.mean([layer.resize((500, 375), Image.BICUBIC) for layer in layers], 0)
+        pixels = np.mean([layer.resize(size, Image.BICUBIC) for layer in layers], 0)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg", quality=95)
 
 
@@ -150,7 +166,7 @@ class Images(OwnDataset):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.pictures = self.files("images", _write_images)
+        self.pictures = self.files("images", write_images)
 
     def __getitem__(self, index):
         from PIL import Image

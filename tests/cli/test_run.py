@@ -126,3 +126,26 @@ def test_wrong_arguments(arguments, words, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", *arguments])
     assert words in capsys.readouterr().err
+
+
+def test_profile_names_each_loaders_slow_lines_once_and_changes_nothing(tmp_path):
+    code = """
+        import time, torch, torchdata_ext
+
+        class Slow:
+            def __len__(self):
+                return 6
+
+            def __getitem__(self, index):
+                time.sleep(0.002)
+                return torch.rand(())
+
+        torch.manual_seed(0)
+        for kind in (torch.utils.data.DataLoader, torchdata_ext.DataLoader):
+            print(list(kind(Slow(), 3, shuffle=True)))
+    """
+    plain = python(tmp_path, code, "job.py")
+    ours = python(tmp_path, code, *RUN, "--profile", "job.py")
+    assert (ours.returncode, ours.stdout) == (0, plain.stdout)
+    assert ours.stderr.count("the profile of a loader of Slow") == 1
+    assert "job.py:9" in ours.stderr and "time.sleep(0.002)" in ours.stderr

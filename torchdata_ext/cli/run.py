@@ -12,15 +12,21 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sized
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from torchdata_ext.cli import startup
 from torchdata_ext.core.display import counted, printable
-from torchdata_ext.loader.enabling import LoaderPatch, LoaderRecord
+from torchdata_ext.diagnostics.exceptions import describe_error
+from torchdata_ext.loader.enabling import Iterate, LoaderPatch, LoaderRecord, ShadowLoader
+from torchdata_ext.profiling.session import profile
 from torchdata_ext.system.per_process import PerProcess
 from torchdata_ext.system.ranks import rank_and_world_size
 
 _OPTIONS_VARIABLE = "TORCHDATA_EXT_RUN"
+_PROFILE_VARIABLE = "TORCHDATA_EXT_PROFILE"
 _ENDS = 8  # Of a long list of loaders, this many are shown from each end.
 
 
@@ -93,6 +99,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, details in _FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", **details)
     parser.add_argument(
+        "--profile", action="store_true", help="first name the slow lines of each loader's dataset"
+    )
+    parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
     )
     parser.add_argument(
@@ -118,6 +127,7 @@ def launch(arguments: argparse.Namespace, *, replace_this_process: bool) -> int:
     command = [sys.executable, *unbuffered, *target]
     paths = os.pathsep.join(filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": paths, _OPTIONS_VARIABLE: json.dumps(options)}
+    environment[_PROFILE_VARIABLE] = "1" if arguments.profile else ""
     if replace_this_process and os.name == "posix":
         # So that signals and the exit status need no relay.
         os.execve(sys.executable, command, environment)
@@ -139,8 +149,35 @@ def _new_patch() -> LoaderPatch:
     return patch
 
 
-own_patch = PerProcess(_new_patch, keep_inherited=True)
+_own_patch = PerProcess(_new_patch, keep_inherited=True)
 """The patch that runs this process's loaders. A forked rank gets its own, and its own verdicts."""
+
+
+_profiled: set[object] = set()
+
+
+def iterate(loader: Any, otherwise: Iterate) -> Any:
+    """Return `iter(loader)` for the script, after printing the loader's profile if it is wanted."""
+    if os.environ.get(_PROFILE_VARIABLE):
+        _profile_once(loader)
+    return _own_patch.get().iterate(loader, otherwise)
+
+
+def _profile_once(loader: Any) -> None:
+    if isinstance(loader, ShadowLoader) or get_worker_info() or rank_and_world_size()[0]:
+        return
+    dataset = loader.dataset
+    # A script may build the same loader for each epoch.
+    likeness = type(dataset), len(dataset) if isinstance(dataset, Sized) else None
+    if likeness in _profiled:
+        return
+    _profiled.add(likeness)
+    try:
+        text = str(profile(loader))
+    except Exception as error:  # The script must run as it would without us.
+        text = f"It failed: {describe_error(error)}"
+    name = type(dataset).__name__
+    sys.stderr.write(printable(f"torchdata-ext: the profile of a loader of {name}.\n{text}\n"))
 
 
 def _verdict(number: int, record: LoaderRecord) -> str:

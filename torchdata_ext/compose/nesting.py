@@ -44,6 +44,10 @@ _TORCH_WRAPPERS: dict[Any, DatasetKind] = {
 _WRAPPER_TYPES = tuple(_TORCH_WRAPPERS)
 
 
+class Enclosing:
+    """This marks a dataset whose sample i is made from sample i of its `dataset`, one at a time."""
+
+
 class Wrapper:
     """This marks our own subsets and sums, which derive directly from it and from torch's class.
 
@@ -107,7 +111,7 @@ def parts_of(dataset: Any) -> list[Any]:
 
 def _parts(dataset: Any) -> Any:
     # A user's subclass may not have called torch's constructor.
-    if isinstance(dataset, Subset):
+    if isinstance(dataset, Subset | Enclosing):
         return [getattr(dataset, "dataset", None)]
     if isinstance(dataset, _WRAPPER_TYPES):
         return getattr(dataset, "datasets", None) or ()
@@ -154,7 +158,7 @@ def holds_ours(dataset: Any) -> bool:
         types = set(map(type, parts))
         if any(issubclass(one, BatchDataset) for one in types):
             return True
-        if any(issubclass(one, _WRAPPER_TYPES) for one in types):
+        if any(issubclass(one, (*_WRAPPER_TYPES, Enclosing)) for one in types):
             waiting += parts
     return False
 

@@ -119,6 +119,17 @@ class _LongContainer:
         return share if share > by_chance else 0.0
 
 
+def copied_lists(dataset: Any) -> list[tuple[str, float]]:
+    """Return the path and the size of each large list that the dataset's workers would copy."""
+    found = []
+    with contextlib.suppress(Exception):  # A proxy may refuse any question.
+        for path, items in itertools.islice(_containers(dataset), 16):
+            nbytes = 0.0 if isinstance(items, dict) else _LongContainer(path, items).nbytes
+            if nbytes >= _WORTH_A_WARNING / 4:
+                found.append((path, nbytes))
+    return found
+
+
 class CopyWatch:
     """This looks ever more rarely, and never again if the dataset holds no long container.
 
@@ -160,7 +171,6 @@ def _warning(container: _LongContainer, workers: int) -> str:
     return (
         f"The workers' memory is growing, because each is copying {container.path}. It holds about "
         f"{size(container.nbytes)} of Python objects, and reading an object copies its page, so "
-        f"this can reach {size(container.nbytes * workers)}. Store it without a Python object for "
-        "each item: as NumPy arrays of numbers or fixed-width strings, as tensors, or as a pyarrow "
-        "table."
+        f"this can reach {size(container.nbytes * workers)}. Keep its items in a "
+        "torchdata_ext.SharedList, or in NumPy arrays of numbers or fixed-width strings."
     )

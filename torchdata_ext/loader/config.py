@@ -71,6 +71,8 @@ class Config:
     max_skipped: int | None = None
     worker_memory_limit: int | None = None
     concurrency: int | None = None
+    observer: Callable[["Config", Callable[[], Any]], Any] | None = None
+    """If there is one, a worker process has it make the call that loads each batch."""
 
     # These stay in the training process.
     index_sampler: Any = None

@@ -36,6 +36,7 @@ from torchdata_ext.loader.transport.shipping import Shipment
 from torchdata_ext.loader.transport.slabs import MemfdSegments, NamedSegments, SlabReader
 from torchdata_ext.loader.worker import lifetime, main
 from torchdata_ext.loader.worker.open_files import InheritedFiles
+from torchdata_ext.loader.worker.thread_limits import loaded_libraries
 from torchdata_ext.system import memfd
 from torchdata_ext.system.per_process import PerProcess
 
@@ -101,6 +102,7 @@ class Launcher:
             self.config = Shipment(config.for_workers(), portable=why_portable() is not None)
             return
         self.files = InheritedFiles(config)
+        loaded_libraries()
         may_replace = config.on_error != "raise" or config.worker_memory_limit is not None
         if config.auto or may_replace:
             with _starting.get():

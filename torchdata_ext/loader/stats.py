@@ -65,7 +65,10 @@ class LoaderStats(Displayed):
         waited = f"the loop waited for data {self.wait_share:.0%} of the time"
         if self.wait_share < 0.1:
             return f"Loading is not the bottleneck: {waited}, so there is nothing to change."
-        return f"Loading is the bottleneck: {waited}; {self._remedy()}."
+        return (
+            f"Loading is the bottleneck: {waited}; {self._remedy()}. "
+            "torchdata_ext.profile(loader) names the slow lines."
+        )
 
     def _remedy(self) -> str:
         """Return what to change in a loader that keeps its loop waiting."""

@@ -36,7 +36,7 @@ def _bytes_of(values: Array) -> Array:
 
 
 @functools.cache
-def _quickest_crc32() -> Callable[[Any, int], int]:
+def quickest_crc32() -> Callable[[Any, int], int]:
     try:
         # Several times as fast as zlib's, which takes most of a second open.
         from imagecodecs import deflate_crc32
@@ -46,7 +46,7 @@ def _quickest_crc32() -> Callable[[Any, int], int]:
 
 
 def _checksum(values: Array) -> int:
-    crc32, data, value = _quickest_crc32(), _bytes_of(values), 0
+    crc32, data, value = quickest_crc32(), _bytes_of(values), 0
     for start in range(0, len(data), _STEP):
         value = crc32(data[start : start + _STEP], value)
     return value

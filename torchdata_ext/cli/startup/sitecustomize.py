@@ -29,7 +29,7 @@ def _take_over(loader_class: Any) -> None:
                 stacklevel=2,
             )
             return replaced(loader)
-        return run.own_patch.get().iterate(loader, replaced)
+        return run.iterate(loader, replaced)
 
     loader_class.__iter__ = __iter__
 

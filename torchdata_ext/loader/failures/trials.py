@@ -24,7 +24,7 @@ from torchdata_ext.loader.pool import TICK, Pool
 from torchdata_ext.loader.reporter import Reporter
 from torchdata_ext.loader.resume.checkpoint import Checkpointer
 from torchdata_ext.loader.scheduler import Task
-from torchdata_ext.loader.transport.messages import ERROR, EpochStart
+from torchdata_ext.loader.transport.messages import ERROR, BatchResult, EpochStart
 from torchdata_ext.loader.user_state import decode_streams
 from torchdata_ext.system.threads import usable_cores
 
@@ -90,6 +90,45 @@ def _leaving_no_trace(loader: DataLoader[Any]) -> Iterator[None]:
             samplers.load(before)
 
 
+def trial_config(config: Config, base_seed: int, conditions: Conditions, timeout: float) -> Config:
+    """Return a loader's configuration, changed so that the first failure ends the trial."""
+    return replace(
+        config,
+        worker_init_fn=_TrialInit(config.worker_init_fn, conditions.threads),
+        num_workers=config.num_workers or 1,
+        auto=False,
+        prefetch_factor=USUAL_DEPTH,
+        in_order=True,
+        timeout=timeout,
+        base_seed=base_seed,
+        on_error="raise",
+        stall_warning=None,
+        worker_memory_limit=None,
+        multiprocessing_context=multiprocessing.get_context(conditions.start_method),
+    )
+
+
+def attempt(
+    pool: Pool, worker: int, task: Task, reporter: Reporter, timeout: float
+) -> BatchResult | FailureReport:
+    """Have a worker load one batch, and return that or the report on its failure."""
+    handle = pool.workers[worker]
+    pool.assign(worker, task)
+    since = time.monotonic()
+    while True:
+        for _, _, result in pool.poll(TICK):
+            if result is None:
+                return reporter.death(handle, task, None).report
+            if result.status is ERROR:
+                return reporter.fault(result.faults[-1], task, handle, None)
+            return result
+        now = time.monotonic()
+        if handle.recoverable is None and handle.start_method != "fork":
+            since = min(now, handle.started_at + _IMPORT_SECONDS)
+        if now - since > timeout:
+            return reporter.hang(handle, task, None, timeout).report
+
+
 class TrialRunner:
     """This runs trials in child processes.
 
@@ -100,24 +139,6 @@ class TrialRunner:
         self._loader, self._timeout = loader, timeout
         context = loader.multiprocessing_context or multiprocessing
         self.usual = Conditions(context.get_start_method())
-
-    def _trial_config(self, base_seed: int, conditions: Conditions) -> Config:
-        """Return the loader's configuration, changed so that the first failure ends the trial."""
-        config = config_of(self._loader)
-        return replace(
-            config,
-            worker_init_fn=_TrialInit(config.worker_init_fn, conditions.threads),
-            num_workers=config.num_workers or 1,
-            auto=False,
-            prefetch_factor=USUAL_DEPTH,
-            in_order=True,
-            timeout=self._timeout,
-            base_seed=base_seed,
-            on_error="raise",
-            stall_warning=None,
-            worker_memory_limit=None,
-            multiprocessing_context=multiprocessing.get_context(conditions.start_method),
-        )
 
     def some_batches(self, count: int) -> list[list[Any]]:
         """Return the sampler's first batches of indices, as lists."""
@@ -138,7 +159,9 @@ class TrialRunner:
         None means that it worked.
         """
         recorded = report.replay if same_streams else {}
-        config = self._trial_config(recorded.get("base_seed", 1), conditions)
+        config = trial_config(
+            config_of(self._loader), recorded.get("base_seed", 1), conditions, self._timeout
+        )
         worker = report.worker or 0
         key = tuple(recorded["key"]) if recorded.get("key") else None
         if config.iterable:
@@ -154,29 +177,13 @@ class TrialRunner:
         try:
             with _main_hidden() if self.usual.start_method == "fork" else contextlib.nullcontext():
                 pool.begin(worker, start)
-            found = (self._attempt(pool, worker, task, Reporter(config, start)) for task in tasks)
-            return next(filter(None, found), None)
+            for task in tasks:
+                outcome = attempt(pool, worker, task, Reporter(config, start), self._timeout)
+                if isinstance(outcome, FailureReport):
+                    return outcome
+            return None
         finally:
             pool.close(0)
-
-    def _attempt(
-        self, pool: Pool, worker: int, task: Task, reporter: Reporter
-    ) -> FailureReport | None:
-        handle = pool.workers[worker]
-        pool.assign(worker, task)
-        since = time.monotonic()
-        while True:
-            for _, _, result in pool.poll(TICK):
-                if result is None:
-                    return reporter.death(handle, task, None).report
-                if result.status is ERROR:
-                    return reporter.fault(result.faults[-1], task, handle, None)
-                return None
-            now = time.monotonic()
-            if handle.recoverable is None and handle.start_method != "fork":
-                since = min(now, handle.started_at + _IMPORT_SECONDS)
-            if now - since > self._timeout:
-                return reporter.hang(handle, task, None, self._timeout).report
 
     def run_epoch(self, number: int, deadline: float | None) -> tuple[FailureReport | None, int]:
         """Return the first failure in an epoch, and the number of batches before it."""
@@ -188,7 +195,7 @@ class TrialRunner:
             history, epochs = history_of(loader), EpochCounter()
             epochs.next = history.epochs.next + number
             epoch = Checkpointer(epochs, history.checkpointer.seed).plan(config_of(loader), None)
-            config = self._trial_config(epoch.base_seed, self.usual)
+            config = trial_config(config_of(loader), epoch.base_seed, self.usual, self._timeout)
             context = loader.multiprocessing_context
             engine = Engine(replace(config, multiprocessing_context=context), [])
             if self.usual.start_method != "fork":

@@ -7,6 +7,7 @@ states.
 
 import contextlib
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from torchdata_ext.compose.nesting import holder, leaves
@@ -16,6 +17,7 @@ from torchdata_ext.loader.config import Config
 from torchdata_ext.system.generators import reseed, set_state, state_of
 
 _LONG_SUM = 32  # Parts.
+_MOST_WATCHED = 32  # Generators.
 
 Labelled = list[tuple[str, Any]]
 """Generators, each after the label that its seeds derive from."""
@@ -113,6 +115,14 @@ class PrivateGenerators:
             for path, state in pickle.loads(captured).items():
                 if path in self._by_path:
                     set_state(self._by_path[path], state)
+
+
+def state_reader(roots: dict[str, Any]) -> Callable[[], object]:
+    """Return a function whose value changes at each draw, global or from a generator in `roots`."""
+    generators = list(_generators_in(roots).values())[:_MOST_WATCHED]
+    if not generators:
+        return random_state.capture
+    return lambda: (random_state.capture(), pickle.dumps(list(map(state_of, generators))))
 
 
 def _generators_in(roots: dict[str, Any], *, every_dataset: bool = True) -> dict[str, Any]:

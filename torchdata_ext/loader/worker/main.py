@@ -1,12 +1,14 @@
 """A worker process, from start to exit."""
 
 import contextlib
+import functools
 import gc
 import os
 import socket
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +46,7 @@ from torchdata_ext.loader.worker import lifetime
 from torchdata_ext.loader.worker.collate import install_slab_rules
 from torchdata_ext.loader.worker.open_files import InheritedFiles
 from torchdata_ext.loader.worker.runner import Runner
+from torchdata_ext.loader.worker.thread_limits import limit_threads
 from torchdata_ext.system.memory import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -92,6 +95,7 @@ def _prepare_process(boot: Boot) -> None:
             libc().mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     _wait_for_a_turn()
     torch.set_num_threads(1)
+    limit_threads()
     gc.freeze()  # Collecting the parent's objects would copy their pages.
 
 
@@ -116,6 +120,7 @@ class _Worker:
         self._runner = Runner(
             Config(dataset=None, collate_fn=list), boot.worker, crumb, in_worker=True
         )
+        self._observer: Callable[[Callable[[], BatchResult]], BatchResult] | None = None
         self._memory: lifetime.MemoryWatch | None = None
         self._copying, self._samples = CopyWatch(None, 0), 0
         crumb.cells[PHASE], crumb.cells[NUMBER], crumb.cells[POSITION] = Phase.INIT, -1, NO_SAMPLE
@@ -147,6 +152,8 @@ class _Worker:
             config, boot.worker, self._crumb, in_worker=True, file_checks=file_checks
         )
         self._copying = CopyWatch(config.dataset, config.num_workers)
+        if config.observer is not None:
+            self._observer = functools.partial(config.observer, config)
         if config.worker_memory_limit is not None:
             self._memory = lifetime.MemoryWatch(config.worker_memory_limit)
         fetch.current.context = fetch.Context(
@@ -230,6 +237,8 @@ class _Worker:
             request.indices = self._codec.loads(request.indices)
         except Exception as error:
             return self._runner.refuse(request, error)
+        if self._observer is not None:
+            return self._observer(functools.partial(self._runner.run, request))
         return self._runner.run(request)
 
     def _encode(self, result: BatchResult) -> tuple[bytes | None, Handover]:
