@@ -64,6 +64,8 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.hdf5_matrix
 	$(BIN)/python -m benchmarks.opening
 	$(BIN)/python -m benchmarks.shared_list
+	$(BIN)/python -m benchmarks.many_files
+	$(BIN)/python -m benchmarks.scaling
 	LIBRISPEECH_DURATIONS=$(DURATIONS) $(BIN)/python -m benchmarks.bucketing
 
 # In an environment of its own, since these libraries bring others that would change what the suite tests.

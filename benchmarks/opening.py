@@ -13,6 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
+import soundfile
 
 from torchdata_ext import Column, ConcatHDF5Dataset, DataLoader, SeqbinAudioDataset, SeqbinWriter
 
@@ -57,10 +58,26 @@ def utterances(folder, count):
     return lambda cache: SeqbinAudioDataset(folder / "train.jsonl", index_cache=cache), None
 
 
+def loose_files(folder, count):
+    (folder / "clips").mkdir()
+    soundfile.write(folder / f"clips/{count - 1}.wav", np.zeros(8), 8000)
+    line = json.dumps({"audio_filepath": "clips/%d.wav", "duration": 0.001, "text": "word " * 12})
+    with open(folder / "train.jsonl", "w") as manifest:
+        for number in range(count):
+            os.close(os.open(f"{folder}/clips/{number}.wav", os.O_CREAT))
+            print(line % number, file=manifest)
+
+    def open_it(cache):
+        return SeqbinAudioDataset(folder / "train.jsonl", index_cache=cache)
+
+    return open_it, (folder / "clips/new.wav").touch
+
+
 WORKLOADS = {
     "files": (files, 5000),
     "groups": (groups, 200_000),
     "utterances": (utterances, 2_000_000),
+    "loose_files": (loose_files, 500_000),
 }
 
 

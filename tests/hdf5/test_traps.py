@@ -282,3 +282,19 @@ def test_10000_files_under_256_descriptors(tmp_path):
         print(len(open("/proc/self/maps").readlines()))
     """
     assert int(run_python(script, tmp_path).stdout) < 20_000
+
+
+@pytest.mark.parametrize("mappings", [0, 40, 10**6])
+def test_more_files_than_may_be_open_or_mapped_are_read_and_checked(
+    tmp_path, monkeypatch, mappings
+):
+    internals.replace(monkeypatch, descriptor_limit=lambda: 4, mapping_limit=lambda: mappings)
+    paths = [write(tmp_path / f"{k}.h5", x=np.arange(3) + 3 * k) for k in range(40)]
+    dataset, order = ConcatHDF5Dataset(paths, "x"), np.random.default_rng(0).permutation(120)
+    for _ in range(8):
+        assert dataset[order].tolist() == order.tolist()
+    for path in paths[::13]:
+        os.utime(path, (0, 0))
+        first = 3 * paths.index(path)
+        with pytest.raises(DataError, match=f"{path.name} was changed"):
+            dataset[[first + 1, *range(3, 36)]]

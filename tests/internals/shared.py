@@ -18,6 +18,8 @@ PLACES = {
     "cold_batches": "storage.fileset:_COLD_BATCHES",
     "note_batch": "storage.fileset:FileSet.note_batch",
     "memory_for_maps": "storage.fileset:memory_limit",
+    "mapping_limit": "storage.mapped:mapping_limit",
+    "descriptor_limit": "storage.open_files:descriptor_limit",
     "attempts": "storage.remote.retrying:ATTEMPTS",
     "first_pause": "storage.remote.retrying:FIRST_PAUSE",
     "retry_clock": "storage.remote.retrying:time",

@@ -243,3 +243,22 @@ def test_parallel_scans_give_the_same(tmp_path, opener, monkeypatch):
     assert found.column("text")[:].tolist() == expected.column("text")[:].tolist()
     tar(tmp_path / "5.tar", "new")
     assert opener(Speech, source)[22]["text"] == "new0"
+
+
+@pytest.mark.parametrize("names", ["clips/{}.wav", "clips/é{}.wav", "{}.wav"])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_new_file_that_no_line_names_needs_no_scan(tmp_path, opener, names, mixed):
+    files = [wav(tmp_path / "clips" / os.path.basename(names.format(k))) for k in range(80)]
+    lines = [{"path": names.format(k), "duration": 0.1} for k in range(80)]
+    if mixed:  # Then each file is looked for by itself.
+        lines.append({"path": str(files[0]), "duration": 0.1})
+    manifest = write_manifest(tmp_path / "a.jsonl", lines)
+    opener.twice(Speech, manifest)
+    wav(tmp_path / "clips/new.wav")
+    opener(Speech, manifest)
+    assert opener.scanned == [] and len(opener.entries()) == 2
+    opener(Speech, manifest)
+    assert len(opener.entries()) == 2  # The renewed one serves as it is.
+    files[70].rename(tmp_path / "clips/moved.wav")
+    with pytest.raises(FileNotFoundError, match="line 71"):
+        Speech(manifest, index_cache=opener.folder)

@@ -192,6 +192,12 @@ class _ShardedEpochSetter(_EpochSetter, DistributedSampler[int]):
     """This is a `DistributedSampler` by type, which tells Lightning not to shard the batches."""
 
 
+def advanced(state: dict[str, Any], batches: int) -> dict[str, Any]:
+    """Return the state that an iterator with this one has so many batches later."""
+    *earlier, (ranks, steps) = state["legs"]
+    return {**state, "legs": [*earlier, [ranks, steps + batches]]}
+
+
 def _header(planner: Planner) -> dict[str, Any]:
     """Return the entries that every state begins with."""
     batches, samples = planner.counts()

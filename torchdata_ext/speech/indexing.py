@@ -13,7 +13,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from torchdata_ext.speech.manifests.sources import (
 )
 from torchdata_ext.speech.remote import has_loose_objects
 from torchdata_ext.storage import dependencies, paths
+from torchdata_ext.storage.dependencies import folder_of
 from torchdata_ext.storage.forking import map_in_processes
 from torchdata_ext.storage.indexing import Indexer, JoinedIndex, UnitIndex
 from torchdata_ext.storage.local import Stamp
@@ -60,6 +61,10 @@ def _key(index: CorpusIndex, row: int, since: int | None = None) -> int:
     given = [(role, value) for role, value in times if not math.isnan(value)]
     text = ascii((path, signature, given))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _hashes(paths: Iterable[str]) -> Array:
+    return np.fromiter(map(hash, paths), np.int64)
 
 
 def _measure(table: IndexTable, raw_rate: int, known: Mapping[int, float]) -> None:
@@ -153,6 +158,19 @@ class _CorpusIndexer(Indexer):
         if (keys == _UNSETTLED).any():
             return False
         return all(keys.item(row) == _key(index, row) for row in map(int, rows))
+
+    def still_has_files(self, stored: JoinedIndex, number: int, folders: list[str]) -> bool:
+        """Compare hashes, since millions of paths would take gigabytes."""
+        try:
+            listed = [_hashes(map(folder.__add__, os.listdir(folder))) for folder in folders]
+        except OSError:
+            return False
+        index, changed = CorpusIndex(stored.unit(number).table), set(folders)
+        needed = [np.empty(0, np.int64)]
+        for one in (index, *index.audio_fields.values()):
+            for some in one.loose_paths():
+                needed.append(_hashes(path for path in some if folder_of(path) in changed))
+        return bool(np.isin(np.concatenate(needed), np.concatenate(listed)).all())
 
     def learn_from(self, outdated: JoinedIndex) -> None:
         if "measured" in outdated.table.columns:

@@ -25,6 +25,12 @@ UNSETTLED = "?"
 It counts as equal to none, not even itself.
 """
 
+_HAS_FILES = "has files"
+"""This kind of fact has a folder's signature, for work that only found files there.
+
+A new file changes the signature and not the work, so whoever knows the files looks again.
+"""
+
 _SECOND = 10**9
 _TICK = 12 * 10**6  # A file's times come from a clock that may advance only every 10 ms.
 # After so many questions about the files of one folder, its own signature answers for the rest.
@@ -110,7 +116,7 @@ class Checker:
 
     def holds(self, facts: list[Fact]) -> bool:
         # First, since its URLs may need secrets to be asked.
-        if any(answer == UNSETTLED for _, _, answer in facts):
+        if any(answer == UNSETTLED and kind != _HAS_FILES for kind, _, answer in facts):
             return False
         try:
             return self._agree(facts)
@@ -120,12 +126,28 @@ class Checker:
     def _agree(self, facts: list[Fact]) -> bool:
         paths.look_up(about for kind, about, _ in facts if kind in ("signature", "is file"))
         for kind, about, answer in facts:
+            if kind == _HAS_FILES:
+                continue
             now = self._answers.get((kind, about))
             if now is None:
                 now = self._answers[kind, about] = str(QUESTIONS[kind](about))
             if now != answer:
                 return False
         return True
+
+
+def changed_folders(facts: list[Fact]) -> tuple[list[str], list[Fact]]:
+    """Return the folders in which the work found files, and whose names have changed since.
+
+    Also return the facts as they will be, once those files have been found again.
+    """
+    began, changed, renewed = time.time_ns(), [], []
+    for kind, about, answer in facts:
+        if kind == _HAS_FILES and (answer == UNSETTLED or signature(about) != answer):
+            changed.append(about)
+            answer = signature(about, began)
+        renewed.append((kind, about, answer))
+    return changed, renewed
 
 
 def note(kind: str, about: str, answer: object) -> None:
@@ -156,17 +178,34 @@ def will_read(path: str) -> None:
         watch.answers["signature", path] = signature(path, watch.began)
 
 
+def folder_of(path: str) -> str:
+    """Return a path up to and with its last slash, as facts spell a folder that has files."""
+    return path[: path.rfind("/") + 1]
+
+
+def will_find_files_in(folder: str) -> None:
+    """Note that the work is about to count on some of a folder's files being there."""
+    watch = current()
+    if os.sep != "/" or not folder.endswith("/"):
+        will_read(folder or ".")
+    elif watch is not None and (_HAS_FILES, folder) not in watch.answers:
+        watch.answers[_HAS_FILES, folder] = signature(folder, watch.began)
+
+
 def isfile(path: str) -> bool:
     """Return whether this is a file, and note it."""
     watch = current()
     if watch is not None and not is_url(path):
-        folder = os.path.dirname(path)
+        folder = folder_of(path) if os.sep == "/" else os.path.dirname(path)
         watch.asked[folder] += 1
-        # A link's target can come and go without a trace in the link's folder.
         is_new = ("is file", path) not in watch.answers
+        # A link's target can come and go without a trace in the link's folder.
         if watch.asked[folder] > _SINGLY and is_new and not os.path.islink(path):
-            will_read(folder or ".")
-            return os.path.isfile(path)
+            will_find_files_in(folder)
+            found = os.path.isfile(path)
+            if not found:  # Here a new file may matter.
+                will_read(folder or ".")
+            return found
     found = paths.is_file(path)
     note("is file", path, found)
     return found

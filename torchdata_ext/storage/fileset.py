@@ -4,6 +4,7 @@ import itertools
 import operator
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,12 +15,12 @@ from torchdata_ext.kernels import extension, gather
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage import dependencies
 from torchdata_ext.storage.local import Stamp
-from torchdata_ext.storage.mapped import AddressSpace
+from torchdata_ext.storage.mapped import AddressSpace, room_for_mappings
 from torchdata_ext.storage.open_files import OpenFiles
 from torchdata_ext.storage.remote.batches import RemoteFiles
 from torchdata_ext.storage.remote.objects import RemoteStamp
 from torchdata_ext.storage.source import ByteSource
-from torchdata_ext.system.machine import memory_limit
+from torchdata_ext.system.machine import mapping_limit, memory_limit
 from torchdata_ext.system.threads import run_all
 
 if sys.platform == "linux":
@@ -27,8 +28,8 @@ if sys.platform == "linux":
 
 _SMALL = 16 * 1024  # A system call costs more than copying fewer bytes than this.
 _REMOTE_BLOCK = 256 * 1024  # A request for fewer bytes takes about as long.
-_MAX_MAPPED = 10_000
 _COLD_BATCHES = 4
+_LOOK_SECONDS = 1e-3  # Batches that come sooner than this haven't waited long for a disk.
 _THREADED_BATCH, _THREADED_READ = 4 << 20, 64 << 10
 _HAS_PREADV = hasattr(os, "preadv")
 _FILE = operator.itemgetter(0)
@@ -70,7 +71,7 @@ class FileSet:
         self._can_map = self.use_mmap
         self._cold = _COLD_BATCHES if sys.platform == "linux" else 0
         """For how many more batches the page cache counts as cold."""
-        self._disk_reads = -1
+        self._disk_reads, self._next_look = -1, 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_spaces": {}}
@@ -114,7 +115,8 @@ class FileSet:
         """Note, once for each batch, whether the process has been to the disk since the last."""
         if self.is_remote:
             self.remote.begin()
-        elif sys.platform == "linux":
+        elif sys.platform == "linux" and (self._cold or time.monotonic() > self._next_look):
+            self._next_look = time.monotonic() + _LOOK_SECONDS
             usage = resource.getrusage(resource.RUSAGE_SELF)
             disk_reads = usage.ru_inblock + usage.ru_majflt
             if disk_reads != self._disk_reads:
@@ -244,7 +246,7 @@ class FileSet:
         caller may keep that, and is to read from it only through a kernel, and unless `is_cold`.
         """
         space = None
-        if files is None and len(self.stamps) <= _MAX_MAPPED:
+        if files is None and len(self.stamps) <= mapping_limit() // 2:
             space = self._space(size, total)
         elif files is not None and not self._cold:
             space = self._space_with(files, size, total)
@@ -303,7 +305,7 @@ class FileSet:
     def _map(self, space: AddressSpace, files: list[int]) -> bool:
         """Map those of the files that aren't yet, and return whether that could be done."""
         missing = [file for file in files if file not in space.files]
-        if sum(len(one.files) for one in self._spaces.values()) + len(missing) > _MAX_MAPPED:
+        if missing and len(missing) > room_for_mappings():
             return False
         try:
             for file in missing:

@@ -51,7 +51,7 @@ class JoinedIndex(NamedTuple):
 
     def unit(self, number: int) -> UnitIndex:
         table = self.table.slice(self.bounds[number], self.bounds[number + 1])
-        return UnitIndex(table, self.summaries[number], is_view=True)
+        return UnitIndex(table, self.summaries[number], is_view=len(self.summaries) > 1)
 
 
 _Scanned = tuple[UnitIndex, list[Fact]]
@@ -90,6 +90,10 @@ class Indexer:
     def is_current(self, stored: JoinedIndex, number: int) -> bool:
         """Check whatever one unit of a stored index depends on besides its facts."""
         return True
+
+    def still_has_files(self, stored: JoinedIndex, number: int, folders: list[str]) -> bool:
+        """Return whether these folders, whose names have changed, have all that a unit needs."""
+        return False
 
     def learn_from(self, outdated: JoinedIndex) -> None:
         """Take from an outdated index whatever may save work within `scan`."""
@@ -222,12 +226,18 @@ class _Search:
         else:
             known = {unit: number for number, unit in enumerate(units)}
             shared = {ours: known[unit] for ours, unit in enumerate(self._units) if unit in known}
-        current = {
-            ours: theirs
-            for ours, theirs in shared.items()
-            if self._checker.holds(meta["facts"][theirs]) and indexer.is_current(index, theirs)
-        }
-        return _Match(index, meta["facts"], current, is_same_list and len(current) == len(units))
+        facts, current, is_renewed = list(meta["facts"]), {}, False
+        for ours, theirs in shared.items():
+            if not (self._checker.holds(facts[theirs]) and indexer.is_current(index, theirs)):
+                continue
+            folders, renewed = dependencies.changed_folders(facts[theirs])
+            if folders and not indexer.still_has_files(index, theirs, folders):
+                continue
+            current[ours], facts[theirs] = theirs, renewed
+            is_renewed |= bool(folders)
+        # With renewed facts it is stored again, so that the next open need not look.
+        is_whole = is_same_list and len(current) == len(units) and not is_renewed
+        return _Match(index, facts, current, is_whole)
 
     def reusable(self) -> dict[int, _Scanned]:
         """Return the units that need no scan, with their facts, by their number."""

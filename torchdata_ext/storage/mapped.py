@@ -1,13 +1,22 @@
 """Showing a dataset's files side by side in memory."""
 
 import mmap
+import weakref
 
 import numpy as np
 
 from torchdata_ext.core.arrays import Array, distinct
 from torchdata_ext.kernels.gather import Mapped
 from torchdata_ext.storage.local import Stamp
+from torchdata_ext.system.machine import mapping_limit
 from torchdata_ext.system.memory import Mapping, MappingView, round_up
+
+_in_process: "weakref.WeakSet[AddressSpace]" = weakref.WeakSet()
+
+
+def room_for_mappings() -> int:
+    """Return how many more files the process may map. Half of its limit is left to others."""
+    return mapping_limit() // 2 - sum(len(space.files) for space in list(_in_process))
 
 
 class AddressSpace:
@@ -25,6 +34,7 @@ class AddressSpace:
         self._mapping, self._scattered = Mapping(int(sizes.sum())), scattered
         extents = np.stack([np.cumsum(sizes) - sizes, np.zeros_like(sizes)], axis=1)
         self.mapped = Mapped(np.asarray(MappingView(self._mapping, readonly=True)), extents)
+        _in_process.add(self)
 
     def add(self, number: int, stamp: Stamp) -> None:
         """Map the file with this number at its place."""

@@ -10,6 +10,7 @@ import struct
 import sys
 import time
 import weakref
+from collections import OrderedDict
 from typing import Any
 
 from torchdata_ext.kernels import extension
@@ -74,7 +75,7 @@ class OpenFiles:
     """
 
     def __init__(self) -> None:
-        self._kept = PerProcess[dict[Stamp, _Kept]](dict)
+        self._kept = PerProcess[OrderedDict[Stamp, _Kept]](OrderedDict)
         self._renumbered: dict[Stamp, Stamp] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,9 +91,8 @@ class OpenFiles:
         kept = own.get(stamp)
         if kept is None:
             if not self._has_room():
-                # Another thread was quicker.
-                with contextlib.suppress(KeyError, RuntimeError, StopIteration):
-                    del own[next(iter(own))]
+                with contextlib.suppress(KeyError):  # Another thread was quicker.
+                    own.popitem(last=False)
             kept = self._open(stamp)
         return kept.file
 
@@ -114,13 +114,16 @@ class OpenFiles:
         own, now = self._kept.get(), time.monotonic()
         if extension.level is not None and extension.compiled.unchanged(own, stamps, now):
             return
+        closed = [stamp for stamp in stamps if stamp not in own]
+        if closed:
+            stamps = [stamp for stamp in stamps if stamp in own]
+            self._check_closed(closed)
+            if extension.level is not None and extension.compiled.unchanged(own, stamps, now):
+                return
         for stamp in stamps:
             kept = own.get(stamp)
-            if kept is None:
-                if self._has_room():
-                    self._open(stamp)
-                else:
-                    self._accept(stamp, None)
+            if kept is None:  # Another thread has just given it up.
+                self._accept(stamp, None)
                 continue
             try:
                 unchanged = _signs(kept.file.fd) == kept.signs
@@ -132,3 +135,13 @@ class OpenFiles:
             elif now > kept.due:
                 self._accept(stamp, None)
                 kept.renew(now)
+
+    def _check_closed(self, stamps: list[Stamp]) -> None:
+        """Check files that aren't open: by opening them while there is room, and then by path."""
+        has_room = True
+        for stamp in stamps:
+            has_room = has_room and self._has_room()
+            if has_room:
+                self._open(stamp)
+            else:
+                self._accept(stamp, None)

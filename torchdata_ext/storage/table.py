@@ -3,6 +3,7 @@
 Python objects for each row would be copied into every worker, and could not be mapped from a file.
 """
 
+import itertools
 import re
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -39,6 +40,15 @@ class Strings(SharesArrays):
         if row + 1 >= len(ends):
             return ""
         return str(self._data[ends[row] : ends[row + 1]], "utf-8", "surrogatepass")
+
+    def to_list(self, start: int, stop: int) -> list[str]:
+        """Return some rows' strings, several times sooner than one by one."""
+        ends = np.asarray(self._ends[start : stop + 1], np.int64)
+        data = bytes(self._data[ends[0] : ends[-1]]) if len(ends) else b""
+        if len(ends) <= stop - start or not data.isascii():
+            return [self[row] for row in range(start, stop)]
+        text, edges = data.decode(), (ends - ends[0]).tolist()
+        return [text[first:last] for first, last in itertools.pairwise(edges)]
 
     def arrays(self) -> tuple[Array, Array]:
         """Return the buffer, and where in it each row begins and the last one ends."""

@@ -157,3 +157,11 @@ def descriptor_limit() -> int:
         return 512  # select() takes no more.
     limit = os.sysconf("SC_OPEN_MAX")
     return limit if limit > 0 else sys.maxsize
+
+
+@functools.cache
+def mapping_limit() -> int:
+    """Return how many ranges of memory a process on this Linux machine may map."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    return 65_530  # Its default.

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.batching.plans import PlannedSampler, epoch_of
+from torchdata_ext.batching.plans import PlannedSampler, advanced, epoch_of
 from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.order.samplers import (
@@ -167,7 +167,11 @@ class Feed:
             self._source = data.BatchSampler(self._tap, size, drop_last)
         elif arrays:
             self._source = as_array_batches(index_sampler) or index_sampler
-        self._draws_once = all(type(link) in _DRAW_ONCE for link in self.samplers.chain)
+        chain = self.samplers.chain
+        self._is_planned = isinstance(index_sampler, PlannedSampler) and not runs_users_code(chain)
+        """Whether it is one of our samplers, whose states follow from one another."""
+        self._noted_plan: tuple[int, int] | None = None
+        self._draws_once = self._is_planned or all(type(link) in _DRAW_ONCE for link in chain)
         self._iterator: Iterator[Any] = iter(())
         self._private: RandomState | None = None
         self._pulled = self._errors = 0
@@ -261,7 +265,12 @@ class Feed:
 
         Otherwise a resume pulls on from the last.
         """
-        if not (self._throttle.is_due() or isinstance(self._source, PlannedSampler)):
+        if self._is_planned:
+            plan = self._source._core.seed, self._source._core.epoch
+            if plan == self._noted_plan:
+                return
+            self._noted_plan = plan
+        elif not (self._throttle.is_due() or isinstance(self._source, PlannedSampler)):
             return
         if self._tap and len(indices) < self._source.batch_size:
             # The sampler inside has ended, and its state may already be that of the next epoch.
@@ -317,6 +326,10 @@ class Feed:
         if self._undelivered:
             undelivered, (_, latest) = next(iter(self._undelivered.items()))
         snapshot_at, snapshot = latest if latest and self._moves else (0, None)
+        if self._is_planned and snapshot is not None and snapshot.iterators[0] is not None:
+            state = advanced(pickle.loads(snapshot.iterators[0]), undelivered - snapshot_at)
+            snapshot = snapshot._replace(iterators=(pickle.dumps(state), *snapshot.iterators[1:]))
+            snapshot_at = undelivered
         return FeedPosition(
             origin=self._opening.origin,
             epochs=self._opening.epochs,

@@ -42,6 +42,8 @@ def _collate(column: Any, sending: bool) -> Any:
     if kind is torch.Tensor:
         if sending and first.nbytes * len(column) < fetch.SMALL:
             return _small_tensors(column) or default_collate(column)
+        if not sending and first.layout is torch.strided and not first.is_nested:
+            return torch.stack(column)
     elif kind in _NUMBERS and len(column) < _FEW_NUMBERS and {kind}.issuperset(map(type, column)):
         packing, dtype = _NUMBERS[kind]
         data = array(packing, column)

@@ -4,14 +4,14 @@ import json
 import operator
 import os
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.containers import AudioContainer, ContainerFile, Folder
-from torchdata_ext.speech.manifests.records import Block, stem
+from torchdata_ext.speech.manifests.records import RUN, Block, stem
 from torchdata_ext.storage.sharing import SharesArrays
 from torchdata_ext.storage.table import (
     NONE,
@@ -102,6 +102,15 @@ class CorpusIndex(AudioLocations, SharesArrays):
         """Return the offset and the size of a row's entry in its container."""
         start = self.start[row]
         return start, self.stop[row] - start
+
+    def loose_paths(self) -> Iterator[list[str]]:
+        """Yield the paths of the rows that are files of their own, some thousands at a time."""
+        folders = [place if isinstance(place, Folder) else None for place in self.places] + [None]
+        for start in range(0, len(self), RUN):
+            stop = min(start + RUN, len(self))
+            places = map(folders.__getitem__, self.place[start:stop])
+            pairs = zip(places, self.names.to_list(start, stop), strict=True)
+            yield [f"{folder[0]}{name}{folder[1]}" for folder, name in pairs if folder]
 
     def recordings(self) -> Array:
         """Return the first row of each file or entry, of which several rows may take parts."""

@@ -270,7 +270,7 @@ class Locator:
             if folder != wanted or count < _LISTED_FROM or is_url(folder.prefix):
                 continue
             with contextlib.suppress(OSError, ValueError):
-                dependencies.will_read(folder.prefix + inner)
+                dependencies.will_find_files_in(folder.prefix + inner)
                 names = os.listdir(folder.prefix + inner)
                 suffix = folder.suffix
                 if suffix:
