@@ -1,4 +1,4 @@
-"""Draws docs/ratios.svg from the table of ratios in the README."""
+"""Draws docs/pictures/ratios.svg from the table of ratios in the README."""
 
 import re
 from pathlib import Path
@@ -30,5 +30,7 @@ if __name__ == "__main__":
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(
-        ROOT / "docs/ratios.svg", facecolor="white", metadata={"Date": None, "Creator": None}
+        ROOT / "docs/pictures/ratios.svg",
+        facecolor="white",
+        metadata={"Date": None, "Creator": None},
     )

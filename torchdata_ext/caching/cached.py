@@ -35,15 +35,24 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
     it gives the share that is cached. It has `subset()` and `+`, and `durations`, `column()` and
     `lengths()` if the dataset has them.
 
+    Each process computes its first six samples twice, and checks its first two hits from each run
+    that wrote any. It checks again when one of the dataset's attributes is assigned, and otherwise
+    for 2% of its time. That catches a hidden generator, and a `key` that was used for other data.
+    It can't catch a change to a few files at once. It doesn't run on Windows.
+
     Args:
         dataset: A map-style dataset. Its samples may have tensors, arrays, PIL images, bytes, text
-            and numbers, in lists, tuples, dicts and dataclasses.
+            and numbers, in lists, tuples, dicts and dataclasses. A tokeniser's result keeps its
+            fields, but not methods such as `word_ids()`.
         transform: A function that maps a sample to a sample, or a list of them, which are applied
             in order.
         max_bytes: The size at which the cache stops growing. Other samples are then computed each
-            time. By default it is half of the available memory, or with `path` of the free disk.
+            time, and nothing is evicted. By default it is half of the available memory, or with
+            `path` of the free disk.
         path: A local folder in which the cache outlives this run, and is shared by a machine's
-            ranks. By default the cache is in memory, and leaves nothing behind.
+            ranks. By default the cache is in memory, and leaves nothing behind, even after SIGKILL.
+            The file is private to its owner, and stays until you delete it. A killed writer, a
+            power cut or a full disk only leaves samples uncached.
         key: With `path`, a name for this dataset and this version of its data and code, such as
             `"train-256px-v1"`. Change it when any of those changes.
     """

@@ -46,7 +46,8 @@ class _ItemPickler(pickle.Pickler):
 class SharedList(Sequence[T]):
     """This is a read-only list that all workers share, under any start method and torch's loader.
 
-    Each read gives a new copy of the item, so changing that changes nothing here.
+    Each read gives a new copy of the item, so changing that changes nothing here. Numeric NumPy
+    arrays, tensors and pyarrow tables are shared already, and need none.
 
     Args:
         items: Any values that can be pickled. From a generator, they are never all in memory.

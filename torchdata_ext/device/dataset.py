@@ -37,7 +37,8 @@ class DeviceDataset(Summable, BatchDataset, Displayed):
 
     Args:
         data: Tensors of one length, alone or in tuples and dicts, or a dataset or list of like
-            samples.
+            samples. A list of tensors with one type and number of axes could be samples or fields,
+            so it is refused: pass `torch.stack(data)` or `tuple(data)`.
         device: Where to keep the data: a `torch.device`, its name, or `"auto"` for an accelerator
             if there is one.
     """

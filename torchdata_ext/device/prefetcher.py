@@ -28,20 +28,30 @@ class DevicePrefetcher:
     It moves tensors and objects with their own `to`, also inside dicts, lists, tuples and
     dataclasses. It has `set_epoch`, `state_dict`, `load_state_dict`, `stats`, `failures`,
     `dataset`, `sampler`, `batch_sampler` and `close` if the iterable has them. Its state counts
-    only the batches that you have received.
+    only the batches that you have received, which takes a `state_dict()` call for each batch unless
+    the iterable is our loader. An error is raised at the batch that caused it.
+
+    Tensors under 64 kB cross together, and arrive as separate tensors. Subclasses keep their class
+    and attributes. Sparse tensors, and objects with their own `to`, are moved on your stream, so
+    they don't overlap with the step. On MPS, copies block, and float64 arrives as float32 with a
+    warning. On the CPU nothing is copied or read ahead.
 
     Args:
         iterable: The source of batches, such as a loader of ours or of torch's.
         device: A device, `"auto"`, or a list of devices, which gives a list with one slice of the
-            batch for each.
-        depth: How many batches may be on their way.
+            batch for each. The slices differ in size by at most one, and lists with an item for
+            each sample are sliced too. A list of n tensors of n rows, in a batch of n, is taken for
+            n fields.
+        depth: How many batches may be on their way. A batch is uploaded only once the step
+            `depth + 1` batches before it has run, which bounds the device's memory.
         static: Refill one set of tensors for each batch shape. A batch is then valid until the next
-            is asked for.
+            is asked for. An object with its own `to` is refused, so take its tensors out with
+            `transform`.
         transform: Maps a batch that is on the device to the batch that you get.
         max_shapes: The most shapes that `static` accepts.
         staging: False copies pinned tensors from where they are, so the iterable must not write to
             them again. Our datasets then fill pinned memory directly, under our loader with no
-            workers.
+            workers. Batches from workers are always staged.
     """
 
     def __init__(

@@ -48,26 +48,84 @@ _NEED_OUR_ENGINE = ("on_error", "seeding", "device", "worker_memory_limit", "con
 class DataLoader(data.DataLoader[T_co]):
     """torch's `DataLoader` on our own workers, with the same arguments and the same batches.
 
+    The arguments that aren't listed below are torch's. Assigning to an option, as in
+    `loader.on_error = "skip"`, applies to the next `iter()`.
+
+    A batch is yours for as long as you keep it. Its memory is reused only after its last view has
+    gone, and kept batches use neither descriptors nor `/dev/shm`. An array that is kept from among
+    many large ones may hold its neighbours, for up to a dozen batches of each worker.
+
+    `vars(loader)` has torch's attributes, and those of our options that differ from their defaults,
+    so frameworks can rebuild a loader from it. A subclass may have its own `stats`, `failures`,
+    `device` or `seed`. Its `device` moves batches only if it was also passed to our constructor.
+
     Args:
         num_workers: As in torch, or `"auto"` for a pool that grows and shrinks as the loop needs.
-            That implies `seeding="batch"`, and needs a map-style dataset without `state_dict()`.
-        on_error: `"raise"`; `"retry"`, which replaces a dead or timed-out worker and redoes its
-            work; or `"skip"`, which also leaves out a sample that keeps failing.
-        seeding: `"worker"` for torch's random streams. `"batch"` derives them from `seed`, epoch,
-            rank and batch number, so that results don't depend on `num_workers`.
+            That implies `seeding="batch"`, and needs a map-style dataset without `state_dict()`
+            whose samples don't depend on the worker's id. It always keeps one worker.
+
+            Workers that compute never outnumber this rank's share of the cores. Those that wait
+            may, up to 32, or 16 beside other ranks. New ones take at most half of the free memory,
+            and the pool shrinks when under 5% or 1 GiB is left, whichever is less. Only Linux tells
+            the memory and the use of the cores. `loader.num_workers` then reads as this rank's
+            cores, up to 8, and our loader stays automatic when it is built from that value.
+            `get_worker_info().num_workers` is the most that the pool may have.
+        prefetch_factor: As in torch. For batches that take under 2 ms and 128 KiB, 8 is faster than
+            the default of 2. Under `seeding="batch"` the loader goes to 8 by itself, unless the
+            dataset has state or the sampler is your own.
+        seeding: `"worker"` for torch's random streams. `"batch"` derives them, and the order, from
+            `seed`, epoch, rank and batch number, and leaves the training loop's own streams alone.
+            A map-style dataset then gives the same results for any `num_workers`, and resumes on
+            another count. Unless it has `state_dict()`, any free worker takes the next batch.
+
+            A dataset's own NumPy, Python or torch generator repeats its numbers in every worker and
+            epoch under `"worker"`, as in torch, with one warning. `"batch"` reseeds those of a
+            map-style dataset and of the collate function for each batch, so draw what must hold for
+            a whole epoch in `__init__` or `set_epoch`. Generators that you seeded alike go on
+            drawing alike. They are looked for among a dataset's nearest 2,000 objects and the
+            globals that its code names, and in every part of a sum if the first eight of any class
+            have one.
         seed: For `seeding="batch"`. By default a sharded sampler's own, which every rank has, or
             else one drawn from torch's generator. One of our samplers that has no seed takes this
             one.
         device: Where batches arrive. `"auto"` is the current accelerator, or else the CPU.
-        stall_warning: Seconds without a batch before a warning shows where the workers are.
+            `DevicePrefetcher` has further options.
+        on_error: `"raise"`, `"retry"` or `"skip"`. Each fault that is survived gets a warning, and
+            a report in `failures`.
+
+            `"retry"` replaces a dead or timed-out worker, and restores its random streams and its
+            dataset's `state_dict()`, so the epoch is that of a run with no fault. Three deaths at
+            one place raise, as does an exception that comes twice.
+
+            `"skip"` leaves such a sample out instead, but never for a cause that points at the
+            environment, or for samples that merely don't collate. A wholly bad batch is left out.
+            Under several ranks, which must stay in step, the good samples of a neighbouring batch
+            take its place. An iterable dataset recovers only if it or its iterator has
+            `state_dict()`, and is never skipped in.
         max_restarts: Worker deaths and timeouts that an epoch may survive.
         max_skipped: Samples that an epoch may skip. By default 10, or 1% of those seen if that is
-            more.
-        worker_memory_limit: Bytes by which a worker may grow before it is replaced, between
-            batches.
-        concurrency: Samples of a batch that each worker loads at once, for a dataset that waits on
-            a network or a slow disk. They run on threads, or as tasks if `__getitem__` is `async`.
-            By default 1, or 64 for tasks.
+            more. An epoch in which every sample fails raises in any case.
+        stall_warning: Seconds without a batch before a warning shows where each worker is, and on
+            which sample. With `py-spy` installed and allowed to attach, it has native frames.
+        worker_memory_limit: Bytes by which a worker may grow before it is replaced, between batches
+            and losing nothing. It needs Linux.
+        concurrency: Samples of a batch that each worker loads at once, for a map-style dataset that
+            waits on a network or a slow disk. They run on up to 512 threads, or as tasks if
+            `__getitem__` is `async`. By default 1, or 64 for tasks. It does nothing, with a
+            warning, for `batch_size=None` or a dataset with `__getitems__`, as ours have.
+
+            Threads share the dataset. A batch that moves a shared file's position is a
+            `RuntimeError`. If the dataset holds a lock, as a `ZipFile` does, the loader warns and
+            goes on one sample at a time. Samples also share the global random streams, so their
+            draws depend on timing, and `torch.manual_seed` inside one is an error.
+
+            Tasks run on an event loop that lasts as long as the process, so a session that is
+            opened inside `__getitem__` serves every later batch. They can't use a session or a lock
+            of another loop, such as a notebook's.
+
+            A failure names the first sample that raised, the one that crashed, or the one that has
+            waited longest. After SIGKILL, or a crash among over 99 threads, only `diagnose` and
+            `"skip"` can tell which it was.
     """
 
     def __init__(
@@ -226,7 +284,12 @@ class DataLoader(data.DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of later iterations, here, in the samplers and in the dataset.
 
-        It stays until set again.
+        It stays until set again. Without it, each `iter()` is the next epoch. It reaches inside
+        torch's wrappers, and into persistent workers without restarting them.
+
+        You may also call the dataset's own `set_epoch`. Persistent workers are then replaced by
+        ones with a new copy of it, which loses their caches. The loader notices that by the
+        dataset's attributes, and a sample of each long list or array.
         """
         history_of(self).epochs.fix(epoch)
         tell_epoch(self.dataset, epoch)
@@ -236,7 +299,18 @@ class DataLoader(data.DataLoader[T_co]):
                 link.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return where the latest iterator stands, counting the batches that it has delivered."""
+        """Return where the latest iterator stands, counting the batches that it has delivered.
+
+        The state holds the global random state of this process and of each worker, the `generator`,
+        the counts of `on_error="skip"`, and the state of any sampler, dataset or iterator that has
+        `state_dict()` and `load_state_dict()`. It also holds a map-style dataset's private
+        generators, except in a sum of over 32 parts. Anything else inside a worker, such as a
+        counter or a cache, is lost.
+
+        A `state_dict()` of yours that takes under 0.2 ms is called after every batch. A costlier
+        one is called so rarely that it takes about 2% of the time, and resuming makes the batches
+        since then again.
+        """
         history, config = history_of(self), config_of(self)
         checkpointer, current = history.checkpointer, history.checkpointer.current
         if current is not None and current.noted is not None and not current.finished:
@@ -251,11 +325,22 @@ class DataLoader(data.DataLoader[T_co]):
         """Make the next `iter()` carry on from a state. That also sets the global random streams.
 
         If samples could be lost or repeated, this call or the epoch's first batches raise a
-        `ValueError` that says why.
+        `ValueError` that says why. So does a state for another length, batch size, sampler or
+        worker count. Persistent workers are stopped, and `worker_init_fn` runs again. If
+        `set_epoch` names another epoch than the state's, that epoch starts from its top.
+
+        Your own states are loaded in torchdata's order: the dataset's, then `iter(dataset)`, then
+        the iterator's. A stream's state may lack something, as a Hugging Face stream's lacks its
+        shuffle buffer. So each worker makes its last delivered batch again and compares hashes. If
+        they differ, or the stream has no state, it reads the epoch again from its start.
+
+        With no workers and `seeding="worker"`, the dataset shares its random streams with your
+        training step. Augmentations then resume exactly only if you save after the step.
 
         Args:
             state_dict: What `state_dict()` gave, or an empty dict to start afresh.
-            exact: If false, go on from as near as the state allows.
+            exact: If false, go on from as near as the state allows. A stream with state is then
+                read again for at most 100,000 samples.
         """
         history, config = history_of(self), config_of(self)
         state = None

@@ -330,10 +330,28 @@ def enable(**options: Any) -> Enabled:
     the same as on torch's engine. The result is a context manager. Its exit, or its `close()`,
     undoes this, and its `loaders` have the `stats` and `failures`.
 
+    It holds for this process and those forked from it. A spawned process imports your script again,
+    so call it outside of `if __name__ == "__main__":`. Of several calls, the latest that is still
+    open applies. An epoch that is under way when it is closed goes on to its end.
+
+    torch's loaders gain no `state_dict()`, since frameworks would start to save it, and a
+    `set_epoch` after `iter()` comes too late for them, as it does in torch. These stay on torch's
+    engine, and their `stats.engine_reason` says why:
+
+    - DataPipes.
+    - A subclass that overrides `_get_iterator`, such as litdata's loader or PyTorch Geometric's
+      `NeighborLoader`.
+    - A loader whose workers are threads, or were running before this call.
+
+    A loader inside a worker is left alone, and so is one whose `__iter__` never calls torch's, such
+    as torchdata's `StatefulDataLoader`.
+
     Args:
         options: Any option that our `DataLoader` adds to torch's, such as `on_error` or
             `concurrency`. Also torch's `num_workers` (which may be "auto"), `prefetch_factor`,
             `persistent_workers`, `timeout`, `multiprocessing_context` and `pin_memory`, which then
-            replace what each loader was given.
+            replace what each loader was given. A loader goes without an option that doesn't suit
+            its dataset, with a warning. The first loader of each kind takes `seed`, and each later
+            one a seed derived from it.
     """
     return Enabled(LoaderPatch(options))

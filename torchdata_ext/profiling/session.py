@@ -42,6 +42,10 @@ def profile(loader_or_dataset: Any, *, seconds: float = 5) -> Profile:
     Print the result, or let a notebook show it. The samples are loaded in a worker of their own, so
     neither the dataset nor any random state changes, and a crash there is only reported.
 
+    A line's time includes the libraries that it calls. Shares are least exact for loops in pure
+    Python, which tracing slows and we then correct. `async` datasets and a dataset's own threads
+    show only as the line that waits for them.
+
     Args:
         loader_or_dataset: Our `DataLoader` or torch's, or a dataset, which is read in random order.
         seconds: How long to load for. At least two samples are loaded, however long they take.

@@ -66,6 +66,9 @@ def diagnose(
 ) -> Diagnosis:
     """Replay a failure in child processes, narrow it down, and print the verdict with a reproducer.
 
+    It counts how often the batch fails under its recorded random state, finds the fewest samples
+    that do, and tries fork and spawn with one thread and with many.
+
     Args:
         loader: The loader that failed. Only its sampler runs in this process.
         report: What to replay. Without one, an epoch is run to find a failure.
