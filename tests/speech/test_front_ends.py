@@ -13,7 +13,7 @@ import torch
 from tests.helpers import SHARED, needs_shared
 from tests.kernels.test_twins import speech_like
 from tests.speech.corpus import corpus
-from torchdata_ext import LogMel, SeqbinAudioDataset, SpecAugment
+from torchdata_ext import DataLoader, LogMel, PadCollate, SeqbinAudioDataset, SpecAugment
 
 REAL = [
     pytest.param(name, marks=needs_shared)
@@ -76,8 +76,18 @@ def test_kaldi_is_kaldi_native_fbanks(source, rate, bins):
     assert np.abs(got - expected).mean() < 5e-5
 
 
+@pytest.mark.parametrize("frames", [0, 1, 79, 239, 240, 16_000])
+def test_lhotse_has_a_frame_for_each_hop_in_a_batch_and_alone(tmp_path, frames):
+    soundfile.write(tmp_path / "a.wav", recording(16_000)[:frames], 16_000)
+    speech = SeqbinAudioDataset(tmp_path / "a.wav", transform=LogMel.lhotse())
+    (batch,) = DataLoader(speech, collate_fn=PadCollate())
+    assert batch["features"].shape == (1, max((frames + 80) // 160, 1), 80)
+    assert batch["features"].isfinite().all()
+    assert torch.equal(batch["features"][0], speech[0]["features"])
+
+
 @pytest.mark.parametrize(
-    "transform", [LogMel.kaldi(), LogMel.whisper(), LogMel.whisper(layout="model")]
+    "transform", [LogMel.kaldi(), LogMel.lhotse(), LogMel.whisper(), LogMel.whisper(layout="model")]
 )
 def test_front_ends_can_be_fitted_and_pickled(tmp_path, transform):
     dataset = SeqbinAudioDataset(corpus(tmp_path, 4)[0])

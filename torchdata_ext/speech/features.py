@@ -1,7 +1,7 @@
 """Transforms that replace a sample's `audio` with `features`, `[time, bins]`.
 
 Each front end has its windows and filters. Whisper's adds centred frames, 30 s of them, and a
-limited range to an ordinary log-mel.
+limited range to an ordinary log-mel. lhotse's adds mirrored ends to Kaldi's.
 """
 
 import copy
@@ -23,6 +23,8 @@ from torchdata_ext.speech.request import SLACK
 _RATE, _TAPS, _HOP, _FRAMES = 16_000, 400, 160, 3000
 _UNIT = 4 * math.log(10)  # A value is (log10(power) + 4) / 4, which is log(power) / _UNIT + 1.
 _SILENCE, _RANGE = np.float32(-1.5), np.float32(2)
+_FULL_SCALE = 32768  # Kaldi takes 16-bit samples as they are.
+_LHOTSE_MARGIN = 400  # lhotse's filters end this many Hz below half the sample rate.
 
 
 def _hann(size: int, periodic: bool) -> torch.Tensor:
@@ -63,17 +65,19 @@ def _mel_analysis(size: int, hop: int, rate: int, bins: int, low: float, high: f
 
 
 @functools.lru_cache(16)
-def _kaldi_analysis(taps: int, hop: int, rate: int, bins: int, low: float, high: float) -> Analysis:
+def _kaldi_analysis(
+    taps: int, hop: int, rate: int, bins: int, low: float, high: float, gain: float
+) -> Analysis:
     """Return Kaldi's filters: triangles on HTK's mel scale.
 
-    Its window is Povey's, padded to a power of two.
+    Its window is Povey's, padded to a power of two, and multiplies the samples by `gain`.
     """
     size = 1 << (taps - 1).bit_length()
     edges = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bins + 2)
     filters = torch.from_numpy(
         _triangles(np.log1p(np.fft.rfftfreq(size, 1 / rate) / 700), edges)
     ).float()
-    window = _hann(taps, False) ** 0.85 * 32768  # Kaldi takes 16-bit samples as they are.
+    window = _hann(taps, False) ** 0.85 * gain
     return Analysis(window.float(), hop, filters, torch.finfo(torch.float32).eps, size, 0.97)
 
 
@@ -140,6 +144,28 @@ class WhisperExtractor(Extractor):
             frames /= std.numpy(force=True)
 
 
+class LhotseExtractor(Extractor):
+    """This extractor centres a frame on each hop, as Kaldi does with `snip_edges=false`.
+
+    Past each end the audio is mirrored, with the end's own sample twice.
+    """
+
+    def shape(self, samples: int) -> tuple[int, int]:
+        hop = self.analysis.hop
+        return max((samples + hop // 2) // hop, 1), self.analysis.bins
+
+    def is_compiled(self, dtype: str) -> bool:
+        return False  # The ends are added outside the kernel, where no mapped file may be read.
+
+    def from_floats(self, audio: Array, out: Array) -> None:
+        if len(audio):
+            taps, hop = self.analysis.taps, self.analysis.hop
+            before = (taps - hop) // 2
+            after = (len(out) - 1) * hop + taps - before - len(audio)
+            audio = np.pad(audio, (before, after), "symmetric")
+        super().from_floats(audio, out)
+
+
 class Features:
     """This base class turns the power spectra of windows of audio into normalised log features."""
 
@@ -161,11 +187,16 @@ class Features:
     def _extractor(
         self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None
     ) -> Extractor:
+        return Extractor(*self._analysis_and_scaling(rate, mean, std))
+
+    def _analysis_and_scaling(
+        self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None
+    ) -> tuple[Analysis, Scaling]:
         size = max(1, int(self._window * rate + 1e-6))
         hop = max(1, int(self._hop * rate + 1e-6))
         power = None if self._level is None else 10 ** (self._level / 10)
         factor = None if std is None else 1 / std
-        return Extractor(self._analysis(size, hop, rate), Scaling(power, mean, factor))
+        return self._analysis(size, hop, rate), Scaling(power, mean, factor)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of the sample with `features`, `[time, bins]`, in place of `audio`."""
@@ -261,8 +292,8 @@ class LogMel(Features):
     """This transform replaces a sample's `audio` with log-mel `features`, `[time, bins]`.
 
     They are the natural log of mel power, with librosa's filters (Slaney's) in periodic Hann
-    windows. Frames start at the first sample, and a partial one at the end is left out. `whisper()`
-    and `kaldi()` give those front ends.
+    windows. Frames start at the first sample, and a partial one at the end is left out.
+    `whisper()`, `kaldi()` and `lhotse()` give those front ends.
 
     Args:
         bins: The number of mel filters.
@@ -325,15 +356,40 @@ class LogMel(Features):
         made._style = "kaldi"
         return made
 
+    @classmethod
+    def lhotse(cls, bins: int = 80) -> Self:
+        """Return lhotse's default `Fbank`, on which icefall's models are trained.
+
+        Unlike `kaldi()`, it takes samples from -1 to 1, ends its filters 400 Hz below half the
+        sample rate, and mirrors the audio's ends, so that there is a frame for each 10 ms.
+
+        Args:
+            bins: The number of mel filters.
+        """
+        made = cls(bins=bins, min_frequency=20.0)
+        made._style = "lhotse"
+        return made
+
     def _analysis(self, size: int, hop: int, rate: int) -> Analysis:
-        analyse = _kaldi_analysis if self._style == "kaldi" else _mel_analysis
-        return analyse(size, hop, rate, self._bins, self._low, _highest(self._high, rate))
+        bins, low, high = self._bins, self._low, _highest(self._high, rate)
+        if self._style == "kaldi":
+            return _kaldi_analysis(size, hop, rate, bins, low, high, _FULL_SCALE)
+        if self._style == "lhotse":
+            if high - _LHOTSE_MARGIN <= low:
+                raise ValueError(
+                    f"lhotse's filters don't fit audio at {rate} Hz. Give the dataset "
+                    "sample_rate=16_000."
+                )
+            return _kaldi_analysis(size, hop, rate, bins, low, high - _LHOTSE_MARGIN, 1)
+        return _mel_analysis(size, hop, rate, bins, low, high)
 
     def _extractor(
         self, rate: int, mean: torch.Tensor | None, std: torch.Tensor | None
     ) -> Extractor:
         if self._style == "whisper":
             return WhisperExtractor(rate, self._bins, self._key != "features", mean, std)
+        if self._style == "lhotse":
+            return LhotseExtractor(*self._analysis_and_scaling(rate, mean, std))
         return super()._extractor(rate, mean, std)
 
 
