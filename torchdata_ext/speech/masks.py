@@ -14,6 +14,7 @@ import torch
 from torchdata_ext.compose import unpadded
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.pickles import pickled_by_public_name
+from torchdata_ext.speech.effect import Effect, no_audio
 from torchdata_ext.speech.features import Features
 
 SampleTransform = Callable[[Any], Any]
@@ -166,14 +167,17 @@ class MaskedFeatures:
 def fused(steps: Sequence[SampleTransform]) -> list[SampleTransform]:
     """Return steps that do the same, with ours as `MaskedFeatures`.
 
-    One with a user's `__call__` stays as it is.
+    One with a user's `__call__` stays as it is. An effect straight after features is refused.
     """
     result: list[SampleTransform] = []
     for step in steps:
+        follows_features = bool(result) and isinstance(result[-1], MaskedFeatures)
+        if follows_features and isinstance(step, Effect):
+            raise no_audio(step)
         if isinstance(step, Features) and type(step).__call__ is Features.__call__:
             result.append(MaskedFeatures(step))
-        elif _only_masks(step) and result and isinstance(result[-1], MaskedFeatures):
-            result[-1].augments.append(step)  # type: ignore[arg-type]
+        elif follows_features and _only_masks(step):
+            result[-1].augments.append(step)  # type: ignore[attr-defined]
         else:
             result.append(step)
     return result
