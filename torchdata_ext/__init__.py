@@ -18,12 +18,14 @@ from torchdata_ext.loader.failures.diagnose import diagnose
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.plots import plot
 from torchdata_ext.profiling.session import profile
+from torchdata_ext.speech.acoustics import AddNoise, Reverb
 from torchdata_ext.speech.dataset import SeqbinAudioDataset
 from torchdata_ext.speech.features import LogMel, LogSpectrogram
 from torchdata_ext.speech.masks import SpecAugment
 from torchdata_ext.speech.seqbin import SeqbinReader, SeqbinWriter
 
 __all__ = [
+    "AddNoise",
     "BlockShuffleSampler",
     "BucketBatchSampler",
     "Cached",
@@ -38,6 +40,7 @@ __all__ = [
     "LogSpectrogram",
     "Mix",
     "PadCollate",
+    "Reverb",
     "SeqbinAudioDataset",
     "SeqbinReader",
     "SeqbinWriter",

@@ -27,6 +27,7 @@ from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
 from torchdata_ext.speech.containers import Folder
 from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.effect import Effect
 from torchdata_ext.speech.features import check_fits
 from torchdata_ext.speech.indexing import open_index
 from torchdata_ext.speech.manifests.index import CorpusIndex
@@ -173,7 +174,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
 
     def _check_longest(self) -> None:
         """Raise if Whisper's front end comes first, and can't hold every utterance."""
-        first = next(iter(fused(steps_of(self.transform))), None)
+        steps = fused(steps_of(self.transform))
+        # Noise and reverberation keep the length.
+        first = next((step for step in steps if not isinstance(step, Effect)), None)
         if isinstance(first, MaskedFeatures) and first.key == "input_features":
             longest = int(self.durations.argmax())
             where = self._core.corpus.where(self._core.row_of(longest))

@@ -145,7 +145,7 @@ class Utterances:
                     longest, longest_at = seconds, position
                 rate = sample["sample_rate"]
                 if direct is None:
-                    sample, rate = _transformed(sample, rate, steps)
+                    sample, rate = _transformed(sample, rate, steps, corpus.place(row))
                 if rate not in rates:
                     rates[rate] = corpus.where(row)
                     _check_one_rate(rates, on_sample)
@@ -234,9 +234,12 @@ def _field_audio(
         raise field.error(row, problem) from None
 
 
-def _transformed(sample: Any, rate: int, steps: list[SampleTransform]) -> tuple[Any, int]:
+def _transformed(
+    sample: Any, rate: int, steps: list[SampleTransform], place: UtterancePlace
+) -> tuple[Any, int]:
     """Return a sample after these steps, and its rate, which they may change."""
     for step in steps:
+        fetch.mark(*place)  # The step before may have read a noise or a room.
         sample = step(sample)
         if isinstance(sample, Mapping):
             rate = int(sample.get("sample_rate", rate))
