@@ -201,7 +201,7 @@ def test_other_formats_and_later_versions_are_refused():
     sampler = BucketBatchSampler(LENGTHS, batch_size=4)
     saved = after_one_batch(sampler)
     assert_refused(
-        sampler, {key: state | {"version": 4} for key, state in saved.items()}, "version 4.*Upgrade"
+        sampler, {key: state | {"version": 5} for key, state in saved.items()}, "version 5.*Upgrade"
     )
     assert_refused(sampler, {"sampler": {}, "iterator": {}}, "not a sampler state")
 

@@ -123,7 +123,7 @@ def test_every_state_has_the_latest_version_and_names_its_mix():
     plain, mixed = (
         BucketBatchSampler(LENGTHS, batch_size=4, mix=mix) for mix in (None, Mix(GROUPS))
     )
-    assert (plain.state_dict()["version"], mixed.state_dict()["version"]) == (3, 3)
+    assert (plain.state_dict()["version"], mixed.state_dict()["version"]) == (4, 4)
     assert_refused(mixed, after_one_batch(plain), "mix was False and is now True")
 
 

@@ -17,7 +17,7 @@ class Ragged(NamedTuple):
     axis: int
     lengths: list[int]
 
-    def padded(self, rows: int, width: int, value: Any, what: str) -> torch.Tensor:
+    def padded(self, rows: int, width: int, value: Any, what: str, side: str) -> torch.Tensor:
         """Return the items as one tensor.
 
         A `Pending` one fills its part itself, which need not be contiguous.
@@ -26,29 +26,50 @@ class Ragged(NamedTuple):
         first, lead = items[0], (slice(None),) * axis
         shape = (rows, *first.shape[:axis], width, *first.shape[axis + 1 :])
         value = _fitted(value, first.dtype, what)
-        out: Any
-        if isinstance(first, torch.Tensor):
-            out = first.new_empty(shape)
-        else:
-            out = fetch.empty(shape, first.dtype)
+        out = _empty_for(first, shape)
         for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
-            if isinstance(item, Pending):
-                item.fill(out[(row, *lead, slice(length))])
+            if side == "right":
+                data, padding = slice(length), slice(length, None)
             else:
-                out[(row, *lead, slice(length))] = item
+                data, padding = slice(width - length, None), slice(width - length)
+            if isinstance(item, Pending):
+                item.fill(out[(row, *lead, data)])
+            else:
+                out[(row, *lead, data)] = item
             if length < width:
-                out[(row, *lead, slice(length, None))] = value
+                out[(row, *lead, padding)] = value
         out[len(items) :] = value
         return torch.as_tensor(out)
 
+    def joined(self, width: int, value: Any, what: str) -> torch.Tensor:
+        """Return the items end to end on their first axis, as the one row of a batch."""
+        first = self.items[0]
+        out = _empty_for(first, (1, width, *first.shape[1:]))
+        start = 0
+        for item, length in zip(self.items, self.lengths, strict=True):
+            if isinstance(item, Pending):
+                item.fill(out[0, start : start + length])
+            else:
+                out[0, start : start + length] = item
+            start += length
+        out[0, start:] = _fitted(value, first.dtype, what)
+        return torch.as_tensor(out)
 
-def mask_of(lengths: torch.Tensor, width: int) -> torch.Tensor:
+
+def _empty_for(item: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.new_empty(shape)
+    return fetch.empty(shape, item.dtype)
+
+
+def mask_of(lengths: torch.Tensor, width: int, side: str) -> torch.Tensor:
     """Return rows of 1 for data and 0 for padding.
 
     They are int32, since some models do arithmetic that bool lacks.
     """
     mask = fetch.empty((len(lengths), width), np.dtype(np.int32))
-    for row, length in zip(mask, lengths.tolist(), strict=True):
+    rows = mask if side == "right" else mask[:, ::-1]
+    for row, length in zip(rows, lengths.tolist(), strict=True):
         row[:length], row[length:] = 1, 0
     return torch.as_tensor(mask)
 

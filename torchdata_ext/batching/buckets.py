@@ -1,201 +1,17 @@
-"""Batches of samples with similar lengths."""
+"""The sampler that batches by length: in buckets, in packed rows, or a few groups at a time."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from torchdata_ext.batching import steps
-from torchdata_ext.batching.edges import buckets_of, edges_for, members_of
-from torchdata_ext.batching.limits import BatchLimits, checked_lengths, columns
+from torchdata_ext.batching.bucket_planner import BucketPlanner
+from torchdata_ext.batching.group_planner import GroupPlanner
+from torchdata_ext.batching.limits import BatchLimits, checked_lengths
 from torchdata_ext.batching.mix import Mix
-from torchdata_ext.batching.planner import (
-    Plan,
-    PlanIdentity,
-    Planner,
-    PlanSettings,
-    fingerprint,
-    split_fullest,
-)
+from torchdata_ext.batching.pack_planner import PackPlanner
 from torchdata_ext.batching.plans import PlannedSampler
-from torchdata_ext.batching.quotas import Quotas
-from torchdata_ext.core.arrays import Array
-from torchdata_ext.core.display import counted
 from torchdata_ext.core.pickles import pickled_by_public_name
-from torchdata_ext.core.summary import Summary
 
-
-class BucketPlanner(Planner):
-    """This plans the epochs of a `BucketBatchSampler`.
-
-    An epoch's order is bucket after bucket, from the shortest. Each bucket is cut into batches, and
-    only then are the batches shuffled.
-    """
-
-    kind = "BucketBatchSampler"
-    stored = (
-        *Planner.stored,
-        "lengths",
-        "shuffle",
-        "sortagrad",
-        "largest_first",
-        "limits",
-        "costs",
-        "quotas",
-        "edges",
-        "members",
-        "bounds",
-        "sizes",
-        "starts",
-        "stops",
-        "samples",
-    )
-
-    lengths: Array
-    shuffle: bool
-    sortagrad: bool
-    largest_first: bool
-
-    def make_buckets(
-        self,
-        limits: BatchLimits,
-        mix: Mix | None,
-        num_buckets: int | None,
-        boundaries: Any,
-        drop_last: bool,
-    ) -> None:
-        """Settle the buckets' edges, members and batch sizes, which every epoch shares."""
-        self.limits: PlanIdentity | None = {**limits.identity(), "drop_last": bool(drop_last)}
-        self.costs = limits.costs if limits.has_cost and self.largest_first else None
-        """What each sample takes of the budget, if `largest_first` needs more than its length."""
-        first_lengths = columns(self.lengths)[0]
-        shares, passes, samples = None, None, len(self.lengths)
-        if mix is not None:
-            if not isinstance(mix, Mix):
-                raise TypeError(
-                    "mix must be a Mix, such as Mix(labels, weights=...), not "
-                    f"{type(mix).__name__}."
-                )
-            shares = mix._shares(first_lengths)
-            passes, samples = shares.passes[shares.codes], round(shares.samples)
-        self.edges = edges_for(self.lengths, limits, passes, num_buckets, boundaries)
-        del passes  # It has a number for each sample, and the next step needs the memory.
-        # Bucket k has the samples `members[bounds[k]:bounds[k + 1]]`.
-        self.members, self.bounds = members_of(
-            buckets_of(self.lengths, self.edges), len(self.edges)
-        )
-        self.sizes = limits.batch_sizes(self.edges, self.members, self.bounds, samples)
-        self.quotas: Quotas | None = None
-        """The draws of a mix. Without one, every epoch is cut at the same `starts` and `stops`."""
-        if shares is None:
-            self.starts, self.stops = steps.cut(self.bounds, self.sizes, drop_last)
-            self.samples = int((self.stops - self.starts).sum())
-        else:
-            self.quotas = Quotas(
-                shares, first_lengths, self.members, self.bounds, self.sizes, drop_last
-            )
-
-    def counts(self) -> tuple[int, int]:
-        if self.quotas is not None:
-            return self.quotas.batches, self.quotas.samples
-        return len(self.starts), self.samples
-
-    def dataset_length(self) -> int:
-        return len(self.lengths)
-
-    def fullest_batches(self) -> list[int]:
-        """Return the most samples that a batch of each bucket ever has."""
-        if self.quotas is not None:  # A mix may draw more than a bucket holds.
-            return list(self.sizes)
-        return np.minimum(self.sizes, np.diff(self.bounds)).tolist()
-
-    def paddings(self) -> list[float]:
-        """Return the share of epoch 1 that is padding, for each kind of length."""
-        plan = self.whole_plan(epoch=1, ranks=1)
-        return [steps.padding(lengths, plan) for lengths in columns(self.lengths)]
-
-    def _identify(self) -> PlanIdentity:
-        identity = dict(self.limits or {})
-        if not self.even:
-            identity["even"] = False
-        identity["shuffle"] = bool(self.shuffle)
-        identity["sortagrad"] = bool(self.sortagrad)
-        identity["largest_first"] = bool(self.largest_first)
-        identity["lengths"] = fingerprint(self.lengths.ravel())
-        if self.quotas is not None:
-            identity |= self.quotas.identity()
-        if self.costs is not None:
-            # In single precision, since machines differ in the last digit of a power, say.
-            identity["costs"] = fingerprint(self.costs.astype(np.float32).ravel())
-        identity["boundaries"] = fingerprint(self.edges.ravel())
-        identity["batch sizes"] = fingerprint(self.sizes)
-        return identity
-
-    def _cut(self, epoch: int, seed: int) -> tuple[Array, Array, Array]:
-        """Return the buckets' bounds in the epoch's order, and its batches' starts and stops."""
-        if self.quotas is None:
-            return self.bounds, self.starts, self.stops
-        bounds = self.quotas.bounds(epoch, seed)
-        starts, stops = steps.cut(bounds, self.sizes)
-        starts, stops = split_fullest(starts, stops, self.quotas.batches - len(starts))
-        return bounds, starts, stops
-
-    def _plan(
-        self, epoch: int, random: np.random.RandomState, ranks: int, settings: PlanSettings
-    ) -> Plan:
-        shuffle = self.shuffle and not (self.sortagrad and epoch == 0)
-        if self.quotas is not None:
-            order = self.quotas.draw(epoch, settings["seed"], random)
-        else:
-            order = self.members.copy()
-            for low, high in itertools.pairwise(self.bounds):
-                bucket = order[low:high]
-                if shuffle:
-                    random.shuffle(bucket)
-                else:
-                    bucket[:] = bucket[np.lexsort(columns(self.lengths[bucket])[::-1])]
-        _, starts, stops = self._cut(epoch, settings["seed"])
-        return self._in_steps(Plan(order, starts, stops), random if shuffle else None, ranks)
-
-    def _replan(self, rest: Plan, random: np.random.RandomState, ranks: int) -> Plan:
-        was_sorted = not self.shuffle or (self.sortagrad and (np.diff(rest.starts) > 0).all())
-        rising = rest.only(np.argsort(rest.starts))
-        return self._in_steps(rising, None if was_sorted else random, ranks)
-
-    def _in_steps(self, rising: Plan, random: np.random.RandomState | None, ranks: int) -> Plan:
-        costs = None
-        if self.largest_first:
-            costs = self.lengths if self.costs is None else self.costs
-        if self.quotas is None:
-            return steps.in_steps(rising, random, ranks, costs)
-        return steps.in_turns(
-            rising, random, ranks, costs, lambda rows: buckets_of(self.lengths[rows], self.edges)
-        )
-
-    def summary(self) -> Summary:
-        bounds, starts, stops = self._cut(1, self.seed)
-        summary = self._bucket_table(bounds, starts)
-        if self.quotas is not None:
-            buckets = ("Buckets in epoch 1:", summary.text())
-            summary = self.quotas.shares().table()._replace(blocks=[buckets])
-        samples = counted(int((stops - starts).sum()), "sample")
-        batches = counted(len(starts), "batch")
-        padding = " and ".join(f"{share:.1%}" for share in self.paddings())
-        note = summary.note
-        if self.is_sharded:
-            note = f"{note} The ranks share these batches.".strip()
-        title = f"BucketBatchSampler: {samples} in {batches}, {padding} padding"
-        return summary._replace(title=title, note=note)
-
-    def _bucket_table(self, bounds: Array, starts: Array) -> Summary:
-        samples = np.diff(bounds)
-        batches = np.diff(np.searchsorted(starts, bounds))
-        rows = []
-        for k, edges in enumerate(columns(self.edges).T):
-            edge = " × ".join(f"{one:g}" for one in edges)
-            rows.append((edge, f"{samples[k]:,}", f"{self.sizes[k]:,}", f"{batches[k]:,}"))
-        return Summary("", ("lengths up to", "samples", "batch size", "batches"), rows)
+_PLANNERS = {planner.layout: planner for planner in (BucketPlanner, PackPlanner, GroupPlanner)}
 
 
 @pickled_by_public_name
@@ -214,12 +30,19 @@ class BucketBatchSampler(PlannedSampler):
         cost: A function from an array of lengths to what they take of `max_batch_length`, such as
             `lambda d: d + d * d / 30` for attention. With two lengths it gives one number for each
             sample, or two.
+        pack: Make each batch a row for `PackCollate`: `max_batch_length` then bounds the summed
+            length, or summed cost. Rows are filled from shuffled windows of samples, so they are
+            new in each epoch. They are about 99% full where the lengths allow it and an epoch has
+            thousands of samples, and `padding` gives the rest. A few are split to keep `len()` the
+            same. It takes one length for each sample, and no `num_buckets`, `boundaries`,
+            `sortagrad` or `drop_last`.
         mix: A `Mix`, by which each epoch is drawn.
         num_buckets: How many ranges of length to batch within. By default it grows with the number
             of batches.
         boundaries: Upper edges of buckets, inclusive, instead of the ones that pad least. With two
             lengths, they are pairs, or edges of the first alone.
-        shuffle: If false, batches run from the shortest samples to the longest.
+        shuffle: If false, batches run from the shortest samples to the longest. With `pack`, or
+            a mix with `together`, they are instead the same in every epoch.
         seed: Together with the epoch's number, this decides the order. Give every rank the same. By
             default it is the `seed` of our loader, or else 0.
         drop_last: Leave out each bucket's partial batch. With a mix, its samples wait until they
@@ -237,7 +60,6 @@ class BucketBatchSampler(PlannedSampler):
     """
 
     _core: BucketPlanner
-    _core_class = BucketPlanner
 
     def __init__(
         self,
@@ -246,6 +68,7 @@ class BucketBatchSampler(PlannedSampler):
         batch_size: int | None = None,
         max_batch_length: float | Sequence[float | None] | None = None,
         cost: Callable[[Any], Any] | None = None,
+        pack: bool = False,
         mix: Mix | None = None,
         num_buckets: int | None = None,
         boundaries: Sequence[float] | Sequence[Sequence[float]] | None = None,
@@ -259,7 +82,8 @@ class BucketBatchSampler(PlannedSampler):
         rank: int | None = None,
         even: bool = True,
     ) -> None:
-        planner = self._core = BucketPlanner(seed, distributed, num_replicas, rank)
+        planner_class = _planner_class_for(pack, mix)
+        planner = self._core = planner_class(seed, distributed, num_replicas, rank)
         planner.lengths = checked_lengths(lengths)
         planner.shuffle = shuffle
         planner.sortagrad = sortagrad
@@ -267,6 +91,12 @@ class BucketBatchSampler(PlannedSampler):
         planner.even = even
         limits = BatchLimits(planner.lengths, batch_size, max_batch_length, cost)
         planner.make_buckets(limits, mix, num_buckets, boundaries, drop_last)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_layout": self._core.layout}
+
+    def _stored_core_class(self, state: dict[str, Any]) -> type[BucketPlanner]:
+        return _PLANNERS[state.pop("_layout", BucketPlanner.layout)]
 
     @property
     def boundaries(self) -> list[Any]:
@@ -288,7 +118,23 @@ class BucketBatchSampler(PlannedSampler):
     def padding(self) -> Any:
         """The share of epoch 1 that is padding, when each batch is padded to its longest.
 
-        Two lengths give a pair.
+        Two lengths give a pair. With `pack`, it is the share of `max_batch_length` that the rows
+        leave empty.
         """
         shares = self._core.paddings()
         return shares[0] if len(shares) == 1 else tuple(shares)
+
+
+def _planner_class_for(pack: bool, mix: Mix | None) -> type[BucketPlanner]:
+    if mix is not None and not isinstance(mix, Mix):
+        raise TypeError(
+            f"mix must be a Mix, such as Mix(labels, weights=...), not {type(mix).__name__}."
+        )
+    if mix is None or mix._together is None:
+        return PackPlanner if pack else BucketPlanner
+    if pack:
+        raise ValueError(
+            "A packed row has as many samples as fit, and Mix(together=) needs a fixed number. "
+            "Leave out one of the two."
+        )
+    return GroupPlanner

@@ -15,7 +15,7 @@ _PAGE = 8192  # Places of the order that are worked out at a time.
 _ROUNDS = 8  # Of the Feistel network.
 
 
-def _permuted(places: Array, sizes: Array, keys: Array) -> Array:
+def permuted(places: Array, sizes: Array, keys: Array) -> Array:
     """Return where each place goes in the permutation of `range(size)` that its key chooses.
 
     This is a Feistel network over the next power of four, applied again until the result is in
@@ -101,7 +101,7 @@ class TileOrder:
         pools = pool_edges.searchsorted(places, "right") - 1
         starts = pool_edges[pools]
         keys = _mixed((pools + first * self._depth).astype(np.uint64) + self._key)
-        places = starts + _permuted(places - starts, pool_edges[pools + 1] - starts, keys)
+        places = starts + permuted(places - starts, pool_edges[pools + 1] - starts, keys)
         slots = edges.searchsorted(places, "right") - 1
         return self._tiling.samples(tiles[slots], places - edges[slots])
 

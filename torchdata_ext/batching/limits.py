@@ -61,12 +61,15 @@ class BatchLimits:
         cost: Callable[[Any], Any] | None,
     ) -> None:
         check_count("batch_size", batch_size)
-        self._batch_size = None if batch_size is None else int(batch_size)
+        self.batch_size = None if batch_size is None else int(batch_size)
         self._cost = cost
         self.has_cost = cost is not None
         self._has_two_lengths = lengths.ndim == 2
         self._budgets = _checked_budgets(max_batch_length, lengths.ndim)
-        if not any(self._budgets):
+        self.budget = self._budgets[0]
+        """What bounds the first length."""
+        self.has_budget = any(self._budgets)
+        if not self.has_budget:
             if batch_size is None:
                 raise ValueError("Give batch_size, max_batch_length or both.")
             if cost is not None:
@@ -117,7 +120,7 @@ class BatchLimits:
         return costs
 
     def identity(self) -> PlanIdentity:
-        found: PlanIdentity = {"batch_size": self._batch_size, "max_batch_length": self._budgets[0]}
+        found: PlanIdentity = {"batch_size": self.batch_size, "max_batch_length": self.budget}
         if self._has_two_lengths:
             found["two lengths"] = True
             found["the second max_batch_length"] = [*self._budgets, None][1]
@@ -128,7 +131,7 @@ class BatchLimits:
     def batches(self, passes: Array | None) -> float:
         """Return how many batches the samples would fill unpadded, if each came `passes` times."""
         samples = len(self.costs) if passes is None else passes.sum()
-        needs = [samples / (self._batch_size or math.inf)]
+        needs = [samples / (self.batch_size or math.inf)]
         for costs, budget in zip(columns(self.costs), self._budgets, strict=False):
             if passes is None:
                 total = costs.sum(dtype=np.float64)
@@ -147,7 +150,7 @@ class BatchLimits:
             costs[used] = np.maximum(costs[used], dearest)
             if edges.ndim == 1:
                 costs = np.maximum.accumulate(costs)
-        sizes = [self._batch_size or max(samples, 1)] * len(edges)
+        sizes = [self.batch_size or max(samples, 1)] * len(edges)
         for column, budget in zip(columns(costs).tolist(), self._budgets, strict=False):
             for bucket, cost in enumerate(column):
                 if budget is not None and sizes[bucket] * cost > budget:

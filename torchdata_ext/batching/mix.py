@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from torchdata_ext.batching.limits import check_count
+from torchdata_ext.batching.planner import PlanIdentity, fingerprint
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing, short_repr
-from torchdata_ext.core.pickles import pickled_by_public_name
+from torchdata_ext.core.pickles import pickled_by_public_name, upgrade
 from torchdata_ext.core.summary import Displayed, Summary
 
 _MAX_EPOCH = 10**9
@@ -46,6 +48,14 @@ class Mix(Displayed):
             the natural shares, and 0 makes them equal.
         epoch_size: The summed length of an epoch over all ranks, in the unit of the sampler's
             lengths. By default it is that of all the samples.
+        together: K, for batches of P different groups with K samples each, one group after the
+            other. The sampler needs `batch_size=P * K`, and doesn't bucket by length. Give it
+            lengths of 1 if shares should count samples, as for crops. The K are different samples,
+            unless the group has fewer. A group gives all its samples before it starts again, and
+            some twice if K doesn't divide their number. No group can have more than one place in P:
+            larger default shares are cut to that, and larger `weights` are refused. Every batch is
+            full, so a few sets of K are repeated to give all ranks as many batches. The ranks have
+            different groups in a step, but for groups that come more often than there are steps.
     """
 
     _dataset: Any = None
@@ -55,6 +65,7 @@ class Mix(Displayed):
     _weights: Array | None
     _exponent: float
     _epoch_size: float | None
+    _together: int | None
 
     def __init__(
         self,
@@ -63,7 +74,9 @@ class Mix(Displayed):
         weights: Any = None,
         exponent: float = 1.0,
         epoch_size: float | None = None,
+        together: int | None = None,
     ) -> None:
+        check_count("together", together)
         if not (isinstance(exponent, Real) and math.isfinite(exponent)):
             raise ValueError(f"exponent must be a finite number, not {short_repr(exponent)}.")
         if weights is not None and exponent != 1:
@@ -90,10 +103,14 @@ class Mix(Displayed):
             self._weights = _checked_weights(weights, self._labels, self._counts)
         self._exponent = float(exponent)
         self._epoch_size = None if epoch_size is None else float(epoch_size)
+        self._together = None if together is None else int(together)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the dataset, which is kept only so that printing can show its hours."""
         return {name: value for name, value in vars(self).items() if name != "_dataset"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade("Mix", state))
 
     def _shares(self, lengths: Array) -> "Shares":
         """Work out how often each group comes, given one length for each sample."""
@@ -130,6 +147,8 @@ class Mix(Displayed):
         samples = counted(len(self._codes), "sample")
         groups = counted(len(self._labels), "group")
         title = f"Mix: {samples} in {groups}"
+        if self._together is not None:
+            title += f", {self._together} together"
         durations = getattr(self._dataset, "durations", None)
         if durations is not None:
             return self._shares(np.asarray(durations)).table()._replace(title=title)
@@ -172,6 +191,14 @@ class Shares(NamedTuple):
         # the last digit.
         mantissas, exponents = np.frexp(self.passes * (samples / self.samples))
         return self._replace(passes=np.ldexp(np.rint(mantissas * 2**34), exponents - 34))
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return a form for pickles, which must name neither this class nor those of labels."""
+        return tuple(self._replace(labels=list(map(str, self.labels))))
+
+    def identity(self) -> PlanIdentity:
+        groups, passes = fingerprint(self.codes), fingerprint(self.passes)
+        return {"mix": True, "mix's groups": groups, "mix's weights or epoch_size": passes}
 
     def table(self) -> Summary:
         """Return a table of the groups, without a title."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from numbers import Integral, Number
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,26 +11,28 @@ from torch.utils.data import default_collate
 
 from torchdata_ext.batching.arrays import Ragged, as_arrays, mask_of
 from torchdata_ext.batching.buckets import BucketBatchSampler
+from torchdata_ext.batching.fields import (
+    IGNORED_LABEL,
+    Field,
+    add_field,
+    all_read,
+    checked_utterances,
+    for_field,
+    holds_numbers,
+    is_for_a_model,
+    model_arguments,
+)
+from torchdata_ext.batching.packing import PackCollate
 from torchdata_ext.batching.shapes import Shape, Shapes, checked_scale
 from torchdata_ext.compose import unpadded
 from torchdata_ext.compose.batch_dataset import Pending
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.pickles import pickled_by_public_name, upgrade
-from torchdata_ext.core.warning import warn
 from torchdata_ext.system.memory import round_up
-
-Field = str | int
-
-_IGNORED_LABEL = -100
-"""The class that torch's losses and those of transformers leave out."""
 
 _CHANNELS_AND_SAMPLES = ((2, 2), (8, 1280), (64, 8192))
 """Up to this many rows beside more than that many columns are audio channels, not features."""
 
-_MODEL_INPUTS = ("input_features", "input_values", "input_ids")
-"""These mark a batch for a model of transformers, whose `generate` refuses unknown arguments."""
-
-_AUDIO_FIELDS = {"audio", "features", "input_features", "input_values"}
 _WHISPER_SHAPES = ((80, 3000), (128, 3000))
 
 
@@ -80,6 +82,8 @@ class PadCollate:
         lengths: If false, no lengths are given. A batch with `input_features`, `input_values` or
             `input_ids` is then taken to be a model's arguments, and also leaves out `sample_rate`,
             `bucket` and a `text` of strings.
+        side: Where the padding goes, "right" or "left", or a mapping from field to that. Masks
+            follow it. A decoder-only model generates from prompts that are padded on the left.
     """
 
     _varying_axis: int | None = None
@@ -95,7 +99,9 @@ class PadCollate:
         scale: float | Mapping[Field, float | Sequence[float]] = 1,
         mask: Mapping[Field, str] | None = None,
         lengths: bool = True,
+        side: str | Mapping[Field, str] = "right",
     ) -> None:
+        self._side = _checked_side(side)
         self._multiple = _checked_multiple(multiple)
         self._shapes = None if buckets is None else Shapes(buckets)
         self._scale = checked_scale(scale, self._shapes)
@@ -107,7 +113,7 @@ class PadCollate:
         self._pad_value, self._axis = pad_value, axis
         self._named: set[Field] = set()
         """The fields that any option names, all of which samples must have."""
-        for option in (self._fields, pad_value, axis, multiple, scale, self._masks):
+        for option in (self._fields, pad_value, axis, multiple, scale, self._masks, side):
             if isinstance(option, set | Mapping):
                 self._named.update(option)
 
@@ -118,8 +124,8 @@ class PadCollate:
         """Collate a list of samples into one batch, padding the fields that vary in length."""
         shape = None if self._shapes is None else self._shape_for(samples, self._shapes)
         batch = self._run_pass(samples, _Collation(set(), set(), shape))
-        if not self._gives_lengths and _is_for_a_model(batch):
-            return _model_arguments(batch)
+        if not self._gives_lengths and is_for_a_model(batch):
+            return model_arguments(batch)
         return batch if shape is None else _with_bucket(batch, shape.key)
 
     __call__.takes_pending = True  # type: ignore[attr-defined]
@@ -162,7 +168,7 @@ class PadCollate:
         if isinstance(value, np.ndarray):
             return value.ndim > 0 and value.dtype.kind in "biufc"
         if isinstance(value, list):
-            return name in self._named and _holds_numbers(value)
+            return name in self._named and holds_numbers(value)
         return isinstance(value, Pending) or (isinstance(value, torch.Tensor) and value.ndim > 0)
 
     def _collate(self, values: Sequence[Any], name: Field | None, job: _Collation) -> Any:
@@ -201,18 +207,14 @@ class PadCollate:
         return type(first)(*parts) if members else parts
 
     def _collate_mapping(self, values: Sequence[Any], job: _Collation) -> Any:
+        values = checked_utterances(values)
         first = values[0]
-        if "sample_rate" in first and any(value.keys() != first.keys() for value in values):
-            values = _with_all_fields(values)
-            first = values[0]
-        if "sample_rate" in first and not _AUDIO_FIELDS.isdisjoint(first):
-            _check_one_rate(values)
         batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
             column = [value[key] for value in values]
             if type(None) in set(map(type, column)):  # One of several corpora lacks this field.
                 job.seen.add(key)
-                batch[key] = _all_read(column) + [None] * (job.rows(len(column)) - len(column))
+                batch[key] = all_read(column) + [None] * (job.rows(len(column)) - len(column))
                 continue
             if job.lengths is not None or not self._pads(first[key], key):
                 batch[key] = self._collate(column, key, job)
@@ -220,9 +222,10 @@ class PadCollate:
             job.seen.add(key)
             batch[key], lengths, width = self._pad(column, key, job)
             if self._gives_lengths:
-                _add(batch, first, f"{key}_lengths", lengths, "padding")
+                add_field(batch, first, f"{key}_lengths", lengths, "padding")
             if key in self._masks:
-                _add(batch, first, self._masks[key], mask_of(lengths, width), "the mask")
+                mask = mask_of(lengths, width, for_field(self._side, key, "right"))
+                add_field(batch, first, self._masks[key], mask, "the mask")
                 job.masked.add(key)
         return batch
 
@@ -230,7 +233,7 @@ class PadCollate:
         """Find the axis on which to pad a field, and check that no other varies."""
         items = as_arrays(values)
         shapes = [tuple(item.shape) for item in items]
-        axis = _for_field(self._axis, name, None)
+        axis = for_field(self._axis, name, None)
         if axis is None:
             is_2d_audio = name == "audio" and all(len(shape) == 2 for shape in shapes)
             axis = self._time_axis(shapes) if is_2d_audio else 0
@@ -273,11 +276,17 @@ class PadCollate:
         rows, width = job.rows(len(values)), max(ragged.lengths)
         if job.shape is not None:
             width = job.shape.lengths.get(name, width)
-        width = round_up(width, _for_field(self._multiple, name, 1))
-        padded = ragged.padded(rows, width, _for_field(self._pad_value, name, 0), _what(name))
+        width = round_up(width, for_field(self._multiple, name, 1))
+        value, side = for_field(self._pad_value, name, 0), for_field(self._side, name, "right")
+        padded = ragged.padded(rows, width, value, _what(name), side)
         lengths = self._unpadded_lengths(values, name)
         if lengths is None:
             lengths = ragged.lengths
+        elif side == "left":
+            raise ValueError(
+                f"Whisper's features in {_what(name)} are padded on the right already. Name the "
+                "fields to pad on the left, as in side={'input_ids': 'left'}."
+            )
         else:
             width = padded.shape[-1]
         counts = np.array(lengths + [0] * (rows - len(values)), np.int64)
@@ -303,7 +312,7 @@ class PadCollate:
 
     def _stack(self, values: Sequence[Any], name: Field | None, job: _Collation) -> Any:
         """Collate a field that isn't padded, with any rows that fill a fixed shape."""
-        values = _all_read(values)
+        values = all_read(values)
         fillers = job.rows(len(values)) - len(values)
         if isinstance(values[0], str | bytes):
             return default_collate(values + [values[0][:0]] * fillers)
@@ -318,9 +327,9 @@ class PadCollate:
         It must not pass for a real label.
         """
         if isinstance(self._pad_value, Mapping) and name in self._pad_value:
-            return _for_field(self._pad_value, name, 0)
+            return for_field(self._pad_value, name, 0)
         if dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
-            return _IGNORED_LABEL
+            return IGNORED_LABEL
         raise ValueError(
             f"This batch needs rows to fill its fixed shape, and any value of {_what(name)} in "
             "them could pass for a real one. Name one that your loss leaves out, as in "
@@ -329,10 +338,14 @@ class PadCollate:
 
 
 def without_fixed_shapes(collate_fn: Any) -> Any:
-    """Return a collate function that adds no rows to a batch.
+    """Return a collate function that adds no rows to a batch, and takes one of any size.
 
     Any other than ours comes back as it is.
     """
+    if isinstance(collate_fn, PackCollate):
+        unbounded = copy.copy(collate_fn)
+        unbounded._length = None
+        return unbounded
     if not isinstance(collate_fn, PadCollate) or collate_fn._shapes is None:
         return collate_fn
     plain = copy.copy(collate_fn)
@@ -347,6 +360,13 @@ def _checked_multiple(multiple: Any) -> Any:
     return multiple
 
 
+def _checked_side(side: Any) -> Any:
+    sides = side.values() if isinstance(side, Mapping) else [side]
+    if not all(one in ("left", "right") for one in sides):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
+    return side
+
+
 def _checked_masks(mask: Any) -> dict[Field, str]:
     masks = {} if mask is None else mask
     if not (isinstance(masks, Mapping) and all(isinstance(name, str) for name in masks.values())):
@@ -356,14 +376,6 @@ def _checked_masks(mask: Any) -> dict[Field, str]:
     if len(set(masks.values())) < len(masks):
         raise ValueError(f"Each mask needs a name of its own, but mask is {mask!r}.")
     return dict(masks)
-
-
-def _add(
-    batch: MutableMapping[Any, Any], sample: Mapping[Any, Any], name: str, value: Any, maker: str
-) -> None:
-    if name in sample or name in batch:
-        raise ValueError(f"Samples already have a field {name!r}, which {maker} would overwrite.")
-    batch[name] = value
 
 
 def _with_bucket(batch: Any, key: int) -> Any:
@@ -379,36 +391,8 @@ def _with_bucket(batch: Any, key: int) -> Any:
     return type(batch)([*batch, key])
 
 
-def _is_for_a_model(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and any(name in batch for name in _MODEL_INPUTS)
-
-
-def _model_arguments(batch: Any) -> Any:
-    """Remove the fields that a speech dataset gives every sample, and that no model takes."""
-    batch.pop("sample_rate", None)
-    if isinstance(batch.get("text"), list):
-        del batch["text"]
-    return batch
-
-
-def _all_read(values: Sequence[Any]) -> list[Any]:
-    return [value.read() if isinstance(value, Pending) else value for value in values]
-
-
-def _holds_numbers(value: Any) -> bool:
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, Number | list)
-
-
 def _what(name: Field | None) -> str:
     return "samples" if name is None else f"field {name!r}"
-
-
-def _for_field(option: Any, name: Field | None, default: Any) -> Any:
-    if isinstance(option, Mapping):
-        return option.get(name, default)
-    return option
 
 
 def _axis_beside_channels(shape: tuple[int, ...]) -> int | None:
@@ -419,28 +403,3 @@ def _axis_beside_channels(shape: tuple[int, ...]) -> int | None:
     short, long = sorted(shape)
     fits = any(short <= channels and long > samples for channels, samples in _CHANNELS_AND_SAMPLES)
     return int(shape[1] == long) if fits else None
-
-
-def _with_all_fields(samples: Sequence[Any]) -> Sequence[Any]:
-    """Return utterances from several corpora with None for each field that only the others have."""
-    names = dict.fromkeys(name for sample in samples for name in sample)
-    lacking = [name for name in names if not all(name in sample for sample in samples)]
-    needed = {"sample_rate", *_AUDIO_FIELDS, *_MODEL_INPUTS}.intersection(lacking)
-    if needed:
-        raise KeyError(
-            f"Only some samples have {min(needed)!r}. Give the parts of a sum the same kind of "
-            "transform."
-        )
-    warn(
-        f"Some samples of a batch have no {listing(sorted(lacking, key=str), len(lacking))}, and "
-        "get None."
-    )
-    return [{**names, **sample} for sample in samples]
-
-
-def _check_one_rate(samples: Sequence[Any]) -> None:
-    rates = sorted({int(sample["sample_rate"]) for sample in samples})
-    if len(rates) > 1:
-        raise ValueError(
-            f"This batch mixes the sample rates {rates}. Give the dataset sample_rate= to resample."
-        )

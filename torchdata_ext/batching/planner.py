@@ -188,16 +188,6 @@ class Planner:
         """Return one rank's share of the whole plan."""
         return self.whole_plan(epoch, ranks, earlier, settings).only(slice(rank, None, ranks))
 
-    def order_over_ranks(self, epoch: int) -> Array:
-        """Return an epoch's samples step by step, and within a step rank by rank."""
-        _, ranks = self.rank_and_count()
-        plans = [self.rank_plan(epoch, rank, ranks, (), self.settings()) for rank in range(ranks)]
-        batches = []
-        for step in range(len(plans[0].starts)):
-            for order, starts, stops in plans:
-                batches.append(order[starts[step] : stops[step]])
-        return np.concatenate(batches)
-
     def samples_per_epoch(self) -> int:
         """Return the number of samples in an epoch, over all ranks."""
         return self.counts()[1]

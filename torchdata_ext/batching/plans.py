@@ -17,9 +17,16 @@ from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.core.summary import Displayed, Summary
 
 _FORMAT = "torchdata_ext.sampler"
-_VERSION = 3
+_VERSION = 4
 
-_SINCE_VERSION_3 = {"two lengths": False, "cost": False, "mix": False, "even": True}
+_NAMED_IF_USED: PlanIdentity = {
+    "two lengths": False,
+    "cost": False,
+    "mix": False,
+    "even": True,
+    "pack": False,
+    "together": None,
+}
 """The options that an identity names only if they are in use, with what their absence means."""
 
 
@@ -40,12 +47,17 @@ class PlannedSampler(Sampler[list[int]], Displayed):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._core = object.__new__(self._core_class)
+        state = state.copy()
+        self._core = object.__new__(self._stored_core_class(state))
         state = upgrade(self._core.kind, state)
         for name in self._core.stored:
             if f"_{name}" in state:
                 setattr(self._core, name, state.pop(f"_{name}"))
         vars(self).update(state)  # A user's subclass may have attributes of its own.
+
+    def _stored_core_class(self, state: dict[str, Any]) -> type[Planner]:
+        """Return the class of a pickle's planner, and take what names it out of the state."""
+        return self._core_class
 
     @property
     def sampler(self) -> "_EpochSetter":
@@ -241,9 +253,9 @@ def _check_state(state: dict[str, Any], planner: Planner) -> None:
 
 def _differences(saved: PlanIdentity, ours: PlanIdentity) -> list[str]:
     """Describe each option that differs, and the first fingerprint, from which the rest follow."""
-    saved = {**_SINCE_VERSION_3, **saved}
+    saved = {**_NAMED_IF_USED, **saved}
     options, fingerprints = [], []
-    for name, value in {**_SINCE_VERSION_3, **ours}.items():
+    for name, value in {**_NAMED_IF_USED, **ours}.items():
         # A state of version 1, or a sampler unpickled from release 0.1, knows less about itself.
         if name not in saved or saved[name] == value:
             continue

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.batching.mix import Shares
-from torchdata_ext.batching.planner import PlanIdentity, fingerprint
+from torchdata_ext.batching.planner import PlanIdentity
 from torchdata_ext.batching.steps import interleaving, ramps, shuffled_within
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted
@@ -93,8 +93,7 @@ class Quotas:
         else:
             self._line = line_of(quotas, self.samples, _line_order(groups))
             self.batches = most_batches(self._line, self._buckets, self._batch_sizes)
-        # Stored pickles must name neither `Shares` nor the classes of the user's labels.
-        self._shares = tuple(shares._replace(labels=list(map(str, shares.labels))))
+        self._shares = shares.plain()
 
     def _find_cells(self, shares: Shares, lengths: Array, bounds: Array) -> Array:
         """Note each cell's first member, size and bucket, and return its group."""
@@ -147,13 +146,11 @@ class Quotas:
         return Shares._make(self._shares)
 
     def identity(self) -> PlanIdentity:
-        groups = fingerprint(self.shares().codes)
-        passes = fingerprint(self.shares().passes)
-        return {"mix": True, "mix's groups": groups, "mix's weights or epoch_size": passes}
+        return self.shares().identity()
 
     def _draws(self, epoch: int, seed: int) -> tuple[Array, Array]:
         """Count each cell's draws before the epoch, and in it."""
-        shift = int(_hash(seed)[0]) % ONE
+        shift = int(hashed(seed)[0]) % ONE
         earlier = epoch % ONE
         before = self._drawn_in(earlier, shift)
         return before, self._drawn_in(earlier + 1, shift) - before
@@ -172,6 +169,26 @@ class Quotas:
         """Return the buckets' bounds among the epoch's samples."""
         counts = np.bincount(self._buckets, self._draws(epoch, seed)[1], len(self._batch_sizes))
         return np.append(0, np.cumsum(counts.astype(np.int64)))
+
+    def most_from_each_bucket_on(self) -> Array:
+        """Return the most samples that any epoch draws from each bucket and all later ones.
+
+        Like `most_batches`, this slides the comb all the way.
+        """
+        lows, highs = self._line
+        shifts, moments = np.unique(-np.stack([highs, lows]) % ONE, return_inverse=True)
+        gains, losses = moments.reshape(2, -1)
+        at_first = teeth(self._line, 0)
+        cell_bounds = np.searchsorted(self._buckets, np.arange(len(self._batch_sizes) + 1))
+        changes, most = np.zeros(len(shifts), np.int64), np.zeros(len(self._batch_sizes), np.int64)
+        drawn = 0
+        for bucket in reversed(range(len(most))):
+            cells = slice(cell_bounds[bucket], cell_bounds[bucket + 1])
+            drawn += at_first[cells].sum()
+            np.add.at(changes, gains[cells], 1)
+            np.add.at(changes, losses[cells], -1)
+            most[bucket] = drawn + np.cumsum(changes[shifts > 0]).max(initial=0)
+        return most
 
     def draw(self, epoch: int, seed: int, random: np.random.RandomState) -> Array:
         """Return the epoch's samples, bucket after bucket.
@@ -215,7 +232,7 @@ class Quotas:
         # then shuffled.
         strides, offsets = np.ones_like(sizes), np.zeros_like(sizes)
         partial = spans < sizes
-        keys = _hash(seed, cells[partial], cycles[partial])
+        keys = hashed(seed, cells[partial], cycles[partial])
         strides[partial], offsets[partial] = _walks(sizes[partial], keys)
         places = shuffled_within(spans, random)
         places += np.repeat(begins - (np.cumsum(spans) - spans), spans)
@@ -270,7 +287,7 @@ def _line_order(groups: Array) -> Array:
     return order[np.arange(len(order)) - places + turned]
 
 
-def _hash(seed: int, *columns: Array) -> Array:
+def hashed(seed: int, *columns: Array) -> Array:
     """Return a random 63-bit number for each row.
 
     This is SplitMix64, since seeding a generator for each is slow.

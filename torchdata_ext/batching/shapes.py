@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.batching.buckets import BucketBatchSampler
+from torchdata_ext.batching.pack_planner import PackPlanner
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.core.warning import warn
@@ -37,6 +38,11 @@ class Shapes:
         if not isinstance(buckets, BucketBatchSampler):
             raise TypeError(
                 f"buckets must be the loader's BucketBatchSampler, not {type(buckets).__name__}."
+            )
+        if isinstance(buckets._core, PackPlanner):
+            raise ValueError(
+                "This sampler packs rows, so it has no buckets to pad to. For one fixed shape, use "
+                "PackCollate(length=...)."
             )
         self._edges = buckets.boundaries
         self._sizes = buckets.batch_sizes

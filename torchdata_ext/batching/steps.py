@@ -58,7 +58,7 @@ def in_steps(
     if random is not None:
         steps = steps[random.permutation(len(steps))]
     if costs is not None and len(steps):
-        _move_to_front(steps, _loads([padded_sizes(column, plan) for column in columns(costs)]))
+        move_to_front(steps, _loads([padded_sizes(column, plan) for column in columns(costs)]))
     return plan.only(steps.ravel())
 
 
@@ -90,7 +90,7 @@ def in_turns(
             np.maximum.reduceat(per_batch(np.maximum, column, plan), firsts)
             for column in columns(costs)
         ]
-        _move_to_front(steps, _loads([counts * column[numbers] for column in longest]))
+        move_to_front(steps, _loads([counts * column[numbers] for column in longest]))
     # After a resume, the order has gaps between the buckets. These are the gaps before each batch.
     gaps = plan.stops - np.cumsum(counts)
     # The steps have settled each batch's bucket and size. It takes that bucket's next samples.
@@ -117,7 +117,7 @@ def _loads(sizes: list[Array]) -> Array:
     return np.sum([size / (size.max() or 1) for size in sizes], axis=0)
 
 
-def _move_to_front(steps: Array, loads: Array) -> None:
+def move_to_front(steps: Array, loads: Array) -> None:
     """Move the step with the largest batch to the front, in place."""
     largest = int(loads[steps].max(axis=1).argmax())
     steps[: largest + 1] = np.roll(steps[: largest + 1], 1, axis=0)

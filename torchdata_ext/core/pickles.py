@@ -17,7 +17,8 @@ _SAMPLER = {"_even": True, "_has_seed": True, "_reads_all": False}
 _ADDED: dict[str, dict[str, Any]] = {
     "BucketBatchSampler": {**_SAMPLER, "_limits": None, "_quotas": None, "_costs": None},
     "BlockShuffleSampler": {**_SAMPLER, "_given": None, "_tiling": None},
-    "PadCollate": {"_masks": {}, "_gives_lengths": True},
+    "Mix": {"_together": None},
+    "PadCollate": {"_masks": {}, "_gives_lengths": True, "_side": "right"},
     "Shapes": {"_fullest": None},
 }
 """The attributes that some stored pickles lack, with the values that keep their behaviour."""
