@@ -293,11 +293,17 @@ def evaluation():
         for k, length in enumerate(LENGTHS)
     ]
     buckets = BucketBatchSampler(LENGTHS, max_batch_length=40)
+    place = int(os.environ.get("WORLD_SIZE", 1)), RANK
     orders = [
         {"batch_sampler": buckets, "collate_fn": PadCollate(lengths=False, buckets=buckets)},
-        {"batch_size": 3, "collate_fn": PadCollate(lengths=False)},
+        {"batch_size": 3},
+        {"batch_size": 100},
+        {"batch_size": 4, "shuffle": True, "generator": torch.Generator().manual_seed(RANK)},
+        {"batch_size": 4, "sampler": torch.utils.data.DistributedSampler(samples, *place)},
+        {"batch_sampler": BucketBatchSampler(LENGTHS, batch_size=9, distributed=True, even=False)},
     ]
     for order in orders:
+        order.setdefault("collate_fn", PadCollate(lengths=False))
         loader = DataLoader(samples, **order, num_workers=1, persistent_workers=True)
         arguments = TrainingArguments("out", use_cpu=True, report_to="none", disable_tqdm=True)
         trainer = LoaderTrainer(Model(1, 1), arguments, train_loader=loader, eval_loader=loader)
@@ -307,7 +313,71 @@ def evaluation():
             loss=loss,
             predictions=output.predictions[:, 0].tolist(),
             labels=output.label_ids.tolist(),
+            is_shuffled="shuffle" in order or "sampler" in order,
         )
+
+
+def generation():
+    """Evaluate a small Whisper by generating, and a small language model on packed rows."""
+    import transformers
+
+    from tests.batching.test_pack_collate import language_model
+    from torchdata_ext import PackCollate, PadCollate
+    from torchdata_ext.integrations import LoaderTrainer
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 40, "d_model": 8, "num_mel_bins": 4, "max_source_positions": 5}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 1, f"{part}_ffn_dim": 8}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
+    config = transformers.WhisperConfig(
+        **sizes, **tokens, decoder_start_token_id=1, begin_suppress_tokens=None, init_std=1.0
+    )
+    whisper, llama = transformers.WhisperForConditionalGeneration(config), language_model()
+    lengths = [1 + k % 5 for k in range(13)]
+    speech = [
+        {"input_features": torch.randn(4, 10), "labels": torch.full((length,), 2 + k)}
+        for k, length in enumerate(lengths)
+    ]
+    texts = [dict.fromkeys(["input_ids", "labels"], torch.randint(40, (1 + n,))) for n in lengths]
+    options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+
+    class Both(LoaderTrainer, transformers.Seq2SeqTrainer):
+        pass
+
+    def score(found):
+        log("generation", labels=found.label_ids[:, 0].tolist(), tokens=found.predictions.tolist())
+        return {}
+
+    collate = PadCollate(lengths=False, pad_value={"labels": -100})
+    for kind, order in (
+        (LoaderTrainer, {"batch_sampler": BucketBatchSampler(lengths, batch_size=3)}),
+        (Both, {"batch_size": 3}),
+    ):
+        loader = DataLoader(speech, **order, collate_fn=collate)
+        arguments = transformers.Seq2SeqTrainingArguments(
+            "out", predict_with_generate=True, generation_max_length=6, **options
+        )
+        trainer = kind(
+            whisper, arguments, train_loader=loader, eval_loader=loader, compute_metrics=score
+        )
+        log("losses", loss=trainer.evaluate()["eval_loss"])
+        trainer.predict(max_length=6)
+
+    class Speech(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({**one, "labels": one["labels"][:1]} for one in speech)
+
+    trainer.evaluate(DataLoader(Speech(), 3, collate_fn=collate))
+    if RANK == 0:
+        apart = [whisper.generate(one["input_features"][None], max_length=6) for one in speech]
+        log("apart", tokens=[one[0].tolist() for one in apart])
+    rows = BucketBatchSampler([1 + n for n in lengths], max_batch_length=12, pack=True)
+    loader = DataLoader(texts, batch_sampler=rows, collate_fn=PackCollate(length=12))
+    arguments = transformers.TrainingArguments("out", max_steps=2, save_strategy="no", **options)
+    trainer = LoaderTrainer(llama, arguments, train_loader=loader, eval_loader=loader)
+    log("losses", loss=trainer.evaluate()["eval_loss"])
+    assert trainer.train().global_step == 2
 
 
 def remove_the_trainers_hook():

@@ -149,10 +149,25 @@ def test_the_trainer_weighs_each_evaluated_sample_once_and_predicts_in_the_datas
 ):
     launch(tmp_path, ranks, "evaluation")
     runs = [run for share in logs(tmp_path, "evaluation") for run in share]
-    assert len(runs) == 2 * ranks
+    assert len(runs) == 6 * ranks
     for run in runs:
-        assert run["predictions"] == run["labels"] == list(range(COUNT))
-        # Accelerate fills up the last step with repeats, which that step's mean loss has in it.
-        assert run["loss"] == pytest.approx(
-            (COUNT - 1) / 2, abs=1e-3 if ranks == 1 or run is runs[0] else 1
-        )
+        labels = sorted(run["labels"]) if run["is_shuffled"] else run["labels"]
+        assert run["predictions"] == run["labels"] and labels == list(range(COUNT))
+        assert run["loss"] == pytest.approx((COUNT - 1) / 2, abs=1e-3)
+
+
+def test_generation_and_packed_rows_are_evaluated_alike_on_one_rank_and_on_two(tmp_path):
+    losses = []
+    for ranks in (1, 2):
+        folder = tmp_path / str(ranks)
+        folder.mkdir()
+        launch(folder, ranks, "generation")
+        apart = logs(folder, "apart")[0][0]["tokens"]
+        runs = [run for share in logs(folder, "generation") for run in share]
+        assert len(runs) == 5 * ranks and len(set(map(tuple, apart))) > 1
+        for run in runs:
+            assert run["labels"] == list(range(2, 15))
+            for found, expected in zip(run["tokens"], apart, strict=True):
+                assert found[: len(expected)] == expected and not any(found[len(expected) :])
+        losses += [[line["loss"] for line in share] for share in logs(folder, "losses")]
+    assert losses[1] == losses[2] == pytest.approx(losses[0], rel=1e-5)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from torchdata_ext import BucketBatchSampler, DataLoader, Mix, PadCollate
+from torchdata_ext import BucketBatchSampler, DataLoader, Mix, PackCollate, PadCollate
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +63,24 @@ def test_evaluation_adds_no_rows_for_fixed_shapes_and_a_data_collator_comes_firs
     trainer.evaluate()
     assert trainer.model.seen == [[0, 1, 2]]
     assert trainer_for(tmp_path, loader, {"data_collator": list}).data_collator is list
+
+
+def test_an_eval_dataset_s_batches_need_not_fit_a_packed_row(tmp_path):
+    loader = DataLoader(samples(), collate_fn=PackCollate(length=4))
+    trainer = trainer_for(tmp_path, loader, {"eval_dataset": samples(3)})
+    assert next(iter(trainer.get_eval_dataloader()))["cu_seqlens"].tolist() == [0, 2, 5, 9]
+
+
+def test_a_shuffled_eval_loader_has_the_same_batches_each_time(tmp_path):
+    loader = DataLoader(samples(), 4, shuffle=True, collate_fn=PadCollate(lengths=False))
+    trainer = trainer_for(tmp_path, loader, {"eval_loader": loader})
+    trainer.evaluate(), trainer.evaluate()
+    assert trainer.model.seen[:3] == trainer.model.seen[3:] and trainer.model.seen[0] != [
+        0,
+        1,
+        2,
+        3,
+    ]
 
 
 def test_an_eval_loader_serves_evaluation_during_training(tmp_path):

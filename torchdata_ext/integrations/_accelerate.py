@@ -87,8 +87,6 @@ def dispatches(prepared: Any) -> bool:
 
 def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: list[Any]) -> Any:
     """Wrap a loader whose sampler takes its own share, as if the job had one process."""
-    from accelerate.data_loader import prepare_data_loader
-
     replica, replicas = replica_and_count()
     if isinstance(chain[0], PlannedSampler) and chain[0]._core.needs_sharding:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -100,6 +98,13 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
             "replicas, so the ranks of one replica would get different samples. Give it "
             f"num_replicas={replicas} and rank={replica}."
         )
+    return wrap_unsharded(accelerator, loader)
+
+
+def wrap_unsharded(accelerator: Any, loader: DataLoader[Any]) -> Any:
+    """Put a loader that gives just this rank's batches in Accelerate's wrapper."""
+    from accelerate.data_loader import prepare_data_loader
+
     prepared = prepare_data_loader(
         loader,
         accelerator.device,
@@ -110,6 +115,7 @@ def _sharded_by_its_sampler(accelerator: Any, loader: DataLoader[Any], chain: li
         non_blocking=accelerator.non_blocking,
     )
     prepared = _checked(prepared)
+    prepared.base_dataloader = loader
     trim_metrics(accelerator, prepared, loader)
     return _registered(accelerator, prepared)
 

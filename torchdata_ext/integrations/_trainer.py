@@ -4,15 +4,14 @@ That builds stock loaders, and resumes by counting steps.
 """
 
 import contextlib
-import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils import data
-from transformers import Trainer, trainer
+from transformers import Seq2SeqTrainer, Trainer, trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from torchdata_ext.batching import plans
@@ -55,15 +54,32 @@ class _Epochs:
 class LoaderTrainer(Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` that trains on our loader, and keeps its state in checkpoints.
 
-    To combine it with another trainer, list it first: `class Mine(LoaderTrainer, Seq2SeqTrainer)`.
+    Given `Seq2SeqTrainingArguments(predict_with_generate=True)`, it is a `Seq2SeqTrainer` too, and
+    generates in evaluation. To combine it with another trainer, list it first:
+    `class Mine(LoaderTrainer, OtherTrainer)`.
 
     Args:
         train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its
             collate function.
-        eval_loader: The loader for `evaluate()` and `predict()`, in place of an `eval_dataset`.
+        eval_loader: The loader for `evaluate()` and `predict()`, in place of an `eval_dataset`. The
+            ranks take turns at its batches, so each sample counts once, and results are the same on
+            any number of ranks. The loss weighs each batch by its samples. With our samplers,
+            predictions come in the dataset's order, also for `compute_metrics`; packed rows stay
+            rows. An iterable dataset is shared out by Accelerate, and so is torch's batching under
+            `split_batches`, `dispatch_batches` or `eval_use_gather_object`. Its repeats in the last
+            step still count in that step's loss.
     """
 
     gather_function: Any
+    compute_metrics: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LoaderTrainer":
+        # A plain Trainer would ignore `predict_with_generate`, and score logits as if generated.
+        arguments = (dict(zip(_TRAINERS_ARGUMENTS, args, strict=False)) | kwargs).get("args")
+        generates = getattr(arguments, "predict_with_generate", False)
+        if generates and not issubclass(cls, Seq2SeqTrainer):
+            cls = type(cls.__name__, (cls, Seq2SeqTrainer), {"__module__": cls.__module__})
+        return object.__new__(cls)
 
     def __init__(
         self,
@@ -215,10 +231,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def _prepared_for_evaluation(self, loader: DataLoader[Any]) -> Any:
         # Persistent workers are kept with it.
         if self._evaluation is None or self._evaluation.loader is not loader:
-            plain = copy.copy(loader)
-            plain.collate_fn = without_fixed_shapes(loader.collate_fn)
-            prepared = prepare_loader(self.accelerator, plain)
-            self._evaluation = Evaluation(self.accelerator, loader, prepared)
+            self._evaluation = Evaluation(
+                self.accelerator, loader, self.args.eval_use_gather_object
+            )
         return self._evaluation.restarted()
 
     @contextlib.contextmanager
@@ -239,17 +254,37 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         evaluation = self._evaluation
         if evaluation is None or dataloader is not evaluation.prepared:
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        usual = self.gather_function
-        self.gather_function = evaluation.gathering_by(usual)
-        self._is_evaluating = True
+        with self._gathering_by(evaluation):
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        predictions, labels = evaluation.in_dataset_order((output.predictions, output.label_ids))
+        return output._replace(predictions=predictions, label_ids=labels)
+
+    @contextlib.contextmanager
+    def _gathering_by(self, evaluation: Evaluation) -> Iterator[None]:
+        """Have the Trainer's loop gather, average and score as this evaluation needs."""
+        gather, score = self.gather_function, self.compute_metrics
+        averages = self.args.average_tokens_across_devices
+        self.gather_function, self._is_evaluating = evaluation.gather, True
+        if score is not None and not self.args.batch_eval_metrics:
+            self.compute_metrics = evaluation.scoring_by(score)
+        if evaluation.has_a_share_for_each_rank:
+            # Each batch is weighed by its own samples, so its loss must be its own mean.
+            self.args.average_tokens_across_devices = False
         try:
-            return evaluation.in_dataset_order(super().evaluation_loop(dataloader, *args, **kwargs))
+            yield
         finally:
-            self.gather_function, self._is_evaluating = usual, False
+            self.gather_function, self.compute_metrics, self._is_evaluating = gather, score, False
+            self.args.average_tokens_across_devices = averages
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        rows = find_batch_size(inputs)
+        samples = _samples_in(inputs)
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
-        if self._evaluation is not None and self._is_evaluating and loss is not None:
-            self._evaluation.expect_loss(rows)
+        if self._evaluation is not None and self._is_evaluating:
+            self._evaluation.note_step(None if loss is None else samples)
         return loss, logits, labels
+
+
+def _samples_in(batch: Any) -> int | None:
+    if isinstance(batch, Mapping) and "cu_seqlens" in batch:  # One row has them all.
+        return len(batch["cu_seqlens"]) - 1
+    return find_batch_size(batch)
