@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.harness import installed, parse_arguments
 from torchdata_ext import BucketBatchSampler, Mix
-from torchdata_ext.batching.steps import padded_sizes
+from torchdata_ext.batching.steps import padded_sizes, per_batch
 
 BUDGET = 200
 
@@ -153,6 +153,56 @@ def mixing(arguments):
     )
 
 
+def packing(arguments):
+    """A sampler is built once, and plans each epoch before its first row."""
+    random, count = np.random.default_rng(0), 10**6
+    tokens = random.lognormal(6, 1, count).clip(1, 4096).astype(np.int64)
+    languages = Mix(random.choice(4, count, p=[0.85, 0.1, 0.04, 0.01]), exponent=0.5)
+    cases = {
+        "tokens in rows of 4,096": (tokens, 4096, None),
+        "the same, mixed": (tokens, 4096, languages),
+        "1-20 s in rows of 30 s": (random.uniform(1, 20, count), 30, None),
+    }
+    if (seconds := librispeech_durations()) is not None:
+        seconds = random.choice(seconds[seconds <= 30], count)
+        cases["LibriSpeech in 30 s"] = (seconds, 30, None)
+        cases["LibriSpeech in 200 s"] = (seconds, 200, None)
+    print(
+        f"\nPacking a million samples (target: 2 s an epoch, and rows 97% full)\n  {'':<26}"
+        f"{'rows':>9}{'full':>9}{'meet again':>12}{'building':>11}{'an epoch':>11}"
+    )
+    for name, (lengths, budget, mix) in cases.items():
+        began = time.perf_counter()
+        sampler = BucketBatchSampler(lengths, max_batch_length=budget, pack=True, mix=mix)
+        building, times, plans = time.perf_counter() - began, [], []
+        for epoch in range(3):
+            began = time.perf_counter()
+            plans.append(sampler._core.whole_plan(epoch, 1))
+            times.append(time.perf_counter() - began)
+        sums = per_batch(np.add, lengths, plans[0])
+        assert sums.max() <= budget and {len(plan.starts) for plan in plans} == {len(sampler)}
+        assert mix or np.array_equal(np.sort(plans[0].order), np.arange(count))
+        first, second = map(pairs_in, plans[:2])
+        again = np.isin(first, second).mean()
+        print(
+            f"  {name:<26}{len(sampler):>9,}{sums.mean() / budget:>9.2%}{again:>12.4%}"
+            f"{building:>9.2f} s{statistics.median(times):>9.2f} s"
+        )
+
+
+def pairs_in(plan, samples=100_000):
+    """Return a number for each pair of batch-mates among the dataset's first samples."""
+    by_start = np.argsort(plan.starts)
+    rows = np.repeat(by_start, (plan.stops - plan.starts)[by_start])
+    kept = plan.order < samples
+    order, rows, pairs = plan.order[kept].astype(np.int64), rows[kept], []
+    for gap in range(1, np.bincount(rows).max()):
+        same = rows[gap:] == rows[:-gap]
+        one, other = order[gap:][same], order[:-gap][same]
+        pairs.append(np.minimum(one, other) * samples + np.maximum(one, other))
+    return np.unique(np.concatenate(pairs))
+
+
 def scale(arguments):
     lengths = np.random.default_rng(0).uniform(1, 20, 10**7)
     times = []
@@ -191,7 +241,9 @@ def scale(arguments):
 
 
 if __name__ == "__main__":
-    workloads = {run.__name__: run for run in (librispeech, others, two_lengths, scale, mixing)}
+    workloads = {
+        run.__name__: run for run in (librispeech, others, two_lengths, scale, mixing, packing)
+    }
     parsed = parse_arguments(__doc__, workloads)
     for workload in parsed.workloads:
         workloads[workload](parsed)
