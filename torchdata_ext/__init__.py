@@ -3,6 +3,7 @@
 from torchdata_ext.batching.block_shuffle import BlockShuffleSampler
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.mix import Mix
+from torchdata_ext.batching.packing import PackCollate
 from torchdata_ext.batching.padding import PadCollate
 from torchdata_ext.caching.cached import Cached
 from torchdata_ext.caching.shared_list import SharedList
@@ -37,6 +38,7 @@ __all__ = [
     "LogMel",
     "LogSpectrogram",
     "Mix",
+    "PackCollate",
     "PadCollate",
     "SeqbinAudioDataset",
     "SeqbinReader",

@@ -3,6 +3,9 @@
 PLACES = {
     "mix_threads_from": "batching.quotas:_MANY",
     "mix_on_threads": "batching.quotas:run_all",
+    "packing_attempts": "batching.pack_planner:_ATTEMPTS",
+    "packing_template_samples": "batching.pack_planner:_TEMPLATE_SAMPLES",
+    "packing_template_rows": "batching.pack_planner:_TEMPLATE_ROWS",
     "patches_listed_up_to": "batching.block_shuffle:_LISTED",
     "patch_plan_page": "batching.computed_plan:_PAGE",
     "patch_plan_strips": "batching.computed_plan:_STRIPS",
