@@ -3,6 +3,7 @@
 from torchdata_ext.batching.block_shuffle import BlockShuffleSampler
 from torchdata_ext.batching.buckets import BucketBatchSampler
 from torchdata_ext.batching.mix import Mix
+from torchdata_ext.batching.packing import PackCollate
 from torchdata_ext.batching.padding import PadCollate
 from torchdata_ext.caching.cached import Cached
 from torchdata_ext.caching.shared_list import SharedList
@@ -39,6 +40,7 @@ __all__ = [
     "LogMel",
     "LogSpectrogram",
     "Mix",
+    "PackCollate",
     "PadCollate",
     "Reverb",
     "SeqbinAudioDataset",
