@@ -19,17 +19,23 @@ class BucketBatchSampler(PlannedSampler):
     """A batch sampler that puts samples of similar length together, so that batches pad little.
 
     Each sample comes once an epoch, unless a `mix` says otherwise, and `len()` is the same in every
-    epoch.
+    epoch. It works under torch's loader too. A NaN, negative or over-budget length is refused, and
+    our loader refuses a sampler with fewer lengths than the dataset has samples.
+
+    A saved epoch resumes on any number of ranks, but not with other lengths or options. To change
+    those between epochs, leave the state out and call `set_epoch`.
 
     Args:
         lengths: The length of each sample, in any unit, such as `dataset.durations`. With the shape
-            `[N, 2]`, such as seconds and tokens, buckets go by both.
+            `[N, 2]`, such as seconds and tokens, buckets go by both, which takes several times as
+            many.
         batch_size: The most samples in a batch.
         max_batch_length: The most that count × longest may be, in the unit of `lengths`. With two
             lengths, one number bounds the first, and a pair bounds each.
         cost: A function from an array of lengths to what they take of `max_batch_length`, such as
             `lambda d: d + d * d / 30` for attention. With two lengths it gives one number for each
-            sample, or two.
+            sample, or two. It is called only while the sampler is built. `boundaries`, `padding`
+            and a mix's shares stay in the unit of the lengths.
         pack: Make each batch a row for `PackCollate`: `max_batch_length` then bounds the summed
             length, or summed cost. Rows are filled from shuffled windows of samples, so they are
             new in each epoch. They are about 99% full where the lengths allow it and an epoch has
@@ -37,12 +43,14 @@ class BucketBatchSampler(PlannedSampler):
             same. It takes one length for each sample, and no `num_buckets`, `boundaries`,
             `sortagrad` or `drop_last`.
         mix: A `Mix`, by which each epoch is drawn.
-        num_buckets: How many ranges of length to batch within. By default it grows with the number
-            of batches.
+        num_buckets: How many ranges of length to batch within. By default it grows with the root of
+            the number of batches, up to 128, and it may be up to 1,000. More buckets pad less, but
+            batch-mates meet again more often.
         boundaries: Upper edges of buckets, inclusive, instead of the ones that pad least. With two
-            lengths, they are pairs, or edges of the first alone.
-        shuffle: If false, batches run from the shortest samples to the longest. With `pack`, or
-            a mix with `together`, they are instead the same in every epoch.
+            lengths, they are pairs, or edges of the first alone. A sample goes to the first pair,
+            in sorted order, that holds it.
+        shuffle: If false, batches run from the shortest samples to the longest. With `pack`, or a
+            mix with `together`, they are instead the same in every epoch.
         seed: Together with the epoch's number, this decides the order. Give every rank the same. By
             default it is the `seed` of our loader, or else 0.
         drop_last: Leave out each bucket's partial batch. With a mix, its samples wait until they

@@ -36,11 +36,17 @@ class Mix(Displayed):
     Pass it to `BucketBatchSampler` as `mix`.
 
     Groups may be corpora, languages, speakers or classes. A group with a large share is repeated,
-    and one with a small share goes on in the next epoch from where it stopped.
+    and one with a small share goes on in the next epoch from where it stopped. No sample comes
+    again before all the others of its group and bucket have come. Each group is spread evenly
+    through the epoch, and an epoch has the same samples on any number of ranks.
+
+    A group's share is within 1% of its weight once it has had about 500 draws, or three times as
+    many with `drop_last`. A tiny group with a large share can have a sample twice in a batch. With
+    two lengths, shares are measured in the first.
 
     Args:
         groups: A label for each sample, or a sum of datasets such as `a + b + c`, whose parts count
-            from 0.
+            from 0 however it is bracketed.
         weights: Each group's share of the epoch's summed length, on any scale: a mapping from label
             to weight, or a list in the order of the parts or of the sorted labels. A weight of 0
             leaves the group out.

@@ -59,7 +59,8 @@ class PadCollate:
     """A collate function that pads arrays to the longest in the batch, and gives their lengths.
 
     A dict gains `<name>_lengths`. In a tuple or a bare sample, a padded field becomes a
-    `(padded, lengths)` pair. Other fields collate as in torch.
+    `(padded, lengths)` pair. Other fields collate as in torch, except that one which is None
+    anywhere in the batch becomes a list.
 
     Args:
         fields: The keys or tuple positions to pad. By default, every array with at least one axis,
@@ -67,18 +68,21 @@ class PadCollate:
         pad_value: One value, or a mapping from field to value, with 0 for the rest.
         axis: The sample's axis to pad, or a mapping from field to axis. By default the first, and
             for 2-D `audio` its time axis. If a batch doesn't show which that is, you are asked for
-            it.
+            it. Give it whenever `audio` holds features.
         multiple: Round the padded length up to a multiple of this, or a mapping from field to that.
         buckets: The loader's sampler, for fixed shapes. Each batch is then padded to its bucket's
             edge, filled up to the bucket's size with rows of length 0, and gains `bucket`, a number
             that stands for its shape. In those rows a signed integer is -100 and a string is empty.
-            Other numbers need a `pad_value` by name.
+            Other numbers need a `pad_value` by name. Their mask is all 0, which some models refuse;
+            `drop_last=True` avoids such rows, except in batches that are split to even out the
+            ranks. A sample that is longer than its bucket allows is never cut: its batch moves to
+            the smallest shape that holds it.
         scale: For fixed shapes, a field's items for each unit of the sampler's lengths, such as the
             sample rate, or a mapping from field to that. The edge times this is rounded up. For
             buckets on two lengths, it names two fields in the order of the lengths, or gives each
-            field a pair.
+            field a pair. With a mapping, only those fields are fixed.
         mask: A mapping from a padded field of a dict to the name of a new one,
-            `[batch, padded length]`, that is 1 for data and 0 for padding.
+            `[batch, padded length]`, that is int32, with 1 for data and 0 for padding.
         lengths: If false, no lengths are given. A batch with `input_features`, `input_values` or
             `input_ids` is then taken to be a model's arguments, and also leaves out `sample_rate`,
             `bucket` and a `text` of strings.
