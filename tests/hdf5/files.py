@@ -16,6 +16,23 @@ try:
 except ImportError:  # `make gpu` runs without it.
     THROUGH_H5PY = {"compression": "lzf"}
 
+STORAGES = [
+    lambda shape: {},
+    lambda shape: {"chunks": tuple(-(-size // 2) for size in shape)},
+    lambda shape: {"chunks": tuple(-(-size // 2) for size in shape), "compression": "gzip"},
+    lambda shape: {"chunks": (1, *shape[1:]), "compression": "gzip"},
+    lambda shape: THROUGH_H5PY,
+]
+"""Each gives h5py's options for a dataset of that shape."""
+
+
+def padded(values, axes, width, pad):
+    """Pad these axes with NumPy, as a column with that `pad` is."""
+    widths = [(width, width) if axis in axes else (0, 0) for axis in range(values.ndim)]
+    if isinstance(pad, str):
+        return np.pad(values, widths, pad)
+    return np.pad(values, widths, constant_values=pad)
+
 
 def write(path, options=None, **columns):
     with h5py.File(path, "w") as file:

@@ -29,6 +29,21 @@ class Cut(NamedTuple):
         return np.empty(lengths_of(self.picks), _NOTHING)[self.rest].shape
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def leading(self, axes: int) -> "Cut":
+        """Return what this cut does to so many of the first axes."""
+        spanned = len(self.picks) - sum(map(axes_in, self.rest))
+        steps: list[Any] = []
+        for step in self.rest:
+            steps += [_ALL] * spanned if step is Ellipsis else [step]
+        count = 0
+        while sum(map(axes_in, steps[:count])) < axes:
+            count += 1
+        return Cut(self.picks[:axes], tuple(steps[:count]))
+
+    @property
     def only_reshapes(self) -> bool:
         """Whether `rest` leaves every value where it is."""
         for step in self.rest:

@@ -1,5 +1,6 @@
 """What a user asks of one key."""
 
+import dataclasses
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -12,10 +13,13 @@ import numpy as np
 import torch
 
 from torchdata_ext.compose.fetch import NUMPY_DTYPES, TORCH_DTYPES
+from torchdata_ext.core.pickles import upgrade
 from torchdata_ext.storage.filenames import PathLike
 
 WindowSpec = int | range | Sequence[int | range] | None
 """A window as users give it: over rows, or with an entry for each of the leading axes."""
+
+_PAD_MODES = ("edge", "reflect")
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,24 @@ class Column:
     Args:
         path: The dataset's path, relative to the source, which is a file or a group. `"."` is the
             source itself. It may also be a sparse matrix, which gives dense rows, or anndata's
-            categories or nullable values.
+            categories or nullable values. With `stack` or `concat` it is a list of datasets, and
+            the other options apply to each. An entry may be a `Column` with options of its own,
+            other than `window` and `pad`.
         file: A function from a main file's `Path` to that of the companion file which has this
             dataset.
         align: `"linspace"` reads n rows beside m main rows at `linspace(0, n - 1, m)`, rounded
             down.
         dtype: A NumPy or torch dtype to convert numbers to, or `bytes` for opaque, string or uint8
             rows. A number outside its range is a `DataError`, and so is NaN for an integer.
-        axis: The axis that counts samples.
+        axis: The axis that counts samples, which then comes first. A tuple gives the dataset's axis
+            for each entry of the window. The other axes stay whole, and all keep their places, so
+            `(1, 2, 3)` gives patches of `[channel, z, y, x]`. A row is the dataset at one place on
+            the first of these axes.
         window: This column's own window: a number of rows, or a `range` of them relative to the
-            sample's row. A tuple of these is a patch over the leading axes.
-        pad: `"edge"` or a number, for the places of the window that lie outside the source, on any
-            of its axes. It adds a mask of the window's shape.
+            sample's row. A tuple of these is a patch over the leading axes, or those of `axis`.
+        pad: `"edge"`, `"reflect"` or a number, for the places of the window that lie outside the
+            source or episode, on any of its axes. The words mean what they do in `numpy.pad`. It
+            adds a mask that has the window's axes, in the order that they have in the sample.
         whole: Every sample of a source gets the whole dataset.
         attribute: Every sample of a source gets this attribute of `path`.
         ragged: Shapes may differ from source to source, so a batch is a list. After a `transform`,
@@ -56,6 +66,13 @@ class Column:
             that isn't listed is a `DataError`.
         join: `"position"` joins files, and the parts of a sum, although their genes, coordinates or
             units differ.
+        stack: Put the datasets of `path` side by side on a new axis, at this place in a row. The
+            window's first axis isn't counted, so 0 gives `[time, dataset, y, x]`. To put the new
+            axis before that one too, count from the end: -4 gives `[dataset, z, y, x]`. They must
+            be numbers of one shape, and get a type that holds them all. Each has its own cache.
+        concat: Put them end to end on this axis of a row instead, which no patch may run over. A
+            dataset that lacks just that axis takes one place on it, as a surface field does among
+            pressure levels.
 
     `Column.SOURCE` gives a sample's position in `dataset.sources`, and `Column.ROW` its row there,
     or for patches the origin, as a vector.
@@ -64,14 +81,14 @@ class Column:
     SOURCE: ClassVar["Column"]
     ROW: ClassVar["Column"]
 
-    path: str
+    path: "str | Sequence[str | Column]"
     _: KW_ONLY
     file: Callable[[Path], PathLike] | None = None
     align: Literal["linspace"] | None = None
     dtype: Any = None
-    axis: int = 0
+    axis: int | Sequence[int] = 0
     window: WindowSpec = None
-    pad: Literal["edge"] | float | None = None
+    pad: Literal["edge", "reflect"] | float | None = None
     whole: bool = False
     attribute: str | None = None
     ragged: bool = False
@@ -81,8 +98,11 @@ class Column:
     fields: Sequence[str] | None = None
     categories: Sequence[Any] | None = None
     join: Literal["position"] | None = None
+    stack: int | None = None
+    concat: int | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "axis", _plain_axis(self.axis))
         self._check_options()
         # As plain values, which compare and print in full, and which the caller can't change later.
         if is_patch(self.window):
@@ -93,23 +113,37 @@ class Column:
             object.__setattr__(self, "fields", _member_names(self.fields, self.dtype))
         if self.categories is not None:
             object.__setattr__(self, "categories", _category_names(self.categories))
+        if not isinstance(self.path, str):
+            object.__setattr__(self, "path", tuple(self.path))
+            _check_members(self)
+
+    def _check_path(self) -> None:
+        axes = [operator.index(axis) for axis in (self.stack, self.concat) if axis is not None]
+        if isinstance(self.path, list | tuple):
+            if len(axes) != 1:
+                raise ValueError(
+                    f"To make one key of {self.path!r}, give Column either stack= for a new axis "
+                    "or concat= for one that they have."
+                )
+        elif not isinstance(self.path, str) or not self.path:
+            raise TypeError(f"A key must be an HDF5 path or a Column, not {self.path!r}.")
+        elif axes:
+            raise ValueError(f"stack and concat take a list of datasets, such as [{self.path!r}].")
 
     def _check_options(self) -> None:
-        if not isinstance(self.path, str) or not self.path:
-            raise TypeError(f"A key must be an HDF5 path or a Column, not {self.path!r}.")
+        self._check_path()
         if self.file is not None and not callable(self.file):
             raise TypeError("file must be a function from a main file's Path to its companion's.")
         if self.align not in (None, "linspace"):
             raise ValueError(f'align must be "linspace" or None, not {self.align!r}.')
-        if not (self.pad in (None, "edge") or isinstance(self.pad, Real)):
-            raise ValueError(f'pad must be "edge" or a number, not {self.pad!r}.')
+        if not (self.pad in (None, *_PAD_MODES) or isinstance(self.pad, Real)):
+            raise ValueError(f'pad must be "edge", "reflect" or a number, not {self.pad!r}.')
         row_options = self.align, self.axis, self.window, self.pad
         if not has_rows(self) and row_options != (None, 0, None, None):
             raise ValueError(
                 "A whole dataset or an attribute has no rows, so it takes no align, axis, window "
                 "or pad."
             )
-        operator.index(self.axis)
         if not has_rows(self) and (self.select is not None or self.offsets is not None):
             raise ValueError(
                 "A whole dataset or an attribute has no rows, so it takes neither select nor "
@@ -133,11 +167,92 @@ class Column:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle keeps its meaning, and one that has None for `decode` stands for the stored
         # numbers.
-        vars(self).update(state, decode=bool(state.get("decode")))
+        vars(self).update(upgrade("Column", state), decode=bool(state.get("decode")))
 
 
 class Identity(Column):
     """This column is read from no file: it is `Column.SOURCE` or `Column.ROW`."""
+
+
+def members_of(column: Column) -> list[Column]:
+    """Return a column for each dataset of a key. Unless it joins several, that is itself."""
+    if isinstance(column.path, str):
+        return [column]
+    members = []
+    for entry in column.path:
+        own = _given_options(entry) if isinstance(entry, Column) else {"path": entry}
+        members.append(dataclasses.replace(column, stack=None, concat=None, **own))
+    return members
+
+
+def _given_options(column: Column) -> dict[str, Any]:
+    options = {}
+    for option in dataclasses.fields(Column):
+        value = getattr(column, option.name)
+        # By type too, since NumPy's float64 is equal to None.
+        if type(value) is not type(option.default) or value != option.default:
+            options[option.name] = value
+    return options
+
+
+def _check_members(column: Column) -> None:
+    if not column.path:
+        raise ValueError("stack and concat need at least one dataset.")
+    for entry in column.path:
+        is_column = type(entry) is Column and isinstance(entry.path, str)
+        if not (is_column or isinstance(entry, str)):
+            raise TypeError(f"stack and concat take paths, or Columns of one path, not {entry!r}.")
+        if isinstance(entry, Column) and (entry.window is not None or entry.pad is not None):
+            raise ValueError(
+                f"The datasets of one key share their window and pad, so move those from "
+                f"{entry.path!r} to the Column around it."
+            )
+    members = members_of(column)
+    if any(member.ragged or member.offsets is not None for member in members):
+        raise ValueError(
+            "stack and concat need rows of one shape, so they go with neither ragged nor offsets. "
+            "Give each dataset a key of its own."
+        )
+    if len(set(map(has_rows, members))) > 1:
+        raise ValueError(
+            "stack and concat can't join rows with a whole dataset or an attribute. Give that a "
+            "key of its own."
+        )
+
+
+def path_of(column: Column) -> str:
+    """Return the path of a column that has one dataset, as all do that `members_of` gives."""
+    assert isinstance(column.path, str)
+    return column.path
+
+
+def sample_axis(column: Column) -> int:
+    """Return the dataset's axis that counts samples, which may be negative."""
+    return column.axis[0] if isinstance(column.axis, Sequence) else int(column.axis)
+
+
+def patch_axes(column: Column, ndim: int) -> tuple[int, ...] | None:
+    """Return the axis of a row for each entry of the window after the first, if `axis` tells.
+
+    Args:
+        ndim: The dataset's number of axes.
+    """
+    if not isinstance(column.axis, Sequence):
+        return None
+    first, *later = (axis % ndim for axis in column.axis)
+    return tuple(axis if axis < first else axis - 1 for axis in later)
+
+
+def _plain_axis(axis: Any) -> int | tuple[int, ...]:
+    try:
+        if not np.ndim(axis):
+            return operator.index(axis)
+        axes = tuple(map(operator.index, axis))
+    except TypeError:
+        raise TypeError(f"axis must be a number, or a tuple of numbers, not {axis!r}.") from None
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name at least one axis, and each only once, not {axis!r}.")
+    return axes
 
 
 def has_rows(column: Column) -> bool:

@@ -37,14 +37,16 @@ from torchdata_ext.compose.stacking import Stacked, Transform, identity_of, step
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.summary import Displayed, Summary
-from torchdata_ext.hdf5.column import Column, as_patch, is_patch
+from torchdata_ext.hdf5.column import Column, Identity, as_patch, is_patch, path_of
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.categories import listings_of
 from torchdata_ext.hdf5.readers import kinds
 from torchdata_ext.hdf5.readers.base import ColumnReader
-from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims
-from torchdata_ext.hdf5.samples.sample_reader import SampleOptions, SampleReader
-from torchdata_ext.hdf5.samples.where import Where
+from torchdata_ext.hdf5.samples.keys import Keys, SampleForm
+from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims, claims_of_key
+from torchdata_ext.hdf5.samples.options import SampleOptions
+from torchdata_ext.hdf5.samples.sample_reader import SampleReader
+from torchdata_ext.hdf5.samples.where import RowConditions, Where
 from torchdata_ext.hdf5.scan.column_index import HDF5Files
 from torchdata_ext.hdf5.scan.indexing import open_index
 from torchdata_ext.hdf5.scan.keys import default_keys
@@ -56,8 +58,6 @@ from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".nc", ".nc4", ".nxs", ".mat", ".h5ad", ".loom")
-
-ColumnKey = str | Column
 
 
 class _JoinedReader(NamedTuple):
@@ -77,12 +77,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     Args:
         files: A path or URL, a folder or a glob, in natural order, or a list, in its own order.
         keys: One HDF5 path or `Column` gives bare samples, a sequence gives tuples, and a mapping
-            gives dicts. None gives a dict of all the datasets.
+            gives dicts, which may be nested. `column()` and `where` know a nested key by a name
+            such as `"obs/state"`. None gives a dict of all the datasets.
         groups: A pattern such as `"data/demo_*"`, or several. Each group that matches is a source
             of rows, as each file is otherwise, and keys are relative to it. A function takes an
             open `h5py.File` and returns its names.
         window: A sample is this many consecutive rows of one source. A tuple gives patches of that
-            shape over the leading axes of each dataset, numbered in C order within a source.
+            shape over the leading axes of each dataset, or those of `Column(axis=...)`, numbered in
+            C order within a source.
         stride: The distance from one sample to the next, on every axis or as a tuple for each.
         cover: On each axis, add one more window flush with the far edge if the stride leaves a
             rest.
@@ -90,6 +92,13 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             the files have times, these must run on from one source to the next.
         where: A function that takes a mapping from name to one source's whole column, and returns a
             mask of the rows to keep. The columns are decoded, and categories are their names.
+            A window is kept only if all its rows are.
+        starts: A function like `where`, which judges only the row at which a sample starts. That is
+            its `Column.ROW`, from which its windows count.
+        episodes: The path of a dataset that is true, or 1, at each episode's last row, or a
+            function like `where` that gives such a mask. Windows stay within an episode and are
+            padded at its ends, and `stride` counts from its start. A source's end also ends an
+            episode, unless `continuous`. `Column.SOURCE` and `Column.ROW` still refer to sources.
         transform: A function that maps a sample to a sample, or a list of them, which are applied
             in order.
         batch_transform: A function that maps a batch to a batch, after `transform`. In a sum, it
@@ -109,7 +118,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def __init__(
         self,
         files: PathLike | Iterable[PathLike],
-        keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey] | None = None,
+        keys: Keys | None = None,
         *,
         groups: str | Sequence[str] | Callable[[h5py.File], Iterable[str]] | None = None,
         window: int | Sequence[int] | None = None,
@@ -117,6 +126,8 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         cover: bool = False,
         continuous: bool = False,
         where: Where | None = None,
+        starts: Where | None = None,
+        episodes: str | Where | None = None,
         transform: Transform = None,
         batch_transform: Callable[[Any], Any] | None = None,
         locking: bool | None = None,
@@ -133,6 +144,8 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         if min(strides, default=0) < 1 or operator.index(cache_bytes) < 0:
             raise ValueError("stride must be at least 1, and cache_bytes at least 0.")
         patch = as_patch(window)
+        conditions = RowConditions(where, starts, episodes)
+        conditions.check()
         store = store_for(index_cache)
         began = time.perf_counter()
         self.transform, self.batch_transform = transform, batch_transform
@@ -140,8 +153,8 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             found = paths.find_files(_without_handles(files), _is_hdf5_name, "HDF5 files")
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
             keys = default_keys(found, patterns, locking) if keys is None else keys
-            self._form = _form_of(keys)
-            names, columns = _named_columns(keys)
+            self._form = SampleForm(keys)
+            columns = self._form.columns
             file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
             index = open_index(found, columns, patterns, file_set, began, continuous=continuous)
             # Before shapes are compared, since other genes or another grid explain more.
@@ -150,7 +163,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
                 later_axes = () if continuous else (as_patch(column.window) or patch)[1:]
                 claims.append(agreed_claims(column_index, column, later_axes))
             options = SampleOptions(
-                names=names,
+                keys=self._form.keys,
                 columns=columns,
                 window=patch if is_patch(window) else next(iter(patch), None),
                 stride=strides if isinstance(stride, Sequence) else strides[0],
@@ -158,19 +171,19 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
                 continuous=continuous,
                 cache_bytes=cache_bytes,
             )
-            self._sample_reader = SampleReader(index, options, where)
+            self._sample_reader = SampleReader(index, options, conditions)
         readers = self._sample_reader.readers
         self._stackable = all(reader.is_stackable for reader in readers)
         self._needs_lists = any(reader.needs_list for reader in readers)
         self._meanings = {}
-        for number, (name, reader) in enumerate(zip(names, readers, strict=True)):
-            if reader.pad is not None and self._form is dict and f"{name}_mask" in names:
-                raise ValueError(f"Padding {name!r} adds '{name}_mask', which is already a key.")
-            if claims[number] or reader.categories is not None:
-                listings = listings_of(index.columns[number])
-                is_given = columns[number].categories is not None
-                meaning = KeyMeaning(name, claims[number], listings, reader.categories, is_given)
-                self._meanings[self._places()[number]] = meaning
+        for key, reader in zip(self._form.keys, readers, strict=True):
+            first = key.numbers[0]
+            own = claims_of_key([claims[number] for number in key.numbers])
+            if own or reader.categories is not None:
+                listings = listings_of(index.columns[first])
+                is_given = columns[first].categories is not None
+                meaning = KeyMeaning(key.name, own, listings, reader.categories, is_given)
+                self._meanings[key.place] = meaning
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is ConcatHDF5Dataset:  # A subclass may keep its arguments under their names.
@@ -187,8 +200,15 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         """The `file` and `group` of each source, in order."""
         return self._sample_reader.sources
 
-    def _named_reader(self, name: str | int) -> tuple[str, ColumnReader]:
+    def _named_reader(self, name: str | int | Column) -> tuple[str, ColumnReader]:
         sample_reader = self._sample_reader
+        if isinstance(name, Identity):
+            return path_of(name), sample_reader.identity_reader(name)
+        if isinstance(name, Column):
+            raise TypeError(
+                "A key goes by its name or position. Only Column.SOURCE and Column.ROW are "
+                "available without being keys."
+            )
         if not isinstance(name, str):
             return sample_reader.names[name], sample_reader.readers[name]
         for known, reader in sample_reader.outputs:
@@ -197,13 +217,14 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         keys = listing(sample_reader.names, len(sample_reader.names))
         raise KeyError(f"There is no key {name!r}. The keys are {keys}.")
 
-    def column(self, name: str | int) -> LazyColumn:
+    def column(self, name: str | int | Column) -> LazyColumn:
         """Return one key as a lazy array over all files.
 
         Item i is its value in sample i, before any transform.
 
         Args:
-            name: The key's name, or its position in `keys`.
+            name: The key's name, or its position among the keys. `Column.SOURCE` and `Column.ROW`
+                need not be keys. In a sum, each part numbers its own sources.
         """
         name, reader = self._named_reader(name)
         has_objects = reader.ragged or kind_of(reader.dtype) == "text"
@@ -247,7 +268,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         if indices.ndim == 0:
             if is_untransformed:
                 columns = self._sample_reader.read(indices[None])
-                return self._shaped(list(map(values.to_sample, columns)))
+                return self._form.filled(list(map(values.to_sample, columns)))
             return read_alone(self, indices[None], None, ignore_position)[0]
         batch = as_batch(self._samples(indices, None, ignore_position, as_one=True))
         if self.batch_transform is None:
@@ -274,9 +295,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         columns: Any = sample_reader.read_run(plan, start, stop)
         if columns is None:
             return None
-        if self._form is str:
+        if self._form.root is None:
             return convert(columns[0])
-        return self._shaped(list(map(convert, columns)))
+        return self._form.filled(list(map(convert, columns)))
 
     def _samples(
         self,
@@ -292,31 +313,18 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
 
         def each() -> list[Any]:
             samples = zip(*map(values.to_samples, columns), strict=True)
-            return list(map(self._shaped, samples))
+            return list(map(self._form.filled, samples))
 
         if steps and len(indices):
             return _transformed(each(), steps, sample_reader, indices, on_sample)
         if self._stackable:
-            return Stacked(self._shaped(list(map(torch.from_numpy, columns))), len(indices), each)
+            batch = self._form.filled(list(map(torch.from_numpy, columns)))
+            return Stacked(batch, len(indices), each)
         # Text stays a list in our batches, which isn't quite what a collate function makes of it.
         if as_one or self._needs_lists or self.batch_transform is not None:
-            batch = self._shaped(list(map(values.to_batch, columns)))
+            batch = self._form.filled(list(map(values.to_batch, columns)))
             return Stacked(batch, len(indices), each, has_lists=self._needs_lists)
         return each()
-
-    def _shaped(self, found: Sequence[Any]) -> Any:
-        """Give a value for each of the sample reader's outputs the form that `keys` had."""
-        sample_reader = self._sample_reader
-        if self._form is dict:
-            pairs = zip(sample_reader.outputs, found, strict=True)
-            return {name: value for (name, _), value in pairs}
-        if len(found) > len(sample_reader.readers):
-            each, grouped = iter(found), []
-            for reader in sample_reader.readers:
-                value = next(each)
-                grouped.append(value if reader.pad is None else (value, next(each)))  # Its mask.
-            found = grouped
-        return tuple(found) if self._form is tuple else found[0]
 
     def _batch_step(self) -> Callable[[Any], Any] | None:
         return self.batch_transform
@@ -324,7 +332,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
     def _join_key(self) -> Hashable:
         batch_step = None if self.batch_transform is None else identity_of(self.batch_transform)
         steps = map(identity_of, steps_of(self.transform))
-        return self._sample_reader.likeness, self._form, batch_step, *steps
+        return self._sample_reader.likeness, self._form.root, batch_step, *steps
 
     def _joined(self, datasets: Sequence[Any], whole: OuterSum) -> tuple[Read, list[range]]:
         parts = [dataset._sample_reader for dataset in datasets]
@@ -348,11 +356,6 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         joined = whole.memo[likeness] = _JoinedReader(reader, spans)
         return joined
 
-    def _places(self) -> Sequence[Hashable]:
-        """Return where each key is in a sample, by which the parts of a sum match their keys."""
-        names = self._sample_reader.names
-        return names if self._form is dict else range(len(names))
-
     def _renumbered(self, whole: Meanings) -> "ConcatHDF5Dataset":
         keys = renumbered_keys(self._meanings, whole)
         is_subclassed = overrides(self, "__getitem__", "__getitems__")
@@ -360,9 +363,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             reason = "a part's own code or transform may count on those that it has"
             raise other_codes(whole[keys[0]].name, reason)
         categories = {}
-        for number, place in enumerate(self._places()):
-            if place in keys:
-                categories[number] = whole[place].categories or []
+        for key in self._form.keys:
+            if key.place in keys:
+                categories[key.numbers[0]] = whole[key.place].categories or []
         other = copy.copy(self)
         other._sample_reader = self._sample_reader.renumbered(categories)
         other._meanings = {**self._meanings, **{key: whole[key] for key in keys}}
@@ -398,6 +401,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
                 f"Sources that are shorter than the window give no samples: {short:,} of "
                 f"{len(self.sources):,}.\n{note}"
             )
+        short = self._sample_reader.grid.short_episodes
+        if short:
+            note = f"Episodes that are shorter than the window give no samples: {short:,}.\n{note}"
         return Summary(title, ("key", "sample", "storage", "read path"), rows, note)
 
 
@@ -445,27 +451,6 @@ def _transformed(
     if len(samples) > 1:
         on_sample(NO_SAMPLE)
         fetch.unmark()
-
-
-def _form_of(keys: object) -> type:
-    """Return `dict` or `tuple` if samples are those, and `str` if they are one bare value."""
-    if isinstance(keys, Mapping):
-        return dict
-    return str if isinstance(keys, ColumnKey) else tuple
-
-
-def _named_columns(
-    keys: ColumnKey | Sequence[ColumnKey] | Mapping[str, ColumnKey],
-) -> tuple[list[str], list[Column]]:
-    if isinstance(keys, ColumnKey):
-        keys = [keys]
-    given = list(keys.values() if isinstance(keys, Mapping) else keys)
-    if not given:
-        raise ValueError("keys is empty. Name a dataset, or pass None for all of them.")
-    columns = [key if isinstance(key, Column) else Column(key) for key in given]
-    if isinstance(keys, Mapping):
-        return list(keys), columns
-    return [column.attribute or column.path for column in columns], columns
 
 
 def first_field(dataset: ConcatHDF5Dataset) -> ColumnReader:

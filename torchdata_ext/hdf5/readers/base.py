@@ -12,6 +12,7 @@ from torchdata_ext.compose.regions import Pick, Picks, as_places, narrowed
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column, as_patch
 from torchdata_ext.hdf5.convert import values
+from torchdata_ext.hdf5.readers.series import Episodes, Series, stand_ins
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout, kind_of
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
@@ -40,6 +41,8 @@ class ColumnReader:
     window: range | None = None
     patch: tuple[range, ...] = ()
     """The window's places on the axes after the first."""
+    window_axes: tuple[int, ...] = ()
+    """The axis of a sample that each of the window's is."""
     categories: list[Any] | None = None
     gives_none = False
     """Whether a missing string is None."""
@@ -63,6 +66,18 @@ class ColumnReader:
         `corners` has a patch's place on each later axis.
         """
         return self.read(sources, rows)
+
+    def read_into(self, sources: Array, rows: Array, corners: Array | None, out: Array) -> None:
+        """Do the same into a slice of a batch, whose type holds every value of ours."""
+        out[...] = self.read_samples(sources, rows, corners)
+
+    def mask(self, sources: Array, rows: Array, corners: Array | None) -> Array:
+        """Return which places of each window are real, and no padding, if it has `pad`."""
+        raise NotImplementedError
+
+    def dimensions(self) -> dict[str, int]:
+        """Return the axis of a sample that each dimension is, as far as the files name them."""
+        return {}
 
     def read_run(self, source: int, first: int, count: int) -> values.ColumnValues:
         """Return the values of the samples at consecutive rows of one source."""
@@ -131,27 +146,6 @@ class OriginReader(ColumnReader):
         return np.column_stack([rows] if corners is None else [rows, corners])
 
 
-class Series:
-    """A series numbers the rows of all sources end to end, so that windows can cross them."""
-
-    def __init__(self, lengths: Array) -> None:
-        self._ends = np.cumsum(lengths)
-        self.starts, self.length = self._ends - lengths, int(lengths.sum())
-
-    def locate(self, places: Array) -> tuple[Array, Array]:
-        """Return the source and row of each place, or of the nearest end if it lies outside."""
-        places = np.clip(places, 0, self.length - 1)
-        sources = self._ends.searchsorted(places, "right")
-        return sources, places - self.starts[sources]
-
-    def sources_between(self, sources: Array, rows: Array, low: int, high: int) -> Array:
-        """Return every source that has a row from `low` to `high` places on from one of these."""
-        places = self.starts[sources] + rows
-        first, last = self.locate(places + low)[0], self.locate(places + high)[0]
-        steps = np.arange((last - first).max(initial=0) + 1)
-        return np.minimum(first[:, None] + steps, last[:, None]).reshape(-1)
-
-
 class RowOptions(NamedTuple):
     """These options are what a column with rows takes over from its dataset."""
 
@@ -160,6 +154,7 @@ class RowOptions(NamedTuple):
     """The main rows of each source."""
     cache_bytes: int
     series: Series | None = None
+    episodes: Episodes | None = None
 
 
 class RowRequest(NamedTuple):
@@ -173,6 +168,8 @@ class RowRequest(NamedTuple):
     """Where each patch begins on the later axes."""
     picks: Picks | None = None
     """What is wanted of each axis of a row's value, if not all of it."""
+    out: Array | None = None
+    """A view of a batch. The reader may put the values there, and then returns this very array."""
 
     def at(self, chosen: Any) -> "RowRequest":
         """Return the request for only these of its samples."""
@@ -194,12 +191,21 @@ class RowReader(ColumnReader):
     _own_lengths: Array
     _reads_windows = False
     """Whether `_read` takes a window, rather than being asked for each of its rows."""
+    patch_axes: tuple[int, ...] = ()
+    """The axis of a row's value that each entry of `patch` runs over."""
+    _first_axis = 0
+    """The axis of a sample that the window's rows lie along. They are read as if it were 0."""
 
     def __init__(self, column: Column, row_options: RowOptions) -> None:
         patch = as_patch(column.window) or row_options.window
         if patch:
             self.window, self.patch = patch[0], patch[1:]
-        self.pad = column.pad
+        if isinstance(column.axis, tuple) and len(column.axis) != max(len(patch), 1):
+            raise ValueError(
+                f"{column.path!r} has axis={column.axis}, but a window of {len(patch)} axes, its "
+                "own or the dataset's. Give the window one entry for each of those axes."
+            )
+        self.pad, self._episodes = column.pad, row_options.episodes
         self._lengths, self._aligned = row_options.lengths, column.align is not None
         self._series = row_options.series if self.window not in (None, range(1)) else None
         if self.pad is not None and self.window is None:
@@ -214,11 +220,22 @@ class RowReader(ColumnReader):
     def _settle(self, column: Column, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> None:
         """Finish the constructor, once the subclass has its stores."""
         self.dtype = dtype
-        self.shape = (len(self.window), *row_shape) if self.window else row_shape
+        self.shape, first = row_shape, self._first_axis
+        if self.window:
+            self.shape = (*row_shape[:first], len(self.window), *row_shape[first:])
+            self.window_axes = (first, *map(self._sample_axis, self.patch_axes))
         self.layouts = [layout for stores in self.all_stores for layout in stores.layouts]
-        if self.pad not in (None, "edge") and not _fits(self.pad, dtype):
+        if self._pads_with_number and not _fits(self.pad, dtype):
             problem = f"pad={self.pad} doesn't fit {column.path!r}, which is {self.describe()}."
             raise ValueError(f'{problem} Try "edge".')
+
+    @property
+    def _pads_with_number(self) -> bool:
+        return self.pad is not None and not isinstance(self.pad, str)
+
+    def _sample_axis(self, axis: int) -> int:
+        """Return the axis of a sample that this axis of a row's value is."""
+        return axis + 1 if self.window and axis >= self._first_axis else axis
 
     def _read(self, request: RowRequest) -> values.ColumnValues:
         """Read and convert the values of a request."""
@@ -242,60 +259,91 @@ class RowReader(ColumnReader):
     ) -> values.ColumnValues:
         if self.window is None:
             return self.read(sources, rows)
-        return self._read_windows(sources, rows, self.window, corners, None)
+        first = self._first_axis
+        if first and not self.ragged:
+            out = values.new_batch((len(rows), *self.shape), self.dtype)
+            self.read_into(sources, rows, corners, out)
+            return out
+        found = self._read_windows(RowRequest(sources, rows, self.window, corners))
+        return [np.moveaxis(one, 0, first).copy() for one in found] if first else found
+
+    def read_into(self, sources: Array, rows: Array, corners: Array | None, out: Array) -> None:
+        if self.window is None:
+            found = self._read(RowRequest(sources, self._own_rows(sources, rows), out=out))
+        else:
+            if self._first_axis:
+                out = np.moveaxis(out, 1 + self._first_axis, 1)
+            found = self._read_windows(RowRequest(sources, rows, self.window, corners, out=out))
+        if found is not out:
+            out[...] = found
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Any:
         if self.window is None:
             return self._read(RowRequest(sources, self._own_rows(sources, rows), picks=picks))
-        window = narrowed(self.window, picks[0])
-        return self._read_windows(sources, rows, window, corners, picks[1:])
+        first = self._first_axis
+        window, of_row = narrowed(self.window, picks[first]), picks[:first] + picks[first + 1 :]
+        found = self._read_windows(RowRequest(sources, rows, window, corners, of_row))
+        return np.moveaxis(np.asarray(found), 1, 1 + first).copy() if first else found
 
-    def _read_windows(
-        self, sources: Array, rows: Array, window: Pick, corners: Array | None, picks: Picks | None
-    ) -> values.ColumnValues:
-        """Read windows whole if they can be, and otherwise row by row, with their padding."""
+    def _read_windows(self, request: RowRequest) -> values.ColumnValues:
+        """Read windows at main rows: whole if they can be, and else row by row, with padding."""
+        sources, rows, window, corners, picks, out = request
+        assert window is not None
         if not self.patch:
             corners = None
         if self._reads_windows and not self._aligned and self._all_fit(sources, rows, window):
-            return self._read(RowRequest(sources, rows, window, corners, picks))
+            return self._read(RowRequest(sources, rows, window, corners, picks, out))
         size, wanted = len(window), rows[:, None] + as_places(window)
-        owners, places = self._nearest(sources, wanted)
+        start, stop = self._stretches(sources, rows)
+        owners, places = self._located(sources, stand_ins(wanted, start, stop, self.pad))
         if corners is not None:
             corners = np.repeat(corners, size, axis=0)
         flat = self._read(RowRequest(owners, self._own_rows(owners, places), None, corners, picks))
-        out: Any
+        found: Any
         if isinstance(flat, list):
-            out = [np.stack(flat[k : k + size]).view(self.dtype) for k in range(0, len(flat), size)]
+            firsts = range(0, len(flat), size)
+            found = [np.stack(flat[k : k + size]).view(self.dtype) for k in firsts]
         else:
-            out = flat.reshape(len(rows), size, *flat.shape[1:])
-        if self.pad not in (None, "edge"):
-            inside = self._inside(sources, wanted)
-            for position in np.flatnonzero(~inside.all(axis=1)):
-                out[position][~inside[position]] = self.pad
-        return out
+            found = flat.reshape(len(rows), size, *flat.shape[1:])
+        if self._pads_with_number:
+            outside = (wanted < start) | (wanted >= stop)
+            for position in np.flatnonzero(outside.any(axis=1)):
+                found[position][outside[position]] = self.pad
+        return found
 
     def _all_fit(self, sources: Array, rows: Array, window: Pick) -> bool:
-        """Return whether the window at each of these rows lies inside its source."""
+        """Return whether the window at each of these rows lies inside its source and episode."""
         if not len(window) or (self.pad is None and self._series is None):
             return True
-        return bool(((rows + window[0] >= 0) & (rows + window[-1] < self._lengths[sources])).all())
+        firsts, lasts = rows + window[0], rows + window[-1]
+        fits = (firsts >= 0) & (lasts < self._lengths[sources])
+        if self._episodes is not None:
+            start, stop = self._episodes.around(sources, rows)
+            fits &= (firsts >= start) & (lasts < stop)
+        return bool(fits.all())
 
-    def _nearest(self, sources: Array, wanted: Array) -> tuple[Array, Array]:
-        """Return the source and main row nearest to each wanted row, as flat arrays."""
+    def _stretches(self, sources: Array, rows: Array) -> tuple[Array | int, Array]:
+        """Return where the real rows around each sample start and stop, each as a column.
+
+        They count from the start of the sample's source, even where they lie in another.
+        """
+        if self._episodes is not None:
+            return self._episodes.around(sources[:, None], rows[:, None])
         if self._series is not None:
-            return self._series.locate((wanted + self._series.starts[sources, None]).ravel())
-        places = np.clip(wanted, 0, self._lengths[sources, None] - 1)
-        return np.repeat(sources, wanted.shape[1]), places.ravel()
+            before = self._series.starts[sources, None]
+            return -before, self._series.length - before
+        return 0, self._lengths[sources, None]
 
-    def _inside(self, sources: Array, wanted: Array) -> Array:
-        if self._series is None:
-            return (wanted >= 0) & (wanted < self._lengths[sources, None])
-        places = wanted + self._series.starts[sources, None]
-        return (places >= 0) & (places < self._series.length)
+    def _located(self, sources: Array, places: Array) -> tuple[Array, Array]:
+        """Return the source and main row of each place of each window, as flat arrays."""
+        if self._series is not None:
+            return self._series.locate((places + self._series.starts[sources, None]).ravel())
+        return np.repeat(sources, places.shape[1]), places.ravel()
 
     def mask(self, sources: Array, rows: Array, corners: Array | None) -> Array:
-        """Return which places of each window are real, and no padding."""
-        return self._inside(sources, rows[:, None] + np.asarray(self.window))
+        wanted = rows[:, None] + np.asarray(self.window)
+        start, stop = self._stretches(sources, rows)
+        return (wanted >= start) & (wanted < stop)
 
 
 class MaskReader(ColumnReader):
@@ -303,8 +351,9 @@ class MaskReader(ColumnReader):
 
     dtype = np.dtype(bool)
 
-    def __init__(self, padded: RowReader) -> None:
-        self._padded, self.shape = padded, padded.shape[: 1 + len(padded.patch)]
+    def __init__(self, padded: ColumnReader) -> None:
+        self._padded = padded
+        self.shape = tuple(padded.shape[axis] for axis in sorted(padded.window_axes))
 
     def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> Array:
         return self._padded.mask(sources, rows, corners)

@@ -1,16 +1,13 @@
 """Rows of an ordinary dataset, and the regions that `select`, patches and `column()` ask for."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchdata_ext.compose.regions import (
-    Cut,
     Pick,
     Picks,
     as_places,
-    cut_of,
     lengths_of,
     narrowed,
     taken,
@@ -21,74 +18,16 @@ from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
 from torchdata_ext.hdf5.readers.base import PlainRows, RowOptions, RowReader, RowRequest
+from torchdata_ext.hdf5.readers.views import InnerPicks, RowView, placed_window, unsliced
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Element, Layout
-from torchdata_ext.hdf5.stores.base import LayoutStore, origins_at
+from torchdata_ext.hdf5.stores.base import LayoutStore
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
 from torchdata_ext.hdf5.stores.plain import PlainStore
 
 # Up to this many bytes, asking the fetch context for memory costs more than it could save.
 _OWN_MEMORY = 128 * 1024
 _ONE_ROW = range(1)
-
-_Inner = Sequence[Pick | None]
-"""What to read of each leading axis of a view, with None for all of it."""
-
-
-class RowView:
-    """A view is a row of one stored shape as `select` leaves it.
-
-    Patches and `column()` narrow it further.
-    """
-
-    def __init__(self, select: Any, row_shape: tuple[int, ...], where: str) -> None:
-        self._cut: Cut | None = None
-        self.picks: Picks = tuple(map(range, row_shape))
-        self.shape, self._lead = row_shape, 0
-        self.along: tuple[int | None, ...] = tuple(range(len(row_shape)))
-        """For each axis of the view that a rising slice made, the axis of a row that it is."""
-        if select is not None:
-            try:
-                self._cut = cut = cut_of(select, row_shape)
-                self.picks, self.shape = cut.picks, cut.shape
-                self._lead, self.along = cut.axes()
-            except (IndexError, TypeError, ValueError) as error:
-                raise DataError(
-                    f"select doesn't fit {where}, whose rows have the shape {row_shape}. {error}"
-                ) from None
-        self.only_reshapes = self._cut is None or self._cut.only_reshapes
-
-    def narrowed(self, inner: _Inner) -> tuple[Picks, tuple[int, ...]]:
-        """Return the stored picks and the shape of the view, with only `inner` of it."""
-        picks, shape = list(self.picks), list(self.shape)
-        for axis, (stored, pick) in enumerate(zip(self.along, inner, strict=False)):
-            if stored is not None and pick is not None:
-                picks[stored], shape[axis] = narrowed(picks[stored], pick), len(pick)
-        return tuple(picks), tuple(shape)
-
-    def stored_axis(self, axis: int) -> tuple[int, range]:
-        """Return the dataset's axis that an axis of a patch runs along, and its places there."""
-        stored = self.along[axis]
-        assert stored is not None
-        places = self.picks[stored]
-        assert isinstance(places, range)
-        return stored + 1, places
-
-    def origins(self, rows: Array, corners: Array | None, axes: int) -> Array:
-        """Return where the picks count from, for patches at these corners on so many axes."""
-        origins = origins_at(rows, 1 + len(self.picks))
-        if corners is not None:
-            for axis in range(axes):
-                stored, places = self.stored_axis(axis)
-                along = corners[:, axis]
-                origins[:, stored] = along if places.step == 1 else along * places.step
-        return origins
-
-    def finish(self, picked: Array) -> Array:
-        """Make rows of this view from rows of its picks."""
-        if self._cut is None:
-            return picked
-        return self._cut.finish_each(picked, self._lead)
 
 
 class _LayoutPlan(NamedTuple):
@@ -126,12 +65,15 @@ class DenseReader(RowReader):
         self.views = self._views(layouts, column.select)
         self._first = next(iter(self.views))
         self._fit_patch(column)
+        windows = dict(zip(self.patch_axes, self.patch, strict=True))
+        self._inner = tuple(map(windows.get, range(max(windows, default=-1) + 1)))
+        """What a whole sample takes of each leading axis of a view."""
         self._check_shapes()
 
         picks = {k: view.picks for k, view in self.views.items() if column.select is not None}
         self.stores = ColumnStores(index, row_options.cache_bytes, picks, banded=not self.patch)
         self.all_stores = [self.stores]
-        self._plans = {number: self._plan(number, self.patch) for number in self.views}
+        self._plans = {number: self._plan(number, self._inner) for number in self.views}
         """The plans for whole samples."""
         first = self._plans[self._first]
         self._settle(column, conversion.dtype, first.shape)
@@ -140,6 +82,7 @@ class DenseReader(RowReader):
         self._as_stored = self._is_single and not picks and first.is_copy
         self._few = _OWN_MEMORY // max(1, self.sample_bytes)
         self.reads_parts = not self.ragged
+        self._fills_views = conversion.dtype.kind in "biufc" and conversion.categories is None
         has_values = all(layout.row_bytes for layout in layouts)
         self.reads_runs = has_values and not (picks or self.window or self.ragged or self._aligned)
 
@@ -163,22 +106,43 @@ class DenseReader(RowReader):
         if any(map(self._conversion.joins, self._elements.values())):
             shapes = [self._value_shape(number, []) for number in self.views]
         axes = min(map(len, shapes))
+        if isinstance(column.axis, tuple):
+            self._place_window(column)
+            return
         if len(self.patch) > axes and column.window is not None:
             raise ValueError(
                 f"The window of {column.path!r} has {len(self.patch) + 1} axes, and its data "
                 f"{axes + 1}."
             )
         self.patch = self.patch[:axes]
+        self.patch_axes = tuple(range(len(self.patch)))
         if any(None in view.along[: len(self.patch)] for view in self.views.values()):
-            raise ValueError(
-                f"On the axes that patches run over, the select of {column.path!r} must be rising "
-                "slices."
-            )
+            raise unsliced(column)
 
-    def _value_shape(self, number: int, inner: _Inner) -> tuple[int, ...]:
+    def _place_window(self, column: Column) -> None:
+        """Have the window run over the axes that the column names, and leave them in place."""
+        layouts = list(self.index.layouts)
+        places: dict[tuple[int, tuple[int, ...]], str] = {}
+        for number, view in self.views.items():
+            where = self.index.where_with(layouts, number)
+            places.setdefault(placed_window(column, layouts[number], view, where), where)
+        here, *others = places.values()
+        if others:
+            raise DataError(
+                f"{here} and {others[0]} differ in their number of axes, so axis={column.axis} "
+                "means others in each. Open them as separate datasets."
+            )
+        first, self.patch_axes = next(iter(places))
+        row_axes = len(self._value_shape(self._first, []))
+        if max(self.patch_axes, default=-1) >= row_axes:
+            raise DataError(f"axis={column.axis} names an axis within the strings of {here}.")
+        if self.window:
+            self._first_axis = min(first, row_axes)
+
+    def _value_shape(self, number: int, inner: InnerPicks) -> tuple[int, ...]:
         return self._conversion.shape(self.views[number].narrowed(inner)[1], self._elements[number])
 
-    def _plan(self, number: int, inner: _Inner) -> _LayoutPlan:
+    def _plan(self, number: int, inner: InnerPicks) -> _LayoutPlan:
         view, element, conversion = self.views[number], self._elements[number], self._conversion
         picks, view_shape = view.narrowed(inner)
         is_copy = conversion.is_copy(element)
@@ -194,10 +158,10 @@ class DenseReader(RowReader):
         )
 
     def _check_shapes(self) -> None:
-        shape = self._value_shape(self._first, self.patch)
+        shape = self._value_shape(self._first, self._inner)
         layouts = list(self.index.layouts)
         for number in self.views:
-            other = self._value_shape(number, self.patch)
+            other = self._value_shape(number, self._inner)
             if other != shape and not self.ragged:
                 here, there = (self.index.where_with(layouts, k) for k in (self._first, number))
                 raise DataError(
@@ -209,18 +173,34 @@ class DenseReader(RowReader):
         """Return each source's size on the later axes of the patch. A source without rows has 0."""
         sizes = np.zeros((len(self.index.layouts), len(self.patch)), np.int64)
         for number, view in self.views.items():
-            sizes[number] = view.shape[: len(self.patch)]
+            sizes[number] = [view.shape[axis] for axis in self.patch_axes]
         return sizes[self.index.layout]
+
+    def dimensions(self) -> dict[str, int]:
+        # One source will do, since sources with their dimensions in other orders are refused.
+        for source, description in self.index.descriptions.items():
+            if description.dimensions and self.index.rows[source]:
+                names = [dimension.name for dimension in description.dimensions[1:]]
+                along = self.views[self.index.layout.item(source)].along
+                return {
+                    name: self._sample_axis(along.index(stored))
+                    for stored, name in enumerate(names)
+                    if name and stored in along and names.count(name) == 1
+                }
+        return {}
 
     def lengths(self, sources: Array, rows: Array) -> Array:
         lengths = np.zeros(len(self.index.layouts), np.int64)
         for number, plan in self._plans.items():
-            lengths[number] = len(self.window) if self.window else (*plan.shape, 1)[0]
+            is_window = self.window and not self._first_axis
+            lengths[number] = self.shape[0] if is_window else (*plan.shape, 1)[0]
         return lengths[self.index.layout[sources]]
 
     def bytes_in_files(self) -> PlainRows | None:
         store, window = self.stores.by_layout[self._first], self.window or range(1)
         if self._aligned or self.pad is not None or window.step != 1 or self.patch or self._series:
+            return None
+        if self._first_axis:
             return None
         if not (self._as_stored and isinstance(store, PlainStore) and store.is_contiguous):
             return None
@@ -238,18 +218,19 @@ class DenseReader(RowReader):
         return out
 
     def _read(self, request: RowRequest) -> values.ColumnValues:
-        patch = () if request.corners is None else self.patch
+        patch = () if request.corners is None else self._inner
         if request.picks is None:
             return self._gather(request, patch)
         # A pick is read if it runs along a stored axis, and is otherwise taken from the values.
-        inner: list[Pick | None] = list(patch)
+        inner: list[Pick | None] = []
         later: list[Pick | None] = []
         along = self.views[self._first].along
         for axis, pick in enumerate(request.picks):
             is_stored = axis < len(along) and along[axis] is not None
             later.append(None if is_stored else pick)
-            if axis < len(patch):
-                inner[axis] = narrowed(patch[axis], pick)
+            window = patch[axis] if axis < len(patch) else None
+            if window is not None:
+                inner.append(narrowed(window, pick))
             else:
                 inner.append(pick if is_stored else None)
         found = self._gather(request, inner)
@@ -257,7 +238,7 @@ class DenseReader(RowReader):
             return found
         return taken(found, later, 1 if request.window is None else 2)
 
-    def _gather(self, request: RowRequest, inner: _Inner) -> values.ColumnValues:
+    def _gather(self, request: RowRequest, inner: InnerPicks) -> values.ColumnValues:
         """Read `inner` of each row's view, from the corners on, in sources of any layout."""
         count, dtype = len(request.rows), self._conversion.dtype
         span = () if request.window is None else (len(request.window),)
@@ -267,7 +248,9 @@ class DenseReader(RowReader):
             found = [None] * count
         else:
             plan = self._plan_for(shares[0][0] if shares else self._first, inner)
-            found = values.new_batch((count, *span, *plan.shape), dtype)
+            found = request.out
+            if found is None or found.dtype != dtype or not self._fills_views:
+                found = values.new_batch((count, *span, *plan.shape), dtype)
             if len(shares) <= 1:
                 self._fill(plan, request, found)
                 return found
@@ -286,8 +269,8 @@ class DenseReader(RowReader):
                 found[positions] = some
         return found
 
-    def _plan_for(self, number: int, inner: _Inner) -> _LayoutPlan:
-        if inner is self.patch:
+    def _plan_for(self, number: int, inner: InnerPicks) -> _LayoutPlan:
+        if inner is self._inner:
             return self._plans[number]
         return self._plan(number, inner)
 
@@ -295,21 +278,32 @@ class DenseReader(RowReader):
         """Read the samples of one layout, and convert them unless they are stored as wanted."""
         if not out.size:
             return
-        sources, rows, window, corners, _ = request
+        sources, rows, window, corners, _, _ = request
         span = _ONE_ROW if window is None else window
         shape = (len(rows), len(span), *plan.stored_shape)
-        raw = out.reshape(shape) if plan.in_place else np.empty(shape, plan.element.dtype)
-        if raw.size and plan.region is not None:
-            origins = plan.view.origins(rows, corners, len(self.patch))
-            plan.store.read_region(sources, origins, (span, *plan.region), raw)
+        region, in_place, is_view = plan.region, plan.in_place, not out.flags.c_contiguous
+        if is_view and in_place and region is None:
+            # Only a region can be read into a view, and rows that are decoded are best read whole.
+            if isinstance(plan.store, PlainStore) and plan.store.bands is None:
+                region = plan.view.picks
+            else:
+                in_place = False
+        raw = out.reshape(shape) if in_place else np.empty(shape, plan.element.dtype)
+        if raw.size and region is not None:
+            origins = plan.view.origins(rows, corners, self.patch_axes)
+            plan.store.read_region(sources, origins, (span, *region), raw)
         elif raw.size:
             _read_rows(plan.store, sources, rows, window, raw)
-        if plan.in_place and plan.is_copy:
+        if in_place and plan.is_copy:
             return
         each = len(rows) * len(span)
-        target = out if window is None else out.reshape(each, *out.shape[2:])
-        raw = target if plan.in_place else plan.view.finish(raw.reshape(each, *plan.stored_shape))
-        self._conversion.apply(raw, np.repeat(sources, len(span)), target)
+        if not in_place:
+            raw = plan.view.finish(raw.reshape(each, *plan.stored_shape))
+        if window is not None and not is_view:
+            sources, out = np.repeat(sources, len(span)), out.reshape(each, *out.shape[2:])
+        elif window is not None and not in_place:  # The first two axes of a view can't be merged.
+            raw = raw.reshape(len(rows), len(span), *raw.shape[1:])
+        self._conversion.apply(out if in_place else raw, sources, out)
 
 
 def _read_rows(
@@ -324,74 +318,3 @@ def _read_rows(
         sources = np.repeat(sources, len(window))
         rows = (rows[:, None] + as_places(window)).ravel()
         store.read_rows(sources, rows, out.reshape(len(rows), *out.shape[2:]))
-
-
-class PaddedReader(DenseReader):
-    """This reader reads what a source has of each patch, and fills in the rest.
-
-    Its base pads the first axis.
-    """
-
-    def __init__(self, index: ColumnIndex, column: Column, row_options: RowOptions) -> None:
-        super().__init__(index, column, row_options)
-        self._extents = self.extents()
-
-    def mask(self, sources: Array, rows: Array, corners: Array | None) -> Array:
-        mask = super().mask(sources, rows, corners)
-        for axis, window in enumerate(self.patch):
-            assert corners is not None
-            places = corners[:, axis, None] + as_places(window)
-            inside = (places >= 0) & (places < self._extents[sources, axis, None])
-            mask = mask[..., None] & inside.reshape(len(rows), *[1] * (axis + 1), len(window))
-        return mask
-
-    def _gather(self, request: RowRequest, inner: _Inner) -> values.ColumnValues:
-        wanted = [as_places(pick) for pick in inner[: len(self.patch)] if pick is not None]
-        if request.corners is None or not all(map(len, wanted)):
-            return super()._gather(request, inner)
-        corners, count = request.corners[:, : len(wanted)], len(request.rows)
-        # How far each patch sticks out at both ends of each axis.
-        firsts = corners + [places[0] for places in wanted]
-        lasts = corners + [places[-1] for places in wanted]
-        before = np.maximum(0, -firsts)
-        after = np.maximum(0, lasts - (self._extents[request.sources] - 1))
-        if not (before.any() or after.any()):
-            return super()._gather(request, inner)
-        if self.ragged:
-            return [self._read_alike(request.at([k]), inner, wanted)[0] for k in range(count)]
-        kinds = np.unique(np.hstack([before, after]), axis=0, return_inverse=True)[1].ravel()
-        found: Any = None
-        for kind in range(kinds.max() + 1):
-            chosen = np.flatnonzero(kinds == kind)
-            some = self._read_alike(request.at(chosen), inner, wanted)
-            if found is None:
-                found = values.new_batch((count, *some.shape[1:]), self.dtype)
-            found[chosen] = some
-        return found
-
-    def _read_alike(self, request: RowRequest, inner: _Inner, wanted: list[Array]) -> Array:
-        """Read patches that all stick out by as much as the first does."""
-        assert request.corners is not None
-        corner, sizes = request.corners[0], self._extents[request.sources[0]]
-        nearest = []
-        for axis, places in enumerate(wanted):
-            nearest.append(np.clip(places, -corner[axis], sizes[axis] - 1 - corner[axis]))
-        stored = [np.unique(places) for places in nearest]
-        picks = [*map(_as_pick, stored), *inner[len(wanted) :]]
-        found = np.asarray(super()._gather(request, picks))
-        lead = 1 if request.window is None else 2
-        for axis, places in enumerate(wanted):
-            outside = places != nearest[axis]
-            if outside.any():
-                found = found.take(stored[axis].searchsorted(nearest[axis]), lead + axis)
-                if self.pad != "edge":
-                    np.moveaxis(found, lead + axis, 0)[outside] = self.pad
-        return found
-
-
-def _as_pick(places: Array) -> Pick:
-    """Return evenly spaced places as a range, which is read in one piece."""
-    step = int(places[1] - places[0]) if len(places) > 1 else 1
-    if (np.diff(places) == step).all():
-        return range(int(places[0]), int(places[-1]) + 1, step)
-    return places

@@ -5,7 +5,7 @@ import numpy as np
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.column import Column, Identity
 from torchdata_ext.hdf5.readers.base import ColumnReader, IdReader, RowOptions
-from torchdata_ext.hdf5.readers.dense import DenseReader, PaddedReader
+from torchdata_ext.hdf5.readers.dense import DenseReader
 from torchdata_ext.hdf5.readers.missing import (
     NullableReader,
     NullableWholeReader,
@@ -13,6 +13,7 @@ from torchdata_ext.hdf5.readers.missing import (
     has_missing,
     is_dimension,
 )
+from torchdata_ext.hdf5.readers.padding import PaddedReader
 from torchdata_ext.hdf5.readers.per_source import AttributeReader, WholeReader
 from torchdata_ext.hdf5.readers.ragged import RaggedReader, SparseReader
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex, HDF5Index

@@ -76,7 +76,7 @@ class NullableReader(DenseReader):
         # Its rows are single values, so none can differ in shape, and the pad is of the final type.
         stored = dataclasses.replace(masks.column, ragged=False, pad=None)
         super().__init__(index, stored, row_options)
-        self.reads_runs, self.pad = False, column.pad
+        self.reads_runs, self.pad, self._fills_views = False, column.pad, False
         if masks.codebook is not None:
             self.categories, self.gives_none = masks.codebook.categories, False
         self._settle(column, self.dtype if masks.codebook is None else masks.code_dtype, ())
@@ -119,6 +119,8 @@ class PositionReader(RowReader):
                 f"{column.path!r} is a dimension without coordinates, so it takes no select or "
                 "offsets."
             )
+        if isinstance(column.axis, tuple) and self.patch:
+            raise DataError(f"{index.where(0)} has 1 axis, so axis={column.axis} doesn't fit it.")
         elements = [Element.of(np.dtype(np.int64))]
         request = ConversionRequest(elements, as_dtype(column.dtype), index.where, index.where)
         self._conversion = conversion_for(request, column)

@@ -8,11 +8,12 @@ import numpy as np
 from torchdata_ext.compose.regions import as_places
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.hdf5.column import Column
+from torchdata_ext.hdf5.column import Column, sample_axis
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
 from torchdata_ext.hdf5.readers.base import RowOptions, RowReader, RowRequest
-from torchdata_ext.hdf5.readers.dense import DenseReader, RowView
+from torchdata_ext.hdf5.readers.dense import DenseReader
+from torchdata_ext.hdf5.readers.views import RowView
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import BYTES
 from torchdata_ext.hdf5.stores.base import origins_at
@@ -79,6 +80,11 @@ class OffsetsReader(RowReader):
             raise ValueError(
                 f"{column.path!r} is sparse or has offsets, so patches can't run over its later "
                 "axes."
+            )
+        if isinstance(column.axis, tuple) and self.window and sample_axis(column) not in (0, -2):
+            raise ValueError(
+                f"{column.path!r} is sparse or has offsets, so its rows come first in a sample. "
+                f"Write axis={sample_axis(column)}."
             )
         offsets = index.others["offsets"]
         self.index, self._own_lengths = index, offsets.rows - 1

@@ -1,5 +1,6 @@
 """Numbering a dataset's samples, and reading all the keys of a batch.
 
-The `SampleGrid` says where the sample of each index lies, after windows, strides and `where`. The
-`SampleReader` has each key's reader fill its part of the batch, and then checks the files once.
+The `SampleGrid` says where the sample of each index lies, after windows, strides, episodes and
+filters. The `SampleReader` has each key's reader fill its part of the batch, and then checks the
+files once. The `SampleForm` nests those values as the user's `keys` were.
 """

@@ -11,7 +11,8 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.readers.base import RowReader
 from torchdata_ext.hdf5.readers.dense import DenseReader
 from torchdata_ext.hdf5.readers.ragged import OffsetsReader
-from torchdata_ext.hdf5.samples.grid import RowSelection, SampleGrid
+from torchdata_ext.hdf5.samples.grid import SampleGrid
+from torchdata_ext.hdf5.samples.selection import RowSelection
 
 # In a block of a flat array. Its last row reaches into the next chunk, which is decoded twice.
 _FLAT_CHUNKS = 4
@@ -78,10 +79,8 @@ def _patch_blocks(readers: Sequence[RowReader], samples: SampleGrid) -> Blocks:
     if not stores.bytes_in_chunks() or not samples.length:
         return Blocks.tiled([[np.array([0, samples.length])]])
     grids, count, largest = [], 0, 1
-    ends = np.cumsum(rows.counts)
     for source in np.unique(rows.sources[rows.counts * samples.per_row[rows.sources] > 0]).tolist():
-        first, stop = rows.sources.searchsorted([source, source + 1])
-        starts = [rows.locate(np.arange(ends[first] - rows.counts[first], ends[stop - 1]))[1]]
+        starts = [rows.rows_in(source)]
         starts += [axis.at(source, np.arange(axis.totals[source])) for axis in samples.steps]
         grid, nbytes = _tiles(main, source, starts)
         grids.append(grid)
@@ -106,7 +105,7 @@ def _tiles(reader: DenseReader, source: int, starts: list[Array]) -> tuple[list[
         if axis >= len(windows):
             tiles.append(np.array([0, len(origins)]))
             continue
-        stored, places = view.stored_axis(axis - 1) if axis else (0, range(1))
+        stored, places = view.stored_axis(reader.patch_axes[axis - 1]) if axis else (0, range(1))
         window, size = windows[axis], chunks[stored]
         low = (places.start + (origins + window[0]) * places.step) // size
         high = (places.start + (origins + window[-1]) * places.step) // size

@@ -5,163 +5,26 @@ row or a window is a patch with no further axis. It is all arithmetic, so any nu
 takes no memory.
 """
 
-import bisect
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.core.display import progress
-from torchdata_ext.core.errors import DataError
-from torchdata_ext.hdf5.readers.base import ColumnReader, Series
+from torchdata_ext.core.display import counted
+from torchdata_ext.core.errors import DataError, Mismatch
+from torchdata_ext.hdf5.readers.base import ColumnReader
 from torchdata_ext.hdf5.readers.dense import DenseReader
+from torchdata_ext.hdf5.readers.series import Episodes, Series
+from torchdata_ext.hdf5.samples.selection import (
+    RowMask,
+    RowRules,
+    RowSelection,
+    Steps,
+    row_steps,
+    select_rows,
+)
 from torchdata_ext.hdf5.scan.column_index import HDF5Index
-
-
-class RowSelection:
-    """A selection numbers the samples, as runs of them whose rows are `stride` apart in one source.
-
-    Run k has `counts[k]` samples, from row `firsts[k]` of `sources[k]`. Without a filter, each
-    source is one run.
-    """
-
-    def __init__(self, sources: Array, firsts: Array, counts: Array, stride: int) -> None:
-        self.sources, self.firsts, self.counts, self.stride = sources, firsts, counts, stride
-        self._ends, self.length = np.cumsum(counts), int(counts.sum())
-        self._bases = firsts - (self._ends - counts) * stride
-        self._one_run_each = np.array_equal(sources, np.arange(len(sources)))
-
-    def locate(self, indices: Array) -> tuple[Array, Array]:
-        """Return each sample's source, and its row there."""
-        runs = self._ends.searchsorted(indices, "right")
-        rows = self._bases[runs] + (indices if self.stride == 1 else indices * self.stride)
-        return runs if self._one_run_each else self.sources[runs], rows
-
-    def run_at(self, index: int) -> tuple[int, int, int, int]:
-        """Return the start, stop, row at index 0 and source of the run that has this sample."""
-        run = bisect.bisect(self._ends.data, index)  # NumPy takes longer to start a search.
-        stop = self._ends.item(run)
-        return stop - self.counts.item(run), stop, self._bases.item(run), self.sources.item(run)
-
-    def runs(self) -> Array:
-        """Return three rows: each run's end, the row that it gives index 0, and its source."""
-        return np.stack([self._ends, self._bases, self.sources])
-
-    def first_at_or_after(self, sources: Array, rows: Array) -> Array:
-        """Invert `locate`, rounding up to the next sample."""
-        if not len(self.counts):
-            return np.zeros(len(rows), np.int64)
-        scale = int(max(rows.max(initial=0), self.firsts.max())) + 1
-        starts = self.sources * scale + self.firsts  # One number that sorts by source and row.
-        runs = starts.searchsorted(sources * scale + rows, "right") - 1
-        inside = np.minimum(-((self._bases[runs] - rows) // self.stride), self._ends[runs])
-        found = np.where(self.sources[runs] == sources, inside, self._ends[runs])
-        return np.where(runs < 0, 0, found)
-
-
-class Steps(NamedTuple):
-    """Steps are the places on one axis at which windows begin, in each source.
-
-    There are `counts` of them, `stride` apart from `first` on, and then one more at `flush`,
-    unless that is -1.
-    """
-
-    first: int
-    stride: int
-    counts: Array
-    flush: Array
-
-    @classmethod
-    def of(
-        cls,
-        sizes: Array,
-        fitting: list[range],
-        padded: list[range],
-        stride: int,
-        cover: bool,
-    ) -> "Steps":
-        """Return the steps at which the `fitting` windows lie inside axes of these sizes."""
-        first = max([0, *(-window[0] for window in fitting)])
-        reach = max([0, *(window[-1] for window in fitting)])
-        counts = np.maximum(-((first - sizes + reach) // stride), 0)
-        flush = sizes - 1 - max([0, *(window[-1] for window in fitting or padded)])
-        leaves_rest = cover & (counts > 0) & (flush > first + (counts - 1) * stride)
-        return cls(first, stride, counts, np.where(leaves_rest, flush, -1))
-
-    @property
-    def totals(self) -> Array:
-        return self.counts + (self.flush >= 0)
-
-    def common_count(self) -> int:
-        """Return the number of steps if every source has as many, all evenly spaced, and else 0."""
-        is_regular = (self.flush < 0).all() and (self.counts == self.counts[0]).all()
-        return int(self.counts[0]) if is_regular else 0
-
-    def at(self, sources: Array | int, numbers: Array) -> Array:
-        """Return the places of the steps with these numbers."""
-        regular = self.first + numbers * self.stride
-        return np.where(numbers < self.counts[sources], regular, self.flush[sources])
-
-
-def _row_steps(lengths: Array, readers: Sequence[ColumnReader], stride: int, cover: bool) -> Steps:
-    """Return the rows at which every window fits or is padded."""
-    fitting = [reader.window for reader in readers if reader.window and reader.pad is None]
-    padded = [reader.window for reader in readers if reader.window and reader.pad is not None]
-    return Steps.of(lengths, fitting, padded, stride, cover)
-
-
-def _select(
-    steps: Steps,
-    readers: Sequence[ColumnReader],
-    kept_rows: Callable[[int], Array] | None,
-) -> RowSelection:
-    """Select the steps whose windows hold only rows that `kept_rows(source)` keeps."""
-    first, stride, counts, flush = steps
-    flushed = np.flatnonzero(flush >= 0)
-    if kept_rows is None:
-        runs = [np.stack([np.arange(len(counts)), np.full(len(counts), first), counts])]
-        runs.append(np.stack([flushed, flush[flushed], np.ones_like(flushed)]))
-    else:
-        windows = {range(1), *(reader.window for reader in readers if reader.window)}
-        runs = [np.zeros((3, 0), np.int64)]
-        for source in progress(np.flatnonzero(counts).tolist(), "Filtering", "source"):
-            count = counts[source]
-            starts = steps.at(source, np.arange(count + (flush[source] >= 0)))
-            whole = _whole(kept_rows(source), starts, windows)
-            edges = np.flatnonzero(np.diff(whole[:count], prepend=False, append=False))
-            begins, ends = edges[::2], edges[1::2]
-            runs.append(np.stack([np.full(len(begins), source), starts[begins], ends - begins]))
-            if whole[count:].any():  # The window that is flush with the end.
-                runs.append(np.array([[source], [starts[-1]], [1]]))
-    table = np.concatenate(runs, axis=1)
-    if len(flushed):
-        table = table[:, np.argsort(table[0], kind="stable")]
-    sources, firsts, counts = table
-    return RowSelection(sources, firsts, counts, stride)
-
-
-def _by_source(whole: RowSelection, series: Series) -> RowSelection:
-    """Turn a selection from a series, as if that were one source, into one from its sources."""
-    borders = whole.first_at_or_after(np.zeros_like(series.starts), series.starts)
-    cuts = np.unique(np.concatenate([np.cumsum(whole.counts) - whole.counts, borders]))
-    cuts = cuts[cuts < whole.length]
-    sources, firsts = series.locate(whole.locate(cuts)[1])
-    return RowSelection(sources, firsts, np.diff(cuts, append=whole.length), whole.stride)
-
-
-def _whole(kept: Array, starts: Array, windows: set[range]) -> Array:
-    """Return whether every row of the windows at each start is kept. Padding counts as kept."""
-    dropped_before = np.concatenate([[0], np.cumsum(~kept)])
-    whole = np.ones(len(starts), bool)
-    for window in windows:
-        spans = [(window.start, window.stop)]
-        if window.step != 1:
-            spans = [(row, row + 1) for row in window]
-        for low, high in spans:
-            dropped = dropped_before.take(starts + low, mode="clip")
-            whole &= dropped == dropped_before.take(starts + high, mode="clip")
-    return whole
 
 
 class SampleGrid:
@@ -175,6 +38,8 @@ class SampleGrid:
     """How many more windows there would be, before any filter, if they could cross sources."""
     short_sources = 0
     """How many sources have rows, but too few for a window."""
+    short_episodes = 0
+    """How many episodes have too few."""
 
     def __init__(self, rows: RowSelection, steps: Sequence[Steps] = ()) -> None:
         self.rows, self.steps, self.length = rows, steps, rows.length
@@ -237,14 +102,17 @@ def _later_steps(
         main, sizes = having[0]
         used = np.flatnonzero(main.index.rows)
         for reader, own in having[1:]:
+            _check_dimension(main, reader, axis)
+            _check_dimension(reader, main, axis)
             unlike = used[own[used] != sizes[used]]
             if len(unlike):
                 source = unlike[0]
                 raise DataError(
                     f"Patches run over axis {axis + 1}, where {main.index.where(source)} has "
                     f"{sizes[source]:,} values but {reader.index.where(source)} has "
-                    f"{own[source]:,}. If they differ on purpose, give one a shorter window of its "
-                    "own, such as Column(window=1)."
+                    f"{own[source]:,}. Name the axes of each with Column(axis=(...)), or if they "
+                    "differ on purpose, give one a shorter window of its own, such as "
+                    "Column(window=1)."
                 )
         unlike = used[sizes[used] != sizes[used[:1]]]
         if continuous and len(unlike):
@@ -258,23 +126,35 @@ def _later_steps(
     return steps
 
 
+def _check_dimension(main: DenseReader, other: DenseReader, axis: int) -> None:
+    """Refuse patches that run along one dimension in `main`, and across it in the other."""
+    theirs = other.dimensions()
+    for name, place in main.dimensions().items():
+        is_across = name in theirs and theirs[name] != other.window_axes[axis + 1]
+        if is_across and place == main.window_axes[axis + 1]:
+            raise Mismatch(
+                f"Axis {axis + 1} of the window runs along {name!r} in {main.index.where(0)}, but "
+                f"{other.index.where(0)} has {name!r} on another axis. Name the axes of each with "
+                "Column(axis=(...))."
+            )
+
+
 def number_samples(
     index: HDF5Index,
     readers: Sequence[ColumnReader],
     stride: int | tuple[int, ...],
     cover: bool,
-    series: Series | None,
-    kept_rows: Callable[[int], Array] | None,
+    rules: RowRules,
 ) -> SampleGrid:
-    """Return the grid for these keys. With a `series`, windows cross the sources' borders."""
+    """Return the grid for these columns."""
     axes = 1 + max(len(reader.patch) for reader in readers)
-    lengths = index.lengths
+    lengths, series, episodes = index.lengths, rules.series, rules.episodes
     strides = stride if isinstance(stride, tuple) else (stride,) * axes
     if len(strides) != axes:
         raise ValueError(f"stride has {len(strides)} axes, but the window has {axes}.")
     later = _later_steps(readers, strides[1:], cover, series is not None)
-    apart = _row_steps(lengths, readers, strides[0], cover)
-    joined = _row_steps(lengths.sum(keepdims=True), readers, strides[0], cover)
+    apart = row_steps(lengths, readers, strides[0], cover)
+    joined = row_steps(lengths.sum(keepdims=True), readers, strides[0], cover)
 
     has_rows, per_row = lengths > 0, np.ones_like(lengths)
     if not has_rows.any():
@@ -287,40 +167,57 @@ def number_samples(
     is_short = has_rows & (per_row * row_counts == 0)
     if later or cover or is_short[has_rows].all():
         short = np.flatnonzero(is_short).tolist()
-        if kept_rows is not None:
-            short = [source for source in short if kept_rows(source).any()]
+        if rules.where is not None:
+            short = [source for source in short if rules.where(source).any()]
         if short:
             raise _too_small(index, readers, short, series)
 
-    if series is None:
-        rows = _select(apart, readers, kept_rows)
-    else:
-        rows = _by_source(_select(joined, readers, _end_to_end(kept_rows, has_rows)), series)
+    steps = row_steps(rules.stretches(lengths), readers, strides[0], cover)
+    if episodes is not None and (cover or not steps.counts.any()):
+        _check_episodes(index, episodes, np.flatnonzero(steps.counts == 0), rules.where)
+    rows = select_rows(steps, readers, lengths, rules)
     has_windows = any(reader.window for reader in readers)
     if not rows.length:
-        what = "no window all of whose rows it keeps" if has_windows else "no row"
-        raise DataError(
-            f"There are no samples, since where= leaves {what} in {index.sources[0]} or any other "
-            "source. Check the condition against the decoded values, which dataset.column() shows.",
-        )
+        raise _nothing_left(index, rules, has_windows)
 
     grid = SampleGrid(rows, later)
     grid.short_sources = int(is_short.sum())
-    if series is None and has_windows and len(np.unique(per_row[has_rows])) == 1:
+    if episodes is not None:
+        grid.short_episodes = int((steps.counts == 0).sum())
+    elif series is None and has_windows and len(np.unique(per_row[has_rows])) == 1:
         lost_rows = max(0, int(joined.totals[0] - apart.totals.sum()))
         grid.lost_windows = lost_rows * int(per_row[has_rows][0])
     return grid
 
 
-def _end_to_end(
-    kept_rows: Callable[[int], Array] | None,
-    has_rows: Array,
-) -> Callable[[int], Array] | None:
-    """Turn a filter of each source into one of the whole series, as if that were one source."""
-    if kept_rows is None:
-        return None
-    sources = np.flatnonzero(has_rows).tolist()
-    return lambda _: np.concatenate([kept_rows(source) for source in sources])
+def _check_episodes(
+    index: HDF5Index, episodes: Episodes, short: Array, where: RowMask | None
+) -> None:
+    """Raise `DataError` for the first of these short episodes that has a row which is kept."""
+    kept = None if where is None else functools.lru_cache(1)(where)
+    sources, firsts = episodes.series.locate(episodes.edges[short])
+    for source, first, size in zip(sources.tolist(), firsts, episodes.sizes[short], strict=True):
+        if kept is None or kept(source)[first : first + size].any():
+            raise DataError(
+                f"{len(short):,} of {len(episodes.sizes):,} episodes would give no sample: the one "
+                f"at row {first:,} of {index.sources[source]} has {counted(size, 'row')}, which is "
+                "too few for the window. Check that episodes= is true only at an episode's last "
+                "row, choose a smaller window, or give the keys Column(pad=...)."
+            )
+
+
+def _nothing_left(index: HDF5Index, rules: RowRules, has_windows: bool) -> DataError:
+    if rules.starts is None:
+        what = "no window all of whose rows it keeps" if has_windows else "no row"
+        cause = f"where= leaves {what}"
+    elif rules.where is None:
+        cause = "starts= takes no row at which one could start"
+    else:
+        cause = "where= and starts= together leave none"
+    return DataError(
+        f"There are no samples, since {cause} in {index.sources[0]} or any other source. Check the "
+        "condition against the decoded values, which dataset.column() shows.",
+    )
 
 
 def _too_small(

@@ -7,7 +7,7 @@ each other in time.
 import itertools
 import re
 import statistics
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,9 +15,9 @@ import numpy as np
 
 from torchdata_ext.compose.regions import Pick, as_places, lengths_of
 from torchdata_ext.core.errors import Mismatch
-from torchdata_ext.hdf5.column import Column, has_rows
+from torchdata_ext.hdf5.column import Column, has_rows, patch_axes, sample_axis
 from torchdata_ext.hdf5.convert.categories import united
-from torchdata_ext.hdf5.readers.dense import RowView
+from torchdata_ext.hdf5.readers.views import RowView
 from torchdata_ext.hdf5.scan.axes import Labels
 from torchdata_ext.hdf5.scan.codings import Categories
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
@@ -155,6 +155,9 @@ def claims_of(
     # Parts of a sum that select differently have been aligned by the user, and are not compared.
     form = repr(column.select), len(dimensions), has_rows(column)
     names = tuple(dimension.name for dimension in dimensions)
+    if isinstance(column.axis, tuple):  # The first keeps its place in a sample.
+        first = sample_axis(column) % len(names)
+        names = (*names[1 : first + 1], names[0], *names[first + 1 :])
     for axis, name in enumerate(names):
         if name and names.count(name) == 1:
             yield ("position", name, *form), AxisPosition(index, source, (axis, names))
@@ -163,7 +166,8 @@ def claims_of(
         return
     sizes = tuple(dimension.size for dimension in inner)
     view = RowView(None if column.offsets else column.select, sizes, index.where(source))
-    windows = dict(zip(view.along, patch, strict=False))
+    axes = patch_axes(column, len(dimensions)) or view.along
+    windows = dict(zip(axes, patch, strict=False))
     for axis, (dimension, pick) in enumerate(zip(inner, view.picks, strict=True)):
         if dimension.labels and len(pick):
             slides = axis in windows and len(windows[axis]) != lengths_of(view.picks)[axis]
@@ -248,6 +252,17 @@ def agreed_claims(index: ColumnIndex, column: Column, patch: tuple[range, ...]) 
         more = claims_of(index, source, index.descriptions[source], column, patch)
         claims = _agreed(claims, more)
     return claims
+
+
+def claims_of_key(columns: Sequence[Claims]) -> Claims:
+    """Return the claims of a key's columns, each of which has subjects of its own."""
+    if len(columns) == 1:
+        return columns[0]
+    return {
+        (position, subject): claim
+        for position, claims in enumerate(columns)
+        for subject, claim in claims.items()
+    }
 
 
 def _agreed(known: Claims, more: Iterable[tuple[Hashable, Claim]]) -> Claims:

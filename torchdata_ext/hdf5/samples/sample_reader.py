@@ -15,57 +15,42 @@ from torchdata_ext.compose.blocks import Blocks
 from torchdata_ext.compose.indices import as_array, checked_indices, flat
 from torchdata_ext.compose.regions import Picks
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.display import progress
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.hdf5.column import Column, Identity, WindowSpec, as_patch, is_patch
+from torchdata_ext.hdf5.column import Column, as_patch
 from torchdata_ext.hdf5.convert.values import ColumnValues, to_numpy
 from torchdata_ext.hdf5.readers.base import (
     ColumnReader,
+    IdReader,
     MaskReader,
     OriginReader,
-    PlainRows,
     RowOptions,
     RowReader,
-    Series,
 )
 from torchdata_ext.hdf5.readers.kinds import reader_for
 from torchdata_ext.hdf5.readers.ragged import RaggedReader
+from torchdata_ext.hdf5.readers.series import Episodes, Series
 from torchdata_ext.hdf5.samples.blocks import blocks_of
+from torchdata_ext.hdf5.samples.gather import CompiledGather, LocatedBatch
 from torchdata_ext.hdf5.samples.grid import SampleGrid, number_samples
 from torchdata_ext.hdf5.samples.meaning import check_continuity
-from torchdata_ext.hdf5.samples.where import RowFilter, Where
+from torchdata_ext.hdf5.samples.options import (
+    SampleOptions,
+    files_by_source,
+    has_patches,
+    reach,
+    readers_of_columns,
+    readers_of_keys,
+    settled,
+)
+from torchdata_ext.hdf5.samples.selection import RowRules
+from torchdata_ext.hdf5.samples.where import RowConditions, RowValues
 from torchdata_ext.hdf5.scan.column_index import HDF5Index, joined_index
 from torchdata_ext.hdf5.scan.layout import Element
-from torchdata_ext.kernels import extension
-from torchdata_ext.kernels.gather import Gather, MappedRows
 
-_INT64 = np.dtype(np.int64)
 _PIECE = 1 << 18  # Samples to locate at a time.
 _SMALL_READ = 128 * 1024  # Up to this many bytes, preparing a read takes longer than the read does.
 _KEPT_RUNS = 1024
-
-
-class SampleOptions(NamedTuple):
-    """These are the options that say how rows become samples."""
-
-    names: list[str]
-    columns: list[Column]
-    window: WindowSpec
-    stride: int | tuple[int, ...]
-    cover: bool
-    continuous: bool
-    cache_bytes: int
-
-
-class LocatedBatch(NamedTuple):
-    """This holds where each sample lies, and any values that were read in finding that out."""
-
-    sources: Array
-    rows: Array
-    corners: Array | None
-    """Where each patch begins on the axes after the first."""
-    done: dict[ColumnReader, Array]
-    files: list[int] | None
-    """The files that the first of those values came from."""
 
 
 class RunPlan(NamedTuple):
@@ -91,87 +76,33 @@ class _RowRun(NamedTuple):
     files: list[int]
 
 
-class CompiledGather:
-    """This shortcut locates a batch, and reads all its plain columns, in one compiled call.
-
-    A column is plain if each value is one stretch of a mapped file, just as it is stored. Anything
-    unusual is declined, and the general path then maps the file or raises the error.
-    """
-
-    def __init__(self, readers: Sequence[ColumnReader], grid: SampleGrid) -> None:
-        self._rows, self._files = grid.rows, None
-        self._plain: dict[ColumnReader, PlainRows] = {}
-        for reader in readers:
-            plain = reader.bytes_in_files()
-            if plain is not None and grid.length and not grid.steps:
-                self._plain[reader], self._files = plain, plain.column_index.files
-        self._ready: tuple[list[ColumnReader], Gather | None] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ready": None}
-
-    def _prepare(self) -> tuple[list[ColumnReader], Gather | None]:
-        columns = {}
-        for reader, (index, first_row, row_bytes, total) in self._plain.items():
-            size = reader.sample_bytes
-            mapped = index.files.mapped(None, size, total)
-            if mapped is not None:
-                offsets = index.offset + first_row * row_bytes
-                columns[reader] = MappedRows(mapped, index.file, offsets, row_bytes, size)
-        if not columns:
-            return [], None
-        return list(columns), Gather(self._rows.runs(), self._rows.stride, list(columns.values()))
-
-    def read(self, indices: Array) -> LocatedBatch | None:
-        """Return the samples' places and plain values, or None to leave all that to the caller."""
-        level, count = extension.level, indices.size
-        if level is None or self._files is None or self._files.is_cold():
-            return None
-        if self._ready is None:
-            self._ready = self._prepare()
-        readers, gather = self._ready
-        is_usual = indices.dtype == _INT64 and indices.ndim == 1 and indices.flags.aligned
-        if gather is None or not is_usual or not count:
-            return None
-        outs = [fetch.empty((count, *reader.shape), reader.dtype) for reader in readers]
-        sources, rows = np.empty(count, _INT64), np.empty(count, _INT64)
-        try:
-            files = gather(level, np.ascontiguousarray(indices), outs, sources, rows)
-        except EOFError:
-            return None
-        if files is None:
-            return None
-        return LocatedBatch(sources, rows, None, dict(zip(readers, outs, strict=True)), files)
-
-
 class SampleReader:
     """A sample reader gives a dataset's samples as columns of arrays, and vouches for the files.
 
     Args:
-        keep: A user's filter, or the grid itself if that is known.
+        keep: The user's conditions, or the grid itself if that is known.
         source_ids: What `Column.SOURCE` gives for each source, if not its position.
+        episodes: Those that a known grid was made with.
     """
 
     def __init__(
         self,
         index: HDF5Index,
         options: SampleOptions,
-        keep: Where | SampleGrid | None,
+        keep: RowConditions | SampleGrid,
         source_ids: Array | None = None,
+        episodes: Episodes | None = None,
     ) -> None:
-        self.index, self.sources, self.names = index, index.sources, options.names
-        self._options, window = options, as_patch(options.window)
+        self.index, self.sources = index, index.sources
+        self.names = [key.name for key in options.keys]
+        self._options, self._source_ids = options, source_ids
         self._series = series = Series(index.lengths) if options.continuous else None
-        self._row_options = RowOptions(window, index.lengths, options.cache_bytes, series)
-        self.readers = readers = _column_readers(index, options, self._row_options, source_ids)
-        self._files = _files_by_source(readers)
+        self._make_readers(episodes)
+        self._files = files_by_source(self.column_readers)
         self._runs: dict[int, _RowRun] = {}
         """The runs that slices were read from, by their starts."""
         self._last_run = _RowRun(start=0, stop=0, base=0, stride=1, source=0, name="", files=[])
-        windows = [reader.window for reader in readers if reader.window]
-        self._lowest = min([0, *(window[0] for window in windows)])
-        self._highest = max([0, *(window[-1] for window in windows)])
-        """How far before and after its own row a sample reaches."""
+        self._lowest, self._highest = reach(self.column_readers)
         if series is not None and self._lowest < self._highest:
             for column_index in index.columns:
                 check_continuity(column_index)
@@ -180,25 +111,54 @@ class SampleReader:
         self._settle()
         index.files.close_handles()
 
-    def _number_samples(self, where: Where | None) -> SampleGrid:
-        index, options, readers, kept = self.index, self._options, self.readers, None
-        if where is not None:
-            keys = list(zip(self.names, options.columns, readers, strict=True))
-            kept = RowFilter(where, index, keys, self._whole_column, options.cache_bytes)
-        return number_samples(index, readers, options.stride, options.cover, self._series, kept)
+    def _make_readers(self, episodes: Episodes | None) -> None:
+        index, options = self.index, self._options
+        self._row_options = RowOptions(
+            as_patch(options.window), index.lengths, options.cache_bytes, self._series, episodes
+        )
+        self.column_readers = readers_of_columns(
+            index, options, self._row_options, self._source_ids
+        )
+        """One for each of the index's columns."""
+        self.readers = readers_of_keys(index, options, self.column_readers)
+        """One for each key."""
+
+    def _number_samples(self, conditions: RowConditions) -> SampleGrid:
+        index, options = self.index, self._options
+        keys = list(zip(options.keys, self.readers, strict=True))
+        columns = list(zip(options.columns, self.column_readers, strict=True))
+        values = RowValues(index, keys, columns, self._whole_column, options.cache_bytes)
+        where = starts = episodes = None
+        if conditions.where is not None:
+            where = functools.partial(values.mask, "where", conditions.where)
+        if conditions.starts is not None:
+            starts = functools.partial(values.mask, "starts", conditions.starts)
+        if conditions.episodes is not None:
+            sources = progress(range(len(self.sources)), "Finding episodes", "source")
+            last_rows = [values.last_rows(conditions.episodes, source) for source in sources]
+            episodes = Episodes.ending_at(last_rows, index.lengths, options.continuous)
+            self._make_readers(episodes)  # It took readers to find where they have to pad.
+        rules = RowRules(self._series, episodes, where, starts)
+        return number_samples(index, self.column_readers, options.stride, options.cover, rules)
+
+    def identity_reader(self, column: Column) -> ColumnReader:
+        """Return the reader that `Column.SOURCE` or `Column.ROW` would have as a key."""
+        if column == Column.ROW and has_patches(self._options):
+            return OriginReader(1 + len(self.grid.steps))
+        return IdReader(column == Column.ROW, self._source_ids)
 
     def _settle(self) -> None:
-        """Work out all that follows from the column readers."""
+        """Work out all that follows from the readers."""
         self.outputs: list[tuple[str, ColumnReader]] = []
         """The name and reader of each value in a sample. A padded key is followed by its mask."""
         for name, reader in zip(self.names, self.readers, strict=True):
             self.outputs.append((name, reader))
-            if isinstance(reader, RowReader) and reader.pad is not None:
+            if reader.pad is not None:
                 self.outputs.append((f"{name}_mask", MaskReader(reader)))
         self._to_read = [reader for _, reader in self.outputs]
         self._gather = CompiledGather(self._to_read, self.grid)
         self.run_plan = self.plan_runs(self._to_read)
-        columns = list(map(_settled, self._options.columns, self.readers))
+        columns = list(map(settled, self._options.columns, self.column_readers))
         self._options = self._options._replace(columns=columns)
         vars(self).pop("_likeness", None)
 
@@ -371,7 +331,7 @@ class SampleReader:
     # Chunks
 
     def _row_readers(self) -> list[RowReader]:
-        return [one for one in self.readers if isinstance(one, RowReader) and one.all_stores]
+        return [one for one in self.column_readers if isinstance(one, RowReader) and one.all_stores]
 
     def list_chunks(self) -> None:
         """Find every chunk now, instead of when its source is first read."""
@@ -391,14 +351,15 @@ class SampleReader:
     # The parts of a sum
 
     def renumbered(self, categories: Mapping[int, list[Any]]) -> "SampleReader":
-        """Return the same samples, with other lists of categories for the keys of these numbers."""
-        columns, readers = list(self._options.columns), list(self.readers)
+        """Return the same samples, with other lists of categories for these of its columns."""
+        columns, readers = list(self._options.columns), list(self.column_readers)
         for number, names in categories.items():
             columns[number] = dataclasses.replace(columns[number], categories=names)
             readers[number] = reader_for(self.index, number, columns[number], self._row_options)
         other = copy.copy(self)
-        other.readers = readers
         other._options = self._options._replace(columns=columns)
+        other.column_readers = readers
+        other.readers = readers_of_keys(self.index, other._options, readers)
         other._settle()
         return other
 
@@ -413,77 +374,30 @@ class SampleReader:
             return ""
         # Only sources that are coded alike make one column.
         codings = [sorted(set(map(_kind, one.codings.values()))) for one in self.index.columns]
-        stored = [(Element.of(one.dtype), () if one.ragged else one.shape) for one in self.readers]
+        readers = self.column_readers
+        stored = [(Element.of(one.dtype), () if one.ragged else one.shape) for one in readers]
         # A cache's slots all have the size of its largest band, so unlike ones would crowd it.
         bands = [reader.stores.largest_band().bit_length() for reader in self._row_readers()]
         files = self.index.files
         options = self._options._replace(cache_bytes=0)
-        return repr((options, stored, codings, bands, files.locking, files.use_mmap))
+        has_episodes = self._row_options.episodes is not None
+        return repr((options, stored, codings, bands, has_episodes, files.locking, files.use_mmap))
 
     @classmethod
     def joined(cls, parts: Sequence["SampleReader"]) -> "SampleReader":
         """Return the samples of like parts end to end, so that one gather reads from them all."""
         source_counts = [len(part.sources) for part in parts]
         cache_bytes = sum(part._options.cache_bytes for part in parts)
+        index = joined_index([part.index for part in parts])
+        episodes = [part._row_options.episodes for part in parts if part._row_options.episodes]
         return cls(
-            joined_index([part.index for part in parts]),
+            index,
             parts[0]._options._replace(cache_bytes=cache_bytes),
             keep=SampleGrid.joined([part.grid for part in parts], source_counts),
             source_ids=np.concatenate(list(map(np.arange, source_counts))),
+            episodes=Episodes.joined(episodes, index.lengths) if episodes else None,
         )
 
 
 def _kind(coding: Any) -> tuple[str, bool]:
     return type(coding).__name__, getattr(coding, "time", None) is None
-
-
-def _settled(column: Column, reader: ColumnReader) -> Column:
-    """Return the column with its final dtype and categories, and no `file`: it may not pickle."""
-    if isinstance(column, Identity):
-        return column
-    options = {option.name: getattr(column, option.name) for option in dataclasses.fields(Column)}
-    options["file"] = None
-    if reader.dtype.kind in "biufc":
-        options["dtype"] = reader.dtype
-    if reader.categories is not None:
-        options["categories"] = reader.categories
-    return Column(**options)
-
-
-def _files_by_source(readers: Sequence[ColumnReader]) -> list[Array]:
-    """Return arrays that each give every source a file, and together all that it is read from.
-
-    There is usually one, since columns differ only by companion files and links.
-    """
-    found = {}
-    for reader in readers:
-        if reader.index is not None:
-            for column_index in (reader.index, *reader.index.others.values()):
-                found[column_index.file.tobytes()] = column_index.file
-    return list(found.values())
-
-
-def _column_readers(
-    index: HDF5Index,
-    options: SampleOptions,
-    row_options: RowOptions,
-    source_ids: Array | None,
-) -> list[ColumnReader]:
-    """Return a reader for each key, once the dataset's window is known to fit them."""
-    readers, axes, is_inherited = [], 0, False
-    for number, column in enumerate(options.columns):
-        reader = reader_for(index, number, column, row_options, source_ids)
-        readers.append(reader)
-        if reader.window:
-            axes = max(axes, 1 + len(reader.patch))
-            is_inherited |= column.window is None
-    window_axes = len(row_options.window)
-    if window_axes and not axes:
-        raise ValueError("window needs a key with rows. Whole datasets and attributes have none.")
-    if is_inherited and axes < window_axes:
-        raise ValueError(f"window has {window_axes} axes, but no key has more than {axes}.")
-    if is_patch(options.window) or any(is_patch(column.window) for column in options.columns):
-        for number, column in enumerate(options.columns):
-            if column == Column.ROW:
-                readers[number] = OriginReader(axes)
-    return readers

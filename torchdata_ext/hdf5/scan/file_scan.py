@@ -16,7 +16,7 @@ import numpy as np
 
 from torchdata_ext.core.display import progress
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.hdf5.column import Column, Identity, has_rows, is_decoded
+from torchdata_ext.hdf5.column import Column, Identity, has_rows, is_decoded, path_of, sample_axis
 from torchdata_ext.hdf5.scan import netcdf
 from torchdata_ext.hdf5.scan.axes import AxisFinder
 from torchdata_ext.hdf5.scan.codings import Positions, coding_of
@@ -100,7 +100,7 @@ class FileScan:
         self, columns: Sequence[Column], locking: bool | None, continuous: bool = False
     ) -> None:
         self._columns, self._locking, self._continuous = columns, locking, continuous
-        self._builders = [_ColumnBuilder(column.path) for column in columns]
+        self._builders = [_ColumnBuilder(path_of(column)) for column in columns]
         self._finder = AxisFinder()
         self._sources: list[Source] = []
         self._lengths: list[int] = []
@@ -163,7 +163,7 @@ class FileScan:
         for column, builder, path in zip(self._columns, self._builders, holders, strict=True):
             if isinstance(column, Identity):
                 continue
-            name = source.name_of(column.path)
+            name = source.name_of(path_of(column))
             with reading(path, name):
                 if column.attribute is not None:
                     value = read_attribute(self._file(path), name, column.attribute, path)
@@ -209,7 +209,7 @@ class FileScan:
             rows = self._add_others(form, builder, path, rows)
         if form.width is not None:
             self._note(builder, "width", form.width)
-            shape = (form.width, rows) if column.axis % 2 else (rows, form.width)
+            shape = (form.width, rows) if sample_axis(column) % 2 else (rows, form.width)
             stored = stored._replace(shape=shape)
         axes = [] if column.join else self._finder.axes(file, name, stored)
         if axes:
@@ -252,7 +252,8 @@ class FileScan:
             whole = shape + layout.element.shape
             self._note(builder, "shape", self._shapes.setdefault(whole, whole))
         else:
-            layout, offset = describe(dataset, shape, element, column.axis % len(shape), holder)
+            axis = sample_axis(column) % len(shape)
+            layout, offset = describe(dataset, shape, element, axis, holder)
         if layout.declined and "DIMENSION_LIST" in attributes and shape != dataset.shape:
             raise DataError(
                 f"{path}: {name!r} has the shape {shape} in netCDF, but only {dataset.shape} was "
@@ -264,7 +265,7 @@ class FileScan:
         if layout.declined:
             others = other_files(dataset, path, name, self._locking)
             self._needs.update((number, self._number(other)) for other in others)
-        rows = 1 if column.whole else shape[column.axis]
+        rows = 1 if column.whole else shape[sample_axis(column)]
         builder.append(layout, number, offset, rows)
         return rows
 
@@ -294,5 +295,6 @@ def _check_shape(column: Column, shape: tuple[int, ...] | None, path: str, name:
         raise DataError(
             f"{path}: {name!r} is a single value, with no rows. Column(whole=True) reads it."
         )
-    if not -len(shape) <= column.axis < len(shape):
-        raise DataError(f"{path}: {name!r} has the shape {shape}, with no axis {column.axis}.")
+    axis = sample_axis(column)
+    if not -len(shape) <= axis < len(shape):
+        raise DataError(f"{path}: {name!r} has the shape {shape}, with no axis {axis}.")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.hdf5.column import Column, has_rows
+from torchdata_ext.hdf5.column import Column, has_rows, sample_axis
 from torchdata_ext.hdf5.scan.codings import is_nullable
 from torchdata_ext.hdf5.scan.opening import open_dataset, text_of
 
@@ -40,7 +40,8 @@ def group_form(column: Column, group: h5py.Group, name: str, path: str) -> Colum
 
 
 def _sparse_form(column: Column, group: h5py.Group, name: str, path: str) -> ColumnForm:
-    if not has_rows(column) or column.offsets is not None or column.axis not in (-2, -1, 0, 1):
+    axis = sample_axis(column)
+    if not has_rows(column) or column.offsets is not None or axis not in (-2, -1, 0, 1):
         raise DataError(
             f"{path}: {name!r} is a sparse matrix. It gives rows, so it takes neither whole nor "
             "offsets."
@@ -60,7 +61,7 @@ def _sparse_form(column: Column, group: h5py.Group, name: str, path: str) -> Col
             f"{path}: the parts of the sparse matrix {name!r} don't fit its shape {shape}. Write "
             "it again."
         )
-    if major != column.axis % 2:
+    if major != axis % 2:
         problem = _other_axis(group, major)
         raise DataError(f"{path}: {name!r} is a sparse matrix stored by {problem}.")
     others = {"offsets": posixpath.join(name, "indptr"), "indices": posixpath.join(name, "indices")}

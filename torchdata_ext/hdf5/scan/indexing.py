@@ -13,7 +13,7 @@ import h5py
 
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.hdf5.column import Column, Identity, is_decoded
+from torchdata_ext.hdf5.column import Column, Identity, is_decoded, sample_axis
 from torchdata_ext.hdf5.scan import codings, descriptions
 from torchdata_ext.hdf5.scan.column_index import HDF5Files, HDF5Index
 from torchdata_ext.hdf5.scan.file_scan import FileScan, ScanSummary
@@ -69,7 +69,7 @@ def _scanned_options(column: Column) -> Any:
         column.join,
         column.path,
         column.align,
-        int(column.axis),
+        sample_axis(column),
         column.whole,
         column.attribute,
         column.decode,

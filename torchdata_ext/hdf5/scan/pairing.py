@@ -5,7 +5,7 @@ from typing import NamedTuple
 import h5py
 
 from torchdata_ext.core.errors import DataError, Mismatch
-from torchdata_ext.hdf5.column import Column, has_rows
+from torchdata_ext.hdf5.column import Column, has_rows, sample_axis
 from torchdata_ext.hdf5.scan.axes import Axis, AxisFinder, Labels
 from torchdata_ext.hdf5.scan.layout import front_first
 from torchdata_ext.hdf5.scan.opening import reading
@@ -41,7 +41,7 @@ def as_read(axes: list[Axis], column: Column, ndim: int) -> list[Axis]:
         return axes
     if column.offsets is not None:
         return [Axis(), *axes[1:]]
-    first = column.axis % ndim
+    first = sample_axis(column) % ndim
     # The axis that counts a string's characters is not among them.
     if first < len(axes):
         return list(front_first(tuple(axes), first))
@@ -60,7 +60,8 @@ def check_members(members: list[OpenColumn], finder: AxisFinder) -> None:
             raise DataError(
                 f"{main.path}: {main.name!r} has {main.rows:,} rows, but {other} has {one.rows:,}. "
                 "Each key needs a row for every sample: leave out one that is of something else, "
-                "and write an incomplete one again."
+                "and write an incomplete one again. If one has its samples on another axis, as "
+                "when channels come first, give it Column(axis=...)."
             )
         if one.path != main.path and one.rows and not (one.column.join or main.column.join):
             with reading(one.path, one.name):

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from torchdata_ext.compose.regions import Picks, taken
 from torchdata_ext.core.arrays import Array
@@ -27,7 +28,8 @@ ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
 class LayoutStore(ABC):
     """A store fills arrays with the values of one column, from the sources that share one layout.
 
-    Every `out` is contiguous and has the stored dtype.
+    Every `out` has the stored dtype, and is contiguous. For regions and boxes of numbers it may
+    also be a slice of a batch, with its later axes in any order.
 
     Args:
         picks: The part of each row that a read of rows gives, or None for all of it.
@@ -121,8 +123,8 @@ class LayoutStore(ABC):
         for first in range(0, len(sources), step):
             some = slice(first, first + step)
             wide = out[some] if is_exact else np.empty((len(out[some]), *pattern.shape), out.dtype)
-            boxes = pattern.boxes(sources[some], origins[some])
-            self.read_boxes(boxes, wide.reshape(-1, *pattern.shape[1:]), keep)
+            rows, pitch = _as_rows(wide)
+            self.read_boxes(pattern.boxes(sources[some], origins[some], pitch), rows, keep)
             if not is_exact:
                 out[some] = taken(wide, pattern.wanted)
 
@@ -135,6 +137,25 @@ class LayoutStore(ABC):
         return pattern
 
 
+def _as_rows(regions: Array) -> tuple[Array, int]:
+    """Return a view whose first axis runs through all these regions, and its rows for each one.
+
+    In a slice of a batch, the rows between one region and the next lie over other values, and must
+    never be written.
+    """
+    count, height, *row_shape = regions.shape
+    if regions.flags.c_contiguous:
+        return regions.reshape(-1, *row_shape), height
+    if height == 1:
+        return regions[:, 0], 1
+    if count == 1:
+        return regions[0], height
+    pitch, rest = divmod(regions.strides[0], regions.strides[1])
+    assert pitch >= height and not rest
+    shape = ((count - 1) * pitch + height, *row_shape)
+    return as_strided(regions, shape, regions.strides[1:]), pitch
+
+
 def origins_at(rows: Array, axes: int) -> Array:
     """Return the first place of each of these rows."""
     origins = np.zeros((len(rows), axes), np.int64)
@@ -145,6 +166,14 @@ def origins_at(rows: Array, axes: int) -> Array:
 def as_bytes(rows: Array) -> Array:
     """Return a view with a row of bytes for each row."""
     return rows.reshape(len(rows), -1).view(_BYTE)
+
+
+def spanned_bytes(array: Array) -> Array:
+    """Return the memory from an array's first value to its last as one flat view of bytes."""
+    if array.flags.c_contiguous:
+        return flat_bytes(array)
+    last = sum((size - 1) * step for size, step in zip(array.shape, array.strides, strict=True))
+    return as_strided(array, (last // array.itemsize + 1,), (array.itemsize,)).view(_BYTE)
 
 
 def flat_bytes(array: Array) -> Array:

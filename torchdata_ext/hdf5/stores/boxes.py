@@ -43,10 +43,9 @@ class Boxes(NamedTuple):
     def records(self, offsets: Array, strides: Sequence[int], out: Array) -> tuple[Array, Array]:
         """Return the records and steps of `copy_boxes`, for boxes that begin at `offsets`."""
         records = np.empty((len(offsets), 2 + len(self.steps)), np.int64)
-        out_strides = strides_of(out.shape, out.itemsize)
-        records[:, 0], records[:, 1] = offsets, self.targets @ out_strides
+        records[:, 0], records[:, 1] = offsets, self.targets @ out.strides
         records[:, 2:] = self.counts
-        return records, np.array([np.multiply(strides, self.steps), out_strides], np.int64)
+        return records, np.array([np.multiply(strides, self.steps), out.strides], np.int64)
 
 
 def strides_of(shape: Sequence[int], item: int) -> tuple[int, ...]:
@@ -125,10 +124,10 @@ class BoxPattern:
                 return False
         return True
 
-    def boxes(self, sources: Array, origins: Array) -> Boxes:
-        """Return the boxes at each origin, which fill one `shape` after another of the output."""
+    def boxes(self, sources: Array, origins: Array, pitch: int) -> Boxes:
+        """Return the boxes at each origin. They fill a `shape` every `pitch` rows of the output."""
         axes = len(self.shape)
-        rows = np.arange(len(sources)) * self.shape[0]
+        rows = np.arange(len(sources)) * pitch
         spans = None
         if self.shape[0] == 1 and len(sources) > 1:
             follows = origins[1:, 0] - origins[:-1, 0] == 1

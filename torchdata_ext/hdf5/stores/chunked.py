@@ -7,7 +7,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.scan.chunk_index import ChunkIndex
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout
-from torchdata_ext.hdf5.stores.base import LayoutStore, flat_bytes, origins_at
+from torchdata_ext.hdf5.stores.base import LayoutStore, origins_at, spanned_bytes
 from torchdata_ext.hdf5.stores.boxes import Boxes, split
 from torchdata_ext.hdf5.stores.cache import ChunkCache, Targets, leading, serve_once
 from torchdata_ext.hdf5.stores.decoders import DirectDecoder, H5pyDecoder, chunk_strides
@@ -79,7 +79,7 @@ class ChunkStore(LayoutStore):
 
     def read_boxes(self, boxes: Boxes, out: Array, keep: bool = True) -> None:
         boxes = split(boxes, self._chunks)[0]
-        flat = flat_bytes(out)
+        flat = spanned_bytes(out)
         size = self._chunk_bytes
         cells, within = np.divmod(boxes.starts, self._chunks)
         keys = self._cache.first_keys[boxes.sources] + cells @ self._cell_steps

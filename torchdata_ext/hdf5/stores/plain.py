@@ -15,7 +15,7 @@ from torchdata_ext.hdf5.scan.chunk_index import UNWRITTEN, ChunkIndex
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout, front_first
 from torchdata_ext.hdf5.stores import base
-from torchdata_ext.hdf5.stores.base import LayoutStore, as_bytes, flat_bytes, origins_at
+from torchdata_ext.hdf5.stores.base import LayoutStore, as_bytes, origins_at, spanned_bytes
 from torchdata_ext.hdf5.stores.boxes import Boxes, split, strides_of
 from torchdata_ext.hdf5.stores.cache import Targets
 from torchdata_ext.hdf5.stores.strided import read_strided
@@ -122,7 +122,7 @@ class PlainStore(LayoutStore):
             # Strides of 0 repeat the one fill value.
             records = gaps.records(np.zeros(len(gaps.sources), np.int64), [0] * len(shape), out)
             fill = np.frombuffer(self.layout.fill or bytes(out.itemsize), np.uint8)
-            copy_boxes(fill, *records, out.itemsize, flat_bytes(out))
+            copy_boxes(fill, *records, out.itemsize, spanned_bytes(out))
             boxes, starts = boxes.at(written), starts[written]
         if len(starts):
             self._copy_boxes(boxes, starts + boxes.starts % shape @ strides, strides, out)
@@ -165,7 +165,7 @@ class PlainStore(LayoutStore):
         keep: bool = True,
     ) -> None:
         start = self._pattern(picks).stretch_start if self.is_contiguous else None
-        if start is None:
+        if start is None or not out.flags.c_contiguous:
             super().read_region(sources, origins, picks, out, keep)
             return
         files = self.index.files

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.hdf5.stores.base import flat_bytes
+from torchdata_ext.hdf5.stores.base import spanned_bytes
 from torchdata_ext.hdf5.stores.boxes import Boxes, split
 from torchdata_ext.kernels.boxes import copy_boxes
 from torchdata_ext.storage.fileset import FileSet
@@ -24,7 +24,7 @@ def read_strided(
     """Copy boxes whose `sources` are files, and whose first values lie at `offsets`."""
     records, steps = boxes.records(offsets, strides, out)
     item = out.itemsize
-    flat = flat_bytes(out)
+    flat = spanned_bytes(out)
     largest = boxes.counts.max(axis=0).tolist()
     run = _run_bytes(largest, steps, item)
     # If each box is one stretch of bytes, and they fill the output in order, they are like rows.
@@ -94,7 +94,7 @@ def _read_spans(files: FileSet, numbers: Array, records: Array, steps: Array, ou
     reads = list(zip(*columns, strict=True))
     files.prefetch(read[:3] for read in reads)
     scratch = np.empty(int((places + sizes).max()), np.uint8)
-    flat = flat_bytes(out)
+    flat = spanned_bytes(out)
     view, edges = scratch.data, [*firsts.tolist(), len(records)]
     for first, stop in itertools.pairwise([*groups.tolist(), len(reads)]):
         for file, some in itertools.groupby(reads[first:stop], operator.itemgetter(0)):
