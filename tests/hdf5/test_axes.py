@@ -79,6 +79,7 @@ def test_generated_patches_over_named_axes(tmp_path, seed):
     if pad is not None:
         assert_same(dataset[:]["x_mask"].numpy(), np.array(masks))
     if not ragged:
+        assert dataset[[]]["x"].shape == (0, *patches[0].shape)
         part = (order, *(rng.choice([slice(None), slice(-1, None)]) for _ in patches[0].shape))
         assert_same(dataset.column("x")[part], np.array(patches)[part])
     assert sorted(itertools.chain(*BlockShuffleSampler(dataset, 5))) == list(range(len(patches)))
@@ -162,3 +163,9 @@ def test_files_may_differ_in_the_coordinates_that_patches_slide_along_only(tmp_p
     assert len(ConcatHDF5Dataset(tmp_path / "[ab].nc", column)) == 18
     with pytest.raises(DataError, match="'level'"):
         ConcatHDF5Dataset(tmp_path / "[ac].nc", column)
+
+
+def test_channels_first_beside_a_label_get_the_axes_that_they_need(tmp_path):
+    path = write(tmp_path / "a.h5", raw=np.zeros((2, 4, 5, 6)), label=np.zeros((4, 5, 6)))
+    with pytest.raises(DataError, match=r"'raw' has its channels first.*axis=\(1, 2, 3\)"):
+        ConcatHDF5Dataset(path, ("label", "raw"), window=(2, 2, 2))

@@ -15,7 +15,7 @@ MARGIN = 12
 
 
 def windows_of(episode, window, stride, pad, cover):
-    """Yield the own row of each sample of an episode, the rows that it holds, and which are real."""
+    """Yield each sample's own row, the rows that it holds, and which of those are real."""
     low, high = (max(0, -window[0]), max(0, window[-1])) if pad is None else (0, 0)
     starts = list(range(low, len(episode) - high, stride))
     flush = len(episode) - 1 - max(0, window[-1])

@@ -19,7 +19,7 @@ def test_generated_padded_patches(tmp_path, seed):
     rng = random.Random(seed)
     windows = (range(3), range(-2, 4), range(-5, 6, 3), range(6, 8), range(-9, -7), range(1))
     window, stride = tuple(rng.choice(windows) for _ in range(rng.randint(2, 3))), rng.randint(1, 4)
-    pad, ragged, axes = rng.choice(["edge", -1]), rng.random() < 0.3, len(window)
+    pad, ragged, axes = rng.choice(["edge", "reflect", -1]), rng.random() < 0.3, len(window)
     select, patches, masks, origins = rng.choice([None, np.s_[1::2]]), [], [], []
     for number in range(2):
         shape = (
@@ -37,8 +37,8 @@ def test_generated_padded_patches(tmp_path, seed):
         values = values[:, select or slice(None)]
         widths = [(MARGIN, MARGIN)] * axes + [(0, 0)] * (4 - axes)
         padded = (
-            np.pad(values, widths, "edge")
-            if pad == "edge"
+            np.pad(values, widths, pad)
+            if isinstance(pad, str)
             else np.pad(values, widths, constant_values=pad)
         )
         real = np.pad(np.ones(values.shape[:axes], bool), MARGIN)

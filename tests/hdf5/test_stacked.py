@@ -10,6 +10,7 @@ import pytest
 import torch
 import xarray
 
+from tests import internals
 from tests.hdf5.files import STORAGES, write
 from tests.helpers import assert_same
 from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataError, DataLoader
@@ -40,6 +41,8 @@ def test_generated_stacks(tmp_path, seed):
                     name, data=values.astype(dtype), **rng.choice(storages)(values.shape)
                 )
     pad = window and rng.choice([None, None, "edge", "reflect", 0])
+    if pad is not None and window == (2, 1):
+        window = (2, range(-1, 2))
     options = {"window": window, "pad": pad, "dtype": rng.choice([None, None, "f8"])}
     more = {"continuous": rng.random() < 0.2, "mmap": rng.random() < 0.8}
     apart = ConcatHDF5Dataset(tmp_path, {name: Column(name, **options) for name in "abc"}, **more)[
@@ -58,6 +61,7 @@ def test_generated_stacks(tmp_path, seed):
     for _ in range(2):  # The first read maps the files.
         assert_same(dataset[order]["x"].numpy(), expected[order])
     assert_same(dataset[:]["x"].numpy(), expected)
+    assert dataset[[]]["x"].shape == (0, *expected.shape[1:])
     assert_same(pickle.loads(pickle.dumps(dataset))[3]["x"].numpy(), expected[3])
     part = (order, *(rng.choice([slice(None), slice(-2, None), slice(None, None, 2)]) for _ in row))
     assert_same(dataset.column("x")[part], expected[part])
@@ -85,7 +89,9 @@ def test_level_and_surface_fields_with_one_crop_equal_xarrays(tmp_path, encoding
             np.arange(4) + 4 * month
         )
         packed = {"dtype": "i2", "scale_factor": 0.001, "add_offset": month, "_FillValue": -32767}
-        codings = {"t": packed | encoding, "z": encoding, "t2m": packed | encoding}
+        filled = {"dtype": "f4", "_FillValue": -9.0}
+        fields["z"][1][1, 2, 3] = np.nan
+        codings = {"t": packed | encoding, "z": filled | encoding, "t2m": packed | encoding}
         xarray.Dataset(fields, {"time": times}).to_netcdf(path, encoding=codings)
     whole = xarray.concat([xarray.load_dataset(path) for path in paths], "time")
     expected = np.concatenate([whole.t, whole.z[:, [0, 2]], whole.t2m.values[:, None]], 1)
@@ -96,7 +102,9 @@ def test_level_and_surface_fields_with_one_crop_equal_xarrays(tmp_path, encoding
     places = zip(dataset.column(Column.SOURCE)[:], dataset.column(Column.ROW)[:], strict=True)
     for source, (row, y, x) in places:
         crops.append(expected[4 * source + row :][:2, :, y : y + 4, x : x + 4])
-    assert_same(dataset[:].numpy(), np.array(crops, "f4"))
+    np.testing.assert_array_equal(dataset[:].numpy(), np.array(crops, "f4"))
+    twice = ConcatHDF5Dataset(paths, Column(["z", "z"], stack=1), window=2)
+    np.testing.assert_array_equal(twice[:2][:, :, :, 1], [whole.z[:2], whole.z[1:3]])
     in_order, swapped = (
         ConcatHDF5Dataset(paths, Column(names, stack=0)) for names in (["t", "z"], ["z", "t"])
     )
@@ -220,3 +228,19 @@ def test_the_parts_of_a_sum_match_their_nested_categories_beside_a_stack(tmp_pat
 def test_wrong_nestings_are_refused(tmp_path, keys, error, message):
     with pytest.raises(error, match=message):
         ConcatHDF5Dataset(write(tmp_path / "a.h5", x=np.arange(4)), keys)
+
+
+@pytest.mark.parametrize(
+    ("row", "window", "regions"),
+    [((2, 256), 2, 0), ((2, 256), range(0, 3, 2), 2)],
+)
+def test_plain_members_are_gathered_and_not_read_as_regions(
+    tmp_path, monkeypatch, row, window, regions
+):
+    values = np.random.default_rng(0).random((2, 9, *row), np.float32)
+    path = write(tmp_path / "a.h5", a=values[0], b=values[1])
+    dataset = ConcatHDF5Dataset(path, Column(["a", "b"], stack=1, window=window))
+    rows = np.array([[5], [0]]) + (range(window) if window == 2 else window)
+    calls = internals.spy(monkeypatch, "read_region")
+    assert_same(dataset[[5, 0]].numpy(), np.stack(values[:, rows], 3))
+    assert len(calls) == regions

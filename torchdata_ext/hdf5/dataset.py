@@ -42,7 +42,7 @@ from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.categories import listings_of
 from torchdata_ext.hdf5.readers import kinds
 from torchdata_ext.hdf5.readers.base import ColumnReader
-from torchdata_ext.hdf5.samples.keys import Keys, SampleForm
+from torchdata_ext.hdf5.samples.keys import Keys, flattened
 from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims, claims_of_key
 from torchdata_ext.hdf5.samples.options import SampleOptions
 from torchdata_ext.hdf5.samples.sample_reader import SampleReader
@@ -153,8 +153,7 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             found = paths.find_files(_without_handles(files), _is_hdf5_name, "HDF5 files")
             patterns = groups if groups is None or callable(groups) else as_patterns(groups)
             keys = default_keys(found, patterns, locking) if keys is None else keys
-            self._form = SampleForm(keys)
-            columns = self._form.columns
+            self._form, columns = flattened(keys)
             file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
             index = open_index(found, columns, patterns, file_set, began, continuous=continuous)
             # Before shapes are compared, since other genes or another grid explain more.

@@ -201,9 +201,10 @@ class RowReader(ColumnReader):
         if patch:
             self.window, self.patch = patch[0], patch[1:]
         if isinstance(column.axis, tuple) and len(column.axis) != max(len(patch), 1):
+            window = f"a window of {len(patch)} axes" if patch else "no window"
             raise ValueError(
-                f"{column.path!r} has axis={column.axis}, but a window of {len(patch)} axes, its "
-                "own or the dataset's. Give the window one entry for each of those axes."
+                f"{column.path!r} has axis={column.axis}, but {window}. Give it, or the dataset, a "
+                "window with one entry for each of those axes."
             )
         self.pad, self._episodes = column.pad, row_options.episodes
         self._lengths, self._aligned = row_options.lengths, column.align is not None
@@ -307,8 +308,11 @@ class RowReader(ColumnReader):
             found = flat.reshape(len(rows), size, *flat.shape[1:])
         if self._pads_with_number:
             outside = (wanted < start) | (wanted >= stop)
-            for position in np.flatnonzero(outside.any(axis=1)):
-                found[position][outside[position]] = self.pad
+            if isinstance(found, list):
+                for one, own in zip(found, outside, strict=True):
+                    one[own] = self.pad
+            else:
+                found[outside] = self.pad
         return found
 
     def _all_fit(self, sources: Array, rows: Array, window: Pick) -> bool:

@@ -283,8 +283,10 @@ class DenseReader(RowReader):
         shape = (len(rows), len(span), *plan.stored_shape)
         region, in_place, is_view = plan.region, plan.in_place, not out.flags.c_contiguous
         if is_view and in_place and region is None:
-            # Only a region can be read into a view, and rows that are decoded are best read whole.
-            if isinstance(plan.store, PlainStore) and plan.store.bands is None:
+            # Plain bytes go straight into a view as a region, and cached rows if evenly spaced.
+            if plan.store.bands is not None:
+                in_place = window is None or out.strides[0] == len(span) * out.strides[1]
+            elif isinstance(plan.store, PlainStore):
                 region = plan.view.picks
             else:
                 in_place = False

@@ -56,7 +56,7 @@ class PaddedReader(DenseReader):
         traits = [before, after]
         if self.pad == "reflect":  # It may reach the other end, and turn again there.
             traits.append(self._extents[request.sources])
-        kinds = np.unique(np.hstack(traits), axis=0, return_inverse=True)[1].ravel()
+        kinds = _kinds(np.hstack(traits))
         found: Any = request.out
         for kind in range(kinds.max() + 1):
             chosen = np.flatnonzero(kinds == kind)
@@ -70,20 +70,28 @@ class PaddedReader(DenseReader):
         """Read patches that all stick out by as much as the first does."""
         assert request.corners is not None
         corner, sizes = request.corners[0], self._extents[request.sources[0]]
-        picks, sought = list(inner), []
+        lead = 1 if request.window is None else 2
+        picks, borders = list(inner), []
         for number, (axis, places) in enumerate(zip(self.patch_axes, wanted, strict=True)):
             real = stand_ins(places, -corner[number], sizes[number] - corner[number], self.pad)
             stored, positions = np.unique(real, return_inverse=True)
             picks[axis] = _as_pick(stored)
-            sought.append((axis, positions, places != real))
-        found = np.asarray(super()._gather(request, picks))
-        lead = 1 if request.window is None else 2
-        for axis, positions, outside in sought:
+            outside = places != real
             if outside.any():
-                found = found.take(positions, lead + axis)
-                if self._pads_with_number:
-                    np.moveaxis(found, lead + axis, 0)[outside] = self.pad
+                borders.append((lead + axis, outside, positions))
+        found = np.asarray(super()._gather(request, picks))
+        for axis, outside, positions in borders:
+            found = found.take(positions, axis)
+            if self._pads_with_number:
+                np.moveaxis(found, axis, 0)[outside] = self.pad
         return found
+
+
+def _kinds(traits: Array) -> Array:
+    """Number the different rows of a table. A patch that is read by rows repeats its own."""
+    begins = np.append(True, (traits[1:] != traits[:-1]).any(axis=1))
+    numbers = np.unique(traits[begins], axis=0, return_inverse=True)[1].ravel()
+    return numbers[np.cumsum(begins) - 1]
 
 
 def _as_pick(places: Array) -> Pick:

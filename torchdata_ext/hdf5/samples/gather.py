@@ -32,12 +32,19 @@ class CompiledGather:
 
     A column is plain if each value is one stretch of a mapped file, just as it is stored. Anything
     unusual is declined, and the general path then maps the file or raises the error.
+
+    Args:
+        members: Further columns, whose values are only copied into a batch, and so never go in the
+            loader's memory.
     """
 
-    def __init__(self, readers: Sequence[ColumnReader], grid: SampleGrid) -> None:
+    def __init__(
+        self, readers: Sequence[ColumnReader], members: Sequence[ColumnReader], grid: SampleGrid
+    ) -> None:
+        self._members = set(members)
         self._rows, self._files = grid.rows, None
         self._plain: dict[ColumnReader, PlainRows] = {}
-        for reader in readers:
+        for reader in (*readers, *members):
             plain = reader.bytes_in_files()
             if plain is not None and grid.length and not grid.steps:
                 self._plain[reader], self._files = plain, plain.column_index.files
@@ -69,7 +76,10 @@ class CompiledGather:
         is_usual = indices.dtype == _INT64 and indices.ndim == 1 and indices.flags.aligned
         if gather is None or not is_usual or not count:
             return None
-        outs = [fetch.empty((count, *reader.shape), reader.dtype) for reader in readers]
+        outs = []
+        for reader in readers:
+            allocate: Any = np.empty if reader in self._members else fetch.empty
+            outs.append(allocate((count, *reader.shape), reader.dtype))
         sources, rows = np.empty(count, _INT64), np.empty(count, _INT64)
         try:
             files = gather(level, np.ascontiguousarray(indices), outs, sources, rows)

@@ -40,23 +40,47 @@ _WITH_MASK = _Branch(None, (None, None))
 
 
 class SampleForm:
-    """A form holds the keys of a sample in order, and knows how they are nested."""
+    """A form holds the keys of a sample in order, and knows how they are nested.
 
-    def __init__(self, keys: Keys) -> None:
+    Args:
+        root: The outermost dict or tuple, or None if a sample is one bare value.
+    """
+
+    def __init__(self, keys: list[SampleKey], root: _Branch | None) -> None:
+        self.keys, self.root = keys, root
+        self._is_flat = root is not None and not any(root.children)
+
+    def filled(self, values: Sequence[Any]) -> Any:
+        """Return a sample or a batch of these values, in which a mask follows each padded key."""
+        root = self.root
+        if root is None:
+            return values[0]
+        if not self._is_flat:
+            return root.filled(iter(values))
+        return tuple(values) if root.names is None else dict(zip(root.names, values, strict=True))
+
+
+def flattened(keys: Keys) -> tuple[SampleForm, list[Column]]:
+    """Return the form of these keys, and a column for each dataset or attribute in them."""
+    found = _KeyCollector()
+    if isinstance(keys, Mapping):
+        root: _Branch | None = found.add_dict(keys, "", ())
+    elif isinstance(keys, ColumnKey):
+        root = found.add_unnamed(keys, 0)
+    else:
+        root = _Branch(None, tuple(map(found.add_unnamed, keys, itertools.count())))
+    if not found.keys:
+        raise ValueError("keys is empty. Name a dataset, or pass None for all of them.")
+    return SampleForm(found.keys, root), found.columns
+
+
+class _KeyCollector:
+    """This lists the keys and their columns, and returns the branch that each part makes."""
+
+    def __init__(self) -> None:
         self.keys: list[SampleKey] = []
         self.columns: list[Column] = []
-        """One for each dataset or attribute, in the order of the keys."""
         self._names: set[Hashable] = set()
-        if isinstance(keys, Mapping):
-            self.root: _Branch | None = self._add_dict(keys, "", ())
-        elif isinstance(keys, ColumnKey):
-            self.root = self._add_unnamed(keys, 0)
-        else:
-            self.root = _Branch(None, tuple(map(self._add_unnamed, keys, itertools.count())))
-        """How the values are nested, or None if a sample is one bare value."""
-        if not self.keys:
-            raise ValueError("keys is empty. Name a dataset, or pass None for all of them.")
-        self._is_flat = self.root is not None and not any(self.root.children)
 
     def _add_key(self, name: str | None, given: Any, place: Hashable) -> Column:
         if isinstance(given, list | tuple):
@@ -77,19 +101,19 @@ class SampleForm:
         self.keys.append(SampleKey(name, range(first, len(self.columns)), stacking, place))
         return column
 
-    def _add_unnamed(self, given: Any, position: int) -> _Branch | None:
+    def add_unnamed(self, given: Any, position: int) -> _Branch | None:
         if isinstance(given, Mapping):
-            return self._add_dict(given, "", (position,))
+            return self.add_dict(given, "", (position,))
         return None if self._add_key(None, given, position).pad is None else _WITH_MASK
 
-    def _add_dict(self, keys: NamedKeys, prefix: str, above: tuple[Hashable, ...]) -> _Branch:
+    def add_dict(self, keys: NamedKeys, prefix: str, above: tuple[Hashable, ...]) -> _Branch:
         if above and not keys:
             raise ValueError(f"The dict at {above[-1]!r} of keys is empty. Leave it out.")
         children: dict[Hashable, _Branch | None] = {}
         for own, given in keys.items():
             name = f"{prefix}{own}" if prefix else own
             if isinstance(given, Mapping):
-                children[own] = self._add_dict(given, f"{name}/", (*above, own))
+                children[own] = self.add_dict(given, f"{name}/", (*above, own))
                 continue
             if name in self._names:
                 raise ValueError(
@@ -104,12 +128,3 @@ class SampleForm:
                     )
                 children[f"{own}_mask"] = None
         return _Branch(tuple(children), tuple(children.values()))
-
-    def filled(self, values: Sequence[Any]) -> Any:
-        """Return a sample or a batch of these values, in which a mask follows each padded key."""
-        root = self.root
-        if root is None:
-            return values[0]
-        if not self._is_flat:
-            return root.filled(iter(values))
-        return tuple(values) if root.names is None else dict(zip(root.names, values, strict=True))

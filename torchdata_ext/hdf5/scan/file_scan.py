@@ -214,7 +214,7 @@ class FileScan:
         axes = [] if column.join else self._finder.axes(file, name, stored)
         if axes:
             axes = as_read(axes, column, len(stored.shape))
-        member = OpenColumn(column, file, path, name, rows, axes)
+        member = OpenColumn(column, file, path, name, rows, axes, stored.shape)
         description = description_of(member, stored, self._finder, self._continuous)
         if description is not None:
             self._note(builder, "description", description)

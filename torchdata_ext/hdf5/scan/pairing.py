@@ -21,6 +21,7 @@ class OpenColumn(NamedTuple):
     rows: int
     axes: list[Axis]
     """With the one that counts samples first. There are none if the file says nothing of them."""
+    shape: tuple[int, ...]
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}"
@@ -60,12 +61,23 @@ def check_members(members: list[OpenColumn], finder: AxisFinder) -> None:
             raise DataError(
                 f"{main.path}: {main.name!r} has {main.rows:,} rows, but {other} has {one.rows:,}. "
                 "Each key needs a row for every sample: leave out one that is of something else, "
-                "and write an incomplete one again. If one has its samples on another axis, as "
-                "when channels come first, give it Column(axis=...)."
+                "and write an incomplete one again."
+                f"{_channel_advice(main, one) or _channel_advice(one, main)}"
             )
         if one.path != main.path and one.rows and not (one.column.join or main.column.join):
             with reading(one.path, one.name):
                 _check_companion(main, one, finder)
+
+
+def _channel_advice(image: OpenColumn, label: OpenColumn) -> str:
+    """Return a further sentence if one array looks like the other with channels in front."""
+    if image.column.axis != 0 or len(label.shape) < 2 or image.shape[1:] != label.shape:
+        return ""
+    axes = tuple(range(1, len(image.shape)))
+    return (
+        f" If {image.name!r} has its channels first, give it Column(axis={axes}) for patches, or "
+        "axis=1 for rows."
+    )
 
 
 def _check_sample_axis(main: OpenColumn, other: OpenColumn) -> None:

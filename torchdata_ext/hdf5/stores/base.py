@@ -28,8 +28,9 @@ ONE_READ = 256 * 1024  # More bytes than this are copied sooner from a mapping.
 class LayoutStore(ABC):
     """A store fills arrays with the values of one column, from the sources that share one layout.
 
-    Every `out` has the stored dtype, and is contiguous. For regions and boxes of numbers it may
-    also be a slice of a batch, with its later axes in any order.
+    Every `out` has the stored dtype, and is contiguous. For rows, regions and boxes of numbers
+    it may also be a slice of a batch, with its later axes in any order. So it may for windows, if
+    the store has `bands` and all their rows lie evenly apart.
 
     Args:
         picks: The part of each row that a read of rows gives, or None for all of it.
@@ -59,8 +60,14 @@ class LayoutStore(ABC):
 
     def read_rows(self, sources: Array, rows: Array, out: Array) -> None:
         """Fill `out[k]` with row `rows[k]` of `sources[k]`."""
-        if self.bands is None or not self.bands.read_rows(sources, rows, out, self):
+        if self.bands is not None and self.bands.read_rows(sources, rows, out, self):
+            return
+        if out.flags.c_contiguous:
             self._read_uncached(sources, rows, out)
+            return
+        dense = np.empty(out.shape, out.dtype)
+        self._read_uncached(sources, rows, dense)
+        out[...] = dense
 
     @abstractmethod
     def read_boxes(self, boxes: Boxes, out: Array, keep: bool = True) -> None:

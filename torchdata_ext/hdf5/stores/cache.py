@@ -344,7 +344,8 @@ class BandCache:
     def read_rows(self, sources: Array, rows: Array, out: Array, store: BandReader) -> bool:
         """Fill `out` with these rows, or return False if they are better read past the cache."""
         slots = self._slots.get()
-        if slots.read_kept(sources, rows, self._first_keys, self.rows, out):
+        is_dense = out.flags.c_contiguous
+        if is_dense and slots.read_kept(sources, rows, self._first_keys, self.rows, out):
             return True
         keys, within = np.divmod(rows, self.rows)
         keys += self._first_keys[sources]
