@@ -17,6 +17,7 @@ _SAMPLER = {"_even": True, "_has_seed": True, "_reads_all": False}
 _ADDED: dict[str, dict[str, Any]] = {
     "BucketBatchSampler": {**_SAMPLER, "_limits": None, "_quotas": None, "_costs": None},
     "BlockShuffleSampler": {**_SAMPLER, "_given": None, "_tiling": None},
+    "Column": {"stack": None, "concat": None},
     "PadCollate": {"_masks": {}, "_gives_lengths": True},
     "Shapes": {"_fullest": None},
 }
