@@ -19,6 +19,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "BlockShuffleSampler": {**_SAMPLER, "_given": None, "_tiling": None},
     "Mix": {"_together": None},
     "PadCollate": {"_masks": {}, "_gives_lengths": True, "_side": "right"},
+    "Column": {"stack": None, "concat": None},
     "Shapes": {"_fullest": None},
 }
 """The attributes that some stored pickles lack, with the values that keep their behaviour."""

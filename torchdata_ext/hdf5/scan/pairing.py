@@ -5,7 +5,7 @@ from typing import NamedTuple
 import h5py
 
 from torchdata_ext.core.errors import DataError, Mismatch
-from torchdata_ext.hdf5.column import Column, has_rows
+from torchdata_ext.hdf5.column import Column, has_rows, sample_axis
 from torchdata_ext.hdf5.scan.axes import Axis, AxisFinder, Labels
 from torchdata_ext.hdf5.scan.layout import front_first
 from torchdata_ext.hdf5.scan.opening import reading
@@ -21,6 +21,7 @@ class OpenColumn(NamedTuple):
     rows: int
     axes: list[Axis]
     """With the one that counts samples first. There are none if the file says nothing of them."""
+    shape: tuple[int, ...]
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}"
@@ -41,7 +42,7 @@ def as_read(axes: list[Axis], column: Column, ndim: int) -> list[Axis]:
         return axes
     if column.offsets is not None:
         return [Axis(), *axes[1:]]
-    first = column.axis % ndim
+    first = sample_axis(column) % ndim
     # The axis that counts a string's characters is not among them.
     if first < len(axes):
         return list(front_first(tuple(axes), first))
@@ -61,10 +62,22 @@ def check_members(members: list[OpenColumn], finder: AxisFinder) -> None:
                 f"{main.path}: {main.name!r} has {main.rows:,} rows, but {other} has {one.rows:,}. "
                 "Each key needs a row for every sample: leave out one that is of something else, "
                 "and write an incomplete one again."
+                f"{_channel_advice(main, one) or _channel_advice(one, main)}"
             )
         if one.path != main.path and one.rows and not (one.column.join or main.column.join):
             with reading(one.path, one.name):
                 _check_companion(main, one, finder)
+
+
+def _channel_advice(image: OpenColumn, label: OpenColumn) -> str:
+    """Return a further sentence if one array looks like the other with channels in front."""
+    if image.column.axis != 0 or len(label.shape) < 2 or image.shape[1:] != label.shape:
+        return ""
+    axes = tuple(range(1, len(image.shape)))
+    return (
+        f" If {image.name!r} has its channels first, give it Column(axis={axes}) for patches, or "
+        "axis=1 for rows."
+    )
 
 
 def _check_sample_axis(main: OpenColumn, other: OpenColumn) -> None:
