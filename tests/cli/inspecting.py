@@ -1,5 +1,6 @@
 """Running `inspect`, and then the line that it printed."""
 
+import ast
 import warnings
 
 import torchdata_ext
@@ -18,8 +19,10 @@ def inspected(capsys, *paths):
 
 
 def keys(found):
-    """Return the line without the call's name and the files."""
-    return found["python"][found["python"].index(", [") + 2 : -1]
+    """Return the line without the call's name, the files and the keys' names."""
+    call = ast.parse(found["python"], mode="eval").body
+    columns = ", ".join(map(ast.unparse, call.args[1].values))
+    return ", ".join([f"[{columns}]", *map(ast.unparse, call.keywords)])
 
 
 def left_out(found):

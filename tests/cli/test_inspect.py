@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
+import torchdata_ext
 from tests.cli.inspecting import inspected, keys, left_out
 from tests.cli.running import result
 from tests.hdf5.files import write
@@ -128,10 +129,38 @@ def test_what_is_left_out_is_named(tmp_path, capsys):
     assert main(["inspect", str(path)]) == 0
     text = capsys.readouterr().out
     assert (
-        "That gives 9 samples of (float32[2], float32)." in text
-        and "'mean': not of length 9." in text
+        "That gives 9 samples of {'x': float32[2], " in text and "'mean': not of length 9." in text
     )
     assert "no tensor form" in text and "\x1b" not in text
+
+
+def test_the_printed_call_gives_dicts_and_fits_the_page(tmp_path, capsys):
+    names = [f"observations/{name}" for name in ("position", "velocity", "effort")]
+    path = write(tmp_path / "a.h5", **dict.fromkeys(names, ones(9, 2)))
+    assert main(["inspect", str(path)]) == 0
+    call = capsys.readouterr().out.split("Load it with:\n")[1].split("That gives")[0]
+    assert set(eval(call.strip(), vars(torchdata_ext).copy())[0]) == set(names)
+    assert all(len(line) <= 100 for line in call.splitlines() if "a.h5" not in line)
+
+
+def test_repeated_groups_are_listed_once(tmp_path, capsys):
+    cameras = {f"cam{k}/rgb": ones(4, 2) for k in range(3)}
+    path = write(tmp_path / "a.h5", **each("data/demo_{}", 70, b=ones(4), **cameras), z=ones(2))
+    assert main(["inspect", str(path)]) == 0
+    text = capsys.readouterr().out
+    assert "data/*/b (first of 70)" in text and "data/*/cam[0-9]*/rgb (first of 210)" in text
+    assert "demo_1" not in text and "\n  z " in text
+
+
+@pytest.mark.slow
+def test_a_notebook_gets_a_table(tmp_path):
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    path = write(tmp_path / "a.h5", **{"<b>x": ones(9, 2)})
+    cell = nbformat.v4.new_code_cell(f"%run -m torchdata_ext inspect {path}")
+    notebook = nbclient.NotebookClient(nbformat.v4.new_notebook(cells=[cell])).execute()
+    (output,) = notebook.cells[0].outputs
+    html = output.data["text/html"]
+    assert "<table" in html and "<pre>ConcatHDF5Dataset(" in html and "<b>" not in html
 
 
 def test_json_keeps_the_keys_of_the_first_release(tmp_path, capsys):
@@ -176,7 +205,7 @@ def test_large_rows_get_a_window(tmp_path, capsys, shape, window):
         file.create_dataset("u", shape, "f4", chunks=(1,) * (len(shape) - 2) + (256, 256))
         file["y"] = ones(shape[0]) if len(shape) > 3 else 1
     found, dataset = inspected(capsys, tmp_path)
-    assert dataset[0][0].shape[: len(window)] == window and "y" in left_out(found)
+    assert dataset[0]["u"].shape[: len(window)] == window and "y" in left_out(found)
 
 
 @pytest.mark.parametrize("count", [2, 20])

@@ -2,8 +2,8 @@
 to advise.
 """
 
-import shutil
-import subprocess
+import shlex
+from pathlib import Path
 
 import h5py
 import hdf5plugin
@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from tests.cli.inspecting import inspected
-from tests.hdf5.files import dataset_names, write
+from tests.cli.same_files import assert_same_files
+from tests.hdf5.files import write
 from torchdata_ext.cli.main import main
 
 GZIP = {"compression": "gzip", "chunks": True}
@@ -25,18 +26,14 @@ def values(shape):
 def repacked(capsys, folder):
     """Run the advice for a folder, and return the first new file."""
     (advice,) = inspected(capsys, folder)[0]["advice"]
-    _, command = advice.split("\n")
-    assert command.count("h5repack ") == 1
-    if not shutil.which("h5repack"):
-        pytest.skip("h5repack is not installed")
-    paths = sorted(folder.iterdir())
-    subprocess.run(command, shell=True, check=True)
-    for path in paths:
-        with h5py.File(path) as old, h5py.File(f"{path}.repacked") as new:
-            for name in dataset_names(old):
-                np.testing.assert_array_equal(old[name], new[name])
-    assert inspected(capsys, folder / "*.repacked")[0]["advice"] == []
-    return h5py.File(f"{paths[0]}.repacked")
+    program, *arguments = shlex.split(advice.split("\n")[1])
+    assert program == "torchdata-ext" and main(arguments) == 0
+    assert "now" in capsys.readouterr().out
+    output = Path(arguments[-1])
+    for path in folder.iterdir():
+        assert_same_files(path, output / path.name)
+    assert inspected(capsys, output)[0]["advice"] == []
+    return h5py.File(min(output.iterdir()))
 
 
 @pytest.mark.parametrize(
@@ -44,9 +41,10 @@ def repacked(capsys, folder):
     [
         (GZIP, {"x": ROWS}, None),
         (GZIP, {"x": FRAMES, "depth": (60, 90, 90)}, (1, 3, 90, 90)),
-        ({**GZIP, "maxshape": (None, 40)}, {"x": ROWS}, None),
-        (GZIP, {"a,b:c": FRAMES}, None),
-        (GZIP, {f"data/demo_{k}/x": (20, 3, 60, 60) for k in range(3)}, None),
+        ({**GZIP, "maxshape": (None, 40)}, {"x": ROWS}, (6553, 40)),
+        (GZIP, {"-a,[b]=c": FRAMES}, (1, 3, 90, 90)),
+        ({**GZIP, "compression": "lzf"}, {"x": ROWS}, None),
+        (GZIP, {f"data/demo_{k}/x": (20, 3, 60, 60) for k in range(3)}, (1, 3, 60, 60)),
         ({"chunks": (30, 3, 45, 45), **hdf5plugin.Blosc()}, {"x": FRAMES}, (1, 3, 90, 90)),
         ({"chunks": (1, 3, 90, 90), "scaleoffset": 0}, {"x": FRAMES}, (1, 3, 90, 90)),
         ({**GZIP, "chunks": (1, 200, 200)}, {"raw": VOLUME}, (64, 64, 64)),
@@ -73,22 +71,12 @@ def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
         tmp_path / "a.h5ad", compression="gzip"
     )
     with repacked(capsys, tmp_path) as file:
-        assert file["X/data"].chunks is file["X/indices"].chunks is None
-    assert anndata.read_h5ad(tmp_path / "a.h5ad.repacked").shape == ROWS
+        assert file["X/data"].compression is file["X/indices"].compression is None
+        assert anndata.read_h5ad(file.filename).shape == ROWS
 
 
 def test_a_volume_in_cubes_needs_no_repacking(tmp_path, capsys):
     found, dataset = inspected(
         capsys, write(tmp_path / "a.h5", {**GZIP, "chunks": (64,) * 3}, x=values(VOLUME))
     )
-    assert found["advice"] == [] and dataset[0][0].shape == (64, 64, 64)
-
-
-def test_no_command_is_given_that_would_lose_a_dataset(tmp_path, capsys):
-    path = write(tmp_path / "a.h5", GZIP, x=values(ROWS))
-    with h5py.File(path, "a") as file:
-        file.create_dataset("other", data=np.ones(3), compression="lzf")
-    assert main(["inspect", str(path)]) == 0
-    text = capsys.readouterr().out
-    assert "direct, decoded and cached" in text and "Use BlockShuffleSampler" in text
-    assert "h5repack lacks lzf" in text and "h5repack -" not in text
+    assert found["advice"] == [] and dataset[0]["x"].shape == (64, 64, 64)

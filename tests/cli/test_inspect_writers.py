@@ -33,7 +33,7 @@ def test_anndata(tmp_path, capsys, form):
     if form == "csc_matrix":
         assert "tocsr()" in left_out(found)["X"]
     else:
-        np.testing.assert_array_equal(dataset[8:][0], x)
+        np.testing.assert_array_equal(dataset[8:]["X"], x)
 
 
 @pytest.mark.parametrize("genes", ["ba", "abc"])
@@ -74,7 +74,9 @@ def test_pandas_columns_that_differ_between_files_stay_out(tmp_path, capsys, for
             frame["kind"] = pandas.Categorical(list(kinds))
         frame.to_hdf(tmp_path / f"{k}.h5", key="frame", format=form)
     found, dataset = inspected(capsys, tmp_path)
-    assert [one.tolist() for one in dataset[3]] == [[1, 1, 1]] and "1.h5" in str(found["left_out"])
+    assert [one.tolist() for one in dataset[3].values()] == [[1, 1, 1]] and "1.h5" in str(
+        found["left_out"]
+    )
 
 
 def test_a_nullable_column_is_one_key(tmp_path, capsys):
@@ -101,7 +103,7 @@ def test_xarray(tmp_path, capsys, order):
     found, dataset = inspected(capsys, tmp_path)
     assert found["writer"] == "netCDF" and set(left_out(found)) == {"land", "lat"}
     expected = xarray.load_dataset(tmp_path / "1.nc").isel(time=2)
-    t2m, seconds = dataset[6]
+    t2m, seconds = dataset[6].values()
     np.testing.assert_array_equal(t2m, expected.t2m)
     assert seconds == expected.time.values.astype("datetime64[s]").astype(int)
 
@@ -117,7 +119,7 @@ def test_pandas(tmp_path, capsys, options):
     frame.to_hdf(tmp_path / "a.h5", key="frame", **options)
     frame[["a"]].to_hdf(tmp_path / "a.h5", key="other", **options)
     found, dataset = inspected(capsys, tmp_path)
-    floats, integers = dataset[:]
+    floats, integers = dataset[:].values()
     np.testing.assert_array_equal(floats, frame[["a", "b"]])
     np.testing.assert_array_equal(integers, frame[["n"]])
     assert "has the columns 'a', 'b'." in found["notes"][1]
@@ -163,7 +165,7 @@ def test_loom_and_10x_have_cells_in_columns(tmp_path, capsys):
         **{"col_attrs/cell": np.ones(3), "row_attrs/gene": np.ones(3)},
     )
     found, dataset = inspected(capsys, loom)
-    assert dataset[1][0].tolist() == [1, 4, 7] and set(left_out(found)) == {"row_attrs/gene"}
+    assert dataset[1]["matrix"].tolist() == [1, 4, 7] and set(left_out(found)) == {"row_attrs/gene"}
     parts = {
         "data": [5, 7],
         "indices": [2, 0],
@@ -174,7 +176,7 @@ def test_loom_and_10x_have_cells_in_columns(tmp_path, capsys):
     _, dataset = inspected(
         capsys, write(tmp_path / "b.h5", **{f"matrix/{name}": one for name, one in parts.items()})
     )
-    assert dataset[0][0].tolist() == [0, 0, 5] and dataset[0][1] == "a"
+    assert dataset[0]["matrix"].tolist() == [0, 0, 5] and dataset[0]["matrix/barcodes"] == "a"
 
 
 def test_matlab_s_rows_are_the_last_axis(tmp_path, capsys):
@@ -187,7 +189,9 @@ def test_matlab_s_rows_are_the_last_axis(tmp_path, capsys):
 def test_one_row_of_a_table_whose_members_are_unaligned(tmp_path, capsys):
     rows = np.array([(1.5, 7), (2.5, 8)], [("a", "f8"), ("flag", "u1")])
     _, dataset = inspected(capsys, write(tmp_path / "a.h5", table=rows))
-    assert dataset[1] == ({"a": 2.5, "flag": 8},) and dataset[1:][0]["a"].tolist() == [2.5]
+    assert dataset[1]["table"] == {"a": 2.5, "flag": 8} and dataset[1:]["table"]["a"].tolist() == [
+        2.5
+    ]
 
 
 def test_netcdf_3_is_named(tmp_path, capsys):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchdata_ext.cli import demo, inspect, pack, run, verify
+from torchdata_ext.cli.repack import command as repack
 from torchdata_ext.core.display import printable
 from torchdata_ext.diagnostics.report import WorkerCrashError
 from torchdata_ext.storage import paths
@@ -23,6 +24,7 @@ _COMMANDS = {
     "inspect": "show what is in HDF5 files or a speech corpus, and the Python that loads it",
     "verify": "read every sample in crash-proof workers, and list each bad one",
     "pack": "turn manifests, audio, tar or parquet files into seqbin shards and a manifest",
+    "repack": "copy HDF5 files, chunked for the way that they will be read",
     "demo": "train on generated data beside torch's loader, and show a crash report",
     "run": "run a script with our engine under every torch loader, and print each loader's verdict",
 }
@@ -59,7 +61,7 @@ def _local(path: str) -> str:
 
 
 def _add_data_options(parser: argparse.ArgumentParser, *, workers: bool) -> None:
-    """Add the options of every command that reads data."""
+    """Add the options of every command that reads speech."""
     add = parser.add_argument
     add(
         "--split",
@@ -91,6 +93,11 @@ def _add_data_options(parser: argparse.ArgumentParser, *, workers: bool) -> None
         metavar="HZ",
         help="of seqbin entries with no header",
     )
+    _add_common_options(parser, workers=workers)
+
+
+def _add_common_options(parser: argparse.ArgumentParser, *, workers: bool) -> None:
+    add = parser.add_argument
     if workers:
         add(
             "--workers",
@@ -169,6 +176,16 @@ def _parser() -> argparse.ArgumentParser:
     packing = command("pack", pack.run)
     _add_pack_arguments(packing)
     _add_data_options(packing, workers=True)
+    repacking = command("repack", repack.run)
+    repacking.add_argument("sources", nargs="+", metavar="SOURCE", help="files, folders or globs")
+    repacking.add_argument(
+        "output",
+        type=_local,
+        metavar="OUTPUT",
+        help="a new folder, or for one file a new file; it appears only when it is complete",
+    )
+    repack.add_options(repacking)
+    _add_common_options(repacking, workers=True)
     command("demo", lambda _: demo.run())
     run.add_arguments(command("run", None))  # `main` launches it, with no handling of errors.
     return parser

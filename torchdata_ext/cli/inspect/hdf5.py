@@ -7,9 +7,10 @@ from typing import Any
 
 import h5py
 
-from torchdata_ext.cli.inspect import repack
+from torchdata_ext.cli.inspect.advice import advise
 from torchdata_ext.cli.inspect.arrays import attribute_of, child_of, names_in
-from torchdata_ext.cli.inspect.line import FileArrays, SuggestedCall, key_python
+from torchdata_ext.cli.inspect.line import FileArrays, SuggestedCall
+from torchdata_ext.cli.inspect.sources import Family, family_in
 from torchdata_ext.cli.inspect.trial import TrialResult, training_files, working_line
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.errors import DataError
@@ -22,6 +23,7 @@ from torchdata_ext.kernels import extension
 
 _LISTED = 200  # Datasets of a file.
 _SHOWN = 8  # Notes on keys, reasons for leaving out, and names for each reason.
+_FOLDED = 3  # So many like groups or datasets are listed as one.
 _HEADER = ("dataset", "shape", "type", "storage", "read path")
 
 
@@ -30,6 +32,7 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
 
     `given` is how the line should name them.
     """
+    sources = [given] if isinstance(given, str) else given
     chosen, given, on_files = training_files(files, given)
     path = chosen[0]
     file = open_file(path, None)
@@ -37,10 +40,11 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
         contents = FileArrays(file)
         line, named, outcome = working_line(contents, chosen, given)
         named_files = chosen if named is given else chosen[:1]
-        slow, advice = repack.advise(line, contents.datasets(), named_files)
+        slow, advice = advise(line, named_files, sources)
         source = line.family.paths[0] if line.family else ""
         used = [posixpath.normpath(posixpath.join(source, key.name)) for key in line.keys]
-        shapes = dict(itertools.islice(_shapes(file, "", [file.id]), _LISTED))
+        folded: list[Family] = []
+        shapes = dict(itertools.islice(_shapes(file, "", [file.id], folded), _LISTED))
         is_cut = len(shapes) == _LISTED
         for name in used[:_LISTED]:
             if isinstance(file[name], h5py.Dataset):
@@ -53,6 +57,10 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
         "kind": "hdf5",
         "files": files,
         "datasets": datasets,
+        "repeated": [
+            {"pattern": family.pattern, "first": family.paths[0], "count": len(family.paths)}
+            for family in folded
+        ],
         "writer": contents.writer,
         "python": line.python(named) if line.keys else None,
         "advice": [advice] if advice else [],
@@ -67,11 +75,13 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
         title += f", in the layout of {contents.writer}"
     if is_cut:
         title += f" (its first {_LISTED} datasets)"
-    rows = _table_rows(datasets, set(used))
+    rows = _table_rows(datasets, set(used), folded)
     return found, Summary(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
 
 
-def _table_rows(datasets: list[dict[str, Any]], used: set[str]) -> list[tuple[str, ...]]:
+def _table_rows(
+    datasets: list[dict[str, Any]], used: set[str], folded: list[Family]
+) -> list[tuple[str, ...]]:
     """Return a row for each dataset. The line's own come first, as a summary shows only so many."""
 
     def is_unused(one: dict[str, Any]) -> bool:
@@ -79,8 +89,17 @@ def _table_rows(datasets: list[dict[str, Any]], used: set[str]) -> list[tuple[st
 
     rows: list[tuple[str, ...]] = []
     for one in sorted(datasets, key=is_unused):
+        name = one["name"]
+        count = 1
+        for family in reversed(folded):  # One inside another comes later.
+            first = family.paths[0]
+            if name == first or name.startswith(f"{first}/"):
+                name = family.pattern + name.removeprefix(first)
+                count *= len(family.paths)
+        if count > 1:
+            name += f" (first of {count:,})"
         shape = str(list(one["shape"] or ()))
-        rows.append((one["name"], shape, one["dtype"], one["storage"], one["read_path"]))
+        rows.append((name, shape, one["dtype"], one["storage"], one["read_path"]))
     return rows
 
 
@@ -104,14 +123,25 @@ def explanation(found: dict[str, Any]) -> list[str]:
 
 
 def _shapes(
-    group: h5py.Group, prefix: str, above: list[Any]
+    group: h5py.Group, prefix: str, above: list[Any], folded: list[Family]
 ) -> Iterator[tuple[str, tuple[int, ...] | None]]:
-    """Yield the name and shape of each dataset and broken link, but not PyTables' indexes."""
-    for name in names_in(group):
+    """Yield the name and shape of each dataset and broken link, but not PyTables' indexes.
+
+    Of a family only the first member is listed, and the family is added to `folded`.
+    """
+    names = names_in(group)
+    family = family_in(prefix, group, names)
+    repeats = set()
+    if family is not None and len(family.paths) >= _FOLDED:
+        folded.append(family)
+        repeats = set(family.paths[1:])
+    for name in names:
+        if prefix + name in repeats:
+            continue
         node = child_of(group, name)
         if isinstance(node, h5py.Group):
             if node.id not in above and attribute_of(node, "CLASS") != "TINDEX":
-                yield from _shapes(node, f"{prefix}{name}/", [*above, node.id])
+                yield from _shapes(node, f"{prefix}{name}/", [*above, node.id], folded)
         elif not isinstance(node, h5py.Datatype):
             yield prefix + name, None if node is None else node.shape
 
@@ -145,13 +175,11 @@ def _dataset(
 def _notes(line: SuggestedCall, outcome: TrialResult) -> list[str]:
     if outcome.dataset is None:
         return []
-    parts = [row[1] for row in outcome.dataset._summary().rows]
+    parts = [f"{row[0]!r}: {row[1]}" for row in outcome.dataset._summary().rows]
     sample = ", ".join(parts[:_SHOWN])
     if len(parts) > _SHOWN:
         sample += f" and {len(parts) - _SHOWN:,} more"
-    notes = [f"That gives {counted(len(outcome.dataset), 'sample')} of ({sample})."]
-    noted = [key for key in line.keys if key.note]
-    for key in noted[:_SHOWN]:
-        name = key_python(key) if "fields" in key.options else repr(key.name)
-        notes.append(f"{name} {key.note}.")
+    notes = [f"That gives {counted(len(outcome.dataset), 'sample')} of {{{sample}}}."]
+    noted = [pair for pair in zip(line.names(), line.keys, strict=True) if pair[1].note]
+    notes += [f"{name!r} {key.note}." for name, key in noted[:_SHOWN]]
     return notes + line.notes + [f"It warns: {text}" for text in outcome.warned]

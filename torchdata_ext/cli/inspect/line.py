@@ -4,6 +4,7 @@ import itertools
 import math
 import posixpath
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,8 +39,23 @@ class SuggestedCall:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def names(self) -> list[str]:
+        """Return each key's name in a sample, which is its path where that tells it apart."""
+        counts = Counter(key.name for key in self.keys)
+        names = []
+        for key in self.keys:
+            if key.name == ".":
+                names.append("data")
+            elif counts[key.name] > 1:  # A table has a key for each type.
+                names.append(f"{key.name}/{key.options['fields'][0]}")
+            else:
+                names.append(key.name)
+        return names
+
     def python(self, files: Any) -> str:
-        parts = [repr(files), f"[{', '.join(map(key_python, self.keys))}]"]
+        pairs = zip(self.names(), self.keys, strict=True)
+        entries = ", ".join(f"{name!r}: {key_python(key)}" for name, key in pairs)
+        parts = [repr(files), f"{{{entries}}}"]
         if self.groups:
             parts.append(f"groups={self.groups}")
         if self.window:
@@ -78,14 +94,6 @@ class FileArrays:
         nodes = list(itertools.islice(walk(self._file, skipped), MAX_OBJECTS + 1))
         self._is_partial = len(nodes) > MAX_OBJECTS
         return candidates_in(nodes[:MAX_OBJECTS])
-
-    def datasets(self) -> list[h5py.Dataset]:
-        """Return the datasets that were looked at, which in a family are those of one member."""
-        nodes = [one.node for one in self.found]
-        nodes += [child_of(self._file, name) for name in self._outside]
-        groups = [node for node in nodes if isinstance(node, h5py.Group)]
-        nodes += [child_of(group, name) for group in groups for name in group]
-        return [node for node in nodes if isinstance(node, h5py.Dataset)]
 
     def line(self) -> SuggestedCall:
         """Return the best line of the arrays not yet found unfit.

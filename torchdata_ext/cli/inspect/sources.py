@@ -43,7 +43,7 @@ def largest_family(file: h5py.File) -> Family | None:
     parents = [("", file)]
     for _ in range(_DEPTH):
         listed = [(prefix, group, names_in(group)) for prefix, group in parents]
-        found = [_family_in(prefix, group, names) for prefix, group, names in listed]
+        found = [family_in(prefix, group, names) for prefix, group, names in listed]
         families = [family for family in found if family is not None]
         if families:
             return max(families, key=Family.nbytes)
@@ -59,7 +59,7 @@ def largest_family(file: h5py.File) -> Family | None:
     return None
 
 
-def _family_in(prefix: str, group: h5py.Group, names: list[str]) -> Family | None:
+def family_in(prefix: str, group: h5py.Group, names: list[str]) -> Family | None:
     """Return a family of all the group's members, or else of those with its commonest stem."""
     stems = [re.sub(r"[0-9]+", "0", name) for name in names]
     stem, count = max(Counter(stems).items(), key=lambda pair: pair[1], default=("", 0))
