@@ -6,10 +6,11 @@ import io
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import default_collate
 
 from tests.hdf5.files import write
 from tests.helpers import Library
-from torchdata_ext import Column, ConcatHDF5Dataset, DataLoader, plot
+from torchdata_ext import Column, ConcatHDF5Dataset, DataLoader, PadCollate, plot
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="no matplotlib")
 Image = Library("PIL.Image")
@@ -144,6 +145,65 @@ def test_encoded_images_are_decoded(tmp_path):
 def test_odd_arrays_are_drawn(value):
     panels, _ = drawn([{"$\\x{$ velocity": value, "names": np.array(["a"])}] * 5, indices=range(5))
     assert len(panels) == 5 and "velocity" in title(panels[0])
+
+
+def scene(k):
+    return {"obs": {"camera": PHOTO + k, "joints": np.ones(7)}, "mask": PHOTO[..., 0] % 3, "y": k}
+
+
+def test_a_sample_shows_its_image_beside_its_label():
+    (image, label), bar = drawn(scene(5))
+    assert (title(image), title(label)) == ("5\nobs['camera']", "mask")
+    np.testing.assert_array_equal(pixels(image), PHOTO + 5)
+    np.testing.assert_array_equal(pixels(label), PHOTO[..., 0] % 3)
+    assert [tick.get_text() for tick in bar.get_yticklabels()] == ["0", "1", "2"]
+    assert image.get_position().x1 < label.get_position().x0
+
+
+@pytest.mark.parametrize("count", [1, 3, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        scene,
+        lambda k: (PHOTO + k, k, "name"),
+        lambda k: (PHOTO[..., 0] / 2 + k, k),
+        lambda k: (np.full((2, 9, 9, 9), k / 2), np.full((9, 9, 9), k)),
+        lambda k: (np.full((1, 9, 9), k / 2), np.full((1, 9, 9), k / 3)),
+        lambda k: {"image": encoded(PHOTO + k), "y": k},
+        lambda k: PHOTO + k,
+    ],
+)
+def test_a_batch_and_a_sample_are_drawn_as_in_their_dataset(make, count):
+    def panels(subject):
+        return [pixels(axes).tolist() for axes in plot(subject).figure.axes if axes.images]
+
+    samples = [make(k) for k in range(count)]
+    assert panels(default_collate(samples)) == panels(samples)
+    assert panels(samples[-1]) == panels(samples[-1:])
+
+
+@pytest.mark.parametrize("depth", [3, 12])
+def test_a_patch_and_its_label_are_cut_alike(depth):
+    label = RANDOM.integers(0, 4, (depth, 10, 14))
+    panels, _ = drawn({"label": label, "raw": np.stack([label / 2, label])})
+    assert "raw[0, " in title(panels[0]) and len(panels) == (2 if depth == 3 else 6)
+    for raw, beside in zip(panels[::2], panels[1::2], strict=True):
+        np.testing.assert_array_equal(pixels(raw) * 2, pixels(beside))
+
+
+def test_indices_make_it_a_batch():
+    fields = RANDOM.random((3, 9, 11))
+    (axes,), _ = drawn({"x": fields}, indices=[2])
+    np.testing.assert_array_equal(pixels(axes), fields[2])
+    with pytest.raises(ValueError, match="one length"):
+        plot(scene(0), indices=[0])
+
+
+def test_a_batch_of_speech_is_drawn_without_its_padding():
+    samples = [{"audio": torch.ones(n), "sample_rate": 8000, "text": "a"} for n in (900, 1200)]
+    for subject, lengths in ((PadCollate()(samples), [900, 1200]), (samples[0], [900])):
+        lines = [axes.lines[0] for axes in plot(subject).figure.axes if axes.lines]
+        assert [len(line.get_ydata()) for line in lines] == lengths
 
 
 @pytest.mark.parametrize(("workers", "lanes"), [(0, ["loading"]), (2, ["worker 0", "worker 1"])])

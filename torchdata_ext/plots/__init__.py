@@ -1,6 +1,7 @@
-"""Pictures of datasets, samplers and loaders. They need matplotlib, the `plot` extra.
+"""Pictures of samples, datasets, samplers and loaders. They need matplotlib, the `plot` extra.
 
-`subjects` decides what to show of an object, `arrays` draws samples, and `picture` is the result.
+`subjects` decides what to show of an object, and `samples` takes samples from it. `arrays` draws
+those, as the flat `views` of their arrays. `picture` is the result.
 """
 
 from torchdata_ext.plots.picture import Picture

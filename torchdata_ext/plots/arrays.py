@@ -1,13 +1,9 @@
-"""Drawing the largest array or encoded image of each of a dataset's samples.
-
-An array's shape, type, values and name decide what it is, and which flat views of it are drawn.
-"""
+"""Drawing the arrays and encoded images of samples, with their colour bars."""
 
 import io
 import math
-import re
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,164 +13,116 @@ from torchdata_ext.compose.tree import named_leaves
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable, shorten
 from torchdata_ext.plots.picture import BLUE, Picture, new_figure, set_title
-
-_VECTOR_NAMES = re.compile(
-    r"veloc|momentum|magnetic|flow|wind(?!ow)|displace|force|vector|t1_fields", re.IGNORECASE
-)
-_FEW = 8  # Channels, or steps of a window. A longer axis is one of space or time.
-_NORMALISED = 5  # A standardised photograph has no larger value.
+from torchdata_ext.plots.samples import Numbered
+from torchdata_ext.plots.views import PanelValues, finite_range, views_of
 
 _COLUMNS = 4
+_MAX_CLASSES = 20  # Integers with more values are drawn on a scale.
 _ARROWS = 12  # Along a field's longer side.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "JPEG2000")
 
 
-class PanelValues(NamedTuple):
-    """These are one panel's values: a line, a field, RGB(A) colours, or vectors on a last axis."""
+class _Drawn(NamedTuple):
+    """This is one array of a sample, which gets a column of panels."""
 
-    kind: Literal["line", "field", "colours", "vectors"]
-    values: Array
-    place: str = ""
-    """The index that takes it from the array, such as "[16, :, :]"."""
-    arrows: tuple[int, int] = (0, 1)
-    """The components of the vectors that point down and to the right."""
-
-
-def _views_of(name: str, array: Array) -> list[PanelValues]:
-    """Return one view of an array, or of a volume the middle slice across each of three axes."""
-    axes = [axis for axis, length in enumerate(array.shape) if length != 1]
-    if len(axes) < 2 or not array.size:
-        return [PanelValues("line", array.ravel())]
-    kind, channel = _channels(name, array, axes)
-    space = [axis for axis in axes if axis != channel]
-    ends_short = len(space) > 2 and array.shape[space[-1]] <= _FEW < array.shape[space[-3]]
-    if kind == "field" and ends_short:
-        space.pop()  # Of several quantities on a last axis, the first is shown.
-    is_deep = len(space) > 2 and min(array.shape[axis] for axis in space[-3:]) > _FEW
-    planes = [space[-2:]]
-    if is_deep and kind == "field":
-        planes += [[space[-3], space[-1]], space[-3:-1]]
-    views = []
-    for plane in planes:
-        index: list[int | slice] = [length // 2 if length > _FEW else 0 for length in array.shape]
-        for axis in (*plane, channel):
-            if axis is not None:
-                index[axis] = slice(None)
-        values = array[tuple(index)]
-        if channel is not None and channel < plane[0]:
-            values = np.moveaxis(values, 0, 2)
-        words = [":" if isinstance(step, slice) else str(step) for step in index]
-        place = f"[{', '.join(words)}]" if len(axes) > values.ndim else ""
-        # Component k points along axis k, but optical flow has the horizontal one first.
-        if is_deep and values.shape[-1] == 3:
-            arrows = (1, 2)
-        elif "flow" in name.lower():
-            arrows = (1, 0)
-        else:
-            arrows = (0, 1)
-        views.append(PanelValues(kind, values, place, arrows))
-    return views
-
-
-def _channels(
-    name: str, array: Array, axes: list[int]
-) -> tuple[Literal["field", "colours", "vectors"], int | None]:
-    """Return whether an array has colours or vectors, and on which axis.
-
-    That is the last, or else the one before the image.
-    """
-    if len(axes) < 3:
-        return "field", None
-    last = array.shape[axes[-1]] <= 4
-    axis = axes[-1] if last else axes[-3]
-    count = array.shape[axis]
-    if count > 4:
-        return "field", None
-    low, high = _finite_range(array)
-    is_float = array.dtype.kind == "f"
-    if count < 4 and array.dtype != np.uint8 and _VECTOR_NAMES.search(name):
-        return "vectors", axis
-    if is_float and low < 0 and (count == 2 or (count == 3 and last)):
-        return "vectors", axis
-    if count == 4 and last and array.dtype == np.uint8:
-        return "colours", axis
-    is_photo = not is_float or max(-low, high) <= _NORMALISED or (low >= 0 and high <= 255)
-    if count == 3 and is_photo and array.dtype != bool:
-        return "colours", axis
-    return "field", None
-
-
-def _finite_range(array: Array) -> tuple[float, float]:
-    """Return the least and the greatest finite value, or zeros if there is none."""
-    finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
-    if finite.size:
-        return float(finite.min()), float(finite.max())
-    return 0.0, 0.0
+    name: str
+    views: list[PanelValues]
 
 
 class _Shown(NamedTuple):
     """This is what is drawn of one sample."""
 
     caption: str
-    name: str
-    views: list[PanelValues]
+    arrays: list[_Drawn]
 
 
-def draw_samples(subject: Any, samples: list[tuple[int, Any]]) -> Picture:
-    """Draw each sample in a column of panels.
+def draw_samples(subject: Any, samples: list[Numbered]) -> Picture:
+    """Draw each sample's arrays side by side.
 
-    Fields share one scale, which the colour bar gives.
+    The fields of one key share a scale, which its colour bar gives.
     """
     # If matplotlib is missing, that should be the error, since it also brings the image decoder.
     new_figure(1)
     shown = [_shown(subject, index, sample) for index, sample in samples]
-    columns = min(len(shown), _COLUMNS)
-    depth = max(len(one.views) for one in shown)
-    rows = -(-len(shown) // columns) * depth
-    figure, grid = new_figure(2.3 * rows, rows, columns)
-    figure.set_figwidth(max(1 + 2 * columns, 4))
+    width = max(len(one.arrays) for one in shown)
+    depth = max(len(array.views) for one in shown for array in one.arrays)
+    across = min(len(shown), _COLUMNS // width)
+    rows = -(-len(shown) // across) * depth
+    figure, grid = new_figure(2.3 * rows, rows, across * width)
     for axes in grid.flat:
         axes.set_axis_off()
-    images = []
+    images: dict[str, list[Any]] = {}
     for number, one in enumerate(shown):
-        for row, view in enumerate(one.views):
-            axes = grid[number // columns * depth + row, number % columns]
-            # The end of a long path says more than its start.
-            what = shorten(f"{one.name}{view.place}"[::-1], 28)[::-1]
-            lines = [one.caption, what] if row == 0 else [what]
-            set_title(axes, "\n".join(filter(None, lines)))
-            image = _draw(axes, view)
-            if image is not None:
-                label = one.name
+        panels = grid[number // across * depth :, number % across * width :]
+        for column, (name, views) in enumerate(one.arrays):
+            for row, view in enumerate(views):
+                # The end of a long path says more than its start.
+                what = shorten(f"{name}{view.place}"[::-1], 28)[::-1]
+                lines = [one.caption, what] if row == column == 0 else [what]
+                set_title(panels[row, column], "\n".join(filter(None, lines)))
+                image = _draw(panels[row, column], view)
+                if image is None:
+                    continue
+                label = name
                 if view.kind == "vectors":
-                    label = f"length of {one.name or 'the vectors'}"
-                images.append((image, label))
-    if images:
-        _colour_bar(figure, grid, images)
+                    label = f"length of {name or 'the vectors'}"
+                images.setdefault(label, []).append(image)
+    figure.set_figwidth(max(2 * across * width + max(len(images), 1), 4))
+    # Each new bar goes between the panels and the bars before it.
+    for label, own in reversed(images.items()):
+        _colour_bar(figure, grid, own, label)
     return Picture(figure)
 
 
-def _shown(subject: Any, index: int, sample: Any) -> _Shown:
-    """Choose a sample's largest array, and make a caption of its single values."""
+def _shown(subject: Any, index: int | None, sample: Any) -> _Shown:
+    """Choose a sample's arrays, and make a caption of its single values."""
+    which = "the sample" if index is None else f"sample {index}"
     leaves = _named(subject, sample)
     arrays = []
     for name, leaf in leaves:
-        array = _as_array(leaf, f"{name or 'The image'} of sample {index}")
+        array = _as_array(leaf, f"{name or 'The image'} of {which}")
         if array is not None:
             arrays.append((name, array))
     if not arrays:
-        raise ValueError(f"Sample {index} has no array or encoded image to show.")
+        raise ValueError(f"{which.capitalize()} has no array or encoded image to show.")
     values = [array.item() for _, array in arrays if array.size == 1]
     values += [leaf for _, leaf in leaves if isinstance(leaf, str | int | float)]
     labels = ", ".join(
         f"{value:.3g}" if isinstance(value, float) else str(value) for value in values
     )
-    name, array = max(arrays, key=lambda pair: pair[1].size)
-    if array.dtype.kind == "c":
-        name = f"abs({name})" if name else "abs"
-        array = np.abs(array)
-    caption = f"{index}: {labels}" if labels else str(index)
-    return _Shown(shorten(caption, 28), name, _views_of(name, array))
+    caption = labels
+    if index is not None:
+        caption = f"{index}: {labels}" if labels else str(index)
+    return _Shown(shorten(caption, 28), _side_by_side(arrays))
+
+
+def _side_by_side(arrays: list[tuple[str, Array]]) -> list[_Drawn]:
+    """Return the largest array, and those that are colour images or cover the same plane."""
+    largest_name, largest = max(arrays, key=lambda pair: pair[1].size)
+    # Beside labels [z, y, x], even a z of 3 is no axis of colours.
+    is_volume = largest.ndim == 4 and any(
+        array.shape == largest.shape[1:] and array.dtype.kind in "biu" for _, array in arrays
+    )
+
+    def drawn(name: str, array: Array) -> _Drawn:
+        if array.dtype.kind == "c":
+            name = f"abs({name})" if name else "abs"
+            array = np.abs(array)
+        has_channels = not is_volume or array.shape[-3:] != largest.shape[1:]
+        return _Drawn(name, views_of(name, array, has_channels=has_channels))
+
+    main = drawn(largest_name, largest)
+    plane = main.views[0].values.shape[:2]
+    chosen = [main]
+    for name, array in arrays:
+        if len(chosen) == _COLUMNS:
+            break
+        if name == largest_name or array.size < 2:
+            continue
+        other = drawn(name, array)
+        if other.views[0].kind == "colours" or other.views[0].values.shape[:2] == plane:
+            chosen.append(other)
+    return chosen
 
 
 def _named(subject: Any, sample: Any) -> list[tuple[str, Any]]:
@@ -248,9 +196,9 @@ def _draw(axes: Any, view: PanelValues) -> Any:
     if view.kind == "colours":
         axes.imshow(_colours(values), aspect=aspect)
         return None
-    field = values.astype(float)
+    field = values if values.dtype.kind in "biu" else values.astype(float)
     if view.kind == "vectors":
-        field = np.linalg.norm(field, axis=2)
+        field = np.linalg.norm(values.astype(float), axis=2)
     # Smoothing would invent labels between those of a segmentation.
     interpolation = "antialiased" if values.dtype.kind == "f" else "nearest"
     image = axes.imshow(field, aspect=aspect, interpolation=interpolation)
@@ -261,7 +209,7 @@ def _draw(axes: Any, view: PanelValues) -> Any:
 
 def _colours(values: Array) -> Array:
     """Return an image's colours in the range that matplotlib takes, guessing their own."""
-    low, high = _finite_range(values)
+    low, high = finite_range(values)
     if values.dtype == np.uint8:
         return values
     if low >= 0 and high <= 255:
@@ -298,13 +246,31 @@ def _arrows(axes: Any, view: PanelValues) -> None:
         )
 
 
-def _colour_bar(figure: Any, grid: Any, images: list[tuple[Any, str]]) -> None:
-    fields = [image.get_array().compressed() for image, _ in images]
-    low, high = _finite_range(np.concatenate(fields))
-    first, label = images[0]
-    for image, _ in images:
+def _colour_bar(figure: Any, grid: Any, images: list[Any], label: str) -> None:
+    """Give one key's panels one scale, on which a few integers each get a colour of their own."""
+    from matplotlib import colormaps, colors
+
+    values = np.concatenate([image.get_array().compressed() for image in images])
+    classes = np.unique(values).astype(float) if values.dtype.kind in "biu" else np.empty(0)
+    has_classes = 0 < len(classes) <= _MAX_CLASSES and abs(classes).max() < 2**31
+    first = images[0]
+    if has_classes:
+        palette = colormaps["tab20"](np.arange(_MAX_CLASSES))
+        # Its strong colours come first, and the background is black.
+        distinct = [*palette[::2], *palette[1::2]]
+        if classes[0] == 0:
+            distinct.insert(0, (0, 0, 0, 1))
+        edges = np.append(classes - 0.5, classes[-1] + 0.5)
+        first.set_cmap(colors.ListedColormap(distinct[: len(classes)]))
+        first.set_norm(colors.BoundaryNorm(edges, len(classes)))
+    else:
+        first.set_clim(*finite_range(values))
+    for image in images[1:]:
+        image.set_cmap(first.cmap)
         image.set_norm(first.norm)
-    first.set_clim(low, high)
     bar = figure.colorbar(first, ax=grid, aspect=15 * len(grid), pad=0.02)
+    if has_classes:
+        bar.set_ticks((edges[:-1] + edges[1:]) / 2, labels=[f"{one:.0f}" for one in classes])
+        bar.minorticks_off()
     bar.set_label(printable(shorten(label, 36)), fontsize=9, parse_math=False)
     bar.ax.tick_params(labelsize=8)

@@ -15,49 +15,41 @@ from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import history_of
 from torchdata_ext.plots.arrays import draw_samples
 from torchdata_ext.plots.picture import BLUE, ORANGE, Picture, as_base64, new_figure, set_title
+from torchdata_ext.plots.samples import Numbered, samples_of
 from torchdata_ext.speech.features import LogSpectrogram
 
-_MAX_SAMPLES = 16
 _MAX_SECONDS = 60  # Of each player, since notebooks store the audio.
 
 
 def plot(subject: Any, *, indices: Sequence[int] | None = None) -> Picture:
-    """Draw a dataset, a sampler or a loader.
+    """Draw a sample, a batch, a dataset, a sampler or a loader.
 
     The picture shows itself in a notebook, and has a matplotlib `figure`.
 
+    Of each sample it draws the largest array or encoded image. Up to three more go beside that:
+    those of the same height and width, such as its labels, and other colour images.
+
+    Shapes tell a batch from a sample. Where they mislead, `plot([sample])` takes it as one sample,
+    and `indices` takes it as a batch.
+
     Args:
-        subject: A dataset, for the largest array or encoded image of its samples, or
-            `dataset.column(name)` for another; a `BucketBatchSampler`, for its lengths and buckets;
-            or our `DataLoader`, for the timeline of its latest batches.
-        indices: Which of a dataset's samples to show, at most 16. By default a few from all over
-            it.
+        subject: A sample, a batch or a dataset, or `dataset.column(name)` for one key; a
+            `BucketBatchSampler`, for its lengths and buckets; or our `DataLoader`, for the timeline
+            of its latest batches.
+        indices: Which samples of a dataset or a batch to show, at most 16. By default four from all
+            over it.
     """
     if isinstance(subject, BucketBatchSampler):
         return _lengths(subject)
     if isinstance(subject, DataLoader):
         return _timeline(subject)
-    if isinstance(subject, Mapping):
-        raise TypeError(
-            "plot takes a dataset, and not a dict. For a batch, pass one of its values, as in "
-            "batch[key]."
-        )
-    if not (hasattr(subject, "__getitem__") and hasattr(subject, "__len__")):
-        raise TypeError(
-            "plot takes a dataset, a BucketBatchSampler or our DataLoader, not "
-            f"{type(subject).__name__}."
-        )
-    if indices is None:
-        indices = np.linspace(0, len(subject) - 1, min(len(subject), 4)).astype(int).tolist()
-    if not 1 <= len(indices) <= _MAX_SAMPLES:
-        raise ValueError(f"plot shows from 1 to {_MAX_SAMPLES} samples, not {len(indices)}.")
-    samples = [(index, subject[index]) for index in indices]
+    samples = samples_of(subject, indices)
     _, first = samples[0]
     is_speech = isinstance(first, Mapping) and {"audio", "sample_rate"} <= set(first)
     return _speech(samples) if is_speech else draw_samples(subject, samples)
 
 
-def _speech(samples: list[tuple[int, Any]]) -> Picture:
+def _speech(samples: list[Numbered]) -> Picture:
     """Draw each utterance's waveform beside its spectrogram."""
     figure, grid = new_figure(1.5 * len(samples) + 0.3, len(samples), 2)
     players = []
@@ -66,8 +58,12 @@ def _speech(samples: list[tuple[int, Any]]) -> Picture:
         audio = torch.as_tensor(sample["audio"]).detach().float().cpu()
         if audio.ndim == 2:  # The shorter axis is that of the channels.
             audio = audio.mean(int(np.argmin(audio.shape)))
+        if "audio_lengths" in sample:  # The rest is a batch's padding.
+            audio = audio[: int(sample["audio_lengths"])]
         audio = audio[: _MAX_SECONDS * rate]
-        caption = f"{index}: {sample.get('text', '')}"
+        caption = str(sample.get("text", ""))
+        if index is not None:
+            caption = f"{index}: {caption}"
         left.plot(np.arange(len(audio)) / rate, audio.numpy(), color=BLUE, linewidth=0.4)
         set_title(left, shorten(caption, 60))
         spectrum = LogSpectrogram()({"audio": audio, "sample_rate": rate})["features"].numpy().T
