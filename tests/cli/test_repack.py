@@ -148,8 +148,9 @@ def test_every_kind_of_object_survives(tmp_path, capsys, track_order):
     with h5py.File(path, "w", userblock_size=512, track_order=track_order, libver="latest") as file:
         x = file.create_dataset("x", data=values(FRAMES), fillvalue=-1, track_order=True, **GZIP)
         group = file.create_group("gé", track_order=True)
+        kept = file.create_dataset("kept", data=values(3), track_order=True)
         for name in "zyxwvutsrqpa":
-            group[name] = x.attrs[name] = group.attrs[name] = name
+            group[name] = x.attrs[name] = kept.attrs[name] = group.attrs[name] = name
         file["type"] = np.dtype([("a", ">i2"), ("b", "f8", 2)])
         file["type"].attrs["about"] = x.ref
         file["ragged type"] = h5py.vlen_dtype("i4")
@@ -341,6 +342,17 @@ def test_a_refusal_leaves_nothing(tmp_path, capsys, monkeypatch, arguments, mess
     before = sorted(os.listdir())
     assert main(["repack", *arguments]) == 1 and message in capsys.readouterr().err
     assert sorted(os.listdir()) == before
+
+
+@pytest.mark.soak
+def test_under_spawn(tmp_path):
+    source = write(tmp_path / "a.h5", GZIP, x=values(FRAMES))
+    run_python(
+        "import multiprocessing; from torchdata_ext.cli.main import main; "
+        "multiprocessing.set_start_method('spawn', force=True); "
+        f"exit(main(['repack', '{source}', '{tmp_path}/b.h5']))"
+    )
+    assert_same_files(source, tmp_path / "b.h5")
 
 
 LIMIT = "resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))".format
