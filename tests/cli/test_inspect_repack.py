@@ -75,6 +75,19 @@ def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
         assert anndata.read_h5ad(file.filename).shape == ROWS
 
 
+def test_channels_stay_whole_in_the_line_and_in_the_chunks(tmp_path, capsys):
+    for name, depth in (("a.h5", 70), ("b.h5", 40)):
+        with h5py.File(tmp_path / name, "w") as file:
+            for key, shape in (("raw", (2, depth, 200, 200)), ("label", (depth, 200, 200))):
+                chunks = (1,) * (len(shape) - 2) + (200, 200)
+                file.create_dataset(key, data=np.ones(shape, "u1"), chunks=chunks, compression=1)
+    _, dataset = inspected(capsys, tmp_path)
+    shapes = {key: value.shape for key, value in dataset[-1].items()}
+    assert shapes == {"raw": (2, 40, 64, 64), "label": (40, 64, 64)}
+    with repacked(capsys, tmp_path) as file:
+        assert {key: file[key].chunks for key in file} == shapes
+
+
 def test_a_volume_in_cubes_needs_no_repacking(tmp_path, capsys):
     found, dataset = inspected(
         capsys, write(tmp_path / "a.h5", {**GZIP, "chunks": (64,) * 3}, x=values(VOLUME))

@@ -46,8 +46,7 @@ def _slow_parts(key: Candidate, line: SuggestedCall, copies: int) -> list[_Slow]
 
 
 def _why_slow(node: h5py.Dataset, key: Candidate, line: SuggestedCall) -> _Slow | None:
-    axis = key.options.get("axis", 0) % node.ndim
-    axes = () if key.options.get("whole") else (axis,)
+    axes = () if key.options.get("whole") else key.axes
     box = chunking.sample_box(node.shape, axes, line.window)
     storage = chunking.better_storage(node, box)
     if storage is None:
@@ -57,9 +56,9 @@ def _why_slow(node: h5py.Dataset, key: Candidate, line: SuggestedCall) -> _Slow 
     if line.window and decoded > _MAX_WASTE * used:
         problem = f"each window decodes {decoded // used:,} times its size"
         return _Slow(node, key.name, problem, storage, blocks_help=True)
-    if not line.window and axes and node.chunks[axis] > 1:
+    if not line.window and axes and node.chunks[axes[0]] > 1:
         is_flat = isinstance(key.node, h5py.Group) or "offsets" in key.options
-        problem = f"a chunk has {node.chunks[axis]:,} {'values' if is_flat else 'rows'}"
+        problem = f"a chunk has {node.chunks[axes[0]]:,} {'values' if is_flat else 'rows'}"
         return _Slow(node, key.name, problem, storage, blocks_help=True)
     pipeline = chunking.pipeline_of(node.id)
     if chunking.needs_h5py(pipeline):

@@ -15,7 +15,7 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.scan.codings import is_nullable
 from torchdata_ext.hdf5.scan.forms import group_form, is_by_cells
-from torchdata_ext.hdf5.scan.layout import front_first, kind_of
+from torchdata_ext.hdf5.scan.layout import kind_of
 from torchdata_ext.hdf5.scan.opening import H5PY_ERRORS, text_of
 from torchdata_ext.storage.filenames import natural_key
 
@@ -59,11 +59,19 @@ class Candidate:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape with the axis that counts samples first."""
+        """The shape with the axes that samples run over first."""
         stored = self.stored_shape
-        if stored:
-            return front_first(stored, self.options.get("axis", 0) % len(stored))
-        return ()
+        if not stored:
+            return ()
+        first = [axis % len(stored) for axis in self.axes]
+        others = [axis for axis in range(len(stored)) if axis not in first]
+        return tuple(stored[axis] for axis in first + others)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axis that counts samples, or those of a patch."""
+        axis = self.options.get("axis", 0)
+        return axis if isinstance(axis, tuple) else (axis,)
 
     @property
     def row_bytes(self) -> int:

@@ -19,6 +19,7 @@ _LARGE_SAMPLE = 32 << 20
 _PATCH_VALUES = 64**3
 _TIME_STEPS = 5
 _MIN_SIDE = 32  # Of a volume.
+_MAX_CHANNELS = 8
 _VOLUME_NAMES = re.compile(
     r"(?<![a-z])(raw|vol|volumes?|ct|mri|em|tomogram)(?![a-z])", re.IGNORECASE
 )
@@ -176,6 +177,7 @@ def _add_whole(line: SuggestedCall, one: Candidate) -> None:
 
 def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> None:
     """Add the main key, and those that have a row for each of its rows."""
+    _mark_channels(usable)
     beside = []
     for one in usable:
         one.options.pop("whole", None)
@@ -203,12 +205,27 @@ def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> 
             line.keys.append(one)
 
 
+def _mark_channels(usable: list[Candidate]) -> None:
+    """Make patches of each volume `[channel, z, y, x]` that has labels `[z, y, x]` beside it."""
+    arrays = [one for one in usable if one.is_numbers and "axis" not in one.options]
+    shapes = {one.stored_shape for one in arrays}
+    for one in arrays:
+        if len(one.stored_shape) != 4 or not _VOLUME_NAMES.search(one.name):
+            continue
+        channels, space = one.stored_shape[0], one.stored_shape[1:]
+        if channels <= _MAX_CHANNELS and space in shapes and min(space) >= _MIN_SIDE:
+            one.options["axis"] = (1, 2, 3)
+
+
 def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -> None:
     """Cut volumes, and rows that are too large to be samples, into patches."""
     shape = main.shape
     if not main.is_numbers or len(shape) < 2:
         return
-    if _is_volume(main, beside):
+    if any(len(one.axes) > 1 for one in (main, *beside)):
+        line.window = tuple(min(length, 64) for length in shape[:3])
+        line.is_tiled = True
+    elif _is_volume(main, beside):
         line.window = tuple(min(length, 64) for length in shape)
         line.is_tiled = True
         line.notes.append(

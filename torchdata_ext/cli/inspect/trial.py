@@ -177,7 +177,9 @@ def _mend(line: SuggestedCall, files: Any) -> TrialResult:
 
 def _fit_window(line: SuggestedCall, files: Any) -> None:
     """Shrink the patches to what the smallest source holds."""
-    rows = dataclasses.replace(line.keys[0], options=line.keys[0].options | {"ragged": True})
+    # A key with channels can't be opened without its window, but has labels that can.
+    key = min(line.keys, key=lambda key: len(key.axes))
+    rows = dataclasses.replace(key, options=key.options | {"ragged": True})
     uncut = dataclasses.replace(line, keys=[rows], window=(), is_tiled=False)
     dataset = run_line(uncut, files, reads=False).dataset
     index = None if dataset is None else first_field(dataset).index

@@ -73,7 +73,7 @@ def _usual_axes(file: h5py.File) -> dict[str, Shape]:
             if one.options.get("whole"):
                 axes[name] = ()
             elif "axis" in one.options:
-                axes[name] = (one.options["axis"],)
+                axes[name] = one.axes
     return axes
 
 
