@@ -122,11 +122,11 @@ class StoredArray:
             self.id.read(*self._spaces(part), found, self._memory_type)
             target[...] = found
             return
-        chunk = plain.view(self.dtype)
+        inside = _relative(part, corner)
         if pipeline.leaves_shuffled:
-            chunk = np.empty_like(chunk)
-            kernels.unshuffle(plain.reshape(self.dtype.itemsize, -1), chunk)
-        target[...] = chunk.reshape(self.chunks)[_relative(part, corner)]
+            kernels.unshuffle(plain.reshape(-1, *self.chunks)[(slice(None), *inside)], target)
+        else:
+            kernels.place(plain.view(self.dtype).reshape(self.chunks)[inside], target)
 
     @functools.cached_property
     def _encoder(self) -> tuple[bool, Callable[..., Any]] | None:
