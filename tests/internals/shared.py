@@ -1,6 +1,8 @@
 """The places in samplers, storage, the system and devices."""
 
 PLACES = {
+    "repack_slab": "cli.repack.slabs:USUAL_SLAB",
+    "repack_max_slab": "cli.repack.slabs:MAX_SLAB",
     "mix_threads_from": "batching.quotas:_MANY",
     "mix_on_threads": "batching.quotas:run_all",
     "patches_listed_up_to": "batching.block_shuffle:_LISTED",

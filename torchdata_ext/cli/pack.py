@@ -10,7 +10,6 @@ import functools
 import json
 import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -20,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.cli.pack_entries import PackedUtterance, Storing, entry_of, line_of
+from torchdata_ext.cli.staging import naming_a_full_disk, staged
 from torchdata_ext.cli.targets import speech_sources
 from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
@@ -82,18 +82,6 @@ def _write(
     return {"utterances": count, "hours": seconds / 3600, "shards": shards, "bytes": total}
 
 
-@contextlib.contextmanager
-def _naming_a_full_disk(output: str) -> Iterator[None]:
-    """Add the output's path to an error about space, since a failed write doesn't know it."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        problem = f"{error.strerror}, so nothing was packed. Make room, or give another folder than"
-        raise OSError(error.errno, problem, os.path.join(os.getcwd(), output)) from None
-
-
 def _corpus(arguments: argparse.Namespace, scratch: str) -> Corpus:
     named = None if arguments.audio_field is None else list(filter(None, arguments.audio_field))
     roles = Roles(dict(arguments.column), None, named)
@@ -121,7 +109,7 @@ def run(arguments: argparse.Namespace) -> int:
                 raise DataError(f"{entry.error} --skip-bad leaves it out.")
 
     with (
-        _naming_a_full_disk(arguments.output),
+        naming_a_full_disk(arguments.output, "packed"),
         _staged_folder(Path(arguments.output), overwrite=arguments.overwrite) as folder,
         tempfile.TemporaryDirectory(dir=folder) as scratch,
     ):
@@ -170,61 +158,12 @@ def _check_replaceable(target: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Hold a lock on a folder.
-
-    It ends with our process, so whatever a killed run left is known to be stale.
-    """
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileExistsError(
-                errno.EEXIST, "Another run is writing this folder", str(folder)
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
 def _staged_folder(target: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yield a hidden folder to write in, which becomes `target` if the block ends without an error.
 
     An existing folder is replaced only with `overwrite`, and only if it holds nothing but
     what `pack` writes.
     """
-    target = target.resolve()
-    _check_replaceable(target, overwrite)
-    if target == Path.cwd() or os.path.ismount(target):
-        raise ValueError(
-            f"{target} can't be swapped for the finished output. Give a new folder inside it."
-        )
-    hidden = target.with_name(f".{target.name}.unfinished")
-    hidden.mkdir(parents=True, exist_ok=True)
-    new, old = hidden / "new", hidden / "old"
-    with _locked(hidden):
-        try:
-            if old.exists() and not target.exists():  # A run was killed between its two renames.
-                old.rename(target)
-                _check_replaceable(target, overwrite)
-            for stale in (new, old):
-                shutil.rmtree(stale, ignore_errors=True)
-            new.mkdir()
-            yield new
-            _check_replaceable(target, overwrite)
-            if target.exists():
-                target.rename(old)
-            new.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-            shutil.rmtree(hidden, ignore_errors=True)
+    with staged(target, functools.partial(_check_replaceable, overwrite=overwrite)) as folder:
+        folder.mkdir()
+        yield folder

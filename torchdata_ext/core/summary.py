@@ -53,7 +53,9 @@ class Summary(NamedTuple):
         if self.note:
             parts.append(f"<p>{escaped(self.note)}</p>")
         for caption, text in self.blocks:
-            parts.append(f"<p>{escaped(caption)}</p><pre>{escaped(text)}</pre>")
+            parts.append(f"<p>{escaped(caption)}</p>")
+            if text:
+                parts.append(f"<pre>{escaped(text)}</pre>")
         # Those classes keep MathJax from reading a name's dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
