@@ -4,6 +4,7 @@ import itertools
 import math
 import posixpath
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ _LARGE_SAMPLE = 32 << 20
 _PATCH_VALUES = 64**3
 _TIME_STEPS = 5
 _MIN_SIDE = 32  # Of a volume.
+_MAX_CHANNELS = 8
 _VOLUME_NAMES = re.compile(
     r"(?<![a-z])(raw|vol|volumes?|ct|mri|em|tomogram)(?![a-z])", re.IGNORECASE
 )
@@ -38,8 +40,23 @@ class SuggestedCall:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def names(self) -> list[str]:
+        """Return each key's name in a sample, which is its path where that tells it apart."""
+        counts = Counter(key.name for key in self.keys)
+        names = []
+        for key in self.keys:
+            if key.name == ".":
+                names.append("data")
+            elif counts[key.name] > 1:  # A table has a key for each type.
+                names.append(f"{key.name}/{key.options['fields'][0]}")
+            else:
+                names.append(key.name)
+        return names
+
     def python(self, files: Any) -> str:
-        parts = [repr(files), f"[{', '.join(map(key_python, self.keys))}]"]
+        pairs = zip(self.names(), self.keys, strict=True)
+        entries = ", ".join(f"{name!r}: {key_python(key)}" for name, key in pairs)
+        parts = [repr(files), f"{{{entries}}}"]
         if self.groups:
             parts.append(f"groups={self.groups}")
         if self.window:
@@ -78,14 +95,6 @@ class FileArrays:
         nodes = list(itertools.islice(walk(self._file, skipped), MAX_OBJECTS + 1))
         self._is_partial = len(nodes) > MAX_OBJECTS
         return candidates_in(nodes[:MAX_OBJECTS])
-
-    def datasets(self) -> list[h5py.Dataset]:
-        """Return the datasets that were looked at, which in a family are those of one member."""
-        nodes = [one.node for one in self.found]
-        nodes += [child_of(self._file, name) for name in self._outside]
-        groups = [node for node in nodes if isinstance(node, h5py.Group)]
-        nodes += [child_of(group, name) for group in groups for name in group]
-        return [node for node in nodes if isinstance(node, h5py.Dataset)]
 
     def line(self) -> SuggestedCall:
         """Return the best line of the arrays not yet found unfit.
@@ -168,6 +177,7 @@ def _add_whole(line: SuggestedCall, one: Candidate) -> None:
 
 def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> None:
     """Add the main key, and those that have a row for each of its rows."""
+    _mark_channels(usable)
     beside = []
     for one in usable:
         one.options.pop("whole", None)
@@ -195,12 +205,27 @@ def _add_rows(line: SuggestedCall, main: Candidate, usable: list[Candidate]) -> 
             line.keys.append(one)
 
 
+def _mark_channels(usable: list[Candidate]) -> None:
+    """Make patches of each volume `[channel, z, y, x]` that has labels `[z, y, x]` beside it."""
+    arrays = [one for one in usable if one.is_numbers and "axis" not in one.options]
+    shapes = {one.stored_shape for one in arrays}
+    for one in arrays:
+        if len(one.stored_shape) != 4 or not _VOLUME_NAMES.search(one.name):
+            continue
+        channels, space = one.stored_shape[0], one.stored_shape[1:]
+        if channels <= _MAX_CHANNELS and space in shapes and min(space) >= _MIN_SIDE:
+            one.options["axis"] = (1, 2, 3)
+
+
 def _add_window(line: SuggestedCall, main: Candidate, beside: list[Candidate]) -> None:
     """Cut volumes, and rows that are too large to be samples, into patches."""
     shape = main.shape
     if not main.is_numbers or len(shape) < 2:
         return
-    if _is_volume(main, beside):
+    if any(len(one.axes) > 1 for one in (main, *beside)):
+        line.window = tuple(min(length, 64) for length in shape[:3])
+        line.is_tiled = True
+    elif _is_volume(main, beside):
         line.window = tuple(min(length, 64) for length in shape)
         line.is_tiled = True
         line.notes.append(
