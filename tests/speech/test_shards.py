@@ -119,11 +119,9 @@ def test_cuts_equal_lhotse(lhotse, tmp_path, format):
     [
         (lambda cut: cut.pad(duration=1), "is a MixedCut"),
         (lambda cut: cut.mix(cut), "is a MixedCut"),
-        (lambda cut: cut.perturb_speed(1.1), "is transformed by Speed"),
+        (lambda cut: cut.perturb_tempo(1.1), "is transformed by Tempo"),
         (lambda cut: cut.perturb_volume(2), "is transformed by Volume"),
-        (lambda cut: cut.resample(16_000), "is transformed by Resample"),
-        (lambda cut: cut.recording, "recordings, not a cut"),
-        (lambda cut: cut.supervisions[0], "supervisions, not a cut"),
+        (lambda cut: cut.supervisions[0], "its recordings aren't beside it"),
     ],
 )
 def test_what_we_cannot_reproduce_is_refused_by_name(lhotse, tmp_path, change, message):

@@ -7,6 +7,7 @@ import os
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 
 from tests import internals
@@ -262,3 +263,23 @@ def test_a_new_file_that_no_line_names_needs_no_scan(tmp_path, opener, names, mi
     files[70].rename(tmp_path / "clips/moved.wav")
     with pytest.raises(FileNotFoundError, match="line 71"):
         Speech(manifest, index_cache=opener.folder)
+
+
+def test_a_changed_array(tmp_path, opener):
+    wav(tmp_path / "a.wav")
+    np.save(tmp_path / "a.npy", np.arange(3))
+    lines = [{"path": "a.wav", "x": "a.npy", "y": [1]}, {"path": "a.wav", "x": [[1.5]], "y": [2]}]
+    manifest = write_manifest(tmp_path / "a.jsonl", lines)
+    assert opener.twice(Speech, manifest, array_fields=["y"]).lengths().tolist() == [1, 1]
+    assert opener.twice(Speech, manifest, array_fields=["x"]).lengths().tolist() == [3, 1]
+    np.save(tmp_path / "a.npy", np.arange(5))
+    assert opener.twice(Speech, manifest, array_fields=["x"]).lengths().tolist() == [5, 1]
+
+
+def test_a_changed_arrow_file(tmp_path, opener):
+    from tests.speech.test_arrow import FILES, write_arrow
+
+    for audio in (FILES, FILES[::-1]):
+        write_arrow(tmp_path / "a.arrow", {"audio": audio, "x": [[1], [2, 3], [4]]})
+        dataset = opener.twice(Speech, tmp_path, array_fields=["x"])
+        assert dataset.column("id")[0] == audio[0]["path"][:2]

@@ -356,7 +356,7 @@ def test_any_other_command_is_refused(folder, command):
         ("path\nclips\\a.wav", "write its folders with '/'"),
         ("shards/0.tar\nshards/1.tar", "a list of archives"),
         ("PK\3\4", "a zip archive or a spreadsheet"),
-        ("ARROW1", "an Arrow file"),
+        ("ARROW1", "Arrow f"),
         ({"audio_filepath": ["a.wav", "b.wav"]}, "a list of 2 files"),
     ],
 )

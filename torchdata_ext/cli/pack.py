@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.cli.pack_entries import PackedUtterance, Storing, entry_of, line_of
-from torchdata_ext.cli.targets import speech_sources
+from torchdata_ext.cli.targets import field_names, speech_sources
 from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
@@ -62,19 +62,19 @@ def _write(
     room, seconds, writer = 0, 0.0, None
     with open(folder / "manifest.jsonl", "w") as manifest, contextlib.ExitStack() as shard:
         for entry in entries:
-            needed = sum(len(data) + offset_bytes for data in entry.audio.values())
+            needed = sum(len(data) + offset_bytes for data in entry.files.values())
             if writer is None or needed > room:
                 shard.close()
                 name = f"shard-{shards:05}.seqbin"
                 shards += 1
                 room = limit - _SHARD_HEADER - offset_bytes
                 writer = shard.enter_context(SeqbinWriter(folder / name, offset_bytes=offset_bytes))
-            places = {field: f"{name}_{writer.add(data)}" for field, data in entry.audio.items()}
+            places = {field: f"{name}_{writer.add(data)}" for field, data in entry.files.items()}
             manifest.write(line_of(corpus, entry, places))
             room -= needed
             total += needed
             count += 1
-            seconds += entry.seconds
+            seconds += np.nan_to_num(entry.seconds).item()
         manifest.flush()
         os.fsync(manifest.fileno())
     if not count:
@@ -95,8 +95,8 @@ def _naming_a_full_disk(output: str) -> Iterator[None]:
 
 
 def _corpus(arguments: argparse.Namespace, scratch: str) -> Corpus:
-    named = None if arguments.audio_field is None else list(filter(None, arguments.audio_field))
-    roles = Roles(dict(arguments.column), None, named)
+    audio, arrays = field_names(arguments.audio_field), field_names(arguments.array_field)
+    roles = Roles(dict(arguments.column), None, audio, arrays)
     index = build_index(speech_sources(arguments.sources, arguments), roles, scratch=scratch)
     for note in index.notes.values():
         warn(note)
@@ -141,15 +141,16 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     for error in skipped:
         print(printable(f"Left out: {error}"), file=sys.stderr)
-    _print_summary(summary, manifest, list(corpus.audio_fields))
+    _print_summary(summary, manifest, corpus)
     return 0
 
 
-def _print_summary(summary: dict[str, Any], manifest: str, audio_fields: list[str]) -> None:
+def _print_summary(summary: dict[str, Any], manifest: str, corpus: Corpus) -> None:
     utterances = counted(summary["utterances"], "utterance")
     shards = counted(summary["shards"], "shard")
     amounts = f"{utterances}, {summary['hours']:,.2f} hours, in {shards}"
-    options = f", audio_fields={audio_fields!r}" if audio_fields else ""
+    fields = {"audio_fields": list(corpus.audio_fields), "array_fields": list(corpus.array_fields)}
+    options = "".join(f", {option}={names!r}" for option, names in fields.items() if names)
     call = f"SeqbinAudioDataset({manifest!r}{options})"
     print(f"Packed {amounts} of {size(summary['bytes'])} in all. Load them with:\n    {call}")
 

@@ -1,7 +1,10 @@
-"""What `pack` stores for one utterance: its recordings' bytes, and its line in the manifest."""
+"""What `pack` stores for one utterance: its recordings' and arrays' bytes, and its line in the
+manifest.
+"""
 
 import io
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,6 +15,7 @@ from torchdata_ext.audio import formats
 from torchdata_ext.audio.recording import ByteRange, Damaged
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.manifests.array_cells import PACKED_ARRAYS, narrowed
 from torchdata_ext.speech.manifests.bounds import ALWAYS
 from torchdata_ext.speech.manifests.records import MIX, normalised
 from torchdata_ext.speech.manifests.roles import NAMES, SET_ASIDE
@@ -34,9 +38,10 @@ class PackedUtterance(NamedTuple):
     """This is one utterance as it will be stored in a shard, or the `error` that keeps it out."""
 
     row: int
-    audio: Mapping[str, bytes] = {}
-    """The recordings by their field in the manifest."""
+    files: Mapping[str, bytes] = {}
+    """The recordings and the .npy files, by their field in the manifest."""
     seconds: float = 0.0
+    """It is NaN if there is neither audio nor a stated duration."""
     part: str = ""
     """Which part of its recording this is, in words, unless it is all of it."""
     error: str | None = None
@@ -107,11 +112,14 @@ def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
     channel = corpus.named_channel(row)
     if channel is not None:
         parts.append("all channels mixed" if channel == MIX else f"channel {channel}")
+    speed = corpus.speed(row)
+    if speed != 1:
+        parts.append(f"speed {speed:g}")
     read = source.reader()
     head = read(0, formats.HEAD)
     # What we don't recognise would be taken for raw PCM once it is packed.
     is_known = formats.identify(head, read, source.size) != "unknown"
-    keeps_rate = request.rate == recording.rate
+    keeps_rate = request.rate == recording.rate and speed == 1
     keeps_format = head.startswith(b"fLaC") or not storing.flac
     if is_known and keeps_rate and keeps_format and not parts:
         data = source.read_all()
@@ -122,7 +130,7 @@ def _stored(corpus: Corpus, storing: Storing, row: int) -> _PackedRecording:
 
 
 def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
-    """Prepare an utterance's audio, and that of its audio fields."""
+    """Prepare an utterance's audio, that of its audio fields, and its arrays."""
     corpus.begin_batch([row])
     stored: dict[str, _PackedRecording] = {}
     for name, one in {"audio_filepath": corpus, **corpus.audio_fields}.items():
@@ -135,9 +143,25 @@ def entry_of(corpus: Corpus, storing: Storing, row: int) -> PackedUtterance:
                 if one is not corpus:
                     error += f" It is the field {name!r}; --audio-field says which fields to pack."
                 return PackedUtterance(row, error=error)
+    files = {name: one.data for name, one in stored.items()}
+    for name, field in corpus.array_fields.items():
+        if field.has(row):
+            field.mark(row)
+            try:
+                files[name] = _as_npy(field.read(row))
+            except Damaged as problem:
+                error = f"{field.error(row, problem)} --array-field says which fields to pack."
+                return PackedUtterance(row, error=error)
+    if not corpus.has_audio:
+        return PackedUtterance(row, files, corpus.index.times["duration"].item(row))
     own = stored["audio_filepath"]
-    audio = {name: one.data for name, one in stored.items()}
-    return PackedUtterance(row, audio, own.seconds, own.part)
+    return PackedUtterance(row, files, own.seconds, own.part)
+
+
+def _as_npy(values: Array) -> bytes:
+    file = io.BytesIO()
+    np.save(file, narrowed(values), allow_pickle=False)  # Reading widens integers again.
+    return file.getvalue()
 
 
 def _without_secrets(value: Any) -> Any:
@@ -155,13 +179,19 @@ def line_of(corpus: Corpus, entry: PackedUtterance, places: dict[str, str]) -> s
     """Return an utterance's line, given the place in a shard of each of its recordings."""
     index, row = corpus.index, entry.row
     fields: dict[str, Any] = _without_secrets(json.loads(index.fields[row] or "{}"))
-    line: dict[str, Any] = {**places, "duration": entry.seconds}
+    line: dict[str, Any] = dict(places)
+    if not math.isnan(entry.seconds):
+        line["duration"] = entry.seconds
+    arrays = [name for name in corpus.array_fields if name in places]
+    if arrays:
+        line[PACKED_ARRAYS] = arrays
     if index.with_text:
         line["text"] = index.texts[row]
     line["id"] = _without_secrets(index.id(row))
-    origin = corpus.where(row) if index.entry[row] else index.path(row)
+    path, _, _ = corpus.place(row)
+    origin = path if corpus.has_audio and not index.entry[row] else corpus.where(row)
     # What is packed again keeps the place that it first came from.
-    if index.path(row).endswith(".seqbin"):
+    if path.endswith(".seqbin"):
         origin = fields.pop("origin", origin)
     line["origin"] = f"{origin}, {entry.part}" if entry.part else origin
     for key, value in fields.items():

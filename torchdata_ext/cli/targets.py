@@ -43,6 +43,11 @@ def speech_sources(given: Sequence[str], arguments: argparse.Namespace) -> Corpu
     return CorpusSources(given, arguments.root, checked_splits(arguments.split))
 
 
+def field_names(given: list[str] | None) -> list[str] | None:
+    """Return the fields that a repeated flag names, or None if they are to be found."""
+    return None if given is None else list(filter(None, given))
+
+
 def _has_signature(path: str) -> bool:
     if is_url(path):
         return paths.stamp_of(path).open().read_some(0, 4) == b"\x89HDF"

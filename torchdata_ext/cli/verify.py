@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchdata_ext.audio.recording import Damaged
-from torchdata_ext.cli.targets import sort_paths, speech_sources
+from torchdata_ext.cli.targets import field_names, sort_paths, speech_sources
 from torchdata_ext.core.display import printable, progress
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
@@ -125,12 +125,24 @@ def _halves(task: VerifyTask) -> list[VerifyTask]:
 
 
 def _utterance(corpus: Corpus, row: int) -> list[Problem]:
+    problems = _audio(corpus, row) if corpus.has(row) else []
+    for arrays in corpus.array_fields.values():
+        try:
+            if arrays.has(row):
+                arrays.read(row)
+        except (Damaged, OSError) as error:
+            path, unit, number = arrays.place(row)
+            problems.append(Problem(path, f"{unit} {number}", str(error)))
+    return problems
+
+
+def _audio(corpus: Corpus, row: int) -> list[Problem]:
     """Decode an utterance, and compare its length with the duration that a sampler plans with."""
     request = corpus.request(row)
     seconds = len(request.read()) / request.rate
     if corpus.segment(row) is not None:  # Its bounds give both.
         return []
-    stated, witness = corpus.index.times["duration"].item(row), "manifest"
+    stated, witness = corpus.index.times["duration"].item(row) / corpus.speed(row), "manifest"
     if math.isnan(stated):
         stated, witness = corpus.seconds(row), "header"
     if abs(seconds - stated) <= margin(stated):
@@ -190,7 +202,7 @@ def _open_speech(
 ) -> Corpus:
     """Index a corpus, noting its bad lines. `is_all` says that no HDF5 file was given too."""
     rejects = Rejects(tolerant=True)
-    roles = Roles(dict(arguments.column), ())
+    roles = Roles(dict(arguments.column), (), (), field_names(arguments.array_field))
     index = build_index(speech_sources(paths, arguments), roles, rejects)
     if is_all and len(rejects.found) == 1 and not len(index):
         raise DataError(*rejects.found)  # Most likely the wrong path.

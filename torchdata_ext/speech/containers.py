@@ -7,11 +7,13 @@ over the simple archives that shards are.
 import bz2
 import gzip
 import lzma
+import os
 import posixpath
 import re
 import shutil
 import tarfile
 import tempfile
+import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -133,12 +135,12 @@ class Folder(NamedTuple):
 
 
 class ContainerFile(NamedTuple):
-    """This is a seqbin file or an archive, as an index keeps it."""
+    """This is a seqbin file, an archive or an Arrow file, as an index keeps it."""
 
     stamp: Stamp
     is_seqbin: bool = False
     original: str = ""
-    """The user's file, if ours is a temporary copy that `pack` unpacked from it."""
+    """The user's file, if ours is a temporary copy of its audio."""
 
     @property
     def path(self) -> str:
@@ -189,6 +191,31 @@ def needs_packing(path: str, what: str) -> DataError:
 def scratch_file(folder: str) -> IO[bytes]:
     """Open a new file in a folder that `pack` deletes afterwards."""
     return tempfile.NamedTemporaryFile(dir=folder, delete=False)
+
+
+class TemporaryFiles:
+    """These files are deleted with this object, or when the process that made them ends.
+
+    Workers only borrow them, whether they were forked or got a pickle.
+    """
+
+    def __init__(self) -> None:
+        self._folder: str | None = None
+
+    def open(self) -> IO[bytes]:
+        """Open a new file for writing."""
+        if self._folder is None:
+            self._folder = tempfile.mkdtemp(prefix="torchdata_ext-")
+            weakref.finalize(self, _remove_own, self._folder, os.getpid())
+        return scratch_file(self._folder)
+
+    def __deepcopy__(self, memo: object) -> "TemporaryFiles":
+        return self
+
+
+def _remove_own(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _compression(path: str) -> Any:

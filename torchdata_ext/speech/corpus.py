@@ -8,15 +8,14 @@ import numpy as np
 
 from torchdata_ext.audio import formats
 from torchdata_ext.audio.recording import AudioMismatch, ByteRange, Damaged, Recording
-from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.core.display import counted, progress
+from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.kernels.pcm import MEAN
-from torchdata_ext.speech.containers import Folder
-from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
+from torchdata_ext.speech.arrays import ArrayField
+from torchdata_ext.speech.locations import StoredRows, UtterancePlace
+from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.records import MIX
-from torchdata_ext.speech.remote import LooseObjects, RemoteAudio, has_loose_objects
 from torchdata_ext.speech.request import (
     SLACK,
     AudioForm,
@@ -26,24 +25,18 @@ from torchdata_ext.speech.request import (
     raw_rate,
     wrong_length,
 )
-from torchdata_ext.storage.fileset import FileSet
-from torchdata_ext.storage.local import LocalFile
-from torchdata_ext.system.machine import descriptor_limit
 
-_MOST_KEPT = 512
 _BOUNDS = ("offset", "end", "first_sample", "end_sample", "may_be_cut", "implied_start")
 _SPOT_CHECKS = 8
 _AS_STORED = AudioForm()
 
-UtterancePlace = tuple[str, str, int]
-"""An utterance's file, the word "utterance" and its number, as a crash report gives them."""
 
-
-class Corpus:
+class Corpus(StoredRows):
     """A corpus finds the audio of each row of an index, and what the row's line says of it.
 
     Its methods raise `Damaged`, which `error` turns into words for the user. `audio_fields` has a
-    corpus for each further field of audio, which is cut like its `parent`.
+    corpus for each further field of audio, which is cut like its `parent`, and `array_fields` has a
+    reader for each field of arrays. With those, there may be no audio.
     """
 
     def __init__(
@@ -53,45 +46,27 @@ class Corpus:
         use_mmap: bool = False,
         parent: "Corpus | None" = None,
     ) -> None:
-        self.index, self._raw_rate, self._parent = index, raw_rate, parent
+        super().__init__(index, use_mmap=use_mmap)
+        self._raw_rate, self._parent = raw_rate, parent
         self._bounds = {role: index.times[role] for role in _BOUNDS if role in index.times}
         self._picks_or_resamples = not {"channel", "side", "rate"}.isdisjoint(index.times)
         self.audio_fields: dict[str, Corpus] = {}
         for name, field in index.audio_fields.items():
             self.audio_fields[name] = Corpus(field, raw_rate, use_mmap, self)
-        self._files = files = FileSet(use_mmap=use_mmap)
-        self._file_of: dict[int, int] = {}
-        for number, place in enumerate(index.places):
-            if not isinstance(place, Folder):
-                self._file_of[number] = files.add(place.stamp)
-        total = sum(stamp.size for stamp in files.stamps)
-        self._access = {
-            number: (
-                functools.partial(files.source, file),
-                functools.partial(files.lend, total, file),
-            )
-            for number, file in self._file_of.items()
+        self.array_fields = {
+            name: ArrayField(name, one) for name, one in index.array_fields.items()
         }
-        """For each container, the `open` and the `lend` of a `ByteRange` in it."""
-        loose = LooseObjects(index) if has_loose_objects(index) else None
-        if loose is not None:
-            files.add_remote_bytes(loose.nbytes)
-        self.is_remote = files.is_remote
-        self._remote = RemoteAudio(index, files.remote, loose) if files.is_remote else None
-        self._kept_descriptors = min(descriptor_limit() // 4, _MOST_KEPT)
+        self.has_audio = not self.array_fields or bool(index.is_in_a_file().any())
 
     def begin_batch(self, rows: Sequence[int], is_cropped: bool = False) -> None:
         """Start fetching remote rows, and raise `DataError` if a row's container has changed."""
-        if self._file_of or self._remote:
-            places = set(map(self.index.place.__getitem__, rows))
-            self._files.note_batch()
-            self._files.check([self._file_of[place] for place in places if place in self._file_of])
-        if self._remote:
-            self._remote.fetch_ahead(
-                filter(self.has, rows),
-                lambda row: is_cropped or self.segment(row) is not None,
-                functools.partial(self._rehearse, is_cropped),
-            )
+        self.fetch_ahead(
+            rows,
+            lambda row: is_cropped or self.segment(row) is not None,
+            functools.partial(self._rehearse, is_cropped),
+        )
+        for field in self.array_fields.values():
+            field.fetch_ahead(rows)
         for other in self.audio_fields.values():
             other.begin_batch(rows, is_cropped)
 
@@ -104,26 +79,14 @@ class Corpus:
 
     def has(self, row: int) -> bool:
         """Return whether a row has audio, which a row of an audio field may lack."""
-        return self.index.place[row] != NOWHERE
+        return self.is_in_a_file(row)
 
     def place(self, row: int) -> UtterancePlace:
-        index = self.index
-        path, entry = index.path(row), index.entry[row]
-        if not entry:
-            return path, "utterance", row + 1
-        member = index.names[row]
-        if member:
-            return f"{path}#{member}", "utterance", row + 1
-        return path, "utterance", entry
-
-    def where(self, row: int) -> str:
-        return "{}, {} {}".format(*self.place(row)).replace("\n", "\\n")
-
-    def mark(self, row: int) -> None:
-        fetch.mark(*self.place(row))
-
-    def error(self, row: int, problem: Damaged) -> DataError:
-        return DataError(f"{self.where(row)}: {problem}. {problem.remedy}")
+        if not self.has_audio:
+            for field in self.array_fields.values():
+                if field.is_in_a_file(row):
+                    return field.place(row)
+        return super().place(row)
 
     def request(
         self,
@@ -137,10 +100,12 @@ class Corpus:
         recording = self.open(row, source, whole=segment is None and crop is None)
         if segment is None:
             self._check_length(row, recording)
-        channel = line_rate = None
+        channel = line_rate = line_frames = None
+        line_speed = 1.0
         if self._picks_or_resamples:
             channel = self._channel(row, recording.channels)
-            line_rate = self.rate(row)
+            line_rate, line_speed = self.rate(row), self.speed(row)
+            line_frames = self._number("frames", row)
         return AudioRequest(
             source,
             recording,
@@ -148,30 +113,11 @@ class Corpus:
             segment=segment,
             channel=channel,
             line_rate=line_rate,
+            line_speed=line_speed,
+            line_frames=line_frames,
             speed=speed,
             crop=crop,
         )
-
-    def source(self, row: int) -> ByteRange:
-        """Return the bytes of the recording that a row is in."""
-        index = self.index
-        remote = self._remote.source(row) if self._remote else None
-        if remote is not None:
-            return remote
-        number = index.place[row]
-        place = index.places[number]
-        if isinstance(place, Folder):
-            return self._loose_source(index.path(row))
-        open_file, lend = self._access[number]
-        start, size = index.extent(row)
-        return ByteRange(open_file, start, size, place.is_seqbin, lend)
-
-    def _loose_source(self, path: str) -> ByteRange:
-        file = LocalFile(path)
-        # It stays open until it is read, unless its number shows that a batch holds many already.
-        if file.fd < self._kept_descriptors:
-            return ByteRange(lambda: file, 0, file.size, may_be_raw=False)
-        return ByteRange(functools.partial(LocalFile, path), 0, file.size, may_be_raw=False)
 
     def open(self, row: int, source: ByteRange, *, whole: bool) -> Recording:
         """Open the recording that a row is in. With `whole`, it may be decoded at once."""
@@ -217,6 +163,11 @@ class Corpus:
         """Return the rate at which a row's line wants its audio decoded, if it names one."""
         return self._number("rate", row)
 
+    def speed(self, row: int) -> float:
+        """Return the factor by which a row's line wants its audio played faster."""
+        speeds = self.index.times.get("speed")
+        return 1.0 if speeds is None or math.isnan(speeds.item(row)) else speeds.item(row)
+
     def named_channel(self, row: int) -> int | None:
         """Return the channel that a row's line names, which may be `MIX`."""
         channel = self._number("channel", row)
@@ -258,7 +209,7 @@ class Corpus:
         segment = self.segment(row)
         if segment is not None:
             _, frames = segment.locate(frames, rate)
-        return frames / rate
+        return frames / rate / self.speed(row)
 
     def spot_check(self) -> None:
         """Try a few rows whose lines may mean something else, so that a wide fault shows now."""
@@ -286,23 +237,16 @@ class Corpus:
         for role in {"first_sample", "end_sample"} & set(times):
             # SpeechBrain's may be that of the whole file.
             durations[~np.isnan(times[role])] = np.nan
+        if "frames" in times:
+            durations = np.where(times["frames"] >= 0, times["frames"] / times["rate"], durations)
         return durations
 
-    def durations(self, measured: Array | None) -> tuple[Array, list[DataError]]:
+    def durations(self) -> tuple[Array, list[DataError]]:
         """Return each row's seconds, and the errors of those that count as 0.
 
-        Args:
-            measured: The seconds of the rows whose headers have been read already, and else NaN.
+        Without audio, they are NaN where the manifest has none.
         """
+        if not self.has_audio:
+            return self.stated_durations(), []
         self.spot_check()
-        durations, errors = self.stated_durations(), []
-        if measured is not None:
-            np.copyto(durations, measured, where=np.isnan(durations))
-        unknown = np.flatnonzero(np.isnan(durations))
-        for row in progress(map(int, unknown), "Reading durations", "utterance", len(unknown)):
-            try:
-                durations[row] = self.seconds(row)
-            except Damaged as problem:
-                durations[row] = 0
-                errors.append(self.error(row, problem))
-        return durations, errors
+        return self._completed(self.stated_durations(), self.seconds, "Reading durations")

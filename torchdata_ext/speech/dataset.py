@@ -25,7 +25,7 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.summary import Displayed, Summary
 from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
-from torchdata_ext.speech.containers import Folder
+from torchdata_ext.speech.containers import ContainerFile, Folder
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.features import check_fits
 from torchdata_ext.speech.indexing import open_index
@@ -49,8 +49,10 @@ from torchdata_ext.storage.store import store_for
 
 _FIXED_OPTIONS = {
     "sample_rate", "mono", "channels_first", "crop", "speed", "min_duration", "max_duration",
-    "raw_sample_rate", "fields", "audio_fields", "columns", "missing_text",
+    "raw_sample_rate", "fields", "audio_fields", "array_fields", "columns", "missing_text",
 }  # fmt: skip
+
+_CONTAINER_KINDS = {".zip": "zip archive", ".arrow": "Arrow file", ".feather": "Arrow file"}
 
 RATE_LABEL = "sample rate"
 """The row of the printed dataset that `inspect` replaces with the rates that it has measured."""
@@ -63,11 +65,21 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
     `durations` has the seconds of each sample, for `BucketBatchSampler`. `a + b` joins datasets.
 
     Args:
-        source: A manifest, a `.seqbin` file, a tar archive, a folder or glob of these or of audio
-            files, or a list. Each may be a URL. It may also be an iterable of dicts, each like a
-            manifest's line.
-        split: The split of a corpus's folder to read, such as `"train"`, or a list of them. A
-            folder that has several is refused without it.
+        source: A manifest, a `.seqbin` file, a tar archive, an `.arrow` file, a folder or glob of
+            these or of audio files, or a list. Each may be a URL. It may also be an iterable of
+            dicts, each like a manifest's line.
+
+            It may be a Hugging Face `Dataset` or `DatasetDict`, or the folder of `save_to_disk`.
+            Their audio is read where it lies, in the rows and the order that `select`, `filter` and
+            `shuffle` left, and at the `sampling_rate` of its `Audio` feature. What a `Dataset` has
+            only in memory is copied to a temporary file. A remote Arrow file is fetched whole
+            once, to index it.
+
+            It may be a lhotse `CutSet`, whose cuts may be speed-perturbed or resampled. A manifest
+            of supervisions gives a sample for each, and needs its recordings beside it, under the
+            same name with "recordings" for "supervisions".
+        split: The split of a corpus's folder or a `DatasetDict` to read, such as `"train"`, or a
+            list of them. A source that has several is refused without it.
         root: Where a manifest's relative paths start. By default its folder, or the working folder
             if none is there.
         sample_rate: Resample to this rate, in Hz. By default audio keeps the rate that it is stored
@@ -87,8 +99,17 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         transform: A function that maps a sample to a sample, or a list of them, which are applied
             in order.
         fields: More of the manifest's fields to put in each sample. Every source has `"id"`.
+            lhotse's cuts have `"supervisions"`: a list of dicts with `start` and `end`, in seconds
+            from the start of the cut, and any `text` and `speaker`.
         audio_fields: More of the manifest's fields that hold audio, which are cut and resampled as
             `audio` is.
+        array_fields: The manifest's fields that hold arrays, such as tokens or features, which
+            samples get as tensors. A value is the path of a `.npy` file, a list of numbers or of
+            such lists, or one of lhotse's stored arrays, of which a cut gets its own frames. In a
+            tar archive, `"codes"` stands for `KEY.codes.npy`. Integers come as int64. Floats keep
+            their type in files, and are float32 in lists. With these fields the source needs no
+            audio, and `columns={"audio": None}` leaves out any that it has. They don't go with
+            `crop` or `speed`. lhotse's compressed arrays need the package `lilcom`.
         columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`,
             `offset` and `end` (seconds), `first_sample` and `end_sample`, where they aren't the
             usual ones. None switches one off.
@@ -122,6 +143,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         transform: Transform = None,
         fields: Sequence[str] = (),
         audio_fields: Sequence[str] = (),
+        array_fields: Sequence[str] = (),
         columns: Mapping[str, str | None] | None = None,
         missing_text: MissingText = None,
         mmap: bool = True,
@@ -140,14 +162,23 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             raise ValueError(
                 f"audio_fields has {taken.pop()!r}, which is a field that holds no audio."
             )
+        array_fields = _names("array_fields", array_fields)
+        taken = {*fields, *audio_fields, "text", "id"} & set(array_fields)
+        if taken:
+            raise ValueError(f"array_fields has {taken.pop()!r}, which is another kind of field.")
         if missing_text not in (None, "drop", "empty"):
             raise ValueError(f"missing_text must be 'drop' or 'empty', not {missing_text!r}.")
         sources = CorpusSources(source, root, checked_splits(split))
         choices = checked_choices(speed, crop, min_duration, max_duration)
+        if array_fields and (choices.crop is not None or choices.speeds != (1,)):
+            raise ValueError(
+                "crop= and speed= change only the audio, so array_fields would no longer match it. "
+                "Leave them out, and change both in a transform."
+            )
         self.transform = transform
-        roles = Roles(columns, fields, audio_fields)
+        roles = Roles(columns, fields, audio_fields, array_fields)
         with paths.opening(storage_options, data_cache, data_cache_bytes):
-            index, measured = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
+            index = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
             if not len(index):
                 raise DataError(
                     f"{_described(source)} has no utterance. Give a manifest or a shard with at "
@@ -158,7 +189,11 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
                 warn(note)
             metadata = Metadata(index, fields, roles.fields, is_cropped=crop is not None)
             corpus = Corpus(index, raw_sample_rate, mmap)
-            durations, errors = corpus.durations(measured)
+            durations, errors = corpus.durations()
+            lengths = {}
+            for name, field in corpus.array_fields.items():
+                lengths[name], more = field.lengths()
+                errors += more
         if errors:
             warn(
                 f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: "
@@ -167,9 +202,40 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         selection = UtteranceSelection(durations, choices, dropped)
         form = AudioForm(sample_rate, mono, channels_first)
         self._core = Utterances(corpus, selection, metadata, form)
-        self.durations: Array = selection.durations
-        """Seconds for each sample. They guide batching; the decoded length may differ a little."""
-        self._check_longest()
+        self._lengths = {name: lengths[name] for name in array_fields}
+        if corpus.has_audio:
+            self._check_longest()
+
+    @functools.cached_property
+    def durations(self) -> Array:
+        """Seconds for each sample. They guide batching; the decoded length may differ a little.
+
+        A dataset without audio has them only if every line gives one.
+        """
+        durations = self._core.selection.durations
+        if np.isnan(durations).any():
+            raise AttributeError(
+                "This dataset has no audio and no durations. Batch it by "
+                f"lengths({next(iter(self._lengths))!r})."
+            )
+        return durations
+
+    def lengths(self, name: str | int = 0) -> Array:
+        """Return the length of each sample's first axis in one array field, for a sampler.
+
+        No array is read. A sample that lacks the field has length 0.
+
+        Args:
+            name: The field's name, or its position in `array_fields`.
+        """
+        names = list(self._lengths)
+        if isinstance(name, Integral) and 0 <= name < len(names):
+            name = names[int(name)]
+        if name not in self._lengths:
+            raise KeyError(
+                f"array_fields has no {name!r}, only {names}. For audio, use durations instead."
+            )
+        return self._lengths[str(name)][self._core.rows()]
 
     def _check_longest(self) -> None:
         """Raise if Whisper's front end comes first, and can't hold every utterance."""
@@ -189,7 +255,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return len(self.durations)
+        return len(self._core.selection.durations)
 
     def __getitem__(self, index: int) -> Any:
         return next(self._samples([index], None, ignore_position))
@@ -221,16 +287,23 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         return self._core.samples(chosen, steps_of(self.transform), rates, collate_fn, on_sample)
 
     def _summary(self) -> Summary:
-        core, durations = self._core, self.durations
+        core, durations = self._core, self._core.selection.durations
         index, choices = core.corpus.index, core.selection.choices
         rows = [("stored in", _storage(index))]
+        has_durations = not np.isnan(durations).any()
         if len(durations):
-            extremes = f"{durations.min():.2f} to {durations.max():.2f}"
-            rows.append(("seconds", f"{extremes}, median {np.median(durations):.2f}"))
+            if has_durations:
+                extremes = f"{durations.min():.2f} to {durations.max():.2f}"
+                rows.append(("seconds", f"{extremes}, median {np.median(durations):.2f}"))
+            for name in self._lengths:
+                lengths = self.lengths(name)
+                extremes = f"{lengths.min():,} to {lengths.max():,}"
+                rows.append((f"length of {name}", f"{extremes}, {lengths.sum():,} in all"))
             rows.append(("first", core.corpus.where(core.row_of(0))))
             if index.with_text:
                 rows.append(("its text", index.texts[core.row_of(0)]))
-        rows.append((RATE_LABEL, f"{core.form.rate:,} Hz" if core.form.rate else "as stored"))
+        if core.corpus.has_audio:
+            rows.append((RATE_LABEL, _rate_in_words(core.form.rate, index)))
         if choices.speeds != (1,):
             rows.append(("speeds", ", ".join(f"{speed:g}" for speed in choices.speeds)))
         if choices.crop:
@@ -239,21 +312,37 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             if count:
                 rows.append(("left out", f"{count:,} {reason}"))
         rows.append(("kernels", extension.describe()))
-        amounts = f"{counted(len(self), 'utterance')}, {durations.sum() / 3600:,.2f} hours"
+        amounts = counted(len(self), "utterance")
+        if has_durations:
+            amounts += f", {durations.sum() / 3600:,.2f} hours"
         return Summary(f"{type(self).__name__}: {amounts}", (), rows)
 
 
+def _rate_in_words(rate: int | None, index: CorpusIndex) -> str:
+    if rate:
+        return f"{rate:,} Hz"
+    return "as the source asks" if "rate" in index.times else "as stored"
+
+
 def _storage(index: CorpusIndex) -> str:
-    """Say how many files of each kind hold a corpus's audio."""
-    containers = {place.path: place for place in index.places if not isinstance(place, Folder)}
-    counts = Counter[str]()
-    for path, container in containers.items():
-        if container.is_seqbin:
-            counts["seqbin file"] += 1
-        else:
-            counts["zip archive" if path.lower().endswith(".zip") else "tar archive"] += 1
-    counts["loose file"] = int((np.asarray(index.entry)[index.recordings()] == 0).sum())
-    return ", ".join(counted(count, kind) for kind, count in counts.items() if count)
+    """Say how many files of each kind hold a corpus's audio and arrays."""
+    containers, loose = dict[str, ContainerFile](), 0
+    for one in (index, *index.array_fields.values()):
+        containers |= {place.path: place for place in one.places if not isinstance(place, Folder)}
+        loose += int((np.asarray(one.entry)[one.recordings()] == 0).sum())
+    counts = Counter(map(_container_kind, containers.values()))
+    counts["loose file"] = loose
+    kinds = [counted(count, kind) for kind, count in counts.items() if count]
+    return ", ".join(kinds) or "the index"
+
+
+def _container_kind(container: ContainerFile) -> str:
+    if container.is_seqbin:
+        return "seqbin file"
+    if container.original:
+        return "temporary file"
+    extension = os.path.splitext(container.path)[1].lower()
+    return _CONTAINER_KINDS.get(extension, "tar archive")
 
 
 def _described(source: CorpusSource) -> str:

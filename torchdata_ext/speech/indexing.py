@@ -1,8 +1,9 @@
 """Opening a corpus through the store, so that a later open can use each unit's index again.
 
-Durations that a manifest doesn't give are measured. They are kept in the table's column `measured`,
-whose `seconds` are NaN where that failed, so that every open has its own error to report. Its `key`
-is a digest of all that a loose file's duration follows from. A container is checked as a whole.
+Durations that a manifest doesn't give are measured, and so are the lengths of stored arrays. They
+are kept in the column `measured` of the corpus's table or the field's, whose `size` is NaN where
+that failed, so that every open has its own error to report. Its `key` is a digest of all that a
+loose file's size follows from. A container is checked as a whole.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,9 @@ import numpy as np
 from torchdata_ext.audio.recording import Damaged
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
-from torchdata_ext.speech.containers import ContainerFile, Folder
+from torchdata_ext.speech.containers import ContainerFile, Folder, TemporaryFiles
 from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.locations import StoredRows
 from torchdata_ext.speech.manifests.formats import Formats
 from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.roles import Roles
@@ -67,11 +69,30 @@ def _hashes(paths: Iterable[str]) -> Array:
     return np.fromiter(map(hash, paths), np.int64)
 
 
-def _measure(table: IndexTable, raw_rate: int, known: Mapping[int, float]) -> None:
-    """Measure the rows that have no duration, except for loose files whose keys are `known`."""
-    index = CorpusIndex(table)
-    corpus, log = Corpus(index, raw_rate), dependencies.current()
-    rows = np.flatnonzero(np.isnan(corpus.stated_durations()))
+def _measure_all(table: IndexTable, raw_rate: int, known: Mapping[int, float]) -> None:
+    """Measure the rows that have no duration, and the arrays that have no length."""
+    corpus = Corpus(CorpusIndex(table), raw_rate)
+    if corpus.has_audio:
+        _measure(table, corpus, corpus.stated_durations(), corpus.seconds, known)
+    for name, field in corpus.array_fields.items():
+        _measure(table["array_fields"][name], field, field.stated_lengths(), field.length, known)
+
+
+def _measured_tables(table: IndexTable) -> list[IndexTable]:
+    tables = [table, *table.table("array_fields").columns.values()]
+    return [one for one in tables if "measured" in one.columns]
+
+
+def _measure(
+    table: IndexTable,
+    stored: StoredRows,
+    stated: Array,
+    measure: Callable[[int], float],
+    known: Mapping[int, float],
+) -> None:
+    """Measure the rows that have no `stated` size, except loose files whose keys are `known`."""
+    index, log = stored.index, dependencies.current()
+    rows = np.flatnonzero(np.isnan(stated))
     if not len(rows):
         return
 
@@ -82,16 +103,26 @@ def _measure(table: IndexTable, raw_rate: int, known: Mapping[int, float]) -> No
         if key in known:
             return known[key], key
         with contextlib.suppress(Damaged):
-            return corpus.seconds(row), key
+            return measure(row), key
         return math.nan, key
 
-    spread = map_in_threads if corpus.is_remote else map_in_processes
-    results = progress(spread(one, range(len(rows))), "Reading durations", "utterance", len(rows))
-    found = np.fromiter(results, [("seconds", np.float64), ("key", np.uint64)])
-    seconds = np.full(len(index), np.nan)
+    spread = map_in_threads if stored.is_remote else map_in_processes
+    results = progress(spread(one, range(len(rows))), "Reading lengths", "utterance", len(rows))
+    found = np.fromiter(results, [("size", np.float64), ("key", np.uint64)])
+    sizes = np.full(len(index), np.nan)
     keys = np.full(len(index), _NO_KEY, np.uint64)
-    seconds[rows], keys[rows] = found["seconds"], found["key"]
-    table.columns["measured"] = IndexTable(len(index), {"seconds": seconds, "key": keys})
+    sizes[rows], keys[rows] = found["size"], found["key"]
+    table.columns["measured"] = IndexTable(len(index), {"size": sizes, "key": keys})
+
+
+def _is_as_measured(table: IndexTable) -> bool:
+    index, keys = CorpusIndex(table), table["measured"]["key"]
+    rows = np.flatnonzero(keys != _NO_KEY)
+    if len(rows) and has_loose_objects(index):
+        paths.look_up(map(index.path, map(int, rows)))
+    if (keys == _UNSETTLED).any():
+        return False
+    return all(keys.item(row) == _key(index, row) for row in map(int, rows))
 
 
 class _CorpusIndexer(Indexer):
@@ -108,6 +139,7 @@ class _CorpusIndexer(Indexer):
         self._known: dict[int, float] = {}
         self._units: list[Any] = []
         self.notes: dict[str, str] = {}
+        self.copies = TemporaryFiles()
         names, variants = [], []
         for unit in units(sources, Formats(roles.anew()), self.notes):
             if isinstance(unit, str):
@@ -118,11 +150,12 @@ class _CorpusIndexer(Indexer):
                 names.append(os.path.dirname(os.path.commonprefix(unit)))  # noqa: RUF071
                 variants.append(digest("\0".join(unit)))
                 self._units.append(unit)
-            else:  # An iterator can be read only now, and only once.
+            else:  # An iterator can be read only now, and no file vouches for a `Dataset`.
                 names.append("dicts")
                 variants.append("")
-                self._units.append(UnitReader(self._root, roles).read(unit))
-        asked = sorted(roles.chosen.items()), roles.fields.names, roles.audio_fields, int(raw_rate)
+                self._units.append(UnitReader(self._root, roles, copies=self.copies).read(unit))
+        fields = roles.fields.names, roles.audio_fields, roles.array_fields
+        asked = sorted(roles.chosen.items()), fields, int(raw_rate)
         options = asked, os.path.expanduser("~"), _decoders() if store else None
         super().__init__(store, options, names, variants)
 
@@ -132,7 +165,7 @@ class _CorpusIndexer(Indexer):
             dependencies.never_holds()
         else:
             found = self._read(found)
-        _measure(found.table, self._raw_rate, self._known)
+        _measure_all(found.table, self._raw_rate, self._known)
         return found
 
     def _read(self, unit: str | list[str]) -> UnitIndex:
@@ -148,16 +181,9 @@ class _CorpusIndexer(Indexer):
 
     def is_current(self, stored: JoinedIndex, number: int) -> bool:
         """Return whether the unit's loose files are still as they were measured."""
-        if "measured" not in stored.table.columns:
+        if not _measured_tables(stored.table):
             return True
-        table = stored.unit(number).table
-        index, keys = CorpusIndex(table), table["measured"]["key"]
-        rows = np.flatnonzero(keys != _NO_KEY)
-        if len(rows) and has_loose_objects(index):
-            paths.look_up(map(index.path, map(int, rows)))
-        if (keys == _UNSETTLED).any():
-            return False
-        return all(keys.item(row) == _key(index, row) for row in map(int, rows))
+        return all(map(_is_as_measured, _measured_tables(stored.unit(number).table)))
 
     def still_has_files(self, stored: JoinedIndex, number: int, folders: list[str]) -> bool:
         """Compare hashes, since millions of paths would take gigabytes."""
@@ -167,18 +193,16 @@ class _CorpusIndexer(Indexer):
             return False
         index, changed = CorpusIndex(stored.unit(number).table), set(folders)
         needed = [np.empty(0, np.int64)]
-        for one in (index, *index.audio_fields.values()):
+        for one in index.with_fields():
             for some in one.loose_paths():
                 needed.append(_hashes(path for path in some if folder_of(path) in changed))
         return bool(np.isin(np.concatenate(needed), np.concatenate(listed)).all())
 
     def learn_from(self, outdated: JoinedIndex) -> None:
-        if "measured" in outdated.table.columns:
-            measured = outdated.table["measured"]
-            keys, seconds = measured["key"], measured["seconds"]
-            is_known = (keys > _UNSETTLED) & ~np.isnan(seconds)
-            pairs = zip(keys[is_known].tolist(), seconds[is_known].tolist(), strict=True)
-            self._known = dict(pairs)
+        for table in _measured_tables(outdated.table):
+            keys, sizes = table["measured"]["key"], table["measured"]["size"]
+            is_known = (keys > _UNSETTLED) & ~np.isnan(sizes)
+            self._known.update(zip(keys[is_known].tolist(), sizes[is_known].tolist(), strict=True))
 
 
 @functools.cache
@@ -193,14 +217,15 @@ def _decoders() -> list[str]:
 
 def open_index(
     sources: CorpusSources, roles: Roles, raw_rate: int, store: Store | None
-) -> tuple[CorpusIndex, Array | None]:
-    """Return a corpus's index, and if any durations had to be measured, each row's or NaN."""
+) -> CorpusIndex:
+    """Return a corpus's index, with the durations and lengths that had to be measured."""
     began = time.perf_counter()
     indexer = _CorpusIndexer(store, sources, roles, raw_rate)
     joined = indexer.run(began)
     index = corpus_index(joined, roles, indexer.notes)
-    for one in (index, *index.audio_fields.values()):
+    for one in index.with_fields():
         for number, place in enumerate(one.places):
             if isinstance(place, ContainerFile):
                 one.places[number] = place._replace(stamp=paths.reachable(place.stamp))
-    return index, joined.table.table("measured").columns.get("seconds")
+    index.copies = indexer.copies
+    return index

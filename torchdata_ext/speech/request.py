@@ -165,6 +165,8 @@ class AudioRequest:
         segment: The part of the recording that its line means, or None for all.
         channel: The channel that its line picks, or `MEAN`, or None for all.
         line_rate: The rate at which its line wants it decoded, before any other is applied.
+        line_speed: The speed at which its line wants it played, before any other is applied.
+        line_frames: The frames that its line says it then has, which may be rounded another way.
     """
 
     def __init__(
@@ -178,14 +180,18 @@ class AudioRequest:
         line_rate: int | None,
         speed: float,
         crop: Crop | None,
+        line_speed: float = 1.0,
+        line_frames: int | None = None,
     ) -> None:
         self.source, self.recording = source, recording
         self._form, self._speed = form, speed
         self._channel = MEAN if channel is None and form.mono else channel
         self._line_rate = line_rate or recording.rate
+        self._line_speed, self._line_frames = line_speed, line_frames
         self._audio: Array | None = None
         self.rate = form.rate or self._line_rate
-        self._resamples = speed != 1 or not recording.rate == self._line_rate == self.rate
+        keeps_rate = recording.rate == self._line_rate == self.rate
+        self._resamples = not (keeps_rate and speed == line_speed == 1)
         self.first, self.count = 0, recording.frames
         if segment is not None:
             self.first, self.count = segment.locate(recording.frames, recording.rate)
@@ -195,7 +201,8 @@ class AudioRequest:
         """Decode no more than a crop needs, and return the frames that come out."""
         stored_rate = self.recording.rate
         cropped = max(1, int(crop.seconds * self.rate + _ROUNDING))
-        wanted = math.ceil(cropped * stored_rate * self._speed / self.rate - _ROUNDING)
+        speed = self._line_speed * self._speed
+        wanted = math.ceil(cropped * stored_rate * speed / self.rate - _ROUNDING)
         skipped = crop.first_frame(self.count, stored_rate, wanted)
         self.first += skipped
         self.count = min(wanted, self.count - skipped)
@@ -207,7 +214,11 @@ class AudioRequest:
     def _frames_out(self) -> int:
         if not self._resamples:
             return self.count
-        frames = _resampled_length(self.count, self.recording.rate, self._line_rate, 1)
+        frames = _resampled_length(
+            self.count, self.recording.rate, self._line_rate, self._line_speed
+        )
+        if self._line_frames is not None and abs(frames - self._line_frames) <= _MOST_MISSING:
+            frames = self._line_frames
         return _resampled_length(frames, self._line_rate, self.rate, self._speed)
 
     @property
@@ -277,10 +288,10 @@ class AudioRequest:
     def _resampled(self, audio: Array) -> Array:
         import soxr
 
-        if self._line_rate != self.recording.rate:
-            audio = soxr.resample(audio, self.recording.rate, self._line_rate)
+        # Playing faster is resampling from a rate that is higher than the true one.
+        if self._line_speed != 1 or self._line_rate != self.recording.rate:
+            audio = soxr.resample(audio, self.recording.rate * self._line_speed, self._line_rate)
         if self._speed != 1 or self.rate != self._line_rate:
-            # Playing faster is resampling from a rate that is higher than the true one.
             audio = soxr.resample(audio, self._line_rate * self._speed, self.rate)
         missing = self.frames - len(audio)
         if missing > 0:

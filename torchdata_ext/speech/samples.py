@@ -14,7 +14,9 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
-from torchdata_ext.speech.corpus import Corpus, UtterancePlace
+from torchdata_ext.speech.arrays import ArrayField
+from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.locations import UtterancePlace
 from torchdata_ext.speech.masks import DrawnMasks, MaskedFeatures, SampleTransform, fused
 from torchdata_ext.speech.request import SLACK, AudioForm, AudioRequest, Crop, margin
 from torchdata_ext.speech.selection import Metadata, UtteranceSelection
@@ -134,6 +136,8 @@ class Utterances:
         corpus, steps = self.corpus, fused(transforms)
         rows, speeds = self.selection.locate(indices)
         corpus.begin_batch(rows, self.selection.choices.crop is not None)
+        if not corpus.has_audio:
+            return self._without_audio(rows, steps, on_sample)
         direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
 
         def each_sample() -> Iterator[Any]:
@@ -155,6 +159,19 @@ class Utterances:
                 yield sample
 
         return each_sample()
+
+    def _without_audio(
+        self, rows: list[int], steps: list[SampleTransform], on_sample: OnSample
+    ) -> Iterator[Any]:
+        for position, row in enumerate(rows):
+            on_sample(position)
+            sample: Any = {}
+            for name, field in self.corpus.array_fields.items():
+                sample[name] = _field_array(field, row)
+            self.metadata.fill(sample, row)
+            for step in steps:
+                sample = step(sample)
+            yield sample
 
     def _direct_batch(
         self,
@@ -199,6 +216,8 @@ class Utterances:
         for name, field in corpus.audio_fields.items():
             form = self.form._replace(rate=request.rate)  # A sample has only one rate.
             sample[name] = _field_audio(field, row, form, speed, crop)
+        for name, arrays in corpus.array_fields.items():
+            sample[name] = _field_array(arrays, row)
         return sample, request.frames / request.rate
 
     def _check_budget(self, indices: Array, position: int, seconds: float) -> None:
@@ -230,6 +249,17 @@ def _field_audio(
     field.mark(row)
     try:
         return torch.from_numpy(field.request(row, form, speed, crop).read())
+    except Damaged as problem:
+        raise field.error(row, problem) from None
+
+
+def _field_array(field: ArrayField, row: int) -> torch.Tensor | None:
+    """Return a row of an array field, or None if its line has none."""
+    if not field.has(row):
+        return None
+    field.mark(row)
+    try:
+        return torch.from_numpy(field.read(row))
     except Damaged as problem:
         raise field.error(row, problem) from None
 

@@ -73,6 +73,12 @@ class UtteranceSelection:
         self.choices, self._utterances = choices, len(durations)
         if choices.speeds != (1,):
             durations = (durations / np.array(choices.speeds)[:, None]).ravel()
+        has_limits = choices.min_duration is not None or choices.max_duration is not None
+        if has_limits and np.isnan(durations).any():
+            raise ValueError(
+                "min_duration and max_duration need audio, or a duration in every line. Choose by "
+                "length instead, as in dataset.subset(dataset.lengths() <= 2000)."
+            )
         most = np.inf if choices.max_duration is None else choices.max_duration
         is_out = (durations < (choices.min_duration or 0)) | (durations > most)
         self.left_out = {"by duration": int(is_out.sum())}

@@ -41,6 +41,11 @@ class Strings(SharesArrays):
             return ""
         return str(self._data[ends[row] : ends[row + 1]], "utf-8", "surrogatepass")
 
+    def bytes_of(self, row: int) -> bytes:
+        """Return a row as it is stored, which is the way to read what `put_bytes` wrote."""
+        ends = self._ends
+        return bytes(self._data[ends[row] : ends[row + 1]]) if row + 1 < len(ends) else b""
+
     def to_list(self, start: int, stop: int) -> list[str]:
         """Return some rows' strings, several times sooner than one by one."""
         ends = np.asarray(self._ends[start : stop + 1], np.int64)
@@ -85,6 +90,10 @@ class StringsWriter(Strings):
             encoded = [text.encode(errors="surrogatepass") for text in texts]
             data, sizes = b"".join(encoded), map(len, encoded)
         self._append(first, data, np.fromiter(sizes, np.int64, len(texts)).cumsum())
+
+    def put_bytes(self, first: int, rows: Sequence[bytes]) -> None:
+        """Store any bytes in the rows from `first` on."""
+        self._append(first, b"".join(rows), np.fromiter(map(len, rows), np.int64).cumsum())
 
     def put_column(self, first: int, other: Strings) -> None:
         """Store another column's strings in the rows from `first` on."""

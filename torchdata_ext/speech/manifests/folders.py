@@ -16,22 +16,22 @@ from typing import NamedTuple
 from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import TAR_NAMES
-from torchdata_ext.speech.manifests import splits, toolkits
+from torchdata_ext.speech.manifests import hugging_face, splits, toolkits
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
-from torchdata_ext.speech.manifests.lhotse import SHAR_CUTS
+from torchdata_ext.speech.manifests.lhotse import SHAR_CUTS, without_paired_recordings
 from torchdata_ext.speech.manifests.records import AUDIO, THROUGH_PYAV, stem
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.filenames import PathLike, natural_key
 
 _RECORDINGS = (".seqbin", *AUDIO)
-_SHARDS = (*TAR_NAMES, ".parquet")
+_SHARDS = (*TAR_NAMES, ".parquet", ".arrow")
 _TABLES = (".jsonl", ".json", ".csv", ".tsv")
 _LISTS = (".txt", ".lst", ".list", ".scp")
 _FIXED_NAMES = ("wav.scp", "manifest.jsonl", "metadata.csv", "metadata.jsonl")
 # Corpora come with such files, and nobody expects them to be read as recordings.
 _NO_RECORDINGS = (
     *_TABLES, *_LISTS, ".md", ".pdf", ".html", ".xml", ".yaml", ".yml", ".lab", ".textgrid", ".phn",
-    ".wrd", ".jpg", ".jpeg", ".png", ".py", ".sh", ".log",
+    ".wrd", ".jpg", ".jpeg", ".png", ".py", ".sh", ".log", ".lock",
 )  # fmt: skip
 # Tables in one folder that turn out to be no manifests. There may be one for each recording.
 _MOST_TRIED = 32
@@ -81,6 +81,7 @@ def folder_contents(
     if not audio:
         audio = [path for path in rest if path.lower().endswith(_SHARDS)]
     left_out = _kinds(set(rest).difference(audio))
+    audio = hugging_face.without_caches(audio)
     if not (manifests or audio):
         problem = "No audio, manifest or shard in this folder"
         if left_out:
@@ -104,6 +105,8 @@ def folder_contents(
 
 def _may_be_manifest(path: str) -> bool:
     name = os.path.basename(path).lower().removesuffix(".gz")
+    if name in hugging_face.DESCRIPTIONS:
+        return False
     if name.endswith(_TABLES) or name in _FIXED_NAMES:
         return True
     return (name.endswith(_LISTS) or name.startswith("manifest.")) and splits.purpose(
@@ -126,7 +129,7 @@ def _folders_with_audio(files: Sequence[str]) -> set[str]:
 
 def _candidates(files: Sequence[str]) -> list[str]:
     """Return the files of one folder that may be manifests, and aren't a recording's own text."""
-    found = sorted(filter(_may_be_manifest, files), key=natural_key)
+    found = without_paired_recordings(sorted(filter(_may_be_manifest, files), key=natural_key))
     if not any(path.endswith((".json", ".txt")) for path in found):
         return found
     stems = {stem(path) for path in files if path.lower().endswith(AUDIO)}
@@ -302,7 +305,7 @@ class FolderScanner:
     def _of_pattern(self, pattern: str) -> list[str]:
         """Return this file, or the files that match, or else those of the folders that match."""
         try:
-            files = paths.find_files(pattern, bool, "audio")
+            files = hugging_face.without_caches(paths.find_files(pattern, bool, "audio"))
         except FileNotFoundError:
             if not (glob.has_magic(pattern) and (matching := _matching_folders(pattern))):
                 raise
@@ -319,6 +322,9 @@ class FolderScanner:
 
     def _of_folder(self, folder: str) -> list[str]:
         top = paths.absolute(folder).rstrip("/")
+        saved = hugging_face.saved_files(top or "/", self._wanted)
+        if saved is not None:
+            return saved
         manifests, audio = folder_contents(folder, self._formats, self._note)
         manifest_names = _split_names(top, manifests)
         audio_names = _split_names(top, audio)

@@ -9,11 +9,13 @@ from typing import Any
 from torchdata_ext.core.display import shorten
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech import containers
+from torchdata_ext.speech.manifests.array_cells import like_arrays
+from torchdata_ext.speech.manifests.arrow import ARROW_MARKS, arrow_records, parquet_records
 from torchdata_ext.speech.manifests.json_files import json_records
 from torchdata_ext.speech.manifests.records import AUDIO, Records, names_audio
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.schema import SchemaCache
-from torchdata_ext.speech.manifests.shards import parquet_records, tar_records
+from torchdata_ext.speech.manifests.shards import tar_records
 from torchdata_ext.speech.manifests.tables import (
     DelimitedTable,
     csv_cells,
@@ -45,14 +47,22 @@ _SAMPLE = 200
 _UNREAD = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Extract it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    rb"ARROW1|\xff{4}": (
-        "an Arrow file. Write it with to_parquet(), and run `torchdata-ext pack` on that"
-    ),
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it",
     rb"BZh[1-9]1AY|\xfd7zXZ": "compressed with bzip2 or xz. Decompress it, or use gzip",
     rb"\x89HDF": "HDF5, and this is not text. Read it with HDF5Dataset",
 }
-_NO_RECORDINGS = (".seqbin", ".tar", ".parquet", ".jsonl", ".json", ".csv", ".tsv", ".scp", ".gz")
+_NO_RECORDINGS = (
+    ".seqbin",
+    ".tar",
+    ".parquet",
+    ".arrow",
+    ".jsonl",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".scp",
+    ".gz",
+)
 _COMMENTS_ABOVE_JSON = re.compile(r"(?:\s*+(?:#|//).*\n){1,20}(?=\s*(?:\[|\{\s*\"))")
 _AUDIO_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, AUDIO)).encode(), re.IGNORECASE)
 _RECORDING = re.compile(
@@ -104,8 +114,10 @@ class Formats:
             if self._scratch is None:
                 raise containers.needs_packing(path, "a parquet file")
             return path, parquet_records(path, self._roles, self._scratch)
+        if head.startswith(ARROW_MARKS):
+            return path, arrow_records(path, self._roles, self._scratch)
         if head and containers.is_tar(path):
-            return path, tar_records(self.open_tar(path))
+            return path, tar_records(self.open_tar(path), self._roles)
         for pattern, what in _UNREAD.items():
             if re.match(pattern, head):
                 raise DataError(f"{path} is {what}.")
@@ -150,8 +162,12 @@ class Formats:
         except DataError:
             return False
         return some is not None and bool(
-            some.roles or self._roles.keys_for("audio", some.columns())
+            some.roles or self._roles.main_keys(some.columns()) or self._has_arrays(some)
         )
+
+    def _has_arrays(self, some: Records) -> bool:
+        is_guessed = self._roles.array_fields is None
+        return is_guessed and bool(like_arrays(some.records, some.columns(), lists=False))
 
     def names_recordings(self, path: str) -> bool:
         """Return whether a file's beginning names a recording, whether or not it parses."""
@@ -174,9 +190,11 @@ class Formats:
         if some is None or not some.records:
             return []
         block = SchemaCache(self._roles.anew()).block(path, some)
+        if not any(block.paths):  # They have only arrays.
+            return []
         numbers = [
             block.times[role]
-            for role in ("offset", "first_sample", "channel", "side")
+            for role in ("offset", "first_sample", "channel", "side", "speed")
             if role in block.times
         ]
         return list(
@@ -195,7 +213,7 @@ def _table_records(
     if found is None:
         return _headerless_records(path, first.after(_count_titles(sample)), rest, roles)
     skipped, delimiter, header = found
-    audio = header.index(roles.keys_for("audio", header)[0])
+    audio = header.index(roles.main_keys(header)[0])
     table = DelimitedTable(path, header, delimiter, audio, sample[skipped:])
     runs = table.records(itertools.chain([first.after(skipped + 1)], rest))
     for toolkit in TOOLKITS:
@@ -233,9 +251,7 @@ def _header(texts: list[str], roles: Roles) -> tuple[int, str, list[str]] | None
         ) and not any(roles.chosen.get("audio") in cells for cells in splits.values()):
             break  # The rows have begun, and a word such as "file" in them is someone's text.
         for delimiter, header in splits.items():
-            if roles.keys_for("audio", header) and (
-                len(header) > 1 or delimiter == _DELIMITERS[-1]
-            ):
+            if roles.main_keys(header) and (len(header) > 1 or delimiter == _DELIMITERS[-1]):
                 return skipped, delimiter, header
     return None
 
@@ -275,6 +291,6 @@ def _unknown(path: str, first: Lines) -> LineError:
     problem = f"{shorten(text)!r} is neither JSON nor a header with a known audio column"
     remedy = (
         "Add a header, or name the column with columns={'audio': ...}. If it is a title or a "
-        "comment, remove it."
+        "comment, remove it. For a table of arrays without audio, pass array_fields=."
     )
     return bad_line(path, number, problem, remedy)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.speech.containers import AudioContainer, ContainerFile, Folder
+from torchdata_ext.speech.containers import AudioContainer, ContainerFile, Folder, TemporaryFiles
 from torchdata_ext.speech.manifests.records import RUN, Block, stem
 from torchdata_ext.storage.sharing import SharesArrays
 from torchdata_ext.storage.table import (
@@ -23,7 +23,7 @@ from torchdata_ext.storage.table import (
 )
 
 NOWHERE = NONE
-"""The place of a row that lacks an audio field."""
+"""The place of a row that has no audio, or no file for a field."""
 
 _WORKING_FOLDER = Folder("")
 
@@ -90,6 +90,16 @@ class CorpusIndex(AudioLocations, SharesArrays):
         """For each further field of audio, an index that only says where that lies."""
         for name, field in table.table("audio_fields").columns.items():
             self.audio_fields[name] = CorpusIndex(field, self.times)
+        self.array_fields: dict[str, CorpusIndex] = {}
+        """For each field of arrays, an index whose `fields` are their layouts."""
+        for name, field in table.table("array_fields").columns.items():
+            self.array_fields[name] = CorpusIndex(field)
+        self.inline = table.strings("inline")
+        """For a field of arrays, the numbers that the manifest itself had."""
+        self.measured: Array | None = table.table("measured").columns.get("size")
+        """The seconds or the array's length of the rows whose header was read, and else NaN."""
+        self.copies: TemporaryFiles | None = None
+        """What keeps the files of a source that was only in memory."""
         self.first_without_text = ""
         """The line or file of the first row that has none."""
         self.notes: dict[str, str] = {}
@@ -97,6 +107,14 @@ class CorpusIndex(AudioLocations, SharesArrays):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"times": self._shared(self.times)}
+
+    def with_fields(self) -> list["CorpusIndex"]:
+        """Return this index, and those of its fields of audio and of arrays."""
+        return [self, *self.audio_fields.values(), *self.array_fields.values()]
+
+    def is_in_a_file(self) -> Array:
+        """Return whether each row has a place."""
+        return np.asarray(self.place) != NOWHERE
 
     def extent(self, row: int) -> tuple[int, int]:
         """Return the offset and the size of a row's entry in its container."""
@@ -114,20 +132,24 @@ class CorpusIndex(AudioLocations, SharesArrays):
 
     def recordings(self) -> Array:
         """Return the first row of each file or entry, of which several rows may take parts."""
-        rows = np.arange(len(self))
+        rows = np.flatnonzero(self.is_in_a_file())
         if len(self.times) == 1:
             return rows
         _, firsts = np.unique(self.recording_keys(rows), return_index=True)
-        return np.sort(firsts)
+        return rows[np.sort(firsts)]
 
     def id(self, row: int) -> Any:
         """Return the manifest's id for a row, or else its file's stem.
 
-        A seqbin entry's is `NAME.seqbin_K`.
+        A seqbin entry's is `NAME.seqbin_K`. With no audio it is that of an array's file, or else
+        the row's number.
         """
         text = self._ids[row]
         if text:
             return json.loads(text[1:]) if text[0] == "\0" else text
+        if self.place[row] == NOWHERE:
+            stored = (one for one in self.array_fields.values() if one.place[row] != NOWHERE)
+            return next((one.id(row) for one in stored), str(row))
         if not self.entry[row]:
             return stem(self.path(row))
         if self.names[row]:
@@ -156,6 +178,8 @@ class IndexWriter(AudioLocations):
         self._has_text = bytearray()
         self.times = {"duration": array("d")}
         self.audio_fields: dict[str, IndexWriter] = {}
+        self.array_fields: dict[str, IndexWriter] = {}
+        self._inline = StringsWriter()
         self._numbers: dict[Hashable, int] = {}
         # The entries of all places end to end, so that one gather serves a block of any of them.
         self._starts = array("q")
@@ -194,6 +218,8 @@ class IndexWriter(AudioLocations):
         self._add_texts(first, block.texts)
         if block.fields is not None:
             self._fields.put(first, block.fields)
+        if block.inline is not None and any(block.inline):
+            self._inline.put_bytes(first, block.inline)
         if block.ids is not None:
             are_strings = set(map(type, block.ids)) == {str}
             self._ids.put(first, block.ids if are_strings else list(map(_id_text, block.ids)))
@@ -264,6 +290,11 @@ class IndexWriter(AudioLocations):
             field.pad(length)
             fields[name] = field._locations()
         table.columns["audio_fields"] = IndexTable(length, fields)
+        arrays = {}
+        for name, field in self.array_fields.items():
+            field.pad(length)
+            arrays[name] = field.finish()
+        table.columns["array_fields"] = IndexTable(length, arrays)
         return table
 
     def _locations(self) -> IndexTable:
@@ -275,6 +306,7 @@ class IndexWriter(AudioLocations):
             "texts": self._texts.finish(),
             "fields": self._fields.finish(),
             "ids": self._ids.finish(),
+            "inline": self._inline.finish(),
         }
         if self.start:
             columns["start"] = np.asarray(_padded(self.start, len(self), 0))

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torchdata_ext.compat.lhotse_private import is_lhotse_object
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests.records import Records, runs
 from torchdata_ext.speech.manifests.text import (
@@ -189,14 +190,15 @@ def json_records(path: str, first: TextPiece, rest: Iterator[TextPiece]) -> Iter
 
 
 def dict_records(label: str, items: Iterable[Any]) -> Iterator[Records]:
-    """Turn the user's dicts into records.
+    """Turn the user's dicts, or lhotse's cuts, into records.
 
     Each is copied at once, since a generator may fill the same one again.
     """
 
     def copied(item: Any) -> Any:
         if not isinstance(item, Mapping):
-            return item
+            is_manifest = is_lhotse_object(item) and hasattr(item, "to_dict")
+            return item.to_dict() if is_manifest else item
         return {
             str(key): os.fspath(value) if isinstance(value, os.PathLike) else value
             for key, value in item.items()

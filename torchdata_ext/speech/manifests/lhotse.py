@@ -1,15 +1,26 @@
-"""lhotse's cuts, whose audio is in files or in the tar archives of a Shar folder."""
+"""lhotse's cuts, whose audio is in files or in the tar archives of a Shar folder.
 
+A recording is read as a cut of all of it, and a supervision as a cut of just its span.
+"""
+
+import functools
 import math
 import os
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torchdata_ext.speech.containers import Archive
 from torchdata_ext.speech.manifests.json_files import json_records
+from torchdata_ext.speech.manifests.lhotse_arrays import (
+    RefusedCut,
+    array_cell,
+    is_stored_array,
+    rounded,
+)
 from torchdata_ext.speech.manifests.records import ALREADY_CUT, ManifestRecord, Records, member
+from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.text import bad_line, read_text
 from torchdata_ext.storage import dependencies, paths
 
@@ -19,14 +30,13 @@ _ROLES = ALREADY_CUT | {
     "offset": "offset",
     "channel": "channel",
     "rate": "decoded_rate",
+    "speed": "decoded_speed",
+    "frames": "decoded_frames",
 }
+_PAIRED = re.compile(r"(.*)(recording|supervision)(.*\.jsonl?(?:\.gz)?)")
 _SUPERVISED = ("speaker", "language", "gender")
 _SLACK = 0.01  # Seconds by which a supervision may pass its cut through rounding.
 _SAVE = "Write its audio with CutSet.save_audios() or to_shar(), and give the cuts that result."
-
-
-class _RefusedCut(Exception):
-    """This error says why we can't reproduce a cut, and what to do about it."""
 
 
 def is_lhotse(record: ManifestRecord) -> bool:
@@ -52,21 +62,82 @@ def is_lhotse(record: ManifestRecord) -> bool:
     )
 
 
-def _samples(seconds: float, rate: int) -> int:
-    """Count samples as lhotse does, which rounds a half up."""
-    return math.floor(round(seconds * rate, 8) + 0.5)
+def _partner(path: str, kind: str) -> str | None:
+    """Return the path at which lhotse's recipes put the other manifest of a pair.
+
+    `kind` is that of this one: "recording" or "supervision".
+    """
+    name = os.path.basename(path)
+    match = _PAIRED.fullmatch(name)
+    if not match or match[2] != kind:
+        return None
+    other = "recording" if kind == "supervision" else "supervision"
+    return path.removesuffix(name) + match[1] + other + match[3]
+
+
+def without_paired_recordings(files: Sequence[str]) -> list[str]:
+    """Leave out each manifest of recordings whose supervisions are here, and will refer to it."""
+    paired = {_partner(path, "supervision") for path in files if "supervision" in path}
+    return [path for path in files if path not in paired]
+
+
+def _lines(path: str) -> Iterator[Records]:
+    pieces = read_text(path)
+    first = next(pieces, None)
+    return iter(()) if first is None else json_records(path, first, pieces)
+
+
+def _stored_span(cut: ManifestRecord) -> tuple[float, float, float]:
+    """Return a cut's start and length in seconds of the stored audio, and its speed.
+
+    This undoes its recording's transforms from the last to the first, with lhotse's rounding.
+    """
+    recording = cut["recording"]
+    rate = stored_rate = recording["sampling_rate"]
+    span, speed = [cut["start"], cut["duration"]], 1.0
+    for transform in reversed(recording.get("transforms") or ()):
+        options = transform.get("kwargs", {})
+        if transform["name"] == "Speed":
+            factor = options["factor"]
+            if not 0.1 <= factor <= 10:
+                raise RefusedCut(f"has a speed of {factor}", "Give one from 0.1 to 10.")
+            speed *= round(rate * factor) / rate
+            span = [_unperturbed(rounded(one * rate), factor) / rate for one in span]
+        elif transform["name"] == "Resample":
+            stored_rate = options["source_sampling_rate"]
+            span = [rounded(one * stored_rate) / stored_rate for one in span]
+        else:
+            raise RefusedCut(f"is transformed by {transform['name']}", _SAVE)
+    start, seconds = (rounded(one * stored_rate) / stored_rate for one in span)
+    return start, seconds, speed
+
+
+def _unperturbed(samples: int, factor: float) -> int:
+    if factor > 1:  # Then lhotse rounds a half down.
+        return math.ceil(round(samples * factor, 8) - 0.5)
+    return rounded(samples * factor)
+
+
+def _timed(supervision: ManifestRecord) -> ManifestRecord:
+    start = supervision["start"]
+    timed: ManifestRecord = {"start": start, "end": round(start + supervision["duration"], 8)}
+    timed.update((name, supervision[name]) for name in ("text", "speaker") if name in supervision)
+    return timed
 
 
 class Cuts:
-    """This turns the cuts of one manifest into plain records."""
+    """This turns the cuts, recordings or supervisions of one manifest into plain records."""
 
-    def __init__(self, path: str, open_tar: Callable[[str], Archive], *, reads_text: bool) -> None:
-        self._path, self._open_tar, self._reads_text = path, open_tar, reads_text
+    def __init__(self, path: str, open_tar: Callable[[str], Archive], roles: Roles) -> None:
+        self._path, self._open_tar, self._roles = path, open_tar, roles
+        self._reads_text = roles.chosen.get("text", "text") == "text"
+        self._reads_audio = roles.chosen.get("audio", "audio") is not None
         self._folder, name = os.path.split(path)
         match = SHAR_CUTS.fullmatch(name)
         self._shard = match[1] or "" if match else None
         self._members: dict[str, tuple[Archive, dict[str, deque[int]]]] = {}
         self._notes: dict[str, str] = {}
+        self._by_id: dict[str, ManifestRecord] | None = None
         self._side_fields = self._read_side_fields() if self._shard else {}
 
     def _read_side_fields(self) -> dict[str, ManifestRecord]:
@@ -80,9 +151,8 @@ class Cuts:
             )
         for path in paths:
             name = os.path.basename(path).partition(".")[0]
-            pieces = read_text(path)
-            if name != "cuts" and (first := next(pieces, None)):
-                for some in json_records(path, first, pieces):
+            if name != "cuts":
+                for some in _lines(path):
                     for line in some.records:
                         if name in line:
                             fields.setdefault(str(line.get("cut_id")), {})[name] = line[name]
@@ -91,67 +161,156 @@ class Cuts:
     def records(self, some: Records) -> Records:
         numbers, records, unparsed = [], [], list(some.unparsed)
         for number, cut in zip(some.numbers, some.records, strict=True):
+            kind = "cut"
             if "type" not in cut:
-                kind = "recordings" if "sources" in cut else "supervisions"
-                problem = f"this is one of lhotse's {kind}, not a cut"
-                raise bad_line(
-                    self._path,
-                    number,
-                    problem,
-                    "Make cuts with CutSet.from_manifests(), and give those.",
-                )
+                kind = "recording" if "sources" in cut else "supervision"
+            recordings = self._recordings(number) if kind == "supervision" else {}
             try:
-                records.append(self._record(cut))
+                records.append(self._record(self._as_cut(cut, kind, recordings)))
                 numbers.append(number)
-            except _RefusedCut as refused:
+            except RefusedCut as refused:
                 problem, remedy = refused.args
                 unparsed.append(
                     (
                         number,
                         bad_line(
-                            self._path, number, f"the cut {cut.get('id')!r} {problem}", remedy
+                            self._path, number, f"the {kind} {cut.get('id')!r} {problem}", remedy
                         ),
                     )
                 )
             except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-                problem = f"the cut {cut.get('id')!r} isn't as lhotse writes them ({error!r})"
+                problem = f"the {kind} {cut.get('id')!r} isn't as lhotse writes them ({error!r})"
                 unparsed.append((number, bad_line(self._path, number, problem)))
         return Records(numbers, records, unparsed=unparsed, roles=_ROLES, notes=self._notes)
+
+    def _recordings(self, number: int | str) -> dict[str, ManifestRecord]:
+        """Return the recordings to which this manifest's supervisions refer."""
+        if self._by_id is None:
+            path = _partner(self._path, "supervision")
+            if path is None or not dependencies.isfile(path):
+                raise bad_line(
+                    self._path,
+                    number,
+                    "this is one of lhotse's supervisions, and its recordings aren't beside it",
+                    "Name the two alike, as in supervisions_train.jsonl.gz and "
+                    "recordings_train.jsonl.gz, or give the cuts of CutSet.from_manifests().",
+                )
+            self._by_id = {}
+            for some in _lines(path):
+                for _, error in some.unparsed:
+                    raise error
+                for line, recording in zip(some.numbers, some.records, strict=True):
+                    name = str(recording.get("id"))
+                    if self._by_id.setdefault(name, recording) != recording:
+                        raise bad_line(path, line, f"the recording {name!r} is there twice")
+        return self._by_id
+
+    def _as_cut(
+        self, line: ManifestRecord, kind: str, recordings: dict[str, ManifestRecord]
+    ) -> ManifestRecord:
+        if kind == "cut":
+            return line
+        cut = {"type": "Cut", "id": line["id"], "duration": line["duration"]}
+        if kind == "recording":
+            self._note_supervisions()
+            channels = [channel for source in line["sources"] for channel in source["channels"]]
+            return cut | {"start": 0, "channel": channels, "recording": line}
+        recording = recordings.get(str(line["recording_id"]))
+        if recording is None:
+            raise RefusedCut(
+                f"is of the recording {line['recording_id']!r}, which "
+                f"{_partner(self._path, 'supervision')} lacks",
+                "Run `lhotse fix` on the two.",
+            )
+        if line["start"] < -_SLACK or line["duration"] <= 0:
+            raise RefusedCut("starts before its recording, or is empty", "Correct or remove it.")
+        return cut | {
+            "start": max(line["start"], 0),
+            "channel": line.get("channel", 0),
+            "recording": recording,
+            "supervisions": [line | {"start": 0}],
+        }
+
+    def _note_supervisions(self) -> None:
+        path = self._supervisions_beside
+        if self._reads_text and path:
+            self._notes["recordings"] = (
+                f"{self._path} has whole recordings, without texts. Give {path} for their "
+                "utterances, or pass columns={'text': None}."
+            )
+
+    @functools.cached_property
+    def _supervisions_beside(self) -> str | None:
+        path = _partner(self._path, "recording")
+        return path if path and dependencies.isfile(path) else None
 
     def _record(self, cut: ManifestRecord) -> ManifestRecord:
         if cut["type"] not in ("MonoCut", "Cut", "MultiCut"):
             kinds = {"MixedCut": ", which mixes or pads audio", "PaddingCut": ", which is silence"}
-            raise _RefusedCut(f"is a {cut['type']}{kinds.get(cut['type'], '')}", _SAVE)
-        recording = cut.get("recording")
-        if recording is None:
-            raise _RefusedCut(
-                "has no recording, only features", "Give cuts that have their recordings."
-            )
+            raise RefusedCut(f"is a {cut['type']}{kinds.get(cut['type'], '')}", _SAVE)
+        record = self._described(cut)
+        has_audio = self._reads_audio and cut.get("recording") is not None
+        arrays = self._arrays(cut, record, has_audio=has_audio)
+        if has_audio:
+            return record | arrays | self._audio_columns(cut, record) | {"id": cut["id"]}
+        if not self._roles.takes_arrays:
+            names = [name for name, value in (cut | record).items() if is_stored_array(value)]
+            remedy = "Give cuts that have their recordings"
+            if names:
+                remedy += f", or pass array_fields={names!r}"
+            raise RefusedCut("has no recording", f"{remedy}.")
+        return record | arrays | {"id": cut["id"], "duration": cut["duration"]}
+
+    def _arrays(
+        self, cut: ManifestRecord, record: ManifestRecord, *, has_audio: bool
+    ) -> ManifestRecord:
+        """Return the wanted ones of a cut's stored arrays.
+
+        Unless they are named, features are left out where the audio is there to compute them from.
+        """
+        named, found = self._roles.array_fields, dict[str, Any]()
+        if not self._roles.takes_arrays:
+            return found
+        stored = dict(record)
+        if "features" in cut and (named or not has_audio):
+            stored["features"] = cut["features"]
+        for name in stored if named is None else self._roles.array_keys(list(stored)):
+            if is_stored_array(stored[name]):
+                in_shar = functools.partial(self._in_shar, cut["id"], name)
+                try:
+                    found[name] = array_cell(cut, name, stored[name], in_shar)
+                except RefusedCut:
+                    if named or not has_audio:
+                        raise
+        return found
+
+    def _audio_columns(self, cut: ManifestRecord, record: ManifestRecord) -> ManifestRecord:
+        """Return where a cut's audio lies and how to decode it, and its further recordings."""
+        recording = cut["recording"]
         channels = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
+        start, seconds, speed = _stored_span(cut)
         path, channel = self._audio(cut, "recording", recording, channels)
         rate = recording["sampling_rate"]
-        first = _samples(cut["start"], rate)
-        count = _samples(cut["duration"], rate)
-        record = self._described(cut)
-        is_whole = first == 0 and count == recording["num_samples"]
+        frames = rounded(cut["duration"] * rate)
+        is_whole = start == 0 and frames == recording["num_samples"]
+        columns = {"audio_filepath": path, "duration": seconds, "channel": channel}
         for name, value in record.items():
-            if isinstance(value, dict) and "sources" in value:
-                record[name] = self._further_audio(cut, name, value, channel)
+            # lhotse changes the speed of the cut's own recording alone.
+            if isinstance(value, dict) and "sources" in value and speed == 1:
+                columns[name] = self._further_audio(cut, name, value, channel)
                 is_whole = is_whole and value["duration"] <= cut["duration"] + _SLACK
-        return record | {
-            "id": cut["id"],
-            "audio_filepath": path,
-            "duration": count / rate,
-            "offset": None if is_whole else first / rate,
-            "channel": channel,
-            # Opus has no rate of its own, and lhotse decodes it at the recording's.
-            "decoded_rate": rate if path.endswith(".opus") else None,
-        }
+        columns["offset"] = None if is_whole else start
+        if recording.get("transforms"):
+            columns |= {"decoded_rate": rate, "decoded_speed": speed, "decoded_frames": frames}
+        elif path.endswith(".opus"):  # It has no rate of its own, so lhotse takes the recording's.
+            columns["decoded_rate"] = rate
+        return columns
 
     def _described(self, cut: ManifestRecord) -> ManifestRecord:
         """Return a cut's text and its other fields.
 
-        The texts of several supervisions are joined in order of time.
+        The texts of several supervisions are joined in order of time. The field "supervisions" has
+        each one's times, in seconds from the start of the cut.
         """
         supervisions = sorted(cut.get("supervisions") or (), key=lambda one: one["start"])
         record: ManifestRecord = {}
@@ -163,6 +322,8 @@ class Cuts:
                 name: value if record.get(name, value) == value else None
                 for name, value in own.items()
             }
+        if self._roles.keeps_all or "supervisions" in self._roles.fields.names:
+            record["supervisions"] = list(map(_timed, supervisions))
         record |= (cut.get("custom") or {}) | self._side_fields.get(cut["id"], {})
         spoken = [one for one in supervisions if one.get("text") is not None]
         if spoken:
@@ -172,7 +333,7 @@ class Cuts:
             for one in spoken
         )
         if self._reads_text and any(outside):
-            raise _RefusedCut(
+            raise RefusedCut(
                 "has a supervision that reaches outside it, so its text has words that its audio "
                 "lacks",
                 "Use trim_to_supervisions(keep_overlapping=False), or pass columns={'text': None} "
@@ -186,11 +347,12 @@ class Cuts:
         """Return a custom recording's path if lhotse cuts it as we do, and else the recording."""
         custom = cut.get("custom") or {}
         channels = recording.get("channel_ids") or recording["sources"][0]["channels"]
-        if custom.get(f"{name}_unaligned") or custom.get(f"{name}_channel_selector") is not None:
+        picks_channel = custom.get(f"{name}_channel_selector") is not None
+        if picks_channel or custom.get(f"{name}_unaligned") or recording.get("transforms"):
             return recording
         try:
             path = self._audio(cut, name, recording, channels)[0]
-        except _RefusedCut:
+        except RefusedCut:
             return recording
         return path if channel is None or len(channels) == 1 else recording
 
@@ -198,29 +360,28 @@ class Cuts:
         self, cut: ManifestRecord, field: str, recording: ManifestRecord, channels: list[int]
     ) -> tuple[str, int | None]:
         """Return the path of the source with these channels, and the one to take, if not all."""
-        transforms = recording.get("transforms")
-        if transforms:
-            raise _RefusedCut(
-                f"is transformed by {', '.join(one['name'] for one in transforms)}", _SAVE
-            )
         source = next(
             (one for one in recording["sources"] if set(channels) <= set(one["channels"])), None
         )
         if source is None or (len(channels) > 1 and channels != source["channels"]):
-            raise _RefusedCut(
+            raise RefusedCut(
                 f"has the channels {channels}, which are not one channel or all those of one file",
                 _SAVE,
             )
         channel = None if channels == source["channels"] else source["channels"].index(channels[0])
         if source["type"] == "shar":
             return self._in_shar(cut["id"], field), channel
+        if source["type"] == "memory":
+            remedy = f"For cuts that from_shar() gave, give their folder. {_SAVE}"
+            raise RefusedCut("has its audio in memory", remedy)
         if source["type"] not in ("file", "url", "command"):
-            raise _RefusedCut(f"has its audio in a source of type {source['type']!r}", _SAVE)
+            raise RefusedCut(f"has its audio in a source of type {source['type']!r}", _SAVE)
         if source["type"] == "command":
             return source["source"] + " |", channel
         return source["source"], channel
 
     def _in_shar(self, cut_id: str, field: str) -> str:
+        what = "audio" if field == "recording" else repr(field)
         if field not in self._members:
             path = paths.join(self._folder, f"{field}{self._shard}.tar")
             if self._shard is None or not dependencies.isfile(path):
@@ -229,7 +390,7 @@ class Cuts:
                     where = "an archive of a Shar folder"
                 else:
                     where = f"{path}, which is missing"
-                raise _RefusedCut(f"has its audio in {where}", remedy)
+                raise RefusedCut(f"has its {what} in {where}", remedy)
             archive, entries = self._open_tar(path), dict[str, deque[int]]()
             for entry, name in enumerate(archive.names, 1):
                 key, _, extension = name.rpartition(".")
@@ -239,8 +400,8 @@ class Cuts:
         archive, entries = self._members[field]
         own = entries.get(os.path.normpath(cut_id))
         if not own:
-            raise _RefusedCut(
-                f"has no audio in {archive.container.path}", "Copy both files of this shard again."
+            raise RefusedCut(
+                f"has no {what} in {archive.container.path}", "Copy both files of this shard again."
             )
         # Cuts may share an id, and then their audio comes in their order.
         entry = own.popleft() if len(own) > 1 else own[0]

@@ -87,7 +87,9 @@ def _without_commands(manifest: str, block: Block) -> Block:
                     problem = "its command gives one channel, and it asks for a later one"
                     raise bad_line(manifest, block.numbers[position], problem)
                 channels[position] = channel
-            if rate is not None:
+            # A line's own rate is that of the audio after all that is done to it.
+            has_rate = "rate" in block.times and block.times["rate"][position] > 0
+            if rate is not None and not has_rate:
                 rates[position] = rate
     return _with_numbers(block, paths, {"channel": channels, "rate": rates})
 

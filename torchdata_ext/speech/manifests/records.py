@@ -101,6 +101,8 @@ class Block(NamedTuple):
     may have too. "described" is the length of a segment that a shard's metadata speaks of, and that
     we don't cut. "may_be_cut" has a number where the file may hold just the line's segment.
     "raw_rate" is the sample rate that a line gives, for a seqbin entry that may have no header.
+    "speed" is the factor by which the line wants its audio played faster, while its other times are
+    those of the stored audio. "frames" is how many it then has, at its "rate".
     `AcrossLines` adds "implied_start" and "one_of_sides" in the index.
     """
     fields: list[str] | None = None
@@ -109,6 +111,10 @@ class Block(NamedTuple):
     """The paths in each further audio field, with an empty one where a line has none."""
     notes: Mapping[str, str] = {}
     remedy: str = ""
+    arrays: Mapping[str, "Block"] = {}
+    """Where each array field's values lie. Such a block's `fields` are their layouts."""
+    inline: list[bytes] | None = None
+    """For an array field, the numbers of the rows that have no path."""
 
     def first_without_text(self) -> int | None:
         """Return the position of the first utterance that has no text, if there is one."""

@@ -31,6 +31,9 @@ NAMES = {
 `bounds` knows the names of a segment's start and end.
 """
 
+RATE_NAMES = ("sample_rate", "sampling_rate", "samplerate", "sr")
+"""The names of a column that has the rate of audio without a header."""
+
 SET_ASIDE = "origin."
 """The prefix under which `pack` keeps a field that it replaces, or that would cut audio again."""
 
@@ -43,7 +46,7 @@ class Roles:
 
     `columns` has the user's choices by role, where None switches a role off. `fields` names further
     columns to keep, and None keeps all of them. `audio_fields` names further columns of audio, and
-    None takes all that look like it.
+    None takes all that look like it. `array_fields` does the same for arrays.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Roles:
         columns: Mapping[str, str | None] | None,
         fields: Sequence[str] | None,
         audio_fields: Sequence[str] | None = (),
+        array_fields: Sequence[str] | None = (),
     ) -> None:
         self.chosen = {role: name for role, name in (columns or {}).items() if name != ""}
         unknown = set(self.chosen) - set(NAMES)
@@ -59,11 +63,22 @@ class Roles:
                 f"columns has the key {unknown.pop()!r}. Its keys are {listing(NAMES, len(NAMES))}."
             )
         self.keeps_all, self.audio_fields = fields is None, audio_fields
+        self.array_fields = array_fields
+        self.takes_arrays = array_fields is None or len(array_fields) > 0
         self.fields = Fields([name for name in fields or () if name not in ("id", "text")])
 
     def anew(self) -> "Roles":
         """Return the same choices, which have seen no line yet."""
-        return Roles(self.chosen, None if self.keeps_all else self.fields.names, self.audio_fields)
+        fields = None if self.keeps_all else self.fields.names
+        return Roles(self.chosen, fields, self.audio_fields, self.array_fields)
+
+    def array_keys(self, keys: Sequence[str]) -> list[str]:
+        """Return the columns that the user named as arrays."""
+        return [key for name in self.array_fields or () for key in matching_arrays(name, keys)]
+
+    def main_keys(self, keys: Sequence[str]) -> list[str]:
+        """Return the columns that make a table a manifest: those of audio, and then of arrays."""
+        return self.keys_for("audio", keys) + self.array_keys(keys)
 
     def keys_for(self, role: str, keys: Iterable[str]) -> list[str]:
         """Return those of a manifest's column names that can play a role, best first."""
@@ -77,7 +92,7 @@ class Roles:
         )
 
 
-def matching(name: str, keys: Iterable[str]) -> list[str]:
+def matching(name: str, keys: Iterable[str], extensions: Sequence[str] = AUDIO) -> list[str]:
     """Return the columns that a name from the user stands for, best first.
 
     "clean" also finds a tar's "clean.wav".
@@ -86,4 +101,9 @@ def matching(name: str, keys: Iterable[str]) -> list[str]:
     if name in keys:
         return [name]
     same = [key for key in keys if normalised(key) == wanted]
-    return same or [key for key in keys if normalised(key).removeprefix(wanted) in AUDIO]
+    return same or [key for key in keys if normalised(key).removeprefix(wanted) in extensions]
+
+
+def matching_arrays(name: str, keys: Iterable[str]) -> list[str]:
+    """Return the columns that an array field stands for. "codes" also finds a tar's "codes.npy"."""
+    return matching(name, keys, [".npy"])

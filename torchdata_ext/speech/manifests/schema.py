@@ -10,6 +10,12 @@ import numpy as np
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing, short_repr
 from torchdata_ext.speech.manifests import bounds, values
+from torchdata_ext.speech.manifests.array_cells import (
+    PACKED_ARRAYS,
+    array_block,
+    is_npy_path,
+    like_arrays,
+)
 from torchdata_ext.speech.manifests.records import (
     FIRST_LABEL,
     AudioMember,
@@ -19,12 +25,21 @@ from torchdata_ext.speech.manifests.records import (
     names_audio,
     normalised,
 )
-from torchdata_ext.speech.manifests.roles import NAMES, SET_ASIDE, WORDS, Roles, matching
+from torchdata_ext.speech.manifests.roles import (
+    NAMES,
+    RATE_NAMES,
+    SET_ASIDE,
+    WORDS,
+    Roles,
+    matching,
+    matching_arrays,
+)
 from torchdata_ext.speech.manifests.text import LineError, bad_line
 from torchdata_ext.speech.manifests.toolkits import bound_meanings
 
 _MOST_SCHEMAS = 64  # Lines with fields of their own may have a new set of names in every block.
-_RATE_NAMES = ("sample_rate", "sampling_rate", "samplerate", "sr")
+_FORMATS_OWN = ("rate", "speed", "frames")  # Only a format can give these roles.
+AUDIO_OFF = "Give every utterance audio, or pass columns={'audio': None} for the arrays alone."
 _PACKED = re.compile(r"shard-[0-9]+\.seqbin_[0-9]+$")
 _TEXT_NAME = re.compile(r"(^|_)(te?xt|transcri[a-z]*|sentences?|captions?|utterance)(_(?!id$)|$)")
 
@@ -79,7 +94,7 @@ class ManifestSchema:
         self._columns = columns = {role: roles.keys_for(role, keys) for role in NAMES}
         if txt_has_tokens and "text" not in chosen:
             columns["text"] = [key for key in columns["text"] if key != "txt"]
-        columns["rate"] = []  # Only a format can give this role.
+        columns.update((role, []) for role in _FORMATS_OWN)
         for role, key in format_roles.items():
             if role not in chosen:
                 columns[role] = [key] if key in keys else []
@@ -101,7 +116,7 @@ class ManifestSchema:
         is_merely_named = [normalised(key) for key in columns["channel"][:1]] == ["channel"]
         self._picks_channel = "channel" in {*chosen, *format_roles} or not is_merely_named
         # What `pack` wrote has a header, and so needs no rate.
-        self._raw_rates = [key for key in keys if normalised(key) in _RATE_NAMES and not is_packed]
+        self._raw_rates = [key for key in keys if normalised(key) in RATE_NAMES and not is_packed]
         self._fields: dict[str, list[str]] = {}
         for name in roles.fields.names:
             set_aside = matching(SET_ASIDE + name, keys) if is_packed else []
@@ -113,24 +128,56 @@ class ManifestSchema:
         if self._missing:
             problem = f"no {self._missing[0]!r} among {listing(keys, len(keys))}"
             raise bad_line(path, some.numbers[0], problem, "Correct columns=.")
-        paths = _paths(path, some, columns["audio"])
+        array_names = self._array_names(some)
+        array_keys = [key for name in array_names for key in matching_arrays(name, keys)]
+        audio_keys = [key for key in columns["audio"] if key not in array_keys]
+        # If only some lines have audio, that shows once all have been read.
+        if array_names and not _has_audio(some, audio_keys):
+            paths = [""] * len(some.records)
+            times, bound_keys = self._numbers(path, some, ["duration"]), set[str]()
+        else:
+            paths = _paths(path, some, audio_keys, is_optional=bool(array_names))
+            times, bound_keys = self._times(path, some, paths)
         texts = values.texts(path, some, columns["text"]) if columns["text"] else None
-        times, bound_keys = self._times(path, some, paths)
         audio_fields = self._roles.audio_fields
-        if audio_fields is None:
-            audio_fields = _like_audio(some.records, keys, paths)
+        if audio_fields is None and not any(paths):
+            audio_fields = []
+        elif audio_fields is None:
+            audio_fields = _like_audio(some.records, sorted(set(keys) - set(array_keys)), paths)
         other_audio = {name: self._other_audio(path, some, name) for name in audio_fields}
         return Block(
             numbers=some.numbers,
             paths=paths,
             texts=texts,
             times=times,
-            fields=self._encoded_fields(path, some, bound_keys),
+            fields=self._encoded_fields(path, some, bound_keys, array_keys),
             ids=values.cells(some.records, columns["id"]) if columns["id"] else None,
             other_audio=other_audio,
             notes={**some.notes, **self._advice_on_text(path, some)},
             remedy=some.remedy,
+            arrays={name: self._arrays(path, some, name) for name in array_names},
         )
+
+    def _array_names(self, some: Records) -> Sequence[str]:
+        """Return the user's array fields, or else those that look like arrays.
+
+        Lists count only where there is no audio, since they are otherwise kept like any field.
+        """
+        if self._roles.array_fields is not None:
+            return self._roles.array_fields
+        has_audio = _has_audio(some, self._columns["audio"])
+        keys = [key for key in self._keys if key not in self._columns["audio"]]
+        return like_arrays(some.records, keys, lists=not has_audio)
+
+    def _arrays(self, path: str, some: Records, name: str) -> Block:
+        block, present = array_block(path, some, name, matching_arrays(name, self._keys))
+        self._roles.fields.note(path, some, self._keys, name, present)
+        return block
+
+    def _numbers(self, path: str, some: Records, roles: Sequence[str]) -> dict[str, Array]:
+        remedy = "Correct it, or pass columns={'duration': None} to measure the recordings."
+        keys = {role: self._columns[role] for role in roles if self._columns[role]}
+        return {role: values.numbers(path, some, own, remedy) for role, own in keys.items()}
 
     def _advice_on_text(self, path: str, some: Records) -> dict[str, str]:
         if self._columns["text"] or "text" in self._roles.chosen:
@@ -151,11 +198,8 @@ class ManifestSchema:
         paths: list[str],
     ) -> tuple[dict[str, Array], set[str]]:
         """Return the numbers of each role that has any, and the columns of the bounds."""
-        columns, times = self._columns, dict[str, Array]()
-        remedy = "Correct it, or pass columns={'duration': None} to measure the recordings."
-        for role in ("duration", "rate"):
-            if columns[role]:
-                times[role] = values.numbers(path, some, columns[role], remedy)
+        columns = self._columns
+        times = self._numbers(path, some, ["duration", *_FORMATS_OWN])
         durations = times.get("duration")
         if durations is not None:
             durations[durations == 0] = np.nan  # NeMo reads to the end of the audio.
@@ -190,12 +234,18 @@ class ManifestSchema:
         self._roles.fields.note(path, some, self._keys, name, len(paths) - paths.count(""))
         return paths
 
-    def _encoded_fields(self, path: str, some: Records, bound_keys: set[str]) -> list[str] | None:
+    def _encoded_fields(
+        self, path: str, some: Records, bound_keys: set[str], array_keys: list[str]
+    ) -> list[str] | None:
         """Return each record's further fields as JSON, or None if the user wants none."""
         if self._roles.keeps_all:
             used = set(bound_keys)
-            for role in ("audio", "text", "duration", "rate"):
+            for role in ("audio", "text", "duration", *_FORMATS_OWN):
                 used.update(self._columns[role][:1])
+            # A path stays, to tell where its array came from.
+            used.update(key for key in array_keys if not is_npy_path(some.records[0].get(key)))
+            if array_keys:
+                used.add(PACKED_ARRAYS)
             return values.all_fields(path, some, used)
         if self._fields:
             return self._roles.fields.encoded(path, some, self._keys, self._fields)
@@ -203,13 +253,20 @@ class ManifestSchema:
 
 
 def _is_packed(record: ManifestRecord) -> bool:
-    return "origin" in record and _PACKED.search(str(record.get("audio_filepath"))) is not None
+    has_entry = PACKED_ARRAYS in record or _PACKED.search(str(record.get("audio_filepath")))
+    return "origin" in record and bool(has_entry)
 
 
-def _paths(path: str, some: Records, keys: list[str]) -> list[str]:
+def _has_audio(some: Records, keys: list[str]) -> bool:
+    return not all(map(values.is_unknown, values.cells(some.records, keys)))
+
+
+def _paths(path: str, some: Records, keys: list[str], *, is_optional: bool) -> list[str]:
     paths = values.cells(some.records, keys)
     if not (set(map(type, paths)) <= {str, AudioMember} and all(paths)):
         for number, record, value in zip(some.numbers, some.records, paths, strict=True):
+            if is_optional and values.is_unknown(value):
+                raise bad_line(path, number, "it has no audio, where other lines have", AUDIO_OFF)
             if not (isinstance(value, str) and value):
                 raise _no_path(path, number, record, value)
     return paths
@@ -222,13 +279,17 @@ def _no_path(path: str, number: int | str, record: ManifestRecord, value: Any) -
         return bad_line(path, number, problem, "Give one of them, or merge them into one file.")
     if not isinstance(value, str | int | float | None):
         remedy = (
-            "Give paths. For a Hugging Face dataset, run `torchdata-ext pack` on its parquet files."
+            "Give paths. Give a Hugging Face dataset itself, not its rows, and don't stream it."
         )
         return bad_line(
             path, number, f"its audio is a {type(value).__name__}, not the path of a file", remedy
         )
     if value == "":
         return bad_line(path, number, "its audio path is empty")
+    arrays = like_arrays([record], list(record), lists=True)
+    if arrays and not any(names_audio(record[key]) for key in record.keys() - {*arrays, "origin"}):
+        remedy = f"To read its arrays without audio, pass array_fields={arrays!r}."
+        return bad_line(path, number, f"no audio path among {listing(record, len(record))}", remedy)
     example = next((repr(key) for key, cell in record.items() if names_audio(cell)), "...")
     remedy = f"Correct the line, or name the column with columns={{'audio': {example}}}."
     return bad_line(path, number, f"no audio path among {listing(record, len(record))}", remedy)
@@ -259,7 +320,7 @@ def _like_audio(records: Sequence[ManifestRecord], keys: list[str], paths: list[
         pairs = zip(values.cells(records, [key]), paths, strict=True)
         others = [cell for cell, own in pairs if not values.is_unknown(cell) and cell is not own]
         if others and all(isinstance(cell, AudioMember) for cell in others):
-            return True
+            return not is_npy_path(others[0])
         is_about_audio = normalised(key) in NAMES["audio"] + NAMES["id"] + NAMES["text"]
         is_elsewhere = bounds.ELSEWHERE & set(re.split("[_.]", normalised(key)))
         return (

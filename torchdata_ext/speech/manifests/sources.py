@@ -7,29 +7,43 @@ and `corpus_index` puts the results together.
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from torchdata_ext.compat import hugging_face_datasets, lhotse_private
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.containers import open_seqbin
-from torchdata_ext.speech.manifests import transcripts
+from torchdata_ext.speech.containers import TemporaryFiles, open_seqbin
+from torchdata_ext.speech.manifests import arrow, hugging_face, transcripts
 from torchdata_ext.speech.manifests.across_lines import AcrossLines
 from torchdata_ext.speech.manifests.folders import FolderScanner, FoundManifest
 from torchdata_ext.speech.manifests.formats import Formats, is_recording
-from torchdata_ext.speech.manifests.index import CorpusIndex, IndexWriter
+from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex, IndexWriter
 from torchdata_ext.speech.manifests.json_files import dict_records
+from torchdata_ext.speech.manifests.lhotse import without_paired_recordings
 from torchdata_ext.speech.manifests.locate import Bases, Locator, bases_of
 from torchdata_ext.speech.manifests.records import AUDIO, Block, Records
 from torchdata_ext.speech.manifests.roles import Roles
-from torchdata_ext.speech.manifests.schema import SchemaCache
+from torchdata_ext.speech.manifests.schema import AUDIO_OFF, SchemaCache
 from torchdata_ext.speech.manifests.splits import SplitByLine
 from torchdata_ext.speech.manifests.text import Rejects, place_of
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.indexing import JoinedIndex, UnitIndex
 
-CorpusSource = PathLike | Iterable[PathLike | Mapping[str, Any]]
-Unit = str | list[str] | Iterator[Any]
-"""What can be indexed by itself: a manifest or a shard, a run of audio files, or a run of dicts."""
+CorpusSource = PathLike | Iterable[Any]
+
+
+class DatasetUnit(NamedTuple):
+    """This marks a Hugging Face `Dataset` among the units."""
+
+    dataset: Any
+
+
+Unit = str | list[str] | Iterator[Any] | DatasetUnit
+"""What can be indexed by itself: a manifest, a shard, a run of audio files or dicts,
+a `Dataset`.
+"""
 
 _DICTS = "the source's dicts"  # Errors name them so, in place of a manifest's path.
 
@@ -52,7 +66,7 @@ class UnitSummary(NamedTuple):
     without_manifest: str
     """The first file that has no manifest."""
     not_audio: list[str]
-    """The fields that looked like audio, but whose files weren't found."""
+    """The fields that looked like audio or arrays, but whose files weren't found."""
     fields: Any
     """What `Fields.seen` gave."""
 
@@ -70,24 +84,69 @@ def units(sources: CorpusSources, formats: Formats, notes: dict[str, str]) -> It
 
     A run of dicts must be read before the next unit is asked for.
     """
-    source: Any = sources.source
-    if hasattr(source, "columns"):  # A table would yield the names of its columns.
-        remedy = "Give a list with a dict for each utterance, such as pandas' to_dict('records')."
-        raise TypeError(f"The source is a {type(source).__name__}. {remedy}")
     is_empty = True
-    for are_paths, entries in itertools.groupby([source] if _is_path(source) else source, _is_path):
+    for kind, entries in itertools.groupby(_entries(sources.source), _kind):
         is_empty = False
-        if are_paths:
+        if kind == "path":
             scanner = FolderScanner(formats, sources.splits, notes.setdefault)
-            yield from _file_units([path for one in entries for path in scanner.files_of(one)])
+            files = [path for one in entries for path in scanner.files_of(one)]
+            yield from _file_units(without_paired_recordings(files))
+        elif kind == "DatasetDict":
+            for whole in entries:
+                names = hugging_face.chosen_splits("The DatasetDict", sources.splits, list(whole))
+                yield from (DatasetUnit(whole[name]) for name in names)
+        elif kind == "Dataset":
+            for dataset in entries:
+                hugging_face.chosen_splits(
+                    "The Dataset", sources.splits, [str(dataset.split or "")]
+                )
+                yield DatasetUnit(dataset)
         elif sources.splits:
             raise ValueError(
                 "split= is for folders and files. Leave out the dicts of the other splits instead."
             )
+        elif kind == "CutSet":
+            yield from map(_cuts_of, entries)
         else:
             yield entries
     if is_empty:
         raise ValueError("The list of sources is empty.")
+
+
+def _kind(entry: object) -> str:
+    if type(entry) is dict:
+        return "dict"
+    if _is_path(entry):
+        return "path"
+    for name in ("Dataset", "DatasetDict"):
+        if hugging_face_datasets.is_instance(entry, name):
+            return name
+    if lhotse_private.is_lhotse_object(entry) and hasattr(entry, "to_dicts"):
+        return "CutSet"
+    return "dict"
+
+
+def _entries(source: Any) -> Iterable[Any]:
+    """Return a source as a list of sources."""
+    if _kind(source) != "dict":
+        return [source]
+    streams = ("IterableDataset", "IterableDatasetDict")
+    if any(hugging_face_datasets.is_instance(source, name) for name in streams):
+        remedy = "Load it without streaming=True, or run `torchdata-ext pack` on its files."
+        raise TypeError(f"The source is a stream, which allows no seeking. {remedy}")
+    if hasattr(source, "columns"):  # A table would yield the names of its columns.
+        remedy = "Give a list with a dict for each utterance, such as pandas' to_dict('records')."
+        raise TypeError(f"The source is a {type(source).__name__}. {remedy}")
+    return source
+
+
+def _cuts_of(cuts: Any) -> Iterator[Any]:
+    if lhotse_private.is_endless(cuts):
+        raise ValueError(
+            f"This {type(cuts).__name__} never ends. Leave out repeat() and infinite_mux(): a "
+            "sampler goes through the epochs, and Mix weights corpora."
+        )
+    return iter(cuts)
 
 
 def _file_units(files: list[str]) -> Iterator[Unit]:
@@ -113,6 +172,7 @@ class UnitReader:
         rejects: If it is tolerant, bad lines and files go there instead of raising, and missing
             audio fails only when it is read.
         scratch: A folder to which the audio of parquet files and compressed archives is copied.
+        copies: Where to copy what a `Dataset` has only in memory.
     """
 
     def __init__(
@@ -121,8 +181,9 @@ class UnitReader:
         roles: Roles,
         rejects: Rejects | None = None,
         scratch: str | None = None,
+        copies: TemporaryFiles | None = None,
     ) -> None:
-        self._root = root
+        self._root, self._copies = root, copies or TemporaryFiles()
         self._roles = roles.anew()  # What it notes of the fields must be of this unit alone.
         self._formats = Formats(self._roles, scratch)
         self._rejects = rejects or Rejects(tolerant=False)
@@ -139,6 +200,9 @@ class UnitReader:
                 self._rejects.add(unit, "the file", error)
         elif isinstance(unit, list):
             self._add_recordings(unit)
+        elif isinstance(unit, DatasetUnit):
+            runs = arrow.dataset_records(unit.dataset, self._roles, self._copies)
+            self._add_manifest(arrow.DATASET, bases_of(arrow.DATASET, self._root), runs)
         else:
             bases = bases_of(_DICTS, self._root)
             runs = self._formats.in_dialect(_DICTS, bases, dict_records(_DICTS, unit))
@@ -218,34 +282,45 @@ class UnitReader:
         if position is not None and not self._first_without_text:
             self._first_without_text = f"{path}, {place_of(block.numbers[position])}"
         for name, paths in block.other_audio.items():
-            if name not in self._not_audio:
-                with self._guessed(name):
-                    self._add_field(name, first, Block(block.numbers, paths))
+            self._add_field(self._writer.audio_fields, name, first, Block(block.numbers, paths))
+        for name, arrays in block.arrays.items():
+            self._add_field(self._writer.array_fields, name, first, arrays)
 
     @contextlib.contextmanager
     def _guessed(self, name: str) -> Iterator[None]:
-        """Give up an audio field whose files aren't there, unless the user asked for it."""
+        """Give up a field whose files aren't there, unless the user asked for it."""
         try:
             yield
         except (DataError, FileNotFoundError) as error:
-            if self._roles.audio_fields is not None:
+            is_array = name in self._writer.array_fields
+            asked = self._roles.array_fields if is_array else self._roles.audio_fields
+            if asked is not None or (is_array and self._has_no_audio()):
                 raise
             self._not_audio.append(name)
-            warning = f"{name!r} looks like audio, but is kept as text. {error}"
+            kind = "arrays" if is_array else "audio"
+            warning = f"{name!r} looks like {kind}, but is kept as text. {error}"
             self._notes.setdefault(f"no audio in {name}", warning)
 
-    def _add_field(self, name: str, first: int, block: Block) -> None:
-        if name not in self._field_locators:
-            self._writer.audio_fields[name] = IndexWriter()
-            self._field_locators[name] = self._locator_for(self._writer.audio_fields[name])
-        writer = self._writer.audio_fields[name]
+    def _has_no_audio(self) -> bool:
+        return self._writer.place[0] == NOWHERE
+
+    def _add_field(
+        self, writers: dict[str, IndexWriter], name: str, first: int, block: Block
+    ) -> None:
+        if name in self._not_audio:
+            return
+        if name not in writers:
+            writers[name] = IndexWriter()
+            self._field_locators[name] = self._locator_for(writers[name])
+        writer = writers[name]
         writer.pad(first)
-        self._field_locators[name].add(block)
-        if set(writer.times) != {"duration"}:
-            raise DataError(
-                f"In {self._path}, the paths in {name!r} pick a segment, a channel or a rate of "
-                "their own. An audio field is cut like the audio, so give plain paths."
-            )
+        with self._guessed(name):
+            self._field_locators[name].add(block)
+            if not set(writer.times) <= {"duration", *block.times}:
+                raise DataError(
+                    f"In {self._path}, the paths in {name!r} pick a segment, a channel or a rate "
+                    "of their own. An audio field is cut like the audio, so give plain paths."
+                )
 
 
 def corpus_index(joined: JoinedIndex, roles: Roles, notes: dict[str, str]) -> CorpusIndex:
@@ -265,15 +340,34 @@ def corpus_index(joined: JoinedIndex, roles: Roles, notes: dict[str, str]) -> Co
             notes.setdefault(kind, text)
         for name in summary.not_audio:
             index.audio_fields.pop(name, None)
-    for name in (*roles.fields.names, *(roles.audio_fields or ())):
+            index.array_fields.pop(name, None)
+    for name in (*roles.fields.names, *(roles.audio_fields or ()), *(roles.array_fields or ())):
         lacking = roles.fields.lacking(name, len(index), without_manifest)
         if lacking:
             notes[f"lacking {name}"] = lacking
+    _check_audio(index)
     if index.with_text and not index.texts.any():
         advice = "If another column has them, pass columns={'text': ...}."
         notes["no text"] = f"Every text is empty. {advice}"
     index.notes = notes
     return index
+
+
+def _check_audio(index: CorpusIndex) -> None:
+    """Raise unless all utterances have audio, or none has."""
+    if not index.array_fields:
+        return
+    without = np.flatnonzero(~index.is_in_a_file())
+    if 0 < len(without) < len(index):
+        first = f"The first is utterance {without[0] + 1:,}, {index.id(without.item(0))!r}"
+        raise DataError(
+            f"{len(without):,} of {len(index):,} utterances have no audio. {first}. {AUDIO_OFF}"
+        )
+    if len(without) and index.audio_fields:
+        raise DataError(
+            "audio_fields are cut like the audio, and there is none. Name one of them with "
+            "columns={'audio': ...}."
+        )
 
 
 def build_index(

@@ -17,7 +17,7 @@ _PURPOSES = {
 _WORDS = "|".join(_PURPOSES)
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({_WORDS})(?:set)?(?![a-z])")
 _EXTENSION = re.compile(
-    r"\.(jsonl?|csv|tsv|txt|lst|list|scp|parquet|seqbin|tar|tgz)(\.(gz|bz2|xz))?$"
+    r"\.(jsonl?|csv|tsv|txt|lst|list|scp|parquet|arrow|seqbin|tar|tgz)(\.(gz|bz2|xz))?$"
 )
 # A number such as that of train-clean-100 is part of the name.
 _SHARD_NUMBER = re.compile(
@@ -91,13 +91,13 @@ def chosen(source: str, wanted: Sequence[str], names: Collection[str]) -> set[st
     return found
 
 
-def undecided(source: str, names: Collection[str]) -> DataError:
+def undecided(source: str, names: Collection[str], *, has_loose_files: bool = True) -> DataError:
     """Make the error for a corpus with several splits, of which the user has named none."""
     example = min(filter(None, names), key=lambda name: (purpose(name) != "train", len(name), name))
-    return DataError(
-        f"{source} has the splits {_listed(names)}. Pass split={example!r}, or a list of them. "
-        "For all its recordings whatever their split, give a glob such as '**/*.wav'."
-    )
+    remedy = f"Pass split={example!r}, or a list of them."
+    if has_loose_files:
+        remedy += " For all its recordings whatever their split, give a glob such as '**/*.wav'."
+    return DataError(f"{source} has the splits {_listed(names)}. {remedy}")
 
 
 def _listed(names: Collection[str]) -> str:

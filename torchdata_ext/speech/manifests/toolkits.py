@@ -143,8 +143,7 @@ def _lhotse(manifest: JsonManifest, runs: RecordRuns) -> RecordRuns:
     cuts = None
     for some in runs:
         if cuts is None and some.records and is_lhotse(some.records[0]):
-            reads_text = manifest.roles.chosen.get("text", "text") == "text"
-            cuts = Cuts(manifest.path, manifest.open_tar, reads_text=reads_text)
+            cuts = Cuts(manifest.path, manifest.open_tar, manifest.roles)
         yield some if cuts is None else cuts.records(some)
 
 

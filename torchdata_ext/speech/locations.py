@@ -1,0 +1,127 @@
+"""From a row of an index to its bytes: in a file of its own or a container, here or remote."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from torchdata_ext.audio.recording import ByteRange, Damaged
+from torchdata_ext.compose import fetch
+from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.display import progress
+from torchdata_ext.core.errors import DataError
+from torchdata_ext.speech.containers import Folder
+from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
+from torchdata_ext.speech.remote import LooseObjects, RemoteAudio, has_loose_objects
+from torchdata_ext.storage.fileset import FileSet
+from torchdata_ext.storage.local import LocalFile
+from torchdata_ext.system.machine import descriptor_limit
+
+_MOST_KEPT = 512
+
+UtterancePlace = tuple[str, str, int]
+"""An utterance's file, the word "utterance" and its number, as a crash report gives them."""
+
+
+class StoredRows:
+    """This reaches the bytes of each row of an index, and names their place in errors."""
+
+    def __init__(self, index: CorpusIndex, *, use_mmap: bool) -> None:
+        self.index = index
+        self._files = files = FileSet(use_mmap=use_mmap)
+        self._file_of: dict[int, int] = {}
+        for number, place in enumerate(index.places):
+            if not isinstance(place, Folder):
+                self._file_of[number] = files.add(place.stamp)
+        total = sum(stamp.size for stamp in files.stamps)
+        self._access = {
+            number: (
+                functools.partial(files.source, file),
+                functools.partial(files.lend, total, file),
+            )
+            for number, file in self._file_of.items()
+        }
+        """For each container, the `open` and the `lend` of a `ByteRange` in it."""
+        loose = LooseObjects(index) if has_loose_objects(index) else None
+        if loose is not None:
+            files.add_remote_bytes(loose.nbytes)
+        self.is_remote = files.is_remote
+        self._remote = RemoteAudio(index, files.remote, loose) if files.is_remote else None
+        self._kept_descriptors = min(descriptor_limit() // 4, _MOST_KEPT)
+
+    def fetch_ahead(
+        self,
+        rows: Sequence[int],
+        is_cut: Callable[[int], bool] = lambda row: False,
+        rehearse: Callable[[int], None] = lambda row: None,
+    ) -> None:
+        """Start fetching remote rows, and raise `DataError` if a row's container has changed.
+
+        Of a large row that `is_cut`, only what `rehearse` reads is fetched.
+        """
+        if self._file_of or self._remote:
+            places = set(map(self.index.place.__getitem__, rows))
+            self._files.note_batch()
+            self._files.check([self._file_of[place] for place in places if place in self._file_of])
+        if self._remote:
+            self._remote.fetch_ahead(filter(self.is_in_a_file, rows), is_cut, rehearse)
+
+    def is_in_a_file(self, row: int) -> bool:
+        return self.index.place[row] != NOWHERE
+
+    def place(self, row: int) -> UtterancePlace:
+        index = self.index
+        if index.place[row] == NOWHERE:
+            return "the manifest", "utterance", row + 1
+        path, entry = index.path(row), index.entry[row]
+        if not entry:
+            return path, "utterance", row + 1
+        member = index.names[row]
+        if member:
+            return f"{path}#{member}", "utterance", row + 1
+        return path, "utterance", entry
+
+    def where(self, row: int) -> str:
+        return "{}, {} {}".format(*self.place(row)).replace("\n", "\\n")
+
+    def mark(self, row: int) -> None:
+        fetch.mark(*self.place(row))
+
+    def error(self, row: int, problem: Damaged) -> DataError:
+        return DataError(f"{self.where(row)}: {problem}. {problem.remedy}")
+
+    def source(self, row: int) -> ByteRange:
+        """Return the bytes of the recording or the array that a row is in."""
+        index = self.index
+        remote = self._remote.source(row) if self._remote else None
+        if remote is not None:
+            return remote
+        number = index.place[row]
+        place = index.places[number]
+        if isinstance(place, Folder):
+            return self._loose_source(index.path(row))
+        open_file, lend = self._access[number]
+        start, size = index.extent(row)
+        return ByteRange(open_file, start, size, place.is_seqbin, lend)
+
+    def _loose_source(self, path: str) -> ByteRange:
+        file = LocalFile(path)
+        # It stays open until it is read, unless its number shows that a batch holds many already.
+        if file.fd < self._kept_descriptors:
+            return ByteRange(lambda: file, 0, file.size, may_be_raw=False)
+        return ByteRange(functools.partial(LocalFile, path), 0, file.size, may_be_raw=False)
+
+    def _completed(
+        self, sizes: Array, measure: Callable[[int], float], activity: str
+    ) -> tuple[Array, list[DataError]]:
+        """Fill in the sizes that are NaN. Also return the errors of the rows that count as 0."""
+        if self.index.measured is not None:
+            np.copyto(sizes, self.index.measured, where=np.isnan(sizes))
+        unknown, errors = np.flatnonzero(np.isnan(sizes)), []
+        for row in progress(map(int, unknown), activity, "utterance", len(unknown)):
+            try:
+                sizes[row] = measure(row)
+            except Damaged as problem:
+                sizes[row] = 0
+                errors.append(self.error(row, problem))
+        return sizes, errors
