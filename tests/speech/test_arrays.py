@@ -161,6 +161,7 @@ def test_a_bad_file_is_named_and_never_unpickled(tmp_path, capsys):
     [
         ({"x": [[1], [2, 3]]}, {}, "item 1: 'x' is .* neither"),
         ({"x": ["a"]}, {}, "item 1: 'x' is .* neither"),
+        ({"x": None}, {}, "item 1: it has no audio, and no 'x'"),
         ({"x": 3}, {}, "item 1: 'x' is 3"),
         ({"x": "gone.npy"}, {}, "item 1: no such file"),
         ({"x": [1], "audio": "a.wav"}, {}, "item 0: it has no audio, where other"),
@@ -180,3 +181,12 @@ def test_sources_with_and_without_audio_are_not_mixed(tmp_path):
     sources = [write(tmp_path, "a.tar", True), write(tmp_path, "inline.jsonl", False)]
     with pytest.raises(DataError, match="3 of 6 utterances have no audio"):
         SeqbinAudioDataset(sources, array_fields=["codes"])
+
+
+def test_arrays_beside_recordings_of_their_name_and_inline_in_a_tar(tmp_path):
+    files = {"k.wav": WAVS[0], "k.a.npy": npy(CODES[0]), "k.a.wav": WAVS[1], "k.json": '{"b": [1]}'}
+    path = write_tar(tmp_path / "a.tar", files)
+    assert_same(SeqbinAudioDataset(path, audio_fields=["a"])[0]["a"], AUDIO[1])
+    assert_same(SeqbinAudioDataset(path, array_fields=["a"])[0]["a"], torch.tensor(CODES[0]))
+    path = write_tar(tmp_path / "b.tar", {"k.json": files["k.json"]})
+    assert_same(list(SeqbinAudioDataset(path, array_fields=["b"])), [{"b": torch.tensor([1])}])

@@ -119,3 +119,12 @@ def test_verify_and_inspect(tmp_path, capsys):
     assert (problem["file"], problem["place"]) == (f"{path}#b", "utterance 2")
     assert main(["inspect", str(path)]) == 1
     assert "1 Arrow file" in capsys.readouterr().out
+
+
+def test_what_to_give_instead(tmp_path):
+    write_arrow(tmp_path / "a.arrow", {"codes": [[1, 2]], "text": ["a"]})
+    with pytest.raises(DataError, match=r"pass array_fields=\['codes'\]"):
+        SeqbinAudioDataset(tmp_path)
+    (tmp_path / "dataset_info.json").write_text('{"citation": ""}')
+    with pytest.raises(DataError, match="Give its folder"):
+        SeqbinAudioDataset(tmp_path / "dataset_info.json")

@@ -107,9 +107,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             samples get as tensors. A value is the path of a `.npy` file, a list of numbers or of
             such lists, or one of lhotse's stored arrays, of which a cut gets its own frames. In a
             tar archive, `"codes"` stands for `KEY.codes.npy`. Integers come as int64. Floats keep
-            their type in files, and are float32 in lists. With these fields the source needs no
-            audio, and `columns={"audio": None}` leaves out any that it has. They don't go with
-            `crop` or `speed`. lhotse's compressed arrays need the package `lilcom`.
+            their type in files, and are float32 in lists. A line that lacks one gives None. With
+            these fields the source needs no audio, and `columns={"audio": None}` leaves out any
+            that it has. They don't go with `crop` or `speed`. lhotse's compressed arrays need the
+            package `lilcom`.
         columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`,
             `offset` and `end` (seconds), `first_sample` and `end_sample`, where they aren't the
             usual ones. None switches one off.
@@ -202,23 +203,26 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         selection = UtteranceSelection(durations, choices, dropped)
         form = AudioForm(sample_rate, mono, channels_first)
         self._core = Utterances(corpus, selection, metadata, form)
+        self._durations = None if np.isnan(durations).any() else selection.durations
         self._lengths = {name: lengths[name] for name in array_fields}
-        if corpus.has_audio:
-            self._check_longest()
+        self._check_front_end()
 
-    @functools.cached_property
+    @property
     def durations(self) -> Array:
         """Seconds for each sample. They guide batching; the decoded length may differ a little.
 
         A dataset without audio has them only if every line gives one.
         """
-        durations = self._core.selection.durations
-        if np.isnan(durations).any():
+        if self._durations is None:
             raise AttributeError(
                 "This dataset has no audio and no durations. Batch it by "
                 f"lengths({next(iter(self._lengths))!r})."
             )
-        return durations
+        return self._durations
+
+    @durations.setter
+    def durations(self, seconds: Array) -> None:
+        self._durations = seconds
 
     def lengths(self, name: str | int = 0) -> Array:
         """Return the length of each sample's first axis in one array field, for a sampler.
@@ -233,13 +237,16 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             name = names[int(name)]
         if name not in self._lengths:
             raise KeyError(
-                f"array_fields has no {name!r}, only {names}. For audio, use durations instead."
+                f"{name!r} is not among this dataset's array_fields, {names}. The lengths of audio "
+                "are in durations."
             )
         return self._lengths[str(name)][self._core.rows()]
 
-    def _check_longest(self) -> None:
-        """Raise if Whisper's front end comes first, and can't hold every utterance."""
+    def _check_front_end(self) -> None:
+        """Raise if a front end comes first and has no audio, or is Whisper's and can't hold it."""
         first = next(iter(fused(steps_of(self.transform))), None)
+        if isinstance(first, MaskedFeatures) and not self._core.corpus.has_audio:
+            raise ValueError("The transform computes features from audio, and there is none.")
         if isinstance(first, MaskedFeatures) and first.key == "input_features":
             longest = int(self.durations.argmax())
             where = self._core.corpus.where(self._core.row_of(longest))
@@ -290,7 +297,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         core, durations = self._core, self._core.selection.durations
         index, choices = core.corpus.index, core.selection.choices
         rows = [("stored in", _storage(index))]
-        has_durations = not np.isnan(durations).any()
+        has_durations = self._durations is not None
         if len(durations):
             if has_durations:
                 extremes = f"{durations.min():.2f} to {durations.max():.2f}"

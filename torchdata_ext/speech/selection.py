@@ -156,6 +156,8 @@ class Metadata:
         if name not in known:
             if name == "text":
                 remedy = "This corpus has no texts."
+            elif name in self._index.array_fields:
+                remedy = f"Samples have its arrays, and lengths({name!r}) has their lengths."
             else:
                 remedy = "Name any other field in fields= first."
             raise MissingField(

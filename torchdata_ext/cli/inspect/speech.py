@@ -109,10 +109,10 @@ def _open(
     """Open a corpus. If it has only arrays, add their names to `options`."""
     try:
         return SeqbinAudioDataset(sources, **options)
-    except DataError as error:
+    except (DataError, FileNotFoundError) as error:
         if arguments.array_field is not None or "array_fields=" not in str(error):
             raise
-        with contextlib.suppress(DataError):
+        with contextlib.suppress(DataError, FileNotFoundError):
             roles = Roles(dict(arguments.column), (), (), None)
             index = build_index(speech_sources(sources, arguments), roles)
             options["array_fields"] = list(index.array_fields)

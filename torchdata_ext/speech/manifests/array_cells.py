@@ -135,6 +135,11 @@ def array_block(path: str, some: Records, name: str, keys: list[str]) -> tuple[B
     return block, present
 
 
+def has_array(block: Block, position: int) -> bool:
+    """Return whether a row of a block that `array_block` made has an array."""
+    return bool(block.paths[position] or (block.fields and block.fields[position]))
+
+
 def _is_list_of_floats(cell: ArrayCell) -> bool:
     return cell.layout is not None and "f" in cell.layout.dtype
 

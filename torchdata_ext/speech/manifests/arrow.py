@@ -181,8 +181,8 @@ class _TableReader:
             if name in wanted or roles.audio_fields is None or is_undecided:
                 columns[name] = self._audio_column(name)
         arrays = self._named(roles.array_fields)
-        if roles.array_fields is None and not (self._audio or roles.keys_for("audio", self._types)):
-            arrays = set(self._types)
+        if not arrays and not (self._audio or roles.keys_for("audio", self._types)):
+            arrays = set(self._types)  # They are what `pack` takes, and what an error suggests.
         for name, kind in self._types.items():
             if name in arrays and arrow_cells.is_list_of_numbers(kind):
                 chunks = (batch.column(0) for batch in self._table.chunks([name]))

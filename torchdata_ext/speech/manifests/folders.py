@@ -86,6 +86,8 @@ def folder_contents(
         problem = "No audio, manifest or shard in this folder"
         if left_out:
             problem += f", which has {left_out}"
+        if ".npy" in left_out:
+            problem += ". For a manifest of arrays, pass array_fields="
         raise FileNotFoundError(errno.ENOENT, problem, folder)
     if not all(
         has_fixed_name(path) or splits.purpose(os.path.basename(path)) for path in manifests

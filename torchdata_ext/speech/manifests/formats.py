@@ -9,6 +9,7 @@ from typing import Any
 from torchdata_ext.core.display import shorten
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech import containers
+from torchdata_ext.speech.manifests import hugging_face
 from torchdata_ext.speech.manifests.array_cells import like_arrays
 from torchdata_ext.speech.manifests.arrow import ARROW_MARKS, arrow_records, parquet_records
 from torchdata_ext.speech.manifests.json_files import json_records
@@ -49,6 +50,7 @@ _UNREAD = {
     rb"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it",
     rb"BZh[1-9]1AY|\xfd7zXZ": "compressed with bzip2 or xz. Decompress it, or use gzip",
+    rb"\x93NUMPY": "an array. List such files in a manifest, and pass array_fields=",
     rb"\x89HDF": "HDF5, and this is not text. Read it with HDF5Dataset",
 }
 _NO_RECORDINGS = (
@@ -109,6 +111,7 @@ class Formats:
             found = toolkit.read_file(path) if toolkit.read_file else None
             if found is not None:
                 return found
+        hugging_face.refuse_description(path)
         head = _head(path)
         if head.startswith(b"PAR1") and not head[4:5].isalnum():
             if self._scratch is None:

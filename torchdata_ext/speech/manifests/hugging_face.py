@@ -21,6 +21,13 @@ def without_caches(files: Sequence[str]) -> list[str]:
     return [path for path in files if not _CACHE.fullmatch(os.path.basename(path))] or list(files)
 
 
+def refuse_description(path: str) -> None:
+    """Raise if a file that was given as a manifest only describes a dataset."""
+    folder, name = os.path.split(path)
+    if name == "dataset_dict.json" or (name in DESCRIPTIONS and paths.matching(folder, "*.arrow")):
+        raise DataError(f"{path} only describes a Hugging Face dataset. Give its folder.")
+
+
 def chosen_splits(source: str, wanted: Sequence[str], names: Collection[str]) -> list[str]:
     """Return the wanted ones of a dataset's splits, in its order. Raise if that is unclear."""
     lowered = [name.lower() for name in names]

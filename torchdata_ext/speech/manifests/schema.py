@@ -13,6 +13,7 @@ from torchdata_ext.speech.manifests import bounds, values
 from torchdata_ext.speech.manifests.array_cells import (
     PACKED_ARRAYS,
     array_block,
+    has_array,
     is_npy_path,
     like_arrays,
 )
@@ -145,6 +146,9 @@ class ManifestSchema:
         elif audio_fields is None:
             audio_fields = _like_audio(some.records, sorted(set(keys) - set(array_keys)), paths)
         other_audio = {name: self._other_audio(path, some, name) for name in audio_fields}
+        arrays = {name: self._arrays(path, some, name) for name in array_names}
+        if not any(paths):
+            self._check_not_empty(path, some, arrays)
         return Block(
             numbers=some.numbers,
             paths=paths,
@@ -155,7 +159,7 @@ class ManifestSchema:
             other_audio=other_audio,
             notes={**some.notes, **self._advice_on_text(path, some)},
             remedy=some.remedy,
-            arrays={name: self._arrays(path, some, name) for name in array_names},
+            arrays=arrays,
         )
 
     def _array_names(self, some: Records) -> Sequence[str]:
@@ -173,6 +177,14 @@ class ManifestSchema:
         block, present = array_block(path, some, name, matching_arrays(name, self._keys))
         self._roles.fields.note(path, some, self._keys, name, present)
         return block
+
+    def _check_not_empty(self, path: str, some: Records, arrays: dict[str, Block]) -> None:
+        """Raise if one of these records, which have no audio, has no array either."""
+        for position, number in enumerate(some.numbers):
+            if not any(has_array(block, position) for block in arrays.values()):
+                wanted = " or ".join(map(repr, arrays))
+                among = listing(self._keys, len(self._keys))
+                raise bad_line(path, number, f"it has no audio, and no {wanted} among {among}")
 
     def _numbers(self, path: str, some: Records, roles: Sequence[str]) -> dict[str, Array]:
         remedy = "Correct it, or pass columns={'duration': None} to measure the recordings."
@@ -287,7 +299,8 @@ def _no_path(path: str, number: int | str, record: ManifestRecord, value: Any) -
     if value == "":
         return bad_line(path, number, "its audio path is empty")
     arrays = like_arrays([record], list(record), lists=True)
-    if arrays and not any(names_audio(record[key]) for key in record.keys() - {*arrays, "origin"}):
+    others = record.keys() - {*arrays, "origin"}
+    if arrays and not any(names_audio(record[key]) for key in others):
         remedy = f"To read its arrays without audio, pass array_fields={arrays!r}."
         return bad_line(path, number, f"no audio path among {listing(record, len(record))}", remedy)
     example = next((repr(key) for key, cell in record.items() if names_audio(cell)), "...")
