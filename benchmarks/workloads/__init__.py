@@ -1,6 +1,6 @@
 """The jobs that are measured, by name."""
 
-from benchmarks.workloads import caching, hdf5, loader, speech, training
+from benchmarks.workloads import arrow, caching, hdf5, loader, speech, training
 
 README = {
     "tiny": loader.Tiny,
@@ -24,6 +24,7 @@ FURTHER = {
     "cached-mp3": caching.Mp3,
     "cached-volumes": caching.Volumes,
     "cached-tokens": caching.Tokens,
+    "arrow": arrow.ArrowWav,
     "mel-in-numpy": loader.MelInNumPy,
     "gzip-frames": hdf5.GzipFrames,
     "patches": hdf5.Patches,

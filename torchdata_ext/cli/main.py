@@ -22,7 +22,7 @@ _EXIT_CODES = (
 _COMMANDS = {
     "inspect": "show what is in HDF5 files or a speech corpus, and the Python that loads it",
     "verify": "read every sample in crash-proof workers, and list each bad one",
-    "pack": "turn manifests, audio, tar or parquet files into seqbin shards and a manifest",
+    "pack": "turn manifests, audio, tar, Arrow or parquet files into seqbin shards and a manifest",
     "demo": "train on generated data beside torch's loader, and show a crash report",
     "run": "run a script with our engine under every torch loader, and print each loader's verdict",
 }
@@ -30,6 +30,7 @@ _FLAGS = {
     "split=": "--split NAME",
     "missing_text=": "--missing-text drop|empty",
     "columns=": "--column ROLE=NAME, or ROLE= for None",
+    "array_fields=": "--array-field NAME",
     "root=": "--root FOLDER",
     "raw_sample_rate=": "--raw-sample-rate HZ",
 }
@@ -71,6 +72,12 @@ def _add_data_options(parser: argparse.ArgumentParser, *, workers: bool) -> None
         "--missing-text",
         choices=("drop", "empty"),
         help="what to do with an utterance that alone has no text",
+    )
+    add(
+        "--array-field",
+        action="append",
+        metavar="NAME",
+        help="a column of arrays, such as tokens, or '' for none; by default each that looks so",
     )
     add("--root", help="where a manifest's relative paths start")
     add(
