@@ -12,7 +12,7 @@ WITH_TWINS := $(addprefix tests/,hdf5/test_reading.py hdf5/test_regions.py hdf5/
 # Without cached bytecode, each of the tests' many processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all soak lint bench bench-all clients gpu
+.PHONY: demo test test-all soak lint docs bench bench-all clients gpu
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -54,6 +54,12 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# mkdocstrings formats signatures with the ruff on its path.
+docs: .venv/ready
+	mkdir -p build/manual
+	ln -sf $(addprefix ../../,README.md CHANGELOG.md docs examples notebooks) build/manual
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks

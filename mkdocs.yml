@@ -24,7 +24,6 @@ plugins:
         python:
           options:
             docstring_section_style: list
-            docstring_options: { warn_unknown_params: false }
             filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true

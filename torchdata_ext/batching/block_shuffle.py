@@ -210,6 +210,12 @@ class BlockShuffleSampler(PlannedSampler):
     An epoch that is resumed with other workers, ranks or `cache_bytes` is finished with the pools
     that it began with.
 
+    A pool has 60% of `cache_bytes`, or an eighth of that without `num_workers`, and in a sum the
+    tightest cache counts. A batch holds rows of one pool, or of two where one ends. Patches are
+    shuffled in tiles of chunks, so a chunk is decoded up to twice for each axis of the patch.
+    Beyond a million patches, each batch is computed when it is asked for, so a volume of any size
+    can be shuffled.
+
     Args:
         dataset: A `ConcatHDF5Dataset`, or any nesting of subsets, sums and `StackDataset`s over our
             datasets.
@@ -222,8 +228,8 @@ class BlockShuffleSampler(PlannedSampler):
         distributed: Take only this rank's share, asking torch.distributed when first needed. False
             says that every rank is meant to get all batches. Under several ranks, one of the two is
             required.
-        num_replicas, rank: The number of ranks and this one's, to take a share without asking
-            torch.distributed.
+        num_replicas: The number of ranks, to take a share without asking torch.distributed.
+        rank: This rank's number among those, from 0.
     """
 
     _core: BlockPlanner

@@ -61,8 +61,8 @@ class BucketBatchSampler(PlannedSampler):
         distributed: Take only this rank's share, asking torch.distributed when first needed. False
             says that every rank is meant to get all batches. Under several ranks, one of the two is
             required.
-        num_replicas, rank: The number of ranks and this one's, to take a share without asking
-            torch.distributed.
+        num_replicas: The number of ranks, to take a share without asking torch.distributed.
+        rank: This rank's number among those, from 0.
         even: Split batches until every rank has as many. If false, some may have one more, which
             suits evaluation.
     """

@@ -266,8 +266,8 @@ class LogSpectrogram(Features):
         hop: The seconds from one frame's start to the next.
         max_frequency: Leave out the bins above this many Hz.
         level: First scale the audio to this RMS level, in dB. None leaves it.
-        mean, std: A value for each bin to subtract from the features, and one to divide by.
-            `fitted` measures them.
+        mean: A value for each bin to subtract from the features, as `fitted` measures it.
+        std: A value for each bin to divide them by after that.
     """
 
     def __init__(
@@ -299,11 +299,11 @@ class LogMel(Features):
         bins: The number of mel filters.
         window: The length of a frame, in seconds.
         hop: The seconds from one frame's start to the next.
-        min_frequency, max_frequency: The range of the filters in Hz, by default up to half the
-            sample rate.
+        min_frequency: Where the lowest filter begins, in Hz.
+        max_frequency: Where the highest ends, by default at half the sample rate.
         level: First scale the audio to this RMS level, in dB. None leaves it.
-        mean, std: A value for each bin to subtract from the features, and one to divide by.
-            `fitted` measures them.
+        mean: A value for each bin to subtract from the features, as `fitted` measures it.
+        std: A value for each bin to divide them by after that.
     """
 
     _style = "librosa"
