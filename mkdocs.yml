@@ -13,6 +13,8 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy]
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
@@ -36,7 +38,7 @@ plugins:
             show_source: false
 
 nav:
-  - README.md
+  - Overview: README.md
   - Guides:
       - docs/switching.md
       - docs/slow-loader.md

@@ -67,8 +67,8 @@ class DataLoader(data.DataLoader[T_co]):
             Workers that compute never outnumber this rank's share of the cores. Those that wait
             may, up to 32, or 16 beside other ranks. New ones take at most half of the free memory,
             and the pool shrinks when under 5% or 1 GiB is left, whichever is less. Only Linux tells
-            the memory and the use of the cores. `loader.num_workers` then reads as this rank's
-            cores, up to 8, and our loader stays automatic when it is built from that value.
+            the memory and the use of the cores. Under `"auto"`, `loader.num_workers` reads as this
+            rank's cores, up to 8, and our loader stays automatic when it is built from that value.
             `get_worker_info().num_workers` is the most that the pool may have.
         prefetch_factor: As in torch. For batches that take under 2 ms and 128 KiB, 8 is faster than
             the default of 2. Under `seeding="batch"` the loader goes to 8 by itself, unless the
