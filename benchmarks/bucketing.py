@@ -158,10 +158,14 @@ def packing(arguments):
     random, count = np.random.default_rng(0), 10**6
     tokens = random.lognormal(6, 1, count).clip(1, 4096).astype(np.int64)
     languages = Mix(random.choice(4, count, p=[0.85, 0.1, 0.04, 0.01]), exponent=0.5)
+    mostly_14 = np.where(
+        random.random(count) < 0.8, random.normal(14.3, 1.3, count), random.uniform(1.5, 12, count)
+    )
     cases = {
         "tokens in rows of 4,096": (tokens, 4096, None),
         "the same, mixed": (tokens, 4096, languages),
         "1-20 s in rows of 30 s": (random.uniform(1, 20, count), 30, None),
+        "mostly 14 s in 50 s": (mostly_14, 50, None),
     }
     if (seconds := librispeech_durations()) is not None:
         seconds = random.choice(seconds[seconds <= 30], count)

@@ -73,6 +73,26 @@ def test_rows_are_full_and_new_in_each_epoch(kind, mix):
     assert f"packed in {len(first):,} rows, {full:.1%} full" in repr(sampler)
 
 
+@pytest.mark.parametrize("mix", [None, Mix([0] * 5500 + [1] * 500, weights=[3, 1])])
+@pytest.mark.parametrize(("budget", "least"), [(40, 0.93), (50, 0.97)])
+def test_rows_of_two_or_three_samples_keep_the_short_ones_for_their_gaps(budget, least, mix):
+    """No packing of these lengths fills rows of 40 to 98%."""
+    rng = np.random.default_rng(0)
+    lengths = np.append(rng.normal(14.3, 1.3, 4800).clip(10, 17.2), rng.uniform(1.5, 12, 1200))
+    rng.shuffle(lengths)
+    sampler = packed(lengths, budget, mix=mix)
+    first, second = list(sampler), list(sampler)
+    assert 1 - sampler.padding > least and len(first) == len(second) == len(sampler)
+    assert max(lengths[row].sum() for row in first + second) <= budget
+    assert mix or sorted(flat(first)) == list(range(6000))
+    assert len(mates(first) & mates(second)) < 0.1 * len(mates(first))
+
+
+def test_a_small_mix_has_full_rows():
+    lengths = KINDS["tokens"][0][:300]
+    assert packed(lengths, 2048, mix=Mix(np.arange(300) % 10 // 7, exponent=0)).padding < 0.03
+
+
 def test_a_mix_has_its_shares_throughout_the_epoch_and_goes_on_in_the_next():
     lengths, groups = corpora(6000, 600, 60)
     sampler = packed(lengths, 100, mix=Mix(groups, weights=[2, 1, 1]))

@@ -23,6 +23,12 @@ GROUPS = [k % 11 // 2 for k in range(300)]
 OPTIONS = {
     "pack": {"pack": True, "max_batch_length": 90},
     "pack, mix": {"pack": True, "max_batch_length": 90, "mix": Mix(GROUPS, epoch_size=900)},
+    "pack, decreasing": {
+        "pack": True,
+        "max_batch_length": 40,
+        "cost": lambda d: np.where(d < 5, 2.5 * d, 11 + d / 4),
+        "mix": Mix(GROUPS, epoch_size=9600),
+    },
     "together": {"batch_size": 6, "mix": Mix(GROUPS, together=2, epoch_size=900)},
 }
 COLLATES = {

@@ -38,10 +38,11 @@ class BucketBatchSampler(PlannedSampler):
             and a mix's shares stay in the unit of the lengths.
         pack: Make each batch a row for `PackCollate`: `max_batch_length` then bounds the summed
             length, or summed cost. Rows are filled from shuffled windows of samples, so they are
-            new in each epoch. They are about 99% full where the lengths allow it and an epoch has
-            thousands of samples, and `padding` gives the rest. A few are split to keep `len()` the
-            same. It takes one length for each sample, and no `num_buckets`, `boundaries`,
-            `sortagrad` or `drop_last`.
+            new in each epoch. They are usually over 97% full if an epoch has a hundred rows and
+            a row holds four samples, and 99% with more of both; `padding` gives the rest. Two or
+            three similar lengths may not add up to a row, so then try another `max_batch_length`. A
+            few rows are split to keep `len()` the same. It takes one length for each sample, and no
+            `num_buckets`, `boundaries`, `sortagrad` or `drop_last`.
         mix: A `Mix`, by which each epoch is drawn.
         num_buckets: How many ranges of length to batch within. By default it grows with the root of
             the number of batches, up to 128, and it may be up to 1,000. More buckets pad less, but

@@ -34,13 +34,25 @@ _TEMPLATE_ROWS = 2048  # The fewest rows in that part, since its last one may be
 _TRIALS = 5  # Packings of a small template, of which the median counts.
 _SPARE = 400  # There is a spare row for every so many, so that a large epoch fits at once.
 _ATTEMPTS = 16
+_FULL_ENOUGH = 0.98  # With rows less full than this, first fit decreasing is tried too.
+_LEAST_SAVING = 0.01  # The share of the rows that it has to save.
+_LEAST_WINDOWS = 3  # With fewer, it would make much the same rows in every epoch.
 
 
 class PackPlanner(BucketPlanner):
     """This plans the epochs of a `BucketBatchSampler` with `pack=True`."""
 
     layout = "packed"
-    stored = (*BucketPlanner.stored, "units", "capacity", "most", "template", "copies", "row_count")
+    stored = (
+        *BucketPlanner.stored,
+        "units",
+        "capacity",
+        "most",
+        "decreasing",
+        "template",
+        "copies",
+        "row_count",
+    )
 
     def make_buckets(
         self,
@@ -100,17 +112,30 @@ class PackPlanner(BucketPlanner):
         self.copies = max(1, min(self.samples // _TEMPLATE_SAMPLES, full_rows // _TEMPLATE_ROWS))
         """How many samples each of the template's stands for, as the largest of them."""
         sizes = largest[:: self.copies]
+        template = self._typical_packing(sizes, decreasing=False)
+        self.decreasing = False
+        """Whether rows are filled by first fit decreasing."""
+        room = len(template.starts) * self.capacity
+        is_loose = int(sizes.sum(dtype=np.int64)) < _FULL_ENOUGH * room
+        if is_loose and self.samples >= _LEAST_WINDOWS * rows.window_for(self.samples):
+            tighter = self._typical_packing(sizes, decreasing=True)
+            if len(tighter.starts) <= (1 - _LEAST_SAVING) * len(template.starts):
+                template, self.decreasing = tighter, True
+        self.template = tuple(template)  # Stored pickles must not name `Plan`.
+        self.row_count = len(self._template_rows().starts)
+        if self.samples and largest[0] != largest[-1]:  # Equal sizes leave nothing to chance.
+            self.row_count = min(self.row_count + self.row_count // _SPARE, self.samples)
+
+    def _typical_packing(self, sizes: Array, decreasing: bool) -> Plan:
+        """Return a packing with as many rows as a shuffled order of these sizes usually needs."""
         random = epoch_generator(0, 0)  # A loader may lend its seed after it has asked for len().
         trials = []
         for _ in range(_TRIALS if len(sizes) < _TEMPLATE_SAMPLES // 2 else 1):
             order = random.permutation(len(sizes))
-            packed = rows.fill_rows(sizes[order], self.capacity, self.most, random)
+            packed = rows.fill_rows(sizes[order], self.capacity, self.most, random, decreasing)
             trials.append(packed._replace(order=order[packed.order]))
         trials.sort(key=lambda trial: len(trial.starts))
-        self.template = tuple(trials[len(trials) // 2])  # Stored pickles must not name `Plan`.
-        self.row_count = len(self._template_rows().starts)
-        if self.samples and largest[0] != largest[-1]:  # Equal sizes leave nothing to chance.
-            self.row_count = min(self.row_count + self.row_count // _SPARE, self.samples)
+        return trials[len(trials) // 2]
 
     def _template_rows(self) -> Plan:
         """Return rows that hold any epoch. The order has places among its falling sizes."""
@@ -159,7 +184,8 @@ class PackPlanner(BucketPlanner):
         """Return the epoch's samples in no more rows than it may have."""
         for _ in range(_ATTEMPTS):
             samples = self._shuffled(epoch, seed, random)
-            packed = rows.fill_rows(self.units[samples], self.capacity, self.most, random)
+            sizes = self.units[samples]
+            packed = rows.fill_rows(sizes, self.capacity, self.most, random, self.decreasing)
             if len(packed.starts) <= self.row_count:
                 return packed._replace(order=samples[packed.order])
         samples = self._shuffled(epoch, seed, random)
@@ -188,7 +214,7 @@ class PackPlanner(BucketPlanner):
 
 def _narrow_edges(lengths: Array) -> Array:
     """Return edges for a mix, whose template rounds each size up to its bucket's longest."""
-    count = min(_MIX_EDGES, 1 + len(lengths) // 16)
+    count = min(_MIX_EDGES, 1 + len(lengths) // 4)
     ordered, parts = np.sort(lengths).astype(np.float64), np.arange(1, count + 1)
     quantiles = ordered[parts * (len(ordered) - 1) // count]
     return np.union1d(quantiles, ordered[-1] * (parts / count))

@@ -1,8 +1,9 @@
 """Filling rows of a fixed capacity with samples, one window of a shuffled order at a time.
 
 A row begins with the window's longest sample, which is the hardest to place. It goes on with random
-ones, and ends with the one or two that fit best. A best fit throughout would be no fuller, and
-would bring the same samples together in every epoch.
+ones, and ends with the one or two that fit best. Where only two or three samples fit in a row, that
+can use up the short ones too soon. Then each row takes the longest sample that fits, again and
+again (first fit decreasing), at the price that batch-mates meet again more often.
 """
 
 import itertools
@@ -38,7 +39,9 @@ def window_for(samples: int) -> int:
     return min(max(-(-samples // _WINDOWS), _LEAST_WINDOW), _MOST_WINDOW)
 
 
-def fill_rows(sizes: Array, capacity: int, most: int, random: np.random.RandomState) -> Plan:
+def fill_rows(
+    sizes: Array, capacity: int, most: int, random: np.random.RandomState, decreasing: bool
+) -> Plan:
     """Pack the sizes in rows of at most `most`. The plan's order has positions in `sizes`."""
     order = np.empty(len(sizes), np.intp)
     window, slack = window_for(len(sizes)), capacity // _SLACK
@@ -52,8 +55,8 @@ def fill_rows(sizes: Array, capacity: int, most: int, random: np.random.RandomSt
             if left[0] > room or count == most:
                 starts.append(starts[-1] + count)
                 room, count = capacity, 0
-            if not count:
-                choice = -1
+            if decreasing or not count:
+                choice = bisect_right(left, room) - 1
             elif room > 2 * left[-1]:
                 choice = int(next(fractions) * len(left))
             else:
