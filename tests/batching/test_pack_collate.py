@@ -15,7 +15,7 @@ from torchdata_ext import (
 )
 
 
-def language_model(kind="Llama", attention="sdpa"):
+def language_model(kind="Llama", attention="sdpa", **options):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = getattr(transformers, f"{kind}Config")(
@@ -28,6 +28,7 @@ def language_model(kind="Llama", attention="sdpa"):
         initializer_range=0.5,
         bos_token_id=None,
         eos_token_id=None,
+        **options,
     )
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attention
@@ -76,6 +77,12 @@ def test_a_language_model_s_batch():
     assert (batch["labels"].tolist(), batch["use_cache"]) == ([[-100, 5, -100, 5]], False)
 
 
+@pytest.mark.parametrize("fields", [None, "codes", ["codes", "input_ids"]])
+def test_a_language_model_s_positions_are_those_of_its_tokens(fields):
+    batch = PackCollate(fields, length=6)([{"codes": [1, 2, 3], "input_ids": [1, 2]}] * 2)
+    assert batch["position_ids"].tolist() == [[0, 1, 0, 1, 0, 0]]
+
+
 @pytest.mark.parametrize(
     ("options", "samples", "message"),
     [
@@ -90,6 +97,8 @@ def test_a_language_model_s_batch():
         ({}, [{"a": [1], "position_ids": [0]}], "already have a field 'position_ids'"),
         ({}, [{"input_ids": [1, 0], "attention_mask": [1, 0]}], "without padding"),
         ({}, [{"input_ids": [1, 0], "labels": [1]}], "one for each token"),
+        ({"length": 4}, [{"input_ids": [1, 0], "shift_labels": [0]}] * 2, "one for each token"),
+        ({}, [{"input_ids": np.ones((1, n))} for n in (3, 4)], "batch axis of 1"),
         ({"pad_value": -1}, [{"a": np.ones(2, np.uint8)}], "doesn't fit"),
         ({}, [{"audio": np.ones(2), "sample_rate": n} for n in (8, 16)], "mixes the sample rates"),
     ],
@@ -138,6 +147,15 @@ def test_left_padding_and_its_mask():
         PadCollate(side="left")([whisper])
 
 
+@pytest.mark.parametrize("name", ["attention_mask", "labels"])
+def test_tokens_are_not_padded_on_the_left_without_their_other_fields(name):
+    samples = [dict.fromkeys(["input_ids", name], np.ones(n, int)) for n in (1, 2)]
+    with pytest.raises(ValueError, match=f"doesn't name '{name}'"):
+        PadCollate(side={"input_ids": "left"})(samples)
+    for side, row in (("left", [0, 1]), ("right", [1, 0])):
+        assert PadCollate(side={"input_ids": "left", name: side})(samples)[name][0].tolist() == row
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "attention"), [("Llama", "sdpa"), ("Llama", "eager"), ("GPT2", "sdpa")]
@@ -155,6 +173,30 @@ def test_a_packed_row_has_the_loss_and_gradients_of_its_samples_apart(kind, atte
     torch.testing.assert_close(loss, apart)
     found, expected = (torch.autograd.grad(one, list(model.parameters())) for one in (loss, apart))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+KEEP_APART = [
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen3",
+    "Gemma",
+    "Phi",
+    "Olmo",
+    "Falcon",
+    "GPTNeoX",
+    "OPT",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*KEEP_APART, "Bloom", "Mpt", "Mamba", "Roberta"])
+def test_which_models_keep_packed_samples_apart_is_as_documented(kind):
+    model = language_model(kind, None, num_key_value_heads=2)
+    tokens = [torch.randint(2, 40, (n,)) for n in (5, 9)]
+    packed = model(**PackCollate()([{"input_ids": one} for one in tokens])).logits[:, 5:]
+    alone = model(tokens[1][None]).logits
+    assert torch.allclose(packed, alone, atol=1e-3) == (kind in KEEP_APART)
 
 
 @pytest.mark.slow

@@ -48,14 +48,22 @@ class PackCollate:
     A batch with `input_ids` or `inputs_embeds` is instead taken to be the arguments of a language
     model of transformers, so that `model(**batch)` gives the loss of the samples apart. It has no
     lengths, `sample_rate` or `text` of strings. The first of each sample's `labels` becomes -100,
-    or the sample before would be trained to predict it; name labels that are shifted already
-    `shift_labels`. An `attention_mask` is left out and `use_cache=False` is added, since with a
-    mask or a cache those models attend across samples. Models that don't find the samples from
-    `position_ids`, such as recurrent ones, can't take packed rows.
+    or the sample before would be trained to predict it. Labels that are shifted already go in
+    `shift_labels`, which those models use only if `labels` is there too. An `attention_mask` is
+    left out and `use_cache=False` is added, since with a mask or a cache those models attend across
+    samples.
+
+    Not every model finds the samples from `position_ids`, and **one that doesn't gives a wrong loss
+    with no error**, since its samples see each other. In transformers 5.27, Llama, Mistral,
+    Mixtral, Qwen 2 and 3, Gemma, Phi, OLMo, Falcon, GPT-2, GPT-NeoX and OPT keep them apart. BLOOM,
+    MPT, BART, recurrent and hybrid models such as Mamba, RWKV and Jamba, and most encoders, such as
+    RoBERTa, DeBERTa and ModernBERT, don't; give those `PadCollate`. For any other model or release,
+    check in `eval()` mode that a row's last sample gets the logits that it gets alone. A head that
+    gives one result for each row, as for classification, can't take packed rows.
 
     Args:
         fields: The keys to join. By default, every array with at least one axis and every list of
-            numbers, in the samples' order but with `input_ids` first.
+            numbers, in the samples' order. `input_ids` or `inputs_embeds` always comes first.
         length: Pad each joined field to this length, for one fixed shape, or a mapping from field
             to length. A longer row is an error, and is never cut.
         pad_value: One value, or a mapping from field to value, with 0 for the rest. Signed integer
@@ -103,7 +111,9 @@ class PackCollate:
             "cu_seqlens": torch.from_numpy(bounds),
         }
         if is_for_a_model:
-            _ignore_first_labels(batch, joined)
+            _check_labels(joined, joined[first])
+            if "labels" in joined:
+                _ignore_first_labels(batch["labels"], bounds)
             added["use_cache"] = False
         else:
             added |= {f"{name}_lengths": torch.tensor(joined[name].lengths) for name in others}
@@ -126,9 +136,11 @@ class PackCollate:
         names = self._fields
         if names is None:
             names = [name for name, value in sample.items() if _is_sequence(value)]
-            names.sort(key=lambda name: name not in _TOKENS)
         if _has_tokens(sample):
-            names = [name for name in names if name != "attention_mask"]
+            # The model reads `position_ids` as those of its tokens.
+            tokens = [name for name in _TOKENS if name in sample]
+            others = [name for name in names if name not in (*_TOKENS, "attention_mask")]
+            names = tokens + others
         if not names:
             raise ValueError(f"PackCollate has no array to join. Samples have {there}.")
         return names
@@ -176,7 +188,8 @@ def _measured(samples: Sequence[Any], name: Field) -> Ragged:
         if shape[1:] != shapes[0][1:]:
             raise RuntimeError(
                 f"Can't join field {name!r} along its first axis: shapes {shapes[0]} and {shape} "
-                "differ elsewhere. Transpose it, so that time comes first."
+                "differ elsewhere. Transpose it, so that time comes first, or squeeze out a "
+                "batch axis of 1."
             )
     return Ragged(items, 0, [shape[0] for shape in shapes])
 
@@ -211,17 +224,18 @@ def _check_unpadded(samples: Sequence[Any]) -> None:
         )
 
 
-def _ignore_first_labels(batch: dict[Any, Any], joined: Mapping[Any, Ragged]) -> None:
+def _check_labels(joined: Mapping[Any, Ragged], tokens: Ragged) -> None:
+    """Refuse labels that would slip against their tokens from the second sample on."""
+    for name in _LABELS:
+        labels = joined.get(name)
+        if labels is not None and (labels.lengths != tokens.lengths or not _holds_classes(labels)):
+            raise ValueError(
+                f"In a packed row, {name!r} must be signed integers, with one for each token. "
+                "Convert them to int64, and give -100 to tokens that have no label."
+            )
+
+
+def _ignore_first_labels(labels: torch.Tensor, bounds: Array) -> None:
     """Keep a causal model's loss from predicting each sample's first token from its neighbour."""
-    labels = joined.get("labels")
-    tokens = joined.get("input_ids") or joined.get("inputs_embeds")
-    if labels is None or tokens is None:
-        return
-    if labels.lengths != tokens.lengths or not _holds_classes(labels):
-        raise ValueError(
-            "In a packed row, 'labels' must be signed integers, with one for each token. "
-            "Convert them to int64, and give -100 to tokens that have no label."
-        )
-    lengths = np.array(labels.lengths)
-    starts = np.cumsum(lengths) - lengths
-    batch["labels"][0, torch.from_numpy(starts[lengths > 0])] = IGNORED_LABEL
+    starts = bounds[:-1][np.diff(bounds) > 0]
+    labels[0, torch.from_numpy(starts)] = IGNORED_LABEL

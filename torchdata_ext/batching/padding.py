@@ -35,6 +35,9 @@ _CHANNELS_AND_SAMPLES = ((2, 2), (8, 1280), (64, 8192))
 
 _WHISPER_SHAPES = ((80, 3000), (128, 3000))
 
+_BESIDE_TOKENS = ("attention_mask", "token_type_ids", "position_ids", "labels")
+"""These fields often have an item for each of the `input_ids`."""
+
 
 class _Collation(NamedTuple):
     """This is one pass over a batch's samples.
@@ -87,7 +90,9 @@ class PadCollate:
             `input_ids` is then taken to be a model's arguments, and also leaves out `sample_rate`,
             `bucket` and a `text` of strings.
         side: Where the padding goes, "right" or "left", or a mapping from field to that. Masks
-            follow it. A decoder-only model generates from prompts that are padded on the left.
+            follow it. A decoder-only model generates from prompts that are padded on the left. A
+            mapping that puts `input_ids` on the left must also name the samples' own
+            `attention_mask`, `token_type_ids`, `position_ids` and `labels`, if they are padded.
     """
 
     _varying_axis: int | None = None
@@ -213,6 +218,7 @@ class PadCollate:
     def _collate_mapping(self, values: Sequence[Any], job: _Collation) -> Any:
         values = checked_utterances(values)
         first = values[0]
+        self._check_sides(first)
         batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
             column = [value[key] for value in values]
@@ -232,6 +238,17 @@ class PadCollate:
                 add_field(batch, first, self._masks[key], mask, "the mask")
                 job.masked.add(key)
         return batch
+
+    def _check_sides(self, sample: Mapping[Any, Any]) -> None:
+        """Refuse to move tokens to the right while fields that go with them stay by default."""
+        if not isinstance(self._side, Mapping) or self._side.get("input_ids") != "left":
+            return
+        for name in _BESIDE_TOKENS:
+            if name in sample and name not in self._side and self._pads(sample[name], name):
+                raise ValueError(
+                    f"side pads 'input_ids' on the left, but doesn't name {name!r}. Give that "
+                    "'left' too if it has an item for each token, or else 'right'."
+                )
 
     def _measure(self, values: Sequence[Any], name: Field | None) -> Ragged:
         """Find the axis on which to pad a field, and check that no other varies."""
