@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils import data
 
+from tests.batching.test_pack_collate import language_model
 from torchdata_ext import BucketBatchSampler, DataLoader, Mix, PackCollate, PadCollate
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,7 @@ class Recorder(torch.nn.Linear):
         return {"loss": self.bias.sum() * 0}
 
 
-def trainer_for(folder, loader, trainer=(), **options):
+def trainer_for(folder, loader, trainer=(), model=None, **options):
     transformers = pytest.importorskip("transformers")
     from torchdata_ext.integrations import LoaderTrainer
 
@@ -33,7 +34,7 @@ def trainer_for(folder, loader, trainer=(), **options):
         **options,
     }
     return LoaderTrainer(
-        Recorder(),
+        model or Recorder(),
         transformers.TrainingArguments(folder, **options),
         train_loader=loader,
         **dict(trainer),
@@ -94,6 +95,82 @@ def test_an_eval_loader_serves_evaluation_during_training(tmp_path):
     assert trainer.model.seen == [[0, 1, 2, 3], [0, 1, 2], [3]] * 2
     with pytest.raises(ValueError, match="not both"):
         trainer_for(tmp_path, loader, {"eval_loader": evaluated, "eval_dataset": samples()})
+
+
+def test_an_eval_loader_that_could_give_wrong_results_is_refused_before_training(tmp_path):
+    loader, skipping = DataLoader(samples()), DataLoader(samples(), on_error="skip")
+    for other in (data.DataLoader(samples()), {"dev": loader}):
+        with pytest.raises(TypeError, match="one torchdata_ext DataLoader"):
+            trainer_for(tmp_path, loader, {"eval_loader": other})
+    with pytest.raises(ValueError, match="no longer line up"):
+        trainer_for(tmp_path, loader, {"eval_loader": skipping})
+    with pytest.raises(ValueError, match="no longer line up"):
+        trainer_for(tmp_path, loader).predict(skipping)
+
+
+def test_predictions_on_a_part_of_the_dataset_are_in_its_order(tmp_path):
+    class Echo(Recorder):
+        def forward(self, input_ids):
+            return {"logits": input_ids[:, 0]}
+
+    part = BucketBatchSampler([1] * 12, batch_size=5, drop_last=True)
+    loader = DataLoader(samples(), batch_sampler=part, collate_fn=PadCollate(lengths=False))
+    found = trainer_for(tmp_path, loader, model=Echo()).predict(loader).predictions.tolist()
+    assert len(found) == 10 and found == sorted(found)
+
+
+def texts_and_their_loss(model):
+    """Return samples, of which one has no labels, and the mean loss over all labels."""
+    tokens = [torch.randint(40, (n,)) for n in (20, 2, 3, 2, 1, 4, 2, 17, 3, 9, 2, 5)]
+    texts = [{"input_ids": one, "labels": one} for one in tokens]
+    texts.append({"input_ids": tokens[0], "labels": torch.full((20,), -100)})
+    count = sum(len(one) - 1 for one in tokens)
+    losses = [model(one[None], labels=one[None], num_items_in_batch=count).loss for one in tokens]
+    return texts, sum(losses)
+
+
+def packed_loader(texts):
+    lengths = [len(text["input_ids"]) for text in texts]
+    rows = BucketBatchSampler(lengths, max_batch_length=20, pack=True)
+    return DataLoader(texts, batch_sampler=rows, collate_fn=PackCollate(length=20))
+
+
+def test_the_loss_of_packed_rows_is_the_mean_over_all_labels(tmp_path):
+    model = language_model()
+    texts, loss = texts_and_their_loss(model)
+    loader = packed_loader(texts)
+    trainer = trainer_for(tmp_path, loader, {"eval_loader": loader}, model)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert trainer.predict().metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_accumulated_packed_rows_give_the_step_of_their_samples_apart(tmp_path):
+    model = language_model()
+    texts, loss = texts_and_their_loss(model)
+    weights = list(model.parameters())
+    gradients = torch.autograd.grad(loss, weights)
+    expected = [weight - gradient for weight, gradient in zip(weights, gradients, strict=True)]
+    loader = packed_loader(texts)
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
+    trainer_for(
+        tmp_path, loader, model=model, gradient_accumulation_steps=len(loader), **options
+    ).train()
+    torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_training_on_packed_rows_resumes_exactly_between_evaluations(tmp_path):
+    texts = texts_and_their_loss(language_model())[0][:-1]
+    options = {"max_steps": 9, "save_strategy": "steps", "save_steps": 5}
+    options |= {"eval_strategy": "steps", "eval_steps": 2}
+    models = []
+    for checkpoint in (None, str(tmp_path / "checkpoint-5")):
+        loader = packed_loader(texts)
+        trainer = trainer_for(
+            tmp_path, loader, {"eval_loader": loader}, language_model(), **options
+        )
+        trainer.train(checkpoint)
+        models.append(trainer.model.state_dict())
+    torch.testing.assert_close(*models, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{"max_steps": 6}, {"num_train_epochs": 1}])

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from torch.utils import data
 from transformers import EvalPrediction
 
@@ -26,10 +26,26 @@ from torchdata_ext.loader.order.samplers import is_sharded_by_rank, sampler_chai
 from torchdata_ext.system.ranks import replica_and_count
 
 
+def check_eval_loader(loader: Any) -> None:
+    if not isinstance(loader, DataLoader):
+        kind = type(loader)
+        raise TypeError(
+            "eval_loader must be one torchdata_ext DataLoader, not a "
+            f"{kind.__module__}.{kind.__name__}."
+        )
+    if config_of(loader).on_error == "skip":
+        raise ValueError(
+            "A loader with on_error='skip' can't be evaluated on, since its predictions would no "
+            "longer line up with the dataset. Give it on_error='retry', and leave bad samples out "
+            "of its dataset."
+        )
+
+
 class Evaluation:
     """This shares out a loader's batches and gathers the results, with each sample once."""
 
     def __init__(self, accelerator: Any, loader: DataLoader[Any], gathers_objects: bool) -> None:
+        check_eval_loader(loader)
         self._accelerator = accelerator
         self._gathers_objects = gathers_objects
         self.loader = loader
@@ -40,6 +56,8 @@ class Evaluation:
         self._own_batches: list[Any] = []
         self._steps = 0
         self._loss_samples: int | None = None
+        self._row_losses: list[tuple[float, int]] = []
+        """The mean loss and the number of labels of each packed row that this rank has had."""
         plain = copy.copy(loader)
         plain.collate_fn = without_fixed_shapes(loader.collate_fn)
         if self._sampler is None:
@@ -55,7 +73,7 @@ class Evaluation:
 
     def restarted(self) -> Any:
         """Return the prepared loader at epoch 0, so that every evaluation has the same batches."""
-        self._steps = 0
+        self._steps, self._row_losses = 0, []
         self.prepared.set_epoch(0)
         if self._sampler is not None:
             self.prepared.base_dataloader.set_epoch(0)
@@ -76,6 +94,26 @@ class Evaluation:
         self._steps += 1
         self._loss_samples = samples
 
+    def note_row(self, loss: float, labels: int) -> None:
+        """Note the mean loss of the latest step's packed row, which has so many labels."""
+        self._row_losses.append((loss, 0 if self._is_at_filler() else labels))
+
+    def loss_for_each_label(self) -> float | None:
+        """Return the mean loss over the labels of all ranks' packed rows, if there were any."""
+        if not self._row_losses:
+            return None
+        # A row without labels has a loss of NaN.
+        rows = [(loss, labels) for loss, labels in gather_object(self._row_losses) if labels]
+        if not rows:
+            return None
+        return sum(loss * labels for loss, labels in rows) / sum(labels for _, labels in rows)
+
+    def _is_at_filler(self) -> bool:
+        """Whether the latest step's batch was a repeat, since this rank had none left."""
+        if self._sampler is None:
+            return False
+        return (self._steps - 1) * self._shares + self._share >= len(self._batches)
+
     def gather(self, values: Any) -> Any:
         """Return the latest step's values from all ranks."""
         if self._loss_samples is not None:  # The Trainer has repeated it for its own batch size.
@@ -91,8 +129,8 @@ class Evaluation:
         accelerator = self._accelerator
         if not isinstance(tensor, torch.Tensor) or not tensor.ndim:
             return tensor
-        is_filler = (self._steps - 1) * self._shares + self._share >= len(self._batches)
-        own = torch.tensor([[self._share, 0 if is_filler else len(tensor)]], device=tensor.device)
+        own_rows = 0 if self._is_at_filler() else len(tensor)
+        own = torch.tensor([[self._share, own_rows]], device=tensor.device)
         padded = accelerator.gather(accelerator.pad_across_processes(tensor))
         parts = padded.chunk(accelerator.num_processes)
         shares = {}
@@ -110,13 +148,11 @@ class Evaluation:
         return score
 
     def in_dataset_order(self, results: Any) -> Any:
-        """Return the results in the dataset's order, if our sampler gave each sample once."""
+        """Return the results in the dataset's order, if the loader has one of our samplers."""
         if not isinstance(self._sampler, PlannedSampler):
             return results
         order = np.fromiter(itertools.chain.from_iterable(self._batches), np.int64)
-        rows = np.argsort(order)
-        if not np.array_equal(order[rows], np.arange(len(order))):
-            return results
+        rows = np.argsort(order, kind="stable")
 
         def reordered(values: Any) -> Any:
             has_rows = isinstance(values, np.ndarray) and values.shape[:1] == rows.shape

@@ -15,9 +15,10 @@ from transformers import Seq2SeqTrainer, Trainer, trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from torchdata_ext.batching import plans
+from torchdata_ext.batching.fields import IGNORED_LABEL
 from torchdata_ext.batching.padding import without_fixed_shapes
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
-from torchdata_ext.integrations._evaluation import Evaluation
+from torchdata_ext.integrations._evaluation import Evaluation, check_eval_loader
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import mean_batch_size
@@ -63,11 +64,13 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             collate function.
         eval_loader: The loader for `evaluate()` and `predict()`, in place of an `eval_dataset`. The
             ranks take turns at its batches, so each sample counts once, and results are the same on
-            any number of ranks. The loss weighs each batch by its samples. With our samplers,
-            predictions come in the dataset's order, also for `compute_metrics`; packed rows stay
-            rows. An iterable dataset is shared out by Accelerate, and so is torch's batching under
-            `split_batches`, `dispatch_batches` or `eval_use_gather_object`. Its repeats in the last
-            step still count in that step's loss.
+            any number of ranks. The loss weighs each batch by its samples, but for packed rows with
+            a label for each token it is the mean over all labels. With our samplers, predictions
+            come in the dataset's order, also for `compute_metrics`, unless `batch_eval_metrics` or
+            `eval_do_concat_batches=False` keeps them in batches; packed rows stay rows. It can't
+            have `on_error="skip"`. An iterable dataset is shared out by Accelerate, and so is
+            torch's batching under `split_batches`, `dispatch_batches` or `eval_use_gather_object`.
+            Its repeats in the last step still count in that step's loss.
     """
 
     gather_function: Any
@@ -92,6 +95,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         given = positional | kwargs
         datasets = {"train_dataset": train_loader.dataset}
         if eval_loader is not None:
+            check_eval_loader(eval_loader)
             if given.get("eval_dataset") is not None:
                 raise ValueError("Give LoaderTrainer an eval_loader or an eval_dataset, not both.")
             datasets["eval_dataset"] = eval_loader.dataset
@@ -256,6 +260,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *args, **kwargs)
         with self._gathering_by(evaluation):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
+        loss = evaluation.loss_for_each_label()
+        if loss is not None:
+            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = loss
         predictions, labels = evaluation.in_dataset_order((output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels)
 
@@ -277,10 +284,12 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             self.args.average_tokens_across_devices = averages
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        samples = _samples_in(inputs)
+        samples, row_labels = _samples_in(inputs), _labels_in_row(inputs)
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and self._is_evaluating:
             self._evaluation.note_step(None if loss is None else samples)
+            if loss is not None and row_labels is not None:
+                self._evaluation.note_row(float(loss), row_labels)
         return loss, logits, labels
 
 
@@ -288,3 +297,13 @@ def _samples_in(batch: Any) -> int | None:
     if isinstance(batch, Mapping) and "cu_seqlens" in batch:  # One row has them all.
         return len(batch["cu_seqlens"]) - 1
     return find_batch_size(batch)
+
+
+def _labels_in_row(batch: Any) -> int | None:
+    """Count the labels that a packed row's loss is the mean over, if each token has one."""
+    if not (isinstance(batch, Mapping) and "cu_seqlens" in batch and "position_ids" in batch):
+        return None
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.shape[:2] != batch["position_ids"].shape:
+        return None
+    return int((labels != IGNORED_LABEL).sum())
