@@ -380,6 +380,37 @@ def generation():
     assert trainer.train().global_step == 2
 
 
+def rows(*runs):
+    """Train on packed rows. A run is its name, its batches for an update, and any checkpoint."""
+    from transformers import TrainingArguments
+
+    from torchdata_ext import PackCollate
+    from torchdata_ext.integrations import LoaderTrainer
+
+    class Model(torch.nn.Linear):
+        def forward(self, input_ids, cu_seqlens, position_ids, use_cache):
+            log(name, indices=input_ids[0, cu_seqlens[:-1]].tolist())
+            return {"loss": super().forward(torch.ones(1)).sum()}
+
+    samples = [{"input_ids": [k, k]} for k in range(42)]  # 21 rows, of which two ranks split one.
+    options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    for run in runs:
+        name, accumulated, checkpoint = run.split(":")
+        batches = BucketBatchSampler([2] * 42, max_batch_length=4, pack=True)
+        loader = DataLoader(samples, batch_sampler=batches, collate_fn=PackCollate())
+        arguments = TrainingArguments(
+            name,
+            num_train_epochs=2,
+            save_steps=1,
+            gradient_accumulation_steps=int(accumulated),
+            **options,
+        )
+        try:
+            LoaderTrainer(Model(1, 1), arguments, train_loader=loader).train(checkpoint or None)
+        except ValueError as error:
+            log(name, error=str(error))
+
+
 def remove_the_trainers_hook():
     """Make the Trainer call Accelerate's function by its name in `transformers.trainer`, as 5.17
     does.

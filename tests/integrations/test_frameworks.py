@@ -156,6 +156,20 @@ def test_the_trainer_weighs_each_evaluated_sample_once_and_predicts_in_the_datas
         assert run["loss"] == pytest.approx((COUNT - 1) / 2, abs=1e-3)
 
 
+def test_the_trainer_resumes_on_other_ranks_with_every_sample_or_refuses(tmp_path):
+    launch(tmp_path, 2, "rows", "two:1:")
+    resumed = [f"one-{step}:2:two/checkpoint-{step}" for step in (4, 11, 15)]
+    launch(tmp_path, 1, "rows", *resumed, "one:2:", "fewer:1:two/checkpoint-4", "plain:1:")
+    launch(tmp_path, 2, "rows", "two-4:1:one/checkpoint-4", "more:1:plain/checkpoint-12")
+    cases = [("two", step, f"one-{step}") for step in (4, 11, 15)] + [("one", 8, "two-4")]
+    for first, batches, second in cases:
+        shares = [share[:batches] for share in logs(tmp_path, first)] + logs(tmp_path, second)
+        seen = [index for share in shares for row in share for index in row["indices"]]
+        assert sorted(seen) == sorted([*range(42)] * 2), second
+    for run in ("fewer", "more"):
+        assert all("Keep ranks ×" in share[0]["error"] for share in logs(tmp_path, run))
+
+
 def test_generation_and_packed_rows_are_evaluated_alike_on_one_rank_and_on_two(tmp_path):
     losses = []
     for ranks in (1, 2):

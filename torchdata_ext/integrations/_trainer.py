@@ -5,23 +5,26 @@ That builds stock loaders, and resumes by counting steps.
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils import data
-from transformers import Seq2SeqTrainer, Trainer, trainer
+from transformers import Seq2SeqTrainer, Trainer, TrainerState, trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from torchdata_ext.batching import plans
 from torchdata_ext.batching.fields import IGNORED_LABEL
 from torchdata_ext.batching.padding import without_fixed_shapes
+from torchdata_ext.core.display import counted
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation, check_eval_loader
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import config_of, history_of
-from torchdata_ext.loader.order.samplers import mean_batch_size
+from torchdata_ext.loader.order.samplers import mean_batch_size, sampler_chain, share_of
+from torchdata_ext.loader.resume.stored import LoaderState
 
 _STATE_FILE = "loader_state_{rank}.pth"
 _TRAINERS_ARGUMENTS = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
@@ -58,6 +61,10 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     Given `Seq2SeqTrainingArguments(predict_with_generate=True)`, it is a `Seq2SeqTrainer` too, and
     generates in evaluation. To combine it with another trainer, list it first:
     `class Mine(LoaderTrainer, OtherTrainer)`.
+
+    The Trainer finds its place from its count of updates. So to resume on another number of ranks,
+    change `gradient_accumulation_steps` to keep their product the same. Otherwise the checkpoint is
+    refused.
 
     Args:
         train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its
@@ -117,14 +124,49 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         self._evaluation: Evaluation | None = None
         self._is_evaluating = False
         self._saved_state: dict[str, Any] | None = None
+        self._checkpoint: str | None = None
+        self._has_other_ranks = False
 
     def get_train_dataloader(self) -> Any:
         self._prepared = prepare_loader(self.accelerator, self.train_loader)
         self._epochs = _Epochs(self._prepared)
+        self._has_other_ranks = False
         if self._saved_state is not None:
+            self._check_ranks(self._saved_state)
             self._prepared.load_state_dict(self._saved_state)
             self._epochs.resume_at(self._prepared.iteration)
         return self._prepared
+
+    def _check_ranks(self, saved: dict[str, Any]) -> None:
+        """Refuse a number of ranks on which the Trainer would cut short or leave out epochs."""
+        loader = self._prepared.base_dataloader
+        share = history_of(loader).checkpointer.share
+        share = share or share_of(sampler_chain(config_of(loader).index_sampler))
+        before = LoaderState.decode(saved, self.args.process_index).ranks
+        if before == share.ranks or not trainer.has_length(self._prepared):
+            return
+        self._has_other_ranks = True
+        state = TrainerState.load_from_json(f"{self._checkpoint}/{trainer.TRAINER_STATE_NAME}")
+        reached = math.ceil(state.epoch) if saved.get("_iterator_finished") else state.epoch
+        updates = max(1, math.ceil(len(self._prepared) / self.args.gradient_accumulation_steps))
+        epochs, done = divmod(state.global_step, updates)
+        # An epoch's last update may have fewer batches, so the others are a little more of it.
+        if not done / updates - 1e-9 <= reached - epochs <= done / max(updates - 1, 1) + 1e-9:
+            raise ValueError(
+                f"{self._checkpoint} is from {counted(before, 'rank')}, after {reached:.2f} "
+                f"epochs. On {share.ranks}, the Trainer would take its updates for "
+                f"{state.global_step / updates:.2f} epochs, and leave out or repeat samples. Keep "
+                "ranks × gradient_accumulation_steps as it was, or pass ignore_data_skip=True to "
+                "go on from the start of an epoch."
+            )
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_other_ranks and kwargs["epoch"] == kwargs["epochs_trained"]:
+            # Batches were split to even out the earlier ranks, so this epoch may have a few more
+            # than `len()`. They fit in its last update.
+            updates = kwargs["num_update_steps_per_epoch"]
+            kwargs["steps_in_epoch"] = updates * self.args.gradient_accumulation_steps
+        return super()._run_epoch(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._saved_state is not None:
@@ -165,7 +207,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return None
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._saved_state = self._read_state(kwargs.get("resume_from_checkpoint"))
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
+        self._saved_state = self._read_state(self._checkpoint)
         if hasattr(Trainer, "get_resumed_dataloader"):
             return super()._inner_training_loop(*args, **kwargs)
         # Older releases have no such hook. They call this function, which would go back to torch's
