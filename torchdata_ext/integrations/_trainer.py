@@ -5,22 +5,26 @@ That builds stock loaders, and resumes by counting steps.
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils import data
-from transformers import Seq2SeqTrainer, Trainer, trainer
+from transformers import Seq2SeqTrainer, Trainer, TrainerState, trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from torchdata_ext.batching import plans
+from torchdata_ext.batching.fields import IGNORED_LABEL
 from torchdata_ext.batching.padding import without_fixed_shapes
+from torchdata_ext.core.display import counted
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
-from torchdata_ext.integrations._evaluation import Evaluation
+from torchdata_ext.integrations._evaluation import Evaluation, check_eval_loader
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import config_of, history_of
-from torchdata_ext.loader.order.samplers import mean_batch_size
+from torchdata_ext.loader.order.samplers import mean_batch_size, sampler_chain, share_of
+from torchdata_ext.loader.resume.stored import LoaderState
 
 _STATE_FILE = "loader_state_{rank}.pth"
 _TRAINERS_ARGUMENTS = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
@@ -58,16 +62,22 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     generates in evaluation. To combine it with another trainer, list it first:
     `class Mine(LoaderTrainer, OtherTrainer)`.
 
+    The Trainer finds its place from its count of updates. So to resume on another number of ranks,
+    change `gradient_accumulation_steps` to keep their product the same. Otherwise the checkpoint is
+    refused.
+
     Args:
         train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its
             collate function.
         eval_loader: The loader for `evaluate()` and `predict()`, in place of an `eval_dataset`. The
             ranks take turns at its batches, so each sample counts once, and results are the same on
-            any number of ranks. The loss weighs each batch by its samples. With our samplers,
-            predictions come in the dataset's order, also for `compute_metrics`; packed rows stay
-            rows. An iterable dataset is shared out by Accelerate, and so is torch's batching under
-            `split_batches`, `dispatch_batches` or `eval_use_gather_object`. Its repeats in the last
-            step still count in that step's loss.
+            any number of ranks. The loss weighs each batch by its samples, but for packed rows with
+            a label for each token it is the mean over all labels. With our samplers, predictions
+            come in the dataset's order, also for `compute_metrics`, unless `batch_eval_metrics` or
+            `eval_do_concat_batches=False` keeps them in batches; packed rows stay rows. It can't
+            have `on_error="skip"`. An iterable dataset is shared out by Accelerate, and so is
+            torch's batching under `split_batches`, `dispatch_batches` or `eval_use_gather_object`.
+            Its repeats in the last step still count in that step's loss.
     """
 
     gather_function: Any
@@ -92,6 +102,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         given = positional | kwargs
         datasets = {"train_dataset": train_loader.dataset}
         if eval_loader is not None:
+            check_eval_loader(eval_loader)
             if given.get("eval_dataset") is not None:
                 raise ValueError("Give LoaderTrainer an eval_loader or an eval_dataset, not both.")
             datasets["eval_dataset"] = eval_loader.dataset
@@ -113,14 +124,49 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         self._evaluation: Evaluation | None = None
         self._is_evaluating = False
         self._saved_state: dict[str, Any] | None = None
+        self._checkpoint: str | None = None
+        self._has_other_ranks = False
 
     def get_train_dataloader(self) -> Any:
         self._prepared = prepare_loader(self.accelerator, self.train_loader)
         self._epochs = _Epochs(self._prepared)
+        self._has_other_ranks = False
         if self._saved_state is not None:
+            self._check_ranks(self._saved_state)
             self._prepared.load_state_dict(self._saved_state)
             self._epochs.resume_at(self._prepared.iteration)
         return self._prepared
+
+    def _check_ranks(self, saved: dict[str, Any]) -> None:
+        """Refuse a number of ranks on which the Trainer would cut short or leave out epochs."""
+        loader = self._prepared.base_dataloader
+        share = history_of(loader).checkpointer.share
+        share = share or share_of(sampler_chain(config_of(loader).index_sampler))
+        before = LoaderState.decode(saved, self.args.process_index).ranks
+        if before == share.ranks or not trainer.has_length(self._prepared):
+            return
+        self._has_other_ranks = True
+        state = TrainerState.load_from_json(f"{self._checkpoint}/{trainer.TRAINER_STATE_NAME}")
+        reached = math.ceil(state.epoch) if saved.get("_iterator_finished") else state.epoch
+        updates = max(1, math.ceil(len(self._prepared) / self.args.gradient_accumulation_steps))
+        epochs, done = divmod(state.global_step, updates)
+        # An epoch's last update may have fewer batches, so the others are a little more of it.
+        if not done / updates - 1e-9 <= reached - epochs <= done / max(updates - 1, 1) + 1e-9:
+            raise ValueError(
+                f"{self._checkpoint} is from {counted(before, 'rank')}, after {reached:.2f} "
+                f"epochs. On {share.ranks}, the Trainer would take its updates for "
+                f"{state.global_step / updates:.2f} epochs, and leave out or repeat samples. Keep "
+                "ranks × gradient_accumulation_steps as it was, or pass ignore_data_skip=True to "
+                "go on from the start of an epoch."
+            )
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_other_ranks and kwargs["epoch"] == kwargs["epochs_trained"]:
+            # Batches were split to even out the earlier ranks, so this epoch may have a few more
+            # than `len()`. They fit in its last update.
+            updates = kwargs["num_update_steps_per_epoch"]
+            kwargs["steps_in_epoch"] = updates * self.args.gradient_accumulation_steps
+        return super()._run_epoch(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._saved_state is not None:
@@ -161,7 +207,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return None
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._saved_state = self._read_state(kwargs.get("resume_from_checkpoint"))
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
+        self._saved_state = self._read_state(self._checkpoint)
         if hasattr(Trainer, "get_resumed_dataloader"):
             return super()._inner_training_loop(*args, **kwargs)
         # Older releases have no such hook. They call this function, which would go back to torch's
@@ -256,6 +303,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *args, **kwargs)
         with self._gathering_by(evaluation):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
+        loss = evaluation.loss_for_each_label()
+        if loss is not None:
+            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = loss
         predictions, labels = evaluation.in_dataset_order((output.predictions, output.label_ids))
         return output._replace(predictions=predictions, label_ids=labels)
 
@@ -277,10 +327,12 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             self.args.average_tokens_across_devices = averages
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        samples = _samples_in(inputs)
+        samples, row_labels = _samples_in(inputs), _labels_in_row(inputs)
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and self._is_evaluating:
             self._evaluation.note_step(None if loss is None else samples)
+            if loss is not None and row_labels is not None:
+                self._evaluation.note_row(float(loss), row_labels)
         return loss, logits, labels
 
 
@@ -288,3 +340,13 @@ def _samples_in(batch: Any) -> int | None:
     if isinstance(batch, Mapping) and "cu_seqlens" in batch:  # One row has them all.
         return len(batch["cu_seqlens"]) - 1
     return find_batch_size(batch)
+
+
+def _labels_in_row(batch: Any) -> int | None:
+    """Count the labels that a packed row's loss is the mean over, if each token has one."""
+    if not (isinstance(batch, Mapping) and "cu_seqlens" in batch and "position_ids" in batch):
+        return None
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.shape[:2] != batch["position_ids"].shape:
+        return None
+    return int((labels != IGNORED_LABEL).sum())
