@@ -129,6 +129,7 @@ def test_encoded_images_are_decoded(tmp_path):
         plot([b"text"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value",
     [
@@ -160,7 +161,7 @@ def test_a_sample_shows_its_image_beside_its_label():
     assert image.get_position().x1 < label.get_position().x0
 
 
-@pytest.mark.parametrize("count", [1, 3, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 12))])
 @pytest.mark.parametrize(
     "make",
     [
@@ -171,6 +172,7 @@ def test_a_sample_shows_its_image_beside_its_label():
         lambda k: (np.full((1, 9, 9), k / 2), np.full((1, 9, 9), k / 3)),
         lambda k: {"image": encoded(PHOTO + k), "y": k},
         lambda k: PHOTO + k,
+        lambda k: (*[np.ones(2)] * 9, PHOTO + k),
     ],
 )
 def test_a_batch_and_a_sample_are_drawn_as_in_their_dataset(make, count):
@@ -189,6 +191,24 @@ def test_a_patch_and_its_label_are_cut_alike(depth):
     assert "raw[0, " in title(panels[0]) and len(panels) == (2 if depth == 3 else 6)
     for raw, beside in zip(panels[::2], panels[1::2], strict=True):
         np.testing.assert_array_equal(pixels(raw) * 2, pixels(beside))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [PHOTO, PHOTO[..., 0]],
+        [torch.ones(4, 5, dtype=torch.float64), *torch.ones(9, 4, 5)],
+        np.array([PHOTO[:5], PHOTO], object),
+        ({"x": PHOTO}, {"x": PHOTO}),
+        ((PHOTO, 1), (PHOTO, 2)),
+        {0: PHOTO, 1: PHOTO[:5]},
+    ],
+)
+def test_other_containers_of_samples_are_datasets(samples):
+    figure = plot(samples).figure
+    captions = [title(axes) for axes in figure.axes if axes.images]
+    assert captions[0].startswith("0") and captions[-1].startswith(str(len(samples) - 1))
+    assert title(plot(samples, indices=[1]).figure.axes[0]).startswith("1")
 
 
 def test_indices_make_it_a_batch():

@@ -12,6 +12,7 @@ from torchdata_ext.compose.tree import map_leaves, named_leaves
 FEW = 8
 """The most channels, or steps of a window. A longer axis is one of space or time."""
 _MAX_SAMPLES = 16
+_MAX_FIELDS = 64  # Of a list, only so many are looked at.
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 Numbered = tuple[int | None, Any]
@@ -49,24 +50,49 @@ def _chosen(count: int, indices: Sequence[int] | None) -> Sequence[int]:
 
 
 def _is_sample_or_batch(subject: Any) -> bool:
-    if isinstance(subject, (Mapping, tuple, bytes, *_ARRAYS)):
+    if isinstance(subject, np.ndarray):
+        return subject.dtype != object
+    if isinstance(subject, Mapping):
+        # Under the keys 0, 1 and so on, it is a dataset to torch's loader too.
+        return not all(isinstance(key, int) and 0 <= key < len(subject) for key in subject)
+    if isinstance(subject, bytes | torch.Tensor) or _is_image(subject):
         return True
-    if type(subject).__module__.startswith("PIL."):
-        return True
-    if not isinstance(subject, list):
-        return dataclasses.is_dataclass(subject) and not hasattr(subject, "__getitem__")
-    # torch collates a tuple into a list. The samples in a list are alike, and its fields seldom.
-    fields = subject[: FEW + 1]
+    if isinstance(subject, tuple):
+        are_samples = all(isinstance(one, Mapping | tuple) for one in subject)
+        return hasattr(subject, "_fields") or not (are_samples and _are_alike(subject))
+    if isinstance(subject, list):
+        return _are_fields(subject)
+    return dataclasses.is_dataclass(subject) and not hasattr(subject, "__getitem__")
+
+
+def _are_fields(fields: list[Any]) -> bool:
+    """Tell whether a list has the fields of one sample or batch, rather than samples.
+
+    torch collates a tuple into a list of tensors. Samples are alike, and fields seldom.
+    """
+    if all(isinstance(one, np.ndarray) for one in fields[:_MAX_FIELDS]):
+        return False
+    if len(fields) > FEW:  # Among so many, another dtype is too weak a sign.
+        return len({getattr(one, "ndim", None) for one in fields[:_MAX_FIELDS]}) > 1
     if len({_form(field) for field in fields}) > 1:
         return True
     are_batches = all(isinstance(field, torch.Tensor) and field.ndim > 3 for field in fields)
     return are_batches and len(fields) == 2 and len(fields[0]) == len(fields[1])
 
 
+def _are_alike(nodes: tuple[Any, ...]) -> bool:
+    """Tell whether all have the same keys, or the same number of fields."""
+    return len({frozenset(one) if isinstance(one, Mapping) else len(one) for one in nodes}) < 2
+
+
+def _is_image(value: Any) -> bool:
+    return type(value).__module__.startswith("PIL.")
+
+
 def _form(value: Any) -> Any:
     if isinstance(value, _ARRAYS):
         return value.ndim, value.dtype
-    if type(value).__module__.startswith("PIL."):  # Each format has a class of its own.
+    if _is_image(value):  # Each format has a class of its own.
         return "image"
     return type(value)
 
