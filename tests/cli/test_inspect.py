@@ -150,6 +150,8 @@ def test_repeated_groups_are_listed_once(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "data/*/b (first of 70)" in text and "data/*/cam[0-9]*/rgb (first of 210)" in text
     assert "demo_1" not in text and "\n  z " in text
+    names = {one["name"] for one in inspected(capsys, path)[0]["datasets"]}
+    assert {"data/demo_1/b", "data/demo_1/cam2/rgb", "z"} <= names
 
 
 @pytest.mark.slow

@@ -44,14 +44,16 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
         source = line.family.paths[0] if line.family else ""
         used = [posixpath.normpath(posixpath.join(source, key.name)) for key in line.keys]
         folded: list[Family] = []
-        shapes = dict(itertools.islice(_shapes(file, "", [file.id], folded), _LISTED))
-        is_cut = len(shapes) == _LISTED
+        in_table = dict(itertools.islice(_shapes(file, "", [file.id], folded), _LISTED))
+        # Programs get each member of a family too.
+        shapes = dict(itertools.islice(_shapes(file, "", [file.id], None), _LISTED))
+        is_cut = len(in_table) == _LISTED
         for name in used[:_LISTED]:
             if isinstance(file[name], h5py.Dataset):
-                shapes[name] = file[name].shape
+                in_table[name] = file[name].shape
     datasets = [
         _dataset(path, name, shape, advice if name in slow else None)
-        for name, shape in shapes.items()
+        for name, shape in (shapes | in_table).items()
     ]
     found = {
         "kind": "hdf5",
@@ -75,7 +77,7 @@ def describe(files: list[str], given: Any) -> tuple[dict[str, Any], Summary]:
         title += f", in the layout of {contents.writer}"
     if is_cut:
         title += f" (its first {_LISTED} datasets)"
-    rows = _table_rows(datasets, set(used), folded)
+    rows = _table_rows([one for one in datasets if one["name"] in in_table], set(used), folded)
     return found, Summary(title, _HEADER, rows, f"Kernels: {extension.describe()}.")
 
 
@@ -123,18 +125,19 @@ def explanation(found: dict[str, Any]) -> list[str]:
 
 
 def _shapes(
-    group: h5py.Group, prefix: str, above: list[Any], folded: list[Family]
+    group: h5py.Group, prefix: str, above: list[Any], folded: list[Family] | None
 ) -> Iterator[tuple[str, tuple[int, ...] | None]]:
     """Yield the name and shape of each dataset and broken link, but not PyTables' indexes.
 
-    Of a family only the first member is listed, and the family is added to `folded`.
+    With `folded`, only a family's first member is listed, and the family is added to that list.
     """
     names = names_in(group)
-    family = family_in(prefix, group, names)
     repeats = set()
-    if family is not None and len(family.paths) >= _FOLDED:
-        folded.append(family)
-        repeats = set(family.paths[1:])
+    if folded is not None:
+        family = family_in(prefix, group, names)
+        if family is not None and len(family.paths) >= _FOLDED:
+            folded.append(family)
+            repeats = set(family.paths[1:])
     for name in names:
         if prefix + name in repeats:
             continue
