@@ -43,6 +43,8 @@ def repacked(capsys, folder):
         (GZIP, {"x": FRAMES, "depth": (60, 90, 90)}, (1, 3, 90, 90)),
         ({**GZIP, "maxshape": (None, 40)}, {"x": ROWS}, (6553, 40)),
         (GZIP, {"-a,[b]=c": FRAMES}, (1, 3, 90, 90)),
+        (GZIP, {"a\n\x1b[31m": ROWS}, None),
+        ({**GZIP, "fletcher32": True}, {"x": ROWS}, (102, 40)),
         ({**GZIP, "compression": "lzf"}, {"x": ROWS}, None),
         (GZIP, {f"data/demo_{k}/x": (20, 3, 60, 60) for k in range(3)}, (1, 3, 60, 60)),
         ({"chunks": (30, 3, 45, 45), **hdf5plugin.Blosc()}, {"x": FRAMES}, (1, 3, 90, 90)),

@@ -1,5 +1,6 @@
 """`repack` changes chunks and nothing else, and its output is whole or absent."""
 
+import ctypes
 import os
 import shutil
 
@@ -238,6 +239,124 @@ def test_a_reference_to_what_was_deleted_becomes_null(tmp_path, capsys):
         assert not file.attrs["to"] and "1 reference to" in capsys.readouterr().err
 
 
+def test_small_samples_keep_their_checksums(tmp_path, capsys):
+    write(tmp_path / "a.h5", {**GZIP, "fletcher32": True}, x=values((9000, 10)))
+    output = repacked(capsys, tmp_path / "a.h5")
+    with h5py.File(output) as file:
+        assert file["x"].fletcher32 and not file["x"].compression and file["x"].chunks == (409, 10)
+    assert not result(capsys, "repack", output, tmp_path / "again.h5")["changed"]
+
+
+def test_small_samples_that_compress_very_well_stay_compressed(tmp_path, capsys):
+    write(tmp_path / "a.h5", GZIP, x=np.eye(1000, dtype="f4")[values(5000, int)])
+    output = repacked(capsys, tmp_path / "a.h5")
+    assert chunks_in(output) == {"x": (4, 1000)} and output.stat().st_size < 1e6
+    assert not result(capsys, "repack", output, tmp_path / "again.h5")["changed"]
+
+
+def test_unwritten_chunks_that_cannot_be_listed_take_no_room(tmp_path, capsys):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        options = {"chunks": (50, 50), "maxshape": (3000, None), "compression": 1}
+        file.create_dataset("x", (3000, 1000), "f4", **options)[7, 99] = 1
+    assert repacked(capsys, tmp_path / "a.h5").stat().st_size < 1e5
+
+
+def test_new_rows_of_a_copy_have_the_fill_value(tmp_path, capsys):
+    write(
+        tmp_path / "a.h5", {**GZIP, "maxshape": (None, 100), "fillvalue": -9}, x=values((900, 100))
+    )
+    with h5py.File(repacked(capsys, tmp_path / "a.h5", "--window=90"), "a") as file:
+        file["x"].resize(902, 0)
+        assert file["x"].chunks == (41, 100) and (file["x"][900:] == -9).all()
+
+
+@pytest.mark.parametrize("codec", [hdf5plugin.Zfp(accuracy=0.5), hdf5plugin.SZ3(absolute=0.1)])
+def test_lossy_values_of_a_shared_type_stay(tmp_path, capsys, codec):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["type"], file["y"] = np.dtype("f4"), [1]
+        file.create_dataset("x", data=values((40, 100)) / 7, dtype=file["type"], **codec)
+    repacked(capsys, tmp_path / "a.h5", "--only=y")
+
+
+def terminated_string():
+    """Return the type of four bytes of text that C programs use."""
+    string = h5py.h5t.C_S1.copy()
+    string.set_size(4)
+    return string
+
+
+def test_a_full_string_beside_one_of_variable_length_stays_whole(tmp_path, capsys):
+    record = h5py.h5t.create(h5py.h5t.COMPOUND, 16)
+    record.insert(b"code", 0, terminated_string())
+    record.insert(b"text", 8, h5py.h5t.py_create(h5py.string_dtype(), logical=True))
+    text = ctypes.create_string_buffer(b"hi")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        attribute = h5py.h5a.create(file.id, b"a", record, h5py.h5s.create_simple((1,)))
+        attribute.write(np.array([(b"abcd", 0, ctypes.addressof(text))], "S4,u4,u8"), record)
+        pair = np.dtype((h5py.string_dtype(), 2))
+        file.attrs["nested"] = np.array([(1, ["a", "b"])], [("n", "u1"), ("pair", pair)])
+    with h5py.File(repacked(capsys, tmp_path / "a.h5")) as file:
+        assert file.attrs["a"].tolist() == [(b"abcd", b"hi")]
+
+
+@pytest.mark.parametrize("item", [h5py.h5t.STD_I32BE, h5py.h5t.UNIX_D32LE, terminated_string()])
+def test_a_type_that_h5py_would_change_is_refused(tmp_path, capsys, item):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        group = file.create_group("g")
+        h5py.h5a.create(group.id, b"a", h5py.h5t.vlen_create(item), h5py.h5s.create_simple((1,)))
+    assert main(["repack", str(tmp_path / "a.h5"), str(tmp_path / "b.h5")]) == 1
+    assert "a.h5: '/g' can't be copied" in (message := capsys.readouterr().err)
+    assert "h5repack" in message and os.listdir(tmp_path) == ["a.h5"]
+
+
+@pytest.mark.parametrize("shape", [FRAMES, (9000, 10)])
+def test_too_little_disk_is_refused_before_writing(tmp_path, capsys, monkeypatch, shape):
+    source = write(tmp_path / "a.h5", {**GZIP, "chunks": shape}, x=values(shape))
+    usage = shutil.disk_usage(tmp_path)._replace(free=20_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert main(["repack", str(source), str(tmp_path / "b.h5")]) == 1
+    assert "the disk has 20.0 kB free" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["a.h5"]
+
+
+def test_a_symbolic_link_and_its_file_both_get_copies(tmp_path, capsys):
+    (folder := tmp_path / "data").mkdir()
+    os.symlink(write(folder / "a.h5", GZIP, x=values(FRAMES)), folder / "latest.h5")
+    found = result(capsys, "repack", folder, folder / "a.h5", tmp_path / "out")
+    assert (
+        sorted(os.listdir(tmp_path / "out")) == ["a.h5", "latest.h5"] and len(found["files"]) == 2
+    )
+
+
+def test_two_files_that_would_get_one_name_are_refused(tmp_path, capsys):
+    (tmp_path / "far/below").mkdir(parents=True)
+    os.symlink(tmp_path / "far/below", tmp_path / "link")
+    sources = [str(write(tmp_path / name, x=[1])) for name in ("a.h5", "link/../a.h5")]
+    assert main(["repack", *sources, str(tmp_path / "out")]) == 1
+    assert "would get one name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_only_an_unfinished_output_is_cleared_away(tmp_path, capsys, is_link):
+    hidden = tmp_path / ".out.unfinished"
+    folder = tmp_path / "mine" if is_link else hidden
+    folder.mkdir()
+    if is_link:
+        hidden.symlink_to(folder)
+    kept = write(folder / ("new.h5" if is_link else "mine.h5"), x=[1])
+    assert main(["repack", str(write(tmp_path / "a.h5", x=[1])), str(tmp_path / "out")]) == 1
+    assert "something else" in capsys.readouterr().err and os.path.exists(kept)
+
+
+def test_a_copy_that_needs_an_original_says_so(tmp_path, capsys):
+    write(tmp_path / "other.h5", z=[1])
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["far"] = h5py.ExternalLink("other.h5", "z")
+    assert main(["repack", str(tmp_path / "a.h5"), str(tmp_path / "out")]) == 0
+    assert "other.h5', which you must keep" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_xarray_and_netcdf(tmp_path, capsys):
     xarray, netcdf = map(pytest.importorskip, ("xarray", "netCDF4"))
     time = np.datetime64("2020-01-01", "ns") + np.arange(9) * np.timedelta64(1, "h")
@@ -271,6 +390,7 @@ def test_xarray_and_netcdf(tmp_path, capsys):
         assert len(new.dimensions["time"]) == 10
 
 
+@pytest.mark.slow
 def test_anndata(tmp_path, capsys):
     anndata, pandas, sparse = map(pytest.importorskip, ("anndata", "pandas", "scipy.sparse"))
     x = values((50, 30))
@@ -284,6 +404,7 @@ def test_anndata(tmp_path, capsys):
         assert file["X/data"].compression is file["layers/dense"].compression is None
 
 
+@pytest.mark.slow
 def test_pytables_and_pandas(tmp_path, capsys):
     pandas, tables = map(pytest.importorskip, ("pandas", "tables"))
     frame = pandas.DataFrame({"a": values(900), "word": ["ab"] * 900})
@@ -325,6 +446,7 @@ def test_other_programs_files(tmp_path, capsys, folder):
         (["a.h5", "bad.h5", "c.h5"], "need a new folder"),
         (["a.h5", "out", "--only=y"], "a.h5 has no dataset 'y'"),
         (["a.h5", "out", "--axis=x=4"], "a.h5: 'x' has the shape"),
+        (["a.h5", "out", "--axis=4"], "a.h5 has no dataset with the axes (4,)"),
         (["a.h5", "out", "--axis=1,2"], "--window needs as many"),
         (["a.h5", "bad.h5", "out"], "bad.h5: '/x' can't be copied"),
         (["virtual.h5", "out"], "its source no.h5 is missing"),
@@ -381,3 +503,21 @@ def test_a_full_disk_or_a_kill_leaves_no_output(tmp_path, fault):
     assert not (tmp_path / "b.h5").exists()
     assert main(arguments) == 0 and not list(tmp_path.glob(".*"))
     assert_same_files(source, tmp_path / "b.h5")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", [GZIP, {**GZIP, "fletcher32": True}])
+def test_a_disk_that_was_full_for_a_moment_leaves_no_output(tmp_path, codec):
+    source = write(tmp_path / "a.h5", {**codec, "chunks": (1500, 10)}, x=values((1500, 10)))
+    with h5py.File(source, "a") as file:
+        file["y"] = 1
+    # There is room again just before the file is finished.
+    done = run_python(
+        "import resource, h5py; from torchdata_ext.cli.main import main; "
+        "limit = lambda n: resource.setrlimit(resource.RLIMIT_FSIZE, (n, resource.RLIM_INFINITY)); "
+        "flush = h5py.h5f.flush; limit(30_000); "
+        "h5py.h5f.flush = lambda file: (limit(resource.RLIM_INFINITY), flush(file)); "
+        f"exit(main(['repack', '{source}', '{tmp_path}/b.h5']))",
+        check=False,
+    )
+    assert "Make room" in done.stderr and os.listdir(tmp_path) == ["a.h5"]

@@ -64,6 +64,9 @@ def staged(target: Path, check_replaceable: Callable[[Path], None]) -> Iterator[
     hidden = target.with_name(f".{target.name}.unfinished")
     hidden.mkdir(parents=True, exist_ok=True)
     new, old = hidden / "new", hidden / "old"
+    if hidden.is_symlink() or any(path.stem not in ("new", "old") for path in hidden.iterdir()):
+        problem = "The output is first written here, but this is something else. Move it away"
+        raise FileExistsError(errno.EEXIST, problem, str(hidden))
     with _locked(hidden):
         try:
             if old.exists() and not target.exists():  # A run was killed between its two renames.

@@ -90,7 +90,7 @@ def advise(line: SuggestedCall, files: list[str], given: list[str]) -> tuple[lis
     text += " Use BlockShuffleSampler, or repack" if blocks_help else " Repack"
     if is_url(files[0]):
         return names, f"{text} a local copy with `torchdata-ext repack`."
-    grown = members * sum(one.node.nbytes for one in slow if not one.storage.pipeline)
+    grown = members * sum(one.node.nbytes for one in slow if not one.storage.is_compressed)
     if grown:
         text += f", with {size(grown)} of a file uncompressed"
     return names, f"{text}:\n    {_command(line, slow, given)}"
@@ -101,9 +101,11 @@ def _command(line: SuggestedCall, slow: list[_Slow], given: list[str]) -> str:
     if line.window:
         words.append(f"--window={','.join(map(str, line.window))}")
     keys = list(dict.fromkeys(one.key for one in slow))
-    if len(keys) <= _NAMED:
-        groups = line.family.pattern if line.family else ""
-        words += [f"--only={posixpath.normpath(posixpath.join(groups, key))}" for key in keys]
+    groups = line.family.pattern if line.family else ""
+    patterns = [posixpath.normpath(posixpath.join(groups, key)) for key in keys]
+    # A name that is printed with escapes would be another name to the shell.
+    if len(patterns) <= _NAMED and all(map(str.isprintable, patterns)):
+        words += [f"--only={pattern}" for pattern in patterns]
     # The copies get a folder of their own, or one folder would give each sample twice.
     output = "repacked"
     if len(given) == 1 and os.path.exists(given[0]):

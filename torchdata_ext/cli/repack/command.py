@@ -18,7 +18,7 @@ from torchdata_ext.cli.repack.elements import CannotCopy
 from torchdata_ext.cli.repack.objects import FileCopy
 from torchdata_ext.cli.repack.plan import FilePlan, Reading, plan_file
 from torchdata_ext.cli.staging import NO_ROOM, naming_a_full_disk, staged
-from torchdata_ext.core.display import counted, printable, progress, size
+from torchdata_ext.core.display import counted, listing, printable, progress, size
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.summary import Summary
 from torchdata_ext.core.warning import warn
@@ -91,18 +91,18 @@ def run(arguments: argparse.Namespace) -> int:
     target = Path(arguments.output).resolve()
     _check_free(target)
     plans = [plan_file(path, wanted) for path in progress(names, "Looking", "file")]
-    for pattern in [*wanted.only, *(pattern for pattern, _ in wanted.axes)]:
-        if pattern and not any(pattern in plan.matched for plan in plans):
-            raise DataError(
-                f"{plans[0].source} has no dataset {pattern!r}. `torchdata-ext inspect` lists them."
-            )
-    outputs = {os.path.realpath(path): str(target / name) for path, name in names.items()}
+    _check_matched(wanted, plans)
+    outputs = {path: str(target / name) for path, name in names.items()}
+    by_real_path = {os.path.realpath(path): output for path, output in outputs.items()}
     with naming_a_full_disk(arguments.output, "repacked"), staged(target, _check_free) as new:
-        needed, free = sum(plan.least_size for plan in plans), shutil.disk_usage(new.parent).free
+        needed, free = sum(plan.room for plan in plans), shutil.disk_usage(new.parent).free
         if needed > free:
-            problem = f"The copies need over {size(needed)}, and the disk has {size(free)} free"
+            problem = f"The copies need about {size(needed)}, and the disk has {size(free)} free"
             raise OSError(errno.ENOSPC, problem)
-        copies = [FileCopy(plan, str(new / names[plan.source]), outputs) for plan in plans]
+        copies = [
+            FileCopy(plan, str(new / names[plan.source]), outputs[plan.source], by_real_path)
+            for plan in plans
+        ]
         _run_copies(plans, copies, arguments.workers)
     result = {
         "output": arguments.output,
@@ -119,12 +119,31 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check_matched(wanted: Reading, plans: list[FilePlan]) -> None:
+    """Refuse an option that applies to no dataset of any file."""
+    matched = set().union(*(plan.matched for plan in plans))
+    asked = [(pattern, repr(pattern)) for pattern in wanted.only if pattern]
+    for pattern, axes in wanted.axes:
+        asked.append((pattern, repr(pattern) if pattern else f"with the axes {axes}"))
+    for pattern, what in asked:
+        if pattern not in matched:
+            raise DataError(
+                f"{plans[0].source} has no dataset {what}. `torchdata-ext inspect` lists them."
+            )
+
+
 def _output_names(sources: list[str], output: str) -> dict[str, str]:
     """Return each file's path inside the output, which is "" if the output is that file itself."""
     if any(map(is_url, sources)):
         raise ValueError("repack reads every byte, so it takes no URL. Download the files first.")
     found = paths.find_files(sources, lambda name: name.endswith(SUFFIXES), "HDF5 files")
-    files = list({os.path.realpath(path): path for path in found}.values())
+    # A symbolic link gets a copy of its own, or the output would lack its name.
+    places: dict[str, str] = {}
+    for path in found:
+        other = places.setdefault(os.path.normpath(path), path)
+        if not os.path.samefile(path, other):
+            raise ValueError(f"{other} and {path} would get one name. Give them without '..'.")
+    files = list(places.values())
     suffix = os.path.splitext(output)[1].lower()
     is_file_name = suffix in SUFFIXES or (suffix and files[0].lower().endswith(suffix))
     if is_file_name and not os.path.isdir(output):
@@ -134,9 +153,8 @@ def _output_names(sources: list[str], output: str) -> dict[str, str]:
                 f"folder, not {output}."
             )
         return {files[0]: ""}
-    places = [os.path.normpath(path) for path in files]
     top = os.path.commonpath([os.path.dirname(place) for place in places])
-    return {path: os.path.relpath(place, top) for path, place in zip(files, places, strict=True)}
+    return {path: os.path.relpath(place, top) for place, path in places.items()}
 
 
 def _check_free(target: Path) -> None:
@@ -171,6 +189,9 @@ class _Copying(IterableDataset[int | str | Exception]):
             if copy.broken_references:
                 count = counted(copy.broken_references, "reference")
                 yield f"{source} has {count} to what was deleted. The copy has null there."
+            if copy.originals:
+                others = listing(sorted(copy.originals), len(copy.originals), 3)
+                yield f"The copy of {source} still reads {others}, which you must keep."
         yield done
 
 

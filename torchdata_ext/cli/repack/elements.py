@@ -55,9 +55,37 @@ def memory_form(stored: h5py.h5t.TypeID) -> tuple[np.dtype[Any], h5py.h5t.TypeID
     except H5PY_ERRORS as error:
         raise CannotCopy(f"h5py lacks its type ({error})") from None
     for part in _parts(stored):
-        if isinstance(part, h5py.h5t.TypeVlenID) and not part.get_super().dtype.isnative:
+        if not isinstance(part, h5py.h5t.TypeVlenID):
+            continue
+        if not part.get_super().dtype.isnative:
             raise CannotCopy("h5py swaps the bytes of big-endian values of variable length")
-    return dtype, h5py.h5t.py_create(dtype)
+        if any(map(_is_terminated_string, _parts(part))):
+            raise CannotCopy("h5py cuts the strings of fixed length in values of variable length")
+    return dtype, _memory_type(stored, dtype)
+
+
+def _is_terminated_string(stored: h5py.h5t.TypeID) -> bool:
+    """Return whether this is a string that loses its last byte if it is written from NumPy's."""
+    if not isinstance(stored, h5py.h5t.TypeStringID) or stored.is_variable_str():
+        return False
+    return stored.get_strpad() == h5py.h5t.STR_NULLTERM
+
+
+def _memory_type(stored: h5py.h5t.TypeID, dtype: np.dtype[Any]) -> h5py.h5t.TypeID:
+    """Return HDF5's type for a dtype, in which each part that is no object stays as stored."""
+    if not holds_objects(stored):
+        return stored.copy()
+    if isinstance(stored, h5py.h5t.TypeArrayID):
+        return h5py.h5t.array_create(
+            _memory_type(stored.get_super(), dtype.base), stored.get_array_dims()
+        )
+    if dtype.fields is None:
+        return h5py.h5t.py_create(dtype)
+    record = h5py.h5t.create(h5py.h5t.COMPOUND, dtype.itemsize)
+    for k, (member, offset, *_) in enumerate(dtype.fields.values()):
+        member_type = _memory_type(stored.get_member_type(k), member)
+        record.insert(stored.get_member_name(k), offset, member_type)
+    return record
 
 
 class References:

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from h5py import h5, h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
 
-from torchdata_ext.cli.repack.chunking import NewStorage, as_given, pipeline_of
+from torchdata_ext.cli.repack.chunking import NewStorage, lossless, pipeline_of
 from torchdata_ext.cli.repack.elements import (
     CannotCopy,
     References,
@@ -36,15 +36,19 @@ class FileCopy:
 
     Args:
         path: Where to write now.
-        outputs: Where each copy will be in the end, by the real path of its source.
+        output: Where this copy will be in the end.
+        outputs: The same for all copies, by the real path of each source.
 
     Attributes:
         place: The object that is being copied.
         broken_references: How many references led to no object.
+        originals: The files that the copy reads, and that have no copy themselves.
     """
 
-    def __init__(self, plan: FilePlan, path: str, outputs: Mapping[str, str]) -> None:
+    def __init__(self, plan: FilePlan, path: str, output: str, outputs: Mapping[str, str]) -> None:
         self._plan, self._path, self._outputs = plan, path, outputs
+        self._folder = os.path.dirname(output)
+        self.originals: set[str] = set()
         self._types: dict[int, h5t.TypeID] = {}
         self._unfilled: set[int] = set()
         self.place = b"/"
@@ -66,6 +70,8 @@ class FileCopy:
             self._copy_attributes(old, new)
             if address in self._unfilled:
                 yield from copy_values(old, new, self._references, f"{self._path}.scratch")
+                # Closing it would write what HDF5 still holds too, but would hide any error.
+                new.flush()
             yield 0
         self.broken_references = self._references.broken
         self._type_holder.close()
@@ -158,7 +164,7 @@ class FileCopy:
             h5o.copy(old, b".", group, name, options, naming)
             return old.get_storage_size()
         elif pipeline:
-            _set_storage(plist, NewStorage(plist.get_chunk(), tuple(map(as_given, pipeline))))
+            _set_storage(plist, NewStorage(plist.get_chunk(), lossless(pipeline)))
         h5d.create(group, name, self._type_for(stored), old.get_space(), plist, naming)
         if not is_virtual:
             self._unfilled.add(address)
@@ -173,6 +179,7 @@ class FileCopy:
             if "%b" in file.replace("%%", ""):  # A numbered series.
                 folder = os.path.dirname(self._plan.source).replace("%", "%%")
                 file = os.path.join(folder, file)
+                self.originals.add(file)
             elif file != ".":
                 file = self._new_name(file.replace("%%", "%"), "HDF5_VDS_PREFIX").replace("%", "%%")
             here = old.get_virtual_vspace(k)
@@ -187,17 +194,17 @@ class FileCopy:
 
     def _new_name(self, name: str, variable: str) -> str:
         """Return what the copy should call another file, which may get a copy too."""
-        source = self._plan.source
-        found = first_file(name, source, variable)
+        found = first_file(name, self._plan.source, variable)
         if found is None:
             return name
-        folder = os.path.dirname(self._outputs[os.path.realpath(source)])
-        if os.path.realpath(found) in self._outputs:
-            return os.path.relpath(self._outputs[os.path.realpath(found)], folder)
-        from_copy = os.path.join(folder, name)
+        found = os.path.realpath(found)
+        if found in self._outputs:
+            return os.path.relpath(self._outputs[found], self._folder)
+        self.originals.add(found)
+        from_copy = os.path.join(self._folder, name)
         if os.path.exists(from_copy) and os.path.samefile(from_copy, found):
             return name
-        return os.path.realpath(found)
+        return found
 
     def _copy_attributes(self, old: Any, new: Any) -> None:
         comment = self._source.id.get_comment(self.place)

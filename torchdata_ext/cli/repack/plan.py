@@ -41,10 +41,10 @@ class FilePlan:
     """The name, old chunks and new storage of each."""
     work: int = 0
     """The bytes to move."""
-    least_size: int = 0
-    """The bytes of the datasets that are not compressed again."""
+    room: int = 0
+    """About how many bytes the copy takes."""
     matched: set[str] = field(default_factory=set)
-    """Those of the user's patterns that name a dataset here."""
+    """Those of the user's patterns that name a dataset here, and "" if one has the axes for all."""
 
 
 def plan_file(path: str, wanted: Reading) -> FilePlan:
@@ -87,37 +87,43 @@ def _add(
     patterns = [*wanted.only, *(pattern for pattern, _ in wanted.axes)]
     matched = {pattern for pattern in patterns if pattern and _matches(node, name, pattern)}
     plan.matched |= matched
+    if any(not pattern and _are_axes_of(given, node.ndim) for pattern, given in wanted.axes):
+        plan.matched.add("")
     storage = None
     may_change = not wanted.only or not matched.isdisjoint(wanted.only)
     if may_change and node.chunks and node.size and _can_rewrite(node, name, plan.source):
-        axes, window = usual_axes.get(name, (0,)), wanted.window
-        if window and not axes:
+        axes = _given_axes(node, f"{plan.source}: {name!r}", wanted, matched)
+        axes = axes or usual_axes.get(name, (0,))
+        if wanted.window and not axes:
             axes = (0,)
-        # Axes for a name override those for all.
-        for pattern, given in sorted(wanted.axes, key=lambda pair: bool(pair[0])):
-            fits = _are_axes_of(given, node.ndim)
-            if pattern in matched and not fits:
-                raise DataError(
-                    f"{plan.source}: {name!r} has the shape {node.shape}, which lacks the axes "
-                    f"{given} of --axis."
-                )
-            if fits and (not pattern or pattern in matched):
-                axes = given
-        storage = chunking.better_storage(node, chunking.sample_box(node.shape, axes, window))
+        box = chunking.sample_box(node.shape, axes, wanted.window)
+        storage = chunking.better_storage(node, box)
     stored = node.id.get_storage_size()
     if storage is None:
         plan.work += stored
-        plan.least_size += stored
+        plan.room += stored
         return
     plan.changes[address_of(node.id)] = storage
     plan.changed.append((name, node.chunks, storage))
-    if chunking.is_mostly_unwritten(node.id):
-        plan.work += stored
-        return
     nbytes = node.size * node.id.get_type().get_size()
+    if chunking.is_mostly_unwritten(node.id):
+        nbytes = chunking.written_bytes(node.id)
     plan.work += nbytes
-    if not storage.pipeline:
-        plan.least_size += nbytes
+    plan.room += stored if storage.is_compressed else nbytes
+
+
+def _given_axes(node: h5py.Dataset, what: str, wanted: Reading, matched: set[str]) -> Shape:
+    """Return the axes that the user gave for a dataset's name, or else for all, or else none."""
+    axes: Shape = ()
+    for pattern, given in sorted(wanted.axes, key=lambda pair: bool(pair[0])):
+        fits = _are_axes_of(given, node.ndim)
+        if pattern in matched and not fits:
+            raise DataError(
+                f"{what} has the shape {node.shape}, which lacks the axes {given} of --axis."
+            )
+        if fits and (not pattern or pattern in matched):
+            axes = given
+    return axes
 
 
 def _matches(node: h5py.Dataset, name: str, pattern: str) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from torchdata_ext.cli.repack.chunking import (
     Shape,
+    can_list_chunks,
     grid_of,
     grown,
     is_mostly_unwritten,
@@ -55,6 +56,10 @@ class StoredArray:
         if self.is_chunked:
             self.chunks = plist.get_chunk()
         self.is_filtered = bool(plist.get_nfilters())
+        can_grow = dataset.get_space().get_simple_extent_dims(True) != self.shape
+        has_fill = plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+        # What lies past the edge in a chunk shows once the dataset grows.
+        self._edges_need_fill = can_grow and has_fill
 
     def read(self, box: Box) -> Array:
         # HDF5 leaves the buffer alone where there is neither a chunk nor a fill value.
@@ -70,7 +75,13 @@ class StoredArray:
         if self._encoder is None:
             self.id.write(*self._spaces(box), values, self._memory_type)
             return
-        parts = list(_boxes(box, self.chunks))
+        parts = []
+        for part in _boxes(box, self.chunks):
+            if self._edges_need_fill and _shape_of(part) != self.chunks:
+                edge = np.ascontiguousarray(values[_relative(part, _corner(box))])
+                self.id.write(*self._spaces(part), edge, self._memory_type)
+            else:
+                parts.append(part)
         encoded: list[tuple[Any, int]] = [(b"", 0)] * len(parts)
 
         def encode(number: int) -> None:
@@ -227,11 +238,7 @@ def _written_slabs(source: StoredArray, slab: Shape) -> Iterable[Box]:
     everything = _boxes(tuple(slice(0, length) for length in source.shape), slab)
     if not source.id.get_storage_size() and not source.id.get_create_plist().get_external_count():
         return ()
-    limits = source.id.get_space().get_simple_extent_dims(True)
-    unlimited = [limit == h5py.h5s.UNLIMITED for limit in limits]
-    # HDF5 lists chunks wrongly when only a later axis can grow.
-    can_list = hasattr(source.id, "chunk_iter") and (sum(unlimited) != 1 or unlimited[0])
-    if not can_list or not is_mostly_unwritten(source.id):
+    if not can_list_chunks(source.id) or not is_mostly_unwritten(source.id):
         return everything
     cells: set[Shape] = set()
 
@@ -283,7 +290,7 @@ def _copy_through_scratch(source: StoredArray, copy: StoredArray, scratch: str) 
     plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     plist.set_chunk(tuple(map(min, first, second)))
     plist.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-    file = h5py.File(scratch, "w", locking=False)
+    file = h5py.File(scratch, "x", locking=False)
     space = h5py.h5s.create_simple(shape)
     between = StoredArray(
         h5py.h5d.create(file.id, b"values", source.id.get_type().copy(), space, plist)
