@@ -211,6 +211,13 @@ def test_other_containers_of_samples_are_datasets(samples):
     assert title(plot(samples, indices=[1]).figure.axes[0]).startswith("1")
 
 
+def test_a_path_and_torchs_loader_are_refused_with_a_remedy():
+    with pytest.raises(TypeError, match="Open it as a dataset"):
+        plot("scan.h5")
+    with pytest.raises(TypeError, match="one of its batches"):
+        plot(torch.utils.data.DataLoader([PHOTO]))
+
+
 def test_indices_make_it_a_batch():
     fields = RANDOM.random((3, 9, 11))
     (axes,), _ = drawn({"x": fields}, indices=[2])

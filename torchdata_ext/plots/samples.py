@@ -1,6 +1,7 @@
 """Telling a dataset, a batch and a sample apart, and taking the samples to draw from each."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,12 @@ Numbered = tuple[int | None, Any]
 
 def samples_of(subject: Any, indices: Sequence[int] | None) -> list[Numbered]:
     """Return the samples to draw of a dataset, of a batch, or of one sample."""
+    if isinstance(subject, str | os.PathLike):
+        raise TypeError("plot takes no path. Open it as a dataset, and give it that.")
+    if isinstance(subject, torch.utils.data.DataLoader):
+        raise TypeError(
+            "torch's loader keeps no timeline. Plot its dataset, or one of its batches."
+        )
     if not _is_sample_or_batch(subject):
         if not (hasattr(subject, "__getitem__") and hasattr(subject, "__len__")):
             raise TypeError(
