@@ -67,6 +67,7 @@ def test_one_command_repacks_every_file(tmp_path, capsys, names):
         assert file["x"].chunks is None
 
 
+@pytest.mark.slow
 def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
     anndata, sparse = map(pytest.importorskip, ("anndata", "scipy.sparse"))
     anndata.AnnData(sparse.csr_matrix(values(ROWS))).write_h5ad(
@@ -77,6 +78,7 @@ def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
         assert anndata.read_h5ad(file.filename).shape == ROWS
 
 
+@pytest.mark.slow
 def test_channels_stay_whole_in_the_line_and_in_the_chunks(tmp_path, capsys):
     for name, depth in (("a.h5", 70), ("b.h5", 40)):
         with h5py.File(tmp_path / name, "w") as file:

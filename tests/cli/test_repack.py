@@ -98,7 +98,9 @@ def test_noise_that_does_not_compress(tmp_path, capsys, codec, shuffle):
     np.testing.assert_array_equal(ConcatHDF5Dataset(output, "x")[:], noise)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(k, marks=pytest.mark.slow) for k in range(4, 12))]
+)
 def test_any_chunks_in_little_memory(tmp_path, capsys, monkeypatch, seed):
     random = np.random.default_rng(seed)
     internals.replace(monkeypatch, repack_slab=20_000, repack_max_slab=(1 << 16) << seed % 3)
@@ -346,6 +348,12 @@ def test_only_an_unfinished_output_is_cleared_away(tmp_path, capsys, is_link):
     kept = write(folder / ("new.h5" if is_link else "mine.h5"), x=[1])
     assert main(["repack", str(write(tmp_path / "a.h5", x=[1])), str(tmp_path / "out")]) == 1
     assert "something else" in capsys.readouterr().err and os.path.exists(kept)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o400])
+def test_a_private_file_has_a_private_copy(tmp_path, capsys, mode):
+    os.chmod(write(tmp_path / "a.h5", x=[1]), mode)
+    assert repacked(capsys, tmp_path / "a.h5").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_copy_that_needs_an_original_says_so(tmp_path, capsys):

@@ -3,8 +3,10 @@
 All objects are made first. Attributes and values follow, since they may refer to any object.
 """
 
+import contextlib
 import os
 import posixpath
+import stat
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -92,7 +94,12 @@ class FileCopy:
         # The oldest format that has attributes of any size.
         access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        return h5f.create(os.fsencode(self._path), h5f.ACC_EXCL, creation, access)
+        file = h5f.create(os.fsencode(self._path), h5f.ACC_EXCL, creation, access)
+        # Those who can't read the source can't read its copy.
+        allowed = os.stat(self._plan.source).st_mode | stat.S_IRWXU
+        with contextlib.suppress(OSError):  # Some file systems have no permissions.
+            os.chmod(self._path, os.stat(self._path).st_mode & allowed)
+        return file
 
     def _make_objects(self) -> Iterator[int]:
         names = self._references.names
