@@ -43,6 +43,8 @@ def repacked(capsys, folder):
         (GZIP, {"x": FRAMES, "depth": (60, 90, 90)}, (1, 3, 90, 90)),
         ({**GZIP, "maxshape": (None, 40)}, {"x": ROWS}, (6553, 40)),
         (GZIP, {"-a,[b]=c": FRAMES}, (1, 3, 90, 90)),
+        (GZIP, {"a\n\x1b[31m": ROWS}, None),
+        ({**GZIP, "fletcher32": True}, {"x": ROWS}, (102, 40)),
         ({**GZIP, "compression": "lzf"}, {"x": ROWS}, None),
         (GZIP, {f"data/demo_{k}/x": (20, 3, 60, 60) for k in range(3)}, (1, 3, 60, 60)),
         ({"chunks": (30, 3, 45, 45), **hdf5plugin.Blosc()}, {"x": FRAMES}, (1, 3, 90, 90)),
@@ -65,6 +67,7 @@ def test_one_command_repacks_every_file(tmp_path, capsys, names):
         assert file["x"].chunks is None
 
 
+@pytest.mark.slow
 def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
     anndata, sparse = map(pytest.importorskip, ("anndata", "scipy.sparse"))
     anndata.AnnData(sparse.csr_matrix(values(ROWS))).write_h5ad(
@@ -75,6 +78,7 @@ def test_a_sparse_matrix_is_repacked(tmp_path, capsys):
         assert anndata.read_h5ad(file.filename).shape == ROWS
 
 
+@pytest.mark.slow
 def test_channels_stay_whole_in_the_line_and_in_the_chunks(tmp_path, capsys):
     for name, depth in (("a.h5", 70), ("b.h5", 40)):
         with h5py.File(tmp_path / name, "w") as file:
