@@ -3,6 +3,7 @@
 A new example gets a row in `EXAMPLES`.
 """
 
+import json
 import re
 import subprocess
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import soundfile
 from tests import warm
 from tests.helpers import ENVIRONMENT, ROOT
 from tests.integrations.launching import OFFLINE, torchrun
-from tests.speech.corpus import write_manifest
+from tests.speech.corpus import encode, noise, write_manifest
 
 
 class Example(NamedTuple):
@@ -29,6 +30,8 @@ class Example(NamedTuple):
     """With more than one, torchrun starts it."""
     mark: pytest.MarkDecorator = pytest.mark.slow
     """`soak` if it takes over 15 s."""
+    fixtures: tuple[str, ...] = ()
+    """Those that fetch what the script needs, which itself runs offline."""
 
 
 def spoken_tones(folder):
@@ -53,15 +56,67 @@ def both_losses_fall(output):
         assert len(losses) == 5 and 0 < losses[-1] < 0.9 * losses[0], output
 
 
+def saved_splits(folder):
+    """Write what `DatasetDict.save_to_disk` does, without that library."""
+    import pyarrow
+    from transformers import WhisperTokenizer
+
+    WhisperTokenizer.from_pretrained("openai/whisper-tiny")  # The fixture fetches only the model.
+    audio = {"bytes": encode(noise(8000), 8000), "path": "a.wav"}
+    table = pyarrow.table({"audio": [audio], "sentence": ["Hello there."]})
+    for split in ("train", "test"):
+        own = folder / "saved" / split
+        own.mkdir(parents=True)
+        with pyarrow.ipc.new_stream(str(own / "data.arrow"), table.schema) as writer:
+            writer.write_table(table)
+        (own / "state.json").write_text(json.dumps({"_data_files": [{"filename": "data.arrow"}]}))
+    (folder / "saved/dataset_dict.json").write_text(json.dumps({"splits": ["train", "test"]}))
+    return ["saved"]
+
+
+def whisper_is_scored(output):
+    scores = re.findall(r"'eval_loss': '?([\d.]+)'?, 'eval_wer': '?[\d.]+", output)
+    assert len(scores) == 3 and float(scores[-1]) < float(scores[0]), output
+
+
+def counting_tokens(folder):
+    """Write utterances in which each token follows from the one before, as files and as lists."""
+    random, lines = np.random.default_rng(0), []
+    for number in range(200):
+        codes = (random.integers(16) + np.arange(random.integers(20, 120))) % 16
+        np.save(folder / f"{number}.npy", codes.astype(np.uint16))
+        lines.append({"codes": f"{number}.npy" if number % 2 else codes.tolist()})
+    write_manifest(folder / "train.jsonl", lines)
+    return ["train.jsonl"]
+
+
+def rows_are_full_and_the_loss_falls(output):
+    losses = list(map(float, re.findall(r"epoch \d: loss ([\d.]+)", output)))
+    assert len(losses) == 3 and 0 < losses[-1] < 0.7 * losses[0], output
+    assert float(re.search(r"([\d.]+)% full", output)[1]) > 90, output
+
+
 EXAMPLES = [
     Example("ctc.py", spoken_tones, both_losses_fall, ranks=2, mark=pytest.mark.soak),
+    Example(
+        "finetune_whisper.py",
+        saved_splits,
+        whisper_is_scored,
+        mark=pytest.mark.soak,
+        fixtures=("whisper_tiny",),
+    ),
+    Example(
+        "packed_tokens.py", counting_tokens, rows_are_full_and_the_loss_falls, mark=pytest.mark.soak
+    ),
 ]
 
 
 @pytest.mark.parametrize(
     "example", [pytest.param(one, marks=one.mark, id=one.script) for one in EXAMPLES]
 )
-def test_an_example_runs(tmp_path, example):
+def test_an_example_runs(tmp_path, request, example):
+    for name in example.fixtures:
+        request.getfixturevalue(name)
     arguments = [str(ROOT / "examples" / example.script), *example.write(tmp_path)]
     if example.ranks > 1:
         done = torchrun(tmp_path, example.ranks, *arguments)
