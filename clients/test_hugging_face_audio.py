@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import multiprocessing
 import os
 import random
+import signal
 import tempfile
 
 import datasets
@@ -156,3 +158,57 @@ def test_arrays_of_samples_go_through_pack(tmp_path):
     data.save_to_disk(tmp_path / "saved")
     assert main(["pack", f"{tmp_path}/saved", f"{tmp_path}/out", "--workers", "1"]) == 0
     assert np.array_equal(SeqbinAudioDataset(tmp_path / "out")[0]["audio"], samples)
+
+
+def test_a_class_label_is_a_number_unless_it_is_the_text(tmp_path):
+    data = rows(3).add_column("label", [1, 0, -1])
+    data = data.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    data.save_to_disk(tmp_path)
+    for source in (data, tmp_path):
+        assert list(SeqbinAudioDataset(source, fields=["label"]).column("label")) == [1, 0, -1]
+        ours = SeqbinAudioDataset(source, columns={"text": "label"}, missing_text="drop")
+        assert list(ours.column("text")) == ["yes", "no"]
+
+
+def test_a_folder_above_ignores_what_is_left_beside_a_dataset(saved):
+    datasets.load_from_disk(saved).map(lambda row: row, cache_file_name=str(saved / "mine.arrow"))
+    rows(4, 50).save_to_disk(saved, num_shards=2)
+    for source in (saved, saved.parent, saved / "*.arrow"):
+        check(source, rows(4, 50))
+    check(saved / "mine.arrow", rows())
+
+
+def test_the_parts_of_train_test_split(tmp_path):
+    whole = datasets.Dataset(rows().data, split=datasets.Split.TRAIN).train_test_split(5, seed=0)
+    whole.save_to_disk(tmp_path)
+    check(tmp_path / "test", whole["test"], split="test")
+    with pytest.raises(DataError, match="no split 'train'"):
+        SeqbinAudioDataset(tmp_path / "test", split="train")
+    with pytest.raises(ValueError, match="A Dataset is one split"):
+        SeqbinAudioDataset(whole["test"], split="train")
+
+
+def test_a_further_column_with_a_stream_index_is_refused():
+    data = rows(2).add_column("clean", rows(2).data["audio"].to_pylist())
+    data = data.cast_column("clean", datasets.Audio(stream_index=1))
+    assert len(SeqbinAudioDataset(data)) == 2
+    with pytest.raises(DataError, match="'clean' has a stream_index"):
+        SeqbinAudioDataset(data, audio_fields=["clean"])
+
+
+def open_and_die():
+    kept = SeqbinAudioDataset(rows(2))
+    os.kill(os.getpid(), signal.SIGKILL)
+    return kept
+
+
+def test_the_copy_of_a_killed_process_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    living = SeqbinAudioDataset(rows(2))
+    before = set(tmp_path.glob("torchdata_ext-*"))
+    killed = multiprocessing.get_context("fork").Process(target=open_and_die)
+    killed.start()
+    killed.join()
+    (left,) = set(tmp_path.glob("torchdata_ext-*")) - before
+    SeqbinAudioDataset(rows(2))
+    assert not left.exists() and living[1]["text"] == "text 1"

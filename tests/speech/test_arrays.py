@@ -190,3 +190,34 @@ def test_arrays_beside_recordings_of_their_name_and_inline_in_a_tar(tmp_path):
     assert_same(SeqbinAudioDataset(path, array_fields=["a"])[0]["a"], torch.tensor(CODES[0]))
     path = write_tar(tmp_path / "b.tar", {"k.json": files["k.json"]})
     assert_same(list(SeqbinAudioDataset(path, array_fields=["b"])), [{"b": torch.tensor([1])}])
+
+
+@pytest.mark.parametrize("row", [[[1, 2]], [[0.5, 1.5]], [[True, False]]])
+def test_an_empty_list_goes_in_a_batch_with_the_others(row):
+    dataset = SeqbinAudioDataset([{"x": []}, {"x": row}], array_fields=["x"])
+    (batch,) = DataLoader(dataset, 2, collate_fn=PadCollate())
+    assert_same(batch["x"][1], torch.tensor(row))
+    assert batch["x_lengths"].tolist() == [0, 1]
+
+
+def test_pack_takes_files_among_lists(tmp_path):
+    (tmp_path / "a.wav").write_bytes(WAVS[0])
+    np.save(tmp_path / "a.npy", CODES[0])
+    lines = [{"audio": "a.wav", "x": cell} for cell in (CODES[0].tolist(), "a.npy")]
+    manifest = write_manifest(tmp_path / "a.jsonl", lines)
+    assert main(["pack", str(manifest), str(tmp_path / "out"), "--workers", "1"]) == 0
+    packed = SeqbinAudioDataset(tmp_path / "out", array_fields=["x"])
+    assert [sample["x"].tolist() for sample in packed] == [CODES[0].tolist()] * 2
+
+
+def test_pack_refuses_arrays_that_its_own_keys_would_replace(tmp_path, capsys):
+    manifest = write_manifest(tmp_path / "a.jsonl", [{"duration": [3, 1]}])
+    assert main(["pack", str(manifest), str(tmp_path / "out"), "--workers", "1"]) != 0
+    assert "'duration' can't be packed" in capsys.readouterr().err
+
+
+def test_the_durations_of_phonemes_are_not_that_of_the_audio(tmp_path):
+    (tmp_path / "a.wav").write_bytes(WAVS[0])
+    lines = [{"audio": tmp_path / "a.wav", "duration": [3, 1]}]
+    dataset = SeqbinAudioDataset(lines, array_fields=["duration"])
+    assert dataset.durations.tolist() == [0.05] and dataset[0]["duration"].tolist() == [3, 1]

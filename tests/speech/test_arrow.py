@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_paths_further_audio_and_missing_audio(tmp_path):
         dataset = SeqbinAudioDataset(path, audio_fields=["clean"])
     assert_same([sample["audio"] for sample in dataset], AUDIO)
     assert_same([sample["clean"] for sample in dataset], [None, *AUDIO[:2]])
-    with pytest.raises(DataError, match="row 1: no audio path"):
+    with pytest.raises(DataError, match=r"row 1: its 'clean' is empty\. Filter"):
         SeqbinAudioDataset(path, columns={"audio": "clean"})
 
 
@@ -128,3 +129,100 @@ def test_what_to_give_instead(tmp_path):
     (tmp_path / "dataset_info.json").write_text('{"citation": ""}')
     with pytest.raises(DataError, match="Give its folder"):
         SeqbinAudioDataset(tmp_path / "dataset_info.json")
+
+
+def test_an_empty_file_is_not_replaced_by_one_of_its_name(tmp_path, capsys):
+    (tmp_path / "u1.wav").write_bytes(WAVS[2])
+    audio = [FILES[0], {"bytes": b"", "path": "u1.wav"}, None, FILES[2]]
+    path = write_arrow(tmp_path / "a.arrow", {"audio": audio})
+    with pytest.raises(DataError, match="row 2: its 'audio' is empty"):
+        SeqbinAudioDataset(path)
+    assert main(["verify", str(path), "--workers", "1", "--json"]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert (found["samples"], len(found["problems"])) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"audio_filepath": ["own.wav"], "prompt": FILES[:1]}, {}),
+        ({"audio_filepath": ["own.wav"], "prompt": FILES[:1]}, {"audio_fields": ["prompt"]}),
+        ({"path": ["own.wav"], "prompt": FILES[:1]}, {"audio_fields": ["prompt"]}),
+        ({"path": ["own.wav"], "about": [{"bytes": 5}]}, {}),
+        ({"path": ["gone.wav"], "speech": FILES[2:]}, {}),
+        ({"speech": FILES[2:], "prompt": FILES[:1]}, {"audio_fields": ["prompt"]}),
+        ({"audio.bytes": WAVS[2:], "audio.path": ["gone.wav"]}, {}),
+    ],
+)
+def test_which_column_is_the_audio(tmp_path, columns, options):
+    (tmp_path / "own.wav").write_bytes(WAVS[2])
+    (sample,) = SeqbinAudioDataset(write_arrow(tmp_path / "a.arrow", columns), **options)
+    assert_same(sample["audio"], AUDIO[2])
+    assert_same(sample.get("prompt"), AUDIO[0] if options else None)
+
+
+def test_paths_without_any_bytes_and_paths_beside_stored_audio(tmp_path):
+    (tmp_path / "u1.wav").write_bytes(WAVS[1])
+    path = write_arrow(tmp_path / "a.arrow", {"audio": [{"bytes": None, "path": "u1.wav"}]})
+    assert_same(SeqbinAudioDataset(path)[0]["audio"], AUDIO[1])
+    path = write_arrow(tmp_path / "b.arrow", {"wav_path": ["gone.wav"], "speech": FILES[:1]})
+    with pytest.raises(FileNotFoundError, match=r"pass columns=\{'audio': 'speech'\}"):
+        SeqbinAudioDataset(path)
+
+
+def test_long_lists_of_samples_stay_audio(tmp_path):
+    audio = AUDIO[0].repeat(10)
+    path = write_arrow(tmp_path / "a.arrow", {"audio": [audio.tolist()], "sampling_rate": [8000]})
+    assert_same(SeqbinAudioDataset(pack(path, tmp_path / "out"))[0]["audio"], audio)
+
+
+def test_audio_is_no_plain_field(tmp_path):
+    path = write_arrow(tmp_path / "a.arrow", {"audio": FILES, "clean": FILES})
+    with pytest.raises(DataError, match=r"'clean' holds audio.*audio_fields="):
+        SeqbinAudioDataset(path, fields=["clean"])
+
+
+def test_views_as_polars_writes_them(tmp_path):
+    texts = arrow.array(TEXTS, arrow.string_view())
+    path = write_arrow(tmp_path / "a.arrow", {"audio": FILES, "text": texts})
+    assert_same(list(SeqbinAudioDataset(path)), EXPECTED)
+    audio = arrow.array(WAVS, arrow.binary_view())
+    path = write_arrow(tmp_path / "b.arrow", {"audio": audio, "text": texts})
+    with pytest.raises(DataError, match=r"binary views.*pack"):
+        SeqbinAudioDataset(path)
+    assert_same(list(SeqbinAudioDataset(pack(path, tmp_path / "out"))), EXPECTED)
+
+
+def test_arrows_own_tensors_keep_their_shape(tmp_path):
+    values = np.arange(18).reshape(3, 3, 2)
+    tensors = arrow.FixedShapeTensorArray.from_numpy_ndarray
+    path = write_arrow(tmp_path / "a.arrow", {"x": tensors(values)})
+    dataset = SeqbinAudioDataset(path, array_fields=["x"])
+    assert [sample["x"].tolist() for sample in dataset] == values.tolist()
+    assert dataset.lengths().tolist() == [3, 3, 3]
+    path = write_arrow(tmp_path / "b.arrow", {"x": tensors(values.transpose(0, 2, 1))})
+    with pytest.raises(DataError, match="permuted axes"):
+        SeqbinAudioDataset(path, array_fields=["x"])
+
+
+def test_pack_tells_arrays_from_other_lists(tmp_path):
+    columns = {"a": [[1]] * 30, "x": [[1, 2]] * 28 + [[], [5]], "ragged": [[[1, 2], [3]]] * 30}
+    packed = pack(write_arrow(tmp_path / "a.arrow", columns), tmp_path / "out")
+    dataset = SeqbinAudioDataset(packed, array_fields=["x"], fields=["ragged"])
+    assert [sample["x"].tolist() for sample in dataset] == columns["x"]
+    assert dataset[0]["ragged"] == columns["ragged"][0]
+
+
+def test_pack_keeps_features_beside_audio_out_of_its_memory_and_its_lines(tmp_path):
+    features = np.random.default_rng(0).random((30, 20_000), np.float32)
+    columns = {"audio": FILES * 10, "features": list(features), "times": [[0.1, 0.2]] * 30}
+    path = write_arrow(tmp_path / "a.arrow", columns)
+    tracemalloc.start()
+    try:
+        packed = pack(path, tmp_path / "out")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * features.nbytes and (packed / "manifest.jsonl").stat().st_size < 20_000
+    sample = SeqbinAudioDataset(packed, array_fields=["features"], fields=["times"])[7]
+    assert np.array_equal(sample["features"], features[7]) and sample["times"] == [0.1, 0.2]

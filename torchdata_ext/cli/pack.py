@@ -26,6 +26,7 @@ from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.warning import warn
 from torchdata_ext.loader.parallel_map import parallel_map
 from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.manifests.array_cells import PACKED_ARRAYS, TAKEN
 from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import build_index
 from torchdata_ext.speech.selection import dropped_rows
@@ -88,6 +89,12 @@ def _corpus(arguments: argparse.Namespace, scratch: str) -> Corpus:
     index = build_index(speech_sources(arguments.sources, arguments), roles, scratch=scratch)
     for note in index.notes.values():
         warn(note)
+    for name in index.array_fields:
+        if name in (*TAKEN, PACKED_ARRAYS):
+            raise DataError(
+                f"The arrays in {name!r} can't be packed, since a packed line has its own use for "
+                "that name. Rename the field."
+            )
     corpus = Corpus(index, arguments.raw_sample_rate)
     corpus.spot_check()
     return corpus

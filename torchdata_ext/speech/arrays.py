@@ -148,9 +148,17 @@ class ArrayField(StoredRows):
         else:
             data = bytearray(self.index.inline.bytes_of(row))
             values = np.frombuffer(data, header.dtype).reshape(header.shape)
+        if values.shape == (0,):
+            values = self._empty.copy()
         if self._lists_are_floats:
             return values.astype(np.float32, copy=False)
         return _widened(values)
+
+    @functools.cached_property
+    def _empty(self) -> Array:
+        """An empty list doesn't show its further axes or its type, so it gets the longest's."""
+        longest = layout_in(self.index.fields[int(np.nanargmax(self.index.times["length"]))])
+        return np.empty((0, *longest.shape[1:]), longest.dtype or np.int8)
 
     def stated_lengths(self) -> Array:
         """Return each row's length as far as the index knows it, or NaN, in a new array."""

@@ -1,6 +1,7 @@
 """From a manifest's cells to where each array lies, and how it is stored there."""
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -18,8 +19,10 @@ from torchdata_ext.speech.manifests.values import cells, is_unknown
 PACKED_ARRAYS = "array_fields"
 """The key under which `pack` lists those of a line's entries that are arrays, and not audio."""
 
+TAKEN = ("audio", "audio_filepath", "sample_rate", "text", "id", "duration", "origin")
+"""The names that a sample or a packed line needs for itself."""
+
 _UNITS = re.compile(r"\s*-?[0-9]++(?:\s++-?[0-9]++)*+\s*")
-_TAKEN = ("audio", "audio_filepath", "sample_rate", "text", "id", "duration", "origin")
 _LOOKED_AT = 20  # Records that show whether a column has arrays.
 
 
@@ -117,7 +120,7 @@ def array_block(path: str, some: Records, name: str, keys: list[str]) -> tuple[B
                 f"{name!r} is {short_repr(cell)}, which is neither the path of a .npy file nor a "
                 "list of numbers, or of such lists of one length"
             )
-            remedy = "Correct it, or name it in fields= to get it as it is."
+            remedy = "Correct it, or name only the fields that hold arrays with array_fields=."
             raise bad_line(path, number, problem, remedy) from None
         present += array is not None
         found.append(array or ArrayCell(length=0))
@@ -151,13 +154,21 @@ def is_npy_path(cell: Any) -> bool:
 def field_name(key: str) -> str:
     """Return the name by which to ask for a column, such as "codes" for a tar's "codes.npy"."""
     name = key.removesuffix(".npy")
-    return key if name in _TAKEN else name
+    return key if name in TAKEN else name
 
 
-def _is_list_of_numbers(cell: Any) -> bool:
-    while isinstance(cell, list) and cell and isinstance(cell[0], list):
-        cell = cell[0]
-    return isinstance(cell, list) and all(type(item) in (int, float) for item in cell)
+def _is_inline_array(cell: list[Any]) -> bool:
+    try:
+        return np.asarray(cell).dtype.kind in "iuf"
+    except ValueError:  # It is ragged.
+        return False
+
+
+def _are_inline_arrays(filled: list[Any]) -> bool:
+    """Return whether the first lists that aren't empty are arrays."""
+    telling = (cell for cell in filled if isinstance(cell, list) and cell)
+    first = list(itertools.islice(telling, _LOOKED_AT))
+    return bool(first) and all(map(_is_inline_array, first))
 
 
 def like_arrays(records: Sequence[ManifestRecord], keys: list[str], *, lists: bool) -> list[str]:
@@ -168,8 +179,10 @@ def like_arrays(records: Sequence[ManifestRecord], keys: list[str], *, lists: bo
     names = []
     for key in keys:
         filled = [cell for cell in cells(records, [key]) if not is_unknown(cell)]
-        if filled and all(isinstance(cell, ArrayCell) or is_npy_path(cell) for cell in filled):
+        # Stored arrays may have lists among them, such as a table's empty rows.
+        rest = [cell for cell in filled if not (isinstance(cell, ArrayCell) or is_npy_path(cell))]
+        if len(rest) < len(filled) and all(isinstance(cell, list) for cell in rest):
             names.append(field_name(key))
-        elif lists and any(filter(_is_list_of_numbers, filled[:_LOOKED_AT])):
+        elif lists and _are_inline_arrays(filled):
             names.append(key)
     return names

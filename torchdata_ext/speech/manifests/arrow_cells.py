@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.containers import AudioContainer, ContainerFile
 from torchdata_ext.speech.manifests.array_cells import ArrayCell, ArrayLayout
 from torchdata_ext.speech.manifests.records import AudioMember, member, stem
@@ -126,18 +127,19 @@ class AudioColumn(_PlacedColumn):
         for chunk, positions in self._wanted(chunks, rows):
             parts = members_of(chunk)
             paths = parts["path"].to_pylist() if "path" in parts else [None] * len(chunk)
-            self._names += map(paths.__getitem__, positions.tolist())
             data = parts.get("bytes", chunk)
-            if pyarrow.types.is_null(data.type):
-                self._add(None, positions * 0, positions * 0)
-                continue
-            if not is_binary(data.type):
+            if data.type not in (pyarrow.binary(), pyarrow.large_binary()):
                 data = data.cast(pyarrow.large_binary())
             width = np.int64 if pyarrow.types.is_large_binary(data.type) else np.int32
             _, edges, buffer = data.buffers()
             offsets = np.frombuffer(edges, width, data.offset + len(data) + 1)[data.offset :]
             starts = offsets[positions].astype(np.int64)
-            stops = np.where(_is_valid(data)[positions], offsets[positions + 1], starts)
+            has_bytes = _is_valid(data)[positions]
+            stops = np.where(has_bytes, offsets[positions + 1], starts)
+            # The path of an empty file is only its name, which another file may have too.
+            for empty in positions[has_bytes & (stops == starts)].tolist():
+                paths[empty] = None
+            self._names += map(paths.__getitem__, positions.tolist())
             self._add(buffer, starts, stops)
 
     def cell(self, position: int) -> str | None:
@@ -149,8 +151,9 @@ class AudioColumn(_PlacedColumn):
 class ListColumn(_PlacedColumn):
     """This finds the arrays in these sorted `rows` of a column of lists of numbers."""
 
-    def __init__(self, table: TableBytes, chunks: Iterable[Any], rows: Array) -> None:
+    def __init__(self, table: TableBytes, chunks: Iterable[Any], rows: Array, kind: Any) -> None:
         super().__init__(table)
+        self._tensor_shape = _tensor_shape(table.label, kind)
         self._rows, self._dtype = rows, np.dtype(np.int8)
         self._irregular: dict[int, Any] = {}
         """The values of the rows that are empty, ragged or have nulls, by position."""
@@ -167,12 +170,25 @@ class ListColumn(_PlacedColumn):
             done += len(positions)
         self._shapes = np.concatenate(shapes or [np.empty((0, 1))])
 
+    def has_only_arrays(self) -> bool:
+        """Return whether every row is an array, or else empty or null."""
+        return not any(self._irregular.values())
+
     def cell(self, position: int) -> Any:
         found = self._member(position, None, self._rows.item(position))
         if found is None:
             return self._irregular[position]
-        shape = self._shapes[position].tolist()
+        shape = self._tensor_shape or self._shapes[position].tolist()
         return ArrayCell(found, ArrayLayout("list", self._dtype.str, shape), shape[0])
+
+
+def _tensor_shape(label: str, kind: Any) -> list[int]:
+    """Return the shape of Arrow's own type of tensor, which is stored flat, or else none."""
+    if getattr(kind, "extension_name", "") != "arrow.fixed_shape_tensor":
+        return []
+    if kind.permutation and kind.permutation != sorted(kind.permutation):
+        raise DataError(f"{label} has tensors with permuted axes. Store them in C's order.")
+    return list(kind.shape)
 
 
 def _descend(chunk: Any, positions: Array) -> tuple[Any, Array, Array, Array, Array]:
@@ -213,7 +229,8 @@ def members_of(chunk: Any) -> dict[str, Any]:
 def is_binary(kind: Any) -> bool:
     from pyarrow import types
 
-    return bool(types.is_binary(kind) or types.is_large_binary(kind))
+    is_view = str(kind) == "binary_view"  # Older releases have no test for it.
+    return bool(types.is_binary(kind) or types.is_large_binary(kind) or is_view)
 
 
 def is_list(kind: Any) -> bool:

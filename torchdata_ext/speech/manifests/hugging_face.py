@@ -1,9 +1,12 @@
 """Which of its files a folder of Hugging Face's `datasets` stands for, and which of its splits."""
 
+import contextlib
+import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torchdata_ext.core.errors import DataError
@@ -17,8 +20,27 @@ _CACHE = re.compile(r"cache-[0-9a-z_]+\.arrow")
 
 
 def without_caches(files: Sequence[str]) -> list[str]:
-    """Leave out what `map` and `filter` wrote beside a dataset's files, unless that is all."""
-    return [path for path in files if not _CACHE.fullmatch(os.path.basename(path))] or list(files)
+    """Leave out the Arrow files that only lie beside a dataset's own, unless that is all.
+
+    `map` and `filter` write such files, and saving again in fewer shards leaves the earlier ones.
+    """
+    own_files = functools.cache(_listed_files)
+
+    def is_left_over(path: str) -> bool:
+        if not path.endswith(".arrow"):
+            return False
+        folder, name = os.path.split(path)
+        listed = own_files(folder)
+        return bool(_CACHE.fullmatch(name)) if listed is None else name not in listed
+
+    return list(itertools.filterfalse(is_left_over, files)) or list(files)
+
+
+def _listed_files(folder: str) -> set[str] | None:
+    """Return the names of a folder's Arrow files, or None unless `save_to_disk` wrote it."""
+    with _as_saved(folder):
+        state = _state(folder)
+        return None if state is None else {file["filename"] for file in state["_data_files"]}
 
 
 def refuse_description(path: str) -> None:
@@ -54,28 +76,52 @@ def _description(path: str, key: str) -> dict[str, Any] | None:
     return described if isinstance(described, dict) and key in described else None
 
 
-def saved_files(folder: str, wanted: Sequence[str]) -> list[str] | None:
-    """Return the Arrow files of the wanted splits, or None unless `save_to_disk` wrote a folder."""
-    listed = {os.path.basename(path) for path in paths.matching(folder, "*.json")}
+def _state(folder: str) -> dict[str, Any] | None:
+    return _description(paths.join(folder, "state.json"), "_data_files")
+
+
+def _split_names(folder: str) -> list[str] | None:
+    """Return the splits of a saved `DatasetDict`, or None if the folder holds none."""
+    whole = _description(paths.join(folder, "dataset_dict.json"), "splits")
+    return None if whole is None else whole["splits"]
+
+
+@contextlib.contextmanager
+def _as_saved(folder: str) -> Iterator[None]:
+    """Name the folder if its JSON files turn out to have another form."""
     try:
-        if "dataset_dict.json" in listed:
-            whole = _description(paths.join(folder, "dataset_dict.json"), "splits")
-            if whole is not None:
-                names = chosen_splits(folder, wanted, whole["splits"])
-                return [path for name in names for path in _split_files(paths.join(folder, name))]
-        if "state.json" in listed:
-            state = _description(paths.join(folder, "state.json"), "_data_files")
-            if state is not None:
-                chosen_splits(folder, wanted, [state.get("_split") or ""])
-                return _split_files(folder)
+        yield
     except (TypeError, KeyError, AttributeError) as error:
         problem = f"The JSON files in {folder} aren't as save_to_disk() writes them ({error!r})"
         raise DataError(f"{problem}. Save it again.") from None
-    return None
+
+
+def saved_files(folder: str, wanted: Sequence[str]) -> list[str] | None:
+    """Return the Arrow files of the wanted splits, or None unless `save_to_disk` wrote a folder."""
+    listed = {os.path.basename(path) for path in paths.matching(folder, "*.json")}
+    with _as_saved(folder):
+        names = _split_names(folder) if "dataset_dict.json" in listed else None
+        if names is not None:
+            names = chosen_splits(folder, wanted, names)
+            return [path for name in names for path in _split_files(paths.join(folder, name))]
+        state = _state(folder) if "state.json" in listed else None
+        if state is None:
+            return None
+        if wanted:
+            chosen_splits(folder, wanted, [_own_split(folder, state)])
+        return _split_files(folder)
+
+
+def _own_split(folder: str, state: dict[str, Any]) -> str:
+    """Return a folder's split. After `train_test_split`, both parts' states say "train"."""
+    above, name = os.path.split(folder)
+    if name in (_split_names(above) or ()):
+        return name
+    return state.get("_split") or ""
 
 
 def _split_files(folder: str) -> list[str]:
-    state = _description(paths.join(folder, "state.json"), "_data_files")
+    state = _state(folder)
     if state is None:
         raise DataError(f"{folder} lacks its state.json. Copy it again.")
     if state.get("_indices_data_files"):
