@@ -212,3 +212,9 @@ def test_the_copy_of_a_killed_process_is_removed_by_the_next(tmp_path, monkeypat
     (left,) = set(tmp_path.glob("torchdata_ext-*")) - before
     SeqbinAudioDataset(rows(2))
     assert not left.exists() and living[1]["text"] == "text 1"
+
+
+def test_the_features_rate_replaces_no_column():
+    data = rows(1).add_column("decoded_rate", [5]).cast_column("audio", datasets.Audio(16_000))
+    (sample,) = SeqbinAudioDataset(data, fields=["decoded_rate"])
+    assert (sample["decoded_rate"], sample["sample_rate"]) == (5, 16_000)
