@@ -5,12 +5,15 @@ over the simple archives that shards are.
 """
 
 import bz2
+import glob
 import gzip
 import lzma
 import os
+import platform
 import posixpath
 import re
 import shutil
+import sys
 import tarfile
 import tempfile
 import weakref
@@ -196,7 +199,8 @@ def scratch_file(folder: str) -> IO[bytes]:
 class TemporaryFiles:
     """These files are deleted with this object, or when the process that made them ends.
 
-    Workers only borrow them, whether they were forked or got a pickle.
+    Workers only borrow them, whether they were forked or got a pickle. Those of a process that was
+    killed are deleted by the next that makes any.
     """
 
     def __init__(self) -> None:
@@ -205,17 +209,51 @@ class TemporaryFiles:
     def open(self) -> IO[bytes]:
         """Open a new file for writing."""
         if self._folder is None:
-            self._folder = tempfile.mkdtemp(prefix="torchdata_ext-")
-            weakref.finalize(self, _remove_own, self._folder, os.getpid())
+            # A lock on a folder isn't seen by other machines that share it.
+            prefix = f"torchdata_ext-{zlib.crc32(os.fsencode(platform.node())):08x}-"
+            _remove_abandoned(prefix)
+            self._folder = tempfile.mkdtemp(prefix=prefix)
+            lock = _locked_descriptor(self._folder)
+            weakref.finalize(self, _remove_own, self._folder, os.getpid(), lock)
         return scratch_file(self._folder)
 
     def __deepcopy__(self, memo: object) -> "TemporaryFiles":
         return self
 
 
-def _remove_own(folder: str, owner: int) -> None:
+def _locked_descriptor(folder: str) -> int | None:
+    """Lock a folder until the result is closed. Return None if it is taken or can't be locked."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def _remove_abandoned(prefix: str) -> None:
+    # A folder that has no file yet may be about to be locked.
+    pattern = os.path.join(glob.escape(tempfile.gettempdir()), f"{prefix}*", "*")
+    for folder in set(map(os.path.dirname, glob.glob(pattern))):
+        lock = _locked_descriptor(folder)
+        if lock is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(lock)
+
+
+def _remove_own(folder: str, owner: int, lock: int | None) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+        if lock is not None:
+            os.close(lock)
 
 
 def _compression(path: str) -> Any:

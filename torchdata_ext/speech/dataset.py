@@ -74,7 +74,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             Their audio is read where it lies, in the rows and the order that `select`, `filter` and
             `shuffle` left, and at the `sampling_rate` of its `Audio` feature. What a `Dataset` has
             only in memory is copied to a temporary file. A remote Arrow file is fetched whole
-            once, to index it.
+            once, to index it. A `ClassLabel` gives its number, or its name if it is the text.
 
             It may be a lhotse `CutSet`, whose cuts may be speed-perturbed or resampled. A manifest
             of supervisions gives a sample for each, and needs its recordings beside it, under the

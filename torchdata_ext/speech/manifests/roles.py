@@ -85,9 +85,9 @@ class Roles:
         if role in self.chosen:
             name = self.chosen[role]
             return [] if name is None else matching(name, keys)
-        names = NAMES[role]
+        names, arrays = NAMES[role], self.array_fields or ()
         return sorted(
-            (key for key in keys if normalised(key) in names),
+            (key for key in keys if normalised(key) in names and key not in arrays),
             key=lambda key: names.index(normalised(key)),
         )
 

@@ -96,11 +96,9 @@ def units(sources: CorpusSources, formats: Formats, notes: dict[str, str]) -> It
                 names = hugging_face.chosen_splits("The DatasetDict", sources.splits, list(whole))
                 yield from (DatasetUnit(whole[name]) for name in names)
         elif kind == "Dataset":
-            for dataset in entries:
-                hugging_face.chosen_splits(
-                    "The Dataset", sources.splits, [str(dataset.split or "")]
-                )
-                yield DatasetUnit(dataset)
+            if sources.splits:  # Its own `split` says "train" for both parts of train_test_split.
+                raise ValueError("A Dataset is one split. Leave out split=, or give a DatasetDict.")
+            yield from map(DatasetUnit, entries)
         elif sources.splits:
             raise ValueError(
                 "split= is for folders and files. Leave out the dicts of the other splits instead."
