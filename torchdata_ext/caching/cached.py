@@ -33,7 +33,7 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
     Each time that a sample is asked for, `transform` runs on a new copy of it. A dataset that draws
     random numbers is refused, since they would be frozen: put those steps in `transform`. Printing
     it gives the share that is cached. It has `subset()` and `+`, and `durations`, `column()` and
-    `lengths()` if the dataset has them.
+    `lengths()` if the dataset has them. Its `subset()` takes no `speed`, `crop` or `short`.
 
     Each process computes its first six samples twice, and checks its first two hits from each run
     that wrote any. It checks again when one of the dataset's attributes is assigned, and otherwise
@@ -136,6 +136,13 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
     def lengths(self) -> Callable[..., Array]:
         """`lengths(name=0)` gives each sample's length in one key, if the dataset has it."""
         return self._dataset.lengths
+
+    def _varied(self, indices: Array, given: dict[str, Any]) -> tuple[Any, Array]:
+        raise TypeError(
+            f"subset({next(iter(given))}=) changes how audio is decoded, and Cached keeps what is "
+            "decoded already. Cache dataset.subset(..., speed=) instead, and take random pieces in "
+            "Cached(..., transform=)."
+        )
 
     def _summary(self) -> Summary:
         file = self._file

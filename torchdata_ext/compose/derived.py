@@ -5,7 +5,7 @@ import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
@@ -29,7 +29,7 @@ from torchdata_ext.compose.columns import (
     column_of_none,
     joined_column,
 )
-from torchdata_ext.compose.indices import flat, row_numbers
+from torchdata_ext.compose.indices import by_part, flat, row_numbers
 from torchdata_ext.compose.nesting import Wrapper, check_concatenation, meanings_of, parts_of
 from torchdata_ext.compose.stacking import Transform
 from torchdata_ext.core.arrays import Array
@@ -153,7 +153,13 @@ class Divisible(Summable):
     transform: Transform
 
     def subset(
-        self, indices_or_mask: Any, *, transform: Transform | _Default = _Default.PARENTS
+        self,
+        indices_or_mask: Any,
+        *,
+        transform: Transform | _Default = _Default.PARENTS,
+        speed: float | Sequence[float] | _Default | None = _Default.PARENTS,
+        crop: float | _Default | None = _Default.PARENTS,
+        short: Literal["repeat", "pad"] | _Default | None = _Default.PARENTS,
     ) -> "DatasetSubset":
         """Return some of the samples as a dataset, without opening or indexing any file again.
 
@@ -164,8 +170,30 @@ class Divisible(Summable):
                 sample, or a slice.
             transform: The subset's own transform, in place of this dataset's. None means that it
                 has none.
+            speed: For speech that has no speeds yet, factors such as `(0.9, 1, 1.1)`. The subset
+                has the chosen samples at the first, then at the next, as far as `min_duration` and
+                `max_duration` allow. A window keeps its audio, and so lasts longer when slower.
+            crop: For speech, the seconds of the subset's own random pieces. None gives all of each.
+            short: For speech, the subset's own way to bring shorter audio to the length of `crop`.
         """
-        return DatasetSubset(self, indices_or_mask, transform)
+        subset = DatasetSubset(self, indices_or_mask, transform)
+        options = {"speed": speed, "crop": crop, "short": short}
+        given = {name: value for name, value in options.items() if value is not _Default.PARENTS}
+        if not given:
+            return subset
+        whole: Any = subset.dataset
+        dataset, places = whole._varied(subset._rows, given)
+        return DatasetSubset(dataset, places[places >= 0], _Default.PARENTS)
+
+    def _varied(self, indices: Array, given: dict[str, Any]) -> tuple[Any, Array]:
+        """Return a dataset that has these samples under the `given` options of `subset`.
+
+        Also return their indices in it as `[speeds, samples]`, with -1 for one that is left out.
+        """
+        raise TypeError(
+            f"subset({next(iter(given))}=) is for speech, and a {type(self).__name__} has none. "
+            "Change its samples in a transform."
+        )
 
 
 class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
@@ -194,6 +222,12 @@ class DatasetSubset(_Derived, Divisible, Wrapper, Subset[Any], Displayed):
     @property
     def _meanings(self) -> Meanings:
         return meanings_of(self.dataset)
+
+    def _varied(self, indices: Array, given: dict[str, Any]) -> tuple[Any, Array]:
+        whole: Any = self.dataset
+        dataset, places = whole._varied(self._rows[indices], given)
+        # It stays a subset, which `Mix` counts as one part of a sum even if it is of a sum.
+        return DatasetSubset(dataset, slice(None), _Default.PARENTS), places
 
     @functools.cached_property
     def durations(self) -> Array:
@@ -241,6 +275,20 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
     def _meanings(self) -> Meanings:
         return self._agreed
 
+    def _varied(self, indices: Array, given: dict[str, Any]) -> tuple[Any, Array]:
+        chosen = {part: pair for part, *pair in by_part(indices, np.array(self.cumulative_sizes))}
+        parts, orders, places, start = [], [], [], 0
+        # Even a part that gives no sample stays, since `Mix` numbers them.
+        for number, vary in enumerate(self._of_each("_varied")):
+            positions, own = chosen.get(number, (indices[:0], indices[:0]))
+            part, found = vary(own, given)
+            parts.append(part)
+            orders.append(np.arange(len(indices))[positions])
+            places.append(np.where(found >= 0, found + start, -1))
+            start += len(part)
+        in_order = np.concatenate(places, axis=1)[:, np.argsort(np.concatenate(orders))]
+        return DatasetSum(parts, self._agreed), in_order
+
     def _of_each(self, name: str) -> list[Any]:
         """Return this member of each part. If one lacks it, `hasattr` says that we do too."""
         return [getattr(part, name) for part in self.datasets]
@@ -263,7 +311,7 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
 
     @_IfPossible
     def subset(self) -> Callable[..., DatasetSubset]:
-        """`subset(indices_or_mask, *, transform=)` gives some samples, if every part has it."""
+        """`subset(indices_or_mask, ...)` gives some samples, if every part has it."""
         for part in _transformed(self):
             if not isinstance(part, Divisible):
                 raise AttributeError(

@@ -94,10 +94,15 @@ class Corpus(StoredRows):
         form: AudioForm = _AS_STORED,
         speed: float = 1.0,
         crop: Crop | None = None,
+        window: SegmentBounds | None = None,
     ) -> AudioRequest:
-        """Open a row's recording, check it against its line, and work out what to decode."""
+        """Open a row's recording, check it against its line, and work out what to decode.
+
+        A `window` is read in place of the line's own segment.
+        """
         source, segment = self.source(row), self.segment(row)
-        recording = self.open(row, source, whole=segment is None and crop is None)
+        is_whole = segment is None and crop is None and window is None
+        recording = self.open(row, source, whole=is_whole)
         if segment is None:
             self._check_length(row, recording)
         channel = line_rate = line_frames = None
@@ -106,11 +111,14 @@ class Corpus(StoredRows):
             channel = self._channel(row, recording.channels)
             line_rate, line_speed = self.rate(row), self.speed(row)
             line_frames = self._number("frames", row)
+            if window is not None and line_rate and line_frames is not None:
+                assert window.duration is not None
+                line_frames = round(window.duration / line_speed * line_rate)
         return AudioRequest(
             source,
             recording,
             form,
-            segment=segment,
+            segment=window or segment,
             channel=channel,
             line_rate=line_rate,
             line_speed=line_speed,
@@ -210,6 +218,21 @@ class Corpus(StoredRows):
         if segment is not None:
             _, frames = segment.locate(frames, rate)
         return frames / rate / self.speed(row)
+
+    def recording_seconds(self, row: int) -> float:
+        """Measure the whole recording that a row is in."""
+        frames, rate = self.stored_size(row)
+        return frames / rate
+
+    def start(self, row: int) -> float:
+        """Return the second of its recording at which a row starts. Few need the header for it."""
+        segment = self.segment(row)
+        if segment is None:
+            return 0.0
+        if segment.first_sample is None and segment.may_be_cut is None:
+            return segment.offset or 0.0
+        frames, rate = self.stored_size(row)
+        return segment.locate(frames, rate)[0] / rate
 
     def spot_check(self) -> None:
         """Try a few rows whose lines may mean something else, so that a wide fault shows now."""

@@ -1,5 +1,6 @@
 """Utterances from manifests, seqbin files and audio files."""
 
+import copy
 import functools
 import os
 from collections import Counter
@@ -14,6 +15,7 @@ from torchdata_ext.compose.batch_dataset import (
     OnSample,
     Read,
     ignore_position,
+    overrides,
 )
 from torchdata_ext.compose.columns import LazyColumn
 from torchdata_ext.compose.derived import Divisible
@@ -35,15 +37,18 @@ from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import CorpusSource, CorpusSources
 from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.speech.masks import MaskedFeatures, fused
-from torchdata_ext.speech.request import AudioForm
+from torchdata_ext.speech.metadata import Metadata, check_arrays_can_follow, manifest_fields
+from torchdata_ext.speech.request import AudioForm, Short
 from torchdata_ext.speech.samples import Utterances
 from torchdata_ext.speech.selection import (
-    Metadata,
+    Choices,
     MissingText,
     UtteranceSelection,
-    checked_choices,
+    checked_seconds,
     dropped_rows,
 )
+from torchdata_ext.speech.timelines import Timelines
+from torchdata_ext.speech.windows import AudioWindows
 from torchdata_ext.storage import paths
 from torchdata_ext.storage.filenames import PathLike
 from torchdata_ext.storage.store import store_for
@@ -51,6 +56,7 @@ from torchdata_ext.storage.store import store_for
 _FIXED_OPTIONS = {
     "sample_rate", "mono", "channels_first", "crop", "speed", "min_duration", "max_duration",
     "raw_sample_rate", "fields", "audio_fields", "array_fields", "columns", "missing_text",
+    "short", "window", "stride",
 }  # fmt: skip
 
 _CONTAINER_KINDS = {".zip": "zip archive", ".arrow": "Arrow file", ".feather": "Arrow file"}
@@ -90,8 +96,25 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         crop: Give a random piece of this many seconds, drawn from torch's stream, and decode no
             more than that. Shorter audio comes whole. Samples then have no `text`, unless `fields`
             names it.
+        short: With `crop`, bring shorter audio to the full length. `"repeat"` plays it again from
+            its start, and `"pad"` adds silence, which then counts as audio.
+        window: Give each recording as consecutive windows of this many seconds, of which the last
+            may be shorter. A sample's `text` joins the segments that lie wholly within it, in the
+            order of their starts. Its audio may have more words than that, but never fewer.
+
+            Lines that are segments of one recording are gathered, for each channel that they name,
+            and the windows cover all of it, even what no line describes. A line that lists its own
+            segments is cut by itself: a lhotse cut that isn't trimmed to a supervision, or a line
+            whose `segments` are dicts with `start`, `end` and `text`. So is a whole file, which is
+            refused if it has an untimed text and outlasts a window. `pack` makes each line a
+            recording, so nothing is gathered in a packed corpus, but its lines keep their lists.
+
+            A field on which the gathered lines differ is None. `missing_text="drop"` leaves out the
+            windows that touch a line without a text. Windows are cut after `speed`, and before
+            `crop`, which their segments and text then follow.
+        stride: The seconds from one window's start to the next. By default it is `window`.
         speed: Factors such as `(0.9, 1, 1.1)`. Each utterance is then a sample at each, with pitch
-            and tempo changed.
+            and tempo changed. To split a corpus, give this to `subset()` instead.
         min_duration: Leave out samples of fewer seconds than this, at their speed and before any
             crop.
         max_duration: Leave out samples of more seconds than this, likewise.
@@ -102,6 +125,15 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         fields: More of the manifest's fields to put in each sample. Every source has `"id"`.
             lhotse's cuts have `"supervisions"`: a list of dicts with `start` and `end`, in seconds
             from the start of the cut, and any `text` and `speaker`.
+
+            `"audio.file"` is the path of the audio's file, or `ARCHIVE#MEMBER`, or `NAME.seqbin_K`.
+            `"audio.start"` is the second of that file at which the sample starts, after any crop,
+            and `"audio.speed"` is its speed. So second t of a sample is `start + t * speed` of its
+            file. In a packed corpus that file is the entry, and `"origin"` names the one before.
+
+            With `window`, `"segments"` is a list of dicts with `start`, `end`, `text`, `whole` and
+            the segment's own values of the manifest's `fields`. They are timed from the sample's
+            start, at its speed. One that crosses an edge isn't `whole`, and its times lie outside.
         audio_fields: More of the manifest's fields that hold audio, which are cut and resampled as
             `audio` is.
         array_fields: The manifest's fields that hold arrays, such as tokens or features, which
@@ -110,7 +142,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             tar archive, `"codes"` stands for `KEY.codes.npy`. Integers come as int64. Floats keep
             their type in files, and are float32 in lists. A line that lacks one gives None. With
             these fields the source needs no audio, and `columns={"audio": None}` leaves out any
-            that it has. They don't go with `crop` or `speed`. lhotse's compressed arrays need the
+            that it has. They always come whole, so with `crop` or `window` `fields` must have
+            `"audio.start"`, and with `speed` `"audio.speed"`, by which a transform can take their
+            frames. lhotse's compressed arrays need the
             package `lilcom`.
         columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`,
             `offset` and `end` (seconds), `first_sample` and `end_sample`, where they aren't the
@@ -138,6 +172,9 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         mono: bool = True,
         channels_first: bool = True,
         crop: float | None = None,
+        short: Short = None,
+        window: float | None = None,
+        stride: float | None = None,
         speed: float | Sequence[float] | None = None,
         min_duration: float | None = None,
         max_duration: float | None = None,
@@ -171,14 +208,17 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         if missing_text not in (None, "drop", "empty"):
             raise ValueError(f"missing_text must be 'drop' or 'empty', not {missing_text!r}.")
         sources = CorpusSources(source, root, checked_splits(split))
-        choices = checked_choices(speed, crop, min_duration, max_duration)
-        if array_fields and (choices.crop is not None or choices.speeds != (1,)):
-            raise ValueError(
-                "crop= and speed= change only the audio, so array_fields would no longer match it. "
-                "Leave them out, and change both in a transform."
-            )
+        choices = Choices(min_duration=min_duration, max_duration=max_duration)
+        choices = choices.changed({"speed": speed, "crop": crop, "short": short})
+        window, stride = checked_seconds("window", window), checked_seconds("stride", stride)
+        is_windowed = window is not None
+        if stride is not None and not is_windowed:
+            raise ValueError("stride= is the step between windows. Pass window= too.")
+        if array_fields:
+            check_arrays_can_follow(choices, fields, is_windowed=is_windowed)
         self.transform = transform
-        roles = Roles(columns, fields, audio_fields, array_fields)
+        stored = manifest_fields(fields, is_windowed=is_windowed)
+        roles = Roles(columns, stored, audio_fields, array_fields, is_windowed=is_windowed)
         with paths.opening(storage_options, data_cache, data_cache_bytes):
             index = open_index(sources, roles, raw_sample_rate, store_for(index_cache))
             if not len(index):
@@ -189,9 +229,17 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             dropped = dropped_rows(index, missing_text)
             for note in index.notes.values():
                 warn(note)
-            metadata = Metadata(index, fields, roles.fields, is_cropped=crop is not None)
-            corpus = Corpus(index, raw_sample_rate, mmap)
-            durations, errors = corpus.durations()
+            corpus, windows = Corpus(index, raw_sample_rate, mmap), None
+            _check_has_audio(corpus, choices, is_windowed=is_windowed)
+            if window is None:
+                durations, errors = corpus.durations()
+            else:
+                corpus.spot_check()
+                timelines = Timelines(corpus, roles, stored)
+                windows = AudioWindows(corpus, timelines, window, stride or window, choices.speeds)
+                durations, errors = windows.durations, timelines.errors
+                dropped = None if dropped is None else windows.touching(dropped)
+            metadata = Metadata(corpus, fields, roles.fields, windows)
             lengths = {}
             for name, field in corpus.array_fields.items():
                 lengths[name], more = field.lengths()
@@ -201,7 +249,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
                 f"{len(errors):,} of {len(index):,} utterances will fail when read. The first: "
                 f"{errors[0]}"
             )
-        selection = UtteranceSelection(durations, choices, dropped)
+        selection = UtteranceSelection(durations, choices, dropped, windows)
         form = AudioForm(sample_rate, mono, channels_first)
         self._core = Utterances(corpus, selection, metadata, form)
         self._durations = None if np.isnan(durations).any() else selection.durations
@@ -243,6 +291,24 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             )
         return self._lengths[str(name)][self._core.rows()]
 
+    def _varied(self, indices: Array, given: dict[str, Any]) -> tuple[Any, Array]:
+        if overrides(self, "__getitem__", "__getitems__", "__len__"):
+            raise TypeError(
+                f"{type(self).__name__} finds its samples in its own way, by indices that "
+                "subset(speed=, crop=) would change. Do its work in a transform."
+            )
+        core, other = self._core, copy.copy(self)
+        selection, places = core.selection.varied(indices, given)
+        is_windowed = selection.windows is not None
+        _check_has_audio(core.corpus, selection.choices, is_windowed=is_windowed)
+        if self._lengths:
+            check_arrays_can_follow(selection.choices, core.metadata.names, is_windowed=is_windowed)
+        other._core = Utterances(core.corpus, selection, core.metadata, core.form)
+        other._durations = None if self._durations is None else selection.durations
+        if len(other):
+            other._check_front_end()
+        return other, places
+
     def _check_front_end(self) -> None:
         """Raise if a front end comes first and has no audio, or is Whisper's and can't hold it."""
         steps = fused(steps_of(self.transform))
@@ -276,9 +342,11 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         No audio is read, and `transform` isn't applied.
 
         Args:
-            name: `"text"`, `"id"`, or one of `fields`.
+            name: `"text"`, `"id"`, `"audio.file"`, `"audio.start"`, `"audio.speed"`, with `window`
+                `"segments"`, or one of `fields`. With `crop`, `"audio.start"` and `"segments"`
+                depend on a draw and are refused, and `"text"` is that of the audio before it.
         """
-        return self._core.metadata.column(name, self._core.selection.rows())
+        return self._core.metadata.column(name, self._core.selection)
 
     def _samples(self, indices: Any, collate_fn: object, on_sample: OnSample) -> Iterator[Any]:
         return self._samples_at_one_rate({}, indices, collate_fn, on_sample)
@@ -310,22 +378,36 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
                 extremes = f"{lengths.min():,} to {lengths.max():,}"
                 rows.append((f"length of {name}", f"{extremes}, {lengths.sum():,} in all"))
             rows.append(("first", core.corpus.where(core.row_of(0))))
-            if index.with_text:
-                rows.append(("its text", index.texts[core.row_of(0)]))
+            if core.metadata.has_text:
+                rows.append(("its text", core.metadata.column("text", core.selection)[0]))
         if core.corpus.has_audio:
             rows.append((RATE_LABEL, _rate_in_words(core.form.rate, index)))
         if choices.speeds != (1,):
             rows.append(("speeds", ", ".join(f"{speed:g}" for speed in choices.speeds)))
+        windows = core.selection.windows
+        if windows is not None:
+            rows.append(("windows", f"{windows.seconds:g} s, every {windows.stride:g} s"))
+            rows.append(("segments", f"{windows.segment_count:,}"))
         if choices.crop:
             rows.append(("crop", f"{choices.crop:g} s"))
+        if choices.short:
+            rows.append(("if shorter", choices.short))
         for reason, count in core.selection.left_out.items():
             if count:
                 rows.append(("left out", f"{count:,} {reason}"))
         rows.append(("kernels", extension.describe()))
-        amounts = counted(len(self), "utterance")
+        amounts = counted(len(self), "utterance" if windows is None else "window")
         if has_durations:
             amounts += f", {durations.sum() / 3600:,.2f} hours"
         return Summary(f"{type(self).__name__}: {amounts}", (), rows)
+
+
+def _check_has_audio(corpus: Corpus, choices: Choices, *, is_windowed: bool) -> None:
+    if not corpus.has_audio and (is_windowed or choices.crop or choices.speeds != (1,)):
+        raise ValueError(
+            "crop=, window= and speed= change audio, and this corpus has none. Cut its arrays in a "
+            "transform."
+        )
 
 
 def _rate_in_words(rate: int | None, index: CorpusIndex) -> str:

@@ -69,10 +69,19 @@ def _hashes(paths: Iterable[str]) -> Array:
     return np.fromiter(map(hash, paths), np.int64)
 
 
-def _measure_all(table: IndexTable, raw_rate: int, known: Mapping[int, float]) -> None:
-    """Measure the rows that have no duration, and the arrays that have no length."""
+def _measure_all(
+    table: IndexTable, raw_rate: int, known: Mapping[int, float], *, is_windowed: bool
+) -> None:
+    """Measure the rows that have no duration, and the arrays that have no length.
+
+    For windows, measure each recording in place of the rows.
+    """
     corpus = Corpus(CorpusIndex(table), raw_rate)
-    if corpus.has_audio:
+    if corpus.has_audio and is_windowed:
+        stated = np.zeros(len(corpus.index))
+        stated[corpus.index.recordings()] = np.nan
+        _measure(table, corpus, stated, corpus.recording_seconds, known)
+    elif corpus.has_audio:
         _measure(table, corpus, corpus.stated_durations(), corpus.seconds, known)
     for name, field in corpus.array_fields.items():
         _measure(table["array_fields"][name], field, field.stated_lengths(), field.length, known)
@@ -155,7 +164,7 @@ class _CorpusIndexer(Indexer):
                 variants.append("")
                 self._units.append(UnitReader(self._root, roles, copies=self.copies).read(unit))
         fields = roles.fields.names, roles.audio_fields, roles.array_fields
-        asked = sorted(roles.chosen.items()), fields, int(raw_rate)
+        asked = sorted(roles.chosen.items()), fields, int(raw_rate), roles.is_windowed
         options = asked, os.path.expanduser("~"), _decoders() if store else None
         super().__init__(store, options, names, variants)
 
@@ -165,7 +174,7 @@ class _CorpusIndexer(Indexer):
             dependencies.never_holds()
         else:
             found = self._read(found)
-        _measure_all(found.table, self._raw_rate, self._known)
+        _measure_all(found.table, self._raw_rate, self._known, is_windowed=self._roles.is_windowed)
         return found
 
     def _read(self, unit: str | list[str]) -> UnitIndex:

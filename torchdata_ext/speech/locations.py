@@ -81,6 +81,15 @@ class StoredRows:
             return f"{path}#{member}", "utterance", row + 1
         return path, "utterance", entry
 
+    def file(self, row: int) -> str:
+        """Return the path of a row's file, followed in a container by its name or its number."""
+        index = self.index
+        path, entry = index.path(row), index.entry[row]
+        if not entry:
+            return path
+        member = index.names[row]
+        return f"{path}#{member}" if member else f"{path}_{entry}"
+
     def where(self, row: int) -> str:
         return "{}, {} {}".format(*self.place(row)).replace("\n", "\\n")
 

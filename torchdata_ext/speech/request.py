@@ -6,7 +6,7 @@ comparison of a recording's length with its line's. Where they differ much, the 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,8 @@ SLACK = 0.15
 
 OVERSHOOT = 0.5
 """The seconds by which a segment may pass the end of its recording, as in Kaldi."""
+
+Short = Literal["repeat", "pad"] | None
 
 _ROUNDING = 1e-6  # Keeps a product such as 0.29 * 100 from falling short of its integer.
 _MOST_MISSING = 8  # Frames that a crop can lack by rounding, if it is resampled twice.
@@ -134,10 +136,11 @@ class Crop:
     Args:
         seconds: The length of the piece.
         draw: Where the piece lies among all that are possible, from 0 to below 1.
+        short: How shorter audio is brought to that length, if it is.
     """
 
-    def __init__(self, seconds: float, draw: float) -> None:
-        self.seconds, self._draw = seconds, draw
+    def __init__(self, seconds: float, draw: float, short: Short = None) -> None:
+        self.seconds, self._draw, self.short = seconds, draw, short
         self._start: float | None = None
         self._needed = 0.0  # The seconds that another recording needs to hold any piece.
 
@@ -196,11 +199,19 @@ class AudioRequest:
         if segment is not None:
             self.first, self.count = segment.locate(recording.frames, recording.rate)
         self.frames = self._frames_out() if crop is None else self._narrow_to(crop)
+        self._own_frames = self.frames
+        self._short: Short = None
+        if crop is not None and crop.short and self.frames < self._frames_in(crop):
+            self._short, self.frames = crop.short, self._frames_in(crop)
+        self._is_as_stored = not self._resamples and self._short is None
+
+    def _frames_in(self, crop: Crop) -> int:
+        return max(1, int(crop.seconds * self.rate + _ROUNDING))
 
     def _narrow_to(self, crop: Crop) -> int:
         """Decode no more than a crop needs, and return the frames that come out."""
         stored_rate = self.recording.rate
-        cropped = max(1, int(crop.seconds * self.rate + _ROUNDING))
+        cropped = self._frames_in(crop)
         speed = self._line_speed * self._speed
         wanted = math.ceil(cropped * stored_rate * speed / self.rate - _ROUNDING)
         skipped = crop.first_frame(self.count, stored_rate, wanted)
@@ -251,7 +262,7 @@ class AudioRequest:
         if not self._form.mono:
             out = out.T if self._form.channels_first else out
             out = out if self._channel is None else out[:, 0]
-        if self._audio is None and not self._resamples:
+        if self._audio is None and self._is_as_stored:
             channel = self._channel
             self.recording.read_into(self.source, self.first, self.count, channel, out, stream)
         else:
@@ -260,7 +271,7 @@ class AudioRequest:
     def features_into(self, out: Array, extractor: Extractor) -> None:
         """Write the features of mono audio to `out`, from the stored samples if a kernel can."""
         recording = self.recording
-        is_as_stored = recording.channels == 1 and not self._resamples
+        is_as_stored = recording.channels == 1 and self._is_as_stored
         if is_as_stored and isinstance(recording, PcmRecording):
             dtype = recording.dtype
             if extractor.is_compiled(dtype):
@@ -283,7 +294,11 @@ class AudioRequest:
             audio = with_channel(recording.read(source, self.first, self.count), channel)
         if len(audio) != self.count:
             raise too_few(len(audio), self.count)
-        return self._resampled(audio) if self._resamples else audio
+        if self._resamples:
+            audio = self._resampled(audio)
+        if self._short == "repeat" and len(audio):
+            return np.resize(audio, (self.frames, *audio.shape[1:]))
+        return audio if self._short is None else _fitted(audio, self.frames)
 
     def _resampled(self, audio: Array) -> Array:
         import soxr
@@ -293,10 +308,15 @@ class AudioRequest:
             audio = soxr.resample(audio, self.recording.rate * self._line_speed, self._line_rate)
         if self._speed != 1 or self.rate != self._line_rate:
             audio = soxr.resample(audio, self._line_rate * self._speed, self.rate)
-        missing = self.frames - len(audio)
-        if missing > 0:
-            return np.concatenate([audio, np.zeros((missing, *audio.shape[1:]), np.float32)])
-        return audio[: self.frames]
+        return _fitted(audio, self._own_frames)
+
+
+def _fitted(audio: Array, frames: int) -> Array:
+    """Return audio that is cut to so many frames, or followed by silence up to them."""
+    missing = frames - len(audio)
+    if missing > 0:
+        return np.concatenate([audio, np.zeros((missing, *audio.shape[1:]), np.float32)])
+    return audio[:frames]
 
 
 def _new_floats(count: int) -> Array:

@@ -18,8 +18,9 @@ from torchdata_ext.speech.arrays import ArrayField
 from torchdata_ext.speech.corpus import Corpus
 from torchdata_ext.speech.locations import UtterancePlace
 from torchdata_ext.speech.masks import DrawnMasks, MaskedFeatures, SampleTransform, fused
+from torchdata_ext.speech.metadata import Metadata
 from torchdata_ext.speech.request import SLACK, AudioForm, AudioRequest, Crop, margin
-from torchdata_ext.speech.selection import Metadata, UtteranceSelection
+from torchdata_ext.speech.selection import Excerpt, UtteranceSelection
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -110,15 +111,17 @@ class Utterances:
 
     def row_of(self, index: int) -> int:
         """Return a sample's row in the corpus."""
-        rows, _ = self.selection.locate(np.array([index]))
-        return rows[0]
+        return self.selection.locate(np.array([index]))[0].row
 
     def rows(self) -> Array:
         """Return every sample's row in the corpus."""
-        rows = self.selection.rows()
-        if rows is None:
-            return np.arange(len(self.selection.durations))
-        return rows
+        return self.selection.rows()
+
+    def piece(self, index: int, form: AudioForm, crop: Crop | None) -> Array:
+        """Decode a piece of a sample's audio, in another form and crop than the dataset's own."""
+        (excerpt,) = self.selection.locate(np.array([index]))
+        self.corpus.begin_batch([excerpt.row], crop is not None or excerpt.window is not None)
+        return _audio(self.corpus, excerpt, form, crop)
 
     def samples(
         self,
@@ -134,17 +137,19 @@ class Utterances:
             rates: The rate of the batch's samples so far, with the place of one of them.
         """
         corpus, steps = self.corpus, fused(transforms)
-        rows, speeds = self.selection.locate(indices)
-        corpus.begin_batch(rows, self.selection.choices.crop is not None)
+        excerpts = self.selection.locate(indices)
+        rows = [excerpt.row for excerpt in excerpts]
+        is_cut = self.selection.choices.crop is not None or self.selection.windows is not None
+        corpus.begin_batch(rows, is_cut)
         if not corpus.has_audio:
-            return self._without_audio(rows, steps, on_sample)
+            return self._without_audio(excerpts, steps, on_sample)
         direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
 
         def each_sample() -> Iterator[Any]:
             longest, longest_at = 0.0, 0
             for position, row in enumerate(rows):
                 on_sample(position)
-                sample, seconds = self._sample(row, speeds[position], direct, position)
+                sample, seconds = self._sample(excerpts[position], direct, position)
                 if seconds > longest:
                     longest, longest_at = seconds, position
                 rate = sample["sample_rate"]
@@ -161,14 +166,14 @@ class Utterances:
         return each_sample()
 
     def _without_audio(
-        self, rows: list[int], steps: list[SampleTransform], on_sample: OnSample
+        self, excerpts: list[Excerpt], steps: list[SampleTransform], on_sample: OnSample
     ) -> Iterator[Any]:
-        for position, row in enumerate(rows):
+        for position, excerpt in enumerate(excerpts):
             on_sample(position)
             sample: Any = {}
             for name, field in self.corpus.array_fields.items():
-                sample[name] = _field_array(field, row)
-            self.metadata.fill(sample, row)
+                sample[name] = _field_array(field, excerpt.row)
+            self.metadata.fill(sample, excerpt)
             for step in steps:
                 sample = step(sample)
             yield sample
@@ -191,20 +196,20 @@ class Utterances:
 
     def _sample(
         self,
-        row: int,
-        speed: float,
+        excerpt: Excerpt,
         direct: DirectBatch | None,
         position: int,
     ) -> tuple[Any, float]:
         """Return a sample as it is before any of the user's transforms, and its seconds."""
-        corpus, crop_seconds, crop = self.corpus, self.selection.choices.crop, None
-        if crop_seconds is not None:
-            crop = Crop(crop_seconds, torch.rand((), dtype=torch.float64, device="cpu").item())
+        corpus, choices, row, crop = self.corpus, self.selection.choices, excerpt.row, None
+        if choices.crop is not None:
+            draw = torch.rand((), dtype=torch.float64, device="cpu").item()
+            crop = Crop(choices.crop, draw, choices.short)
         place = corpus.place(row)
         fetch.mark(*place)
         sample: dict[str, Any]
         try:
-            request = corpus.request(row, self.form, speed, crop)
+            request = _request(corpus, excerpt, self.form, crop)
             if direct is None:
                 sample = {"audio": torch.from_numpy(request.read())}
             else:
@@ -212,10 +217,12 @@ class Utterances:
         except Damaged as problem:
             raise corpus.error(row, problem) from None
         sample["sample_rate"] = request.rate
-        self.metadata.fill(sample, row)
+        self.metadata.fill(sample, excerpt, None if crop is None else request)
         for name, field in corpus.audio_fields.items():
             form = self.form._replace(rate=request.rate)  # A sample has only one rate.
-            sample[name] = _field_audio(field, row, form, speed, crop)
+            sample[name] = None
+            if field.has(row):
+                sample[name] = torch.from_numpy(_audio(field, excerpt, form, crop))
         for name, arrays in corpus.array_fields.items():
             sample[name] = _field_array(arrays, row)
         return sample, request.frames / request.rate
@@ -236,21 +243,17 @@ class Utterances:
             )
 
 
-def _field_audio(
-    field: Corpus,
-    row: int,
-    form: AudioForm,
-    speed: float,
-    crop: Crop | None,
-) -> torch.Tensor | None:
-    """Return a row of an audio field, or None if its line has none."""
-    if not field.has(row):
-        return None
-    field.mark(row)
+def _request(corpus: Corpus, excerpt: Excerpt, form: AudioForm, crop: Crop | None) -> AudioRequest:
+    window = None if excerpt.window is None else excerpt.window.bounds
+    return corpus.request(excerpt.row, form, excerpt.speed, crop, window)
+
+
+def _audio(corpus: Corpus, excerpt: Excerpt, form: AudioForm, crop: Crop | None) -> Array:
+    corpus.mark(excerpt.row)
     try:
-        return torch.from_numpy(field.request(row, form, speed, crop).read())
+        return _request(corpus, excerpt, form, crop).read()
     except Damaged as problem:
-        raise field.error(row, problem) from None
+        raise corpus.error(excerpt.row, problem) from None
 
 
 def _field_array(field: ArrayField, row: int) -> torch.Tensor | None:

@@ -1,20 +1,18 @@
-"""What the index says of each sample: its utterance, speed, duration, text and fields."""
+"""Which samples a dataset has: the row, the window, the speed and the duration of each."""
 
-import functools
-import json
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from torchdata_ext.compose.columns import LazyColumn, MissingField, Values
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.manifests.index import CorpusIndex
-from torchdata_ext.speech.manifests.values import Fields
+from torchdata_ext.speech.request import Short
+from torchdata_ext.speech.windows import AudioWindow, AudioWindows
 
 _SLOWEST, _FASTEST = 0.1, 10
 
@@ -24,15 +22,28 @@ MissingText = Literal["drop", "empty"] | None
 class Choices(NamedTuple):
     """These are a dataset's options that decide its samples."""
 
-    speeds: tuple[float, ...]
-    crop: float | None
-    min_duration: float | None
-    max_duration: float | None
+    speeds: tuple[float, ...] = (1,)
+    crop: float | None = None
+    short: Short = None
+    min_duration: float | None = None
+    max_duration: float | None = None
+
+    def changed(self, given: dict[str, Any]) -> "Choices":
+        """Return these choices with any of the user's `speed`, `crop` and `short`."""
+        speeds = _checked_speeds(given["speed"]) if "speed" in given else self.speeds
+        crop = checked_seconds("crop", given.get("crop", self.crop))
+        short = given.get("short", None if crop is None else self.short)
+        if short not in (None, "repeat", "pad"):
+            raise ValueError(f"short must be 'repeat' or 'pad', not {short!r}.")
+        if short is not None and crop is None:
+            raise ValueError(
+                "short= brings audio to the length of crop=. Give them together, to the dataset or "
+                "to subset()."
+            )
+        return self._replace(speeds=speeds, crop=crop, short=short)
 
 
-def checked_choices(
-    speed: object, crop: object, least: float | None, most: float | None
-) -> Choices:
+def _checked_speeds(speed: object) -> tuple[float, ...]:
     given = tuple(speed) if isinstance(speed, Iterable) else (speed,)
     if speed is None:
         given = (1,)
@@ -43,11 +54,15 @@ def checked_choices(
             f"speed must be factors from {_SLOWEST} to {_FASTEST}, such as (0.9, 1, 1.1), not "
             f"{speed!r}."
         )
-    if crop is not None and (
-        isinstance(crop, bool) or not isinstance(crop, Real) or not 0 < float(crop) < math.inf
-    ):
-        raise ValueError(f"crop must be a positive number of seconds, not {crop!r}.")
-    return Choices(tuple(map(float, given)), None if crop is None else float(crop), least, most)
+    return tuple(map(float, given))
+
+
+def checked_seconds(option: str, given: object) -> float | None:
+    if given is None:
+        return None
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 < float(given) < math.inf:
+        raise ValueError(f"{option} must be a positive number of seconds, not {given!r}.")
+    return float(given)
 
 
 def dropped_rows(index: CorpusIndex, missing_text: MissingText) -> Array | None:
@@ -63,114 +78,105 @@ def dropped_rows(index: CorpusIndex, missing_text: MissingText) -> Array | None:
     )
 
 
+class Excerpt(NamedTuple):
+    """This is the audio of one sample before any crop: a row's, or a window of its recording."""
+
+    row: int
+    speed: float
+    """The factor besides any that the row's line has."""
+    window: AudioWindow | None = None
+
+
 class UtteranceSelection:
     """A selection has every utterance at the first speed, then every one at the next.
 
-    It leaves out those of a wrong length, and the rows that are true in `dropped`.
+    It leaves out those of a wrong length, and those that are true in `dropped`. With `windows`,
+    they are the utterances, and have the speeds of the `choices` already.
     """
 
-    def __init__(self, durations: Array, choices: Choices, dropped: Array | None) -> None:
-        self.choices, self._utterances = choices, len(durations)
-        if choices.speeds != (1,):
-            durations = (durations / np.array(choices.speeds)[:, None]).ravel()
-        has_limits = choices.min_duration is not None or choices.max_duration is not None
-        if has_limits and np.isnan(durations).any():
-            raise ValueError(
-                "min_duration and max_duration need audio, or a duration in every line. Choose by "
-                "length instead, as in dataset.subset(dataset.lengths() <= 2000)."
-            )
-        most = np.inf if choices.max_duration is None else choices.max_duration
-        is_out = (durations < (choices.min_duration or 0)) | (durations > most)
+    def __init__(
+        self,
+        durations: Array,
+        choices: Choices,
+        dropped: Array | None,
+        windows: AudioWindows | None = None,
+    ) -> None:
+        self.choices, self.windows, self._whole = choices, windows, durations
+        self._speeds = choices.speeds if windows is None else (1.0,)
+        if self._speeds != (1,):
+            durations = (durations / np.array(self._speeds)[:, None]).ravel()
+        is_out = self._is_of_wrong_length(durations)
         self.left_out = {"by duration": int(is_out.sum())}
         """The number of samples that are left out, for each reason."""
         if dropped is not None:
-            is_out |= np.tile(dropped, len(choices.speeds))
+            is_out |= np.tile(dropped, len(self._speeds))
             self.left_out["without a text"] = int(is_out.sum()) - self.left_out["by duration"]
         self._kept = np.flatnonzero(~is_out) if is_out.any() else None
-        if self._kept is not None and not len(self._kept):
+        """Each sample's place among all utterances at all speeds, unless it is its index."""
+        if is_out.all() and not self.left_out["by duration"]:
+            raise ValueError("Every window has audio without a text. Pass missing_text='empty'.")
+        if is_out.all():
             raise ValueError(
                 "min_duration and max_duration leave no utterance. They last from "
                 f"{durations.min():.2f} to {durations.max():.2f} s."
             )
-        durations = durations if self._kept is None else durations[self._kept]
-        if choices.crop is not None:
-            durations = np.minimum(durations, choices.crop)
-        self.durations: Array = durations
+        self.durations = self._cropped(durations if self._kept is None else durations[self._kept])
 
-    def locate(self, indices: Array) -> tuple[list[int], list[float]]:
-        """Return these samples' rows in the corpus, and their speeds."""
+    def _is_of_wrong_length(self, durations: Array) -> Array:
+        least, most = self.choices.min_duration, self.choices.max_duration
+        if (least is not None or most is not None) and np.isnan(durations).any():
+            raise ValueError(
+                "min_duration and max_duration need audio, or a duration in every line. Choose by "
+                "length instead, as in dataset.subset(dataset.lengths() <= 2000)."
+            )
+        return (durations < (least or 0)) | (durations > (np.inf if most is None else most))
+
+    def _cropped(self, durations: Array) -> Array:
+        if self.choices.crop is None:
+            return durations
+        if self.choices.short is None:
+            return np.minimum(durations, self.choices.crop)
+        return np.full(len(durations), self.choices.crop)
+
+    def varied(self, indices: Array, given: dict[str, Any]) -> tuple["UtteranceSelection", Array]:
+        """Return some samples under other choices, and their new indices, as `_varied` does."""
+        other = copy.copy(self)
+        other.choices = self.choices.changed(given)
+        places = (indices if self._kept is None else self._kept[indices])[None]
+        if "speed" in given:
+            if self.choices.speeds != (1,):
+                raise ValueError(
+                    "These samples have their speeds already, so a part of them shares utterances "
+                    "with the rest. Open the dataset without speed=, split it, and then give "
+                    "speed= to the subset for training."
+                )
+            other._speeds = other.choices.speeds
+            places = places + len(self._whole) * np.arange(len(other._speeds))[:, None]
+        numbers, utterances = np.divmod(places, len(self._whole))
+        durations = self._whole[utterances] / np.array(other._speeds)[numbers]
+        is_kept = ~other._is_of_wrong_length(durations)
+        other._kept, other.durations = places[is_kept], other._cropped(durations[is_kept])
+        other.left_out = {"by duration": int((~is_kept).sum())}
+        return other, np.where(is_kept, is_kept.cumsum().reshape(is_kept.shape) - 1, -1)
+
+    def locate(self, indices: Array) -> list[Excerpt]:
+        """Return the audio that these samples have."""
         places = indices if self._kept is None else self._kept[indices]
-        speeds = self.choices.speeds
-        if len(speeds) == 1:
-            return places.tolist(), [speeds[0]] * len(places)
-        numbers, rows = np.divmod(places, self._utterances)
-        return rows.tolist(), [speeds[number] for number in numbers.tolist()]
-
-    def rows(self) -> Array | None:
-        """Return every sample's row, or None if those are all the rows in their order."""
-        if len(self.choices.speeds) == 1:
-            return self._kept
-        places = np.arange(len(self.durations)) if self._kept is None else self._kept
-        return places % max(self._utterances, 1)
-
-
-class Metadata:
-    """This gives the rows' texts, ids and fields: by row for a sample, or by name for a column.
-
-    `names` are the fields that a sample has, and `stored` describes those of them that are in
-    `index.fields`. A sample that `is_cropped` has no text unless `names` has it, since that is the
-    text of the whole.
-    """
-
-    def __init__(
-        self, index: CorpusIndex, names: Sequence[str], stored: Fields, *, is_cropped: bool
-    ) -> None:
-        if "text" in names and not index.with_text:
-            raise DataError(
-                "fields has 'text', but this corpus has no texts. Name their column in columns=."
-            )
-        self._index = index
-        self._names = [name for name in names if name != "text"]
-        self._gives_text = "text" in names or (index.with_text > 0 and not is_cropped)
-        self._dtypes = {name: stored.dtype(name, len(index)) for name in stored.names}
-
-    def _stored(self, row: int) -> dict[str, Any]:
-        text = self._index.fields[row]  # It is empty for a source that has no manifest.
-        if text:
-            return dict(zip(self._dtypes, json.loads(text), strict=True))
-        return dict.fromkeys(self._dtypes)
-
-    def fill(self, sample: dict[str, Any], row: int) -> None:
-        """Put a row's text and fields into its sample."""
-        if self._gives_text:
-            sample["text"] = self._index.texts[row]
-        if self._names:
-            stored = self._stored(row)
-            for name in self._names:
-                sample[name] = self._index.id(row) if name == "id" else stored[name]
-
-    def column(self, name: str, rows: Array | None) -> LazyColumn:
-        """Return a field of these rows, or with None of all rows."""
-        usual = ["text", "id"] if self._index.with_text else ["id"]
-        known = dict.fromkeys([*usual, *self._dtypes])
-        if name not in known:
-            if name == "text":
-                remedy = "This corpus has no texts."
-            elif name in self._index.array_fields:
-                remedy = f"Samples have its arrays, and lengths({name!r}) has their lengths."
+        speeds, windows = self._speeds, self.windows
+        if len(speeds) == 1 and windows is None:
+            return [Excerpt(row, speeds[0]) for row in places.tolist()]
+        found = []
+        for place in places.tolist():
+            number, utterance = divmod(place, len(self._whole))
+            if windows is None:
+                found.append(Excerpt(utterance, speeds[number]))
             else:
-                remedy = "Name any other field in fields= first."
-            raise MissingField(
-                f"There is no column {name!r}, only {listing(known, len(known))}. {remedy}"
-            )
-        dtype = self._dtypes.get(name, np.dtype(object))
-        values = Values(name, (), dtype, 100, dtype.name, "from the index")
-        length = len(self._index if rows is None else rows)
-        return LazyColumn(functools.partial(self._read, name, dtype, rows), length, values)
+                speed = speeds[number] * windows.speeds.item(utterance)
+                found.append(Excerpt(windows.rows.item(utterance), speed, windows[utterance]))
+        return found
 
-    def _read(self, name: str, dtype: np.dtype[Any], rows: Array | None, wanted: Array) -> Array:
-        own = (wanted if rows is None else rows[wanted]).tolist()
-        if name in self._dtypes:
-            return np.fromiter((self._stored(row)[name] for row in own), dtype, len(own))
-        value_of = self._index.id if name == "id" else self._index.texts.__getitem__
-        return np.fromiter(map(value_of, own), dtype, len(own))
+    def rows(self) -> Array:
+        """Return every sample's row in the corpus."""
+        places = np.arange(len(self.durations)) if self._kept is None else self._kept
+        utterances = places % len(self._whole)
+        return utterances if self.windows is None else self.windows.rows[utterances]

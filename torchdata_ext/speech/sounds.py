@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchdata_ext.audio.recording import ByteRange, Damaged, DecodedRecording
+from torchdata_ext.audio.recording import ByteRange, DecodedRecording
 from torchdata_ext.compose import fetch
 from torchdata_ext.compose.nesting import DatasetKind, kind_of, parts_of
 from torchdata_ext.compose.stacking import steps_of
@@ -63,6 +63,10 @@ class Sounds:
                 "Give a speech dataset, or a folder or manifest of audio."
             )
         if isinstance(dataset, SeqbinAudioDataset):
+            if not dataset._core.corpus.has_audio:
+                raise ValueError(
+                    f"{self._name} has arrays and no audio. Give a dataset of recordings."
+                )
             if any(isinstance(step, Features) for step in steps_of(dataset.transform)):
                 raise self._lacks_audio()
             # Speech may be its own noise, and then gets this very effect as its transform.
@@ -104,7 +108,7 @@ class Sounds:
         dataset, index = self._locate(number)
         form = AudioForm(rate, mono=False, channels_first=True)
         if _is_as_stored(dataset):
-            audio = _stored_piece(dataset, index, form, crop)
+            audio = dataset._core.piece(index, form, crop)
         else:
             audio = self._piece_of(dataset[index], form, crop)
         fetch.unmark()  # Or a later step's failure would be blamed on this file.
@@ -150,21 +154,7 @@ def _is_cropped(dataset: Any) -> bool:
 
 
 def _is_as_stored(dataset: Any) -> bool:
-    """Tell whether each sample's audio is all that its line names, and passes no user's code."""
+    """Tell whether each sample's audio is all of its line or window, and passes no user's code."""
     if not isinstance(dataset, SeqbinAudioDataset) or kind_of(dataset) is not DatasetKind.OURS:
         return False
     return not steps_of(dataset.transform) and not _is_cropped(dataset)
-
-
-def _stored_piece(
-    dataset: SeqbinAudioDataset, index: int, form: AudioForm, crop: Crop | None
-) -> Array:
-    """Decode a piece of a sample's audio, in another form than the dataset's own."""
-    corpus = dataset._core.corpus
-    (row,), (speed,) = dataset._core.selection.locate(np.array([index]))
-    corpus.begin_batch([row], crop is not None)
-    corpus.mark(row)
-    try:
-        return corpus.request(row, form, speed, crop).read()
-    except Damaged as problem:
-        raise corpus.error(row, problem) from None

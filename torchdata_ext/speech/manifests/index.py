@@ -97,7 +97,10 @@ class CorpusIndex(AudioLocations, SharesArrays):
         self.inline = table.strings("inline")
         """For a field of arrays, the numbers that the manifest itself had."""
         self.measured: Array | None = table.table("measured").columns.get("size")
-        """The seconds or the array's length of the rows whose header was read, and else NaN."""
+        """The seconds or the array's length of the rows whose header was read, and else NaN.
+
+        In an index for windows, the first row of each recording has the seconds of all of it.
+        """
         self.copies: TemporaryFiles | None = None
         """What keeps the files of a source that was only in memory."""
         self.first_without_text = ""
@@ -150,6 +153,10 @@ class CorpusIndex(AudioLocations, SharesArrays):
         if self.place[row] == NOWHERE:
             stored = (one for one in self.array_fields.values() if one.place[row] != NOWHERE)
             return next((one.id(row) for one in stored), str(row))
+        return self.recording_name(row)
+
+    def recording_name(self, row: int) -> str:
+        """Return the stem of a row's file, or the name of its entry in a container."""
         if not self.entry[row]:
             return stem(self.path(row))
         if self.names[row]:

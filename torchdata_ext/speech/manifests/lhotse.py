@@ -125,6 +125,11 @@ def _timed(supervision: ManifestRecord) -> ManifestRecord:
     return timed
 
 
+def _channels_of(line: ManifestRecord) -> list[int]:
+    channel = line.get("channel", 0)
+    return channel if isinstance(channel, list) else [channel]
+
+
 class Cuts:
     """This turns the cuts, recordings or supervisions of one manifest into plain records."""
 
@@ -287,7 +292,7 @@ class Cuts:
     def _audio_columns(self, cut: ManifestRecord, record: ManifestRecord) -> ManifestRecord:
         """Return where a cut's audio lies and how to decode it, and its further recordings."""
         recording = cut["recording"]
-        channels = cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
+        channels = _channels_of(cut)
         start, seconds, speed = _stored_span(cut)
         path, channel = self._audio(cut, "recording", recording, channels)
         rate = recording["sampling_rate"]
@@ -323,7 +328,7 @@ class Cuts:
                 for name, value in own.items()
             }
         if self._roles.keeps_all or "supervisions" in self._roles.fields.names:
-            record["supervisions"] = list(map(_timed, supervisions))
+            record["supervisions"] = list(map(_timed, self._audible(cut, supervisions)))
         record |= (cut.get("custom") or {}) | self._side_fields.get(cut["id"], {})
         spoken = [one for one in supervisions if one.get("text") is not None]
         if spoken:
@@ -332,7 +337,8 @@ class Cuts:
             one["start"] < -_SLACK or one["start"] + one["duration"] > cut["duration"] + _SLACK
             for one in spoken
         )
-        if self._reads_text and any(outside):
+        # A window tells which of its segments are whole.
+        if self._reads_text and not self._roles.is_windowed and any(outside):
             raise RefusedCut(
                 "has a supervision that reaches outside it, so its text has words that its audio "
                 "lacks",
@@ -340,6 +346,19 @@ class Cuts:
                 "for the audio alone.",
             )
         return record
+
+    def _audible(
+        self, cut: ManifestRecord, supervisions: list[ManifestRecord]
+    ) -> list[ManifestRecord]:
+        """Return the supervisions that are on one of a cut's channels."""
+        channels = set(_channels_of(cut))
+        audible = [one for one in supervisions if channels.intersection(_channels_of(one))]
+        if self._roles.is_windowed and len(audible) < len(supervisions):
+            raise RefusedCut(
+                "has a supervision of another channel, whose words its audio may lack",
+                "Correct its channel, or leave it out with filter_supervisions().",
+            )
+        return audible
 
     def _further_audio(
         self, cut: ManifestRecord, name: str, recording: ManifestRecord, channel: int | None

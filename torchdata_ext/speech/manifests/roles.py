@@ -34,6 +34,9 @@ NAMES = {
 RATE_NAMES = ("sample_rate", "sampling_rate", "samplerate", "sr")
 """The names of a column that has the rate of audio without a header."""
 
+SEGMENT_LISTS = ("supervisions", "segments")
+"""The names of a column in which a line lists its own timed segments, best first."""
+
 SET_ASIDE = "origin."
 """The prefix under which `pack` keeps a field that it replaces, or that would cut audio again."""
 
@@ -46,7 +49,8 @@ class Roles:
 
     `columns` has the user's choices by role, where None switches a role off. `fields` names further
     columns to keep, and None keeps all of them. `audio_fields` names further columns of audio, and
-    None takes all that look like it. `array_fields` does the same for arrays.
+    None takes all that look like it. `array_fields` does the same for arrays. With
+    `is_windowed`, any `SEGMENT_LISTS` are kept too.
     """
 
     def __init__(
@@ -55,6 +59,8 @@ class Roles:
         fields: Sequence[str] | None,
         audio_fields: Sequence[str] | None = (),
         array_fields: Sequence[str] | None = (),
+        *,
+        is_windowed: bool = False,
     ) -> None:
         self.chosen = {role: name for role, name in (columns or {}).items() if name != ""}
         unknown = set(self.chosen) - set(NAMES)
@@ -65,12 +71,16 @@ class Roles:
         self.keeps_all, self.audio_fields = fields is None, audio_fields
         self.array_fields = array_fields
         self.takes_arrays = array_fields is None or len(array_fields) > 0
-        self.fields = Fields([name for name in fields or () if name not in ("id", "text")])
+        self.is_windowed = is_windowed
+        self.optional_fields = SEGMENT_LISTS if is_windowed else ()
+        self.fields = Fields(list(dict.fromkeys([*(fields or ()), *self.optional_fields])))
 
     def anew(self) -> "Roles":
         """Return the same choices, which have seen no line yet."""
         fields = None if self.keeps_all else self.fields.names
-        return Roles(self.chosen, fields, self.audio_fields, self.array_fields)
+        return Roles(
+            self.chosen, fields, self.audio_fields, self.array_fields, is_windowed=self.is_windowed
+        )
 
     def array_keys(self, keys: Sequence[str]) -> list[str]:
         """Return the columns that the user named as arrays."""

@@ -342,6 +342,8 @@ def corpus_index(joined: JoinedIndex, roles: Roles, notes: dict[str, str]) -> Co
             index.audio_fields.pop(name, None)
             index.array_fields.pop(name, None)
     for name in (*roles.fields.names, *(roles.audio_fields or ()), *(roles.array_fields or ())):
+        if name in roles.optional_fields:
+            continue
         lacking = roles.fields.lacking(name, len(index), without_manifest)
         if lacking:
             notes[f"lacking {name}"] = lacking

@@ -168,6 +168,13 @@ def all_fields(path: str, some: Records, used: Collection[str]) -> list[str]:
     return _encoded(path, some, list(map(rest, some.records)))
 
 
+def decoded_fields(names: Sequence[str], text: str) -> dict[str, Any]:
+    """Return what `Fields.encoded` gave for a row. A source without a manifest has no text."""
+    if text:
+        return dict(zip(names, json.loads(text), strict=True))
+    return dict.fromkeys(names)
+
+
 class Fields:
     """This keeps the fields that the user named, and notes their types and gaps."""
 
@@ -247,8 +254,9 @@ class Fields:
                 f"{total - present:,} of {total:,} utterances have no {name!r}, and get None. Some "
                 f"are in {source}."
             )
+        hint = " With window=, every source has it." if name == "segments" else ""
         if not self._columns:
-            raise DataError(f"The field {name!r} needs a manifest, and {source} is none.")
+            raise DataError(f"The field {name!r} needs a manifest, and {source} is none.{hint}")
         raise DataError(
-            f"{source} has no {name!r} among {listing(self._columns, len(self._columns))}."
+            f"{source} has no {name!r} among {listing(self._columns, len(self._columns))}.{hint}"
         )
