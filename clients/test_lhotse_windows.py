@@ -105,6 +105,19 @@ def test_packed_cuts_and_shar(tmp_path):
         assert_same(dataset, cuts, 4, tolerance=0.003)
 
 
+def test_supervisions_that_overshoot_and_have_another_text(tmp_path):
+    recording, _ = meeting(tmp_path)
+    said = [
+        lhotse.SupervisionSegment(text, "meeting", start, 2, 0, text, custom={"loud": text.upper()})
+        for text, start in [("a", 1), ("b", 11)]
+    ]
+    lhotse.RecordingSet.from_recordings([recording]).to_file(tmp_path / "recordings.jsonl")
+    lhotse.SupervisionSet.from_segments(said).to_file(source := tmp_path / "supervisions.jsonl")
+    assert list(SeqbinAudioDataset(source, window=5).column("text")) == ["a", "", "b"]
+    loud = SeqbinAudioDataset(source, window=5, columns={"text": "loud"})
+    assert list(loud.column("text")) == ["A", "", "B"]
+
+
 def test_a_supervision_of_another_channel(tmp_path):
     recording, said = meeting(tmp_path, 2)
     cut = lhotse.MonoCut("m", 0, recording.duration, 0, said, recording=recording)

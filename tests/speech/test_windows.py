@@ -207,6 +207,7 @@ def test_a_damaged_or_changed_recording(tmp_path, talk):
         ({"segments": [{"start": 2, "end": 1}]}, {}, "a later 'end'"),
         ({"segments": [{"start": 0, "end": 900}]}, {}, "until 900, in audio of 10 s"),
         ({"segments": [{"start": 2, "end": 3}], "offset": 1}, {}, "may be timed from there"),
+        ({"segments": [{"start": 2, "end": 3}], "text": "a"}, {}, "have no 'text'"),
         ({"x": [1]}, {"array_fields": ["x"]}, r"fields=\['audio.start'\]"),
         ({"x": [1], "offset": 1}, {"array_fields": ["x"], "fields": ["audio.start"]}, "own 'x'"),
     ],

@@ -144,8 +144,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             these fields the source needs no audio, and `columns={"audio": None}` leaves out any
             that it has. They always come whole, so with `crop` or `window` `fields` must have
             `"audio.start"`, and with `speed` `"audio.speed"`, by which a transform can take their
-            frames. lhotse's compressed arrays need the
-            package `lilcom`.
+            frames. That start is in the audio's file, even if an array is of a segment. lhotse's
+            compressed arrays need the package `lilcom`.
         columns: The manifest's names for any of `audio`, `text`, `id`, `channel`, `duration`,
             `offset` and `end` (seconds), `first_sample` and `end_sample`, where they aren't the
             usual ones. None switches one off.

@@ -60,7 +60,7 @@ class Timelines:
 
     def __init__(self, corpus: Corpus, roles: Roles, names: Sequence[str]) -> None:
         self._corpus, self._stored_names, self._names = corpus, roles.fields.names, names
-        self._reads_text = roles.chosen.get("text", "text") is not None
+        self._text_key = roles.chosen.get("text", "text")
         self._counts_samples = not {"first_sample", "end_sample"}.isdisjoint(corpus.index.times)
         self.errors: list[DataError] = []
         """Those of the recordings that can't be measured, whose timelines are empty."""
@@ -110,12 +110,12 @@ class Timelines:
                 raise corpus.error(row, problem) from None
         stored = self._stored(row)
         line = Timeline(row, first / rate, (first + count) / rate, [], self._named(stored))
+        text = corpus.index.texts[row] if corpus.index.has_text[row] else None
         for name in SEGMENT_LISTS:
             if isinstance(stored[name], list):
                 self._check_list(line, name, stored[name])
-                listed = self._listed(line, stored[name])
+                listed = self._with_text(line, name, self._listed(line, stored[name]), text)
                 return line._replace(segments=_in_order(listed), lists_segments=True)
-        text = corpus.index.texts[row] if corpus.index.has_text[row] else None
         if text is not None or bounds is not None:
             line.segments.append(TimedSegment(line.start, line.end, text, line.fields, row))
         return line
@@ -124,7 +124,7 @@ class Timelines:
         """Raise unless a line's segments are plainly in seconds from its start."""
         where = self._corpus.where(line.row)
         for item in items:
-            if not _is_timed(item):
+            if not _is_timed(item) or not isinstance(item.get(self._text_key), str | None):
                 raise DataError(
                     f"{where}: its {name!r} have {short_repr(item)}. Give each a 'start' and a "
                     "later 'end' in seconds, and any 'text' as a string."
@@ -144,20 +144,36 @@ class Timelines:
                 "their times in seconds from the start of that audio."
             )
 
-    def _listed(self, line: Timeline, items: list[dict[str, Any]]) -> list[TimedSegment]:
+    def _listed(self, line: Timeline, items: list[Any]) -> list[TimedSegment]:
         """Place the items of a line's list, which are timed from its start and at its speed."""
         speed, segments = self._corpus.speed(line.row), []
+        latest_end, bounds = line.end, self._corpus.segment(line.row)
+        if bounds is not None and bounds.duration:  # It may overshoot its recording a little.
+            latest_end += min(max(line.start + bounds.duration - line.end, 0), OVERSHOOT)
         own_names = [name for name in line.fields if any(name in item for item in items)]
         for item in items:
             start, end = line.start + item["start"] * speed, line.start + item["end"] * speed
             if line.start - _SLACK <= start < line.start:
                 start = line.start
-            if line.end < end <= line.end + _SLACK:
+            if line.end < end <= latest_end + _SLACK:
                 end = line.end
-            text = item.get("text") if self._reads_text else None
+            text = item.get(self._text_key)
             fields = line.fields | {name: item.get(name) for name in own_names}
             segments.append(TimedSegment(start, end, text, fields, line.row, item.get("speaker")))
         return segments
+
+    def _with_text(
+        self, line: Timeline, name: str, listed: list[TimedSegment], text: str | None
+    ) -> list[TimedSegment]:
+        """Give a line's text to its only segment, or raise, if its list lacks that text."""
+        if not (text and text.strip()) or any(segment.text for segment in listed):
+            return listed
+        if len(listed) == 1 and _coincide(listed[0], line):
+            return [listed[0]._replace(text=text)]
+        raise DataError(
+            f"{self._corpus.where(line.row)}: its {name!r} have no {self._text_key!r}, so its text "
+            "has no times. Give each its text, or pass columns={'text': None}."
+        )
 
     def _gathered(self, lines: list[Timeline], seconds: float) -> Timeline:
         self._check_one_reading([line.row for line in lines])
@@ -198,7 +214,7 @@ def _groups(keys: Array) -> Iterator[list[int]]:
 
 
 def _is_timed(item: Any) -> bool:
-    if not isinstance(item, dict) or not isinstance(item.get("text"), str | None):
+    if not isinstance(item, dict):
         return False
     if not {type(item.get("start")), type(item.get("end"))} <= {int, float}:
         return False
