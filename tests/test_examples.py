@@ -53,8 +53,29 @@ def both_losses_fall(output):
         assert len(losses) == 5 and 0 < losses[-1] < 0.9 * losses[0], output
 
 
+def voices(folder):
+    """Write speakers who each have a smooth spectrum, in clips whose levels differ far more."""
+    random = np.random.default_rng(0)
+    for speaker in range(16):
+        (video := folder / f"wav/id{speaker:02}/video").mkdir(parents=True)
+        gains = random.normal(0, 0.4, 6)
+        for clip in range(8):
+            spectrum = np.fft.rfft(random.normal(0, 0.002, 1000 * random.integers(16, 48)))
+            shape = np.interp(np.linspace(0, 5, len(spectrum)), range(6), gains)
+            audio = np.fft.irfft(spectrum * np.exp(shape + random.uniform(0, 3)))
+            soundfile.write(video / f"{clip}.wav", audio, 16_000)
+    return ["wav"]
+
+
+def speakers_are_told_apart(output):
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", output)))
+    rate = re.search(r"equal error rate ([\d.]+)% in 496 trials", output)
+    assert len(losses) == 5 and losses[-1] < losses[0] and rate and float(rate[1]) < 20, output
+
+
 EXAMPLES = [
     Example("ctc.py", spoken_tones, both_losses_fall, ranks=2, mark=pytest.mark.soak),
+    Example("speakers.py", voices, speakers_are_told_apart),
 ]
 
 

@@ -43,6 +43,20 @@ def all_read(values: Sequence[Any]) -> list[Any]:
     return [value.read() if isinstance(value, Pending) else value for value in values]
 
 
+def holds_segments(name: Field, value: Any) -> bool:
+    """Tell whether a field is a speech sample's list of timed segments, which may be empty."""
+    if name not in ("segments", "supervisions") or not isinstance(value, list):
+        return False
+    return not value or isinstance(value[0], Mapping)
+
+
+def stays_a_list(name: Field, values: Sequence[Any]) -> bool:
+    """Tell whether a batch gets each sample's value of a field as it is."""
+    if type(None) in set(map(type, values)):  # One of several corpora lacks this field.
+        return True
+    return all(holds_segments(name, value) for value in values)
+
+
 def holds_numbers(value: Any) -> bool:
     while isinstance(value, list) and value:
         value = value[0]

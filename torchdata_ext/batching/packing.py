@@ -16,7 +16,9 @@ from torchdata_ext.batching.fields import (
     checked_utterances,
     for_field,
     holds_numbers,
+    holds_segments,
     model_arguments,
+    stays_a_list,
 )
 from torchdata_ext.batching.limits import check_count
 from torchdata_ext.compose import fetch
@@ -126,6 +128,7 @@ class PackCollate:
         names = self._fields
         if names is None:
             names = [name for name, value in sample.items() if _is_sequence(value)]
+            names = [name for name in names if not holds_segments(name, sample[name])]
             names.sort(key=lambda name: name not in _TOKENS)
         if _has_tokens(sample):
             names = [name for name in names if name != "attention_mask"]
@@ -183,7 +186,7 @@ def _measured(samples: Sequence[Any], name: Field) -> Ragged:
 
 def _stacked(samples: Sequence[Any], name: Field) -> Any:
     values = all_read([sample[name] for sample in samples])
-    if any(value is None for value in values):  # One of several corpora lacks this field.
+    if stays_a_list(name, values):
         return values
     if _is_sequence(values[0]) and len(set(map(len, values))) > 1:
         raise RuntimeError(f"Field {name!r} varies in length. To join it, add it to fields=.")

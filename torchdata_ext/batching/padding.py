@@ -21,6 +21,7 @@ from torchdata_ext.batching.fields import (
     holds_numbers,
     is_for_a_model,
     model_arguments,
+    stays_a_list,
 )
 from torchdata_ext.batching.packing import PackCollate
 from torchdata_ext.batching.shapes import Shape, Shapes, checked_scale
@@ -60,7 +61,8 @@ class PadCollate:
 
     A dict gains `<name>_lengths`. In a tuple or a bare sample, a padded field becomes a
     `(padded, lengths)` pair. Other fields collate as in torch, except that one which is None
-    anywhere in the batch becomes a list.
+    anywhere in the batch becomes a list. So do `segments` and `supervisions` that are lists of
+    dicts.
 
     Args:
         fields: The keys or tuple positions to pad. By default, every array with at least one axis,
@@ -216,7 +218,7 @@ class PadCollate:
         batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
         for key in first:
             column = [value[key] for value in values]
-            if type(None) in set(map(type, column)):  # One of several corpora lacks this field.
+            if stays_a_list(key, column):
                 job.seen.add(key)
                 batch[key] = all_read(column) + [None] * (job.rows(len(column)) - len(column))
                 continue
