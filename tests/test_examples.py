@@ -94,6 +94,24 @@ def rows_are_full_and_the_loss_falls(output):
     losses = list(map(float, re.findall(r"epoch \d: loss ([\d.]+)", output)))
     assert len(losses) == 3 and 0 < losses[-1] < 0.7 * losses[0], output
     assert float(re.search(r"([\d.]+)% full", output)[1]) > 90, output
+def voices(folder):
+    """Write speakers who each have a smooth spectrum, in clips whose levels differ far more."""
+    random = np.random.default_rng(0)
+    for speaker in range(16):
+        (video := folder / f"wav/id{speaker:02}/video").mkdir(parents=True)
+        gains = random.normal(0, 0.4, 6)
+        for clip in range(8):
+            spectrum = np.fft.rfft(random.normal(0, 0.002, 1000 * random.integers(16, 48)))
+            shape = np.interp(np.linspace(0, 5, len(spectrum)), range(6), gains)
+            audio = np.fft.irfft(spectrum * np.exp(shape + random.uniform(0, 3)))
+            soundfile.write(video / f"{clip}.wav", audio, 16_000)
+    return ["wav"]
+
+
+def speakers_are_told_apart(output):
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", output)))
+    rate = re.search(r"equal error rate ([\d.]+)% in 496 trials", output)
+    assert len(losses) == 5 and losses[-1] < losses[0] and rate and float(rate[1]) < 20, output
 
 
 EXAMPLES = [
@@ -108,6 +126,7 @@ EXAMPLES = [
     Example(
         "packed_tokens.py", counting_tokens, rows_are_full_and_the_loss_falls, mark=pytest.mark.soak
     ),
+    Example("speakers.py", voices, speakers_are_told_apart),
 ]
 
 
