@@ -20,6 +20,8 @@ PLACES = {
     "boxes_at_once": "hdf5.stores.base:_BOXES",
     "many_cache_keys": "hdf5.stores.cache:_MANY_KEYS",
     "cache_scratch_bytes": "hdf5.stores.cache:_SCRATCH_BYTES",
+    "statistics_piece": "hdf5.samples.used_rows:PIECE_VALUES",
+    "statistics_reduced": "compose.statistics:_REDUCED_VALUES",
 }
 
 

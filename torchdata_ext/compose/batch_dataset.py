@@ -186,6 +186,9 @@ class BatchDataset(Dataset[Any]):
         `whole` is the sum that this is a part of, if any.
         """
 
+    def _close_files(self) -> None:
+        """Let go of any files that would stay locked."""
+
     def _storage_blocks(self) -> Blocks:
         """Return which samples are stored together."""
         return Blocks.none(len(self))  # type: ignore[arg-type]

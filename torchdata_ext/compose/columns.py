@@ -2,13 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from torchdata_ext.compose.indices import by_part, row_numbers
-from torchdata_ext.compose.regions import Picks, as_places, cut_of, lengths_of, taken
+from torchdata_ext.compose.regions import Pick, Picks, as_places, cut_of, lengths_of, taken
+from torchdata_ext.compose.statistics import (
+    PIECE_VALUES,
+    ReadPieces,
+    RowPiece,
+    Statistics,
+    kept_axes,
+    not_numbers,
+    pieces_of,
+    statistics_of,
+)
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import printable
 
@@ -42,6 +53,43 @@ ReadRun = Callable[[int, int], Array | None]
 """This reads the rows from a start up to a greater stop quickly, or returns None if it can't."""
 
 
+class StoredRows(Protocol):
+    """These are the rows behind a column. Columns that draw on the same rows have equal ones."""
+
+    def reads(self, samples: Array | None) -> list[ReadPieces]:
+        """Return calls that together read each row of these samples, or of all, once."""
+
+
+RowUse = tuple[StoredRows, Array | None]
+"""Some rows, with the samples that use them, or None for all."""
+RowUses = Callable[[Array | None], list[RowUse]]
+"""This finds the rows behind those samples of a column, or with None behind all."""
+
+
+def all_from(rows: StoredRows, samples: Array | None) -> list[RowUse]:
+    """Stand in for `RowUses`, given the rows of a column that is no subset or sum."""
+    return [(rows, samples)]
+
+
+@dataclass(eq=False)
+class _SampleRows:
+    """These rows are the samples themselves."""
+
+    read: Callable[[Array], Array]
+    length: int
+    nbytes: int
+    """About the size of one."""
+
+    def reads(self, samples: Array | None) -> list[ReadPieces]:
+        rows = range(self.length) if samples is None else np.unique(samples)
+        step = max(1, min(_PIECE_ROWS, PIECE_VALUES // max(self.nbytes, 1)))
+        starts = range(0, len(rows), step)
+        return [functools.partial(self._pieces, rows[start : start + step]) for start in starts]
+
+    def _pieces(self, rows: Pick) -> Iterator[RowPiece]:
+        return pieces_of(np.asarray(self.read(as_places(rows))))
+
+
 class LazyColumn:
     """An array on disk whose item i is one key's value in sample i, before any transform.
 
@@ -55,7 +103,9 @@ class LazyColumn:
         values: Values,
         part: ReadPart | None = None,
         run: ReadRun | None = None,
+        uses: RowUses | None = None,
     ) -> None:
+        self._uses = uses or functools.partial(all_from, _SampleRows(read, length, values.nbytes))
         self._read, self._values, self._part, self._run = read, values, part, run
         self._longest_run = _PIECE_BYTES // max(values.nbytes, 1)
         self.shape, self.dtype = (length, *values.shape), values.dtype
@@ -76,6 +126,37 @@ class LazyColumn:
                 "every part."
             )
         return list(self._values.categories)
+
+    def statistics(self, keep: int | Sequence[int] = ()) -> Statistics:
+        """Return the `mean`, `std`, `min`, `max` and `count` of the values, before any transform.
+
+        Each stored row that the samples use counts once, however many windows hold it, so those of
+        a training split are of that split alone. Padding and NaN don't count. A row counts whole,
+        as `select` leaves it, even if patches take only a part. A whole dataset or an attribute is
+        one row for each source. In a sum, datasets that were opened apart count separately.
+
+        It reads in one pass and on all cores, a few chunks at a time.
+
+        Args:
+            keep: The axes of a row to give separate figures for, such as its channels. The results
+                have these axes, in the order that a row has them. A row lacks the axis that counts
+                rows, so for `[time, level, y, x]`, and for `[channel, z, y, x]` with
+                `Column(axis=(1, 2, 3))`, 0 keeps the levels or channels.
+        """
+        axes, name = kept_axes(keep), self._values.name
+        if self._values.categories is not None:
+            raise not_numbers(name, "the codes of categories")
+        if self.dtype.kind not in "biufO" or self._values.kind.startswith(("text", "bytes")):
+            raise not_numbers(name, self._values.kind)
+        users: dict[StoredRows, list[Array | None]] = {}
+        for rows, samples in self._uses(None):
+            users.setdefault(rows, []).append(samples)
+        reads = []
+        for rows, each in users.items():
+            listed = [samples for samples in each if samples is not None]
+            is_all = len(listed) < len(each)
+            reads += rows.reads(None if is_all else np.sort(np.concatenate(listed)))
+        return statistics_of(name, reads, axes)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -152,7 +233,12 @@ def _nones(rows: Array) -> Array:
 def column_at(column: LazyColumn, rows: Array) -> LazyColumn:
     """Return those rows of a column, still unread."""
     read = functools.partial(_read_at, column, rows)
-    return LazyColumn(read, len(rows), column._values, read)
+    uses = functools.partial(_uses_at, column, rows)
+    return LazyColumn(read, len(rows), column._values, read, uses=uses)
+
+
+def _uses_at(column: LazyColumn, chosen: Array, samples: Array | None) -> list[RowUse]:
+    return column._uses(chosen if samples is None else chosen[samples])
 
 
 def _read_at(column: LazyColumn, chosen: Array, rows: Array, picks: Picks | None = None) -> Array:
@@ -180,7 +266,22 @@ def joined_column(columns: Sequence[Any]) -> LazyColumn:
     )
     ends = np.cumsum([len(column) for column in columns])
     read = functools.partial(_read_joined, columns, ends, values)
-    return LazyColumn(read, int(ends[-1]), values, read if len(known) == len(columns) else None)
+    part = read if len(known) == len(columns) else None
+    uses = functools.partial(_uses_joined, list(map(_uses_of, columns)), ends)
+    return LazyColumn(read, int(ends[-1]), values, part, uses=uses)
+
+
+def _uses_of(column: Any) -> RowUses:
+    if isinstance(column, LazyColumn):
+        return column._uses
+    nbytes = math.prod(column.shape[1:]) * column.dtype.itemsize
+    return functools.partial(all_from, _SampleRows(column.__getitem__, len(column), nbytes))
+
+
+def _uses_joined(parts: list[RowUses], ends: Array, samples: Array | None) -> list[RowUse]:
+    if samples is None:
+        return [use for uses in parts for use in uses(None)]
+    return [use for part, _, own in by_part(samples, ends) for use in parts[part](own)]
 
 
 def _common_form(columns: Sequence[Any]) -> tuple[np.dtype[Any], tuple[int, ...]]:

@@ -7,7 +7,7 @@ asked for, as torch does, so a user may change a wrapper's `indices` or `dataset
 import bisect
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -48,7 +48,26 @@ class Enclosing:
     """This marks a dataset whose sample i is made from sample i of its `dataset`, one at a time."""
 
 
-class Wrapper:
+class Closable:
+    """A dataset with this base has `close()`, which the end of a `with` block calls too."""
+
+    def close(self) -> None:
+        """Let go of the HDF5 files, so that they can be written. A later read opens them again.
+
+        That holds for all the subsets and sums that share these files. A loader's workers keep
+        their own hold until they end. Once a file has been written to, make a new dataset for it.
+        """
+        for dataset in ours_in(self):
+            dataset._close_files()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Wrapper(Closable):
     """This marks our own subsets and sums, which derive directly from it and from torch's class.
 
     They pick samples just as torch's do, although they override its methods.

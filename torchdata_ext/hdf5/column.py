@@ -57,7 +57,13 @@ class Column:
             applied, fill values and missing ones become NaN, times become seconds since 1970,
             durations become seconds, arrays of characters become strings, and categories become
             codes into `dataset.column(name).categories`. False gives the numbers as they are
-            stored.
+            stored. `"image"` takes each row, or whole dataset, as a JPEG or PNG file that may be
+            padded with zeros, and gives uint8 `[height, width, channels]`. The channels are the
+            file's: grey or RGB, then any alpha. Palettes and CMYK give RGB, and EXIF's orientation
+            is ignored. What OpenCV encoded comes out with red and blue exchanged, since it takes
+            arrays as BGR. Images must have the shape of the first, unless `ragged`. One that is
+            cut short, or has more than 8 bits or 100 million pixels, is a `DataError`. JPEG has no
+            checksum, so damage within one may go unnoticed.
         offsets: The path of n + 1 offsets, which cut this flat dataset into n rows of varying
             length.
         fields: The members of a compound type to take, side by side on a last axis.
@@ -93,7 +99,7 @@ class Column:
     attribute: str | None = None
     ragged: bool = False
     select: Any = field(default=None, hash=False)
-    decode: bool = True
+    decode: bool | Literal["image"] = True
     offsets: str | None = None
     fields: Sequence[str] | None = None
     categories: Sequence[Any] | None = None
@@ -151,8 +157,10 @@ class Column:
             )
         if self.offsets is not None and not (isinstance(self.offsets, str) and self.offsets):
             raise TypeError(f"offsets must be the path of a dataset, not {self.offsets!r}.")
-        if self.decode not in (True, False):
-            raise ValueError(f"decode must be True or False, not {self.decode!r}.")
+        if self.decode not in (True, False, "image"):
+            raise ValueError(f'decode must be True, False or "image", not {self.decode!r}.')
+        if self.decode == "image":
+            self._check_image_options()
         if self.join not in (None, "position"):
             raise ValueError(f'join must be "position" or None, not {self.join!r}.')
         if self.categories is not None and not is_decoded(self):
@@ -164,10 +172,19 @@ class Column:
         if self.dtype is not bytes:
             as_dtype(self.dtype)
 
+    def _check_image_options(self) -> None:
+        is_uint8 = self.dtype is None or (self.dtype is not bytes and as_dtype(self.dtype) == "u1")
+        others = self.attribute, self.fields, self.categories
+        if not is_uint8 or any(option is not None for option in others):
+            raise ValueError(
+                'decode="image" gives uint8 from a dataset, so it goes with none of dtype, '
+                "attribute, fields and categories. Convert the pixels in a batch_transform."
+            )
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle keeps its meaning, and one that has None for `decode` stands for the stored
         # numbers.
-        vars(self).update(upgrade("Column", state), decode=bool(state.get("decode")))
+        vars(self).update(upgrade("Column", state), decode=state.get("decode") or False)
 
 
 class Identity(Column):
@@ -262,7 +279,14 @@ def has_rows(column: Column) -> bool:
 
 def is_decoded(column: Column) -> bool:
     """Return whether a column follows its dataset's attributes. Bytes and members never do."""
-    return column.decode and column.dtype is not bytes and column.fields is None
+    return bool(column.decode) and column.dtype is not bytes and column.fields is None
+
+
+def as_stored(column: Column) -> Column:
+    """Return the column that a scan looks for, which for images is that of their bytes."""
+    if column.decode != "image":
+        return column
+    return dataclasses.replace(column, decode=True, dtype=bytes)
 
 
 def _plain_index(index: Any) -> Any:

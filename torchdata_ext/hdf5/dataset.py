@@ -29,23 +29,24 @@ from torchdata_ext.compose.batch_dataset import (
     renumbered_keys,
 )
 from torchdata_ext.compose.blocks import Blocks
-from torchdata_ext.compose.columns import LazyColumn, Values
+from torchdata_ext.compose.columns import LazyColumn, Values, all_from
 from torchdata_ext.compose.derived import Divisible
 from torchdata_ext.compose.indices import row_numbers
-from torchdata_ext.compose.nesting import check_concatenation
+from torchdata_ext.compose.nesting import Closable, check_concatenation
 from torchdata_ext.compose.stacking import Stacked, Transform, identity_of, steps_of
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import counted, listing
 from torchdata_ext.core.summary import Displayed, Summary
-from torchdata_ext.hdf5.column import Column, Identity, as_patch, is_patch, path_of
+from torchdata_ext.hdf5.column import Column, Identity, as_patch, as_stored, is_patch, path_of
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.categories import listings_of
 from torchdata_ext.hdf5.readers import kinds
-from torchdata_ext.hdf5.readers.base import ColumnReader
+from torchdata_ext.hdf5.readers.base import ColumnReader, IdReader, OriginReader
 from torchdata_ext.hdf5.samples.keys import Keys, flattened
 from torchdata_ext.hdf5.samples.meaning import KeyMeaning, agreed_claims, claims_of_key
 from torchdata_ext.hdf5.samples.options import SampleOptions
 from torchdata_ext.hdf5.samples.sample_reader import SampleReader
+from torchdata_ext.hdf5.samples.used_rows import UsedRows
 from torchdata_ext.hdf5.samples.where import RowConditions, Where
 from torchdata_ext.hdf5.scan.column_index import HDF5Files
 from torchdata_ext.hdf5.scan.indexing import open_index
@@ -68,7 +69,7 @@ class _JoinedReader(NamedTuple):
     """The indices in `reader` of the samples of each part's own."""
 
 
-class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
+class ConcatHDF5Dataset(Divisible, Closable, BatchDataset, Displayed):
     """This dataset gives the rows of many HDF5 files, end to end, and reads them a batch at a time.
 
     `dataset[i]` is a sample. A slice, a list of indices or a mask gives a batch. `a + b` joins
@@ -155,10 +156,11 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
             keys = default_keys(found, patterns, locking) if keys is None else keys
             self._form, columns = flattened(keys)
             file_set = HDF5Files(locking=locking, use_mmap=mmap, store=store)
-            index = open_index(found, columns, patterns, file_set, began, continuous=continuous)
+            stored = list(map(as_stored, columns))
+            index = open_index(found, stored, patterns, file_set, began, continuous=continuous)
             # Before shapes are compared, since other genes or another grid explain more.
             claims = []
-            for column_index, column in zip(index.columns, columns, strict=True):
+            for column_index, column in zip(index.columns, stored, strict=True):
                 later_axes = () if continuous else (as_patch(column.window) or patch)[1:]
                 claims.append(agreed_claims(column_index, column, later_axes))
             options = SampleOptions(
@@ -238,7 +240,10 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         read_part = read if reader.reads_parts else None
         plan = sample_reader.plan_runs([reader])
         run = None if plan is None else functools.partial(sample_reader.read_column_run, plan)
-        return LazyColumn(read, sample_reader.length, described, read_part, run)
+        uses = None
+        if reader in sample_reader.readers and not isinstance(reader, IdReader | OriginReader):
+            uses = functools.partial(all_from, UsedRows(sample_reader, reader))
+        return LazyColumn(read, sample_reader.length, described, read_part, run, uses)
 
     def lengths(self, name: str | int = 0) -> Array:
         """Return the length of each sample's first axis in one key, for `BucketBatchSampler`.
@@ -375,6 +380,9 @@ class ConcatHDF5Dataset(Divisible, BatchDataset, Displayed):
         if whole is not None:
             reader = self._joined_reader([reader], whole).reader
         reader.list_chunks()
+
+    def _close_files(self) -> None:
+        self._sample_reader.index.files.close()
 
     def _storage_blocks(self) -> Blocks:
         return self._sample_reader.blocks()

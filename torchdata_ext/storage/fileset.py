@@ -5,8 +5,9 @@ import operator
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -36,6 +37,13 @@ _FILE = operator.itemgetter(0)
 
 _Read = tuple[int, int, int, int]
 """A file, an offset in it, and where those bytes start and stop in the batch."""
+
+
+class FileHolder(Protocol):
+    """A holder keeps some of a set's files open or mapped, apart from the set itself."""
+
+    def close(self) -> None:
+        """Let go of them, until they are next needed."""
 
 
 class FileSet:
@@ -72,9 +80,23 @@ class FileSet:
         self._cold = _COLD_BATCHES if sys.platform == "linux" else 0
         """For how many more batches the page cache counts as cold."""
         self._disk_reads, self._next_look = -1, 0.0
+        self.holders: weakref.WeakSet[FileHolder] = weakref.WeakSet()
+        """What is closed along with this set."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_spaces": {}}
+        return {**vars(self), "_spaces": {}, "holders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, holders=weakref.WeakSet())
+
+    def close(self) -> None:
+        """Let go of every file, until it is next read.
+
+        That only drops references, so nothing closes under a thread that is reading.
+        """
+        self._open, self._spaces = OpenFiles(), {}
+        for holder in list(self.holders):
+            holder.close()
 
     # Numbering
 

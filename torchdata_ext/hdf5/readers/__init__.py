@@ -2,6 +2,6 @@
 
 A `ColumnReader` allocates the batch, asks the column's stores for rows or regions, and applies its
 conversion. `kinds` chooses the reader: `dense` for ordinary datasets, `ragged` for rows that
-offsets cut out, and `per_source` for whole datasets and attributes. `stacked` makes one key of
-several such readers.
+offsets cut out, and `per_source` for whole datasets and attributes. `images` decodes what one
+of these reads, and `stacked` makes one key of several.
 """

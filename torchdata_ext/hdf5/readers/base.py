@@ -170,11 +170,14 @@ class RowRequest(NamedTuple):
     """What is wanted of each axis of a row's value, if not all of it."""
     out: Array | None = None
     """A view of a batch. The reader may put the values there, and then returns this very array."""
+    keep: bool = True
+    """Whether the chunks of a region are worth keeping for later requests."""
 
     def at(self, chosen: Any) -> "RowRequest":
         """Return the request for only these of its samples."""
         corners = None if self.corners is None else self.corners[chosen]
-        return RowRequest(self.sources[chosen], self.rows[chosen], self.window, corners, self.picks)
+        sources, rows = self.sources[chosen], self.rows[chosen]
+        return RowRequest(sources, rows, self.window, corners, self.picks, keep=self.keep)
 
 
 class RowReader(ColumnReader):
@@ -207,7 +210,7 @@ class RowReader(ColumnReader):
                 "window with one entry for each of those axes."
             )
         self.pad, self._episodes = column.pad, row_options.episodes
-        self._lengths, self._aligned = row_options.lengths, column.align is not None
+        self._lengths, self.is_aligned = row_options.lengths, column.align is not None
         self._series = row_options.series if self.window not in (None, range(1)) else None
         if self.pad is not None and self.window is None:
             raise ValueError(
@@ -243,11 +246,15 @@ class RowReader(ColumnReader):
         raise NotImplementedError
 
     def read(self, sources: Array, rows: Array) -> values.ColumnValues:
-        return self._read(RowRequest(sources, self._own_rows(sources, rows)))
+        return self._read(RowRequest(sources, self.own_rows(sources, rows)))
 
-    def _own_rows(self, sources: Array, rows: Array) -> Array:
+    def read_own(self, source: int, rows: Array, picks: Picks | None = None) -> values.ColumnValues:
+        """Return some of the column's own rows, or `picks` of each, for a single pass over it."""
+        return self._read(RowRequest(np.full(len(rows), source), rows, picks=picks, keep=False))
+
+    def own_rows(self, sources: Array, rows: Array) -> Array:
         """Return the column's rows that go with these main rows."""
-        if not self._aligned:
+        if not self.is_aligned:
             return rows
         last = self._own_lengths[sources] - 1
         main_last = self._lengths[sources] - 1
@@ -270,7 +277,7 @@ class RowReader(ColumnReader):
 
     def read_into(self, sources: Array, rows: Array, corners: Array | None, out: Array) -> None:
         if self.window is None:
-            found = self._read(RowRequest(sources, self._own_rows(sources, rows), out=out))
+            found = self._read(RowRequest(sources, self.own_rows(sources, rows), out=out))
         else:
             if self._first_axis:
                 out = np.moveaxis(out, 1 + self._first_axis, 1)
@@ -280,7 +287,7 @@ class RowReader(ColumnReader):
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Any:
         if self.window is None:
-            return self._read(RowRequest(sources, self._own_rows(sources, rows), picks=picks))
+            return self._read(RowRequest(sources, self.own_rows(sources, rows), picks=picks))
         first = self._first_axis
         window, of_row = narrowed(self.window, picks[first]), picks[:first] + picks[first + 1 :]
         found = self._read_windows(RowRequest(sources, rows, window, corners, of_row))
@@ -288,18 +295,18 @@ class RowReader(ColumnReader):
 
     def _read_windows(self, request: RowRequest) -> values.ColumnValues:
         """Read windows at main rows: whole if they can be, and else row by row, with padding."""
-        sources, rows, window, corners, picks, out = request
+        sources, rows, window, corners, picks, out, _ = request
         assert window is not None
         if not self.patch:
             corners = None
-        if self._reads_windows and not self._aligned and self._all_fit(sources, rows, window):
+        if self._reads_windows and not self.is_aligned and self._all_fit(sources, rows, window):
             return self._read(RowRequest(sources, rows, window, corners, picks, out))
         size, wanted = len(window), rows[:, None] + as_places(window)
-        start, stop = self._stretches(sources, rows)
+        start, stop = self.stretches(sources, rows)
         owners, places = self._located(sources, stand_ins(wanted, start, stop, self.pad))
         if corners is not None:
             corners = np.repeat(corners, size, axis=0)
-        flat = self._read(RowRequest(owners, self._own_rows(owners, places), None, corners, picks))
+        flat = self._read(RowRequest(owners, self.own_rows(owners, places), None, corners, picks))
         found: Any
         if isinstance(flat, list):
             firsts = range(0, len(flat), size)
@@ -326,7 +333,7 @@ class RowReader(ColumnReader):
             fits &= (firsts >= start) & (lasts < stop)
         return bool(fits.all())
 
-    def _stretches(self, sources: Array, rows: Array) -> tuple[Array | int, Array]:
+    def stretches(self, sources: Array, rows: Array) -> tuple[Array | int, Array]:
         """Return where the real rows around each sample start and stop, each as a column.
 
         They count from the start of the sample's source, even where they lie in another.
@@ -346,7 +353,7 @@ class RowReader(ColumnReader):
 
     def mask(self, sources: Array, rows: Array, corners: Array | None) -> Array:
         wanted = rows[:, None] + np.asarray(self.window)
-        start, stop = self._stretches(sources, rows)
+        start, stop = self.stretches(sources, rows)
         return (wanted >= start) & (wanted < stop)
 
 

@@ -18,6 +18,7 @@ from torchdata_ext.hdf5.column import Column
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.decoding import conversion_of
 from torchdata_ext.hdf5.readers.base import PlainRows, RowOptions, RowReader, RowRequest
+from torchdata_ext.hdf5.readers.tiles import tiling
 from torchdata_ext.hdf5.readers.views import InnerPicks, RowView, placed_window, unsliced
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Element, Layout
@@ -84,7 +85,8 @@ class DenseReader(RowReader):
         self.reads_parts = not self.ragged
         self._fills_views = conversion.dtype.kind in "biufc" and conversion.categories is None
         has_values = all(layout.row_bytes for layout in layouts)
-        self.reads_runs = has_values and not (picks or self.window or self.ragged or self._aligned)
+        has_options = picks or self.window or self.ragged or self.is_aligned
+        self.reads_runs = has_values and not has_options
 
     def _views(self, layouts: list[Layout], select: Any) -> dict[int, RowView]:
         """Return a view for each layout. Those with one shape of row share it."""
@@ -176,6 +178,15 @@ class DenseReader(RowReader):
             sizes[number] = [view.shape[axis] for axis in self.patch_axes]
         return sizes[self.index.layout]
 
+    def row_shape(self, source: int) -> tuple[int, ...]:
+        """Return the shape of a row's value in a source, before a patch is cut from it."""
+        return self._value_shape(self.index.layout.item(source), [])
+
+    def tiling(self, source: int, values: int, most_rows: int) -> tuple[int, list[list[range]]]:
+        """Return the boxes in which to pass over a source, as `tiling` does."""
+        plan = self._plans[self.index.layout.item(source)]
+        return tiling(plan.store.layout, plan.view, self.row_shape(source), values, most_rows)
+
     def dimensions(self) -> dict[str, int]:
         # One source will do, since sources with their dimensions in other orders are refused.
         for source, description in self.index.descriptions.items():
@@ -198,9 +209,9 @@ class DenseReader(RowReader):
 
     def bytes_in_files(self) -> PlainRows | None:
         store, window = self.stores.by_layout[self._first], self.window or range(1)
-        if self._aligned or self.pad is not None or window.step != 1 or self.patch or self._series:
+        if self.is_aligned or self.pad is not None or window.step != 1 or self.patch:
             return None
-        if self._first_axis:
+        if self._series or self._first_axis:
             return None
         if not (self._as_stored and isinstance(store, PlainStore) and store.is_contiguous):
             return None
@@ -278,7 +289,7 @@ class DenseReader(RowReader):
         """Read the samples of one layout, and convert them unless they are stored as wanted."""
         if not out.size:
             return
-        sources, rows, window, corners, _, _ = request
+        sources, rows, window, corners, _, _, keep = request
         span = _ONE_ROW if window is None else window
         shape = (len(rows), len(span), *plan.stored_shape)
         region, in_place, is_view = plan.region, plan.in_place, not out.flags.c_contiguous
@@ -293,7 +304,7 @@ class DenseReader(RowReader):
         raw = out.reshape(shape) if in_place else np.empty(shape, plan.element.dtype)
         if raw.size and region is not None:
             origins = plan.view.origins(rows, corners, self.patch_axes)
-            plan.store.read_region(sources, origins, (span, *region), raw)
+            plan.store.read_region(sources, origins, (span, *region), raw, keep)
         elif raw.size:
             _read_rows(plan.store, sources, rows, window, raw)
         if in_place and plan.is_copy:

@@ -1,11 +1,14 @@
 """Which kind of reader a column gets, and how to say in words how it is stored and read."""
 
+import dataclasses
+
 import numpy as np
 
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.hdf5.column import Column, Identity
-from torchdata_ext.hdf5.readers.base import ColumnReader, IdReader, RowOptions
+from torchdata_ext.hdf5.column import Column, Identity, as_stored, sample_axis
+from torchdata_ext.hdf5.readers.base import ColumnReader, IdReader, RowOptions, RowReader
 from torchdata_ext.hdf5.readers.dense import DenseReader
+from torchdata_ext.hdf5.readers.images import ImageReader, WholeImageReader
 from torchdata_ext.hdf5.readers.missing import (
     NullableReader,
     NullableWholeReader,
@@ -38,6 +41,8 @@ def reader_for(
             return f"The attribute {column.attribute!r} in {index.sources[source]}"
 
         return AttributeReader(index.attributes[number], column, where)
+    if column.decode == "image":
+        return _image_reader(index, number, column, row_options)
     if column.whole:
         return _whole_reader(column_index, column)
     if is_dimension(column_index):
@@ -51,6 +56,18 @@ def reader_for(
     if column.pad is not None:
         return PaddedReader(column_index, column, row_options)
     return DenseReader(column_index, column, row_options)
+
+
+def _image_reader(
+    index: HDF5Index, number: int, column: Column, row_options: RowOptions
+) -> ColumnReader:
+    stored = dataclasses.replace(
+        as_stored(column), axis=sample_axis(column), window=None, pad=None, ragged=False
+    )
+    encoded = reader_for(index, number, stored, row_options._replace(window=()))
+    if isinstance(encoded, RowReader):
+        return ImageReader(index.columns[number], encoded, column, row_options)
+    return WholeImageReader(index.columns[number], encoded, column)
 
 
 def _whole_reader(index: ColumnIndex, column: Column) -> ColumnReader:

@@ -93,7 +93,7 @@ class OffsetsReader(RowReader):
 
     def starts(self, sources: Array, rows: Array) -> Array:
         """Return where each of these main rows starts in the flat dataset."""
-        return self.spans(sources, self._own_rows(sources, rows))[0]
+        return self.spans(sources, self.own_rows(sources, rows))[0]
 
     def spans(self, sources: Array, rows: Array) -> tuple[Array, Array]:
         """Return the start and length in the flat dataset of each of the column's own rows."""
@@ -147,7 +147,7 @@ class RaggedReader(OffsetsReader):
             ) from None
 
     def lengths(self, sources: Array, rows: Array) -> Array:
-        counts = self.spans(sources, self._own_rows(sources, rows))[1]
+        counts = self.spans(sources, self.own_rows(sources, rows))[1]
         if self._select is None:
             return counts
         sizes, firsts, inverse = np.unique(counts, return_index=True, return_inverse=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchdata_ext.compose.regions import Picks, as_places, lengths_of
+from torchdata_ext.compose.statistics import RowPiece
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError, Mismatch
 from torchdata_ext.hdf5.convert import values
@@ -218,6 +219,18 @@ class StackedReader(ColumnReader):
 
     def mask(self, sources: Array, rows: Array, corners: Array | None) -> Array:
         return self.readers[0].mask(sources, rows, corners)
+
+    def placed(self, number: int, piece: RowPiece) -> RowPiece:
+        """Return a piece of one member's rows as a piece of ours."""
+        member, axis = self._members[number], self._row_axis
+        found, row_shape, corner = piece.values, list(piece.row_shape), list(piece.corner)
+        if not member.has_axis:
+            found = np.expand_dims(found, 1 + axis)
+            row_shape.insert(axis, 1)
+            corner.insert(axis, 0)
+        row_shape[axis] = self.shape[self.axis]
+        corner[axis] += member.places.start
+        return RowPiece(found, tuple(row_shape), tuple(corner))
 
     def joined_rows(self, columns: Sequence[Array]) -> Array:
         """Join whole rows of each member, as `where` sees them."""

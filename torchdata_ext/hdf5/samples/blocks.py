@@ -10,6 +10,7 @@ from torchdata_ext.compose.regions import as_places
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.readers.base import RowReader
 from torchdata_ext.hdf5.readers.dense import DenseReader
+from torchdata_ext.hdf5.readers.images import ImageReader
 from torchdata_ext.hdf5.readers.ragged import OffsetsReader
 from torchdata_ext.hdf5.samples.grid import SampleGrid
 from torchdata_ext.hdf5.samples.selection import RowSelection
@@ -33,6 +34,8 @@ def _row_blocks(readers: Sequence[RowReader], selection: RowSelection, lengths: 
     main = max(readers, key=lambda reader: reader.stores.bytes_in_bands(), default=None)
     if main is None or not main.stores.bytes_in_bands():
         return Blocks.none(selection.length)
+    if isinstance(main, ImageReader):
+        main = main.encoded
     stores = main.stores
     rows, band_bytes = stores.band_rows(), stores.largest_band()
     if isinstance(main, OffsetsReader):

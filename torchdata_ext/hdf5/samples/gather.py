@@ -53,6 +53,10 @@ class CompiledGather:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ready": None}
 
+    def close(self) -> None:
+        """Let go of the mapped files."""
+        self._ready = None
+
     def _prepare(self) -> tuple[list[ColumnReader], Gather | None]:
         columns = {}
         for reader, (index, first_row, row_bytes, total) in self._plain.items():
@@ -70,9 +74,11 @@ class CompiledGather:
         level, count = extension.level, indices.size
         if level is None or self._files is None or self._files.is_cold():
             return None
-        if self._ready is None:
-            self._ready = self._prepare()
-        readers, gather = self._ready
+        ready = self._ready
+        if ready is None:
+            self._files.holders.add(self)
+            ready = self._ready = self._prepare()
+        readers, gather = ready
         is_usual = indices.dtype == _INT64 and indices.ndim == 1 and indices.flags.aligned
         if gather is None or not is_usual or not count:
             return None

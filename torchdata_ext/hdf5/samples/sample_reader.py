@@ -27,6 +27,7 @@ from torchdata_ext.hdf5.readers.base import (
     RowOptions,
     RowReader,
 )
+from torchdata_ext.hdf5.readers.images import ImageReader, WholeImageReader
 from torchdata_ext.hdf5.readers.kinds import reader_for
 from torchdata_ext.hdf5.readers.ragged import RaggedReader
 from torchdata_ext.hdf5.readers.series import Episodes, Series
@@ -234,7 +235,8 @@ class SampleReader:
             files.check(files.distinct(np.concatenate([each[sources] for each in self._files])))
 
     @contextlib.contextmanager
-    def _checked(self, sources: Array) -> Iterator[None]:
+    def checked(self, sources: Array) -> Iterator[None]:
+        """Raise `DataError` if a file of these sources changes before the block ends."""
         self._check(sources)
         try:
             yield
@@ -320,16 +322,16 @@ class SampleReader:
     def _whole_column(self, reader: ColumnReader, source: int) -> Array:
         """Return all the rows of a column in one source, without windows."""
         length = self.index.lengths[source]
-        with self._checked(np.array([source])):
+        with self.checked(np.array([source])):
             return to_numpy(reader.read(np.full(length, source), np.arange(length)))
 
     def lengths(self, reader: ColumnReader) -> Array:
         """Return the length of each sample's value of a ragged key."""
         out = np.empty(self.length, np.int64)
-        reads_offsets = isinstance(reader, RaggedReader)
+        reads_files = isinstance(reader, RaggedReader | ImageReader | WholeImageReader)
         for start in range(0, self.length, _PIECE):
             sources, rows, _ = self.grid.locate(np.arange(start, min(start + _PIECE, self.length)))
-            with self._checked(sources) if reads_offsets else contextlib.nullcontext():
+            with self.checked(sources) if reads_files else contextlib.nullcontext():
                 out[start : start + _PIECE] = reader.lengths(sources, rows)
         return out
 
@@ -347,7 +349,7 @@ class SampleReader:
     def blocks(self) -> Blocks:
         """Return which samples need the same compressed chunks."""
         every_source = np.arange(len(self.sources))
-        with self._checked(every_source) if self._has_offsets() else contextlib.nullcontext():
+        with self.checked(every_source) if self._has_offsets() else contextlib.nullcontext():
             return blocks_of(self._row_readers(), self.grid, self.index.lengths)
 
     def _has_offsets(self) -> bool:

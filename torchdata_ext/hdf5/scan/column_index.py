@@ -34,7 +34,11 @@ def handle_limit() -> int:
 
 
 class HDF5Files(FileSet):
-    """This file set also keeps the most recently used HDF5 datasets open in h5py."""
+    """This file set also keeps the most recently used HDF5 datasets open in h5py.
+
+    Args:
+        parts: The sets whose files it has. Closing any of them closes this one.
+    """
 
     def __init__(
         self,
@@ -43,12 +47,26 @@ class HDF5Files(FileSet):
         use_mmap: bool,
         warned: Once | None = None,
         store: Store | None = None,
+        parts: Sequence[FileSet] = (),
     ) -> None:
         super().__init__(use_mmap=use_mmap)
         self.locking, self.store = locking, store
         self.warned = warned or Once()
         """Whether any worker has warned that shuffling these files is slow."""
         self.close_handles()
+        self._parts = parts
+        for part in parts:
+            self.add_all(part)
+            part.holders.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for part in self._parts:
+            part.holders.add(self)
+
+    def close(self) -> None:
+        self.close_handles()
+        super().close()
 
     def close_handles(self) -> None:
         """Close h5py's handles, since an open one locks its file."""
@@ -186,10 +204,12 @@ def joined_index(indexes: Sequence[HDF5Index]) -> HDF5Index:
     """Put indexes of the same columns end to end, without opening any file."""
     first = indexes[0].files
     files = HDF5Files(
-        locking=first.locking, use_mmap=first.use_mmap, warned=first.warned, store=first.store
+        locking=first.locking,
+        use_mmap=first.use_mmap,
+        warned=first.warned,
+        store=first.store,
+        parts=[index.files for index in indexes],
     )
-    for index in indexes:
-        files.add_all(index.files)
     return HDF5Index(files, IndexTable.concat(index._table for index in indexes))
 
 

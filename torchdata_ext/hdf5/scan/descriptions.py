@@ -70,7 +70,7 @@ def description_of(
         return None
     found = Description()
     if "units" in attributes:
-        found = found._replace(units=_units(h5py.Dataset(dataset), column.decode))
+        found = found._replace(units=_units(h5py.Dataset(dataset), bool(column.decode)))
     if "flag_meanings" in attributes or h5py.check_enum_dtype(element.dtype):
         found = found._replace(flags=_flags(h5py.Dataset(dataset)))
     if member.axes:
