@@ -52,7 +52,7 @@ def test_generated_episodes(tmp_path, seed):
     samples = []
     for episode in filter(len, np.split(every, sorted(cuts))):
         for own, rows, real in windows_of(episode, window, stride, pad, options["cover"]):
-            judged = [own, *(rows if pad == "reflect" else rows[real])]
+            judged = [own, *(rows if pad in ("edge", "reflect") else rows[real])]
             if (good[judged].all() or not options["where"]) and (
                 first[own] or not options["starts"]
             ):

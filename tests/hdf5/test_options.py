@@ -53,6 +53,8 @@ def by_hand(sources, columns, window, stride, filtered):
         length = len(source["keep"])
         for start in range(-min(fitting), length - max(fitting), stride):
             used = [start + row for rows in ranges.values() for row in rows or ()]
+            edged = [row for n, c in columns.items() if c.pad == "edge" for row in ranges[n]]
+            used += np.clip(start + np.array(edged, int), 0, length - 1).tolist()
             if filtered and not all(
                 source["keep"][row] for row in [start, *used] if 0 <= row < length
             ):

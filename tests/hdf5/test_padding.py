@@ -115,3 +115,11 @@ def test_a_dataset_without_samples_is_refused_with_the_reason(tmp_path):
         with pytest.raises(DataError, match=message):
             ConcatHDF5Dataset(path, key, **options)
     assert len(ConcatHDF5Dataset(path, "x").subset([])) == 0
+
+
+@pytest.mark.parametrize("window", [range(3, 4), range(0, 7, 3)])
+def test_an_edge_that_where_drops_never_pads_a_window(tmp_path, window):
+    path = write(tmp_path / "a.h5", x=[*range(9), np.nan])
+    column = Column("x", window=window, pad="edge")
+    dataset = ConcatHDF5Dataset(path, column, where=lambda rows: ~np.isnan(rows["x"]))
+    assert not dataset[:][0].isnan().any()

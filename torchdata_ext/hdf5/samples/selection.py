@@ -200,7 +200,7 @@ def _whole(
 ) -> Array:
     """Return whether every row of the windows at each start is kept.
 
-    Rows before `first` and from `stop` on are padding. That counts as kept, unless it reflects a
+    Rows before `first` and from `stop` on are padding. That counts as kept, unless it repeats a
     row that isn't.
     """
     dropped_before = np.concatenate([[0], np.cumsum(~kept)])
@@ -212,11 +212,12 @@ def _whole(
         for low, high in spans:
             dropped = dropped_before[np.clip(starts + low, first, stop)]
             whole &= dropped == dropped_before[np.clip(starts + high, first, stop)]
-    for window in {one.window for one in readers if one.window and one.pad == "reflect"}:
+    padded = {(one.window, one.pad) for one in readers if one.window and isinstance(one.pad, str)}
+    for window, pad in padded:
         outer = np.flatnonzero((starts + window[0] < first) | (starts + window[-1] >= stop))
         low_ends, high_ends = (np.broadcast_to(end, starts.shape)[outer] for end in (first, stop))
-        for row in window:
-            whole[outer] &= kept[stand_ins(starts[outer] + row, low_ends, high_ends, "reflect")]
+        for row in window if pad == "reflect" else (window[0], window[-1]):
+            whole[outer] &= kept[stand_ins(starts[outer] + row, low_ends, high_ends, pad)]
     return whole
 
 
