@@ -244,3 +244,13 @@ def test_plain_members_are_gathered_and_not_read_as_regions(
     calls = internals.spy(monkeypatch, "read_region")
     assert_same(dataset[[5, 0]].numpy(), np.stack(values[:, rows], 3))
     assert len(calls) == regions
+
+
+@pytest.mark.parametrize(
+    ("name", "outer", "default"), [("axis", 1, 0), ("decode", False, True), ("select", 0, None)]
+)
+def test_an_entry_that_asks_for_a_default_never_gets_the_outer_option(name, outer, default):
+    entry = Column("b", dtype="f4", **{name: default})
+    with pytest.raises(ValueError, match=f"'b' has {name}={default}.*Move that"):
+        Column(["a", entry], stack=0, **{name: outer})
+    assert Column([Column("a", **{name: outer}), entry], stack=0).path[1] == entry

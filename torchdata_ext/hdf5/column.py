@@ -1,13 +1,14 @@
 """What a user asks of one key."""
 
 import dataclasses
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeGuard
+from typing import Any, ClassVar, Literal, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +21,25 @@ WindowSpec = int | range | Sequence[int | range] | None
 """A window as users give it: over rows, or with an entry for each of the leading axes."""
 
 _PAD_MODES = ("edge", "reflect")
+_OF_THE_KEY = {"window", "pad", "stack", "concat"}
+
+_Class = TypeVar("_Class", bound=type)
 
 
+def _noting_keywords(cls: _Class) -> _Class:
+    """Have a dataclass keep the keywords that it was called with, which its fields can't tell."""
+    initialise = vars(cls)["__init__"]
+
+    @functools.wraps(initialise)
+    def noting(self: object, *arguments: Any, **options: Any) -> None:
+        initialise(self, *arguments, **options)
+        vars(self)["_keywords"] = tuple(options)
+
+    cls.__init__ = noting  # type: ignore[misc]
+    return cls
+
+
+@_noting_keywords
 @dataclass(frozen=True)
 class Column:
     """A column names an HDF5 dataset, and says how to take a sample from it.
@@ -31,7 +49,7 @@ class Column:
             source itself. It may also be a sparse matrix, which gives dense rows, or anndata's
             categories or nullable values. With `stack` or `concat` it is a list of datasets, and
             the other options apply to each. An entry may be a `Column` with options of its own,
-            other than `window` and `pad`.
+            other than `window` and `pad`, though it can't set one back to its default.
         file: A function from a main file's `Path` to that of the companion file which has this
             dataset.
         align: `"linspace"` reads n rows beside m main rows at `linspace(0, n - 1, m)`, rounded
@@ -181,6 +199,9 @@ class Column:
                 "attribute, fields and categories. Convert the pixels in a batch_transform."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_keywords"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle keeps its meaning, and one that has None for `decode` stands for the stored
         # numbers.
@@ -212,6 +233,17 @@ def _given_options(column: Column) -> dict[str, Any]:
     return options
 
 
+def _check_defaults(entry: Column, outer: Column) -> None:
+    """Refuse an entry that spells out a default, since it would get the outer column's value."""
+    inherited = _given_options(outer).keys() - _given_options(entry).keys() - _OF_THE_KEY
+    for name in vars(entry).get("_keywords", ()):
+        if name in inherited:
+            raise ValueError(
+                f"{entry.path!r} has {name}={getattr(entry, name)!r}, which is the default, and so "
+                f"can't undo the {name} of the Column around it. Move that to the other entries."
+            )
+
+
 def _check_members(column: Column) -> None:
     if not column.path:
         raise ValueError("stack and concat need at least one dataset.")
@@ -224,6 +256,8 @@ def _check_members(column: Column) -> None:
                 f"The datasets of one key share their window and pad, so move those from "
                 f"{entry.path!r} to the Column around it."
             )
+        if isinstance(entry, Column):
+            _check_defaults(entry, column)
     members = members_of(column)
     if any(member.ragged or member.offsets is not None for member in members):
         raise ValueError(
