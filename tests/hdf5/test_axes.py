@@ -169,3 +169,20 @@ def test_channels_first_beside_a_label_get_the_axes_that_they_need(tmp_path):
     path = write(tmp_path / "a.h5", raw=np.zeros((2, 4, 5, 6)), label=np.zeros((4, 5, 6)))
     with pytest.raises(DataError, match=r"'raw' has its channels first.*axis=\(1, 2, 3\)"):
         ConcatHDF5Dataset(path, ("label", "raw"), window=(2, 2, 2))
+
+
+@pytest.mark.parametrize("has_names", [False, True])
+def test_a_static_field_beside_a_crop_is_told_how_to_share_it(tmp_path, has_names):
+    path, land = tmp_path / "a.nc", np.arange(30.0).reshape(5, 6)
+    field = np.broadcast_to(land, (4, 2, 5, 6))
+    if has_names:
+        dims = ("time", "level", "y", "x")
+        xarray.Dataset({"t": (dims, field), "lsm": (dims[2:], land)}).to_netcdf(path)
+    else:
+        write(path, t=field, lsm=land)
+    crop = Column("t", axis=(0, 2, 3))
+    with pytest.raises(DataError, match=r"'lsm' is the same for every row.*whole=True.*Column.ROW"):
+        ConcatHDF5Dataset(path, (crop, "lsm"), window=(2, 3, 3))
+    keys = crop, Column("lsm", whole=True), Column.ROW
+    patch, mask, (_, y, x) = ConcatHDF5Dataset(path, keys, window=(2, 3, 3))[-2]
+    assert_same(mask[y : y + 3, x : x + 3], patch[0, 0])

@@ -63,6 +63,7 @@ def check_members(members: list[OpenColumn], finder: AxisFinder) -> None:
                 "Each key needs a row for every sample: leave out one that is of something else, "
                 "and write an incomplete one again."
                 f"{_channel_advice(main, one) or _channel_advice(one, main)}"
+                f"{_static_advice(main, one) or _static_advice(one, main)}"
             )
         if one.path != main.path and one.rows and not (one.column.join or main.column.join):
             with reading(one.path, one.name):
@@ -80,6 +81,18 @@ def _channel_advice(image: OpenColumn, label: OpenColumn) -> str:
     )
 
 
+def _static_advice(static: OpenColumn, field: OpenColumn) -> str:
+    """Return a further sentence if one array looks like the last axes of the other."""
+    count = len(static.shape)
+    if not 1 < count < len(field.shape) or field.shape[-count:] != static.shape:
+        return ""
+    return (
+        f" If {static.name!r} is the same for every row, as a land mask is, give it "
+        "Column(whole=True). For patches, crop that in a transform, at the origin that the key "
+        "Column.ROW gives."
+    )
+
+
 def _check_sample_axis(main: OpenColumn, other: OpenColumn) -> None:
     dimensions = [axis.dimension for axis in other.axes]
     along = main.dimension
@@ -87,7 +100,7 @@ def _check_sample_axis(main: OpenColumn, other: OpenColumn) -> None:
         raise Mismatch(
             f"The rows of {main} run along {along!r}, but those of {other} along "
             f"{dimensions[0]!r}. Leave one out, or give each the Column(axis=...) that has the "
-            "same dimension."
+            f"same dimension.{_static_advice(main, other)}"
         )
 
 
