@@ -133,7 +133,8 @@ class LazyColumn:
         Each stored row that the samples use counts once, however many windows hold it, so those of
         a training split are of that split alone. Padding and NaN don't count. A row counts whole,
         as `select` leaves it, even if patches take only a part. A whole dataset or an attribute is
-        one row for each source. In a sum, datasets that were opened apart count separately.
+        one row for each source. In a sum, datasets that were opened apart count separately. A mask,
+        `Column.ROW` and a corpus's field have a row for each sample of each part.
 
         It reads in one pass and on all cores, a few chunks at a time.
 

@@ -23,6 +23,7 @@ from torchdata_ext.system.threads import threads_to_spare
 PIECE_VALUES = 1 << 20
 """About how many values to read at a time."""
 _REDUCED_VALUES = 1 << 17  # So many float64 stay in a core's cache from one pass to the next.
+_SMALL_ROW = 1 << 15
 
 
 @pickled_by_public_name
@@ -129,7 +130,21 @@ class _Totals:
         self.boxes: dict[tuple[tuple[int, ...], tuple[int, ...]], _Moments] = {}
         """By their corners and shapes."""
 
-    def add_piece(self, piece: RowPiece) -> None:
+    def add_pieces(self, pieces: Iterable[RowPiece]) -> None:
+        """Take in pieces. Small ones of varying length are joined, as each has a fixed cost."""
+        alike: dict[tuple[Any, ...], list[RowPiece]] = {}
+        for piece in pieces:
+            values = piece.values
+            is_small = values.ndim > 1 and len(values) == 1 and values.size < _SMALL_ROW
+            if is_small and 0 not in self._kept_axes(piece.row_shape):
+                kind = piece.row_shape[1:], piece.corner[1:], values.shape[2:], values.dtype
+                alike.setdefault(kind, []).append(piece)
+            else:
+                self._add_piece(piece)
+        for some in alike.values():
+            self._add_piece(some[0]._replace(values=np.hstack([one.values for one in some])))
+
+    def _add_piece(self, piece: RowPiece) -> None:
         if piece.values.dtype.kind not in "biuf":
             raise not_numbers(self._name, f"values of the type {piece.values.dtype}")
         axes = self._kept_axes(piece.row_shape)
@@ -215,8 +230,7 @@ def statistics_of(name: str, reads: Sequence[ReadPieces], keep: tuple[int, ...])
     def reduce(read: ReadPieces) -> _Totals:
         own = _Totals(name, keep)
         with np.errstate(invalid="ignore", over="ignore"):
-            for piece in read():
-                own.add_piece(piece)
+            own.add_pieces(read())
         return own
 
     totals, threads = _Totals(name, keep), threads_to_spare()
