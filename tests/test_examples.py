@@ -14,6 +14,7 @@ import pytest
 import soundfile
 
 from tests import warm
+from tests.hdf5 import recipes
 from tests.helpers import ENVIRONMENT, ROOT
 from tests.integrations.launching import OFFLINE, torchrun
 from tests.speech.corpus import write_manifest
@@ -55,6 +56,9 @@ def both_losses_fall(output):
 
 EXAMPLES = [
     Example("ctc.py", spoken_tones, both_losses_fall, ranks=2, mark=pytest.mark.soak),
+    Example("era5.py", recipes.era5_months, recipes.the_loss_falls),
+    Example("aloha.py", recipes.aloha_episodes, recipes.the_loss_falls),
+    Example("segmentation.py", recipes.bright_cubes, recipes.the_loss_falls),
 ]
 
 

@@ -8,6 +8,7 @@ import torchdata_ext
 from tests.cli.inspecting import inspected, keys, left_out
 from tests.cli.running import result
 from tests.hdf5.files import write
+from tests.hdf5.images import encoded, zero_padded
 from tests.helpers import SHARED, needs_shared
 from torchdata_ext.cli.main import main
 
@@ -91,7 +92,13 @@ LAYOUTS = {
         3,
     ),
     "no offsets": ({"x": ones(4, 3), "split": [0, 0, 1, 2], "mean": ones(2)}, "['x', 'split']", 4),
-    "JPEGs": (
+    "JPEGs": ({"cam": zero_padded([encoded(0), encoded(1)])}, "[Column('cam', decode='image')]", 2),
+    "PNGs of several sizes": (
+        {"image": np.array([encoded(0, "PNG"), encoded(1, "PNG", size=(8, 9))])},
+        "[Column('image', decode='image', ragged=True)]",
+        2,
+    ),
+    "JPEGs that don't decode": (
         {"image": np.array([JPEG] * 3), "y": ones(3)},
         "[Column('image', dtype=bytes), 'y']",
         3,

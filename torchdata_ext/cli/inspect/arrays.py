@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
+import numpy as np
 
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.hdf5.column import Column
+from torchdata_ext.hdf5.convert.images import BadImage, header_of
 from torchdata_ext.hdf5.scan.codings import is_nullable
 from torchdata_ext.hdf5.scan.forms import group_form, is_by_cells
 from torchdata_ext.hdf5.scan.layout import kind_of
@@ -25,6 +27,7 @@ _ENCODED = re.compile(
     rb"\xff\xd8\xff[\xc0-\xfe]|\x89PNG\r\n|GIF8[79]a|RIFF....(WEBP|WAVE)", re.DOTALL
 )
 _PEEKED_BYTES = 16 << 20
+_PEEKED_IMAGES = 16
 _AXES = re.compile(
     r"(^|/)(dimensions|grid|coords|coordinates)/[^/]+$|[-_]coord(inate)?s?$", re.IGNORECASE
 )
@@ -82,7 +85,8 @@ class Candidate:
     @property
     def is_numbers(self) -> bool:
         """Whether it is one rectangular dataset of numbers, and is read as such."""
-        is_cut = "offsets" in self.options or self.options.get("dtype") is bytes
+        is_encoded = self.options.get("dtype") is bytes or self.options.get("decode") == "image"
+        is_cut = is_encoded or "offsets" in self.options
         if is_cut or not isinstance(self.node, h5py.Dataset):
             return False
         return self.node.dtype.kind in "biufc"
@@ -186,7 +190,24 @@ def _describe_dataset(one: Candidate) -> None:
     if node.dtype.hasobject:
         one.nbytes = node.size * max(len(first), 1)
     if _ENCODED.match(first) or (kind == "other" and node.dtype.kind == "V"):
-        one.options["dtype"] = bytes
+        one.options.update(_image_options(node) or {"dtype": bytes})
+
+
+def _image_options(node: h5py.Dataset) -> dict[str, Any]:
+    """Return the options that decode a dataset, if rows from all over it are each an image."""
+    is_uint8 = node.dtype == "u1"
+    if node.ndim > 1 + is_uint8 or node.nbytes // (node.shape or (1,))[0] > _PEEKED_BYTES:
+        return {}
+    rows: Any = [()]
+    if node.ndim:
+        rows = set(np.linspace(0, len(node) - 1, _PEEKED_IMAGES).astype(int).tolist())
+    try:
+        shapes = {header_of(np.asarray(node[row]).tobytes()).shape for row in rows}
+    except (BadImage, *H5PY_ERRORS):
+        return {}
+    if len(shapes) > 1:
+        return {"decode": "image", "ragged": True}
+    return {"decode": "image"}
 
 
 def _first_value(node: h5py.Dataset, kind: str) -> bytes:

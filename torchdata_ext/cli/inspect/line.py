@@ -170,7 +170,9 @@ def _add_whole(line: SuggestedCall, one: Candidate) -> None:
     assert line.family is not None
     others = [node if one.name == "." else child_of(node, one.name) for node in line.family.nodes]
     one.options["whole"] = True
-    if len({getattr(node, "shape", None) for node in others}) > 1:
+    shapes = {getattr(node, "shape", None) for node in others}
+    # Images that are stored apart seldom share a size, and their datasets don't tell.
+    if one.options.get("decode") == "image" or len(shapes) > 1:
         one.options["ragged"] = True
     line.keys.append(one)
 
