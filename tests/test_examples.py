@@ -15,6 +15,7 @@ import pytest
 import soundfile
 
 from tests import warm
+from tests.hdf5 import recipes
 from tests.helpers import ENVIRONMENT, ROOT
 from tests.integrations.launching import OFFLINE, torchrun
 from tests.speech.corpus import encode, noise, write_manifest
@@ -127,6 +128,9 @@ EXAMPLES = [
         "packed_tokens.py", counting_tokens, rows_are_full_and_the_loss_falls, mark=pytest.mark.soak
     ),
     Example("speakers.py", voices, speakers_are_told_apart),
+    Example("era5.py", recipes.era5_months, recipes.the_loss_falls),
+    Example("aloha.py", recipes.aloha_episodes, recipes.the_loss_falls),
+    Example("segmentation.py", recipes.bright_cubes, recipes.the_loss_falls),
 ]
 
 

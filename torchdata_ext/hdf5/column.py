@@ -1,13 +1,14 @@
 """What a user asks of one key."""
 
 import dataclasses
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeGuard
+from typing import Any, ClassVar, Literal, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +21,25 @@ WindowSpec = int | range | Sequence[int | range] | None
 """A window as users give it: over rows, or with an entry for each of the leading axes."""
 
 _PAD_MODES = ("edge", "reflect")
+_OF_THE_KEY = {"window", "pad", "stack", "concat"}
+
+_Class = TypeVar("_Class", bound=type)
 
 
+def _noting_keywords(cls: _Class) -> _Class:
+    """Have a dataclass keep the keywords that it was called with, which its fields can't tell."""
+    initialise = vars(cls)["__init__"]
+
+    @functools.wraps(initialise)
+    def noting(self: object, *arguments: Any, **options: Any) -> None:
+        initialise(self, *arguments, **options)
+        vars(self)["_keywords"] = tuple(options)
+
+    cls.__init__ = noting  # type: ignore[misc]
+    return cls
+
+
+@_noting_keywords
 @dataclass(frozen=True)
 class Column:
     """A column names an HDF5 dataset, and says how to take a sample from it.
@@ -31,7 +49,7 @@ class Column:
             source itself. It may also be a sparse matrix, which gives dense rows, or anndata's
             categories or nullable values. With `stack` or `concat` it is a list of datasets, and
             the other options apply to each. An entry may be a `Column` with options of its own,
-            other than `window` and `pad`.
+            other than `window` and `pad`, though it can't set one back to its default.
         file: A function from a main file's `Path` to that of the companion file which has this
             dataset.
         align: `"linspace"` reads n rows beside m main rows at `linspace(0, n - 1, m)`, rounded
@@ -57,7 +75,13 @@ class Column:
             applied, fill values and missing ones become NaN, times become seconds since 1970,
             durations become seconds, arrays of characters become strings, and categories become
             codes into `dataset.column(name).categories`. False gives the numbers as they are
-            stored.
+            stored. `"image"` takes each row, or whole dataset, as a JPEG or PNG file that may be
+            padded with zeros, and gives uint8 `[height, width, channels]`. The channels are the
+            file's: grey or RGB, then any alpha. Palettes and CMYK give RGB, and EXIF's orientation
+            is ignored. What OpenCV encoded comes out with red and blue exchanged, since it takes
+            arrays as BGR. Images must have the shape of the first, unless `ragged`. One that is
+            cut short, or has more than 8 bits or 100 million pixels, is a `DataError`. JPEG has no
+            checksum, so damage within one may go unnoticed.
         offsets: The path of n + 1 offsets, which cut this flat dataset into n rows of varying
             length.
         fields: The members of a compound type to take, side by side on a last axis.
@@ -93,7 +117,7 @@ class Column:
     attribute: str | None = None
     ragged: bool = False
     select: Any = field(default=None, hash=False)
-    decode: bool = True
+    decode: bool | Literal["image"] = True
     offsets: str | None = None
     fields: Sequence[str] | None = None
     categories: Sequence[Any] | None = None
@@ -151,8 +175,10 @@ class Column:
             )
         if self.offsets is not None and not (isinstance(self.offsets, str) and self.offsets):
             raise TypeError(f"offsets must be the path of a dataset, not {self.offsets!r}.")
-        if self.decode not in (True, False):
-            raise ValueError(f"decode must be True or False, not {self.decode!r}.")
+        if self.decode not in (True, False, "image"):
+            raise ValueError(f'decode must be True, False or "image", not {self.decode!r}.')
+        if self.decode == "image":
+            self._check_image_options()
         if self.join not in (None, "position"):
             raise ValueError(f'join must be "position" or None, not {self.join!r}.')
         if self.categories is not None and not is_decoded(self):
@@ -164,10 +190,22 @@ class Column:
         if self.dtype is not bytes:
             as_dtype(self.dtype)
 
+    def _check_image_options(self) -> None:
+        is_uint8 = self.dtype is None or (self.dtype is not bytes and as_dtype(self.dtype) == "u1")
+        others = self.attribute, self.fields, self.categories
+        if not is_uint8 or any(option is not None for option in others):
+            raise ValueError(
+                'decode="image" gives uint8 from a dataset, so it goes with none of dtype, '
+                "attribute, fields and categories. Convert the pixels in a batch_transform."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_keywords"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle keeps its meaning, and one that has None for `decode` stands for the stored
         # numbers.
-        vars(self).update(upgrade("Column", state), decode=bool(state.get("decode")))
+        vars(self).update(upgrade("Column", state), decode=state.get("decode") or False)
 
 
 class Identity(Column):
@@ -195,6 +233,17 @@ def _given_options(column: Column) -> dict[str, Any]:
     return options
 
 
+def _check_defaults(entry: Column, outer: Column) -> None:
+    """Refuse an entry that spells out a default, since it would get the outer column's value."""
+    inherited = _given_options(outer).keys() - _given_options(entry).keys() - _OF_THE_KEY
+    for name in vars(entry).get("_keywords", ()):
+        if name in inherited:
+            raise ValueError(
+                f"{entry.path!r} has {name}={getattr(entry, name)!r}, which is the default, and so "
+                f"can't undo the {name} of the Column around it. Move that to the other entries."
+            )
+
+
 def _check_members(column: Column) -> None:
     if not column.path:
         raise ValueError("stack and concat need at least one dataset.")
@@ -207,6 +256,8 @@ def _check_members(column: Column) -> None:
                 f"The datasets of one key share their window and pad, so move those from "
                 f"{entry.path!r} to the Column around it."
             )
+        if isinstance(entry, Column):
+            _check_defaults(entry, column)
     members = members_of(column)
     if any(member.ragged or member.offsets is not None for member in members):
         raise ValueError(
@@ -262,7 +313,14 @@ def has_rows(column: Column) -> bool:
 
 def is_decoded(column: Column) -> bool:
     """Return whether a column follows its dataset's attributes. Bytes and members never do."""
-    return column.decode and column.dtype is not bytes and column.fields is None
+    return bool(column.decode) and column.dtype is not bytes and column.fields is None
+
+
+def as_stored(column: Column) -> Column:
+    """Return the column that a scan looks for, which for images is that of their bytes."""
+    if column.decode != "image":
+        return column
+    return dataclasses.replace(column, decode=True, dtype=bytes)
 
 
 def _plain_index(index: Any) -> Any:
