@@ -95,6 +95,8 @@ def rows_are_full_and_the_loss_falls(output):
     losses = list(map(float, re.findall(r"epoch \d: loss ([\d.]+)", output)))
     assert len(losses) == 3 and 0 < losses[-1] < 0.7 * losses[0], output
     assert float(re.search(r"([\d.]+)% full", output)[1]) > 90, output
+
+
 def voices(folder):
     """Write speakers who each have a smooth spectrum, in clips whose levels differ far more."""
     random = np.random.default_rng(0)

@@ -47,30 +47,37 @@ class Column:
     Args:
         path: The dataset's path, relative to the source, which is a file or a group. `"."` is the
             source itself. It may also be a sparse matrix, which gives dense rows, or anndata's
-            categories or nullable values. With `stack` or `concat` it is a list of datasets, and
-            the other options apply to each. An entry may be a `Column` with options of its own,
-            other than `window` and `pad`, though it can't set one back to its default.
+            categories or nullable values. Of CSC matrices only 10x Genomics' is read, with
+            `axis=1`. With `stack` or `concat` it is a list of datasets, and the other options apply
+            to each. An entry may be a `Column` with options of its own, other than `window` and
+            `pad`, though it can't set one back to its default.
         file: A function from a main file's `Path` to that of the companion file which has this
             dataset.
         align: `"linspace"` reads n rows beside m main rows at `linspace(0, n - 1, m)`, rounded
             down.
         dtype: A NumPy or torch dtype to convert numbers to, or `bytes` for opaque, string or uint8
-            rows. A number outside its range is a `DataError`, and so is NaN for an integer.
+            rows. A number outside its range is a `DataError`, and so is NaN for an integer. It
+            rounds as NumPy's `astype` does. Strings of fixed size lose the zeros at their end.
         axis: The axis that counts samples, which then comes first. A tuple gives the dataset's axis
             for each entry of the window. The other axes stay whole, and all keep their places, so
             `(1, 2, 3)` gives patches of `[channel, z, y, x]`. A row is the dataset at one place on
             the first of these axes.
         window: This column's own window: a number of rows, or a `range` of them relative to the
-            sample's row. A tuple of these is a patch over the leading axes, or those of `axis`.
+            sample's row. A tuple of these is a patch over the leading axes, or those of `axis`. A
+            range may have a step.
         pad: `"edge"`, `"reflect"` or a number, for the places of the window that lie outside the
             source or episode, on any of its axes. The words mean what they do in `numpy.pad`. It
-            adds a mask that has the window's axes, in the order that they have in the sample.
+            adds a mask that has the window's axes, in the order that they have in the sample. A
+            dict gains it as `<name>_mask`, and in a tuple the field becomes a `(values, mask)`
+            pair.
         whole: Every sample of a source gets the whole dataset.
         attribute: Every sample of a source gets this attribute of `path`.
         ragged: Shapes may differ from source to source, so a batch is a list. After a `transform`,
             it is collated like any other.
         select: A NumPy index, such as `np.s_[0, ::2]`, which is applied to each row. Only that part
-            is read.
+            is read. It applies after a single `axis` and before a patch, on whose axes it must have
+            rising slices. To add an axis, write `np.s_[None, ...]`. A sparse row, or one with
+            `offsets`, is read whole first.
         decode: Give the values that the writer meant: CF's `scale_factor` and `add_offset` are
             applied, fill values and missing ones become NaN, times become seconds since 1970,
             durations become seconds, arrays of characters become strings, and categories become
@@ -79,11 +86,11 @@ class Column:
             padded with zeros, and gives uint8 `[height, width, channels]`. The channels are the
             file's: grey or RGB, then any alpha. Palettes and CMYK give RGB, and EXIF's orientation
             is ignored. What OpenCV encoded comes out with red and blue exchanged, since it takes
-            arrays as BGR. Images must have the shape of the first, unless `ragged`. One that is
-            cut short, or has more than 8 bits or 100 million pixels, is a `DataError`. JPEG has no
+            arrays as BGR. Images must have the shape of the first, unless `ragged`. One that is cut
+            short, or has more than 8 bits or 100 million pixels, is a `DataError`. JPEG has no
             checksum, so damage within one may go unnoticed.
         offsets: The path of n + 1 offsets, which cut this flat dataset into n rows of varying
-            length.
+            length. They run from 0 to its length, and make no windows.
         fields: The members of a compound type to take, side by side on a last axis.
         categories: The names to number from 0, so that datasets of other files agree. It also gives
             codes for strings and numbers that are stored as such. A missing value is -1, and one

@@ -73,27 +73,36 @@ class ConcatHDF5Dataset(Divisible, Closable, BatchDataset, Displayed):
     """This dataset gives the rows of many HDF5 files, end to end, and reads them a batch at a time.
 
     `dataset[i]` is a sample. A slice, a list of indices or a mask gives a batch. `a + b` joins
-    datasets.
+    datasets. Numbers come as tensors in native byte order, text as `str`, and compound rows as
+    dicts. Types that differ between files are promoted if no value can change. A dataset that would
+    have no samples is an error that gives the reason.
 
     Args:
         files: A path or URL, a folder or a glob, in natural order, or a list, in its own order.
         keys: One HDF5 path or `Column` gives bare samples, a sequence gives tuples, and a mapping
             gives dicts, which may be nested. `column()` and `where` know a nested key by a name
-            such as `"obs/state"`. None gives a dict of all the datasets.
+            such as `"obs/state"`. None gives a dict of all the datasets. The first key with rows
+            sets the length. If none has rows, each source is one sample.
         groups: A pattern such as `"data/demo_*"`, or several. Each group that matches is a source
             of rows, as each file is otherwise, and keys are relative to it. A function takes an
-            open `h5py.File` and returns its names.
+            open `h5py.File` and returns its names, which may be none. Otherwise a name that no file
+            has is an error, and so is a file in which nothing matches.
         window: A sample is this many consecutive rows of one source. A tuple gives patches of that
             shape over the leading axes of each dataset, or those of `Column(axis=...)`, numbered in
-            C order within a source.
+            C order within a source. A dataset with fewer axes takes as many as it has, and keys
+            must be equally long on the axes that they share. A source that is too short for a
+            window gives no samples. Without `pad`, one that is too small for a patch, or under
+            `cover`, is an error.
         stride: The distance from one sample to the next, on every axis or as a tuple for each.
         cover: On each axis, add one more window flush with the far edge if the stride leaves a
             rest.
         continuous: The sources are one long series, and windows cross from one into the next. If
-            the files have times, these must run on from one source to the next.
+            the files have times, a step at a join that goes back, or is over 1.5 times longer or
+            shorter than any within the sources, is an error. Like `where`, it concerns the first
+            axis alone.
         where: A function that takes a mapping from name to one source's whole column, and returns a
-            mask of the rows to keep. The columns are decoded, and categories are their names.
-            A window is kept only if all its rows are.
+            mask of the rows to keep. It may ask for any other dataset by its path. The columns are
+            decoded, and categories are their names. A window is kept only if all its rows are.
         starts: A function like `where`, which judges only the row at which a sample starts. That is
             its `Column.ROW`, from which its windows count.
         episodes: The path of a dataset that is true, or 1, at each episode's last row, or a
@@ -102,11 +111,14 @@ class ConcatHDF5Dataset(Divisible, Closable, BatchDataset, Displayed):
             episode, unless `continuous`. `Column.SOURCE` and `Column.ROW` still refer to sources.
         transform: A function that maps a sample to a sample, or a list of them, which are applied
             in order.
-        batch_transform: A function that maps a batch to a batch, after `transform`. In a sum, it
-            gets one batch from all the parts that have this same function and whose samples stack.
+        batch_transform: A function that maps a batch to a batch, after `transform`. It should
+            return tensors, tuples and dicts. In a sum, it gets one batch from all the parts that
+            have this same function and whose samples stack.
         locking: False reads files that a writer has locked. None leaves that to HDF5.
         mmap: False never maps a file, for file systems where one can vanish in mid-read.
-        cache_bytes: The most decoded data that each process keeps of each compressed column.
+        cache_bytes: The most decoded data that each process keeps of each compressed column. The
+            cache takes memory only as it fills, and always holds at least the chunks of one row, up
+            to 1 GB. Taking parts of a `column()` has a second one.
         index_cache: The folder in which a slow open stores its index for the next, or False for
             none. True means `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.
         storage_options: Options for fsspec, such as an endpoint or credentials, for sources that

@@ -79,8 +79,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             It may be a Hugging Face `Dataset` or `DatasetDict`, or the folder of `save_to_disk`.
             Their audio is read where it lies, in the rows and the order that `select`, `filter` and
             `shuffle` left, and at the `sampling_rate` of its `Audio` feature. What a `Dataset` has
-            only in memory is copied to a temporary file. A remote Arrow file is fetched whole
-            once, to index it. A `ClassLabel` gives its number, or its name if it is the text.
+            only in memory is copied to a temporary file. A remote Arrow file is fetched whole once,
+            to index it. A `ClassLabel` gives its number, or its name if it is the text.
 
             It may be a lhotse `CutSet`, whose cuts may be speed-perturbed or resampled. A manifest
             of supervisions gives a sample for each, and needs its recordings beside it, under the
@@ -90,7 +90,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         root: Where a manifest's relative paths start. By default its folder, or the working folder
             if none is there.
         sample_rate: Resample to this rate, in Hz. By default audio keeps the rate that it is stored
-            at.
+            at, and a batch of mixed rates is an error.
         mono: Average the channels, for `[time]`. Otherwise audio is `[channels, time]`.
         channels_first: If false, audio that isn't mono is `[time, channels]`.
         crop: Give a random piece of this many seconds, drawn from torch's stream, and decode no
@@ -114,7 +114,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             `crop`, which their segments and text then follow.
         stride: The seconds from one window's start to the next. By default it is `window`.
         speed: Factors such as `(0.9, 1, 1.1)`. Each utterance is then a sample at each, with pitch
-            and tempo changed. To split a corpus, give this to `subset()` instead.
+            and tempo changed: first all at the first speed, then all at the next. `durations`
+            follows, and the id stays. To split a corpus, give this to `subset()` instead.
         min_duration: Leave out samples of fewer seconds than this, at their speed and before any
             crop.
         max_duration: Leave out samples of more seconds than this, likewise.
@@ -151,7 +152,7 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             usual ones. None switches one off.
         missing_text: What becomes of an utterance that has no text where others have. `"drop"`
             leaves it out, and `"empty"` gives it `""`. By default the corpus is refused.
-        mmap: False never maps a seqbin file or tar archive, which then adds nothing to a process's
+        mmap: False never maps a seqbin, tar or Arrow file, which then adds nothing to a process's
             resident memory.
         index_cache: The folder in which a slow open stores its index for the next, or False for
             none. True means `$TORCHDATA_EXT_CACHE`, or else the user's cache folder.

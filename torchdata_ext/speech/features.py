@@ -336,7 +336,7 @@ class LogMel(Features):
                 models.
             layout: "time" gives `features`, `[time, bins]`. "model" gives `input_features`,
                 `[bins, 3000]`, of the audio padded to 30 s, which is what the model takes. Longer
-                audio is refused.
+                audio is refused. `PadCollate`'s lengths and mask count the frames that hold audio.
         """
         if layout not in ("time", "model"):
             raise ValueError(f'layout must be "time" or "model", not {layout!r}.')
