@@ -124,6 +124,21 @@ def test_memory_stays_far_below_the_size_of_a_row(tmp_path, monkeypatch):
         tracemalloc.stop()
 
 
+def test_memory_does_not_grow_with_the_ways_in_which_files_are_chunked(tmp_path, monkeypatch):
+    internals.replace(monkeypatch, statistics_piece=1 << 10)
+    values = np.ones((1, 128, 256), "u1")
+    for k in range(24):
+        write(tmp_path / f"{k}.h5", {"chunks": (1, 8 + k, 256), "compression": "lzf"}, x=values)
+    column = ConcatHDF5Dataset(tmp_path, "x").column(0)
+    tracemalloc.start()
+    try:
+        assert (column.statistics(keep=(0, 1)).count == 24).all()
+        result_bytes = 5 * 8 * values.size
+        assert tracemalloc.get_traced_memory()[1] < 16 * result_bytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_every_kind_of_key(tmp_path):
     random, stored = np.random.default_rng(0), []
     for number in range(2):
@@ -177,8 +192,9 @@ def test_what_has_no_statistics_is_refused(tmp_path):
     for keep in (1, (0, -1)):
         with pytest.raises(ValueError, match=r"whose rows have the shape \(3,\)"):
             dataset.column("x").statistics(keep)
-    with pytest.raises(TypeError, match="keep must be an axis"):
-        dataset.column("x").statistics("level")
+    for keep in ("level", True, [False], None):
+        with pytest.raises(TypeError, match="keep must be an axis"):
+            dataset.column("x").statistics(keep)
     with pytest.raises(ValueError, match="use no row"):
         dataset.subset([]).column("x").statistics()
     dataset.close()

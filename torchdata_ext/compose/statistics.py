@@ -5,6 +5,7 @@ of Chan, Golub and LeVeque, which lose nothing to a large mean. They are merged 
 pieces, so every rank gets the same bits.
 """
 
+import contextlib
 import math
 import operator
 from collections import deque
@@ -129,6 +130,8 @@ class _Totals:
         """Those of the kept axes, once a row has been seen."""
         self.boxes: dict[tuple[tuple[int, ...], tuple[int, ...]], _Moments] = {}
         """By their corners and shapes."""
+        self._whole: _Moments | None = None
+        """Those of other totals. Files differ in their boxes, so these would pile up."""
 
     def add_pieces(self, pieces: Iterable[RowPiece]) -> None:
         """Take in pieces. Small ones of varying length are joined, as each has a fixed cost."""
@@ -155,18 +158,20 @@ class _Totals:
         moments = _Moments.empty(values.shape[: len(axes)])
         for place, part in _parts(values, (0,) * values.ndim):
             moments.add(_Moments.of(part, len(axes)), place[: len(axes)])
-        self._add_box(tuple(piece.corner[axis] for axis in axes), moments)
-
-    def _add_box(self, corner: tuple[int, ...], moments: _Moments) -> None:
+        corner = tuple(piece.corner[axis] for axis in axes)
         known = self.boxes.setdefault((corner, moments.number.shape), moments)
         if known is not moments:
             known.add(moments, [0] * len(corner))
 
     def add_totals(self, other: "_Totals") -> None:
-        if other.sizes is not None:
-            self._check_sizes(other.sizes)
+        """Take in the pieces that another has taken in."""
+        if other.sizes is None:
+            return
+        self._check_sizes(other.sizes)
+        if self._whole is None:
+            self._whole = _Moments.empty(other.sizes)
         for (corner, _), moments in other.boxes.items():
-            self._add_box(corner, moments)
+            self._whole.add(moments, corner)
 
     def _kept_axes(self, row_shape: tuple[int, ...]) -> list[int]:
         ndim = len(row_shape)
@@ -188,11 +193,10 @@ class _Totals:
         self.sizes = sizes
 
     def finish(self) -> Statistics:
-        if self.sizes is None:
+        """Return the statistics of all that `add_totals` was given."""
+        whole = self._whole
+        if whole is None:
             raise ValueError(f"{self._name!r} has no statistics, since the samples use no row.")
-        whole = _Moments.empty(self.sizes)
-        for (corner, _), moments in self.boxes.items():
-            whole.add(moments, corner)
         mean = np.where(whole.number > 0, whole.mean, np.nan)
         std = np.sqrt(whole.squares / whole.number)
         return Statistics(mean[()], std, whole.low[()], whole.high[()], whole.number[()])
@@ -218,10 +222,11 @@ def not_numbers(name: str, what: str) -> TypeError:
 
 def kept_axes(keep: Any) -> tuple[int, ...]:
     """Return a user's `keep` as a tuple."""
-    try:
-        return tuple(map(operator.index, keep if np.ndim(keep) else [keep]))
-    except TypeError:
-        raise TypeError(f"keep must be an axis or a tuple of axes, not {keep!r}.") from None
+    axes = list(keep) if np.ndim(keep) else [keep]
+    if not any(isinstance(axis, bool) for axis in axes):  # True would be axis 1.
+        with contextlib.suppress(TypeError):
+            return tuple(map(operator.index, axes))
+    raise TypeError(f"keep must be an axis or a tuple of axes, by number, not {keep!r}.")
 
 
 def statistics_of(name: str, reads: Sequence[ReadPieces], keep: tuple[int, ...]) -> Statistics:
