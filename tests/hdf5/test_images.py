@@ -159,6 +159,26 @@ def test_a_bad_image_is_named_and_can_be_left_out(tmp_path, name, form):
     assert np.array_equal(good[0], pixels_of(encoded(0)))
 
 
+def test_many_episodes_may_begin_with_blank_frames(tmp_path):
+    rows = zero_padded([b"", b"", encoded(0, size=(8, 8))])
+    path = write(tmp_path / "a.h5", **{f"{side}{k}/x": rows for side in "ab" for k in range(65)})
+
+    def opened(groups):
+        column, is_shot = Column("x", decode="image"), np.array([False, False, True])
+        return ConcatHDF5Dataset(path, column, groups=groups, where=lambda rows: is_shot)
+
+    for dataset in (opened("*"), opened("a*") + opened("b*")):
+        (batch,) = DataLoader(dataset, batch_size=130)
+        assert batch.shape == (130, 8, 8, 3)
+
+
+def test_padded_files_of_other_widths_suggest_decoding(tmp_path):
+    for k in range(2):
+        write(tmp_path / f"{k}.h5", x=zero_padded([encoded(0, size=(8, 8 + 40 * k))]))
+    with pytest.raises(DataError, match='decode="image"'):
+        ConcatHDF5Dataset(tmp_path, "x")
+
+
 def test_what_is_no_column_of_images_is_refused_at_opening(tmp_path):
     one = zero_padded([encoded(0)] * 2)
     path = write(tmp_path / "a.h5", x=one, several=np.stack([one, one]), noise=one[:, 9:], f=[1.0])

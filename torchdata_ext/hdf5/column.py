@@ -77,7 +77,7 @@ class Column:
         select: A NumPy index, such as `np.s_[0, ::2]`, which is applied to each row. Only that part
             is read. It applies after a single `axis` and before a patch, on whose axes it must have
             rising slices. To add an axis, write `np.s_[None, ...]`. A sparse row, or one with
-            `offsets`, is read whole first.
+            `offsets`, is read whole first. For images it picks a file, and not pixels.
         decode: Give the values that the writer meant: CF's `scale_factor` and `add_offset` are
             applied, fill values and missing ones become NaN, times become seconds since 1970,
             durations become seconds, arrays of characters become strings, and categories become

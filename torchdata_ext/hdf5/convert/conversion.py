@@ -132,7 +132,7 @@ class ToBytes(Conversion):
             if not (is_opaque or one.kind == "text" or _is_byte(one.dtype) or _is_byte(one.ragged)):
                 raise DataError(
                     f"{where(number)} holds {one.dtype}, but dtype=bytes takes opaque, string or "
-                    "uint8 data."
+                    'uint8 data, and so does decode="image".'
                 )
         self.dtype, self.keeps_shape = BYTES, not any(_is_byte(one.dtype) for one in elements)
 

@@ -166,9 +166,11 @@ class DenseReader(RowReader):
             other = self._value_shape(number, self._inner)
             if other != shape and not self.ragged:
                 here, there = (self.index.where_with(layouts, k) for k in (self._first, number))
+                remedy = "If they differ on purpose, use Column(ragged=True)."
+                if len(shape) == 1 and self._conversion.dtype == np.uint8:
+                    remedy += ' If they are JPEG or PNG files, use Column(decode="image").'
                 raise DataError(
-                    f"{here} has rows of shape {shape}, but {there} has {other}. "
-                    "If they differ on purpose, use Column(ragged=True)."
+                    f"{here} has rows of shape {shape}, but {there} has {other}. {remedy}"
                 )
 
     def extents(self) -> Array:

@@ -35,7 +35,7 @@ class _ImageDecoder:
         self, index: ColumnIndex, read: ReadBytes, counts: Array | None, ragged: bool
     ) -> None:
         self._index, self._read, self._counts, self._ragged = index, read, counts, ragged
-        errors: list[DataError] = []
+        first_error: DataError | None = None
         for source, row in self._first_places():
             sources, rows = np.array([source]), np.array([row])
             index.files.note_batch()
@@ -43,19 +43,20 @@ class _ImageDecoder:
             try:
                 self.shape = self._headers(files, sources, rows)[0].shape
             except DataError as error:
-                errors.append(error)
+                first_error = first_error or error
             else:
                 self._first = self._named(source, row)
                 return
-        if errors:
-            raise errors[0]
+        if first_error is not None:
+            raise first_error
         raise DataError(f"There are no samples, since {index.where(0)} has no rows.")
 
     def _first_places(self) -> Iterator[tuple[int, int]]:
         counts = np.ones_like(self._index.rows) if self._counts is None else self._counts
         sources = np.flatnonzero(counts)[:_SEARCHED].tolist()
-        for source in sources:
-            for row in range(min(counts[source], _SEARCHED // len(sources))):
+        # A source's share doesn't depend on those after it, so a sum finds what its first part did.
+        for number, source in enumerate(sources, 1):
+            for row in range(min(counts[source], _SEARCHED // number)):
                 yield source, row
 
     def _named(self, source: int, row: int) -> str:
