@@ -162,6 +162,17 @@ class LazyColumn:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __eq__(self, other: object) -> bool:
+        # Python would answer with one bool, which `&` then spreads over a mask.
+        if isinstance(other, int | float | str | bytes) and not isinstance(other, np.generic):
+            raise TypeError(
+                f"A column is on disk, so read it to compare its values: "
+                f"column({self._values.name!r})[:] == {other!r}."
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return printable(
             f"<column {self._values.name!r}: {len(self):,} × {self._values.kind}, {self.read_path}>"

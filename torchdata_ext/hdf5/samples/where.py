@@ -4,6 +4,7 @@ Their functions see categories by their names.
 """
 
 import dataclasses
+import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
@@ -33,6 +34,8 @@ _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 Where = Callable[[Mapping[str, Any]], Any]
 ReadWhole = Callable[[ColumnReader, int], Array]
 """Returns all the rows of that reader in that source."""
+
+_COMPARED_WITH_DATE = re.compile(r"Float64DType.*(DateTime64|Str)DType|'Timestamp'|'datetime\.")
 
 
 class RowConditions(NamedTuple):
@@ -143,6 +146,11 @@ class RowValues:
             mask = np.asarray(function(_SourceColumns(self, source)))
         except Exception as error:
             error.add_note(f"This happened in {option}=, on {named}.")
+            if isinstance(error, TypeError) and _COMPARED_WITH_DATE.search(str(error)):
+                error.add_note(
+                    "Times are seconds since 1970, so give a date as "
+                    'np.datetime64("2020-01-31", "s").astype(int).'
+                )
             raise
         if mask.dtype != bool or mask.shape not in ((), (length,)):
             raise ValueError(
