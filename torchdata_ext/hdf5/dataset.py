@@ -97,9 +97,9 @@ class ConcatHDF5Dataset(Divisible, Closable, BatchDataset, Displayed):
         cover: On each axis, add one more window flush with the far edge if the stride leaves a
             rest.
         continuous: The sources are one long series, and windows cross from one into the next. If
-            the files have times, a step at a join that goes back, or is over 1.5 times longer or
-            shorter than any within the sources, is an error. Like `where`, it concerns the first
-            axis alone.
+            there are windows and times, a step at a join that goes back, or is over 1.5 times
+            longer or shorter than any within the sources, is an error. Like `where`, it concerns
+            the first axis alone.
         where: A function that takes a mapping from name to one source's whole column, and returns a
             mask of the rows to keep. It may ask for any other dataset by its path. The columns are
             decoded, and categories are their names. A window is kept only if all its rows are.
