@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -100,3 +101,25 @@ def test_predictions_go_to_companion_files_and_come_back(tmp_path):
             batch = scored[:]
         assert torch.equal(batch["y"], factor * batch["x"].sum(1))
         assert batch["said"] == list(map(str, batch["y"].tolist()))
+
+
+def test_closing_while_another_thread_reads_new_sums(tmp_path):
+    a, b = opened(tmp_path, "a.h5", "x"), opened(tmp_path, "b.h5", "x")
+
+    def read_sums():
+        sums = []  # Each that lives is one more for `close()` to visit.
+        for _ in range(60):
+            sums.append(a + b)
+            (batch,) = DataLoader(sums[-1], batch_sampler=[[1, 11]])
+            assert batch.tolist() == [[2, 3], [10, 11]]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(read_sums)
+            while not reading.done():
+                a.close()
+            reading.result()
+    finally:
+        sys.setswitchinterval(interval)

@@ -46,6 +46,22 @@ class FileHolder(Protocol):
         """Let go of them, until they are next needed."""
 
 
+class _FileHolders:
+    """This is a weak set of holders, to which one thread may add while another closes them."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakKeyDictionary[FileHolder, None] = weakref.WeakKeyDictionary()
+
+    def add(self, holder: FileHolder) -> None:
+        self._known[holder] = None
+
+    def close(self) -> None:
+        for reference in self._known.keyrefs():  # Unlike iterating, this copies in one step.
+            holder = reference()
+            if holder is not None:
+                holder.close()
+
+
 class FileSet:
     """A file set numbers a dataset's files, reads them, and checks that they stay as they were.
 
@@ -80,14 +96,14 @@ class FileSet:
         self._cold = _COLD_BATCHES if sys.platform == "linux" else 0
         """For how many more batches the page cache counts as cold."""
         self._disk_reads, self._next_look = -1, 0.0
-        self.holders: weakref.WeakSet[FileHolder] = weakref.WeakSet()
+        self.holders = _FileHolders()
         """What is closed along with this set."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_spaces": {}, "holders": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, holders=weakref.WeakSet())
+        vars(self).update(state, holders=_FileHolders())
 
     def close(self) -> None:
         """Let go of every file, until it is next read.
@@ -95,8 +111,7 @@ class FileSet:
         That only drops references, so nothing closes under a thread that is reading.
         """
         self._open, self._spaces = OpenFiles(), {}
-        for holder in list(self.holders):
-            holder.close()
+        self.holders.close()
 
     # Numbering
 
