@@ -166,3 +166,13 @@ def test_a_corpus_without_audio():
         AddNoise(SeqbinAudioDataset([{"x": [1]}], array_fields=["x"]))
     with pytest.raises(DataError, match="has none"):
         SeqbinAudioDataset([{"x": [1]}], array_fields=["x"], fields=["audio.file"])
+
+
+@pytest.mark.parametrize(("seconds", "other"), [(1, 0.95), (0.95, 1), (2.95, 3), (3, 2.95)])
+def test_a_pair_repeats_in_step(tmp_path, seconds, other):
+    pair = {"audio": clock(tmp_path / "a.wav", seconds), "clean": clock(tmp_path / "b.wav", other)}
+    pair["enrolment"] = clock(tmp_path / "c.wav", 0.5)
+    sample = SeqbinAudioDataset([pair], audio_fields=list(pair)[1:], crop=3, short="repeat")[0]
+    audio = sample["audio"]
+    assert sample["clean"].equal(audio * (audio < (other - 0.5 / RATE) / 100))
+    assert sample["enrolment"].equal(audio[: RATE // 2].repeat(6))

@@ -143,6 +143,7 @@ class Crop:
         self.seconds, self._draw, self.short = seconds, draw, short
         self._start: float | None = None
         self._needed = 0.0  # The seconds that another recording needs to hold any piece.
+        self._period: int | None = None
 
     def first_frame(self, frames: int, rate: int, wanted: int) -> int:
         """Return where a piece of `wanted` frames starts, in audio of so many."""
@@ -157,6 +158,15 @@ class Crop:
                 "in a transform.",
             )
         return min(round(self._start * rate), frames)
+
+    def period(self, frames: int, rate: int) -> int:
+        """Return after how many frames audio of so many repeats.
+
+        One that is about as long as the first repeats with it, or they would drift apart.
+        """
+        if self._period is None:
+            self._period = frames
+        return self._period if abs(frames - self._period) <= SLACK * rate else frames
 
 
 class AudioRequest:
@@ -199,10 +209,13 @@ class AudioRequest:
         if segment is not None:
             self.first, self.count = segment.locate(recording.frames, recording.rate)
         self.frames = self._frames_out() if crop is None else self._narrow_to(crop)
-        self._own_frames = self.frames
+        self._own_frames = self._period = self.frames
         self._short: Short = None
-        if crop is not None and crop.short and self.frames < self._frames_in(crop):
-            self._short, self.frames = crop.short, self._frames_in(crop)
+        if crop is not None and crop.short:
+            if crop.short == "repeat":
+                self._period = crop.period(self.frames, self.rate)
+            if min(self.frames, self._period) < self._frames_in(crop):
+                self._short, self.frames = crop.short, self._frames_in(crop)
         self._is_as_stored = not self._resamples and self._short is None
 
     def _frames_in(self, crop: Crop) -> int:
@@ -296,8 +309,8 @@ class AudioRequest:
             raise too_few(len(audio), self.count)
         if self._resamples:
             audio = self._resampled(audio)
-        if self._short == "repeat" and len(audio):
-            return np.resize(audio, (self.frames, *audio.shape[1:]))
+        if self._short == "repeat" and self._period:
+            return np.resize(_fitted(audio, self._period), (self.frames, *audio.shape[1:]))
         return audio if self._short is None else _fitted(audio, self.frames)
 
     def _resampled(self, audio: Array) -> Array:
