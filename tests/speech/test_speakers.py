@@ -176,3 +176,14 @@ def test_a_pair_repeats_in_step(tmp_path, seconds, other):
     audio = sample["audio"]
     assert sample["clean"].equal(audio * (audio < (other - 0.5 / RATE) / 100))
     assert sample["enrolment"].equal(audio[: RATE // 2].repeat(6))
+
+
+@pytest.mark.parametrize("name", ["supervisions", "segments"])
+@pytest.mark.parametrize("change", [{"speed": 0.9}, {"crop": 1}])
+def test_listed_times_are_refused_where_they_would_slip(tmp_path, name, change):
+    lines = [{"audio": clock(tmp_path / "a.wav"), name: [{"start": 1, "end": 2}]}]
+    with pytest.raises(ValueError, match=f"the times in '{name}'"):
+        SeqbinAudioDataset(lines, fields=[name], **change)
+    with pytest.raises(ValueError, match=f"the times in '{name}'"):
+        SeqbinAudioDataset(lines, fields=[name]).subset([0], **change)
+    assert SeqbinAudioDataset(lines, fields=[name, *ORIGIN], **change)[0][name] == lines[0][name]

@@ -203,6 +203,7 @@ def test_a_damaged_or_changed_recording(tmp_path, talk):
         ({}, {"stride": 1e-9}, "at most 50,000,000"),
         ({}, {"fields": ["supervisions"]}, "ask for 'segments'"),
         ({}, {"window": None, "fields": ["segments"]}, "With window="),
+        ({}, {"crop": 3, "short": "repeat", "fields": ["segments"]}, "Take short='pad'"),
         ({"text": "a"}, {}, "its text has no times"),
         ({"segments": [{"start": 2, "end": 1}]}, {}, "a later 'end'"),
         ({"segments": [{"start": 0, "end": 900}]}, {}, "until 900, in audio of 10 s"),

@@ -37,7 +37,7 @@ from torchdata_ext.speech.manifests.roles import Roles
 from torchdata_ext.speech.manifests.sources import CorpusSource, CorpusSources
 from torchdata_ext.speech.manifests.splits import checked_splits
 from torchdata_ext.speech.masks import MaskedFeatures, fused
-from torchdata_ext.speech.metadata import Metadata, check_arrays_can_follow, manifest_fields
+from torchdata_ext.speech.metadata import Metadata, check_labels_can_follow, manifest_fields
 from torchdata_ext.speech.request import AudioForm, Short
 from torchdata_ext.speech.samples import Utterances
 from torchdata_ext.speech.selection import (
@@ -97,7 +97,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             more than that. Shorter audio comes whole. Samples then have no `text`, unless `fields`
             names it.
         short: With `crop`, bring shorter audio to the full length. `"repeat"` plays it again from
-            its start, and `"pad"` adds silence, which then counts as audio.
+            its start, and `"pad"` adds silence, which then counts as audio. Labels of frames
+            and `"segments"` don't repeat, so take `"pad"` with those.
         window: Give each recording as consecutive windows of this many seconds, of which the last
             may be shorter. A sample's `text` joins the segments that lie wholly within it, in the
             order of their starts. Its audio may have more words than that, but never fewer.
@@ -125,7 +126,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             in order.
         fields: More of the manifest's fields to put in each sample. Every source has `"id"`.
             lhotse's cuts have `"supervisions"`: a list of dicts with `start` and `end`, in seconds
-            from the start of the cut, and any `text` and `speaker`.
+            from the start of the cut, and any `text` and `speaker`. Those times don't follow `crop`
+            or `speed`, so they need the same further fields as `array_fields` do.
 
             `"audio.file"` is the path of the audio's file, or `ARCHIVE#MEMBER`, or `NAME.seqbin_K`.
             `"audio.start"` is the second of that file at which the sample starts, after any crop,
@@ -215,8 +217,8 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         is_windowed = window is not None
         if stride is not None and not is_windowed:
             raise ValueError("stride= is the step between windows. Pass window= too.")
-        if array_fields:
-            check_arrays_can_follow(choices, fields, is_windowed=is_windowed)
+        has_arrays = bool(array_fields)
+        check_labels_can_follow(choices, fields, has_arrays=has_arrays, is_windowed=is_windowed)
         self.transform = transform
         stored = manifest_fields(fields, is_windowed=is_windowed)
         roles = Roles(columns, stored, audio_fields, array_fields, is_windowed=is_windowed)
@@ -302,8 +304,12 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
         selection, places = core.selection.varied(indices, given)
         is_windowed = selection.windows is not None
         _check_has_audio(core.corpus, selection.choices, is_windowed=is_windowed)
-        if self._lengths:
-            check_arrays_can_follow(selection.choices, core.metadata.names, is_windowed=is_windowed)
+        check_labels_can_follow(
+            selection.choices,
+            core.metadata.names,
+            has_arrays=bool(self._lengths),
+            is_windowed=is_windowed,
+        )
         other._core = Utterances(core.corpus, selection, core.metadata, core.form)
         other._durations = None if self._durations is None else selection.durations
         if len(other):

@@ -12,6 +12,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import listing
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.speech.corpus import Corpus
+from torchdata_ext.speech.manifests.roles import SEGMENT_LISTS
 from torchdata_ext.speech.manifests.values import Fields, decoded_fields
 from torchdata_ext.speech.request import AudioRequest
 from torchdata_ext.speech.selection import Choices, Excerpt, UtteranceSelection
@@ -34,18 +35,34 @@ def manifest_fields(names: Sequence[str], *, is_windowed: bool) -> list[str]:
     return [name for name in names if name not in ours]
 
 
-def check_arrays_can_follow(choices: Choices, fields: Sequence[str], *, is_windowed: bool) -> None:
-    """Raise if the audio is changed, and samples don't say how, for their arrays to follow it."""
+def check_labels_can_follow(
+    choices: Choices, fields: Sequence[str], *, has_arrays: bool, is_windowed: bool
+) -> None:
+    """Raise if the audio is changed, and samples don't say how, for timed labels to follow it."""
+    if is_windowed and choices.short == "repeat" and "segments" in fields:
+        raise ValueError(
+            "short='repeat' plays words again at times that 'segments' doesn't have. Take "
+            "short='pad'."
+        )
     needed = []
     if choices.crop is not None or is_windowed:
         needed.append("audio.start")
     if choices.speeds != (1,):
         needed.append("audio.speed")
-    if not set(needed) <= set(fields):
+    if set(needed) <= set(fields):
+        return
+    if has_arrays:
         raise ValueError(
             "crop=, window= and speed= change only the audio, so array_fields would no longer "
             f"match it. Open the dataset with fields={needed!r}, and let a transform take the "
             "arrays' frames by those."
+        )
+    listed = [name for name in SEGMENT_LISTS if name in fields]
+    if listed and not is_windowed:
+        raise ValueError(
+            f"crop= and speed= change only the audio, so the times in {listed[0]!r} would no "
+            "longer match it. Open the dataset with window= and fields=['segments'], whose times "
+            f"follow, or add {needed!r} to fields= and move them in a transform."
         )
 
 
