@@ -159,6 +159,17 @@ def test_whole_files_and_their_pairs(tmp_path):
         SeqbinAudioDataset(long, window=30, transform=whisper).subset([0], speed=0.9)
 
 
+def test_a_pair_of_which_one_is_cut_already(tmp_path):
+    clip, source = clock(tmp_path / "clip.wav", 1), clock(tmp_path / "source.wav")
+    times, options = {"start_ms": 5000, "end_ms": 6000}, {"window": 1, "audio_fields": ["clean"]}
+    for audio, clean in [(clip, source), (source, clip)]:
+        with pytest.raises(DataError, match="another moment of each"):
+            SeqbinAudioDataset([{"audio": audio, "clean": clean} | times], **options)
+    for both in (clip, source):
+        sample = SeqbinAudioDataset([{"audio": both, "clean": both} | times], **options)[-1]
+        assert sample["clean"].equal(sample["audio"])
+
+
 def test_lines_without_text(talk):
     talk[0]["text"] = None
     with pytest.raises(DataError, match="missing_text="):

@@ -108,6 +108,7 @@ class Timelines:
                 first, count = bounds.locate(frames, rate)
             except Damaged as problem:
                 raise corpus.error(row, problem) from None
+            self._check_fields_start(row, first / rate)
         stored = self._stored(row)
         line = Timeline(row, first / rate, (first + count) / rate, [], self._named(stored))
         text = corpus.index.texts[row] if corpus.index.has_text[row] else None
@@ -119,6 +120,20 @@ class Timelines:
         if text is not None or bounds is not None:
             line.segments.append(TimedSegment(line.start, line.end, text, line.fields, row))
         return line
+
+    def _check_fields_start(self, row: int, start: float) -> None:
+        """Raise if only some of a line's files are cut already, since a window has one start."""
+        for name, field in self._corpus.audio_fields.items():
+            try:
+                is_apart = field.has(row) and abs(field.start(row) - start) > _SLACK
+            except Damaged:  # Reading it reports that, where it can be skipped.
+                continue
+            if is_apart:
+                raise DataError(
+                    f"{self._corpus.where(row)}: only one of its audio and its {name!r} is cut to "
+                    "its segment already, so a window would have another moment of each. Leave out "
+                    "that field, or window=."
+                )
 
     def _check_list(self, line: Timeline, name: str, items: list[Any]) -> None:
         """Raise unless a line's segments are plainly in seconds from its start."""
