@@ -54,7 +54,7 @@ def test_segments_are_gathered_and_timed(talk):
     assert spans(dataset[2]) == [(1, 2, "d", True)]
     assert [one["speaker"] for one in dataset[0]["segments"]] == ["al", "bo", "bo"]
     assert [dataset[1][name] for name in names[1:]] == ["talk-1", None, 7, 4]
-    for name in ["text", *names]:
+    for name in {"text", *names} - {"speaker"}:
         assert list(dataset.column(name)) == [sample[name] for sample in dataset]
     whole = soundfile.read(talk[0]["audio_filepath"], dtype="float32")[0]
     assert np.array_equal(torch.cat([sample["audio"] for sample in dataset]), whole)
@@ -133,6 +133,16 @@ def test_other_sources_of_segments(tmp_path, talk):
     for source in (listed, tmp_path / "packed"):  # The last segment passes the end of the audio.
         assert list(SeqbinAudioDataset(source, window=4).column("text")) == ["a b", "", ""]
     assert "text" not in SeqbinAudioDataset(listed, window=4, columns={"text": None})[0]
+
+
+def test_windows_of_several_speakers_are_not_split_by_speaker(tmp_path, talk):
+    items = [{"start": k, "end": k + 1, "speaker": who} for k, who in enumerate(["al", "bo"])]
+    listed = [{"audio": talk[0]["audio_filepath"], "segments": items, "speaker": None}]
+    for source in (talk, listed):
+        with pytest.raises(ValueError, match=r"talk\.wav.* differ in 'speaker'"):
+            SeqbinAudioDataset(source, window=4, fields=["speaker"]).column("speaker")
+    alone = SeqbinAudioDataset(talk[::2], window=4, fields=["speaker"])
+    assert list(alone.column("speaker")) == ["bo"] * 3
 
 
 def test_a_packed_line_is_a_recording(tmp_path, talk):

@@ -175,6 +175,13 @@ class Metadata:
                 f"With crop=, {name!r} is drawn anew for each sample, so it is no column. Name it "
                 "in fields=, or take the column of subset(slice(None), crop=None)."
             )
+        if self._windows is not None and name in self._windows.mixed:
+            raise ValueError(
+                f"{self._corpus.where(self._windows.mixed[name])}: the segments of this recording "
+                f"differ in {name!r}, so its windows have no one value, and a split by it would "
+                "leak. Split by column('audio.file'), or by each segment's value in "
+                "column('segments')."
+            )
         dtype = known[name]
         values = Values(name, (), dtype, 100, dtype.name, "from the index")
         read = functools.partial(self._read, name, dtype, selection)

@@ -61,6 +61,8 @@ class AudioWindows:
         self._texts, self._segment_fields = StringsWriter(), StringsWriter()
         self.with_none: set[str] = set()
         """The fields that are None for some timeline."""
+        self.mixed: dict[str, int] = {}
+        """Those that are None because a timeline's segments differ, with the first one's row."""
         extents = array("d")
         for timeline in timelines:
             line_speed = corpus.speed(timeline.row)
@@ -87,7 +89,11 @@ class AudioWindows:
         if timeline.fields:
             self._fields.put(len(self._rows), [json.dumps(timeline.fields)])
             self._segment_fields.put(first, [json.dumps(one.fields) for one in segments])
-            self.with_none.update(name for name, value in timeline.fields.items() if value is None)
+            for name, value in timeline.fields.items():
+                if value is None:
+                    self.with_none.add(name)
+                    if any(one.fields[name] is not None for one in segments):
+                        self.mixed.setdefault(name, timeline.row)
         if any(one.text is not None for one in segments):
             self.has_text = True
             self._texts.put(first, [one.text or "" for one in segments])
