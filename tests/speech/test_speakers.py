@@ -187,3 +187,9 @@ def test_listed_times_are_refused_where_they_would_slip(tmp_path, name, change):
     with pytest.raises(ValueError, match=f"the times in '{name}'"):
         SeqbinAudioDataset(lines, fields=[name]).subset([0], **change)
     assert SeqbinAudioDataset(lines, fields=[name, *ORIGIN], **change)[0][name] == lines[0][name]
+
+
+def test_a_mask_from_an_unread_column(tmp_path):
+    dataset = SeqbinAudioDataset(clock(tmp_path / "a.wav"))
+    with pytest.raises(IndexError, match=r"column\(name\)\[:\] == value"):
+        dataset.subset(dataset.column("id") == "a")
