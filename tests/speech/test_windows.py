@@ -145,6 +145,20 @@ def test_windows_of_several_speakers_are_not_split_by_speaker(tmp_path, talk):
     assert list(alone.column("speaker")) == ["bo"] * 3
 
 
+def test_windows_have_no_audio_of_another_split(tmp_path, talk):
+    lines = [one | {"split": "train"} for one in talk]
+    other = line(clock(tmp_path / "other.wav"), 1, 2, "e", split="dev")
+    write_manifest(tmp_path / "manifest.jsonl", [*lines, other])
+    assert len(SeqbinAudioDataset(tmp_path, split="train", window=4)) == 3
+    lines[2]["split"] = "dev"
+    write_manifest(tmp_path / "manifest.jsonl", lines)
+    for split in ("train", "dev"):
+        with pytest.raises(DataError, match=r"talk\.wav' has lines of several splits"):
+            SeqbinAudioDataset(tmp_path, split=split, window=4)
+    assert len(SeqbinAudioDataset(tmp_path, split="train")) == 3
+    assert len(SeqbinAudioDataset(tmp_path, split=["train", "dev"], window=4)) == 3
+
+
 def test_a_packed_line_is_a_recording(tmp_path, talk):
     manifest = write_manifest(tmp_path / "talk.jsonl", talk)
     assert main(["pack", str(manifest), str(tmp_path / "packed"), "--workers", "1"]) == 0

@@ -113,6 +113,8 @@ class SplitByLine:
 
     def __init__(self, path: str, wanted: Sequence[str], roles: Roles) -> None:
         self._path, self._wanted, self._roles = path, wanted, roles
+        self._is_kept: dict[str, bool] = {}
+        """Whether the lines of each recording so far are kept, if it is cut into windows."""
 
     def filtered(self, runs: Iterable[Records]) -> Iterator[Records]:
         seen, taken = set[str](), set[str]()
@@ -121,6 +123,8 @@ class SplitByLine:
             seen.update(names)
             if self._wanted:
                 kept = {name for one in self._wanted for name in matches(one, seen)}
+                if self._roles.is_windowed:
+                    self._check_apart(some, [name in kept for name in names])
                 some = some.part(position for position, name in enumerate(names) if name in kept)
                 taken |= kept
             yield some
@@ -130,6 +134,17 @@ class SplitByLine:
                 raise undecided(self._path, seen)
         elif mixes_purposes(seen - {""}):
             raise undecided(self._path, seen)
+
+    def _check_apart(self, some: Records, are_kept: list[bool]) -> None:
+        """Raise if a recording has lines that are kept, and lines of another split."""
+        paths = cells(some.records, self._roles.keys_for("audio", some.columns()))
+        for path, is_kept in zip(paths, are_kept, strict=True):
+            if isinstance(path, str) and self._is_kept.setdefault(path, is_kept) != is_kept:
+                raise DataError(
+                    f"In {self._path}, {path!r} has lines of several splits, and window= covers "
+                    "all of a recording, so it would give another split's audio. Put each "
+                    "recording in one split, or leave out window=."
+                )
 
     def _names(self, some: Records) -> list[str]:
         keys = some.columns()
