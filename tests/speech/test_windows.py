@@ -15,6 +15,7 @@ from torchdata_ext import (
     LogMel,
     PackCollate,
     PadCollate,
+    Reverb,
     SeqbinAudioDataset,
 )
 from torchdata_ext.cli.main import main
@@ -213,6 +214,11 @@ def test_noise_comes_from_its_window(tmp_path):
         for _ in range(5):
             sample = noisy({"audio": torch.ones(400), "sample_rate": RATE})
             assert ((sample["audio"] - 1).sign() == sign).all()
+
+
+def test_a_window_is_no_room(tmp_path):
+    with pytest.raises(ValueError, match="lack the direct sound"):
+        Reverb(SeqbinAudioDataset(clock(tmp_path / "room.wav", 2), window=1))
 
 
 def test_a_damaged_or_changed_recording(tmp_path, talk):

@@ -80,17 +80,19 @@ class Reverb(Effect):
     `AddNoise` and any features.
 
     Args:
-        rooms: Impulse responses of up to 20 s: a speech dataset without `crop`, a subset or sum of
-            them, or any source of one. They are read as `AddNoise` reads its noise.
+        rooms: Impulse responses of up to 20 s: a speech dataset without `crop` or `window`, a
+            subset or sum of them, or any source of one. They are read as `AddNoise` reads its
+            noise.
         p: The probability that a sample is reverberated.
     """
 
     def __init__(self, rooms: SoundSource, *, p: float = 0.5) -> None:
         super().__init__(p)
         self._rooms = Sounds(rooms, "rooms")
-        if self._rooms.is_cropped:
+        if self._rooms.has_pieces:
             raise ValueError(
-                "rooms has crop=, whose random pieces would lack the direct sound. Leave it out."
+                "rooms has crop= or window=, whose pieces would lack the direct sound. Leave it "
+                "out."
             )
         durations = self._rooms.durations()
         longest = int(durations.argmax())

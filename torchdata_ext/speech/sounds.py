@@ -82,9 +82,9 @@ class Sounds:
         return self._parts[self._part_of.item(number)], self._index_of.item(number)
 
     @property
-    def is_cropped(self) -> bool:
-        """Whether any of the datasets gives random pieces of its recordings."""
-        return any(map(_is_cropped, self._parts))
+    def has_pieces(self) -> bool:
+        """Whether any of the datasets gives crops or windows of its recordings."""
+        return any(_is_cropped(part) or _is_windowed(part) for part in self._parts)
 
     def durations(self) -> Array:
         """Return each sound's seconds, or 0 where its dataset doesn't tell."""
@@ -151,6 +151,10 @@ def _is_cropped(dataset: Any) -> bool:
     if not isinstance(dataset, SeqbinAudioDataset):
         return False
     return dataset._core.selection.choices.crop is not None
+
+
+def _is_windowed(dataset: Any) -> bool:
+    return isinstance(dataset, SeqbinAudioDataset) and dataset._core.selection.windows is not None
 
 
 def _is_as_stored(dataset: Any) -> bool:
