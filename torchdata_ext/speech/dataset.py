@@ -110,10 +110,10 @@ class SeqbinAudioDataset(Divisible, BatchDataset, Displayed):
             refused if it has an untimed text and outlasts a window. `pack` makes each line a
             recording, so nothing is gathered in a packed corpus, but its lines keep their lists.
 
-            A field on which a recording's segments differ is None, and `column()` refuses it,
-            since a split by it would leak. `missing_text="drop"` leaves out the
-            windows that touch a line without a text. Windows are cut after `speed`, and before
-            `crop`, which their segments and text then follow.
+            A field on which a recording's segments differ is None, and `column()` refuses it, since
+            a split by it would leak. `missing_text="drop"` leaves out the windows that touch a line
+            without a text. Windows are cut after `speed`, and before `crop`, which their segments
+            and text then follow.
         stride: The seconds from one window's start to the next. By default it is `window`.
         speed: Factors such as `(0.9, 1, 1.1)`. Each utterance is then a sample at each, with pitch
             and tempo changed: first all at the first speed, then all at the next. `durations`
