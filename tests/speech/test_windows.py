@@ -168,6 +168,16 @@ def test_a_packed_line_is_a_recording(tmp_path, talk):
         SeqbinAudioDataset(tmp_path / "packed", window=2)
 
 
+def test_packing_hides_no_doubt_about_a_lists_times(tmp_path):
+    segments = [{"start": 2, "end": 3, "text": "a"}]
+    lines = [line(clock(tmp_path / "talk.wav"), 1, 9, "a", segments=segments)]
+    manifest = write_manifest(tmp_path / "talk.jsonl", lines)
+    assert main(["pack", str(manifest), str(tmp_path / "packed"), "--workers", "1"]) == 0
+    for source in (manifest, tmp_path / "packed"):
+        with pytest.raises(DataError, match="starts at 1 s, so its 'segments' may be timed"):
+            SeqbinAudioDataset(source, window=4)
+
+
 def test_whole_files_and_their_pairs(tmp_path):
     path, other = clock(tmp_path / "a.wav", 6.1), clock(tmp_path / "b.wav", 6.1, 2)
     pair = [{"audio": path, "clean": other, "duration": 6}]

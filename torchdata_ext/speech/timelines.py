@@ -4,6 +4,7 @@ All times here are seconds of the stored recording, whatever the speed at which 
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from torchdata_ext.speech.request import OVERSHOOT, wrong_length
 
 _SLACK = 0.01  # Seconds by which rounding may move a listed segment.
 _FINE_RATE = 10**9  # Stands in for a recording's rate, where its lines count seconds.
+_PACKED_FROM = re.compile(r", (\d+\.\d+) to \d+\.\d+ s")  # In the `origin` that `pack` writes.
 
 
 class TimedSegment(NamedTuple):
@@ -114,7 +116,7 @@ class Timelines:
         text = corpus.index.texts[row] if corpus.index.has_text[row] else None
         for name in SEGMENT_LISTS:
             if isinstance(stored[name], list):
-                self._check_list(line, name, stored[name])
+                self._check_list(line, name, stored[name], stored["origin"])
                 listed = self._with_text(line, name, self._listed(line, stored[name]), text)
                 return line._replace(segments=_in_order(listed), lists_segments=True)
         if text is not None or bounds is not None:
@@ -135,7 +137,7 @@ class Timelines:
                     "that field, or window=."
                 )
 
-    def _check_list(self, line: Timeline, name: str, items: list[Any]) -> None:
+    def _check_list(self, line: Timeline, name: str, items: list[Any], origin: object) -> None:
         """Raise unless a line's segments are plainly in seconds from its start."""
         where = self._corpus.where(line.row)
         for item in items:
@@ -146,9 +148,12 @@ class Timelines:
                 )
         if name == "supervisions" or not items:  # lhotse defines them, and lets them reach out.
             return
-        if line.start:
+        # A packed entry starts at 0, but its list is still that of the line that it was cut from.
+        cut = _PACKED_FROM.search(str(origin))
+        start = float(cut[1]) if cut else line.start
+        if start:
             raise DataError(
-                f"{where}: it starts at {line.start:g} s, so its {name!r} may be timed from there "
+                f"{where}: it starts at {start:g} s, so its {name!r} may be timed from there "
                 "or from the start of the recording. Give each a line of its own, or call them "
                 "'supervisions' if they are timed from the line's start."
             )

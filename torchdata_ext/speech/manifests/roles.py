@@ -50,7 +50,7 @@ class Roles:
     `columns` has the user's choices by role, where None switches a role off. `fields` names further
     columns to keep, and None keeps all of them. `audio_fields` names further columns of audio, and
     None takes all that look like it. `array_fields` does the same for arrays. With
-    `is_windowed`, any `SEGMENT_LISTS` are kept too.
+    `is_windowed`, any `SEGMENT_LISTS` and `origin` are kept too.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Roles:
         self.array_fields = array_fields
         self.takes_arrays = array_fields is None or len(array_fields) > 0
         self.is_windowed = is_windowed
-        self.optional_fields = SEGMENT_LISTS if is_windowed else ()
+        self.optional_fields = (*SEGMENT_LISTS, "origin") if is_windowed else ()
         self.fields = Fields(list(dict.fromkeys([*(fields or ()), *self.optional_fields])))
 
     def anew(self) -> "Roles":
