@@ -166,3 +166,30 @@ def test_a_corpus_without_audio():
         AddNoise(SeqbinAudioDataset([{"x": [1]}], array_fields=["x"]))
     with pytest.raises(DataError, match="has none"):
         SeqbinAudioDataset([{"x": [1]}], array_fields=["x"], fields=["audio.file"])
+
+
+@pytest.mark.parametrize(("seconds", "other"), [(1, 0.95), (0.95, 1), (2.95, 3), (3, 2.95)])
+def test_a_pair_repeats_in_step(tmp_path, seconds, other):
+    pair = {"audio": clock(tmp_path / "a.wav", seconds), "clean": clock(tmp_path / "b.wav", other)}
+    pair["enrolment"] = clock(tmp_path / "c.wav", 0.5)
+    sample = SeqbinAudioDataset([pair], audio_fields=list(pair)[1:], crop=3, short="repeat")[0]
+    audio = sample["audio"]
+    assert sample["clean"].equal(audio * (audio < (other - 0.5 / RATE) / 100))
+    assert sample["enrolment"].equal(audio[: RATE // 2].repeat(6))
+
+
+@pytest.mark.parametrize("name", ["supervisions", "segments"])
+@pytest.mark.parametrize("change", [{"speed": 0.9}, {"crop": 1}])
+def test_listed_times_are_refused_where_they_would_slip(tmp_path, name, change):
+    lines = [{"audio": clock(tmp_path / "a.wav"), name: [{"start": 1, "end": 2}]}]
+    with pytest.raises(ValueError, match=f"the times in '{name}'"):
+        SeqbinAudioDataset(lines, fields=[name], **change)
+    with pytest.raises(ValueError, match=f"the times in '{name}'"):
+        SeqbinAudioDataset(lines, fields=[name]).subset([0], **change)
+    assert SeqbinAudioDataset(lines, fields=[name, *ORIGIN], **change)[0][name] == lines[0][name]
+
+
+def test_a_mask_from_an_unread_column(tmp_path):
+    dataset = SeqbinAudioDataset(clock(tmp_path / "a.wav"))
+    with pytest.raises(IndexError, match=r"column\(name\)\[:\] == value"):
+        dataset.subset(dataset.column("id") == "a")

@@ -15,6 +15,7 @@ from torchdata_ext import (
     LogMel,
     PackCollate,
     PadCollate,
+    Reverb,
     SeqbinAudioDataset,
 )
 from torchdata_ext.cli.main import main
@@ -54,7 +55,7 @@ def test_segments_are_gathered_and_timed(talk):
     assert spans(dataset[2]) == [(1, 2, "d", True)]
     assert [one["speaker"] for one in dataset[0]["segments"]] == ["al", "bo", "bo"]
     assert [dataset[1][name] for name in names[1:]] == ["talk-1", None, 7, 4]
-    for name in ["text", *names]:
+    for name in {"text", *names} - {"speaker"}:
         assert list(dataset.column(name)) == [sample[name] for sample in dataset]
     whole = soundfile.read(talk[0]["audio_filepath"], dtype="float32")[0]
     assert np.array_equal(torch.cat([sample["audio"] for sample in dataset]), whole)
@@ -135,12 +136,46 @@ def test_other_sources_of_segments(tmp_path, talk):
     assert "text" not in SeqbinAudioDataset(listed, window=4, columns={"text": None})[0]
 
 
+def test_windows_of_several_speakers_are_not_split_by_speaker(tmp_path, talk):
+    items = [{"start": k, "end": k + 1, "speaker": who} for k, who in enumerate(["al", "bo"])]
+    listed = [{"audio": talk[0]["audio_filepath"], "segments": items, "speaker": None}]
+    for source in (talk, listed):
+        with pytest.raises(ValueError, match=r"talk\.wav.* differ in 'speaker'"):
+            SeqbinAudioDataset(source, window=4, fields=["speaker"]).column("speaker")
+    alone = SeqbinAudioDataset(talk[::2], window=4, fields=["speaker"])
+    assert list(alone.column("speaker")) == ["bo"] * 3
+
+
+def test_windows_have_no_audio_of_another_split(tmp_path, talk):
+    lines = [one | {"split": "train"} for one in talk]
+    other = line(clock(tmp_path / "other.wav"), 1, 2, "e", split="dev")
+    write_manifest(tmp_path / "manifest.jsonl", [*lines, other])
+    assert len(SeqbinAudioDataset(tmp_path, split="train", window=4)) == 3
+    lines[2]["split"] = "dev"
+    write_manifest(tmp_path / "manifest.jsonl", lines)
+    for split in ("train", "dev"):
+        with pytest.raises(DataError, match=r"talk\.wav' has lines of several splits"):
+            SeqbinAudioDataset(tmp_path, split=split, window=4)
+    assert len(SeqbinAudioDataset(tmp_path, split="train")) == 3
+    assert len(SeqbinAudioDataset(tmp_path, split=["train", "dev"], window=4)) == 3
+
+
 def test_a_packed_line_is_a_recording(tmp_path, talk):
     manifest = write_manifest(tmp_path / "talk.jsonl", talk)
     assert main(["pack", str(manifest), str(tmp_path / "packed"), "--workers", "1"]) == 0
     assert list(SeqbinAudioDataset(tmp_path / "packed", window=4).column("text")) == list("cabd")
     with pytest.raises(DataError, match=r"utterance 3 lasts 3.00 s, and its text has no times"):
         SeqbinAudioDataset(tmp_path / "packed", window=2)
+
+
+def test_packing_hides_no_doubt_about_a_lists_times(tmp_path):
+    segments = [{"start": 2, "end": 3, "text": "a"}]
+    lines = [line(clock(tmp_path / "talk.wav"), 1, 9, "a", segments=segments)]
+    manifest = write_manifest(tmp_path / "talk.jsonl", lines)
+    assert main(["pack", str(manifest), str(tmp_path / "packed"), "--workers", "1"]) == 0
+    for source in (manifest, tmp_path / "packed"):
+        with pytest.raises(DataError, match="starts at 1 s, so its 'segments' may be timed"):
+            SeqbinAudioDataset(source, window=4)
 
 
 def test_whole_files_and_their_pairs(tmp_path):
@@ -157,6 +192,17 @@ def test_whole_files_and_their_pairs(tmp_path):
     assert dataset[0]["input_features"].shape == (80, 3000)
     with pytest.raises(ValueError, match="Whisper's input holds 30 s"):
         SeqbinAudioDataset(long, window=30, transform=whisper).subset([0], speed=0.9)
+
+
+def test_a_pair_of_which_one_is_cut_already(tmp_path):
+    clip, source = clock(tmp_path / "clip.wav", 1), clock(tmp_path / "source.wav")
+    times, options = {"start_ms": 5000, "end_ms": 6000}, {"window": 1, "audio_fields": ["clean"]}
+    for audio, clean in [(clip, source), (source, clip)]:
+        with pytest.raises(DataError, match="another moment of each"):
+            SeqbinAudioDataset([{"audio": audio, "clean": clean} | times], **options)
+    for both in (clip, source):
+        sample = SeqbinAudioDataset([{"audio": both, "clean": both} | times], **options)[-1]
+        assert sample["clean"].equal(sample["audio"])
 
 
 def test_lines_without_text(talk):
@@ -178,6 +224,11 @@ def test_noise_comes_from_its_window(tmp_path):
         for _ in range(5):
             sample = noisy({"audio": torch.ones(400), "sample_rate": RATE})
             assert ((sample["audio"] - 1).sign() == sign).all()
+
+
+def test_a_window_is_no_room(tmp_path):
+    with pytest.raises(ValueError, match="lack the direct sound"):
+        Reverb(SeqbinAudioDataset(clock(tmp_path / "room.wav", 2), window=1))
 
 
 def test_a_damaged_or_changed_recording(tmp_path, talk):
@@ -203,6 +254,7 @@ def test_a_damaged_or_changed_recording(tmp_path, talk):
         ({}, {"stride": 1e-9}, "at most 50,000,000"),
         ({}, {"fields": ["supervisions"]}, "ask for 'segments'"),
         ({}, {"window": None, "fields": ["segments"]}, "With window="),
+        ({}, {"crop": 3, "short": "repeat", "fields": ["segments"]}, "Take short='pad'"),
         ({"text": "a"}, {}, "its text has no times"),
         ({"segments": [{"start": 2, "end": 1}]}, {}, "a later 'end'"),
         ({"segments": [{"start": 0, "end": 900}]}, {}, "until 900, in audio of 10 s"),
