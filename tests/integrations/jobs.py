@@ -381,7 +381,10 @@ def generation():
 
 
 def rows(*runs):
-    """Train on packed rows. A run is its name, its batches for an update, and any checkpoint."""
+    """Train on packed rows. A run is its name, its batches for an update, and any checkpoint.
+
+    From a run named "older" on, the Trainer has no `_run_epoch`.
+    """
     from transformers import TrainingArguments
 
     from torchdata_ext import PackCollate
@@ -396,6 +399,8 @@ def rows(*runs):
     options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
     for run in runs:
         name, accumulated, checkpoint = run.split(":")
+        if name == "older":
+            remove_the_trainers_epoch_method()
         batches = BucketBatchSampler([2] * 42, max_batch_length=4, pack=True)
         loader = DataLoader(samples, batch_sampler=batches, collate_fn=PackCollate())
         arguments = TrainingArguments(
@@ -409,6 +414,17 @@ def rows(*runs):
             LoaderTrainer(Model(1, 1), arguments, train_loader=loader).train(checkpoint or None)
         except ValueError as error:
             log(name, error=str(error))
+
+
+def remove_the_trainers_epoch_method():
+    """Leave a subclass no way into the Trainer's epoch, as in 4.57."""
+    from transformers import Trainer, trainer
+
+    source = textwrap.dedent(inspect.getsource(Trainer._inner_training_loop))
+    exec(source.replace("self._run_epoch(", "self._inlined("), vars(trainer), found := {})
+    Trainer._inner_training_loop = found["_inner_training_loop"]
+    Trainer._inlined = Trainer._run_epoch
+    del Trainer._run_epoch
 
 
 def remove_the_trainers_hook():

@@ -158,16 +158,28 @@ def test_the_trainer_weighs_each_evaluated_sample_once_and_predicts_in_the_datas
 
 def test_the_trainer_resumes_on_other_ranks_with_every_sample_or_refuses(tmp_path):
     launch(tmp_path, 2, "rows", "two:1:")
+    launch(tmp_path, 4, "rows", "wide:2:")  # One update is a third of an epoch, and leaves 16 rows.
     resumed = [f"one-{step}:2:two/checkpoint-{step}" for step in (4, 11, 15)]
-    launch(tmp_path, 1, "rows", *resumed, "one:2:", "fewer:1:two/checkpoint-4", "plain:1:")
-    launch(tmp_path, 2, "rows", "two-4:1:one/checkpoint-4", "more:1:plain/checkpoint-12")
-    cases = [("two", step, f"one-{step}") for step in (4, 11, 15)] + [("one", 8, "two-4")]
-    for first, batches, second in cases:
-        shares = [share[:batches] for share in logs(tmp_path, first)] + logs(tmp_path, second)
+    again = [f"again-{step}:2:one-4/checkpoint-{step}" for step in (7, 10, 11)]
+    misfits = ["fewer:1:two/checkpoint-4", "changed:3:one-4/checkpoint-7"]
+    misfits += ["narrow:7:wide/checkpoint-1"]
+    older = ["older:2:two/checkpoint-4", "older-11:2:two/checkpoint-11"]
+    launch(tmp_path, 1, "rows", *resumed, *again, "one:2:", *misfits, "plain:1:", *older)
+    back = ["two-4:1:one/checkpoint-4", "back:1:one-4/checkpoint-7"]
+    launch(tmp_path, 2, "rows", *back, "more:1:plain/checkpoint-12")
+    # Each run of a job, with the batches that each of its ranks had at the checkpoint.
+    jobs = [{"two": step, f"one-{step}": None} for step in (4, 11, 15)]
+    jobs += [{"two": 4, "one-4": 2 * (step - 4), f"again-{step}": None} for step in (7, 10, 11)]
+    jobs += [{"one": 8, "two-4": None}, {"two": 4, "one-4": 6, "back": None}]
+    jobs += [{"two": 11, "older-11": None}]
+    for job in jobs:
+        shares = [share[:batches] for run, batches in job.items() for share in logs(tmp_path, run)]
         seen = [index for share in shares for row in share for index in row["indices"]]
-        assert sorted(seen) == sorted([*range(42)] * 2), second
-    for run in ("fewer", "more"):
+        assert sorted(seen) == sorted([*range(42)] * 2), job
+    for run in ("fewer", "more", "changed"):
         assert all("Keep ranks ×" in share[0]["error"] for share in logs(tmp_path, run))
+    assert "takes 3 updates here" in logs(tmp_path, "narrow")[0][0]["error"]
+    assert "Upgrade transformers" in logs(tmp_path, "older")[0][0]["error"]
 
 
 def test_generation_and_packed_rows_are_evaluated_alike_on_one_rank_and_on_two(tmp_path):

@@ -21,6 +21,7 @@ from torchdata_ext.compat import (
     multiprocessing_private,
     sampler_epochs,
     tensor_memory,
+    transformers_private,
 )
 
 posix = pytest.mark.skipif(
@@ -138,3 +139,5 @@ def test_the_trainer_has_the_private_names_that_our_subclass_uses():
     trainer = pytest.importorskip("transformers").Trainer
     assert callable(trainer._save_rng_state) and callable(trainer._inner_training_loop)
     assert "self._train_batch_size" in inspect.getsource(trainer.get_total_train_batch_size)
+    assert transformers_private.can_resize_an_epoch()
+    assert "steps_in_epoch=steps_in_epoch" in inspect.getsource(trainer._inner_training_loop)

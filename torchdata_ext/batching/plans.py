@@ -210,6 +210,20 @@ def advanced(state: dict[str, Any], batches: int) -> dict[str, Any]:
     return {**state, "legs": [*earlier, [ranks, steps + batches]]}
 
 
+def left_after_other_ranks(sampler: PlannedSampler, state: dict[str, Any]) -> int | None:
+    """Count the batches that an iterator with this state has yet to give.
+
+    It is None unless a part of its epoch ran on another number of ranks.
+    """
+    if state.get("format") != _FORMAT:  # A subclass may have an iterator of its own.
+        return None
+    iterator = _PlanIterator(sampler._core)
+    iterator.load_state_dict(state)
+    if not iterator._earlier:
+        return None
+    return len(iterator._begin().starts) - iterator._position
+
+
 def _header(planner: Planner) -> dict[str, Any]:
     """Return the entries that every state begins with."""
     batches, samples = planner.counts()

@@ -6,6 +6,7 @@ That builds stock loaders, and resumes by counting steps.
 import contextlib
 import itertools
 import math
+import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from torchdata_ext.batching import plans
 from torchdata_ext.batching.fields import IGNORED_LABEL
 from torchdata_ext.batching.padding import without_fixed_shapes
+from torchdata_ext.compat import transformers_private
 from torchdata_ext.core.display import counted
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation, check_eval_loader
@@ -28,6 +30,7 @@ from torchdata_ext.loader.resume.stored import LoaderState
 
 _STATE_FILE = "loader_state_{rank}.pth"
 _TRAINERS_ARGUMENTS = ("model", "args", "data_collator", "train_dataset", "eval_dataset")
+_OR_START_AN_EPOCH = "or pass ignore_data_skip=True to go on from the start of an epoch."
 
 
 class _Epochs:
@@ -125,47 +128,71 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         self._is_evaluating = False
         self._saved_state: dict[str, Any] | None = None
         self._checkpoint: str | None = None
-        self._has_other_ranks = False
+        self._extra_batches = 0
 
     def get_train_dataloader(self) -> Any:
         self._prepared = prepare_loader(self.accelerator, self.train_loader)
         self._epochs = _Epochs(self._prepared)
-        self._has_other_ranks = False
+        self._extra_batches = 0
         if self._saved_state is not None:
-            self._check_ranks(self._saved_state)
             self._prepared.load_state_dict(self._saved_state)
+            if trainer.has_length(self._prepared):
+                stored = LoaderState.decode(self._saved_state, self.args.process_index)
+                finished = self._saved_state.get("_iterator_finished", False)
+                self._check_ranks(stored, finished=finished)
             self._epochs.resume_at(self._prepared.iteration)
         return self._prepared
 
-    def _check_ranks(self, saved: dict[str, Any]) -> None:
+    def _check_ranks(self, stored: LoaderState, *, finished: bool) -> None:
         """Refuse a number of ranks on which the Trainer would cut short or leave out epochs."""
         loader = self._prepared.base_dataloader
-        share = history_of(loader).checkpointer.share
-        share = share or share_of(sampler_chain(config_of(loader).index_sampler))
-        before = LoaderState.decode(saved, self.args.process_index).ranks
-        if before == share.ranks or not trainer.has_length(self._prepared):
+        sampler = config_of(loader).index_sampler
+        share = history_of(loader).checkpointer.share or share_of(sampler_chain(sampler))
+        left = None if finished else _left_after_other_ranks(sampler, stored)
+        if stored.ranks == share.ranks and left is None:
             return
-        self._has_other_ranks = True
         state = TrainerState.load_from_json(f"{self._checkpoint}/{trainer.TRAINER_STATE_NAME}")
-        reached = math.ceil(state.epoch) if saved.get("_iterator_finished") else state.epoch
-        updates = max(1, math.ceil(len(self._prepared) / self.args.gradient_accumulation_steps))
+        reached = math.ceil(state.epoch) if finished else state.epoch
+        accumulated = self.args.gradient_accumulation_steps
+        updates = max(1, math.ceil(len(self._prepared) / accumulated))
         epochs, done = divmod(state.global_step, updates)
         # An epoch's last update may have fewer batches, so the others are a little more of it.
         if not done / updates - 1e-9 <= reached - epochs <= done / max(updates - 1, 1) + 1e-9:
             raise ValueError(
-                f"{self._checkpoint} is from {counted(before, 'rank')}, after {reached:.2f} "
+                f"{self._checkpoint} is from {counted(stored.ranks, 'rank')}, after {reached:.2f} "
                 f"epochs. On {share.ranks}, the Trainer would take its updates for "
                 f"{state.global_step / updates:.2f} epochs, and leave out or repeat samples. Keep "
-                "ranks × gradient_accumulation_steps as it was, or pass ignore_data_skip=True to "
-                "go on from the start of an epoch."
+                f"ranks × gradient_accumulation_steps as it was, {_OR_START_AN_EPOCH}"
+            )
+        if left is not None:
+            self._fit_epoch(left, done, updates)
+
+    def _fit_epoch(self, left: int, done: int, updates: int) -> None:
+        """Give the resumed epoch room for the batches that are `left`, after `done` updates.
+
+        Batches were split to even out the earlier ranks, so it may have a few more than `len()`.
+        """
+        accumulated = self.args.gradient_accumulation_steps
+        needed = math.ceil(left / accumulated)
+        if needed != updates - done:
+            raise ValueError(
+                f"The epoch in {self._checkpoint} has run on another number of ranks. Its rest "
+                f"takes {counted(needed, 'update')} here, and the Trainer would make "
+                f"{updates - done}. Finish it with the ranks and gradient_accumulation_steps that "
+                f"it had, {_OR_START_AN_EPOCH}"
+            )
+        self._extra_batches = done * accumulated + left - len(self._prepared)
+        if self._extra_batches and not transformers_private.can_resize_an_epoch():
+            raise ValueError(
+                f"The epoch in {self._checkpoint} has run on another number of ranks, which "
+                "changed its number of batches, and this release of transformers would end it at "
+                "the wrong one. Upgrade transformers, finish the epoch on the ranks that began it, "
+                f"{_OR_START_AN_EPOCH}"
             )
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
-        if self._has_other_ranks and kwargs["epoch"] == kwargs["epochs_trained"]:
-            # Batches were split to even out the earlier ranks, so this epoch may have a few more
-            # than `len()`. They fit in its last update.
-            updates = kwargs["num_update_steps_per_epoch"]
-            kwargs["steps_in_epoch"] = updates * self.args.gradient_accumulation_steps
+        if self._extra_batches:
+            transformers_private.resize_first_epoch(kwargs, self._extra_batches)
         return super()._run_epoch(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -334,6 +361,14 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             if loss is not None and row_labels is not None:
                 self._evaluation.note_row(float(loss), row_labels)
         return loss, logits, labels
+
+
+def _left_after_other_ranks(sampler: Any, stored: LoaderState) -> int | None:
+    """Count this rank's batches in the rest of the epoch, if any of it ran on other ranks."""
+    snapshot = stored.feed_position and stored.feed_position.snapshot
+    if not (isinstance(sampler, plans.PlannedSampler) and snapshot and snapshot.iterators[0]):
+        return None
+    return plans.left_after_other_ranks(sampler, pickle.loads(snapshot.iterators[0]))
 
 
 def _samples_in(batch: Any) -> int | None:
