@@ -154,6 +154,22 @@ def test_images_keep_their_mode_palette_and_info(mode, format):
         found.paste(0, (0, 0, 5, 5))
 
 
+@pytest.mark.parametrize("format", ["GIF", "TIFF", "PNG"])
+def test_an_image_with_several_frames_is_refused_and_not_cut_to_one(format):
+    first, *others = [Image.new("L", (4, 4), shade) for shade in (0, 100, 200)]
+    file = io.BytesIO()
+    first.save(file, format, save_all=True, append_images=others)
+    with pytest.raises(TypeError, match=r"dataset\[0\] is an open image file of 3 frames"):
+        Cached([Image.open(file)])[0]
+    assert Cached([Image.open(file).convert("L")])[0].tobytes() == first.tobytes()
+
+
+def test_a_photograph_with_a_preview_is_kept():
+    file, photo = io.BytesIO(), Image.new("RGB", (8, 8))
+    photo.save(file, "MPO", save_all=True, append_images=[photo.resize((4, 4))])
+    assert Cached([Image.open(file)])[0].size == (8, 8)
+
+
 def test_a_transform_in_place_reaches_neither_the_cache_nor_the_dataset():
     rows = torch.zeros(3, 4)
     for max_bytes in (None, 0):
@@ -216,6 +232,16 @@ def test_a_generator_that_nobody_can_see_is_refused_by_its_effect():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="another sample 0 when it was asked again"):
             cached[0]
+
+
+@pytest.mark.parametrize("fill", [-9999, -1e9, 9.97e36])
+def test_a_fill_value_hides_no_change_in_the_other_numbers(fill):
+    inner = Numbers(4, lambda index: np.array([index + 0.5, fill, fill], "f4"))
+    cached = Cached(inner)
+    assert len(list(cached)) == 4
+    inner.function = lambda index: np.array([index + 0.51, fill, fill], "f4")
+    with pytest.raises(RuntimeError, match="not what the dataset gives now"):
+        cached[0]
 
 
 def test_a_crop_is_refused_and_so_is_a_batch_transform(tmp_path):

@@ -43,7 +43,8 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
     Args:
         dataset: A map-style dataset. Its samples may have tensors, arrays, PIL images, bytes, text
             and numbers, in lists, tuples, dicts and dataclasses. A tokeniser's result keeps its
-            fields, but not methods such as `word_ids()`.
+            fields, but not methods such as `word_ids()`. An open image file with several frames is
+            refused, so return the frames that you need.
         transform: A function that maps a sample to a sample, or a list of them, which are applied
             in order.
         max_bytes: The size at which the cache stops growing. Other samples are then computed each

@@ -174,6 +174,10 @@ class _Encoder:
         return ["subclass", self._classes.name_of(kind), node, *self._pairs(vars(tensor))]
 
     def _image(self, image: Any) -> Any:
+        # Cameras add previews to their JPEG files, which Pillow then calls MPO.
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            frames = image.n_frames
+            raise Uncacheable(f"an open image file of {frames} frames (convert() takes out one)")
         pixels = self._buffer(np.frombuffer(image.tobytes(), np.uint8))  # This loads the file.
         palette = None
         if image.palette is not None and image.mode in ("P", "PA"):
@@ -353,6 +357,9 @@ def _arrays_agree(ours: Array, theirs: Array) -> bool:
         return all(_arrays_agree(ours[name], theirs[name]) for name in ours.dtype.names)
     if ours.dtype.kind not in "fc":
         return ours.tobytes() == theirs.tobytes()
-    largest = np.abs(ours[np.isfinite(ours)]).max(initial=0)
+    # A fill value such as -9999 or 1e20 is no result of rounding, and would excuse any difference.
+    is_exact = (ours == theirs) & (ours == np.rint(ours))
+    magnitudes = np.where(is_exact, np.minimum(np.abs(ours), 1), np.abs(ours))
+    largest = magnitudes[np.isfinite(ours)].max(initial=0)
     tolerance = _ROUNDING.get(ours.real.itemsize, 0) * largest
     return np.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
