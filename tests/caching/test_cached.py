@@ -11,8 +11,8 @@ import multiprocessing
 import os
 import pickle
 import random
-import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -254,15 +254,16 @@ def test_a_crop_is_refused_and_so_is_a_batch_transform(tmp_path):
 
 def test_draws_on_other_threads_and_rounding_are_no_cause_to_refuse():
     def load(index):
-        other = threading.Thread(target=draw)
-        other.start()
-        other.join()
+        other.submit(draw).result()
         calls.append(index)
         return torch.ones(3) * (index + 1) * (1 + 2e-7 * (len(calls) % 2))
 
     calls = []
     cached = Cached(Numbers(100, load))
-    assert [round(float(sample[0])) for _ in range(2) for sample in cached] == [*range(1, 101)] * 2
+    # A thread that began and ended within one line would count as that line's own work.
+    with ThreadPoolExecutor(1) as other:
+        found = [round(float(sample[0])) for _ in range(2) for sample in cached]
+    assert found == [*range(1, 101)] * 2
 
 
 @pytest.mark.filterwarnings("ignore:Samples that load at once")
