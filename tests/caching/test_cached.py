@@ -405,3 +405,22 @@ def test_a_tokenisers_result():
     tokenise = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     for found in both_reads(tokenise("a b a")):
         assert_same(found, tokenise("a b a"))
+
+
+class Scaled:
+    factor = 1
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return index * self.factor
+
+
+def test_new_records_do_not_vouch_for_those_from_before_an_assignment():
+    cached = Cached(Scaled())
+    assert cached[1] == 1
+    cached.dataset.factor = 2
+    assert [cached[2] for _ in range(4)] == [4] * 4
+    with pytest.raises(RuntimeError, match="Sample 1 in the cache is not what the dataset gives"):
+        cached[1]

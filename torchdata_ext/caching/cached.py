@@ -77,7 +77,7 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
             raise TypeError(f"transform must be a function or a list of them, not {transform!r}.")
         self._dataset, self.transform = dataset, transform
         self._file = SampleFile(len(dataset), max_bytes, _file_path(path, key))
-        self._checked = PerProcess(functools.partial(CheckedDataset, dataset, self._file.path))
+        self._checked = PerProcess(functools.partial(CheckedDataset, dataset, self._file))
 
     @property
     def dataset(self) -> Any:
@@ -108,20 +108,19 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
         return sample
 
     def _sample(self, index: int) -> Any:
-        checked, found = self._checked.get(), self._file.get(index)
-        if found is None:
+        checked, hit = self._checked.get(), self._file.get(index)
+        if hit is None:
             record = checked.compute(index)
             self._file.add(index, record)
             # A copy even now, since the dataset may hold what it returned.
             return records.decode(record, checked.classes)
-        record, writer = found
-        if checked.is_due(writer):
-            checked.check(index, record, writer)
+        if checked.is_due(hit):
+            checked.check(index, hit)
         try:
-            return records.decode(record, checked.classes)
+            return records.decode(hit.record, checked.classes)
         except records.UnknownClass:
-            checked.check(index, record, writer)  # Computing the sample shows us the class.
-            return records.decode(record, checked.classes)
+            checked.check(index, hit)  # Computing the sample shows us the class.
+            return records.decode(hit.record, checked.classes)
 
     @property
     def durations(self) -> Array:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchdata_ext.caching import records
+from torchdata_ext.caching.sample_file import CacheHit, SampleFile
 from torchdata_ext.compose.nesting import parts_of
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import UnsafeDataset
@@ -37,21 +38,19 @@ def _parts(dataset: Any) -> Iterator[Any]:
 
 
 class CheckedDataset:
-    """This computes a dataset's samples as records, and checks them, for one process.
+    """This computes a dataset's samples as records, and checks them, for one process."""
 
-    Args:
-        path: The cache's file, if it has one.
-    """
-
-    def __init__(self, dataset: Any, path: str | None) -> None:
-        self._dataset, self._path = dataset, path
+    def __init__(self, dataset: Any, file: SampleFile) -> None:
+        self._dataset, self._file = dataset, file
         self.classes = records.Classes()
         self._random_state = state_reader({"dataset": dataset})
         parts = itertools.islice(_parts(dataset), _WATCHED_PARTS)
         self._namespaces = [getattr(part, "__dict__", {}) for part in parts]
         self._attributes = self._attributes_now()
         self._computed = self._suspects = 0
-        self._checked_hits = Counter[int]()
+        self._checked_hits = Counter[tuple[int, bool]]()
+        self._older_bytes = file.nbytes
+        """The size of the records from before this process, or before the latest assignment."""
         self._due = 0.0
         self._refusal = ""
 
@@ -66,6 +65,11 @@ class CheckedDataset:
         if len(known) != len(now) or not all(map(operator.is_, known, now)):
             self._attributes, self._computed = now, 0
             self._checked_hits.clear()
+            self._older_bytes = self._file.nbytes
+
+    def _group_of(self, hit: CacheHit) -> tuple[int, bool]:
+        # A record that was written since can't vouch for the older ones.
+        return hit.writer, hit.position < self._older_bytes
 
     def compute(self, index: int) -> Array:
         """Return a sample's record, or raise if it would be another the next time."""
@@ -79,19 +83,20 @@ class CheckedDataset:
                 raise self._differs(index)
         return record
 
-    def is_due(self, writer: int) -> bool:
-        """Return whether the next record from this writer is to be checked."""
+    def is_due(self, hit: CacheHit) -> bool:
+        """Return whether this record is to be checked."""
         self._note_assignments()
         if self._refusal:
             raise UnsafeDataset(self._refusal)
-        return self._checked_hits[writer] < _FIRST_HITS or time.perf_counter() >= self._due
+        is_early = self._checked_hits[self._group_of(hit)] < _FIRST_HITS
+        return is_early or time.perf_counter() >= self._due
 
-    def check(self, index: int, record: Array, writer: int) -> None:
+    def check(self, index: int, hit: CacheHit) -> None:
         """Raise unless the dataset still gives the sample in a record."""
         with self._pausing_after():
             fresh = self._watched(index)
-        if records.are_alike(record, fresh):
-            self._checked_hits[writer] += 1
+        if records.are_alike(hit.record, fresh):
+            self._checked_hits[self._group_of(hit)] += 1
         elif records.are_alike(fresh, self._watched(index)):
             raise self._stale(index)
         else:
@@ -158,12 +163,12 @@ class CheckedDataset:
         )
 
     def _stale(self, index: int) -> UnsafeDataset:
-        if self._path is None:
+        if self._file.path is None:
             remedy = "If you have changed the dataset, make a new Cached for it."
         else:
             remedy = (
-                f"{self._path} was filled from other data or code. Give each dataset, and each "
-                "version of it, its own key."
+                f"{self._file.path} was filled from other data or code. Give each dataset, and "
+                "each version of it, its own key."
             )
         return self._refuse(
             f"Sample {index} in the cache is not what the dataset gives now. {remedy} If the "

@@ -98,6 +98,15 @@ def file_for(folder: str, key: str) -> str:
     return os.path.join(folder, f"{name}.cache")
 
 
+class CacheHit(NamedTuple):
+    """This is a record that was found, with the run that wrote it."""
+
+    record: Array
+    writer: int
+    position: int
+    """The file's `nbytes` just before it was written."""
+
+
 class SampleFile:
     """This holds the record of each sample that has been added.
 
@@ -180,8 +189,8 @@ class SampleFile:
             value = crc32(record[start : start + _MOST_AT_ONCE], value)
         return value
 
-    def get(self, index: int) -> tuple[Array, int] | None:
-        """Return a sample's record in new memory, and who wrote it, or None if there is none."""
+    def get(self, index: int) -> CacheHit | None:
+        """Return a sample's record in new memory, or None if there is none."""
         entry = os.pread(self._fd, _ENTRY.size, _TABLE + _ENTRY.size * index)
         offset, size = _ENTRY.unpack(entry.ljust(_ENTRY.size, b"\0"))
         if size < STAMP_BYTES:
@@ -199,7 +208,7 @@ class SampleFile:
         checksum, writer, own_index = _STAMP.unpack_from(record.data)
         if own_index != index or checksum != self._checksum(record):
             return None
-        return record, writer
+        return CacheHit(record, writer, offset - self._start)
 
     def add(self, index: int, record: Array) -> None:
         """Keep a sample's record, unless the file is full."""
