@@ -11,8 +11,8 @@ import multiprocessing
 import os
 import pickle
 import random
-import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -154,6 +154,22 @@ def test_images_keep_their_mode_palette_and_info(mode, format):
         found.paste(0, (0, 0, 5, 5))
 
 
+@pytest.mark.parametrize("format", ["GIF", "TIFF", "PNG"])
+def test_an_image_with_several_frames_is_refused_and_not_cut_to_one(format):
+    first, *others = [Image.new("L", (4, 4), shade) for shade in (0, 100, 200)]
+    file = io.BytesIO()
+    first.save(file, format, save_all=True, append_images=others)
+    with pytest.raises(TypeError, match=r"dataset\[0\] is an open image file of 3 frames"):
+        Cached([Image.open(file)])[0]
+    assert Cached([Image.open(file).convert("L")])[0].tobytes() == first.tobytes()
+
+
+def test_a_photograph_with_a_preview_is_kept():
+    file, photo = io.BytesIO(), Image.new("RGB", (8, 8))
+    photo.save(file, "MPO", save_all=True, append_images=[photo.resize((4, 4))])
+    assert Cached([Image.open(file)])[0].size == (8, 8)
+
+
 def test_a_transform_in_place_reaches_neither_the_cache_nor_the_dataset():
     rows = torch.zeros(3, 4)
     for max_bytes in (None, 0):
@@ -218,6 +234,16 @@ def test_a_generator_that_nobody_can_see_is_refused_by_its_effect():
             cached[0]
 
 
+@pytest.mark.parametrize("fill", [-9999, -1e9, 9.97e36])
+def test_a_fill_value_hides_no_change_in_the_other_numbers(fill):
+    inner = Numbers(4, lambda index: np.array([index + 0.5, fill, fill], "f4"))
+    cached = Cached(inner)
+    assert len(list(cached)) == 4
+    inner.function = lambda index: np.array([index + 0.51, fill, fill], "f4")
+    with pytest.raises(RuntimeError, match="not what the dataset gives now"):
+        cached[0]
+
+
 def test_a_crop_is_refused_and_so_is_a_batch_transform(tmp_path):
     with pytest.raises(RuntimeError, match="SeqbinAudioDataset draws random numbers"):
         Cached(SeqbinAudioDataset(corpus(tmp_path)[0], crop=10))[0]
@@ -228,15 +254,16 @@ def test_a_crop_is_refused_and_so_is_a_batch_transform(tmp_path):
 
 def test_draws_on_other_threads_and_rounding_are_no_cause_to_refuse():
     def load(index):
-        other = threading.Thread(target=draw)
-        other.start()
-        other.join()
+        other.submit(draw).result()
         calls.append(index)
         return torch.ones(3) * (index + 1) * (1 + 2e-7 * (len(calls) % 2))
 
     calls = []
     cached = Cached(Numbers(100, load))
-    assert [round(float(sample[0])) for _ in range(2) for sample in cached] == [*range(1, 101)] * 2
+    # A thread that began and ended within one line would count as that line's own work.
+    with ThreadPoolExecutor(1) as other:
+        found = [round(float(sample[0])) for _ in range(2) for sample in cached]
+    assert found == [*range(1, 101)] * 2
 
 
 @pytest.mark.filterwarnings("ignore:Samples that load at once")
@@ -378,3 +405,22 @@ def test_a_tokenisers_result():
     tokenise = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     for found in both_reads(tokenise("a b a")):
         assert_same(found, tokenise("a b a"))
+
+
+class Scaled:
+    factor = 1
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return index * self.factor
+
+
+def test_new_records_do_not_vouch_for_those_from_before_an_assignment():
+    cached = Cached(Scaled())
+    assert cached[1] == 1
+    cached.dataset.factor = 2
+    assert [cached[2] for _ in range(4)] == [4] * 4
+    with pytest.raises(RuntimeError, match="Sample 1 in the cache is not what the dataset gives"):
+        cached[1]

@@ -43,7 +43,8 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
     Args:
         dataset: A map-style dataset. Its samples may have tensors, arrays, PIL images, bytes, text
             and numbers, in lists, tuples, dicts and dataclasses. A tokeniser's result keeps its
-            fields, but not methods such as `word_ids()`.
+            fields, but not methods such as `word_ids()`. An open image file with several frames is
+            refused, so return the frames that you need.
         transform: A function that maps a sample to a sample, or a list of them, which are applied
             in order.
         max_bytes: The size at which the cache stops growing. Other samples are then computed each
@@ -76,7 +77,7 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
             raise TypeError(f"transform must be a function or a list of them, not {transform!r}.")
         self._dataset, self.transform = dataset, transform
         self._file = SampleFile(len(dataset), max_bytes, _file_path(path, key))
-        self._checked = PerProcess(functools.partial(CheckedDataset, dataset, self._file.path))
+        self._checked = PerProcess(functools.partial(CheckedDataset, dataset, self._file))
 
     @property
     def dataset(self) -> Any:
@@ -107,20 +108,19 @@ class Cached(Divisible, Enclosing, Dataset[Any], Displayed):
         return sample
 
     def _sample(self, index: int) -> Any:
-        checked, found = self._checked.get(), self._file.get(index)
-        if found is None:
+        checked, hit = self._checked.get(), self._file.get(index)
+        if hit is None:
             record = checked.compute(index)
             self._file.add(index, record)
             # A copy even now, since the dataset may hold what it returned.
             return records.decode(record, checked.classes)
-        record, writer = found
-        if checked.is_due(writer):
-            checked.check(index, record, writer)
+        if checked.is_due(hit):
+            checked.check(index, hit)
         try:
-            return records.decode(record, checked.classes)
+            return records.decode(hit.record, checked.classes)
         except records.UnknownClass:
-            checked.check(index, record, writer)  # Computing the sample shows us the class.
-            return records.decode(record, checked.classes)
+            checked.check(index, hit)  # Computing the sample shows us the class.
+            return records.decode(hit.record, checked.classes)
 
     @property
     def durations(self) -> Array:
