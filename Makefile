@@ -68,6 +68,10 @@ bench-all: bench
 	$(BIN)/python -m benchmarks --further
 	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.hdf5_matrix
+	$(BIN)/python -m benchmarks.hdf5_channels
+	$(BIN)/python -m benchmarks.hdf5_jobs
+	$(BIN)/python -m benchmarks.repack
+	$(BIN)/python -m benchmarks.augmentation
 	$(BIN)/python -m benchmarks.opening
 	$(BIN)/python -m benchmarks.shared_list
 	$(BIN)/python -m benchmarks.many_files
