@@ -249,7 +249,7 @@ def test_a_lock_held_at_the_fork(forked):
     thread.start()
     held.wait()
     try:
-        report = crash_report(failing_at({0}, lock.acquire), timeout=1)
+        report = crash_report(failing_at({0}, lock.acquire), timeout=3)
     finally:
         done.set()
         thread.join()

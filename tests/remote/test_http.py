@@ -337,6 +337,7 @@ def test_a_chain_keeps_its_secrets(server, tmp_path, monkeypatch):
 @pytest.mark.parametrize("cause", ["idle", "dropped"])
 def test_the_threads_end(server, monkeypatch, cause):
     gc.collect(), join_readers()
+    earlier = set(readers())  # Another test's may still be waiting for a silent server.
     internals.replace(monkeypatch, idle_thread_seconds=0.001 if cause == "idle" else 600)
     (server.folder / "a.h5").write_bytes(DATA)
     urls = [f"{server.url}/a.h5", f"{server.url}/moved/a.h5"]
@@ -344,8 +345,8 @@ def test_the_threads_end(server, monkeypatch, cause):
     for _ in range(5):
         assert_rows(dataset)
     if cause == "dropped":
-        assert readers()
+        assert set(readers()) - earlier
         del dataset
         gc.collect()
     join_readers()
-    assert not readers()
+    assert not set(readers()) - earlier

@@ -18,7 +18,7 @@ from torchdata_ext.cli.repack.elements import CannotCopy
 from torchdata_ext.cli.repack.objects import FileCopy
 from torchdata_ext.cli.repack.plan import FilePlan, Reading, plan_file
 from torchdata_ext.cli.staging import NO_ROOM, naming_a_full_disk, staged
-from torchdata_ext.core.display import counted, listing, printable, progress, size
+from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.summary import Summary
 from torchdata_ext.core.warning import warn
@@ -190,7 +190,8 @@ class _Copying(IterableDataset[int | str | Exception]):
                 count = counted(copy.broken_references, "reference")
                 yield f"{source} has {count} to what was deleted. The copy has null there."
             if copy.originals:
-                others = listing(sorted(copy.originals), len(copy.originals), 3)
+                # In full, since a long path would lose its file's name.
+                others = ", ".join(map(repr, sorted(copy.originals)))
                 yield f"The copy of {source} still reads {others}, which you must keep."
         yield done
 
