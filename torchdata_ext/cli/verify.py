@@ -53,7 +53,7 @@ class VerifyTask(NamedTuple):
 
 
 @dataclass
-class _Findings:
+class _Verification:
     """This is what there is to read, and what has been found wrong so far."""
 
     tasks: list[VerifyTask] = field(default_factory=list)
@@ -62,15 +62,15 @@ class _Findings:
     """The HDF5 datasets that have no tensor form."""
 
 
-def _list_tasks(path: str) -> _Findings:
+def _list_tasks(path: str) -> _Verification:
     """Open an HDF5 file, and divide the rows of all its datasets into tasks."""
-    found = _Findings()
+    found = _Verification()
     try:
         file = open_file(path, None)
         with reading(path, "/"):
             names = dataset_names(file)
     except (DataError, OSError) as error:
-        return _Findings(problems=[Problem(path, "the file", str(error))])
+        return _Verification(problems=[Problem(path, "the file", str(error))])
     for name in names:
         try:
             stored = open_dataset(file, name, path)
@@ -187,7 +187,7 @@ def _cause(report: Any) -> str:
     return f"The worker {report.event}. {report.cause}"
 
 
-def _open_hdf5(paths: list[str], workers: int, found: _Findings) -> None:
+def _open_hdf5(paths: list[str], workers: int, found: _Verification) -> None:
     crashed: list[Any] = []
     results = _safely(_list_tasks, paths, workers, crashed)
     for of_file in progress(results, "Opening", "file", len(paths)):
@@ -198,7 +198,7 @@ def _open_hdf5(paths: list[str], workers: int, found: _Findings) -> None:
 
 
 def _open_speech(
-    paths: list[str], arguments: argparse.Namespace, found: _Findings, *, is_all: bool
+    paths: list[str], arguments: argparse.Namespace, found: _Verification, *, is_all: bool
 ) -> Corpus:
     """Index a corpus, noting its bad lines. `is_all` says that no HDF5 file was given too."""
     rejects = Rejects(tolerant=True)
@@ -236,7 +236,7 @@ def _read_all(corpus: Corpus | None, tasks: list[VerifyTask], workers: int) -> l
     return problems
 
 
-def _print_text(samples: int, found: _Findings) -> None:
+def _print_text(samples: int, found: _Verification) -> None:
     for problem in found.problems:
         print(printable(f"{problem.file}, {problem.place}: {problem.reason}").replace("\n", " "))
     text = f"Checked {samples:,} rows and utterances. Problems: {len(found.problems) or 'none'}."
@@ -251,7 +251,7 @@ def run(arguments: argparse.Namespace) -> int:
     # loop.
     warnings.simplefilter("ignore", RuntimeWarning)
     hdf5, speech = sort_paths(arguments.paths)
-    found, corpus = _Findings(), None
+    found, corpus = _Verification(), None
     if hdf5:
         _open_hdf5(hdf5, arguments.workers, found)
     if speech:

@@ -121,7 +121,7 @@ class _Moments(NamedTuple):
         np.fmax(high, other.high, out=high)
 
 
-class _Totals:
+class _RunningMoments:
     """These are the moments so far, for a box of the kept axes of one column."""
 
     def __init__(self, name: str, keep: tuple[int, ...]) -> None:
@@ -163,7 +163,7 @@ class _Totals:
         if known is not moments:
             known.add(moments, [0] * len(corner))
 
-    def add_totals(self, other: "_Totals") -> None:
+    def add_totals(self, other: "_RunningMoments") -> None:
         """Take in the pieces that another has taken in."""
         if other.sizes is None:
             return
@@ -232,14 +232,14 @@ def kept_axes(keep: Any) -> tuple[int, ...]:
 def statistics_of(name: str, reads: Sequence[ReadPieces], keep: tuple[int, ...]) -> Statistics:
     """Return the statistics of all that these calls read."""
 
-    def reduce(read: ReadPieces) -> _Totals:
-        own = _Totals(name, keep)
+    def reduce(read: ReadPieces) -> _RunningMoments:
+        own = _RunningMoments(name, keep)
         with np.errstate(invalid="ignore", over="ignore"):
             own.add_pieces(read())
         return own
 
-    totals, threads = _Totals(name, keep), threads_to_spare()
-    waiting: deque[Future[_Totals]] = deque()
+    totals, threads = _RunningMoments(name, keep), threads_to_spare()
+    waiting: deque[Future[_RunningMoments]] = deque()
     pool = ThreadPoolExecutor(threads, "torchdata_ext.statistics")
     try:
         with np.errstate(invalid="ignore", over="ignore"):

@@ -13,7 +13,7 @@ import numpy as np
 from torchdata_ext.audio.recording import ByteRange, Damaged, Unsupported
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError
-from torchdata_ext.speech.locations import StoredRows
+from torchdata_ext.speech.locations import RowLocations
 from torchdata_ext.speech.manifests.array_cells import ArrayLayout, layout_in
 from torchdata_ext.speech.manifests.index import CorpusIndex
 
@@ -103,7 +103,7 @@ def _from_lilcom(source: ByteRange, layout: ArrayLayout) -> Array:
         raise Damaged(f"lilcom can't decompress it ({error})") from None
 
 
-class ArrayField(StoredRows):
+class ArrayField(RowLocations):
     """This reads each row's array in one field. Its methods raise `Damaged`.
 
     Integers come as int64, which embeddings take and any padding value fits. Lists give float32 in

@@ -13,7 +13,7 @@ from torchdata_ext.core.display import counted
 from torchdata_ext.core.errors import DataError
 from torchdata_ext.kernels.pcm import MEAN
 from torchdata_ext.speech.arrays import ArrayField
-from torchdata_ext.speech.locations import StoredRows, UtterancePlace
+from torchdata_ext.speech.locations import RowLocations, UtterancePlace
 from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.records import MIX
 from torchdata_ext.speech.request import (
@@ -31,7 +31,7 @@ _SPOT_CHECKS = 8
 _AS_STORED = AudioForm()
 
 
-class Corpus(StoredRows):
+class Corpus(RowLocations):
     """A corpus finds the audio of each row of an index, and what the row's line says of it.
 
     Its methods raise `Damaged`, which `error` turns into words for the user. `audio_fields` has a

@@ -24,7 +24,7 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
 from torchdata_ext.speech.containers import ContainerFile, Folder, TemporaryFiles
 from torchdata_ext.speech.corpus import Corpus
-from torchdata_ext.speech.locations import StoredRows
+from torchdata_ext.speech.locations import RowLocations
 from torchdata_ext.speech.manifests.formats import Formats
 from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.roles import Roles
@@ -94,7 +94,7 @@ def _measured_tables(table: IndexTable) -> list[IndexTable]:
 
 def _measure(
     table: IndexTable,
-    stored: StoredRows,
+    stored: RowLocations,
     stated: Array,
     measure: Callable[[int], float],
     known: Mapping[int, float],

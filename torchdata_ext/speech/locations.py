@@ -23,7 +23,7 @@ UtterancePlace = tuple[str, str, int]
 """An utterance's file, the word "utterance" and its number, as a crash report gives them."""
 
 
-class StoredRows:
+class RowLocations:
     """This reaches the bytes of each row of an index, and names their place in errors."""
 
     def __init__(self, index: CorpusIndex, *, use_mmap: bool) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata_ext.cli.repack.chunking import NewStorage, Shape
 from torchdata_ext.cli.repack.elements import CannotCopy
 from torchdata_ext.cli.repack.objects import FileCopy
-from torchdata_ext.cli.repack.plan import FilePlan, Reading, plan_file
+from torchdata_ext.cli.repack.plan import FilePlan, ReadPattern, plan_file
 from torchdata_ext.cli.staging import NO_ROOM, naming_a_full_disk, staged
 from torchdata_ext.core.display import counted, printable, progress, size
 from torchdata_ext.core.errors import DataError
@@ -82,7 +82,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    wanted = Reading(arguments.window, arguments.axis, arguments.only)
+    wanted = ReadPattern(arguments.window, arguments.axis, arguments.only)
     for _, axes in wanted.axes:
         if len(axes) > 1 and len(axes) != len(wanted.window):
             raise ValueError(f"--axis has {len(axes)} axes, so --window needs as many lengths.")
@@ -119,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_matched(wanted: Reading, plans: list[FilePlan]) -> None:
+def _check_matched(wanted: ReadPattern, plans: list[FilePlan]) -> None:
     """Refuse an option that applies to no dataset of any file."""
     matched = set().union(*(plan.matched for plan in plans))
     asked = [(pattern, repr(pattern)) for pattern in wanted.only if pattern]

@@ -20,7 +20,7 @@ from torchdata_ext.hdf5.scan.elsewhere import other_files
 from torchdata_ext.hdf5.scan.opening import open_file, reading
 
 
-class Reading(NamedTuple):
+class ReadPattern(NamedTuple):
     """This is how the user says that the files will be read."""
 
     window: Shape
@@ -47,7 +47,7 @@ class FilePlan:
     """Those of the user's patterns that name a dataset here, and "" if one has the axes for all."""
 
 
-def plan_file(path: str, wanted: Reading) -> FilePlan:
+def plan_file(path: str, wanted: ReadPattern) -> FilePlan:
     plan = FilePlan(path)
     with open_file(path, None) as file:
         names: list[bytes] = []
@@ -78,7 +78,7 @@ def _usual_axes(file: h5py.File) -> dict[str, Shape]:
 
 
 def _add(
-    plan: FilePlan, node: h5py.Dataset, name: str, wanted: Reading, usual_axes: dict[str, Shape]
+    plan: FilePlan, node: h5py.Dataset, name: str, wanted: ReadPattern, usual_axes: dict[str, Shape]
 ) -> None:
     plist = node.id.get_create_plist()
     if plist.get_layout() == h5py.h5d.VIRTUAL or plist.get_external_count():
@@ -112,7 +112,7 @@ def _add(
     plan.room += stored if storage.is_compressed else nbytes
 
 
-def _given_axes(node: h5py.Dataset, what: str, wanted: Reading, matched: set[str]) -> Shape:
+def _given_axes(node: h5py.Dataset, what: str, wanted: ReadPattern, matched: set[str]) -> Shape:
     """Return the axes that the user gave for a dataset's name, or else for all, or else none."""
     axes: Shape = ()
     for pattern, given in sorted(wanted.axes, key=lambda pair: bool(pair[0])):
