@@ -35,6 +35,11 @@ def test_only_the_worker_is_limited():
     assert "OMP_NUM_THREADS" not in os.environ
 
 
+def test_the_limit_leaves_no_idle_threads():
+    with threadpoolctl.threadpool_limits(os.cpu_count(), "blas"):
+        assert in_a_worker(lambda _: len(os.listdir("/proc/self/task"))) == 1
+
+
 @pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"])
 def test_a_variable_wins(monkeypatch, name):
     monkeypatch.setenv(name, "2")

@@ -1,6 +1,7 @@
 """Pickling for workers that aren't forked. Only they need cloudpickle, so this is imported late."""
 
 import io
+import marshal
 import sys
 import types
 from collections import ChainMap
@@ -45,6 +46,9 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            # cloudpickle would drop the file's name, which stacks and profiles need.
+            return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, type | types.FunctionType):
             return self._reduce_object(value)
         if id(value) in self._known:

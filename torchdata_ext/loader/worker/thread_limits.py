@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from torchdata_ext.compat import openblas
 from torchdata_ext.system.threads import usable_cores
 
 # Each library's own variable, by threadpoolctl's name for it. All of them also heed OpenMP's.
@@ -49,6 +50,9 @@ def limit_threads() -> None:
             is_set = os.environ.get(_VARIABLES.get(library.internal_api, ""))
             if not is_set and library.num_threads > 1 and _is_default(library.num_threads):
                 library.set_num_threads(1)
+                # That starts OpenBLAS's pool anew after a fork. Its idle threads would also keep a
+                # report from seeing that a hung worker has no thread to wait for.
+                openblas.end_threads(library)
         for name in _VARIABLES.values():
             os.environ[name] = os.environ.get(name) or "1"
     if not os.environ.get(_OPENCV):
