@@ -191,5 +191,5 @@ def test_listed_times_are_refused_where_they_would_slip(tmp_path, name, change):
 
 def test_a_mask_from_an_unread_column(tmp_path):
     dataset = SeqbinAudioDataset(clock(tmp_path / "a.wav"))
-    with pytest.raises(IndexError, match=r"column\(name\)\[:\] == value"):
+    with pytest.raises(TypeError, match=r"column\('id'\)\[:\] == 'a'"):
         dataset.subset(dataset.column("id") == "a")

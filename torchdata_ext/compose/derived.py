@@ -176,11 +176,6 @@ class Divisible(Summable):
             crop: For speech, the seconds of the subset's own random pieces. None gives all of each.
             short: For speech, the subset's own way to bring shorter audio to the length of `crop`.
         """
-        if isinstance(indices_or_mask, int):  # As `column == value` gives, or its inverse.
-            raise IndexError(
-                f"subset() takes a list of indices or a mask, not {indices_or_mask!r}. To make a "
-                "mask from a column, read it first, as in dataset.column(name)[:] == value."
-            )
         subset = DatasetSubset(self, indices_or_mask, transform)
         options = {"speed": speed, "crop": crop, "short": short}
         given = {name: value for name, value in options.items() if value is not _Default.PARENTS}
