@@ -144,6 +144,35 @@ def test_the_loss_of_packed_rows_is_the_mean_over_all_labels(tmp_path):
     assert trainer.predict().metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["Bloom", "Mamba", "Roberta"])
+@pytest.mark.parametrize("job", ["train", "evaluate"])
+def test_a_model_that_cannot_take_packed_rows_is_refused(tmp_path, kind, job):
+    # The first row has one sample, and so shows nothing.
+    rows = [[0], [1, 2]]
+    texts = texts_and_their_loss(language_model())[0]
+    loader = DataLoader(texts, batch_sampler=rows, collate_fn=PackCollate())
+    trainer = trainer_for(tmp_path, loader, {"eval_loader": loader}, language_model(kind, None))
+    with pytest.raises(ValueError, match="wrong loss for packed rows"):
+        getattr(trainer, job)()
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Mixtral"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_trying_a_model_on_a_packed_row_changes_nothing_in_training(tmp_path, kind, bf16):
+    from transformers import Trainer
+
+    texts, weights = texts_and_their_loss(language_model())[0][1:4], []
+    for is_ours in (True, False):
+        model = language_model(kind, num_key_value_heads=2)
+        loader = DataLoader(texts, 3, collate_fn=PackCollate(), seeding="batch")
+        trainer = trainer_for(tmp_path, loader, model=model, max_steps=2, bf16=bf16)
+        if not is_ours:
+            trainer.training_step = Trainer.training_step.__get__(trainer)
+        trainer.train()
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
 def test_accumulated_packed_rows_give_the_step_of_their_samples_apart(tmp_path):
     model = language_model()
     texts, loss = texts_and_their_loss(model)

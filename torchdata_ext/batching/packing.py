@@ -55,13 +55,14 @@ class PackCollate:
     left out and `use_cache=False` is added, since with a mask or a cache those models attend across
     samples.
 
-    Not every model finds the samples from `position_ids`, and **one that doesn't gives a wrong loss
-    with no error**, since its samples see each other. In transformers 5.27, Llama, Mistral,
-    Mixtral, Qwen 2 and 3, Gemma, Phi, OLMo, Falcon, GPT-2, GPT-NeoX and OPT keep them apart. BLOOM,
-    MPT, BART, recurrent and hybrid models such as Mamba, RWKV and Jamba, and most encoders, such as
-    RoBERTa, DeBERTa and ModernBERT, don't; give those `PadCollate`. For any other model or release,
-    check in `eval()` mode that a row's last sample gets the logits that it gets alone. A head that
-    gives one result for each row, as for classification, can't take packed rows.
+    Not every model finds the samples from `position_ids`, and **one that doesn't gives a wrong
+    loss**. `LoaderTrainer` tries the model and refuses such a one, but a loop of your own gets no
+    error. In transformers 5.27, Llama, Mistral, Mixtral, Qwen 2 and 3, Gemma, Phi, OLMo, Falcon,
+    GPT-2, GPT-NeoX and OPT take packed rows. BLOOM, MPT, BART, recurrent and hybrid models such as
+    Mamba, RWKV and Jamba, and most encoders, such as RoBERTa, DeBERTa and ModernBERT, don't; give
+    those `PadCollate`. For any other model or release, check in `eval()` mode that a row's last
+    sample gets the logits that it gets alone. A head that gives one result for each row, as for
+    classification, can't take packed rows.
 
     Args:
         fields: The keys to join. By default, every array with at least one axis and every list of

@@ -23,6 +23,7 @@ from torchdata_ext.compat import transformers_private
 from torchdata_ext.core.display import counted
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation, check_eval_loader
+from torchdata_ext.integrations._packed_rows import PackedRowCheck
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import mean_batch_size, sampler_chain, share_of
@@ -68,6 +69,9 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     The Trainer finds its place from its count of updates. So to resume on another number of ranks,
     change `gradient_accumulation_steps` to keep their product the same. Otherwise the checkpoint is
     refused.
+
+    It tries a model of transformers on the first row from `PackCollate`, and refuses one that
+    doesn't keep the samples apart.
 
     Args:
         train_loader: The loader to train on. Without a `data_collator`, `eval_dataset` gets its
@@ -126,6 +130,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         # That of the last of our loaders to be evaluated.
         self._evaluation: Evaluation | None = None
         self._is_evaluating = False
+        self._packed_rows = PackedRowCheck(self.accelerator)
         self._saved_state: dict[str, Any] | None = None
         self._checkpoint: str | None = None
         self._extra_batches = 0
@@ -353,7 +358,12 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
             self.gather_function, self.compute_metrics, self._is_evaluating = gather, score, False
             self.args.average_tokens_across_devices = averages
 
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._packed_rows.check(model, inputs)
+        return super().training_step(model, inputs, *args, **kwargs)
+
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._packed_rows.check(model, inputs)
         samples, row_labels = _samples_in(inputs), _labels_in_row(inputs)
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and self._is_evaluating:
