@@ -297,6 +297,9 @@ def test_mistakes_are_named(folders, kind):
     effect = kind(rooms, p=0)
     with pytest.raises(ValueError, match=f"{kind.__name__} needs .* before LogMel"):
         SeqbinAudioDataset(speech, transform=[LogMel(), SpecAugment(), effect])
+    for unmade in (kind, LogMel, SpecAugment):
+        with pytest.raises(TypeError, match=rf"as in {unmade.__name__}\("):
+            SeqbinAudioDataset(speech, transform=[unmade])
     with pytest.raises(ValueError, match="before LogMel"):
         Cached(SeqbinAudioDataset(speech, transform=LogMel()), transform=effect)[0]
     with pytest.raises(ValueError, match="before batching"):

@@ -97,7 +97,9 @@ def kind_of(dataset: Any) -> DatasetKind:
 
 
 def _picks_as(dataset: Any, wrapper: Any) -> bool:
-    """Return whether the dataset takes a single sample by the code of this class of torch's."""
+    """Return whether the dataset takes a single sample just as this class of torch's does."""
+    if wrapper is ConcatDataset and Wrapper in type(dataset).__bases__:
+        return isinstance(dataset, wrapper)  # Our sum only checks the index first.
     return getattr(type(dataset), "__getitem__", None) is wrapper.__getitem__
 
 

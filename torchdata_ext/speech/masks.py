@@ -171,6 +171,9 @@ def fused(steps: Sequence[SampleTransform]) -> list[SampleTransform]:
     """
     result: list[SampleTransform] = []
     for step in steps:
+        if isinstance(step, type) and issubclass(step, Features | SpecAugment | Effect):
+            name = step.__name__
+            raise TypeError(f"transform has the class {name}. Make one, as in {name}(...).")
         follows_features = bool(result) and isinstance(result[-1], MaskedFeatures)
         if follows_features and isinstance(step, Effect):
             raise no_audio(step)
