@@ -10,7 +10,7 @@ import torch
 
 import torchdata_ext as tx
 
-files, end = sys.argv[1], np.datetime64(sys.argv[2], "s").astype(int)
+files, end = sys.argv[1:]
 torch.manual_seed(0)
 
 fields = tx.Column(["t", "z", "t2m"], concat=0, dtype="float32", window=3)

@@ -102,7 +102,9 @@ class ConcatHDF5Dataset(Divisible, Closable, BatchDataset, Displayed):
             the first axis alone.
         where: A function that takes a mapping from name to one source's whole column, and returns a
             mask of the rows to keep. It may ask for any other dataset by its path. The columns are
-            decoded, and categories are their names. A window is kept only if all its rows are.
+            decoded, and categories are their names. Times can be compared with a date such as
+            `"2020-01-31"`, which is taken in the file's calendar, and in UTC unless it has a zone.
+            A window is kept only if all its rows are.
         starts: A function like `where`, which judges only the row at which a sample starts. That is
             its `Column.ROW`, from which its windows count.
         episodes: The path of a dataset that is true, or 1, at each episode's last row, or a

@@ -1,13 +1,11 @@
 """Asking a user's `where`, `starts` or `episodes` about the rows of a source.
 
-Their functions see categories by their names.
+Their functions get the arrays of `comparisons`, which take categories' names and dates.
 """
 
 import dataclasses
-import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Number
 from typing import Any, NamedTuple
 
 import h5py
@@ -21,21 +19,18 @@ from torchdata_ext.hdf5.convert.casting import Unrepresentable
 from torchdata_ext.hdf5.readers.base import ColumnReader, RowOptions
 from torchdata_ext.hdf5.readers.kinds import reader_for
 from torchdata_ext.hdf5.readers.stacked import StackedReader
+from torchdata_ext.hdf5.samples.comparisons import names_of, times_of
 from torchdata_ext.hdf5.samples.keys import SampleKey
-from torchdata_ext.hdf5.scan.codings import Categories, coding_of
+from torchdata_ext.hdf5.scan.codings import Categories, Packing, coding_of
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex, HDF5Index
 from torchdata_ext.hdf5.scan.elsewhere import other_files
 from torchdata_ext.hdf5.scan.indexing import index_of_source
 from torchdata_ext.hdf5.scan.layout import OpenDataset
 from torchdata_ext.hdf5.scan.opening import open_file, open_object, read_whole, reading
 
-_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
-
 Where = Callable[[Mapping[str, Any]], Any]
 ReadWhole = Callable[[ColumnReader, int], Array]
 """Returns all the rows of that reader in that source."""
-
-_COMPARED_WITH_DATE = re.compile(r"Float64DType.*(DateTime64|Str)DType|'Timestamp'|'datetime\.")
 
 
 class RowConditions(NamedTuple):
@@ -55,66 +50,6 @@ class RowConditions(NamedTuple):
                     f"{option} must be {path}a function from a source's columns to a bool for each "
                     f"row, not {reprlib.repr(given)}."
                 )
-
-
-def names_of(codes: Array, categories: Sequence[Any], is_ordered: bool) -> Array:
-    """Return the category of each code.
-
-    A missing one is None among strings, and NaN among numbers.
-    """
-    codes = codes.astype(np.int64, copy=False)
-    if not categories or isinstance(categories[0], str):
-        names = np.array([*categories, None], object)[codes].view(CategoryNames)
-        names.ranks = {name: rank for rank, name in enumerate(categories)} if is_ordered else None
-        return names
-    return np.array([*categories, np.nan] if (codes < 0).any() else categories)[codes]
-
-
-class CategoryNames(np.ndarray[Any, Any]):
-    """This array of strings compares as pandas' categories do.
-
-    It refuses numbers, which would never be equal.
-    """
-
-    ranks: dict[str, int] | None = None
-
-    def __array_finalize__(self, parent: Any) -> None:
-        self.ranks = getattr(parent, "ranks", None)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        operands = list(map(_plain, inputs))
-        if ufunc in _ORDERINGS:
-            operands = list(map(self._ranked, operands))
-        return getattr(ufunc, method)(*operands, **options)
-
-    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        if function is np.isin:
-            return np.isin(*map(_plain, arguments[:2]), *arguments[2:], **options)
-        return super().__array_function__(function, types, arguments, options)
-
-    def _ranked(self, names: Array) -> Array:
-        if self.ranks is None:
-            raise TypeError("These categories have no order. Compare them with ==, != or np.isin.")
-        ranks: dict[Any, float] = {None: np.nan, **self.ranks}
-        try:
-            return np.array([ranks[name] for name in names.ravel().tolist()]).reshape(names.shape)
-        except KeyError as error:
-            raise ValueError(
-                f"{error} is none of the ordered categories {list(self.ranks)}."
-            ) from None
-
-
-def _plain(operand: Any) -> Array:
-    if isinstance(operand, CategoryNames):
-        return operand.view(np.ndarray)
-    # NumPy would take a set as one object, to which no name is equal.
-    array = np.array(list(operand) if isinstance(operand, set | frozenset) else operand, object)
-    if any(isinstance(value, Number | bytes) for value in array.flat):
-        raise TypeError(
-            "In where=, categories are their names, as strings, so they can't be compared with "
-            f"{operand!r}. A missing one is None."
-        )
-    return array
 
 
 class RowValues:
@@ -146,11 +81,6 @@ class RowValues:
             mask = np.asarray(function(_SourceColumns(self, source)))
         except Exception as error:
             error.add_note(f"This happened in {option}=, on {named}.")
-            if isinstance(error, TypeError) and _COMPARED_WITH_DATE.search(str(error)):
-                error.add_note(
-                    "Times are seconds since 1970, so give a date as "
-                    'np.datetime64("2020-01-31", "s").astype(int).'
-                )
             raise
         if mask.dtype != bool or mask.shape not in ((), (length,)):
             raise ValueError(
@@ -194,7 +124,7 @@ class RowValues:
         column, reader = self._columns[number]
         index = self._index.columns[number]
         try:
-            return _named(self._read(reader, source), reader, index)
+            return _comparable(self._read(reader, source), reader, index, source)
         except Unrepresentable:
             coding, categories = index.codings.get(source), None
         if column.categories is not None and isinstance(coding, Categories):
@@ -205,7 +135,7 @@ class RowValues:
             reader = reader_for(self._index, number, plain, self._row_options)
             self._unconverted[number, categories] = reader
         reader = self._unconverted[number, categories]
-        return _named(self._read(reader, source), reader, index)
+        return _comparable(self._read(reader, source), reader, index, source)
 
     def other(self, key: str, source: int) -> Array:
         """Return the whole of a dataset that is no key, just as a key would give it."""
@@ -223,11 +153,17 @@ class RowValues:
         first = np.zeros(1, np.int64)
         index = index_of_source(named, column, locking)
         reader = reader_for(index, 0, column, self._row_options)
-        return _named(values.to_numpy(reader.read(first, first))[0, ...], reader, index.columns[0])
+        found = values.to_numpy(reader.read(first, first))[0, ...]
+        return _comparable(found, reader, index.columns[0], 0)
 
 
-def _named(found: Array, reader: ColumnReader, index: ColumnIndex) -> Array:
-    if reader.categories is None or reader.ragged:
+def _comparable(found: Array, reader: ColumnReader, index: ColumnIndex, source: int) -> Array:
+    if reader.ragged:
+        return found
+    coding = index.codings.get(source)
+    if isinstance(coding, Packing) and coding.time is not None and coding.time.since:
+        return times_of(found, coding.time.calendar)
+    if reader.categories is None:
         return found
     lists = [coding for coding in index.codings.values() if isinstance(coding, Categories)]
     return names_of(found, reader.categories, any(one.is_ordered for one in lists))

@@ -69,7 +69,7 @@ class TimeUnits(NamedTuple):
         Raises:
             ValueError: If the unit has no fixed length, or the date or the calendar is unknown.
         """
-        zero = _seconds_since_1970(self.since, self.calendar) if self.since else 0.0
+        zero = seconds_since_1970(self.since, self.calendar) if self.since else 0.0
         seconds, units = _length_of(self.unit, self.calendar or "standard")
         return seconds, units, zero
 
@@ -88,7 +88,8 @@ def _length_of(unit: str, calendar: str) -> tuple[float, float]:
     return (seconds, 1) if seconds >= 1 else (1, round(1 / seconds))
 
 
-def _seconds_since_1970(text: str, calendar: str) -> float:
+def seconds_since_1970(text: str, calendar: str) -> float:
+    """Return the time of a date in a calendar, or raise `ValueError`. Without a zone it is UTC."""
     import cftime
 
     # cftime's own parser ignores whatever it doesn't expect, such as an hour without minutes.
