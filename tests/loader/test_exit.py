@@ -11,6 +11,7 @@ SCRIPT = """
 import sys
 import warnings
 
+import h5py
 import torch
 from torch.utils import data
 
@@ -63,6 +64,10 @@ if __name__ == "__main__":
         )
         held += [begun(kind(Waits(), 8, concurrency=4)), begun(kind(Awaits(), 8))]
         held.append(begun(parallel_map(abs, range(99), **workers)))
+    with h5py.File(f"{__file__}.h5", "w") as file:
+        file["x"] = range(99)
+    rows = torchdata_ext.ConcatHDF5Dataset(f"{__file__}.h5", "x")
+    held.append([begun(kind(rows, 8)) for _ in range(9)])
     # Python then empties the modules, ours before this one, so the finalizers run without
     # their globals.
     sys.modules_held = list(sys.modules.values())

@@ -1,6 +1,5 @@
 """Local files as byte sources, and the stamps that notice when one has changed."""
 
-import contextlib
 import os
 import threading
 import zlib
@@ -150,5 +149,7 @@ class LocalFile:
 
     def __del__(self) -> None:
         if self.fd >= 0:
-            with contextlib.suppress(OSError):
+            try:  # noqa: SIM105, since at exit `contextlib` may be gone.
                 self._close(self.fd)
+            except OSError:
+                pass
