@@ -18,8 +18,9 @@ from torchdata_ext import BlockShuffleSampler, Column, ConcatHDF5Dataset, DataEr
 
 @pytest.mark.filterwarnings("ignore:.*BlockShuffleSampler")
 @pytest.mark.parametrize("seed", range(300))
-def test_generated_stacks(tmp_path, seed):
+def test_generated_stacks(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
+    internals.replace(monkeypatch, note_batch=internals.misread_as_cold(random.Random(seed)))
     row = [rng.choice([1, 3, 4, 4, 256]), rng.randint(3, 4)][: rng.randint(0, 2)]
     windows = [None, None, 3, range(-1, 4, 2)] + [(2, 1)] * (len(row) == 2 and row[0] < 9)
     window, is_new = rng.choice(windows), not row or rng.random() < 0.5
@@ -228,22 +229,6 @@ def test_the_parts_of_a_sum_match_their_nested_categories_beside_a_stack(tmp_pat
 def test_wrong_nestings_are_refused(tmp_path, keys, error, message):
     with pytest.raises(error, match=message):
         ConcatHDF5Dataset(write(tmp_path / "a.h5", x=np.arange(4)), keys)
-
-
-@pytest.mark.parametrize(
-    ("row", "window", "regions"),
-    [((2, 256), 2, 0), ((2, 256), range(0, 3, 2), 2)],
-)
-def test_plain_members_are_gathered_and_not_read_as_regions(
-    tmp_path, monkeypatch, row, window, regions
-):
-    values = np.random.default_rng(0).random((2, 9, *row), np.float32)
-    path = write(tmp_path / "a.h5", a=values[0], b=values[1])
-    dataset = ConcatHDF5Dataset(path, Column(["a", "b"], stack=1, window=window))
-    rows = np.array([[5], [0]]) + (range(window) if window == 2 else window)
-    calls = internals.spy(monkeypatch, "read_region")
-    assert_same(dataset[[5, 0]].numpy(), np.stack(values[:, rows], 3))
-    assert len(calls) == regions
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+ALONE = (0, 0, 0)
 rng = np.random.default_rng(0)
 
 
@@ -120,7 +121,8 @@ def check_gathers(kernels, level):
         misaligned(np.zeros((count, size), np.uint8)),
         np.empty((2, count), np.int64),
     )
-    column = (memory, extents, numbers, np.full(len(counts), 3), size, rng.random() < 0.5)
+    stream = rng.random() < 0.5
+    column = (memory, extents, numbers, np.full(len(counts), 3), size, stream, ALONE)
     threads = int(rng.choice([1, 1, 3]))
     touched = kernels.rows(level, indices, runs, stride, [column], [out], sources, rows, threads)
     assert np.array_equal(sources, ends.searchsorted(indices, "right")) and touched == sorted(
@@ -130,16 +132,25 @@ def check_gathers(kernels, level):
     assert np.array_equal(rows, (indices - (ends - counts)[sources]) * stride) and np.array_equal(
         out, expected
     )
+    run = int(rng.choice([one for one in range(1, size + 1) if size % one == 0]))
+    start, turn = int(rng.integers(3)), run + int(rng.integers(2, 5))
+    shared = misaligned(np.zeros((count, size // run, turn), np.uint8))
+    member = (*column[:-1], (start, run, turn))
+    kernels.rows(level, indices, runs, stride, [member], [shared], sources, rows, threads)
+    padding = (0, 0), (0, 0), (start, turn - start - run)
+    assert np.array_equal(shared, np.pad(expected.reshape(count, -1, run), padding))
     out[:], offsets = 0, 3 + rows * size
     assert (
-        kernels.pieces(level, (memory, extents, sources, offsets, 0, column[-1]), out, threads)
+        kernels.pieces(level, (memory, extents, sources, offsets, 0, stream, ALONE), out, threads)
         == touched
     )
     assert np.array_equal(out, expected)
     for wrong in (-1, lengths[sources[-1]] - size + 1, 2**63 - 1):
         offsets[-1] = wrong
         assert (
-            kernels.pieces(level, (memory, extents, sources, offsets, 0, False), out, threads)
+            kernels.pieces(
+                level, (memory, extents, sources, offsets, 0, False, ALONE), out, threads
+            )
             is None
         )
     for wrong in (-1, ends[-1], 2**63 - 1):
@@ -163,7 +174,7 @@ def strided(shape, dtype, lead=()):
 
 def check_place(kernels, level):
     shape, item = (
-        tuple(rng.choice([1, 2, 4, 5, 70], int(rng.integers(1, 4)))),
+        tuple(rng.choice([1, 2, 3, 4, 5, 9, 16, 17, 70], int(rng.integers(1, 4)))),
         int(rng.choice([1, 2, 4, 8])),
     )
     source, target = strided(shape, f"u{item}"), strided(shape, f"u{item}")
@@ -251,6 +262,7 @@ def check_refusals(kernels, level):
     filters = np.ones((2, 5), np.float32)
     plan = kernels.plan(floats, 8, 1, 0, filters, 0, 1)
     assert kernels.plan(np.ones(262, np.float32), 262, 1, 0, np.ones(132, np.float32), 0, 1) is None
+    one_piece = bytes_, np.array([0, 16]), np.zeros(1, int), np.zeros(1, int), 0, False
     for function, *arguments in [
         (kernels.pcm, kernels.BEST_LEVEL + 1, bytes_, 0, 1, 0, floats, False),
         (kernels.pcm, level, bytes_, 0, 1, 0, floats[:7], False),
@@ -267,16 +279,20 @@ def check_refusals(kernels, level):
         (
             kernels.pieces,
             level,
-            (bytes_, np.array([0, 16]), np.zeros(2, int), np.zeros(1, int), 0, False),
+            (bytes_, np.array([0, 16]), np.zeros(2, int), np.zeros(1, int), 0, False, ALONE),
             bytes_,
             1,
         ),
         (
             kernels.pieces,
             level,
-            (bytes_, np.array([0, 16]), np.zeros(3, int), np.zeros(3, int), 0, False),
+            (bytes_, np.array([0, 16]), np.zeros(3, int), np.zeros(3, int), 0, False, ALONE),
             bytes_,
             1,
+        ),
+        *(
+            (kernels.pieces, level, (*one_piece, interleave), bytes_, 1)
+            for interleave in [(0, 0, 4), (-1, 2, 4), (3, 2, 4), (0, 2, 5), (0, 8, 4), (0, 2, -4)]
         ),
         (kernels.unchanged, {0: SimpleNamespace(record=b"short")}, [0], 0.0),
         (kernels.place, level, floats, floats[:7]),
@@ -292,7 +308,15 @@ def check_truncation(kernels, level):
         kernels.pcm(level, mapped, 0, 1, 0, out, False)
         os.truncate(file.fileno(), 10)
         assert raises(EOFError, kernels.pcm, level, mapped, 0, 1, 0, out, False)
-        column = (mapped, np.array([0, 1 << 18]), np.zeros(64, int), np.zeros(64, int), 0, False)
+        column = (
+            mapped,
+            np.array([0, 1 << 18]),
+            np.zeros(64, int),
+            np.zeros(64, int),
+            0,
+            False,
+            ALONE,
+        )
         assert raises(EOFError, kernels.pieces, level, column, np.empty((64, 1 << 18), np.uint8), 3)
 
 

@@ -83,6 +83,33 @@ def test_one_call_reads_all_plain_columns(tmp_path, both, calls, seed):
     assert_same(*both(read))
 
 
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize(
+    ("shapes", "axis"),
+    [([(3,), (), (14,)], 0), ([(2, 5), (2, 1)], 1), ([(2, 1100, 9), (2, 1500, 9)], 1)],
+)
+def test_stacked_columns_are_gathered_straight_into_their_places(
+    tmp_path, both, calls, shapes, axis, window
+):
+    rng = np.random.default_rng(0)
+    stored = {f"m{k}": rng.random((9, *shape), np.float32) for k, shape in enumerate(shapes)}
+    path = write(tmp_path / "a.h5", **stored, y=np.arange(9))
+    joined = np.concatenate(
+        [one.reshape(9, *one.shape[1:] or [1]) for one in stored.values()], 1 + axis
+    )
+    indices = rng.integers(8, size=70)
+
+    def read():
+        dataset = ConcatHDF5Dataset(path, [Column(list(stored), concat=axis, window=window), "y"])
+        dataset[:]
+        calls.clear()
+        x, y = dataset[indices]
+        assert extension.level is None or calls == ["rows"]
+        return x.numpy(), y.numpy()
+
+    assert_same(both(read), [(joined[indices[:, None] + np.arange(window)], indices)] * 2)
+
+
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "PCM_32", "FLOAT"])
 @pytest.mark.parametrize(
     "form", [{}, {"mono": False}, {"mono": False, "channels_first": False}, {"sample_rate": 8000}]

@@ -7,9 +7,9 @@ that the file has lost. A `format` is 0 to 3, for little-endian int16, int24, in
 from typing import Any, TypeAlias
 
 _Buffer: TypeAlias = Any
-_Column: TypeAlias = tuple[_Buffer, _Buffer, _Buffer, _Buffer, int, bool]
+_Column: TypeAlias = tuple[_Buffer, _Buffer, _Buffer, _Buffer, int, bool, tuple[int, int, int]]
 """Mapped memory; each file's start and size in it; each source's file and offset; a row's bytes;
-whether to stream.
+whether to stream; and its `Interleave` with other columns in `out`.
 """
 
 BEST_LEVEL: int

@@ -21,6 +21,21 @@ class Mapped(NamedTuple):
     extents: Array
 
 
+class Interleave(NamedTuple):
+    """Columns that share an output take turns in it.
+
+    Of every `turn` bytes, one has `run` bytes from `start` on.
+    """
+
+    start: int
+    run: int
+    turn: int
+
+
+ALONE = Interleave(start=0, run=0, turn=0)
+"""This is for a column that has its output to itself."""
+
+
 class MappedRows(NamedTuple):
     """This says where a column's values lie in mapped files.
 
@@ -32,6 +47,7 @@ class MappedRows(NamedTuple):
     offsets: Array
     row_bytes: int
     value_bytes: int
+    interleave: Interleave
 
 
 def pieces(mapped: Mapped, files: Array, offsets: Array, out: Array) -> None:
@@ -50,7 +66,7 @@ def pieces(mapped: Mapped, files: Array, offsets: Array, out: Array) -> None:
     files = np.ascontiguousarray(files, np.int64)
     offsets = np.ascontiguousarray(offsets, np.int64)
     stream = out.nbytes >= extension.STREAM_FROM and size >= _STREAMED_PIECE
-    column = mapped.memory, mapped.extents, files, offsets, 0, stream
+    column = mapped.memory, mapped.extents, files, offsets, 0, stream, ALONE
     if extension.compiled.pieces(level, column, out, _threads_for(out.nbytes)) is None:
         raise EOFError("A piece lies beyond the end of its file.")
 
@@ -69,8 +85,8 @@ class Gather:
     def __init__(self, runs: Array, stride: int, columns: list[MappedRows]) -> None:
         self._runs, self._stride = np.ascontiguousarray(runs, np.int64).data, stride
         self._bytes = sum(column.value_bytes for column in columns)
-        self._cached = [_for_kernel(column, stream=False) for column in columns]
-        self._streamed = [_for_kernel(one, one.value_bytes >= _STREAMED_PIECE) for one in columns]
+        self._cached = [_for_kernel(column, is_large=False) for column in columns]
+        self._streamed = [_for_kernel(column, is_large=True) for column in columns]
 
     def __call__(
         self, level: int, indices: Array, outs: list[Array], sources: Array, rows: Array
@@ -88,10 +104,12 @@ class Gather:
         )
 
 
-def _for_kernel(column: MappedRows, stream: bool) -> tuple[Any, Any, Any, Any, int, bool]:
+def _for_kernel(column: MappedRows, *, is_large: bool) -> tuple[Any, ...]:
+    """Describe a column for batches that are large enough to go past the cache, or for others."""
+    (memory, extents), files, offsets, row_bytes, value_bytes, interleave = column
+    stream = is_large and (interleave.run or value_bytes) >= _STREAMED_PIECE
     # A memoryview gives up its address several times faster than an array does.
-    (memory, extents), files, offsets, row_bytes, _ = column
-    return memory.data, extents.data, files.data, offsets.data, row_bytes, stream
+    return memory.data, extents.data, files.data, offsets.data, row_bytes, stream, interleave
 
 
 def _threads_for(nbytes: int) -> int:

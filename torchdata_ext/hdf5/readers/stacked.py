@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,10 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError, Mismatch
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.casting import common_number
-from torchdata_ext.hdf5.readers.base import ColumnReader, PlainRows
-from torchdata_ext.hdf5.stores.base import flat_bytes
+from torchdata_ext.hdf5.readers.base import ColumnReader
+from torchdata_ext.kernels.gather import Interleave
 
 _ALL = slice(None)
-_LEAST_PIECE = 1024  # Bytes. Finding smaller pieces takes longer than copying them twice.
-_SMALL = 16 * 1024  # Bytes in a sample. A batch of such is copied sooner than a region is prepared.
 
 
 class Stacking(NamedTuple):
@@ -44,37 +42,6 @@ class _Member(NamedTuple):
     def step(self) -> slice | int:
         """The index on the joined axis that gives an array of its own shape."""
         return slice(self.places.start, self.places.stop) if self.has_axis else self.places.start
-
-
-class _PlainPieces:
-    """This shortcut reads a batch in one gather, if every member's values are plain bytes.
-
-    A sample is cut into pieces of one size, each of which lies within one member.
-
-    Args:
-        runs: For each member, the bytes that it has side by side in a sample.
-        repeats: How often the members take turns in a sample.
-    """
-
-    def __init__(self, plain: list[PlainRows], runs: list[int], repeats: int) -> None:
-        self._plain, self._size = plain, math.gcd(*runs)
-        self._total = sum(one.total for one in plain)
-        in_turn = np.repeat(np.arange(len(runs)), np.array(runs) // self._size)
-        self._members = np.tile(in_turn, repeats)
-        self._within = np.empty_like(self._members)
-        """Each piece's member, and its offset in that member's value."""
-        for number, run in enumerate(runs):
-            self._within[self._members == number] = np.arange(0, run * repeats, self._size)
-
-    def read(self, sources: Array, rows: Array, out: Array) -> None:
-        files, starts = np.empty((2, len(rows), len(self._plain)), np.int64)
-        for number, (index, first_row, row_bytes, _) in enumerate(self._plain):
-            files[:, number] = index.file[sources]
-            starts[:, number] = index.offset[sources] + (rows + first_row) * row_bytes
-        offsets = starts[:, self._members] + self._within
-        pieces = flat_bytes(out).reshape(-1, self._size)
-        file_set = self._plain[0].column_index.files
-        file_set.gather(files[:, self._members].ravel(), offsets.ravel(), pieces, self._total)
 
 
 class StackedReader(ColumnReader):
@@ -112,27 +79,17 @@ class StackedReader(ColumnReader):
         self.reads_parts = all(reader.reads_parts for reader in readers)
         self._regions = [(*[_ALL] * (1 + self.axis), member.step) for member in self._members]
 
-        place_bytes = math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
-        self._runs = [len(member.places) * place_bytes for member in self._members]
-        """The bytes that each member has side by side in a sample."""
-        self._pieces = self._plain_pieces()
-
-    def _plain_pieces(self) -> _PlainPieces | None:
-        plain = []
-        for reader in self.readers:
-            rows = reader.bytes_in_files()
-            if rows is None or reader.dtype != self.dtype or rows.column_index.files.is_remote:
-                return None
-            plain.append(rows)
-        if not (self.sample_bytes and all(self._runs)) or math.gcd(*self._runs) < _LEAST_PIECE:
+    def interleaved(self) -> list[tuple[ColumnReader, Interleave]] | None:
+        """Return the bytes that each member has in a batch, or None if one must be converted."""
+        if not self.sample_bytes or any(reader.dtype != self.dtype for reader in self.readers):
             return None
-        return _PlainPieces(plain, self._runs, math.prod(self.shape[: self.axis]))
-
-    def small_members(self) -> list[ColumnReader]:
-        """Return the readers whose values are best read beforehand, and given to `assembled`."""
-        if self._pieces is not None:
-            return []
-        return [reader for reader in self.readers if reader.sample_bytes <= _SMALL]
+        place_bytes = math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
+        turn = self.shape[self.axis] * place_bytes
+        return [
+            (reader, Interleave(places.start * place_bytes, len(places) * place_bytes, turn))
+            for reader, _, places, _ in self._members
+            if places
+        ]
 
     def _other_sizes(self, member: _Member) -> tuple[int, ...]:
         """Return a member's shape without the joined axis."""
@@ -178,29 +135,10 @@ class StackedReader(ColumnReader):
                     )
 
     def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> Array:
-        return self.assembled(sources, rows, corners, {})
-
-    def assembled(
-        self, sources: Array, rows: Array, corners: Array | None, done: Mapping[ColumnReader, Array]
-    ) -> Array:
-        """Return these samples, given the values of any members that have been read already."""
         out = values.new_batch((len(rows), *self.shape), self.dtype)
-        if not out.size:
-            return out
-        if self._pieces is not None:
-            self._pieces.read(sources, rows, out)
-            return out
-        start, turn = 0, sum(self._runs)
-        for reader, region, run in zip(self.readers, self._regions, self._runs, strict=True):
-            if reader not in done:
+        if out.size:
+            for reader, region in zip(self.readers, self._regions, strict=True):
                 reader.read_into(sources, rows, corners, out[region])
-            elif reader.dtype == self.dtype:
-                # With each run as one item, since NumPy is slow over a short last axis.
-                target = np.ndarray(out.nbytes // turn, f"V{run}", out, start, (turn,))
-                target[...] = np.ndarray(len(target), target.dtype, done[reader])
-            else:
-                out[region] = done[reader]
-            start += run
         return out
 
     def read_part(self, sources: Array, rows: Array, corners: Array | None, picks: Picks) -> Array:

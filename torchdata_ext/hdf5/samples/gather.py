@@ -8,9 +8,10 @@ import numpy as np
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.readers.base import ColumnReader, PlainRows
+from torchdata_ext.hdf5.readers.stacked import StackedReader
 from torchdata_ext.hdf5.samples.grid import SampleGrid
 from torchdata_ext.kernels import extension
-from torchdata_ext.kernels.gather import Gather, MappedRows
+from torchdata_ext.kernels.gather import ALONE, Gather, Interleave, MappedRows
 
 _INT64 = np.dtype(np.int64)
 
@@ -27,28 +28,49 @@ class LocatedBatch(NamedTuple):
     """The files that the first of those values came from."""
 
 
+class _PlainColumn(NamedTuple):
+    """This is a key's only column, or one of those that are stacked in it."""
+
+    rows: PlainRows
+    value_bytes: int
+    interleave: Interleave
+
+
+class _PreparedGather(NamedTuple):
+    """This is a gather for the keys whose files can be mapped."""
+
+    gather: Gather | None
+    keys: list[tuple[ColumnReader, int]]
+    """Each key's reader, and its number of columns."""
+
+
+def _plain_columns(reader: ColumnReader) -> list[_PlainColumn]:
+    """Return the columns of a key if all are plain, and otherwise none."""
+    members = reader.interleaved() if isinstance(reader, StackedReader) else [(reader, ALONE)]
+    columns = []
+    for member, interleave in members or ():
+        rows = member.bytes_in_files()
+        if rows is None:
+            return []
+        columns.append(_PlainColumn(rows, member.sample_bytes, interleave))
+    return columns
+
+
 class CompiledGather:
     """This shortcut locates a batch, and reads all its plain columns, in one compiled call.
 
     A column is plain if each value is one stretch of a mapped file, just as it is stored. Anything
     unusual is declined, and the general path then maps the file or raises the error.
-
-    Args:
-        members: Further columns, whose values are only copied into a batch, and so never go in the
-            loader's memory.
     """
 
-    def __init__(
-        self, readers: Sequence[ColumnReader], members: Sequence[ColumnReader], grid: SampleGrid
-    ) -> None:
-        self._members = set(members)
+    def __init__(self, readers: Sequence[ColumnReader], grid: SampleGrid) -> None:
         self._rows, self._files = grid.rows, None
-        self._plain: dict[ColumnReader, PlainRows] = {}
-        for reader in (*readers, *members):
-            plain = reader.bytes_in_files()
-            if plain is not None and grid.length and not grid.steps:
-                self._plain[reader], self._files = plain, plain.column_index.files
-        self._ready: tuple[list[ColumnReader], Gather | None] | None = None
+        self._plain: dict[ColumnReader, list[_PlainColumn]] = {}
+        for reader in readers:
+            columns = _plain_columns(reader)
+            if columns and grid.length and not grid.steps:
+                self._plain[reader], self._files = columns, columns[0].rows.column_index.files
+        self._ready: _PreparedGather | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ready": None}
@@ -57,17 +79,16 @@ class CompiledGather:
         """Let go of the mapped files."""
         self._ready = None
 
-    def _prepare(self) -> tuple[list[ColumnReader], Gather | None]:
-        columns = {}
-        for reader, (index, first_row, row_bytes, total) in self._plain.items():
-            size = reader.sample_bytes
-            mapped = index.files.mapped(None, size, total)
-            if mapped is not None:
-                offsets = index.offset + first_row * row_bytes
-                columns[reader] = MappedRows(mapped, index.file, offsets, row_bytes, size)
+    def _prepare(self) -> _PreparedGather:
+        keys, columns = [], []
+        for reader, plain in self._plain.items():
+            mapped = [rows for rows in map(_mapped, plain) if rows is not None]
+            if len(mapped) == len(plain):
+                keys.append((reader, len(mapped)))
+                columns += mapped
         if not columns:
-            return [], None
-        return list(columns), Gather(self._rows.runs(), self._rows.stride, list(columns.values()))
+            return _PreparedGather(None, [])
+        return _PreparedGather(Gather(self._rows.runs(), self._rows.stride, columns), keys)
 
     def read(self, indices: Array) -> LocatedBatch | None:
         """Return the samples' places and plain values, or None to leave all that to the caller."""
@@ -78,14 +99,14 @@ class CompiledGather:
         if ready is None:
             self._files.holders.add(self)
             ready = self._ready = self._prepare()
-        readers, gather = ready
+        gather, keys = ready
         is_usual = indices.dtype == _INT64 and indices.ndim == 1 and indices.flags.aligned
         if gather is None or not is_usual or not count:
             return None
-        outs = []
-        for reader in readers:
-            allocate: Any = np.empty if reader in self._members else fetch.empty
-            outs.append(allocate((count, *reader.shape), reader.dtype))
+        done, outs = {}, []
+        for reader, columns in keys:
+            done[reader] = out = fetch.empty((count, *reader.shape), reader.dtype)
+            outs += [out] * columns
         sources, rows = np.empty(count, _INT64), np.empty(count, _INT64)
         try:
             files = gather(level, np.ascontiguousarray(indices), outs, sources, rows)
@@ -93,4 +114,13 @@ class CompiledGather:
             return None
         if files is None:
             return None
-        return LocatedBatch(sources, rows, None, dict(zip(readers, outs, strict=True)), files)
+        return LocatedBatch(sources, rows, None, done, files)
+
+
+def _mapped(column: _PlainColumn) -> MappedRows | None:
+    (index, first_row, row_bytes, total), value_bytes, interleave = column
+    mapped = index.files.mapped(None, value_bytes, total)
+    if mapped is None:
+        return None
+    offsets = index.offset + first_row * row_bytes
+    return MappedRows(mapped, index.file, offsets, row_bytes, value_bytes, interleave)

@@ -31,7 +31,6 @@ from torchdata_ext.hdf5.readers.images import ImageReader, WholeImageReader
 from torchdata_ext.hdf5.readers.kinds import reader_for
 from torchdata_ext.hdf5.readers.ragged import RaggedReader
 from torchdata_ext.hdf5.readers.series import Episodes, Series
-from torchdata_ext.hdf5.readers.stacked import StackedReader
 from torchdata_ext.hdf5.samples.blocks import blocks_of
 from torchdata_ext.hdf5.samples.gather import CompiledGather, LocatedBatch
 from torchdata_ext.hdf5.samples.grid import SampleGrid, number_samples
@@ -158,9 +157,7 @@ class SampleReader:
             if reader.pad is not None:
                 self.outputs.append((f"{name}_mask", MaskReader(reader)))
         self._to_read = [reader for _, reader in self.outputs]
-        stacks = [reader for reader in self.readers if isinstance(reader, StackedReader)]
-        members = [member for stack in stacks for member in stack.small_members()]
-        self._gather = CompiledGather(self._to_read, members, self.grid)
+        self._gather = CompiledGather(self._to_read, self.grid)
         self.run_plan = self.plan_runs(self._to_read)
         columns = list(map(settled, self._options.columns, self.column_readers))
         self._options = self._options._replace(columns=columns)
@@ -215,8 +212,6 @@ class SampleReader:
             for reader in readers:
                 if reader in done:
                     found.append(done[reader])
-                elif isinstance(reader, StackedReader):
-                    found.append(reader.assembled(sources, rows, corners, done))
                 else:
                     found.append(reader.read_samples(sources, rows, corners))
             return found

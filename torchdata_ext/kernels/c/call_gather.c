@@ -27,13 +27,14 @@ typedef struct {
     Py_buffer files, offsets, out;
     Py_ssize_t row_bytes;
     int stream;
+    Interleave share; /* All 0 if it has `out` to itself. */
 } Column;
 
 static int parse_column(PyObject *description, PyObject *out, Column *column) {
     PyObject *both = PyTuple_Pack(2, description, out);
-    int parsed = both && PyArg_ParseTuple(both, "(y*y*y*y*np)w*", &column->space.memory, &column->space.extents,
+    int parsed = both && PyArg_ParseTuple(both, "(y*y*y*y*np(nnn))w*", &column->space.memory, &column->space.extents,
                                           &column->files, &column->offsets, &column->row_bytes, &column->stream,
-                                          &column->out);
+                                          &column->share.start, &column->share.run, &column->share.turn, &column->out);
     Py_XDECREF(both);
     return parsed;
 }
@@ -45,10 +46,19 @@ static void release_column(Column *column) {
 
 static int check_column(const Column *column, size_t count) {
     size_t sources = column->files.len / 8;
+    Interleave share = column->share;
     return require(is_int64(&column->files, sources) && is_int64(&column->offsets, sources) &&
                        holds(&column->space.extents, column->space.extents.len / 16, 16, 8),
                    "Files, offsets and extents must be int64, with an offset for each file.") &&
-           require(count && column->out.len && column->out.len % count == 0, "out must have a row for each piece.");
+           require(count && column->out.len && column->out.len % count == 0, "out must have a row for each piece.") &&
+           require(!share.turn || (0 < share.run && share.run <= share.turn && 0 <= share.start &&
+                                   share.start <= share.turn - share.run && column->out.len / count % share.turn == 0),
+                   "A run must lie within its turn, and a row of out must have whole turns.");
+}
+
+static size_t piece_bytes(const Column *column, size_t count) {
+    size_t row = column->out.len / count;
+    return column->share.turn ? row / column->share.turn * column->share.run : row;
 }
 
 typedef struct {
@@ -82,7 +92,7 @@ static int locate(const Gather *call, size_t first, size_t count) {
 
 static int copy_column(const Gather *call, const Column *column, size_t first, size_t count) {
     const uint64_t *files = column->files.buf, *offsets = column->offsets.buf;
-    size_t size = column->out.len / call->count;
+    size_t size = piece_bytes(column, call->count);
     int64_t places[GROUP];
     for (size_t k = 0; k < count; k++) {
         uint64_t source = call->sources ? (uint64_t)call->sources[first + k] : first + k;
@@ -92,8 +102,10 @@ static int copy_column(const Gather *call, const Column *column, size_t first, s
         if (places[k] < 0) return 0;
         if (column == call->columns) atomic_store_explicit(call->touched + file, 1, memory_order_relaxed);
     }
-    uint8_t *out = (uint8_t *)column->out.buf + first * size;
-    call->loops->pieces(column->space.memory.buf, places, count, size, out, column->stream);
+    const uint8_t *memory = column->space.memory.buf;
+    uint8_t *out = (uint8_t *)column->out.buf + first * (column->out.len / call->count);
+    if (column->share.turn) call->loops->interleaved(memory, places, count, size, out, column->stream, column->share);
+    else call->loops->pieces(memory, places, count, size, out, column->stream);
     return 1;
 }
 
@@ -113,7 +125,7 @@ static PyObject *gather(Gather *call) {
     size_t sample_bytes = 0;
     for (size_t k = 0; k < call->column_count; k++) {
         if (!check_column(call->columns + k, call->count)) return NULL;
-        sample_bytes += call->columns[k].out.len / call->count;
+        sample_bytes += piece_bytes(call->columns + k, call->count);
     }
     call->step = sample_bytes > SHARE / GROUP ? SHARE / (sample_bytes + 1) + 1 : GROUP;
     size_t files = call->columns[0].space.extents.len / 16;

@@ -13,15 +13,16 @@ static void copy_streaming(uint8_t *target, const uint8_t *source, size_t size) 
     memcpy(target + done, source + done, size - done);
 }
 
+INLINE void fetch_piece(const uint8_t *piece, size_t size) {
+    for (size_t line = 0; line < MIN(size, 512); line += 64) __builtin_prefetch(piece + line);
+    __builtin_prefetch(piece + size - 1);
+}
+
 INLINE void small_pieces(const uint8_t *memory, const int64_t *places, size_t count, size_t size, uint8_t *out) {
     /* Each piece is a miss of the cache and of the TLB, so several are asked for at a time. */
     size_t ahead = size <= 64 ? 24 : 8;
     for (size_t k = 0; k < count; k++) {
-        if (k + ahead < count) {
-            const uint8_t *later = memory + places[k + ahead];
-            for (size_t line = 0; line < MIN(size, 512); line += 64) __builtin_prefetch(later + line);
-            __builtin_prefetch(later + size - 1);
-        }
+        if (k + ahead < count) fetch_piece(memory + places[k + ahead], size);
         memcpy(out + k * size, memory + places[k], size);
     }
 }
@@ -50,24 +51,44 @@ static void unshuffle(const Placement *job, size_t first, size_t count, uint8_t 
     }
 }
 
+/* Copy each run as its first and its last `piece` bytes, which may overlap. `size` is at most two pieces. */
 INLINE void runs_of(uint8_t *target, ptrdiff_t apart, const uint8_t *source, ptrdiff_t step, size_t count,
-                    size_t size) {
-    for (size_t k = 0; k < count; k++, target += apart, source += step) memcpy(target, source, size);
+                    size_t size, size_t piece) {
+    size_t last = size - piece;
+    for (size_t k = 0; k < count; k++, target += apart, source += step) {
+        memcpy(target, source, piece);
+        if (last) memcpy(target + last, source + last, piece);
+    }
 }
 
-/* Chunks are often a few values wide, and a call of memcpy would cost more than such a run. */
+/* Runs are often a few values wide, and a call of memcpy would cost more than such a run. */
 static void copy_runs(uint8_t *target, ptrdiff_t apart, const uint8_t *source, ptrdiff_t step, size_t count,
                       size_t size) {
-    switch (size) {
-    case 1: runs_of(target, apart, source, step, count, 1); break;
-    case 2: runs_of(target, apart, source, step, count, 2); break;
-    case 4: runs_of(target, apart, source, step, count, 4); break;
-    case 8: runs_of(target, apart, source, step, count, 8); break;
-    case 16: runs_of(target, apart, source, step, count, 16); break;
-    case 32: runs_of(target, apart, source, step, count, 32); break;
-    case 64: runs_of(target, apart, source, step, count, 64); break;
-    default: runs_of(target, apart, source, step, count, size);
+    if (size > 128) runs_of(target, apart, source, step, count, size, size);
+    else if (size >= 64) runs_of(target, apart, source, step, count, size, 64);
+    else if (size >= 32) runs_of(target, apart, source, step, count, size, 32);
+    else if (size >= 16) runs_of(target, apart, source, step, count, size, 16);
+    else if (size >= 8) runs_of(target, apart, source, step, count, size, 8);
+    else if (size >= 4) runs_of(target, apart, source, step, count, size, 4);
+    else if (size >= 2) runs_of(target, apart, source, step, count, size, 2);
+    else if (size) runs_of(target, apart, source, step, count, 1, 1);
+}
+
+/* Do what `pieces` does, for a column that has only its share of `out`. */
+static void interleaved(const uint8_t *memory, const int64_t *places, size_t count, size_t size, uint8_t *out, int stream,
+                        Interleave share) {
+    enum { AHEAD = 8 };
+    size_t turns = size / share.run;
+    for (size_t k = 0; k < count; k++) {
+        const uint8_t *piece = memory + places[k];
+        uint8_t *target = out + k * turns * share.turn + share.start;
+        if (k + AHEAD < count) fetch_piece(memory + places[k + AHEAD], size);
+        if (!stream) copy_runs(target, share.turn, piece, share.run, turns, share.run);
+        else
+            for (size_t turn = 0; turn < turns; turn++)
+                copy_streaming(target + turn * share.turn, piece + turn * share.run, share.run);
     }
+    if (stream) FENCE();
 }
 
 /* Copy the runs along the last axis, which begin `from` the start of the source. */

@@ -7,4 +7,4 @@
 
 #include "log_features.h"
 
-const Loops LOOPS = {features, pcm, pieces, place};
+const Loops LOOPS = {features, pcm, pieces, interleaved, place};

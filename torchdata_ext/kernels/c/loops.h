@@ -67,10 +67,15 @@ typedef struct {
     ptrdiff_t plane; /* If not 0, byte k of an item lies k planes after its first, and source steps count items. */
 } Placement;
 
+/* Columns that share an output take turns in it. Of every `turn` bytes, one has `run` bytes from `start` on. */
+typedef struct { ptrdiff_t start, run, turn; } Interleave;
+
 typedef struct {
     void (*features)(const Features *);
     void (*pcm)(Audio, ptrdiff_t channel, float *out, int stream);
     void (*pieces)(const uint8_t *memory, const int64_t *places, size_t count, size_t size, uint8_t *out, int stream);
+    void (*interleaved)(const uint8_t *memory, const int64_t *places, size_t count, size_t size, uint8_t *out, int stream,
+                        Interleave);
     void (*place)(const Placement *);
 } Loops;
 
