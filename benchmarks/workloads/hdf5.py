@@ -133,7 +133,7 @@ class GzipRows(Rows):
             batches = BlockShuffleSampler(
                 dataset, self.batch_size, drop_last=True, num_workers=workers
             )
-            return DataLoader(dataset, batch_sampler=Endless(batches), num_workers=workers)
+            return loading("", DataLoader, dataset, batch_sampler=batches).make(workers)
 
         return Contender("torchdata_ext", make)
 

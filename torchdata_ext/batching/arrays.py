@@ -9,6 +9,8 @@ import torch
 from torchdata_ext.compose import fetch
 from torchdata_ext.compose.batch_dataset import Pending
 
+_ARRAYS = (Pending, np.ndarray)
+
 
 class Ragged(NamedTuple):
     """This holds one field's array from each sample, the axis to pad, and their lengths on it."""
@@ -77,9 +79,7 @@ def mask_of(lengths: torch.Tensor, width: int, side: str) -> torch.Tensor:
 def as_arrays(values: Sequence[Any]) -> list[Any]:
     """Convert the values to one dtype: as NumPy or `Pending` arrays if possible, else tensors."""
     first = values[0]
-    alike = all(
-        isinstance(value, Pending | np.ndarray) and value.dtype == first.dtype for value in values
-    )
+    alike = all(isinstance(value, _ARRAYS) and value.dtype == first.dtype for value in values)
     if alike and first.dtype in fetch.TORCH_DTYPES:
         return list(values)
     # A `Pending` value stays unread if it can, also beside tensors, as in a batch from both wav and

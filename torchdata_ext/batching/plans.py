@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
 from torchdata_ext.batching.planner import EpochPart, Plan, PlanIdentity, Planner, PlanSettings
@@ -121,7 +122,7 @@ def sharded_copy(sampler: PlannedSampler, rank: int, ranks: int) -> PlannedSampl
     return sharded
 
 
-class _PlanIterator(Iterator[list[int]]):
+class _PlanIterator(Iterator[Any]):
     """This iterates over one epoch of a `PlannedSampler`. Its state is the place in that epoch.
 
     It does nothing until its first batch, because torch calls `iter()` twice for each epoch.
@@ -136,6 +137,7 @@ class _PlanIterator(Iterator[list[int]]):
         """The parts of the epoch that ran on other numbers of ranks."""
         self._plan: Plan | None = None
         self._position = 0
+        self.gives_arrays = False
 
     def _begin(self) -> Plan:
         planner = self._planner
@@ -146,7 +148,7 @@ class _PlanIterator(Iterator[list[int]]):
         rank, ranks = planner.rank_and_count()
         return planner.rank_plan(self.epoch, rank, ranks, self._earlier, self._settings)
 
-    def __next__(self) -> list[int]:
+    def __next__(self) -> Any:
         if self._plan is None:
             self._plan = self._begin()
         order, starts, stops = self._plan
@@ -154,7 +156,8 @@ class _PlanIterator(Iterator[list[int]]):
         if position >= len(starts):
             raise StopIteration
         self._position += 1
-        return order[starts[position] : stops[position]].tolist()
+        batch = order[starts[position] : stops[position]]
+        return batch.astype(np.int64, copy=False) if self.gives_arrays else batch.tolist()
 
     def state_dict(self) -> dict[str, Any]:
         _, ranks = self._planner.rank_and_count()
@@ -177,6 +180,12 @@ class _PlanIterator(Iterator[list[int]]):
         self._plan = None
         # Version 1 has none, so its epoch goes on with the sampler's own.
         self._settings = dict(state_dict.get("settings") or {}) or None
+
+
+def give_arrays(iterator: object) -> None:
+    """Have an iterator of one of our samplers give arrays, since our datasets need no lists."""
+    if isinstance(iterator, _PlanIterator):
+        iterator.gives_arrays = True
 
 
 def epoch_of(iterator: object) -> int | None:

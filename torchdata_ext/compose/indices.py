@@ -1,7 +1,6 @@
 """Checking the indices that users give, and turning them into arrays."""
 
-import contextlib
-from array import array as packed
+import struct
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,12 @@ _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 def as_array(indices: Any) -> Array:
     """Return the indices as an array, unchecked."""
     if type(indices) is list:
-        with contextlib.suppress(TypeError, OverflowError):
-            return np.frombuffer(packed("q", indices), np.int64)  # Three times as fast as asarray.
+        array = np.empty(len(indices), _INT64)
+        try:  # This is several times as fast as asarray, and like it rounds no float.
+            struct.pack_into(f"{len(indices)}q", array.data, 0, *indices)
+        except (struct.error, TypeError):
+            return np.asarray(indices)
+        return array
     return np.asarray(indices)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchdata_ext.batching.plans import PlannedSampler, advanced, epoch_of
+from torchdata_ext.batching.plans import PlannedSampler, advanced, epoch_of, give_arrays
 from torchdata_ext.compose.tree import map_leaves
 from torchdata_ext.loader import random_state
 from torchdata_ext.loader.order.samplers import (
@@ -205,13 +205,13 @@ class Feed:
         if self._key is not None:
             self._open_with_key(self._key, own_generator=own_generator)
             return None
-        self._iterator = iter(self._source)
+        self._iterator = self._new_iterator()
         self._drew_at_iter = random_state.capture() != self._opening.origin.streams
         if not fresh:
             return None
         seed = random_state.draw_seed(self._generator)
         if workers:
-            self._iterator = iter(self._source)
+            self._iterator = self._new_iterator()
         return seed
 
     def _open_with_key(self, key: tuple[int, int], *, own_generator: bool) -> None:
@@ -225,9 +225,15 @@ class Feed:
         with random_state.preserved():
             random_state.seed_from(*key, "sampler")
             seeded = random_state.capture()
-            self._iterator = iter(self._source)
+            self._iterator = self._new_iterator()
             self._private = random_state.capture()
         self._drew_at_iter = self._private != seeded
+
+    def _new_iterator(self) -> Iterator[Any]:
+        iterator = iter(self._source)
+        if self._arrays and self._is_planned:
+            give_arrays(iterator)
+        return iterator
 
     def _next(self) -> Any:
         if self._private is None or (self._draws_once and self._pulled):
@@ -250,7 +256,7 @@ class Feed:
             except StopIteration:
                 self._ended = True
                 raise
-            if self._batched and type(indices) is not list and isinstance(indices, Iterator):
+            if self._batched and hasattr(indices, "__next__"):
                 indices = list(indices)
             indices = _own_copy(indices, deep=self._reads_ahead)
             number = self._pulled
@@ -405,7 +411,7 @@ class Feed:
 
     def _jump(self, position: FeedPosition, snapshot: SamplerSnapshot) -> None:
         self.samplers.load(snapshot)
-        self._iterator = iter(self._source)
+        self._iterator = self._new_iterator()
         iterators: list[Any] = [self._iterator, self._tap and iter(self._tap)]
         for iterator, state in zip(iterators, snapshot.iterators, strict=True):
             if state is not None:

@@ -381,15 +381,15 @@ class MapFetcher(Fetcher):
         try:
             return [dataset[index] for index in unread]
         except Exception:
-            self._find_position()
+            self._find_position(unread)
             raise
         finally:
             self._unread = None
 
-    def _find_position(self) -> None:
-        if self._unread is not None:
-            self._cells[POSITION] = self.count - 1 - operator.length_hint(self._unread)
+    def _find_position(self, unread: Iterator[Any]) -> None:
+        self._cells[POSITION] = self.count - 1 - operator.length_hint(unread)
 
     def mark(self, path: str, unit: str, number: int) -> None:
-        self._find_position()
+        if self._unread is not None:
+            self._find_position(self._unread)
         self._crumb.mark(path, unit, number)
