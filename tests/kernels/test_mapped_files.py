@@ -15,6 +15,7 @@ from tests.hdf5.files import write
 from tests.helpers import assert_same, run_python
 from tests.speech.corpus import corpus, encode, noise, write_seqbin
 from torchdata_ext import (
+    AddNoise,
     Column,
     ConcatHDF5Dataset,
     DataError,
@@ -211,6 +212,33 @@ def test_a_file_truncated_in_mid_read_is_named(tmp_path, calls, monkeypatch, num
     with pytest.raises(DataError, match=f"{path.name} was truncated"):
         read()
     assert signal.getsignal(signal.SIGBUS) is handler
+
+
+@pytest.mark.parametrize("way", ["sample", "transform", "sum", "noise", "unpadded"])
+def test_audio_that_loses_its_end_while_it_is_read_never_comes_with_zeros(
+    tmp_path, calls, monkeypatch, way
+):
+    path = write_seqbin(tmp_path / "a.seqbin", [encode(noise(9000, seed=k)) for k in range(3)])
+    dataset = SeqbinAudioDataset(path)
+    transformed = dataset.subset(slice(None), transform=lambda sample: sample)
+    add_noise, sample = AddNoise(dataset, p=1), dataset[0]
+    read = {
+        "sample": lambda: dataset[2],
+        "transform": lambda: batch_of(transformed),
+        "sum": lambda: batch_of(transformed + dataset),
+        "noise": lambda: add_noise(sample),
+        "unpadded": lambda: next(iter(DataLoader(dataset, 3, collate_fn=PadCollate(fields=[])))),
+    }[way]
+    read()
+    size = path.stat().st_size
+
+    def truncating(*arguments, function=extension.compiled.pcm):
+        os.truncate(path, size - 6)
+        return function(*arguments)
+
+    monkeypatch.setattr(extension.compiled, "pcm", truncating)
+    with pytest.raises(DataError, match=r"a\.seqbin was truncated"):
+        read()
 
 
 def test_a_bus_error_elsewhere_still_reaches_its_handler(tmp_path, calls):

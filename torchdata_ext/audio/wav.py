@@ -33,7 +33,8 @@ _DTYPES = {(_PCM, 16): "i2", (_PCM, 24): "i3", (_PCM, 32): "i4", (_FLOAT, 32): "
 _STREAMED = 0x7FFF0000
 _MAX_CHUNKS = 1000
 PLAIN_HEADER = 44
-_PLAIN_START = b"WAVEfmt " + struct.pack("<IHH", 16, _PCM, 1)
+_PLAIN_FIELDS = struct.Struct("<4s4x16sII8sI")
+_PLAIN_MARKS = b"RIFF", b"WAVEfmt " + struct.pack("<IHH", 16, _PCM, 1), b"\2\0\x10\0data"
 _STRAY = 64  # Bytes after the audio that are no chunk, beyond which its size is in doubt.
 
 
@@ -96,9 +97,7 @@ class PcmRecording(Recording):
     ) -> None:
         if not count:  # The strides of an empty array mean nothing.
             return
-        start = self._start(source, first)
-        channels = self.channels
-        dtype = self.dtype
+        start, channels, dtype = self._start(source, first), self.channels, self.dtype
         if channel is None and out.flags.c_contiguous:  # As if it were one long channel.
             self._convert(source, start, 1, {0: out.reshape(-1)}, stream)
         elif out.strides[0] != 4:
@@ -174,16 +173,11 @@ def rate_if_plain(head: bytes, size: int) -> int | None:
 
     That kind is mono 16-bit PCM, whose 44 bytes of header are followed by its samples alone.
     """
-    if (
-        head[:4] == b"RIFF"
-        and head[8:24] == _PLAIN_START
-        and head[32:40] == b"\2\0\x10\0data"
-        and size >= PLAIN_HEADER
-    ):
-        rate, bytes_per_second, length = struct.unpack_from("<II8xI", head, 24)
-        if rate and bytes_per_second == 2 * rate and length == size - PLAIN_HEADER:
-            return rate
-    return None
+    if size < PLAIN_HEADER:
+        return None
+    riff, form, rate, bytes_per_second, data, length = _PLAIN_FIELDS.unpack_from(head)
+    is_consistent = rate and bytes_per_second == 2 * rate and length == size - PLAIN_HEADER
+    return rate if is_consistent and (riff, form, data) == _PLAIN_MARKS else None
 
 
 def find_samples(head: bytes, read: ReadBytes, size: int) -> WavSamples:

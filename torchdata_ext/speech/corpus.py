@@ -17,10 +17,12 @@ from torchdata_ext.speech.locations import RowLocations, UtterancePlace
 from torchdata_ext.speech.manifests.index import CorpusIndex
 from torchdata_ext.speech.manifests.records import MIX
 from torchdata_ext.speech.request import (
+    AS_RECORDED,
     SLACK,
     AudioForm,
     AudioRequest,
     Crop,
+    LineReading,
     SegmentBounds,
     raw_rate,
     wrong_length,
@@ -70,6 +72,12 @@ class Corpus(RowLocations):
         for other in self.audio_fields.values():
             other.begin_batch(rows, is_cropped)
 
+    def end_batch(self, rows: Sequence[int]) -> None:
+        """Raise `DataError` if a row's container has changed while it was read."""
+        self._check_containers(rows)
+        for field in (*self.array_fields.values(), *self.audio_fields.values()):
+            field._check_containers(rows)
+
     def _rehearse(self, is_cropped: bool, row: int) -> None:
         """Make the reads that a row will make. Where a crop lies isn't known, but its header is."""
         if is_cropped:
@@ -103,29 +111,25 @@ class Corpus(RowLocations):
         source, segment = self.source(row), self.segment(row)
         is_whole = segment is None and crop is None and window is None
         recording = self.open(row, source, whole=is_whole)
-        if segment is None:
-            self._check_length(row, recording)
-        channel = line_rate = line_frames = None
-        line_speed = 1.0
+        if segment is None and self._parent is None:  # An audio field may have any length.
+            seconds = recording.frames / recording.rate
+            error = wrong_length(self.index, row, seconds, is_raw=recording.is_raw)
+            if error is not None:
+                raise error
+        line = AS_RECORDED
         if self._picks_or_resamples:
-            channel = self._channel(row, recording.channels)
-            line_rate, line_speed = self.rate(row), self.speed(row)
-            line_frames = self._number("frames", row)
-            if window is not None and line_rate and line_frames is not None:
-                assert window.duration is not None
-                line_frames = round(window.duration / line_speed * line_rate)
-        return AudioRequest(
-            source,
-            recording,
-            form,
-            segment=window or segment,
-            channel=channel,
-            line_rate=line_rate,
-            line_speed=line_speed,
-            line_frames=line_frames,
-            speed=speed,
-            crop=crop,
-        )
+            line = self._line_reading(row, recording, window)
+        return AudioRequest(source, recording, form, window or segment, line, speed, crop)
+
+    def _line_reading(
+        self, row: int, recording: Recording, window: SegmentBounds | None
+    ) -> LineReading:
+        rate, speed, frames = self.rate(row), self.speed(row), self._number("frames", row)
+        if window is not None and rate and frames is not None:
+            assert window.duration is not None
+            frames = round(window.duration / speed * rate)
+        channel = self._channel(row, recording.channels)
+        return LineReading(channel=channel, rate=rate, speed=speed, frames=frames)
 
     def open(self, row: int, source: ByteRange, *, whole: bool) -> Recording:
         """Open the recording that a row is in. With `whole`, it may be decoded at once."""
@@ -202,14 +206,6 @@ class Corpus(RowLocations):
             f"its line picks channel {channel}, counted from 0, and it has "
             f"{counted(channels, 'channel')} (columns={{'channel': None}} ignores that column)"
         )
-
-    def _check_length(self, row: int, recording: Recording) -> None:
-        """Raise unless a whole recording fits its line. An audio field may have any length."""
-        if self._parent is None:
-            seconds = recording.frames / recording.rate
-            error = wrong_length(self.index, row, seconds, is_raw=recording.is_raw)
-            if error is not None:
-                raise error
 
     def seconds(self, row: int) -> float:
         """Measure a row's duration."""

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_ext.audio.recording import ByteRange, Damaged
+from torchdata_ext.audio.recording import ByteRange, Damaged, Kernel
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.display import progress
@@ -15,6 +16,7 @@ from torchdata_ext.speech.manifests.index import NOWHERE, CorpusIndex
 from torchdata_ext.speech.remote import LooseObjects, RemoteAudio, has_loose_objects
 from torchdata_ext.storage.fileset import FileSet
 from torchdata_ext.storage.local import LocalFile
+from torchdata_ext.storage.source import ByteSource
 from torchdata_ext.system.machine import descriptor_limit
 
 _MOST_KEPT = 512
@@ -23,25 +25,37 @@ UtterancePlace = tuple[str, str, int]
 """An utterance's file, the word "utterance" and its number, as a crash report gives them."""
 
 
+class _ContainerAccess(NamedTuple):
+    """This holds what is the same for every `ByteRange` in one container."""
+
+    file: int
+    """Its number in the file set."""
+    path: str
+    is_seqbin: bool
+    open: Callable[[], ByteSource]
+    lend: Callable[[int, int, Kernel], bool]
+
+
 class RowLocations:
     """This reaches the bytes of each row of an index, and names their place in errors."""
 
     def __init__(self, index: CorpusIndex, *, use_mmap: bool) -> None:
         self.index = index
         self._files = files = FileSet(use_mmap=use_mmap)
-        self._file_of: dict[int, int] = {}
-        for number, place in enumerate(index.places):
-            if not isinstance(place, Folder):
-                self._file_of[number] = files.add(place.stamp)
+        stored = {k: place for k, place in enumerate(index.places) if not isinstance(place, Folder)}
+        numbers = {k: files.add(place.stamp) for k, place in stored.items()}
         total = sum(stamp.size for stamp in files.stamps)
-        self._access = {
-            number: (
-                functools.partial(files.source, file),
-                functools.partial(files.lend, total, file),
+        self._containers = {
+            k: _ContainerAccess(
+                file=numbers[k],
+                path=place.path,
+                is_seqbin=place.is_seqbin,
+                open=functools.partial(files.source, numbers[k]),
+                lend=functools.partial(files.lend, total, numbers[k]),
             )
-            for number, file in self._file_of.items()
+            for k, place in stored.items()
         }
-        """For each container, the `open` and the `lend` of a `ByteRange` in it."""
+        """By their numbers among the index's places."""
         loose = LooseObjects(index) if has_loose_objects(index) else None
         if loose is not None:
             files.add_remote_bytes(loose.nbytes)
@@ -59,24 +73,29 @@ class RowLocations:
 
         Of a large row that `is_cut`, only what `rehearse` reads is fetched.
         """
-        if self._file_of or self._remote:
-            places = set(map(self.index.place.__getitem__, rows))
+        if self._containers or self._remote:
             self._files.note_batch()
-            self._files.check([self._file_of[place] for place in places if place in self._file_of])
+            self._check_containers(rows)
         if self._remote:
             self._remote.fetch_ahead(filter(self.is_in_a_file, rows), is_cut, rehearse)
+
+    def _check_containers(self, rows: Sequence[int]) -> None:
+        containers = self._containers
+        if containers:
+            places = set(map(self.index.place.__getitem__, rows))
+            self._files.check([containers[place].file for place in places if place in containers])
 
     def is_in_a_file(self, row: int) -> bool:
         return self.index.place[row] != NOWHERE
 
     def place(self, row: int) -> UtterancePlace:
         index = self.index
-        if index.place[row] == NOWHERE:
+        number, entry = index.place[row], index.entry[row]
+        if number == NOWHERE:
             return "the manifest", "utterance", row + 1
-        path, entry = index.path(row), index.entry[row]
         if not entry:
-            return path, "utterance", row + 1
-        member = index.names[row]
+            return index.path(row), "utterance", row + 1
+        path, member = self._containers[number].path, index.names[row]
         if member:
             return f"{path}#{member}", "utterance", row + 1
         return path, "utterance", entry
@@ -105,13 +124,11 @@ class RowLocations:
         remote = self._remote.source(row) if self._remote else None
         if remote is not None:
             return remote
-        number = index.place[row]
-        place = index.places[number]
-        if isinstance(place, Folder):
+        container = self._containers.get(index.place[row])
+        if container is None:
             return self._loose_source(index.path(row))
-        open_file, lend = self._access[number]
         start, size = index.extent(row)
-        return ByteRange(open_file, start, size, place.is_seqbin, lend)
+        return ByteRange(container.open, start, size, container.is_seqbin, container.lend)
 
     def _loose_source(self, path: str) -> ByteRange:
         file = LocalFile(path)

@@ -71,8 +71,7 @@ def wrong_length(
 
 def raw_rate(index: CorpusIndex, row: int, nbytes: int, default: int) -> int:
     """Return the rate of headerless audio: its line's, unless only `default` fits its duration."""
-    own = index.times["raw_rate"].item(row) if "raw_rate" in index.times else math.nan
-    if math.isnan(own):
+    if "raw_rate" not in index.times or math.isnan(own := index.times["raw_rate"].item(row)):
         return default
     stated = index.times["duration"].item(row)
     samples = nbytes / 2
@@ -130,6 +129,20 @@ class SegmentBounds(NamedTuple):
         return first, min(stop, frames) - first
 
 
+class LineReading(NamedTuple):
+    """This is how a line wants its recording read, before the dataset's own options apply."""
+
+    channel: int | None = None
+    """One channel, or `MEAN`, or None for all."""
+    rate: int | None = None
+    speed: float = 1.0
+    frames: int | None = None
+    """How many it says that this gives, which may be rounded another way than ours."""
+
+
+AS_RECORDED = LineReading()
+
+
 class Crop:
     """A crop is one sample's random piece. All its recordings are cut at the moment of the first.
 
@@ -176,41 +189,35 @@ class AudioRequest:
 
     Args:
         segment: The part of the recording that its line means, or None for all.
-        channel: The channel that its line picks, or `MEAN`, or None for all.
-        line_rate: The rate at which its line wants it decoded, before any other is applied.
-        line_speed: The speed at which its line wants it played, before any other is applied.
-        line_frames: The frames that its line says it then has, which may be rounded another way.
     """
+
+    _audio: Array | None = None
+    """What `prepare` has decoded."""
+    _short: Short = None
+    """How the audio is lengthened, if it is shorter than its crop."""
 
     def __init__(
         self,
         source: ByteRange,
         recording: Recording,
         form: AudioForm,
-        *,
-        segment: SegmentBounds | None,
-        channel: int | None,
-        line_rate: int | None,
-        speed: float,
-        crop: Crop | None,
-        line_speed: float = 1.0,
-        line_frames: int | None = None,
+        segment: SegmentBounds | None = None,
+        line: LineReading = AS_RECORDED,
+        speed: float = 1.0,
+        crop: Crop | None = None,
     ) -> None:
         self.source, self.recording = source, recording
-        self._form, self._speed = form, speed
-        self._channel = MEAN if channel is None and form.mono else channel
-        self._line_rate = line_rate or recording.rate
-        self._line_speed, self._line_frames = line_speed, line_frames
-        self._audio: Array | None = None
+        self._form, self._line, self._speed = form, line, speed
+        self._channel = MEAN if line.channel is None and form.mono else line.channel
+        self._line_rate = line.rate or recording.rate
         self.rate = form.rate or self._line_rate
         keeps_rate = recording.rate == self._line_rate == self.rate
-        self._resamples = not (keeps_rate and speed == line_speed == 1)
+        self._resamples = not (keeps_rate and speed == line.speed == 1)
         self.first, self.count = 0, recording.frames
         if segment is not None:
             self.first, self.count = segment.locate(recording.frames, recording.rate)
         self.frames = self._frames_out() if crop is None else self._narrow_to(crop)
         self._own_frames = self._period = self.frames
-        self._short: Short = None
         if crop is not None and crop.short:
             if crop.short == "repeat":
                 self._period = crop.period(self.frames, self.rate)
@@ -225,7 +232,7 @@ class AudioRequest:
         """Decode no more than a crop needs, and return the frames that come out."""
         stored_rate = self.recording.rate
         cropped = self._frames_in(crop)
-        speed = self._line_speed * self._speed
+        speed = self._line.speed * self._speed
         wanted = math.ceil(cropped * stored_rate * speed / self.rate - _ROUNDING)
         skipped = crop.first_frame(self.count, stored_rate, wanted)
         self.first += skipped
@@ -239,10 +246,11 @@ class AudioRequest:
         if not self._resamples:
             return self.count
         frames = _resampled_length(
-            self.count, self.recording.rate, self._line_rate, self._line_speed
+            self.count, self.recording.rate, self._line_rate, self._line.speed
         )
-        if self._line_frames is not None and abs(frames - self._line_frames) <= _MOST_MISSING:
-            frames = self._line_frames
+        stated = self._line.frames
+        if stated is not None and abs(frames - stated) <= _MOST_MISSING:
+            frames = stated
         return _resampled_length(frames, self._line_rate, self.rate, self._speed)
 
     @property
@@ -317,8 +325,8 @@ class AudioRequest:
         import soxr
 
         # Playing faster is resampling from a rate that is higher than the true one.
-        if self._line_speed != 1 or self._line_rate != self.recording.rate:
-            audio = soxr.resample(audio, self.recording.rate * self._line_speed, self._line_rate)
+        if self._line.speed != 1 or self._line_rate != self.recording.rate:
+            audio = soxr.resample(audio, self.recording.rate * self._line.speed, self._line_rate)
         if self._speed != 1 or self.rate != self._line_rate:
             audio = soxr.resample(audio, self._line_rate * self._speed, self.rate)
         return _fitted(audio, self._own_frames)

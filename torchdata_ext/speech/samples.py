@@ -11,6 +11,7 @@ from torchdata_ext.audio.recording import Damaged
 from torchdata_ext.compose import fetch, unpadded
 from torchdata_ext.compose.batch_dataset import NO_SAMPLE, OnSample, Pending, takes_pending
 from torchdata_ext.core.arrays import Array
+from torchdata_ext.core.errors import DataError
 from torchdata_ext.core.once import Once
 from torchdata_ext.core.warning import warn
 from torchdata_ext.kernels import extension
@@ -30,31 +31,26 @@ class DirectBatch:
 
     Args:
         features: What to make of the audio. With None, the batch gets audio.
-        count: The number of samples in the batch.
+        rows: Those of the batch's samples.
     """
 
     def __init__(
         self,
         corpus: Corpus,
         features: MaskedFeatures | None,
-        count: int,
+        rows: list[int],
         on_sample: OnSample,
     ) -> None:
         self._corpus, self._features, self._on_sample = corpus, features, on_sample
-        self._streamed_from = extension.STREAM_FROM // max(count, 1)
+        self._rows, self._unfilled = rows, set(range(len(rows)))
+        self._streamed_from = extension.STREAM_FROM // max(len(rows), 1)
         self.key = "audio" if features is None else features.key
 
-    def pending(
-        self,
-        request: AudioRequest,
-        row: int,
-        position: int,
-        place: UtterancePlace,
-    ) -> Pending:
+    def pending(self, request: AudioRequest, position: int, place: UtterancePlace) -> Pending:
         """Return the value of the sample at this position in the batch."""
         request.prepare()
         masks = [] if self._features is None else self._features.draw()
-        fill = functools.partial(self._fill, request, masks, row, position, place)
+        fill = functools.partial(self._fill, request, masks, position, place)
         if self._features is None:
             return Pending(request.shape, _FLOAT32, fill)
         extractor = self._features.extractor(request.rate)
@@ -65,7 +61,6 @@ class DirectBatch:
         self,
         request: AudioRequest,
         masks: list[DrawnMasks],
-        row: int,
         position: int,
         place: UtterancePlace,
         out: Array,
@@ -78,8 +73,21 @@ class DirectBatch:
             else:
                 _write_features(self._features, request, masks, out)
         except Damaged as problem:
-            raise self._corpus.error(row, problem) from None
+            raise self._corpus.error(self._rows[position], problem) from None
         self._on_sample(NO_SAMPLE)
+        self._unfilled.discard(position)
+        if not self._unfilled:
+            _end_batch(self._corpus, self._rows, self._on_sample)
+
+
+def _end_batch(corpus: Corpus, rows: list[int], on_sample: OnSample) -> None:
+    """Check the files that a batch was read from. No single sample is to blame for a change."""
+    try:
+        corpus.end_batch(rows)
+    except DataError:
+        on_sample(NO_SAMPLE)
+        fetch.unmark()
+        raise
 
 
 def _write_features(
@@ -121,7 +129,9 @@ class Utterances:
         """Decode a piece of a sample's audio, in another form and crop than the dataset's own."""
         (excerpt,) = self.selection.locate(np.array([index]))
         self.corpus.begin_batch([excerpt.row], crop is not None or excerpt.window is not None)
-        return _audio(self.corpus, excerpt, form, crop)
+        audio = _audio(self.corpus, excerpt, form, crop)
+        self.corpus.end_batch([excerpt.row])
+        return audio
 
     def samples(
         self,
@@ -143,10 +153,10 @@ class Utterances:
         corpus.begin_batch(rows, is_cut)
         if not corpus.has_audio:
             return self._without_audio(excerpts, steps, on_sample)
-        direct = self._direct_batch(steps, collate_fn, len(rows), on_sample)
+        direct = self._direct_batch(steps, collate_fn, rows, on_sample)
 
         def each_sample() -> Iterator[Any]:
-            longest, longest_at = 0.0, 0
+            longest, longest_at, last = 0.0, 0, len(rows) - 1
             for position, row in enumerate(rows):
                 on_sample(position)
                 sample, seconds = self._sample(excerpts[position], direct, position)
@@ -154,12 +164,14 @@ class Utterances:
                     longest, longest_at = seconds, position
                 rate = sample["sample_rate"]
                 if direct is None:
+                    if position == last:
+                        _end_batch(corpus, rows, on_sample)
                     sample, rate = _transformed(sample, rate, steps, corpus.place(row))
                 if rate not in rates:
                     rates[rate] = corpus.where(row)
                     _check_one_rate(rates, on_sample)
                 # Before the last sample, since a sum asks for nothing after it.
-                if position == len(rows) - 1 and collate_fn is not None:
+                if position == last and collate_fn is not None:
                     self._check_budget(indices, longest_at, longest)
                 yield sample
 
@@ -173,6 +185,8 @@ class Utterances:
             sample: Any = {}
             for name, field in self.corpus.array_fields.items():
                 sample[name] = _field_array(field, excerpt.row)
+            if position == len(excerpts) - 1:
+                _end_batch(self.corpus, [one.row for one in excerpts], on_sample)
             self.metadata.fill(sample, excerpt)
             for step in steps:
                 sample = step(sample)
@@ -182,16 +196,16 @@ class Utterances:
         self,
         steps: list[SampleTransform],
         collate_fn: object,
-        count: int,
+        rows: list[int],
         on_sample: OnSample,
     ) -> DirectBatch | None:
         """Return what writes to the padded batch, or None if a user's code must see the samples."""
         if not takes_pending(collate_fn):
             return None
         if not steps:
-            return DirectBatch(self.corpus, None, count, on_sample)
+            return DirectBatch(self.corpus, None, rows, on_sample)
         if len(steps) == 1 and isinstance(steps[0], MaskedFeatures) and self.form.mono:
-            return DirectBatch(self.corpus, steps[0], count, on_sample)
+            return DirectBatch(self.corpus, steps[0], rows, on_sample)
         return None
 
     def _sample(
@@ -213,7 +227,7 @@ class Utterances:
             if direct is None:
                 sample = {"audio": torch.from_numpy(request.read())}
             else:
-                sample = {direct.key: direct.pending(request, row, position, place)}
+                sample = {direct.key: direct.pending(request, position, place)}
         except Damaged as problem:
             raise corpus.error(row, problem) from None
         sample["sample_rate"] = request.rate

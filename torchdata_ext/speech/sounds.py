@@ -121,17 +121,7 @@ class Sounds:
             raise self._lacks_audio()
         audio = torch.as_tensor(sample["audio"], dtype=torch.float32).numpy(force=True)
         recording = DecodedRecording(by_channel(audio).T, int(sample["sample_rate"]))
-        request = AudioRequest(
-            _NO_BYTES,
-            recording,
-            form,
-            segment=None,
-            channel=None,
-            line_rate=None,
-            speed=1,
-            crop=crop,
-        )
-        return request.read()
+        return AudioRequest(_NO_BYTES, recording, form, crop=crop).read()
 
     def _lacks_audio(self) -> ValueError:
         return ValueError(

@@ -292,9 +292,9 @@ class FileSet:
     def lend(
         self, total: int, file: int, offset: int, size: int, kernel: Callable[[memoryview], None]
     ) -> bool:
-        """Run a compiled loop on a range of a mapped file, and check the file.
+        """Run a compiled loop on a range of a mapped file, or return False if it must be read.
 
-        Return False if the caller must read the range instead.
+        The rest of a truncated file's last page reads as zeros, which only `check` notices.
         """
         space = None if self._cold else self._space(_SMALL, total)
         if space is None or not (file in space.files or self._map(space, [file])):
@@ -302,10 +302,8 @@ class FileSet:
         try:
             kernel(space.files[file][offset : offset + size])
         except EOFError:
+            self.check([file])  # Otherwise the disk is failing, and reading gives its own error.
             return False
-        finally:
-            # The rest of a truncated file's last page reads as zeros.
-            self._open.check(self._stamps_behind([file]) if self.needs else [self.stamps[file]])
         return True
 
     def _space_with(self, files: Array, size: int, total: int) -> AddressSpace | None:
