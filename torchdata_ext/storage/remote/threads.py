@@ -5,9 +5,10 @@ They end when they are idle or their dataset goes, and never delay an exit.
 
 import concurrent.futures
 import contextvars
-import queue
+import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -24,25 +25,32 @@ _Call = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class _Workers:
-    """These are the threads of a pool and their queue, where None tells them to end.
-
-    They don't refer to the pool.
-    """
+    """These are the threads of a pool and their queue. They don't refer to the pool."""
 
     def __init__(self) -> None:
-        self.calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        # Not a SimpleQueue, whose `get` can miss its timeout when another thread takes its item.
+        self._calls: deque[_Call] = deque()
+        self._changed = threading.Condition()  # It is reentrant, as `end` needs.
         self._threads = self._unfinished = 0
+        self._has_ended, self._owner = False, os.getpid()
 
     def add(self, call: _Call) -> None:
-        with self._lock:
+        with self._changed:
             if self._threads <= self._unfinished and self._threads < CONNECTIONS:
                 threading.Thread(
                     target=self._serve, name="torchdata_ext.remote", daemon=True
                 ).start()
                 self._threads += 1
             self._unfinished += 1
-            self.calls.put(call)
+            self._calls.append(call)
+            self._changed.notify()
+
+    def end(self) -> None:
+        """Have the threads end once no call is left. The collector may call this on any thread."""
+        if os.getpid() == self._owner:  # A forked child has no threads, and the lock may be held.
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify_all()
 
     def _serve(self) -> None:
         while self._run_next():
@@ -50,17 +58,12 @@ class _Workers:
 
     def _run_next(self) -> bool:
         """Run one call in its own frame, so that nothing of it is held while we wait."""
-        try:
-            call = self.calls.get(timeout=IDLE_SECONDS)
-        except queue.Empty:
-            with self._lock:
-                if self._threads <= self._unfinished:
-                    return True
+        with self._changed:
+            self._changed.wait_for(lambda: self._calls or self._has_ended, IDLE_SECONDS)
+            if not self._calls:
                 self._threads -= 1
                 return False
-        if call is None:
-            self.calls.put(None)
-            return False
+            call = self._calls.popleft()
         future, work, arguments = call
         try:
             if future.set_running_or_notify_cancel():
@@ -69,7 +72,7 @@ class _Workers:
             future.set_exception(error)
             # The error's traceback holds this frame, and they would close a cycle.
             del call, future
-        with self._lock:
+        with self._changed:
             self._unfinished -= 1
         return True
 
@@ -82,7 +85,7 @@ class RequestThreads:
 
     def __init__(self) -> None:
         self._workers = _Workers()
-        weakref.finalize(self, self._workers.calls.put, None).atexit = False
+        weakref.finalize(self, self._workers.end).atexit = False
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
