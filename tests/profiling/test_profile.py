@@ -66,6 +66,7 @@ def true_seconds():
     }
     runs = {text: [] for text in works}
     for _ in range(9):
+        time.sleep(0.004)  # As in a sample, since a core is slower just after it has slept.
         for text, work in works.items():
             began = time.thread_time()
             work()

@@ -235,7 +235,9 @@ class Tracer:
         cost, seconds = self._cost, now - self._began
         if seconds > _LONG:
             waited, queued = self._read_clocks()
-            seconds = max(seconds - queued, 0)
+            # A busy system often takes the core away in that reading, after the line has ended.
+            reading = perf_counter() - now
+            seconds = max(seconds - max(queued - reading, 0), 0)
             cost.waiting += min(max(waited, 0), seconds)
         cost.seconds += seconds
         if self._before is not None:
