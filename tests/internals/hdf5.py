@@ -5,7 +5,6 @@ PLACES = {
     "list_chunks": "hdf5.scan.chunk_index:ChunkIndex._fill",
     "gather_rows": "hdf5.samples.sample_reader:SampleReader.read",
     "read_run": "hdf5.samples.sample_reader:SampleReader.read_run",
-    "read_region": "hdf5.stores.plain:PlainStore.read_region",
     "one_read_bytes": "hdf5.stores.base:ONE_READ",
     "decode_chunk": "hdf5.stores.codecs:FilterPipeline.undo",
     "decode_bands": "hdf5.stores.decoders:DirectDecoder.read_bands",

@@ -272,7 +272,7 @@ class DatasetSum(_Derived, Summable, Wrapper, ConcatDataset[Any], Displayed):
         return self.cumulative_sizes[-1]
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice) or np.ndim(index):
+        if type(index) is not int and (isinstance(index, slice) or np.ndim(index)):
             raise TypeError(
                 "A sum gives one sample at a time, since its parts may differ in form. For "
                 "several, use subset(indices), column(name)[indices] or a loader."

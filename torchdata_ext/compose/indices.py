@@ -14,7 +14,7 @@ def as_array(indices: Any) -> Array:
     """Return the indices as an array, unchecked."""
     if type(indices) is list:
         array = np.empty(len(indices), _INT64)
-        try:  # This is several times as fast as asarray, and like it rounds no float.
+        try:  # This is several times as fast as asarray. It refuses floats and huge numbers.
             struct.pack_into(f"{len(indices)}q", array.data, 0, *indices)
         except (struct.error, TypeError):
             return np.asarray(indices)

@@ -1,7 +1,7 @@
-"""Finding out whether a model keeps the samples of a packed row apart.
+"""What the Trainer must know of packed rows: their counts, and whether a model can take them.
 
-One that doesn't would train on a wrong loss, with no error. Its name doesn't tell, since that
-depends on its attention and on the release of transformers, so we try it on a row.
+A model that doesn't keep a row's samples apart would train on a wrong loss, with no error. Its name
+doesn't tell, since that depends on its attention and on the release of transformers, so we try it.
 """
 
 import contextlib
@@ -9,10 +9,34 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers.trainer_pt_utils import find_batch_size
+
+from torchdata_ext.batching.fields import IGNORED_LABEL
 
 _WATCHED_TOKENS = 4  # A sample's first tokens depend most on what comes before it.
 _ROUNDINGS = 8
 _LEAST_TOLERANCE = 1e-4
+
+
+def _is_packed_row(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "cu_seqlens" in batch and "position_ids" in batch
+
+
+def samples_in(batch: Any) -> int | None:
+    """Count the samples of any batch, packed or not."""
+    if isinstance(batch, Mapping) and "cu_seqlens" in batch:  # One row has them all.
+        return len(batch["cu_seqlens"]) - 1
+    return find_batch_size(batch)
+
+
+def labels_in_row(batch: Any) -> int | None:
+    """Count the labels that a packed row's loss is the mean over, if each token has one."""
+    if not _is_packed_row(batch):
+        return None
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.shape[:2] != batch["position_ids"].shape:
+        return None
+    return int((labels != IGNORED_LABEL).sum())
 
 
 class PackedRowCheck:
@@ -28,7 +52,7 @@ class PackedRowCheck:
 
     def check(self, model: torch.nn.Module, batch: Any) -> None:
         """Raise if the batch is a packed row, whose samples the model can't take as if apart."""
-        if self._has_passed or not _is_packed_text(batch):
+        if self._has_passed or not _is_packed_row(batch) or "input_ids" not in batch:
             return
         bare = self._accelerator.unwrap_model(model)
         if not hasattr(bare, "get_input_embeddings"):  # It isn't one of transformers'.
@@ -73,10 +97,6 @@ class PackedRowCheck:
             dtypes.add(torch.float16)  # TF32 has as many bits.
         steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
         return max(_ROUNDINGS * max(steps), _LEAST_TOLERANCE)
-
-
-def _is_packed_text(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and {"input_ids", "position_ids", "cu_seqlens"} <= set(batch)
 
 
 def _skips_positions(model: torch.nn.Module) -> bool:

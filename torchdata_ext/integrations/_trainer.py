@@ -7,23 +7,21 @@ import contextlib
 import itertools
 import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils import data
 from transformers import Seq2SeqTrainer, Trainer, TrainerState, trainer
-from transformers.trainer_pt_utils import find_batch_size
 
 from torchdata_ext.batching import plans
-from torchdata_ext.batching.fields import IGNORED_LABEL
 from torchdata_ext.batching.padding import without_fixed_shapes
 from torchdata_ext.compat import transformers_private
 from torchdata_ext.core.display import counted
 from torchdata_ext.integrations._accelerate import dispatches, prepare_loader
 from torchdata_ext.integrations._evaluation import Evaluation, check_eval_loader
-from torchdata_ext.integrations._packed_rows import PackedRowCheck
+from torchdata_ext.integrations._packed_rows import PackedRowCheck, labels_in_row, samples_in
 from torchdata_ext.loader.dataloader import DataLoader
 from torchdata_ext.loader.history import config_of, history_of
 from torchdata_ext.loader.order.samplers import mean_batch_size, sampler_chain, share_of
@@ -364,7 +362,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._packed_rows.check(model, inputs)
-        samples, row_labels = _samples_in(inputs), _labels_in_row(inputs)
+        samples, row_labels = samples_in(inputs), labels_in_row(inputs)
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and self._is_evaluating:
             self._evaluation.note_step(None if loss is None else samples)
@@ -379,19 +377,3 @@ def _left_after_other_ranks(sampler: Any, stored: LoaderState) -> int | None:
     if not (isinstance(sampler, plans.PlannedSampler) and snapshot and snapshot.iterators[0]):
         return None
     return plans.left_after_other_ranks(sampler, pickle.loads(snapshot.iterators[0]))
-
-
-def _samples_in(batch: Any) -> int | None:
-    if isinstance(batch, Mapping) and "cu_seqlens" in batch:  # One row has them all.
-        return len(batch["cu_seqlens"]) - 1
-    return find_batch_size(batch)
-
-
-def _labels_in_row(batch: Any) -> int | None:
-    """Count the labels that a packed row's loss is the mean over, if each token has one."""
-    if not (isinstance(batch, Mapping) and "cu_seqlens" in batch and "position_ids" in batch):
-        return None
-    labels = batch.get("shift_labels", batch.get("labels"))
-    if not isinstance(labels, torch.Tensor) or labels.shape[:2] != batch["position_ids"].shape:
-        return None
-    return int((labels != IGNORED_LABEL).sum())

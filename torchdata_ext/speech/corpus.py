@@ -74,9 +74,8 @@ class Corpus(RowLocations):
 
     def end_batch(self, rows: Sequence[int]) -> None:
         """Raise `DataError` if a row's container has changed while it was read."""
-        self._check_containers(rows)
-        for field in (*self.array_fields.values(), *self.audio_fields.values()):
-            field._check_containers(rows)
+        for locations in (self, *self.array_fields.values(), *self.audio_fields.values()):
+            locations.check_containers(rows)
 
     def _rehearse(self, is_cropped: bool, row: int) -> None:
         """Make the reads that a row will make. Where a crop lies isn't known, but its header is."""

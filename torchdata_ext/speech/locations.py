@@ -75,11 +75,12 @@ class RowLocations:
         """
         if self._containers or self._remote:
             self._files.note_batch()
-            self._check_containers(rows)
+            self.check_containers(rows)
         if self._remote:
             self._remote.fetch_ahead(filter(self.is_in_a_file, rows), is_cut, rehearse)
 
-    def _check_containers(self, rows: Sequence[int]) -> None:
+    def check_containers(self, rows: Sequence[int]) -> None:
+        """Raise `DataError` if the container of one of these rows has changed."""
         containers = self._containers
         if containers:
             places = set(map(self.index.place.__getitem__, rows))

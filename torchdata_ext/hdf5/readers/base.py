@@ -16,6 +16,7 @@ from torchdata_ext.hdf5.readers.series import Episodes, Series, stand_ins
 from torchdata_ext.hdf5.scan.column_index import ColumnIndex
 from torchdata_ext.hdf5.scan.layout import Layout, kind_of
 from torchdata_ext.hdf5.stores.column_stores import ColumnStores
+from torchdata_ext.kernels.gather import ALONE, Interleave
 
 
 class PlainRows(NamedTuple):
@@ -90,6 +91,13 @@ class ColumnReader:
     def bytes_in_files(self) -> PlainRows | None:
         """Return where each value lies, if it is one stretch of bytes, just as it is stored."""
         return None
+
+    def members(self) -> list[tuple["ColumnReader", Interleave]]:
+        """Return the readers whose bytes make up a batch as they are, each with its share of it.
+
+        There are none if some would have to be converted first.
+        """
+        return [(self, ALONE)]
 
     def lengths(self, sources: Array, rows: Array) -> Array:
         """Return the length of the first axis of each of those values, if `ragged`."""

@@ -79,10 +79,9 @@ class StackedReader(ColumnReader):
         self.reads_parts = all(reader.reads_parts for reader in readers)
         self._regions = [(*[_ALL] * (1 + self.axis), member.step) for member in self._members]
 
-    def interleaved(self) -> list[tuple[ColumnReader, Interleave]] | None:
-        """Return the bytes that each member has in a batch, or None if one must be converted."""
+    def members(self) -> list[tuple[ColumnReader, Interleave]]:
         if not self.sample_bytes or any(reader.dtype != self.dtype for reader in self.readers):
-            return None
+            return []
         place_bytes = math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
         turn = self.shape[self.axis] * place_bytes
         return [

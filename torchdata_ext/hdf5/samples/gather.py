@@ -8,10 +8,9 @@ import numpy as np
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
 from torchdata_ext.hdf5.readers.base import ColumnReader, PlainRows
-from torchdata_ext.hdf5.readers.stacked import StackedReader
 from torchdata_ext.hdf5.samples.grid import SampleGrid
 from torchdata_ext.kernels import extension
-from torchdata_ext.kernels.gather import ALONE, Gather, Interleave, MappedRows
+from torchdata_ext.kernels.gather import Gather, Interleave, MappedRows
 
 _INT64 = np.dtype(np.int64)
 
@@ -46,9 +45,8 @@ class _PreparedGather(NamedTuple):
 
 def _plain_columns(reader: ColumnReader) -> list[_PlainColumn]:
     """Return the columns of a key if all are plain, and otherwise none."""
-    members = reader.interleaved() if isinstance(reader, StackedReader) else [(reader, ALONE)]
     columns = []
-    for member, interleave in members or ():
+    for member, interleave in reader.members():
         rows = member.bytes_in_files()
         if rows is None:
             return []
