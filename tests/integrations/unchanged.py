@@ -82,6 +82,7 @@ def accelerate():
             optimizer.zero_grad()
             seen.append([accelerator.gather_for_metrics(batch["labels"]).tolist()])
     write_down(accelerator.process_index, model)
+    accelerator.wait_for_everyone()  # So that no rank leaves the group while another still uses it.
     accelerator.end_training()
 
 
