@@ -84,16 +84,18 @@ def test_one_call_reads_all_plain_columns(tmp_path, both, calls, seed):
     assert_same(*both(read))
 
 
+@pytest.mark.parametrize("first_dtype", ["f4", "f2", "f8"])
 @pytest.mark.parametrize("window", [1, 2])
 @pytest.mark.parametrize(
     ("shapes", "axis"),
     [([(3,), (), (14,)], 0), ([(2, 5), (2, 1)], 1), ([(2, 1100, 9), (2, 1500, 9)], 1)],
 )
 def test_stacked_columns_are_gathered_straight_into_their_places(
-    tmp_path, both, calls, shapes, axis, window
+    tmp_path, both, calls, shapes, axis, window, first_dtype
 ):
     rng = np.random.default_rng(0)
     stored = {f"m{k}": rng.random((9, *shape), np.float32) for k, shape in enumerate(shapes)}
+    stored["m0"] = stored["m0"].astype(first_dtype)
     path = write(tmp_path / "a.h5", **stored, y=np.arange(9))
     joined = np.concatenate(
         [one.reshape(9, *one.shape[1:] or [1]) for one in stored.values()], 1 + axis

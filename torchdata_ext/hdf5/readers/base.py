@@ -32,6 +32,15 @@ class PlainRows(NamedTuple):
     """The bytes of the whole column."""
 
 
+class KeyMember(NamedTuple):
+    """This is a key's only column, or one of those that are stacked in it."""
+
+    reader: "ColumnReader"
+    interleave: Interleave
+    cast_into: tuple[Any, ...] | None = None
+    """If the key has another dtype, the part of a batch to assign this column's own array to."""
+
+
 class ColumnReader:
     """A column reader gives the values of one key for a batch."""
 
@@ -92,12 +101,9 @@ class ColumnReader:
         """Return where each value lies, if it is one stretch of bytes, just as it is stored."""
         return None
 
-    def members(self) -> list[tuple["ColumnReader", Interleave]]:
-        """Return the readers whose bytes make up a batch as they are, each with its share of it.
-
-        There are none if some would have to be converted first.
-        """
-        return [(self, ALONE)]
+    def members(self) -> list["KeyMember"]:
+        """Return the columns that a batch is made of."""
+        return [KeyMember(self, ALONE)]
 
     def lengths(self, sources: Array, rows: Array) -> Array:
         """Return the length of the first axis of each of those values, if `ragged`."""

@@ -13,10 +13,11 @@ from torchdata_ext.core.arrays import Array
 from torchdata_ext.core.errors import DataError, Mismatch
 from torchdata_ext.hdf5.convert import values
 from torchdata_ext.hdf5.convert.casting import common_number
-from torchdata_ext.hdf5.readers.base import ColumnReader
-from torchdata_ext.kernels.gather import Interleave
+from torchdata_ext.hdf5.readers.base import ColumnReader, KeyMember
+from torchdata_ext.kernels.gather import ALONE, Interleave
 
 _ALL = slice(None)
+_SMALL = 16 * 1024  # Bytes in a sample. A batch of such is copied sooner than a region is prepared.
 
 
 class Stacking(NamedTuple):
@@ -79,16 +80,18 @@ class StackedReader(ColumnReader):
         self.reads_parts = all(reader.reads_parts for reader in readers)
         self._regions = [(*[_ALL] * (1 + self.axis), member.step) for member in self._members]
 
-    def members(self) -> list[tuple[ColumnReader, Interleave]]:
-        if not self.sample_bytes or any(reader.dtype != self.dtype for reader in self.readers):
-            return []
+    def members(self) -> list[KeyMember]:
         place_bytes = math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
-        turn = self.shape[self.axis] * place_bytes
-        return [
-            (reader, Interleave(places.start * place_bytes, len(places) * place_bytes, turn))
-            for reader, _, places, _ in self._members
-            if places
-        ]
+        turn, found = self.shape[self.axis] * place_bytes, []
+        for (reader, _, places, _), region in zip(self._members, self._regions, strict=True):
+            if not reader.sample_bytes:
+                continue
+            if reader.dtype == self.dtype:
+                share = Interleave(places.start * place_bytes, len(places) * place_bytes, turn)
+                found.append(KeyMember(reader, share))
+            else:
+                found.append(KeyMember(reader, ALONE, cast_into=region))
+        return found
 
     def _other_sizes(self, member: _Member) -> tuple[int, ...]:
         """Return a member's shape without the joined axis."""
@@ -135,8 +138,12 @@ class StackedReader(ColumnReader):
 
     def read_samples(self, sources: Array, rows: Array, corners: Array | None) -> Array:
         out = values.new_batch((len(rows), *self.shape), self.dtype)
-        if out.size:
-            for reader, region in zip(self.readers, self._regions, strict=True):
+        if not out.size:
+            return out
+        for reader, region in zip(self.readers, self._regions, strict=True):
+            if reader.sample_bytes <= _SMALL:
+                out[region] = reader.read_samples(sources, rows, corners)
+            else:
                 reader.read_into(sources, rows, corners, out[region])
         return out
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from torchdata_ext.compose import fetch
 from torchdata_ext.core.arrays import Array
-from torchdata_ext.hdf5.readers.base import ColumnReader, PlainRows
+from torchdata_ext.hdf5.readers.base import ColumnReader, KeyMember, PlainRows
 from torchdata_ext.hdf5.samples.grid import SampleGrid
 from torchdata_ext.kernels import extension
-from torchdata_ext.kernels.gather import Gather, Interleave, MappedRows
+from torchdata_ext.kernels.gather import Gather, MappedRows
 
 _INT64 = np.dtype(np.int64)
 
@@ -28,29 +28,27 @@ class LocatedBatch(NamedTuple):
 
 
 class _PlainColumn(NamedTuple):
-    """This is a key's only column, or one of those that are stacked in it."""
+    """This is a member of a key, with where its values lie."""
 
+    member: KeyMember
     rows: PlainRows
-    value_bytes: int
-    interleave: Interleave
 
 
 class _PreparedGather(NamedTuple):
     """This is a gather for the keys whose files can be mapped."""
 
     gather: Gather | None
-    keys: list[tuple[ColumnReader, int]]
-    """Each key's reader, and its number of columns."""
+    keys: list[ColumnReader]
 
 
 def _plain_columns(reader: ColumnReader) -> list[_PlainColumn]:
     """Return the columns of a key if all are plain, and otherwise none."""
     columns = []
-    for member, interleave in reader.members():
-        rows = member.bytes_in_files()
+    for member in reader.members():
+        rows = member.reader.bytes_in_files()
         if rows is None:
             return []
-        columns.append(_PlainColumn(rows, member.sample_bytes, interleave))
+        columns.append(_PlainColumn(member, rows))
     return columns
 
 
@@ -82,7 +80,7 @@ class CompiledGather:
         for reader, plain in self._plain.items():
             mapped = [rows for rows in map(_mapped, plain) if rows is not None]
             if len(mapped) == len(plain):
-                keys.append((reader, len(mapped)))
+                keys.append(reader)
                 columns += mapped
         if not columns:
             return _PreparedGather(None, [])
@@ -101,10 +99,15 @@ class CompiledGather:
         is_usual = indices.dtype == _INT64 and indices.ndim == 1 and indices.flags.aligned
         if gather is None or not is_usual or not count:
             return None
-        done, outs = {}, []
-        for reader, columns in keys:
-            done[reader] = out = fetch.empty((count, *reader.shape), reader.dtype)
-            outs += [out] * columns
+        done, outs, casts = {}, [], []
+        for key in keys:
+            done[key] = batch = fetch.empty((count, *key.shape), key.dtype)
+            for (reader, _, cast_into), _ in self._plain[key]:
+                out = batch
+                if cast_into is not None:
+                    out = np.empty((count, *reader.shape), reader.dtype)
+                    casts.append((batch[cast_into], out))
+                outs.append(out)
         sources, rows = np.empty(count, _INT64), np.empty(count, _INT64)
         try:
             files = gather(level, np.ascontiguousarray(indices), outs, sources, rows)
@@ -112,11 +115,14 @@ class CompiledGather:
             return None
         if files is None:
             return None
+        for target, own in casts:
+            target[...] = own
         return LocatedBatch(sources, rows, None, done, files)
 
 
 def _mapped(column: _PlainColumn) -> MappedRows | None:
-    (index, first_row, row_bytes, total), value_bytes, interleave = column
+    index, first_row, row_bytes, total = column.rows
+    value_bytes, interleave = column.member.reader.sample_bytes, column.member.interleave
     mapped = index.files.mapped(None, value_bytes, total)
     if mapped is None:
         return None
